@@ -1,0 +1,165 @@
+"""Masks over one sequence: building them, checking them, and converting them to two vectors.
+
+Token `i` sees token `j` when `start[j] <= i < end[j]`. A mask is given for a prompt and goes on by itself: a later
+token sees what the prompt's last token sees and the tokens since, except that a window keeps sliding.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+FOREVER = 2**30  # a row past any context
+
+Ints = NDArray[np.int64]
+
+
+class MaskError(ValueError):
+    """A mask of the wrong shape or range. `entry` names the part at fault, such as `spans[2]`."""
+
+    def __init__(self, entry: str, problem: str) -> None:
+        super().__init__(f"{entry} {problem}")
+        self.entry = entry
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    start: Ints = field(default_factory=lambda: np.arange(0))  # [n] for the first n keys; later keys are causal
+    end: Ints = field(default_factory=lambda: np.arange(0))  # [n]
+    window: int | None = None
+    sinks: int = 0
+    dense: NDArray[np.bool_] | None = None  # [H or 1, n, n], only where two vectors cannot say it
+
+    def rows(self, num_keys: int) -> tuple[Ints, Ints]:
+        """`start` and `end` of the first `num_keys` keys. Under a dense mask they enclose the rows that see a key."""
+        start, end = np.arange(num_keys), np.full(num_keys, FOREVER)
+        if self.window is not None:
+            end[self.sinks :] = start[self.sinks :] + self.window
+        given = min(len(self.start), num_keys)
+        start[:given], end[:given] = self.start[:given], self.end[:given]
+        return start, end
+
+    def visible(self, first_row: int, num_keys: int) -> NDArray[np.bool_]:
+        """[H or 1, rows, num_keys]: what the tokens from `first_row` up to `num_keys` see."""
+        start, end = self.rows(num_keys)
+        tokens = np.arange(first_row, num_keys)
+        seen = ((start <= tokens[:, None]) & (tokens[:, None] < end))[None]
+        if self.dense is not None:
+            heads, length, _ = self.dense.shape
+            seen = seen.repeat(heads, axis=0)
+            seen[:, :, :length] &= self.dense[:, np.minimum(tokens, length - 1), :num_keys]
+        return seen
+
+    @cached_property
+    def cuts(self) -> Ints:
+        """The points in the prompt, its two ends included, that no earlier token sees past."""
+        earliest = np.minimum.accumulate(np.append(self.start, len(self.start))[::-1])[::-1]
+        return np.flatnonzero(earliest >= np.arange(len(earliest)))
+
+    def cut_before(self, point: int) -> int:
+        """The last cut at or before `point`."""
+        return point if point >= len(self.start) else int(self.cuts[np.searchsorted(self.cuts, point, "right") - 1])
+
+    def cut_after(self, point: int) -> int:
+        """The first cut at or after `point`."""
+        return point if point >= len(self.start) else int(self.cuts[np.searchsorted(self.cuts, point)])
+
+    def departures(self, first_row: int, last_row: int) -> bytes:
+        """How the rows between two cuts depart from causal, given the rows before them. Empty if they do not."""
+        if self.dense is not None:
+            return self._dense_digest
+        if self.window is None and not len(self.start):
+            return b""
+        start, end = self.rows(last_row)
+        keys = np.arange(last_row)
+        opens = (start != keys) & ((keys >= first_row) | ((first_row <= start) & (start < last_row)))
+        closes = (first_row <= end) & (end < last_row)
+        changes = np.stack([keys, np.minimum(start, last_row), np.minimum(end, last_row)], axis=1)
+        return changes[opens | closes].tobytes()
+
+    @cached_property
+    def _dense_digest(self) -> bytes:
+        assert self.dense is not None
+        return hashlib.sha256(repr(self.dense.shape).encode() + np.packbits(self.dense).tobytes()).digest()
+
+
+def causal() -> Mask:
+    return Mask()
+
+
+def window(size: int, sinks: int = 0) -> Mask:
+    """Each token sees the last `size` tokens, itself included, and the first `sinks`."""
+    if size < 1:
+        raise MaskError("size", f"is {size}, but a window holds at least the token itself.")
+    if sinks < 0:
+        raise MaskError("sinks", f"is {sinks}, but it cannot be negative.")
+    return Mask(window=min(size, FOREVER), sinks=min(sinks, FOREVER))
+
+
+def bidirectional(length: int, spans: Sequence[Sequence[int]]) -> Mask:
+    """Causal, and the tokens within each `[begin, end)` all see each other."""
+    start = np.full(length, FOREVER)
+    for index, span in enumerate(spans):
+        if len(span) != 2 or not 0 <= span[0] < span[1] <= length:
+            raise MaskError(f"spans[{index}]", f"is {list(span)}, but needs 0 <= begin < end <= {length} tokens.")
+        start[span[1] - 1] = min(start[span[1] - 1], span[0])
+    earliest_begin = np.minimum.accumulate(start[::-1])[::-1]
+    return rows(np.minimum(earliest_begin, np.arange(length)), np.full(length, length))
+
+
+def documents(length: int, starts: Sequence[int]) -> Mask:
+    """Causal within each document, and nothing across. The first document starts at 0, listed or not."""
+    for index, (previous, begin) in enumerate(pairwise([-1, *starts])):
+        if not previous < begin < length:
+            raise MaskError(f"starts[{index}]", f"is {begin}, but starts must rise, from 0 to at most {length - 1}.")
+    tokens = np.arange(length)
+    ends = np.array([*starts, length])
+    return rows(tokens, ends[np.searchsorted(ends, tokens, "right")])
+
+
+def rows(start: Sequence[int] | Ints, end: Sequence[int] | Ints) -> Mask:
+    """The 2-vec form itself, over as many tokens as there are entries."""
+    length = len(start)
+    if len(end) != length:
+        raise MaskError("end", f"has {len(end)} entries and start has {length}.")
+    first, last = np.asarray(start), np.asarray(end)
+    for name, values in (("start", first), ("end", last)):
+        for key in np.flatnonzero((values < 0) | (values > length)):
+            raise MaskError(f"{name}[{key}]", f"is {values[key]}, outside 0 to {length}.")
+    for key in np.flatnonzero(last < first):
+        raise MaskError(f"end[{key}]", f"is {last[key]}, before start[{key}], which is {first[key]}.")
+    unseen = first == last
+    return Mask(np.where(unseen, FOREVER, first), np.where(unseen | (last == length), FOREVER, last))
+
+
+def dense(visible: ArrayLike) -> Mask:
+    """Any `[query, key]` or `[head, query, key]` mask. It becomes two vectors if they can say it."""
+    seen = np.asarray(visible, dtype=np.bool_)
+    if seen.ndim not in (2, 3) or seen.shape[-1] != seen.shape[-2] or not seen.size:
+        raise MaskError("visible", f"has shape {list(seen.shape)}, not [tokens, tokens] or [heads, tokens, tokens].")
+    length = seen.shape[-1]
+    seen = seen.reshape(-1, length, length)
+    by_any_head = seen.any(axis=0)
+    start = by_any_head.argmax(axis=0)
+    enclosing = rows(start, np.where(by_any_head.any(axis=0), length - by_any_head[::-1].argmax(axis=0), start))
+    if (enclosing.visible(0, length) == seen).all():
+        return enclosing
+    return Mask(enclosing.start, enclosing.end, dense=seen[:1] if (seen == seen[0]).all() else seen)
+
+
+def key_limits(length: int, limits: Sequence[int]) -> Mask:
+    """The last `len(limits)` of `length` tokens each see the keys below their own limit. Earlier ones are causal."""
+    if len(limits) > length:
+        raise MaskError("limits", f"has {len(limits)} entries for {length} tokens.")
+    for index, limit in enumerate(limits):
+        if not 0 <= limit <= length:
+            raise MaskError(f"limits[{index}]", f"is {limit}, outside 0 to {length}.")
+    keys = np.arange(length)
+    every_limit = np.concatenate([keys[: length - len(limits)] + 1, np.asarray(limits, dtype=np.int64)])
+    if (np.diff(every_limit) < 0).any():
+        return dense(keys < every_limit[:, None])
+    return rows(np.searchsorted(every_limit, keys, "right"), np.full(length, length))

@@ -1,0 +1,99 @@
+"""The small bundles of constants that kernels take beside their tensors."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight in plain form, before a backend packs it."""
+
+    values: Tensor  # [N, C] from C inputs to N outputs, or a stack [G, N, C]
+    bias: Tensor | None = None  # [N]
+    gated: bool = False  # the rows are a gate, then an up-projection: the N / 2 outputs are silu(gate) * up
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm or, with a bias, a LayerNorm."""
+
+    weight: Tensor  # [C] fp32
+    eps: float
+    bias: Tensor | None = None  # [C] fp32
+
+
+@dataclass(frozen=True)
+class Rope:
+    table: Tensor  # [positions, 2, E / 2] fp32: the cosine, then the sine, of each frequency
+    axes: Tensor  # [E / 2] int32: which of a 3-D position's (t, h, w) each frequency reads
+    interleaved: bool  # a pair is two neighbours, not the same place in the two halves
+
+
+@dataclass(frozen=True)
+class Router:
+    """How a token chooses its experts. Ties go to the lower index."""
+
+    scoring: Literal["sigmoid", "softmax"]  # a sigmoid group ranks by its two best experts, a softmax group by its best
+    top_k: int
+    groups: int
+    top_groups: int
+    normalize: bool  # the chosen weights sum to 1, before `scale`
+    scale: float
+    bias: Tensor  # [experts] fp32: added to the scores for the choice, but not to the weights
+
+
+class Routing(NamedTuple):
+    experts: Tensor  # [T, top_k] int32, best first
+    weights: Tensor  # [T, top_k] fp32
+
+
+class LogProbs(NamedTuple):
+    values: Tensor  # [T, vocabulary] fp32; a row with a NaN or +inf logit is all NaN
+    best: Tensor  # [T] int32: the first largest logit
+
+
+@dataclass(frozen=True, eq=False)
+class Support:
+    """The cache columns that matter to each head, as read from the zeros in a layer's weights.
+
+    It is a promise that queries are zero outside `keys` and that results outside `values` are multiplied by zero.
+    A backend may leave that work out, and return zeros for those results.
+    """
+
+    keys: Tensor  # [H, R + E] bool, on the host
+    values: Tensor  # [H, R] bool, on the host
+
+
+SKIPPED, PARTIAL, FULL = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class TileProbe:
+    """Has attention use these tile sizes, and note what it does with each tile.
+
+    Query tiles are numbered through the batch; key tiles from each sequence's key 0. Under sparse attention a
+    query tile is one token, and key tiles walk its list of chosen keys.
+    """
+
+    q_tile: int
+    kv_tile: int
+    visits: Tensor  # [query tiles, key tiles, 2] int32, zeros at first: the kind of tile, and the key columns loaded
+
+    @classmethod
+    def covering(
+        cls, q_lens: tuple[int, ...], kv_lens: tuple[int, ...], q_tile: int, kv_tile: int, device: torch.device
+    ) -> "TileProbe":
+        shape = sum(-(-length // q_tile) for length in q_lens), -(-max(kv_lens) // kv_tile), 2
+        return cls(q_tile, kv_tile, torch.zeros(shape, dtype=torch.int32, device=device))
+
+    @property
+    def kinds(self) -> Tensor:
+        return self.visits[..., 0]
+
+    @property
+    def columns(self) -> Tensor:
+        """[query tiles] the key columns that each loaded."""
+        return self.visits[..., 1].sum(dim=1)

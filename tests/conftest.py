@@ -1,0 +1,38 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from latentserve.kernels.backend import BACKENDS, get_backend
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@functools.cache
+def shared_backend(name, dtype="float32", **options):
+    return get_backend(name, dtype, **{"threads": 2} | options)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return shared_backend(request.param)
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def tuned(request, monkeypatch):
+    """A backend that promises the same bits."""
+    backend = shared_backend(request.param)
+    if backend.interpreted:
+        # The interpreter's dot is np.matmul, whose bits depend on a row's place on some processors.
+        monkeypatch.setattr("numpy.matmul", _ordered_matmul)
+    return backend
+
+
+def _ordered_matmul(a, b, dtype=None):
+    return np.einsum("...ik,...kj->...ij", np.ascontiguousarray(a), np.ascontiguousarray(b), dtype=dtype)

@@ -1,0 +1,69 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from latentserve.kernels.operands import Norm
+from tests.conftest import shared_backend
+from tests.kernels.cases import assert_near, make_rope, paged_case, randn
+
+
+def ints(backend, values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=backend.device)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_each_frequency_turns_by_its_own_axis(backend, interleaved):
+    # The frequencies are 1 and 0.1, and read h = 2 and w = 5. Both pairs start at (1, 0).
+    x = torch.tensor([[[1.0, 0, 1, 0] if interleaved else [1.0, 1, 0, 0]]], device=backend.device)
+    backend.rotate(x, make_rope(backend, 4, interleaved, [1, 2]), ints(backend, [[9, 2, 5]]), out=x)
+    first, second = (math.cos(2), math.sin(2)), (math.cos(0.5), math.sin(0.5))
+    expected = [*first, *second] if interleaved else [first[0], second[0], first[1], second[1]]
+    assert_near(x[0, 0], torch.tensor(expected))
+
+
+def test_a_position_repeated_on_three_axes_gives_the_same_bits(backend):
+    x, rope = randn(backend, 3, 2, 20)[..., 8:], make_rope(backend, 12, False, [0, 1, 2, 0, 1, 2])
+    flat = ints(backend, [0, 7, 63])
+    assert torch.equal(backend.rotate(x, rope, flat), backend.rotate(x, rope, flat[:, None].repeat(1, 3)))
+
+
+def test_the_write_norms_rotates_and_touches_only_its_slots(backend):
+    kv, gain, rope = randn(backend, 3, 27), randn(backend, 21, seed=1), make_rope(backend, 6, True)
+    cache = backend.new_cache(3, 16, 27).fill_(math.nan)
+    slots = ints(backend, [47, -1, 16], torch.int64)
+    backend.write_cache(kv, Norm(gain, 1e-6), rope, ints(backend, [5, 6, 7]), slots, cache)
+    pairs = torch.view_as_complex(kv[:, 21:].double().reshape(3, 3, 2).cpu())
+    turned = torch.view_as_real(pairs * torch.complex(*rope.table[5:8].double().cpu().unbind(1))).flatten(1)
+    expected = torch.cat([functional.rms_norm(kv[:, :21].double(), [21], gain.double(), 1e-6).cpu(), turned], -1)
+    assert_near(cache.flatten(0, 1)[[47, 16]], expected[[0, 2]])
+    assert int(cache.isfinite().sum()) == 2 * 27
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@settings(max_examples=4)
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 20)), max_size=3), st.booleans(), st.booleans())
+def test_fused_and_spliced_writes_agree(backend, dtype, sizes, interleaved, three_axes):
+    backend = shared_backend(backend.name, dtype)
+    case = paged_case(backend, [(q_len, q_len + cached) for q_len, cached in [*sizes, (2, 15)]])
+    slots = case.batch().slots
+    positions = torch.randint(64, (len(slots), 3) if three_axes else (len(slots),), generator=torch.manual_seed(0))
+    operands = (randn(backend, len(slots), 26), Norm(randn(backend, 20, seed=1), 1e-6))
+    operands += (make_rope(backend, 6, interleaved, [0, 1, 2]), positions.int().to(backend.device), slots)
+    fused, spliced = (backend.new_cache(*case.cache.shape).zero_() for _ in range(2))
+    backend.write_cache(*operands, fused)
+    backend.write_cache_spliced(*operands, spliced)
+    assert torch.equal(fused, spliced)
+    assert fused.flatten(0, 1).any(-1).nonzero()[:, 0].tolist() == sorted(slots.tolist())
+
+
+def test_the_cache_rounds_to_nearest_even(backend):
+    backend = shared_backend(backend.name, "bfloat16")
+    rows = torch.tensor([[1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20, -math.inf, math.nan]], device=backend.device)
+    cache = backend.new_cache(1, 1, 5)
+    backend.scatter(rows, ints(backend, [0], torch.int64), cache)
+    assert cache[0, 0, :4].tolist() == [1, 1 + 2**-6, 1 + 2**-7, -math.inf]
+    assert cache[0, 0, 4].isnan()
