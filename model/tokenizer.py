@@ -1,0 +1,130 @@
+"""Text to token ids and back, from tokenizer.json and the files beside it."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from latentserve.model.chat import ChatError, Message, render, render_unfinished
+from latentserve.model.fields import Fields, ModelError, read_text
+
+__all__ = ["ChatError", "Tokenizer"]
+
+ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
+PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, inner: tokenizers.Tokenizer, named_tokens: dict[str, str], templates: dict[str, str]) -> None:
+        inner.no_truncation()
+        inner.no_padding()
+        added = {token.content for token in inner.get_added_tokens_decoder().values()}
+        inner.add_special_tokens(
+            [token for token in named_tokens.values() if token not in added and inner.token_to_id(token) is not None]
+        )
+        self._inner, self._named_tokens, self._templates = inner, named_tokens, templates
+        self._added = inner.get_added_tokens_decoder()
+        self._decoders = _step_types(json.loads(inner.decoder.__getstate__())) if inner.decoder else set()
+        self.size = max(inner.get_vocab().values(), default=-1) + 1
+        self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self.chat_template = templates.get("default")
+        self.bos_token = named_tokens.get("bos_token")
+        self.eos_token = named_tokens.get("eos_token")
+        self.pad_token = named_tokens.get("pad_token")
+        self.eos_token_id: int | None = inner.token_to_id(self.eos_token) if self.eos_token else None
+
+    @classmethod
+    def load(cls, folder: Path | str) -> "Tokenizer | None":
+        """None if the folder has no tokenizer.json."""
+        path = Path(folder, "tokenizer.json")
+        if not path.exists():
+            return None
+        text = read_text(path)
+        try:
+            inner = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"{path} is not a valid tokenizer: {error}.") from error
+        config = Fields.read(path.with_name("tokenizer_config.json"), optional=True)
+        older = Fields.read(path.with_name("special_tokens_map.json"), optional=True)
+        return cls(inner, _named_tokens(older) | _named_tokens(config), _templates(config))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Only the batch call lets other threads run meanwhile.
+        return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        piece = self._inner.id_to_token(token_id) if 0 <= token_id < self.size else None
+        if piece is None:
+            return b""
+        if token_id in self.special_ids:
+            return piece.encode()
+        if "ByteLevel" in self._decoders:
+            is_plain_text = token_id in self._added or not all(character in BYTE_OF for character in piece)
+            return piece.encode() if is_plain_text else bytes(BYTE_OF[character] for character in piece)
+        if "ByteFallback" in self._decoders and re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        # Decoders drop the space before a text's first token, so read the token in second place.
+        return self.decode([token_id, token_id]).removeprefix(self.decode([token_id])).encode()
+
+    def render_chat(
+        self,
+        messages: list[Message],
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        **variables: Any,
+    ) -> str:
+        """The template writes any BOS itself, so encode the result without special tokens.
+
+        `continue_final_message` leaves the last message open, and overrides `add_generation_prompt`.
+        """
+        template = self._templates.get("tool_use", self.chat_template) if tools is not None else self.chat_template
+        if template is None:
+            raise ChatError("The model has no chat template. Send a plain prompt, or add a chat_template.jinja.")
+        if not messages:
+            raise ChatError("A chat needs at least one message.")
+        settings = {"tools": tools, "add_generation_prompt": add_generation_prompt and not continue_final_message}
+        variables = {"documents": None, **self._named_tokens, **variables, **settings}
+        return (render_unfinished if continue_final_message else render)(template, messages, variables)
+
+    def to_json(self) -> str:
+        return self._inner.to_str()
+
+
+def _step_types(decoder: dict[str, Any]) -> set[str]:
+    return {decoder["type"]}.union(*map(_step_types, decoder.get("decoders", [])))
+
+
+def _named_tokens(config: Fields) -> dict[str, str]:
+    tokens = {}
+    for role in filter(config.get, ROLES):
+        given = config.get(role)
+        tokens[role] = given.get("content") if isinstance(given, dict) else given
+        if not isinstance(tokens[role], str):
+            raise config.refusal(role, "must be a token's text")
+    return tokens
+
+
+def _templates(config: Fields) -> dict[str, str]:
+    """By name. A chat_template.jinja takes the place of whatever tokenizer_config.json holds."""
+    if (path := config.path.with_name("chat_template.jinja")).exists():
+        return {"default": read_text(path)}
+    given = config.get("chat_template", [])
+    if isinstance(given, str):
+        return {"default": given}
+    try:
+        return {entry["name"]: entry["template"] for entry in given}
+    except (TypeError, KeyError) as error:
+        raise config.refusal("chat_template", "must be a template or a list of named ones") from error

@@ -1,0 +1,43 @@
+"""Running a decoder over several sequences, step by step, as an engine would."""
+
+import math
+
+import torch
+
+from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.masks import Mask
+
+PAGE_SIZE = 16
+
+
+def random_tokens(length, seed=0):
+    return torch.randint(320, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def run_steps(decoder, sequences, steps=None, mask=None, positions=None):
+    """Each sequence's logprobs. A step lists how many tokens each sequence runs; by default, one step runs all."""
+    backend, count = decoder.backend, len(sequences)
+    pages_each = math.ceil(max(map(len, sequences)) / PAGE_SIZE)
+    pages = torch.randperm(count * pages_each, generator=torch.Generator().manual_seed(0)).view(count, -1).tolist()
+    cache = decoder.new_cache(count * pages_each, PAGE_SIZE)
+    for tensor in (tensor for layer in cache for tensor in layer if tensor is not None):
+        tensor.fill_(math.nan)
+
+    done, results = [0] * count, [[] for _ in sequences]
+    for q_lens in steps or [[len(tokens) for tokens in sequences]]:
+        chunks, token_ids = [], []
+        for index, q_len in enumerate(q_lens):
+            new = slice(done[index], done[index] + q_len)
+            places = None if positions is None else positions[new]
+            chunks.append(Chunk(q_len, new.stop, pages[index], mask or Mask(), places))
+            token_ids += sequences[index][new]
+            done[index] = new.stop
+        batch = Batch.build(backend, chunks, PAGE_SIZE, decoder.config.windows)
+        hidden = decoder.forward(torch.tensor(token_ids, dtype=torch.int32, device=backend.device), batch, cache)
+        for result, rows in zip(results, decoder.logprobs(hidden).values.cpu().split(list(q_lens)), strict=True):
+            result.append(rows)
+    return [torch.cat(result) for result in results]
+
+
+def assert_near(actual, expected, tolerance=1e-3):
+    torch.testing.assert_close(actual, expected.to(actual.dtype), atol=tolerance, rtol=0)

@@ -1,0 +1,122 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from latentserve.model.config import ModelConfig, ModelError
+from latentserve.model.convert import convert
+from latentserve.model.decoder import Decoder
+from latentserve.model.llama import LlamaConfig
+from latentserve.model.sources import prepare
+from latentserve.model.tokenizer import Tokenizer
+from tests.conftest import shared_backend
+from tests.model.checkpoints import edit_json, oracle_logprobs, write_checkpoint, write_llama
+from tests.model.steps import assert_near, random_tokens, run_steps
+
+TOKENS = random_tokens(10)
+# Every pair turns, so the conversion is exact.
+EXACT = {"rope_parameters": {"rope_theta": 100.0}, "tie_word_embeddings": True}
+# Two groups, and of a head's four pairs the last is still.
+GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "rope_parameters": {"rope_theta": 1e7}}
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("LATENTSERVE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype", "shape"),
+    [(EXACT, torch.float16, (3, 16, 0, 16, 16)), (GROUPED, torch.bfloat16, (4, 20, 2, 12, 8))],
+    ids=["exact", "grouped"],
+)
+def test_a_converted_model_gives_its_sources_logprobs(tmp_path, backend, settings, dtype, shape):
+    source, out = write_llama(tmp_path / "llama", dtype, **settings), tmp_path / "mla"
+    convert(str(source), out)
+    expected = oracle_logprobs(source, TOKENS)
+    assert ModelConfig.read(out).shape == shape
+    assert_near(oracle_logprobs(out, TOKENS), expected)
+    assert_near(run_steps(Decoder.load(out, backend), [TOKENS], [(9,), (1,)])[0], expected)
+    assert Tokenizer.load(out).chat_template
+
+
+def test_each_head_reads_only_its_own_groups_columns(tmp_path, checkpoint):
+    backend = shared_backend("reference")
+    support = Decoder.load(prepare(str(write_llama(tmp_path, **GROUPED))), backend).layers[0].attention.support
+    assert support.keys[1].nonzero().flatten().tolist() == [0, 1, *range(20, 26)]
+    assert support.keys[2].nonzero().flatten().tolist() == [10, 11, *range(26, 32)]
+    assert support.values[2].nonzero().flatten().tolist() == [*range(12, 20)]
+    assert Decoder.load(checkpoint("dense"), backend).layers[0].attention.support is None
+
+
+def test_the_default_model_has_four_still_pairs(tmp_path):
+    config = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
+    config |= {"num_hidden_layers": 30, "rope_theta": 100000, "rope_scaling": None, "max_position_embeddings": 8192}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert LlamaConfig.read(tmp_path).shape == (9, 216, 8, 168, 64)
+
+
+def test_a_converted_model_refuses_float16(tmp_path):
+    with pytest.raises(ModelError, match="underflows in float16"):
+        Decoder.load(prepare(str(write_llama(tmp_path))), shared_backend("reference", "float16"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mistral"}, 'model_type is "mistral"'),
+        ({"attention_bias": True}, "attention_bias is true"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, 'rope_type is "llama3"'),
+        ({"num_key_value_heads": 3, "head_dim": 256}, "cache row of 1536"),
+        ({"intermediate_size": 64}, "gate_proj.weight has shape"),
+    ],
+)
+def test_a_source_that_cannot_be_converted_is_refused_and_leaves_nothing(tmp_path, changes, cause):
+    source = write_llama(tmp_path / "llama")
+    edit_json(source / "config.json", **changes)
+    with pytest.raises(ModelError, match=cause):
+        convert(str(source), tmp_path / "mla")
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_only_an_empty_folder_is_written_over(tmp_path):
+    source, out = write_llama(tmp_path / "llama"), tmp_path / "mla"
+    out.mkdir()
+    convert(str(source), out)
+    with pytest.raises(ModelError, match="not an empty folder"):
+        convert(str(source), out)
+
+
+def test_a_deepseek_folder_is_used_where_it_is(tmp_path, cache):
+    assert prepare(str(write_checkpoint(tmp_path / "model"))) == tmp_path / "model"
+    assert not cache.exists()
+
+
+def test_starts_at_the_same_time_convert_once(tmp_path, capsys):
+    source = str(write_llama(tmp_path / "llama"))
+    with ThreadPoolExecutor(3) as pool:
+        assert len(set(pool.map(prepare, [source] * 3))) == 1
+    assert capsys.readouterr().err.count("Converting") == 1
+
+
+def test_what_a_killed_conversion_left_is_cleared(tmp_path):
+    source = str(write_llama(tmp_path / "llama"))
+    out = prepare(source)
+    abandoned = out.rename(out.with_name("model.0123.partial"))
+    (abandoned / "model.safetensors").write_bytes(b"half")
+    assert len(Decoder.load(prepare(source), shared_backend("reference")).layers) == 2
+    assert not abandoned.exists()
+
+
+def test_a_changed_source_is_converted_again(tmp_path):
+    source = tmp_path / "llama"
+    prepare(str(write_llama(source)))
+    assert ModelConfig.read(prepare(str(write_llama(source, num_hidden_layers=1)))).num_layers == 1
+
+
+def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path, cache):
+    cache.write_text("a file")
+    with pytest.raises(ModelError, match="LATENTSERVE_CACHE_DIR"):
+        prepare(str(write_llama(tmp_path / "llama")))

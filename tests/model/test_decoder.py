@@ -1,0 +1,158 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from latentserve.kernels import masks
+from latentserve.kernels.backend import KERNELS
+from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.reference.backend import ReferenceBackend
+from latentserve.model.decoder import Decoder
+from tests.conftest import shared_backend
+from tests.model.checkpoints import KINDS, YARN, oracle_logprobs, write_checkpoint
+from tests.model.float64 import float64_logprobs
+from tests.model.steps import assert_near, random_tokens, run_steps
+
+SEQUENCES = [random_tokens(37, seed=1), random_tokens(18, seed=2), random_tokens(5, seed=3)]
+# Prompts; single tokens; then a mix, with a chunk over a cached prefix, in either order, and a sequence that rests.
+STEPS = [(20, 9, 2), (1, 1, 1), (15, 1, 0), (1, 7, 2)]
+SHORT, SHORT_STEPS = [random_tokens(11), random_tokens(1)], [(8, 0), (3, 1)]
+LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 256}
+FACTORS = [1.0, 1.5, 2.0, 3.0, 5.0, 8.0]
+VARIANTS = {
+    "no_nope_width": ("dense", {"qk_nope_head_dim": 0}),
+    "bias_without_low_rank": ("dense", {"attention_bias": True}),
+    "yarn_without_mscale": ("yarn", {"rope_parameters": YARN | {"truncate": False, "beta_fast": 4.0}}),
+    "longrope": ("dense", {"rope_parameters": LONGROPE | {"short_factor": FACTORS, "long_factor": FACTORS}}),
+    "window_on_every_layer": ("dense", {"sliding_window": 5}),
+    "unnormalised_experts": ("experts", {"norm_topk_prob": False, "n_group": 1, "topk_group": 1}),
+    "v2_greedy_with_yarn": ("v2", KINDS["yarn"] | {"topk_method": "greedy", "q_lora_rank": 20}),
+    "v32_layer_types_with_yarn": ("v32", KINDS["yarn"] | {"mlp_layer_types": ["sparse", "dense"]}),
+}
+
+
+@pytest.fixture
+def reference():
+    return shared_backend("reference")
+
+
+@pytest.fixture
+def native(backend):
+    if backend.interpreted:
+        pytest.skip("too slow in Triton's interpreter")
+    return backend
+
+
+def assert_matches_transformers(folder, backend, **options):
+    sequences, steps = (SHORT, SHORT_STEPS) if backend.interpreted else (SEQUENCES, STEPS)
+    results = run_steps(Decoder.load(folder, backend, **options), sequences, steps)
+    for tokens, logprobs in zip(sequences, results, strict=True):
+        assert_near(logprobs, oracle_logprobs(folder, tokens))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_prompt_decode_and_mixed_batches_match_transformers(checkpoint, backend, kind):
+    assert_matches_transformers(checkpoint(kind), backend)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_config_variants_match_transformers(tmp_path, native, variant):
+    kind, overrides = VARIANTS[variant]
+    assert_matches_transformers(write_checkpoint(tmp_path, kind, **overrides), native)
+
+
+@pytest.mark.parametrize("kind", ["low_rank", "window"])
+def test_expanded_prefill_and_spliced_write_match_transformers(checkpoint, backend, kind):
+    assert_matches_transformers(checkpoint(kind), backend, prefill_form="expanded", cache_write="spliced")
+
+
+@pytest.mark.parametrize(
+    ("kind", "step", "expanded", "absorbed"),
+    [("dense", (3, 2), 2, 0), ("dense", (1, 1), 0, 2), ("dense", (1, 4), 2, 2), ("window", (3, 2), 1, 1)],
+)
+def test_only_prompt_chunks_on_layers_without_a_window_are_expanded(checkpoint, kind, step, expanded, absorbed):
+    backend = ReferenceBackend("float32")
+    run_steps(Decoder.load(checkpoint(kind), backend, prefill_form="expanded"), SEQUENCES[:2], [step])
+    assert (backend.calls["attend_expanded"], backend.calls["attend"]) == (expanded, absorbed)
+
+
+@pytest.mark.parametrize("prefill_form", ["absorbed", "expanded"])
+@pytest.mark.parametrize("kind", ["dense", "window"])
+def test_masks_for_each_head_and_custom_positions_match_transformers(checkpoint, native, kind, prefill_form):
+    random, tokens = np.random.default_rng(0), SEQUENCES[0]
+    visible, positions = (random.random((3, 37, 37)) < 0.4) | np.eye(37, dtype=bool), random.integers(1024, size=37)
+    decoder = Decoder.load(checkpoint(kind), native, prefill_form=prefill_form)
+    [logprobs] = run_steps(decoder, [tokens], mask=masks.dense(visible), positions=positions)
+    assert_near(logprobs, oracle_logprobs(checkpoint(kind), tokens, visible, positions))
+
+
+@pytest.mark.parametrize("cache_write", ["fused", "spliced"])
+@pytest.mark.parametrize(("interleaved", "axes"), [(False, [0, 0, 0, 1, 1, 2]), (True, [0, 1, 2, 0, 1, 0])])
+def test_three_dimensional_positions_match_float64(tmp_path, native, cache_write, interleaved, axes):
+    rope = KINDS["mrope"]["rope_parameters"] | {"mrope_interleaved": interleaved}
+    folder, tokens = write_checkpoint(tmp_path, "mrope", rope_parameters=rope), SEQUENCES[1]
+    positions = np.random.default_rng(0).integers(50, size=(18, 3))
+    decoder = Decoder.load(folder, native, cache_write=cache_write)
+    [logprobs] = run_steps(decoder, [tokens], [(16,), (1,), (1,)], positions=positions)
+    causal = torch.ones(18, 18, dtype=torch.bool).tril()
+    assert_near(logprobs, float64_logprobs(folder, tokens, causal, torch.tensor(positions[:, axes])))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        masks.documents(37, [15]),
+        masks.dense((np.random.default_rng(0).random((37, 37)) < 0.5) | np.eye(37, dtype=bool)),
+    ],
+    ids=["two_vectors", "bias"],
+)
+def test_masked_sparse_attention_matches_float64(tmp_path, native, mask):
+    folder, tokens = write_checkpoint(tmp_path, "v32", first_k_dense_replace=2), SEQUENCES[0]
+    [logprobs] = run_steps(Decoder.load(folder, native), [tokens], mask=mask)
+    visible = torch.from_numpy(mask.visible(0, 37)[0])
+    assert_near(logprobs, float64_logprobs(folder, tokens, visible, torch.arange(37)[:, None]))
+
+
+@pytest.mark.parametrize("kind", ["dense", "v2", "v32", "window"])
+def test_logprobs_are_the_same_bits_alone_and_in_chunks_among_others(checkpoint, tuned, kind):
+    sequences, steps = (SHORT, SHORT_STEPS) if tuned.interpreted else (SEQUENCES, STEPS)
+    decoder = Decoder.load(checkpoint(kind), tuned)
+    assert torch.equal(run_steps(decoder, sequences[:1])[0], run_steps(decoder, sequences, steps)[0])
+
+
+def test_a_dense_layer_takes_nine_kernel_calls(checkpoint):
+    backend = ReferenceBackend("float32")
+    run_steps(Decoder.load(checkpoint("dense"), backend), SEQUENCES)
+    assert backend.calls.total() == 1 + 2 * 9 + 2
+
+
+@pytest.mark.parametrize("kind", ["dense", "v32"])
+def test_a_pass_does_nothing_between_kernels_but_take_views(checkpoint, kind):
+    class OnlyViews(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            assert operation.is_view, f"{operation} could not be replayed"
+            return operation(*args, **kwargs or {})
+
+    def unwatched(kernel):
+        def call(*args, **kwargs):
+            with _disable_current_modes():
+                result = kernel(*args, **kwargs)
+                return result.contiguous() if torch.is_tensor(result) and "out" not in kwargs else result
+
+        return call
+
+    backend = ReferenceBackend("float32")
+    for name in (*KERNELS, "empty"):
+        setattr(backend, name, unwatched(getattr(backend, name)))
+    decoder = Decoder.load(checkpoint(kind), backend, cache_write="spliced")
+    token_ids, cache = torch.tensor([5, 6, 7], dtype=torch.int32), decoder.new_cache(1, 16)
+    batch = Batch.build(backend, [Chunk(3, 3, [0])], 16)
+    with OnlyViews():
+        decoder.logprobs(decoder.forward(token_ids, batch, cache))
+
+
+@pytest.mark.parametrize(("kind", "size"), [("dense", 288), ("v32", 416)])
+def test_cache_size_is_as_reported(checkpoint, reference, kind, size):
+    decoder = Decoder.load(checkpoint(kind), reference)
+    assert decoder.cache_bytes_per_token == size
+    assert sum(part.nbytes for layer in decoder.new_cache(3, 16) for part in layer if part is not None) == 48 * size

@@ -1,0 +1,178 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from latentserve.model.config import ModelConfig, ModelError
+from latentserve.model.decoder import Decoder
+from tests.conftest import shared_backend
+from tests.model.checkpoints import YARN, edit_json, load_oracle, oracle_logprobs
+from tests.model.steps import assert_near, random_tokens, run_steps
+
+TOKENS = random_tokens(12)
+V3 = {
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_nextn_predict_layers": 1,
+    "max_position_embeddings": 163840,
+    "eos_token_id": 1,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "v_head_dim": 128,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "rope_theta": 10000,
+    "first_k_dense_replace": 3,
+    "moe_layer_freq": 1,
+    "moe_intermediate_size": 2048,
+    "n_shared_experts": 1,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+
+
+@pytest.fixture
+def copy_of(checkpoint, tmp_path):
+    return lambda kind: shutil.copytree(checkpoint(kind), tmp_path / kind)
+
+
+def load(folder, **options):
+    return Decoder.load(folder, shared_backend("reference"), **options)
+
+
+def edit_weights(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors")
+
+
+def test_a_config_in_the_published_spelling_is_read(tmp_path):
+    (tmp_path / "config.json").write_text("\ufeff" + json.dumps(V3, indent=2), encoding="utf-8", newline="\r\n")
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    config = ModelConfig.read(tmp_path)
+    assert config.shape == (128, 512, 128, 64, 128)
+    assert config.softmax_scale == pytest.approx(0.135234, abs=1e-6)
+    assert config.experts.layers == set(range(3, 61))
+    assert config.eos_token_ids == {1, 7, 9}
+    assert (config.windows, config.sparse, config.has_position_axes) == ((None,), False, False)
+
+
+def test_extensions_show_in_the_config(checkpoint):
+    assert ModelConfig.read(checkpoint("window")).windows == (8, None)
+    assert ModelConfig.read(checkpoint("v32")).sparse
+    assert ModelConfig.read(checkpoint("mrope")).has_position_axes
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "qwen2"}, 'model_type is "qwen2"'),
+        ({"quantization_config": {"quant_method": "fp8"}}, r"quantised \(fp8\)"),
+        ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
+        ({"kv_lora_rank": None}, "kv_lora_rank is missing"),
+        ({"hidden_size": "48"}, 'hidden_size is "48"'),
+        ({"qk_rope_head_dim": 11}, "qk_rope_head_dim is 11"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type is "dynamic"'),
+        ({"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1] * 6, "long_factor": [2] * 6}}, "long_factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"mrope_section": [1, 1, 1]}, "add up to the 6"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_window is missing"),
+        ({"scoring_func": "softmax"}, "scoring_func"),
+        ({"topk_method": "greedy"}, "topk_method"),
+        ({"moe_layer_freq": 2}, "moe_layer_freq"),
+        ({"n_group": 5}, "n_group is 5"),
+        ({"num_experts_per_tok": 7}, "only 6 to choose from"),
+        ({"v_head_dim": 16}, r"kv_b_proj.weight has shape \[72, 24\], but config.json calls for \[78, 24\]"),
+        ({"attention_bias": True}, "lack model.layers.0.self_attn.kv_a_proj_with_mqa.bias"),
+    ],
+)
+def test_a_config_that_cannot_run_is_refused_by_name(copy_of, changes, cause):
+    folder = copy_of("experts")
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ModelError, match=cause):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model.norm.weight": None}, "lack model.norm.weight"),
+        ({"model.norm.weight": torch.ones(48).to(torch.float8_e4m3fn)}, "stored as F8_E4M3"),
+        ({"model.layers.1.self_attn.sinks": torch.ones(3)}, "hold model.layers.1.self_attn.sinks"),
+    ],
+)
+def test_weights_that_cannot_run_are_refused_by_name(copy_of, changes, cause):
+    folder = copy_of("dense")
+    edit_weights(folder, changes)
+    with pytest.raises(ModelError, match=cause):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_cut_or_missing_file_is_named(copy_of, name):
+    path = copy_of("dense") / name
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ModelError, match=name):
+        load(path.parent)
+    path.unlink()
+    with pytest.raises(ModelError, match=name):
+        load(path.parent)
+
+
+def test_a_sparse_model_refuses_expanded_prefill(checkpoint):
+    with pytest.raises(ModelError, match="--prefill-form absorbed"):
+        load(checkpoint("v32"), prefill_form="expanded")
+
+
+@pytest.mark.parametrize("tensor_for_each_expert", [True, False])
+def test_shards_load_and_a_missing_one_is_named(checkpoint, tmp_path, tensor_for_each_expert):
+    model = load_oracle(checkpoint("experts"))
+    model.save_pretrained(tmp_path, max_shard_size="100KB", save_original_format=tensor_for_each_expert)
+    assert_near(run_steps(load(tmp_path), [TOKENS])[0], oracle_logprobs(checkpoint("experts"), TOKENS))
+    next(tmp_path.glob("model-00002-*")).unlink()
+    with pytest.raises(ModelError, match="lacks model-00002-of"):
+        load(tmp_path)
+
+
+def test_next_token_prediction_layers_are_skipped(copy_of):
+    folder = copy_of("dense")
+    edit_weights(folder, {"model.layers.2.eh_proj.weight": torch.ones(48, 96)})
+    assert len(load(folder).layers) == 2
+
+
+def test_a_tied_head_is_packed_once_even_if_stored_twice(copy_of):
+    folder = copy_of("dense")
+    edit_weights(folder, {"lm_head.weight": load_file(folder / "model.safetensors")["model.embed_tokens.weight"]})
+    decoder = load(folder)
+    assert decoder.head is decoder.embedding
+
+
+def test_dummy_weights_need_only_the_config_and_repeat(checkpoint, tmp_path):
+    shutil.copy(checkpoint("v32") / "config.json", tmp_path)
+    first, second = (run_steps(load(tmp_path, dummy=True), [TOKENS])[0] for _ in range(2))
+    assert torch.equal(first, second)
+    assert 0.5 < first.std() < 2
