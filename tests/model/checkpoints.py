@@ -144,10 +144,11 @@ def oracle_logprobs(folder, token_ids, visible=None, positions=None):
     def impose(mask, layer, args, kwargs):
         return args, kwargs | {"attention_mask": mask[None]}
 
-    hooks = [
-        layer.register_forward_pre_hook(functools.partial(impose, mask), with_kwargs=True)
-        for layer, mask in zip(model.model.layers, layer_masks(model.config, ids.shape[1], visible), strict=True)
-    ]
+    hooks = []
+    if visible is not None or getattr(model.config, "sliding_window", None):
+        assert model.config.model_type != "deepseek_v32", "transformers' sparse attention takes no mask"
+        for layer, mask in zip(model.model.layers, layer_masks(model.config, ids.shape[1], visible), strict=True):
+            hooks.append(layer.register_forward_pre_hook(functools.partial(impose, mask), with_kwargs=True))
     try:
         return model(ids, position_ids=positions[None], use_cache=False).logits[0].log_softmax(dim=-1)
     finally:

@@ -18,7 +18,7 @@ TOKENS = random_tokens(10)
 # Every pair turns, so the conversion is exact.
 EXACT = {"rope_parameters": {"rope_theta": 100.0}, "tie_word_embeddings": True}
 # Two groups, and of a head's four pairs the last is still.
-GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "rope_parameters": {"rope_theta": 1e7}}
+GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "rope_parameters": {"rope_theta": 8e6}}
 
 
 @pytest.fixture(autouse=True)
