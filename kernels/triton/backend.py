@@ -1,0 +1,207 @@
+"""The contract, met with Triton kernels. No call waits for the device, and no length causes a compilation."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.backend import Backend, counted
+from latentserve.kernels.batch import Batch
+from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
+from latentserve.kernels.operands import LogProbs, Matrix, Norm, Rope, Router, Routing, Support, TileProbe
+from latentserve.kernels.triton import policy, weights
+from latentserve.kernels.triton.attend import attend
+from latentserve.kernels.triton.attend_expanded import attend_expanded
+from latentserve.kernels.triton.cache_write import scatter, write_cache
+from latentserve.kernels.triton.embed import embed
+from latentserve.kernels.triton.experts import run_experts
+from latentserve.kernels.triton.interpreter import InterpretingLauncher
+from latentserve.kernels.triton.launch import Launcher
+from latentserve.kernels.triton.linear import linear
+from latentserve.kernels.triton.log_softmax import log_softmax
+from latentserve.kernels.triton.mask_to_bias import mask_to_bias
+from latentserve.kernels.triton.norm import apply_norm
+from latentserve.kernels.triton.numerics import INTERPRETED
+from latentserve.kernels.triton.project import project
+from latentserve.kernels.triton.rope import rotate
+from latentserve.kernels.triton.route import route
+from latentserve.kernels.triton.select_keys import select_keys
+
+
+def _output(out: Tensor | None, like: Tensor, width: int | None = None) -> Tensor:
+    """`out`, or a new tensor like the given one whose last axis may have another width."""
+    if out is not None:
+        return out
+    return like.new_empty(like.shape if width is None else (*like.shape[:-1], width))
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    interpreted = bool(INTERPRETED)
+
+    def __init__(self, dtype: str = "auto", **options: Any) -> None:
+        super().__init__(dtype, **options)
+        self.launch = self.connect()
+
+    def connect(self) -> Launcher:
+        """Choose the device, and return what starts kernels on it."""
+        if self.interpreted:
+            return InterpretingLauncher(policy.CARDS[90], self.dtype)
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        facts = torch.cuda.get_device_properties(self.device)
+        if facts.major < 8:
+            raise ValueError(
+                f"The {facts.name} has compute capability {facts.major}.{facts.minor}, and the triton backend needs "
+                "8.0 or later. Choose the cpu backend."
+            )
+        return Launcher(policy.Card(10 * facts.major + facts.minor, facts.shared_memory_per_block_optin), self.dtype)
+
+    def launch_settings(self, kernel: str, heads: int, rank: int, rope_width: int) -> dict[str, Any]:
+        if kernel != "attend":
+            return {}
+        tiles = policy.absorbed_tiles(self.launch.card, self.dtype.itemsize, heads, rank, rope_width)
+        return {
+            "q_tile": policy.tokens_per_tile(tiles, heads),
+            "kv_tile": tiles.columns,
+            "split": policy.TILES_PER_SPAN * tiles.columns,
+            "rows": tiles.rows,
+            "warps": tiles.warps,
+            "stages": tiles.stages,
+        }
+
+    def pack(self, matrix: Matrix, *, exact: bool = False) -> Matrix:
+        return weights.pack(matrix, torch.float32 if exact else self.dtype, self.device)
+
+    def pack_stack(self, matrices: Iterable[Tensor], count: int, *, gated: bool = False) -> Matrix:
+        return weights.pack_stack(matrices, count, gated, self.dtype, self.device)
+
+    def unpack(self, weight: Matrix) -> Matrix:
+        return weight
+
+    @counted
+    def embed(self, token_ids: Tensor, weight: Matrix, *, out: Tensor | None = None) -> Tensor:
+        out = self.empty(len(token_ids), weight.values.shape[1]) if out is None else out
+        return embed(self.launch, token_ids, weight.values, out)
+
+    @counted
+    def linear(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        return linear(self.launch, x, weight, norm, residual, _output(out, x, weights.widths(weight)[0]))
+
+    @counted
+    def norm(self, x: Tensor, norm: Norm, *, out: Tensor | None = None) -> Tensor:
+        return apply_norm(self.launch, x, norm, _output(out, x))
+
+    @counted
+    def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> LogProbs:
+        return log_softmax(self.launch, logits, _output(out, logits))
+
+    @counted
+    def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> Tensor:
+        return rotate(self.launch, x, rope, positions, _output(out, x))
+
+    @counted
+    def scatter(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
+        scatter(self.launch, rows, slots, cache)
+
+    @counted
+    def write_cache(self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
+        write_cache(self.launch, kv, norm, rope, positions, slots, cache)
+
+    @counted
+    def project_k_thd(self, q_nope: Tensor, w_k: Matrix, *, out: Tensor | None = None) -> Tensor:
+        return project(self.launch, q_nope, w_k, _output(out, q_nope, weights.widths(w_k)[0]))
+
+    @counted
+    def project_v_htr(self, mixed: Tensor, w_v: Matrix, *, out: Tensor | None = None) -> Tensor:
+        return project(self.launch, mixed, w_v, _output(out, mixed, weights.widths(w_v)[0]))
+
+    @counted
+    def mask_to_bias(
+        self,
+        visible: Tensor,
+        shape: tuple[int, int, int, int],
+        dtype: torch.dtype = torch.float32,
+        *,
+        max_programs: int = MAX_PROGRAMS,
+    ) -> Tensor:
+        return mask_to_bias(self.launch, broadcast_mask(visible, shape), self.empty(*shape, dtype=dtype), max_programs)
+
+    @counted
+    def attend(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        *,
+        window: int | None = None,
+        indices: Tensor | None = None,
+        support: Support | None = None,
+        lse: Tensor | None = None,
+        probe: TileProbe | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        # `support` goes unused: the heads of a block share each key tile, so no column can be left out for one.
+        operands, out = (q_latent, q_rope, cache, batch, scale), _output(out, q_latent)
+        return attend(
+            self.launch, *operands, window=window, indices=indices, lse=lse, probe=probe, clamp=self.clamp, out=out
+        )
+
+    @counted
+    def attend_expanded(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: Batch,
+        scale: float,
+        *,
+        window: int | None = None,
+        lse: Tensor | None = None,
+        probe: TileProbe | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        operands, out = (queries, keys, values, batch, scale), _output(out, queries, values.shape[2])
+        return attend_expanded(self.launch, *operands, window=window, lse=lse, probe=probe, clamp=self.clamp, out=out)
+
+    @counted
+    def select_keys(
+        self,
+        queries: Tensor,
+        head_weights: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        top_k: int,
+        *,
+        window: int | None = None,
+    ) -> Tensor:
+        return select_keys(self.launch, queries, head_weights, cache, batch, top_k, window)
+
+    @counted
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        return route(self.launch, logits, router)
+
+    @counted
+    def experts(
+        self,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Matrix,
+        down: Matrix,
+        residual: Tensor,
+        *,
+        rows_run: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        counts = self.empty(len(down.values), dtype=torch.int32) if rows_run is None else rows_run
+        return run_experts(self.launch, x, routing, gate_up, down, residual, counts, _output(out, x))

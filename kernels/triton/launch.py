@@ -1,0 +1,64 @@
+"""How a kernel is declared and started."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.kernels.triton.policy import Card, Tiles
+
+TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, specialised only on constants and on the alignment of the arguments named `*_ptr`.
+
+    By default Triton compiles again whenever an integer becomes 1 or a multiple of 16, or an index table starts at an
+    odd place. Either would let a new length stall a request.
+    """
+    names = inspect.signature(function).parameters
+    varying = [name for name in names if name.islower() and not name.endswith("_ptr")]
+    return triton.jit(function, do_not_specialize=varying)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    card: Card
+    dtype: torch.dtype  # of a product's inputs
+
+    def __call__(self, function: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any) -> None:
+        if all(grid):
+            # Left to fuse multiplies and adds, the compiler could round one formula in two ways in two kernels.
+            options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": False}
+            self.start(function, grid, args, constants | options)
+
+    def start(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        function[grid](*args, **options)
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def strided(x: Tensor) -> tuple[Tensor, int, int, int]:
+    """A [T, H, width] view as the four arguments that `head_rows` takes.
+
+    In a view of an [H, T, width] buffer the head stride grows with T, so it cannot be a constant. It goes as a
+    multiple of a constant unit, from which the compiler still learns that it may use wide loads.
+    """
+    unit = math.gcd(8, x.shape[2], x.stride(1))
+    return x, x.stride(0), x.stride(1) // unit, unit
+
+
+@triton.jit
+def head_rows(
+    x_ptr: tl.tensor, STRIDE: tl.constexpr, step: tl.tensor, UNIT: tl.constexpr, tokens: tl.tensor, heads: tl.tensor
+) -> tl.tensor:
+    """Pointers to the start of x[tokens, heads]."""
+    return x_ptr + tokens.to(tl.int64) * STRIDE + heads.to(tl.int64) * step * UNIT

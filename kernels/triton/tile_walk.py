@@ -1,0 +1,161 @@
+"""Which key tiles a query tile visits, and which scores it hides: what both attention kernels share.
+
+A branch around a load would stop the compiler from fetching the next tile during this one's products. So a program
+first classifies a span of tiles from the mask alone, and then loops, with no such branch, over those that remain.
+
+Tiles cover places in a sequence's list of keys. A place is the key's own number, except under sparse attention, where
+`chosen` points to the token's list.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.kernels import bias, operands
+from latentserve.kernels.batch import Batch
+from latentserve.kernels.operands import TileProbe
+from latentserve.kernels.triton import policy
+
+SPAN = tl.constexpr(policy.TILES_PER_SPAN)
+PARTIAL, FULL = tl.constexpr(operands.PARTIAL), tl.constexpr(operands.FULL)
+HIDDEN = tl.constexpr(bias.HIDDEN)
+SCAN = tl.constexpr(512)  # the keys that the clamp looks at in each step
+FAR = tl.constexpr(2**31 - 1)
+
+
+@functools.lru_cache(maxsize=16)
+def list_query_tiles(q_lens: tuple[int, ...], q_tile: int, device: torch.device) -> Tensor:
+    """[query tiles, 2] int32: each one's sequence and its first token there. Every layer of a step shares it."""
+    tiles = [(sequence, first) for sequence, length in enumerate(q_lens) for first in range(0, length, q_tile)]
+    return torch.tensor(tiles, dtype=torch.int32).to(device, non_blocking=True)
+
+
+@functools.cache
+def _no_bias(device: torch.device) -> bias.Bias:
+    return bias.Bias(torch.empty(1, device=device), torch.full((1, 2), -1, device=device))
+
+
+def mask_arguments(batch: Batch, window: int | None) -> tuple[Any, ...]:
+    """`cu_seqlens_q`, `cu_seqlens_k`, `visible_rows`, `bias_values`, `bias_layout` and `layout_stride`.
+
+    A batch with no bias runs the same compiled code as one with, so a neighbour's dense mask cannot change any bits.
+    """
+    given = batch.bias or _no_bias(batch.slots.device)
+    biases = given.values, given.layout, 2 if batch.bias else 0
+    return batch.cu_seqlens_q, batch.cu_seqlens_k, batch.visible_rows[window], *biases
+
+
+def probe_arguments(probe: TileProbe | None) -> tuple[Tensor | None, int]:
+    """`visits` and `visits_stride`."""
+    return (probe.visits, probe.visits.stride(0)) if probe else (None, 0)
+
+
+@triton.jit
+def locate(query_tiles: tl.tensor, number: tl.tensor, cu_seqlens_q: tl.tensor, Q_TILE: tl.constexpr) -> tl.tuple:
+    """A query tile's sequence, its first token there, and its rows r0 <= i < r1 of the batch."""
+    sequence, first_token = tl.load(query_tiles + 2 * number), tl.load(query_tiles + 2 * number + 1)
+    r0 = tl.load(cu_seqlens_q + sequence) + first_token
+    return sequence, first_token, r0, tl.minimum(r0 + Q_TILE, tl.load(cu_seqlens_q + sequence + 1))
+
+
+@triton.jit
+def keys_at(places: tl.tensor, wanted: tl.tensor, chosen: tl.tensor) -> tl.tuple:
+    """The keys at the wanted places, and where there is one."""
+    if chosen is not None:
+        places = tl.load(chosen + places, mask=wanted, other=-1)
+        wanted = places >= 0
+    return places, wanted
+
+
+@triton.jit
+def rows_that_see(mask: tl.tensor, keys: tl.tensor, real: tl.tensor) -> tl.tuple:
+    """Each key's `start` and `end`. No row sees a key that is not real."""
+    return tl.load(mask + 2 * keys + 1, mask=real, other=FAR), tl.load(mask + 2 * keys, mask=real, other=0)
+
+
+@triton.jit
+def find_limit(
+    mask: tl.tensor, chosen: tl.tensor, first: tl.tensor, count: tl.tensor, rows: tl.tuple, CLAMP: tl.constexpr
+) -> tl.tensor:
+    """The causal clamp: one past the last of `count` places that the rows see, or `first` if they see none after it."""
+    r0, r1 = rows
+    limit, stop = first, count
+    while stop > limit:
+        stop -= SCAN
+        places = stop + tl.arange(0, SCAN)
+        keys, needed = keys_at(places, places >= first, chosen)
+        if CLAMP:
+            start, end = rows_that_see(mask, keys, needed)
+            needed = tl.maximum(start, r0) < tl.minimum(end, r1)
+        limit = tl.max(tl.where(needed, places + 1, first), 0)
+    return limit
+
+
+@triton.jit
+def classify(
+    mask: tl.tensor,
+    chosen: tl.tensor,
+    first: tl.tensor,
+    limit: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tuple,
+    CLAMP: tl.constexpr,
+    KV_TILE: tl.constexpr,
+) -> tl.tuple:
+    """Sort the span of key tiles that starts at place `first`.
+
+    Returns how many to visit, and a plan: their numbers in order, 4 bits each, and a bit for each one that is full.
+    """
+    r0, r1 = rows
+    tiles, within = tl.arange(0, SPAN), tl.arange(0, triton.next_power_of_2(KV_TILE))[None, :]
+    places = first + tiles[:, None] * KV_TILE + within
+    keys, real = keys_at(places, (within < KV_TILE) & (places < count), chosen)
+    start, end = rows_that_see(mask, keys, real)
+
+    full = tl.min((((start <= r0) & (r1 <= end)) | ~real).to(tl.int32), 1)
+    visit = first + tiles * KV_TILE < limit
+    if CLAMP:
+        visit &= (r0 < tl.max(end, 1)) & (r1 > tl.min(start, 1))
+    turns = tl.cumsum(visit.to(tl.int32), 0)
+    queue = tl.sum(tl.where(visit, tiles.to(tl.int64) << (4 * tl.maximum(turns - 1, 0)), 0), 0)
+    return tl.max(turns, 0), (queue, tl.sum(full << tiles, 0))
+
+
+@triton.jit
+def take_turn(plan: tl.tuple, turn: tl.tensor, first: tl.tensor, limit: tl.tensor, KV_TILE: tl.constexpr) -> tl.tuple:
+    """The places at which a visited tile starts and stops, and whether it is full."""
+    queue, full_tiles = plan
+    tile = ((queue >> (4 * turn)) & 15).to(tl.int32)
+    start = first + tile * KV_TILE
+    return start, tl.minimum(start + KV_TILE, limit), ((full_tiles >> tile) & 1) == 1
+
+
+@triton.jit
+def note_visit(visit: tl.tensor, full: tl.tensor, columns: tl.tensor, reporter: tl.tensor) -> None:
+    """Fill in one entry of a `TileProbe`. Of the programs that share a query tile, one is the reporter."""
+    tl.store(visit, tl.where(full, FULL, PARTIAL), mask=reporter)
+    tl.store(visit + 1, columns, mask=reporter)
+
+
+@triton.jit
+def find_bias(values: tl.tensor, layout: tl.tensor, tokens: tl.tensor, heads: tl.tensor, kv_len: tl.tensor) -> tl.tuple:
+    """Whether the sequence with this `layout` entry has a bias, and pointers to its rows."""
+    offset = tl.load(layout)
+    return offset >= 0, values + offset + heads * tl.load(layout + 1) + tokens.to(tl.int64) * kv_len
+
+
+@triton.jit
+def hide(scores: tl.tensor, mask: tl.tensor, tokens: tl.tensor, keys: tl.tensor, real: tl.tensor) -> tl.tensor:
+    """Apply the 2-vec mask to scores [rows, keys]. `tokens` are rows of the batch."""
+    start, end = rows_that_see(mask, keys, real)
+    return tl.where((start[None, :] <= tokens[:, None]) & (tokens[:, None] < end[None, :]), scores, -float("inf"))
+
+
+@triton.jit
+def add_bias(scores: tl.tensor, rows: tl.tensor, live: tl.tensor, keys: tl.tensor, real: tl.tensor) -> tl.tensor:
+    values = tl.load(rows[:, None] + keys[None, :], mask=live[:, None] & real[None, :], other=0.0)
+    return tl.where(values > HIDDEN, scores + values, -float("inf"))

@@ -1,0 +1,28 @@
+"""Weights on the card: plain rows in the type of the product that reads them."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.operands import Matrix
+
+
+def pack(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> Matrix:
+    bias = None if matrix.bias is None else matrix.bias.to(device, torch.float32).contiguous()
+    return Matrix(matrix.values.to(device, dtype).contiguous(), bias, matrix.gated)
+
+
+def pack_stack(matrices: Iterable[Tensor], count: int, gated: bool, dtype: torch.dtype, device: torch.device) -> Matrix:
+    stack = torch.empty(0)
+    for index, matrix in enumerate(matrices):
+        if index == 0:
+            stack = torch.empty(count, *matrix.shape, dtype=dtype, device=device)
+        stack[index] = matrix
+    return Matrix(stack, gated=gated)
+
+
+def widths(weight: Matrix) -> tuple[int, int]:
+    """The output channels, after any gate, and the input channels."""
+    rows, inputs = weight.values.shape[-2:]
+    return rows // 2 if weight.gated else rows, inputs
