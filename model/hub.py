@@ -95,6 +95,9 @@ def _download_file(repo: str, name: str) -> Path | None:
     try:
         return Path(huggingface_hub.hf_hub_download(repo, name, cache_dir=_downloads()))
     except errors.LocalEntryNotFoundError as error:
+        cause = error.__cause__
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            return None  # a mirror's plain 404, which the hub's client takes for an outage
         raise Unreachable(
             f"Cannot get {repo} from the hub, and there is no copy here. "
             "Connect once to download it, or give the folder of a checkpoint."
@@ -106,8 +109,6 @@ def _download_file(repo: str, name: str) -> Path | None:
             f"{repo} is not a folder here, or an open model on the hub. Check the name, or set HF_TOKEN."
         ) from error
     except Exception as error:  # the hub's versions use different HTTP libraries, whose errors share no other base
-        if getattr(getattr(error, "response", None), "status_code", None) == 404:  # a mirror's plain "not found"
-            return None
         raise ModelError(
             f"Cannot download {name} of {repo} ({' '.join(str(error).split())}). "
             "Check the network, and that LATENTSERVE_CACHE_DIR is a writable folder with room."

@@ -111,9 +111,10 @@ def _named_tokens(config: Fields) -> dict[str, str]:
     tokens = {}
     for role in filter(config.get, ROLES):
         given = config.get(role)
-        tokens[role] = given.get("content") if isinstance(given, dict) else given
-        if not isinstance(tokens[role], str):
+        text = given.get("content") if isinstance(given, dict) else given
+        if not isinstance(text, str):
             raise config.refusal(role, "must be a token's text")
+        tokens[role] = text
     return tokens
 
 

@@ -3,6 +3,7 @@
 import shutil
 from types import SimpleNamespace
 
+import httpx
 import pytest
 from huggingface_hub import errors
 
@@ -16,13 +17,14 @@ REPO, COMMIT = "maker/tiny", "a" * 40
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     hub = SimpleNamespace(files=tmp_path / "remote", cache=tmp_path / "cache", asked=[], down_from=None)
+    hub.not_found = errors.EntryNotFoundError("no such file")
 
     def download(repo, name, cache_dir):
         hub.asked.append(name)
         if hub.down_from in hub.asked:
             raise errors.LocalEntryNotFoundError("no route")
         if not (hub.files / name).exists():
-            raise errors.EntryNotFoundError(name)
+            raise hub.not_found
         home = cache_dir / "models--maker--tiny"
         for folder in (home / "refs", home / "snapshots" / COMMIT):
             folder.mkdir(parents=True, exist_ok=True)
@@ -64,6 +66,14 @@ def test_a_download_that_stopped_between_shards_is_finished(hub, checkpoint):
         prepare(REPO)
     hub.down_from = None
     assert sorted(path.name for path in prepare(REPO).glob("*.safetensors")) == shards
+
+
+def test_a_mirrors_plain_404_for_an_optional_file_is_no_outage(hub):
+    response = httpx.Response(404, request=httpx.Request("HEAD", "/chat_template.jinja"))
+    hub.not_found = errors.LocalEntryNotFoundError("cannot locate the file")
+    hub.not_found.__cause__ = errors.HfHubHTTPError("404", response=response)
+    write_checkpoint(hub.files)
+    assert (prepare(REPO) / "tokenizer.json").exists()
 
 
 def test_no_network_and_no_copy_is_one_line_of_advice(hub):
