@@ -8,4 +8,4 @@ from latentserve.kernels.cache_folder import cache_folder
 
 os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -48,6 +48,8 @@ class TritonBackend(Backend):
         """Choose the device, and return what starts kernels on it."""
         if self.interpreted:
             return InterpretingLauncher(policy.CARDS[90], self.dtype)
+        if not torch.cuda.is_available():
+            raise ValueError("There is no GPU, and TRITON_INTERPRET turns the interpreter off. Unset it.")
         self.device = torch.device("cuda", torch.cuda.current_device())
         facts = torch.cuda.get_device_properties(self.device)
         if facts.major < 8:

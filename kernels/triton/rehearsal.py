@@ -1,0 +1,66 @@
+"""One call of every kernel, laid out as a model with a given attention shape would make it.
+
+The tensors are never filled: the calls are there to be compiled. The hidden size is taken to be H * V, and the
+vocabulary, the experts and the indexer are DeepSeek-V3.2's.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from latentserve.kernels.backend import Backend, Weight
+from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.operands import Matrix, Norm, Rope, Router, Routing
+
+PAGE = 16
+VOCABULARY = 129_280
+EXPERTS, EXPERT_WIDTH, EXPERTS_CHOSEN = 256, 2048, 8
+INDEX_HEADS, INDEX_WIDTH, KEYS_CHOSEN = 64, 128, 2048
+
+
+def rehearsal(
+    backend: Backend, shape: Sequence[int], lengths: Sequence[tuple[int, int]] = ((1, 700), (40, 40))
+) -> dict[str, Callable[[], object]]:
+    """`shape` is (H, R, D, E, V), and `lengths` holds a (q_len, kv_len) for each sequence."""
+    heads, rank, nope_width, rope_width, value_width = shape
+    batch = Batch.build(backend, [Chunk(q_len, kv_len, range(kv_len // PAGE + 1)) for q_len, kv_len in lengths], PAGE)
+    tokens, keys, hidden = sum(batch.q_lens), sum(batch.kv_lens), heads * value_width
+    empty, integers = backend.empty, partial(backend.empty, dtype=torch.int32)
+
+    def matrix(*size: int, gated: bool = False, exact: bool = False) -> Weight:
+        return backend.pack(Matrix(empty(*size), gated=gated), exact=exact)
+
+    x, norm, head = empty(tokens, hidden), Norm(empty(hidden), 1e-6), matrix(VOCABULARY, hidden)
+    kv, latent_norm = empty(tokens, rank + rope_width), Norm(empty(rank), 1e-6)
+    cache, rope = backend.new_cache(8, PAGE, rank + rope_width), Rope(empty(8, 2, rope_width // 2), integers(8), True)
+    queries, q_latent = empty(tokens, heads, nope_width + rope_width), empty(tokens, heads, rank)
+    q_nope, q_rope = queries[..., :nope_width], queries[..., nope_width:]
+    attend = partial(backend.attend, q_latent, q_rope, cache, batch, 0.1)
+    expanded = queries, empty(keys, *queries.shape[1:]), empty(keys, heads, value_width)
+    index = empty(tokens, INDEX_HEADS, INDEX_WIDTH), empty(tokens, INDEX_HEADS), backend.new_cache(8, PAGE, INDEX_WIDTH)
+    router = Router("sigmoid", EXPERTS_CHOSEN, 8, 4, True, 2.5, empty(EXPERTS))
+    routing = Routing(integers(tokens, EXPERTS_CHOSEN), empty(tokens, EXPERTS_CHOSEN))
+    stacks = matrix(EXPERTS, 2 * EXPERT_WIDTH, hidden, gated=True), matrix(EXPERTS, hidden, EXPERT_WIDTH)
+    htr = empty(heads, tokens, rank).transpose(0, 1)
+    return {
+        "embed": partial(backend.embed, integers(tokens), head),
+        "linear": partial(backend.linear, x, matrix(hidden, hidden), residual=x),
+        "linear, gated": partial(backend.linear, x, matrix(8 * hidden, hidden, gated=True), norm=norm),
+        "linear, output head": partial(backend.linear, x, head, norm=norm),
+        "linear, exact": partial(backend.linear, x, matrix(EXPERTS, hidden, exact=True)),
+        "norm": partial(backend.norm, x, norm),
+        "log_softmax": partial(backend.log_softmax, empty(tokens, VOCABULARY)),
+        "rotate": partial(backend.rotate, q_rope, rope, batch.positions, out=q_rope),
+        "scatter": partial(backend.scatter, kv, batch.slots, cache),
+        "write_cache": partial(backend.write_cache, kv, latent_norm, rope, batch.positions, batch.slots, cache),
+        "project_k_thd": partial(backend.project_k_thd, q_nope, matrix(heads, rank, nope_width)),
+        "project_v_htr": partial(backend.project_v_htr, htr, matrix(heads, value_width, rank)),
+        "mask_to_bias": partial(backend.mask_to_bias, empty(tokens, keys, dtype=torch.bool), (1, 1, tokens, keys)),
+        "attend": attend,
+        "attend, sparse": partial(attend, indices=integers(tokens, KEYS_CHOSEN)),
+        "attend_expanded": partial(backend.attend_expanded, *expanded, batch, 0.1),
+        "select_keys": partial(backend.select_keys, *index, batch, KEYS_CHOSEN),
+        "route": partial(backend.route, empty(tokens, EXPERTS), router),
+        "experts": partial(backend.experts, x, routing, *stacks, x),
+    }
