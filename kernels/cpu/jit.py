@@ -1,0 +1,140 @@
+"""Turning a Python function into a kernel that the team of threads can launch.
+
+A kernel is `function(a, task, scratch)`. It does one of a launch's tasks, reads its named arguments from `a`, and may
+use its thread's `scratch`. It is compiled once for each combination of tensor formats, and kept on disk.
+"""
+
+import functools
+import hashlib
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
+from torch import Tensor
+
+from latentserve.kernels.cache_folder import cache_folder
+from latentserve.kernels.cpu.pointer import F32, I32, I64, Numba, PointerType, pointer_to
+from latentserve.kernels.cpu.target import FEATURES, PROCESSOR
+
+Arguments: TypeAlias = Any
+Kernel: TypeAlias = Callable[[Arguments, int, Any], None]
+Fields: TypeAlias = tuple[tuple[str, type | torch.dtype], ...]
+
+OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
+inline: Callable[[Any], Any] = numba.njit(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)
+
+
+class ArgumentsType(types.Type):
+    """A row of 64-bit words: one for a number, and three for a tensor."""
+
+    def __init__(self, fields: Fields) -> None:
+        self.places: dict[str, tuple[int, Numba]] = {}
+        word = 0
+        for name, kind in fields:
+            if isinstance(kind, torch.dtype):
+                self.places[name], word = (word, PointerType(str(kind).removeprefix("torch."))), word + 3
+            else:
+                self.places[name], word = (word, types.float32 if kind is float else types.int64), word + 1
+        super().__init__(f"arguments_{hashlib.sha256(repr(fields).encode()).hexdigest()[:16]}")
+
+
+@register_model(ArgumentsType)
+class ArgumentsModel(models.PrimitiveModel):
+    def __init__(self, manager: Numba, kind: ArgumentsType) -> None:
+        super().__init__(manager, kind, I64.as_pointer())
+
+
+@infer_getattr
+class ArgumentsAttributes(AttributeTemplate):
+    key = ArgumentsType
+
+    def generic_resolve(self, arguments: ArgumentsType, name: str) -> Numba:
+        return arguments.places[name][1]
+
+
+@lower_getattr_generic(ArgumentsType)
+def _read_argument(_: Numba, builder: ir.IRBuilder, arguments: ArgumentsType, words: ir.Value, name: str) -> ir.Value:
+    def word(index: int) -> ir.Value:
+        value = builder.load(builder.gep(words, [I64(index)]))
+        value.set_metadata("invariant.load", builder.module.add_metadata([]))  # so that it is read outside loops
+        return value
+
+    first, kind = arguments.places[name]
+    if isinstance(kind, PointerType):
+        return pointer_to(builder, word(first), word(first + 1), word(first + 2))
+    return builder.bitcast(builder.trunc(word(first), I32), F32) if kind == types.float32 else word(first)
+
+
+@intrinsic
+def floats(_: Numba, scratch: Numba) -> Numba:
+    """A kernel's scratch, as a pointer. Its first value is -1 when a thread starts on a launch."""
+    return PointerType("float32")(types.int64), lambda _, builder, __, args: pointer_to(
+        builder, args[0], I64(0), I64(0)
+    )
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources + repr((numba.__version__, PROCESSOR, sorted(FEATURES))).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def cached_as(name: str) -> Iterator[None]:
+    """Numba watches only a function's own file, so the folder is named after all of ours. Each build has a folder
+    to itself, because processes that add to one index at the same time can mix up its entries."""
+    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder() / "cpu" / _source_digest() / name)
+    try:
+        yield
+    finally:
+        numba.config.CACHE_DIR = before
+
+
+@functools.cache
+def build(kernel: Kernel, fields: Fields) -> Numba:
+    arguments = ArgumentsType(fields)
+    with cached_as(f"{kernel.__name__}_{arguments.name}"):
+        return numba.cfunc(types.void(arguments, types.int64, types.int64), cache=True, **OPTIONS)(kernel)
+
+
+@dataclass(frozen=True)
+class Launch:
+    function: int  # the address of the compiled kernel
+    tasks: int
+    scratch: int  # fp32 values that each thread needs
+    words: list[int]
+    addresses: list[int]  # which of the words are addresses
+
+    @classmethod
+    def of(cls, kernel: Kernel, tasks: int, scratch: int, arguments: dict[str, Any]) -> "Launch":
+        """An argument is a number or a tensor. A dtype stands for an absent tensor, and None for one of fp32."""
+        fields: list[tuple[str, type | torch.dtype]] = []
+        words: list[int] = []
+        addresses = []
+        for name, value in arguments.items():
+            if isinstance(value, Tensor):
+                *leading, last = value.stride()
+                if (last != 1 and value.shape[-1] > 1) or not value.is_cpu:
+                    raise ValueError(f"`{name}` must be on the CPU, with a contiguous last axis.")
+                fields.append((name, value.dtype))
+                addresses.append(len(words))
+                words += (value.data_ptr(), *leading, 1, 0)[:3]
+            elif isinstance(value, int):
+                fields.append((name, int))
+                words.append(value)
+            elif isinstance(value, float):
+                fields.append((name, float))
+                words += struct.unpack("I", struct.pack("f", value))
+            else:
+                fields.append((name, value or torch.float32))
+                words += 0, 0, 0
+        return cls(build(kernel, tuple(fields)).address, tasks, scratch, words, addresses)

@@ -1,0 +1,204 @@
+"""Products with packed weights: linear layers, the THD and HTR projections, and experts.
+
+A task multiplies a block of rows by a few slabs. Its thread first stages the rows in scratch, normed and rounded, and
+keeps them there for its next task. Each output is one sum over the depth, in order.
+"""
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.cpu.jit import Arguments, floats, inline
+from latentserve.kernels.cpu.launcher import Launcher
+from latentserve.kernels.cpu.packing import GROUP, SLAB, Packed
+from latentserve.kernels.cpu.pointer import Pointer, cast, given, holds, prefetch, row
+from latentserve.kernels.cpu.rows import norm_arguments, norm_statistics, normed
+from latentserve.kernels.cpu.target import LANES, REGISTERS
+from latentserve.kernels.cpu.tile import Tile, add_outer, load_tile, store_tile, zeros
+from latentserve.kernels.cpu.vector import exp, lane, load, rounded, store
+from latentserve.kernels.operands import Norm
+
+BLOCK_ROWS = 48  # staged rows and a slab fit the L2 cache together
+ACROSS = 4 if REGISTERS == 32 else 2  # six rows of this many vectors fill the registers
+AHEAD = 32 * SLAB  # how far a single pass over a slab prefetches
+
+
+@inline
+def accumulate(
+    tile: Tile, x: Pointer, stride: int, w: Pointer, scales: Pointer, depth: int, ahead: Pointer, pace: int
+) -> Tile:
+    if holds(w, "int8"):
+        for group in range(depth // GROUP):
+            prefetch(scales, (group + 4) * SLAB)
+            group_scales = load_tile(tile, scales + group * SLAB, 0)[0]
+            for k in range(group * GROUP, (group + 1) * GROUP):
+                prefetch(ahead, k * pace)
+                tile = add_outer(tile, x + k, stride, w + k * SLAB, group_scales)
+    else:
+        for k in range(depth):
+            prefetch(ahead, k * pace)
+            tile = add_outer(tile, x + k, stride, w + k * SLAB)
+    return tile
+
+
+@inline
+def multiply_slab(x: Pointer, stride: int, rows: int, w: Pointer, scales: Pointer, depth: int, sums: Pointer) -> None:
+    if rows == 1:
+        store_tile(accumulate(zeros(1, 4), x, stride, w, scales, depth, w + AHEAD, SLAB), sums, SLAB)
+        return
+    if rows == 2:
+        store_tile(accumulate(zeros(2, 4), x, stride, w, scales, depth, w + AHEAD, SLAB), sums, SLAB)
+        return
+    # The passes over this slab share the work of fetching the next, so that memory is read at an even pace.
+    passes = (rows + 5) // 6 * (4 // ACROSS)
+    ahead, pace = w + depth * SLAB, (SLAB + passes - 1) // passes
+    for first in range(0, rows, 6):
+        for column in range(0, SLAB, ACROSS * LANES):
+            left, right, target = x + first * stride, w + column, sums + (first * SLAB + column)
+            if rows - first > 4:
+                tall = accumulate(zeros(6, ACROSS), left, stride, right, scales + column, depth, ahead, pace)
+                store_tile(tall, target, SLAB)
+            else:
+                short = accumulate(zeros(4, ACROSS), left, stride, right, scales + column, depth, ahead, pace)
+                store_tile(short, target, SLAB)
+            ahead = ahead + depth * pace
+
+
+@inline
+def stage(a: Arguments, x: Pointer, staged: Pointer) -> None:
+    mean, factor = norm_statistics(a, x, a.inputs)
+    for c in range(0, a.padded_inputs, LANES):
+        count = a.inputs - c
+        value = normed(a, x, c, count, mean, factor) if given(a.gain) else load(x + c, count)
+        store(staged + c, rounded(value, a.rounding))
+
+
+@inline
+def deliver(a: Arguments, sums: Pointer, slab: int, first: int, rows: int, head: int) -> None:
+    """Apply the bias, the gate and the residual to a slab's sums, and write them to their places."""
+    for column in range(0, SLAB // 2 if a.gated else SLAB, LANES):
+        at = slab * SLAB + column
+        places = a.places + at
+        adjacent = places[LANES - 1] - places[0] == LANES - 1
+        for i in range(rows):
+            value = load(sums + (i * SLAB + column))
+            if given(a.bias):
+                value += load(a.bias + at)
+            if a.gated:
+                up = load(sums + (i * SLAB + column + SLAB // 2))
+                if given(a.bias):
+                    up += load(a.bias + (at + SLAB // 2))
+                value = value / (1 + exp(0 - value)) * up
+            out, residual = row(a.out, first + i, head), row(a.residual, first + i)
+            if adjacent:
+                store(out + places[0], value + load(residual + places[0]) if given(a.residual) else value)
+            else:
+                for j in range(LANES):
+                    if places[j] >= 0:
+                        out[places[j]] = lane(value, j) + residual[places[j]] if given(a.residual) else lane(value, j)
+
+
+def matmul_kernel(a: Arguments, task: int, scratch: int) -> None:
+    block, part = divmod(task, a.parts)
+    if given(a.blocks):
+        matrix, first, rows, head = row(a.blocks, block)[0], row(a.blocks, block)[1], row(a.blocks, block)[2], 0
+    else:
+        head = matrix = block // a.row_blocks
+        first = block % a.row_blocks * a.block_rows
+        rows = min(a.block_rows, a.rows - first)
+    if rows <= 0:
+        return
+    held, sums = cast(floats(scratch), "int32"), floats(scratch) + LANES
+    staged = sums + BLOCK_ROWS * SLAB
+    if held[0] != block:
+        held[0] = block
+        for i in range(rows):
+            source = a.gather[first + i] if given(a.gather) else first + i
+            stage(a, row(a.x, source, head), cast(staged + i * a.stride, a.staging))
+    per_word = 2 if holds(a.w, "int32") else 1
+    for slab in range(part * a.slabs_per_part, min((part + 1) * a.slabs_per_part, a.slabs)):
+        begin, end = row(a.spans, matrix, slab)[0] // per_word, row(a.spans, matrix, slab)[1] // per_word
+        w, scales = row(a.w, matrix, slab) + begin * SLAB, row(a.scales, matrix, slab) + begin // GROUP * SLAB
+        multiply_slab(staged + begin, a.stride, rows, w, scales, end - begin, sums)
+        deliver(a, sums, slab, first, rows, head)
+
+
+def matmul(
+    launch: Launcher,
+    x: Tensor,
+    weight: Packed,
+    out: Tensor,
+    *,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    blocks: Tensor | None = None,
+    gather: Tensor | None = None,
+) -> Tensor:
+    """x [T, C] by one matrix, or x [T, H, C] by one for each head.
+
+    For experts, `blocks` [n, 3] lists (matrix, first row, rows) of `out`, and `gather` names each one's row of `x`.
+    """
+    format, inputs, slabs = weight.format, weight.shape[-1], weight.spans.shape[1]
+    if x.shape[-1] != inputs or out.shape[-1] != weight.outputs:
+        raise ValueError(f"A weight of {list(weight.shape)} does not take {list(x.shape)} to {list(out.shape)}.")
+    padded_inputs = inputs + -inputs % format.step
+    stride = padded_inputs + -padded_inputs % 32 + 16  # an odd number of cache lines, so that rows do not collide
+    row_blocks = -(-len(out) // BLOCK_ROWS)
+    slabs_per_part = max(1, 512 // max(1, inputs))
+    parts = -(-slabs // slabs_per_part)
+    launch(
+        matmul_kernel,
+        parts * (row_blocks * len(weight.spans) if blocks is None else len(blocks)),
+        LANES + BLOCK_ROWS * (SLAB + stride),
+        x=x,
+        out=out,
+        residual=residual,
+        **norm_arguments(norm),
+        w=weight.values.flatten(2).view(torch.int32) if format.pairs and inputs else weight.values,
+        scales=torch.bfloat16 if weight.scales is None else weight.scales,
+        spans=weight.spans,
+        places=weight.places,
+        bias=weight.bias,
+        gated=weight.gated,
+        rounding=format.inputs,
+        staging=torch.bfloat16 if format.pairs else torch.float32,
+        blocks=torch.int32 if blocks is None else blocks,
+        gather=torch.int32 if gather is None else gather,
+        rows=len(out),
+        row_blocks=row_blocks,
+        block_rows=-(-len(out) // max(1, 6 * row_blocks)) * 6,
+        inputs=inputs,
+        padded_inputs=padded_inputs,
+        stride=stride,
+        slabs=slabs,
+        slabs_per_part=slabs_per_part,
+        parts=parts,
+    )
+    return out
+
+
+def embed_kernel(a: Arguments, token: int, scratch: int) -> None:
+    slab, column = divmod(a.homes[a.token_ids[token]], SLAB)
+    w, scales, out = row(a.w, 0, slab), row(a.scales, 0, slab), row(a.out, token)
+    for k in range(a.width):
+        if slab >= a.stored_slabs:
+            out[k] = 0
+        elif holds(a.w, "int8"):
+            out[k] = w[k * SLAB + column] * scales[k // GROUP * SLAB + column]
+        else:
+            out[k] = w[(k // 2 * SLAB + column) * 2 + k % 2 if a.pairs else k * SLAB + column]
+
+
+def embed(launch: Launcher, token_ids: Tensor, weight: Packed, out: Tensor) -> Tensor:
+    launch(
+        embed_kernel,
+        len(token_ids),
+        token_ids=token_ids,
+        out=out,
+        w=weight.values,
+        scales=torch.bfloat16 if weight.scales is None else weight.scales,
+        homes=weight.homes,
+        pairs=weight.format.pairs,
+        stored_slabs=weight.values.shape[1],
+        width=weight.shape[-1],
+    )
+    return out

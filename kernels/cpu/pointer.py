@@ -1,0 +1,164 @@
+"""A tensor as kernels see it: an address, an element format, and the strides of two leading axes.
+
+    p[i]          the element i places on; any float format reads as fp32, any integer as int64
+    p + i         a pointer to that element
+    row(p, i, j)  a pointer to tensor[i, j]
+
+Unlike an array it has no reference count and no bounds, so taking a row costs one multiplication.
+"""
+
+import operator
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+# Kernels are annotated with these names. Numba infers the real types.
+Pointer: TypeAlias = Any
+Numba: TypeAlias = Any  # a type, a context or a value inside the compiler
+
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+FLOATS = {"float32": F32, "bfloat16": I16, "float16": ir.HalfType()}
+ELEMENTS = FLOATS | {"bool": I8, "int8": I8, "int32": I32, "int64": I64}
+
+
+class PointerType(types.Type):
+    def __init__(self, format: str) -> None:
+        self.format = format
+        super().__init__(f"{format}*")
+
+
+@register_model(PointerType)
+class PointerModel(models.StructModel):
+    def __init__(self, manager: Numba, kind: PointerType) -> None:
+        super().__init__(manager, kind, [("data", types.voidptr), ("outer", types.int64), ("inner", types.int64)])
+
+
+def like(value: ir.Value, element: ir.Type) -> ir.Type:
+    """`element`, or a vector of it if `value` is a vector."""
+    return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
+
+
+def constant(value: ir.Value, number: float) -> ir.Constant:
+    return ir.Constant(value.type, [number] * value.type.count if isinstance(value.type, ir.VectorType) else number)
+
+
+def widen(builder: ir.IRBuilder, stored: ir.Value, format: str) -> ir.Value:
+    if format == "bfloat16":
+        bits = builder.zext(stored, like(stored, I32))
+        return builder.bitcast(builder.shl(bits, constant(bits, 16)), like(stored, F32))
+    return stored if format == "float32" else builder.fpext(stored, like(stored, F32))
+
+
+def narrow(builder: ir.IRBuilder, value: ir.Value, format: str) -> ir.Value:
+    """Round to the nearest value of `format`, and to the even one in a tie."""
+    if format == "bfloat16":
+        bits = builder.bitcast(value, like(value, I32))
+        odd = builder.and_(builder.lshr(bits, constant(bits, 16)), constant(bits, 1))
+        rounded = builder.lshr(builder.add(builder.add(bits, odd), constant(bits, 0x7FFF)), constant(bits, 16))
+        kept = builder.select(builder.fcmp_unordered("uno", value, value), constant(bits, 0x7FC0), rounded)
+        return builder.trunc(kept, like(value, I16))
+    return value if format == "float32" else builder.fptrunc(value, like(value, FLOATS[format]))
+
+
+def address(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, offset: ir.Value) -> ir.Value:
+    data = builder.bitcast(builder.extract_value(pointer, 0), ELEMENTS[kind.format].as_pointer())
+    return builder.gep(data, [offset], inbounds=True)
+
+
+def moved(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, offset: ir.Value) -> ir.Value:
+    return builder.insert_value(pointer, builder.bitcast(address(builder, kind, pointer, offset), cgutils.voidptr_t), 0)
+
+
+def pointer_to(builder: ir.IRBuilder, number: ir.Value, outer: ir.Value, inner: ir.Value) -> ir.Value:
+    return cgutils.make_anonymous_struct(builder, [builder.inttoptr(number, cgutils.voidptr_t), outer, inner])
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+
+
+def _scalar(kind: PointerType) -> Numba:
+    return types.float32 if kind.format in FLOATS else types.int64
+
+
+@type_callable(operator.add)
+def _type_add(_: Numba) -> Numba:
+    return lambda p, offset: p(p, types.int64) if isinstance(p, PointerType) else None
+
+
+@lower_builtin(operator.add, PointerType, types.int64)
+def _add(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+    return moved(builder, signature.args[0], *args)
+
+
+@type_callable(operator.getitem)
+def _type_get(_: Numba) -> Numba:
+    return lambda p, index: _scalar(p)(p, types.int64) if isinstance(p, PointerType) else None
+
+
+@lower_builtin(operator.getitem, PointerType, types.int64)
+def _get(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+    kind = signature.args[0]
+    stored = builder.load(address(builder, kind, *args))
+    return widen(builder, stored, kind.format) if kind.format in FLOATS else builder.sext(stored, I64)
+
+
+@type_callable(operator.setitem)
+def _type_set(_: Numba) -> Numba:
+    return lambda p, index, value: types.void(p, types.int64, _scalar(p)) if isinstance(p, PointerType) else None
+
+
+@lower_builtin(operator.setitem, PointerType, types.int64, types.Number)
+def _set(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
+    kind, (pointer, index, value) = signature.args[0], args
+    stored = (
+        narrow(builder, value, kind.format) if kind.format in FLOATS else builder.trunc(value, ELEMENTS[kind.format])
+    )
+    builder.store(stored, address(builder, kind, pointer, index))
+
+
+@intrinsic
+def row(_: Numba, p: Numba, i: Numba, j: Numba = 0) -> Numba:
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        outer, inner = (builder.mul(args[axis], builder.extract_value(args[0], axis)) for axis in (1, 2))
+        return moved(builder, p, args[0], builder.add(outer, inner))
+
+    return p(p, types.int64, types.int64), emit
+
+
+@intrinsic
+def given(_: Numba, p: Numba) -> Numba:
+    """Whether an optional tensor is there."""
+    return types.boolean(p), lambda _, builder, __, args: cgutils.is_not_null(
+        builder, builder.extract_value(args[0], 0)
+    )
+
+
+@intrinsic(prefer_literal=True)
+def holds(_: Numba, p: Numba, format: Numba) -> Numba:
+    """Whether `p` points at `format`. It is a constant, so the other branch costs nothing."""
+    return types.boolean(
+        p, format
+    ), lambda *_: cgutils.true_bit if p.format == format.literal_value else cgutils.false_bit
+
+
+@intrinsic(prefer_literal=True)
+def cast(_: Numba, p: Numba, format: Numba) -> Numba:
+    """The same address, read as a named format or as that of another pointer."""
+    kind = format if isinstance(format, PointerType) else PointerType(format.literal_value)
+    return kind(p, format), lambda _, __, ___, args: args[0]
+
+
+@intrinsic
+def prefetch(_: Numba, p: Numba, offset: Numba) -> Numba:
+    """Start loading the cache line at `p + offset`, which need not be valid memory."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
+        line = builder.extract_value(moved(builder, p, *args), 0)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+    return types.void(p, types.int64), emit

@@ -1,0 +1,10 @@
+"""The processor that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another."""
+
+from numba.core.registry import cpu_target
+
+TRIPLE, PROCESSOR, _features = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = frozenset(feature[1:] for feature in _features.split(",") if feature.startswith("+"))
+
+LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4  # fp32 values in a vector register
+REGISTERS = 16 if TRIPLE.startswith("x86") and "avx512f" not in FEATURES else 32
+BF16_DOT = "avx512bf16" in FEATURES

@@ -1,0 +1,123 @@
+"""A block of a matrix product that stays in registers: a tuple of rows, each a tuple of vectors.
+
+The shape is part of the type, so one loop serves every shape. Each sum runs over the depth in order, whatever the shape.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from latentserve.kernels.cpu.pointer import I64, Numba, PointerType, address, call, constant, moved, widen
+from latentserve.kernels.cpu.target import BF16_DOT, LANES
+from latentserve.kernels.cpu.vector import F32S, I32S, broadcast, fused, vector, vector_address
+
+Tile: TypeAlias = Any
+
+
+class BFloat(ir.Type):
+    """llvmlite has no name for LLVM's bf16."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BFloat)
+
+    def __hash__(self) -> int:
+        return hash(BFloat)
+
+
+def _build(builder: ir.IRBuilder, kind: Numba, entry: Callable[[int, int], ir.Value]) -> ir.Value:
+    rows = [[entry(i, j) for j in range(len(kind[0]))] for i in range(len(kind))]
+    return cgutils.pack_array(builder, [cgutils.pack_array(builder, entries) for entries in rows])
+
+
+def _halves(builder: ir.IRBuilder, words: ir.Value) -> list[ir.Value]:
+    """The low and the high bf16 of each 32-bit word."""
+    low, high = builder.shl(words, constant(words, 16)), builder.and_(words, constant(words, -65536))
+    return [builder.bitcast(low, F32S), builder.bitcast(high, F32S)]
+
+
+def _dot(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+    """total + the products of two pairs of bf16, in each lane."""
+    if BF16_DOT:
+        a, b = (builder.bitcast(words, ir.VectorType(BFloat(), 2 * LANES)) for words in (a, b))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", F32S, total, a, b)
+    # The same sum spelled out, so that the layout in pairs can be tested on any processor.
+    (a_low, a_high), (b_low, b_high) = _halves(builder, a), _halves(builder, b)
+    return fused(builder, a_low, b_low, fused(builder, a_high, b_high, total))
+
+
+def _right_operand(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, columns: int) -> list[ir.Value]:
+    if kind.format == "bfloat16":  # two vectors woven into one, which a shift and a mask take apart
+        sources = (vector_address(builder, kind, pointer, j * LANES) for j in range(0, columns, 2))
+        woven = [builder.load(builder.bitcast(source, I32S.as_pointer()), align=1) for source in sources]
+        return [half for words in woven for half in _halves(builder, words)]
+    stored = [builder.load(vector_address(builder, kind, pointer, j * LANES), align=1) for j in range(columns)]
+    if kind.format == "int8":
+        return [builder.sitofp(values, F32S) for values in stored]
+    return stored if kind.format == "int32" else [widen(builder, values, kind.format) for values in stored]
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Numba, rows: Numba, columns: Numba) -> Numba:
+    kind = types.UniTuple(types.UniTuple(vector, columns.literal_value), rows.literal_value)
+    return kind(rows, columns), lambda _, builder, *__: _build(builder, kind, lambda i, j: F32S(None))
+
+
+@intrinsic
+def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, scales: Numba = None) -> Numba:
+    """tile[i, j] + a[i * stride] * b[j] * scales[j].
+
+    `b` may be in any weight format. int32 stands for pairs of bf16 along the depth, and `a` then holds pairs too.
+    """
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        right = _right_operand(builder, b, args[3], len(tile[0]))
+        if scales is not None:
+            right = [builder.fmul(value, builder.extract_value(args[4], j)) for j, value in enumerate(right)]
+        left = [builder.load(address(builder, a, args[1], builder.mul(args[2], I64(i)))) for i in range(len(tile))]
+
+        def entry(i: int, j: int) -> ir.Value:
+            factor, total = broadcast(builder, left[i]), builder.extract_value(args[0], [i, j])
+            if b.format == "int32":
+                return _dot(builder, builder.bitcast(factor, I32S), right[j], total)
+            return fused(builder, factor, right[j], total)
+
+        return _build(builder, tile, entry)
+
+    return tile(tile, a, types.int64, b, types.none if scales is None else scales), emit
+
+
+def _entry_address(builder: ir.IRBuilder, kind: PointerType, args: Numba, i: int, j: int) -> ir.Value:
+    return vector_address(builder, kind, moved(builder, kind, args[1], builder.mul(args[2], I64(i))), j * LANES)
+
+
+@intrinsic
+def load_tile(_: Numba, tile: Numba, p: Numba, stride: Numba, factors: Numba = None) -> Numba:
+    """A tile of the shape of `tile`, from rows `stride` apart, with row i multiplied by `factors[i]`."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        def entry(i: int, j: int) -> ir.Value:
+            value = widen(builder, builder.load(_entry_address(builder, p, args, i, j), align=1), p.format)
+            if factors is None:
+                return value
+            return builder.fmul(value, broadcast(builder, builder.load(address(builder, factors, args[3], I64(i)))))
+
+        return _build(builder, tile, entry)
+
+    return tile(tile, p, types.int64, types.none if factors is None else factors), emit
+
+
+@intrinsic
+def store_tile(_: Numba, tile: Numba, p: Numba, stride: Numba) -> Numba:
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
+        for i in range(len(tile)):
+            for j in range(len(tile[0])):
+                builder.store(builder.extract_value(args[0], [i, j]), _entry_address(builder, p, args, i, j), align=1)
+
+    return types.void(tile, p, types.int64), emit
