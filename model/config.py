@@ -192,5 +192,6 @@ def _experts(config: Fields, model_type: str, layers: int) -> ExpertsConfig | No
 def _indexer(config: Fields, shape: Shape) -> IndexerConfig:
     if "q_lora_rank" not in config:
         raise config.refusal("q_lora_rank", "the sparse-attention indexer reads the query latent")
+    config.choice("indexer_rope_interleave", False)
     width = config.integer("index_head_dim", least=shape.rope_width)
     return IndexerConfig(config.integer("index_n_heads"), width, config.integer("index_topk"))

@@ -100,7 +100,7 @@ def _download_file(repo: str, name: str) -> Path | None:
             return None  # a mirror's plain 404, which the hub's client takes for an outage
         raise Unreachable(
             f"Cannot get {repo} from the hub, and there is no copy here. "
-            "Connect once to download it, or give the folder of a checkpoint."
+            "Check the name and connect once to download it, or give the folder of a checkpoint."
         ) from error
     except errors.EntryNotFoundError:
         return None

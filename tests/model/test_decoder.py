@@ -115,9 +115,26 @@ def test_masked_sparse_attention_matches_float64(tmp_path, native, mask):
 
 @pytest.mark.parametrize("kind", ["dense", "v2", "v32", "window"])
 def test_logprobs_are_the_same_bits_alone_and_in_chunks_among_others(checkpoint, tuned, kind):
+    if tuned.interpreted and kind != "v32":
+        pytest.skip("in Triton's interpreter, only the kind that uses the most kernels")
     sequences, steps = (SHORT, SHORT_STEPS) if tuned.interpreted else (SEQUENCES, STEPS)
     decoder = Decoder.load(checkpoint(kind), tuned)
     assert torch.equal(run_steps(decoder, sequences[:1])[0], run_steps(decoder, sequences, steps)[0])
+
+
+@pytest.mark.parametrize("cache_write", ["fused", "spliced"])
+@pytest.mark.parametrize("kind", ["window", "v32"])
+def test_replayed_steps_match_transformers(checkpoint, native, kind, cache_write):
+    decoder, tokens = Decoder.load(checkpoint(kind), native, cache_write=cache_write), SEQUENCES[1]
+    cache, expected = decoder.new_cache(2, 16), oracle_logprobs(checkpoint(kind), tokens)
+
+    def forward(token_ids, batch):
+        return decoder.logprobs(decoder.forward(token_ids, batch, cache)).values
+
+    for place, token in enumerate(tokens):
+        batch = Batch.build(native, [Chunk(1, place + 1, [1, 0])], 16, decoder.config.windows)
+        token_ids = torch.tensor([token], dtype=torch.int32, device=native.device)
+        assert_near(native.step(forward, token_ids, batch)[0].cpu(), expected[place])
 
 
 def test_a_dense_layer_takes_nine_kernel_calls(checkpoint):

@@ -78,7 +78,7 @@ def test_a_mirrors_plain_404_for_an_optional_file_is_no_outage(hub):
 
 def test_no_network_and_no_copy_is_one_line_of_advice(hub):
     hub.down_from = "config.json"
-    with pytest.raises(ModelError, match=r"^Cannot get maker/tiny from the hub.*Connect once.*$"):
+    with pytest.raises(ModelError, match=r"^Cannot get maker/tiny from the hub.*connect once.*$"):
         prepare(REPO)
 
 

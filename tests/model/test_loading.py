@@ -106,6 +106,8 @@ def test_extensions_show_in_the_config(checkpoint):
         ({"moe_layer_freq": 2}, "moe_layer_freq"),
         ({"n_group": 5}, "n_group is 5"),
         ({"num_experts_per_tok": 7}, "only 6 to choose from"),
+        ({"model_type": "deepseek_v32"}, "q_lora_rank is missing"),
+        ({"model_type": "deepseek_v32", "q_lora_rank": 8, "indexer_rope_interleave": True}, "indexer_rope_interleave"),
         ({"v_head_dim": 16}, r"kv_b_proj.weight has shape \[72, 24\], but config.json calls for \[78, 24\]"),
         ({"attention_bias": True}, "lack model.layers.0.self_attn.kv_a_proj_with_mqa.bias"),
     ],
