@@ -16,21 +16,15 @@ from torch import Tensor
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import TileProbe
 from latentserve.kernels.triton import policy, softmax, tile_walk
-from latentserve.kernels.triton.launch import TYPES, Launcher, blocks, head_rows, kernel, strided
+from latentserve.kernels.triton.join_queries import join_queries
+from latentserve.kernels.triton.launch import Launcher, blocks, kernel, whole
 from latentserve.kernels.triton.merge import merge_splits
 from latentserve.kernels.triton.numerics import dot, load_rows, narrow, store_rows
 
 
 @kernel
 def attend_kernel(
-    q_latent_ptr: tl.tensor,
-    LATENT_STRIDE: tl.constexpr,
-    latent_step: tl.int32,
-    LATENT_UNIT: tl.constexpr,
-    q_rope_ptr: tl.tensor,
-    ROPE_STRIDE: tl.constexpr,
-    rope_step: tl.int32,
-    ROPE_UNIT: tl.constexpr,
+    queries_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.int32,
@@ -61,8 +55,8 @@ def attend_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     CLAMP: tl.constexpr,
-    DTYPE: tl.constexpr,
 ) -> None:
+    DTYPE: tl.constexpr = queries_ptr.dtype.element_ty
     # The blocks of one query tile are neighbours in the grid, so they find each other's keys in L2.
     BLOCKS: tl.constexpr = (Q_TILE * H + ROWS - 1) // ROWS
     tile, block, split = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS, tl.program_id(1)
@@ -84,22 +78,16 @@ def attend_kernel(
         tl.store(partial_lse_ptr + places_out, -float("inf"), mask=live)
         return
 
-    lead = tl.arange(0, LEAD)
-    q_rope = head_rows(q_rope_ptr, ROPE_STRIDE, rope_step, ROPE_UNIT, tokens, heads) - R
-    q_lead = load_rows(head_rows(q_latent_ptr, LATENT_STRIDE, latent_step, LATENT_UNIT, tokens, heads), live, lead, R)
-    q_lead = narrow(q_lead, DTYPE)
-    if LEAD > R:
-        in_rope = ((lead >= R) & (lead < R + E))[None, :]
-        overlap = tl.load(q_rope[:, None] + lead[None, :], mask=live[:, None] & in_rope, other=0.0)
-        q_lead = tl.where(in_rope, narrow(overlap, DTYPE), q_lead)
+    query_rows, lead = queries_ptr + (r0.to(tl.int64) * H + pairs) * (R + E), tl.arange(0, LEAD)
+    q_lead = load_rows(query_rows, live, lead, R + E)
     if TAIL:
         tail = LEAD + tl.arange(0, TAIL)
-        q_tail = narrow(load_rows(q_rope, live, tail, R + E), DTYPE)
-    layout = bias_layout + sequence * layout_stride
-    biased, bias_rows = tile_walk.find_bias(bias_values, layout, first_token + pairs // H, heads, kv_len)
+        q_tail = load_rows(query_rows, live, tail, R + E)
+    bias = tile_walk.find_bias(bias_values, bias_layout + sequence * layout_stride, kv_len)
 
     peak, total, mixed = softmax.begin(ROWS, LEAD)
-    for turn in range(turns):
+    # Beside a 64-row accumulator, addresses hoisted out of the loop would spill.
+    for turn in tl.range(turns, disable_licm=ROWS >= 64):
         start, stop, full = tile_walk.take_turn(plan, turn, first, limit, KV_TILE)
         # One pass, unless a probe asks for a tile that is wider than the card can hold.
         for offset in range(0, KV_TILE, KEYS):
@@ -108,14 +96,14 @@ def attend_kernel(
             page = tl.load(pages + keys // PAGE, mask=real, other=0).to(tl.int64)
             key_rows = cache_ptr + (page * PAGE + keys % PAGE) * (R + E)
 
+            scores = tile_walk.load_bias(bias, first_token + pairs // H, heads, live, keys, real)
+            if TAIL:
+                k_tail = narrow(load_rows(key_rows, real, tail, R + E), DTYPE)
+                scores = tl.fma(dot(q_tail, tl.trans(k_tail), None), scale, scores)
             # Mask the load as well as the score: an unused slot may hold NaN, and 0 * NaN is NaN.
             latent = narrow(load_rows(key_rows, real, lead, R + E), DTYPE)
-            scores = dot(q_lead, tl.trans(latent), None)
-            if TAIL:
-                scores = dot(q_tail, tl.trans(narrow(load_rows(key_rows, real, tail, R + E), DTYPE)), scores)
-            scores *= scale
-            if biased:
-                scores = tile_walk.add_bias(scores, bias_rows, live, keys, real)
+            scores = tl.fma(dot(q_lead, tl.trans(latent), None), scale, scores)
+            # This branch also hides the last product from the first two, so the compiler shares each among all warps.
             if ~full | (start + offset + KEYS > stop):
                 scores = tile_walk.hide(scores, mask, tokens, keys, real)
 
@@ -146,12 +134,13 @@ def attend(
     out: Tensor,
 ) -> Tensor:
     (_, heads, rank), rope_width = q_latent.shape, q_rope.shape[2]
-    tiles = policy.absorbed_tiles(launch.card, launch.dtype.itemsize, heads, rank, rope_width)
+    tiles = policy.absorbed_tiles(launch.card, launch.dtype.itemsize, heads, rank, rope_width, indices is not None)
     q_tile, kv_tile = (probe.q_tile, probe.kv_tile) if probe else (policy.tokens_per_tile(tiles, heads), tiles.columns)
-    longest, sparse = max(batch.kv_lens), (indices, 0, 0)
+    longest = max(batch.kv_lens)
+    sparse = (None, 0, 0) if indices is None else (indices, indices.stride(0), indices.shape[1])
     if indices is not None:
         # Each token has its own keys, so tokens cannot share a tile.
-        q_tile, longest, sparse = 1, min(longest, indices.shape[1]), (indices, indices.stride(0), indices.shape[1])
+        q_tile, longest = 1, min(longest, indices.shape[1])
 
     query_tiles = tile_walk.list_query_tiles(batch.q_lens, q_tile, out.device)
     splits = max(1, blocks(longest, policy.TILES_PER_SPAN * kv_tile))
@@ -159,10 +148,11 @@ def attend(
     partial = out.new_empty((group, splits, q_tile * heads, rank), dtype=torch.float32)
     partial_lse = partial.new_empty(partial.shape[:3])
 
-    operands = *strided(q_latent), *strided(q_rope), cache, batch.page_table, batch.page_table.stride(0), *sparse
-    operands += *tile_walk.mask_arguments(batch, window), *tile_walk.probe_arguments(probe), scale, query_tiles
+    pages = whole(cache), batch.page_table, batch.page_table.stride(0)
+    masks = *tile_walk.mask_arguments(batch, window), *tile_walk.probe_arguments(probe)
+    operands = join_queries(launch, q_latent, q_rope), *pages, *sparse, *masks, scale, query_tiles
     widths = heads, rank, rope_width, *policy.cover(rank + rope_width, rank), batch.page_size
-    constants = *widths, q_tile, kv_tile, tiles.rows, tiles.columns, clamp, TYPES[launch.dtype]
+    constants = *widths, q_tile, kv_tile, tiles.rows, tiles.columns, clamp
     for first in range(0, len(query_tiles), group):
         count = min(group, len(query_tiles) - first)
         grid = count * blocks(q_tile * heads, tiles.rows), splits

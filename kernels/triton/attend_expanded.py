@@ -13,17 +13,14 @@ from latentserve.kernels.triton.numerics import dot, load_rows, narrow, store_ro
 @kernel
 def attend_expanded_kernel(
     queries_ptr: tl.tensor,
-    QUERY_STRIDE: tl.constexpr,
-    query_step: tl.int32,
-    QUERY_UNIT: tl.constexpr,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
     out_ptr: tl.tensor,
     OUT_STRIDE: tl.constexpr,
     out_step: tl.int32,
     OUT_UNIT: tl.constexpr,
     lse_out: tl.tensor,
     lse_stride: tl.int64,
-    keys_ptr: tl.tensor,
-    values_ptr: tl.tensor,
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
     visible_rows: tl.tensor,
@@ -57,19 +54,20 @@ def attend_expanded_kernel(
     kv_len = tl.load(cu_seqlens_k + sequence + 1) - first_key
     mask, layout = visible_rows + 2 * first_key, bias_layout + sequence * layout_stride
     limit = tile_walk.find_limit(mask, None, tl.full((), 0, tl.int32), kv_len, (r0, r1), CLAMP)
-    biased, bias_rows = tile_walk.find_bias(bias_values, layout, first_token + within, head, kv_len)
+    bias = tile_walk.find_bias(bias_values, layout, kv_len)
 
-    query_rows = head_rows(queries_ptr, QUERY_STRIDE, query_step, QUERY_UNIT, tokens, head)
+    query_rows = queries_ptr + (tokens.to(tl.int64) * H + head) * WIDTH
     lead, channels = tl.arange(0, LEAD), tl.arange(0, VALUES)
-    q_lead = narrow(load_rows(query_rows, live, lead, WIDTH), DTYPE)
+    q_lead = load_rows(query_rows, live, lead, WIDTH)
     if TAIL:
         tail = LEAD + tl.arange(0, TAIL)
-        q_tail = narrow(load_rows(query_rows, live, tail, WIDTH), DTYPE)
+        q_tail = load_rows(query_rows, live, tail, WIDTH)
 
     peak, total, mixed = softmax.begin(ROWS, VALUES)
     for first in range(0, limit, tile_walk.SPAN * KV_TILE):
         turns, plan = tile_walk.classify(mask, None, first, limit, kv_len, (r0, r1), CLAMP, KV_TILE)
-        for turn in range(turns):
+        # Addresses hoisted out of the loop would spill.
+        for turn in tl.range(turns, disable_licm=True):
             start, stop, full = tile_walk.take_turn(plan, turn, first, limit, KV_TILE)
             # One pass, unless a probe asks for a tile that is wider than the card can hold.
             for offset in range(0, KV_TILE, KEYS):
@@ -77,14 +75,14 @@ def attend_expanded_kernel(
                 real, key_heads = keys < stop, (first_key + keys).to(tl.int64) * H + head
                 key_rows = keys_ptr + key_heads * WIDTH
 
+                # With no branch between the products, the weights stay in registers from one to the next.
+                offsets = tile_walk.load_bias(bias, first_token + within, head, live, keys, real)
+                if ~full | (start + offset + KEYS > stop):
+                    offsets = tile_walk.hide(offsets, mask, tokens, keys, real)
                 scores = dot(q_lead, tl.trans(load_rows(key_rows, real, lead, WIDTH)), None)
                 if TAIL:
                     scores = dot(q_tail, tl.trans(load_rows(key_rows, real, tail, WIDTH)), scores)
-                scores *= scale
-                if biased:
-                    scores = tile_walk.add_bias(scores, bias_rows, live, keys, real)
-                if ~full | (start + offset + KEYS > stop):
-                    scores = tile_walk.hide(scores, mask, tokens, keys, real)
+                scores = tl.fma(scores, scale, offsets)
 
                 weights, fade, peak, total = softmax.weigh(scores, peak, total)
                 values = load_rows(values_ptr + key_heads * V, real, channels, V)
@@ -117,10 +115,10 @@ def attend_expanded(
     tiles = policy.expanded_tiles(launch.card, launch.dtype.itemsize, width, value_width)
     q_tile, kv_tile = (probe.q_tile, probe.kv_tile) if probe else (tiles.rows, tiles.columns)
     query_tiles = tile_walk.list_query_tiles(batch.q_lens, q_tile, out.device)
-    # Every query tile reads them again, so they are rounded once here and can go straight to the tensor cores.
-    keys, values = keys.to(launch.dtype).contiguous(), values.to(launch.dtype).contiguous()
+    # Every query tile reads the keys and values again. Rounded once, they can go straight to the tensor cores.
+    inputs = (x.to(launch.dtype).contiguous() for x in (queries, keys, values))
 
-    operands = *strided(queries), *strided(out), lse, 0 if lse is None else lse.stride(0), keys, values
+    operands = *inputs, *strided(out), lse, 0 if lse is None else lse.stride(0)
     masks = *tile_walk.mask_arguments(batch, window), *tile_walk.probe_arguments(probe)
     widths = heads, width, value_width, *policy.cover(width), policy.padded(value_width)
     constants = *widths, q_tile, kv_tile, tiles.rows, tiles.columns, clamp

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from latentserve.kernels.backend import Backend, counted
@@ -57,7 +58,8 @@ class TritonBackend(Backend):
                 f"The {facts.name} has compute capability {facts.major}.{facts.minor}, and the triton backend needs "
                 "8.0 or later. Choose the cpu backend."
             )
-        return Launcher(policy.Card(10 * facts.major + facts.minor, facts.shared_memory_per_block_optin), self.dtype)
+        shared_memory = triton.runtime.driver.active.utils.get_device_properties(self.device.index)["max_shared_mem"]
+        return Launcher(policy.Card(10 * facts.major + facts.minor, shared_memory), self.dtype)
 
     def launch_settings(self, kernel: str, heads: int, rank: int, rope_width: int) -> dict[str, Any]:
         if kernel != "attend":

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.operands import Norm, Rope
-from latentserve.kernels.triton.launch import Launcher, blocks, kernel
+from latentserve.kernels.triton.launch import Launcher, blocks, kernel, whole
 from latentserve.kernels.triton.norm import norm_arguments, norm_rows
 from latentserve.kernels.triton.numerics import load_rows, store_rows
 from latentserve.kernels.triton.policy import rope_tiles, row_tiles
@@ -62,7 +62,8 @@ def scatter(launch: Launcher, rows: Tensor, slots: Tensor, cache: Tensor) -> Non
     tokens, width = rows.shape
     tiles = row_tiles(width)
     grid = blocks(tokens, tiles.rows), blocks(width, tiles.columns)
-    launch(scatter_kernel, grid, tiles, rows, rows.stride(0), slots, cache, tokens, width, tiles.rows, tiles.columns)
+    operands = rows, rows.stride(0), slots, whole(cache)
+    launch(scatter_kernel, grid, tiles, *operands, tokens, width, tiles.rows, tiles.columns)
 
 
 def write_cache(
@@ -70,6 +71,6 @@ def write_cache(
 ) -> None:
     tokens, rank, rope_width = len(kv), len(norm.weight), kv.shape[1] - len(norm.weight)
     tiles = row_tiles(rank)  # the norm kernel's, so that the spliced write sums in the same order
-    operands = kv, kv.stride(0), slots, cache, *norm_arguments(norm), *rope_arguments(rope, positions)
+    operands = kv, kv.stride(0), slots, whole(cache), *norm_arguments(norm), *rope_arguments(rope, positions)
     sizes = rank, rope_width, tiles.rows, tiles.columns, rope_tiles(rope_width).columns
     launch(write_cache_kernel, (blocks(tokens, tiles.rows),), tiles, *operands, tokens, *sizes)

@@ -3,27 +3,33 @@
 import functools
 import warnings
 from typing import Any
+from unittest.mock import patch
 
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from latentserve.kernels.triton.launch import Launcher
 
+_interpreted = functools.cache(InterpretedFunction)
+_set_up_and_call = InterpretedFunction.__call__
+
 
 class InterpretingLauncher(Launcher):
     def start(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        # If torch or transformers imported Triton first, `tl.sum` and its like were declared for the compiler.
-        compiled_call, JITFunction.__call__ = JITFunction.__call__, _interpret
-        try:
+        ready = set()
+
+        def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
+            """The interpreter sets the language up at each call of a helper, which is slow. Once a module is enough."""
+            if helper.fn.__module__ in ready:
+                return _interpreted(helper.fn).rewrite()(*args, **kwargs)
+            ready.add(helper.fn.__module__)
+            return _set_up_and_call(_interpreted(helper.fn), *args, **kwargs)
+
+        with (
+            patch.object(InterpretedFunction, "__call__", call),
+            # If torch or transformers imported Triton first, `tl.sum` and its like were declared for the compiler.
+            patch.object(JITFunction, "__call__", call),
             # NumPy warns of the infinities in masked lanes, which a GPU computes and drops in silence.
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                super().start(function, grid, args, options)
-        finally:
-            JITFunction.__call__ = compiled_call
-
-
-_interpreted = functools.cache(InterpretedFunction)
-
-
-def _interpret(function: Any, *args: Any, **kwargs: Any) -> Any:
-    return _interpreted(function.fn)(*args, **kwargs)
+            warnings.catch_warnings(action="ignore", category=RuntimeWarning),
+        ):
+            super().start(function, grid, args, options)

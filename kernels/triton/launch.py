@@ -14,6 +14,10 @@ from torch import Tensor
 from latentserve.kernels.triton.policy import Card, Tiles
 
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+OPTIONS = {
+    "enable_fp_fusion": False,  # free to fuse multiplies and adds, the compiler could round one formula in two ways
+    "maxnreg": 255,  # the hardware's limit: left to choose, the assembler spills to fit more programs on the card
+}
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -34,9 +38,8 @@ class Launcher:
 
     def __call__(self, function: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any) -> None:
         if all(grid):
-            # Left to fuse multiplies and adds, the compiler could round one formula in two ways in two kernels.
-            options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": False}
-            self.start(function, grid, args, constants | options)
+            schedule = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+            self.start(function, grid, args, constants | schedule | OPTIONS)
 
     def start(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
         function[grid](*args, **options)
@@ -44,6 +47,13 @@ class Launcher:
 
 def blocks(size: int, block: int) -> int:
     return -(-size // block)
+
+
+def whole(cache: Tensor) -> Tensor:
+    """Kernels find a cache row from its slot alone, and a copy would lose their writes."""
+    if not cache.is_contiguous():
+        raise ValueError(f"The cache has strides {cache.stride()}, but must be contiguous. Make it with new_cache.")
+    return cache
 
 
 def strided(x: Tensor) -> tuple[Tensor, int, int, int]:

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from latentserve.kernels.operands import Matrix, Norm
 from latentserve.kernels.triton.launch import Launcher, blocks, kernel
-from latentserve.kernels.triton.norm import measure, norm_arguments, normalise
+from latentserve.kernels.triton.norm import apply_norm, measure, norm_arguments, normalise
 from latentserve.kernels.triton.numerics import dot, load_rows, narrow, store_rows, widen
-from latentserve.kernels.triton.policy import Tiles, product_tiles
+from latentserve.kernels.triton.policy import FUSED_NORM_WIDTH, Tiles, product_tiles
 from latentserve.kernels.triton.weights import widths
 
 
@@ -94,6 +94,8 @@ def plan_product(launch: Launcher, weight: Matrix) -> tuple[Tiles, dict[str, int
 def linear(
     launch: Launcher, x: Tensor, weight: Matrix, norm: Norm | None, residual: Tensor | None, out: Tensor
 ) -> Tensor:
+    if norm and x.shape[1] > FUSED_NORM_WIDTH:
+        x, norm = apply_norm(launch, x, norm, x.new_empty(x.shape, dtype=weight.values.dtype)), None
     tiles, sizes = plan_product(launch, weight)
     grid = blocks(len(x), tiles.rows), blocks(out.shape[1], tiles.columns)
     activations = x, x.stride(0), residual, 0 if residual is None else residual.stride(0), out, out.stride(0)

@@ -7,7 +7,7 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.triton import softmax, tile_walk
 from latentserve.kernels.triton.launch import Launcher, blocks, head_rows, kernel, strided
 from latentserve.kernels.triton.numerics import load_rows, store_rows
-from latentserve.kernels.triton.policy import merge_tiles
+from latentserve.kernels.triton.policy import latent_tiles
 
 
 @kernel
@@ -60,7 +60,7 @@ def merge_splits(
 ) -> None:
     """partial [query tiles, splits, pairs, R], partial_lse [query tiles, splits, pairs] -> those rows of `out`."""
     (_, splits, pairs, rank), heads = partial.shape, out.shape[1]
-    tiles = merge_tiles(rank)
+    tiles = latent_tiles(rank)
     grid = len(query_tiles), blocks(pairs, tiles.rows)
     inputs = partial, partial_lse, splits, query_tiles, batch.cu_seqlens_q
     outputs = *strided(out), lse, 0 if lse is None else lse.stride(0)

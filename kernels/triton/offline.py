@@ -7,7 +7,7 @@ here is what a real card would be given. The process must have imported Triton w
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,9 @@ from latentserve.kernels.triton.backend import TritonBackend
 from latentserve.kernels.triton.launch import Launcher
 from latentserve.kernels.triton.policy import Card
 from latentserve.kernels.triton.rehearsal import rehearsal
+
+# Two or more buffers for one tile. With a single buffer a copy may be asynchronous and still overlap with nothing.
+RING_OF_TILES = re.compile(r"local_alloc : \(\) -> !ttg\.memdesc<[2-9]x\d+x\d+x")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,12 @@ class OfflineBackend(TritonBackend):
     def connect(self) -> CompilingLauncher:
         return CompilingLauncher(self.card, self.dtype)
 
+    def compile(self, call: Callable[[], object]) -> list[Any]:
+        """The compiled kernels that a call of one of this backend's methods launches, in order."""
+        self.launch.compiled.clear()
+        call()
+        return list(self.launch.compiled)
+
 
 def resources(compiled: Any, card: Card) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -70,18 +79,17 @@ def resources(compiled: Any, card: Card) -> dict[str, Any]:
         "registers": int(usage["REG"]),
         "spills": int(usage["STACK"]),  # bytes for each thread
         "tensor_cores": bool(re.search(r"\b(mma\.sync|wgmma\.mma_async)", compiled.asm["ptx"])),
-        "pipelined": "cp.async.cg" in compiled.asm["ptx"],  # 16-byte copies that run ahead of the loop
+        "pipelined": bool(RING_OF_TILES.search(compiled.asm["ttgir"])) and "cp.async" in compiled.asm["ptx"],
     }
 
 
 def report(card: Card, shape: Sequence[int], dtype: str) -> list[dict[str, Any]]:
-    """What each kernel would use. A call that launches several has an entry for each, named `call/launch`."""
-    backend, entries = OfflineBackend(card, dtype), []
+    """What each kernel would use. Where a call makes several launches, those not named for it are `call/launch`."""
+    backend, entries = OfflineBackend(card, dtype), {}
     for name, call in rehearsal(backend, shape).items():
-        backend.launch.compiled.clear()
-        call()
-        for compiled in backend.launch.compiled:
+        launches = backend.compile(call)
+        for compiled in launches:
             part = compiled.name.removesuffix("_kernel")
-            label = name if compiled is backend.launch.compiled[0] else f"{name}/{part}"
-            entries.append({"kernel": label, **resources(compiled, card)})
-    return entries
+            label = name if len(launches) == 1 or name.startswith(part) else f"{name}/{part}"
+            entries[f"{label}, second" if label in entries else label] = resources(compiled, card)
+    return [{"kernel": label, **entry} for label, entry in entries.items()]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 MIN_TILE = 16  # the smallest side of a tensor-core product
 TILES_PER_SPAN = 16  # key tiles are classified this many at a time: their 4-bit numbers fill one 64-bit queue
+FUSED_NORM_WIDTH = 1024  # each program of a product repeats a fused norm, so wider rows get a launch of their own
 SCRATCH_BYTES = 256 << 20  # a kernel whose scratch grows with the context takes its rows in groups of this size
 
 
@@ -16,8 +17,13 @@ class Card:
     arch: int  # the compute capability, as in sm_90
     shared_memory: int  # the most bytes that one program may use
 
+    @property
+    def warp_groups(self) -> bool:
+        """Hopper multiplies 64 rows at a time straight from shared memory, which takes one more buffer."""
+        return self.arch == 90
 
-CARDS = {card.arch: card for card in (Card(80, 166_912), Card(86, 101_376), Card(89, 101_376), Card(90, 232_448))}
+
+CARDS = {card.arch: card for card in (Card(80, 166_912), Card(86, 101_376), Card(90, 232_448))}
 
 
 @dataclass(frozen=True)
@@ -69,28 +75,48 @@ def product_tiles(card: Card, itemsize: int, outputs: int, inputs: int, gated: b
     return Tiles(rows=64, columns=columns, depth=min(padded(inputs), 64), warps=4, stages=stages)
 
 
-def absorbed_tiles(card: Card, itemsize: int, heads: int, rank: int, rope_width: int) -> Tiles:
+def absorbed_tiles(card: Card, itemsize: int, heads: int, rank: int, rope_width: int, sparse: bool = False) -> Tiles:
     """Rows are (token, head) pairs, all of which share each key tile."""
-    if itemsize == 4:
-        return Tiles(rows=16, columns=16, warps=8, stages=1)
-    return Tiles(rows=32, columns=32, warps=8, stages=3)
+    lead, tail = cover(rank + rope_width, rank)
+    if itemsize == 4 or lead > 512:
+        shapes = [(16, 16)]
+    elif heads <= 16 and lead == 512:
+        shapes = [(16, 64), (16, 32)]  # such a decode step waits for memory, so the room goes to keys
+    else:
+        shapes = [(64, 32), (32, 32), (32, 16)] if card.warp_groups else [(32, 32), (32, 16)]
+    # Triton shares the stages among a chain of loads: the cache row, its page and, if sparse, the key's number.
+    chain, row_bytes = 3 if sparse else 2, (lead + tail) * itemsize
+    for rows, keys in shapes:
+        if _fits(card, rows, keys, row_bytes, row_bytes):
+            return Tiles(rows, keys, warps=8, stages=1 + 2 * chain)
+    return Tiles(MIN_TILE, MIN_TILE, warps=8, stages=1 + chain)
 
 
-def merge_tiles(rank: int) -> Tiles:
+def expanded_tiles(card: Card, itemsize: int, key_width: int, value_width: int) -> Tiles:
+    """Rows are the tokens of one head. Each warp owns 16 of them, so the softmax needs no barrier."""
+    query_bytes = sum(cover(key_width)) * itemsize
+    key_bytes = query_bytes + padded(value_width) * itemsize
+    for rows, keys, warps in [(128, 64, 8), (64, 32, 4)] if itemsize == 2 else [(32, 16, 8)]:
+        if _fits(card, rows, keys, query_bytes, key_bytes):
+            return Tiles(rows, keys, warps=warps, stages=3)
+    return Tiles(MIN_TILE, MIN_TILE, warps=8, stages=2)
+
+
+def _fits(card: Card, rows: int, keys: int, query_bytes: int, key_bytes: int) -> bool:
+    """Is there room for the queries, and for enough key tiles to load one while another is in use?"""
+    buffers = 3 if card.warp_groups and rows >= 64 else 2
+    # Beside them: a tile of biases or weights on its way between register layouts, and the page numbers.
+    return rows * query_bytes + buffers * keys * key_bytes + 2 * rows * keys + 4096 <= card.shared_memory
+
+
+def latent_tiles(rank: int) -> Tiles:
     """Rows are (token, head) pairs, as many as give each thread 16 values."""
     return Tiles(rows=max(1, 2048 // padded(rank)), columns=padded(rank))
 
 
-def expanded_tiles(card: Card, itemsize: int, key_width: int, value_width: int) -> Tiles:
-    """Rows are the tokens of one head."""
-    if itemsize == 4:
-        return Tiles(rows=32, columns=16, warps=8, stages=2)
-    return Tiles(rows=128, columns=64, warps=8, stages=2)
-
-
 def indexer_tiles(itemsize: int, heads: int) -> Tiles:
     """Rows are the index heads of one token."""
-    return Tiles(rows=padded(heads), columns=64 if itemsize == 2 else 16, stages=3)
+    return Tiles(rows=padded(heads), columns=64 if itemsize == 2 else 16, stages=5)
 
 
 def router_tiles(groups: int, group_size: int) -> Tiles:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.triton import policy, tile_walk
-from latentserve.kernels.triton.launch import TYPES, Launcher, blocks, head_rows, kernel, strided
+from latentserve.kernels.triton.launch import TYPES, Launcher, blocks, head_rows, kernel, strided, whole
 from latentserve.kernels.triton.numerics import dot, load_rows, narrow, widen
 
 UNSEEN = tl.constexpr(-(2**31))  # the grade of a hidden key, below that of any score
@@ -45,7 +45,7 @@ def grade_keys_kernel(
     sequence, token, row, _ = tile_walk.locate(query_tiles, tile, cu_seqlens_q, 1)
     first_key = tl.load(cu_seqlens_k + sequence)
     kv_len = tl.load(cu_seqlens_k + sequence + 1) - first_key
-    biased, bias_row = tile_walk.find_bias(bias_values, bias_layout + sequence * layout_stride, token, 0, kv_len)
+    biased, bias, _, row_stride = tile_walk.find_bias(bias_values, bias_layout + sequence * layout_stride, kv_len)
 
     heads, channels = tl.arange(0, ROWS), tl.arange(0, CHANNELS)
     query_rows = head_rows(queries_ptr, QUERY_STRIDE, query_step, QUERY_UNIT, row, heads)
@@ -65,7 +65,7 @@ def grade_keys_kernel(
         first_row, end_row = tile_walk.rows_that_see(visible_rows + 2 * first_key, keys, real)
         seen = (first_row <= row) & (row < end_row)
         if biased:
-            seen &= tl.load(bias_row + keys, mask=real) > tile_walk.HIDDEN
+            seen &= tl.load(bias + token * row_stride + keys, mask=real) > tile_walk.HIDDEN
         tl.store(grades_ptr + tile * grades_stride + keys, tl.where(seen, grades, UNSEEN), mask=real)
 
 
@@ -90,10 +90,11 @@ def top_keys_kernel(
     bar, above = tl.full((), UNSEEN, tl.int32), tl.full((), 0, tl.int32)
     for place in range(8):
         bars = (bar + (digits.to(tl.int64) << (28 - 4 * place))).to(tl.int32)
-        reach = tl.full((16,), 0, tl.int32)
+        tallies = tl.full((16, STEP), 0, tl.int32)
         for first in range(0, kv_len, STEP):
             grades = tl.load(grades_ptr + first + lanes, mask=first + lanes < kv_len, other=UNSEEN)
-            reach += tl.sum((grades[None, :] >= bars[:, None]).to(tl.int32), 1)
+            tallies += (grades[None, :] >= bars[:, None]).to(tl.int32)
+        reach = tl.sum(tallies, 1)
         bar = tl.max(tl.where(reach >= top_k, bars, bar), 0)
         above = tl.maximum(above, tl.max(tl.where(bars > bar, reach, 0), 0))
 
@@ -118,7 +119,7 @@ def select_keys(
     grades = queries.new_empty((policy.group_size(tokens, 4 * longest), longest), dtype=torch.int32)
     out = grades.new_empty(tokens, top_k)
 
-    operands = *strided(queries), head_weights, head_weights.stride(0), cache
+    operands = *strided(queries), head_weights, head_weights.stride(0), whole(cache)
     places = batch.page_table, batch.page_table.stride(0), *tile_walk.mask_arguments(batch, window)
     constants = heads, width, batch.page_size, tiles.rows, tiles.columns, policy.padded(width), TYPES[launch.dtype]
     offsets = batch.cu_seqlens_q, batch.cu_seqlens_k

@@ -142,10 +142,10 @@ def note_visit(visit: tl.tensor, full: tl.tensor, columns: tl.tensor, reporter: 
 
 
 @triton.jit
-def find_bias(values: tl.tensor, layout: tl.tensor, tokens: tl.tensor, heads: tl.tensor, kv_len: tl.tensor) -> tl.tuple:
-    """Whether the sequence with this `layout` entry has a bias, and pointers to its rows."""
+def find_bias(values: tl.tensor, layout: tl.tensor, kv_len: tl.tensor) -> tl.tuple:
+    """Whether the sequence with this `layout` entry has a bias, where that starts, and its head and row strides."""
     offset = tl.load(layout)
-    return offset >= 0, values + offset + heads * tl.load(layout + 1) + tokens.to(tl.int64) * kv_len
+    return offset >= 0, values + offset, tl.load(layout + 1), kv_len.to(tl.int64)
 
 
 @triton.jit
@@ -156,6 +156,20 @@ def hide(scores: tl.tensor, mask: tl.tensor, tokens: tl.tensor, keys: tl.tensor,
 
 
 @triton.jit
-def add_bias(scores: tl.tensor, rows: tl.tensor, live: tl.tensor, keys: tl.tensor, real: tl.tensor) -> tl.tensor:
-    values = tl.load(rows[:, None] + keys[None, :], mask=live[:, None] & real[None, :], other=0.0)
-    return tl.where(values > HIDDEN, scores + values, -float("inf"))
+def load_bias(
+    bias: tl.tuple, tokens: tl.tensor, heads: tl.tensor, live: tl.tensor, keys: tl.tensor, real: tl.tensor
+) -> tl.tensor:
+    """[rows, keys] what to add to the scores: zeros if `find_bias` found none, and -inf for a key that it hides.
+
+    `tokens` count from the sequence's first query.
+
+    Call it before the products. The compiler gives the softmax the register layout of whichever comes last, and this
+    load's would send every tile of scores through shared memory.
+    """
+    biased, start, head_stride, row_stride = bias
+    values = tl.full((tokens.shape[0], keys.shape[0]), 0.0, tl.float32)
+    if biased:
+        rows = start + heads * head_stride + tokens * row_stride
+        values = tl.load(rows[:, None] + keys[None, :], mask=live[:, None] & real[None, :], other=0.0)
+        values = tl.where(values > HIDDEN, values, -float("inf"))
+    return values

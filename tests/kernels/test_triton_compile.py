@@ -1,0 +1,84 @@
+"""The kernels as compiled for real cards. Each check runs in a new process, as this one may have interpreted."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from latentserve.kernels.backend import DTYPES, KERNELS
+
+SHAPES = {"v3": (128, 512, 128, 64, 128), "default": (9, 216, 8, 168, 64)}
+MORE_SHAPES = {"v2-lite": (16, 512, 128, 64, 128), "minicpm3": (40, 256, 64, 32, 64), "odd": (3, 20, 0, 6, 9)}
+EVERYTHING = os.environ.get("LATENTSERVE_COMPILE_ALL") == "1"
+TARGETS = [
+    (arch, shape, dtype)
+    for dtype in (DTYPES if EVERYTHING else ["bfloat16"])
+    for shape in (SHAPES | MORE_SHAPES if EVERYTHING else SHAPES)
+    for arch in (80, 86, 90)
+]
+PRODUCTS = {
+    *("linear", "linear, gated", "linear, output head", "project_k_thd", "project_v_htr"),
+    *("attend", "attend, sparse", "attend_expanded", "select_keys/grade_keys"),
+    *("experts/expert_product", "experts/expert_product, second"),
+}
+
+
+def python(*arguments):
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    return subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
+
+
+@functools.cache
+def compiled(arch, shape, dtype):
+    sizes = (SHAPES | MORE_SHAPES)[shape]
+    result = python("-m", "latentserve.kernels.triton.compile", "--arch", arch, "--shape", *sizes, "--dtype", dtype)
+    assert result.returncode == 0, result.stderr
+    return {entry["kernel"]: entry for entry in json.loads(result.stdout)}
+
+
+@pytest.mark.parametrize(("arch", "shape", "dtype"), TARGETS)
+def test_every_kernel_fits_the_card_and_products_use_its_fast_paths(arch, shape, dtype):
+    kernels = compiled(arch, shape, dtype)
+    assert {name.partition("/")[0] for name in kernels} >= set(KERNELS)
+    assert {entry["shared_memory_limit"] for entry in kernels.values()} == {
+        {80: 166_912, 86: 101_376, 90: 232_448}[arch]
+    }
+    assert [name for name, entry in kernels.items() if entry["shared_memory"] > entry["shared_memory_limit"]] == []
+    assert {name: entry["spills"] for name, entry in kernels.items() if entry["spills"]} == {}
+
+    multiplied = PRODUCTS - {"project_k_thd"} if shape == "odd" else PRODUCTS  # D is 0
+    on_tensor_cores = {name for name, entry in kernels.items() if entry["tensor_cores"]}
+    assert on_tensor_cores == (set() if dtype == "float32" else multiplied)
+    if dtype != "float32" and shape != "odd":
+        # With D of 64 or less, the projection is one step, with nothing to load ahead.
+        looping = PRODUCTS - {"project_k_thd"} if shape in ("default", "minicpm3") else PRODUCTS
+        assert [name for name in looping if not kernels[name]["pipelined"]] == []
+
+
+COUNT_VARIANTS = """
+from latentserve.kernels.triton.offline import OfflineBackend
+from latentserve.kernels.triton.policy import CARDS
+from latentserve.kernels.triton.rehearsal import rehearsal
+
+backend, variants = OfflineBackend(CARDS[90], "bfloat16"), set()
+for lengths in [(1, 700), (40, 40)], [(1, 1)], [(16, 16)], [(3, 17), (0, 5)], [(1, 4096)] * 32, [(2048, 100_000)]:
+    for call in rehearsal(backend, (9, 216, 8, 168, 64), lengths).values():
+        variants |= {compiled.hash for compiled in backend.compile(call)}
+    print(len(variants))
+"""
+
+
+def test_no_length_causes_a_compilation():
+    result = python("-c", COUNT_VARIANTS)
+    assert result.returncode == 0, result.stderr
+    first, *later = result.stdout.split()
+    assert later == [first] * 5
+
+
+def test_an_impossible_shape_is_refused():
+    result = python("-m", "latentserve.kernels.triton.compile", "--shape", 9, 216, 8, 7, 64)
+    assert result.returncode == 2
+    assert "E even" in result.stderr
