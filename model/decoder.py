@@ -1,4 +1,4 @@
-"""The decoder: token ids to hidden states, and hidden states to logprobs.
+"""The decoder: token ids to hidden states, and hidden states to logits.
 
 Expanded prefill aside, a pass only calls kernels and takes views, so that `Backend.step` can record and replay it.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from latentserve.kernels.backend import Backend, Weight
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.operands import LogProbs, Norm
+from latentserve.kernels.operands import Norm
 from latentserve.model.attention import Attention
 from latentserve.model.cache import Cache, LayerCache
 from latentserve.model.checkpoint import Checkpoint, DummyWeights, Weights
@@ -37,6 +37,7 @@ class Decoder:
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Weight
+    expands_prompts: bool
 
     @classmethod
     def load(
@@ -71,7 +72,7 @@ class Decoder:
         final_norm = weights.norm("model.norm", config.hidden_size, config.rms_norm_eps, backend.device)
         if isinstance(weights, Checkpoint):
             weights.refuse_unread(config.num_layers)
-        return cls(config, backend, embedding, layers, final_norm, head)
+        return cls(config, backend, embedding, layers, final_norm, head, expanded)
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -96,10 +97,9 @@ class Decoder:
             x = layer.forward(self.backend, x, batch, layer_cache)
         return x
 
-    def logprobs(self, hidden: Tensor) -> LogProbs:
+    def logits(self, hidden: Tensor) -> Tensor:
         """hidden [n, C] -> [n, vocabulary]."""
-        logits = self.backend.linear(hidden, self.head, norm=self.final_norm)
-        return self.backend.log_softmax(logits, out=logits)
+        return self.backend.linear(hidden, self.head, norm=self.final_norm)
 
 
 def _pack_vocabulary(backend: Backend, weights: Weights, config: ModelConfig) -> tuple[Weight, Weight]:

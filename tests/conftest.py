@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from latentserve.kernels.backend import BACKENDS, get_backend
+from tests.model.checkpoints import write_checkpoint
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -17,6 +18,12 @@ torch.set_num_threads(1)
 @functools.cache
 def shared_backend(name, dtype="float32", **options):
     return get_backend(name, dtype, **{"threads": 2} | options)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of one kind of checkpoint. Tests share it, so they leave it as it is."""
+    return functools.cache(lambda kind: write_checkpoint(tmp_path_factory.mktemp(kind), kind))
 
 
 @pytest.fixture(params=BACKENDS)

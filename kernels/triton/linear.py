@@ -32,7 +32,7 @@ def multiply(
     One program walks all C inputs in order, so a row's sum does not depend on how many rows there are.
     """
     if gain_ptr is not None:
-        spread = measure(rows, live, eps, shift_ptr is not None, C, DEPTH)
+        spread = measure(rows, live, eps, shift_ptr is not None, C, DEPTH, IN_PAIRS=False)
     weight_rows = weight_ptr + outputs.to(tl.int64) * C
     y = tl.full((rows.shape[0], outputs.shape[0]), 0.0, tl.float32)
     up = y

@@ -11,22 +11,38 @@ from latentserve.kernels.triton.policy import row_tiles
 
 
 @triton.jit
+def sum_rows(x: tl.tensor, IN_PAIRS: tl.constexpr) -> tl.tensor:
+    """Sum each row in the order of its register layout or, IN_PAIRS, as a tree that no layout changes."""
+    if IN_PAIRS and x.shape[1] > 2:
+        total = sum_rows(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2), IN_PAIRS)
+    else:
+        total = tl.sum(x, 1)
+    return total
+
+
+@triton.jit
 def measure(
-    rows: tl.tensor, live: tl.tensor, eps: tl.tensor, CENTRED: tl.constexpr, C: tl.constexpr, STEP: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+    rows: tl.tensor,
+    live: tl.tensor,
+    eps: tl.tensor,
+    CENTRED: tl.constexpr,
+    C: tl.constexpr,
+    STEP: tl.constexpr,
+    IN_PAIRS: tl.constexpr,
+) -> tl.tuple:
     """Each row's mean, or 0 unless CENTRED, and the reciprocal of its spread about that."""
     mean = tl.full(rows.shape, 0.0, tl.float32)
     if CENTRED:
         sums = tl.full((rows.shape[0], STEP), 0.0, tl.float32)
         for first in range(0, C, STEP):
             sums += widen(load_rows(rows, live, first + tl.arange(0, STEP), C))
-        mean = tl.sum(sums, 1) / C
+        mean = sum_rows(sums, IN_PAIRS) / C
     squares = tl.full((rows.shape[0], STEP), 0.0, tl.float32)
     for first in range(0, C, STEP):
         columns = first + tl.arange(0, STEP)
         x = tl.where(columns[None, :] < C, widen(load_rows(rows, live, columns, C)) - mean[:, None], 0.0)
         squares += x * x
-    return mean, tl.rsqrt(tl.sum(squares, 1) / C + eps)
+    return mean, tl.rsqrt(sum_rows(squares, IN_PAIRS) / C + eps)
 
 
 @triton.jit
@@ -52,7 +68,8 @@ def norm_rows(
     C: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    spread = measure(rows, live, eps, shift_ptr is not None, C, STEP)
+    # The layout follows the type stored. The fused cache write stores bf16 and the spliced one fp32, yet they agree.
+    spread = measure(rows, live, eps, shift_ptr is not None, C, STEP, IN_PAIRS=True)
     for first in range(0, C, STEP):
         columns = first + tl.arange(0, STEP)
         x = load_rows(rows, live, columns, C)

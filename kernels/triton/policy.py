@@ -116,7 +116,9 @@ def latent_tiles(rank: int) -> Tiles:
 
 def indexer_tiles(itemsize: int, heads: int) -> Tiles:
     """Rows are the index heads of one token."""
-    return Tiles(rows=padded(heads), columns=64 if itemsize == 2 else 16, stages=5)
+    if itemsize == 4:
+        return Tiles(rows=padded(heads), columns=MIN_TILE, warps=8)
+    return Tiles(rows=padded(heads), columns=64, stages=5)
 
 
 def router_tiles(groups: int, group_size: int) -> Tiles:

@@ -34,7 +34,8 @@ def run_steps(decoder, sequences, steps=None, mask=None, positions=None):
             done[index] = new.stop
         batch = Batch.build(backend, chunks, PAGE_SIZE, decoder.config.windows)
         hidden = decoder.forward(torch.tensor(token_ids, dtype=torch.int32, device=backend.device), batch, cache)
-        for result, rows in zip(results, decoder.logprobs(hidden).values.cpu().split(list(q_lens)), strict=True):
+        logprobs = decoder.backend.log_softmax(decoder.logits(hidden)).values
+        for result, rows in zip(results, logprobs.cpu().split(list(q_lens)), strict=True):
             result.append(rows)
     return [torch.cat(result) for result in results]
 

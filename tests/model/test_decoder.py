@@ -129,7 +129,7 @@ def test_replayed_steps_match_transformers(checkpoint, native, kind, cache_write
     cache, expected = decoder.new_cache(2, 16), oracle_logprobs(checkpoint(kind), tokens)
 
     def forward(token_ids, batch):
-        return decoder.logprobs(decoder.forward(token_ids, batch, cache)).values
+        return native.log_softmax(decoder.logits(decoder.forward(token_ids, batch, cache))).values
 
     for place, token in enumerate(tokens):
         batch = Batch.build(native, [Chunk(1, place + 1, [1, 0])], 16, decoder.config.windows)
@@ -165,7 +165,7 @@ def test_a_pass_does_nothing_between_kernels_but_take_views(checkpoint, kind):
     token_ids, cache = torch.tensor([5, 6, 7], dtype=torch.int32), decoder.new_cache(1, 16)
     batch = Batch.build(backend, [Chunk(3, 3, [0])], 16)
     with OnlyViews():
-        decoder.logprobs(decoder.forward(token_ids, batch, cache))
+        decoder.logits(decoder.forward(token_ids, batch, cache))
 
 
 @pytest.mark.parametrize(("kind", "size"), [("dense", 288), ("v32", 416)])

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
+EXTRAS := $(if $(shell command -v nvidia-smi),[triton])
+
+.PHONY: serve test lint compile-all gpu-check
+
+# Flags go in ARGS: make serve ARGS="--port 9000"
+serve: .venv/serve-installed
+	exec $(BIN)/latentserve serve $(ARGS)
+
+test: .venv/dev-installed
+	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+# mypy cannot follow the packages' renaming in pyproject.toml, so it reads them through links.
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typing/latentserve
+	for package in kernels model service; do ln -sfn ../../../$$package build/typing/latentserve/$$package; done
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+compile-all: .venv/dev-installed
+	LATENTSERVE_COMPILE_ALL=1 $(BIN)/pytest -q -n 2 tests/kernels/test_triton_compile.py
+
+# It installs nothing, so that it runs on an offline host with its own torch and Triton.
+gpu-check:
+	mkdir -p build/bare/latentserve
+	for package in kernels model service; do ln -sfn ../../../$$package build/bare/latentserve/$$package; done
+	PYTHONPATH=$(CURDIR)/build/bare $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m latentserve.service.bench.gpu_check $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/serve-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.$(EXTRAS)'
+	touch $@
+
+.venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[dev]'
+	touch $@ .venv/serve-installed

@@ -1,0 +1,3 @@
+from latentserve.service.cli import app
+
+app(prog_name="latentserve")

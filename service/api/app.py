@@ -1,0 +1,37 @@
+"""The FastAPI application."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Security
+from fastapi.responses import RedirectResponse
+from fastapi.security import HTTPBearer
+
+from latentserve.service.api import chat, completions, generate, model_info, probes
+from latentserve.service.api.errors import ErrorBody, handle_errors
+from latentserve.service.api.gateway import Gateway
+from latentserve.service.api.service import Service
+
+ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorBody, "description": "Bad input (400), a wrong key (401) or model (404), a full queue (429)"},
+    "503": {"model": ErrorBody, "description": "Loading, shutting down, or the engine has stopped"},
+}
+
+
+def create_app(service: Service) -> FastAPI:
+    summary = "An MLA decoder that gives the same bits every time."
+    app = FastAPI(title="latentserve", version=version("latentserve"), summary=summary, responses=ERRORS, redoc_url=None)
+    app.state.service = service
+    app.add_middleware(Gateway, service=service)
+    handle_errors(app)
+    # The gateway checks the key, before it reads the body. This only gives /docs a box for it.
+    documented_key = [Security(HTTPBearer(auto_error=False))] if service.options.api_key else []
+    for module in (generate, chat, completions, model_info):
+        app.include_router(module.router, dependencies=documented_key)
+    app.include_router(probes.router)
+
+    @app.get("/", include_in_schema=False)
+    async def home() -> RedirectResponse:
+        return RedirectResponse("docs")
+
+    return app

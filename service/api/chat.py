@@ -1,0 +1,132 @@
+"""POST /v1/chat/completions."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from latentserve.service.api.fields import LenientBody, List, Messages
+from latentserve.service.api.generate import QUESTION, STREAMS
+from latentserve.service.api.openai_shared import UNSUPPORTED, Choice, Envelope, OpenAIBody, OpenAIReply
+from latentserve.service.api.prompts import build_request, encode, render
+from latentserve.service.api.reply import Json
+from latentserve.service.api.service import Served, Service
+from latentserve.service.api.tools import Tool, ToolChoice, call_schema, tool_call
+from latentserve.service.engine.request import Event, RequestError, Token
+
+router = APIRouter(tags=["OpenAI"])
+
+
+class Templating(LenientBody):
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    tools: List[Tool] = Field([], max_length=128)
+
+    def render(self, service: Service, messages: Messages) -> str:
+        own = {"add_generation_prompt": self.add_generation_prompt, "continue_final_message": self.continue_final_message}
+        if taken := self.chat_template_kwargs.keys() & {*own, "tools", "messages", "self", "service"}:
+            raise RequestError("chat_template_kwargs", f"chat_template_kwargs cannot set {min(taken)}.")
+        tools = [tool.model_dump(exclude_none=True) for tool in self.tools] or None
+        return render(service, messages, tools=tools, **own, **self.chat_template_kwargs)
+
+
+class ChatBody(OpenAIBody, Templating):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"messages": QUESTION, "max_tokens": 32}]})  # type: ignore[dict-item]
+    unsupported = UNSUPPORTED | {"prompt": (), "echo": (False,), "functions": ([],), "add_special_tokens": (False,)}
+
+    messages: Messages
+    logprobs: bool = False
+    tool_choice: ToolChoice = "auto"
+
+
+class ChatAlternative(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChatToken(ChatAlternative):
+    top_logprobs: list[ChatAlternative]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[ChatToken]
+
+
+class ChatMessage(BaseModel):
+    role: Literal["assistant"]
+    content: str | None
+    tool_calls: list[Json] | None = None
+
+
+class ChatChoice(Choice):
+    message: ChatMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatCompletion(Envelope):
+    choices: list[ChatChoice]
+
+
+class ChatReply(OpenAIReply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, service: Service, body: ChatBody) -> None:
+        self.calls_tool = body.tool_choice not in ("none", "auto")
+        self.with_logprobs = body.logprobs or body.top_logprobs > 0
+        if self.calls_tool and "tools" not in (service.tokenizer("messages").chat_template or ""):
+            raise RequestError("tool_choice", "tool_choice demands a call, but the model's template cannot use tools.")
+        ids = encode(service, body.render(service, body.messages), "messages", add_special_tokens=False)
+        if self.calls_tool:
+            grammar = service.grammars.compile(call_schema(body.tools, body.tool_choice), "tools")
+        max_tokens = body.token_ceiling(service.engine.max_model_len)
+        fields = {"max_tokens": max_tokens, "grammar": grammar if self.calls_tool else body.grammar(service)}
+        super().__init__(service, body, [build_request(service, body, ids, **fields)])
+        self.end_tokens = service.engine.end_tokens
+
+    def whole(self) -> Json:
+        return self.body_of([self._finished(index, "message") for index in range(len(self.completions))])
+
+    def chunks(self, index: int, event: Event) -> Iterable[Json]:
+        if not self.calls_tool:
+            role = {"role": "assistant"} if len(self.completions[index].pieces) == 1 else {}
+            logprobs = self._logprobs(index, [event.token] if event.token else [])
+            delta = role | {"content": event.text}
+            yield self.chunk_of(self.choice(index, event.finish_reason, delta=delta, logprobs=logprobs))
+        elif event.finish_reason:
+            yield self.chunk_of(self._finished(index, "delta"))
+
+    def _finished(self, index: int, key: str) -> Json:
+        completion = self.completions[index]
+        call = tool_call(completion.text) if self.calls_tool else None
+        content = {"content": None, "tool_calls": [call]} if call else {"content": completion.text}
+        fields = {key: {"role": "assistant", **content}, "logprobs": self._logprobs(index, completion.tokens)}
+        return self.choice(index, "tool_calls" if call else completion.finish_reason, **fields)
+
+    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json | None:
+        """Of the tokens that are part of the text, so that their bytes join to it."""
+        if not self.with_logprobs:
+            return None
+        assert self.tokenizer
+        request = self.completions[index].request
+        silent = self.tokenizer.special_ids | request.stop_token_ids | (set() if request.ignore_eos else self.end_tokens)
+        content = [
+            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*pair) for pair in token.top]}
+            for token in tokens
+            if token.id not in silent
+        ]
+        return {"content": content}
+
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        return {"token": self.token_text(token_id), "logprob": logprob, "bytes": list(self.token_bytes(token_id))}
+
+
+@router.post("/v1/chat/completions", response_model=ChatCompletion, responses=STREAMS)
+async def chat(body: ChatBody, service: Served) -> Response:
+    """Answer a chat. A `response_format` is enforced token by token."""
+    service.check_model(body.model)
+    service.check_room()
+    return await asyncio.to_thread(ChatReply, service, body)

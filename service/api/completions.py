@@ -1,0 +1,125 @@
+"""POST /v1/completions."""
+
+import asyncio
+import codecs
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from latentserve.service.api.fields import Alternatives, Index, List, Text
+from latentserve.service.api.generate import STREAMS
+from latentserve.service.api.openai_shared import MAX_SEQUENCES, UNSUPPORTED, Choice, Envelope, OpenAIBody, OpenAIReply
+from latentserve.service.api.prompts import build_request, prompt_ids
+from latentserve.service.api.reply import Json
+from latentserve.service.api.service import Served, Service
+from latentserve.service.engine.request import Event, RequestError, Token
+
+router = APIRouter(tags=["OpenAI"])
+
+Many = Field(max_length=MAX_SEQUENCES)
+
+
+class CompletionBody(OpenAIBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The capital of France is", "max_tokens": 8}]})
+    unsupported = UNSUPPORTED | {"messages": ()}
+
+    prompt: Text | List[Index] | Annotated[List[Text], Many] | Annotated[List[List[Index]], Many]
+    echo: bool = False
+    logprobs: Alternatives | None = None
+    add_special_tokens: bool = True
+
+    def prompts(self) -> Sequence[str | list[int]]:
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return self.prompt if several else [self.prompt]  # type: ignore[return-value, list-item]
+
+
+class CompletionLogprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Choice):
+    text: str
+    logprobs: CompletionLogprobs | None
+
+
+class Completions(Envelope):
+    choices: list[CompletionChoice]
+
+
+class Offsets:
+    """Where each token starts in a choice's text, in characters."""
+
+    def __init__(self) -> None:
+        self.decoder, self.length = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
+
+    def advance(self, data: bytes) -> int:
+        start = self.length
+        self.length += len(self.decoder.decode(data))
+        return start
+
+
+class CompletionReply(OpenAIReply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, service: Service, body: CompletionBody) -> None:
+        prompts = body.prompts()
+        if len(prompts) * body.n > MAX_SEQUENCES:
+            raise RequestError("n", f"{len(prompts)} prompts times n = {body.n} is over the limit of {MAX_SEQUENCES}.")
+        self.echo, self.with_logprobs = body.echo, body.logprobs is not None or body.top_logprobs > 0
+        alternatives = max(body.logprobs or 0, body.top_logprobs)
+        fields = {"max_tokens": body.token_ceiling(16), "top_logprobs": alternatives, "grammar": body.grammar(service)}
+        if body.echo and self.with_logprobs:
+            fields["prompt_logprobs"] = alternatives
+        ids = (prompt_ids(service, prompt, body.add_special_tokens) for prompt in prompts)
+        super().__init__(service, body, [build_request(service, body, one, **fields) for one in ids])
+        self.prompts = [prompt for prompt in prompts for _ in range(body.n)]
+        self.offsets = [Offsets() for _ in self.prompts]
+
+    def whole(self) -> Json:
+        finished = enumerate(self.completions)
+        return self.body_of([self._choice(index, one.text, one.tokens, first=True) for index, one in finished])
+
+    def chunks(self, index: int, event: Event) -> Iterable[Json]:
+        first = len(self.completions[index].pieces) == 1
+        yield self.chunk_of(self._choice(index, event.text, [event.token] if event.token else [], first))
+
+    def _choice(self, index: int, text: str, tokens: Sequence[Token], first: bool) -> Json:
+        completion, prompt = self.completions[index], self.prompts[index]
+        echoed: list[int | Token] = []
+        if first and self.echo:
+            text = (prompt if isinstance(prompt, str) else self._decode(prompt)) + text
+            echoed = [completion.request.prompt[0], *completion.prompt_scores]
+        logprobs = self._logprobs([*echoed, *tokens], self.offsets[index]) if self.with_logprobs else None
+        return self.choice(index, completion.finish_reason, text=text, logprobs=logprobs)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=False) if self.tokenizer else ""
+
+    def _logprobs(self, tokens: Sequence[int | Token], offsets: Offsets) -> Json:
+        """A bare id is a prompt's first token, which has no score."""
+        ids = [token if isinstance(token, int) else token.id for token in tokens]
+        return {
+            "tokens": [self.token_text(id) for id in ids],
+            "token_logprobs": [None if isinstance(token, int) else token.logprob for token in tokens],
+            "top_logprobs": [None if isinstance(token, int) else self._alternatives(token) for token in tokens],
+            "text_offset": [offsets.advance(self.token_bytes(id)) for id in ids],
+        }
+
+    def _alternatives(self, token: Token) -> dict[str, float]:
+        by_text: dict[str, float] = {}
+        for id, logprob in (*token.top, (token.id, token.logprob)):
+            by_text.setdefault(self.token_text(id), logprob)  # best first, so of two with one text the larger stays
+        return by_text
+
+
+@router.post("/v1/completions", response_model=Completions, responses=STREAMS)
+async def completions(body: CompletionBody, service: Served) -> Response:
+    """Continue one prompt or several. With `echo` and `logprobs`, score them too."""
+    service.check_model(body.model)
+    service.check_room()
+    return await asyncio.to_thread(CompletionReply, service, body)

@@ -1,0 +1,89 @@
+"""Every error has OpenAI's shape, and names its cause."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from latentserve.service.engine.request import RequestError
+
+TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 503: "unavailable_error"}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+MAX_MESSAGE = 600  # a message may quote the user's input
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.status = status
+        self.body = {"error": {"message": message[:MAX_MESSAGE], "type": kind, "param": param, "code": code}}
+
+    def response(self, headers: Mapping[str, str] | None = None) -> Response:
+        return Response(json.dumps(self.body), self.status, headers or HEADERS.get(self.status), "application/json")
+
+
+def _path(problem: Mapping[str, Any], body: Any) -> str:
+    """A problem's place in the body, such as `messages[0].content`, without the names of unions' branches."""
+    path, steps = "", problem["loc"][1:]
+    for index, step in enumerate(steps):
+        if isinstance(body, list) and isinstance(step, int):
+            path, body = f"{path}[{step}]", body[step] if step < len(body) else None
+        elif isinstance(body, dict) and (step in body or (problem["type"] == "missing" and index == len(steps) - 1)):
+            path, body = f"{path}.{step}", body.get(step)
+    return path.removeprefix(".")
+
+
+def describe(problems: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
+    if problems[0]["type"] == "json_invalid":
+        return ApiError(400, f"The body is not JSON: {problems[0]['ctx']['error']} at character {problems[0]['loc'][1]}.")
+    # Each branch of a union reports a problem. The branch that the user meant got furthest, and had the right type.
+    rivals = [problem for problem in problems[:64] if problem["loc"][:2] == problems[0]["loc"][:2]]
+    problem = max(rivals, key=lambda rival: (len(_path(rival, body)), not rival["type"].endswith("_type")))
+    path, reason = _path(problem, body)[:MAX_MESSAGE], problem["msg"].removeprefix("Value error, ").rstrip(".")
+    if problem["type"] == "extra_forbidden":
+        reason = "This field is unknown. /docs lists the fields"
+    if not isinstance(body, dict):
+        return ApiError(400, "The body must be a JSON object.")
+    if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):
+        return ApiError(400, str(cause), cause.field, cause.code)
+    return ApiError(400, f"{path}: {reason}." if path else f"{reason}.", path or None)
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(ApiError)
+    async def ours(_: Request, error: ApiError) -> Response:
+        return error.response()
+
+    @app.exception_handler(RequestError)
+    async def bad_request(_: Request, error: RequestError) -> Response:
+        return ApiError(400, str(error), error.field, error.code).response()
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_body(_: Request, error: RequestValidationError) -> Response:
+        return describe(error.errors(), error.body).response()
+
+    @app.exception_handler(HTTPException)
+    async def bad_route(request: Request, error: HTTPException) -> Response:
+        cause = f" ({error.__cause__})" if error.__cause__ else ""
+        message = f"{error.detail}{cause}: {request.method} {request.scope['path']}. /docs describes the routes."
+        return ApiError(error.status_code, message).response(error.headers)
+
+    @app.exception_handler(Exception)
+    async def our_bug(_: Request, error: Exception) -> Response:
+        return ApiError(500, "The server failed on this request. Its log has the cause.").response()

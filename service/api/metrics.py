@@ -1,0 +1,51 @@
+"""Prometheus metrics, under vLLM's names."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from latentserve.service.engine.engine import Engine
+
+SECONDS = (0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.engine: Engine | None = None
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+        def counter(name: str, help: str, *labels: str) -> Counter:
+            return Counter(f"latentserve_{name}", help, labels, registry=registry)
+
+        def histogram(name: str, help: str) -> Histogram:
+            return Histogram(f"latentserve_{name}_seconds", help, buckets=SECONDS, registry=registry)
+
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.")
+        self.generation_tokens = counter("generation_tokens", "Generated tokens.")
+        self.successes = counter("request_success", "Answers that finished.", "finished_reason")
+        self.responses = counter("http_responses", "Responses, probes aside. 499 is a client that left.", "status")
+        self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
+        self.inter_token = histogram("inter_token_latency", "Between two tokens of an answer.")
+        self.end_to_end = histogram("e2e_request_latency", "From a request's arrival to its last token.")
+        for reason in ("stop", "length"):
+            self.successes.labels(reason)
+
+    def watch(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        if self.engine is None:
+            return
+        scheduler, gauge, counter = self.engine.scheduler, GaugeMetricFamily, CounterMetricFamily
+        for family, name, help, value in (
+            (gauge, "num_requests_running", "Sequences that hold pages.", len(scheduler.running)),
+            (gauge, "num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting)),
+            (gauge, "kv_cache_usage_perc", "The share of pages held by live requests, 0 to 1.", scheduler.pool.usage),
+            (counter, "prefix_cache_queries", "Prompt tokens looked up.", scheduler.totals.prefix_cache_queries),
+            (counter, "prefix_cache_hits", "Prompt tokens found cached.", scheduler.totals.prefix_cache_hits),
+            (counter, "num_preemptions", "Sequences put back for lack of pages.", scheduler.totals.preemptions),
+        ):
+            yield family(f"latentserve_{name}", help, value)

@@ -1,0 +1,137 @@
+"""What OpenAI's two generating routes have in common."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from latentserve.service.api.fields import Generation, LenientBody
+from latentserve.service.api.reply import Json, Reply
+from latentserve.service.api.service import Service
+from latentserve.service.engine.grammar import Grammar
+from latentserve.service.engine.request import Request, RequestError
+
+MAX_CHOICES = 128
+MAX_SEQUENCES = 1024  # prompts times n
+
+# Fields of OpenAI's API and of vLLM's that would change the answer, each with the values that ask for nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("audio", "prediction", "web_search_options", "truncate_prompt_tokens", "chat_template"), ()),
+    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("store", "use_beam_search", "min_tokens", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("bad_words", "allowed_token_ids"), ([],)),
+    "suffix": ("",),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "function_call": ("none", "auto"),
+    "skip_special_tokens": (True,),
+}
+
+
+class StreamOptions(LenientBody):
+    include_usage: bool = False
+
+
+class NamedSchema(LenientBody):
+    schema_: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(LenientBody):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class OpenAIBody(Generation):
+    model_config = ConfigDict(extra="ignore")
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED
+
+    temperature: float = Field(1, ge=0, le=1000)
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0, description="It wins over max_tokens")
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            for name, idle in (cls.unsupported | {"best_of": (given.get("n") or 1,)}).items():
+                if given.get(name) not in (None, *idle):
+                    raise RequestError(name, f"{name} is not supported on this route. Leave it out.")
+        return given
+
+    def token_ceiling(self, default: int) -> int:
+        return next(value for value in (self.max_completion_tokens, self.max_tokens, default) if value is not None)
+
+    def grammar(self, service: Service) -> Grammar | None:
+        if self.response_format.type == "text":
+            return None
+        if self.response_format.type == "json_object":
+            return service.grammars.compile({"type": "object"}, "response_format")
+        if self.response_format.json_schema is None:
+            raise RequestError("response_format.json_schema", "response_format.json_schema is required for its type.")
+        return service.grammars.compile(self.response_format.json_schema.schema_, "response_format")
+
+
+class PromptDetails(BaseModel):
+    cached_tokens: int
+
+
+class OpenAIUsage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class Envelope(BaseModel):
+    id: str
+    object: str
+    created: int
+    model: str
+    usage: OpenAIUsage
+
+
+class Choice(BaseModel):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    prompt_logprobs: list[float | None] | None = None
+
+
+class OpenAIReply(Reply):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, service: Service, body: OpenAIBody, prompts: Sequence[Request]) -> None:
+        choices = [replace(request, sampling=body.sampling(choice)) for request in prompts for choice in range(body.n)]
+        super().__init__(service, choices, body.stream)
+        self.include_usage, self.scores_prompt = body.stream_options.include_usage, body.prompt_logprobs
+        self.created = int(time.time())
+
+    def choice(self, index: int, finish_reason: str | None, **fields: Any) -> Json:
+        if finish_reason and self.scores_prompt:
+            fields["prompt_logprobs"] = self.completions[index].prompt_logprobs
+        return {"index": index, **fields, "finish_reason": finish_reason}
+
+    def body_of(self, choices: list[Json]) -> Json:
+        return self._envelope(self.whole_object, choices) | {"usage": self._usage()}
+
+    def chunk_of(self, choice: Json) -> Json:
+        return self._envelope(self.chunk_object, [choice]) | ({"usage": None} if self.include_usage else {})
+
+    def closing_chunks(self) -> Iterable[Json]:
+        return [self._envelope(self.chunk_object, []) | {"usage": self._usage()}] if self.include_usage else []
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        id, model = f"{self.id_prefix}-{self.record.id}", self.service.model_name
+        return {"id": id, "object": kind, "created": self.created, "model": model, "choices": choices}
+
+    def _usage(self) -> Json:
+        usage = self.usage()
+        cached = usage.pop("cached_tokens")
+        return {**usage, "total_tokens": sum(usage.values()), "prompt_tokens_details": {"cached_tokens": cached}}

@@ -1,0 +1,31 @@
+"""Health, readiness and metrics."""
+
+from fastapi import APIRouter, Response
+from prometheus_client import generate_latest
+
+from latentserve.service.api.errors import ApiError
+from latentserve.service.api.service import Served
+
+router = APIRouter(tags=["Probes"])
+
+
+@router.get("/health")
+async def health(service: Served) -> dict[str, str]:
+    """200 from the moment that the port opens. 503 once the engine has died, or has work and makes no progress."""
+    if fault := service.fault():
+        raise ApiError(503, fault, code="engine_fault")
+    return {"status": "ok"}
+
+
+@router.get("/ready")
+async def ready(service: Served) -> dict[str, str]:
+    """200 after loading and warm-up, and 503 again while draining."""
+    if service.draining:
+        raise ApiError(503, "The server is shutting down.", code="draining")
+    return {"status": "ready", "model": service.model_name, "backend": service.engine.decoder.backend.name}
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(service: Served) -> Response:
+    """Prometheus text."""
+    return Response(generate_latest(service.metrics.registry), media_type="text/plain; version=0.0.4")

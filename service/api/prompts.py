@@ -1,0 +1,63 @@
+"""From a body's fields to the engine's requests. It takes time, so routes do it off the event loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from latentserve.model.tokenizer import ChatError
+from latentserve.service.api.fields import Generation, Layout, Message, Prompted, build_mask
+from latentserve.service.api.service import Service
+from latentserve.service.engine.request import Request, RequestError
+from latentserve.service.engine.validation import check_length
+
+CUT_SLACK = 64  # cutting a text changes only the last few of its tokens
+
+
+def encode(service: Service, text: str, field: str, add_special_tokens: bool = True) -> list[int]:
+    """Tokenize, giving up as soon as some beginning of the text is too long for the context."""
+    tokenizer, limit = service.tokenizer(field), service.engine.max_model_len
+    characters = 8 * (limit + CUT_SLACK)
+    while characters < len(text):
+        if (tokens := len(tokenizer.encode(text[:characters])) - CUT_SLACK) > limit:
+            check_length(tokens, limit, field, at_least=True)
+        characters *= 4
+    ids = tokenizer.encode(text, add_special_tokens) if text else []
+    check_length(len(ids), limit, field)
+    return ids
+
+
+def prompt_ids(service: Service, prompt: str | list[int], add_special_tokens: bool = True) -> list[int]:
+    return encode(service, prompt, "prompt", add_special_tokens) if isinstance(prompt, str) else prompt
+
+
+def render(service: Service, messages: Sequence[Message], **options: Any) -> str:
+    try:
+        text = service.tokenizer("messages").render_chat([message.for_template() for message in messages], **options)
+        text.encode()  # tools and template variables may hold half a surrogate pair
+    except (ChatError, UnicodeEncodeError) as error:
+        raise RequestError("messages", f"messages cannot be rendered: {error}") from error
+    return text
+
+
+def ids_of(service: Service, body: Prompted) -> list[int]:
+    if body.prompt is not None:
+        return prompt_ids(service, body.prompt)
+    return encode(service, render(service, body.messages or []), "messages", add_special_tokens=False)
+
+
+def laid_out(service: Service, body: Layout, ids: list[int], **fields: Any) -> Request:
+    check_length(len(ids), service.engine.max_model_len)
+    request = Request(ids, mask=build_mask(body.mask, len(ids)), positions=body.position_array(), **fields)
+    service.engine.check(request)
+    return request
+
+
+def build_request(service: Service, body: Generation, ids: list[int], **fields: Any) -> Request:
+    common = {
+        "sampling": body.sampling(0),
+        "stop": body.stop,
+        "stop_token_ids": frozenset(body.stop_token_ids),
+        "ignore_eos": body.ignore_eos,
+        "top_logprobs": body.top_logprobs,
+        "prompt_logprobs": 0 if body.prompt_logprobs else None,
+    }
+    return laid_out(service, body, ids, **common | fields)

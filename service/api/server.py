@@ -1,0 +1,88 @@
+"""The server process: open the port, load the model behind it, and drain on SIGTERM."""
+
+import asyncio
+import gc
+import logging
+import math
+import signal
+import socket
+import threading
+from dataclasses import asdict
+from types import FrameType
+
+import uvicorn
+import uvloop
+
+from latentserve.service.api.app import create_app
+from latentserve.service.api.service import Service
+from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.options import EngineOptions
+from latentserve.service.options import ServerOptions
+
+BACKLOG = 4096
+KEEP_ALIVE = 75  # seconds. Longer than proxies keep an idle connection, so that it is they who close it.
+
+logger = logging.getLogger("latentserve")
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        timeout = math.ceil(service.options.shutdown_timeout) + 1
+        settings = {"timeout_keep_alive": KEEP_ALIVE, "timeout_graceful_shutdown": timeout, "backlog": BACKLOG}
+        quiet = {"log_config": None, "log_level": "warning", "access_log": False, "lifespan": "off"}
+        super().__init__(uvicorn.Config(create_app(service), **settings, **quiet))  # type: ignore[arg-type]
+        self.service = service
+        self.failure: Exception | None = None
+
+    async def run_with(self, options: EngineOptions, listener: socket.socket) -> None:
+        self.loop = asyncio.get_running_loop()
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        logger.info("Listening on %s, and loading %s.", self.url, options.model)
+        threading.Thread(target=self._load, args=[options], name="loader", daemon=True).start()
+        await self.serve([listener])
+        self.service.stop()
+        if self.failure:
+            raise self.failure
+
+    def _load(self, options: EngineOptions) -> None:
+        try:
+            engine = Engine.load(**asdict(options))
+            logger.info("Warming up. The first start on a machine compiles the kernels.")
+            engine.warm_up()
+        except Exception as error:
+            self.failure, self.should_exit = error, True
+        else:
+            gc.collect()
+            gc.freeze()  # a full collection of torch's and Numba's objects would pause every stream
+            self.loop.call_soon_threadsafe(self._start, engine)
+
+    def _start(self, engine: Engine) -> None:
+        self.service.start(engine)
+        backend, pool = engine.decoder.backend, engine.scheduler.pool
+        facts = backend.name, backend.threads, engine.max_model_len, pool.num_pages * pool.page_size
+        logger.info("Ready on %s: backend=%s threads=%d max_model_len=%d kv_cache_tokens=%d", self.url, *facts)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """SIGTERM drains. Ctrl-C skips the delay, and a second one the timeout too."""
+        options, interrupted = self.service.options, sig == signal.SIGINT
+        if interrupted or not self.service.draining:
+            delay = 0 if interrupted else options.shutdown_delay
+            timeout = 0 if self.service.draining else options.shutdown_timeout
+            self.service.draining = True
+            self.loop.call_soon_threadsafe(self.loop.call_later, delay, self._close, timeout)
+
+    def _close(self, timeout: float) -> None:
+        logger.info("Shutting down. Open requests have %g s to finish.", timeout)
+        self.should_exit = True
+        self.loop.call_later(timeout, self.service.abort, "The server shut down before the answer was finished.")
+
+
+def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    try:
+        listener = socket.create_server((options.host, options.port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        reason = f"Cannot listen on {options.host}:{options.port}: {error.strerror}. Choose another --host or --port."
+        raise ValueError(reason) from error
+    uvloop.run(Server(Service(options, engine_options.model)).run_with(engine_options, listener))

@@ -1,0 +1,132 @@
+"""The engine: requests in, events out, one step at a time, on the caller's thread."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from latentserve.kernels import masks
+from latentserve.kernels.backend import get_backend
+from latentserve.model.config import ModelError
+from latentserve.model.decoder import Decoder
+from latentserve.model.sources import prepare
+from latentserve.model.tokenizer import Tokenizer
+from latentserve.service.engine import machine
+from latentserve.service.engine.answer import Answer
+from latentserve.service.engine.options import EngineOptions
+from latentserve.service.engine.page_pool import PagePool
+from latentserve.service.engine.request import Completion, Event, Request
+from latentserve.service.engine.runner import Runner
+from latentserve.service.engine.scheduler import Scheduler
+from latentserve.service.engine.validation import check_request
+
+PAGE_SIZE = 16
+CPU_CACHE_TOKENS = 65_536
+
+logger = logging.getLogger("latentserve")
+
+
+class Engine:
+    def __init__(self, decoder: Decoder, tokenizer: Tokenizer | None, options: EngineOptions) -> None:
+        config = decoder.config
+        if (options.max_model_len or 0) > config.max_positions:
+            raise ModelError(f"--max-model-len is {options.max_model_len}, past the model's {config.max_positions}.")
+        cache_tokens = options.kv_cache_tokens or _default_cache_tokens(decoder)
+        self.decoder, self.tokenizer, self.options = decoder, tokenizer, options
+        self.max_model_len = min(options.max_model_len or config.max_positions, cache_tokens)
+        self.end_tokens = config.eos_token_ids
+        if tokenizer and tokenizer.eos_token_id is not None:
+            self.end_tokens |= {tokenizer.eos_token_id}
+        self.runner = Runner(decoder, -(-cache_tokens // PAGE_SIZE), PAGE_SIZE)
+        self.scheduler = self._new_scheduler()
+        self.answers: dict[Request, Answer] = {}
+
+    @classmethod
+    def load(cls, *model: str, **options: Any) -> "Engine":
+        """Load a model, by default the default one. The options are the fields of `EngineOptions`."""
+        chosen = EngineOptions(*model, **options)
+        threads, dummy = chosen.threads or machine.usable_cores(), chosen.load_format == "dummy"
+        backend = get_backend(chosen.attention_backend, chosen.dtype, threads=threads, quantization=chosen.quantization)
+        if backend.interpreted:
+            logger.warning("There is no GPU, so the Triton kernels run in the interpreter, which is very slow.")
+        folder = prepare(chosen.model, weights=not dummy)
+        tokenizer = Tokenizer.load(folder)
+        # torch's idle threads spin, and would take cores from a backend that has its own.
+        torch.set_num_threads(threads if backend.name == "reference" else 1)
+        forms = {"prefill_form": chosen.prefill_form, "cache_write": chosen.cache_write}
+        return cls(Decoder.load(folder, backend, dummy=dummy, **forms), tokenizer, chosen)
+
+    def check(self, request: Request) -> None:
+        """Raise `RequestError` if the request cannot be served. Any thread may call this."""
+        check_request(request, self.decoder.config, self.max_model_len, has_tokenizer=self.tokenizer is not None)
+
+    def add(self, request: Request) -> None:
+        """Queue a request that has passed `check`."""
+        room = self.max_model_len - len(request.prompt)
+        if request.positions is not None:
+            room = min(room, self.decoder.config.max_positions - int(request.positions.max()) - 1)
+        self.answers[request] = Answer(request, self.tokenizer, self.end_tokens, room)
+        self.scheduler.add(self.answers[request].sequence)
+
+    def remove(self, request: Request) -> None:
+        """Stop a request and free its pages, if it has not finished."""
+        if answer := self.answers.pop(request, None):
+            self.scheduler.remove(answer.sequence)
+
+    def step(self) -> list[Event]:
+        plan = self.scheduler.plan()
+        taken = [self.answers[prediction.sequence.request].take(prediction) for prediction in self.runner.run(plan)]
+        self.scheduler.record(plan)
+        events = [event for event in taken if event]
+        for event in events:
+            if event.finish_reason:
+                self.remove(event.request)
+        return events
+
+    def stream(self, requests: Iterable[Request]) -> Iterator[Event]:
+        """Run requests together, and yield their events as they come."""
+        requests = list(dict.fromkeys(requests))
+        for request in requests:
+            self.check(request)
+        try:
+            for request in requests:
+                self.add(request)
+            while self.answers:
+                yield from self.step()
+        finally:
+            for request in requests:
+                self.remove(request)
+
+    def generate(self, requests: Iterable[Request]) -> list[Completion]:
+        requests = list(requests)
+        completions = {request: Completion(request) for request in requests}
+        for event in self.stream(requests):
+            completions[event.request].add(event)
+        return [completions[request] for request in requests]
+
+    def warm_up(self) -> None:
+        """Have every kernel compiled, by running a prompt and single tokens with and without a bias."""
+        if self.decoder.backend.interpreted:
+            return
+        for length in {min(wanted, max(1, self.max_model_len - 2)) for wanted in (3, 40)}:
+            checkerboard = np.add.outer(np.arange(length), np.arange(length)) % 2 == 0
+            for mask in (masks.causal(), masks.dense(checkerboard)):
+                self.generate([Request([0] * length, max_tokens=2, ignore_eos=True, mask=mask)])
+        self.scheduler = self._new_scheduler()
+
+    def _new_scheduler(self) -> Scheduler:
+        options, pool = self.options, PagePool(len(self.runner.cache[0].rows), PAGE_SIZE)
+        return Scheduler(pool, options.max_num_batched_tokens, options.max_num_seqs, options.enable_prefix_caching)
+
+
+def _default_cache_tokens(decoder: Decoder) -> int:
+    device = decoder.backend.device
+    if device.type == "cuda":
+        tokens = int(0.8 * torch.cuda.mem_get_info(device)[0]) // decoder.cache_bytes_per_token
+    else:
+        tokens = min(CPU_CACHE_TOKENS, machine.available_memory() // 4 // decoder.cache_bytes_per_token)
+    if tokens < PAGE_SIZE:
+        raise ModelError("The weights leave no memory for the cache. Raise the memory limit, or use a smaller model.")
+    return tokens // PAGE_SIZE * PAGE_SIZE

@@ -1,0 +1,37 @@
+"""How much of the machine this process may use, by its affinity and its cgroup (version 1 or 2)."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def _cgroup_values(root: Path, controller: str, *names: str) -> Iterator[list[str]]:
+    """The words in the named files, for this process's group and each one above it that has them."""
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount, own = root / "sys/fs/cgroup" / (controllers and controller), Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            files = [mount / folder / name for name in names]
+            if all(file.exists() for file in files):
+                yield [word for file in files for word in file.read_text().split()]
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [*_cgroup_values(root, "cpu", "cpu.max"), *_cgroup_values(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    # Rounded down, as busy threads beyond the quota would have the whole process paused.
+    shares = [math.floor(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
+    return max(1, min([cores, *shares]))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """In bytes. Under a limit, it is what this process has not taken yet."""
+    import psutil  # a bare GPU host lacks it, and never asks
+
+    limits = [*_cgroup_values(root, "memory", "memory.max"), *_cgroup_values(root, "memory", "memory.limit_in_bytes")]
+    taken = psutil.Process().memory_info().rss
+    return max(0, min([psutil.virtual_memory().available, *(int(limit) - taken for (limit,) in limits if limit.isdigit())]))

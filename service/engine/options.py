@@ -1,0 +1,27 @@
+"""The engine's settings. The command line makes a flag and an environment variable of each."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from latentserve.model.sources import DEFAULT_MODEL
+
+
+def option(default: Any, help: str, **bounds: float) -> Any:
+    return field(default=default, metadata={"help": help, **bounds})
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    model: str = option(DEFAULT_MODEL, "A folder or a hub id. A Llama checkpoint is converted first.")
+    attention_backend: Literal["auto", "triton", "cpu", "reference"] = option("auto", "auto is triton with a GPU.")
+    threads: int | None = option(None, "By default, the cgroup quota or the affinity.", min=1, max=1024)
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option("auto", "Of the cache and of products' inputs.")
+    quantization: Literal["int8"] | None = option(None, "Quantise the weights while loading, on the CPU.")
+    load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from config.json alone.")
+    prefill_form: Literal["absorbed", "expanded"] = option("absorbed", "Only absorbed gives the same bits every time.")
+    cache_write: Literal["fused", "spliced"] = option("fused", "Write the cache in one kernel, or in three.")
+    max_model_len: int | None = option(None, "Tokens in a prompt and its answer. By default, the model's.", min=1)
+    max_num_seqs: int = option(64, "Sequences in one step.", min=1)
+    max_num_batched_tokens: int = option(512, "Tokens in one step.", min=1)
+    kv_cache_tokens: int | None = option(None, "The size of the page pool. By default, from free memory.", min=1)
+    enable_prefix_caching: bool = option(True, "Reuse the pages of earlier requests.")

@@ -1,0 +1,100 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from latentserve.kernels.masks import Ints, Mask
+
+if TYPE_CHECKING:
+    from latentserve.service.engine.grammar import Grammar
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class RequestError(ValueError):
+    """Bad input. `field` names the part of the request at fault."""
+
+    def __init__(self, field: str, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field, self.code = field, code
+
+
+class AnswerError(RuntimeError):
+    """One answer cannot go on. The others are not affected."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
+    seed: int | None = None
+    choice: int = 0  # tells apart several answers that share a seed
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int = 256
+    sampling: Sampling = field(default_factory=Sampling)
+    stop: Sequence[str] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    top_logprobs: int = 0  # alternatives for each generated token
+    prompt_logprobs: int | None = None  # score the prompt too, with this many alternatives for each token
+    mask: Mask = field(default_factory=Mask)
+    positions: Ints | None = None  # [prompt tokens] or [prompt tokens, 3]
+    grammar: "Grammar | None" = None
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float  # the model's own, before temperature and penalties
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest (id, logprob), best first
+
+
+@dataclass(frozen=True)
+class Event:
+    """What one step added to a request's answer."""
+
+    request: Request
+    token: Token | None = None
+    text: str = ""
+    prompt_scores: Sequence[Token] | None = None  # in the first event, for every prompt token but the first
+    cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+@dataclass
+class Completion:
+    """A request's events, added up."""
+
+    request: Request
+    tokens: list[Token] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    prompt_scores: Sequence[Token] = ()
+    cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+    def add(self, event: Event) -> None:
+        self.tokens += [event.token] if event.token else []
+        self.pieces.append(event.text)
+        self.prompt_scores = event.prompt_scores or self.prompt_scores
+        self.cached_tokens, self.finish_reason, self.error = event.cached_tokens, event.finish_reason, event.error
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def prompt_logprobs(self) -> list[float | None]:
+        """One for each token of a scored prompt. Nothing predicts the first."""
+        return [None, *(token.logprob for token in self.prompt_scores)]

@@ -1,0 +1,69 @@
+"""What a request must satisfy before the model runs it."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from latentserve.kernels.masks import Ints, Mask
+from latentserve.model.config import ModelConfig
+from latentserve.service.engine.request import Request, RequestError
+
+MAX_CUT_DISTANCE = 4096  # tokens that must run in one step
+
+
+def check_request(request: Request, config: ModelConfig, max_model_len: int, *, has_tokenizer: bool) -> None:
+    check_length(len(request.prompt), max_model_len)
+    check_token_ids("prompt", request.prompt, config.vocab_size)
+    check_token_ids("stop_token_ids", request.stop_token_ids, config.vocab_size)
+    check_token_ids("logit_bias", request.sampling.logit_bias, config.vocab_size)
+    if request.stop and not has_tokenizer:
+        raise RequestError("stop", "stop needs a tokenizer, and the model has none. Use stop_token_ids.")
+    _check_mask(request.mask, len(request.prompt), config)
+    if request.positions is not None:
+        _check_positions(request.positions, len(request.prompt), config)
+
+
+def check_length(tokens: int, max_model_len: int, field: str = "prompt", *, at_least: bool = False) -> None:
+    if not tokens:
+        raise RequestError(field, f"{field} is empty. Send at least one token.")
+    if tokens > max_model_len:
+        raise RequestError(
+            field,
+            f"The prompt has {'at least ' if at_least else ''}{tokens} tokens and the context holds {max_model_len}. "
+            "Shorten the prompt, or start the server with a larger --max-model-len or --kv-cache-tokens.",
+            "context_length_exceeded",
+        )
+
+
+def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
+    for extreme in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= extreme < vocab_size:
+            raise RequestError(field, f"{field} has the token id {extreme}, outside 0 to {vocab_size - 1}.")
+
+
+def _check_mask(mask: Mask, length: int, config: ModelConfig) -> None:
+    if len(mask.start) not in (0, length):
+        raise RequestError("mask", f"The mask covers {len(mask.start)} tokens, and the prompt has {length}.")
+    if (distance := int(np.diff(mask.cuts).max(initial=0))) > MAX_CUT_DISTANCE:
+        raise RequestError(
+            "mask",
+            f"The mask ties {distance} tokens together, so they must run in one step, and the limit is "
+            f"{MAX_CUT_DISTANCE}. Shorten the span in which tokens see later ones.",
+        )
+    if mask.dense is not None and len(mask.dense) > 1:
+        if config.sparse:
+            raise RequestError("mask", "A sparse-attention model cannot take a mask for each head. Send [query, key].")
+        if len(mask.dense) != config.shape.heads:
+            raise RequestError("mask", f"The mask has {len(mask.dense)} heads, and the model {config.shape.heads}.")
+
+
+def _check_positions(positions: Ints, length: int, config: ModelConfig) -> None:
+    if len(positions) != length:
+        raise RequestError("positions", f"positions has {len(positions)} entries, and the prompt {length} tokens.")
+    by_axis = positions.reshape(length, -1)
+    for token in np.flatnonzero(((by_axis < 0) | (by_axis >= config.max_positions)).any(axis=1)):
+        message = f"positions[{token}] is {positions[token].tolist()}, outside 0 to {config.max_positions - 1}."
+        raise RequestError(f"positions[{token}]", message)
+    for token in [] if config.has_position_axes else np.flatnonzero((by_axis != by_axis[:, :1]).any(axis=1)):
+        message = f"positions[{token}] is {positions[token].tolist()}, but the model has no mrope_section to read three axes."
+        raise RequestError(f"positions[{token}]", message)

@@ -1,0 +1,46 @@
+"""Command-line flags and environment variables, made from the fields of a dataclass."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+Command = Callable[..., None]
+
+
+def _parameter(field: dataclasses.Field, positional: bool) -> inspect.Parameter:
+    settings = {**field.metadata, "envvar": f"LATENTSERVE_{field.name.upper()}"}
+    flag = typer.Argument(**settings) if positional else typer.Option(**settings)
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(field.name, kind, default=field.default, annotation=Annotated[field.type, flag])
+
+
+def command(function: Command | None = None, *, positional: str = "") -> Any:
+    """Spread each dataclass parameter into flags, and report bad input as one line with exit status 1."""
+    if function is None:
+        return functools.partial(command, positional=positional)
+    parameters, groups = [], {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += [_parameter(field, field.name == positional) for field in dataclasses.fields(groups[name])]
+        else:
+            parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+
+    def run(**values: Any) -> None:
+        try:
+            for name, group in groups.items():
+                values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})  # type: ignore[operator]
+            function(**values)
+        except ValueError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            raise typer.Exit(1) from error
+
+    run.__name__, run.__doc__ = function.__name__, function.__doc__
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,74 @@
+"""Real server processes on loopback."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+COMMAND = [sys.executable, "-m", "latentserve.service"]
+
+
+def program(name):
+    """A system program's path. Without it the test is skipped, except in CI."""
+    path = shutil.which(name)
+    if not path and not os.environ.get("LATENTSERVE_TEST_EVERYTHING"):
+        pytest.skip(f"{name} is not installed")
+    assert path, f"{name} is not installed"
+    return path
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+class Client(httpx.Client):
+    def __init__(self, url, **options):
+        super().__init__(base_url=url, timeout=300, trust_env=False, **options)
+        self.url = url
+
+    def answer(self, route="/generate", **body):
+        response = self.post(route, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def events(self, route="/generate", **body):
+        *events, done, rest = self.post(route, json=body | {"stream": True}).content.decode("ascii").split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        assert all(len(event.splitlines()) == 1 for event in events)
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        return sum(sample.value for family in families for sample in family.samples if sample.name == f"latentserve_{name}")
+
+
+@contextmanager
+def serving(folder, log, *flags, command=COMMAND):
+    """Yields a client, whose `process` and `log` are the server's."""
+    with log.open("w") as output:
+        arguments = [*command, "serve", str(folder), "--port", "0", "--threads", "1", *map(str, flags)]
+        process = subprocess.Popen(arguments, stdout=output, stderr=output)
+
+    def ready():
+        assert process.poll() is None, log.read_text()
+        return re.search(r"Ready on (\S+):", log.read_text())
+
+    try:
+        with Client(wait_until(ready, 300)[1]) as client:
+            client.process, client.log = process, log
+            yield client
+    finally:
+        process.kill()
+        process.wait()

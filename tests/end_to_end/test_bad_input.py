@@ -1,0 +1,153 @@
+import json
+
+import httpx
+import pytest
+import schemathesis
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from schemathesis import GenerationMode
+
+USER = [{"role": "user", "content": "Hi"}]
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+
+def refusal(response, status=400):
+    assert response.status_code == status, response.text
+    assert set(error := response.json()["error"]) == {"message", "type", "param", "code"}
+    return error
+
+
+def schema_format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "words"),
+    [
+        ({"prompt": "a\ud800b"}, "prompt", "surrogate"),
+        ({"prompt": ""}, "prompt", "empty"),
+        ({"prompt": []}, "prompt", "empty"),
+        ({"prompt": [5, 1.5]}, "prompt[1]", "integer"),
+        ({"prompt": [5, -1]}, "prompt", "-1"),
+        ({"prompt": [320]}, "prompt", "0 to 319"),
+        ({"prompt": None}, "prompt", "exactly one"),
+        ({"messages": USER}, "prompt", "exactly one"),
+        ({"prompt": None, "messages": IMAGE}, "messages[0].content[0]", "image_url"),
+        ({"prompt": None, "messages": [{"content": "Hi"}]}, "messages[0].role", "required"),
+        ({"top_k": 0.01}, "top_k", "integer"),
+        ({"temperature": float("nan")}, "temperature", "finite"),
+        ({"max_tokens": -1}, "max_tokens", "0"),
+        ({"max_token": 5}, "max_token", "unknown"),
+        ({"stop": ["a"] * 65}, "stop", "64"),
+        ({"stop": [""]}, "stop[0]", "1 character"),
+        ({"stop": ["a" * 1025]}, "stop[0]", "1024"),
+        ({"stop_token_ids": [999]}, "stop_token_ids", "999"),
+        ({"logit_bias": {"-3": 1}}, "logit_bias", "-3"),
+        ({"mask": {"type": "prefix"}}, "mask", "bidirectional"),
+        ({"mask": {"type": "bidirectional", "spans": [[0, 2], [1, 4]]}}, "mask.spans[1]", "3 tokens"),
+        ({"mask": {"type": "window", "size": "big"}}, "mask.size", "integer"),
+        ({"mask": {"type": "rows", "start": [0], "end": [1]}}, "mask.start", "3 tokens"),
+        ({"mask": {"type": "dense", "visible": [[1, 0, 0], [1, 1], [1, 1, 1]]}}, "mask.visible[1]", "2 entries"),
+        ({"mask": {"type": "dense", "visible": [[[1, 0, 0]] * 3, [[1, 1, 0]] * 3]}}, "mask", "2 heads"),
+        ({"mask": {"type": "dense", "visible": [[1]] * 1025}}, "mask.visible", "1024"),
+        ({"positions": [0, 1]}, "positions", "2 entries"),
+        ({"positions": [0, 1, 1024]}, "positions[2]", "0 to 1023"),
+        ({"positions": [0, 1, [1, 2, 3]]}, "positions[2]", "mrope_section"),
+    ],
+)
+def test_generate_names_the_field(server, fields, param, words):
+    error = refusal(server.post("/generate", content=json.dumps({"prompt": [5, 6, 7]} | fields)))
+    assert error["param"] == param
+    assert words in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "param"),
+    [
+        ("/v1/completions", {"prompt": "a", "n": 129}, "n"),
+        ("/v1/completions", {"prompt": ["a"] * 1025}, "prompt"),
+        ("/v1/completions", {"prompt": ["a"] * 600, "n": 2}, "n"),
+        ("/v1/completions", {"prompt": [[5], [999]]}, "prompt"),
+        ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
+        ("/v1/completions", {"prompt": "a", "best_of": 3}, "best_of"),
+        ("/v1/chat/completions", {"messages": USER, "audio": {"voice": "x"}}, "audio"),
+        ("/v1/chat/completions", {"messages": USER, "tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ("/v1/chat/completions", {"messages": USER, **schema_format({"type": "nothing"})}, "response_format"),
+        ("/v1/chat/completions", {"messages": USER, **schema_format({"const": "x" * 70_000})}, "response_format"),
+        ("/detokenize", {"tokens": [-1]}, "tokens"),
+        ("/tokenize", {"prompt": "a" * (2**20 + 1)}, "prompt"),
+    ],
+)
+def test_other_routes_name_the_field(server, route, body, param):
+    assert refusal(server.post(route, json=body))["param"] == param
+
+
+@pytest.mark.parametrize("prompt", [[5] * 1025, "Z" * 1025, "word " * 3_000_000], ids=["ids", "text", "huge"])
+def test_a_prompt_past_the_context(server, prompt):
+    assert refusal(server.post("/generate", json={"prompt": prompt}))["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        (b'{"prompt": "a",}', 400, "not JSON"),
+        (b"", 400, "JSON object"),
+        (b"[1]", 400, "JSON object"),
+        (b'{"prompt": "\xe9"}', 400, "utf-8"),
+        (b"[" * 100_000, 400, "nesting"),
+        (b"[" + b"[]," * 300_000 + b"[]]", 400, "arrays"),
+        (b"[" + b"1," * 5_000_000 + b"1]", 400, "values"),
+        (b" " * (16 * 2**20 + 1), 413, "16 MiB"),
+        ((b" " * 2**20,) * 17, 413, "16 MiB"),
+    ],
+    ids=range(9),
+)
+def test_a_body_that_cannot_be_read(server, body, status, words):
+    assert words in refusal(server.post("/generate", content=body), status)["message"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_body_as_curl_or_windows_sends_it(server, encoding):
+    prompt = 'é \\" ' + "[{" * 100
+    body = json.dumps({"prompt": prompt, "max_tokens": 3}, ensure_ascii=False, indent=1).replace("\n", "\r\n")
+    response = server.post("/generate", content=body.encode(encoding), headers={"Content-Type": "text/plain"})
+    assert response.json()["token_ids"] == server.answer(prompt=prompt, max_tokens=3)["token_ids"]
+
+
+def test_unknown_routes_and_models(server):
+    refusal(server.get("/nothing"), 404)
+    refusal(server.get("/generate"), 405)
+    assert refusal(server.post("/generate", json={"prompt": "a", "model": "other"}), 404)["code"] == "model_not_found"
+
+
+def test_the_key_guards_all_but_probes_and_pages(server):
+    with httpx.Client(base_url=server.url, headers={"Authorization": b"Bearer \xe9"}, trust_env=False) as stranger:
+        for path in ("/health", "/ready", "/metrics", "/docs", "/openapi.json", "/diagnostics"):
+            assert stranger.get(path).status_code == 200
+        for path in ("/v1/models", "/tokenizer_info", "/diagnostics/kernels"):
+            refusal(stranger.get(path), 401)
+        refusal(stranger.post("/generate", json={"prompt": "a"}), 401)
+
+
+def test_every_example_in_the_schema_works(server):
+    document = server.get("/openapi.json").json()
+    for path, methods in document["paths"].items():
+        if "post" in methods and path != "/diagnostics/compile":  # test_diagnostics runs that one, which is slow
+            name = methods["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"].split("/")[-1]
+            server.answer(path, **document["components"]["schemas"][name]["examples"][0])
+
+
+@pytest.mark.parametrize("route", ["/generate", "/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"])
+def test_the_schema_leads_to_no_server_error(server, route):
+    operation = schemathesis.openapi.from_dict(server.get("/openapi.json").json())[route]["POST"]
+
+    @settings(max_examples=30, phases=[Phase.generate])
+    @given(st.one_of(operation.as_strategy(mode) for mode in GenerationMode))
+    def fuzz(case):
+        body = case.body | {"model": None, "max_completion_tokens": 2} if isinstance(case.body, dict) else None
+        if body and route == "/generate":
+            body["max_tokens"] = body.pop("max_completion_tokens")
+        assert server.post(route, content=json.dumps(body, default=repr)).status_code in (200, 400)
+
+    fuzz()

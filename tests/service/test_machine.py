@@ -1,0 +1,41 @@
+import pytest
+
+from latentserve.service.engine import machine
+
+V2 = {"proc/self/cgroup": "0::/pod/app\n", "sys/fs/cgroup/pod/app/cpu.max": "max 100000\n"}
+V1 = {"proc/self/cgroup": "4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n"}
+V1 |= {"sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n"}
+
+
+def host(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 64),
+        (V2, 64),
+        (V2 | {"sys/fs/cgroup/pod/cpu.max": "250000 100000\n"}, 2),
+        (V2 | {"sys/fs/cgroup/pod/app/cpu.max": "50000 100000\n"}, 1),
+        (V1 | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000\n"}, 2),
+        (V1 | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1\n"}, 64),
+    ],
+)
+def test_threads_follow_the_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(64)), raising=False)
+    assert machine.usable_cores(host(tmp_path, files)) == cores
+
+
+@pytest.mark.parametrize(
+    "files", [V2 | {"sys/fs/cgroup/pod/memory.max": "3000000"}, V1 | {"sys/fs/cgroup/memory/memory.limit_in_bytes": "3000000"}]
+)
+def test_the_pool_takes_a_quarter_of_what_the_limit_leaves(tmp_path, monkeypatch, new_engine, files):
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: type("Memory", (), {"rss": 1_000_000}))
+    available = machine.available_memory(host(tmp_path, files))
+    assert available == 2_000_000
+    monkeypatch.setattr(machine, "available_memory", lambda: available)
+    assert new_engine(kv_cache_tokens=None).scheduler.pool.num_pages == 217  # 144 bytes a token, 16 tokens a page

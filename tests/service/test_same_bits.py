@@ -1,0 +1,90 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from latentserve.service.engine.request import Completion, Request, Sampling
+from tests.service.requests import MASKS, alone, bits, mixed_requests, request, run
+
+
+@pytest.mark.parametrize("kind", ["dense", "experts", "v32", "window"])
+def test_alone_together_warm_and_preempted(new_engine, kind):
+    requests = mixed_requests(32)
+    expected = alone(new_engine(kind, enable_prefix_caching=False), requests)
+    engine, cramped = new_engine(kind), new_engine(kind, kv_cache_tokens=256)
+    together, warm = run(engine, requests), run(engine, requests)
+    assert all(completion.cached_tokens for completion in warm[::4])
+    for completions in (together, warm, run(cramped, requests)):
+        assert list(map(bits, completions)) == expected
+    assert cramped.scheduler.totals.preemptions
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"max_num_batched_tokens": 1}, {"max_num_batched_tokens": 37}, {"threads": 2}, {"threads": 5}, {"clamp": False}],
+    ids=str,
+)
+def test_any_budget_thread_count_and_clamp(new_engine, options):
+    requests = [request(900, prompt_logprobs=0), request(800, 1, "window"), *mixed_requests(6)]
+    assert list(map(bits, run(new_engine(**options), requests))) == alone(new_engine(), requests)
+
+
+@pytest.mark.parametrize("kind", ["dense", "v32"])
+@pytest.mark.parametrize("dtype", ["auto", "float32", "bfloat16"])
+def test_generated_logprobs_equal_scored_ones(new_engine, kind, dtype):
+    asked = request(760, max_tokens=30, sampling=Sampling(1.0), top_logprobs=2)
+    (answer,) = run(new_engine(kind, dtype=dtype, threads=2), [asked])
+    ids = [*asked.prompt, *(token.id for token in answer.tokens)]
+    (scored,) = run(new_engine(kind, dtype=dtype), [Request(ids, max_tokens=0, prompt_logprobs=2)])
+    assert scored.prompt_scores[-30:] == answer.tokens
+
+
+def test_random_arrivals_and_hang_ups(new_engine):
+    solitary = new_engine("experts", enable_prefix_caching=False)
+
+    class Traffic(RuleBasedStateMachine):
+        @initialize(budget=st.integers(1, 70), pages=st.integers(6, 20), sequences=st.integers(1, 6))
+        def start(self, budget, pages, sequences):
+            limits = {"max_num_batched_tokens": budget, "kv_cache_tokens": 16 * pages, "max_num_seqs": sequences}
+            self.engine, self.open = new_engine("experts", **limits), {}
+
+        @rule(
+            length=st.sampled_from([1, 15, 16, 17, 32, 33, 48, 60]),
+            seed=st.integers(0, 1),
+            mask=st.sampled_from(list(MASKS)),
+            max_tokens=st.sampled_from([0, 1, 18, 35]),
+            sampling=st.sampled_from([Sampling(), Sampling(1.0, seed=1)]),
+            prompt_logprobs=st.sampled_from([None, 1, 6]),
+            copies=st.integers(1, 3),
+        )
+        def arrive(self, copies, **fields):
+            for copy in map(replace, [request(**fields)] * copies):
+                self.engine.add(copy)
+                self.open[copy] = Completion(copy)
+
+        @rule(which=st.integers(0, 9))
+        def hang_up(self, which):
+            for gone in list(self.open)[which : which + 1]:
+                self.engine.remove(gone)
+                del self.open[gone]
+
+        @rule(count=st.integers(1, 20))
+        def step(self, count):
+            for _ in range(count):
+                for event in self.engine.step() if self.open else []:
+                    self.open[event.request].add(event)
+                    if event.finish_reason:
+                        assert [bits(self.open.pop(event.request))] == alone(solitary, [event.request])
+
+        @invariant()
+        def pages_add_up(self):
+            self.engine.scheduler.audit()
+
+        def teardown(self):
+            if hasattr(self, "engine"):
+                self.step(5000)
+                assert (self.open, self.engine.scheduler.pool.usage) == ({}, 0)
+
+    run_state_machine_as_test(Traffic, settings=settings(max_examples=30, stateful_step_count=14))

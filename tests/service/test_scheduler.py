@@ -1,0 +1,89 @@
+from latentserve.kernels import masks
+from latentserve.service.engine.page_pool import PagePool
+from latentserve.service.engine.request import Request
+from latentserve.service.engine.scheduler import MAX_OVERTAKEN, Scheduler
+from latentserve.service.engine.sequence import Sequence
+
+
+def scheduler_of(*prompts, pages=100, budget=8, max_sequences=8):
+    scheduler = Scheduler(PagePool(pages, page_size=4), budget, max_sequences)
+    return scheduler, *(add(scheduler, prompt) for prompt in prompts)
+
+
+def add(scheduler, prompt, **fields):
+    scheduler.add(Sequence(Request(prompt, **fields)))
+    return scheduler.waiting[-1]
+
+
+def step(scheduler):
+    plan = scheduler.plan()
+    scheduler.record(plan)
+    for sequence in plan:
+        if not sequence.owed:
+            sequence.token_ids.append(0)
+    scheduler.audit()
+    return plan
+
+
+def test_a_long_prompt_is_spread_over_steps():
+    scheduler, long = scheduler_of([7] * 10, budget=6)
+    assert [step(scheduler) for _ in range(3)] == [{long: 6}, {long: 4}, {long: 1}]
+
+
+def test_new_tokens_go_before_prompts():
+    scheduler, first = scheduler_of([1, 2])
+    step(scheduler)
+    second = add(scheduler, [3] * 20)
+    assert step(scheduler) == {first: 1, second: 7}
+
+
+def test_a_short_prompt_passes_a_long_one_which_still_advances():
+    scheduler, long, short, middling = scheduler_of([1] * 200, [2] * 3, [3] * 30)
+    assert step(scheduler) == {short: 3, middling: 3, long: 2}
+
+
+def test_equal_prompts_run_in_order():
+    scheduler, first, second = scheduler_of([1] * 6, [2] * 6)
+    assert step(scheduler) == {first: 6, second: 2}
+
+
+def test_a_chunk_ends_at_a_cut_even_past_the_budget():
+    scheduler, *_ = scheduler_of(budget=4)
+    spanned = add(scheduler, [1] * 14, mask=masks.bidirectional(14, [[2, 11]]))
+    assert [step(scheduler)[spanned] for _ in range(3)] == [2, 9, 3]
+
+
+def test_a_second_choice_waits_for_the_first_ones_pages():
+    scheduler, first, second = scheduler_of(list(range(14)), list(range(14)))
+    assert [step(scheduler) for _ in range(3)] == [{first: 8}, {first: 6}, {first: 1, second: 2}]
+    assert second.pages[:3] == first.pages[:3]
+
+
+def test_the_youngest_is_preempted_and_comes_back():
+    scheduler, old, young = scheduler_of([1] * 4, [2] * 4, pages=4)
+    assert [len(step(scheduler)) for _ in range(6)] == [2, 2, 2, 2, 2, 1]
+    assert (scheduler.waiting, scheduler.totals.preemptions) == ([young], 1)
+    scheduler.remove(old)
+    assert step(scheduler) == {young: 5}  # its first page was still cached
+
+
+def test_small_requests_pass_one_that_lacks_pages_but_not_for_ever():
+    scheduler, _ = scheduler_of([1], pages=100)
+    step(scheduler)
+    add(scheduler, [2] * 400)
+    passed = 0
+    while (small := add(scheduler, [3])) in step(scheduler):
+        scheduler.remove(small)
+        passed += 1
+    assert passed == MAX_OVERTAKEN
+
+
+def test_the_least_recently_used_page_is_evicted_first():
+    pool = PagePool(num_pages=3, page_size=4)
+    pages = [pool.allocate() for _ in range(3)]
+    for key, page in zip((b"a", b"b", b"c"), pages, strict=True):
+        pool.publish(key, page)
+        pool.release([page])
+    pool.release([pool.share(pages[0])])
+    assert pool.allocate() == pages[1]
+    assert set(pool.cached) == {b"a", b"c"}
