@@ -78,7 +78,7 @@ def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, scales: 
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         right = _right_operand(builder, b, args[3], len(tile[0]))
-        if scales is not None:
+        if scales is not None and b.format == "int8":
             right = [builder.fmul(value, builder.extract_value(args[4], j)) for j, value in enumerate(right)]
         left = [builder.load(address(builder, a, args[1], builder.mul(args[2], I64(i)))) for i in range(len(tile))]
 

@@ -20,7 +20,9 @@ ERRORS: dict[int | str, dict[str, Any]] = {
 
 def create_app(service: Service) -> FastAPI:
     summary = "An MLA decoder that gives the same bits every time."
-    app = FastAPI(title="latentserve", version=version("latentserve"), summary=summary, responses=ERRORS, redoc_url=None)
+    app = FastAPI(
+        title="latentserve", version=version("latentserve"), summary=summary, responses=ERRORS, redoc_url=None
+    )
     app.state.service = service
     app.add_middleware(Gateway, service=service)
     handle_errors(app)

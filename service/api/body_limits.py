@@ -1,5 +1,7 @@
 """Limits on a JSON body, checked on its bytes. Parsing holds the GIL, and can take fifty times the body's memory."""
 
+import json
+
 import numpy as np
 
 from latentserve.service.api.errors import ApiError
@@ -20,6 +22,7 @@ def check_size(size: int) -> None:
 def check_structure(body: bytes) -> None:
     if body.count(b"[") + body.count(b"{") <= MAX_DEPTH and len(body) <= MAX_PARTS:
         return
+    body = body.decode(json.detect_encoding(body), "replace").encode()  # as `json.loads` will read it
     marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, CONTENT), np.uint8)
     quotes = marks == ord('"')
     marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]

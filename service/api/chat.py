@@ -26,7 +26,10 @@ class Templating(LenientBody):
     tools: List[Tool] = Field([], max_length=128)
 
     def render(self, service: Service, messages: Messages) -> str:
-        own = {"add_generation_prompt": self.add_generation_prompt, "continue_final_message": self.continue_final_message}
+        own = {
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
+        }
         if taken := self.chat_template_kwargs.keys() & {*own, "tools", "messages", "self", "service"}:
             raise RequestError("chat_template_kwargs", f"chat_template_kwargs cannot set {min(taken)}.")
         tools = [tool.model_dump(exclude_none=True) for tool in self.tools] or None
@@ -112,7 +115,9 @@ class ChatReply(OpenAIReply):
             return None
         assert self.tokenizer
         request = self.completions[index].request
-        silent = self.tokenizer.special_ids | request.stop_token_ids | (set() if request.ignore_eos else self.end_tokens)
+        silent = (
+            self.tokenizer.special_ids | request.stop_token_ids | (set() if request.ignore_eos else self.end_tokens)
+        )
         content = [
             self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*pair) for pair in token.top]}
             for token in tokens

@@ -49,12 +49,18 @@ def _path(problem: Mapping[str, Any], body: Any) -> str:
     return path.removeprefix(".")
 
 
+def _relevance(problem: Mapping[str, Any], body: Any) -> tuple[bool, int, bool]:
+    return problem["type"] == "too_long", len(_path(problem, body)), not problem["type"].endswith("_type")
+
+
 def describe(problems: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
     if problems[0]["type"] == "json_invalid":
-        return ApiError(400, f"The body is not JSON: {problems[0]['ctx']['error']} at character {problems[0]['loc'][1]}.")
-    # Each branch of a union reports a problem. The branch that the user meant got furthest, and had the right type.
+        return ApiError(
+            400, f"The body is not JSON: {problems[0]['ctx']['error']} at character {problems[0]['loc'][1]}."
+        )
+    # Each branch of a union reports a problem. The one that the user meant hit a limit, or got furthest.
     rivals = [problem for problem in problems[:64] if problem["loc"][:2] == problems[0]["loc"][:2]]
-    problem = max(rivals, key=lambda rival: (len(_path(rival, body)), not rival["type"].endswith("_type")))
+    problem = max(rivals, key=lambda rival: _relevance(rival, body))
     path, reason = _path(problem, body)[:MAX_MESSAGE], problem["msg"].removeprefix("Value error, ").rstrip(".")
     if problem["type"] == "extra_forbidden":
         reason = "This field is unknown. /docs lists the fields"

@@ -126,7 +126,9 @@ class RowsMask(Body):
         return masks.rows(self.start, self.end)
 
 
-DenseRows = Annotated[List[Annotated[List[bool], Field(max_length=MAX_DENSE_TOKENS)]], Field(max_length=MAX_DENSE_TOKENS)]
+DenseRows = Annotated[
+    List[Annotated[List[bool], Field(max_length=MAX_DENSE_TOKENS)]], Field(max_length=MAX_DENSE_TOKENS)
+]
 
 
 class DenseMask(Body):
@@ -167,7 +169,9 @@ class Layout(Body):
     """Who sees whom, and where each token stands."""
 
     mask: AnyMask | None = None
-    positions: List[Index | tuple[Index, Index, Index]] | None = Field(None, description="p or [t, h, w] for each token")
+    positions: List[Index | tuple[Index, Index, Index]] | None = Field(
+        None, description="p or [t, h, w] for each token"
+    )
 
     def position_array(self) -> Ints | None:
         if self.positions is None:

@@ -17,7 +17,11 @@ from latentserve.service.engine.request import Completion, Event, Request
 
 Json: TypeAlias = dict[str, Any]
 
-STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 
 # ASCII only: clients split lines on characters such as U+2028.
 to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode

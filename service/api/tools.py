@@ -25,10 +25,14 @@ ToolChoice = Literal["none", "auto", "required"] | Tool
 
 def call_schema(tools: list[Tool], choice: ToolChoice) -> Json:
     """The schema of `{"name": .., "arguments": ..}` for the tools that may be chosen."""
-    functions = [tool.function for tool in tools if not isinstance(choice, Tool) or choice.function.name == tool.function.name]
+    functions = [
+        tool.function for tool in tools if not isinstance(choice, Tool) or choice.function.name == tool.function.name
+    ]
     if not functions:
         raise RequestError("tool_choice", "tool_choice demands a call, but tools has no such function.")
-    definitions = {f"tool{index}": _rebased(one.parameters, f"#/$defs/tool{index}") for index, one in enumerate(functions)}
+    definitions = {
+        f"tool{index}": _rebased(one.parameters, f"#/$defs/tool{index}") for index, one in enumerate(functions)
+    }
     calls = [
         {
             "type": "object",

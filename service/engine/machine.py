@@ -22,7 +22,10 @@ def _cgroup_values(root: Path, controller: str, *names: str) -> Iterator[list[st
 
 def usable_cores(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [*_cgroup_values(root, "cpu", "cpu.max"), *_cgroup_values(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    quotas = [
+        *_cgroup_values(root, "cpu", "cpu.max"),
+        *_cgroup_values(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    ]
     # Rounded down, as busy threads beyond the quota would have the whole process paused.
     shares = [math.floor(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
     return max(1, min([cores, *shares]))
@@ -34,4 +37,6 @@ def available_memory(root: Path = Path("/")) -> int:
 
     limits = [*_cgroup_values(root, "memory", "memory.max"), *_cgroup_values(root, "memory", "memory.limit_in_bytes")]
     taken = psutil.Process().memory_info().rss
-    return max(0, min([psutil.virtual_memory().available, *(int(limit) - taken for (limit,) in limits if limit.isdigit())]))
+    return max(
+        0, min([psutil.virtual_memory().available, *(int(limit) - taken for (limit,) in limits if limit.isdigit())])
+    )

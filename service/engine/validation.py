@@ -65,5 +65,7 @@ def _check_positions(positions: Ints, length: int, config: ModelConfig) -> None:
         message = f"positions[{token}] is {positions[token].tolist()}, outside 0 to {config.max_positions - 1}."
         raise RequestError(f"positions[{token}]", message)
     for token in [] if config.has_position_axes else np.flatnonzero((by_axis != by_axis[:, :1]).any(axis=1)):
-        message = f"positions[{token}] is {positions[token].tolist()}, but the model has no mrope_section to read three axes."
+        message = (
+            f"positions[{token}] is {positions[token].tolist()}, but the model has no mrope_section to read three axes."
+        )
         raise RequestError(f"positions[{token}]", message)

@@ -51,7 +51,9 @@ class Client(httpx.Client):
 
     def metric(self, name):
         families = text_string_to_metric_families(self.get("/metrics").text)
-        return sum(sample.value for family in families for sample in family.samples if sample.name == f"latentserve_{name}")
+        return sum(
+            sample.value for family in families for sample in family.samples if sample.name == f"latentserve_{name}"
+        )
 
 
 @contextmanager

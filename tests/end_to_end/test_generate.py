@@ -26,7 +26,9 @@ MASKS = {
 
 
 def scored(server, prompt, max_tokens=NEW, **fields):
-    return server.answer(prompt=prompt, max_tokens=max_tokens, ignore_eos=True, logprobs=True, prompt_logprobs=True, **fields)
+    return server.answer(
+        prompt=prompt, max_tokens=max_tokens, ignore_eos=True, logprobs=True, prompt_logprobs=True, **fields
+    )
 
 
 def check(answer, oracle):
@@ -39,7 +41,10 @@ def check(answer, oracle):
 @pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
 def test_each_backend_gives_transformers_logprobs_in_mixed_batches(checkpoint, tmp_path, backend):
     folder, flags = checkpoint("low_rank"), ["--dtype", "float32", "--max-num-batched-tokens", 12]
-    with serving(folder, tmp_path / "log", "--attention-backend", backend, *flags) as server, ThreadPoolExecutor() as pool:
+    with (
+        serving(folder, tmp_path / "log", "--attention-backend", backend, *flags) as server,
+        ThreadPoolExecutor() as pool,
+    ):
         for answer in pool.map(lambda length: scored(server, tokens(length, length), 3), [3, 25]):
             check(answer, lambda ids: oracle_logprobs(folder, ids))
         assert server.get("/ready").json()["backend"] == backend
@@ -62,7 +67,9 @@ def test_a_window_keeps_sliding(server, checkpoint):
 
 def test_generated_tokens_go_on_from_the_largest_position(server, checkpoint):
     answer = scored(server, tokens(5), positions=[4, 90, 7, [8, 8, 8], 3])
-    check(answer, lambda ids: oracle_logprobs(checkpoint("dense"), ids, positions=[4, 90, 7, 8, 3, 91, 92, 93, 94]))
+    check(
+        answer, lambda ids: oracle_logprobs(checkpoint("dense"), ids, CAUSAL[:9, :9], [4, 90, 7, 8, 3, 91, 92, 93, 94])
+    )
 
 
 def test_positions_with_three_axes(checkpoint, tmp_path):
@@ -88,11 +95,15 @@ def test_a_stream_adds_up_to_the_plain_answer(server):
     for name in ("token_ids", "logprobs", "top_logprobs"):
         assert [entry for event in events for entry in event[name]] == whole[name]
     assert (events[-1]["usage"], events[-1]["finish_reason"]) == (whole["usage"], "length")
-    assert whole["usage"] == {"prompt_tokens": len(whole["prompt_token_ids"]), "completion_tokens": 300, "cached_tokens": 0}
+    assert whole["usage"] == {
+        "prompt_tokens": len(whole["prompt_token_ids"]),
+        "completion_tokens": 300,
+        "cached_tokens": 0,
+    }
 
 
 def test_a_stop_string_is_never_sent(server):
-    letters = {token: 100 for token in server.answer("/tokenize", prompt="X Y Z")["tokens"]}
+    letters = dict.fromkeys(server.answer("/tokenize", prompt="X Y Z")["tokens"], 100)
     body = {"prompt": "The", "max_tokens": 60, "temperature": 2, "seed": 2, "logit_bias": letters}
     text = server.answer(**body)["text"]
     events = server.events(**body, stop=text[20:25])
@@ -129,5 +140,7 @@ def test_metrics_count_and_the_log_has_no_text(server):
     assert [server.metric(name) - value for name, value in zip(names, before, strict=True)] == [4, 5, 1, 1, 4, 1]
     server.get("/ZQZQ%0Aforged")
     log = server.log.read_text()
-    assert f"id={answer['id'].removeprefix('gen-')} route=/generate status=200 prompt_tokens=4 completion_tokens=5" in log
+    assert (
+        f"id={answer['id'].removeprefix('gen-')} route=/generate status=200 prompt_tokens=4 completion_tokens=5" in log
+    )
     assert "ZQZQ" not in log + server.get("/metrics").text

@@ -44,13 +44,21 @@ def test_chat_is_generate_under_other_names(client, server):
 
 
 def test_answers_fit_their_schemas(server):
-    ChatCompletion.model_validate(server.answer("/v1/chat/completions", **CHAT, max_tokens=2, top_logprobs=1, tools=TOOLS))
+    ChatCompletion.model_validate(
+        server.answer("/v1/chat/completions", **CHAT, max_tokens=2, top_logprobs=1, tools=TOOLS)
+    )
     Completions.model_validate(server.answer("/v1/completions", prompt="a b", echo=True, logprobs=1, unheard_of=1))
 
 
 def test_choices_differ_repeat_and_share_their_prompt(client, server):
     before = server.metric("prefix_cache_hits_total")
-    body = {"model": "tiny", "prompt": [tokens(70, 40), tokens(70, 41)], "n": 3, "seed": 1, "extra_body": {"ignore_eos": True}}
+    body = {
+        "model": "tiny",
+        "prompt": [tokens(70, 40), tokens(70, 41)],
+        "n": 3,
+        "seed": 1,
+        "extra_body": {"ignore_eos": True},
+    }
     answer = client.completions.create(**body)
     assert server.metric("prefix_cache_hits_total") - before == 4 * 64
     assert len({choice.text for choice in answer.choices}) == 6
@@ -74,11 +82,16 @@ def test_characters_of_several_tokens_and_line_breaks(server):
     chunks = server.events("/v1/chat/completions", **CHAT, logprobs=True, response_format=exactly(text))
     choices = [chunk["choices"][0] for chunk in chunks]
     assert "".join(choice["delta"]["content"] for choice in choices) == f'"{text}"'
-    assert bytes(b for one in choices for entry in one["logprobs"]["content"] for b in entry["bytes"]).decode() == f'"{text}"'
+    assert (
+        bytes(b for one in choices for entry in one["logprobs"]["content"] for b in entry["bytes"]).decode()
+        == f'"{text}"'
+    )
 
 
 def test_parse_with_a_pydantic_model(client):
-    for choice in client.chat.completions.parse(**CHAT, response_format=Trip, n=4, logprobs=True, top_logprobs=3).choices:
+    for choice in client.chat.completions.parse(
+        **CHAT, response_format=Trip, n=4, logprobs=True, top_logprobs=3
+    ).choices:
         assert choice.message.parsed.to.name in ("Paris", "Zürich")
         assert len(choice.logprobs.content[0].top_logprobs) == 3
 
@@ -96,13 +109,20 @@ def test_lm_evals_call_cold_and_cached(client, server, max_tokens):
     cold, cached = client.completions.create(**body), client.completions.create(**body)
     assert (cold.choices, cached.usage.prompt_tokens_details.cached_tokens) == (cached.choices, 47)
     for choice, prompt in zip(cold.choices, prompts, strict=True):
-        logprobs, native = choice.logprobs, server.answer(prompt=prompt, max_tokens=max_tokens, logprobs=True, prompt_logprobs=True)
+        logprobs, native = (
+            choice.logprobs,
+            server.answer(prompt=prompt, max_tokens=max_tokens, logprobs=True, prompt_logprobs=True),
+        )
         assert logprobs.token_logprobs == native["prompt_logprobs"] + native["logprobs"]
-        assert [top[token] for top, token in zip(logprobs.top_logprobs[1:], logprobs.tokens[1:], strict=True)] == logprobs.token_logprobs[1:]
+        assert [
+            top[token] for top, token in zip(logprobs.top_logprobs[1:], logprobs.tokens[1:], strict=True)
+        ] == logprobs.token_logprobs[1:]
 
 
 def test_echo_offsets_point_into_the_text(client):
-    (choice,) = client.completions.create(model="tiny", prompt="The capital", echo=True, logprobs=0, max_tokens=0).choices
+    (choice,) = client.completions.create(
+        model="tiny", prompt="The capital", echo=True, logprobs=0, max_tokens=0
+    ).choices
     pieces = zip(choice.logprobs.text_offset, choice.logprobs.tokens, strict=True)
     assert [choice.text[at : at + len(token)] for at, token in pieces] == choice.logprobs.tokens
     assert choice.text == "The capital"
@@ -123,7 +143,9 @@ def test_the_async_client(server):
         async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="secret") as client:
             whole = await client.chat.completions.create(**CHAT, seed=3, max_tokens=9)
             stream = await client.chat.completions.create(**CHAT, seed=3, max_tokens=9, stream=True)
-            assert "".join([chunk.choices[0].delta.content async for chunk in stream]) == whole.choices[0].message.content
+            assert (
+                "".join([chunk.choices[0].delta.content async for chunk in stream]) == whole.choices[0].message.content
+            )
             assert (await client.chat.completions.parse(**CHAT, response_format=City)).choices[0].message.parsed
             assert (await client.completions.create(model="tiny", prompt="a", logprobs=2)).choices[0].logprobs.tokens
             with pytest.raises(openai.BadRequestError):

@@ -67,7 +67,10 @@ class Held:
 
 def raw_request(body):
     data = json.dumps(body).encode()
-    return b"POST /generate HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+    return b"POST /generate HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (
+        len(data),
+        data,
+    )
 
 
 @pytest.fixture

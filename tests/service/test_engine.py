@@ -68,7 +68,11 @@ def test_a_short_request_behind_a_long_prompt_starts_at_once(new_engine):
 def test_the_context_and_the_last_position_end_an_answer(new_engine):
     late = request(4, max_tokens=10**6, positions=np.arange(1017, 1021))
     completions = run(new_engine(kv_cache_tokens=40), [request(30, max_tokens=10**6), request(40), late])
-    assert [(len(one.tokens), one.finish_reason) for one in completions] == [(10, "length"), (0, "length"), (3, "length")]
+    assert [(len(one.tokens), one.finish_reason) for one in completions] == [
+        (10, "length"),
+        (0, "length"),
+        (3, "length"),
+    ]
 
 
 def test_a_prompt_that_can_never_fit_is_refused(new_engine):
@@ -109,7 +113,10 @@ def test_scoring_makes_few_rows_of_logits_at_a_time(new_engine, monkeypatch):
 def test_end_tokens_stop_an_answer_unless_ignored(new_engine):
     ending = Request([5], 3, Sampling(logit_bias={2: 100}))
     stopped, ignored = run(new_engine(), [ending, replace(ending, ignore_eos=True)])
-    assert [(len(one.tokens), one.text, one.finish_reason) for one in (stopped, ignored)] == [(1, "", "stop"), (3, "", "length")]
+    assert [(len(one.tokens), one.text, one.finish_reason) for one in (stopped, ignored)] == [
+        (1, "", "stop"),
+        (3, "", "length"),
+    ]
 
 
 @pytest.mark.parametrize("options", [{"prefill_form": "expanded"}, {"cache_write": "spliced"}], ids=str)

@@ -31,7 +31,8 @@ def test_threads_follow_the_quota(tmp_path, monkeypatch, files, cores):
 
 
 @pytest.mark.parametrize(
-    "files", [V2 | {"sys/fs/cgroup/pod/memory.max": "3000000"}, V1 | {"sys/fs/cgroup/memory/memory.limit_in_bytes": "3000000"}]
+    "files",
+    [V2 | {"sys/fs/cgroup/pod/memory.max": "3000000"}, V1 | {"sys/fs/cgroup/memory/memory.limit_in_bytes": "3000000"}],
 )
 def test_the_pool_takes_a_quarter_of_what_the_limit_leaves(tmp_path, monkeypatch, new_engine, files):
     monkeypatch.setattr("psutil.Process.memory_info", lambda _: type("Memory", (), {"rss": 1_000_000}))
