@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
-EXTRAS := $(if $(shell command -v nvidia-smi),[triton])
 
 .PHONY: serve test lint compile-all gpu-check
 
@@ -12,14 +11,14 @@ serve: .venv/serve-installed
 test: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
-# mypy cannot follow the packages' renaming in pyproject.toml, so it reads them through links.
+# mypy and import-linter cannot follow the packages' renaming in pyproject.toml, so they read them through links.
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typing/latentserve
 	for package in kernels model service; do ln -sfn ../../../$$package build/typing/latentserve/$$package; done
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=build/typing $(BIN)/lint-imports
 
 compile-all: .venv/dev-installed
 	LATENTSERVE_COMPILE_ALL=1 $(BIN)/pytest -q -n 2 tests/kernels/test_triton_compile.py
@@ -34,7 +33,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/serve-installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable '.$(EXTRAS)'
+	$(INSTALL) --editable '.[triton]'
 	touch $@
 
 .venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/pip

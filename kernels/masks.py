@@ -143,7 +143,7 @@ def dense(visible: ArrayLike) -> Mask:
         raise MaskError("visible", f"has shape {list(seen.shape)}, not [tokens, tokens] or [heads, tokens, tokens].")
     length = seen.shape[-1]
     seen = seen.reshape(-1, length, length)
-    by_any_head = seen.any(axis=0)
+    by_any_head = np.logical_or.reduce(seen)
     start = by_any_head.argmax(axis=0)
     enclosing = rows(start, np.where(by_any_head.any(axis=0), length - by_any_head[::-1].argmax(axis=0), start))
     if (enclosing.visible(0, length) == seen).all():

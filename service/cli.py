@@ -10,9 +10,14 @@ import typer
 
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.flags import command
-from latentserve.service.options import ServerOptions
+from latentserve.service.options import BenchOptions, KernelOptions, ServerOptions
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+bench = typer.Typer(no_args_is_help=True, help="Measure, beside baselines.")
+app.add_typer(bench, name="bench")
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
+Plot = Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw the results in this PNG or SVG file.")]
 
 
 @app.callback()
@@ -70,3 +75,44 @@ def convert(source: Annotated[str, typer.Argument(help="A folder or a hub id.")]
 
     convert(source, out)
     print(f"Wrote {out}. Serve it with: latentserve serve {out}")
+
+
+@app.command()
+@command
+def check(options: KernelOptions, as_json: AsJson = False) -> None:
+    """Check every kernel on this machine against float64. Exits 1 if one is wrong."""
+    from latentserve.service.diagnostics.commands import run_check
+
+    raise typer.Exit(0 if run_check(options, as_json) else 1)
+
+
+@bench.command("kernels")
+@command
+def bench_kernels(
+    options: KernelOptions,
+    q_lens: Annotated[str, typer.Option(help="Each sequence's queries, with commas between them.")] = "",
+    kv_lens: Annotated[str, typer.Option(help="Each sequence's keys. By default, 128 queries over 1,024.")] = "",
+    as_json: AsJson = False,
+    plot: Plot = None,
+) -> None:
+    """Time every kernel, beside this machine's ceilings and beside torch."""
+    from latentserve.service.bench import plots
+    from latentserve.service.diagnostics.commands import run_benchmark
+
+    with plots.figure(plot) as figure:
+        report = run_benchmark(options, q_lens, kv_lens, as_json)
+        if figure:
+            plots.draw_kernels(figure, report)
+
+
+@bench.command("serve")
+@command(positional="model")
+def bench_serve(engine: EngineOptions, options: BenchOptions, as_json: AsJson = False, plot: Plot = None) -> None:
+    """Time the server over HTTP, in turns with a peer and with transformers."""
+    from latentserve.service.bench import plots
+    from latentserve.service.bench.command import measure, show
+
+    with plots.figure(plot) as figure:
+        show(report := measure(engine, options), as_json)
+        if figure:
+            plots.draw_serving(figure, report)

@@ -1,8 +1,9 @@
-"""The server's own settings, beside the engine's."""
+"""The settings of the server and of the kernel tools, beside the engine's."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from latentserve.service.engine.options import option
+from latentserve.service.engine.options import Dtype, option
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,27 @@ class ServerOptions:
     shutdown_timeout: float = option(30.0, "Seconds that requests then have to finish.", min=0)
     stall_timeout: float = option(120.0, "Seconds that one step may take before /health turns 503.", min=0)
     diagnostics: bool = option(True, "Serve the diagnostic routes.")
+
+
+@dataclass(frozen=True)
+class KernelOptions:
+    backend: str = option("auto", "triton, cpu, reference, or a backend of your own as module:Class.")
+    kernels: list[str] | None = option(None, "Names, with commas between them. By default, all.")
+    shape: str = option("default", "deepseek-v3, deepseek-v2-lite, minicpm3, odd, or H,R,D,E,V.")
+    dtype: Dtype = option("auto", "Of the cache and of products' inputs.")
+    quantization: Literal["int8"] | None = option(None, "Quantise the weights, on the CPU.")
+    threads: int | None = option(None, "By default, the cgroup quota or the affinity.", min=1, max=1024)
+    seed: int = option(0, "For the random inputs.", min=0, max=2**63 - 1)
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    peer: str | None = option(None, "The URL of an OpenAI-compatible server to take turns with.")
+    peer_name: str = option("the peer", "What the table and the plot call it.")
+    peer_api_key: str | None = option(None, "The peer's API key.")
+    url: str | None = option(None, "A latentserve on this machine, with these same flags. By default, one is started.")
+    api_key: str | None = option(None, "The API key of the server at --url.")
+    workloads: str = option(
+        "", "Of decode, decode-deep, streams, prefill, prefill-deep, mixed, cache, transformers; else all. Or scaling."
+    )
+    rounds: int = option(5, "Turns that each server takes at each workload.", min=1)

@@ -1,6 +1,6 @@
 """Attention, for every path: absorbed, windowed, sparse and expanded.
 
-A task takes a tile of query tokens and a group of heads, and walks the keys in tiles. Tiles form splits, and the splits'
+A task takes a tile of query tokens and a group of heads, and walks the keys in tiles. Tiles form splits, whose
 states are merged in order. When decoding leaves threads idle, each split becomes a task of its own, and a second launch
 merges the same states in the same order.
 """

@@ -1,6 +1,6 @@
 """A block of a matrix product that stays in registers: a tuple of rows, each a tuple of vectors.
 
-The shape is part of the type, so one loop serves every shape. Each sum runs over the depth in order, whatever the shape.
+The shape is part of the type, so one loop serves every shape. Each sum runs over the depth in order in all of them.
 """
 
 from collections.abc import Callable

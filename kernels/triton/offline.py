@@ -78,7 +78,7 @@ def resources(compiled: Any, card: Card) -> dict[str, Any]:
         "shared_memory_limit": card.shared_memory,
         "registers": int(usage["REG"]),
         "spills": int(usage["STACK"]),  # bytes for each thread
-        "tensor_cores": bool(re.search(r"\b(mma\.sync|wgmma\.mma_async)", compiled.asm["ptx"])),
+        "tensor_cores": bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", compiled.asm["ptx"])),
         "pipelined": bool(RING_OF_TILES.search(compiled.asm["ttgir"])) and "cp.async" in compiled.asm["ptx"],
     }
 

@@ -23,7 +23,8 @@ class Card:
         return self.arch == 90
 
 
-CARDS = {card.arch: card for card in (Card(80, 166_912), Card(86, 101_376), Card(90, 232_448))}
+KIBIBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+CARDS = {arch: Card(arch, size << 10) for arch, size in KIBIBYTES.items()}
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPBearer
 
 from latentserve.service.api import chat, completions, generate, model_info, probes
+from latentserve.service.api.diagnostics import add_diagnostics
 from latentserve.service.api.errors import ErrorBody, handle_errors
 from latentserve.service.api.gateway import Gateway
 from latentserve.service.api.service import Service
@@ -31,6 +32,8 @@ def create_app(service: Service) -> FastAPI:
     for module in (generate, chat, completions, model_info):
         app.include_router(module.router, dependencies=documented_key)
     app.include_router(probes.router)
+    if service.options.diagnostics:
+        add_diagnostics(app, documented_key)
 
     @app.get("/", include_in_schema=False)
     async def home() -> RedirectResponse:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from latentserve.model.tokenizer import ChatError
+from latentserve.model.tokenizer import ChatError, Tokenizer
 from latentserve.service.api.fields import Generation, Layout, Message, Prompted, build_mask
 from latentserve.service.api.service import Service
 from latentserve.service.engine.request import Request, RequestError
@@ -23,6 +23,16 @@ def encode(service: Service, text: str, field: str, add_special_tokens: bool = T
     ids = tokenizer.encode(text, add_special_tokens) if text else []
     check_length(len(ids), limit, field)
     return ids
+
+
+def token_text(tokenizer: Tokenizer | None, token_id: int) -> str:
+    """A token that is part of a character is spelled as OpenAI does, `bytes:\\xe2\\x80`."""
+    if not (data := tokenizer.token_bytes(token_id) if tokenizer else b""):
+        return f"token_id:{token_id}"
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def prompt_ids(service: Service, prompt: str | list[int], add_special_tokens: bool = True) -> list[int]:

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from latentserve.service.api.errors import ApiError
 from latentserve.service.api.gateway import HangUp, Record
+from latentserve.service.api.prompts import token_text
 from latentserve.service.api.service import Inbox, Service
 from latentserve.service.engine.request import Completion, Event, Request
 
@@ -51,13 +52,7 @@ class Reply(Response, ABC):
         return self.tokenizer.token_bytes(token_id) if self.tokenizer else b""
 
     def token_text(self, token_id: int) -> str:
-        """A token that is part of a character is spelled as OpenAI does, `bytes:\\xe2\\x80`."""
-        if not (data := self.token_bytes(token_id)):
-            return f"token_id:{token_id}"
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return token_text(self.tokenizer, token_id)
 
     def usage(self) -> dict[str, int]:
         """The choices of a prompt count it once."""

@@ -33,7 +33,7 @@ class Service:
         """Call this on the event loop."""
         soon = asyncio.get_running_loop().call_soon_threadsafe
         died = functools.partial(soon, self.abort, "The engine has stopped. The server's log has the cause.")
-        self._worker = Worker(engine, functools.partial(soon, self._deliver), died)
+        self._worker = Worker(engine, lambda events: soon(self._deliver, events), died)
         self.metrics.watch(engine)
 
     def stop(self) -> None:

@@ -11,7 +11,7 @@ from latentserve.kernels import masks
 from latentserve.kernels.backend import get_backend
 from latentserve.model.config import ModelError
 from latentserve.model.decoder import Decoder
-from latentserve.model.sources import prepare
+from latentserve.model.sources import DEFAULT_MODEL, prepare
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine import machine
 from latentserve.service.engine.answer import Answer
@@ -44,9 +44,9 @@ class Engine:
         self.answers: dict[Request, Answer] = {}
 
     @classmethod
-    def load(cls, *model: str, **options: Any) -> "Engine":
+    def load(cls, model: str = DEFAULT_MODEL, **options: Any) -> "Engine":
         """Load a model, by default the default one. The options are the fields of `EngineOptions`."""
-        chosen = EngineOptions(*model, **options)
+        chosen = EngineOptions(model, **options)
         threads, dummy = chosen.threads or machine.usable_cores(), chosen.load_format == "dummy"
         backend = get_backend(chosen.attention_backend, chosen.dtype, threads=threads, quantization=chosen.quantization)
         if backend.interpreted:

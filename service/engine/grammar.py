@@ -14,7 +14,7 @@ from latentserve.service.engine.sampling import Row
 MAX_SCHEMA_BYTES = 65_536
 
 # Free whitespace lets a small model fill its whole answer with it.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Matcher:

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from latentserve.model.sources import DEFAULT_MODEL
 
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+
 
 def option(default: Any, help: str, **bounds: float) -> Any:
     return field(default=default, metadata={"help": help, **bounds})
@@ -15,7 +17,7 @@ class EngineOptions:
     model: str = option(DEFAULT_MODEL, "A folder or a hub id. A Llama checkpoint is converted first.")
     attention_backend: Literal["auto", "triton", "cpu", "reference"] = option("auto", "auto is triton with a GPU.")
     threads: int | None = option(None, "By default, the cgroup quota or the affinity.", min=1, max=1024)
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option("auto", "Of the cache and of products' inputs.")
+    dtype: Dtype = option("auto", "Of the cache and of products' inputs.")
     quantization: Literal["int8"] | None = option(None, "Quantise the weights while loading, on the CPU.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from config.json alone.")
     prefill_form: Literal["absorbed", "expanded"] = option("absorbed", "Only absorbed gives the same bits every time.")

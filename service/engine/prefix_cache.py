@@ -1,7 +1,6 @@
 """Reusing the pages, and the scores, of a prefix that some request has already run."""
 
 from collections.abc import Iterable
-from itertools import count
 
 from latentserve.service.engine.page_pool import KEPT_ALTERNATIVES, CachedPage, PagePool
 from latentserve.service.engine.sequence import Sequence
@@ -60,10 +59,10 @@ class PrefixCache:
         """Whether the first page that a sequence lacks is on its way. Choices of one prompt then share its work."""
         if sequence.scoring and not _can_reuse_scores(sequence):
             return False
-        for sequence.pages_awaited in count(sequence.pages_awaited):
-            entry = self._entry(sequence, sequence.pages_awaited)
-            if entry is None or (sequence.scoring and entry.scores is None):
+        while entry := self._entry(sequence, sequence.pages_awaited):
+            if sequence.scoring and entry.scores is None:
                 break
+            sequence.pages_awaited += 1
         return (self._key(sequence, sequence.pages_awaited), sequence.scoring) in promises
 
 

@@ -14,7 +14,8 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 def refusal(response, status=400):
     assert response.status_code == status, response.text
-    assert set(error := response.json()["error"]) == {"message", "type", "param", "code"}
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
     return error
 
 

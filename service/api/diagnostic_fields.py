@@ -1,0 +1,102 @@
+"""The bodies of the diagnostic routes, with the limits that keep each one short and small."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from latentserve.model.config import Shape
+from latentserve.service.api.fields import AnyMask, Body, Index, List, Prompted
+from latentserve.service.diagnostics.settings import Lengths, read_shape
+from latentserve.service.engine.options import Dtype
+from latentserve.service.engine.request import RequestError
+
+MAX_SEQUENCES = 256
+MAX_QUERIES, MAX_KEYS = 4096, 65_536  # in all of a batch's sequences
+MAX_TILES = 65_536
+MAX_MASK_PAIRS = 2**24
+MAX_SCORES = 2**25  # queries times keys times heads
+MAX_FLOPS = 2**36
+MAX_VALUES = 2**26  # in one operand
+MAX_PROMPT = 1024
+MAX_WEIGHTS = 2**20
+
+Counts = Annotated[List[Index], Field(min_length=1, max_length=MAX_SEQUENCES)]
+TileSide = Annotated[int, Field(ge=1, le=256)]
+
+
+def _example(**fields: object) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [fields]})  # type: ignore[dict-item]
+
+
+def within(field: str, what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise RequestError(field, f"{field} asks for {count:,} {what}, and the limit is {limit:,}. Ask for less.")
+
+
+def check_batch(lengths: Lengths) -> int:
+    """Returns its (query, key) pairs."""
+    within("q_lens", "queries", sum(queries for queries, _ in lengths), MAX_QUERIES)
+    within("kv_lens", "keys", sum(keys for _, keys in lengths), MAX_KEYS)
+    return sum(queries * keys for queries, keys in lengths)
+
+
+def check_benchmark_size(shape: Shape, lengths: Lengths, expands: bool) -> None:
+    heads, rank, nope_width, rope_width, value_width = shape
+    pairs, (queries, keys) = check_batch(lengths), map(sum, zip(*lengths, strict=True))
+    key_values = max(rank + rope_width, heads * (nope_width + rope_width + value_width) if expands else 0)
+    within("q_lens", "scores (queries x keys x heads)", pairs * max(heads, 4), MAX_SCORES)
+    within("q_lens", "operations in one call", 2 * pairs * heads * (2 * rank + rope_width), MAX_FLOPS)
+    within("q_lens", "values in the queries", queries * heads * (rank + rope_width), MAX_VALUES)
+    within("kv_lens", "values in the keys", keys * key_values, MAX_VALUES)
+
+
+class Shaped(Body):
+    shape: str | Annotated[List[Index], Field(max_length=5)] | None = Field(
+        None, description="default, deepseek-v3, deepseek-v2-lite, minicpm3, odd or [H, R, D, E, V]; else the model's"
+    )
+    dtype: Dtype | None = Field(None, description="By default, the server's")
+
+    def shape_or(self, served: Shape) -> Shape:
+        return served if self.shape is None else read_shape(self.shape)
+
+
+class CheckBody(Shaped):
+    model_config = _example(kernels=["attend", "project_k_thd"])
+
+    kernels: Annotated[List[str], Field(max_length=64)] | None = Field(None, description="By default, all")
+    backend: Literal["auto", "triton", "cpu", "reference"] | None = Field(None, description="By default, the live one")
+    seed: int = Field(0, ge=0, lt=2**63)
+
+
+class BenchmarkBody(CheckBody):
+    model_config = _example(kernels=["project_v_htr"], q_lens=[1, 64], kv_lens=[512, 64])
+
+    q_lens: Counts | None = Field(None, description="Each sequence's queries. Alone, they are whole prompts")
+    kv_lens: Counts | None = Field(None, description="Each sequence's keys. Alone, they are decode steps")
+
+
+class MaskBody(Body):
+    model_config = _example(q_lens=[128], kv_lens=[139], q_tile=32)
+
+    q_lens: Counts
+    kv_lens: Counts | None = Field(None, description="By default, q_lens")
+    mask: AnyMask | None = Field(None, description="It covers each sequence's keys, and the queries are the last")
+    q_tile: TileSide = 32
+    kv_tile: TileSide = 32
+
+
+class TraceBody(Prompted):
+    model_config = _example(prompt="The capital of France is")
+
+
+class AttentionBody(Prompted):
+    model_config = _example(prompt="The capital of France is", layer=0, heads=[0])
+
+    layer: Index
+    heads: Annotated[List[Index], Field(min_length=1, max_length=1024)] | None = Field(None, description="Else all")
+
+
+class CompileBody(Shaped):
+    model_config = _example(arch=90, shape="deepseek-v3")
+
+    arch: int = Field(description="The compute capability: 80, 86, 87, 89, 90, 100 or 120")

@@ -1,0 +1,236 @@
+"""The routes under /diagnostics."""
+
+import asyncio
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+
+from latentserve.kernels.backend import DTYPES, Backend, get_backend
+from latentserve.kernels.triton.policy import CARDS
+from latentserve.model.config import Shape
+from latentserve.service.api import diagnostic_fields as fields
+from latentserve.service.api.diagnostic_fields import within
+from latentserve.service.api.diagnostic_jobs import Gate, between_steps, in_triton_child
+from latentserve.service.api.fields import Prompted, build_mask
+from latentserve.service.api.gateway import PAGE_FILES
+from latentserve.service.api.prompts import ids_of, laid_out, token_text
+from latentserve.service.api.service import Served, Service
+from latentserve.service.diagnostics import benchmark, check
+from latentserve.service.diagnostics.attention_map import attention_weights
+from latentserve.service.diagnostics.inventory import Inventory, Setting, inventory, setting
+from latentserve.service.diagnostics.mask_report import MaskReport, report_mask
+from latentserve.service.diagnostics.settings import read_kernels, read_lengths
+from latentserve.service.diagnostics.timing import Machine
+from latentserve.service.diagnostics.trace import TraceReport, trace
+from latentserve.service.engine import request as engine
+
+STATIC = Path(__file__).with_name("static")
+PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
+MASKS_AT_ONCE = 4
+
+router = APIRouter(prefix="/diagnostics", tags=["Diagnostics"])
+
+
+@dataclass(frozen=True)
+class AttentionReport(Setting):
+    layer: int
+    heads: list[int]
+    tokens: list[str]
+    weights: list[list[list[float | None]]]  # [head, query, key]; null where the model gave NaN
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    kernel: str
+    shared_memory: int
+    shared_memory_limit: int
+    registers: int
+    spills: int
+    tensor_cores: bool
+    pipelined: bool
+
+
+@dataclass(frozen=True)
+class CompileReport:
+    device: str
+    interpreted: bool
+    arch: int
+    dtype: str
+    shape: list[int]
+    results: list[CompiledKernel]
+
+
+def add_diagnostics(app: FastAPI, dependencies: list[Any]) -> None:
+    app.state.heavy, app.state.light = Gate(1), Gate(MASKS_AT_ONCE)
+    app.include_router(router, dependencies=dependencies)
+    app.mount(PAGE_FILES.rstrip("/"), StaticFiles(directory=STATIC))
+
+
+async def _respond(report: Any) -> Response:
+    """Encoded piece by piece, off the event loop: in one call, a million weights would hold the GIL for too long."""
+    pieces = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=vars).iterencode(report)
+    return Response(await asyncio.to_thread("".join, pieces), media_type="application/json")
+
+
+@router.get("", include_in_schema=False)
+async def page() -> FileResponse:
+    return FileResponse(STATIC / "index.html", headers=PAGE_POLICY)
+
+
+@router.get("/kernels")
+def kernels(service: Served) -> Inventory:
+    """The device, the versions, and each kernel's launch settings and calls so far."""
+    decoder = service.engine.decoder
+    return inventory(decoder.backend, decoder.config.shape, len(decoder.layers))
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a check or a benchmark runs on."""
+
+    service: Service
+    name: str
+    dtype: str
+    shape: Shape
+    kernels: tuple[str, ...]
+    seed: int
+
+    @classmethod
+    def of(cls, service: Service, body: fields.CheckBody) -> "Target":
+        decoder = service.engine.decoder
+        name = decoder.backend.name if body.backend in (None, "auto") else str(body.backend)
+        dtype, shape = body.dtype or service.engine.options.dtype, body.shape_or(decoder.config.shape)
+        return cls(service, name, dtype, shape, read_kernels(body.kernels), body.seed)
+
+    @property
+    def interpreted(self) -> bool:
+        return self.name == "triton" and not torch.cuda.is_available()
+
+    def backend(self) -> Backend:
+        live = self.service.engine.decoder.backend
+        if (self.name, self.dtype) == (live.name, self.service.engine.options.dtype):
+            return live
+        return get_backend(self.name, self.dtype, threads=live.threads)
+
+    async def in_child(self, *command: str) -> Any:
+        shape, kernels = ",".join(map(str, self.shape)), ",".join(self.kernels)
+        flags = "--backend", self.name, "--dtype", self.dtype, "--shape", shape, "--kernels", kernels
+        return await in_triton_child(
+            "latentserve.service", *command, *flags, "--seed", self.seed, "--threads", 1, "--json"
+        )
+
+
+@router.post("/check", response_model=check.CheckReport)
+async def check_kernels(body: fields.CheckBody, service: Served, http: Request) -> Response:
+    """Run each kernel beside the reference in float64. With no GPU, `triton` runs in the interpreter."""
+    target = Target.of(service, body)
+
+    def pieces() -> Iterator[check.CheckReport | None]:
+        backend, results = target.backend(), []
+        for result in check.check(backend, target.shape, target.kernels, target.seed):
+            results.append(result)
+            yield None
+        yield check.CheckReport.of(backend, target.shape, results)
+
+    with http.app.state.heavy.entered():
+        report = await (target.in_child("check") if target.interpreted else between_steps(service.worker, pieces()))
+    return await _respond(report)
+
+
+@router.post("/benchmark", response_model=benchmark.BenchmarkReport)
+async def benchmark_kernels(body: fields.BenchmarkBody, service: Served, http: Request) -> Response:
+    """Time each kernel on one batch, beside this machine's measured ceilings and beside torch."""
+    target = Target.of(service, body)
+    default = check.INTERPRETED_LENGTHS if target.interpreted else benchmark.LENGTHS
+    lengths = read_lengths(body.q_lens, body.kv_lens, default)
+    fields.check_benchmark_size(target.shape, lengths, expands="attend_expanded" in target.kernels)
+
+    def pieces() -> Iterator[benchmark.BenchmarkReport | None]:
+        machine, results = Machine(target.backend()), []
+        for result in benchmark.benchmark(machine, target.shape, target.kernels, lengths, target.seed):
+            results.append(result)
+            yield None
+        yield benchmark.BenchmarkReport.of(machine, target.shape, lengths, results)
+
+    with http.app.state.heavy.entered():
+        if target.interpreted:
+            q_lens, kv_lens = (",".join(map(str, counts)) for counts in zip(*lengths, strict=True))
+            report = await target.in_child("bench", "kernels", "--q-lens", q_lens, "--kv-lens", kv_lens)
+        else:
+            report = await between_steps(service.worker, pieces())
+    return await _respond(report)
+
+
+@router.post("/mask", response_model=MaskReport)
+async def mask(body: fields.MaskBody, service: Served, http: Request) -> Response:
+    """A mask's two vectors, and the tiles and key columns that the live attention kernel visits under it."""
+    lengths, backend = read_lengths(body.q_lens, body.kv_lens), service.engine.decoder.backend
+    within("q_lens", "pairs of a query and a key", fields.check_batch(lengths), fields.MAX_MASK_PAIRS)
+    query_tiles = sum(-(-queries // body.q_tile) for queries, _ in lengths)
+    within("kv_tile", "tiles", query_tiles * -(-max(keys for _, keys in lengths) // body.kv_tile), fields.MAX_TILES)
+
+    def pieces() -> Iterator[MaskReport]:
+        by_length = {keys: build_mask(body.mask, keys) for keys in {keys for _, keys in lengths}}
+        if any(one.dense is not None and len(one.dense) > 1 for one in by_length.values()):
+            raise engine.RequestError("mask", "All heads share their tiles, so send one mask as [query, key].")
+        yield report_mask(backend, lengths, [by_length[keys] for _, keys in lengths], body.q_tile, body.kv_tile)
+
+    with http.app.state.light.entered():
+        return await _respond(await between_steps(service.worker, pieces()))
+
+
+def _prompt(service: Service, body: Prompted) -> engine.Request:
+    ids = ids_of(service, body)
+    within("prompt" if body.messages is None else "messages", "tokens", len(ids), fields.MAX_PROMPT)
+    return laid_out(service, body, ids)
+
+
+@router.post("/attention", response_model=AttentionReport)
+async def attention(body: fields.AttentionBody, service: Served, http: Request) -> Response:
+    """One layer's attention weights for a prompt: exp(score - lse), with the live kernel's log-sum-exp."""
+    decoder, request = service.engine.decoder, await asyncio.to_thread(_prompt, service, body)
+    shape, heads = decoder.config.shape, body.heads or list(range(decoder.config.shape.heads))
+    for name, values, count in (("layer", [body.layer], len(decoder.layers)), ("heads", heads, shape.heads)):
+        if wrong := [value for value in values if not 0 <= value < count]:
+            raise engine.RequestError(name, f"{name} has {wrong[0]}, and the model has 0 to {count - 1}.")
+    within("heads", "weights (heads x tokens x tokens)", len(heads) * len(request.prompt) ** 2, fields.MAX_WEIGHTS)
+    with http.app.state.heavy.entered():
+        weights = await between_steps(service.worker, attention_weights(decoder, request, body.layer, heads))
+        tokens = [token_text(service.engine.tokenizer, id) for id in request.prompt]
+        report = AttentionReport(
+            **setting(decoder.backend, shape), layer=body.layer, heads=heads, tokens=tokens, weights=[]
+        )
+        return await _respond(replace(report, weights=await asyncio.to_thread(_listed, weights)))
+
+
+def _listed(weights: Any) -> list[list[list[float | None]]]:
+    rounded = weights.round(decimals=7)
+    return [[[value if value <= 2 else None for value in row.tolist()] for row in head] for head in rounded]
+
+
+@router.post("/trace", response_model=TraceReport)
+async def trace_prompt(body: fields.TraceBody, service: Served, http: Request) -> Response:
+    """For each layer and kernel: the time, the error against the reference, and the first value that is not finite."""
+    request = await asyncio.to_thread(_prompt, service, body)
+    with http.app.state.heavy.entered():
+        return await _respond(await between_steps(service.worker, trace(service.engine.decoder, request)))
+
+
+@router.post("/compile", response_model=CompileReport)
+async def compile_kernels(body: fields.CompileBody, service: Served, http: Request) -> Response:
+    """Compile every Triton kernel for a card, which need not be there, and report what each would use."""
+    if body.arch not in CARDS:
+        raise engine.RequestError("arch", f"arch is {body.arch}. Choose from {', '.join(map(str, CARDS))}.")
+    shape, dtype = body.shape_or(service.engine.decoder.config.shape), body.dtype or service.engine.options.dtype
+    dtype = dtype if dtype in DTYPES else "bfloat16"
+    with http.app.state.heavy.entered():
+        flags = "--arch", body.arch, "--dtype", dtype, "--shape", *shape
+        results = await in_triton_child("latentserve.kernels.triton.compile", *flags)
+    return await _respond(CompileReport(f"sm_{body.arch}", False, body.arch, dtype, list(shape), results))

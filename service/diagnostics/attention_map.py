@@ -1,0 +1,47 @@
+"""A layer's attention weights: exp(score - lse), with the log-sum-exp that the live kernel returns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.bias import HIDDEN
+from latentserve.kernels.reference.attention import sees, sequence_bias
+from latentserve.model.decoder import Decoder
+from latentserve.service.diagnostics.tap import watch
+from latentserve.service.diagnostics.twin import Call
+from latentserve.service.engine.request import Request
+
+
+def attention_weights(decoder: Decoder, request: Request, layer: int, heads: Sequence[int]) -> Iterator[Tensor | None]:
+    """None after each earlier layer, and at last [head, query, key]."""
+    found = []
+
+    def watcher(number: int | None, call: Call) -> Any:
+        if number != layer or call.method not in ("attend", "attend_expanded"):
+            return call()
+        lse = call.backend.empty(len(request.prompt), decoder.config.shape.heads)
+        result = replace(call, arguments=call.arguments | {"lse": lse})()
+        found.append(_weights(call.arguments, lse, list(heads)))
+        return result
+
+    for _ in watch(decoder, request, watcher):
+        yield found[0] if found else None
+
+
+def _weights(given: dict[str, Any], lse: Tensor, heads: list[int]) -> Tensor:
+    batch, (tokens, all_heads) = given["batch"], lse.shape
+    if "cache" in given:
+        queries = torch.cat([given["q_latent"], given["q_rope"]], dim=2)
+        keys = given["cache"].flatten(0, 1)[batch.key_slots(), None]
+    else:
+        queries, keys = given["queries"], given["keys"][:, heads]
+    scores = torch.einsum("thw,khw->htk", queries[:, heads].double(), keys.double()) * given["scale"]
+    seen = sees(slice(0, tokens), batch.visible_rows[given.get("window")])
+    if (indices := given.get("indices")) is not None:
+        chosen = seen.new_zeros(tokens, tokens + 1).scatter(1, indices.long() % (tokens + 1), True)
+        seen &= chosen[:, :tokens]
+    seen = seen & (sequence_bias(batch, 0, all_heads)[heads] > HIDDEN)
+    return (scores - lse.T[heads, :, None]).exp().masked_fill(~seen, 0).cpu()

@@ -1,0 +1,80 @@
+"""How fast the kernels run: beside this machine's ceilings, beside torch, and with work skipped or not."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from latentserve.kernels.backend import Backend
+from latentserve.model.config import Shape
+from latentserve.service.diagnostics.catalogue import CASES, cases_of
+from latentserve.service.diagnostics.inputs import Inputs
+from latentserve.service.diagnostics.inventory import Setting, setting
+from latentserve.service.diagnostics.settings import Lengths
+from latentserve.service.diagnostics.timing import Ceilings, Machine, seconds, torch_threads
+
+LENGTHS = ((128, 1024),)
+COMPARED_TOKENS = 4096
+SAVINGS = {
+    "8 documents of 512 tokens, against causal over the same 4,096": ("2-vec documents", "causal"),
+    "causal over 4,096 tokens, against the same with the clamp off": ("causal", "causal, clamp off"),
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    kernel: str
+    case: str
+    backend: str
+    seconds: float
+    gb_per_s: float
+    gflop_per_s: float
+    ceiling_share: float  # the least time in which this machine moves those bytes or does those products, over ours
+    torch_form: str
+    torch_ratio: float  # torch's time over ours, on the same threads
+
+
+@dataclass(frozen=True)
+class BenchmarkReport(Setting):
+    q_lens: list[int]
+    kv_lens: list[int]
+    ceilings: Ceilings
+    results: list[Timing]
+
+    @classmethod
+    def of(cls, machine: Machine, shape: Shape, lengths: Lengths, results: list[Timing]) -> "BenchmarkReport":
+        q_lens, kv_lens = map(list, zip(*lengths, strict=True))
+        where = setting(machine.backend, shape)
+        return cls(**where, q_lens=q_lens, kv_lens=kv_lens, ceilings=machine.ceilings(), results=results)
+
+
+@dataclass(frozen=True)
+class Saving:
+    name: str
+    seconds: float
+    baseline_seconds: float
+    ratio: float
+
+
+def measure(machine: Machine, inputs: Inputs, kernel: str, name: str) -> Timing:
+    backend, case = inputs.backend, CASES[kernel, name](inputs)
+    ours, least = seconds(backend, case.call), machine.least_seconds(case.bytes, case.flops)
+    form, set_up = case.torch_form or ("the reference", partial(case.call.twin, torch.float32))
+    with torch_threads(backend.threads):
+        theirs = seconds(backend, set_up())
+    rates = case.bytes / ours / 1e9, case.flops / ours / 1e9
+    return Timing(kernel, name, backend.name, ours, *rates, least / ours, form, theirs / ours)
+
+
+def benchmark(machine: Machine, shape: Shape, kernels: Sequence[str], lengths: Lengths, seed: int) -> Iterator[Timing]:
+    for kernel, name in cases_of(kernels):
+        yield measure(machine, Inputs(machine.backend, shape, lengths, seed), kernel, name)
+
+
+def savings(backend: Backend, shape: Shape, seed: int) -> Iterator[Saving]:
+    """What tile skipping and the clamp are worth in absorbed attention."""
+    inputs = Inputs(backend, shape, [(COMPARED_TOKENS, COMPARED_TOKENS)], seed)
+    for name, cases in SAVINGS.items():
+        ours, baseline = (seconds(backend, CASES["attend", case](inputs).call) for case in cases)
+        yield Saving(name, ours, baseline, baseline / ours)

@@ -1,0 +1,45 @@
+"""Every case, by kernel and name."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from latentserve.service.diagnostics import attention_cases as attention
+from latentserve.service.diagnostics import dense_cases as dense
+from latentserve.service.diagnostics.case import Case
+from latentserve.service.diagnostics.inputs import Inputs
+
+CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
+    ("embed", "rows"): dense.embed,
+    ("linear", "plain"): dense.linear,
+    ("linear", "norm, bias, gate and residual"): dense.fused_linear,
+    ("norm", "RMS"): partial(dense.norm, centred=False),
+    ("norm", "layer"): partial(dense.norm, centred=True),
+    ("log_softmax", "rows"): dense.log_softmax,
+    ("rotate", "1-D positions"): partial(dense.rotate, axes=1),
+    ("rotate", "3-D positions"): partial(dense.rotate, axes=3),
+    ("scatter", "shuffled pages"): partial(dense.write, method="scatter"),
+    ("write_cache", "fused, 1-D positions"): partial(dense.write, method="write_cache"),
+    ("write_cache", "fused, 3-D positions"): partial(dense.write, method="write_cache", axes=3),
+    ("write_cache", "spliced, 1-D positions"): partial(dense.write, method="write_cache_spliced"),
+    ("write_cache", "spliced, 3-D positions"): partial(dense.write, method="write_cache_spliced", axes=3),
+    ("project_k_thd", "strided"): partial(dense.project, method="project_k_thd"),
+    ("project_v_htr", "strided"): partial(dense.project, method="project_v_htr"),
+    ("mask_to_bias", "broadcast"): attention.mask_to_bias,
+    ("attend", "causal"): attention.absorbed,
+    ("attend", "causal, clamp counted"): attention.counted_tiles,
+    ("attend", "causal, clamp off"): attention.unclamped,
+    ("attend", "2-vec documents"): partial(attention.absorbed, mask=attention.documents),
+    ("attend", "2-vec bidirectional"): partial(attention.absorbed, mask=attention.bidirectional),
+    ("attend", "bias"): partial(attention.absorbed, mask=attention.checkerboard),
+    ("attend", "sliding window"): partial(attention.absorbed, windowed=True),
+    ("attend", "sparse"): attention.sparse,
+    ("attend_expanded", "causal"): attention.expanded,
+    ("attend_expanded", "2-vec documents"): partial(attention.expanded, mask=attention.documents),
+    ("select_keys", "with ties"): attention.select_keys,
+    ("route", "sigmoid"): dense.route,
+    ("experts", "grouped"): dense.experts,
+}
+
+
+def cases_of(kernels: Sequence[str]) -> list[tuple[str, str]]:
+    return [(kernel, case) for kernel, case in CASES if kernel in kernels]

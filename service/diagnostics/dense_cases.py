@@ -1,0 +1,110 @@
+"""Cases for the kernels around attention."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.operands import Matrix, Router, Routing
+from latentserve.service.diagnostics.case import Case, size
+from latentserve.service.diagnostics.inputs import Inputs
+from latentserve.service.diagnostics.twin import Call
+
+VOCABULARY = 4099
+EXPERTS, EXPERT_WIDTH, EXPERTS_CHOSEN = 8, 96, 2
+
+
+def _weight_bytes(given: Inputs, *matrices: Tensor) -> int:
+    return sum(matrix.numel() if given.backend.quantization else size(matrix) for matrix in matrices)
+
+
+def torch_dtype(given: Inputs) -> torch.dtype:
+    """torch's 16-bit products are slower than fp32 on most processors, so there it gets fp32."""
+    return given.backend.dtype if given.backend.device.type == "cuda" else torch.float32
+
+
+def embed(given: Inputs) -> Case:
+    table, ids = given.stored(300, given.hidden), given.integers(0, 300, given.tokens)
+    call = Call.of(given.backend, "embed", ids, given.backend.pack(Matrix(table)))
+    return Case(call, given.tokens * given.hidden * (4 + table.element_size()), precision="exact")
+
+
+def linear(given: Inputs) -> Case:
+    x, matrix = given.normal(given.tokens, given.hidden), given.matrix(2 * given.hidden, given.hidden)
+    call = Call.of(given.backend, "linear", x, given.backend.pack(Matrix(matrix)))
+
+    def product() -> Callable[[], Any]:
+        return partial(torch.nn.functional.linear, x.to(torch_dtype(given)), matrix.to(torch_dtype(given)))
+
+    moved = 3 * size(x) + _weight_bytes(given, matrix)
+    return Case(call, moved, 2 * given.tokens * matrix.numel(), torch_form=("linear", product))
+
+
+def fused_linear(given: Inputs) -> Case:
+    x, matrix = given.normal(given.tokens, given.hidden), given.matrix(2 * given.hidden, given.hidden)
+    weight = given.backend.pack(Matrix(matrix, given.normal(len(matrix)), gated=True))
+    call = Call.of(given.backend, "linear", x, weight, norm=given.norm(given.hidden), residual=x)
+    return Case(call, 2 * size(x) + _weight_bytes(given, matrix), 2 * given.tokens * matrix.numel())
+
+
+def norm(given: Inputs, *, centred: bool) -> Case:
+    x = given.normal(given.tokens, given.hidden)
+    call = Call.of(given.backend, "norm", x, given.norm(given.hidden, bias=centred))
+    return Case(call, 2 * size(x), precision="float32")
+
+
+def log_softmax(given: Inputs) -> Case:
+    logits = given.normal(given.tokens, VOCABULARY)
+    return Case(Call.of(given.backend, "log_softmax", logits), 2 * size(logits), precision="float32")
+
+
+def rotate(given: Inputs, *, axes: int) -> Case:
+    x = given.normal(given.tokens, given.shape.heads, given.shape.rope_width)
+    return Case(Call.of(given.backend, "rotate", x, *given.rope(axes)), 2 * size(x), precision="float32")
+
+
+def write(given: Inputs, method: str, *, axes: int = 1) -> Case:
+    rank, width, batch = given.shape.rank, given.shape.rank + given.shape.rope_width, given.batch()
+    rows, cache = given.normal(given.tokens, width), given.cache(batch, given.stored(given.keys, width))
+    transforms = () if method == "scatter" else (given.norm(rank), *given.rope(axes))
+    call = Call.of(given.backend, method, rows, *transforms, batch.slots, cache)
+    return Case(call, rows.numel() * (4 + cache.element_size()), precision="dtype" if transforms else "exact")
+
+
+def project(given: Inputs, method: str) -> Case:
+    """The input is a slice of the query, as in the model, or a view of an [H, T, R] buffer."""
+    heads, rank, nope_width, rope_width, value_width = given.shape
+    if method == "project_k_thd":
+        x = given.normal(given.tokens, heads, nope_width + rope_width)[..., :nope_width]
+        weight = given.matrix(heads, rank, nope_width).mT
+    else:
+        x, weight = given.normal(heads, given.tokens, rank).transpose(0, 1), given.matrix(heads, value_width, rank).mT
+
+    def transposing() -> Callable[[], Any]:
+        left, right = x.to(torch_dtype(given)).contiguous(), weight.to(torch_dtype(given)).contiguous()
+        return lambda: torch.bmm(left.transpose(0, 1), right).transpose(0, 1).contiguous()
+
+    call = Call.of(given.backend, method, x, given.backend.pack_heads(weight))
+    moved = size(x, weight) + 4 * given.tokens * heads * weight.shape[2]
+    return Case(call, moved, 2 * given.tokens * weight.numel(), torch_form=("transpose, bmm, transpose", transposing))
+
+
+def route(given: Inputs) -> Case:
+    """Scores are spaced out, so that no rounding can change the choice."""
+    ranks = given.normal(given.tokens, 64).argsort(dim=1, stable=True)
+    router = Router("sigmoid", 4, 1, 1, normalize=True, scale=2.5, bias=torch.zeros(64, device=ranks.device))
+    return Case(Call.of(given.backend, "route", ranks / 16 - 2, router), 4 * ranks.numel(), precision="float32")
+
+
+def experts(given: Inputs) -> Case:
+    backend, x = given.backend, given.normal(given.tokens, given.hidden)
+    gate_up = given.matrix(EXPERTS, 2 * EXPERT_WIDTH, given.hidden)
+    down = given.matrix(EXPERTS, given.hidden, EXPERT_WIDTH)
+    weights, chosen = given.normal(given.tokens, EXPERTS).softmax(dim=1).topk(EXPERTS_CHOSEN)
+    stacks = backend.pack_stack(gate_up, EXPERTS, gated=True), backend.pack_stack(down, EXPERTS)
+    rows_run = given.integers(0, 1, EXPERTS)
+    call = Call.of(backend, "experts", x, Routing(chosen.int(), weights), *stacks, x, rows_run=rows_run)
+    moved = 2 * size(x) + len(chosen.unique()) * _weight_bytes(given, gate_up[0], down[0])
+    return Case(call, moved, 2 * chosen.numel() * (gate_up[0].numel() + down[0].numel()))

@@ -1,0 +1,62 @@
+"""What is running: the device, the versions, and each kernel's launch settings and calls."""
+
+import platform
+from dataclasses import dataclass
+from importlib.metadata import distributions
+from typing import Any
+
+import torch
+
+from latentserve.kernels.backend import KERNELS, Backend
+from latentserve.model.config import Shape
+
+PACKAGES = ("latentserve", "torch", "triton", "numba")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where a diagnostic ran."""
+
+    backend: str
+    device: str
+    interpreted: bool
+    dtype: str
+    threads: int
+    shape: list[int]
+
+
+@dataclass(frozen=True)
+class KernelFacts:
+    name: str
+    backend: str
+    launch: dict[str, int | bool]
+    calls: int
+
+
+@dataclass(frozen=True)
+class Inventory(Setting):
+    layers: int
+    versions: dict[str, str]
+    kernels: list[KernelFacts]
+
+
+def device_name(backend: Backend) -> str:
+    if backend.device.type == "cuda":
+        return torch.cuda.get_device_name(backend.device)
+    return f"cpu ({torch.cpu.get_capabilities().get('cpu_name', platform.machine())})"
+
+
+def setting(backend: Backend, shape: Shape) -> dict[str, Any]:
+    """The fields of `Setting`."""
+    dtype = str(backend.dtype).removeprefix("torch.")
+    return vars(Setting(backend.name, device_name(backend), backend.interpreted, dtype, backend.threads, list(shape)))
+
+
+def inventory(backend: Backend, shape: Shape, layers: int) -> Inventory:
+    versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
+    widths = shape.heads, shape.rank, shape.rope_width
+    kernels = [
+        KernelFacts(name, backend.name, backend.launch_settings(name, *widths), backend.calls[name]) for name in KERNELS
+    ]
+    versions["python"] = platform.python_version()
+    return Inventory(**setting(backend, shape), layers=layers, versions=versions, kernels=kernels)

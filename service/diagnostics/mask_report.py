@@ -1,0 +1,85 @@
+"""What a mask is as two vectors, and what it makes the attention kernel skip, by the kernel's own count."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from latentserve.kernels.backend import Backend
+from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.masks import Mask
+from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, TileProbe
+from latentserve.service.diagnostics.inventory import device_name
+from latentserve.service.diagnostics.settings import Lengths
+
+PAGE = WIDTH = 16  # the counts depend on neither
+
+
+@dataclass(frozen=True)
+class MaskBytes:
+    two_vec: int
+    four_vec: int
+    dense: int  # a byte for each query and key of each sequence
+
+
+@dataclass(frozen=True)
+class Tiles:
+    skipped: int
+    partial: int
+    full: int
+    map: list[list[int]]  # for each query tile, its sequence's key tiles: 0 skipped, 1 partial, 2 full
+
+
+@dataclass(frozen=True)
+class KeyColumns:
+    unclamped: int
+    clamped: int
+    per_query_tile: list[int]
+
+
+@dataclass(frozen=True)
+class MaskReport:
+    backend: str
+    device: str
+    interpreted: bool
+    q_tile: int
+    kv_tile: int
+    start: list[int]
+    end: list[int]
+    needs_bias: bool  # two vectors only enclose this mask, and a bias hides the rest
+    bytes: MaskBytes
+    tiles: Tiles
+    key_columns: KeyColumns
+
+
+def report_mask(backend: Backend, lengths: Lengths, masks: Sequence[Mask], q_tile: int, kv_tile: int) -> MaskReport:
+    chunks = [Chunk(q, keys, [0] * -(-keys // PAGE), mask) for (q, keys), mask in zip(lengths, masks, strict=True)]
+    batch = Batch.build(backend, chunks, PAGE)
+    clamped, unclamped = (_probe(backend, batch, q_tile, kv_tile, clamp) for clamp in (True, False))
+    widths = [-(-keys // kv_tile) for queries, keys in lengths for _ in range(0, queries, q_tile)]
+    kinds = [row[:width] for row, width in zip(clamped.kinds.tolist(), widths, strict=True)]
+    skipped, partial, full = (sum(row.count(kind) for row in kinds) for kind in (SKIPPED, PARTIAL, FULL))
+    end, start = batch.visible_rows[None].T.tolist()
+    return MaskReport(
+        backend=backend.name,
+        device=device_name(backend),
+        interpreted=backend.interpreted,
+        q_tile=q_tile,
+        kv_tile=kv_tile,
+        start=start,
+        end=end,
+        needs_bias=batch.bias is not None,
+        bytes=MaskBytes(8 * len(start), 16 * len(start), sum(queries * keys for queries, keys in lengths)),
+        tiles=Tiles(skipped, partial, full, kinds),
+        key_columns=KeyColumns(int(unclamped.columns.sum()), int(clamped.columns.sum()), clamped.columns.tolist()),
+    )
+
+
+def _probe(backend: Backend, batch: Batch, q_tile: int, kv_tile: int, clamp: bool) -> TileProbe:
+    backend = copy.copy(backend)
+    backend.clamp = clamp
+    probe = TileProbe.covering(batch.q_lens, batch.kv_lens, q_tile, kv_tile, backend.device)
+    queries = torch.zeros(sum(batch.q_lens), 1, WIDTH, device=backend.device)
+    backend.attend(queries, queries, backend.new_cache(1, PAGE, 2 * WIDTH).zero_(), batch, 1.0, probe=probe)
+    return probe

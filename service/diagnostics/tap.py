@@ -1,0 +1,45 @@
+"""Running a prompt through the live model, on a cache of its own, while watching each kernel call."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+
+from latentserve.kernels.backend import KERNELS, Backend
+from latentserve.kernels.batch import Batch, Chunk
+from latentserve.model.decoder import Decoder
+from latentserve.service.diagnostics.twin import Call
+from latentserve.service.engine.engine import PAGE_SIZE
+from latentserve.service.engine.request import Request
+
+Watcher = Callable[[int | None, Call], Any]  # given the layer, if any, it runs the call and returns its result
+
+
+class Tap:
+    """Stands in for a backend."""
+
+    write_cache_spliced = Backend.write_cache_spliced  # so that its steps come through here one by one
+
+    def __init__(self, backend: Backend, watcher: Watcher, layer: int | None) -> None:
+        self.backend, self.watcher, self.layer = backend, watcher, layer
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in KERNELS:
+            return getattr(self.backend, name)
+        return lambda *args, **kwargs: self.watcher(self.layer, Call.of(self.backend, name, *args, **kwargs))
+
+
+def watch(decoder: Decoder, request: Request, watcher: Watcher) -> Iterator[None]:
+    """It pauses after each layer, so that the engine can take a step."""
+
+    def tap(layer: int | None = None) -> Backend:
+        return cast(Backend, Tap(decoder.backend, watcher, layer))
+
+    length, pages = len(request.prompt), -(-len(request.prompt) // PAGE_SIZE)
+    chunk = Chunk(length, length, range(pages), request.mask, request.positions)
+    batch, cache = Batch.build(tap(), [chunk], PAGE_SIZE, decoder.config.windows), decoder.new_cache(pages, PAGE_SIZE)
+    x = tap().embed(torch.tensor(request.prompt, dtype=torch.int32, device=decoder.backend.device), decoder.embedding)
+    for number, layer in enumerate(decoder.layers):
+        x = layer.forward(tap(number), x, batch, cache[number])
+        yield
+    tap().log_softmax(tap().linear(x[-1:], decoder.head, norm=decoder.final_norm))
