@@ -25,7 +25,7 @@ from latentserve.kernels.bias import MAX_PROGRAMS
 from latentserve.kernels.operands import LogProbs, Matrix, Norm, Rope, Router, Routing, Support, TileProbe
 
 Weight: TypeAlias = Any  # a matrix in the layout of the backend that packed it
-Forward: TypeAlias = Callable[[Tensor, Batch], Tensor]
+Result = TypeVar("Result")
 
 BACKENDS = {"reference": "ReferenceBackend", "cpu": "CpuBackend", "triton": "TritonBackend"}
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -80,7 +80,7 @@ class Backend(ABC):
 
     # Running
 
-    def step(self, forward: Forward, token_ids: Tensor, batch: Batch) -> Tensor:
+    def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
         """Run `forward(token_ids, batch)`. The result is good until the next step.
 
         A backend may record the kernel calls once and replay them on later batches of the same shape. So `forward`

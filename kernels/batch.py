@@ -58,19 +58,21 @@ class Batch:
                     f"but has {chunk.q_len}, {chunk.kv_len} and {len(chunk.pages) * page_size}."
                 )
 
+        on_gpu = backend.device.type != "cpu"
+
         def on_device(values: ArrayLike, dtype: type = np.int32) -> Tensor:
-            return torch.from_numpy(np.asarray(values, dtype)).to(backend.device, non_blocking=True)
+            tensor = torch.from_numpy(np.asarray(values, dtype))
+            return tensor.to(backend.device, non_blocking=True) if on_gpu else tensor
 
         q_lens, kv_lens = tuple(chunk.q_len for chunk in chunks), tuple(chunk.kv_len for chunk in chunks)
-        page_table = _page_table(chunks)
         return cls(
             q_lens=q_lens,
             kv_lens=kv_lens,
             page_size=page_size,
             cu_seqlens_q=on_device([0, *accumulate(q_lens)]),
             cu_seqlens_k=on_device([0, *accumulate(kv_lens)]),
-            page_table=on_device(page_table),
-            slots=on_device(_slots(chunks, page_table, page_size), np.int64),
+            page_table=on_device(_page_table(chunks)),
+            slots=on_device(_slots(chunks, page_size), np.int64),
             positions=on_device(_positions(chunks)),
             visible_rows={window: on_device(_visible_rows(chunks, window)) for window in windows},
             bias=_bias(backend, chunks),
@@ -112,29 +114,27 @@ class Batch:
         )
 
 
-def _page_table(chunks: Sequence[Chunk]) -> Ints:
+# A decode step builds a batch with cold caches, where a list costs less than a call of numpy.
+
+
+def _page_table(chunks: Sequence[Chunk]) -> list[list[int]]:
     # A power of two keeps the table's shape, and so a recorded step, the same for many steps.
-    longest = max(len(chunk.pages) for chunk in chunks)
-    table = np.zeros((len(chunks), max(16, 1 << (longest - 1).bit_length())), np.int64)
-    for row, chunk in zip(table, chunks, strict=True):
-        row[: len(chunk.pages)] = chunk.pages
-    return table
+    width = max(16, 1 << (max(len(chunk.pages) for chunk in chunks) - 1).bit_length())
+    return [[*chunk.pages, *[0] * (width - len(chunk.pages))] for chunk in chunks]
 
 
-def _slots(chunks: Sequence[Chunk], page_table: Ints, page_size: int) -> Ints:
-    tokens = np.concatenate([np.arange(chunk.cached, chunk.kv_len) for chunk in chunks])
-    owners = np.repeat(np.arange(len(chunks)), [chunk.q_len for chunk in chunks])
-    written = tokens >= np.array([chunk.read_only for chunk in chunks])[owners]
-    return np.where(written, page_table[owners, tokens // page_size] * page_size + tokens % page_size, -1)
+def _slots(chunks: Sequence[Chunk], page_size: int) -> list[int]:
+    return [
+        chunk.pages[token // page_size] * page_size + token % page_size if token >= chunk.read_only else -1
+        for chunk in chunks
+        for token in range(chunk.cached, chunk.kv_len)
+    ]
 
 
 def _positions(chunks: Sequence[Chunk]) -> Ints:
-    packed, row = np.empty((sum(chunk.q_len for chunk in chunks), 3), np.int64), 0
-    for chunk in chunks:
-        given = np.arange(chunk.cached, chunk.kv_len) if chunk.positions is None else chunk.positions
-        packed[row : row + chunk.q_len] = given if given.ndim == 2 else given[:, None]
-        row += chunk.q_len
-    return packed
+    given = (range(c.cached, c.kv_len) if c.positions is None else c.positions.tolist() for c in chunks)
+    packed = [place if isinstance(place, list) else [place] * 3 for places in given for place in places]
+    return np.array(packed, np.int32).reshape(-1, 3)
 
 
 def _visible_rows(chunks: Sequence[Chunk], window: int | None) -> Ints:

@@ -53,6 +53,7 @@ class Routing(NamedTuple):
 class LogProbs(NamedTuple):
     values: Tensor  # [T, vocabulary] fp32; a row with a NaN or +inf logit is all NaN
     best: Tensor  # [T] int32: the first largest logit
+    best_values: Tensor  # [T] fp32: its entry in `values`
 
 
 @dataclass(frozen=True, eq=False)

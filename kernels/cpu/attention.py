@@ -35,7 +35,7 @@ from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, TileProbe
 KV_TILE = 48
 TILES_IN_SPLIT = 8
 ROWS = 96  # (token, head) pairs in a task
-KEYS_AHEAD = 8  # how far the gather prefetches
+KEYS_AHEAD = 16  # how far the gather prefetches
 
 
 class Work(NamedTuple):

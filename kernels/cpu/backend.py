@@ -1,13 +1,13 @@
 """The CPU backend: vectorised Numba kernels on a team of threads."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend, Forward, counted
+from latentserve.kernels.backend import Backend, Result, counted
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
 from latentserve.kernels.cpu import attention, experts, head_groups, indexer, matmul, packing, rows, target
@@ -53,7 +53,14 @@ class CpuBackend(Backend):
     def unpack(self, weight: Packed) -> Matrix:
         return packing.unpack(weight)
 
-    def step(self, forward: Forward, token_ids: Tensor, batch: Batch) -> Tensor:
+    def new_cache(self, pages: int, page_size: int, width: int) -> Tensor:
+        return (
+            packing.on_huge_pages(pages * page_size * width * self.dtype.itemsize)
+            .view(self.dtype)
+            .view(pages, page_size, width)
+        )
+
+    def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
         return self.launch.step(forward, token_ids, batch, self.calls)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

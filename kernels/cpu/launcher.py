@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from latentserve.kernels.backend import Forward
+from latentserve.kernels.backend import Result
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.cpu.jit import Kernel, Launch
 from latentserve.kernels.cpu.team import Program, Team
@@ -23,7 +24,7 @@ MAX_RECORDINGS = 128  # each takes about 100 kB for 30 layers
 class Recording:
     program: Program
     patches: list[tuple[NDArray[np.int64], NDArray[np.int64]]]  # for each input: words that point into it, how far
-    result: Tensor
+    result: Any
     calls: Counter[str]
 
     def point_at(self, inputs: list[Tensor]) -> None:
@@ -63,7 +64,9 @@ class Launcher:
         weakref.finalize(loan, free.append, block)
         return torch.from_numpy(loan).view(dtype).view(shape)
 
-    def step(self, forward: Forward, token_ids: Tensor, batch: Batch, calls: Counter[str]) -> Tensor:
+    def step(
+        self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch, calls: Counter[str]
+    ) -> Result:
         # Kernels read the lengths from the batch's tensors. These are all that their launches depend on.
         shape = forward, len(token_ids), batch.page_table.shape, batch.page_size, max(batch.q_lens), batch.bias is None
         inputs = [token_ids, *batch.tensors()]

@@ -13,40 +13,52 @@ from latentserve.kernels.cpu.packing import GROUP, SLAB, Packed
 from latentserve.kernels.cpu.pointer import Pointer, cast, given, holds, prefetch, row
 from latentserve.kernels.cpu.rows import norm_arguments, norm_statistics, normed
 from latentserve.kernels.cpu.target import LANES, REGISTERS
-from latentserve.kernels.cpu.tile import Tile, add_outer, load_tile, store_tile, zeros
+from latentserve.kernels.cpu.tile import Tile, add_outer, add_scaled, store_tile, zeros
 from latentserve.kernels.cpu.vector import exp, lane, load, rounded, store
 from latentserve.kernels.operands import Norm
 
 BLOCK_ROWS = 48  # staged rows and a slab fit the L2 cache together
 ACROSS = 4 if REGISTERS == 32 else 2  # six rows of this many vectors fill the registers
-AHEAD = 32 * SLAB  # how far a single pass over a slab prefetches
+AHEAD = 2048  # bytes: how far a single pass over a slab prefetches
 
 
 @inline
 def accumulate(
-    tile: Tile, x: Pointer, stride: int, w: Pointer, scales: Pointer, depth: int, ahead: Pointer, pace: int
-) -> Tile:
+    tile: Tile,
+    x: Pointer,
+    stride: int,
+    w: Pointer,
+    scales: Pointer,
+    depth: int,
+    ahead: Pointer,
+    pace: int,
+    sums: Pointer,
+) -> None:
+    """Write a block of sums, of the shape of `tile`, which is zeros."""
     if holds(w, "int8"):
+        store_tile(tile, sums, SLAB)
         for group in range(depth // GROUP):
             prefetch(scales, (group + 4) * SLAB)
-            group_scales = load_tile(tile, scales + group * SLAB, 0)[0]
+            part = tile
             for k in range(group * GROUP, (group + 1) * GROUP):
                 prefetch(ahead, k * pace)
-                tile = add_outer(tile, x + k, stride, w + k * SLAB, group_scales)
+                part = add_outer(part, x + k, stride, w + k * SLAB)
+            add_scaled(part, sums, SLAB, scales + group * SLAB)
     else:
         for k in range(depth):
             prefetch(ahead, k * pace)
             tile = add_outer(tile, x + k, stride, w + k * SLAB)
-    return tile
+        store_tile(tile, sums, SLAB)
 
 
 @inline
 def multiply_slab(x: Pointer, stride: int, rows: int, w: Pointer, scales: Pointer, depth: int, sums: Pointer) -> None:
+    soon = cast(cast(w, "int8") + AHEAD, w)
     if rows == 1:
-        store_tile(accumulate(zeros(1, 4), x, stride, w, scales, depth, w + AHEAD, SLAB), sums, SLAB)
+        accumulate(zeros(1, 4), x, stride, w, scales, depth, soon, SLAB, sums)
         return
     if rows == 2:
-        store_tile(accumulate(zeros(2, 4), x, stride, w, scales, depth, w + AHEAD, SLAB), sums, SLAB)
+        accumulate(zeros(2, 4), x, stride, w, scales, depth, soon, SLAB, sums)
         return
     # The passes over this slab share the work of fetching the next, so that memory is read at an even pace.
     passes = (rows + 5) // 6 * (4 // ACROSS)
@@ -55,11 +67,9 @@ def multiply_slab(x: Pointer, stride: int, rows: int, w: Pointer, scales: Pointe
         for column in range(0, SLAB, ACROSS * LANES):
             left, right, target = x + first * stride, w + column, sums + (first * SLAB + column)
             if rows - first > 4:
-                tall = accumulate(zeros(6, ACROSS), left, stride, right, scales + column, depth, ahead, pace)
-                store_tile(tall, target, SLAB)
+                accumulate(zeros(6, ACROSS), left, stride, right, scales + column, depth, ahead, pace, target)
             else:
-                short = accumulate(zeros(4, ACROSS), left, stride, right, scales + column, depth, ahead, pace)
-                store_tile(short, target, SLAB)
+                accumulate(zeros(4, ACROSS), left, stride, right, scales + column, depth, ahead, pace, target)
             ahead = ahead + depth * pace
 
 
@@ -115,7 +125,14 @@ def matmul_kernel(a: Arguments, task: int, scratch: int) -> None:
             source = a.gather[first + i] if given(a.gather) else first + i
             stage(a, row(a.x, source, head), cast(staged + i * a.stride, a.staging))
     per_word = 2 if holds(a.w, "int32") else 1
-    for slab in range(part * a.slabs_per_part, min((part + 1) * a.slabs_per_part, a.slabs)):
+    # Each part has its share of the stored slabs, and then of those that are all zeros.
+    first_stored, first_zero = part * a.stored // a.parts, a.stored + part * a.zero // a.parts
+    stored, zero = (
+        (part + 1) * a.stored // a.parts - first_stored,
+        a.stored + (part + 1) * a.zero // a.parts - first_zero,
+    )
+    for turn in range(stored + zero):
+        slab = first_stored + turn if turn < stored else first_zero + turn - stored
         begin, end = row(a.spans, matrix, slab)[0] // per_word, row(a.spans, matrix, slab)[1] // per_word
         w, scales = row(a.w, matrix, slab) + begin * SLAB, row(a.scales, matrix, slab) + begin // GROUP * SLAB
         multiply_slab(staged + begin, a.stride, rows, w, scales, end - begin, sums)
@@ -137,14 +154,13 @@ def matmul(
 
     For experts, `blocks` [n, 3] lists (matrix, first row, rows) of `out`, and `gather` names each one's row of `x`.
     """
-    format, inputs, slabs = weight.format, weight.shape[-1], weight.spans.shape[1]
+    format, inputs, stored = weight.format, weight.shape[-1], weight.values.shape[1]
     if x.shape[-1] != inputs or out.shape[-1] != weight.outputs:
         raise ValueError(f"A weight of {list(weight.shape)} does not take {list(x.shape)} to {list(out.shape)}.")
     padded_inputs = inputs + -inputs % format.step
     stride = padded_inputs + -padded_inputs % 32 + 16  # an odd number of cache lines, so that rows do not collide
     row_blocks = -(-len(out) // BLOCK_ROWS)
-    slabs_per_part = max(1, 512 // max(1, inputs))
-    parts = -(-slabs // slabs_per_part)
+    parts = max(1, stored // max(1, 512 // max(1, inputs)))
     launch(
         matmul_kernel,
         parts * (row_blocks * len(weight.spans) if blocks is None else len(blocks)),
@@ -169,8 +185,8 @@ def matmul(
         inputs=inputs,
         padded_inputs=padded_inputs,
         stride=stride,
-        slabs=slabs,
-        slabs_per_part=slabs_per_part,
+        stored=stored,
+        zero=weight.spans.shape[1] - stored,
         parts=parts,
     )
     return out

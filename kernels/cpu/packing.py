@@ -25,8 +25,14 @@ BLOCK_BYTES = 32 << 20
 WOVEN = torch.arange(SLAB).view(2, LANES, 2).mT.flatten()
 
 
+def on_huge_pages(size: int) -> Tensor:
+    """Bytes that start on a cache line. numpy asks Linux for huge pages for a large array, and torch does not."""
+    block = torch.from_numpy(np.empty(size + 64, np.uint8))
+    return block[-block.data_ptr() % 64 :][:size]
+
+
 class Arena:
-    """Memory for weights, cut from large blocks. numpy asks Linux for huge pages for those."""
+    """Memory for weights, cut from large blocks."""
 
     def __init__(self) -> None:
         self.rest = torch.empty(0, dtype=torch.uint8)
@@ -34,8 +40,7 @@ class Arena:
     def take(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = int(np.prod(shape)) * dtype.itemsize
         if size > len(self.rest) or not len(self.rest):
-            block = torch.from_numpy(np.empty(max(size + 128, BLOCK_BYTES), np.uint8))
-            self.rest = block[-block.data_ptr() % 64 :]
+            self.rest = on_huge_pages(max(size, BLOCK_BYTES))
         taken, self.rest = self.rest[:size], self.rest[size + -size % 64 :]
         return taken.view(dtype).view(shape)
 

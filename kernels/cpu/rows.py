@@ -84,12 +84,21 @@ def log_softmax_kernel(a: Arguments, token: int, scratch: int) -> None:
     log_mass = np.float32(math.log(mass))
     for c in range(0, width, LANES):
         store(out + c, load(logits + c, width - c) - peak - log_mass, width - c)
+    a.best_values[token] = out[best]
 
 
 def log_softmax(launch: Launcher, logits: Tensor, out: Tensor) -> LogProbs:
-    best = launch.empty(len(logits), dtype=torch.int32)
-    launch(log_softmax_kernel, len(logits), logits=logits, out=out, best=best, width=logits.shape[1])
-    return LogProbs(out, best)
+    best, best_values = launch.empty(len(logits), dtype=torch.int32), launch.empty(len(logits))
+    launch(
+        log_softmax_kernel,
+        len(logits),
+        logits=logits,
+        out=out,
+        best=best,
+        best_values=best_values,
+        width=logits.shape[1],
+    )
+    return LogProbs(out, best, best_values)
 
 
 def bias_kernel(a: Arguments, program: int, scratch: int) -> None:

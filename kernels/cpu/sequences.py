@@ -76,6 +76,12 @@ def bias_row(a: Arguments, sequence: int, token: int, head: int) -> Pointer:
 
 @inline
 def copy_run(source: Pointer, target: Pointer, count: int) -> None:
-    """Widen `count` values to fp32. Up to a vector's length after them is overwritten with zeros."""
-    for c in range(0, count, LANES):
-        store(target + c, load(source + c, count - c))
+    """Widen `count` values to fp32. Up to a vector's length after them may be overwritten with zeros."""
+    if count < LANES:
+        store(target, load(source, count))
+        return
+    c = 0
+    while c < count:
+        c = min(c, count - LANES)  # the last vector overlaps, as AVX2 has no masked load of 16-bit values
+        store(target + c, load(source + c))
+        c += LANES

@@ -70,16 +70,14 @@ def zeros(_: Numba, rows: Numba, columns: Numba) -> Numba:
 
 
 @intrinsic
-def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, scales: Numba = None) -> Numba:
-    """tile[i, j] + a[i * stride] * b[j] * scales[j].
+def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba) -> Numba:
+    """tile[i, j] + a[i * stride] * b[j].
 
     `b` may be in any weight format. int32 stands for pairs of bf16 along the depth, and `a` then holds pairs too.
     """
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         right = _right_operand(builder, b, args[3], len(tile[0]))
-        if scales is not None and b.format == "int8":
-            right = [builder.fmul(value, builder.extract_value(args[4], j)) for j, value in enumerate(right)]
         left = [builder.load(address(builder, a, args[1], builder.mul(args[2], I64(i)))) for i in range(len(tile))]
 
         def entry(i: int, j: int) -> ir.Value:
@@ -90,7 +88,7 @@ def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, scales: 
 
         return _build(builder, tile, entry)
 
-    return tile(tile, a, types.int64, b, types.none if scales is None else scales), emit
+    return tile(tile, a, types.int64, b), emit
 
 
 def _entry_address(builder: ir.IRBuilder, kind: PointerType, args: Numba, i: int, j: int) -> ir.Value:
@@ -98,19 +96,17 @@ def _entry_address(builder: ir.IRBuilder, kind: PointerType, args: Numba, i: int
 
 
 @intrinsic
-def load_tile(_: Numba, tile: Numba, p: Numba, stride: Numba, factors: Numba = None) -> Numba:
+def load_tile(_: Numba, tile: Numba, p: Numba, stride: Numba, factors: Numba) -> Numba:
     """A tile of the shape of `tile`, from rows `stride` apart, with row i multiplied by `factors[i]`."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         def entry(i: int, j: int) -> ir.Value:
             value = widen(builder, builder.load(_entry_address(builder, p, args, i, j), align=1), p.format)
-            if factors is None:
-                return value
             return builder.fmul(value, broadcast(builder, builder.load(address(builder, factors, args[3], I64(i)))))
 
         return _build(builder, tile, entry)
 
-    return tile(tile, p, types.int64, types.none if factors is None else factors), emit
+    return tile(tile, p, types.int64, factors), emit
 
 
 @intrinsic
@@ -121,3 +117,19 @@ def store_tile(_: Numba, tile: Numba, p: Numba, stride: Numba) -> Numba:
                 builder.store(builder.extract_value(args[0], [i, j]), _entry_address(builder, p, args, i, j), align=1)
 
     return types.void(tile, p, types.int64), emit
+
+
+@intrinsic
+def add_scaled(_: Numba, tile: Numba, p: Numba, stride: Numba, scales: Numba) -> Numba:
+    """Add the tile to the rows at `p`, with each column multiplied by its scale."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
+        for j in range(len(tile[0])):
+            stored = builder.load(vector_address(builder, scales, args[3], j * LANES), align=1)
+            scale = widen(builder, stored, scales.format)
+            for i in range(len(tile)):
+                at = _entry_address(builder, p, args, i, j)
+                total = fused(builder, builder.extract_value(args[0], [i, j]), scale, builder.load(at, align=1))
+                builder.store(total, at, align=1)
+
+    return types.void(tile, p, types.int64, scales), emit

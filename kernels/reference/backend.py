@@ -94,8 +94,8 @@ class ReferenceBackend(Backend):
 
     @counted
     def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> LogProbs:
-        largest = logits.argmax(dim=-1).int()
-        return LogProbs(deliver(logits.log_softmax(dim=-1), logits, out), largest)
+        largest, values = logits.argmax(dim=-1).int(), logits.log_softmax(dim=-1)
+        return LogProbs(deliver(values, logits, out), largest, values.amax(dim=-1))
 
     @counted
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> Tensor:

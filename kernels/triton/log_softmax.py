@@ -16,6 +16,7 @@ def log_softmax_kernel(
     out_ptr: tl.tensor,
     OUT_STRIDE: tl.constexpr,
     best_ptr: tl.tensor,
+    best_values_ptr: tl.tensor,
     N: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
@@ -34,6 +35,7 @@ def log_softmax_kernel(
     for first in range(0, N, STEP):
         sums += tl.exp(tl.load(logits_ptr + first + lanes, mask=first + lanes < N, other=-float("inf")) - peak)
     log_total = tl.log(tl.sum(sums, 0))
+    tl.store(best_values_ptr + row, peak - peak - log_total)  # as below, for the same bits
 
     for first in range(0, N, STEP):
         logits = tl.load(logits_ptr + first + lanes, mask=first + lanes < N)
@@ -43,6 +45,7 @@ def log_softmax_kernel(
 def log_softmax(launch: Launcher, logits: Tensor, out: Tensor) -> LogProbs:
     tokens, width = logits.shape
     tiles, best = vocabulary_tiles(width), logits.new_empty(tokens, dtype=torch.int32)
-    operands = logits, logits.stride(0), out, out.stride(0), best
+    best_values = logits.new_empty(tokens)
+    operands = logits, logits.stride(0), out, out.stride(0), best, best_values
     launch(log_softmax_kernel, (tokens,), tiles, *operands, width, tiles.columns)
-    return LogProbs(out, best)
+    return LogProbs(out, best, best_values)

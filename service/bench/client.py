@@ -1,22 +1,27 @@
-"""One streaming client for any server that has OpenAI's /v1/completions."""
+"""One streaming client for any server that has OpenAI's /v1/completions.
 
-import asyncio
+It shares the servers' cores, so it does little while they work: a thread for each stream notes when lines arrive.
+"""
+
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from http.client import HTTPException, HTTPResponse
 from typing import Any
-
-import httpx
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
 TIMEOUT = 600  # seconds without a byte
+DIRECT = build_opener(ProxyHandler({}))
 
 
 @dataclass(frozen=True)
 class Stream:
     sent: float
     arrivals: list[float]  # of each chunk that has a choice
-    tokens: int
 
 
 @dataclass(frozen=True)
@@ -30,43 +35,37 @@ class Endpoint:
         root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         return cls(root, cls(root, None, api_key).get("/v1/models")["data"][0]["id"], api_key)
 
-    @property
-    def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-
     def get(self, path: str) -> Any:
-        try:
-            return httpx.get(self.url + path, headers=self.headers, trust_env=False).raise_for_status().json()
-        except (httpx.HTTPError, httpx.InvalidURL, json.JSONDecodeError) as error:
-            raise ValueError(f"Cannot read {self.url}{path}: {error}") from error
+        with self._open(path) as response:
+            return json.load(response)
 
     def run(self, prompts: Sequence[list[int]], max_tokens: int, **fields: Any) -> list[Stream]:
         """Send all the prompts at once."""
+        body = {"model": self.model, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, **fields}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            received = list(pool.map(self._receive, [body | {"prompt": prompt} for prompt in prompts]))
+        return [self._parse(sent, lines, max_tokens) for sent, lines in received]
 
-        async def together() -> list[Stream]:
-            limits = httpx.Limits(max_connections=None)
-            async with httpx.AsyncClient(headers=self.headers, timeout=TIMEOUT, limits=limits, trust_env=False) as http:
-                return await asyncio.gather(*(self._stream(http, prompt, max_tokens, fields) for prompt in prompts))
+    def _receive(self, body: dict[str, Any]) -> tuple[float, list[tuple[float, bytes]]]:
+        sent = time.perf_counter()
+        with self._open("/v1/completions", json.dumps(body).encode()) as response:
+            return sent, [(time.perf_counter(), line) for line in response]
 
+    def _parse(self, sent: float, lines: list[tuple[float, bytes]], max_tokens: int) -> Stream:
+        chunks = [(at, json.loads(line[5:])) for at, line in lines if line.startswith((b"data: {", b"data:{"))]
+        last = chunks[-1][1] if chunks else {}
+        if (last.get("usage") or {}).get("completion_tokens") != max_tokens:
+            raise ValueError(f"{self.url} did not stream the {max_tokens} tokens asked for. It ended with {last}.")
+        return Stream(sent, [at for at, chunk in chunks if chunk.get("choices")][:max_tokens])
+
+    @contextmanager
+    def _open(self, path: str, body: bytes | None = None) -> Iterator[HTTPResponse]:
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        request = Request(self.url + path, body, {"Content-Type": "application/json", **key})
         try:
-            return asyncio.run(together())
-        except httpx.HTTPError as error:
-            raise ValueError(f"A request to {self.url} failed: {error!r}") from error
-
-    async def _stream(self, http: httpx.AsyncClient, prompt: list[int], max_tokens: int, fields: dict) -> Stream:
-        body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}, **fields}
-        sent, lines = time.perf_counter(), []
-        async with http.stream("POST", f"{self.url}/v1/completions", json=body) as response:
-            async for line in response.aiter_lines():  # parsed afterwards, as the client shares the server's cores
-                lines.append((time.perf_counter(), line))
-        chunks = [
-            (at, json.loads(line[5:])) for at, line in lines if line.startswith("data:") and "[DONE]" not in line[:14]
-        ]
-        tokens = (chunks[-1][1].get("usage") or {}).get("completion_tokens") if chunks else None
-        if tokens != max_tokens:
-            said = " ".join(line for _, line in lines[-4:])[-400:]
-            raise ValueError(
-                f"{self.url} gave {tokens} of {max_tokens} tokens, with status {response.status_code}: {said}"
-            )
-        return Stream(sent, [at for at, chunk in chunks if chunk.get("choices")][:max_tokens], tokens)
+            with DIRECT.open(request, timeout=TIMEOUT) as response:
+                yield response
+        except (OSError, HTTPException, json.JSONDecodeError) as error:
+            said = error.read(400).decode(errors="replace") if isinstance(error, HTTPError) else ""
+            raise ValueError(f"{self.url}{path} failed: {error} {said}") from error

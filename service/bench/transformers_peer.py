@@ -45,4 +45,4 @@ class TransformersPeer:
             self.model.generate(
                 ids, do_sample=False, min_new_tokens=max_tokens, max_new_tokens=max_tokens, streamer=clock
             )
-        return [Stream(clock.times[0], clock.times[1:], max_tokens)] * len(prompts)
+        return [Stream(clock.times[0], clock.times[1:])] * len(prompts)

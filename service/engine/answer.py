@@ -40,9 +40,7 @@ class Answer:
             scores = [Token(id, logprob, top[:wanted]) for id, logprob, top in sequence.prompt_scores]
         token, text = None, ""
         if self.max_tokens:
-            chosen = (
-                prediction.best.id if self.sampler.takes_best else self.sampler.choose(prediction.logits.cpu().numpy())
-            )
+            chosen = prediction.best.id if self.sampler.takes_best else self.sampler.choose(prediction.logits())
             token = prediction.token(chosen, self.request.top_logprobs)
             sequence.token_ids.append(chosen)
             if self.tokenizer and chosen not in self.tokenizer.special_ids and chosen not in self.stop_tokens:

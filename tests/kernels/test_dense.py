@@ -80,7 +80,8 @@ def test_log_softmax_in_place_with_the_first_best(backend):
     logits = randn(backend, 3, 5003) * 10
     logits[1, [77, 4000]] = logits[2, 5002] = 90
     expected = logits.double().log_softmax(-1)
-    values, best = backend.log_softmax(logits, out=logits)
+    values, best, best_values = backend.log_softmax(logits, out=logits)
+    assert torch.equal(best_values, values.amax(dim=1))
     assert_near(values, expected)
     assert best.tolist() == [int(expected[0].argmax()), 77, 5002]
 
@@ -88,7 +89,8 @@ def test_log_softmax_in_place_with_the_first_best(backend):
 def test_a_nan_logit_spoils_its_own_row_alone(backend):
     logits = randn(backend, 3, 70)
     logits[0, 69], logits[2] = math.nan, math.nan
-    values, best = backend.log_softmax(logits)
+    values, best, best_values = backend.log_softmax(logits)
+    assert torch.equal(best_values.isnan(), values.isnan().any(dim=1))
     assert values.isnan().sum(-1).tolist() == [70, 0, 70]
     assert all(0 <= token < 70 for token in best.tolist())
 

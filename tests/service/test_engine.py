@@ -107,7 +107,7 @@ def test_scoring_makes_few_rows_of_logits_at_a_time(new_engine, monkeypatch):
     sizes, logits = [], Decoder.logits
     monkeypatch.setattr(Decoder, "logits", lambda self, hidden: sizes.append(len(hidden)) or logits(self, hidden))
     run(new_engine(), [request(1024, prompt_logprobs=0)])
-    assert (sum(sizes), max(sizes)) == (1024, 48)
+    assert (sum(sizes), max(sizes)) == (1024, 64)
 
 
 def test_end_tokens_stop_an_answer_unless_ignored(new_engine):
