@@ -106,8 +106,12 @@ def bias_kernel(a: Arguments, program: int, scratch: int) -> None:
         batch_head, query = divmod(line, a.queries)
         batch, head = divmod(batch_head, a.heads)
         visible, out = row(a.visible, batch, head) + query * a.query_stride, a.out + line * a.keys
-        for key in range(a.keys):
-            out[key] = np.float32(0) if visible[key * a.key_stride] else a.hidden
+        if a.key_stride == 1:  # the compiler vectorises this loop
+            for key in range(a.keys):
+                out[key] = np.float32(0) if visible[key] else a.hidden
+        else:
+            for key in range(a.keys):
+                out[key] = np.float32(0) if visible[key * a.key_stride] else a.hidden
 
 
 def mask_to_bias(launch: Launcher, visible: Tensor, dtype: torch.dtype, max_programs: int) -> Tensor:

@@ -69,6 +69,7 @@ class CompileReport:
 
 def add_diagnostics(app: FastAPI, dependencies: list[Any]) -> None:
     app.state.heavy, app.state.light = Gate(1), Gate(MASKS_AT_ONCE)
+    app.state.service.metrics.diagnostics.set_function(lambda: 1 - app.state.heavy.room)
     app.include_router(router, dependencies=dependencies)
     app.mount(PAGE_FILES.rstrip("/"), StaticFiles(directory=STATIC))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from latentserve.service.engine.engine import Engine
@@ -30,6 +30,9 @@ class Metrics:
         self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
         self.inter_token = histogram("inter_token_latency", "Between two tokens of an answer.")
         self.end_to_end = histogram("e2e_request_latency", "From a request's arrival to its last token.")
+        self.diagnostics = Gauge(
+            "latentserve_diagnostics_running", "1 while a heavy one slows steps.", registry=registry
+        )
         for reason in ("stop", "length"):
             self.successes.labels(reason)
 

@@ -17,7 +17,7 @@ class Clock:
     def __init__(self) -> None:
         self.times: list[float] = []
 
-    def put(self, _: torch.Tensor) -> None:
+    def put(self, _: object) -> None:
         self.times.append(time.perf_counter())
 
     def end(self) -> None:

@@ -1,0 +1,43 @@
+# docker build --target cpu -t latentserve .
+# docker build --target gpu -t latentserve:gpu .
+
+FROM python:3.12-slim-bookworm AS build
+ENV PATH=/opt/latentserve/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+WORKDIR /source
+RUN python -m venv /opt/latentserve
+COPY constraints.txt ./
+
+# torch comes first, so that a change to the source does not download it again. PyPI's build brings all of CUDA.
+FROM build AS build-cpu
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --constraint constraints.txt --index-url "$TORCH_INDEX" --no-deps torch
+COPY . .
+RUN pip install --constraint constraints.txt .
+
+FROM build AS build-gpu
+RUN pip install --constraint constraints.txt torch triton
+COPY . .
+RUN pip install --constraint constraints.txt .
+
+FROM python:3.12-slim-bookworm AS runtime
+RUN useradd --uid 10001 --no-create-home --home-dir /cache latentserve && install -d -o 10001 -g 0 -m 775 /cache
+ENV PATH=/opt/latentserve/bin:$PATH HOME=/cache LATENTSERVE_CACHE_DIR=/cache LATENTSERVE_HOST=0.0.0.0
+VOLUME /cache
+EXPOSE 8000
+HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
+    CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.getenv('LATENTSERVE_PORT', 8000))); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
+# With no shell in between, signals reach the server.
+ENTRYPOINT ["latentserve"]
+CMD ["serve"]
+
+FROM runtime AS gpu
+# Triton builds a launcher in C for each kernel. Debian keeps no old versions to pin.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LATENTSERVE_ATTENTION_BACKEND=triton
+COPY --from=build-gpu /opt/latentserve /opt/latentserve
+USER 10001
+
+FROM runtime AS cpu
+COPY --from=build-cpu /opt/latentserve /opt/latentserve
+USER 10001

@@ -1,0 +1,79 @@
+# docker compose up                        the default model on localhost:8000
+# docker compose up gpu                    the same on a GPU, on localhost:8001
+# docker compose up proxy                  two replicas behind HAProxy, on localhost:8080
+# docker compose --profile monitoring up   adds Prometheus on localhost:9090 and Grafana on localhost:3000
+name: latentserve
+
+x-settings: &settings
+  LATENTSERVE_MODEL:
+  LATENTSERVE_API_KEY:
+  LATENTSERVE_QUANTIZATION:
+  HF_TOKEN:
+
+x-server: &server
+  build: { context: ., target: cpu }
+  environment: *settings
+  volumes: [cache:/cache]
+  read_only: true
+  tmpfs: ["/tmp:exec"]
+  cap_drop: [ALL]
+  restart: on-failure:3
+  stop_grace_period: 45s # longer than the shutdown delay and timeout together
+
+services:
+  server:
+    <<: *server
+    ports: ["${PUBLISH_ON:-127.0.0.1}:8000:8000"]
+
+  gpu:
+    <<: *server
+    profiles: [gpu]
+    build: { context: ., target: gpu }
+    ports: ["${PUBLISH_ON:-127.0.0.1}:8001:8000"]
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
+
+  replica:
+    <<: *server
+    profiles: [replicas]
+    environment:
+      <<: *settings
+      LATENTSERVE_SHUTDOWN_DELAY: 5 # the proxy notices /ready within 3 s
+    deploy:
+      replicas: ${REPLICAS:-2}
+      resources:
+        limits: { cpus: "${REPLICA_CPUS:-2}", memory: "${REPLICA_MEMORY:-4g}" }
+
+  proxy:
+    profiles: [replicas]
+    image: haproxy:3.0-alpine
+    depends_on: [replica]
+    environment:
+      PROXY_ADDRESS: ":8080"
+      REPLICA_DNS: replica:8000
+    volumes: [./deploy/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro]
+    ports: ["${PUBLISH_ON:-127.0.0.1}:8080:8080"]
+    stop_grace_period: 45s
+
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    volumes: [./deploy/prometheus:/etc/prometheus:ro]
+    ports: ["127.0.0.1:9090:9090"]
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    depends_on: [prometheus]
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/dashboards/latentserve.json
+    volumes:
+      - ./deploy/grafana/datasource.yml:/etc/grafana/provisioning/datasources/prometheus.yml:ro
+      - ./deploy/grafana/dashboard.json:/etc/dashboards/latentserve.json:ro
+    ports: ["127.0.0.1:3000:3000"]
+
+volumes:
+  cache:

@@ -1,0 +1,55 @@
+// Pieces of the page. Strings only ever become text nodes, so prompts and tokens cannot become markup.
+
+export function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+export function shape(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
+}
+
+export const count = (value) => value.toLocaleString("en");
+export const small = (value) => (value === null ? "–" : value ? value.toExponential(1) : "0");
+export const milliseconds = (seconds) => (1000 * seconds).toFixed(seconds < 0.01 ? 3 : 1);
+export const code = (text) => element("code", {}, text);
+export const note = (text) => element("p", { className: "note" }, text);
+export const verdict = (good, text) => element("span", { className: good ? "good" : "bad" }, text);
+export const card = (title, ...children) => element("div", { className: "card" }, element("h3", {}, title), ...children);
+export const scrolling = (child) => element("div", { className: "scroll", tabIndex: 0 }, child);
+
+export function figures(byLabel) {
+  const entry = ([label, value]) => element("div", {}, element("dt", {}, label), element("dd", {}, value));
+  return element("dl", { className: "figures" }, ...Object.entries(byLabel).map(entry));
+}
+
+export function legend(byLabel) {
+  const entry = ([label, colour]) => {
+    const swatch = element("i");
+    swatch.style.background = colour;
+    return element("span", {}, swatch, label);
+  };
+  return element("p", { className: "legend" }, ...Object.entries(byLabel).map(entry));
+}
+
+export function bar(share, label) {
+  const filled = element("span");
+  filled.style.width = `${100 * Math.min(share, 1)}%`;
+  return element("span", {}, element("span", { className: "bar" }, filled), label);
+}
+
+// `columns` maps a heading to a function of a row. A heading that starts with "#" is over numbers.
+export function table(rows, columns) {
+  const line = (tag, content) => {
+    const cell = ([heading, read]) =>
+      element(tag, { className: heading.startsWith("#") ? "number" : "" }, content(heading, read));
+    return element("tr", {}, ...Object.entries(columns).map(cell));
+  };
+  const head = element("thead", {}, line("th", (heading) => heading.replace(/^#/, "")));
+  const body = element("tbody", {}, ...rows.map((row) => line("td", (_, read) => read(row))));
+  return scrolling(element("table", {}, head, body));
+}

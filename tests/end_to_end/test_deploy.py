@@ -1,0 +1,35 @@
+"""The files under deploy/ agree with the server and with each other."""
+
+import json
+import re
+import subprocess
+
+import yaml
+
+from latentserve.service.options import ServerOptions
+from tests.end_to_end.servers import program
+from tests.end_to_end.test_proxy import COMPOSE, DELAY, ROOT
+
+
+def test_the_delay_outlasts_the_proxys_checks_and_the_grace_period_outlasts_the_drain():
+    every, failures = map(
+        int, re.search(r"inter (\d+)s fall (\d+)", (ROOT / "deploy/haproxy.cfg").read_text()).groups()
+    )
+    pod = next(yaml.safe_load_all((ROOT / "deploy/kubernetes/replicas.yaml").read_text()))["spec"]["template"]["spec"]
+    assert {"name": "LATENTSERVE_SHUTDOWN_DELAY", "value": str(DELAY)} in pod["containers"][0]["env"]
+    assert every * (failures + 1) < DELAY
+    for grace in (pod["terminationGracePeriodSeconds"], int(COMPOSE["services"]["replica"]["stop_grace_period"][:-1])):
+        assert grace > DELAY + ServerOptions().shutdown_timeout
+    assert pod["enableServiceLinks"] is False
+
+
+def test_rules_and_panels_parse_and_name_real_metrics(server, tmp_path):
+    panels = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    rules = [{"record": f"panel_{number}", "expr": query} for number, query in enumerate(queries)]
+    (tmp_path / "panels.yml").write_text(yaml.dump({"groups": [{"name": "panels", "rules": rules}]}))
+    subprocess.run([program("promtool"), "check", "rules", tmp_path / "panels.yml"], check=True)
+    subprocess.run([program("promtool"), "check", "config", ROOT / "deploy/prometheus/prometheus.yml"], check=True)
+    server.answer(prompt=[5], max_tokens=1)
+    named = re.findall(r"latentserve_\w+", " ".join(queries) + (ROOT / "deploy/prometheus/alerts.yml").read_text())
+    assert set(named) <= set(re.findall(r"^\w+", server.get("/metrics").text, re.MULTILINE))

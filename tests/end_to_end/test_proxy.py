@@ -1,0 +1,103 @@
+"""The shipped HAProxy config, in front of two real replicas."""
+
+import json
+import os
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from tests.end_to_end.servers import Client, program, serving, wait_until
+
+ROOT = Path(__file__).parents[2]
+COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
+DELAY = COMPOSE["services"]["replica"]["environment"]["LATENTSERVE_SHUTDOWN_DELAY"]
+CLIENTS = 4
+
+
+@pytest.fixture
+def cluster(checkpoint, tmp_path):
+    haproxy, flags = program("haproxy"), ("--dtype", "float32", "--shutdown-delay", DELAY)
+    with ExitStack() as stack:
+        replicas = [stack.enter_context(serving(checkpoint("dense"), tmp_path / name, *flags)) for name in "ab"]
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        settings = {f"REPLICA_{i}": one.url.removeprefix("http://") for i, one in enumerate(replicas, 1)}
+        process = subprocess.Popen(
+            [haproxy, "-db", "-f", ROOT / "deploy/haproxy.cfg"],
+            env=os.environ | settings | {"PROXY_ADDRESS": f"fd@{listener.fileno()}"},
+            pass_fds=[listener.fileno()],
+            stdout=stack.enter_context((tmp_path / "proxy").open("w")),
+        )
+        stack.callback(process.wait)
+        stack.callback(process.kill)
+        proxy = stack.enter_context(Client(f"http://127.0.0.1:{listener.getsockname()[1]}"))
+        assert proxy.get("/ready").status_code == 200
+        yield proxy, *replicas
+
+
+class Load:
+    """Clients that keep asking, with a body of 100 KiB each third time, and compare with the direct answers."""
+
+    def __init__(self, proxy, direct):
+        bodies = [{"prompt": [5 + i] * 30, "max_tokens": 30, "logprobs": True} for i in range(24)]
+        self.expected = [direct.answer(**body)["logprobs"] for body in bodies]
+        self.bodies = [json.dumps(body) + " " * (0 if i % 3 else 100 << 10) for i, body in enumerate(bodies)]
+        self.proxy, self.outcomes, self.stopping, self.pool = proxy, [], threading.Event(), ThreadPoolExecutor(CLIENTS)
+
+    def __enter__(self):
+        self.clients = [self.pool.submit(self.ask, 6 * client) for client in range(CLIENTS)]
+        self.wait_for_more(24)
+        return self
+
+    def __exit__(self, *_):
+        self.stopping.set()
+        for client in self.clients:
+            client.result()
+
+    def ask(self, index):
+        while not self.stopping.is_set():
+            index, right = (index + 1) % len(self.bodies), False
+            with suppress(httpx.TransportError):
+                response = self.proxy.post("/generate", content=self.bodies[index])
+                right = response.status_code == 200 and response.json()["logprobs"] == self.expected[index]
+            self.outcomes.append(right)
+
+    def wait_for_more(self, count):
+        wanted = len(self.outcomes) + count
+        wait_until(lambda: len(self.outcomes) >= wanted)
+
+
+def test_conversations_return_to_their_cache_and_sigterm_loses_no_request(cluster):
+    proxy, first, second = cluster
+    system = {"role": "system", "content": "Every conversation starts with the same words. " * 5}
+    for number in range(16):
+        messages = [system, {"role": "user", "content": f"{number} is my number, and what is yours? " * 3}]
+        opening = proxy.answer(messages=messages, max_tokens=5)
+        messages += [{"role": "assistant", "content": opening["text"]}, {"role": "user", "content": "And then?"}]
+        reply = proxy.events(messages=messages, max_tokens=5)[-1]
+        assert reply["usage"]["cached_tokens"] >= opening["usage"]["prompt_tokens"] // 16 * 16
+    assert first.metric("request_success_total") and second.metric("request_success_total")
+
+    for path in ("/metrics", "/diagnostics", "/diagnostics/kernels", "/%6detrics", "//metrics", "/%64iagnostics/%zz"):
+        assert proxy.get(proxy.url + path).status_code in (400, 403)
+
+    with Load(proxy, second) as load:
+        first.process.terminate()
+        assert first.process.wait(60) == 0
+        load.wait_for_more(48)
+    assert all(load.outcomes)
+
+
+def test_after_sigkill_only_requests_in_flight_can_fail(cluster):
+    proxy, first, second = cluster
+    with Load(proxy, second) as load:
+        first.process.kill()
+        load.wait_for_more(200)
+    assert load.outcomes.count(False) <= CLIENTS
+    assert all(load.outcomes[-100:])

@@ -1,0 +1,57 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from latentserve.service.bench.client import Stream
+from latentserve.service.bench.serving import compare
+from latentserve.service.bench.workloads import Workload
+from tests.end_to_end.servers import serving
+from tests.service.test_cli import run
+
+
+@pytest.mark.parametrize(("judged_by", "rate"), [("decode", 2 * 2 / 4), ("prefill", 2 * 10 / 5), ("whole", 2 * 3 / 5)])
+def test_each_kind_of_rate(judged_by, rate):
+    streams = [Stream(0, [1, 2, 3]), Stream(0.5, [2, 4, 5])]
+    assert Workload("", judged_by, streams=2, prompt=10, output=3).rate(streams) == rate
+
+
+def test_servers_take_turns_on_the_same_new_prompts():
+    log = []
+
+    class Fake:
+        def __init__(self, name, *gaps):
+            self.name, self.gaps = name, iter(gaps)
+
+        def run(self, prompts, max_tokens):
+            log.append((self.name, tuple(prompts[0])))
+            return [Stream(0, [1, 1 + next(self.gaps)])]
+
+    result = compare(Workload("", "decode", 1, 8, 2), Fake("ours", 1, 1, 2), Fake("peer", 2, 4, 2), 3, "seed")
+    assert [name for name, _ in log] == ["ours", "peer", "peer", "ours", "ours", "peer"]
+    assert len(set(log)) == 6 and len({prompt for _, prompt in log}) == 3
+    assert result["ratio"] == {"median": 2, "low": 1, "high": 4}
+
+
+def test_bench_serve_beside_a_peer_and_transformers(checkpoint, tmp_path):
+    with serving(checkpoint("dense"), tmp_path / "log", "--api-key", "k") as peer:
+        flags = checkpoint("dense"), "--rounds", 1, "--threads", 1, "--peer", f"{peer.url}/v1/", "--peer-name", "twin"
+        assert "API key" in run("bench", "serve", *flags)[1]
+        work = "--workloads", "streams,decode-deep,transformers", "--plot", tmp_path / "plot.svg"
+        status, output = run("bench", "serve", *flags, *work, "--peer-api-key", "k")
+        assert peer.metric("generation_tokens_total") == 17 * 128
+    assert status == 0
+    for words in ("decode, 16 streams", "twin", "transformers", "Skipping decode-deep", "Ready in"):
+        assert words in output
+    assert "twin" in (tmp_path / "plot.svg").read_text()
+
+
+def test_gpu_check_at_toy_sizes(tmp_path):
+    subprocess.run(
+        ["make", "gpu-check", f"ARGS=--toy --out {tmp_path}/out.json"], cwd=Path(__file__).parents[2], check=True
+    )
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert " passed" in report["tests"]["kernels/test_masks"]["output"]
+    assert len(report["figures"]) == 7
+    assert all(value > 0 for figures in report["figures"].values() for value in figures.values())
