@@ -15,9 +15,9 @@ COPY . .
 RUN pip install --constraint constraints.txt .
 
 FROM build AS build-gpu
-RUN pip install --constraint constraints.txt torch triton
+RUN pip install --constraint constraints.txt torch
 COPY . .
-RUN pip install --constraint constraints.txt .
+RUN pip install --constraint constraints.txt . && pip install --no-deps triton==3.9.0
 
 FROM python:3.12-slim-bookworm AS runtime
 RUN useradd --uid 10001 --no-create-home --home-dir /cache latentserve && install -d -o 10001 -g 0 -m 775 /cache

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
+# The kernels are tuned for this compiler. It goes in by itself, because PyPI's torch asks for an older one.
+INSTALL_TRITON := $(INSTALL) --no-deps 'triton==3.9.0; sys_platform == "linux"'
 
 .PHONY: serve test lint compile-all gpu-check
 
@@ -33,9 +35,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/serve-installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable '.[triton]'
+	$(INSTALL) --editable .
+	$(INSTALL_TRITON)
 	touch $@
 
 .venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
+	$(INSTALL_TRITON)
 	touch $@ .venv/serve-installed

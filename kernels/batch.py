@@ -134,7 +134,7 @@ def _slots(chunks: Sequence[Chunk], page_size: int) -> list[int]:
 def _positions(chunks: Sequence[Chunk]) -> Ints:
     given = (range(c.cached, c.kv_len) if c.positions is None else c.positions.tolist() for c in chunks)
     packed = [place if isinstance(place, list) else [place] * 3 for places in given for place in places]
-    return np.array(packed, np.int32).reshape(-1, 3)
+    return np.array(packed, np.int64).reshape(-1, 3)
 
 
 def _visible_rows(chunks: Sequence[Chunk], window: int | None) -> Ints:

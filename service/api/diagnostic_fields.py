@@ -1,6 +1,6 @@
 """The bodies of the diagnostic routes, with the limits that keep each one short and small."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -24,8 +24,8 @@ Counts = Annotated[List[Index], Field(min_length=1, max_length=MAX_SEQUENCES)]
 TileSide = Annotated[int, Field(ge=1, le=256)]
 
 
-def _example(**fields: object) -> ConfigDict:
-    return ConfigDict(json_schema_extra={"examples": [fields]})  # type: ignore[dict-item]
+def _example(**fields: Any) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [fields]})
 
 
 def within(field: str, what: str, count: int, limit: int) -> None:

@@ -47,7 +47,8 @@ def main(
         sys.exit("There is no GPU. To try the command itself in the interpreter, run: make gpu-check ARGS=--toy")
     backend = get_backend("triton")
     facts = asdict(inventory(backend, SHAPES["default"], 0))
-    report = {name: facts[name] for name in ("device", "interpreted", "versions")} | {"toy": toy, "figures": {}}
+    report = {name: facts[name] for name in ("device", "interpreted", "versions")}
+    report["toy"], report["figures"] = toy, {}
     report["tests"] = run_tests(("kernels/test_masks",) if toy else TEST_FILES)
     failed = [name for name, result in report["tests"].items() if not result["passed"]]
     for name, measure in measurements(backend, TOY if toy else REAL).items():

@@ -61,13 +61,12 @@ class Machine:
         self.backend, self.on_gpu = backend, backend.device.type == "cuda"
         if self.on_gpu:
             square = torch.randn(8192, 8192, device=backend.device, dtype=backend.dtype)
-            flops, multiply = 2 * 8192**3, partial(torch.matmul, square, square)
+            self.flops_per_second = 2 * 8192**3 / seconds(backend, lambda: square @ square, min)
         else:
             from latentserve.kernels.cpu.ceilings import Loops
 
             self.loops = Loops(backend)
-            flops, multiply = self.loops.flops, partial(self.loops.multiply)
-        self.flops_per_second = flops / seconds(backend, multiply, min)
+            self.flops_per_second = self.loops.flops / seconds(backend, self.loops.multiply, min)
 
     def seconds_to_move(self, size: float) -> float:
         """A small buffer stays in the caches, as does a kernel's data when the kernel is timed."""
