@@ -20,7 +20,7 @@ lint: .venv/dev-installed
 	mkdir -p build/typing/latentserve
 	for package in kernels model service; do ln -sfn ../../../$$package build/typing/latentserve/$$package; done
 	$(BIN)/mypy
-	PYTHONPATH=build/typing $(BIN)/lint-imports
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-logo
 
 compile-all: .venv/dev-installed
 	LATENTSERVE_COMPILE_ALL=1 $(BIN)/pytest -q -n 2 tests/kernels/test_triton_compile.py

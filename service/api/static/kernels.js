@@ -27,8 +27,8 @@ async function benchmark(target, values) {
   const lengths = (name, label) => (values[name].trim() ? integers(values[name], label) : null);
   const report = await diagnose("benchmark", { ...target, q_lens: lengths("q_lens", "Queries"), kv_lens: lengths("kv_lens", "Keys") });
   const columns = {
-    ...NAMES,
     "Share of the ceiling": (row) => bar(row.ceiling_share, `${Math.round(100 * row.ceiling_share)}%`),
+    ...NAMES,
     "#ms": (row) => milliseconds(row.seconds),
     "#GB/s": (row) => row.gb_per_s.toFixed(1),
     "#GFLOP/s": (row) => (row.gflop_per_s ? row.gflop_per_s.toFixed(1) : ""),

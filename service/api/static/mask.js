@@ -32,19 +32,20 @@ function tileMap({ tiles, q_tile, kv_tile }, queries, keys) {
   return shape("svg", { class: "tiles", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": label }, stretched);
 }
 
-// Steps for each of `series`, from a top left origin like the tile map's.
-function chart(series, top, xLabel, label) {
-  const [left, width, height] = [40, 420, 130];
+// Steps for each of `series`, on an axis that runs from `top` down to `bottom`.
+function chart(series, [top, bottom], xLabel, label) {
+  const [left, width, height] = [44, 416, 130];
+  const y = (value) => 8 + (height * (value - top)) / (bottom - top);
   const steps = (values) =>
-    values.map((value, i) => `${i ? "V" : `M${left} `}${8 + (height * value) / top}h${width / values.length}`).join("");
+    values.map((value, i) => `${i ? "V" : `M${left} `}${y(value)}h${width / values.length}`).join("");
   const text = (x, y, anchor, words) => shape("text", { x, y, "text-anchor": anchor }, words);
   return shape(
     "svg",
     { class: "chart", viewBox: "0 0 468 160", role: "img", "aria-label": label },
     shape("rect", { x: left, y: 8, width, height, fill: "none", stroke: "var(--line)" }),
     ...series.map(([values, stroke]) => shape("path", { d: steps(values), stroke, fill: "none", "stroke-width": 2 })),
-    text(left - 6, 14, "end", "0"),
-    text(left - 6, height + 10, "end", count(top)),
+    text(left - 6, 14, "end", count(top)),
+    text(left - 6, height + 10, "end", count(bottom)),
     text(left, 154, "start", "0"),
     text(left + width / 2, 154, "middle", xLabel),
     text(left + width, 154, "end", count(series[0][0].length)),
@@ -55,7 +56,7 @@ function vectors({ start, end, bytes }, queries) {
   const shown = (values) => values.slice(0, 12).join(" ") + (values.length > 12 ? " …" : "");
   return card(
     "The two vectors: the rows that see each key",
-    chart([[start, KINDS.partial], [end, KINDS.full]], queries, "key", "Each key's first and last query row"),
+    chart([[start, KINDS.partial], [end, KINDS.full]], [0, queries], "key", "Each key's first and last query row"),
     legend({ [`start: ${shown(start)}`]: KINDS.partial, [`end: ${shown(end)}`]: KINDS.full }),
     note(`${count(bytes.two_vec)} bytes, against ${count(bytes.four_vec)} as four vectors and ${count(bytes.dense)} dense.`),
   );
@@ -65,7 +66,7 @@ function loads({ key_columns: { per_query_tile: clamped } }, keys) {
   const series = [[clamped.map(() => keys), "var(--soft)"], [clamped, KINDS.full]];
   return card(
     "Key columns that each query tile loads",
-    chart(series, keys, "query tile", `Key columns: ${clamped.slice(0, 32).join(", ")}`),
+    chart(series, [keys, 0], "query tile", `Key columns: ${clamped.slice(0, 32).join(", ")}`),
     legend({ "with the clamp and skipping": KINDS.full, without: "var(--soft)" }),
   );
 }
