@@ -1,0 +1,51 @@
+"""The examples in the docs run as they are written."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+from latentserve.service.engine.engine import Engine
+from tests.service.test_cli import run
+
+ROOT = Path(__file__).parents[2]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_each_mask_type_has_a_working_request(server):
+    bodies = [json.loads(block) for block in blocks("masks.md", "json")]
+    assert all(server.answer(**body)["finish_reason"] for body in bodies)
+    assert [body["mask"]["type"] for body in bodies] == ["causal", "bidirectional", "documents", "window", "rows", "dense"]
+
+
+def test_scoring_answers_in_one_pass(server, monkeypatch):
+    monkeypatch.setattr("httpx.Client", lambda base_url: server)
+    exec(*blocks("masks.md", "python"), names := {})
+    for answer, score in names["scores"].items():
+        own = names["tokens"](answer)
+        alone = server.answer(prompt=[*names["shared"], names["last"], *own], max_tokens=0, prompt_logprobs=True)
+        assert score == pytest.approx(sum(alone["prompt_logprobs"][-len(own) :]), abs=1e-4)
+
+
+def test_the_python_page(new_engine, monkeypatch, capsys):
+    attention, generating, own_backend = blocks("python.md", "python")
+    exec(attention, {})
+    monkeypatch.setattr(Engine, "load", new_engine)
+    exec(generating, {})
+    assert capsys.readouterr().out.count("[-") >= 3
+    monkeypatch.setitem(sys.modules, "mine", ModuleType("mine"))
+    exec(own_backend, vars(sys.modules["mine"]))
+    status, output = run("check", "--backend", "mine:Mine", "--shape", "odd")
+    assert (status, output.split()[0]) == (0, "mine")
+
+
+def test_links_lead_to_files():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
