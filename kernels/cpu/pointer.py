@@ -49,6 +49,8 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, format: str) -> ir.Value:
     if format == "bfloat16":
         bits = builder.zext(stored, like(stored, I32))
         return builder.bitcast(builder.shl(bits, constant(bits, 16)), like(stored, F32))
+    if format == "bool":
+        return builder.uitofp(stored, like(stored, F32))
     return stored if format == "float32" else builder.fpext(stored, like(stored, F32))
 
 

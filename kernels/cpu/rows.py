@@ -12,7 +12,7 @@ from latentserve.kernels.cpu.jit import Arguments, inline
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, given, row
 from latentserve.kernels.cpu.target import LANES
-from latentserve.kernels.cpu.vector import Vector, exp, fma, lane, load, maximum, splat, store, total
+from latentserve.kernels.cpu.vector import Vector, exp, fma, if_less, lane, load, maximum, splat, store, total
 from latentserve.kernels.operands import LogProbs, Norm
 
 SUM_BLOCK = 1024  # a long sum is taken in blocks, so that small terms are not lost against a large total
@@ -106,9 +106,9 @@ def bias_kernel(a: Arguments, program: int, scratch: int) -> None:
         batch_head, query = divmod(line, a.queries)
         batch, head = divmod(batch_head, a.heads)
         visible, out = row(a.visible, batch, head) + query * a.query_stride, a.out + line * a.keys
-        if a.key_stride == 1:  # the compiler vectorises this loop
-            for key in range(a.keys):
-                out[key] = np.float32(0) if visible[key] else a.hidden
+        if a.key_stride == 1:
+            for key in range(0, a.keys, LANES):
+                store(out + key, if_less(0, load(visible + key, a.keys - key), 0, a.hidden), a.keys - key)
         else:
             for key in range(a.keys):
                 out[key] = np.float32(0) if visible[key * a.key_stride] else a.hidden

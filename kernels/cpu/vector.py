@@ -19,7 +19,7 @@ from latentserve.kernels.cpu.target import LANES
 Vector: TypeAlias = Any
 
 F32S, I32S = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-MANGLED = {"float32": "f32", "bfloat16": "i16", "float16": "f16"}
+MANGLED = {"float32": "f32", "bfloat16": "i16", "float16": "f16", "bool": "i8"}
 
 
 class VectorType(types.Type):

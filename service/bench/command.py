@@ -110,7 +110,8 @@ def show(report: Json, as_json: bool) -> None:
         return print(json.dumps(report, indent=2))
     title = "{model} on {device}, {threads} threads. Medians of {rounds} rounds.".format(**report)
     headers = "work", "server", "tokens/s", "first token, ms\nmedian / p99", "between tokens, ms\nmedian / p99"
-    print_table(title, (*headers, "ratio\n(its range)", "of the ceiling\nmemory / arithmetic"), _rows(report), labels=2)
+    if rows := list(_rows(report)):
+        print_table(title, (*headers, "ratio\n(its range)", "of the ceiling\nmemory / arithmetic"), rows, labels=2)
     print("Ceilings: {gb_per_s:.0f} GB/s from memory, {gflop_per_s:.0f} GFLOP/s.".format(**report["ceilings"]))
     if "start" in report:
         print("Ready in {seconds_to_ready:.1f} s, and {idle_mb:.0f} MB when idle.".format(**report["start"]))

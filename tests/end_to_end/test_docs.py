@@ -21,7 +21,14 @@ def blocks(page, language):
 def test_each_mask_type_has_a_working_request(server):
     bodies = [json.loads(block) for block in blocks("masks.md", "json")]
     assert all(server.answer(**body)["finish_reason"] for body in bodies)
-    assert [body["mask"]["type"] for body in bodies] == ["causal", "bidirectional", "documents", "window", "rows", "dense"]
+    assert [body["mask"]["type"] for body in bodies] == [
+        "causal",
+        "bidirectional",
+        "documents",
+        "window",
+        "rows",
+        "dense",
+    ]
 
 
 def test_scoring_answers_in_one_pass(server, monkeypatch):
