@@ -102,6 +102,8 @@ def window(size: int, sinks: int = 0) -> Mask:
 
 def bidirectional(length: int, spans: Sequence[Sequence[int]]) -> Mask:
     """Causal, and the tokens within each `[begin, end)` all see each other."""
+    if len(spans) > (most := max(length, 64)):
+        raise MaskError("spans", f"has {len(spans)} entries. The limit for {length} tokens is {most}.")
     start = np.full(length, FOREVER)
     for index, span in enumerate(spans):
         if len(span) != 2 or not 0 <= span[0] < span[1] <= length:

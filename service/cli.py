@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -20,8 +21,14 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the
 Plot = Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw the results in this PNG or SVG file.")]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("latentserve"))
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(_: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print it.")] = False) -> None:
     """An inference server for DeepSeek-V3 style MLA decoders."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("latentserve").setLevel(logging.INFO)
@@ -54,6 +61,7 @@ def generate(
     from latentserve.service.engine.engine import Engine
     from latentserve.service.engine.request import Request, Sampling
 
+    os.fsencode(prompt).decode()  # a prompt that is not UTF-8 fails here, with the byte at fault
     loaded = Engine.load(**asdict(engine))
     if (tokenizer := loaded.tokenizer) is None:
         raise ValueError(f"{engine.model} has no tokenizer.json, so it cannot read text.")

@@ -19,19 +19,31 @@ def _parameter(field: dataclasses.Field, positional: bool) -> inspect.Parameter:
     return inspect.Parameter(field.name, kind, default=field.default, annotation=Annotated[field.type, flag])
 
 
+def _negation(name: str) -> inspect.Parameter:
+    """`--no-x` has a variable of its own too."""
+    flag = typer.Option(f"--without-{name}", envvar=f"LATENTSERVE_NO_{name.upper()}", hidden=True)
+    return inspect.Parameter(
+        f"no_{name}", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, flag]
+    )
+
+
 def command(function: Command | None = None, *, positional: str = "") -> Any:
     """Spread each dataclass parameter into flags, and report bad input as one line with exit status 1."""
     if function is None:
         return functools.partial(command, positional=positional)
-    parameters, groups = [], {}
+    parameters, groups, switches = [], {}, []
     for name, parameter in inspect.signature(function).parameters.items():
         if dataclasses.is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation
             parameters += [_parameter(field, field.name == positional) for field in dataclasses.fields(groups[name])]
+            switches += [field.name for field in dataclasses.fields(groups[name]) if field.default is True]
         else:
             parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+    parameters += map(_negation, switches)
 
     def run(**values: Any) -> None:
+        for name in switches:
+            values[name] &= not values.pop(f"no_{name}")
         try:
             for name, group in groups.items():
                 values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})  # type: ignore[operator]

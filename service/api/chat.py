@@ -1,7 +1,9 @@
 """POST /v1/chat/completions."""
 
 import asyncio
+from collections import deque
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fastapi import APIRouter, Response
@@ -74,6 +76,12 @@ class ChatCompletion(Envelope):
     choices: list[ChatChoice]
 
 
+@dataclass
+class Unsent:
+    tokens: deque[Token] = field(default_factory=deque)
+    room: int = 0  # bytes of text that no sent token accounts for
+
+
 class ChatReply(OpenAIReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
@@ -88,7 +96,7 @@ class ChatReply(OpenAIReply):
         max_tokens = body.token_ceiling(service.engine.max_model_len)
         fields = {"max_tokens": max_tokens, "grammar": grammar if self.calls_tool else body.grammar(service)}
         super().__init__(service, body, [build_request(service, body, ids, **fields)])
-        self.end_tokens = service.engine.end_tokens
+        self.unsent = [Unsent() for _ in self.completions]
 
     def whole(self) -> Json:
         return self.body_of([self._finished(index, "message") for index in range(len(self.completions))])
@@ -96,7 +104,7 @@ class ChatReply(OpenAIReply):
     def chunks(self, index: int, event: Event) -> Iterable[Json]:
         if not self.calls_tool:
             role = {"role": "assistant"} if len(self.completions[index].pieces) == 1 else {}
-            logprobs = self._logprobs(index, [event.token] if event.token else [])
+            logprobs = self._logprobs(index, event.text, [event.token] if event.token else [])
             delta = role | {"content": event.text}
             yield self.chunk_of(self.choice(index, event.finish_reason, delta=delta, logprobs=logprobs))
         elif event.finish_reason:
@@ -106,23 +114,30 @@ class ChatReply(OpenAIReply):
         completion = self.completions[index]
         call = tool_call(completion.text) if self.calls_tool else None
         content = {"content": None, "tool_calls": [call]} if call else {"content": completion.text}
-        fields = {key: {"role": "assistant", **content}, "logprobs": self._logprobs(index, completion.tokens)}
+        fields = {
+            key: {"role": "assistant", **content},
+            "logprobs": self._logprobs(index, completion.text, completion.tokens),
+        }
         return self.choice(index, "tool_calls" if call else completion.finish_reason, **fields)
 
-    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json | None:
-        """Of the tokens that are part of the text, so that their bytes join to it."""
+    def _logprobs(self, index: int, text: str, tokens: Sequence[Token]) -> Json | None:
+        """Their bytes join to the text. So a token waits for its text, and a stop string may cut the last one short."""
         if not self.with_logprobs:
             return None
-        assert self.tokenizer
-        request = self.completions[index].request
-        silent = (
-            self.tokenizer.special_ids | request.stop_token_ids | (set() if request.ignore_eos else self.end_tokens)
-        )
-        content = [
-            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*pair) for pair in token.top]}
-            for token in tokens
-            if token.id not in silent
-        ]
+        unsent, content = self.unsent[index], []
+        unsent.tokens += (token for token in tokens if token.id not in self.silent)
+        unsent.room += len(text.encode())
+        while unsent.tokens and unsent.room:
+            token, data = unsent.tokens[0], self.token_bytes(unsent.tokens[0].id)
+            entry = self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*pair) for pair in token.top]}
+            if len(data) > unsent.room:
+                if not self.completions[index].finish_reason:
+                    break
+                data = data[: unsent.room]
+                entry |= {"token": data.decode(errors="replace"), "bytes": list(data)}
+            unsent.tokens.popleft()
+            unsent.room -= len(data)
+            content.append(entry)
         return {"content": content}
 
     def _entry(self, token_id: int, logprob: float) -> Json:

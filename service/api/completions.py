@@ -2,19 +2,29 @@
 
 import asyncio
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from latentserve.service.api.fields import Alternatives, Index, List, Text
 from latentserve.service.api.generate import STREAMS
-from latentserve.service.api.openai_shared import MAX_SEQUENCES, UNSUPPORTED, Choice, Envelope, OpenAIBody, OpenAIReply
+from latentserve.service.api.openai_shared import (
+    MAX_SEQUENCES,
+    UNSUPPORTED,
+    Choice,
+    Envelope,
+    OpenAIBody,
+    OpenAIReply,
+    check_total,
+)
 from latentserve.service.api.prompts import build_request, prompt_ids
 from latentserve.service.api.reply import Json
 from latentserve.service.api.service import Served, Service
-from latentserve.service.engine.request import Event, RequestError, Token
+from latentserve.service.engine.request import Event, Request, RequestError, Token
+from latentserve.service.engine.validation import check_token_ids
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -27,7 +37,7 @@ class CompletionBody(OpenAIBody):
 
     prompt: Text | List[Index] | Annotated[List[Text], Many] | Annotated[List[List[Index]], Many]
     echo: bool = False
-    logprobs: Alternatives | None = None
+    logprobs: Annotated[Alternatives | None, BeforeValidator(lambda given: None if given is False else given)] = None
     add_special_tokens: bool = True
 
     def prompts(self) -> Sequence[str | list[int]]:
@@ -63,6 +73,24 @@ class Offsets:
         return start
 
 
+def _requests(service: Service, body: CompletionBody, fields: Json) -> Iterator[Request]:
+    by_length: dict[int, Request] = {}  # a mask depends on nothing else, and can be large
+    prompts, total = body.prompts(), 0
+    for index, prompt in enumerate(prompts):
+        try:
+            ids = prompt_ids(service, prompt, body.add_special_tokens)
+            if len(ids) not in by_length:
+                by_length[len(ids)] = build_request(service, body, ids, **fields)
+            check_token_ids("prompt", ids, service.engine.decoder.config.vocab_size)
+        except RequestError as error:
+            if len(prompts) == 1 or error.field != "prompt":
+                raise
+            raise RequestError(f"prompt[{index}]", f"In prompt[{index}]: {error}", error.code) from error
+        request, total = replace(by_length[len(ids)], prompt=ids), total + body.n * len(ids)
+        check_total(total, request.prompt_logprobs)
+        yield request
+
+
 class CompletionReply(OpenAIReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
@@ -75,8 +103,7 @@ class CompletionReply(OpenAIReply):
         fields = {"max_tokens": body.token_ceiling(16), "top_logprobs": alternatives, "grammar": body.grammar(service)}
         if body.echo and self.with_logprobs:
             fields["prompt_logprobs"] = alternatives
-        ids = (prompt_ids(service, prompt, body.add_special_tokens) for prompt in prompts)
-        super().__init__(service, body, [build_request(service, body, one, **fields) for one in ids])
+        super().__init__(service, body, list(_requests(service, body, fields)))
         self.prompts = [prompt for prompt in prompts for _ in range(body.n)]
         self.offsets = [Offsets() for _ in self.prompts]
 
@@ -94,20 +121,30 @@ class CompletionReply(OpenAIReply):
         if first and self.echo:
             text = (prompt if isinstance(prompt, str) else self._decode(prompt)) + text
             echoed = [completion.request.prompt[0], *completion.prompt_scores]
-        logprobs = self._logprobs([*echoed, *tokens], self.offsets[index]) if self.with_logprobs else None
+        logprobs = None
+        if self.with_logprobs:
+            pieces = self._spelling(index) if echoed else []
+            pieces += [b"" if token.id in self.silent else self.token_bytes(token.id) for token in tokens]
+            logprobs = self._logprobs([*echoed, *tokens]) | {"text_offset": [*map(self.offsets[index].advance, pieces)]}
         return self.choice(index, completion.finish_reason, text=text, logprobs=logprobs)
 
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False) if self.tokenizer else ""
 
-    def _logprobs(self, tokens: Sequence[int | Token], offsets: Offsets) -> Json:
+    def _spelling(self, index: int) -> list[bytes]:
+        """What each prompt token is in the echoed text. A BOS that the tokenizer added to a text is nothing."""
+        prompt, ids = self.prompts[index], self.completions[index].request.prompt
+        first, *rest = map(self.token_bytes, ids)
+        added = isinstance(prompt, str) and ids[0] in self.silent and not prompt.encode().startswith(first)
+        return [b"" if added else first, *rest]
+
+    def _logprobs(self, tokens: Sequence[int | Token]) -> Json:
         """A bare id is a prompt's first token, which has no score."""
         ids = [token if isinstance(token, int) else token.id for token in tokens]
         return {
             "tokens": [self.token_text(id) for id in ids],
             "token_logprobs": [None if isinstance(token, int) else token.logprob for token in tokens],
             "top_logprobs": [None if isinstance(token, int) else self._alternatives(token) for token in tokens],
-            "text_offset": [offsets.advance(self.token_bytes(id)) for id in ids],
         }
 
     def _alternatives(self, token: Token) -> dict[str, float]:

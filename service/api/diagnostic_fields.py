@@ -1,5 +1,6 @@
 """The bodies of the diagnostic routes, with the limits that keep each one short and small."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -10,17 +11,17 @@ from latentserve.service.diagnostics.settings import Lengths, read_shape
 from latentserve.service.engine.options import Dtype
 from latentserve.service.engine.request import RequestError
 
-MAX_SEQUENCES = 256
+MAX_BATCH = 256
 MAX_QUERIES, MAX_KEYS = 4096, 65_536  # in all of a batch's sequences
 MAX_TILES = 65_536
 MAX_MASK_PAIRS = 2**24
 MAX_SCORES = 2**25  # queries times keys times heads
 MAX_FLOPS = 2**36
-MAX_VALUES = 2**26  # in one operand
+MAX_OPERAND = 3 * 2**24  # values; a check at DeepSeek-V3's shape just fits
 MAX_PROMPT = 1024
 MAX_WEIGHTS = 2**20
 
-Counts = Annotated[List[Index], Field(min_length=1, max_length=MAX_SEQUENCES)]
+Counts = Annotated[List[Index], Field(min_length=1, max_length=MAX_BATCH)]
 TileSide = Annotated[int, Field(ge=1, le=256)]
 
 
@@ -40,14 +41,18 @@ def check_batch(lengths: Lengths) -> int:
     return sum(queries * keys for queries, keys in lengths)
 
 
-def check_benchmark_size(shape: Shape, lengths: Lengths, expands: bool) -> None:
+def check_work(shape: Shape, lengths: Lengths) -> None:
+    pairs, width = check_batch(lengths), 2 * shape.rank + shape.rope_width
+    within("q_lens", "scores (queries x keys x heads)", pairs * max(shape.heads, 4), MAX_SCORES)
+    within("q_lens", "operations in one call", 2 * pairs * shape.heads * width, MAX_FLOPS)
+
+
+def check_operands(shape: Shape, lengths: Lengths, kernels: Sequence[str], field: str) -> None:
     heads, rank, nope_width, rope_width, value_width = shape
-    pairs, (queries, keys) = check_batch(lengths), map(sum, zip(*lengths, strict=True))
-    key_values = max(rank + rope_width, heads * (nope_width + rope_width + value_width) if expands else 0)
-    within("q_lens", "scores (queries x keys x heads)", pairs * max(heads, 4), MAX_SCORES)
-    within("q_lens", "operations in one call", 2 * pairs * heads * (2 * rank + rope_width), MAX_FLOPS)
-    within("q_lens", "values in the queries", queries * heads * (rank + rope_width), MAX_VALUES)
-    within("kv_lens", "values in the keys", keys * key_values, MAX_VALUES)
+    queries, keys = map(sum, zip(*lengths, strict=True))
+    expanded = heads * (nope_width + rope_width + value_width) if "attend_expanded" in kernels else 0
+    within("q_lens", "values in the queries", queries * heads * (rank + rope_width), MAX_OPERAND)
+    within(field, "values in the keys", keys * max(rank + rope_width, expanded), MAX_OPERAND)
 
 
 class Shaped(Body):

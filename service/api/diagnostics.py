@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +119,8 @@ class Target:
         live = self.service.engine.decoder.backend
         if (self.name, self.dtype) == (live.name, self.service.engine.options.dtype):
             return live
-        return get_backend(self.name, self.dtype, threads=live.threads)
+        quantization = live.quantization if self.name == live.name else None
+        return get_backend(self.name, self.dtype, threads=live.threads, quantization=quantization)
 
     async def in_child(self, *command: str) -> Any:
         shape, kernels = ",".join(map(str, self.shape)), ",".join(self.kernels)
@@ -132,6 +134,7 @@ class Target:
 async def check_kernels(body: fields.CheckBody, service: Served, http: Request) -> Response:
     """Run each kernel beside the reference in float64. With no GPU, `triton` runs in the interpreter."""
     target = Target.of(service, body)
+    fields.check_operands(target.shape, check.LENGTHS, target.kernels, "shape")
 
     def pieces() -> Iterator[check.CheckReport | None]:
         backend, results = target.backend(), []
@@ -140,9 +143,8 @@ async def check_kernels(body: fields.CheckBody, service: Served, http: Request) 
             yield None
         yield check.CheckReport.of(backend, target.shape, results)
 
-    with http.app.state.heavy.entered():
-        report = await (target.in_child("check") if target.interpreted else between_steps(service.worker, pieces()))
-    return await _respond(report)
+    job = target.in_child("check") if target.interpreted else between_steps(service.worker, pieces())
+    return await _respond(await http.app.state.heavy.run(http, job))
 
 
 @router.post("/benchmark", response_model=benchmark.BenchmarkReport)
@@ -151,7 +153,8 @@ async def benchmark_kernels(body: fields.BenchmarkBody, service: Served, http: R
     target = Target.of(service, body)
     default = check.INTERPRETED_LENGTHS if target.interpreted else benchmark.LENGTHS
     lengths = read_lengths(body.q_lens, body.kv_lens, default)
-    fields.check_benchmark_size(target.shape, lengths, expands="attend_expanded" in target.kernels)
+    fields.check_work(target.shape, lengths)
+    fields.check_operands(target.shape, lengths, target.kernels, "kv_lens")
 
     def pieces() -> Iterator[benchmark.BenchmarkReport | None]:
         machine, results = Machine(target.backend()), []
@@ -160,13 +163,10 @@ async def benchmark_kernels(body: fields.BenchmarkBody, service: Served, http: R
             yield None
         yield benchmark.BenchmarkReport.of(machine, target.shape, lengths, results)
 
-    with http.app.state.heavy.entered():
-        if target.interpreted:
-            q_lens, kv_lens = (",".join(map(str, counts)) for counts in zip(*lengths, strict=True))
-            report = await target.in_child("bench", "kernels", "--q-lens", q_lens, "--kv-lens", kv_lens)
-        else:
-            report = await between_steps(service.worker, pieces())
-    return await _respond(report)
+    q_lens, kv_lens = (",".join(map(str, counts)) for counts in zip(*lengths, strict=True))
+    command = "bench", "kernels", "--q-lens", q_lens, "--kv-lens", kv_lens
+    job = target.in_child(*command) if target.interpreted else between_steps(service.worker, pieces())
+    return await _respond(await http.app.state.heavy.run(http, job))
 
 
 @router.post("/mask", response_model=MaskReport)
@@ -183,8 +183,7 @@ async def mask(body: fields.MaskBody, service: Served, http: Request) -> Respons
             raise engine.RequestError("mask", "All heads share their tiles, so send one mask as [query, key].")
         yield report_mask(backend, lengths, [by_length[keys] for _, keys in lengths], body.q_tile, body.kv_tile)
 
-    with http.app.state.light.entered():
-        return await _respond(await between_steps(service.worker, pieces()))
+    return await _respond(await http.app.state.light.run(http, between_steps(service.worker, pieces())))
 
 
 def _prompt(service: Service, body: Prompted) -> engine.Request:
@@ -202,26 +201,23 @@ async def attention(body: fields.AttentionBody, service: Served, http: Request) 
         if wrong := [value for value in values if not 0 <= value < count]:
             raise engine.RequestError(name, f"{name} has {wrong[0]}, and the model has 0 to {count - 1}.")
     within("heads", "weights (heads x tokens x tokens)", len(heads) * len(request.prompt) ** 2, fields.MAX_WEIGHTS)
-    with http.app.state.heavy.entered():
-        weights = await between_steps(service.worker, attention_weights(decoder, request, body.layer, heads))
-        tokens = [token_text(service.engine.tokenizer, id) for id in request.prompt]
-        report = AttentionReport(
-            **setting(decoder.backend, shape), layer=body.layer, heads=heads, tokens=tokens, weights=[]
-        )
-        return await _respond(replace(report, weights=await asyncio.to_thread(_listed, weights)))
+    job = between_steps(service.worker, attention_weights(decoder, request, body.layer, heads))
+    weights = await asyncio.to_thread(_listed, await http.app.state.heavy.run(http, job))
+    tokens, where = [token_text(service.engine.tokenizer, id) for id in request.prompt], setting(decoder.backend, shape)
+    return await _respond(AttentionReport(**where, layer=body.layer, heads=heads, tokens=tokens, weights=weights))
 
 
-def _listed(weights: Any) -> list[list[list[float | None]]]:
+def _listed(weights: torch.Tensor) -> list[list[list[float | None]]]:
     rounded = weights.round(decimals=7)
-    return [[[value if value <= 2 else None for value in row.tolist()] for row in head] for head in rounded]
+    return [[[value if math.isfinite(value) else None for value in row.tolist()] for row in head] for head in rounded]
 
 
 @router.post("/trace", response_model=TraceReport)
 async def trace_prompt(body: fields.TraceBody, service: Served, http: Request) -> Response:
     """For each layer and kernel: the time, the error against the reference, and the first value that is not finite."""
     request = await asyncio.to_thread(_prompt, service, body)
-    with http.app.state.heavy.entered():
-        return await _respond(await between_steps(service.worker, trace(service.engine.decoder, request)))
+    job = between_steps(service.worker, trace(service.engine.decoder, request))
+    return await _respond(await http.app.state.heavy.run(http, job))
 
 
 @router.post("/compile", response_model=CompileReport)
@@ -231,7 +227,6 @@ async def compile_kernels(body: fields.CompileBody, service: Served, http: Reque
         raise engine.RequestError("arch", f"arch is {body.arch}. Choose from {', '.join(map(str, CARDS))}.")
     shape, dtype = body.shape_or(service.engine.decoder.config.shape), body.dtype or service.engine.options.dtype
     dtype = dtype if dtype in DTYPES else "bfloat16"
-    with http.app.state.heavy.entered():
-        flags = "--arch", body.arch, "--dtype", dtype, "--shape", *shape
-        results = await in_triton_child("latentserve.kernels.triton.compile", *flags)
+    flags = "--arch", body.arch, "--dtype", dtype, "--shape", *shape
+    results = await http.app.state.heavy.run(http, in_triton_child("latentserve.kernels.triton.compile", *flags))
     return await _respond(CompileReport(f"sm_{body.arch}", False, body.arch, dtype, list(shape), results))

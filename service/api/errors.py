@@ -64,6 +64,8 @@ def describe(problems: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
     path, reason = _path(problem, body)[:MAX_MESSAGE], problem["msg"].removeprefix("Value error, ").rstrip(".")
     if problem["type"] == "extra_forbidden":
         reason = "This field is unknown. /docs lists the fields"
+    if problem["type"] == "none_required":
+        reason = "This field is not supported. Leave it out"
     if not isinstance(body, dict):
         return ApiError(400, "The body must be a JSON object.")
     if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):

@@ -3,7 +3,16 @@
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    model_validator,
+)
 
 from latentserve.kernels import masks
 from latentserve.kernels.masks import Ints, Mask, MaskError
@@ -14,6 +23,8 @@ MAX_STOP_LENGTH = 1024
 MAX_ALTERNATIVES = 20
 MAX_DENSE_TOKENS = 1024
 MAX_MESSAGES = 4096
+MAX_STOP_TOKENS = 1024
+MAX_BIASES = 8192
 
 Item = TypeVar("Item")
 
@@ -66,6 +77,13 @@ class Message(LenientBody):
     name: Text | None = None
     tool_calls: List[dict[str, Any]] | None = None
     tool_call_id: Text | None = None
+    function_call: None = Field(None, description="Not supported. Use tool_calls")
+
+    @model_validator(mode="after")
+    def _has_content(self) -> "Message":
+        if "content" not in self.model_fields_set and self.role != "assistant":
+            raise ValueError(f"A {self.role} message needs content")
+        return self
 
     def for_template(self) -> dict[str, Any]:
         content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
@@ -189,9 +207,13 @@ class Prompted(Layout):
 
     @model_validator(mode="after")
     def _exactly_one(self) -> "Prompted":
-        if (self.prompt is None) == (self.messages is None):
-            raise RequestError("prompt", "Send exactly one of prompt and messages.")
+        check_one_prompt(self.prompt, self.messages)
         return self
+
+
+def check_one_prompt(prompt: object, messages: object) -> None:
+    if (prompt is None) == (messages is None):
+        raise RequestError("prompt", "Send exactly one of prompt and messages.")
 
 
 def _listed(given: Any) -> Any:
@@ -215,15 +237,15 @@ class Generation(Layout):
     repetition_penalty: float = Field(1, ge=0.001, le=1000)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
     stop: Stops = []
-    stop_token_ids: List[Index] = []
+    stop_token_ids: List[Index] = Field([], max_length=MAX_STOP_TOKENS)
     ignore_eos: bool = False
     top_logprobs: Alternatives = 0
-    prompt_logprobs: bool = False
+    prompt_logprobs: StrictBool = False
     stream: bool = False
 
-    def sampling(self, choice: int) -> Sampling:
+    def sampling(self) -> Sampling:
         names = ("temperature", "top_p", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty")
         given = {name: getattr(self, name) for name in names}
-        return Sampling(**given, top_k=max(self.top_k, 0), choice=choice, logit_bias=self.logit_bias)
+        return Sampling(**given, top_k=max(self.top_k, 0), logit_bias=self.logit_bias)

@@ -36,6 +36,11 @@ class HangUp(Exception):
     """The client has gone, or has stopped reading."""
 
 
+async def hung_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class Gateway:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self.app, self.service = app, service
@@ -77,7 +82,9 @@ class Gateway:
         if key is None or path in OPEN_PATHS or path.startswith(PAGE_FILES):
             return
         scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(token.strip().encode("latin-1"), key.encode()):
+        if scheme.lower() != "bearer" or not secrets.compare_digest(
+            token.strip().encode("latin-1"), key.strip().encode()
+        ):
             raise ApiError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
     def _log(self, scope: Scope, record: Record) -> None:

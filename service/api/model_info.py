@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
 from latentserve.service.api.chat import Templating
-from latentserve.service.api.fields import Index, LenientBody, List, Messages, Text
+from latentserve.service.api.fields import Index, LenientBody, List, Messages, Text, check_one_prompt
 from latentserve.service.api.service import Served
 from latentserve.service.engine.request import RequestError
 from latentserve.service.engine.validation import check_token_ids
@@ -31,6 +31,7 @@ class Models(BaseModel):
     data: list[Model]
 
 
+@router.get("/v1/models/", include_in_schema=False)
 @router.get("/v1/models", tags=["OpenAI"])
 async def models(service: Served) -> Models:
     return Models(data=[await model(service.model_name, service)])
@@ -50,6 +51,7 @@ class TokenizeBody(Templating):
     messages: Messages | None = None
     add_special_tokens: bool | None = Field(None, description="By default, for a prompt but not for messages")
     return_token_strs: bool = False
+    chat_template: None = Field(None, description="Not supported")
 
 
 class Tokenized(BaseModel):
@@ -62,8 +64,7 @@ class Tokenized(BaseModel):
 @router.post("/tokenize", tags=["Tokenizer"])
 def tokenize(body: TokenizeBody, service: Served) -> Tokenized:
     service.check_model(body.model)
-    if (body.prompt is None) == (body.messages is None):
-        raise RequestError("prompt", "Send exactly one of prompt and messages.")
+    check_one_prompt(body.prompt, body.messages)
     field, text = ("messages", body.render(service, body.messages)) if body.messages else ("prompt", body.prompt or "")
     if len(text) > MAX_TEXT:
         raise RequestError(field, f"{field} has {len(text)} characters, and the limit is {MAX_TEXT}. Send it in parts.")

@@ -11,10 +11,13 @@ from latentserve.service.api.fields import Generation, LenientBody
 from latentserve.service.api.reply import Json, Reply
 from latentserve.service.api.service import Service
 from latentserve.service.engine.grammar import Grammar
+from latentserve.service.engine.page_pool import KEPT_ALTERNATIVES
 from latentserve.service.engine.request import Request, RequestError
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024  # prompts times n
+MAX_TOKENS = 2**20  # in all of their prompts
+MAX_SCORED_TOKENS = 2**18  # the same, when they are scored; with more alternatives than a page keeps, a quarter
 
 # Fields of OpenAI's API and of vLLM's that would change the answer, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -36,7 +39,7 @@ class StreamOptions(LenientBody):
 
 
 class NamedSchema(LenientBody):
-    schema_: dict[str, Any] = Field({}, alias="schema")
+    schema_: dict[str, Any] = Field(alias="schema")
 
 
 class ResponseFormat(LenientBody):
@@ -102,16 +105,34 @@ class Choice(BaseModel):
     prompt_logprobs: list[float | None] | None = None
 
 
+def check_total(tokens: int, alternatives: int | None) -> None:
+    limit = MAX_TOKENS if alternatives is None else MAX_SCORED_TOKENS // (4 if alternatives > KEPT_ALTERNATIVES else 1)
+    if tokens > limit:
+        message = f"The prompts, times n, have over {limit} tokens{'' if alternatives is None else ' to score'}."
+        raise RequestError("prompt", f"{message} Send them in several requests.")
+
+
 class OpenAIReply(Reply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, service: Service, body: OpenAIBody, prompts: Sequence[Request]) -> None:
-        choices = [replace(request, sampling=body.sampling(choice)) for request in prompts for choice in range(body.n)]
+        check_total(body.n * sum(len(request.prompt) for request in prompts), prompts[0].prompt_logprobs)
+        choices = [
+            replace(request, sampling=replace(request.sampling, choice=choice))
+            for request in prompts
+            for choice in range(body.n)
+        ]
         super().__init__(service, choices, body.stream)
         self.include_usage, self.scores_prompt = body.stream_options.include_usage, body.prompt_logprobs
         self.created = int(time.time())
+        ends = () if body.ignore_eos else service.engine.end_tokens
+        self.silent = {
+            *body.stop_token_ids,
+            *ends,
+            *(self.tokenizer.special_ids if self.tokenizer else ()),
+        }  # in the text
 
     def choice(self, index: int, finish_reason: str | None, **fields: Any) -> Json:
         if finish_reason and self.scores_prompt:

@@ -63,9 +63,9 @@ def laid_out(service: Service, body: Layout, ids: list[int], **fields: Any) -> R
 
 def build_request(service: Service, body: Generation, ids: list[int], **fields: Any) -> Request:
     common = {
-        "sampling": body.sampling(0),
+        "sampling": body.sampling(),
         "stop": body.stop,
-        "stop_token_ids": frozenset(body.stop_token_ids),
+        "stop_token_ids": body.stop_token_ids,
         "ignore_eos": body.ignore_eos,
         "top_logprobs": body.top_logprobs,
         "prompt_logprobs": 0 if body.prompt_logprobs else None,

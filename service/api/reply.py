@@ -11,7 +11,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from latentserve.service.api.errors import ApiError
-from latentserve.service.api.gateway import HangUp, Record
+from latentserve.service.api.gateway import HangUp, Record, hung_up
 from latentserve.service.api.prompts import token_text
 from latentserve.service.api.service import Inbox, Service
 from latentserve.service.engine.request import Completion, Event, Request
@@ -73,7 +73,7 @@ class Reply(Response, ABC):
                 else:
                     async for _ in self._events(inbox):
                         pass
-                    body = await asyncio.to_thread(lambda: to_json(self.whole()))
+                    body = await asyncio.to_thread(lambda: _encoded(self.whole()))
                     await Response(body, media_type="application/json")(scope, receive, send)
             finally:
                 listener.cancel()
@@ -97,7 +97,7 @@ class Reply(Response, ABC):
             if isinstance(event := await inbox.get(), Exception):
                 raise event
             if event.error:
-                raise ApiError(500, event.error, code="generation_failed")
+                raise ApiError(400 if event.error_field else 500, event.error, event.error_field, "generation_failed")
             index, elapsed = places[event.request], time.monotonic() - self.record.arrived
             self.completions[index].add(event)
             self.first_token_seconds, self.total_seconds = self.first_token_seconds or elapsed, elapsed
@@ -115,11 +115,18 @@ class Reply(Response, ABC):
             yield index, event
 
 
+def _encoded(body: Json) -> str:
+    """Choice by choice, as one call of the encoder holds the GIL from start to end."""
+    if "choices" not in body:
+        return to_json(body)
+    choices = ",".join([to_json(choice) for choice in body.pop("choices")])
+    return f'{to_json(body)[:-1]},"choices":[{choices}]}}'
+
+
 def _lines(chunks: Iterable[Json]) -> bytes:
     return "".join(f"data: {to_json(chunk)}\n\n" for chunk in chunks).encode()
 
 
 async def _notice_hang_up(receive: Receive, inbox: Inbox) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    await hung_up(receive)
     inbox.put_nowait(HangUp())

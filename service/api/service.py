@@ -18,6 +18,8 @@ from latentserve.service.engine.request import Event, Request, RequestError
 from latentserve.service.engine.worker import Worker
 from latentserve.service.options import ServerOptions
 
+STOPPED = "The engine has stopped. The server's log has the cause."
+
 Inbox = asyncio.Queue[Event | Exception]
 
 
@@ -32,7 +34,7 @@ class Service:
     def start(self, engine: Engine) -> None:
         """Call this on the event loop."""
         soon = asyncio.get_running_loop().call_soon_threadsafe
-        died = functools.partial(soon, self.abort, "The engine has stopped. The server's log has the cause.")
+        died = functools.partial(soon, self.abort, STOPPED)
         self._worker = Worker(engine, lambda events: soon(self._deliver, events), died)
         self.metrics.watch(engine)
 
@@ -43,7 +45,7 @@ class Service:
     def fault(self) -> str | None:
         """Why the process should be restarted, if it should."""
         if self._worker and self._worker.dead:
-            return "The engine has stopped. The server's log has the cause."
+            return STOPPED
         if self._worker and (seconds := self._worker.stalled_for()) > self.options.stall_timeout:
             return f"The engine has made no progress for {seconds:.0f} s."
         return None

@@ -33,7 +33,10 @@ class Endpoint:
     @classmethod
     def at(cls, url: str, api_key: str | None = None) -> "Endpoint":
         root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        return cls(root, cls(root, None, api_key).get("/v1/models")["data"][0]["id"], api_key)
+        match cls(root, None, api_key).get("/v1/models"):
+            case {"data": [{"id": model}, *_]}:
+                return cls(root, model, api_key)
+        raise ValueError(f"{root}/v1/models lists no model. Give the root of an OpenAI-compatible server.")
 
     def get(self, path: str) -> Any:
         with self._open(path) as response:

@@ -16,7 +16,7 @@ class Answer:
         self.sequence = Sequence(request)
         self.sampler = Sampler(request)
         self.text = TextStream(request.stop)
-        self.stop_tokens = request.stop_token_ids | (frozenset() if request.ignore_eos else end_tokens)
+        self.stop_tokens = {*request.stop_token_ids, *(() if request.ignore_eos else end_tokens)}
         self.max_tokens = min(request.max_tokens, room)
         self.failed = False
 
@@ -29,7 +29,7 @@ class Answer:
                 return self._advance(prediction)
         except AnswerError as error:
             self.failed = True
-            return Event(self.request, finish_reason="error", error=str(error))
+            return Event(self.request, finish_reason="error", error=str(error), error_field=error.field)
         alternatives = max(KEPT_ALTERNATIVES, self.request.prompt_logprobs or 0)
         self.sequence.prompt_scores.append(prediction.token(self.request.prompt[prediction.place + 1], alternatives))
         return None

@@ -39,7 +39,11 @@ class Engine:
         self.end_tokens = config.eos_token_ids
         if tokenizer and tokenizer.eos_token_id is not None:
             self.end_tokens |= {tokenizer.eos_token_id}
-        self.runner = Runner(decoder, -(-cache_tokens // PAGE_SIZE), PAGE_SIZE)
+        try:
+            self.runner = Runner(decoder, -(-cache_tokens // PAGE_SIZE), PAGE_SIZE)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            size = cache_tokens * decoder.cache_bytes_per_token / 1e9
+            raise ModelError(f"There is no room for {size:.1f} GB of cache. Lower --kv-cache-tokens.") from error
         self.scheduler = self._new_scheduler()
         self.answers: dict[Request, Answer] = {}
 
@@ -87,6 +91,8 @@ class Engine:
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Event]:
         """Run requests together, and yield their events as they come."""
+        if self.answers:
+            raise RuntimeError("An earlier stream is still open. Finish it or close it first.")
         requests = list(dict.fromkeys(requests))
         for request in requests:
             self.check(request)

@@ -1,7 +1,7 @@
 """The engine's settings. The command line makes a flag and an environment variable of each."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
 
 from latentserve.model.sources import DEFAULT_MODEL
 
@@ -27,3 +27,11 @@ class EngineOptions:
     max_num_batched_tokens: int = option(512, "Tokens in one step.", min=1)
     kv_cache_tokens: int | None = option(None, "The size of the page pool. By default, from free memory.", min=1)
     enable_prefix_caching: bool = option(True, "Reuse the pages of earlier requests.")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, least = getattr(self, setting.name), setting.metadata.get("min")
+            if get_origin(setting.type) is Literal and value not in get_args(setting.type):
+                raise ValueError(f"{setting.name} is {value!r}. Choose from {', '.join(get_args(setting.type))}.")
+            if least is not None and value is not None and value < least:
+                raise ValueError(f"{setting.name} is {value}, but must be at least {least}.")

@@ -1,8 +1,10 @@
 """What goes into the engine, and what comes out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
 
 from latentserve.kernels.masks import Ints, Mask
 
@@ -21,7 +23,11 @@ class RequestError(ValueError):
 
 
 class AnswerError(RuntimeError):
-    """One answer cannot go on. The others are not affected."""
+    """One answer cannot go on. The others are not affected. `field` is the part of the request at fault, if any."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 @dataclass(frozen=True)
@@ -44,13 +50,18 @@ class Request:
     max_tokens: int = 256
     sampling: Sampling = field(default_factory=Sampling)
     stop: Sequence[str] = ()
-    stop_token_ids: frozenset[int] = frozenset()
+    stop_token_ids: Collection[int] = frozenset()
     ignore_eos: bool = False
     top_logprobs: int = 0  # alternatives for each generated token
     prompt_logprobs: int | None = None  # score the prompt too, with this many alternatives for each token
     mask: Mask = field(default_factory=Mask)
     positions: Ints | None = None  # [prompt tokens] or [prompt tokens, 3]
     grammar: "Grammar | None" = None
+
+    def __post_init__(self) -> None:
+        positions = None if self.positions is None else np.asarray(self.positions)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        vars(self).update(stop=stop, stop_token_ids=frozenset(self.stop_token_ids), positions=positions)
 
 
 class Token(NamedTuple):
@@ -70,6 +81,7 @@ class Event:
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None
+    error_field: str | None = None  # set if the request itself is at fault
 
 
 @dataclass

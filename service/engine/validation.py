@@ -1,6 +1,8 @@
 """What a request must satisfy before the model runs it."""
 
+import math
 from collections.abc import Collection
+from numbers import Integral
 
 import numpy as np
 
@@ -9,10 +11,18 @@ from latentserve.model.config import ModelConfig
 from latentserve.service.engine.request import Request, RequestError
 
 MAX_CUT_DISTANCE = 4096  # tokens that must run in one step
+RANGES = {
+    **dict.fromkeys(("max_tokens", "top_k", "top_logprobs", "prompt_logprobs"), (0, math.inf)),
+    **dict.fromkeys(("top_p", "min_p"), (0, 1)),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), (-2, 2)),
+    "temperature": (0, 1000),
+    "repetition_penalty": (0.001, 1000),
+}
 
 
 def check_request(request: Request, config: ModelConfig, max_model_len: int, *, has_tokenizer: bool) -> None:
     check_length(len(request.prompt), max_model_len)
+    _check_ranges(request)
     check_token_ids("prompt", request.prompt, config.vocab_size)
     check_token_ids("stop_token_ids", request.stop_token_ids, config.vocab_size)
     check_token_ids("logit_bias", request.sampling.logit_bias, config.vocab_size)
@@ -36,9 +46,18 @@ def check_length(tokens: int, max_model_len: int, field: str = "prompt", *, at_l
 
 
 def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
+    if not all(issubclass(kind, Integral) for kind in set(map(type, ids))):
+        raise RequestError(field, f"{field} must hold token ids, which are integers. The tokenizer makes them of text.")
     for extreme in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= extreme < vocab_size:
             raise RequestError(field, f"{field} has the token id {extreme}, outside 0 to {vocab_size - 1}.")
+
+
+def _check_ranges(request: Request) -> None:
+    values = vars(request) | vars(request.sampling)
+    for name, (low, high) in RANGES.items():
+        if values[name] is not None and not low <= values[name] <= high:
+            raise RequestError(name, f"{name} is {values[name]}, outside {low} to {high}.")
 
 
 def _check_mask(mask: Mask, length: int, config: ModelConfig) -> None:

@@ -5,7 +5,7 @@ from tests.end_to_end.servers import serving
 
 @pytest.fixture(scope="session")
 def server(checkpoint, tmp_path_factory):
-    flags = "--dtype", "float32", "--served-model-name", "tiny", "--api-key", "secret", "--max-num-batched-tokens", 24
+    flags = "--dtype", "float32", "--served-model-name", "tiny", "--api-key", "secret\n", "--max-num-batched-tokens", 24
     with serving(checkpoint("dense"), tmp_path_factory.mktemp("server") / "log", *flags) as client:
         client.headers["Authorization"] = "Bearer secret"
         yield client

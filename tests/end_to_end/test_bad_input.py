@@ -9,6 +9,7 @@ from schemathesis import GenerationMode
 
 USER = [{"role": "user", "content": "Hi"}]
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+DEAD_END = {"type": "array", "minItems": 1, "items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"$ref": "#/$defs/a"}}}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
@@ -36,6 +37,10 @@ def schema_format(schema):
         ({"messages": USER}, "prompt", "exactly one"),
         ({"prompt": None, "messages": IMAGE}, "messages[0].content[0]", "image_url"),
         ({"prompt": None, "messages": [{"content": "Hi"}]}, "messages[0].role", "required"),
+        ({"prompt": None, "messages": [{"role": "user", "contnet": "Hi"}]}, "messages[0]", "needs content"),
+        ({"mask": {"type": "bidirectional", "spans": [[0, 1]] * 65}}, "mask.spans", "65 entries"),
+        ({"stop_token_ids": [1] * 1025}, "stop_token_ids", "1024"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs", "boolean"),
         ({"top_k": 0.01}, "top_k", "integer"),
         ({"temperature": float("nan")}, "temperature", "finite"),
         ({"max_tokens": -1}, "max_tokens", "0"),
@@ -69,7 +74,14 @@ def test_generate_names_the_field(server, fields, param, words):
         ("/v1/completions", {"prompt": "a", "n": 129}, "n"),
         ("/v1/completions", {"prompt": ["a"] * 1025}, "prompt"),
         ("/v1/completions", {"prompt": ["a"] * 600, "n": 2}, "n"),
-        ("/v1/completions", {"prompt": [[5], [999]]}, "prompt"),
+        ("/v1/completions", {"prompt": [[5], [999]]}, "prompt[1]"),
+        ("/v1/completions", {"prompt": ["a", ""]}, "prompt[1]"),
+        ("/v1/completions", {"prompt": [[5] * 1000] * 3, "n": 128, "echo": True, "logprobs": 1}, "prompt"),
+        ("/v1/completions", {"prompt": "a", **schema_format({"enum": [2**53 + 1]})}, "response_format"),
+        ("/v1/completions", {"prompt": "a", **schema_format({"$ref": "#"})}, "response_format"),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 9, **schema_format(DEAD_END)}, "response_format"),
+        ("/v1/completions", {"prompt": "a", **schema_format(None)}, "response_format.json_schema.schema"),
+        ("/tokenize", {"messages": USER, "chat_template": "x"}, "chat_template"),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
         ("/v1/completions", {"prompt": "a", "best_of": 3}, "best_of"),
         ("/v1/chat/completions", {"messages": USER, "audio": {"voice": "x"}}, "audio"),

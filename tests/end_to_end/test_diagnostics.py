@@ -1,6 +1,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 import torch
 import transformers
@@ -101,6 +102,7 @@ def test_a_request_that_runs_during_a_diagnostic_has_the_same_bits(server, route
         ("check", {"backend": "os:system"}, "backend", "reference"),
         ("check", {"kernels": ["--help"]}, "kernels", "attend"),
         ("check", {"shape": [9999, 8, 8, 8, 8]}, "shape", "H = 9999"),
+        ("check", {"shape": [128, 1024, 256, 1024, 256]}, "shape", "values"),
         ("benchmark", {"q_lens": [5000]}, "q_lens", "4,096"),
         ("benchmark", {"kv_lens": [2**30]}, "kv_lens", "65,536"),
         ("benchmark", {"q_lens": [1024], "shape": "deepseek-v3"}, "q_lens", "scores"),
@@ -121,7 +123,16 @@ def test_input_past_a_limit_is_refused_by_name(server, route, body, param, words
     assert words in error["message"]
 
 
-def test_no_diagnostics_removes_the_routes(checkpoint, tmp_path):
-    with serving(checkpoint("dense"), tmp_path / "log", "--no-diagnostics", "--dtype", "float32") as server:
+def test_a_hang_up_stops_a_diagnostic(server):
+    with pytest.raises(httpx.ReadTimeout):
+        server.post("/diagnostics/check", json={"backend": "triton", "shape": "deepseek-v3"}, timeout=0.3)
+    wait_until(lambda: "route=/diagnostics/check status=499" in server.log.read_text())
+    assert server.answer("/diagnostics/trace", prompt="a")["results"]
+
+
+@pytest.mark.parametrize(("flags", "variable"), [(["--no-diagnostics"], "0"), ([], "1")])
+def test_no_diagnostics_removes_the_routes(checkpoint, tmp_path, monkeypatch, flags, variable):
+    monkeypatch.setenv("LATENTSERVE_NO_DIAGNOSTICS", variable)
+    with serving(checkpoint("dense"), tmp_path / "log", *flags, "--dtype", "float32") as server:
         for path in ("/diagnostics", "/diagnostics/kernels", "/diagnostics/static/page.js"):
             refusal(server.get(path), 404)

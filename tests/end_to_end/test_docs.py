@@ -1,5 +1,6 @@
 """The examples in the docs run as they are written."""
 
+import functools
 import json
 import re
 import sys
@@ -40,10 +41,10 @@ def test_scoring_answers_in_one_pass(server, monkeypatch):
         assert score == pytest.approx(sum(alone["prompt_logprobs"][-len(own) :]), abs=1e-4)
 
 
-def test_the_python_page(new_engine, monkeypatch, capsys):
+def test_the_python_page(checkpoint, monkeypatch, capsys):
     attention, generating, own_backend = blocks("python.md", "python")
     exec(attention, {})
-    monkeypatch.setattr(Engine, "load", new_engine)
+    monkeypatch.setattr(Engine, "load", functools.partial(Engine.load, str(checkpoint("dense"))))
     exec(generating, {})
     assert capsys.readouterr().out.count("[-") >= 3
     monkeypatch.setitem(sys.modules, "mine", ModuleType("mine"))

@@ -172,3 +172,25 @@ def test_a_demanded_tool_call_is_enforced(checkpoint, tmp_path):
         (choice,) = client.chat.completions.create(**CHAT, tools=TOOLS, tool_choice="required").choices
     assert isinstance(call.function.parsed_arguments, Trip)
     assert (choice.finish_reason, json.loads(choice.message.tool_calls[0].function.arguments)) == ("tool_calls", {})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_logprob_bytes_end_where_a_stop_string_cuts_the_text(server, stream):
+    (the,) = server.answer("/tokenize", prompt=" the")["tokens"]
+    body = CHAT | {"logprobs": True, "logit_bias": {the: 100}, "stop": "he the t", "max_tokens": 9}
+    chunks = (
+        server.events("/v1/chat/completions", **body) if stream else [server.answer("/v1/chat/completions", **body)]
+    )
+    entries = [entry for chunk in chunks for entry in chunk["choices"][0]["logprobs"]["content"]]
+    assert [(entry["token"], entry["bytes"]) for entry in entries] == [(" t", [32, 116])]
+
+
+def test_a_schema_may_spell_a_special_token(server):
+    answer = server.answer("/v1/chat/completions", **CHAT, response_format=exactly("<|im_end|>"))
+    assert answer["choices"][0]["message"]["content"] == '"<|im_end|>"'
+
+
+def test_tokens_with_no_text_take_no_offset_and_logprobs_false_means_none(server):
+    body = {"prompt": "a", "max_tokens": 3, "logit_bias": {2: 100}, "ignore_eos": True, "echo": True}
+    assert server.answer("/v1/completions", **body, logprobs=0)["choices"][0]["logprobs"]["text_offset"] == [0, 1, 1, 1]
+    assert server.answer("/v1/completions", **body, logprobs=False)["choices"][0]["logprobs"] is None

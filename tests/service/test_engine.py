@@ -125,3 +125,30 @@ def test_the_other_forms_give_the_same_answers(checkpoint, new_engine, options):
     requests = [request(50), request(20, 1, "documents"), request(40, 2, "dense")]
     for actual, expected in zip(run(engine, requests), run(new_engine(dtype="float32"), requests), strict=True):
         assert [t.logprob for t in actual.tokens] == pytest.approx([t.logprob for t in expected.tokens], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"prompt": "text"}, "prompt"),
+        ({"prompt": [1.5]}, "prompt"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"sampling": Sampling(math.nan)}, "temperature"),
+        ({"sampling": Sampling(1, min_p=2)}, "min_p"),
+    ],
+)
+def test_the_library_names_a_bad_field(new_engine, fields, name):
+    with pytest.raises(RequestError) as refusal:
+        new_engine().generate([Request(**{"prompt": [5]} | fields)])
+    assert refusal.value.field == name
+
+
+def test_the_library_takes_a_lone_stop_string_and_plain_lists(new_engine):
+    engine = new_engine()
+    (plain,) = engine.generate([Request([5, 6], 20)])
+    loose = Request([5, 6], 20, stop=f"{plain.text}!", stop_token_ids=[319], positions=[0, 1])
+    assert engine.generate([loose])[0].text == plain.text
+    next(unfinished := engine.stream([loose]))
+    with pytest.raises(RuntimeError, match="still open"):
+        engine.generate([loose])
+    unfinished.close()
