@@ -18,6 +18,7 @@ OPEN_PATHS = (*PROBES, "/", "/docs", "/openapi.json", "/diagnostics")
 PAGE_FILES = "/diagnostics/static/"
 CLIENT_TIMEOUT = 60  # seconds to send a body, or to take the next piece of an answer
 HUNG_UP = 499
+TURNS_BETWEEN_REQUESTS = 8  # of the event loop, which accepts one connection a turn
 
 logger = logging.getLogger("latentserve")
 
@@ -44,6 +45,7 @@ async def hung_up(receive: Receive) -> None:
 class Gateway:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self.app, self.service = app, service
+        self._turnstile = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in PROBES:
@@ -62,6 +64,7 @@ class Gateway:
                 raise HangUp from error
 
         try:
+            await self._wait_turn()
             try:
                 self._authenticate(scope)
                 receive = await _read_body(scope, receive)
@@ -76,6 +79,12 @@ class Gateway:
             raise
         finally:
             self._log(scope, record)
+
+    async def _wait_turn(self) -> None:
+        """Take a burst's connections in faster than they are served, so that a probe behind them is reached soon."""
+        async with self._turnstile:
+            for _ in range(TURNS_BETWEEN_REQUESTS):
+                await asyncio.sleep(0)
 
     def _authenticate(self, scope: Scope) -> None:
         key, path = self.service.options.api_key, scope["path"]

@@ -5,14 +5,17 @@ python -m tests.end_to_end.soak MINUTES [MODEL]
 
 import asyncio
 import json
+import multiprocessing
 import random
 import resource
 import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
+from urllib.request import urlopen
 
 import psutil
 
@@ -60,22 +63,31 @@ async def exchange(url, path, body=None, *, leave_after=None, pause=0):
     return 500 if b'data: {"error"' in received else int(received[9:12]), received.partition(b"\r\n\r\n")[2]
 
 
-async def slowest_health(url, work):
-    slowest, task = 0, asyncio.ensure_future(work)
-    while not task.done():
+def probe(url, over, slowest):
+    while not over.wait(0.05):
         start = time.monotonic()
-        assert (await exchange(url, "/health"))[0] == 200
-        slowest = max(slowest, time.monotonic() - start)
-        await asyncio.sleep(0.05)
-    print(f"  slowest /health: {slowest:.3f} s")
-    return task.result()
+        urlopen(f"{url}/health").close()
+        slowest.value = max(slowest.value, time.monotonic() - start)
+
+
+@contextmanager
+def probed(url):
+    """Times /health on new connections, from a process that the other clients do not hold up."""
+    over, slowest = multiprocessing.Event(), multiprocessing.Value("d")
+    prober = multiprocessing.Process(target=probe, args=(url, over, slowest))
+    prober.start()
+    try:
+        yield
+    finally:
+        over.set()
+        prober.join()
+    print(f"  /health: {'FAILED' if prober.exitcode else 'always 200'}, in at most {slowest.value:.3f} s")
 
 
 async def burst(server):
     bodies = [{"prompt": f"The number {i} is", "max_tokens": 4} for i in range(10)]
     expected = [server.answer(**body)["token_ids"] for body in bodies]
-    work = asyncio.gather(*(exchange(server.url, "/generate", bodies[i % 10]) for i in range(1000)))
-    replies = enumerate(await slowest_health(server.url, work))
+    replies = enumerate(await asyncio.gather(*(exchange(server.url, "/generate", bodies[i % 10]) for i in range(1000))))
     return Counter(
         status if status != 200 else "right" if json.loads(body)["token_ids"] == expected[i % 10] else "wrong"
         for i, (status, body) in replies
@@ -119,8 +131,10 @@ async def soak(server, minutes):
 def main(minutes, model=DEFAULT_MODEL):
     resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     with tempfile.TemporaryDirectory() as folder, serving(model, Path(folder, "log"), *FLAGS) as server:
-        print("A burst of 1,000:", dict(asyncio.run(burst(server))))
-        print("The soak:", dict(asyncio.run(slowest_health(server.url, soak(server, float(minutes))))))
+        with probed(server.url):
+            print("A burst of 1,000:", dict(asyncio.run(burst(server))))
+        with probed(server.url):
+            print("The soak:", dict(asyncio.run(soak(server, float(minutes)))))
         wait_until(lambda: not server.metric("kv_cache_usage_perc"), 10)
         print("No page is held. Tracebacks in the log:", server.log.read_text().count("Traceback"))
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
