@@ -17,7 +17,7 @@ from latentserve.kernels.bias import HIDDEN
 from latentserve.kernels.cpu.head_groups import HeadGroups
 from latentserve.kernels.cpu.jit import Arguments, floats, inline
 from latentserve.kernels.cpu.launcher import Launcher
-from latentserve.kernels.cpu.pointer import Pointer, given, prefetch, row
+from latentserve.kernels.cpu.pointer import Pointer, cast, given, prefetch, row
 from latentserve.kernels.cpu.sequences import (
     batch_arguments,
     bias_row,
@@ -114,22 +114,32 @@ def stage_queries(a: Arguments, w: Work, queries: Pointer, tokens: Pointer) -> N
 
 
 @inline
-def gather(a: Arguments, w: Work, first: int, count: int, limit: int, keys: Pointer, values: Pointer) -> None:
-    """Widen the columns that the group needs, of a tile's keys and values."""
-    first_value, value_count = row(a.groups, w.group)[3], row(a.groups, w.group)[4]
+def widen_run(source: Pointer, slots: Pointer, count: int, columns: int, target: Pointer, stride: int) -> None:
+    """Copy the same columns of `count` cache rows. Taking one run at a time keeps its bounds in registers."""
     for j in range(count):
-        here = slot(a, w.sequence, key_at(a, w, first + j))
-        soon = slot(a, w.sequence, key_at(a, w, min(first + j + KEYS_AHEAD, limit - 1)))
-        target = keys + j * w.key_width
-        for index in range(a.runs):
-            run = row(a.key_runs, w.group, index)
-            for c in range(0, run[1] + 31, 32):
-                prefetch(row(a.keys, soon, w.group), run[0] + c)
-            copy_run(row(a.keys, here, w.group) + run[0], target, run[1])
-            target = target + run[1]
-        for c in range(0, value_count + 31, 32):
-            prefetch(row(a.values, soon, w.group), first_value + c)
-        copy_run(row(a.values, here, w.group) + first_value, values + j * a.width, value_count)
+        soon = row(source, slots[j + KEYS_AHEAD])
+        prefetch(soon, 0)
+        prefetch(soon, columns - 1)
+        c = 32
+        while c < columns - 1:
+            prefetch(soon, c)
+            c += 32
+        copy_run(row(source, slots[j]), target + j * stride, columns)
+
+
+@inline
+def gather(
+    a: Arguments, w: Work, first: int, count: int, limit: int, slots: Pointer, keys: Pointer, values: Pointer
+) -> None:
+    """Widen the columns that the group needs, of a tile's keys and values."""
+    for j in range(count + KEYS_AHEAD):
+        slots[j] = slot(a, w.sequence, key_at(a, w, min(first + j, limit - 1)))
+    for index in range(a.runs):
+        run = row(a.key_runs, w.group, index)
+        widen_run(row(a.keys, 0, w.group) + run[0], slots, count, run[1], keys, a.key_stride)
+        keys = keys + run[1]
+    group = row(a.groups, w.group)
+    widen_run(row(a.values, 0, w.group) + group[3], slots, count, group[4], values, a.width)
 
 
 @inline
@@ -174,6 +184,7 @@ def attention_kernel(a: Arguments, task: int, scratch: int) -> None:
         tokens + a.keys_at,
         tokens + a.values_at,
     )
+    slots = cast(tokens + a.slots_at, "int32")
     count, limit = key_limits(a, w)
     split = TILES_IN_SPLIT * a.kv_tile
     begin, end = 0, limit
@@ -192,8 +203,8 @@ def attention_kernel(a: Arguments, task: int, scratch: int) -> None:
             if empty and split_start != begin:
                 clear(part, w.rows, w.pitch, a.width)
             empty = False
-            gather(a, w, first, columns, limit, keys, values)
-            score_keys(keys, columns, w.key_width, queries, w.rows, w.pitch, scores)
+            gather(a, w, first, columns, limit, slots, keys, values)
+            score_keys(keys, a.key_stride, columns, w.key_width, queries, w.rows, w.pitch, scores)
             hide(a, w, kind, first, columns, scores, tokens)
             absorb(state, scores, values, columns, w.rows, w.pitch, a.width, decay)
             if given(a.visits) and group == 0:
@@ -245,14 +256,15 @@ def attend(
     pitch, width = _round_up(q_tile * groups.heads, LANES) + 2 * LANES, _round_up(groups.value_width, 4 * LANES)
     state_size, key_rows = pitch * (2 + width), kv_tile + SPARE
     sizes = [2 * pitch, 2 * state_size, groups.key_width * pitch, key_rows * pitch, key_rows * (width + LANES)]
-    state_at, queries_at, scores_at, values_at, keys_at = np.cumsum(sizes).tolist()
+    key_stride = groups.key_width + LANES  # room for what `copy_run` writes past a key's end
+    state_at, queries_at, scores_at, values_at, keys_at, slots_at = np.cumsum([*sizes, key_rows * key_stride]).tolist()
     partials = launch.empty(len(tiles) * splits * group_count, state_size) if splits > 1 else None
     shared = {"tiles": tiles, "groups": groups.table, "group_count": group_count, "splits": splits, "width": width}
     shared |= {"partials": partials, "out": out, "out_width": out.shape[2], "lse": lse}
     launch(
         attention_kernel,
         len(tiles) * splits * group_count,
-        keys_at + key_rows * groups.key_width + LANES,
+        slots_at + kv_tile + KEYS_AHEAD,
         **shared,
         **batch_arguments(batch, window, paged),
         q_latent=queries[0],
@@ -268,6 +280,7 @@ def attend(
         visits=probe.visits if probe else torch.int32,
         clamp=clamp,
         kv_tile=kv_tile,
+        key_stride=key_stride,
         max_pitch=pitch,
         state_size=state_size,
         state_at=state_at,
@@ -275,6 +288,7 @@ def attend(
         scores_at=scores_at,
         values_at=values_at,
         keys_at=keys_at,
+        slots_at=slots_at,
     )
     if partials is not None:
         launch(merge_kernel, len(tiles) * group_count, **shared)

@@ -48,7 +48,7 @@ def rank_keys(a: Arguments, sequence: int, token: int, candidates: Pointer, coun
         some = min(KEYS_AT_ONCE, count - first)
         for j in range(some):
             copy_run(row(a.cache, slot(a, sequence, candidates[first + j])), keys + j * a.width, a.width)
-        score_keys(keys, some, a.width, queries, a.heads, a.pitch, by_head)
+        score_keys(keys, a.width, some, a.width, queries, a.heads, a.pitch, by_head)
         for j in range(some):
             score = splat(0)
             for head in range(0, a.heads, LANES):

@@ -24,16 +24,18 @@ def product(tile: Tile, a: Pointer, a_stride: int, a_step: int, b: Pointer, b_st
 
 
 @inline
-def score_keys(keys: Pointer, count: int, width: int, queries: Pointer, rows: int, pitch: int, scores: Pointer) -> None:
-    """scores [count, pitch] = keys [count, width] @ queries [width, pitch]."""
+def score_keys(
+    keys: Pointer, stride: int, count: int, width: int, queries: Pointer, rows: int, pitch: int, scores: Pointer
+) -> None:
+    """scores [count, pitch] = keys [count, width] @ queries [width, pitch], with the keys `stride` apart."""
     for r in range(0, rows, 2 * LANES):
         if rows - r > LANES:
             for j in range(0, count, 6):
-                wide = product(zeros(6, 2), keys + j * width, width, 1, queries + r, pitch, width)
+                wide = product(zeros(6, 2), keys + j * stride, stride, 1, queries + r, pitch, width)
                 store_tile(wide, scores + (j * pitch + r), pitch)
         else:
             for j in range(0, count, 8):
-                narrow = product(zeros(8, 1), keys + j * width, width, 1, queries + r, pitch, width)
+                narrow = product(zeros(8, 1), keys + j * stride, stride, 1, queries + r, pitch, width)
                 store_tile(narrow, scores + (j * pitch + r), pitch)
 
 
