@@ -144,8 +144,9 @@ def _fill(packed: Packed, index: int, slabs: slice, matrix: Tensor) -> None:
     if packed.scales is not None:
         piece, scales = quantize(piece)
         packed.scales[index, slabs] = scales.mT.flatten(1)
-    along_depth = piece.unflatten(-1, (-1, 2 if format.pairs else 1)).transpose(1, 2)
-    packed.values[index, slabs].view(along_depth.shape).copy_(along_depth)
+    word = torch.int32 if format.pairs else format.stored  # a pair moves as one
+    along_depth = piece.to(format.stored).contiguous().view(word).mT
+    packed.values[index, slabs].view(word).view(along_depth.shape).copy_(along_depth)
 
 
 def unpack(packed: Packed) -> Matrix:
