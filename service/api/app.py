@@ -7,11 +7,12 @@ from fastapi import FastAPI, Security
 from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPBearer
 
-from latentserve.service.api import chat, completions, generate, model_info, probes
-from latentserve.service.api.diagnostics import add_diagnostics
-from latentserve.service.api.errors import ErrorBody, handle_errors
-from latentserve.service.api.gateway import Gateway
-from latentserve.service.api.service import Service
+from latentserve.service.api.core.errors import ErrorBody, handle_errors
+from latentserve.service.api.core.gateway import Gateway
+from latentserve.service.api.core.service import Service
+from latentserve.service.api.diagnostics.routes import add_diagnostics
+from latentserve.service.api.native import generate, probes
+from latentserve.service.api.openai import chat, completions, models, tokenizer
 
 ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "Bad input (400), a wrong key (401) or model (404), a full queue (429)"},
@@ -29,7 +30,7 @@ def create_app(service: Service) -> FastAPI:
     handle_errors(app)
     # The gateway checks the key, before it reads the body. This only gives /docs a box for it.
     documented_key = [Security(HTTPBearer(auto_error=False))] if service.options.api_key else []
-    for module in (generate, chat, completions, model_info):
+    for module in (generate, chat, completions, models, tokenizer):
         app.include_router(module.router, dependencies=documented_key)
     app.include_router(probes.router)
     if service.options.diagnostics:

@@ -14,7 +14,7 @@ import uvicorn
 import uvloop
 
 from latentserve.service.api.app import create_app
-from latentserve.service.api.service import Service
+from latentserve.service.api.core.service import Service
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.options import ServerOptions

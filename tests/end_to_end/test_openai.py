@@ -7,8 +7,8 @@ import openai
 import pydantic
 import pytest
 
-from latentserve.service.api.chat import ChatCompletion
-from latentserve.service.api.completions import Completions
+from latentserve.service.api.openai.chat import ChatCompletion
+from latentserve.service.api.openai.completions import Completions
 from tests.end_to_end.servers import serving
 from tests.model.checkpoints import CHATML, edit_json
 from tests.service.requests import tokens

@@ -11,8 +11,8 @@ from contextlib import ExitStack
 import pytest
 import uvloop
 
+from latentserve.service.api.core.service import Service
 from latentserve.service.api.server import Server
-from latentserve.service.api.service import Service
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.options import ServerOptions
@@ -111,8 +111,10 @@ def test_one_more_than_the_queue_holds_gets_429(start):
 
 
 def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(start, monkeypatch):
-    monkeypatch.setattr("latentserve.service.api.gateway.CLIENT_TIMEOUT", 0.5)
-    monkeypatch.setattr("latentserve.service.api.reply.Reply.token_text", lambda *_: "x" * 5000)  # to fill the buffers
+    monkeypatch.setattr("latentserve.service.api.core.gateway.CLIENT_TIMEOUT", 0.5)
+    monkeypatch.setattr(
+        "latentserve.service.api.core.reply.Reply.token_text", lambda *_: "x" * 5000
+    )  # to fill the buffers
     held = start().ready()
     held.open_request(**LONG, stream=True, top_logprobs=20)
     held.go.set()

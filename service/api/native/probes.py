@@ -3,8 +3,8 @@
 from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
 
-from latentserve.service.api.errors import ApiError
-from latentserve.service.api.service import Served
+from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.core.service import Served
 
 router = APIRouter(tags=["Probes"])
 

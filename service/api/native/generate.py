@@ -7,16 +7,13 @@ from typing import Literal
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from latentserve.service.api.fields import Generation, Prompted
-from latentserve.service.api.prompts import build_request, ids_of
-from latentserve.service.api.reply import Json, Reply
-from latentserve.service.api.service import Served, Service
+from latentserve.service.api.core.fields import QUESTION, Generation, Prompted
+from latentserve.service.api.core.prompts import build_request, ids_of
+from latentserve.service.api.core.reply import STREAMS, Json, Reply
+from latentserve.service.api.core.service import Served, Service
 from latentserve.service.engine.request import Event, Token
 
 router = APIRouter(tags=["Generate"])
-
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-STREAMS: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}
 
 
 class GenerateBody(Generation, Prompted):

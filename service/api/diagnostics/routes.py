@@ -16,13 +16,13 @@ from fastapi.staticfiles import StaticFiles
 from latentserve.kernels.backend import DTYPES, Backend, get_backend
 from latentserve.kernels.triton.policy import CARDS
 from latentserve.model.config import Shape
-from latentserve.service.api import diagnostic_fields as fields
-from latentserve.service.api.diagnostic_fields import within
-from latentserve.service.api.diagnostic_jobs import Gate, between_steps, in_triton_child
-from latentserve.service.api.fields import Prompted, build_mask
-from latentserve.service.api.gateway import PAGE_FILES
-from latentserve.service.api.prompts import ids_of, laid_out, token_text
-from latentserve.service.api.service import Served, Service
+from latentserve.service.api.core.fields import Prompted, build_mask
+from latentserve.service.api.core.gateway import PAGE_FILES
+from latentserve.service.api.core.prompts import ids_of, laid_out, token_text
+from latentserve.service.api.core.service import Served, Service
+from latentserve.service.api.diagnostics import fields
+from latentserve.service.api.diagnostics.fields import within
+from latentserve.service.api.diagnostics.jobs import Gate, between_steps, in_triton_child
 from latentserve.service.diagnostics import benchmark, check
 from latentserve.service.diagnostics.attention_map import attention_weights
 from latentserve.service.diagnostics.inventory import Inventory, Setting, inventory, setting

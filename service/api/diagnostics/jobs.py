@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from fastapi import Request
 
-from latentserve.service.api.errors import ApiError
-from latentserve.service.api.gateway import HangUp, hung_up
+from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.core.gateway import HangUp, hung_up
 from latentserve.service.engine.worker import Worker
 
 CHILD_TIMEOUT = 300  # seconds

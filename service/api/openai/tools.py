@@ -4,8 +4,8 @@ import json
 import secrets
 from typing import Any, Literal
 
-from latentserve.service.api.fields import LenientBody, Text
-from latentserve.service.api.reply import Json
+from latentserve.service.api.core.fields import LenientBody, Text
+from latentserve.service.api.core.reply import Json
 from latentserve.service.engine.request import RequestError
 
 

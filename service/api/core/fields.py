@@ -26,6 +26,8 @@ MAX_MESSAGES = 4096
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 8192
 
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]  # the routes' example
+
 Item = TypeVar("Item")
 
 

@@ -10,8 +10,8 @@ from fastapi import Depends
 from fastapi import Request as HttpRequest
 
 from latentserve.model.tokenizer import Tokenizer
-from latentserve.service.api.errors import ApiError
-from latentserve.service.api.metrics import Metrics
+from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.core.metrics import Metrics
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.grammar import GrammarCompiler
 from latentserve.service.engine.request import Event, Request, RequestError

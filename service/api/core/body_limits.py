@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from latentserve.service.api.errors import ApiError
+from latentserve.service.api.core.errors import ApiError
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 64

@@ -1,46 +1,17 @@
-"""The served model's name, and its tokenizer, as vLLM offers them."""
-
-import time
-from typing import Literal
+"""The model's tokenizer, as vLLM offers it."""
 
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
-from latentserve.service.api.chat import Templating
-from latentserve.service.api.fields import Index, LenientBody, List, Messages, Text, check_one_prompt
-from latentserve.service.api.service import Served
+from latentserve.service.api.core.fields import Index, LenientBody, List, Messages, Text, check_one_prompt
+from latentserve.service.api.core.service import Served
+from latentserve.service.api.openai.chat import Templating
 from latentserve.service.engine.request import RequestError
 from latentserve.service.engine.validation import check_token_ids
 
-router = APIRouter()
+router = APIRouter(tags=["Tokenizer"])
 
 MAX_TEXT = 2**20  # characters to tokenize, or tokens to join
-STARTED = int(time.time())
-
-
-class Model(BaseModel):
-    id: str
-    object: Literal["model"] = "model"
-    created: int = STARTED
-    owned_by: str = "latentserve"
-    max_model_len: int
-
-
-class Models(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[Model]
-
-
-@router.get("/v1/models/", include_in_schema=False)
-@router.get("/v1/models", tags=["OpenAI"])
-async def models(service: Served) -> Models:
-    return Models(data=[await model(service.model_name, service)])
-
-
-@router.get("/v1/models/{name:path}", tags=["OpenAI"])
-async def model(name: str, service: Served) -> Model:
-    service.check_model(name)
-    return Model(id=name, max_model_len=service.engine.max_model_len)
 
 
 class TokenizeBody(Templating):
@@ -61,7 +32,7 @@ class Tokenized(BaseModel):
     token_strs: list[str] | None
 
 
-@router.post("/tokenize", tags=["Tokenizer"])
+@router.post("/tokenize")
 def tokenize(body: TokenizeBody, service: Served) -> Tokenized:
     service.check_model(body.model)
     check_one_prompt(body.prompt, body.messages)
@@ -85,7 +56,7 @@ class Detokenized(BaseModel):
     prompt: str
 
 
-@router.post("/detokenize", tags=["Tokenizer"])
+@router.post("/detokenize")
 def detokenize(body: DetokenizeBody, service: Served) -> Detokenized:
     service.check_model(body.model)
     check_token_ids("tokens", body.tokens, service.engine.decoder.config.vocab_size)
@@ -101,7 +72,7 @@ class TokenizerInfo(BaseModel):
     model_max_length: int
 
 
-@router.get("/tokenizer_info", tags=["Tokenizer"])
+@router.get("/tokenizer_info")
 async def tokenizer_info(service: Served) -> TokenizerInfo:
     tokenizer = service.tokenizer("/tokenizer_info")
     return TokenizerInfo(

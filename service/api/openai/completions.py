@@ -9,9 +9,11 @@ from typing import Annotated
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from latentserve.service.api.fields import Alternatives, Index, List, Text
-from latentserve.service.api.generate import STREAMS
-from latentserve.service.api.openai_shared import (
+from latentserve.service.api.core.fields import Alternatives, Index, List, Text
+from latentserve.service.api.core.prompts import build_request, prompt_ids
+from latentserve.service.api.core.reply import STREAMS, Json
+from latentserve.service.api.core.service import Served, Service
+from latentserve.service.api.openai.shared import (
     MAX_SEQUENCES,
     UNSUPPORTED,
     Choice,
@@ -20,9 +22,6 @@ from latentserve.service.api.openai_shared import (
     OpenAIReply,
     check_total,
 )
-from latentserve.service.api.prompts import build_request, prompt_ids
-from latentserve.service.api.reply import Json
-from latentserve.service.api.service import Served, Service
 from latentserve.service.engine.request import Event, Request, RequestError, Token
 from latentserve.service.engine.validation import check_token_ids
 

@@ -9,13 +9,12 @@ from typing import Any, Literal
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from latentserve.service.api.fields import LenientBody, List, Messages
-from latentserve.service.api.generate import QUESTION, STREAMS
-from latentserve.service.api.openai_shared import UNSUPPORTED, Choice, Envelope, OpenAIBody, OpenAIReply
-from latentserve.service.api.prompts import build_request, encode, render
-from latentserve.service.api.reply import Json
-from latentserve.service.api.service import Served, Service
-from latentserve.service.api.tools import Tool, ToolChoice, call_schema, tool_call
+from latentserve.service.api.core.fields import QUESTION, LenientBody, List, Messages
+from latentserve.service.api.core.prompts import build_request, encode, render
+from latentserve.service.api.core.reply import STREAMS, Json
+from latentserve.service.api.core.service import Served, Service
+from latentserve.service.api.openai.shared import UNSUPPORTED, Choice, Envelope, OpenAIBody, OpenAIReply
+from latentserve.service.api.openai.tools import Tool, ToolChoice, call_schema, tool_call
 from latentserve.service.engine.request import Event, RequestError, Token
 
 router = APIRouter(tags=["OpenAI"])

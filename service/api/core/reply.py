@@ -10,14 +10,15 @@ from typing import Any, TypeAlias
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from latentserve.service.api.errors import ApiError
-from latentserve.service.api.gateway import HangUp, Record, hung_up
-from latentserve.service.api.prompts import token_text
-from latentserve.service.api.service import Inbox, Service
+from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.core.gateway import HangUp, Record, hung_up
+from latentserve.service.api.core.prompts import token_text
+from latentserve.service.api.core.service import Inbox, Service
 from latentserve.service.engine.request import Completion, Event, Request
 
 Json: TypeAlias = dict[str, Any]
 
+STREAMS: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}  # for a route's description
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field
 
 from latentserve.model.config import Shape
-from latentserve.service.api.fields import AnyMask, Body, Index, List, Prompted
+from latentserve.service.api.core.fields import AnyMask, Body, Index, List, Prompted
 from latentserve.service.diagnostics.settings import Lengths, read_shape
 from latentserve.service.engine.options import Dtype
 from latentserve.service.engine.request import RequestError

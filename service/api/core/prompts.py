@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from latentserve.model.tokenizer import ChatError, Tokenizer
-from latentserve.service.api.fields import Generation, Layout, Message, Prompted, build_mask
-from latentserve.service.api.service import Service
+from latentserve.service.api.core.fields import Generation, Layout, Message, Prompted, build_mask
+from latentserve.service.api.core.service import Service
 from latentserve.service.engine.request import Request, RequestError
 from latentserve.service.engine.validation import check_length
 

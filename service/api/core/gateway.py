@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from latentserve.service.api.body_limits import check_size, check_structure
-from latentserve.service.api.errors import ApiError
-from latentserve.service.api.service import Service
+from latentserve.service.api.core.body_limits import check_size, check_structure
+from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.core.service import Service
 
 PROBES = ("/health", "/ready", "/metrics")
 OPEN_PATHS = (*PROBES, "/", "/docs", "/openapi.json", "/diagnostics")

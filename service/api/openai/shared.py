@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from latentserve.service.api.fields import Generation, LenientBody
-from latentserve.service.api.reply import Json, Reply
-from latentserve.service.api.service import Service
+from latentserve.service.api.core.fields import Generation, LenientBody
+from latentserve.service.api.core.reply import Json, Reply
+from latentserve.service.api.core.service import Service
 from latentserve.service.engine.grammar import Grammar
 from latentserve.service.engine.page_pool import KEPT_ALTERNATIVES
 from latentserve.service.engine.request import Request, RequestError

@@ -1,0 +1,1 @@
+"""The diagnostic routes, and their page."""

@@ -1,0 +1,1 @@
+"""Our own routes: /generate and the probes."""

@@ -1,0 +1,1 @@
+"""OpenAI's routes, and those that vLLM adds to them."""

@@ -1,0 +1,38 @@
+"""GET /v1/models."""
+
+import time
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from latentserve.service.api.core.service import Served
+
+router = APIRouter(tags=["OpenAI"])
+
+STARTED = int(time.time())
+
+
+class Model(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int = STARTED
+    owned_by: str = "latentserve"
+    max_model_len: int
+
+
+class Models(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Model]
+
+
+@router.get("/v1/models/", include_in_schema=False)
+@router.get("/v1/models")
+async def models(service: Served) -> Models:
+    return Models(data=[await model(service.model_name, service)])
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, service: Served) -> Model:
+    service.check_model(name)
+    return Model(id=name, max_model_len=service.engine.max_model_len)
