@@ -1,16 +1,17 @@
 """Structured output: llguidance says which tokens can continue a JSON value that fits a schema."""
 
 import json
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
 
 from latentserve.model.tokenizer import Tokenizer
-from latentserve.service.engine.request import AnswerError, RequestError
-from latentserve.service.engine.sampling import Row
+from latentserve.service.engine.errors import AnswerError, RequestError
 
 MAX_SCHEMA_BYTES = 65_536
 
@@ -20,39 +21,47 @@ LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 # Forcing works out all the text that a schema dictates, however long, and may spell it with a special token.
 GRAMMAR = '%llguidance {"no_forcing": true}\nstart: %json '
 LARGEST_EXACT = 2**53  # llguidance holds a number as a double
+COST_KEPT = 0.98  # by each mask, so that cheap ones between the costly do not hide them
+
+
+@dataclass
+class Grammar:
+    start: LLMatcher
+    field: str  # of the request, where the schema stood
+    token_seconds: float = 0.0  # the most that a token has lately cost any of its matchers
+
+    def matcher(self) -> "Matcher":
+        return Matcher(self.start.deep_copy(), self)
 
 
 class Matcher:
-    def __init__(self, inner: LLMatcher, field: str) -> None:
-        self.inner, self.field = inner, field
+    def __init__(self, inner: LLMatcher, grammar: Grammar) -> None:
+        self.inner, self.grammar = inner, grammar
+        self._mask_seconds = 0.0
 
     @property
     def complete(self) -> bool:
         return self.inner.is_stopped()
 
-    def restrict(self, logits: Row) -> None:
+    def restrict(self, logits: NDArray[np.float32]) -> None:
+        start = time.thread_time()
         allowed = np.unpackbits(np.frombuffer(self.inner.compute_bitmask(), np.uint8), bitorder="little")
+        self._mask_seconds = time.thread_time() - start
         self._check()
         logits[allowed[: len(logits)] == 0] = -np.inf
 
     def accept(self, token: int) -> None:
+        start = time.thread_time()
         self.inner.consume_token(token)
+        seconds = self._mask_seconds + time.thread_time() - start
+        self.grammar.token_seconds = max(seconds, COST_KEPT * self.grammar.token_seconds)
         self._check()
 
     def _check(self) -> None:
         if self.inner.is_error():
             reason = self.inner.get_error().splitlines()[0]
             reason = "no JSON value fits it" if reason.startswith("NoExtension") else reason
-            raise AnswerError(f"The schema in {self.field} cannot be followed: {reason}", self.field)
-
-
-@dataclass(frozen=True)
-class Grammar:
-    start: LLMatcher
-    field: str  # of the request, where the schema stood
-
-    def matcher(self) -> Matcher:
-        return Matcher(self.start.deep_copy(), self.field)
+            raise AnswerError(f"The schema in {self.grammar.field} cannot be followed: {reason}", self.grammar.field)
 
 
 class GrammarCompiler:
@@ -60,19 +69,26 @@ class GrammarCompiler:
         ends = sorted(end_tokens) or None
         self.tokenizer = LLTokenizer(tokenizer.to_json(), n_vocab=max(vocab_size, tokenizer.size), eos_token=ends)
 
-    def compile(self, schema: dict[str, Any], field: str) -> Grammar:
-        text = json.dumps({"x-guidance": LAYOUT} | schema)
-        if len(text) > MAX_SCHEMA_BYTES:
-            raise RequestError(field, f"The schema takes {len(text)} bytes, and the limit is {MAX_SCHEMA_BYTES}.")
-        for number in _literals(schema):
-            if abs(number) > LARGEST_EXACT:
-                raise RequestError(field, f"The schema names {number}, too large to be kept exact. Make it a string.")
-        grammar = Grammar(LLMatcher(self.tokenizer, GRAMMAR + text, log_level=0), field)
+    def compile(self, source: str, field: str) -> Grammar:
+        """Nothing bounds or interrupts this, so put a stranger's grammar through a `Trial` first."""
+        grammar = Grammar(LLMatcher(self.tokenizer, source, log_level=0), field)
         try:
-            Matcher(grammar.start, field).restrict(np.empty(0, np.float32))
+            Matcher(grammar.start, grammar).restrict(np.empty(0, np.float32))
         except AnswerError as error:
             raise RequestError(field, str(error)) from error
         return grammar
+
+
+def schema_source(schema: dict[str, Any], field: str) -> str:
+    """A JSON schema in llguidance's language."""
+    text = ""
+    for piece in json.JSONEncoder().iterencode({"x-guidance": LAYOUT} | schema):
+        if len(text := text + piece) > MAX_SCHEMA_BYTES:
+            raise RequestError(field, f"The schema in {field} is over the limit of {MAX_SCHEMA_BYTES} bytes.")
+    for number in _literals(schema):
+        if abs(number) > LARGEST_EXACT:
+            raise RequestError(field, f"The schema names {number}, too large to be kept exact. Make it a string.")
+    return GRAMMAR + text
 
 
 def _literals(part: Any, literal: bool = False) -> Iterator[int]:

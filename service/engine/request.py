@@ -1,33 +1,20 @@
 """What goes into the engine, and what comes out."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from latentserve.kernels.masks import Ints, Mask
+from latentserve.service.engine.errors import AnswerError, RequestError
 
 if TYPE_CHECKING:
     from latentserve.service.engine.grammar import Grammar
 
+__all__ = ["AnswerError", "Completion", "Event", "FinishReason", "Request", "RequestError", "Sampling", "Token"]
+
 FinishReason = Literal["stop", "length", "error"]
-
-
-class RequestError(ValueError):
-    """Bad input. `field` names the part of the request at fault."""
-
-    def __init__(self, field: str, message: str, code: str | None = None) -> None:
-        super().__init__(message)
-        self.field, self.code = field, code
-
-
-class AnswerError(RuntimeError):
-    """One answer cannot go on. The others are not affected. `field` is the part of the request at fault, if any."""
-
-    def __init__(self, message: str, field: str | None = None) -> None:
-        super().__init__(message)
-        self.field = field
 
 
 @dataclass(frozen=True)
@@ -57,6 +44,7 @@ class Request:
     mask: Mask = field(default_factory=Mask)
     positions: Ints | None = None  # [prompt tokens] or [prompt tokens, 3]
     grammar: "Grammar | None" = None
+    group: Hashable = None  # requests with the same group get one share of the engine between them
 
     def __post_init__(self) -> None:
         positions = None if self.positions is None else np.asarray(self.positions)

@@ -1,15 +1,22 @@
-"""Which tokens run in each step. There are no phases: a sequence owes some tokens, and a step has a budget."""
+"""Which tokens run in each step. There are no phases: a sequence owes some tokens, and a step has a budget.
 
+Slots, pages and the budget are shared between groups, such as the choices of one HTTP request, whatever their size.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from latentserve.service.engine.page_pool import PagePool
+from latentserve.service.engine.page_pool import CachedPage, PagePool
 from latentserve.service.engine.prefix_cache import PrefixCache
 from latentserve.service.engine.sequence import Sequence
 
 Plan: TypeAlias = dict[Sequence, int]  # how many tokens of each
 
 MAX_OVERTAKEN = 64  # smaller requests that may pass one that is waiting for pages
+CHEAP_GRAMMAR = 0.002  # seconds for a token
+GRAMMAR_BUDGET = 0.02  # seconds in a step, for all the sequences whose grammars cost more
 
 
 @dataclass
@@ -39,7 +46,7 @@ class Scheduler:
     def plan(self) -> Plan:
         self._make_room()
         self._admit()
-        plan = {sequence: 1 for sequence in self.running if sequence.owed == 1}
+        plan = dict.fromkeys(_take_turns([sequence for sequence in self.running if sequence.owed == 1]), 1)
         if prompts := [sequence for sequence in self.running if sequence.owed > 1]:
             plan |= _share(prompts, self.token_budget - len(plan))
         return plan
@@ -58,39 +65,69 @@ class Scheduler:
     def _allocate(self, sequence: Sequence) -> None:
         sequence.pages += [self.pool.allocate() for _ in range(self._pages_lacking(sequence))]
 
+    def _put_back(self, sequence: Sequence) -> None:
+        """It waits, and later runs again whatever has left the prefix cache."""
+        self.remove(sequence)
+        self.waiting.insert(0, sequence)
+
     def _make_room(self) -> None:
-        """Give every new token a slot. If the pool runs out, the youngest go back to wait, and are run again later."""
+        """Give every new token a slot. If the pool runs out, the youngest of the largest group go back to wait."""
         while sum(map(self._pages_lacking, self.running)) > self.pool.available:
-            youngest = self.running[-1]
-            self.remove(youngest)
-            self.waiting.insert(0, youngest)
+            sizes = _group_sizes(self.running)
+            self._put_back(max(reversed(self.running), key=lambda sequence: sizes[sequence.group]))
             self.totals.preemptions += 1
         for sequence in self.running:
             self._allocate(sequence)
 
     def _admit(self) -> None:
-        if not self.waiting or len(self.running) >= self.max_sequences:
+        """Groups with the fewest running go first, and the oldest among equals."""
+        sizes = _group_sizes(self.running)
+        if not self.waiting or not self._has_slot(0, sizes):
             return
-        promises, blocked = self.prefixes.promises(self.running), list[Sequence]()
-        for sequence in list(self.waiting):
+        promises, blocked = self.prefixes.promises(self.running), dict[Hashable, Sequence]()
+        for sequence in _interleaved(self.waiting, lambda _: 1, sizes):
+            if sequence.group in blocked or not self._has_slot(sizes[sequence.group], sizes):
+                continue
             if self.prefixes.is_promised(sequence, promises):
                 continue
-            if self._start(sequence):
-                promises |= self.prefixes.promises([sequence])
-                for passed in blocked:
-                    passed.overtaken += 1
+            found = self.prefixes.match(sequence)
+            if (displaced := self._to_displace(sequence, found)) is None:
+                blocked[sequence.group] = sequence
             else:
-                blocked.append(sequence)
-            patience_spent = blocked and max(blocked[0].overtaken, len(blocked)) >= MAX_OVERTAKEN
-            if patience_spent or len(self.running) >= self.max_sequences:
+                for other in displaced:
+                    self._put_back(other)
+                self._start(sequence, found)
+                sizes, promises = _group_sizes(self.running), self.prefixes.promises(self.running)
+                for passed in blocked.values():
+                    passed.overtaken += 1
+            if blocked and max(next(iter(blocked.values())).overtaken, len(blocked)) >= MAX_OVERTAKEN:
                 return
 
-    def _start(self, sequence: Sequence) -> bool:
-        """Start a sequence if all its tokens fit, with a page to spare for each one that is running."""
-        found = self.prefixes.match(sequence)
-        in_use = sum(self.pool.holders[entry.page] > 0 for entry in found)
-        if self._pages_lacking(sequence) - in_use + len(self.running) > self.pool.available:
-            return False
+    def _has_slot(self, own: int, sizes: Counter[Hashable]) -> bool:
+        """Whether a group with `own` running can have a slot: a free one, or one from a group with two more."""
+        return len(self.running) < self.max_sequences or max(sizes.values()) > own + 1
+
+    def _to_displace(self, sequence: Sequence, found: list[CachedPage]) -> list[Sequence] | None:
+        """Who must leave for a sequence to have a slot and its pages, with a page to spare for each one that stays.
+
+        None if larger groups cannot give that much and stay as large as its own.
+        """
+        holders, shared = self.pool.holders, {entry.page for entry in found}
+        lacking = self._pages_lacking(sequence) - sum(holders[page] > 0 for page in shared) - self.pool.available
+        staying, leaving, released = list(self.running), list[Sequence](), Counter[int]()
+        sizes = _group_sizes(staying)
+        while len(staying) >= self.max_sequences or lacking + len(staying) > 0:
+            if max(sizes.values(), default=0) <= sizes[sequence.group] + 1:
+                return None
+            youngest = max(reversed(staying), key=lambda other: sizes[other.group])
+            staying.remove(youngest)
+            leaving.append(youngest)
+            sizes[youngest.group] -= 1
+            released.update(youngest.pages)
+            lacking -= sum(released[page] == holders[page] and page not in shared for page in youngest.pages)
+        return leaving
+
+    def _start(self, sequence: Sequence, found: list[CachedPage]) -> None:
         self.prefixes.adopt(sequence, found)
         self._allocate(sequence)
         self.waiting.remove(sequence)
@@ -99,15 +136,42 @@ class Scheduler:
             sequence.prefix_hit = sequence.rows_cached
             self.totals.prefix_cache_queries += len(sequence.token_ids) if self.prefixes.enabled else 0
             self.totals.prefix_cache_hits += sequence.rows_cached
-        return True
+
+
+def _group_sizes(sequences: list[Sequence]) -> Counter[Hashable]:
+    return Counter(sequence.group for sequence in sequences)
+
+
+def _interleaved(sequences: list[Sequence], cost: Callable[[Sequence], int], had: Counter[Hashable]) -> list[Sequence]:
+    """Ordered by what each one's group will have had, once it and those before it are served."""
+    totals, ranks = defaultdict(int, had), {}
+    for sequence in sequences:
+        totals[sequence.group] += cost(sequence)
+        ranks[sequence] = totals[sequence.group]
+    return sorted(sequences, key=ranks.__getitem__)
+
+
+def _take_turns(decoding: list[Sequence]) -> list[Sequence]:
+    """Those that run in this step. Sequences with costly grammars take turns, so that they slow only each other."""
+    costs = {one: one.request.grammar.token_seconds for one in decoding if one.request.grammar}
+    costly = sorted((one for one in costs if costs[one] > CHEAP_GRAMMAR), key=lambda one: -one.steps_sat_out)
+    left, resting = GRAMMAR_BUDGET, set()
+    for sequence in costly:
+        if left > 0:
+            left, sequence.steps_sat_out = left - costs[sequence], 0
+        else:
+            sequence.steps_sat_out += 1
+            resting.add(sequence)
+    return [sequence for sequence in decoding if sequence not in resting]
 
 
 def _share(prompts: list[Sequence], budget: int) -> Plan:
     """Short prompts go first. The oldest has a quarter of the budget put by, and always gets to its next cut."""
     oldest, *others = prompts
     reserved = oldest.owed if all(oldest.owed <= other.owed for other in others) else min(oldest.owed, budget // 4)
+    shortest_first = sorted(others, key=lambda sequence: sequence.owed)
     plan, left = {}, budget - min(max(reserved, 1), budget)
-    for sequence in sorted(others, key=lambda sequence: sequence.owed):
+    for sequence in _interleaved(shortest_first, lambda sequence: sequence.owed, Counter({oldest.group: reserved})):
         if tokens := _tokens_to_cut(sequence, left):
             plan[sequence] = tokens
             left -= tokens

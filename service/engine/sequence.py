@@ -12,6 +12,7 @@ from latentserve.service.engine.request import Request, Token
 class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.group = request if request.group is None else request.group
         self.token_ids = list(request.prompt)
         self.pages: list[int] = []
         self.rows_cached = 0
@@ -20,6 +21,7 @@ class Sequence:
         self.pages_awaited = 0  # while it waits: how many of its pages have turned up in the prefix cache
         self.prefix_hit: int | None = None  # the tokens that it was spared when it first started
         self.overtaken = 0
+        self.steps_sat_out = 0  # since it last ran, for its grammar's cost
         self.prompt_scores: list[Token] = []  # entry i is that of prompt token i + 1
         self._page_keys: list[bytes] = []
         self._next_position = 0 if request.positions is None else int(request.positions.max()) + 1

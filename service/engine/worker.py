@@ -63,7 +63,7 @@ class Worker:
                     self.busy_since = time.monotonic()
                     if events := self.engine.step():
                         self.publish(events)
-        except Exception:
+        except BaseException:  # a panic in a Rust library is no `Exception`
             logger.exception("The engine has stopped.")
             self.dead = True
             self.on_death()
