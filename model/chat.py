@@ -1,17 +1,25 @@
 """Chat templates, rendered as transformers renders them. A template comes with a download, so it runs in a sandbox."""
 
 import functools
+import io
 import json
+import time
 import uuid
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import Template, nodes
+from jinja2 import Template, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 Message = dict[str, Any]
+
+MAX_SECONDS = 2  # of processor time
+MAX_CHARACTERS = 2**24
+DEADLINE = "the deadline"  # a variable that no template can spell
 
 
 class ChatError(ValueError):
@@ -20,7 +28,8 @@ class ChatError(ValueError):
 
 def render(template: str, messages: list[Message], variables: dict[str, Any]) -> str:
     try:
-        return _compiled(template).render(variables | {"messages": messages})
+        own = {"messages": messages, DEADLINE: time.thread_time() + MAX_SECONDS}
+        return _joined(_compiled(template).generate(variables | own))
     except Exception as error:  # a template is a program, and odd messages can make it fail in any way
         raise ChatError(f"The model's chat template cannot render these messages: {error}") from error
 
@@ -49,19 +58,49 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        _check_time(context)
+        return super().call(context, function, *arguments, **keywords)
+
+
 @functools.lru_cache(maxsize=8)
 def _compiled(template: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
+    """Every call and every turn of a loop looks at the clock."""
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+    environment.filters |= {"tojson": _to_json, "timed": _timed}
     environment.globals |= {"raise_exception": _reject, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return environment.from_string(template)
+    tree = environment.parse(template)
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = nodes.Filter(loop.iter, "timed", [], [], None, None, lineno=loop.lineno)
+    return environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _check_time(context: Context) -> None:
+    if time.thread_time() > context[DEADLINE]:
+        raise ChatError(f"it takes over {MAX_SECONDS} s. Send fewer messages or tools.")
+
+
+@pass_context
+def _timed(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _check_time(context)
+        yield item
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    text = io.StringIO(newline="")
+    for piece in pieces:
+        if text.tell() + len(piece) > MAX_CHARACTERS:
+            raise ChatError(f"its text has over {MAX_CHARACTERS} characters. Send fewer messages or tools.")
+        text.write(piece)
+    return text.getvalue()
+
+
+@pass_context
+def _to_json(context: Context, value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return _joined(_timed(context, json.JSONEncoder(ensure_ascii=ensure_ascii, **options).iterencode(value)))
 
 
 def _reject(reason: str) -> NoReturn:
