@@ -1,5 +1,6 @@
 """The settings of the server and of the kernel tools, beside the engine's."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,6 +18,20 @@ class ServerOptions:
     shutdown_timeout: float = option(30.0, "Seconds that requests then have to finish.", min=0, max=86_400)
     stall_timeout: float = option(120.0, "Seconds that one step may take before /health turns 503.", min=0)
     diagnostics: bool = option(True, "Serve the diagnostic routes.")
+    allowed_origins: str = option("", "Origins whose pages may call the server, with commas between them, or *.")
+    root_path: str = option("", "The path prefix that a proxy strips, such as /llm.")
+
+    def __post_init__(self) -> None:
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|null|[a-z][a-z\d+.-]*://[^/*\s]+", origin):
+                raise ValueError(f"--allowed-origins has {origin!r}. Write an origin like https://app.example:8443.")
+        if not re.fullmatch(r"(/[\w.~:@+-]+)*/?", self.root_path, re.ASCII):
+            raise ValueError(f"--root-path is {self.root_path!r}. Write a plain path with a leading slash, like /llm.")
+
+    @property
+    def origins(self) -> list[str]:
+        """As browsers spell them."""
+        return [origin.removesuffix("/") for origin in self.allowed_origins.lower().replace(",", " ").split()]
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from typing import Any
 from fastapi import FastAPI, Security
 from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
 
 from latentserve.service.api.core.errors import ErrorBody, handle_errors
-from latentserve.service.api.core.gateway import Gateway
+from latentserve.service.api.core.gateway import DOCS_FILES, Gateway
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.diagnostics.routes import add_diagnostics
 from latentserve.service.api.native import generate, probes
@@ -22,9 +23,8 @@ ERRORS: dict[int | str, dict[str, Any]] = {
 
 def create_app(service: Service) -> FastAPI:
     summary = "An MLA decoder that gives the same bits every time."
-    app = FastAPI(
-        title="latentserve", version=version("latentserve"), summary=summary, responses=ERRORS, redoc_url=None
-    )
+    about = {"title": "latentserve", "version": version("latentserve"), "summary": summary}
+    app = FastAPIOffline(**about, responses=ERRORS, redoc_url=None, static_url=DOCS_FILES.rstrip("/"))
     app.state.service = service
     app.add_middleware(Gateway, service=service)
     handle_errors(app)

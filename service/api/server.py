@@ -4,8 +4,10 @@ import asyncio
 import gc
 import logging
 import math
+import os
 import signal
 import socket
+import sys
 import threading
 from dataclasses import asdict
 from types import FrameType
@@ -14,13 +16,16 @@ import uvicorn
 import uvloop
 
 from latentserve.service.api.app import create_app
+from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.service import Service
+from latentserve.service.api.protocol import Http, Origins, PlainRequests
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.options import ServerOptions
 
 BACKLOG = 4096
 KEEP_ALIVE = 75  # seconds. Longer than proxies keep an idle connection, so that it is they who close it.
+GIL_TURN = 0.001  # seconds. A step gives up the GIL many times, and waits this long each time behind a busy thread.
 
 logger = logging.getLogger("latentserve")
 
@@ -30,7 +35,10 @@ class Server(uvicorn.Server):
         timeout = math.ceil(service.options.shutdown_timeout) + 1
         settings = {"timeout_keep_alive": KEEP_ALIVE, "timeout_graceful_shutdown": timeout, "backlog": BACKLOG}
         quiet = {"log_config": None, "log_level": "warning", "access_log": False, "lifespan": "off"}
-        super().__init__(uvicorn.Config(create_app(service), **settings, **quiet))  # type: ignore[arg-type]
+        http = {"http": Http, "ws": "none", "root_path": service.options.root_path.rstrip("/")}
+        self.app = create_app(service)
+        outermost = Origins(PlainRequests(self.app), service.options.origins)  # so that a page can read a 500 too
+        super().__init__(uvicorn.Config(outermost, **settings, **quiet, **http))  # type: ignore[arg-type]
         self.service = service
         self.failure: Exception | None = None
 
@@ -50,21 +58,25 @@ class Server(uvicorn.Server):
             engine = Engine.load(**asdict(options))
             logger.info("Warming up. The first start on a machine compiles the kernels.")
             engine.warm_up()
+            grammars = Grammars(engine)
+            self.app.openapi()  # the first request for it would build it on the event loop
         except Exception as error:
             self.failure, self.should_exit = error, True
         else:
             gc.collect()
             gc.freeze()  # a full collection of torch's and Numba's objects would pause every stream
-            self.loop.call_soon_threadsafe(self._start, engine)
+            self.loop.call_soon_threadsafe(self._start, engine, grammars)
 
-    def _start(self, engine: Engine) -> None:
-        self.service.start(engine)
+    def _start(self, engine: Engine, grammars: Grammars) -> None:
+        self.service.start(engine, grammars)
         backend, pool = engine.decoder.backend, engine.scheduler.pool
         facts = backend.name, backend.threads, engine.max_model_len, pool.num_pages * pool.page_size
         logger.info("Ready on %s: backend=%s threads=%d max_model_len=%d kv_cache_tokens=%d", self.url, *facts)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """SIGTERM drains. Ctrl-C skips the delay, and a second one the timeout too."""
+        if not self.service.started:
+            os._exit(0)  # there is nothing to drain, and an orderly exit aborts if the loader is in native code
         options, interrupted = self.service.options, sig == signal.SIGINT
         if interrupted or not self.service.draining:
             delay = 0 if interrupted else options.shutdown_delay
@@ -85,4 +97,5 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     except OSError as error:
         reason = f"Cannot listen on {options.host}:{options.port}: {error.strerror}. Choose another --host or --port."
         raise ValueError(reason) from error
+    sys.setswitchinterval(GIL_TURN)
     uvloop.run(Server(Service(options, engine_options.model)).run_with(engine_options, listener))

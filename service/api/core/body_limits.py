@@ -1,10 +1,13 @@
-"""Limits on a JSON body, checked on its bytes. Parsing holds the GIL, and can take fifty times the body's memory."""
+"""Limits on a JSON body, checked on its bytes, as parsing can take fifty times the body's memory."""
 
 import json
+import re
 
 import numpy as np
+from numpy.typing import NDArray
 
 from latentserve.service.api.core.errors import ApiError
+from latentserve.service.engine.validation import check_length
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 64
@@ -12,6 +15,7 @@ MAX_VALUES = 2**22  # three dense masks of the largest size
 MAX_PARTS = 2**18  # arrays, objects and strings
 
 CONTENT = bytes(set(range(256)) - set(b'[]{}",'))
+PROMPT_IDS = re.compile(rb'"prompt"\s*+:\s*+\[([-\d\s,\[\]]*+)')  # one list of token ids, or several
 
 
 def check_size(size: int) -> None:
@@ -19,17 +23,34 @@ def check_size(size: int) -> None:
         raise ApiError(413, f"The body is over the limit of {MAX_BYTES // 2**20} MiB.", code="body_too_large")
 
 
-def check_structure(body: bytes) -> None:
-    if body.count(b"[") + body.count(b"{") <= MAX_DEPTH and len(body) <= MAX_PARTS:
+def check_structure(data: bytearray, context: int) -> None:
+    """`context` is the most tokens that a prompt may have."""
+    if len(data) <= MAX_PARTS and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
         return
-    body = body.decode(json.detect_encoding(body), "replace").encode()  # as `json.loads` will read it
+    body = data.decode(json.detect_encoding(data), "replace").encode()  # as `json.loads` will read it
+    nesting, commas, strings = _outline(body)
+    if nesting[: 2 * MAX_PARTS].cumsum().max(initial=0) > MAX_DEPTH:
+        raise ApiError(400, f"The body's nesting is deeper than {MAX_DEPTH} levels.")
+    if np.count_nonzero(nesting > 0) + strings > MAX_PARTS:
+        raise ApiError(400, f"The body has more than {MAX_PARTS} arrays, objects and strings.")
+    _check_prompts(body, context)
+    if commas > MAX_VALUES:
+        raise ApiError(400, f"The body has more than {MAX_VALUES} values.")
+
+
+def _outline(body: bytes) -> tuple[NDArray[np.int8], int, int]:
+    """1 or -1 for each bracket that opens or closes, and the counts of commas and strings."""
     marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, CONTENT), np.uint8)
     quotes = marks == ord('"')
     marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    commas, opens = marks == ord(","), (marks == ord("[")) | (marks == ord("{"))
-    if np.count_nonzero(commas) > MAX_VALUES:
-        raise ApiError(400, f"The body has more than {MAX_VALUES} values.")
-    if np.count_nonzero(opens) + np.count_nonzero(quotes) // 2 > MAX_PARTS:
-        raise ApiError(400, f"The body has more than {MAX_PARTS} arrays, objects and strings.")
-    if np.where(opens[~commas][: 2 * MAX_PARTS], 1, -1).cumsum().max(initial=0) > MAX_DEPTH:
-        raise ApiError(400, f"The body's nesting is deeper than {MAX_DEPTH} levels.")
+    brackets = marks[marks != ord(",")]
+    nesting = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1))
+    return nesting, len(marks) - len(brackets), int(np.count_nonzero(quotes)) // 2
+
+
+def _check_prompts(body: bytes, context: int) -> None:
+    if not (found := PROMPT_IDS.search(body)) or _outline(body[: found.start()])[0].sum() != 1:
+        return
+    lists = found[1].split(b"[", MAX_PARTS)
+    for index, ids in enumerate(lists[1:] or lists):
+        check_length(ids.partition(b"]")[0].count(b",") + 1, context, f"prompt[{index}]" if lists[2:] else "prompt")

@@ -5,14 +5,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from latentserve.service.engine.request import RequestError
 
-TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 503: "unavailable_error"}
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "unavailable_error",
+}
+HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    415: {"Accept-Encoding": "identity"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 MAX_MESSAGE = 600  # a message may quote the user's input
 
 
@@ -40,7 +50,7 @@ class ApiError(Exception):
 
 def _path(problem: Mapping[str, Any], body: Any) -> str:
     """A problem's place in the body, such as `messages[0].content`, without the names of unions' branches."""
-    path, steps = "", problem["loc"][1:]
+    path, steps = "", problem["loc"]
     for index, step in enumerate(steps):
         if isinstance(body, list) and isinstance(step, int):
             path, body = f"{path}[{step}]", body[step] if step < len(body) else None
@@ -54,20 +64,14 @@ def _relevance(problem: Mapping[str, Any], body: Any) -> tuple[bool, int, bool]:
 
 
 def describe(problems: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
-    if problems[0]["type"] == "json_invalid":
-        return ApiError(
-            400, f"The body is not JSON: {problems[0]['ctx']['error']} at character {problems[0]['loc'][1]}."
-        )
     # Each branch of a union reports a problem. The one that the user meant hit a limit, or got furthest.
-    rivals = [problem for problem in problems[:64] if problem["loc"][:2] == problems[0]["loc"][:2]]
+    rivals = [problem for problem in problems[:64] if problem["loc"][:1] == problems[0]["loc"][:1]]
     problem = max(rivals, key=lambda rival: _relevance(rival, body))
     path, reason = _path(problem, body)[:MAX_MESSAGE], problem["msg"].removeprefix("Value error, ").rstrip(".")
     if problem["type"] == "extra_forbidden":
         reason = "This field is unknown. /docs lists the fields"
     if problem["type"] == "none_required":
         reason = "This field is not supported. Leave it out"
-    if not isinstance(body, dict):
-        return ApiError(400, "The body must be a JSON object.")
     if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):
         return ApiError(400, str(cause), cause.field, cause.code)
     return ApiError(400, f"{path}: {reason}." if path else f"{reason}.", path or None)
@@ -82,14 +86,9 @@ def handle_errors(app: FastAPI) -> None:
     async def bad_request(_: Request, error: RequestError) -> Response:
         return ApiError(400, str(error), error.field, error.code).response()
 
-    @app.exception_handler(RequestValidationError)
-    async def bad_body(_: Request, error: RequestValidationError) -> Response:
-        return describe(error.errors(), error.body).response()
-
     @app.exception_handler(HTTPException)
     async def bad_route(request: Request, error: HTTPException) -> Response:
-        cause = f" ({error.__cause__})" if error.__cause__ else ""
-        message = f"{error.detail}{cause}: {request.method} {request.scope['path']}. /docs describes the routes."
+        message = f"{error.detail}: {request.method} {request.scope['path']}. /docs describes the routes."
         return ApiError(error.status_code, message).response(error.headers)
 
     @app.exception_handler(Exception)

@@ -25,6 +25,7 @@ MAX_DENSE_TOKENS = 1024
 MAX_MESSAGES = 4096
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 8192
+MAX_FIELDS = 256
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]  # the routes' example
 
@@ -39,11 +40,23 @@ def _whole_characters(text: str) -> str:
     return text
 
 
+def _counted(given: Any, limit: int) -> Any:
+    """pydantic would first make an error for each wrong member, and hold the GIL throughout."""
+    if isinstance(given, dict) and len(given) > limit:
+        raise ValueError(f"An object has {len(given)} members, and the limit is {limit}")
+    return given
+
+
 List = Annotated[list[Item], Field(fail_fast=True)]
 Text = Annotated[str, AfterValidator(_whole_characters)]
 Index = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH), AfterValidator(_whole_characters)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+Biases = Annotated[
+    dict[int, Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=MAX_BIASES),
+    BeforeValidator(lambda given: _counted(given, MAX_BIASES)),
+]
 
 
 class Body(BaseModel):
@@ -54,6 +67,7 @@ class Body(BaseModel):
     def _null_is_absent(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        _counted(given, MAX_FIELDS)
         return {name: value for name, value in given.items() if value is not None or name not in cls.model_fields}
 
 
@@ -239,7 +253,7 @@ class Generation(Layout):
     repetition_penalty: float = Field(1, ge=0.001, le=1000)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
+    logit_bias: Biases = {}
     stop: Stops = []
     stop_token_ids: List[Index] = Field([], max_length=MAX_STOP_TOKENS)
     ignore_eos: bool = False

@@ -1,21 +1,25 @@
-"""What every request passes through: its id, the API key, the limits on its body, and its line in the log."""
+"""What every request passes through: its id, the API key, its body, its end if the client leaves, and the log."""
 
 import asyncio
 import logging
 import secrets
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from latentserve.service.api.core.body_limits import check_size, check_structure
+from latentserve.service.api.core.body_limits import check_size
+from latentserve.service.api.core.encoding import event_pieces, next_batch
 from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.core.load import Job
 from latentserve.service.api.core.service import Service
 
 PROBES = ("/health", "/ready", "/metrics")
 OPEN_PATHS = (*PROBES, "/", "/docs", "/openapi.json", "/diagnostics")
-PAGE_FILES = "/diagnostics/static/"
+PAGE_FILES, DOCS_FILES = "/diagnostics/static/", "/docs/static/"
+EVENT_STREAM = (b"content-type", b"text/event-stream")
 CLIENT_TIMEOUT = 60  # seconds to send a body, or to take the next piece of an answer
 HUNG_UP = 499
 TURNS_BETWEEN_REQUESTS = 8  # of the event loop, which accepts one connection a turn
@@ -37,41 +41,63 @@ class HangUp(Exception):
     """The client has gone, or has stopped reading."""
 
 
-async def hung_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+class Outlet:
+    """The way to one client. It knows how far the answer has got, and so how an error can still be told."""
+
+    def __init__(self, send: Send, record: Record, service: Service) -> None:
+        self._send, self._record, self._service = send, record, service
+        self.started = self.finished = self._streams = self._between_events = False
+
+    async def send(self, message: Message) -> None:
+        if starts := message["type"] == "http.response.start":
+            closing = [(b"connection", b"close")] if self._service.draining else []
+            message["headers"] = [*message["headers"], (b"x-request-id", self._record.id.encode()), *closing]
+        try:
+            async with asyncio.timeout(CLIENT_TIMEOUT):
+                await self._send(message)
+        except TimeoutError as error:
+            raise HangUp from error
+        if starts:
+            self._record.status, self.started = message["status"], True
+            self._streams = self._between_events = EVENT_STREAM in message["headers"]
+        else:
+            self._between_events = self._streams and message.get("body", b"").endswith(b"\n\n")
+            self.finished = not message.get("more_body")
+
+    async def refuse(self, error: ApiError, scope: Scope, receive: Receive) -> None:
+        """In the middle of a JSON value there is no way to say it, and the connection just closes."""
+        self._record.status = error.status
+        with suppress(HangUp):
+            if not self.started:
+                await error.response()(scope, receive, self.send)
+            elif self._between_events:
+                await self.send({"type": "http.response.body", "body": next_batch(event_pieces([error.body]))})
 
 
 class Gateway:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self.app, self.service = app, service
-        self._turnstile = asyncio.Lock()
+        self._turnstile, self._uploads = asyncio.Lock(), asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in PROBES:
+        path = scope["path"].removeprefix(scope["root_path"])
+        if path in PROBES:
             return await self.app(scope, receive, send)
         record = scope["record"] = Record()
-
-        async def send_marked(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                record.status = message["status"]
-                closing = [(b"connection", b"close")] if self.service.draining else []
-                message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode()), *closing]
-            try:
-                async with asyncio.timeout(CLIENT_TIMEOUT):
-                    await send(message)
-            except TimeoutError as error:
-                raise HangUp from error
-
+        outlet = Outlet(send, record, self.service)
         try:
-            await self._wait_turn()
-            try:
-                self._authenticate(scope)
-                receive = await _read_body(scope, receive)
-            except ApiError as error:
-                await error.response()(scope, receive, send_marked)
-            else:
-                await self.app(scope, receive, send_marked)
+            with self.service.load.job() as job:
+                scope["job"] = job
+                await self._wait_turn()
+                self._authenticate(path, Headers(scope=scope))
+                await self._read_body(job, Headers(scope=scope), receive)
+                watch = asyncio.create_task(_end_on_hang_up(job, receive, outlet))
+                try:
+                    await self.app(scope, receive, outlet.send)
+                finally:
+                    watch.cancel()
+        except ApiError as error:
+            await outlet.refuse(error, scope, receive)
         except HangUp:
             record.status = HUNG_UP
         except Exception:
@@ -82,19 +108,45 @@ class Gateway:
 
     async def _wait_turn(self) -> None:
         """Take a burst's connections in faster than they are served, so that a probe behind them is reached soon."""
-        async with self._turnstile:
-            for _ in range(TURNS_BETWEEN_REQUESTS):
-                await asyncio.sleep(0)
+        await self._turnstile.acquire()
+        self._release_after(TURNS_BETWEEN_REQUESTS)
 
-    def _authenticate(self, scope: Scope) -> None:
-        key, path = self.service.options.api_key, scope["path"]
-        if key is None or path in OPEN_PATHS or path.startswith(PAGE_FILES):
+    def _release_after(self, turns: int) -> None:
+        if turns:
+            asyncio.get_running_loop().call_soon(self._release_after, turns - 1)
+        else:
+            self._turnstile.release()
+
+    def _authenticate(self, path: str, headers: Headers) -> None:
+        key = self.service.options.api_key
+        if key is None or path in OPEN_PATHS or path.startswith((PAGE_FILES, DOCS_FILES)):
             return
-        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        scheme, _, token = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(
             token.strip().encode("latin-1"), key.strip().encode()
         ):
             raise ApiError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+
+    async def _read_body(self, job: Job, headers: Headers, receive: Receive) -> None:
+        if (encoding := headers.get("content-encoding", "")).lower() not in ("", "identity"):
+            raise ApiError(415, f"Content-Encoding {encoding!a} is not supported. Send the body uncompressed.")
+        check_size(int(headers.get("content-length", 0)))
+        more = True
+        try:
+            async with asyncio.timeout(CLIENT_TIMEOUT):
+                while more:
+                    message = await receive()
+                    if message["type"] == "http.disconnect":
+                        raise HangUp
+                    part, more = message.get("body", b""), message.get("more_body", False)
+                    job.body += part
+                    check_size(len(job.body))
+                    job.hold(len(part))
+                    if more:
+                        async with self._uploads:  # one part in a turn of the event loop, which keeps the turns short
+                            await asyncio.sleep(0)
+        except TimeoutError as error:
+            raise ApiError(408, f"The body did not arrive within {CLIENT_TIMEOUT} s.") from error
 
     def _log(self, scope: Scope, record: Record) -> None:
         self.service.metrics.responses.labels(str(record.status)).inc()
@@ -104,28 +156,8 @@ class Gateway:
         logger.info("id=%s route=%s status=%d%s seconds=%.3f", record.id, route, record.status, facts, seconds)
 
 
-async def _read_body(scope: Scope, receive: Receive) -> Receive:
-    """Read and check the whole body, and return a `receive` that gives it again."""
-    check_size(int(Headers(scope=scope).get("content-length", 0)))
-    body, more = bytearray(), True
-    try:
-        async with asyncio.timeout(CLIENT_TIMEOUT):
-            while more:
-                message = await receive()
-                if message["type"] == "http.disconnect":
-                    raise HangUp
-                body += message.get("body", b"")
-                more = message.get("more_body", False)
-                check_size(len(body))
-    except TimeoutError as error:
-        raise ApiError(408, f"The body did not arrive within {CLIENT_TIMEOUT} s.") from error
-    unread = [bytes(body)]
-    check_structure(unread[0])
-    # Every body here is JSON, whatever `curl -d` calls it.
-    others = [(name, value) for name, value in scope["headers"] if name != b"content-type"]
-    scope["headers"] = [*others, (b"content-type", b"application/json")]
-
-    async def replay() -> Message:
-        return {"type": "http.request", "body": unread.pop()} if unread else await receive()
-
-    return replay
+async def _end_on_hang_up(job: Job, receive: Receive, outlet: Outlet) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    if not outlet.finished:  # a finished answer reads as a disconnect too
+        job.end(HangUp())

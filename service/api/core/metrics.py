@@ -1,6 +1,6 @@
 """Prometheus metrics, under vLLM's names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -11,7 +11,8 @@ SECONDS = (0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, preparing: Callable[[], int]) -> None:
+        self.preparing = preparing
         self.registry = registry = CollectorRegistry()
         self.engine: Engine | None = None
         ProcessCollector(registry=registry)
@@ -33,6 +34,7 @@ class Metrics:
         self.diagnostics = Gauge(
             "latentserve_diagnostics_running", "1 while a heavy one slows steps.", registry=registry
         )
+        self.held = Gauge("latentserve_request_memory_bytes", "Held by open requests and answers.", registry=registry)
         for reason in ("stop", "length"):
             self.successes.labels(reason)
 
@@ -43,9 +45,10 @@ class Metrics:
         if self.engine is None:
             return
         scheduler, gauge, counter = self.engine.scheduler, GaugeMetricFamily, CounterMetricFamily
+        waiting = len(scheduler.waiting) + self.preparing()
         for family, name, help, value in (
             (gauge, "num_requests_running", "Sequences that hold pages.", len(scheduler.running)),
-            (gauge, "num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting)),
+            (gauge, "num_requests_waiting", "Sequences in the queue, and requests being prepared.", waiting),
             (gauge, "kv_cache_usage_perc", "The share of pages held by live requests, 0 to 1.", scheduler.pool.usage),
             (counter, "prefix_cache_queries", "Prompt tokens looked up.", scheduler.totals.prefix_cache_queries),
             (counter, "prefix_cache_hits", "Prompt tokens found cached.", scheduler.totals.prefix_cache_hits),

@@ -1,7 +1,9 @@
-"""From a body's fields to the engine's requests. It takes time, so routes do it off the event loop."""
+"""From a body's fields to the engine's requests. It takes time, so routes do it in `Job.prepare`."""
 
 from collections.abc import Sequence
 from typing import Any
+
+from anyio.from_thread import check_cancelled
 
 from latentserve.model.tokenizer import ChatError, Tokenizer
 from latentserve.service.api.core.fields import Generation, Layout, Message, Prompted, build_mask
@@ -10,16 +12,24 @@ from latentserve.service.engine.request import Request, RequestError
 from latentserve.service.engine.validation import check_length
 
 CUT_SLACK = 64  # cutting a text changes only the last few of its tokens
+MAX_TEXT = 2**20  # bytes of UTF-8. Tokenizing takes up to 300 bytes of memory for each.
+MAX_TOKEN_BYTES = 16  # on average, in a longer prompt
 
 
 def encode(service: Service, text: str, field: str, add_special_tokens: bool = True) -> list[int]:
     """Tokenize, giving up as soon as some beginning of the text is too long for the context."""
     tokenizer, limit = service.tokenizer(field), service.engine.max_model_len
-    characters = 8 * (limit + CUT_SLACK)
-    while characters < len(text):
-        if (tokens := len(tokenizer.encode(text[:characters])) - CUT_SLACK) > limit:
+    data, most = text.encode(), max(MAX_TEXT, MAX_TOKEN_BYTES * limit)
+    if len(data) > most:
+        message = f"The prompt has {len(data)} bytes, and the limit for a context of {limit} tokens is {most}."
+        raise RequestError(field, f"{message} Shorten the prompt.", "context_length_exceeded")
+    size = 8 * (limit + CUT_SLACK)
+    while size < len(data):
+        check_cancelled()
+        if (tokens := len(tokenizer.encode(data[:size].decode(errors="ignore"))) - CUT_SLACK) > limit:
             check_length(tokens, limit, field, at_least=True)
-        characters *= 4
+        size *= 4
+    check_cancelled()
     ids = tokenizer.encode(text, add_special_tokens) if text else []
     check_length(len(ids), limit, field)
     return ids
@@ -55,6 +65,7 @@ def ids_of(service: Service, body: Prompted) -> list[int]:
 
 
 def laid_out(service: Service, body: Layout, ids: list[int], **fields: Any) -> Request:
+    check_cancelled()
     check_length(len(ids), service.engine.max_model_len)
     request = Request(ids, mask=build_mask(body.mask, len(ids)), positions=body.position_array(), **fields)
     service.engine.check(request)

@@ -1,17 +1,19 @@
 """The response to a generating route: it runs the requests, and sends their events whole or as a stream."""
 
 import asyncio
-import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from latentserve.service.api.core.encoding import JsonAnswer, event_pieces, send_part, send_pieces
 from latentserve.service.api.core.errors import ApiError
-from latentserve.service.api.core.gateway import HangUp, Record, hung_up
+from latentserve.service.api.core.gateway import EVENT_STREAM, Record
+from latentserve.service.api.core.load import Job
 from latentserve.service.api.core.prompts import token_text
 from latentserve.service.api.core.service import Inbox, Service
 from latentserve.service.engine.request import Completion, Event, Request
@@ -19,23 +21,21 @@ from latentserve.service.engine.request import Completion, Event, Request
 Json: TypeAlias = dict[str, Any]
 
 STREAMS: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}  # for a route's description
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-# ASCII only: clients split lines on characters such as U+2028.
-to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+STREAM_HEADERS = [EVENT_STREAM, (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 class Reply(Response, ABC):
+    """In bodies and chunks, a list that grows with the answer is an iterator, which is read while it is sent."""
+
     record: Record
+    job: Job
+    echo = False  # whether a choice's first chunk holds its prompt
 
     def __init__(self, service: Service, requests: Sequence[Request], stream: bool) -> None:
         super().__init__()
         self.service, self.stream, self.tokenizer = service, stream, service.engine.tokenizer
-        self.completions = [Completion(request) for request in requests]
+        group = object()
+        self.completions = [Completion(replace(request, group=group)) for request in requests]
         self.first_token_seconds = self.total_seconds = 0.0
 
     @abstractmethod
@@ -44,7 +44,7 @@ class Reply(Response, ABC):
 
     @abstractmethod
     def chunks(self, index: int, event: Event) -> Iterable[Json]:
-        """What a stream sends for an event, which `completions[index]` already includes."""
+        """Yield what a stream sends for an event, which `completions[index]` already includes."""
 
     def closing_chunks(self) -> Iterable[Json]:
         return ()
@@ -65,40 +65,38 @@ class Reply(Response, ABC):
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.record = scope["record"]
-        with self.service.running([completion.request for completion in self.completions]) as inbox:
-            listener = asyncio.create_task(_notice_hang_up(receive, inbox))
+        self.record, self.job = scope["record"], scope["job"]
+        with self.service.running(self.job, [completion.request for completion in self.completions]) as inbox:
             try:
                 if self.stream:
                     await self._send_stream(inbox, send)
                 else:
                     async for _ in self._events(inbox):
                         pass
-                    body = await asyncio.to_thread(lambda: _encoded(self.whole()))
-                    await Response(body, media_type="application/json")(scope, receive, send)
+                    await JsonAnswer(self.whole())(scope, receive, send)
             finally:
-                listener.cancel()
                 self.record.facts = {**self.usage(), "first_token_seconds": round(self.first_token_seconds, 3)}
 
     async def _send_stream(self, inbox: Inbox, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        try:
-            async for index, event in self._events(inbox):
-                if lines := _lines(self.chunks(index, event)):
-                    await send({"type": "http.response.body", "body": lines, "more_body": True})
-            last = _lines(self.closing_chunks()) + b"data: [DONE]\n\n"
-        except ApiError as error:
-            self.record.status, last = error.status, _lines([error.body])
-        await send({"type": "http.response.body", "body": last})
+        async for index, event in self._events(inbox):
+            pieces = event_pieces(self.chunks(index, event))
+            if event.finish_reason or (self.echo and len(self.completions[index].pieces) == 1):
+                await send_pieces(self.job, pieces, send)
+            else:  # one token's worth, which takes less time than waking a thread
+                await send_part("".join(pieces).encode(), send)
+        last = "".join(event_pieces(self.closing_chunks())) + "data: [DONE]\n\n"
+        await send({"type": "http.response.body", "body": last.encode()})
 
     async def _events(self, inbox: Inbox) -> AsyncIterator[tuple[int, Event]]:
         metrics, places = self.service.metrics, {one.request: index for index, one in enumerate(self.completions)}
         previous: dict[int, float] = {}
         while places:
-            if isinstance(event := await inbox.get(), Exception):
-                raise event
-            if event.error:
-                raise ApiError(400 if event.error_field else 500, event.error, event.error_field, "generation_failed")
+            if not inbox.empty():
+                await asyncio.sleep(0)  # a backlog must not keep the event loop
+            if (event := await inbox.get()).error:
+                status = 400 if event.error_field else 500
+                await self.job.fail(ApiError(status, event.error, event.error_field, "generation_failed"))
             index, elapsed = places[event.request], time.monotonic() - self.record.arrived
             self.completions[index].add(event)
             self.first_token_seconds, self.total_seconds = self.first_token_seconds or elapsed, elapsed
@@ -114,20 +112,3 @@ class Reply(Response, ABC):
                 metrics.end_to_end.observe(elapsed)
                 del places[event.request]
             yield index, event
-
-
-def _encoded(body: Json) -> str:
-    """Choice by choice, as one call of the encoder holds the GIL from start to end."""
-    if "choices" not in body:
-        return to_json(body)
-    choices = ",".join([to_json(choice) for choice in body.pop("choices")])
-    return f'{to_json(body)[:-1]},"choices":[{choices}]}}'
-
-
-def _lines(chunks: Iterable[Json]) -> bytes:
-    return "".join(f"data: {to_json(chunk)}\n\n" for chunk in chunks).encode()
-
-
-async def _notice_hang_up(receive: Receive, inbox: Inbox) -> None:
-    await hung_up(receive)
-    inbox.put_nowait(HangUp())

@@ -11,43 +11,65 @@ from fastapi import Request as HttpRequest
 
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.core.grammars import Grammars
+from latentserve.service.api.core.load import Job, Load
 from latentserve.service.api.core.metrics import Metrics
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.grammar import GrammarCompiler
+from latentserve.service.engine.page_pool import KEPT_ALTERNATIVES
 from latentserve.service.engine.request import Event, Request, RequestError
 from latentserve.service.engine.worker import Worker
 from latentserve.service.options import ServerOptions
 
 STOPPED = "The engine has stopped. The server's log has the cause."
 
-Inbox = asyncio.Queue[Event | Exception]
+# The bytes that the engine and a reply keep for each of these.
+SEQUENCE_BYTES, PROMPT_TOKEN_BYTES, TOKEN_BYTES, ALTERNATIVE_BYTES = 4096, 40, 400, 130
+
+Inbox = asyncio.Queue[Event]
 
 
 class Service:
+    grammars: Grammars  # once it has started
+
     def __init__(self, options: ServerOptions, model_name: str) -> None:
         self.options, self.model_name = options, options.served_model_name or model_name
-        self.metrics = Metrics()
+        self.load, self.metrics = Load(), Metrics(lambda: self.load.intake.pending + self.grammars.lanes.pending)
+        self.metrics.held.set_function(lambda: self.load.held)
         self.draining = False
-        self.inboxes: dict[Request, Inbox] = {}  # until the answer has been sent, so slow readers count too
+        self.inboxes: dict[Request, tuple[Job, Inbox]] = {}  # until the answer has been sent, so slow readers count too
         self._worker: Worker | None = None
 
-    def start(self, engine: Engine) -> None:
+    @property
+    def started(self) -> bool:
+        return self._worker is not None
+
+    def start(self, engine: Engine, grammars: Grammars) -> None:
         """Call this on the event loop."""
         soon = asyncio.get_running_loop().call_soon_threadsafe
         died = functools.partial(soon, self.abort, STOPPED)
+        self.grammars = grammars
         self._worker = Worker(engine, lambda events: soon(self._deliver, events), died)
         self.metrics.watch(engine)
 
     def stop(self) -> None:
         if self._worker:
+            self.grammars.close()
             self._worker.stop(timeout=2)
 
     def fault(self) -> str | None:
         """Why the process should be restarted, if it should."""
-        if self._worker and self._worker.dead:
+        if self._worker is None:
+            return None
+        if self._worker.dead:
             return STOPPED
-        if self._worker and (seconds := self._worker.stalled_for()) > self.options.stall_timeout:
-            return f"The engine has made no progress for {seconds:.0f} s."
+        for name, part in (
+            ("The engine", self._worker),
+            ("Preparing a request", self.load.intake),
+            ("Compiling a grammar", self.grammars.lanes),
+            ("Encoding an answer", self.load.output),
+        ):
+            if (seconds := part.stalled_for()) > self.options.stall_timeout:
+                return f"{name} has made no progress for {seconds:.0f} s."
         return None
 
     @property
@@ -67,28 +89,30 @@ class Service:
             raise RequestError(needed_by, f"{needed_by} needs a tokenizer, and the model has none. Use token ids.")
         return self.engine.tokenizer
 
-    @functools.cached_property
-    def grammars(self) -> GrammarCompiler:
-        engine = self.engine
-        return GrammarCompiler(self.tokenizer("response_format"), engine.decoder.config.vocab_size, engine.end_tokens)
-
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.model_name):
             message = f"This server has the model {self.model_name!r}, not {name!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    def check_room(self) -> None:
-        if len(self.inboxes) >= self.engine.scheduler.max_sequences + self.options.max_queued_requests:
+    def admit(self, job: Job) -> None:
+        """Count a request as load from before its body is parsed until its answer has been sent."""
+        self._check_room(len(self.load.admitted))
+        self.load.admitted.add(job)
+
+    def _check_room(self, taken: int) -> None:
+        if taken >= self.engine.scheduler.max_sequences + self.options.max_queued_requests:
             message = f"The queue is full, with {self.options.max_queued_requests} requests waiting. Try again soon."
             raise ApiError(429, message, code="queue_full")
 
     @contextmanager
-    def running(self, requests: Sequence[Request]) -> Iterator[Inbox]:
+    def running(self, job: Job, requests: Sequence[Request]) -> Iterator[Inbox]:
         """Run requests for as long as the block lasts."""
-        self.check_room()
+        if len(requests) > 1:  # others' many choices never keep a single sequence out
+            self._check_room(len(self.inboxes))
+        job.hold(sum(map(_prompt_bytes, requests)))
         worker, inbox = self.worker, Inbox()
         for request in requests:
-            self.inboxes[request] = inbox
+            self.inboxes[request] = job, inbox
             worker.add(request)
         try:
             yield inbox
@@ -99,13 +123,20 @@ class Service:
 
     def abort(self, reason: str) -> None:
         """End every open request with a 503."""
-        for inbox in set(self.inboxes.values()):
-            inbox.put_nowait(ApiError(503, reason))
+        for job in self.load.admitted:
+            job.end(ApiError(503, reason))
 
     def _deliver(self, events: list[Event]) -> None:
         for event in events:
-            if inbox := self.inboxes.get(event.request):
+            if event.request in self.inboxes:
+                job, inbox = self.inboxes[event.request]
+                job.hold(TOKEN_BYTES + ALTERNATIVE_BYTES * event.request.top_logprobs)
                 inbox.put_nowait(event)
+
+
+def _prompt_bytes(request: Request) -> int:
+    scores = 0 if request.prompt_logprobs is None else 2 + max(request.prompt_logprobs, KEPT_ALTERNATIVES)
+    return SEQUENCE_BYTES + len(request.prompt) * (PROMPT_TOKEN_BYTES + scores * ALTERNATIVE_BYTES)
 
 
 async def _service(request: HttpRequest) -> Service:

@@ -12,10 +12,7 @@ from importlib.util import find_spec
 from subprocess import DEVNULL, PIPE
 from typing import Any, TypeVar
 
-from fastapi import Request
-
 from latentserve.service.api.core.errors import ApiError
-from latentserve.service.api.core.gateway import HangUp, hung_up
 from latentserve.service.engine.worker import Worker
 
 CHILD_TIMEOUT = 300  # seconds
@@ -29,23 +26,16 @@ class Gate:
     def __init__(self, capacity: int) -> None:
         self.room = capacity
 
-    async def run(self, http: Request, job: Coroutine[Any, Any, Item]) -> Item:
-        """A client that hangs up stops its job."""
+    async def run(self, job: Coroutine[Any, Any, Item]) -> Item:
         if not self.room:
             job.close()
             raise ApiError(
                 429, "Another diagnostic is running. Try again when it has finished.", code="diagnostic_busy"
             )
         self.room -= 1
-        work, watch = asyncio.create_task(job), asyncio.create_task(hung_up(http.receive))
         try:
-            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
-            if not work.done():
-                raise HangUp
-            return work.result()
+            return await job
         finally:
-            work.cancel()
-            watch.cancel()
             self.room += 1
 
 

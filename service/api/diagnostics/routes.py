@@ -1,7 +1,5 @@
 """The routes under /diagnostics."""
 
-import asyncio
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,11 +12,15 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
 from latentserve.kernels.backend import DTYPES, Backend, get_backend
+from latentserve.kernels.masks import Mask
 from latentserve.kernels.triton.policy import CARDS
 from latentserve.model.config import Shape
+from latentserve.service.api.core.encoding import JsonAnswer
 from latentserve.service.api.core.fields import Prompted, build_mask
 from latentserve.service.api.core.gateway import PAGE_FILES
+from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.prompts import ids_of, laid_out, token_text
+from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
 from latentserve.service.api.diagnostics import fields
 from latentserve.service.api.diagnostics.fields import within
@@ -36,7 +38,7 @@ STATIC = Path(__file__).with_name("static")
 PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
 MASKS_AT_ONCE = 4
 
-router = APIRouter(prefix="/diagnostics", tags=["Diagnostics"])
+router = APIRouter(prefix="/diagnostics", tags=["Diagnostics"], route_class=Route)
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,6 @@ def add_diagnostics(app: FastAPI, dependencies: list[Any]) -> None:
     app.state.service.metrics.diagnostics.set_function(lambda: 1 - app.state.heavy.room)
     app.include_router(router, dependencies=dependencies)
     app.mount(PAGE_FILES.rstrip("/"), StaticFiles(directory=STATIC))
-
-
-async def _respond(report: Any) -> Response:
-    """Encoded piece by piece, off the event loop: in one call, a million weights would hold the GIL for too long."""
-    pieces = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=vars).iterencode(report)
-    return Response(await asyncio.to_thread("".join, pieces), media_type="application/json")
 
 
 @router.get("", include_in_schema=False)
@@ -143,8 +139,8 @@ async def check_kernels(body: fields.CheckBody, service: Served, http: Request) 
             yield None
         yield check.CheckReport.of(backend, target.shape, results)
 
-    job = target.in_child("check") if target.interpreted else between_steps(service.worker, pieces())
-    return await _respond(await http.app.state.heavy.run(http, job))
+    work = target.in_child("check") if target.interpreted else between_steps(service.worker, pieces())
+    return JsonAnswer(await http.app.state.heavy.run(work))
 
 
 @router.post("/benchmark", response_model=benchmark.BenchmarkReport)
@@ -165,25 +161,28 @@ async def benchmark_kernels(body: fields.BenchmarkBody, service: Served, http: R
 
     q_lens, kv_lens = (",".join(map(str, counts)) for counts in zip(*lengths, strict=True))
     command = "bench", "kernels", "--q-lens", q_lens, "--kv-lens", kv_lens
-    job = target.in_child(*command) if target.interpreted else between_steps(service.worker, pieces())
-    return await _respond(await http.app.state.heavy.run(http, job))
+    work = target.in_child(*command) if target.interpreted else between_steps(service.worker, pieces())
+    return JsonAnswer(await http.app.state.heavy.run(work))
 
 
 @router.post("/mask", response_model=MaskReport)
-async def mask(body: fields.MaskBody, service: Served, http: Request) -> Response:
+async def mask(body: fields.MaskBody, service: Served, job: ThisJob, http: Request) -> Response:
     """A mask's two vectors, and the tiles and key columns that the live attention kernel visits under it."""
     lengths, backend = read_lengths(body.q_lens, body.kv_lens), service.engine.decoder.backend
     within("q_lens", "pairs of a query and a key", fields.check_batch(lengths), fields.MAX_MASK_PAIRS)
     query_tiles = sum(-(-queries // body.q_tile) for queries, _ in lengths)
     within("kv_tile", "tiles", query_tiles * -(-max(keys for _, keys in lengths) // body.kv_tile), fields.MAX_TILES)
 
-    def pieces() -> Iterator[MaskReport]:
+    def masks() -> list[Mask]:
         by_length = {keys: build_mask(body.mask, keys) for keys in {keys for _, keys in lengths}}
         if any(one.dense is not None and len(one.dense) > 1 for one in by_length.values()):
             raise engine.RequestError("mask", "All heads share their tiles, so send one mask as [query, key].")
-        yield report_mask(backend, lengths, [by_length[keys] for _, keys in lengths], body.q_tile, body.kv_tile)
+        return [by_length[keys] for _, keys in lengths]
 
-    return await _respond(await http.app.state.light.run(http, between_steps(service.worker, pieces())))
+    def pieces(built: list[Mask]) -> Iterator[MaskReport]:
+        yield report_mask(backend, lengths, built, body.q_tile, body.kv_tile)
+
+    return JsonAnswer(await http.app.state.light.run(between_steps(service.worker, pieces(await job.prepare(masks)))))
 
 
 def _prompt(service: Service, body: Prompted) -> engine.Request:
@@ -193,31 +192,32 @@ def _prompt(service: Service, body: Prompted) -> engine.Request:
 
 
 @router.post("/attention", response_model=AttentionReport)
-async def attention(body: fields.AttentionBody, service: Served, http: Request) -> Response:
+async def attention(body: fields.AttentionBody, service: Served, job: ThisJob, http: Request) -> Response:
     """One layer's attention weights for a prompt: exp(score - lse), with the live kernel's log-sum-exp."""
-    decoder, request = service.engine.decoder, await asyncio.to_thread(_prompt, service, body)
+    decoder, request = service.engine.decoder, await job.prepare(_prompt, service, body)
     shape, heads = decoder.config.shape, body.heads or list(range(decoder.config.shape.heads))
     for name, values, count in (("layer", [body.layer], len(decoder.layers)), ("heads", heads, shape.heads)):
         if wrong := [value for value in values if not 0 <= value < count]:
             raise engine.RequestError(name, f"{name} has {wrong[0]}, and the model has 0 to {count - 1}.")
     within("heads", "weights (heads x tokens x tokens)", len(heads) * len(request.prompt) ** 2, fields.MAX_WEIGHTS)
-    job = between_steps(service.worker, attention_weights(decoder, request, body.layer, heads))
-    weights = await asyncio.to_thread(_listed, await http.app.state.heavy.run(http, job))
+    work = between_steps(service.worker, attention_weights(decoder, request, body.layer, heads))
+    weights = await http.app.state.heavy.run(work)
+    job.hold(weights.nbytes)
     tokens, where = [token_text(service.engine.tokenizer, id) for id in request.prompt], setting(decoder.backend, shape)
-    return await _respond(AttentionReport(**where, layer=body.layer, heads=heads, tokens=tokens, weights=weights))
+    rows = (map(_listed, head) for head in weights)
+    return JsonAnswer(where | {"layer": body.layer, "heads": heads, "tokens": tokens, "weights": rows})
 
 
-def _listed(weights: torch.Tensor) -> list[list[list[float | None]]]:
-    rounded = weights.round(decimals=7)
-    return [[[value if math.isfinite(value) else None for value in row.tolist()] for row in head] for head in rounded]
+def _listed(row: torch.Tensor) -> list[float | None]:
+    return [value if math.isfinite(value) else None for value in row.round(decimals=7).tolist()]
 
 
 @router.post("/trace", response_model=TraceReport)
-async def trace_prompt(body: fields.TraceBody, service: Served, http: Request) -> Response:
+async def trace_prompt(body: fields.TraceBody, service: Served, job: ThisJob, http: Request) -> Response:
     """For each layer and kernel: the time, the error against the reference, and the first value that is not finite."""
-    request = await asyncio.to_thread(_prompt, service, body)
-    job = between_steps(service.worker, trace(service.engine.decoder, request))
-    return await _respond(await http.app.state.heavy.run(http, job))
+    request = await job.prepare(_prompt, service, body)
+    work = between_steps(service.worker, trace(service.engine.decoder, request))
+    return JsonAnswer(await http.app.state.heavy.run(work))
 
 
 @router.post("/compile", response_model=CompileReport)
@@ -228,5 +228,5 @@ async def compile_kernels(body: fields.CompileBody, service: Served, http: Reque
     shape, dtype = body.shape_or(service.engine.decoder.config.shape), body.dtype or service.engine.options.dtype
     dtype = dtype if dtype in DTYPES else "bfloat16"
     flags = "--arch", body.arch, "--dtype", dtype, "--shape", *shape
-    results = await http.app.state.heavy.run(http, in_triton_child("latentserve.kernels.triton.compile", *flags))
-    return await _respond(CompileReport(f"sm_{body.arch}", False, body.arch, dtype, list(shape), results))
+    results = await http.app.state.heavy.run(in_triton_child("latentserve.kernels.triton.compile", *flags))
+    return JsonAnswer(CompileReport(f"sm_{body.arch}", False, body.arch, dtype, list(shape), results))

@@ -1,6 +1,5 @@
 """POST /generate."""
 
-import asyncio
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -8,12 +7,14 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from latentserve.service.api.core.fields import QUESTION, Generation, Prompted
+from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.prompts import build_request, ids_of
 from latentserve.service.api.core.reply import STREAMS, Json, Reply
+from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
 from latentserve.service.engine.request import Event, Token
 
-router = APIRouter(tags=["Generate"])
+router = APIRouter(tags=["Generate"], route_class=Route)
 
 
 class GenerateBody(Generation, Prompted):
@@ -72,10 +73,10 @@ class GenerateReply(Reply):
         if self.asked.logprobs or self.asked.top_logprobs:
             piece["logprobs"] = [token.logprob for token in tokens]
         if self.asked.top_logprobs:
-            piece["top_logprobs"] = [
+            piece["top_logprobs"] = (
                 [{"token_id": id, "token": self.token_text(id), "logprob": logprob} for id, logprob in token.top]
                 for token in tokens
-            ]
+            )
         return piece
 
     def _summary(self) -> Json:
@@ -95,8 +96,7 @@ class GenerateReply(Reply):
 
 
 @router.post("/generate", response_model=Generated, responses=STREAMS)
-async def generate(body: GenerateBody, service: Served) -> Response:
+async def generate(body: GenerateBody, service: Served, job: ThisJob) -> Response:
     """Continue a prompt or answer a chat, under any mask. With `stream`, the answer comes as server-sent events."""
     service.check_model(body.model)
-    service.check_room()
-    return await asyncio.to_thread(GenerateReply, service, body)
+    return await job.prepare(GenerateReply, service, body)

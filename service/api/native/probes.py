@@ -9,16 +9,14 @@ from latentserve.service.api.core.service import Served
 router = APIRouter(tags=["Probes"])
 
 
-@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: Served) -> dict[str, str]:
-    """200 from the moment that the port opens. 503 once the engine has died, or has work and makes no progress."""
+    """200 from the moment that the port opens. 503 once the engine has died, or work on a request is stuck."""
     if fault := service.fault():
         raise ApiError(503, fault, code="engine_fault")
     return {"status": "ok"}
 
 
-@router.head("/ready", include_in_schema=False)
 @router.get("/ready")
 async def ready(service: Served) -> dict[str, str]:
     """200 after loading and warm-up, and 503 again while draining."""

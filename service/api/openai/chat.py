@@ -1,8 +1,7 @@
 """POST /v1/chat/completions."""
 
-import asyncio
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,14 +9,17 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from latentserve.service.api.core.fields import QUESTION, LenientBody, List, Messages
+from latentserve.service.api.core.load import Job, ThisJob
 from latentserve.service.api.core.prompts import build_request, encode, render
 from latentserve.service.api.core.reply import STREAMS, Json
+from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
 from latentserve.service.api.openai.shared import UNSUPPORTED, Choice, Envelope, OpenAIBody, OpenAIReply
 from latentserve.service.api.openai.tools import Tool, ToolChoice, call_schema, tool_call
+from latentserve.service.engine.grammar import Grammar, schema_source
 from latentserve.service.engine.request import Event, RequestError, Token
 
-router = APIRouter(tags=["OpenAI"])
+router = APIRouter(tags=["OpenAI"], route_class=Route)
 
 
 class Templating(LenientBody):
@@ -44,6 +46,18 @@ class ChatBody(OpenAIBody, Templating):
     messages: Messages
     logprobs: bool = False
     tool_choice: ToolChoice = "auto"
+
+    @property
+    def calls_tool(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    async def grammar(self, service: Service, job: Job) -> Grammar | None:
+        if not self.calls_tool:
+            return await super().grammar(service, job)
+        if "tools" not in (service.tokenizer("messages").chat_template or ""):
+            raise RequestError("tool_choice", "tool_choice demands a call, but the model's template cannot use tools.")
+        source = await job.prepare(lambda: schema_source(call_schema(self.tools, self.tool_choice), "tools"))
+        return await service.grammars.compile(job, source, "tools")
 
 
 class ChatAlternative(BaseModel):
@@ -84,21 +98,15 @@ class Unsent:
 class ChatReply(OpenAIReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: ChatBody) -> None:
-        self.calls_tool = body.tool_choice not in ("none", "auto")
-        self.with_logprobs = body.logprobs or body.top_logprobs > 0
-        if self.calls_tool and "tools" not in (service.tokenizer("messages").chat_template or ""):
-            raise RequestError("tool_choice", "tool_choice demands a call, but the model's template cannot use tools.")
+    def __init__(self, service: Service, body: ChatBody, grammar: Grammar | None) -> None:
+        self.calls_tool, self.with_logprobs = body.calls_tool, body.logprobs or body.top_logprobs > 0
         ids = encode(service, body.render(service, body.messages), "messages", add_special_tokens=False)
-        if self.calls_tool:
-            grammar = service.grammars.compile(call_schema(body.tools, body.tool_choice), "tools")
         max_tokens = body.token_ceiling(service.engine.max_model_len)
-        fields = {"max_tokens": max_tokens, "grammar": grammar if self.calls_tool else body.grammar(service)}
-        super().__init__(service, body, [build_request(service, body, ids, **fields)])
+        super().__init__(service, body, [build_request(service, body, ids, max_tokens=max_tokens, grammar=grammar)])
         self.unsent = [Unsent() for _ in self.completions]
 
     def whole(self) -> Json:
-        return self.body_of([self._finished(index, "message") for index in range(len(self.completions))])
+        return self.body_of(self._finished(index, "message") for index in range(len(self.completions)))
 
     def chunks(self, index: int, event: Event) -> Iterable[Json]:
         if not self.calls_tool:
@@ -120,10 +128,11 @@ class ChatReply(OpenAIReply):
         return self.choice(index, "tool_calls" if call else completion.finish_reason, **fields)
 
     def _logprobs(self, index: int, text: str, tokens: Sequence[Token]) -> Json | None:
+        return {"content": self._entries(index, text, tokens)} if self.with_logprobs else None
+
+    def _entries(self, index: int, text: str, tokens: Sequence[Token]) -> Iterator[Json]:
         """Their bytes join to the text. So a token waits for its text, and a stop string may cut the last one short."""
-        if not self.with_logprobs:
-            return None
-        unsent, content = self.unsent[index], []
+        unsent = self.unsent[index]
         unsent.tokens += (token for token in tokens if token.id not in self.silent)
         unsent.room += len(text.encode())
         while unsent.tokens and unsent.room:
@@ -136,16 +145,14 @@ class ChatReply(OpenAIReply):
                 entry |= {"token": data.decode(errors="replace"), "bytes": list(data)}
             unsent.tokens.popleft()
             unsent.room -= len(data)
-            content.append(entry)
-        return {"content": content}
+            yield entry
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         return {"token": self.token_text(token_id), "logprob": logprob, "bytes": list(self.token_bytes(token_id))}
 
 
 @router.post("/v1/chat/completions", response_model=ChatCompletion, responses=STREAMS)
-async def chat(body: ChatBody, service: Served) -> Response:
+async def chat(body: ChatBody, service: Served, job: ThisJob) -> Response:
     """Answer a chat. A `response_format` is enforced token by token."""
     service.check_model(body.model)
-    service.check_room()
-    return await asyncio.to_thread(ChatReply, service, body)
+    return await job.prepare(ChatReply, service, body, await body.grammar(service, job))

@@ -1,17 +1,19 @@
 """POST /v1/completions."""
 
-import asyncio
 import codecs
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated
 
+from anyio.from_thread import check_cancelled
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from latentserve.service.api.core.fields import Alternatives, Index, List, Text
+from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.prompts import build_request, prompt_ids
 from latentserve.service.api.core.reply import STREAMS, Json
+from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
 from latentserve.service.api.openai.shared import (
     MAX_SEQUENCES,
@@ -22,10 +24,11 @@ from latentserve.service.api.openai.shared import (
     OpenAIReply,
     check_total,
 )
+from latentserve.service.engine.grammar import Grammar
 from latentserve.service.engine.request import Event, Request, RequestError, Token
 from latentserve.service.engine.validation import check_token_ids
 
-router = APIRouter(tags=["OpenAI"])
+router = APIRouter(tags=["OpenAI"], route_class=Route)
 
 Many = Field(max_length=MAX_SEQUENCES)
 
@@ -76,6 +79,7 @@ def _requests(service: Service, body: CompletionBody, fields: Json) -> Iterator[
     by_length: dict[int, Request] = {}  # a mask depends on nothing else, and can be large
     prompts, total = body.prompts(), 0
     for index, prompt in enumerate(prompts):
+        check_cancelled()
         try:
             ids = prompt_ids(service, prompt, body.add_special_tokens)
             if len(ids) not in by_length:
@@ -93,13 +97,13 @@ def _requests(service: Service, body: CompletionBody, fields: Json) -> Iterator[
 class CompletionReply(OpenAIReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, service: Service, body: CompletionBody) -> None:
+    def __init__(self, service: Service, body: CompletionBody, grammar: Grammar | None) -> None:
         prompts = body.prompts()
         if len(prompts) * body.n > MAX_SEQUENCES:
             raise RequestError("n", f"{len(prompts)} prompts times n = {body.n} is over the limit of {MAX_SEQUENCES}.")
         self.echo, self.with_logprobs = body.echo, body.logprobs is not None or body.top_logprobs > 0
         alternatives = max(body.logprobs or 0, body.top_logprobs)
-        fields = {"max_tokens": body.token_ceiling(16), "top_logprobs": alternatives, "grammar": body.grammar(service)}
+        fields = {"max_tokens": body.token_ceiling(16), "top_logprobs": alternatives, "grammar": grammar}
         if body.echo and self.with_logprobs:
             fields["prompt_logprobs"] = alternatives
         super().__init__(service, body, list(_requests(service, body, fields)))
@@ -108,7 +112,7 @@ class CompletionReply(OpenAIReply):
 
     def whole(self) -> Json:
         finished = enumerate(self.completions)
-        return self.body_of([self._choice(index, one.text, one.tokens, first=True) for index, one in finished])
+        return self.body_of(self._choice(index, one.text, one.tokens, first=True) for index, one in finished)
 
     def chunks(self, index: int, event: Event) -> Iterable[Json]:
         first = len(self.completions[index].pieces) == 1
@@ -143,7 +147,7 @@ class CompletionReply(OpenAIReply):
         return {
             "tokens": [self.token_text(id) for id in ids],
             "token_logprobs": [None if isinstance(token, int) else token.logprob for token in tokens],
-            "top_logprobs": [None if isinstance(token, int) else self._alternatives(token) for token in tokens],
+            "top_logprobs": (None if isinstance(token, int) else self._alternatives(token) for token in tokens),
         }
 
     def _alternatives(self, token: Token) -> dict[str, float]:
@@ -154,8 +158,7 @@ class CompletionReply(OpenAIReply):
 
 
 @router.post("/v1/completions", response_model=Completions, responses=STREAMS)
-async def completions(body: CompletionBody, service: Served) -> Response:
+async def completions(body: CompletionBody, service: Served, job: ThisJob) -> Response:
     """Continue one prompt or several. With `echo` and `logprobs`, score them too."""
     service.check_model(body.model)
-    service.check_room()
-    return await asyncio.to_thread(CompletionReply, service, body)
+    return await job.prepare(CompletionReply, service, body, await body.grammar(service, job))

@@ -8,9 +8,10 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from latentserve.service.api.core.fields import Generation, LenientBody
+from latentserve.service.api.core.load import Job
 from latentserve.service.api.core.reply import Json, Reply
 from latentserve.service.api.core.service import Service
-from latentserve.service.engine.grammar import Grammar
+from latentserve.service.engine.grammar import Grammar, schema_source
 from latentserve.service.engine.page_pool import KEPT_ALTERNATIVES
 from latentserve.service.engine.request import Request, RequestError
 
@@ -46,6 +47,14 @@ class ResponseFormat(LenientBody):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
+    def wanted(self) -> Json:
+        """The schema that a JSON answer must fit."""
+        if self.type == "json_object":
+            return {"type": "object"}
+        if self.json_schema is None:
+            raise RequestError("response_format.json_schema", "response_format.json_schema is required for its type.")
+        return self.json_schema.schema_
+
 
 class OpenAIBody(Generation):
     model_config = ConfigDict(extra="ignore")
@@ -70,14 +79,11 @@ class OpenAIBody(Generation):
     def token_ceiling(self, default: int) -> int:
         return next(value for value in (self.max_completion_tokens, self.max_tokens, default) if value is not None)
 
-    def grammar(self, service: Service) -> Grammar | None:
+    async def grammar(self, service: Service, job: Job) -> Grammar | None:
         if self.response_format.type == "text":
             return None
-        if self.response_format.type == "json_object":
-            return service.grammars.compile({"type": "object"}, "response_format")
-        if self.response_format.json_schema is None:
-            raise RequestError("response_format.json_schema", "response_format.json_schema is required for its type.")
-        return service.grammars.compile(self.response_format.json_schema.schema_, "response_format")
+        source = await job.prepare(schema_source, self.response_format.wanted(), "response_format")
+        return await service.grammars.compile(job, source, "response_format")
 
 
 class PromptDetails(BaseModel):
@@ -139,7 +145,7 @@ class OpenAIReply(Reply):
             fields["prompt_logprobs"] = self.completions[index].prompt_logprobs
         return {"index": index, **fields, "finish_reason": finish_reason}
 
-    def body_of(self, choices: list[Json]) -> Json:
+    def body_of(self, choices: Iterable[Json]) -> Json:
         return self._envelope(self.whole_object, choices) | {"usage": self._usage()}
 
     def chunk_of(self, choice: Json) -> Json:
@@ -148,7 +154,7 @@ class OpenAIReply(Reply):
     def closing_chunks(self) -> Iterable[Json]:
         return [self._envelope(self.chunk_object, []) | {"usage": self._usage()}] if self.include_usage else []
 
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+    def _envelope(self, kind: str, choices: Iterable[Json]) -> Json:
         id, model = f"{self.id_prefix}-{self.record.id}", self.service.model_name
         return {"id": id, "object": kind, "created": self.created, "model": model, "choices": choices}
 

@@ -1,0 +1,140 @@
+"""The work and the memory that open requests cause outside the engine, and how they share the room for both."""
+
+import asyncio
+import ctypes
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, TypeVar
+
+import anyio
+from fastapi import Depends, Request
+
+from latentserve.service.api.core.errors import ApiError
+
+MAX_HELD = 512 * 2**20  # bytes, for all open requests
+LANES = {2**17: 2, 2**21: 1, math.inf: 1}  # the threads for requests that hold up to so many bytes
+TRIM_AFTER = 32 * 2**20  # bytes that requests have let go of
+
+# glibc keeps what each thread frees for that thread, so unless it is asked, the peaks of all threads add up.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+Result = TypeVar("Result")
+
+
+class Lanes:
+    """Threads for work that is too long for the event loop. Work waits only behind work of about its own size."""
+
+    def __init__(self, threads_by_size: dict[float, int]) -> None:
+        self._limiters = {size: anyio.CapacityLimiter(threads) for size, threads in threads_by_size.items()}
+        self._started: dict[object, float] = {}
+        self.pending = 0  # queued or running
+
+    async def run(self, size: float, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Cancelling drops queued work. Running work goes on to its next `anyio.from_thread.check_cancelled()`."""
+
+        def timed() -> Result:
+            self._started[key := object()] = time.monotonic()
+            try:
+                return function(*arguments)
+            finally:
+                del self._started[key]
+
+        limiter = next(limiter for most, limiter in self._limiters.items() if size <= most)
+        self.pending += 1
+        try:
+            return await anyio.to_thread.run_sync(timed, limiter=limiter)
+        finally:
+            self.pending -= 1
+
+    def stalled_for(self) -> float:
+        """Seconds spent on the oldest piece of work that is running."""
+        now = time.monotonic()
+        return now - min(self._started.copy().values(), default=now)
+
+
+class Job:
+    """One HTTP request's part of the load. Its methods are for the event loop."""
+
+    def __init__(self, load: "Load") -> None:
+        self.load, self.scope = load, anyio.CancelScope()
+        self.body = bytearray()  # until it has been parsed
+        self.held = 0
+        self.cause: Exception | None = None
+
+    async def prepare(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await self.load.intake.run(self.held, function, *arguments)
+
+    async def encode(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await self.load.output.run(self.held, function, *arguments)
+
+    def hold(self, size: int) -> None:
+        """Count bytes that stay until the request is over. If there is no room, the request that holds most ends."""
+        if self.cause:
+            return
+        self.held += size
+        self.load.held += size
+        if self.load.held > MAX_HELD:
+            largest = max(self.load.jobs, key=lambda job: job.held)
+            largest.end(_out_of_memory(largest.held))
+
+    def end(self, cause: Exception) -> None:
+        """Cancel whatever the request is doing, and have `Load.job` raise the cause."""
+        self.cause = self.cause or cause
+        self.scope.cancel()
+        self.release()
+
+    async def fail(self, cause: Exception) -> None:
+        """End the request from within. Unlike raising, this works once its answer has begun. It never returns."""
+        self.end(cause)
+        await anyio.sleep_forever()
+
+    def release(self) -> None:
+        self.load.release(self.held)
+        self.held = 0
+
+
+class Load:
+    def __init__(self) -> None:
+        self.jobs: set[Job] = set()
+        self.admitted: set[Job] = set()  # those that count against the queue's limit
+        self.held = self._untrimmed = 0
+        self.intake, self.output = Lanes(LANES), Lanes(LANES)
+
+    @contextmanager
+    def job(self) -> Iterator[Job]:
+        self.jobs.add(job := Job(self))
+        try:
+            with job.scope:
+                yield job
+            if job.scope.cancelled_caught and job.cause:
+                raise job.cause
+        finally:
+            job.release()
+            job.body = bytearray()  # an error's traceback may keep the job until the next collection
+            self.jobs.remove(job)
+            self.admitted.discard(job)
+
+    def release(self, size: int) -> None:
+        self.held -= size
+        self._untrimmed += size
+        if _malloc_trim and self._untrimmed > TRIM_AFTER:
+            self._untrimmed = 0
+            asyncio.get_running_loop().run_in_executor(None, _malloc_trim, ctypes.c_size_t(0))
+
+
+def _out_of_memory(held: int) -> ApiError:
+    limit = f"{MAX_HELD // 2**20} MiB"
+    if held > MAX_HELD:
+        message = f"The request and its answer take over {limit}. Ask for fewer choices, tokens or top_logprobs."
+        return ApiError(400, message, code="answer_too_large")
+    message = f"Open requests fill their {limit} of memory, and this one is the largest. Try again soon."
+    return ApiError(429, message, code="memory_full")
+
+
+async def _job(request: Request) -> Job:
+    return request.scope["job"]
+
+
+ThisJob = Annotated[Job, Depends(_job)]
