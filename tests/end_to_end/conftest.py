@@ -1,11 +1,21 @@
+from contextlib import ExitStack
+
 import pytest
 
+from tests.end_to_end.held import Held
 from tests.end_to_end.servers import serving
 
 
 @pytest.fixture(scope="session")
 def server(checkpoint, tmp_path_factory):
     flags = "--dtype", "float32", "--served-model-name", "tiny", "--api-key", "secret\n", "--max-num-batched-tokens", 24
+    flags += "--allowed-origins", "https://App.example/, http://localhost:5173"
     with serving(checkpoint("dense"), tmp_path_factory.mktemp("server") / "log", *flags) as client:
         client.headers["Authorization"] = "Bearer secret"
         yield client
+
+
+@pytest.fixture
+def start(checkpoint):
+    with ExitStack() as stack:
+        yield lambda **options: Held(stack, checkpoint("dense"), **options)

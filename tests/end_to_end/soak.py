@@ -1,6 +1,8 @@
 """Overload and misuse against a server that it starts on loopback. It reports times and memory, so it is no test.
 
 python -m tests.end_to_end.soak MINUTES [MODEL]
+
+It first runs each costly input alone, and then ten times as many at once. With 0 minutes, that is all that it does.
 """
 
 import asyncio
@@ -21,10 +23,11 @@ import psutil
 
 from latentserve.model.sources import DEFAULT_MODEL
 from tests.end_to_end.servers import serving, wait_until
+from tests.end_to_end.soak_costly import COSTLY, USER, run_costly
 
 MEMORY_CAP = 3 << 30  # of data, while input past the limits is sent
+SIZING_GUIDE = 0.5e9 + 270e6 + 8192 * 23e3 + 1.2e9  # bytes: the program, the default model, the pool and open requests
 FLAGS = "--threads", 2, "--kv-cache-tokens", 8192, "--max-queued-requests", 256
-USER = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"enum": [f"{i:030}" for i in range(100_000)]}}}
 PAST_A_LIMIT = {
     "body": ("/generate", " " * (17 << 20)),
@@ -77,7 +80,7 @@ def probed(url):
     prober = multiprocessing.Process(target=probe, args=(url, over, slowest))
     prober.start()
     try:
-        yield
+        yield slowest
     finally:
         over.set()
         prober.join()
@@ -128,9 +131,25 @@ async def soak(server, minutes):
     return statuses
 
 
+def costly(server):
+    rows = []
+    for name in COSTLY:
+        for scale in (1, 10):
+            with probed(server.url) as slowest:
+                peak, steps = run_costly(server, name, scale)
+            rows.append((slowest.value, steps, peak))
+            wait_until(lambda: not server.metric("request_memory_bytes") + server.metric("kv_cache_usage_perc"), 30)
+    seconds, steps, peak = map(max, zip(*rows, strict=True))
+    print(f"At worst: /health in {seconds:.2f} s of 0.5, a wait of {steps} steps of 2,", end=" ")
+    print(f"and {peak / 1e6:.0f} MB of the guide's {SIZING_GUIDE / 1e6:.0f}")
+
+
 def main(minutes, model=DEFAULT_MODEL):
     resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     with tempfile.TemporaryDirectory() as folder, serving(model, Path(folder, "log"), *FLAGS) as server:
+        costly(server)
+        if not float(minutes):
+            return
         with probed(server.url):
             print("A burst of 1,000:", dict(asyncio.run(burst(server))))
         with probed(server.url):

@@ -90,6 +90,9 @@ def test_generate_names_the_field(server, fields, param, words):
         ("/v1/chat/completions", {"messages": USER, **schema_format({"const": "x" * 70_000})}, "response_format"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
         ("/tokenize", {"prompt": "a" * (2**20 + 1)}, "prompt"),
+        ("/tokenize", {"prompt": "😀" * (2**18 + 1)}, "prompt"),
+        ("/tokenize", {"prompt": "a"} | {f"k{i}": 0 for i in range(256)}, None),
+        ("/v1/completions", {"prompt": "a", "logit_bias": dict.fromkeys(range(8193), 0)}, "logit_bias"),
     ],
 )
 def test_other_routes_name_the_field(server, route, body, param):
@@ -99,6 +102,17 @@ def test_other_routes_name_the_field(server, route, body, param):
 @pytest.mark.parametrize("prompt", [[5] * 1025, "Z" * 1025, "word " * 3_000_000], ids=["ids", "text", "huge"])
 def test_a_prompt_past_the_context(server, prompt):
     assert refusal(server.post("/generate", json={"prompt": prompt}))["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(("start", "param"), [(b"[", "prompt"), (b"[[5, 6], [", "prompt[1]")])
+def test_token_ids_are_counted_before_they_are_parsed(server, start, param):
+    never_closed = b'{"prompt": ' + start + b"5," * 200_000
+    error = refusal(server.post("/v1/completions", content=never_closed))
+    assert (error["code"], error["param"]) == ("context_length_exceeded", param)
+
+
+def test_only_the_requests_own_prompt_is_counted(server):
+    assert server.answer("/v1/completions", metadata={"prompt": [5] * 200_000}, prompt=[5], max_tokens=1)["choices"]
 
 
 @pytest.mark.parametrize(

@@ -3,80 +3,22 @@
 import asyncio
 import json
 import signal
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
+import psutil
 import pytest
-import uvloop
 
-from latentserve.service.api.core.service import Service
-from latentserve.service.api.server import Server
+from latentserve.model import chat
+from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.options import EngineOptions
 from latentserve.service.options import ServerOptions
-from tests.end_to_end.servers import Client, wait_until
+from tests.end_to_end.held import raw_request
+from tests.end_to_end.servers import wait_until
+from tests.end_to_end.soak_costly import PATTERNS
+from tests.end_to_end.soak_costly import chat as chat_fitting
 
 LONG = {"prompt": [5], "max_tokens": 1000, "ignore_eos": True}
-
-
-class Held:
-    """A server whose steps wait while `go` is clear."""
-
-    def __init__(self, stack, folder, max_num_seqs=64, **options):
-        listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
-        self.address, self.stack, self.steps = listener.getsockname(), stack, 0
-        self.server, self.go = Server(Service(ServerOptions(**options), "tiny")), threading.Event()
-        engine = EngineOptions(str(folder), dtype="float32", threads=1, max_num_seqs=max_num_seqs)
-        self.thread = threading.Thread(target=uvloop.run, args=[self.server.run_with(engine, listener)])
-        self.thread.start()
-        stack.callback(self.close)
-        self.client = stack.enter_context(Client(f"http://127.0.0.1:{self.address[1]}"))
-
-    def ready(self):
-        wait_until(lambda: self.status("/ready") == 200)
-        self.engine, step = self.server.service.engine, self.server.service.engine.step
-
-        def held_step():
-            self.go.wait()
-            self.steps += 1
-            return step()
-
-        self.engine.step = held_step
-        return self
-
-    def status(self, path):
-        return self.client.get(path).status_code
-
-    def open_request(self, **body):
-        """A request whose answer nobody reads."""
-        connection, count = self.stack.enter_context(socket.create_connection(self.address)), self.open_count()
-        connection.sendall(raw_request(body))
-        wait_until(lambda: self.open_count() > count)
-        return connection
-
-    def open_count(self):
-        return len(self.server.service.inboxes)
-
-    def close(self):
-        self.go.set()
-        self.server.should_exit = True
-        self.thread.join()
-
-
-def raw_request(body):
-    data = json.dumps(body).encode()
-    return b"POST /generate HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (
-        len(data),
-        data,
-    )
-
-
-@pytest.fixture
-def start(checkpoint):
-    with ExitStack() as stack:
-        yield lambda **options: Held(stack, checkpoint("dense"), **options)
 
 
 def test_alive_but_not_ready_while_loading(start, monkeypatch):
@@ -160,6 +102,117 @@ def test_open_requests_have_the_timeout_to_finish(start, timeout, status):
         held.go.set()
         assert answer.result().status_code == status
     wait_until(lambda: not held.thread.is_alive())
+
+
+def test_many_choices_share_the_slots_and_keep_their_bits(start):
+    held = start(max_num_seqs=4, max_queued_requests=2).ready()
+    many = {"prompt": [5] * 20, "n": 8, "max_tokens": 30, "ignore_eos": True, "seed": 1, "logprobs": 0}
+    held.go.set()
+    alone = held.client.answer("/v1/completions", **many)["choices"]
+    step, turns, finished = held.engine.step, threading.Semaphore(5), []
+
+    def rationed_step():
+        turns.acquire()
+        events = step()
+        finished.extend(event.request.max_tokens for event in events if event.finish_reason)
+        return events
+
+    held.engine.step, before = rationed_step, held.steps
+    with ThreadPoolExecutor() as pool:
+        shared = pool.submit(held.client.answer, "/v1/completions", **many)
+        wait_until(lambda: held.steps == before + 5)
+        short = held.open_request(prompt=[6], max_tokens=1)
+        wait_until(lambda: held.server.service.worker.inbox.qsize() or len(held.engine.answers) == 9)
+        turns.release(1000)
+        assert shared.result()["choices"] == alone
+    assert (short.recv(12), finished[0]) == (b"HTTP/1.1 200", 1)
+
+
+def trial_children(seconds):
+    return [child for child in psutil.Process().children() if child.cmdline()[-1:] == [str(seconds)]]
+
+
+def test_a_schema_that_never_compiles_is_refused_and_the_next_is_served(start, monkeypatch):
+    monkeypatch.setattr("latentserve.service.api.core.grammars.TRIAL_SECONDS", (0.05, 0.2))
+    held = start().ready()
+    held.go.set()
+    error = held.client.post("/v1/chat/completions", json=chat_fitting(PATTERNS)).json()["error"]
+    assert (error["code"], error["param"]) == ("schema_too_complex", "response_format")
+    answer = held.client.answer("/v1/chat/completions", **chat_fitting({"const": 7}))
+    assert answer["choices"][0]["message"]["content"] == "7"
+
+
+def test_compiling_is_load_holds_up_no_other_schema_and_ends_with_its_client(start, monkeypatch):
+    monkeypatch.setattr("latentserve.service.api.core.grammars.TRIAL_SECONDS", (0.05, 600))
+    held = start().ready()
+    held.go.set()
+    connections = [held.send("/v1/chat/completions", **chat_fitting(PATTERNS)) for _ in range(3)]
+    wait_until(lambda: trial_children(600) and held.client.metric("num_requests_waiting") == 3)
+    assert held.client.answer("/v1/chat/completions", **chat_fitting({"const": 7}))["choices"]
+    for connection in connections:
+        connection.close()
+    wait_until(lambda: not held.client.metric("num_requests_waiting"), 10)
+    assert not trial_children(600)
+    assert held.client.metric("request_memory_bytes") == 0
+
+
+def test_large_texts_queue_apart_from_small_ones_and_a_stuck_one_turns_health_503(start, monkeypatch):
+    held, free, begun, encode = start().ready(), threading.Event(), [], Tokenizer.encode
+    held.stack.callback(free.set)
+
+    def stuck_if_large(tokenizer, text, *arguments):
+        if len(text) < 1000:
+            return encode(tokenizer, text, *arguments)
+        begun.append(text)
+        free.wait()
+        return [5]
+
+    monkeypatch.setattr(Tokenizer, "encode", stuck_if_large)
+    connections = [held.send("/tokenize", prompt="a" * 600_000) for _ in range(3)]
+    wait_until(lambda: begun and held.client.metric("num_requests_waiting") == 3)
+    assert held.client.answer("/tokenize", prompt="a")["count"]
+    for connection in connections:
+        connection.close()
+    wait_until(lambda: held.client.metric("num_requests_waiting") == 1)
+    held.server.service.options = ServerOptions(stall_timeout=0.01)
+    wait_until(lambda: "Preparing a request" in held.client.get("/health").text)
+    free.set()
+    wait_until(lambda: held.status("/health") == 200)
+    assert len(begun) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_that_outgrows_the_memory_for_requests_ends_with_an_error(start, monkeypatch, stream):
+    monkeypatch.setattr("latentserve.service.api.core.load.MAX_HELD", 100_000)
+    held = start().ready()
+    held.go.set()
+    text = held.client.post("/generate", json=LONG | {"top_logprobs": 20, "stream": stream}).text
+    assert json.loads(text.strip().splitlines()[-1].removeprefix("data: "))["error"]["code"] == "answer_too_large"
+    assert held.client.answer(prompt=[5], max_tokens=20, top_logprobs=20)["token_ids"]
+
+
+def test_when_memory_is_full_the_largest_request_makes_room(start, monkeypatch):
+    monkeypatch.setattr("latentserve.service.api.core.load.MAX_HELD", 100_000)
+    held = start().ready()
+    large, small = (held.open_request(prompt=[5] * length, max_tokens=1) for length in (900, 200))
+    held.go.set()
+    assert (large.recv(12), small.recv(12)) == (b"HTTP/1.1 429", b"HTTP/1.1 200")
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{% for a in range(99999) %}{% for b in messages * 99 %}{% endfor %}{% endfor %}", "takes over"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(40) }}", "takes over"),
+        ("{% for a in range(99) %}{{ messages[0].content * 99 }}{% endfor %}", "over 1000 characters"),
+        ("{{ (messages | tojson(indent=999))[0] }}", "over 1000 characters"),
+    ],
+)
+def test_a_template_is_bounded_in_time_and_size(monkeypatch, template, words):
+    monkeypatch.setattr(chat, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(chat, "MAX_CHARACTERS", 1000)
+    with pytest.raises(chat.ChatError, match=words):
+        chat.render(template, [{"role": "user", "content": "Hi"}], {})
 
 
 def test_a_burst_gets_only_right_answers_and_429s(start):

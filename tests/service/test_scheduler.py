@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 from latentserve.kernels import masks
 from latentserve.service.engine.page_pool import PagePool
 from latentserve.service.engine.request import Request
@@ -76,6 +78,53 @@ def test_small_requests_pass_one_that_lacks_pages_but_not_for_ever():
         scheduler.remove(small)
         passed += 1
     assert passed == MAX_OVERTAKEN
+
+
+def test_a_request_takes_a_slot_from_a_larger_group_which_gets_it_back():
+    scheduler, *_ = scheduler_of(max_sequences=3)
+    first, second, third, _ = (add(scheduler, [token], group="many") for token in range(4))
+    assert set(step(scheduler)) == {first, second, third}
+    short = add(scheduler, [9])
+    assert set(step(scheduler)) == {first, second, short}
+    scheduler.remove(short)
+    assert step(scheduler) == {first: 1, second: 1, third: 2}
+
+
+def test_two_groups_settle_on_even_shares():
+    scheduler, *_ = scheduler_of(max_sequences=5)
+    for group in "ab":
+        for _ in range(6):
+            add(scheduler, [1], group=group)
+        plans = [step(scheduler) for _ in range(3)]
+    assert [sequence.group for sequence in scheduler.running] == list("aaabb")
+    assert plans[0] == plans[1] == plans[2]
+
+
+def test_a_request_takes_pages_from_a_larger_group_only_if_that_is_enough():
+    scheduler, *_ = scheduler_of(pages=12, budget=40)
+    many = [add(scheduler, [token] * 9, group="many") for token in range(3)]
+    step(scheduler)
+    too_long = add(scheduler, [7] * 36)
+    assert list(step(scheduler)) == many
+    scheduler.remove(too_long)
+    short = add(scheduler, [8] * 8)
+    assert step(scheduler) == {many[0]: 1, many[1]: 1, short: 8}
+
+
+def test_a_groups_many_short_prompts_do_not_keep_a_longer_one_waiting():
+    scheduler, *_ = scheduler_of(budget=12)
+    for token in range(7):
+        add(scheduler, [token] * 2, group="many")
+    other = add(scheduler, [9] * 5)
+    assert step(scheduler)[other] == 5
+
+
+def test_costly_grammars_take_turns_while_the_rest_run_in_every_step():
+    scheduler, plain = scheduler_of([1])
+    cheap = add(scheduler, [1], grammar=SimpleNamespace(token_seconds=0.001))
+    a, b, c, d = (add(scheduler, [1], grammar=SimpleNamespace(token_seconds=0.015)) for _ in range(4))
+    assert [set(step(scheduler)) - {a, b, c, d} for _ in range(2)] == [{plain, cheap}] * 2
+    assert [set(step(scheduler)) - {plain, cheap} for _ in range(3)] == [{a, b}, {c, d}, {a, b}]
 
 
 def test_the_least_recently_used_page_is_evicted_first():

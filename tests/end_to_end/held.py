@@ -1,0 +1,68 @@
+"""A server in this process, so that a test can hold its steps or break them."""
+
+import json
+import socket
+import threading
+
+import uvloop
+
+from latentserve.service.api.core.service import Service
+from latentserve.service.api.server import Server
+from latentserve.service.engine.options import EngineOptions
+from latentserve.service.options import ServerOptions
+from tests.end_to_end.servers import Client, wait_until
+
+
+class Held:
+    """A server whose steps wait while `go` is clear."""
+
+    def __init__(self, stack, folder, max_num_seqs=64, **options):
+        listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
+        self.address, self.stack, self.steps = listener.getsockname(), stack, 0
+        self.server, self.go = Server(Service(ServerOptions(**options), "tiny")), threading.Event()
+        engine = EngineOptions(str(folder), dtype="float32", threads=1, max_num_seqs=max_num_seqs)
+        self.thread = threading.Thread(target=uvloop.run, args=[self.server.run_with(engine, listener)])
+        self.thread.start()
+        stack.callback(self.close)
+        self.client = stack.enter_context(Client(f"http://127.0.0.1:{self.address[1]}"))
+
+    def ready(self):
+        wait_until(lambda: self.status("/ready") == 200)
+        self.engine, step = self.server.service.engine, self.server.service.engine.step
+
+        def held_step():
+            self.go.wait()
+            self.steps += 1
+            return step()
+
+        self.engine.step = held_step
+        return self
+
+    def status(self, path):
+        return self.client.get(path).status_code
+
+    def open_request(self, route="/generate", **body):
+        """A request whose answer nobody reads."""
+        count, connection = self.open_count(), self.send(route, **body)
+        wait_until(lambda: self.open_count() > count)
+        return connection
+
+    def send(self, route, **body):
+        connection = self.stack.enter_context(socket.create_connection(self.address))
+        connection.sendall(raw_request(body, route))
+        return connection
+
+    def open_count(self):
+        return len(self.server.service.inboxes)
+
+    def close(self):
+        self.go.set()
+        self.server.should_exit = True
+        self.thread.join()
+
+
+def raw_request(body, route="/generate"):
+    data = json.dumps(body)
+    return (
+        f"POST {route} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+    )
