@@ -63,6 +63,5 @@ class Held:
 
 def raw_request(body, route="/generate"):
     data = json.dumps(body)
-    return (
-        f"POST {route} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
-    )
+    head = f"POST {route} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(data)}"
+    return f"{head}\r\n\r\n{data}".encode()

@@ -194,9 +194,11 @@ def test_an_answer_that_outgrows_the_memory_for_requests_ends_with_an_error(star
 def test_when_memory_is_full_the_largest_request_makes_room(start, monkeypatch):
     monkeypatch.setattr("latentserve.service.api.core.load.MAX_HELD", 100_000)
     held = start().ready()
-    large, small = (held.open_request(prompt=[5] * length, max_tokens=1) for length in (900, 200))
+    large = held.open_request(prompt=[5] * 900, max_tokens=1)
+    small = held.send("/generate", prompt=[5] * 200, max_tokens=1)
+    assert large.recv(12) == b"HTTP/1.1 429"
     held.go.set()
-    assert (large.recv(12), small.recv(12)) == (b"HTTP/1.1 429", b"HTTP/1.1 200")
+    assert small.recv(12) == b"HTTP/1.1 200"
 
 
 @pytest.mark.parametrize(
