@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from latentserve.service.api.core.errors import ApiError
 from latentserve.service.engine.validation import check_length
 
+SMALL_BODY = 4096  # bytes, which parse in less time than a thread takes to wake
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 2**22  # three dense masks of the largest size

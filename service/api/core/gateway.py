@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from latentserve.service.api.core.body_limits import check_size
+from latentserve.service.api.core.body_limits import SMALL_BODY, check_size
 from latentserve.service.api.core.encoding import event_pieces, next_batch
 from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.load import Job
@@ -74,23 +74,40 @@ class Outlet:
                 await self.send({"type": "http.response.body", "body": next_batch(event_pieces([error.body]))})
 
 
+class Turnstile:
+    """Take a burst's connections in faster than they are served, so that a probe behind them is reached soon."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+
+    async def enter(self) -> None:
+        await self._lock.acquire()
+        self._open_after(TURNS_BETWEEN_REQUESTS)
+
+    def _open_after(self, turns: int) -> None:
+        if turns:
+            asyncio.get_running_loop().call_soon(self._open_after, turns - 1)
+        else:
+            self._lock.release()
+
+
 class Gateway:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self.app, self.service = app, service
-        self._turnstile, self._uploads = asyncio.Lock(), asyncio.Lock()
+        self._small, self._large, self._uploads = Turnstile(), Turnstile(), asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"].removeprefix(scope["root_path"])
         if path in PROBES:
             return await self.app(scope, receive, send)
         record = scope["record"] = Record()
-        outlet = Outlet(send, record, self.service)
+        outlet, headers = Outlet(send, record, self.service), Headers(scope=scope)
         try:
             with self.service.load.job() as job:
                 scope["job"] = job
-                await self._wait_turn()
-                self._authenticate(path, Headers(scope=scope))
-                await self._read_body(job, Headers(scope=scope), receive)
+                await (self._small if _length(headers) <= SMALL_BODY else self._large).enter()
+                self._authenticate(path, headers)
+                await self._read_body(job, headers, receive)
                 watch = asyncio.create_task(_end_on_hang_up(job, receive, outlet))
                 try:
                     await self.app(scope, receive, outlet.send)
@@ -106,17 +123,6 @@ class Gateway:
         finally:
             self._log(scope, record)
 
-    async def _wait_turn(self) -> None:
-        """Take a burst's connections in faster than they are served, so that a probe behind them is reached soon."""
-        await self._turnstile.acquire()
-        self._release_after(TURNS_BETWEEN_REQUESTS)
-
-    def _release_after(self, turns: int) -> None:
-        if turns:
-            asyncio.get_running_loop().call_soon(self._release_after, turns - 1)
-        else:
-            self._turnstile.release()
-
     def _authenticate(self, path: str, headers: Headers) -> None:
         key = self.service.options.api_key
         if key is None or path in OPEN_PATHS or path.startswith((PAGE_FILES, DOCS_FILES)):
@@ -130,7 +136,7 @@ class Gateway:
     async def _read_body(self, job: Job, headers: Headers, receive: Receive) -> None:
         if (encoding := headers.get("content-encoding", "")).lower() not in ("", "identity"):
             raise ApiError(415, f"Content-Encoding {encoding!a} is not supported. Send the body uncompressed.")
-        check_size(int(headers.get("content-length", 0)))
+        check_size(_length(headers))
         more = True
         try:
             async with asyncio.timeout(CLIENT_TIMEOUT):
@@ -154,6 +160,10 @@ class Gateway:
         facts = "".join(f" {name}={value}" for name, value in record.facts.items())
         seconds = time.monotonic() - record.arrived
         logger.info("id=%s route=%s status=%d%s seconds=%.3f", record.id, route, record.status, facts, seconds)
+
+
+def _length(headers: Headers) -> int:
+    return int(headers.get("content-length", 0))
 
 
 async def _end_on_hang_up(job: Job, receive: Receive, outlet: Outlet) -> None:

@@ -14,7 +14,7 @@ from fastapi import Depends, Request
 from latentserve.service.api.core.errors import ApiError
 
 MAX_HELD = 512 * 2**20  # bytes, for all open requests
-LANES = {2**17: 2, 2**21: 1, math.inf: 1}  # the threads for requests that hold up to so many bytes
+LANES = {2**15: 2, 2**18: 1, 2**21: 1, math.inf: 1}  # the threads for requests that hold up to so many bytes
 TRIM_AFTER = 32 * 2**20  # bytes that requests have let go of
 
 # glibc keeps what each thread frees for that thread, so unless it is asked, the peaks of all threads add up.

@@ -8,11 +8,9 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
-from latentserve.service.api.core.body_limits import check_structure
+from latentserve.service.api.core.body_limits import SMALL_BODY, check_structure
 from latentserve.service.api.core.errors import ApiError, describe
 from latentserve.service.api.core.load import Job
-
-SMALL_BODY = 4096  # bytes, which parse in less time than a thread takes to wake
 
 
 class Route(APIRoute):
