@@ -1,10 +1,14 @@
-import { card, element, legend, note, scrolling } from "./parts.js";
-import { diagnose, onSubmit } from "./server.js";
+import { card, element, legend, scrolling } from "./parts.js";
+import { diagnose } from "./server.js";
+import * as typed from "./typed.js";
+import { view } from "./view.js";
 
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
+const CLEARANCE = 14; // pixels between a cell and its readout, so that a finger covers neither
 
 // Most weights are small, so the shade follows the square root.
 const shade = (weight) => `color-mix(in srgb, var(--accent) ${100 * Math.sqrt(weight)}%, transparent)`;
+const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
 const visible = (token) => token.replaceAll("\n", "↵").replace(/^ /, "·");
 
 function paint(weights) {
@@ -22,40 +26,69 @@ function paint(weights) {
   return canvas;
 }
 
-function heatMap(tokens, weights, room, readout) {
-  const cell = Math.max(14, Math.min(30, Math.floor(room / tokens.length)));
+// Over the cell, or under it at the top of the window, and never past the sides of the readout's parent.
+function placeBeside(readout, cell) {
+  const frame = readout.parentElement.getBoundingClientRect();
+  const { width, height } = readout.getBoundingClientRect();
+  const over = cell.top - CLEARANCE - height;
+  readout.style.top = `${(over >= 0 ? over : cell.bottom + CLEARANCE) - frame.top}px`;
+  readout.style.left = `${clamp(cell.left - frame.left - width / 2, 0, frame.width - width)}px`;
+}
+
+function heatMap(tokens, weights, room) {
+  const cell = clamp(Math.floor(room / tokens.length), 14, 30);
   const cursor = element("div", { className: "cursor" });
   const map = element("div", { className: "map", tabIndex: 0, role: "application", ariaLabel: "Attention weights" });
   map.append(paint(weights), cursor);
   map.style.width = map.style.height = `${cell * tokens.length}px`;
+  const labels = (className) => element("div", { className }, ...tokens.map((token) => element("span", {}, visible(token))));
+  const [rows, columns] = [labels("rows"), labels("columns")];
+  const grid = element("div", { className: "heat" }, element("div", { className: "corner" }), columns, rows, map);
+  grid.style.setProperty("--cell", `${cell}px`);
+  const [pane, readout] = [scrolling(grid), element("p", { id: "weight", role: "status" })];
+
   let [query, key] = [0, 0];
   function moveTo(...place) {
-    [query, key] = place.map((index) => Math.max(0, Math.min(tokens.length - 1, Math.floor(index))));
+    for (const label of grid.querySelectorAll(".current")) label.className = "";
+    [query, key] = place.map((index) => clamp(Math.floor(index), 0, tokens.length - 1));
+    rows.children[query].className = columns.children[key].className = "current";
     [cursor.style.top, cursor.style.left] = [`${cell * query}px`, `${cell * key}px`];
     const [from, to] = [query, key].map((index) => `${index} ${JSON.stringify(tokens[index])}`);
-    readout.textContent = `Query ${from} gives ${weights[query][key]?.toFixed(4) ?? "NaN"} to key ${to}.`;
+    readout.textContent = `Query ${from} gives ${weights[query][key]?.toFixed(4) ?? "NaN"}\nto key ${to}.`;
   }
-  map.addEventListener("pointermove", (event) => moveTo(event.offsetY / cell, event.offsetX / cell));
+  function follow() {
+    const [at, frame] = [cursor, pane].map((part) => part.getBoundingClientRect());
+    const [top, left] = [frame.top + columns.offsetHeight, frame.left + rows.offsetWidth];
+    readout.hidden = at.bottom < top || at.top > frame.bottom || at.right < left || at.left > frame.right;
+    placeBeside(readout, at);
+  }
+  function point({ clientX, clientY }) {
+    const { top, left } = map.getBoundingClientRect();
+    moveTo((clientY - top) / cell, (clientX - left) / cell);
+    follow();
+  }
+  map.addEventListener("pointerdown", point);
+  map.addEventListener("pointermove", point);
+  map.addEventListener("focus", follow);
+  pane.addEventListener("scroll", follow);
   map.addEventListener("keydown", (event) => {
     if (!(event.key in MOVES)) return;
     event.preventDefault();
     moveTo(query + MOVES[event.key][0], key + MOVES[event.key][1]);
     cursor.scrollIntoView({ block: "nearest", inline: "nearest" });
+    follow();
   });
-  moveTo(tokens.length - 1, weights.at(-1).indexOf(Math.max(...weights.at(-1))));
-  const labels = (className) => element("div", { className }, ...tokens.map((token) => element("span", {}, visible(token))));
-  const grid = element("div", { className: "heat" }, labels("columns"), labels("rows"), map);
-  grid.style.setProperty("--cell", `${cell}px`);
-  return grid;
+  moveTo(0, 0);
+  return element("div", { className: "attention" }, pane, readout);
 }
 
-async function show(values, _, box) {
-  const [layer, head] = [Number(values.layer), Number(values.head)];
-  const { tokens, weights } = await diagnose("attention", { prompt: values.prompt, layer, heads: [head] });
-  const readout = Object.assign(note(""), { id: "weight", role: "status" });
-  const map = heatMap(tokens, weights[0], Math.min(box.clientWidth - 130, 560), readout);
-  const shades = legend({ "weight 1": shade(1), "a quarter": shade(0.25), "1 in 25": shade(0.04) });
-  box.replaceChildren(card(`Layer ${layer}, head ${head}`, scrolling(map), shades, readout));
+async function draw({ fields, show }) {
+  const [prompt, layer, head] = [typed.text(fields.prompt), typed.integer(fields.layer), typed.integer(fields.heads)];
+  const { tokens, weights: [weights] } = await diagnose("attention", { prompt, layer, heads: [head] });
+  const map = heatMap(tokens, weights, Math.min(document.body.clientWidth - 160, 560));
+  const shades = { "weight 1": shade(1), "a quarter": shade(0.25), "1 in 25": shade(0.04) };
+  const alarm = weights.some((row) => row.includes(null)) && { NaN: "var(--bad)" };
+  show(card(`Layer ${layer}, head ${head}`, map, legend({ ...shades, ...alarm })));
 }
 
-export const attentionForm = onSubmit("attention", show, { live: true });
+view("attention", draw, { live: true });

@@ -1,16 +1,13 @@
-import { bar, card, code, count, figures, milliseconds, note, small, table, verdict } from "./parts.js";
-import { diagnose, integers, onSubmit } from "./server.js";
+import { benchmark } from "./benchmark.js";
+import { bar, card, code, count, note, small, table, verdict } from "./parts.js";
+import { NAMES, where } from "./report.js";
+import { diagnose } from "./server.js";
+import { view } from "./view.js";
 
-const NAMES = { Kernel: (row) => code(row.kernel), Case: (row) => row.case };
 const yesOrNo = (fact) => (fact ? "yes" : "no");
 
-function where({ backend, device, interpreted, dtype, shape }) {
-  const parts = [backend && `${backend} backend`, device, interpreted && "interpreted", dtype, `[H, R, D, E, V] = [${shape.join(", ")}]`];
-  return note(parts.filter(Boolean).join(" · "));
-}
-
-async function check(target) {
-  const report = await diagnose("check", target);
+async function check(target, { signal, show }) {
+  const report = await diagnose("check", target, signal);
   const wrong = report.results.filter((row) => !row.passed);
   const columns = {
     Result: (row) => verdict(row.passed, row.passed ? "ok" : "wrong"),
@@ -20,29 +17,11 @@ async function check(target) {
     ...(wrong.some((row) => row.problem) && { Problem: (row) => row.problem ?? "" }),
   };
   const title = wrong.length ? `${wrong.length} of ${report.results.length} cases are wrong` : `All ${report.results.length} cases agree with float64`;
-  return [card(verdict(report.passed, title), table([...wrong, ...report.results.filter((row) => row.passed)], columns), where(report))];
+  show(card(verdict(report.passed, title), table([...wrong, ...report.results.filter((row) => row.passed)], columns), where(report)));
 }
 
-async function benchmark(target, values) {
-  const lengths = (name, label) => (values[name].trim() ? integers(values[name], label) : null);
-  const report = await diagnose("benchmark", { ...target, q_lens: lengths("q_lens", "Queries"), kv_lens: lengths("kv_lens", "Keys") });
-  const columns = {
-    "Share of the ceiling": (row) => bar(row.ceiling_share, `${Math.round(100 * row.ceiling_share)}%`),
-    ...NAMES,
-    "#ms": (row) => milliseconds(row.seconds),
-    "#GB/s": (row) => row.gb_per_s.toFixed(1),
-    "#GFLOP/s": (row) => (row.gflop_per_s ? row.gflop_per_s.toFixed(1) : ""),
-    "#× torch": (row) => row.torch_ratio.toFixed(2),
-  };
-  const { gb_per_s, gflop_per_s } = report.ceilings;
-  return [
-    figures({ "Memory ceiling": `${count(Math.round(gb_per_s))} GB/s`, "Arithmetic ceiling": `${count(Math.round(gflop_per_s))} GFLOP/s` }),
-    card(`Queries ${report.q_lens.join(", ")} over keys ${report.kv_lens.join(", ")}`, table(report.results, columns), where(report)),
-  ];
-}
-
-async function compile({ shape }, values) {
-  const report = await diagnose("compile", { shape, arch: Number(values.arch) });
+async function compile({ shape }, { fields, signal, show }) {
+  const report = await diagnose("compile", { shape, arch: Number(fields.arch.value) }, signal);
   const columns = {
     Kernel: NAMES.Kernel,
     "Shared memory": (row) => bar(row.shared_memory / row.shared_memory_limit, `${(row.shared_memory / 1024).toFixed(1)} KiB`),
@@ -51,12 +30,13 @@ async function compile({ shape }, values) {
     "Tensor cores": (row) => yesOrNo(row.tensor_cores),
     Pipelined: (row) => yesOrNo(row.pipelined),
   };
-  return [card(`Compiled for ${report.device}, and not run`, table(report.results, columns), where(report))];
+  show(card(`Compiled for ${report.device}, and not run`, table(report.results, columns), where(report)));
 }
 
-const form = onSubmit("kernels", async (values, button, box) => {
-  const target = { backend: values.backend || null, shape: values.shape || null, kernels: values.kernel ? [values.kernel] : null };
-  box.replaceChildren(...(await { check, benchmark, compile }[button ?? "check"](target, values)));
+const form = view("kernels", (run) => {
+  const { backend, shape, kernel } = run.fields;
+  const target = { backend: backend.value || null, shape: shape.value || null, kernels: kernel.value ? [kernel.value] : null };
+  return { check, benchmark, compile }[run.button ?? "check"](target, run);
 });
 
 for (const name of ["q_lens", "kv_lens"]) {
@@ -68,8 +48,10 @@ for (const name of ["q_lens", "kv_lens"]) {
 }
 
 export function showInventory(facts) {
-  form.elements.kernel.replaceChildren(new Option("all", ""), ...facts.kernels.map(({ name }) => new Option(name)));
+  const menu = form.elements.kernel;
+  const options = facts.kernels.map(({ name }) => new Option(name, name, false, name === menu.value));
+  menu.replaceChildren(new Option("all", ""), ...options);
   const settings = (pairs) => Object.entries(pairs).map((pair) => pair.join(" ")).join(", ");
   const columns = { Kernel: (row) => code(row.name), "#Calls so far": (row) => count(row.calls), Launch: (row) => settings(row.launch) };
-  document.querySelector("#kernels-result").replaceChildren(card("Live kernels", table(facts.kernels, columns), note(settings(facts.versions))));
+  document.querySelector("#inventory").replaceChildren(card("Live kernels", table(facts.kernels, columns), note(settings(facts.versions))));
 }

@@ -1,18 +1,30 @@
-import { card, count, element, figures, legend, note, shape } from "./parts.js";
-import { diagnose, integers, onSubmit } from "./server.js";
+import { card, count, element, figures, legend, note, percent, shape } from "./parts.js";
+import { diagnose } from "./server.js";
+import * as typed from "./typed.js";
+import { view } from "./view.js";
 
 const KINDS = { skipped: "var(--idle)", partial: "var(--warm)", full: "var(--accent)" };
 
-const FIELDS = {
+const MASKS = {
   causal: () => ({}),
-  bidirectional: ({ spans }) => {
-    const edges = integers(spans.replaceAll(/[-–]/g, " "), "Spans");
-    return { spans: edges.flatMap((_, i) => (i % 2 ? [] : [edges.slice(i, i + 2)])) };
-  },
-  documents: ({ starts }) => ({ starts: integers(starts, "Starts") }),
-  window: ({ size, sinks }) => ({ size: Number(size), sinks: Number(sinks) }),
-  rows: ({ start, end }) => ({ start: integers(start, "Start"), end: integers(end, "End") }),
+  bidirectional: ({ spans }, keys) => ({ spans: typed.spans(spans, keys) }),
+  documents: ({ starts }, keys) => ({ starts: typed.integers(starts, keys) }),
+  window: ({ size, sinks }) => ({ size: typed.integer(size), sinks: typed.integer(sinks) }),
+  rows: ({ start, end }, keys) => ({ start: perKey(start, keys), end: perKey(end, keys) }),
+  dense: ({ visible }, keys) => ({ visible: square(visible, keys) }),
 };
+
+function checkCovers(field, what, values, keys) {
+  if (values.length === keys) return values;
+  throw typed.mistake(field, `needs ${what} for each key. It has ${count(values.length)}, and Keys is ${count(keys)}.`);
+}
+
+const perKey = (field, keys) => checkCovers(field, "an entry", typed.integers(field, keys), keys);
+
+function square(field, keys) {
+  const rows = checkCovers(field, "a row", typed.bitRows(field), keys);
+  return rows.map((row, index) => checkCovers(field, `an entry in row ${index + 1}`, row, keys));
+}
 
 function tileMap({ tiles, q_tile, kv_tile }, queries, keys) {
   const gap = Math.min(q_tile, kv_tile) / 16;
@@ -52,13 +64,14 @@ function chart(series, [top, bottom], xLabel, label) {
   );
 }
 
-function vectors({ start, end, bytes }, queries) {
+function vectors({ start, end, bytes, needs_bias }, queries) {
   const shown = (values) => values.slice(0, 12).join(" ") + (values.length > 12 ? " …" : "");
   return card(
     "The two vectors: the rows that see each key",
     chart([[start, KINDS.partial], [end, KINDS.full]], [0, queries], "key", "Each key's first and last query row"),
     legend({ [`start: ${shown(start)}`]: KINDS.partial, [`end: ${shown(end)}`]: KINDS.full }),
     note(`${count(bytes.two_vec)} bytes, against ${count(bytes.four_vec)} as four vectors and ${count(bytes.dense)} dense.`),
+    needs_bias ? note("Two vectors can only enclose this mask, so a bias on the scores hides the rest.") : "",
   );
 }
 
@@ -71,36 +84,36 @@ function loads({ key_columns: { per_query_tile: clamped } }, keys) {
   );
 }
 
-async function explore(values, _, box) {
-  const [queries, keys, q_tile, kv_tile] = [values.queries, values.keys, values.q_tile, values.kv_tile].map(Number);
-  const mask = { type: values.type, ...FIELDS[values.type](values) };
+async function explore({ fields, show }) {
+  const [queries, keys, q_tile, kv_tile] = [fields.q_lens, fields.kv_lens, fields.q_tile, fields.kv_tile].map(typed.integer);
+  const mask = { type: fields.type.value, ...MASKS[fields.type.value](fields, keys) };
   const report = await diagnose("mask", { q_lens: [queries], kv_lens: [keys], mask, q_tile, kv_tile });
   const { clamped, unclamped } = report.key_columns;
   const counts = Object.entries(KINDS).map(([kind, colour]) => [`${count(report.tiles[kind])} ${kind}`, colour]);
   const map = card("Tiles: queries down, keys across", tileMap(report, queries, keys), legend(Object.fromEntries(counts)));
-  box.replaceChildren(
+  show(
     figures({
       "Key columns loaded": count(clamped),
       "Without the clamp": count(unclamped),
-      "Work saved": `${Math.round(100 - (100 * clamped) / unclamped)}%`,
-      "Mask size": `${count(report.bytes.two_vec)} bytes`,
+      "Work saved": percent(1 - clamped / unclamped),
+      "Mask size": `${count(report.bytes.two_vec)} bytes${report.needs_bias ? " and a bias" : ""}`,
     }),
     element("div", { className: "pair" }, map, element("div", {}, vectors(report, queries), loads(report, keys))),
   );
 }
 
-export const maskForm = onSubmit("mask", explore, { live: true });
+export const maskForm = view("mask", explore, { live: true });
 
 function showFields() {
-  for (const label of maskForm.querySelectorAll("[data-mask]")) label.hidden = label.dataset.mask !== maskForm.elements.type.value;
+  for (const part of maskForm.querySelectorAll("[data-mask]")) part.hidden = part.dataset.mask !== maskForm.elements.type.value;
 }
 
-// The rows example has its own sizes, and the other examples share theirs.
-const sizesPutAside = { queries: 8, keys: 8, q_tile: 2, kv_tile: 2 };
-let showingRows = false;
+// The masks that are written out key by key have small examples, with sizes of their own.
+const sizesPutAside = { q_lens: 8, kv_lens: 8, q_tile: 2, kv_tile: 2 };
+let writtenOut = false;
 maskForm.elements.type.addEventListener("change", ({ target }) => {
-  if (showingRows !== (target.value === "rows")) {
-    showingRows = !showingRows;
+  if (writtenOut !== ["rows", "dense"].includes(target.value)) {
+    writtenOut = !writtenOut;
     for (const [name, value] of Object.entries(sizesPutAside)) {
       [sizesPutAside[name], maskForm.elements[name].value] = [maskForm.elements[name].value, value];
     }

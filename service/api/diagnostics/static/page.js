@@ -1,8 +1,8 @@
-import { attentionForm } from "./attention.js";
+import "./attention.js";
+import { onConnect, watch } from "./connection.js";
 import "./generate.js";
 import { showInventory } from "./kernels.js";
 import { maskForm } from "./mask.js";
-import { diagnose, onKey, showingErrors } from "./server.js";
 import "./trace.js";
 
 function showView() {
@@ -14,20 +14,14 @@ function showView() {
   }
 }
 
-function connect() {
-  return showingErrors(async () => {
-    const facts = await diagnose("kernels");
-    const how = facts.interpreted ? "interpreted" : `${facts.threads} threads`;
-    const where = [`${facts.backend} backend`, facts.device, how, facts.dtype, `${facts.layers} layers`];
-    document.querySelector("#machine").textContent = where.join(" · ");
-    attentionForm.elements.layer.max = facts.layers - 1;
-    attentionForm.elements.head.max = facts.shape[0] - 1;
-    showInventory(facts);
-    if (!facts.interpreted) maskForm.requestSubmit();
-  });
-}
+onConnect((facts) => {
+  const how = facts.interpreted ? "interpreted" : `${facts.threads} thread${facts.threads === 1 ? "" : "s"}`;
+  const where = [`${facts.backend} backend`, facts.device, how, facts.dtype, `${facts.layers} layers`];
+  document.querySelector("#machine").textContent = where.join(" · ");
+  showInventory(facts);
+  if (!facts.interpreted) maskForm.requestSubmit();
+});
 
 addEventListener("hashchange", showView);
-onKey(connect);
 showView();
-connect();
+watch();

@@ -16,16 +16,20 @@ export function shape(tag, attributes, ...children) {
 export const count = (value) => value.toLocaleString("en");
 export const small = (value) => (value === null ? "–" : value ? value.toExponential(1) : "0");
 export const milliseconds = (seconds) => (1000 * seconds).toFixed(seconds < 0.01 ? 3 : 1);
+export const percent = (share) => `${Math.round(100 * share)}%`;
 export const code = (text) => element("code", {}, text);
 export const note = (text) => element("p", { className: "note" }, text);
+export const warning = (text) => element("p", { className: "warning" }, text);
 export const verdict = (good, text) => element("span", { className: good ? "good" : "bad" }, text);
 export const card = (title, ...children) => element("div", { className: "card" }, element("h3", {}, title), ...children);
 export const scrolling = (child) => element("div", { className: "scroll", tabIndex: 0 }, child);
 
-export function figures(byLabel) {
+export function terms(byLabel) {
   const entry = ([label, value]) => element("div", {}, element("dt", {}, label), element("dd", {}, value));
-  return element("dl", { className: "figures" }, ...Object.entries(byLabel).map(entry));
+  return Object.entries(byLabel).map(entry);
 }
+
+export const figures = (byLabel) => element("dl", { className: "figures" }, ...terms(byLabel));
 
 export function legend(byLabel) {
   const entry = ([label, colour]) => {

@@ -1,73 +1,72 @@
-// Requests to the server, the API key, and the one place where errors show.
+// Requests to the server. Every way that one can fail becomes a `Failure`, in the page's words.
 
-const errorBox = document.querySelector("#error");
-const keyForm = document.querySelector("#key");
-let key = "";
+import { askForKey, authorization } from "./key.js";
 
-export function onKey(retry) {
-  keyForm.addEventListener("submit", (event) => {
-    event.preventDefault();
-    key = keyForm.elements.key.value.trim();
-    keyForm.hidden = true;
-    retry();
+const UNREACHABLE = "The server cannot be reached.";
+const BROKEN_OFF = "The connection to the server broke before the answer was finished.";
+const OUTAGES = { loading: "The server is loading its model.", draining: "The server is shutting down." };
+const NO_SERVER = [502, 503, 504]; // what a proxy answers in its place
+
+export class Failure extends Error {
+  // `param` names the field at fault. A `passing` failure is over once the page has connected again.
+  constructor(message, { param, passing = false } = {}) {
+    super(message);
+    Object.assign(this, { param, passing });
+  }
+}
+
+export class KeyNeeded extends Failure {
+  constructor() {
+    super("This needs the server's API key. Enter it above.", { passing: true });
+  }
+}
+
+// Each browser has its own words for a lost connection, and none of them is plain.
+function orFail(promise, message) {
+  return promise.catch(() => {
+    throw new Failure(message, { passing: true });
   });
 }
 
-export async function send(path, body, signal) {
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal });
+async function refusal(response) {
+  const { status } = response;
+  const error = (await response.json().catch(() => null))?.error;
+  if (error?.message) return new Failure(OUTAGES[error.code] ?? error.message, { param: error.param, passing: status === 503 });
+  if (NO_SERVER.includes(status)) return new Failure(UNREACHABLE, { passing: true });
+  return new Failure(`The server, or a proxy before it, answered with status ${status}.`);
+}
+
+async function send(path, body, signal) {
+  const headers = { "Content-Type": "application/json", ...authorization() };
+  const request = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal, cache: "no-store" };
+  const response = await orFail(fetch(path, request), UNREACHABLE);
   if (response.ok) return response;
-  if (response.status === 401) {
-    keyForm.hidden = false;
-    keyForm.elements.key.select();
-  }
-  const failure = await response.json().catch(() => null);
-  throw new Error(failure?.error?.message ?? `The server answered ${response.status}.`);
+  if (response.status !== 401) throw await refusal(response);
+  askForKey();
+  throw new KeyNeeded();
 }
 
-export async function diagnose(route, body) {
-  return (await send(`diagnostics/${route}`, body)).json();
+export async function probe(path, signal) {
+  return orFail((await send(path, undefined, signal)).text(), UNREACHABLE);
 }
 
-export async function showingErrors(work) {
-  errorBox.hidden = true;
-  try {
-    await work();
-  } catch (error) {
-    if (error.name === "AbortError") return;
-    errorBox.textContent = error.message;
-    errorBox.hidden = false;
-  }
+export async function diagnose(route, body, signal) {
+  return orFail((await send(`diagnostics/${route}`, body, signal)).json(), BROKEN_OFF);
 }
 
-// Runs `work(values, button, box)` when a view's form is sent. A live form also runs it after every change.
-export function onSubmit(view, work, { live = false } = {}) {
-  const form = document.querySelector(`#${view}-form`);
-  const box = document.querySelector(`#${view}-result`);
-  let changed = false;
-  form.addEventListener("submit", async (event) => {
-    event.preventDefault();
-    if (form.ariaBusy) {
-      changed = live;
-      return;
+export async function* stream(path, body, signal) {
+  const response = await send(path, { ...body, stream: true }, signal);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read; !(read = await orFail(reader.read(), BROKEN_OFF)).done; ) {
+    const lines = (unfinished + read.value).split("\n\n");
+    unfinished = lines.pop();
+    for (const line of lines) {
+      if (line === "data: [DONE]") return;
+      const event = JSON.parse(line.slice("data: ".length));
+      if (event.error) throw new Failure(event.error.message, { param: event.error.param });
+      yield event;
     }
-    form.ariaBusy = "true";
-    do {
-      changed = false;
-      await showingErrors(() => work(Object.fromEntries(new FormData(form)), event.submitter?.value, box));
-    } while (changed);
-    form.ariaBusy = null;
-  });
-  form.addEventListener("keydown", (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
-  });
-  if (live) form.addEventListener("change", () => form.requestSubmit());
-  return form;
-}
-
-export function integers(text, label) {
-  const words = text.split(/[\s,[\]]+/).filter(Boolean);
-  const wrong = words.find((word) => !/^\d+$/.test(word));
-  if (wrong) throw new Error(`${label} takes whole numbers, and "${wrong}" is not one.`);
-  return words.map(Number);
+  }
+  throw new Failure(BROKEN_OFF, { passing: true });
 }

@@ -1,19 +1,22 @@
-import { bar, card, code, count, figures, milliseconds, small, table, verdict } from "./parts.js";
-import { diagnose, onSubmit } from "./server.js";
+import { bar, card, code, count, figures, milliseconds, percent, small, table, verdict } from "./parts.js";
+import { diagnose } from "./server.js";
+import * as typed from "./typed.js";
+import { view } from "./view.js";
 
 const nonFinite = ({ non_finite: found }) => (found ? verdict(false, `${found.value} at [${found.index.join(", ")}]`) : "");
 const worst = (rows) => (rows.some((row) => row.max_abs_error === null) ? null : Math.max(...rows.map(relativeError)));
 const relativeError = (row) => row.max_abs_error / (row.max_abs_value || 1);
 
-onSubmit("trace", async ({ prompt }, _, box) => {
-  const { results, seconds_by_kernel, first_non_finite: fault } = await diagnose("trace", { prompt });
+view("trace", async ({ fields, signal, show }) => {
+  const prompt = typed.text(fields.prompt);
+  const { results, seconds_by_kernel, first_non_finite: fault } = await diagnose("trace", { prompt }, signal);
   const total = results.reduce((sum, row) => sum + row.seconds, 0);
   const byKernel = Object.entries(seconds_by_kernel).map(([kernel, seconds]) => {
     return { kernel, seconds, calls: results.filter((row) => row.kernel === kernel) };
   });
   const summary = {
     Kernel: (row) => code(row.kernel),
-    "Share of the time": (row) => bar(row.seconds / total, `${Math.round((100 * row.seconds) / total)}%`),
+    "Share of the time": (row) => bar(row.seconds / total, percent(row.seconds / total)),
     "#ms": (row) => milliseconds(row.seconds),
     "#Calls": (row) => row.calls.length,
     "#Worst error, over the largest value": (row) => small(worst(row.calls)),
@@ -27,7 +30,7 @@ onSubmit("trace", async ({ prompt }, _, box) => {
     ...(fault && { "Not finite": nonFinite }),
   };
   const place = fault && (fault.layer === null ? fault.kernel : `layer ${fault.layer}, ${fault.kernel}`);
-  box.replaceChildren(
+  show(
     figures({
       "Time in kernels": `${milliseconds(total)} ms`,
       "Kernel calls": count(results.length),
