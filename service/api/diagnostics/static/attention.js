@@ -91,4 +91,4 @@ async function draw({ fields, show }) {
   show(card(`Layer ${layer}, head ${head}`, map, legend({ ...shades, ...alarm })));
 }
 
-view("attention", draw, { live: true });
+export const attentionForm = view("attention", draw, { live: true });

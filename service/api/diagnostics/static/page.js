@@ -1,4 +1,4 @@
-import "./attention.js";
+import { attentionForm } from "./attention.js";
 import { onConnect, watch } from "./connection.js";
 import "./generate.js";
 import { showInventory } from "./kernels.js";
@@ -18,6 +18,8 @@ onConnect((facts) => {
   const how = facts.interpreted ? "interpreted" : `${facts.threads} thread${facts.threads === 1 ? "" : "s"}`;
   const where = [`${facts.backend} backend`, facts.device, how, facts.dtype, `${facts.layers} layers`];
   document.querySelector("#machine").textContent = where.join(" · ");
+  attentionForm.elements.layer.max = facts.layers - 1;
+  attentionForm.elements.heads.max = facts.shape[0] - 1;
   showInventory(facts);
   if (!facts.interpreted) maskForm.requestSubmit();
 });

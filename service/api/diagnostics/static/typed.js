@@ -27,7 +27,8 @@ function whole(field, word) {
 }
 
 function filled(field, word) {
-  if (!word) throw mistake(field, "is empty.");
+  // A number box gives no text when what it holds is not a number.
+  if (!word) throw mistake(field, field.validity.badInput ? "is not a number." : "is empty.");
   return word;
 }
 

@@ -8,8 +8,9 @@ export function view(name, work, { live = false } = {}) {
   const section = document.querySelector(`[data-view=${name}]`);
   const [form, alert, result] = ["form", "[role=alert]", ".result"].map((part) => section.querySelector(part));
   const stop = form.elements.stop;
-  let [failure, changed] = [null, false];
+  let [failure, lastRun, changed] = [null, null, false];
 
+  const entries = () => new URLSearchParams(new FormData(form)).toString();
   const dim = () => result.classList.add("stale");
 
   function show(...parts) {
@@ -27,6 +28,7 @@ export function view(name, work, { live = false } = {}) {
   async function run(button) {
     const stopping = new AbortController();
     if (stop) [stop.disabled, stop.onclick] = [false, () => stopping.abort()];
+    lastRun = entries();
     showFailure(null);
     dim();
     try {
@@ -43,7 +45,7 @@ export function view(name, work, { live = false } = {}) {
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     if (form.ariaBusy) {
-      changed = live;
+      changed = live && entries() !== lastRun;
       return;
     }
     form.ariaBusy = "true";
@@ -56,7 +58,8 @@ export function view(name, work, { live = false } = {}) {
   form.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
   });
-  if (live) form.addEventListener("change", () => form.requestSubmit());
+  // A field reports its change when it is left, which may be after Enter has sent it, and for a tap on the result.
+  if (live) form.addEventListener("change", () => entries() !== lastRun && form.requestSubmit());
   onRestart(dim);
   onConnect(() => failure?.passing && showFailure(null));
   return form;
