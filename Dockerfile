@@ -34,7 +34,8 @@ FROM runtime AS gpu
 # Triton builds a launcher in C for each kernel. Debian keeps no old versions to pin.
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LATENTSERVE_ATTENTION_BACKEND=triton
+# With the interpreter off, a missing card or an old driver stops the start.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LATENTSERVE_ATTENTION_BACKEND=triton TRITON_INTERPRET=0
 COPY --from=build-gpu /opt/latentserve /opt/latentserve
 USER 10001
 

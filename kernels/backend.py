@@ -2,16 +2,19 @@
 
 Shapes use one legend throughout the project:
 
-    B sequences     T query tokens    K keys, of all sequences    H heads
+    B sequences     T query tokens    K keys, of all sequences    H heads    G groups of heads
     R latent rank   D query width without rope    E rope width    V value width
     C input channels    N output channels
 
 Tensors are fp32, bf16 or fp16, and sums are fp32. A tensor may be any view whose last axis is contiguous. A kernel
-writes into `out` if it is given, and otherwise returns a new tensor of its first argument's type.
+writes into `out` if it is given, and otherwise returns a new tensor of its first argument's type. No kernel of
+the tuned backends has a gradient.
 """
 
 import functools
 import importlib
+import os
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -20,9 +23,11 @@ from typing import Any, ClassVar, TypeAlias, TypeVar, cast
 import torch
 from torch import Tensor
 
+from latentserve.kernels import checks
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS
 from latentserve.kernels.operands import LogProbs, Matrix, Norm, Rope, Router, Routing, Support, TileProbe
+from latentserve.kernels.ungrouped import collect, spread
 
 Weight: TypeAlias = Any  # a matrix in the layout of the backend that packed it
 Result = TypeVar("Result")
@@ -31,7 +36,7 @@ BACKENDS = {"reference": "ReferenceBackend", "cpu": "CpuBackend", "triton": "Tri
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 KERNELS = (
     *("embed", "linear", "norm", "log_softmax", "rotate", "scatter", "write_cache", "project_k_thd", "project_v_htr"),
-    *("mask_to_bias", "attend", "attend_expanded", "select_keys", "route", "experts"),
+    *("mask_to_bias", "attend", "attend_grouped", "attend_expanded", "select_keys", "route", "experts"),
 )
 
 
@@ -39,13 +44,14 @@ class Backend(ABC):
     name: ClassVar[str]
     quantizations: ClassVar[tuple[str, ...]] = ()
     device = torch.device("cpu")
+    plain_torch: ClassVar[bool] = False  # its kernels take any strides, and carry gradients
     interpreted = False  # kernels for a GPU are being run, slowly, without one
 
     def __init__(
         self, dtype: str = "auto", *, threads: int | None = None, quantization: str | None = None, clamp: bool = True
     ) -> None:
-        """`dtype` is the cache's type and that of a product's inputs; `auto` is bf16, for inputs only where the
-        hardware multiplies it. Without `clamp`, attention visits every key tile, and gives the same bits."""
+        """`dtype` is the cache's type and that of a product's inputs; `auto` is bf16. Without `clamp`, attention
+        visits every key tile, and gives the same bits."""
         if dtype != "auto" and dtype not in DTYPES:
             raise ValueError(f"Unknown dtype {dtype!r}. Choose auto, {', '.join(DTYPES)}.")
         if quantization is not None and quantization not in self.quantizations:
@@ -57,6 +63,11 @@ class Backend(ABC):
         self.calls: Counter[str] = Counter()
 
     # Memory
+
+    @property
+    def bytes_per_weight(self) -> float:
+        """The least that a packed weight takes. A model that cannot fit is refused before it is downloaded."""
+        return 1 if self.quantization else 2
 
     @abstractmethod
     def pack(self, matrix: Matrix, *, exact: bool = False) -> Weight:
@@ -117,7 +128,7 @@ class Backend(ABC):
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm, *, out: Tensor | None = None) -> Tensor:
-        """x [T, C] -> [T, C]."""
+        """x [T, C] -> [T, C]. `out` may be `x`."""
 
     @abstractmethod
     def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> LogProbs:
@@ -196,6 +207,33 @@ class Backend(ABC):
         zeros, and an `lse` of -inf.
         """
 
+    def attend_grouped(
+        self,
+        q_latent: Tensor | None,
+        q_rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        groups: int,
+        *,
+        window: int | None = None,
+        indices: Tensor | None = None,
+        lse: Tensor | None = None,
+        probe: TileProbe | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`attend` is the case of one group. cache [pages, page_size, G * (R + E)] -> [T, H, R].
+
+        A cache row holds a latent and a rope key for each group, and head h reads group `h * G // H`. With no
+        `q_latent`, the latent is only the value and the rope key is the whole key: that is grouped-query attention.
+
+        This default hands `attend` queries that are zero outside their group, which is up to G times the work.
+        """
+        wide_latent, wide_rope, support = spread(q_latent, q_rope, cache.shape[2], groups)
+        options: dict[str, Any] = {"window": window, "indices": indices, "support": support, "lse": lse, "probe": probe}
+        mixed = collect(self.attend(wide_latent, wide_rope, cache, batch, scale, **options), support)
+        return mixed if out is None else out.copy_(mixed)
+
     @abstractmethod
     def attend_expanded(
         self,
@@ -210,7 +248,7 @@ class Backend(ABC):
         probe: TileProbe | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """As `attend`, unpaged. queries [T, H, D + E], keys [K, H, D + E], values [K, H, V] -> [T, H, V]."""
+        """As `attend`, unpaged. queries [T, H, D + E], keys [K, G, D + E], values [K, G, V] -> [T, H, V]."""
 
     @abstractmethod
     def select_keys(
@@ -267,6 +305,18 @@ def counted(kernel: Method) -> Method:
     return cast(Method, counting)
 
 
+def checked(method: Method) -> Method:
+    """Refuse operands that do not fit together, before a kernel could read past them. A kernel is `counted` too."""
+    check, run = getattr(checks.Operands, method.__name__), counted(method) if method.__name__ in KERNELS else method
+
+    @functools.wraps(method)
+    def checking(self: Backend, *args: Any, **kwargs: Any) -> Any:
+        check(checks.Operands(method.__name__, self.plain_torch), *args, **kwargs)
+        return run(self, *args, **kwargs)
+
+    return cast(Method, checking)
+
+
 def get_backend(
     name: str = "auto",
     dtype: str = "auto",
@@ -275,13 +325,35 @@ def get_backend(
     quantization: str | None = None,
     clamp: bool = True,
 ) -> Backend:
-    """Make a backend. `auto` is Triton with a GPU, else `cpu`. Triton with no GPU runs in its interpreter."""
+    """Make a backend. `auto` is Triton with a GPU, else `cpu`. Triton with no GPU runs in its interpreter.
+
+    `module:Class` names a backend of your own.
+    """
+    return (_own if ":" in name else _built_in)(name)(dtype, threads=threads, quantization=quantization, clamp=clamp)
+
+
+def _built_in(name: str) -> type[Backend]:
     if name == "auto":
         name = "triton" if torch.cuda.is_available() else "cpu"
     if name not in BACKENDS:
-        raise ValueError(f"Unknown backend {name!r}. Choose auto, {', '.join(BACKENDS)}.")
+        raise ValueError(f"Unknown backend {name!r}. Choose auto, {', '.join(BACKENDS)}, or your own as module:Class.")
     try:
         module = importlib.import_module(f"latentserve.kernels.{name}.backend")
     except ModuleNotFoundError as error:
         raise ValueError(f"The {name} backend needs the {error.name} package. Install it with pip.") from error
-    return getattr(module, BACKENDS[name])(dtype, threads=threads, quantization=quantization, clamp=clamp)
+    return getattr(module, BACKENDS[name])
+
+
+def _own(name: str) -> type[Backend]:
+    module, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        own = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"Cannot load the backend {name}: {error}. Write it as module:Class.") from error
+    if not (isinstance(own, type) and issubclass(own, Backend)):
+        raise ValueError(f"{name} is not a subclass of latentserve.kernels.backend.Backend.")
+    if own.__abstractmethods__:
+        raise ValueError(f"The backend {name} lacks {', '.join(sorted(own.__abstractmethods__))}.")
+    return own

@@ -1,9 +1,9 @@
 """One packed step: where each sequence's queries, keys and pages are, and who sees whom."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,8 +13,13 @@ from torch import Tensor
 from latentserve.kernels.bias import Bias
 from latentserve.kernels.masks import Ints, Mask
 
-if TYPE_CHECKING:
-    from latentserve.kernels.backend import Backend
+
+class Device(Protocol):
+    """What a batch needs of a backend."""
+
+    device: torch.device
+
+    def mask_to_bias(self, visible: Tensor, shape: tuple[int, int, int, int]) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Batch:
 
     @classmethod
     def build(
-        cls, backend: "Backend", chunks: Sequence[Chunk], page_size: int, windows: Sequence[int | None] = (None,)
+        cls, backend: Device, chunks: Sequence[Chunk], page_size: int, windows: Sequence[int | None] = (None,)
     ) -> "Batch":
         """Pack `chunks` on the backend's device, with one mask for each of the layers' `windows`."""
         for chunk in chunks:
@@ -57,6 +62,8 @@ class Batch:
                     f"A chunk needs q_len <= kv_len <= the room in its pages, "
                     f"but has {chunk.q_len}, {chunk.kv_len} and {len(chunk.pages) * page_size}."
                 )
+            if chunk.positions is not None and chunk.positions.shape not in ((chunk.q_len,), (chunk.q_len, 3)):
+                raise ValueError(f"A chunk of {chunk.q_len} tokens has positions of shape {chunk.positions.shape}.")
 
         on_gpu = backend.device.type != "cpu"
 
@@ -110,7 +117,7 @@ class Batch:
             slots=self.slots[rows],
             positions=self.positions[rows],
             visible_rows={window: visible[keys] - rows.start for window, visible in self.visible_rows.items()},
-            bias=self.bias and Bias(self.bias.values, self.bias.layout[first:last]),
+            bias=self.bias and replace(self.bias, layout=self.bias.layout[first:last]),
         )
 
 
@@ -151,7 +158,7 @@ def _visible_rows(chunks: Sequence[Chunk], window: int | None) -> Ints:
     return np.concatenate(parts)
 
 
-def _bias(backend: "Backend", chunks: Sequence[Chunk]) -> Bias | None:
+def _bias(backend: Device, chunks: Sequence[Chunk]) -> Bias | None:
     layout, biases, offset = [(-1, 0)] * len(chunks), [], 0
     for index, chunk in enumerate(chunks):
         if chunk.mask.dense is not None and chunk.q_len:
@@ -159,4 +166,5 @@ def _bias(backend: "Backend", chunks: Sequence[Chunk]) -> Bias | None:
             biases.append(backend.mask_to_bias(visible, (1, len(visible), chunk.q_len, chunk.kv_len)).flatten())
             layout[index] = offset, chunk.q_len * chunk.kv_len if len(visible) > 1 else 0
             offset += visible.numel()
-    return Bias(torch.cat(biases), torch.tensor(layout, device=backend.device)) if biases else None
+    heads = frozenset(len(chunk.mask.dense) for chunk in chunks if chunk.mask.dense is not None) - {1}
+    return Bias(torch.cat(biases), torch.tensor(layout, device=backend.device), heads) if biases else None

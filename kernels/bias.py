@@ -39,3 +39,4 @@ class Bias:
 
     values: Tensor  # [sum of sizes] fp32
     layout: Tensor  # [B, 2] int64; the offset is -1 where a sequence has no bias, the stride 0 where heads share one
+    heads: frozenset[int] = frozenset()  # how many there are in the biases that differ by head

@@ -15,6 +15,14 @@ class Matrix:
     bias: Tensor | None = None  # [N]
     gated: bool = False  # the rows are a gate, then an up-projection: the N / 2 outputs are silu(gate) * up
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[-2] // (2 if self.gated else 1)
+
 
 @dataclass(frozen=True)
 class Norm:

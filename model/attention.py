@@ -22,7 +22,7 @@ from latentserve.model.indexer import Indexer
 CONVERTED_GAIN = 2.0**13  # only a latent that was shrunk by conversion has a norm weight this large
 
 
-class Attention:
+class LatentAttention:
     def __init__(
         self,
         backend: Backend,
@@ -34,7 +34,7 @@ class Attention:
         expanded: bool,
         spliced: bool,
     ) -> None:
-        heads, rank, nope_width, rope_width, value_width = self.shape = config.shape
+        heads, rank, nope_width, rope_width, value_width, _ = self.shape = config.shape
         hidden, device, at = config.hidden_size, backend.device, f"model.layers.{layer}.self_attn"
         self.rope, self.scale, self.window = rope, config.softmax_scale, config.layer_windows[layer]
         self.spliced = spliced
@@ -73,7 +73,7 @@ class Attention:
 
     def forward(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """x + attention(norm(x)). x [T, C] -> [T, C]."""
-        _, rank, nope_width, rope_width, _ = self.shape
+        _, rank, nope_width, rope_width, *_ = self.shape
         projected = backend.linear(x, self.w_in, norm=self.input_norm)
         write = backend.write_cache_spliced if self.spliced else backend.write_cache
         write(projected[:, : rank + rope_width], self.kv_norm, self.rope, batch.positions, batch.slots, cache.rows)
@@ -109,7 +109,7 @@ class Attention:
 
     def _expanded(self, backend: Backend, q: Tensor, batch: Batch, rows: Tensor) -> Tensor:
         """As `_absorbed`, by way of each head's own keys and values."""
-        heads, rank, nope_width, rope_width, value_width = self.shape
+        heads, rank, nope_width, rope_width, value_width, _ = self.shape
         latent, k_rope = rows.flatten(0, 1)[batch.key_slots()].float().split([rank, rope_width], dim=1)
         by_head = backend.linear(latent, self.w_expand).unflatten(1, (heads, -1))
         k_nope, values = by_head.split([nope_width, value_width], dim=2)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class LayerCache(NamedTuple):
-    rows: Tensor  # [pages, page_size, R + E] each token's normed latent, then its rotated key
+    rows: Tensor  # [pages, page_size, G * (R + E)] for each group, a token's latent and then its rotated key
     index_keys: Tensor | None  # [pages, page_size, Di] under sparse attention
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import Template, nodes, pass_context
+from jinja2 import Template, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -32,6 +32,13 @@ def render(template: str, messages: list[Message], variables: dict[str, Any]) ->
         return _joined(_compiled(template).generate(variables | own))
     except Exception as error:  # a template is a program, and odd messages can make it fail in any way
         raise ChatError(f"The model's chat template cannot render these messages: {error}") from error
+
+
+def check_template(template: str) -> None:
+    try:
+        _compiled(template)
+    except TemplateSyntaxError as error:
+        raise ChatError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
 
 
 def render_unfinished(template: str, messages: list[Message], variables: dict[str, Any]) -> str:

@@ -1,22 +1,18 @@
-"""Weights by name, one tensor at a time: from safetensors files, or made up."""
+"""Weights by name, one tensor at a time: from a checkpoint's files, or made up."""
 
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from latentserve.kernels.operands import Matrix, Norm
-from latentserve.model.fields import Fields, ModelError
+from latentserve.model.fields import ModelError
+from latentserve.model.weight_files import WeightFile, open_weights, weight_files
 
-WEIGHTS_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Weights(ABC):
@@ -25,7 +21,10 @@ class Weights(ABC):
 
     @abstractmethod
     def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
-        """A tensor that must have this shape, in its stored type. With `index`, only that entry of its first axis."""
+        """A tensor that must have this shape, in its stored type, or in fp32 if that is fp8.
+
+        With `index`, only that entry of its first axis.
+        """
 
     def matrix(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Matrix:
         values = self.tensor(f"{name}.weight", outputs, inputs)
@@ -39,31 +38,37 @@ class Weights(ABC):
 
 
 class Checkpoint(Weights):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.files: dict[str, Path] = {}
-        for path in weight_files(folder):
-            if not path.is_file():
-                raise ModelError(f"{folder} lacks {path.name}. Download it; weights are read only from safetensors.")
-            with _opened(path) as file:
-                self.files |= dict.fromkeys(file.keys(), path)
+    def __init__(self, folder: Path, fp8_block: tuple[int, int] | None = None) -> None:
+        self.folder, self.fp8_block = folder, fp8_block
+        self.files: dict[str, WeightFile] = {}
+        for file in map(open_weights, weight_files(folder)):
+            self.files |= dict.fromkeys(file.names, file)
         self.unread = set(self.files)
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
 
     def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
+        stored = self._stored(name, shape, index)
+        if stored.dtype == torch.float8_e4m3fn and self.fp8_block and stored.ndim == 2:
+            rows, columns = self.fp8_block
+            grid = *shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns)
+            values, scales = stored.float(), self._stored(f"{name}_scale_inv", grid, index).float()
+            for band, own in zip(values.split(rows), scales, strict=True):
+                band *= own.repeat_interleave(columns)[: shape[-1]]
+            return values
+        if stored.dtype not in FLOATS:
+            raise ModelError(f"{name} is stored as {stored.dtype}. Use bf16, fp16, fp32, or fp8 with block scales.")
+        return stored.clone()
+
+    def _stored(self, name: str, shape: tuple[int, ...], index: int | None) -> Tensor:
         if name not in self.files:
             raise ModelError(f"The weights in {self.folder} lack {name}, which config.json calls for.")
         self.unread.discard(name)
-        # Mapped pages count as the process's memory until the file is closed, so each tensor gets its own mapping.
-        with _opened(self.files[name]) as file:
-            stored = file.get_slice(name)
-            if stored.get_dtype() not in ("BF16", "F16", "F32"):
-                raise ModelError(f"{name} is stored as {stored.get_dtype()}. Use bf16, fp16 or fp32 weights.")
-            if tuple(stored.get_shape()) != shape:
-                raise ModelError(f"{name} has shape {stored.get_shape()}, but config.json calls for {list(shape)}.")
-            return (file.get_tensor(name) if index is None else stored[index]).clone()
+        stored = self.files[name].mapped(name)
+        if stored.shape != shape:
+            raise ModelError(f"{name} has shape {list(stored.shape)}, but config.json calls for {list(shape)}.")
+        return stored if index is None else stored[index]
 
     def refuse_unread(self, num_layers: int) -> None:
         """A weight that nothing asked for belongs to a feature that would otherwise be left out in silence."""
@@ -89,17 +94,6 @@ class DummyWeights(Weights):
         return values.uniform_(-limit, limit, generator=generator)
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The files that should hold a folder's weights."""
-    if (folder / WEIGHTS_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [folder / WEIGHTS_FILE]
-    index = Fields.read(folder / INDEX_FILE)
-    names = index.section("weight_map").values.values()
-    if not names or any(not isinstance(name, str) or Path(name).name != name for name in names):
-        raise index.refusal("weight_map", "must give each weight the name of a file in the same folder")
-    return [folder / name for name in sorted(set(names))]
-
-
 def joined(*parts: Matrix, gated: bool = False) -> Matrix:
     """Matrices that share an input, as one with all their outputs."""
     values = torch.cat([part.values for part in parts])
@@ -107,12 +101,3 @@ def joined(*parts: Matrix, gated: bool = False) -> Matrix:
         return Matrix(values, None, gated)
     biases = [torch.zeros(len(part.values)) if part.bias is None else part.bias.float() for part in parts]
     return Matrix(values, torch.cat(biases), gated)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise ModelError(f"Cannot read {path} as safetensors ({error}). Download it again.") from error

@@ -12,31 +12,39 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from latentserve.model.checkpoint import WEIGHTS_FILE, Checkpoint
+from latentserve.model.checkpoint import Checkpoint
 from latentserve.model.config import ModelError
-from latentserve.model.hub import SIDE_FILES, fetch
+from latentserve.model.fetch import SIDE_FILES, fetch
 from latentserve.model.llama import LlamaConfig, mla_config, mla_weights
+from latentserve.model.tokenizer import MORE_TEMPLATES
+from latentserve.model.weight_files import WEIGHTS_FILE
 
 PARTIAL = ".partial"  # ends the name of a folder that is still being written
 
 
-def convert(source: str, out: Path, *, weights: bool = True) -> None:
+def convert(source: str, out: Path, revision: str | None = None, *, weights: bool = True) -> None:
     """`source` is a folder or a hub id. Without `weights`, only the config and the tokenizer are written."""
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ModelError(f"{out} exists and is not an empty folder. Remove it, or choose another.")
-        folder = fetch(source, weights=weights)
+        folder = fetch(source, revision, weights=weights, vet=LlamaConfig.read)
         config = LlamaConfig.read(folder)
         with _staged(out.resolve()) as staging:
             (staging / "config.json").write_text(json.dumps(mla_config(config), indent=2) + "\n")
-            for name in SIDE_FILES:
-                if (folder / name).exists():
-                    shutil.copyfile(folder / name, staging / name)
+            copy_side_files(folder, staging)
             if weights:
                 _write_weights(config, Checkpoint(folder), staging / WEIGHTS_FILE)
                 shutil.copymode(staging / "config.json", staging / WEIGHTS_FILE)  # safetensors ignores the umask
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot write {out} ({error}). Choose a writable place with room.") from error
+
+
+def copy_side_files(source: Path, out: Path) -> None:
+    """The tokenizer, the templates and the generation config, where `out` lacks them."""
+    for path in (*map(source.joinpath, SIDE_FILES), *source.glob(f"{MORE_TEMPLATES}/*.jinja")):
+        if path.exists() and not (target := out / path.relative_to(source)).exists():
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target)
 
 
 def _write_weights(config: LlamaConfig, checkpoint: Checkpoint, path: Path) -> None:
@@ -63,7 +71,7 @@ def _staged(out: Path) -> Iterator[Path]:
     staging.mkdir(parents=True)
     try:
         yield staging
-        for path in staging.iterdir():
+        for path in filter(Path.is_file, staging.rglob("*")):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         staging.rename(out)

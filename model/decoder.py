@@ -3,7 +3,10 @@
 Expanded prefill aside, a pass only calls kernels and takes views, so that `Backend.step` can record and replay it.
 """
 
-from dataclasses import dataclass
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -12,16 +15,23 @@ from torch import Tensor
 from latentserve.kernels.backend import Backend, Weight
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import Norm
-from latentserve.model.attention import Attention
+from latentserve.model.attention import LatentAttention
 from latentserve.model.cache import Cache, LayerCache
 from latentserve.model.checkpoint import Checkpoint, DummyWeights, Weights
 from latentserve.model.config import ModelConfig, ModelError
 from latentserve.model.feed_forward import Experts, Mlp, load_feed_forward
+from latentserve.model.grouped_attention import GroupedAttention
+from latentserve.model.rope import RopeTable
+
+PROGRESS_INTERVAL = 2  # seconds
+DWARFING = 2.0**30  # a norm whose eps is the square of this ignores its input's size, and so only multiplies
+
+logger = logging.getLogger("latentserve")
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    attention: Attention
+    attention: LatentAttention | GroupedAttention
     feed_forward: Mlp | Experts
 
     def forward(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
@@ -34,6 +44,8 @@ class Decoder:
     config: ModelConfig
     backend: Backend
     embedding: Weight
+    embedding_gain: Norm | None
+    rope: RopeTable
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Weight
@@ -48,51 +60,61 @@ class Decoder:
         prefill_form: str = "absorbed",
         cache_write: str = "fused",
         dummy: bool = False,
+        context: int | None = None,
     ) -> "Decoder":
-        """Read and pack a checkpoint. With `dummy`, the weights are random and only config.json is read."""
-        if prefill_form not in ("absorbed", "expanded"):
-            raise ModelError(f"Unknown prefill form {prefill_form!r}. Choose absorbed or expanded.")
-        if cache_write not in ("fused", "spliced"):
-            raise ModelError(f"Unknown cache write {cache_write!r}. Choose fused or spliced.")
-        config, expanded, spliced = ModelConfig.read(folder), prefill_form == "expanded", cache_write == "spliced"
-        if config.sparse and expanded:
-            raise ModelError("A model with sparse attention has no expanded prefill. Use --prefill-form absorbed.")
+        """Read and pack a checkpoint. With `dummy`, the weights are random and only config.json is read.
 
-        weights = DummyWeights() if dummy else Checkpoint(Path(folder))
+        `rope` is made to cover `context` positions, by default all.
+        """
+        config = ModelConfig.read(folder)
+        check_forms(config, prefill_form, cache_write)
+        latent, hidden, device = config.family.attention == "latent", config.hidden_size, backend.device
+        expanded, spliced = latent and prefill_form == "expanded", cache_write == "spliced"
+        weights = DummyWeights() if dummy else Checkpoint(Path(folder), config.fp8_block)
+        table = RopeTable(config.rope, config.max_positions, device)
+        table.cover(config.max_positions if context is None else context)
+
+        def attention(layer: int) -> LatentAttention | GroupedAttention:
+            if latent:
+                return LatentAttention(backend, weights, config, layer, table.rope, expanded=expanded, spliced=spliced)
+            return GroupedAttention(backend, weights, config, layer, table.rope)
+
         # The largest matrices go first, while there is room for their unpacked copies.
         embedding, head = _pack_vocabulary(backend, weights, config)
-        rope = config.rope.build(config.max_positions, backend.device)
+        gain = Norm(torch.full((hidden,), config.embedding_scale * DWARFING, device=device), DWARFING**2)
         layers = tuple(
-            Layer(
-                Attention(backend, weights, config, layer, rope, expanded=expanded, spliced=spliced),
-                load_feed_forward(backend, weights, config, layer),
-            )
-            for layer in range(config.num_layers)
+            Layer(attention(layer), load_feed_forward(backend, weights, config, layer))
+            for layer in _with_progress(config.num_layers)
         )
-        final_norm = weights.norm("model.norm", config.hidden_size, config.rms_norm_eps, backend.device)
+        final_norm = weights.norm("model.norm", hidden, config.rms_norm_eps, device)
+        final_norm = replace(final_norm, weight=final_norm.weight * config.logits_scale)
         if isinstance(weights, Checkpoint):
             weights.refuse_unread(config.num_layers)
-        return cls(config, backend, embedding, layers, final_norm, head, expanded)
+        embedding_gain = None if config.embedding_scale == 1 else gain
+        return cls(config, backend, embedding, embedding_gain, table, layers, final_norm, head, expanded)
 
     @property
     def cache_bytes_per_token(self) -> int:
-        shape, indexer = self.config.shape, self.config.indexer
-        width = shape.rank + shape.rope_width + (indexer.width if indexer else 0)
-        return len(self.layers) * width * self.backend.dtype.itemsize
+        return self.config.cache_width * self.backend.dtype.itemsize
 
     def new_cache(self, pages: int, page_size: int) -> Cache:
         shape, indexer = self.config.shape, self.config.indexer
         return tuple(
             LayerCache(
-                rows=self.backend.new_cache(pages, page_size, shape.rank + shape.rope_width),
+                rows=self.backend.new_cache(pages, page_size, shape.row_width),
                 index_keys=self.backend.new_cache(pages, page_size, indexer.width) if indexer else None,
             )
             for _ in self.layers
         )
 
+    def embed(self, backend: Backend, token_ids: Tensor) -> Tensor:
+        """token_ids [T] int32 -> [T, C] fp32. `backend` is the decoder's own, or a wrapper around it."""
+        x = backend.embed(token_ids, self.embedding)
+        return backend.norm(x, self.embedding_gain) if self.embedding_gain else x
+
     def forward(self, token_ids: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        """token_ids [T] int32 -> [T, C] fp32, before the final norm. Positions must be below `max_positions`."""
-        x = self.backend.embed(token_ids, self.embedding)
+        """token_ids [T] int32 -> [T, C] fp32, before the final norm. `rope` must cover the positions."""
+        x = self.embed(self.backend, token_ids)
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             x = layer.forward(self.backend, x, batch, layer_cache)
         return x
@@ -100,6 +122,24 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """hidden [n, C] -> [n, vocabulary]."""
         return self.backend.linear(hidden, self.head, norm=self.final_norm)
+
+
+def check_forms(config: ModelConfig, prefill_form: str, cache_write: str) -> None:
+    if prefill_form not in ("absorbed", "expanded"):
+        raise ModelError(f"Unknown prefill form {prefill_form!r}. Choose absorbed or expanded.")
+    if cache_write not in ("fused", "spliced"):
+        raise ModelError(f"Unknown cache write {cache_write!r}. Choose fused or spliced.")
+    if config.sparse and prefill_form == "expanded":
+        raise ModelError("A model with sparse attention has no expanded prefill. Use --prefill-form absorbed.")
+
+
+def _with_progress(layers: int) -> Iterator[int]:
+    reported = time.monotonic()
+    for layer in range(layers):
+        if time.monotonic() - reported > PROGRESS_INTERVAL:
+            logger.info("Loading the weights: %d of %d layers.", layer, layers)
+            reported = time.monotonic()
+        yield layer
 
 
 def _pack_vocabulary(backend: Backend, weights: Weights, config: ModelConfig) -> tuple[Weight, Weight]:

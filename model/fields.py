@@ -22,7 +22,7 @@ def read_text(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Fields:
-    """A JSON object. A null field counts as absent, and a getter with no default requires its field."""
+    """A JSON object. A null field other than a flag counts as absent. A getter with no default requires its field."""
 
     path: Path
     values: dict[str, Any]
@@ -55,6 +55,14 @@ class Fields:
             raise self.refusal(name, f"must be a whole number, {least} or more")
         return value
 
+    def integers(self, name: str) -> list[int]:
+        """One, a list of them, or none."""
+        given = self.get(name, [])
+        values = given if isinstance(given, list) else [given]
+        if any(type(value) is not int for value in values):
+            raise self.refusal(name, "must be a whole number or a list of them")
+        return values
+
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, default)
         if not _is_positive(value):
@@ -68,7 +76,8 @@ class Fields:
         return values
 
     def flag(self, name: str, default: bool = False) -> bool:
-        value = self.get(name, default)
+        """As in transformers, a null flag is false, whatever its default."""
+        value = self.get(name, default and name not in self.values)
         if not isinstance(value, bool):
             raise self.refusal(name, "must be true or false")
         return value

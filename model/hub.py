@@ -1,115 +1,153 @@
-"""Finding a model's files: in a folder, in an earlier download, or on the Hugging Face hub."""
+"""Files from the Hugging Face hub: all of one revision, and each asked for only once."""
 
+import logging
 import os
-import re
-import sys
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from latentserve.kernels.cache_folder import cache_folder
-from latentserve.model.checkpoint import INDEX_FILE, WEIGHTS_FILE, weight_files
-from latentserve.model.config import ModelConfig, ModelError
-from latentserve.model.fields import Fields
-from latentserve.model.llama import LlamaConfig
+from latentserve.model.fields import ModelError
+from latentserve.model.weight_files import FIRST_FILES, weight_files
 
-# tokenizer.json comes last, so a download that has it has the others.
-SIDE_FILES = (
-    *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("chat_template.jinja", "tokenizer.json"),
-)
+logger = logging.getLogger("latentserve")
 
 
-class Unreachable(ModelError):
-    """The hub did not answer."""
+class HubError(ModelError):
+    """The hub did not answer, or refused."""
 
 
-def is_llama(folder: Path) -> bool:
-    return Fields.read(folder / "config.json").get("model_type") == "llama"
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository, in a cache of the hub's layout. Some mirrors cannot list files, so none does."""
+
+    repo: str
+    folder: Path
+
+    @classmethod
+    def cached(cls, repo: str, revision: str | None, anchor: str) -> list["Snapshot"]:
+        """The copies here that have the file `anchor`: ours first, then the standard cache's."""
+        caches = dict.fromkeys([_downloads(), Path(constants.HF_HUB_CACHE)])
+        try:
+            found = [huggingface_hub.try_to_load_from_cache(repo, anchor, cache, revision) for cache in caches]
+        except errors.HFValidationError as error:
+            raise ModelError(f"{repo!r} is not a folder or a hub id: {error}") from error
+        return [cls(repo, Path(path).parent) for path in found if isinstance(path, str)]
+
+    @classmethod
+    def begin(cls, repo: str, revision: str | None, anchor: str) -> "Snapshot | None":
+        """Resolve the revision, by downloading `anchor`. None if it has no such file."""
+        if _size(repo, anchor, revision) is None:
+            return None
+        return cls(repo, _download(repo, anchor, revision, _downloads()).parent)
+
+    @property
+    def has_weights(self) -> bool:
+        return all(path.exists() for path in weight_files(self.folder))
+
+    def get(self, name: str) -> bool:
+        """Whether the commit has the file, which is then here."""
+        if self._is_unknown(name):
+            if _size(self.repo, name, self.folder.name) is not None:
+                _download(self.repo, name, self.folder.name, self.folder.parents[2])
+            else:
+                with suppress(OSError):  # in a read-only cache, the next start asks again
+                    self._absence(name).parent.mkdir(parents=True, exist_ok=True)
+                    self._absence(name).touch()
+        return (self.folder / name).exists()
+
+    def get_optional(self, names: Iterable[str]) -> None:
+        """Without the hub, a model that is here still runs. What it may lack is named."""
+        names = list(names)
+        try:
+            for name in names:
+                self.get(name)
+        except HubError as error:
+            lacking = ", ".join(filter(self._is_unknown, names))
+            logger.warning("The copy in %s may be incomplete, as it lacks %s. %s", self.folder, lacking, error)
+
+    def get_weights(self) -> None:
+        for first in FIRST_FILES:
+            if not first.endswith(".json"):
+                if _size(self.repo, first, self.folder.name) is not None:
+                    return self._get_large([first])
+            elif self.get(first):
+                return self._get_large([path.name for path in weight_files(self.folder) if not path.exists()])
+        raise ModelError(f"{self.repo} has no weights: none of {', '.join(FIRST_FILES)}.")
+
+    def _get_large(self, names: list[str]) -> None:
+        size = sum(_size(self.repo, name, self.folder.name) or 0 for name in names)
+        if size > (free := shutil.disk_usage(self.folder).free):
+            room = f"{size / 1e9:.1f} GB, and {self.folder.parents[2]} has {free / 1e9:.1f} GB free"
+            raise ModelError(f"The weights of {self.repo} take {room}. Make room, or set LATENTSERVE_CACHE_DIR.")
+        logger.info("Downloading %s (%.1f GB) to %s", self.repo, size / 1e9, self.folder)
+        for name in names:
+            if not self.get(name):
+                raise ModelError(f"{self.repo} lacks {name}, which its index lists.")
+
+    def _absence(self, name: str) -> Path:
+        """Where the hub's client notes a file that a commit lacks. It does not for a mirror's plain 404."""
+        return self.folder.parents[1] / ".no_exist" / self.folder.name / name
+
+    def _is_unknown(self, name: str) -> bool:
+        return not (self.folder / name).exists() and not self._absence(name).exists()
 
 
-def local_folder(model: str) -> Path | None:
-    """The folder that `model` names, or None if it is a hub id."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
-        return path
-    if path.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
-        raise ModelError(f"{model!r} is not a folder or a hub id. Give the folder that holds config.json.")
-    return None
+def _downloads() -> Path:
+    chosen = os.environ.get("HF_HOME") or os.environ.get("HF_HUB_CACHE")
+    return Path(constants.HF_HUB_CACHE) if chosen else cache_folder() / "downloads"
 
 
-def fetch(model: str, *, weights: bool = True) -> Path:
-    """A folder with the model's files. The network is used only if some are missing."""
-    if folder := local_folder(model):
-        return folder
-    copy = _earlier_download(model, weights)
-    if copy and (copy / "tokenizer.json").exists():
-        return copy
-    try:
-        return _download(model, weights)
-    except Unreachable:
-        if copy:  # the model may have no tokenizer
-            return copy
-        raise
+def _size(repo: str, name: str, revision: str | None) -> int | None:
+    """None if there is no such file. Unlike a download, this fails at once, and with the real cause."""
+    with _causes_named(repo, name, revision):
+        try:
+            url = huggingface_hub.hf_hub_url(repo, name, revision=revision)
+            return huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).size or 0
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code == 404:
+                return None
+            raise
 
 
-def _downloads() -> Path | None:
-    """None leaves the place to the hub's own settings."""
-    return None if os.environ.get("HF_HOME") or os.environ.get("HF_HUB_CACHE") else cache_folder() / "downloads"
-
-
-def _earlier_download(repo: str, weights: bool) -> Path | None:
-    try:
-        config = huggingface_hub.try_to_load_from_cache(repo, "config.json", cache_dir=_downloads())
-    except errors.HFValidationError as error:
-        raise ModelError(f"{repo!r} is not a folder or a hub id: {error}") from error
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    return folder if not weights or all(path.exists() for path in weight_files(folder)) else None
-
-
-def _download(repo: str, weights: bool) -> Path:
-    """File by file, since some mirrors cannot list a repository."""
+def _download(repo: str, name: str, revision: str | None, cache: Path) -> Path:
     if not os.environ.get("HF_HOME"):  # the hub's transfer library keeps files of its own
         os.environ.setdefault("HF_XET_CACHE", str(cache_folder() / "xet"))
-    config = _download_file(repo, "config.json")
-    if config is None:
-        raise ModelError(f"{repo} is not a folder here, and the hub has no config.json for it. Check the name.")
-    folder = config.parent
-    (LlamaConfig if is_llama(folder) else ModelConfig).read(folder)  # refuse now, and not gigabytes later
-    print(f"Downloading {repo} to {folder}", file=sys.stderr)
-    for name in SIDE_FILES:
-        _download_file(repo, name)
-    if weights and not _download_file(repo, WEIGHTS_FILE):
-        if not _download_file(repo, INDEX_FILE):
-            raise ModelError(f"{repo} has no {WEIGHTS_FILE} or {INDEX_FILE}. Weights are read only from safetensors.")
-        for shard in weight_files(folder):
-            _download_file(repo, shard.name)
-    return folder
+    with _causes_named(repo, name, revision):
+        return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision, cache_dir=cache))
 
 
-def _download_file(repo: str, name: str) -> Path | None:
-    """None if the repository has no such file."""
+@contextmanager
+def _causes_named(repo: str, name: str, revision: str | None) -> Iterator[None]:
     try:
-        return Path(huggingface_hub.hf_hub_download(repo, name, cache_dir=_downloads()))
-    except errors.LocalEntryNotFoundError as error:
-        cause = error.__cause__
-        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
-            return None  # a mirror's plain 404, which the hub's client takes for an outage
-        raise Unreachable(
-            f"Cannot get {repo} from the hub, and there is no copy here. "
-            "Check the name and connect once to download it, or give the folder of a checkpoint."
-        ) from error
-    except errors.EntryNotFoundError:
-        return None
-    except errors.RepositoryNotFoundError as error:
-        raise ModelError(
-            f"{repo} is not a folder here, or an open model on the hub. Check the name, or set HF_TOKEN."
-        ) from error
+        yield
     except Exception as error:  # the hub's versions use different HTTP libraries, whose errors share no other base
-        raise ModelError(
-            f"Cannot download {name} of {repo} ({' '.join(str(error).split())}). "
-            "Check the network, and that LATENTSERVE_CACHE_DIR is a writable folder with room."
-        ) from error
+        raise HubError(f"Cannot get {name} of {repo}: {_cause(error, revision)}") from error
+
+
+def _cause(error: Exception, revision: str | None) -> str:
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set. Unset it for one start, or give the folder of a checkpoint."
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated. Accept its terms on its page, and set HF_TOKEN."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "it is not a folder here, or an open model on the hub. Check the name, or set HF_TOKEN."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"it has no branch, tag or commit {revision!r}. Check --revision."
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        advice = (
+            "Check HF_TOKEN, and that any mirror or proxy allows the model" if status in (401, 403) else "Try later"
+        )
+        return f"the hub answered with status {status}. {advice}."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Set LATENTSERVE_CACHE_DIR to a writable folder with room."
+    said = " ".join(str(error).split())[:200]
+    return f"{said}. Check the network and the disk, and connect once to download it, or give a checkpoint's folder."

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from latentserve.model.checkpoint import Weights
-from latentserve.model.config import LATENT_NORM_EPS, ModelError, Shape, refuse_quantized
+from latentserve.model.config import LATENT_NORM_EPS, ModelError, Shape, grouped_shape, read_fp8_block
 from latentserve.model.fields import Fields
 from latentserve.model.rope import plain_frequencies, rope_settings, rope_theta
 
@@ -42,18 +42,14 @@ class LlamaConfig:
         config = Fields.read(folder / "config.json")
         if config.get("model_type") != "llama":
             raise config.refusal("model_type", 'only "llama" can be converted')
-        refuse_quantized(config)
+        if read_fp8_block(config):
+            raise config.refusal("quantization_config", "only 16-bit and 32-bit weights can be converted")
         config.choice("hidden_act", "silu", "swish")
         config.choice("attention_bias", False)
         config.choice("mlp_bias", False)
         rope = rope_settings(config)
         rope.choice("rope_type", "default")
-        hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
-        groups, width = config.integer("num_key_value_heads", heads), config.integer("head_dim", hidden // heads)
-        if heads % groups:
-            raise config.refusal("num_key_value_heads", f"must divide the {heads} attention heads")
-        if width % 2:
-            raise config.refusal("head_dim", "must be even, as rope turns pairs")
+        hidden, (heads, width, *_, groups) = config.integer("hidden_size"), grouped_shape(config)
         if 2 * groups * width > MAX_ROW_WIDTH:
             raise ModelError(
                 f"{config.path}: {groups} key-value heads of width {width} make a cache row of {2 * groups * width} "
@@ -136,7 +132,7 @@ def mla_weights(source: LlamaConfig, weights: Weights, layer: int) -> dict[str, 
 
 def _attention(source: LlamaConfig, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Tensor]:
     """q [H, d, C], k and v [G, d, C]."""
-    heads, _, still, _, width = source.shape
+    heads, _, still, _, width, _ = source.shape
 
     def turning_and_still(rows: Tensor) -> tuple[Tensor, Tensor]:
         as_neighbours = rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)  # Llama pairs its two halves

@@ -8,10 +8,11 @@ import torch
 from latentserve.kernels.operands import Rope
 from latentserve.model.fields import Fields
 
+POSITIONS_AT_ONCE = 1024  # keeps the float64 scratch small
 KNOWN_SETTINGS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor"),
     *("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
-    *("short_factor", "long_factor", "mrope_section", "mrope_interleaved"),
+    *("short_factor", "long_factor", "mrope_section", "mrope_interleaved", "low_freq_factor", "high_freq_factor"),
 }
 
 
@@ -26,29 +27,37 @@ class RopeConfig:
     @classmethod
     def parse(cls, config: Fields, width: int, *, interleaved: bool) -> "RopeConfig":
         settings = rope_settings(config)
-        kind = settings.choice("rope_type", "default", "yarn", "longrope", "mrope")
+        kind = settings.choice("rope_type", "default", *STRETCHES, "mrope")
         for name in sorted(settings.values.keys() - KNOWN_SETTINGS):
             raise settings.refusal(name, "latentserve does not know that rope setting")
         frequencies, attention_factor, score_gain = plain_frequencies(settings, width), 1.0, 1.0
-        if kind in ("yarn", "longrope"):
+        if kind in STRETCHES:
             context = config.integer("max_position_embeddings")
             trained = settings.integer("original_max_position_embeddings", context, least=2)
             factor = settings.number("factor", context / trained)
-            stretch = _yarn if kind == "yarn" else _longrope
-            frequencies, implied_factor = stretch(settings, frequencies, factor, trained)
+            frequencies, implied_factor = STRETCHES[kind](settings, frequencies, factor, trained)
             attention_factor = settings.number("attention_factor", implied_factor)
             if settings.get("mscale_all_dim"):
                 score_gain = _mscale(factor, settings.number("mscale_all_dim")) ** 2
         return cls(tuple(frequencies), attention_factor, score_gain, _axes(settings, width // 2), interleaved)
 
-    def build(self, max_positions: int, device: torch.device) -> Rope:
-        frequencies = torch.tensor(self.frequencies, dtype=torch.float64)
-        table = torch.empty(max_positions, 2, len(frequencies))
-        for positions in torch.arange(max_positions).split(4096):  # in pieces, to keep the float64 scratch small
-            angles = positions[:, None] * frequencies
-            table[positions] = (torch.stack([angles.cos(), angles.sin()], dim=1) * self.attention_factor).float()
-        axes = torch.tensor(self.axes or [0] * len(frequencies), dtype=torch.int32)
-        return Rope(table.to(device), axes.to(device), self.interleaved)
+
+class RopeTable:
+    """Rows are worked out only as far as they are needed. The rest is address space, which costs a CPU nothing."""
+
+    def __init__(self, config: RopeConfig, max_positions: int, device: torch.device) -> None:
+        pairs = len(config.frequencies)
+        axes = torch.tensor(config.axes or [0] * pairs, dtype=torch.int32, device=device)
+        self.config, self.filled = config, 0
+        self.rope = Rope(torch.empty(max_positions, 2, pairs, device=device), axes, config.interleaved)
+
+    def cover(self, positions: int) -> None:
+        """Make the table hold at least so many positions."""
+        frequencies, table = torch.tensor(self.config.frequencies, dtype=torch.float64), self.rope.table
+        while self.filled < min(positions, len(table)):
+            first, self.filled = self.filled, min(self.filled + POSITIONS_AT_ONCE, len(table))
+            angles = torch.arange(first, self.filled)[:, None] * frequencies
+            table[first : self.filled] = torch.stack([angles.cos(), angles.sin()], 1) * self.config.attention_factor
 
 
 def rope_settings(config: Fields) -> Fields:
@@ -104,6 +113,16 @@ def _longrope(settings: Fields, frequencies: list[float], factor: float, trained
         raise settings.refusal("long_factor", "must equal short_factor, or logits would change as a sequence grows")
     stretched = [plain / slowdown for plain, slowdown in zip(frequencies, slowdowns, strict=True)]
     return stretched, math.sqrt(1 + math.log(max(factor, 1.0), trained))
+
+
+def _llama3(settings: Fields, frequencies: list[float], factor: float, trained: int) -> tuple[list[float], float]:
+    """As YaRN, with a blend that is linear in the turns that a pair makes over the trained context."""
+    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    kept = (min(max((trained * plain / (2 * math.pi) - low) / (high - low or 1e-9), 0), 1) for plain in frequencies)
+    return [plain * (share + (1 - share) / factor) for plain, share in zip(frequencies, kept, strict=True)], 1.0
+
+
+STRETCHES = {"yarn": _yarn, "longrope": _longrope, "llama3": _llama3}
 
 
 def _axes(settings: Fields, pairs: int) -> tuple[int, ...] | None:

@@ -1,50 +1,72 @@
-"""From what the user names, a folder or a hub id, to a folder that the decoder can load."""
+"""Which folder a model is served from: its own or, for the default model, its conversion to MLA in the cache."""
 
 import fcntl
-import hashlib
+import logging
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from latentserve.kernels.cache_folder import cache_folder
-from latentserve.model.config import ModelError
-from latentserve.model.convert import PARTIAL, convert
-from latentserve.model.hub import fetch, is_llama, local_folder
+from latentserve.model.convert import PARTIAL, convert, copy_side_files
+from latentserve.model.fetch import Vet, fetch, is_downloaded, local_folder
+from latentserve.model.fields import Fields, ModelError
+from latentserve.model.hub import HubError
+from latentserve.model.weight_files import WEIGHTS_FILE, open_weights
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "tokenizer.json")
+
+logger = logging.getLogger("latentserve")
 
 
-def prepare(model: str, *, weights: bool = True) -> Path:
+def prepare(model: str, revision: str | None = None, *, weights: bool = True, vet: Vet = lambda _: None) -> Path:
     """Download and convert what is not here yet. Without `weights`, the folder may hold no weights."""
-    local = local_folder(model)
-    if local and not is_llama(local):
-        return local
-    home = cache_folder() / "converted" / (_fingerprint(local) if local else model.replace("/", "--"))
-    if (home / "model").is_dir():
-        return home / "model"
-    out = home / ("model" if weights else "config")
-    if out.is_dir():
-        return out
-    source = fetch(model, weights=weights)
-    if not is_llama(source):
-        return source
-    with _locked(home):
-        if not out.is_dir():
-            for abandoned in home.glob(f"*{PARTIAL}"):
-                shutil.rmtree(abandoned, ignore_errors=True)
-            convert(str(source), out, weights=weights)
-            print(f"Saved the converted model in {out}", file=sys.stderr)
+    if local_folder(model, revision):
+        return fetch(model, vet=vet)
+    home = cache_folder() / "converted" / model.replace("/", "--")
+    # Any Llama model may have a conversion here. It stands in for a source that is not.
+    conversions = [] if revision else [home / "model"] if weights else [home / "model", home / "config"]
+    kept = next(filter(_is_sound, conversions), None)
+    lacking = [name for name in USUAL_FILES if kept and not (kept / name).exists()]
+    if not kept or lacking or (model != DEFAULT_MODEL and is_downloaded(model)):
+        try:
+            source = fetch(model, revision, weights=weights and not (kept and model == DEFAULT_MODEL), vet=vet)
+        except HubError as error:
+            if not kept:
+                damaged = "".join(f"The conversion in {path} is damaged. " for path in conversions if path.exists())
+                raise HubError(f"{damaged}{error}") from error
+            logger.warning("The conversion in %s lacks %s. %s", kept, ", ".join(lacking), error)
+        else:
+            if model != DEFAULT_MODEL:
+                return source
+            home = home.with_name(f"{home.name}@{source.name}") if revision else home
+            return _converted(source, kept or home / ("model" if weights else "config"))
+    vet(kept)
+    return kept
+
+
+def _is_sound(conversion: Path) -> bool:
+    try:
+        for path in {conversion / "config.json", *conversion.glob("*.json")}:
+            Fields.read(path)
+        if conversion.name == "model":
+            open_weights(conversion / WEIGHTS_FILE)
+    except ModelError:
+        return False
+    return True
+
+
+def _converted(source: Path, out: Path) -> Path:
+    with _locked(out.parent):
+        if _is_sound(out):
+            copy_side_files(source, out)
+        else:
+            for useless in (out, *out.parent.glob(f"*{PARTIAL}")):
+                shutil.rmtree(useless, ignore_errors=True)
+            convert(str(source), out, weights=out.name == "model")
+            logger.info("Saved the converted model in %s", out)
     return out
-
-
-def _fingerprint(folder: Path) -> str:
-    """A name that changes when the folder's files do, so that a retrained model is converted again."""
-    folder = folder.resolve()
-    files = (path for path in folder.iterdir() if path.suffix in (".json", ".jinja", ".safetensors") and path.exists())
-    stamps = sorted((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files)
-    return f"{folder.name}-{hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]}"
 
 
 @contextmanager

@@ -8,11 +8,13 @@ from typing import Any
 
 import tokenizers
 
-from latentserve.model.chat import ChatError, Message, render, render_unfinished
+from latentserve.model.chat import ChatError, Message, check_template, render, render_unfinished
 from latentserve.model.fields import Fields, ModelError, read_text
 
 __all__ = ["ChatError", "Tokenizer"]
 
+TEMPLATE_FILE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
@@ -42,8 +44,8 @@ class Tokenizer:
         self.eos_token_id: int | None = inner.token_to_id(self.eos_token) if self.eos_token else None
 
     @classmethod
-    def load(cls, folder: Path | str) -> "Tokenizer | None":
-        """None if the folder has no tokenizer.json."""
+    def load(cls, folder: Path | str, chat_template: str | None = None) -> "Tokenizer | None":
+        """None if the folder has no tokenizer.json. `chat_template` takes the place of all the folder's own."""
         path = Path(folder, "tokenizer.json")
         if not path.exists():
             return None
@@ -54,17 +56,28 @@ class Tokenizer:
             raise ModelError(f"{path} is not a valid tokenizer: {error}.") from error
         config = Fields.read(path.with_name("tokenizer_config.json"), optional=True)
         older = Fields.read(path.with_name("special_tokens_map.json"), optional=True)
-        return cls(inner, _named_tokens(older) | _named_tokens(config), _templates(config))
+        inner.add_tokens(_listed_tokens(config))
+        if chat_template is not None:
+            check_template(chat_template)
+        templates = _templates(config) if chat_template is None else {"default": chat_template}
+        return cls(inner, _named_tokens(older) | _named_tokens(config), templates)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # Only the batch call lets other threads run meanwhile.
+        # Only the batch calls let other threads run meanwhile.
         return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        return self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        return self._inner.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)[0]
 
-    def token_bytes(self, token_id: int) -> bytes:
-        """What a token adds in the middle of a text, which may be part of a character."""
+    def token_bytes(self, token_id: int, opening: bool = False) -> bytes:
+        """What a token adds to a text, which may be part of a character. `opening` the text, it may lose a space."""
+        data = self._bytes_within(token_id)
+        if opening and data.startswith(b" "):
+            alone = self.decode([token_id], skip_special_tokens=False)
+            return b" " * (len(alone) - len(alone.lstrip(" "))) + data.lstrip(b" ")
+        return data
+
+    def _bytes_within(self, token_id: int) -> bytes:
         piece = self._inner.id_to_token(token_id) if 0 <= token_id < self.size else None
         if piece is None:
             return b""
@@ -92,7 +105,7 @@ class Tokenizer:
         """
         template = self._templates.get("tool_use", self.chat_template) if tools is not None else self.chat_template
         if template is None:
-            raise ChatError("The model has no chat template. Send a plain prompt, or add a chat_template.jinja.")
+            raise ChatError("The model has no chat template. Send a plain prompt, or start with --chat-template.")
         if not messages:
             raise ChatError("A chat needs at least one message.")
         settings = {"tools": tools, "add_generation_prompt": add_generation_prompt and not continue_final_message}
@@ -105,6 +118,19 @@ class Tokenizer:
 
 def _step_types(decoder: dict[str, Any]) -> set[str]:
     return {decoder["type"]}.union(*map(_step_types, decoder.get("decoders", [])))
+
+
+def _listed_tokens(config: Fields) -> list[tokenizers.AddedToken]:
+    """tokenizer_config.json may list tokens that tokenizer.json lacks. They take the next ids, in order."""
+    listed = config.section("added_tokens_decoder").values
+    try:
+        entries = [listed[token_id] for token_id in sorted(listed, key=int)]
+        return [
+            tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in TOKEN_FLAGS if flag in entry})
+            for entry in entries
+        ]
+    except (TypeError, KeyError, ValueError) as error:
+        raise config.refusal("added_tokens_decoder", "must give a token, with its content, for each id") from error
 
 
 def _named_tokens(config: Fields) -> dict[str, str]:
@@ -120,12 +146,13 @@ def _named_tokens(config: Fields) -> dict[str, str]:
 
 def _templates(config: Fields) -> dict[str, str]:
     """By name. A chat_template.jinja takes the place of whatever tokenizer_config.json holds."""
-    if (path := config.path.with_name("chat_template.jinja")).exists():
-        return {"default": read_text(path)}
+    more = {path.stem: read_text(path) for path in config.path.with_name(MORE_TEMPLATES).glob("*.jinja")}
+    if (path := config.path.with_name(TEMPLATE_FILE)).exists():
+        return {"default": read_text(path)} | more
     given = config.get("chat_template", [])
     if isinstance(given, str):
-        return {"default": given}
+        return {"default": given} | more
     try:
-        return {entry["name"]: entry["template"] for entry in given}
+        return {entry["name"]: entry["template"] for entry in given} | more
     except (TypeError, KeyError) as error:
         raise config.refusal("chat_template", "must be a template or a list of named ones") from error

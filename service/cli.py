@@ -2,7 +2,6 @@
 
 import logging
 import os
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +10,7 @@ import typer
 
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.flags import command
-from latentserve.service.options import BenchOptions, KernelOptions, ServerOptions
+from latentserve.service.options import AnswerOptions, BenchOptions, KernelOptions, ServerOptions
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 bench = typer.Typer(no_args_is_help=True, help="Measure, beside baselines.")
@@ -50,39 +49,41 @@ def serve(engine: EngineOptions, server: ServerOptions) -> None:
 @app.command()
 @command
 def generate(
-    prompt: str,
+    prompt: Annotated[str, typer.Argument(help="The text, or - to read it from a pipe.")],
     engine: EngineOptions,
-    max_tokens: Annotated[int, typer.Option(min=0)] = 256,
-    temperature: Annotated[float, typer.Option(min=0)] = 0,
-    seed: int | None = None,
+    options: AnswerOptions,
     chat: Annotated[bool, typer.Option("--chat/--raw", help="Use the chat template, if there is one.")] = True,
 ) -> None:
     """Stream one answer to the terminal, with no server."""
-    from latentserve.service.engine.engine import Engine
-    from latentserve.service.engine.request import Request, Sampling
+    from latentserve.service import terminal
 
-    os.fsencode(prompt).decode()  # a prompt that is not UTF-8 fails here, with the byte at fault
-    loaded = Engine.load(**asdict(engine))
-    if (tokenizer := loaded.tokenizer) is None:
-        raise ValueError(f"{engine.model} has no tokenizer.json, so it cannot read text.")
-    templated = chat and tokenizer.chat_template is not None
-    text = tokenizer.render_chat([{"role": "user", "content": prompt}]) if templated else prompt
-    ids = tokenizer.encode(text, add_special_tokens=not templated)
-    for event in loaded.stream([Request(ids, max_tokens, Sampling(temperature, seed=seed))]):
-        if event.error:
-            raise ValueError(event.error)
-        print(event.text, end="", flush=True)
-    print()
+    terminal.generate(prompt, engine, options, chat)
+
+
+@app.command()
+@command(positional="model")
+def chat(engine: EngineOptions, options: AnswerOptions) -> None:
+    """Hold a conversation in the terminal, with no server. Each line, typed or piped, is a turn."""
+    from latentserve.service import terminal
+
+    terminal.chat(engine, options)
 
 
 @app.command()
 @command
-def convert(source: Annotated[str, typer.Argument(help="A folder or a hub id.")], out: Path) -> None:
-    """Write a Llama-family checkpoint as a DeepSeek-V3 one."""
+def convert(
+    source: Annotated[str, typer.Argument(help="A folder or a hub id.")],
+    out: Path,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+) -> None:
+    """Export a Llama checkpoint as a DeepSeek-V3 one, to serve but not to train."""
     from latentserve.model.convert import convert
+    from latentserve.service.process import raise_on_interrupt
 
-    convert(source, out)
+    raise_on_interrupt()
+    convert(source, out, revision)
     print(f"Wrote {out}. Serve it with: latentserve serve {out}")
+    print("Do not train it: one optimiser step ruins its scaled weights. Train the source, and convert again.")
 
 
 @app.command()

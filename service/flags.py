@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -13,7 +14,7 @@ Command = Callable[..., None]
 
 
 def _parameter(field: dataclasses.Field, positional: bool) -> inspect.Parameter:
-    settings = {**field.metadata, "envvar": f"LATENTSERVE_{field.name.upper()}"}
+    settings = {"envvar": f"LATENTSERVE_{field.name.upper()}", **field.metadata}
     flag = typer.Argument(**settings) if positional else typer.Option(**settings)
     kind = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(field.name, kind, default=field.default, annotation=Annotated[field.type, flag])
@@ -25,6 +26,19 @@ def _negation(name: str) -> inspect.Parameter:
     return inspect.Parameter(
         f"no_{name}", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, flag]
     )
+
+
+def _as_flag(name: str) -> inspect.Parameter:
+    """A positional argument may be given as a flag too."""
+    flag = typer.Option(f"--{name}", help=f"The same as {name.upper()}.")
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(f"{name}_flag", kind, default=None, annotation=Annotated[str | None, flag])
+
+
+def _either(name: str, argument: str, flag: str | None, default: str) -> str:
+    if flag is not None and argument not in (flag, default, os.environ.get(f"LATENTSERVE_{name.upper()}")):
+        raise ValueError(f"{name.upper()} is {argument}, and --{name} is {flag}. Give one of them.")
+    return argument if flag is None else flag
 
 
 def command(function: Command | None = None, *, positional: str = "") -> Any:
@@ -39,12 +53,16 @@ def command(function: Command | None = None, *, positional: str = "") -> Any:
             switches += [field.name for field in dataclasses.fields(groups[name]) if field.default is True]
         else:
             parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
-    parameters += map(_negation, switches)
+    parameters += [*map(_negation, switches), *([_as_flag(positional)] if positional else [])]
+    defaults = {parameter.name: parameter.default for parameter in parameters}
 
     def run(**values: Any) -> None:
         for name in switches:
             values[name] &= not values.pop(f"no_{name}")
         try:
+            if positional:
+                flag = values.pop(f"{positional}_flag")
+                values[positional] = _either(positional, values[positional], flag, defaults[positional])
             for name, group in groups.items():
                 values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})  # type: ignore[operator]
             function(**values)

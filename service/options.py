@@ -1,4 +1,4 @@
-"""The settings of the server and of the kernel tools, beside the engine's."""
+"""The settings of the server and of the other commands, beside the engine's."""
 
 import re
 from dataclasses import dataclass
@@ -35,10 +35,18 @@ class ServerOptions:
 
 
 @dataclass(frozen=True)
+class AnswerOptions:
+    system: str | None = option(None, "A system message.")
+    max_tokens: int = option(256, "The most tokens in an answer.", min=0)
+    temperature: float | None = option(None, "By default 0, or the checkpoint's under --generation-config auto.", min=0)
+    seed: int | None = option(None, "For sampling.")
+
+
+@dataclass(frozen=True)
 class KernelOptions:
     backend: str = option("auto", "triton, cpu, reference, or a backend of your own as module:Class.")
     kernels: list[str] | None = option(None, "Names, with commas between them. By default, all.")
-    shape: str = option("default", "deepseek-v3, deepseek-v2-lite, minicpm3, odd, or H,R,D,E,V.")
+    shape: str = option("default", "A name, such as deepseek-v3 or llama-3-8b, or H,R,D,E,V and any G.")
     dtype: Dtype = option("auto", "Of the cache and of products' inputs.")
     quantization: Literal["int8"] | None = option(None, "Quantise the weights, on the CPU.")
     threads: int | None = option(None, "By default, the cgroup quota or the affinity.", min=1, max=1024)

@@ -1,4 +1,4 @@
-"""Attention, for every path: absorbed, windowed, sparse and expanded.
+"""Attention, for every path: absorbed, grouped, windowed, sparse and expanded.
 
 A task takes a tile of query tokens and a group of heads, and walks the keys in tiles. Tiles form splits, whose
 states are merged in order. When decoding leaves threads idle, each split becomes a task of its own, and a second launch
@@ -15,48 +15,41 @@ from torch import Tensor
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import HIDDEN
 from latentserve.kernels.cpu.head_groups import HeadGroups
-from latentserve.kernels.cpu.jit import Arguments, floats, inline
+from latentserve.kernels.cpu.jit import Absent, Arguments, Regions, floats, inline, optional
+from latentserve.kernels.cpu.key_tile import KEY_BLOCK, staged_stride, transpose
 from latentserve.kernels.cpu.launcher import Launcher
-from latentserve.kernels.cpu.pointer import Pointer, cast, given, prefetch, row
-from latentserve.kernels.cpu.sequences import (
-    batch_arguments,
-    bias_row,
-    copy_run,
-    has_bias,
-    key_capacity,
-    query_tiles,
-    slot,
-)
-from latentserve.kernels.cpu.softmax import SPARE, absorb, clear, merge, score_keys
-from latentserve.kernels.cpu.target import LANES
-from latentserve.kernels.cpu.vector import if_less, load, splat, store
+from latentserve.kernels.cpu.pointer import Pointer, cast, copy, given, prefetch, row
+from latentserve.kernels.cpu.sequences import batch_arguments, bias_row, has_bias, key_capacity, query_tiles, slot
+from latentserve.kernels.cpu.softmax import MASS, MIXED, PEAK, clear, merge, multiply, weigh
+from latentserve.kernels.cpu.vector import LANES, if_less, load, splat, store, total
 from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, TileProbe
 
-KV_TILE = 48
-TILES_IN_SPLIT = 8
+KV_TILE = KEY_BLOCK
+TILES_IN_SPLIT = 6
 ROWS = 96  # (token, head) pairs in a task
 KEYS_AHEAD = 16  # how far the gather prefetches
 
 
 class Work(NamedTuple):
-    """A query tile and a group of heads."""
+    """A query tile and a group of heads. After `group` come the entries of its row in `HeadGroups.table`."""
 
     sequence: int
     first: int  # rows of the batch
     end: int
+    rows: int  # (token, head) pairs
     group: int
     first_head: int
     heads: int
-    rows: int  # (token, head) pairs
-    pitch: int  # `rows`, rounded up to whole vectors
+    source: int
     key_width: int
+    first_value: int
+    value_width: int
 
 
 @inline
 def find_work(a: Arguments, tile: int, group: int) -> Work:
-    tokens, heads = row(a.tiles, tile), row(a.groups, group)
-    rows = (tokens[2] - tokens[1]) * heads[1]
-    return Work(tokens[0], tokens[1], tokens[2], group, heads[0], heads[1], rows, -(-rows // LANES) * LANES, heads[2])
+    t, g = row(a.tiles, tile), row(a.groups, group)
+    return Work(t[0], t[1], t[2], (t[2] - t[1]) * g[1], group, g[0], g[1], g[2], g[3], g[4], g[5])
 
 
 @inline
@@ -98,120 +91,139 @@ def classify(a: Arguments, w: Work, first: int, last: int) -> int:
 
 
 @inline
-def stage_queries(a: Arguments, w: Work, queries: Pointer, tokens: Pointer) -> None:
-    """Scale and transpose the columns that the group needs, and note each row's token."""
-    for i in range(w.key_width):
-        store(queries + ((i + 1) * w.pitch - LANES), splat(0))
+def scale_run(source: Pointer, count: int, factor: float, target: Pointer) -> None:
+    """Up to a vector's length after the run is overwritten with zeros."""
+    for c in range(0, count, LANES):
+        store(target + c, load(source + c, count - c) * factor)
+
+
+@inline
+def stage_queries(a: Arguments, w: Work, queries: Pointer) -> None:
+    """Scale the columns that the group needs, and set them side by side."""
     for r in range(w.rows):
-        token, head = w.first + r // w.heads, w.first_head + r % w.heads
-        latent, rope, at = row(a.q_latent, token, head), row(a.q_rope, token, head), r
-        tokens[r] = token
+        token, head, staged = w.first + r // w.heads, w.first_head + r % w.heads, queries + r * a.key_stride
+        latent, rope = row(a.q_latent, token, head), row(a.q_rope, token, head)
         for index in range(a.runs):
-            run = row(a.key_runs, w.group, index)
-            for c in range(run[0], run[0] + run[1]):
-                queries[at] = (latent[c] if c < a.rank else rope[c - a.rank]) * a.scale
-                at += w.pitch
+            first, count = row(a.key_runs, w.group, index)[0], row(a.key_runs, w.group, index)[1]
+            of_latent = max(0, min(count, a.rank - first))
+            scale_run(latent + first, of_latent, a.scale, staged)
+            scale_run(rope + max(0, first - a.rank), count - of_latent, a.scale, staged + of_latent)
+            staged = staged + count
 
 
 @inline
-def widen_run(source: Pointer, slots: Pointer, count: int, columns: int, target: Pointer, stride: int) -> None:
-    """Copy the same columns of `count` cache rows. Taking one run at a time keeps its bounds in registers."""
-    for j in range(count):
-        soon = row(source, slots[j + KEYS_AHEAD])
-        prefetch(soon, 0)
-        prefetch(soon, columns - 1)
-        c = 32
-        while c < columns - 1:
-            prefetch(soon, c)
-            c += 32
-        copy_run(row(source, slots[j]), target + j * stride, columns)
+def prefetch_run(source: Pointer, count: int) -> None:
+    prefetch(source, count - 1)
+    for c in range(0, count, 32):
+        prefetch(source, c)
 
 
 @inline
-def gather(
-    a: Arguments, w: Work, first: int, count: int, limit: int, slots: Pointer, keys: Pointer, values: Pointer
-) -> None:
-    """Widen the columns that the group needs, of a tile's keys and values."""
-    for j in range(count + KEYS_AHEAD):
+def gather(a: Arguments, w: Work, first: int, count: int, limit: int, scratch: Pointer) -> None:
+    """Stage the columns that the group needs, of a tile's keys and values. The last key fills a short tile."""
+    slots, keys, values = cast(scratch + a.slots_at, "int32"), cast(scratch + a.keys_at, a.keys), scratch + a.values_at
+    for j in range(a.pitch + KEYS_AHEAD):
         slots[j] = slot(a, w.sequence, key_at(a, w, min(first + j, limit - 1)))
+    staged = keys
     for index in range(a.runs):
         run = row(a.key_runs, w.group, index)
-        widen_run(row(a.keys, 0, w.group) + run[0], slots, count, run[1], keys, a.key_stride)
-        keys = keys + run[1]
-    group = row(a.groups, w.group)
-    widen_run(row(a.values, 0, w.group) + group[3], slots, count, group[4], values, a.width)
+        source, columns = row(a.keys, 0, w.source) + run[0], run[1]
+        for j in range(a.pitch):
+            prefetch_run(row(source, slots[j + KEYS_AHEAD]), columns)
+            copy(row(source, slots[j]), staged + j * a.key_stride, columns)
+        staged = staged + columns
+    transpose(keys, a.key_stride, w.key_width, scratch + a.columns_at, a.pitch)
+    source = row(a.values, 0, w.source) + w.first_value
+    for j in range(count):
+        prefetch_run(row(source, slots[j + KEYS_AHEAD]), w.value_width)
+        for c in range(0, a.width, LANES):
+            store(values + (j * a.value_stride + c), load(row(source, slots[j]) + c, w.value_width - c))
 
 
 @inline
-def hide(a: Arguments, w: Work, kind: int, first: int, count: int, scores: Pointer, tokens: Pointer) -> None:
-    """Add the bias, and set the scores of hidden keys to -inf."""
-    for r in range(w.rows if has_bias(a, w.sequence) else 0):
+def add_bias(a: Arguments, w: Work, first: int, count: int, scores: Pointer) -> None:
+    for r in range(w.rows):
         biases = bias_row(a, w.sequence, w.first + r // w.heads, w.first_head + r % w.heads)
         for j in range(count):
             bias = biases[key_at(a, w, first + j)]
-            scores[j * w.pitch + r] = np.float32(-np.inf) if bias <= HIDDEN else scores[j * w.pitch + r] + bias
-    for j in range(count if kind == PARTIAL else 0):
-        start, end = rows_seeing(a, w, first + j)
-        for r in range(0, w.rows, LANES):
-            token, at = load(tokens + r), scores + (j * w.pitch + r)
-            store(at, if_less(token, start, -np.inf, if_less(token, end, load(at), -np.inf)))
+            scores[r * a.pitch + j] = np.float32(-np.inf) if bias <= HIDDEN else scores[r * a.pitch + j] + bias
 
 
 @inline
-def finish(a: Arguments, w: Work, state: Pointer) -> None:
-    first_value, value_count = row(a.groups, w.group)[3], row(a.groups, w.group)[4]
+def hide(a: Arguments, w: Work, first: int, count: int, scratch: Pointer) -> None:
+    """Set the scores of hidden keys, and of those that only fill the tile, to -inf."""
+    starts, ends, scores = scratch + a.starts_at, scratch + a.ends_at, scratch + a.scores_at
+    for j in range(a.pitch):
+        starts[j], ends[j] = rows_seeing(a, w, first + j) if j < count else (0, 0)
+    for token in range(w.first, w.end):
+        for _ in range(w.heads):
+            for j in range(0, count, LANES):
+                before_end = if_less(token, load(ends + j), load(scores + j), -np.inf)
+                store(scores + j, if_less(token, load(starts + j), -np.inf, before_end))
+            scores = scores + a.pitch
+
+
+@inline
+def absorb(a: Arguments, w: Work, kind: int, first: int, count: int, states: Pointer, scratch: Pointer) -> None:
+    """Add a gathered tile to the rows' states."""
+    scores, fades = scratch + a.scores_at, scratch + a.fades_at
+    queries, columns = (scratch + a.queries_at, a.key_stride), (scratch + a.columns_at, a.pitch)
+    multiply(queries, columns, (scores, a.pitch), w.rows, w.key_width, count, fades, True)
+    if has_bias(a, w.sequence):
+        add_bias(a, w, first, count, scores)
+    if kind == PARTIAL or count % LANES:
+        hide(a, w, first, count, scratch)
     for r in range(w.rows):
-        token, head = w.first + r // w.heads, w.first_head + r % w.heads
-        out, mass, sums = row(a.out, token, head), state[w.pitch + r], state + (2 * w.pitch + r * a.width)
-        for c in range(0, a.out_width if value_count < a.out_width else 0, LANES):
+        weigh(states + r * a.state_stride, scores + r * a.pitch, count, fades + r)
+    values, mixed = (scratch + a.values_at, a.value_stride), (states + MIXED, a.state_stride)
+    multiply((scores, a.pitch), values, mixed, w.rows, count, w.value_width, fades, False)
+
+
+@inline
+def finish(a: Arguments, w: Work, states: Pointer) -> None:
+    for r in range(w.rows):
+        token, head, state = w.first + r // w.heads, w.first_head + r % w.heads, states + r * a.state_stride
+        out, mass = row(a.out, token, head), total(load(state + MASS))
+        for c in range(0, a.out_width if w.value_width < a.out_width else 0, LANES):
             store(out + c, splat(0), a.out_width - c)
-        for c in range(0, value_count, LANES):
-            store(out + (first_value + c), load(sums + c) / mass if mass != 0 else splat(0), value_count - c)
+        for c in range(0, w.value_width, LANES):
+            mixed = load(state + (MIXED + c)) / mass if mass != 0 else splat(0)
+            store(out + (w.first_value + c), mixed, w.value_width - c)
         if given(a.lse):
-            row(a.lse, token)[head] = state[r] + math.log(mass) if mass != 0 else -np.inf
+            row(a.lse, token)[head] = state[PEAK] + math.log(mass) if mass != 0 else -np.inf
 
 
-def attention_kernel(a: Arguments, task: int, scratch: int) -> None:
+def attention_kernel(a: Arguments, task: int, address: int) -> None:
     tile, own_split, group = task // a.group_count // a.splits, task // a.group_count % a.splits, task % a.group_count
-    w = find_work(a, tile, group)
+    w, scratch = find_work(a, tile, group), floats(address)
     if not w.rows:
         return
-    tokens = floats(scratch)
-    decay, whole, part = tokens + a.max_pitch, tokens + a.state_at, tokens + (a.state_at + a.state_size)
-    queries, scores, keys, values = (
-        tokens + a.queries_at,
-        tokens + a.scores_at,
-        tokens + a.keys_at,
-        tokens + a.values_at,
-    )
-    slots = cast(tokens + a.slots_at, "int32")
+    whole, part = scratch + a.whole_at, scratch + a.part_at
     count, limit = key_limits(a, w)
     split = TILES_IN_SPLIT * a.kv_tile
     begin, end = 0, limit
     if given(a.partials):
         begin, end, whole = own_split * split, min((own_split + 1) * split, limit), row(a.partials, task)
-    clear(whole, w.rows, w.pitch, a.width)
+    clear(whole, w.rows, a.state_stride)
     if begin < end:
-        stage_queries(a, w, queries, tokens)
+        stage_queries(a, w, scratch + a.queries_at)
     for split_start in range(begin, end, split):
         # Merging into an empty state is exact, so the first split can build the whole state in place.
-        state, empty = whole if split_start == begin else part, True
+        states, empty = whole if split_start == begin else part, True
         for first in range(split_start, min(split_start + split, end), a.kv_tile):
-            kind, columns = classify(a, w, first, min(first + a.kv_tile, count)), min(a.kv_tile, limit - first)
+            kind, keys = classify(a, w, first, min(first + a.kv_tile, count)), min(a.kv_tile, limit - first)
             if kind == SKIPPED:
                 continue
             if empty and split_start != begin:
-                clear(part, w.rows, w.pitch, a.width)
+                clear(part, w.rows, a.state_stride)
             empty = False
-            gather(a, w, first, columns, limit, slots, keys, values)
-            score_keys(keys, a.key_stride, columns, w.key_width, queries, w.rows, w.pitch, scores)
-            hide(a, w, kind, first, columns, scores, tokens)
-            absorb(state, scores, values, columns, w.rows, w.pitch, a.width, decay)
+            gather(a, w, first, keys, limit, scratch)
+            absorb(a, w, kind, first, keys, states, scratch)
             if given(a.visits) and group == 0:
                 visit = row(a.visits, tile, first // a.kv_tile)
-                visit[0], visit[1] = kind, columns
+                visit[0], visit[1] = kind, keys
         if not empty and split_start != begin:
-            merge(whole, part, w.rows, w.pitch, a.width)
+            merge(whole, part, w.rows, a.state_stride)
     if not given(a.partials):
         finish(a, w, whole)
 
@@ -221,17 +233,13 @@ def merge_kernel(a: Arguments, task: int, scratch: int) -> None:
     w = find_work(a, tile, group)
     whole = row(a.partials, tile * a.splits * a.group_count + group)
     for split in range(1, a.splits):
-        merge(whole, row(whole, split * a.group_count), w.rows, w.pitch, a.width)
+        merge(whole, row(whole, split * a.group_count), w.rows, a.state_stride)
     finish(a, w, whole)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def attend(
     launch: Launcher,
-    queries: tuple[Tensor, Tensor],
+    queries: tuple[Tensor | None, Tensor],
     keys: Tensor,
     values: Tensor,
     groups: HeadGroups,
@@ -246,50 +254,58 @@ def attend(
     probe: TileProbe | None,
     out: Tensor,
 ) -> Tensor:
-    """`queries` is two parts side by side. keys and values are [cache rows or K, groups, columns]."""
+    """`queries` meet the first columns of a key, and its last. keys and values are [cache rows or K, G, columns]."""
     q_tile, kv_tile = (probe.q_tile, probe.kv_tile) if probe else (ROWS // groups.heads, KV_TILE)
     q_tile = 1 if indices is not None else max(1, min(q_tile, max(batch.q_lens)))
     tiles, group_count = query_tiles(launch, batch, q_tile), len(groups.table)
     splits = -(-(key_capacity(batch) if indices is None else indices.shape[1]) // (TILES_IN_SPLIT * kv_tile))
     if q_tile > 1 or len(tiles) * group_count >= 4 * launch.threads:
         splits = 1
-    pitch, width = _round_up(q_tile * groups.heads, LANES) + 2 * LANES, _round_up(groups.value_width, 4 * LANES)
-    state_size, key_rows = pitch * (2 + width), kv_tile + SPARE
-    sizes = [2 * pitch, 2 * state_size, groups.key_width * pitch, key_rows * pitch, key_rows * (width + LANES)]
-    key_stride = groups.key_width + LANES  # room for what `copy_run` writes past a key's end
-    state_at, queries_at, scores_at, values_at, keys_at, slots_at = np.cumsum([*sizes, key_rows * key_stride]).tolist()
-    partials = launch.empty(len(tiles) * splits * group_count, state_size) if splits > 1 else None
-    shared = {"tiles": tiles, "groups": groups.table, "group_count": group_count, "splits": splits, "width": width}
-    shared |= {"partials": partials, "out": out, "out_width": out.shape[2], "lse": lse}
+    rows, pitch = q_tile * groups.heads, kv_tile + -kv_tile % KEY_BLOCK
+    key_stride, value_stride = staged_stride(groups.key_width), staged_stride(groups.value_width)
+    width = value_stride - LANES
+    scratch = Regions(
+        slots=pitch + KEYS_AHEAD,
+        starts=pitch,
+        ends=pitch,
+        fades=rows,
+        queries=rows * key_stride,
+        keys=pitch * key_stride,
+        columns=key_stride * pitch,
+        values=pitch * value_stride,
+        scores=rows * pitch,
+        whole=rows * (MIXED + width),
+        part=rows * (MIXED + width),
+    )
+    (q_latent, q_rope), tasks = queries, len(tiles) * group_count
+    partials = launch.empty(tasks * splits, rows * (MIXED + width)) if splits > 1 else None
+    shared = {"tiles": tiles, "groups": groups.table, "group_count": group_count, "splits": splits}
+    shared |= {"partials": optional(partials), "state_stride": MIXED + width}
+    shared |= {"out": out, "out_width": out.shape[2], "lse": optional(lse)}
     launch(
         attention_kernel,
-        len(tiles) * splits * group_count,
-        slots_at + kv_tile + KEYS_AHEAD,
+        tasks * splits,
+        scratch.size,
+        **scratch.starts,
         **shared,
         **batch_arguments(batch, window, paged),
-        q_latent=queries[0],
-        q_rope=queries[1],
-        rank=queries[0].shape[2],
+        q_latent=optional(q_latent, q_rope.dtype),
+        q_rope=q_rope,
+        rank=keys.shape[2] - q_rope.shape[2],
         scale=float(scale),
         keys=keys,
         values=values,
         key_runs=groups.key_runs,
         runs=groups.key_runs.shape[1],
-        indices=torch.int32 if indices is None else indices,
+        indices=optional(indices, torch.int32),
         top_k=0 if indices is None else indices.shape[1],
-        visits=probe.visits if probe else torch.int32,
+        visits=probe.visits if probe else Absent(torch.int32),
         clamp=clamp,
         kv_tile=kv_tile,
+        pitch=pitch,
+        width=width,
         key_stride=key_stride,
-        max_pitch=pitch,
-        state_size=state_size,
-        state_at=state_at,
-        queries_at=queries_at,
-        scores_at=scores_at,
-        values_at=values_at,
-        keys_at=keys_at,
-        slots_at=slots_at,
+        value_stride=value_stride,
     )
-    if partials is not None:
-        launch(merge_kernel, len(tiles) * group_count, **shared)
+    launch(merge_kernel, tasks if splits > 1 else 0, **shared)
     return out

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend, Result, counted
+from latentserve.kernels.backend import Backend, Result, checked, counted
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
+from latentserve.kernels.checks import Operands
 from latentserve.kernels.cpu import attention, experts, head_groups, indexer, matmul, packing, rows, target
 from latentserve.kernels.cpu import rope as rope_kernels
 from latentserve.kernels.cpu.launcher import Launcher
@@ -23,24 +24,28 @@ class CpuBackend(Backend):
 
     def __init__(self, dtype: str = "auto", **options: Any) -> None:
         super().__init__(dtype, **options)
-        self.inputs = torch.float32 if dtype == "auto" and not target.BF16_DOT else self.dtype
-        self.pairs = target.BF16_DOT and self.inputs == torch.bfloat16
+        self.pairs = target.BF16_DOT and self.dtype == torch.bfloat16
         self.launch = Launcher(self.threads)
         self.arena = packing.Arena()
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return 1 + 2 / packing.GROUP if self.quantization else 2
 
     def format_for(self, given: torch.dtype, exact: bool, quantizable: bool) -> Format:
         if self.quantization and quantizable and not exact:
             return Format(torch.int8, torch.float32)
-        if exact or self.inputs == torch.float32:
+        if exact or self.dtype == torch.float32:
             return Format(given if given.itemsize == 2 else torch.float32, torch.float32)
-        return Format(self.inputs, self.inputs, self.pairs)
+        return Format(self.dtype, self.dtype, self.pairs)
 
+    @checked
     def pack(self, matrix: Matrix, *, exact: bool = False) -> Packed:
         format = self.format_for(matrix.values.dtype, exact, quantizable=True)
         return packing.pack([matrix.values], None, format, self.arena, matrix.gated, matrix.bias)
 
     def pack_stack(self, matrices: Iterable[Tensor], count: int, *, gated: bool = False) -> Packed:
-        matrices = iter(matrices)
+        matrices = Operands("pack_stack", self.plain_torch).pack_stack(matrices, count)
         first = next(matrices)
         format = self.format_for(first.dtype, exact=False, quantizable=True)
         return packing.pack(chain([first], matrices), count, format, self.arena, gated)
@@ -48,7 +53,8 @@ class CpuBackend(Backend):
     def pack_heads(self, weight: Tensor) -> Packed:
         # These are a small part of the weights, and every score passes through them, so they are not quantised.
         format = self.format_for(weight.dtype, exact=False, quantizable=False)
-        return packing.pack(weight.mT, len(weight), format, self.arena, gated=False)
+        matrices = Operands("pack_heads", self.plain_torch).pack_stack(weight.mT, len(weight))
+        return packing.pack(matrices, len(weight), format, self.arena, gated=False)
 
     def unpack(self, weight: Packed) -> Matrix:
         return packing.unpack(weight)
@@ -67,26 +73,24 @@ class CpuBackend(Backend):
         return self.launch.empty(*shape, dtype=dtype)
 
     def result(self, out: Tensor | None, dtype: torch.dtype, *shape: int) -> Tensor:
-        if out is not None and out.shape != shape:
-            raise ValueError(f"`out` has shape {list(out.shape)}, and the result {list(shape)}.")
         return self.empty(*shape, dtype=dtype) if out is None else out
 
     def launch_settings(self, kernel: str, heads: int, rank: int, rope_width: int) -> dict[str, Any]:
-        settings: dict[str, Any] = {"threads": self.threads, "lanes": target.LANES}
-        if kernel in ("attend", "attend_expanded"):
-            together = min(heads, head_groups.MAX_HEADS) if kernel == "attend" else 1
+        settings: dict[str, Any] = {"threads": self.threads, "lanes": target.REGISTER_LANES}
+        if kernel in ("attend", "attend_grouped", "attend_expanded"):
+            together = 1 if kernel == "attend_expanded" else min(heads, head_groups.MAX_HEADS)
             settings |= {"q_tile": attention.ROWS // together, "kv_tile": attention.KV_TILE}
             settings["split"] = attention.KV_TILE * attention.TILES_IN_SPLIT
         elif kernel in ("linear", "project_k_thd", "project_v_htr", "experts"):
             settings |= {"block_rows": matmul.BLOCK_ROWS, "slab": packing.SLAB, "bf16_dot": self.pairs}
         return settings
 
-    @counted
+    @checked
     def embed(self, token_ids: Tensor, weight: Packed, *, out: Tensor | None = None) -> Tensor:
         out = self.result(out, torch.float32, len(token_ids), weight.shape[-1])
         return matmul.embed(self.launch, token_ids, weight, out)
 
-    @counted
+    @checked
     def linear(
         self,
         x: Tensor,
@@ -99,32 +103,32 @@ class CpuBackend(Backend):
         out = self.result(out, x.dtype, len(x), weight.outputs)
         return matmul.matmul(self.launch, x, weight, out, norm=norm, residual=residual)
 
-    @counted
+    @checked
     def norm(self, x: Tensor, norm: Norm, *, out: Tensor | None = None) -> Tensor:
         return rows.norm(self.launch, x, norm, self.result(out, x.dtype, *x.shape))
 
-    @counted
+    @checked
     def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> LogProbs:
         return rows.log_softmax(self.launch, logits, self.result(out, logits.dtype, *logits.shape))
 
-    @counted
+    @checked
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> Tensor:
         return rope_kernels.rotate(self.launch, x, rope, positions, self.result(out, x.dtype, *x.shape))
 
-    @counted
+    @checked
     def scatter(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
         rope_kernels.scatter(self.launch, rows, slots, cache)
 
-    @counted
+    @checked
     def write_cache(self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
         rope_kernels.write_cache(self.launch, kv, norm, rope, positions, slots, cache)
 
-    @counted
+    @checked
     def project_k_thd(self, q_nope: Tensor, w_k: Packed, *, out: Tensor | None = None) -> Tensor:
         out = self.result(out, q_nope.dtype, len(q_nope), w_k.shape[0], w_k.outputs)
         return matmul.matmul(self.launch, q_nope, w_k, out)
 
-    @counted
+    @checked
     def project_v_htr(self, mixed: Tensor, w_v: Packed, *, out: Tensor | None = None) -> Tensor:
         out = self.result(out, mixed.dtype, len(mixed), w_v.shape[0], w_v.outputs)
         return matmul.matmul(self.launch, mixed, w_v, out)
@@ -140,7 +144,7 @@ class CpuBackend(Backend):
     ) -> Tensor:
         return rows.mask_to_bias(self.launch, broadcast_mask(visible, shape), dtype, max_programs)
 
-    @counted
+    @checked
     def attend(
         self,
         q_latent: Tensor,
@@ -156,18 +160,49 @@ class CpuBackend(Backend):
         probe: TileProbe | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        (_, heads, rank), width = q_latent.shape, cache.shape[2]
-        if rank + q_rope.shape[2] != width:
-            raise ValueError(f"The queries are {rank} + {q_rope.shape[2]} wide, and the cache's rows {width}.")
-        groups = head_groups.supported(support) if support else head_groups.whole_keys(heads, width, rank, shared=True)
-        keys = cache.view(-1, 1, width).as_strided((len(cache) * cache.shape[1], 1, width), (width, 0, 1))
-        out = self.result(out, q_latent.dtype, sum(batch.q_lens), heads, rank)
-        options: dict[str, Any] = {"window": window, "indices": indices, "lse": lse, "probe": probe, "out": out}
-        return attention.attend(
-            self.launch, (q_latent, q_rope), keys, keys, groups, batch, scale, paged=True, clamp=self.clamp, **options
-        )
+        options: dict[str, Any] = {"window": window, "indices": indices, "lse": lse, "probe": probe}
+        return self._attend(q_latent, q_rope, cache, batch, scale, 1, support, out, **options)
 
-    @counted
+    @checked
+    def attend_grouped(
+        self,
+        q_latent: Tensor | None,
+        q_rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        groups: int,
+        *,
+        window: int | None = None,
+        indices: Tensor | None = None,
+        lse: Tensor | None = None,
+        probe: TileProbe | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        options: dict[str, Any] = {"window": window, "indices": indices, "lse": lse, "probe": probe}
+        return self._attend(q_latent, q_rope, cache, batch, scale, groups, None, out, **options)
+
+    def _attend(
+        self,
+        q_latent: Tensor | None,
+        q_rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        groups: int,
+        support: Support | None,
+        out: Tensor | None,
+        **options: Any,
+    ) -> Tensor:
+        (tokens, heads, rope_width), width = q_rope.shape, cache.shape[2] // groups
+        rank, keys = width - rope_width, cache.view(-1, groups, width)
+        scored = (rank, rope_width) if q_latent is None else (0, width)
+        needs = head_groups.supported(support) if support else head_groups.declared(heads, groups, scored, rank)
+        out = self.result(out, (q_rope if q_latent is None else q_latent).dtype, tokens, heads, rank)
+        operands = (q_latent, q_rope), keys, keys, needs, batch, scale
+        return attention.attend(self.launch, *operands, paged=True, clamp=self.clamp, out=out, **options)
+
+    @checked
     def attend_expanded(
         self,
         queries: Tensor,
@@ -182,23 +217,13 @@ class CpuBackend(Backend):
         out: Tensor | None = None,
     ) -> Tensor:
         _, heads, width = queries.shape
-        groups = head_groups.whole_keys(heads, width, values.shape[2], shared=False)
-        out = self.result(out, queries.dtype, sum(batch.q_lens), heads, values.shape[2])
+        needs = head_groups.declared(heads, keys.shape[1], (0, width), values.shape[2])
+        out = self.result(out, queries.dtype, len(queries), heads, values.shape[2])
+        operands = (None, queries), keys, values, needs, batch, scale
         options: dict[str, Any] = {"window": window, "indices": None, "lse": lse, "probe": probe, "out": out}
-        return attention.attend(
-            self.launch,
-            (queries, queries),
-            keys,
-            values,
-            groups,
-            batch,
-            scale,
-            paged=False,
-            clamp=self.clamp,
-            **options,
-        )
+        return attention.attend(self.launch, *operands, paged=False, clamp=self.clamp, **options)
 
-    @counted
+    @checked
     def select_keys(
         self,
         queries: Tensor,
@@ -211,11 +236,11 @@ class CpuBackend(Backend):
     ) -> Tensor:
         return indexer.select_keys(self.launch, queries, head_weights, cache, batch, top_k, window)
 
-    @counted
+    @checked
     def route(self, logits: Tensor, router: Router) -> Routing:
         return experts.route(self.launch, logits, router)
 
-    @counted
+    @checked
     def experts(
         self,
         x: Tensor,

@@ -7,9 +7,9 @@ from latentserve.kernels.backend import Backend
 from latentserve.kernels.cpu.backend import CpuBackend
 from latentserve.kernels.cpu.jit import Arguments, floats
 from latentserve.kernels.cpu.pointer import prefetch
-from latentserve.kernels.cpu.target import LANES
+from latentserve.kernels.cpu.target import REGISTER_LANES
 from latentserve.kernels.cpu.tile import add_outer, store_tile, zeros
-from latentserve.kernels.cpu.vector import load, splat, store
+from latentserve.kernels.cpu.vector import LANES, load, splat, store
 
 BLOCK = 1 << 16  # values that a task reads
 STREAMS = 4  # a core keeps more loads in flight over several streams than over one
@@ -32,18 +32,18 @@ def multiply_kernel(a: Arguments, task: int, scratch: int) -> None:
     tile = zeros(6, 2)
     for step in range(STEPS):
         tile = add_outer(tile, a.left + step % 4, 4, a.right)
-    store_tile(tile, floats(scratch), 2 * LANES)
+    store_tile(tile, floats(scratch), 2 * REGISTER_LANES)
 
 
 class Loops:
     def __init__(self, backend: Backend) -> None:
         own = backend if isinstance(backend, CpuBackend) else CpuBackend(threads=backend.threads)
         self.launch, self.left = own.launch, torch.zeros(24)
-        self.right = torch.zeros(2 * LANES, dtype=torch.int32 if own.pairs else torch.float32)
-        self.flops = own.threads * TASKS * STEPS * 12 * LANES * (4 if own.pairs else 2)
+        self.right = torch.zeros(2 * REGISTER_LANES, dtype=torch.int32 if own.pairs else torch.float32)
+        self.flops = own.threads * TASKS * STEPS * 12 * REGISTER_LANES * (4 if own.pairs else 2)
 
     def read(self, values: Tensor) -> None:
         self.launch(read_kernel, -(-values.numel() // BLOCK), LANES, values=values, count=values.numel())
 
     def multiply(self) -> None:
-        self.launch(multiply_kernel, self.launch.threads * TASKS, 12 * LANES, left=self.left, right=self.right)
+        self.launch(multiply_kernel, self.launch.threads * TASKS, 12 * REGISTER_LANES, left=self.left, right=self.right)

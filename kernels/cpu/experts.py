@@ -4,13 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentserve.kernels.cpu.jit import Arguments, floats, inline
+from latentserve.kernels.cpu.jit import Arguments, floats, inline, optional
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.matmul import BLOCK_ROWS, matmul
 from latentserve.kernels.cpu.packing import Packed
 from latentserve.kernels.cpu.pointer import Pointer, cast, given, row
-from latentserve.kernels.cpu.target import LANES
-from latentserve.kernels.cpu.vector import exp, fma, load, store
+from latentserve.kernels.cpu.vector import LANES, exp, fma, load, store
 from latentserve.kernels.operands import Router, Routing
 
 TAKEN, CLOSED = -np.inf, -3e38  # the ranks of an expert that is already chosen, and of one in a closed group
@@ -149,7 +148,7 @@ def experts(
         blocks=blocks,
         gather=gather,
         rows=rows,
-        rows_run=torch.int32 if rows_run is None else rows_run,
+        rows_run=optional(rows_run, torch.int32),
         max_blocks=len(blocks),
         tokens=tokens,
         top_k=top_k,

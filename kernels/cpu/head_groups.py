@@ -1,8 +1,9 @@
-"""Which heads attend together, and which columns of a key they need."""
+"""Which heads attend together, and which columns they need. Declared groups and a `Support` both come down to this."""
 
 import functools
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,33 +17,40 @@ MAX_HEADS = 32  # in one group: more would push its queries and sums out of the 
 Run = tuple[int, int]  # the first column, and how many
 
 
+class Need(NamedTuple):
+    """What one head reads."""
+
+    source: int  # which of a cache row's groups
+    keys: list[Run]  # of that group's columns, and of the query's
+    values: Run
+
+
 @dataclass(frozen=True)
 class HeadGroups:
-    table: Tensor  # [G, 5] int32: first head, heads, key columns, first value column, value columns
-    key_runs: Tensor  # [G, runs, 2] int32, padded with empty runs
+    table: Tensor  # [groups, 6] int32: first head, heads, source, key columns, first value column, value columns
+    key_runs: Tensor  # [groups, runs, 2] int32, padded with empty runs
     heads: int  # the largest of any group, as are the next two
     key_width: int
     value_width: int
 
     @classmethod
-    def of(cls, needs: list[tuple[list[Run], Run]], max_heads: int) -> "HeadGroups":
-        """Group neighbouring heads that need the same runs of the key, and the same run of the value."""
+    def of(cls, needs: list[Need]) -> "HeadGroups":
+        """Group neighbouring heads with the same need."""
         table, key_runs, first = [], [], 0
-        most_runs = max(1, *(len(runs) for runs, _ in needs))
-        for (runs, value_run), members in groupby(needs):
-            end = first + len(list(members))
-            for head in range(first, end, max_heads):
-                table.append([head, min(max_heads, end - head), sum(count for _, count in runs), *value_run])
-                key_runs.append(runs + [(0, 0)] * (most_runs - len(runs)))
+        most_runs = max(1, *(len(need.keys) for need in needs))
+        for need, members in groupby(needs):
+            end, key_width = first + len(list(members)), sum(count for _, count in need.keys)
+            for head in range(first, end, MAX_HEADS):
+                table.append([head, min(MAX_HEADS, end - head), need.source, key_width, *need.values])
+                key_runs.append(need.keys + [(0, 0)] * (most_runs - len(need.keys)))
             first = end
-        _, heads, key_width, _, value_width = map(max, zip(*table, strict=True))
+        _, heads, _, key_width, _, value_width = map(max, zip(*table, strict=True))
         return cls(torch.tensor(table).int(), torch.tensor(key_runs).int(), heads, key_width, value_width)
 
 
 @functools.cache
-def whole_keys(heads: int, key_width: int, value_width: int, shared: bool) -> HeadGroups:
-    """For heads that need every column, of keys that they share or that each has to itself."""
-    return HeadGroups.of([([(0, key_width)], (0, value_width))] * heads, MAX_HEADS if shared else 1)
+def declared(heads: int, groups: int, keys: Run, value_width: int) -> HeadGroups:
+    return HeadGroups.of([Need(head * groups // heads, [keys], (0, value_width)) for head in range(heads)])
 
 
 _by_support: WeakKeyDictionary[Support, HeadGroups] = WeakKeyDictionary()
@@ -50,8 +58,8 @@ _by_support: WeakKeyDictionary[Support, HeadGroups] = WeakKeyDictionary()
 
 def supported(support: Support) -> HeadGroups:
     if support not in _by_support:
-        needs = [(_runs(keys), _hull(_runs(values))) for keys, values in zip(support.keys, support.values, strict=True)]
-        _by_support[support] = HeadGroups.of(needs, MAX_HEADS)
+        by_head = zip(map(_runs, support.keys), map(_runs, support.values), strict=True)
+        _by_support[support] = HeadGroups.of([Need(0, keys, _hull(values)) for keys, values in by_head])
     return _by_support[support]
 
 

@@ -5,23 +5,13 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import HIDDEN
-from latentserve.kernels.cpu.jit import Arguments, floats, inline
+from latentserve.kernels.cpu.jit import Arguments, Regions, floats, inline
+from latentserve.kernels.cpu.key_tile import KEY_BLOCK, staged_stride, transpose
 from latentserve.kernels.cpu.launcher import Launcher
-from latentserve.kernels.cpu.pointer import Pointer, cast, row
-from latentserve.kernels.cpu.sequences import (
-    batch_arguments,
-    bias_row,
-    copy_run,
-    has_bias,
-    key_capacity,
-    query_tiles,
-    slot,
-)
-from latentserve.kernels.cpu.softmax import SPARE, score_keys
-from latentserve.kernels.cpu.target import LANES
-from latentserve.kernels.cpu.vector import fma, load, maximum, splat, total
-
-KEYS_AT_ONCE = 24
+from latentserve.kernels.cpu.pointer import Pointer, cast, copy, row
+from latentserve.kernels.cpu.sequences import batch_arguments, bias_row, has_bias, key_capacity, query_tiles, slot
+from latentserve.kernels.cpu.softmax import multiply
+from latentserve.kernels.cpu.vector import LANES, fma, load, maximum, splat, store
 
 
 @inline
@@ -37,26 +27,27 @@ def list_visible(a: Arguments, sequence: int, token: int, candidates: Pointer) -
 
 
 @inline
-def rank_keys(a: Arguments, sequence: int, token: int, candidates: Pointer, count: int, ranks: Pointer) -> None:
+def rank_keys(a: Arguments, sequence: int, token: int, candidates: Pointer, count: int, scratch: Pointer) -> None:
     """Score the candidates, as integers in the order of the scores. The constant factors change no order."""
-    queries = cast(ranks, "float32") + a.capacity
-    by_head, keys = queries + a.width * a.pitch, queries + (a.width + KEYS_AT_ONCE + SPARE) * a.pitch
-    for head in range(a.pitch):
+    queries, columns, by_head = scratch + a.queries_at, scratch + a.columns_at, scratch + a.by_head_at
+    keys, scores = cast(scratch + a.keys_at, a.cache), scratch + a.ranks_at
+    for head in range(a.heads):
         for c in range(a.width):
-            queries[c * a.pitch + head] = row(a.queries, token, head)[c] if head < a.heads else 0
-    for first in range(0, count, KEYS_AT_ONCE):
-        some = min(KEYS_AT_ONCE, count - first)
-        for j in range(some):
-            copy_run(row(a.cache, slot(a, sequence, candidates[first + j])), keys + j * a.width, a.width)
-        score_keys(keys, a.width, some, a.width, queries, a.heads, a.pitch, by_head)
-        for j in range(some):
+            queries[head * a.stride + c] = row(a.queries, token, head)[c]
+    for first in range(0, count, KEY_BLOCK):
+        for j in range(KEY_BLOCK):
+            copy(row(a.cache, slot(a, sequence, candidates[min(first + j, count - 1)])), keys + j * a.stride, a.width)
+        transpose(keys, a.stride, a.width, columns, KEY_BLOCK)
+        left, right, out = (queries, a.stride), (columns, KEY_BLOCK), (by_head, KEY_BLOCK)
+        multiply(left, right, out, a.heads, a.width, KEY_BLOCK, by_head, True)
+        for j in range(0, KEY_BLOCK, LANES):
             score = splat(0)
-            for head in range(0, a.heads, LANES):
-                weights = load(row(a.head_weights, token) + head, a.heads - head)
-                score = fma(maximum(load(by_head + (j * a.pitch + head)), 0), weights, score)
-            cast(ranks, "float32")[first + j] = total(score)
-            bits = ranks[first + j]
-            ranks[first + j] = bits if bits >= 0 else -(bits & 0x7FFFFFFF)
+            for head in range(a.heads):
+                score = fma(maximum(load(by_head + (head * KEY_BLOCK + j)), 0), row(a.head_weights, token)[head], score)
+            store(scores + (first + j), score)
+    ranks = cast(scores, "int32")
+    for i in range(count):
+        ranks[i] = ranks[i] if ranks[i] >= 0 else -(ranks[i] & 0x7FFFFFFF)
 
 
 @inline
@@ -69,13 +60,13 @@ def count_from(ranks: Pointer, count: int, lowest: int) -> int:
 
 def select_keys_kernel(a: Arguments, token: int, scratch: int) -> None:
     sequence, chosen = row(a.tiles, token)[0], row(a.chosen, token)
-    candidates = cast(floats(scratch), "int32")
-    ranks, count = candidates + a.capacity, list_visible(a, sequence, token, candidates)
+    candidates, ranks = cast(floats(scratch) + a.candidates_at, "int32"), cast(floats(scratch) + a.ranks_at, "int32")
+    count = list_visible(a, sequence, token, candidates)
     if count <= a.top_k:
         for place in range(a.top_k):
             chosen[place] = candidates[place] if place < count else -1
         return
-    rank_keys(a, sequence, token, candidates, count, ranks)
+    rank_keys(a, sequence, token, candidates, count, floats(scratch))
     # Find the rank of the last key to be kept, one bit at a time.
     lowest = -(1 << 31)
     for bit in range(31, -1, -1):
@@ -93,15 +84,20 @@ def select_keys(
     launch: Launcher, queries: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, top_k: int, window: int | None
 ) -> Tensor:
     tokens, heads, width = queries.shape
-    chosen, pitch, capacity = (
-        launch.empty(tokens, top_k, dtype=torch.int32),
-        heads + -heads % LANES,
-        key_capacity(batch),
+    chosen, stride = launch.empty(tokens, top_k, dtype=torch.int32), staged_stride(width)
+    scratch = Regions(
+        candidates=key_capacity(batch),
+        ranks=key_capacity(batch) + KEY_BLOCK,
+        queries=heads * stride,
+        keys=KEY_BLOCK * stride,
+        columns=stride * KEY_BLOCK,
+        by_head=heads * KEY_BLOCK,
     )
     launch(
         select_keys_kernel,
         tokens,
-        2 * capacity + width * pitch + (KEYS_AT_ONCE + SPARE) * (pitch + width) + LANES,
+        scratch.size,
+        **scratch.starts,
         **batch_arguments(batch, window),
         tiles=query_tiles(launch, batch, 1),
         queries=queries,
@@ -111,7 +107,6 @@ def select_keys(
         top_k=top_k,
         heads=heads,
         width=width,
-        pitch=pitch,
-        capacity=capacity,
+        stride=stride,
     )
     return chosen

@@ -7,23 +7,22 @@ use its thread's `scratch`. It is compiled once for each combination of tensor f
 import functools
 import hashlib
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeAlias
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeAlias
 
 import numba
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core.ccallback import CFunc
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
 from torch import Tensor
 
-from latentserve.kernels.cache_folder import cache_folder
+from latentserve.kernels.cpu.kernel_cache import KernelFile
 from latentserve.kernels.cpu.pointer import F32, I32, I64, Numba, PointerType, pointer_to
-from latentserve.kernels.cpu.target import FEATURES, PROCESSOR
 
 Arguments: TypeAlias = Any
 Kernel: TypeAlias = Callable[[Arguments, int, Any], None]
@@ -31,6 +30,26 @@ Fields: TypeAlias = tuple[tuple[str, type | torch.dtype], ...]
 
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
 inline: Callable[[Any], Any] = numba.njit(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)
+routine: Callable[[Any], Any] = numba.njit(no_cfunc_wrapper=True, **OPTIONS)  # for long code with several callers
+
+
+class Absent(NamedTuple):
+    """An argument with a format and no memory. `given` is false for it."""
+
+    dtype: torch.dtype = torch.float32
+
+
+def optional(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor | Absent:
+    """With the tensor's usual `dtype`, one compiled kernel serves whether it is there or not."""
+    return Absent(dtype) if tensor is None else tensor
+
+
+class Regions:
+    """A thread's scratch, cut into named parts of so many fp32 values. Part `x` starts at the argument `x_at`."""
+
+    def __init__(self, **sizes: int) -> None:
+        *starts, self.size = accumulate((size + -size % 16 for size in sizes.values()), initial=0)
+        self.starts = {f"{name}_at": start for name, start in zip(sizes, starts, strict=True)}
 
 
 class ArgumentsType(types.Type):
@@ -83,27 +102,12 @@ def floats(_: Numba, scratch: Numba) -> Numba:
 
 
 @functools.cache
-def _source_digest() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(sources + repr((numba.__version__, PROCESSOR, sorted(FEATURES))).encode()).hexdigest()[:16]
-
-
-@contextmanager
-def cached_as(name: str) -> Iterator[None]:
-    """Numba watches only a function's own file, so the folder is named after all of ours. Each build has a folder
-    to itself, because processes that add to one index at the same time can mix up its entries."""
-    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder() / "cpu" / _source_digest() / name)
-    try:
-        yield
-    finally:
-        numba.config.CACHE_DIR = before
-
-
-@functools.cache
 def build(kernel: Kernel, fields: Fields) -> Numba:
     arguments = ArgumentsType(fields)
-    with cached_as(f"{kernel.__name__}_{arguments.name}"):
-        return numba.cfunc(types.void(arguments, types.int64, types.int64), cache=True, **OPTIONS)(kernel)
+    compiled: Numba = CFunc(kernel, ((arguments, types.int64, types.int64), types.void), {}, OPTIONS.copy())
+    compiled._cache = KernelFile(f"{kernel.__name__}_{arguments.name}")
+    compiled.compile()
+    return compiled
 
 
 @dataclass(frozen=True)
@@ -116,7 +120,7 @@ class Launch:
 
     @classmethod
     def of(cls, kernel: Kernel, tasks: int, scratch: int, arguments: dict[str, Any]) -> "Launch":
-        """An argument is a number or a tensor. A dtype stands for an absent tensor, and None for one of fp32."""
+        """An argument is a number, a tensor, or `Absent`."""
         fields: list[tuple[str, type | torch.dtype]] = []
         words: list[int] = []
         addresses = []
@@ -135,6 +139,6 @@ class Launch:
                 fields.append((name, float))
                 words += struct.unpack("I", struct.pack("f", value))
             else:
-                fields.append((name, value or torch.float32))
+                fields.append((name, value.dtype))
                 words += 0, 0, 0
         return cls(build(kernel, tuple(fields)).address, tasks, scratch, words, addresses)

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -36,13 +37,16 @@ class Launcher:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.team = Team(threads)
-        self.recordings: OrderedDict[tuple, Recording] = OrderedDict()
+        # By the owner of the recorded function, which holds the memory that they point at.
+        self.recordings: WeakKeyDictionary[Any, OrderedDict[tuple, Recording]] = WeakKeyDictionary()
         self.blocks: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size, shared by recordings
         self.free: dict[int, list[NDArray[np.uint8]]] = {}
         self.pending: list[Launch] | None = None
 
     def __call__(self, kernel: Kernel, tasks: int, scratch: int = 0, /, **arguments: Any) -> None:
         launch = Launch.of(kernel, tasks, scratch, arguments)
+        if not tasks:  # its kernel is now compiled, for a later launch that has some
+            return
         if self.pending is None:
             self.team.run(Program([launch]))
         else:
@@ -68,10 +72,12 @@ class Launcher:
         self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch, calls: Counter[str]
     ) -> Result:
         # Kernels read the lengths from the batch's tensors. These are all that their launches depend on.
-        shape = forward, len(token_ids), batch.page_table.shape, batch.page_size, max(batch.q_lens), batch.bias is None
+        method = getattr(forward, "__func__", None)
+        recordings = self.recordings.setdefault(getattr(forward, "__self__", forward), OrderedDict())
+        shape = method, len(token_ids), batch.page_table.shape, batch.page_size, max(batch.q_lens), batch.bias is None
         inputs = [token_ids, *batch.tensors()]
-        if recording := self.recordings.get(shape):
-            self.recordings.move_to_end(shape)
+        if recording := recordings.get(shape):
+            recordings.move_to_end(shape)
             recording.point_at(inputs)
             calls.update(recording.calls)
         else:
@@ -83,9 +89,9 @@ class Launcher:
             finally:
                 self.pending = None
             patches = [_pointers_into(program, tensor) for tensor in inputs]
-            recording = self.recordings[shape] = Recording(program, patches, result, calls - before)
-            if len(self.recordings) > MAX_RECORDINGS:
-                self.recordings.popitem(last=False)
+            recording = recordings[shape] = Recording(program, patches, result, calls - before)
+            if len(recordings) > MAX_RECORDINGS:
+                recordings.popitem(last=False)
         self.team.run(recording.program)
         return recording.result
 

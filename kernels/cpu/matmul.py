@@ -7,18 +7,18 @@ keeps them there for its next task. Each output is one sum over the depth, in or
 import torch
 from torch import Tensor
 
-from latentserve.kernels.cpu.jit import Arguments, floats, inline
+from latentserve.kernels.cpu.jit import Absent, Arguments, floats, inline, optional
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.packing import GROUP, SLAB, Packed
 from latentserve.kernels.cpu.pointer import Pointer, cast, given, holds, prefetch, row
 from latentserve.kernels.cpu.rows import norm_arguments, norm_statistics, normed
-from latentserve.kernels.cpu.target import LANES, REGISTERS
-from latentserve.kernels.cpu.tile import Tile, add_outer, add_scaled, store_tile, zeros
-from latentserve.kernels.cpu.vector import exp, lane, load, rounded, store
+from latentserve.kernels.cpu.target import REGISTER_LANES
+from latentserve.kernels.cpu.tile import ACROSS, Tile, add_outer, add_scaled, store_tile, zeros
+from latentserve.kernels.cpu.vector import LANES, exp, lane, load, rounded, store, swap_neighbours
 from latentserve.kernels.operands import Norm
 
 BLOCK_ROWS = 48  # staged rows and a slab fit the L2 cache together
-ACROSS = 4 if REGISTERS == 32 else 2  # six rows of this many vectors fill the registers
+SLAB_REGISTERS = SLAB // REGISTER_LANES
 AHEAD = 2048  # bytes: how far a single pass over a slab prefetches
 
 
@@ -55,16 +55,16 @@ def accumulate(
 def multiply_slab(x: Pointer, stride: int, rows: int, w: Pointer, scales: Pointer, depth: int, sums: Pointer) -> None:
     soon = cast(cast(w, "int8") + AHEAD, w)
     if rows == 1:
-        accumulate(zeros(1, 4), x, stride, w, scales, depth, soon, SLAB, sums)
+        accumulate(zeros(1, SLAB_REGISTERS), x, stride, w, scales, depth, soon, SLAB, sums)
         return
     if rows == 2:
-        accumulate(zeros(2, 4), x, stride, w, scales, depth, soon, SLAB, sums)
+        accumulate(zeros(2, SLAB_REGISTERS), x, stride, w, scales, depth, soon, SLAB, sums)
         return
     # The passes over this slab share the work of fetching the next, so that memory is read at an even pace.
-    passes = (rows + 5) // 6 * (4 // ACROSS)
+    passes = (rows + 5) // 6 * (SLAB_REGISTERS // ACROSS)
     ahead, pace = w + depth * SLAB, (SLAB + passes - 1) // passes
     for first in range(0, rows, 6):
-        for column in range(0, SLAB, ACROSS * LANES):
+        for column in range(0, SLAB, ACROSS * REGISTER_LANES):
             left, right, target = x + first * stride, w + column, sums + (first * SLAB + column)
             if rows - first > 4:
                 accumulate(zeros(6, ACROSS), left, stride, right, scales + column, depth, ahead, pace, target)
@@ -79,7 +79,8 @@ def stage(a: Arguments, x: Pointer, staged: Pointer) -> None:
     for c in range(0, a.padded_inputs, LANES):
         count = a.inputs - c
         value = normed(a, x, c, count, mean, factor) if given(a.gain) else load(x + c, count)
-        store(staged + c, rounded(value, a.rounding))
+        value = rounded(value, a.rounding)
+        store(staged + c, swap_neighbours(value) if holds(staged, "bfloat16") else value)
 
 
 @inline
@@ -155,8 +156,6 @@ def matmul(
     For experts, `blocks` [n, 3] lists (matrix, first row, rows) of `out`, and `gather` names each one's row of `x`.
     """
     format, inputs, stored = weight.format, weight.shape[-1], weight.values.shape[1]
-    if x.shape[-1] != inputs or out.shape[-1] != weight.outputs:
-        raise ValueError(f"A weight of {list(weight.shape)} does not take {list(x.shape)} to {list(out.shape)}.")
     padded_inputs = inputs + -inputs % format.step
     stride = padded_inputs + -padded_inputs % 32 + 16  # an odd number of cache lines, so that rows do not collide
     row_blocks = -(-len(out) // BLOCK_ROWS)
@@ -167,18 +166,18 @@ def matmul(
         LANES + BLOCK_ROWS * (SLAB + stride),
         x=x,
         out=out,
-        residual=residual,
+        residual=optional(residual),
         **norm_arguments(norm),
         w=weight.values.flatten(2).view(torch.int32) if format.pairs and inputs else weight.values,
-        scales=torch.bfloat16 if weight.scales is None else weight.scales,
+        scales=optional(weight.scales, torch.bfloat16),
         spans=weight.spans,
         places=weight.places,
-        bias=weight.bias,
+        bias=optional(weight.bias),
         gated=weight.gated,
-        rounding=format.inputs,
-        staging=torch.bfloat16 if format.pairs else torch.float32,
-        blocks=torch.int32 if blocks is None else blocks,
-        gather=torch.int32 if gather is None else gather,
+        rounding=Absent(format.inputs),
+        staging=Absent(torch.bfloat16 if format.pairs else torch.float32),
+        blocks=optional(blocks, torch.int32),
+        gather=optional(gather, torch.int32),
         rows=len(out),
         row_blocks=row_blocks,
         block_rows=-(-len(out) // max(1, 6 * row_blocks)) * 6,
@@ -201,7 +200,7 @@ def embed_kernel(a: Arguments, token: int, scratch: int) -> None:
         elif holds(a.w, "int8"):
             out[k] = w[k * SLAB + column] * scales[k // GROUP * SLAB + column]
         else:
-            out[k] = w[(k // 2 * SLAB + column) * 2 + k % 2 if a.pairs else k * SLAB + column]
+            out[k] = w[(k // 2 * SLAB + column) * 2 + 1 - k % 2 if a.pairs else k * SLAB + column]
 
 
 def embed(launch: Launcher, token_ids: Tensor, weight: Packed, out: Tensor) -> Tensor:
@@ -211,7 +210,7 @@ def embed(launch: Launcher, token_ids: Tensor, weight: Packed, out: Tensor) -> T
         token_ids=token_ids,
         out=out,
         w=weight.values,
-        scales=torch.bfloat16 if weight.scales is None else weight.scales,
+        scales=optional(weight.scales, torch.bfloat16),
         homes=weight.homes,
         pairs=weight.format.pairs,
         stored_slabs=weight.values.shape[1],

@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentserve.kernels.cpu.target import LANES
+from latentserve.kernels.cpu.target import REGISTER_LANES
+from latentserve.kernels.cpu.vector import LANES, LEAST_FACTOR
 from latentserve.kernels.operands import Matrix
 
-SLAB = 4 * LANES  # output columns
+SLAB = max(4 * REGISTER_LANES, 2 * LANES)  # output columns
 GROUP = 32  # int8 weights along the depth that share a scale
 VALUES_AT_ONCE = 1 << 20  # bounds the copies made while packing
 BLOCK_BYTES = 32 << 20
 
-# Where each column of a slab is stored in bf16: a 32-bit word holds the same lane of two vectors.
-WOVEN = torch.arange(SLAB).view(2, LANES, 2).mT.flatten()
+# Where each column of a slab is stored in bf16: a 32-bit word holds the same lane of two registers.
+WOVEN = torch.arange(SLAB).view(-1, REGISTER_LANES, 2).mT.flatten()
 
 
 def on_huge_pages(size: int) -> Tensor:
@@ -49,7 +50,7 @@ class Arena:
 class Format:
     stored: torch.dtype
     inputs: torch.dtype  # what the other operand is rounded to
-    pairs: bool = False  # two steps of the depth side by side, for the bf16 dot product
+    pairs: bool = False  # for the bf16 dot: a word holds two steps of the depth, the first in its high half
 
     @property
     def step(self) -> int:
@@ -144,17 +145,20 @@ def _fill(packed: Packed, index: int, slabs: slice, matrix: Tensor) -> None:
     if packed.scales is not None:
         piece, scales = quantize(piece)
         packed.scales[index, slabs] = scales.mT.flatten(1)
-    word = torch.int32 if format.pairs else format.stored  # a pair moves as one
-    along_depth = piece.to(format.stored).contiguous().view(word).mT
-    packed.values[index, slabs].view(word).view(along_depth.shape).copy_(along_depth)
+    piece = piece.to(format.stored).contiguous()
+    if format.inputs == torch.bfloat16:
+        piece.masked_fill_(piece.abs() < LEAST_FACTOR, 0)
+    if format.pairs:
+        words = piece.view(torch.int32)
+        piece = words << 16 | words >> 16 & 0xFFFF
+    packed.values[index, slabs].view(piece.dtype).view(piece.mT.shape).copy_(piece.mT)
 
 
 def unpack(packed: Packed) -> Matrix:
     count, slabs, size = packed.values.shape
     side_by_side = 2 if packed.format.pairs else 1
-    values = (
-        packed.values.view(count, slabs, size // SLAB // side_by_side, SLAB, side_by_side).transpose(2, 3).flatten(3)
-    )
+    words = packed.values.view(count, slabs, size // SLAB // side_by_side, SLAB, side_by_side)
+    values = words.transpose(2, 3).flip(4).flatten(3)
     if packed.scales is not None:
         scales = packed.scales.view(count, slabs, size // SLAB // GROUP, SLAB).mT
         values = values * scales.float().repeat_interleave(GROUP, dim=-1)

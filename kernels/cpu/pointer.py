@@ -156,6 +156,17 @@ def cast(_: Numba, p: Numba, format: Numba) -> Numba:
 
 
 @intrinsic
+def copy(_: Numba, source: Numba, target: Numba, count: Numba) -> Numba:
+    """Copy elements as they are stored."""
+
+    def emit(context: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
+        start, end = (builder.extract_value(pointer, 0) for pointer in args[:2])
+        cgutils.raw_memcpy(builder, end, start, args[2], context.get_abi_sizeof(ELEMENTS[source.format]))
+
+    return types.void(source, source, types.int64), emit
+
+
+@intrinsic
 def prefetch(_: Numba, p: Numba, offset: Numba) -> Numba:
     """Start loading the cache line at `p + offset`, which need not be valid memory."""
 

@@ -8,8 +8,7 @@ from latentserve.kernels.cpu.jit import Arguments, floats, inline
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, row
 from latentserve.kernels.cpu.rows import norm_arguments, norm_row
-from latentserve.kernels.cpu.target import LANES
-from latentserve.kernels.cpu.vector import load, store
+from latentserve.kernels.cpu.vector import LANES, load, store
 from latentserve.kernels.operands import Norm, Rope
 
 

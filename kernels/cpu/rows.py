@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.bias import filter_value
-from latentserve.kernels.cpu.jit import Arguments, inline
+from latentserve.kernels.cpu.jit import Absent, Arguments, inline, optional
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, given, row
-from latentserve.kernels.cpu.target import LANES
-from latentserve.kernels.cpu.vector import Vector, exp, fma, if_less, lane, load, maximum, splat, store, total
+from latentserve.kernels.cpu.vector import LANES, Vector, exp, fma, if_less, lane, load, maximum, splat, store, total
 from latentserve.kernels.operands import LogProbs, Norm
 
 SUM_BLOCK = 1024  # a long sum is taken in blocks, so that small terms are not lost against a large total
@@ -21,8 +20,8 @@ SUM_BLOCK = 1024  # a long sum is taken in blocks, so that small terms are not l
 def norm_arguments(norm: Norm | None) -> dict[str, Any]:
     """The arguments that `norm_statistics` and `normed` read."""
     if norm is None:
-        return {"gain": None, "shift": None, "eps": 0.0}
-    return {"gain": norm.weight, "shift": norm.bias, "eps": float(norm.eps)}
+        return {"gain": Absent(), "shift": Absent(), "eps": 0.0}
+    return {"gain": norm.weight, "shift": optional(norm.bias), "eps": float(norm.eps)}
 
 
 @inline

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.cpu.jit import Arguments, inline
+from latentserve.kernels.cpu.jit import Absent, Arguments, inline
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, given, row
-from latentserve.kernels.cpu.target import LANES
-from latentserve.kernels.cpu.vector import load, store
 
 
 def batch_arguments(batch: Batch, window: int | None, paged: bool = True) -> dict[str, Any]:
@@ -19,11 +17,11 @@ def batch_arguments(batch: Batch, window: int | None, paged: bool = True) -> dic
     return {
         "cu_seqlens_q": batch.cu_seqlens_q,
         "cu_seqlens_k": batch.cu_seqlens_k,
-        "page_table": batch.page_table if paged else torch.int32,
+        "page_table": batch.page_table if paged else Absent(torch.int32),
         "page_bits": batch.page_size.bit_length() - 1,
         "visible_rows": batch.visible_rows[window],
-        "bias": batch.bias.values if batch.bias else None,
-        "bias_layout": batch.bias.layout if batch.bias else torch.int64,
+        "bias": batch.bias.values if batch.bias else Absent(),
+        "bias_layout": batch.bias.layout if batch.bias else Absent(torch.int64),
     }
 
 
@@ -72,16 +70,3 @@ def has_bias(a: Arguments, sequence: int) -> bool:
 def bias_row(a: Arguments, sequence: int, token: int, head: int) -> Pointer:
     layout, keys = row(a.bias_layout, sequence), a.cu_seqlens_k[sequence + 1] - a.cu_seqlens_k[sequence]
     return a.bias + (layout[0] + head * layout[1] + (token - a.cu_seqlens_q[sequence]) * keys)
-
-
-@inline
-def copy_run(source: Pointer, target: Pointer, count: int) -> None:
-    """Widen `count` values to fp32. Up to a vector's length after them may be overwritten with zeros."""
-    if count < LANES:
-        store(target, load(source, count))
-        return
-    c = 0
-    while c < count:
-        c = min(c, count - LANES)  # the last vector overlaps, as AVX2 has no masked load of 16-bit values
-        store(target + c, load(source + c))
-        c += LANES

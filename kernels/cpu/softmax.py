@@ -1,88 +1,88 @@
-"""The online softmax over one tile of keys, shared by every attention path.
+"""The online softmax over one tile of keys, and its two products, shared by every attention path.
 
-Rows are the (token, head) pairs of a query tile. Queries are held as [column, row] and scores as [key, row], so that
-lanes run across rows: every sum over columns or keys is then a plain sequence, the same for one row as for a hundred.
-
-A state is `peak` [pitch], `mass` [pitch] and `sums` [pitch, width], one after the other.
+Rows are the (token, head) pairs of a query tile. A row's state is a vector that holds its peak score in every lane, a
+vector of its weights' sums, lane by lane, and its mixed values.
 """
 
-from latentserve.kernels.cpu.jit import inline
+from typing import TypeAlias
+
+from latentserve.kernels.cpu.jit import inline, routine
 from latentserve.kernels.cpu.pointer import Pointer
-from latentserve.kernels.cpu.target import LANES
-from latentserve.kernels.cpu.tile import Tile, add_outer, load_tile, store_tile, zeros
-from latentserve.kernels.cpu.vector import exp, fma, load, maximum, splat, store
+from latentserve.kernels.cpu.target import REGISTER_LANES
+from latentserve.kernels.cpu.tile import ACROSS, Tile, add_outer, load_tile, store_tile, zeros
+from latentserve.kernels.cpu.vector import LANES, exp, fma, lane, largest, load, maximum, splat, store
 
+PEAK, MASS, MIXED = 0, LANES, 2 * LANES  # where the parts of a row's state start
 NO_PEAK = -1e30  # finite, so that an empty state scales by exp(0) and not by exp(-inf + inf)
-SPARE = 8  # rows or keys past the last that a register tile may touch; their results are never read
+
+Operand: TypeAlias = tuple[Pointer, int]  # a matrix, and the stride between its rows
 
 
 @inline
-def product(tile: Tile, a: Pointer, a_stride: int, a_step: int, b: Pointer, b_step: int, depth: int) -> Tile:
+def _block(shape: Tile, a: Operand, b: Operand, out: Operand, depth: int, fades: Pointer, fresh: bool) -> None:
+    tile = shape if fresh else load_tile(shape, out[0], out[1], fades)
     for k in range(depth):
-        tile = add_outer(tile, a + k * a_step, a_stride, b + k * b_step)
-    return tile
+        tile = add_outer(tile, a[0] + k, a[1], b[0] + k * b[1])
+    store_tile(tile, out[0], out[1])
 
 
-@inline
-def score_keys(
-    keys: Pointer, stride: int, count: int, width: int, queries: Pointer, rows: int, pitch: int, scores: Pointer
+@routine
+def multiply(
+    a: Operand, b: Operand, out: Operand, rows: int, depth: int, columns: int, fades: Pointer, fresh: bool
 ) -> None:
-    """scores [count, pitch] = keys [count, width] @ queries [width, pitch], with the keys `stride` apart."""
-    for r in range(0, rows, 2 * LANES):
-        if rows - r > LANES:
-            for j in range(0, count, 6):
-                wide = product(zeros(6, 2), keys + j * stride, stride, 1, queries + r, pitch, width)
-                store_tile(wide, scores + (j * pitch + r), pitch)
-        else:
-            for j in range(0, count, 8):
-                narrow = product(zeros(8, 1), keys + j * stride, stride, 1, queries + r, pitch, width)
-                store_tile(narrow, scores + (j * pitch + r), pitch)
+    """a [rows, depth] @ b [depth, columns], added to `out` times each row's fade unless `fresh`."""
+    for c in range(0, columns, ACROSS * REGISTER_LANES):
+        for r in range(0, rows, 6):
+            left, right, target = (a[0] + r * a[1], a[1]), (b[0] + c, b[1]), (out[0] + (r * out[1] + c), out[1])
+            if rows - r >= 6:
+                _block(zeros(6, ACROSS), left, right, target, depth, fades + r, fresh)
+            elif rows - r == 5:
+                _block(zeros(5, ACROSS), left, right, target, depth, fades + r, fresh)
+            elif rows - r == 4:
+                _block(zeros(4, ACROSS), left, right, target, depth, fades + r, fresh)
+            elif c % (4 * REGISTER_LANES):  # fewer rows leave room for four registers across, which covered these
+                continue
+            elif rows - r == 3:
+                _block(zeros(3, 4), left, right, target, depth, fades + r, fresh)
+            elif rows - r == 2:
+                _block(zeros(2, 4), left, right, target, depth, fades + r, fresh)
+            else:
+                _block(zeros(1, 4), left, right, target, depth, fades + r, fresh)
 
 
 @inline
-def clear(state: Pointer, rows: int, pitch: int, width: int) -> None:
-    for r in range(0, pitch, LANES):
-        store(state + r, splat(NO_PEAK))
-    for i in range(pitch, 2 * pitch + rows * width, LANES):
-        store(state + i, splat(0))
-
-
-@inline
-def absorb(
-    state: Pointer, scores: Pointer, values: Pointer, count: int, rows: int, pitch: int, width: int, decay: Pointer
-) -> None:
-    """Add a tile's scores [count, pitch] and values [count, width] to the state."""
-    peaks, masses, sums = state, state + pitch, state + 2 * pitch
-    for r in range(0, rows, LANES):
-        peak = load(peaks + r)
-        for j in range(count):
-            peak = maximum(peak, load(scores + (j * pitch + r)))
-        factor, mass = exp(load(peaks + r) - peak), splat(0)
-        for j in range(count):
-            weight = exp(load(scores + (j * pitch + r)) - peak)
-            store(scores + (j * pitch + r), weight)
-            mass += weight
-        store(peaks + r, peak)
-        store(masses + r, fma(load(masses + r), factor, mass))
-        store(decay + r, factor)
-    for r in range(0, rows, 6):
-        if rows - r > 3:
-            for c in range(0, width, 2 * LANES):
-                tall = load_tile(zeros(6, 2), sums + (r * width + c), width, decay + r)
-                store_tile(product(tall, scores + r, 1, pitch, values + c, width, count), sums + (r * width + c), width)
-        else:
-            for c in range(0, width, 4 * LANES):
-                flat = load_tile(zeros(3, 4), sums + (r * width + c), width, decay + r)
-                store_tile(product(flat, scores + r, 1, pitch, values + c, width, count), sums + (r * width + c), width)
-
-
-@inline
-def merge(state: Pointer, other: Pointer, rows: int, pitch: int, width: int) -> None:
-    """Add `other` to `state`. If either is empty, the result is exactly the other."""
+def clear(states: Pointer, rows: int, stride: int) -> None:
     for r in range(rows):
-        peak = max(state[r], other[r])
-        own, theirs = exp(splat(state[r] - peak)), exp(splat(other[r] - peak))
-        state[r] = peak
-        store(state + (pitch + r), fma(other[pitch + r], theirs, state[pitch + r] * own), 1)
-        for i in range(2 * pitch + r * width, 2 * pitch + (r + 1) * width, LANES):
+        store(states + (r * stride + PEAK), splat(NO_PEAK))
+        for i in range(MASS, stride, LANES):
+            store(states + (r * stride + i), splat(0))
+
+
+@inline
+def weigh(state: Pointer, scores: Pointer, count: int, fade: Pointer) -> None:
+    """Turn one row's scores into weights, and note the factor by which its earlier ones fade."""
+    peak = load(state + PEAK)
+    for j in range(0, count, LANES):
+        peak = maximum(peak, load(scores + j))
+    peak = largest(peak)
+    factor = exp(load(state + PEAK) - peak)
+    mass = load(state + MASS) * factor
+    for j in range(0, count, LANES):
+        weights = exp(load(scores + j) - peak)
+        store(scores + j, weights)
+        mass += weights
+    store(state + PEAK, peak)
+    store(state + MASS, mass)
+    fade[0] = lane(factor, 0)
+
+
+@inline
+def merge(states: Pointer, others: Pointer, rows: int, stride: int) -> None:
+    """Add `others` to `states`. If either is empty, the result is exactly the other."""
+    for r in range(rows):
+        state, other = states + r * stride, others + r * stride
+        peak = maximum(load(state + PEAK), load(other + PEAK))
+        own, theirs = exp(load(state + PEAK) - peak), exp(load(other + PEAK) - peak)
+        store(state + PEAK, peak)
+        for i in range(MASS, stride, LANES):
             store(state + i, fma(load(other + i), theirs, load(state + i) * own))

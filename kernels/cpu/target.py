@@ -5,6 +5,8 @@ from numba.core.registry import cpu_target
 TRIPLE, PROCESSOR, _features = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = frozenset(feature[1:] for feature in _features.split(",") if feature.startswith("+"))
 
-LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4  # fp32 values in a vector register
+# These decide how products are blocked, and never the order of a sum.
+REGISTER_LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4  # fp32 values in a register
 REGISTERS = 16 if TRIPLE.startswith("x86") and "avx512f" not in FEATURES else 32
-BF16_DOT = "avx512bf16" in FEATURES
+# Only AMD has SSE4a. On Intel the bf16 dot is slower than the two multiply-adds that it stands for.
+BF16_DOT = {"avx512bf16", "sse4a"} <= FEATURES

@@ -19,7 +19,8 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from latentserve.kernels.cpu.jit import Launch, cached_as, floats, inline
+from latentserve.kernels.cpu.jit import Launch, floats, inline
+from latentserve.kernels.cpu.kernel_cache import KernelFile
 from latentserve.kernels.cpu.pointer import I32, I64, Numba, call
 
 LINE = 64  # bytes. Words that different threads write are a cache line apart.
@@ -150,8 +151,11 @@ def follow(state: int, threads: int, thread: int, bell: int) -> None:
 
 @functools.cache
 def compiled(role: Numba) -> Numba:
-    with cached_as(role.__name__):
-        return numba.njit(types.void(*[types.int64] * 4), nogil=True, cache=True, error_model="numpy")(role)
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(role)
+    dispatcher._cache = KernelFile(role.__name__)
+    dispatcher.compile(types.void(*[types.int64] * 4))
+    dispatcher.disable_compile()
+    return dispatcher
 
 
 def aligned(array: NDArray) -> int:

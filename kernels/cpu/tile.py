@@ -1,4 +1,4 @@
-"""A block of a matrix product that stays in registers: a tuple of rows, each a tuple of vectors.
+"""A block of a matrix product that stays in registers: a tuple of rows, each a tuple of registers.
 
 The shape is part of the type, so one loop serves every shape. Each sum runs over the depth in order in all of them.
 """
@@ -11,11 +11,27 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from latentserve.kernels.cpu.pointer import I64, Numba, PointerType, address, call, constant, moved, widen
-from latentserve.kernels.cpu.target import BF16_DOT, LANES
-from latentserve.kernels.cpu.vector import F32S, I32S, broadcast, fused, vector, vector_address
+from latentserve.kernels.cpu.pointer import (
+    F32,
+    I32,
+    I64,
+    Numba,
+    PointerType,
+    address,
+    call,
+    constant,
+    like,
+    moved,
+    widen,
+)
+from latentserve.kernels.cpu.target import FEATURES, REGISTER_LANES, REGISTERS
+from latentserve.kernels.cpu.vector import VectorType, broadcast, fused, vector_address
 
 Tile: TypeAlias = Any
+
+ACROSS = 4 if REGISTERS == 32 else 2  # six rows of this many registers leave room for the operands
+FLOATS, WORDS = ir.VectorType(F32, REGISTER_LANES), ir.VectorType(I32, REGISTER_LANES)
+register = VectorType(REGISTER_LANES)
 
 
 class BFloat(ir.Type):
@@ -36,37 +52,41 @@ def _build(builder: ir.IRBuilder, kind: Numba, entry: Callable[[int, int], ir.Va
     return cgutils.pack_array(builder, [cgutils.pack_array(builder, entries) for entries in rows])
 
 
-def _halves(builder: ir.IRBuilder, words: ir.Value) -> list[ir.Value]:
+def _register_at(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, index: int) -> ir.Value:
+    return vector_address(builder, kind, pointer, index * REGISTER_LANES, REGISTER_LANES)
+
+
+def halves(builder: ir.IRBuilder, words: ir.Value) -> list[ir.Value]:
     """The low and the high bf16 of each 32-bit word."""
     low, high = builder.shl(words, constant(words, 16)), builder.and_(words, constant(words, -65536))
-    return [builder.bitcast(low, F32S), builder.bitcast(high, F32S)]
+    return [builder.bitcast(half, like(words, F32)) for half in (low, high)]
 
 
 def _dot(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
-    """total + the products of two pairs of bf16, in each lane."""
-    if BF16_DOT:
-        a, b = (builder.bitcast(words, ir.VectorType(BFloat(), 2 * LANES)) for words in (a, b))
-        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", F32S, total, a, b)
+    """total + the products of two pairs of bf16, in each lane: the high halves' first."""
+    if "avx512bf16" in FEATURES:
+        a, b = (builder.bitcast(words, ir.VectorType(BFloat(), 2 * REGISTER_LANES)) for words in (a, b))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, a, b)
     # The same sum spelled out, so that the layout in pairs can be tested on any processor.
-    (a_low, a_high), (b_low, b_high) = _halves(builder, a), _halves(builder, b)
+    (a_low, a_high), (b_low, b_high) = halves(builder, a), halves(builder, b)
     return fused(builder, a_low, b_low, fused(builder, a_high, b_high, total))
 
 
 def _right_operand(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, columns: int) -> list[ir.Value]:
-    if kind.format == "bfloat16":  # two vectors woven into one, which a shift and a mask take apart
-        sources = (vector_address(builder, kind, pointer, j * LANES) for j in range(0, columns, 2))
-        woven = [builder.load(builder.bitcast(source, I32S.as_pointer()), align=1) for source in sources]
-        return [half for words in woven for half in _halves(builder, words)]
-    stored = [builder.load(vector_address(builder, kind, pointer, j * LANES), align=1) for j in range(columns)]
+    if kind.format == "bfloat16":  # two registers woven into one, which a shift and a mask take apart
+        sources = (_register_at(builder, kind, pointer, j) for j in range(0, columns, 2))
+        woven = [builder.load(builder.bitcast(source, WORDS.as_pointer()), align=1) for source in sources]
+        return [half for words in woven for half in halves(builder, words)]
+    stored = [builder.load(_register_at(builder, kind, pointer, j), align=1) for j in range(columns)]
     if kind.format == "int8":
-        return [builder.sitofp(values, F32S) for values in stored]
+        return [builder.sitofp(values, FLOATS) for values in stored]
     return stored if kind.format == "int32" else [widen(builder, values, kind.format) for values in stored]
 
 
 @intrinsic(prefer_literal=True)
 def zeros(_: Numba, rows: Numba, columns: Numba) -> Numba:
-    kind = types.UniTuple(types.UniTuple(vector, columns.literal_value), rows.literal_value)
-    return kind(rows, columns), lambda _, builder, *__: _build(builder, kind, lambda i, j: F32S(None))
+    kind = types.UniTuple(types.UniTuple(register, columns.literal_value), rows.literal_value)
+    return kind(rows, columns), lambda _, builder, *__: _build(builder, kind, lambda i, j: FLOATS(None))
 
 
 @intrinsic
@@ -81,9 +101,9 @@ def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba) -> Numba
         left = [builder.load(address(builder, a, args[1], builder.mul(args[2], I64(i)))) for i in range(len(tile))]
 
         def entry(i: int, j: int) -> ir.Value:
-            factor, total = broadcast(builder, left[i]), builder.extract_value(args[0], [i, j])
+            factor, total = broadcast(builder, left[i], REGISTER_LANES), builder.extract_value(args[0], [i, j])
             if b.format == "int32":
-                return _dot(builder, builder.bitcast(factor, I32S), right[j], total)
+                return _dot(builder, builder.bitcast(factor, WORDS), right[j], total)
             return fused(builder, factor, right[j], total)
 
         return _build(builder, tile, entry)
@@ -92,7 +112,7 @@ def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba) -> Numba
 
 
 def _entry_address(builder: ir.IRBuilder, kind: PointerType, args: Numba, i: int, j: int) -> ir.Value:
-    return vector_address(builder, kind, moved(builder, kind, args[1], builder.mul(args[2], I64(i))), j * LANES)
+    return _register_at(builder, kind, moved(builder, kind, args[1], builder.mul(args[2], I64(i))), j)
 
 
 @intrinsic
@@ -102,7 +122,8 @@ def load_tile(_: Numba, tile: Numba, p: Numba, stride: Numba, factors: Numba) ->
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         def entry(i: int, j: int) -> ir.Value:
             value = widen(builder, builder.load(_entry_address(builder, p, args, i, j), align=1), p.format)
-            return builder.fmul(value, broadcast(builder, builder.load(address(builder, factors, args[3], I64(i)))))
+            factor = builder.load(address(builder, factors, args[3], I64(i)))
+            return builder.fmul(value, broadcast(builder, factor, REGISTER_LANES))
 
         return _build(builder, tile, entry)
 
@@ -125,7 +146,7 @@ def add_scaled(_: Numba, tile: Numba, p: Numba, stride: Numba, scales: Numba) ->
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
         for j in range(len(tile[0])):
-            stored = builder.load(vector_address(builder, scales, args[3], j * LANES), align=1)
+            stored = builder.load(_register_at(builder, scales, args[3], j), align=1)
             scale = widen(builder, stored, scales.format)
             for i in range(len(tile)):
                 at = _entry_address(builder, p, args, i, j)

@@ -1,12 +1,13 @@
-"""One register of fp32 values, with the arithmetic that kernels need.
+"""Sixteen fp32 values, with the arithmetic that kernels need.
 
+A vector has the same lanes on every processor, in one register or in several, so a sum across them has one order.
 Every operation rounds once, in the order written, and a short load or store runs the same arithmetic as a full one.
 So a value's bits do not depend on its place in a vector.
 """
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -14,35 +15,46 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from latentserve.kernels.cpu.pointer import ELEMENTS, F32, I32, I64, Numba, address, call, constant, narrow, widen
-from latentserve.kernels.cpu.target import LANES
 
 Vector: TypeAlias = Any
 
+LANES = 16
 F32S, I32S = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+# The bf16 dot instruction flushes subnormal numbers, and a multiply-add does not. So a bf16 factor below this counts as
+# zero: products and their sums are then multiples of 2 ** -126, which are never subnormal.
+LEAST_FACTOR = 2.0**-56
+
 MANGLED = {"float32": "f32", "bfloat16": "i16", "float16": "f16", "bool": "i8"}
 
 
 class VectorType(types.Type):
-    def __init__(self) -> None:
-        super().__init__("vector")
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"vector{lanes}")
 
 
 @register_model(VectorType)
 class VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Numba, kind: VectorType) -> None:
-        super().__init__(manager, kind, F32S)
+        super().__init__(manager, kind, ir.VectorType(F32, kind.lanes))
 
 
-vector = VectorType()
+vector = VectorType(LANES)
 
 
-def broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
-    first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), None), scalar, I32(0))
-    return builder.shuffle_vector(first, first, ir.Constant(I32S, None))
+def shuffled(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, order: Sequence[int]) -> ir.Value:
+    """The lanes of `a` and then `b`, picked in this order."""
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(order)), list(order)))
+
+
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
+    first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), None), scalar, I32(0))
+    return shuffled(builder, first, first, [0] * lanes)
 
 
 def fused(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-    return call(builder, f"llvm.fma.v{LANES}f32", F32S, a, b, c)
+    return call(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
 
 
 def _lanewise(emit: Callable[..., ir.Value], kinds: Numba) -> tuple[Numba, Numba]:
@@ -90,10 +102,14 @@ def if_less(_: Numba, a: Numba, b: Numba, then: Numba, otherwise: Numba) -> Numb
     return _lanewise(_if_less, [a, b, then, otherwise])
 
 
+def _maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return _if_less(builder, a, b, b, a)
+
+
 @intrinsic
 def maximum(_: Numba, a: Numba, b: Numba) -> Numba:
     """`a` where either is NaN."""
-    return _lanewise(lambda builder, a, b: _if_less(builder, a, b, b, a), [a, b])
+    return _lanewise(_maximum, [a, b])
 
 
 def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
@@ -119,8 +135,21 @@ def exp(_: Numba, x: Numba) -> Numba:
 
 @intrinsic
 def rounded(_: Numba, x: Numba, p: Numba) -> Numba:
-    """`x` as it would read back from the format of `p`."""
-    return vector(vector, p), lambda _, builder, __, args: widen(builder, narrow(builder, args[0], p.format), p.format)
+    """`x` as a product's input in the format of `p`."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        value = widen(builder, narrow(builder, args[0], p.format), p.format)
+        if p.format != "bfloat16":
+            return value
+        size = call(builder, f"llvm.fabs.v{LANES}f32", F32S, value)
+        return _if_less(builder, size, constant(value, LEAST_FACTOR), constant(value, 0), value)
+
+    return vector(vector, p), emit
+
+
+@intrinsic
+def swap_neighbours(_: Numba, x: Numba) -> Numba:
+    return _lanewise(lambda builder, x: shuffled(builder, x, x, [i ^ 1 for i in range(LANES)]), [x])
 
 
 @intrinsic
@@ -128,23 +157,33 @@ def lane(_: Numba, x: Numba, index: Numba) -> Numba:
     return types.float32(vector, types.int64), lambda _, builder, __, args: builder.extract_element(*args)
 
 
+def _by_halves(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
+    for half in (8, 4, 2, 1):
+        value = combine(builder, value, shuffled(builder, value, value, [i ^ half for i in range(LANES)]))
+    return value
+
+
 @intrinsic
 def total(_: Numba, x: Numba) -> Numba:
-    """The sum of the lanes, by halves."""
+    """The sum of the lanes."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
-        value, half = args[0], LANES // 2
-        while half:
-            swapped = builder.shuffle_vector(value, value, ir.Constant(I32S, [i ^ half for i in range(LANES)]))
-            value, half = builder.fadd(value, swapped), half // 2
-        return builder.extract_element(value, I32(0))
+        return builder.extract_element(_by_halves(builder, args[0], ir.IRBuilder.fadd), I32(0))
 
     return types.float32(vector), emit
 
 
-def vector_address(builder: ir.IRBuilder, kind: Numba, pointer: ir.Value, offset: int = 0) -> ir.Value:
-    lanes = ir.VectorType(ELEMENTS[kind.format], LANES)
-    return builder.bitcast(address(builder, kind, pointer, I64(offset)), lanes.as_pointer())
+@intrinsic
+def largest(_: Numba, x: Numba) -> Numba:
+    """The largest lane, in every lane."""
+    return _lanewise(lambda builder, x: _by_halves(builder, x, _maximum), [x])
+
+
+def vector_address(
+    builder: ir.IRBuilder, kind: Numba, pointer: ir.Value, offset: int = 0, lanes: int = LANES
+) -> ir.Value:
+    stored = ir.VectorType(ELEMENTS[kind.format], lanes)
+    return builder.bitcast(address(builder, kind, pointer, I64(offset)), stored.as_pointer())
 
 
 def _first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:

@@ -48,7 +48,7 @@ def attend(
     probe: TileProbe | None,
     clamp: bool,
 ) -> tuple[Tensor, Tensor]:
-    """queries [T, H, W], keys [K, H or 1, W], values [K, H or 1, V] -> [T, H, V], and the log-sum-exp [T, H]."""
+    """queries [T, H, W], keys [K, G, W], values [K, G, V] -> [T, H, V], and the log-sum-exp [T, H]."""
     tokens, heads, _ = queries.shape
     out, lse = queries.new_empty(tokens, heads, values.shape[-1]), queries.new_empty(tokens, heads)
     q_tile = 1 if indices is not None else probe.q_tile if probe else ROWS_AT_ONCE
@@ -61,11 +61,13 @@ def attend(
             if probe:
                 read = read[visit_tiles(rows, visible_rows[read], probe.kv_tile, probe.visits[tile_number], clamp)]
             bias = biases[:, rows.start - all_rows.start : rows.stop - all_rows.start, read]
-            scores = torch.einsum("thw,khw->htk", queries[rows], keys[all_keys][read]) * scale + bias
+            by_group = queries[rows].unflatten(1, (keys.shape[1], -1))
+            scores = torch.einsum("tghw,kgw->ghtk", by_group, keys[all_keys][read]).flatten(0, 1) * scale + bias
             scores = scores.masked_fill(~sees(rows, visible_rows[read]) | (bias <= HIDDEN), -math.inf)
             totals = scores.logsumexp(dim=-1, keepdim=True)
             weights = (scores - totals.masked_fill(totals == -math.inf, 0)).exp()
-            out[rows] = torch.einsum("htk,khv->thv", weights, values[all_keys][read])
+            weights = weights.unflatten(0, (values.shape[1], -1))
+            out[rows] = torch.einsum("ghtk,kgv->tghv", weights, values[all_keys][read]).flatten(1, 2)
             lse[rows] = totals[..., 0].T
             tile_number += 1
     return out, lse

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentserve.kernels.backend import Backend, counted
+from latentserve.kernels.backend import Backend, checked, counted
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask, filter_value
 from latentserve.kernels.operands import LogProbs, Matrix, Norm, Rope, Router, Routing, Support, TileProbe
@@ -60,7 +60,13 @@ def best(scores: Tensor, count: int) -> Tensor:
 
 class ReferenceBackend(Backend):
     name = "reference"
+    plain_torch = True
 
+    @property
+    def bytes_per_weight(self) -> float:
+        return 4
+
+    @checked
     def pack(self, matrix: Matrix, *, exact: bool = False) -> Matrix:
         bias = None if matrix.bias is None else wide(matrix.bias).to(self.device)
         return Matrix(wide(matrix.values).to(self.device), bias, matrix.gated)
@@ -71,11 +77,11 @@ class ReferenceBackend(Backend):
     def unpack(self, weight: Matrix) -> Matrix:
         return weight
 
-    @counted
+    @checked
     def embed(self, token_ids: Tensor, weight: Matrix, *, out: Tensor | None = None) -> Tensor:
         return deliver(weight.values[token_ids], weight.values, out)
 
-    @counted
+    @checked
     def linear(
         self,
         x: Tensor,
@@ -88,33 +94,33 @@ class ReferenceBackend(Backend):
         y = multiply(normed(wide(x), norm) if norm else wide(x), weight)
         return deliver(y if residual is None else residual + y, x, out)
 
-    @counted
+    @checked
     def norm(self, x: Tensor, norm: Norm, *, out: Tensor | None = None) -> Tensor:
         return deliver(normed(wide(x), norm), x, out)
 
-    @counted
+    @checked
     def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> LogProbs:
         largest, values = logits.argmax(dim=-1).int(), logits.log_softmax(dim=-1)
         return LogProbs(deliver(values, logits, out), largest, values.amax(dim=-1))
 
-    @counted
+    @checked
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> Tensor:
         return deliver(rotated(wide(x), rope, positions), x, out)
 
-    @counted
+    @checked
     def scatter(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
         store_rows(rows, slots, cache)
 
-    @counted
+    @checked
     def write_cache(self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
         latent, k_rope = wide(kv).tensor_split([len(norm.weight)], dim=-1)
         store_rows(torch.cat([normed(latent, norm), rotated(k_rope[:, None], rope, positions)[:, 0]], -1), slots, cache)
 
-    @counted
+    @checked
     def project_k_thd(self, q_nope: Tensor, w_k: Matrix, *, out: Tensor | None = None) -> Tensor:
         return deliver(torch.einsum("thd,hrd->thr", wide(q_nope), w_k.values.to(wide(q_nope))), q_nope, out)
 
-    @counted
+    @checked
     def project_v_htr(self, mixed: Tensor, w_v: Matrix, *, out: Tensor | None = None) -> Tensor:
         return deliver(torch.einsum("thr,hvr->thv", wide(mixed), w_v.values.to(wide(mixed))), mixed, out)
 
@@ -130,7 +136,7 @@ class ReferenceBackend(Backend):
         hidden = ~broadcast_mask(visible, shape)
         return torch.zeros(shape, dtype=dtype, device=visible.device).masked_fill(hidden, filter_value(dtype))
 
-    @counted
+    @checked
     def attend(
         self,
         q_latent: Tensor,
@@ -154,7 +160,31 @@ class ReferenceBackend(Backend):
             lse.copy_(totals)
         return deliver(mixed, q_latent, out)
 
-    @counted
+    @checked
+    def attend_grouped(
+        self,
+        q_latent: Tensor | None,
+        q_rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        groups: int,
+        *,
+        window: int | None = None,
+        indices: Tensor | None = None,
+        lse: Tensor | None = None,
+        probe: TileProbe | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        queries = wide(q_rope if q_latent is None else torch.cat([q_latent, q_rope], dim=-1))
+        rows = cache.flatten(0, 1)[batch.key_slots()].unflatten(1, (groups, -1)).to(queries.dtype)
+        keys, values = rows[..., -queries.shape[-1] :], rows[..., : -q_rope.shape[-1]]
+        mixed, totals = attention.attend(queries, keys, values, batch, scale, window, indices, probe, self.clamp)
+        if lse is not None:
+            lse.copy_(totals)
+        return deliver(mixed, q_rope if q_latent is None else q_latent, out)
+
+    @checked
     def attend_expanded(
         self,
         queries: Tensor,
@@ -174,7 +204,7 @@ class ReferenceBackend(Backend):
             lse.copy_(totals)
         return deliver(mixed, queries, out)
 
-    @counted
+    @checked
     def select_keys(
         self,
         queries: Tensor,
@@ -189,7 +219,7 @@ class ReferenceBackend(Backend):
         keys = cache.flatten(0, 1)[batch.key_slots()]
         return attention.select_keys(q, head_weights.to(q), keys.to(q), batch, top_k, window)
 
-    @counted
+    @checked
     def route(self, logits: Tensor, router: Router) -> Routing:
         scores = logits.sigmoid() if router.scoring == "sigmoid" else logits.softmax(dim=-1)
         grouped = (scores + router.bias).unflatten(-1, (router.groups, -1))
@@ -201,7 +231,7 @@ class ReferenceBackend(Backend):
             weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
         return Routing(experts.int(), weights * router.scale)
 
-    @counted
+    @checked
     def experts(
         self,
         x: Tensor,

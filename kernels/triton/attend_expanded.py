@@ -32,6 +32,7 @@ def attend_expanded_kernel(
     scale: tl.float32,
     query_tiles: tl.tensor,
     H: tl.constexpr,
+    G: tl.constexpr,
     WIDTH: tl.constexpr,
     V: tl.constexpr,
     LEAD: tl.constexpr,
@@ -72,7 +73,7 @@ def attend_expanded_kernel(
             # One pass, unless a probe asks for a tile that is wider than the card can hold.
             for offset in range(0, KV_TILE, KEYS):
                 keys = start + offset + tl.arange(0, KEYS)
-                real, key_heads = keys < stop, (first_key + keys).to(tl.int64) * H + head
+                real, key_heads = keys < stop, (first_key + keys).to(tl.int64) * G + head // (H // G)
                 key_rows = keys_ptr + key_heads * WIDTH
 
                 # With no branch between the products, the weights stay in registers from one to the next.
@@ -118,10 +119,30 @@ def attend_expanded(
     # Every query tile reads the keys and values again. Rounded once, they can go straight to the tensor cores.
     inputs = (x.to(launch.dtype).contiguous() for x in (queries, keys, values))
 
-    operands = *inputs, *strided(out), lse, 0 if lse is None else lse.stride(0)
-    masks = *tile_walk.mask_arguments(batch, window), *tile_walk.probe_arguments(probe)
-    widths = heads, width, value_width, *policy.cover(width), policy.padded(value_width)
-    constants = *widths, q_tile, kv_tile, tiles.rows, tiles.columns, clamp
-    grid = len(query_tiles), heads, blocks(q_tile, tiles.rows)
-    launch(attend_expanded_kernel, grid, tiles, *operands, *masks, scale, query_tiles, *constants)
+    lead, tail = policy.cover(width)
+    launch(
+        attend_expanded_kernel,
+        (len(query_tiles), heads, blocks(q_tile, tiles.rows)),
+        tiles,
+        *inputs,
+        *strided(out),
+        lse_out=lse,
+        lse_stride=0 if lse is None else lse.stride(0),
+        **tile_walk.mask_arguments(batch, window),
+        **tile_walk.probe_arguments(probe),
+        scale=scale,
+        query_tiles=query_tiles,
+        H=heads,
+        G=keys.shape[1],
+        WIDTH=width,
+        V=value_width,
+        LEAD=lead,
+        TAIL=tail,
+        VALUES=policy.padded(value_width),
+        Q_TILE=q_tile,
+        KV_TILE=kv_tile,
+        ROWS=tiles.rows,
+        KEYS=tiles.columns,
+        CLAMP=clamp,
+    )
     return out

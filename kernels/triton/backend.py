@@ -7,9 +7,10 @@ import torch
 import triton
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend, counted
+from latentserve.kernels.backend import Backend, checked, counted
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
+from latentserve.kernels.checks import Operands
 from latentserve.kernels.operands import LogProbs, Matrix, Norm, Rope, Router, Routing, Support, TileProbe
 from latentserve.kernels.triton import policy, weights
 from latentserve.kernels.triton.attend import attend
@@ -49,8 +50,14 @@ class TritonBackend(Backend):
         """Choose the device, and return what starts kernels on it."""
         if self.interpreted:
             return InterpretingLauncher(policy.CARDS[90], self.dtype)
-        if not torch.cuda.is_available():
-            raise ValueError("There is no GPU, and TRITON_INTERPRET turns the interpreter off. Unset it.")
+        try:
+            torch.cuda.init()
+        except (AssertionError, RuntimeError) as error:  # a build without CUDA asserts
+            cause = " ".join(str(error).split()).rstrip(".")
+            raise ValueError(
+                f"The triton backend found no usable GPU ({cause}). It needs a card, and a driver for CUDA "
+                f"{torch.version.cuda or 12}. Give it those, choose the cpu backend, or unset TRITON_INTERPRET."
+            ) from error
         self.device = torch.device("cuda", torch.cuda.current_device())
         facts = torch.cuda.get_device_properties(self.device)
         if facts.major < 8:
@@ -61,10 +68,15 @@ class TritonBackend(Backend):
         shared_memory = triton.runtime.driver.active.utils.get_device_properties(self.device.index)["max_shared_mem"]
         return Launcher(policy.Card(10 * facts.major + facts.minor, shared_memory), self.dtype)
 
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.dtype.itemsize
+
     def launch_settings(self, kernel: str, heads: int, rank: int, rope_width: int) -> dict[str, Any]:
-        if kernel != "attend":
+        if kernel not in ("attend", "attend_grouped"):
             return {}
-        tiles = policy.absorbed_tiles(self.launch.card, self.dtype.itemsize, heads, rank, rope_width)
+        row = policy.cover_row(rank, rope_width, latent_is_key=kernel == "attend")
+        tiles = policy.absorbed_tiles(self.launch.card, self.dtype.itemsize, heads, row)
         return {
             "q_tile": policy.tokens_per_tile(tiles, heads),
             "kv_tile": tiles.columns,
@@ -74,21 +86,23 @@ class TritonBackend(Backend):
             "stages": tiles.stages,
         }
 
+    @checked
     def pack(self, matrix: Matrix, *, exact: bool = False) -> Matrix:
         return weights.pack(matrix, torch.float32 if exact else self.dtype, self.device)
 
     def pack_stack(self, matrices: Iterable[Tensor], count: int, *, gated: bool = False) -> Matrix:
+        matrices = Operands("pack_stack", self.plain_torch).pack_stack(matrices, count)
         return weights.pack_stack(matrices, count, gated, self.dtype, self.device)
 
     def unpack(self, weight: Matrix) -> Matrix:
         return weight
 
-    @counted
+    @checked
     def embed(self, token_ids: Tensor, weight: Matrix, *, out: Tensor | None = None) -> Tensor:
         out = self.empty(len(token_ids), weight.values.shape[1]) if out is None else out
         return embed(self.launch, token_ids, weight.values, out)
 
-    @counted
+    @checked
     def linear(
         self,
         x: Tensor,
@@ -98,35 +112,35 @@ class TritonBackend(Backend):
         residual: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        return linear(self.launch, x, weight, norm, residual, _output(out, x, weights.widths(weight)[0]))
+        return linear(self.launch, x, weight, norm, residual, _output(out, x, weight.outputs))
 
-    @counted
+    @checked
     def norm(self, x: Tensor, norm: Norm, *, out: Tensor | None = None) -> Tensor:
         return apply_norm(self.launch, x, norm, _output(out, x))
 
-    @counted
+    @checked
     def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> LogProbs:
         return log_softmax(self.launch, logits, _output(out, logits))
 
-    @counted
+    @checked
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> Tensor:
         return rotate(self.launch, x, rope, positions, _output(out, x))
 
-    @counted
+    @checked
     def scatter(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
         scatter(self.launch, rows, slots, cache)
 
-    @counted
+    @checked
     def write_cache(self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
         write_cache(self.launch, kv, norm, rope, positions, slots, cache)
 
-    @counted
+    @checked
     def project_k_thd(self, q_nope: Tensor, w_k: Matrix, *, out: Tensor | None = None) -> Tensor:
-        return project(self.launch, q_nope, w_k, _output(out, q_nope, weights.widths(w_k)[0]))
+        return project(self.launch, q_nope, w_k, _output(out, q_nope, w_k.outputs))
 
-    @counted
+    @checked
     def project_v_htr(self, mixed: Tensor, w_v: Matrix, *, out: Tensor | None = None) -> Tensor:
-        return project(self.launch, mixed, w_v, _output(out, mixed, weights.widths(w_v)[0]))
+        return project(self.launch, mixed, w_v, _output(out, mixed, w_v.outputs))
 
     @counted
     def mask_to_bias(
@@ -139,7 +153,7 @@ class TritonBackend(Backend):
     ) -> Tensor:
         return mask_to_bias(self.launch, broadcast_mask(visible, shape), self.empty(*shape, dtype=dtype), max_programs)
 
-    @counted
+    @checked
     def attend(
         self,
         q_latent: Tensor,
@@ -156,12 +170,34 @@ class TritonBackend(Backend):
         out: Tensor | None = None,
     ) -> Tensor:
         # `support` goes unused: the heads of a block share each key tile, so no column can be left out for one.
-        operands, out = (q_latent, q_rope, cache, batch, scale), _output(out, q_latent)
+        operands, out = (q_latent, q_rope, cache, batch, scale, 1), _output(out, q_latent)
         return attend(
             self.launch, *operands, window=window, indices=indices, lse=lse, probe=probe, clamp=self.clamp, out=out
         )
 
-    @counted
+    @checked
+    def attend_grouped(
+        self,
+        q_latent: Tensor | None,
+        q_rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        groups: int,
+        *,
+        window: int | None = None,
+        indices: Tensor | None = None,
+        lse: Tensor | None = None,
+        probe: TileProbe | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        out = _output(out, q_rope if q_latent is None else q_latent, cache.shape[2] // groups - q_rope.shape[2])
+        operands = q_latent, q_rope, cache, batch, scale, groups
+        return attend(
+            self.launch, *operands, window=window, indices=indices, lse=lse, probe=probe, clamp=self.clamp, out=out
+        )
+
+    @checked
     def attend_expanded(
         self,
         queries: Tensor,
@@ -178,7 +214,7 @@ class TritonBackend(Backend):
         operands, out = (queries, keys, values, batch, scale), _output(out, queries, values.shape[2])
         return attend_expanded(self.launch, *operands, window=window, lse=lse, probe=probe, clamp=self.clamp, out=out)
 
-    @counted
+    @checked
     def select_keys(
         self,
         queries: Tensor,
@@ -191,11 +227,11 @@ class TritonBackend(Backend):
     ) -> Tensor:
         return select_keys(self.launch, queries, head_weights, cache, batch, top_k, window)
 
-    @counted
+    @checked
     def route(self, logits: Tensor, router: Router) -> Routing:
         return route(self.launch, logits, router)
 
-    @counted
+    @checked
     def experts(
         self,
         x: Tensor,

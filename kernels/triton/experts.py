@@ -13,7 +13,6 @@ from latentserve.kernels.triton.launch import Launcher, blocks, kernel
 from latentserve.kernels.triton.linear import multiply, plan_product
 from latentserve.kernels.triton.numerics import load_rows, store_rows, widen
 from latentserve.kernels.triton.policy import FLAT_TILES, padded, row_tiles
-from latentserve.kernels.triton.weights import widths
 
 
 @kernel
@@ -97,7 +96,7 @@ def _expert_product(
     launch: Launcher, x: Tensor, per_row: int, weight: Matrix, order: Tensor, counts: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """x [choices / per_row, C] -> [choices, N]."""
-    choices, count, outputs = len(order), len(counts), widths(weight)[0]
+    choices, count, outputs = len(order), len(counts), weight.outputs
     tiles, sizes = plan_product(launch, weight)
     out = x.new_empty((choices, outputs), dtype=dtype)
     # The grid has room for the worst case, in which every expert's last tile is nearly empty.

@@ -32,4 +32,4 @@ class InterpretingLauncher(Launcher):
             # NumPy warns of the infinities in masked lanes, which a GPU computes and drops in silence.
             warnings.catch_warnings(action="ignore", category=RuntimeWarning),
         ):
-            super().start(function, grid, args, options)
+            self.run(function, grid, args, options)

@@ -43,8 +43,11 @@ def join_queries_kernel(
 def join_queries(launch: Launcher, q_latent: Tensor, q_rope: Tensor) -> Tensor:
     """q_latent [T, H, R], q_rope [T, H, E] -> [T, H, R + E]."""
     (tokens, heads, rank), rope_width = q_latent.shape, q_rope.shape[2]
-    tiles, out = latent_tiles(rank), q_latent.new_empty((tokens, heads, rank + rope_width), dtype=launch.dtype)
+    tiles, out = (
+        latent_tiles(rank or rope_width),
+        q_latent.new_empty((tokens, heads, rank + rope_width), dtype=launch.dtype),
+    )
     operands = *strided(q_latent), *strided(q_rope), out, tokens
-    sizes = heads, rank, rope_width, tiles.rows, tiles.columns, padded(rope_width)
+    sizes = heads, rank, rope_width, tiles.rows, padded(rank), padded(rope_width)
     launch(join_queries_kernel, (blocks(tokens * heads, tiles.rows),), tiles, *operands, *sizes)
     return out

@@ -36,12 +36,21 @@ class Launcher:
     card: Card
     dtype: torch.dtype  # of a product's inputs
 
-    def __call__(self, function: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **constants: Any) -> None:
+    def __call__(self, function: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **named: Any) -> None:
         if all(grid):
             schedule = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-            self.start(function, grid, args, constants | schedule | OPTIONS)
+            self.start(function, grid, args, named | schedule | OPTIONS)
 
     def start(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        try:
+            self.run(function, grid, args, options)
+        except Exception:  # a damaged file in Triton's cache fails in many ways, and any other fault comes again
+            function.device_caches.clear()
+            with triton.knobs.compilation.scope():
+                triton.knobs.compilation.always_compile = True
+                self.run(function, grid, args, options)
+
+    def run(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
         function[grid](*args, **options)
 
 

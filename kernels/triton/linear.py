@@ -9,7 +9,6 @@ from latentserve.kernels.triton.launch import Launcher, blocks, kernel
 from latentserve.kernels.triton.norm import apply_norm, measure, norm_arguments, normalise
 from latentserve.kernels.triton.numerics import dot, load_rows, narrow, store_rows, widen
 from latentserve.kernels.triton.policy import FUSED_NORM_WIDTH, Tiles, product_tiles
-from latentserve.kernels.triton.weights import widths
 
 
 @triton.jit
@@ -86,7 +85,7 @@ def linear_kernel(
 
 def plan_product(launch: Launcher, weight: Matrix) -> tuple[Tiles, dict[str, int]]:
     """The tiles for a weight, and the constants that tell a kernel of both."""
-    outputs, inputs = widths(weight)
+    outputs, inputs = weight.outputs, weight.shape[-1]
     tiles = product_tiles(launch.card, weight.values.itemsize, outputs, inputs, weight.gated)
     return tiles, {"N": outputs, "C": inputs, "ROWS": tiles.rows, "COLUMNS": tiles.columns, "DEPTH": tiles.depth}
 

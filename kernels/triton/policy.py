@@ -5,6 +5,7 @@ different order. `itemsize` is the size in bytes of a product's inputs.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 MIN_TILE = 16  # the smallest side of a tensor-core product
 TILES_PER_SPAN = 16  # key tiles are classified this many at a time: their 4-bit numbers fill one 64-bit queue
@@ -52,6 +53,22 @@ def cover(width: int, lead_holds: int = 0) -> tuple[int, int]:
     return lead, padded(width - lead) if width > lead else 0
 
 
+class RowCover(NamedTuple):
+    """The two blocks in which attention holds one group of a cache row. The lead starts at column 0."""
+
+    lead: int
+    tail: int
+    tail_at: int
+    lead_is_key: bool  # as well as the value
+
+
+def cover_row(rank: int, rope_width: int, latent_is_key: bool) -> RowCover:
+    if not latent_is_key:
+        return RowCover(padded(rank), padded(rope_width), rank, False)
+    lead, tail = cover(rank + rope_width, rank)
+    return RowCover(lead, tail, lead, True)
+
+
 def row_tiles(width: int) -> Tiles:
     """For kernels that stream each row once or twice."""
     return Tiles(rows=4, columns=min(padded(width), 1024))
@@ -76,17 +93,16 @@ def product_tiles(card: Card, itemsize: int, outputs: int, inputs: int, gated: b
     return Tiles(rows=64, columns=columns, depth=min(padded(inputs), 64), warps=4, stages=stages)
 
 
-def absorbed_tiles(card: Card, itemsize: int, heads: int, rank: int, rope_width: int, sparse: bool = False) -> Tiles:
-    """Rows are (token, head) pairs, all of which share each key tile."""
-    lead, tail = cover(rank + rope_width, rank)
-    if itemsize == 4 or lead > 512:
+def absorbed_tiles(card: Card, itemsize: int, heads: int, row: RowCover, sparse: bool = False) -> Tiles:
+    """Rows are (token, head) pairs of one group of `heads`, all of which share each key tile."""
+    if itemsize == 4 or row.lead > 512:
         shapes = [(16, 16)]
-    elif heads <= 16 and lead == 512:
+    elif heads <= 16 and row.lead == 512:
         shapes = [(16, 64), (16, 32)]  # such a decode step waits for memory, so the room goes to keys
     else:
         shapes = [(64, 32), (32, 32), (32, 16)] if card.warp_groups else [(32, 32), (32, 16)]
     # Triton shares the stages among a chain of loads: the cache row, its page and, if sparse, the key's number.
-    chain, row_bytes = 3 if sparse else 2, (lead + tail) * itemsize
+    chain, row_bytes = 3 if sparse else 2, (row.lead + row.tail) * itemsize
     for rows, keys in shapes:
         if _fits(card, rows, keys, row_bytes, row_bytes):
             return Tiles(rows, keys, warps=8, stages=1 + 2 * chain)

@@ -1,7 +1,7 @@
 """One call of every kernel, laid out as a model with a given attention shape would make it.
 
 The tensors are never filled: the calls are there to be compiled. The hidden size is taken to be H * V, and the
-vocabulary, the experts and the indexer are DeepSeek-V3.2's.
+vocabulary, the experts and the indexer are DeepSeek-V3.2's. For a shape of one group, the grouped call is Llama 3's.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,13 +17,14 @@ PAGE = 16
 VOCABULARY = 129_280
 EXPERTS, EXPERT_WIDTH, EXPERTS_CHOSEN = 256, 2048, 8
 INDEX_HEADS, INDEX_WIDTH, KEYS_CHOSEN = 64, 128, 2048
+GROUPED = 32, 8, 128, 128  # H, G, R, E
 
 
 def rehearsal(
     backend: Backend, shape: Sequence[int], lengths: Sequence[tuple[int, int]] = ((1, 700), (40, 40))
 ) -> dict[str, Callable[[], object]]:
-    """`shape` is (H, R, D, E, V), and `lengths` holds a (q_len, kv_len) for each sequence."""
-    heads, rank, nope_width, rope_width, value_width = shape
+    """`shape` is (H, R, D, E, V, G), and `lengths` holds a (q_len, kv_len) for each sequence."""
+    heads, rank, nope_width, rope_width, value_width, groups = shape
     batch = Batch.build(backend, [Chunk(q_len, kv_len, range(kv_len // PAGE + 1)) for q_len, kv_len in lengths], PAGE)
     tokens, keys, hidden = sum(batch.q_lens), sum(batch.kv_lens), heads * value_width
     empty, integers = backend.empty, partial(backend.empty, dtype=torch.int32)
@@ -33,7 +34,10 @@ def rehearsal(
 
     x, norm, head = empty(tokens, hidden), Norm(empty(hidden), 1e-6), matrix(VOCABULARY, hidden)
     kv, latent_norm = empty(tokens, rank + rope_width), Norm(empty(rank), 1e-6)
-    cache, rope = backend.new_cache(8, PAGE, rank + rope_width), Rope(empty(8, 2, rope_width // 2), integers(8), True)
+    cache, rope = (
+        backend.new_cache(8, PAGE, rank + rope_width),
+        Rope(empty(8, 2, rope_width // 2), integers(rope_width // 2), True),
+    )
     queries, q_latent = empty(tokens, heads, nope_width + rope_width), empty(tokens, heads, rank)
     q_nope, q_rope = queries[..., :nope_width], queries[..., nope_width:]
     attend = partial(backend.attend, q_latent, q_rope, cache, batch, 0.1)
@@ -43,6 +47,8 @@ def rehearsal(
     routing = Routing(integers(tokens, EXPERTS_CHOSEN), empty(tokens, EXPERTS_CHOSEN))
     stacks = matrix(EXPERTS, 2 * EXPERT_WIDTH, hidden, gated=True), matrix(EXPERTS, hidden, EXPERT_WIDTH)
     htr = empty(heads, tokens, rank).transpose(0, 1)
+    g_heads, groups, g_rank, g_rope = (heads, groups, rank, rope_width) if groups > 1 else GROUPED
+    grouped = None, empty(tokens, g_heads, g_rope), backend.new_cache(8, PAGE, groups * (g_rank + g_rope))
     return {
         "embed": partial(backend.embed, integers(tokens), head),
         "linear": partial(backend.linear, x, matrix(hidden, hidden), residual=x),
@@ -59,6 +65,7 @@ def rehearsal(
         "mask_to_bias": partial(backend.mask_to_bias, empty(tokens, keys, dtype=torch.bool), (1, 1, tokens, keys)),
         "attend": attend,
         "attend, sparse": partial(attend, indices=integers(tokens, KEYS_CHOSEN)),
+        "attend_grouped": partial(backend.attend_grouped, *grouped, batch, 0.1, groups),
         "attend_expanded": partial(backend.attend_expanded, *expanded, batch, 0.1),
         "select_keys": partial(backend.select_keys, *index, batch, KEYS_CHOSEN),
         "route": partial(backend.route, empty(tokens, EXPERTS), router),

@@ -39,19 +39,21 @@ def _no_bias(device: torch.device) -> bias.Bias:
     return bias.Bias(torch.empty(1, device=device), torch.full((1, 2), -1, device=device))
 
 
-def mask_arguments(batch: Batch, window: int | None) -> tuple[Any, ...]:
-    """`cu_seqlens_q`, `cu_seqlens_k`, `visible_rows`, `bias_values`, `bias_layout` and `layout_stride`.
-
-    A batch with no bias runs the same compiled code as one with, so a neighbour's dense mask cannot change any bits.
-    """
+def mask_arguments(batch: Batch, window: int | None) -> dict[str, Any]:
+    """A batch with no bias runs the same compiled code as one with, so a neighbour's dense mask changes no bits."""
     given = batch.bias or _no_bias(batch.slots.device)
-    biases = given.values, given.layout, 2 if batch.bias else 0
-    return batch.cu_seqlens_q, batch.cu_seqlens_k, batch.visible_rows[window], *biases
+    return {
+        "cu_seqlens_q": batch.cu_seqlens_q,
+        "cu_seqlens_k": batch.cu_seqlens_k,
+        "visible_rows": batch.visible_rows[window],
+        "bias_values": given.values,
+        "bias_layout": given.layout,
+        "layout_stride": 2 if batch.bias else 0,
+    }
 
 
-def probe_arguments(probe: TileProbe | None) -> tuple[Tensor | None, int]:
-    """`visits` and `visits_stride`."""
-    return (probe.visits, probe.visits.stride(0)) if probe else (None, 0)
+def probe_arguments(probe: TileProbe | None) -> dict[str, Any]:
+    return {"visits": probe.visits if probe else None, "visits_stride": probe.visits.stride(0) if probe else 0}
 
 
 @triton.jit

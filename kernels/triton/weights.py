@@ -20,9 +20,3 @@ def pack_stack(matrices: Iterable[Tensor], count: int, gated: bool, dtype: torch
             stack = torch.empty(count, *matrix.shape, dtype=dtype, device=device)
         stack[index] = matrix
     return Matrix(stack, gated=gated)
-
-
-def widths(weight: Matrix) -> tuple[int, int]:
-    """The output channels, after any gate, and the input channels."""
-    rows, inputs = weight.values.shape[-2:]
-    return rows // 2 if weight.gated else rows, inputs

@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 import threading
-from dataclasses import asdict
 from types import FrameType
 
 import uvicorn
@@ -22,6 +21,7 @@ from latentserve.service.api.protocol import Http, Origins, PlainRequests
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.options import ServerOptions
+from latentserve.service.process import load_engine
 
 BACKLOG = 4096
 KEEP_ALIVE = 75  # seconds. Longer than proxies keep an idle connection, so that it is they who close it.
@@ -55,7 +55,7 @@ class Server(uvicorn.Server):
 
     def _load(self, options: EngineOptions) -> None:
         try:
-            engine = Engine.load(**asdict(options))
+            engine = load_engine(options)
             logger.info("Warming up. The first start on a machine compiles the kernels.")
             engine.warm_up()
             grammars = Grammars(engine)

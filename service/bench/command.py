@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from rich.console import Console
 
 from latentserve.kernels.backend import DTYPES, get_backend
+from latentserve.model.fetch import fetch
 from latentserve.model.sources import prepare
 from latentserve.service.bench import serving
 from latentserve.service.bench.client import Endpoint
@@ -38,7 +39,7 @@ def _chosen(given: str) -> list[str]:
 def measure(engine: EngineOptions, options: BenchOptions) -> Json:
     names, seed, say = _chosen(options.workloads), secrets.token_hex(4), Console(stderr=True, markup=False).print
     peer = Endpoint.at(options.peer, options.peer_api_key) if options.peer else None
-    folder = prepare(engine.model, weights=engine.load_format != "dummy")
+    folder = prepare(engine.model, engine.revision, weights=engine.load_format != "dummy")
     with ExitStack() as stack:
         server = None if options.url else stack.enter_context(started(engine))
         ours = server.endpoint if server else Endpoint.at(str(options.url), options.api_key)
@@ -76,7 +77,7 @@ def measure(engine: EngineOptions, options: BenchOptions) -> Json:
             from latentserve.service.bench.transformers_peer import TransformersPeer
 
             say("Timing transformers")
-            baseline = TransformersPeer.fastest(engine.model, backend.threads, backend.device)
+            baseline = TransformersPeer.fastest(fetch(engine.model, engine.revision), backend.threads, backend.device)
             report["transformers"] = serving.compare(WORKLOADS["decode"], ours, baseline, options.rounds, seed)
     if "scaling" in names:
         say("Timing ten times the context, and ten times the streams")

@@ -25,8 +25,10 @@ class ModelWork:
             with safe_open(path, "pt") as file:
                 for name in file.offset_keys():
                     if (layer := re.match(r"model\.layers\.(\d+)\.", name)) and int(layer[1]) < config.num_layers:
-                        weights += int(file.get_tensor(name).count_nonzero()) * (share if ".experts." in name else 1)
-        row = config.num_layers * (config.shape.rank + config.shape.rope_width) * cache_itemsize
+                        weights += int(file.get_tensor(name).bool().count_nonzero()) * (
+                            share if ".experts." in name else 1
+                        )
+        row = config.cache_width * cache_itemsize
         return cls(weights, config.vocab_size * config.hidden_size, weight_bytes, row)
 
     def per_token(self, workload: Workload) -> tuple[float, float]:

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 import transformers
 
-from latentserve.model.hub import fetch
 from latentserve.service.bench.client import Stream
 from latentserve.service.diagnostics.timing import torch_threads
 
@@ -30,12 +30,12 @@ class TransformersPeer:
         self.threads = threads
 
     @classmethod
-    def fastest(cls, model: str, threads: int, device: torch.device) -> "TransformersPeer":
+    def fastest(cls, folder: Path, threads: int, device: torch.device) -> "TransformersPeer":
         """In fp32 or bf16, whichever decodes faster here."""
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         load = transformers.AutoModelForCausalLM.from_pretrained
-        peers = [cls(load(fetch(model), dtype=dtype).to(device), threads) for dtype in (torch.float32, torch.bfloat16)]
+        peers = [cls(load(folder, dtype=dtype).to(device), threads) for dtype in (torch.float32, torch.bfloat16)]
         trials = [peer.run([[1]], 12)[0].arrivals for peer in peers]
         return min(zip(trials, peers, strict=True), key=lambda trial: trial[0][-1] - trial[0][3])[1]
 

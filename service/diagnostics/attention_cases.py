@@ -1,4 +1,4 @@
-"""Cases for masks and for the four attention paths."""
+"""Cases for masks and for each attention path."""
 
 import copy
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import TileProbe
 from latentserve.kernels.reference.attention import sees
+from latentserve.model.config import Shape
 from latentserve.service.diagnostics.case import Case, size
 from latentserve.service.diagnostics.dense_cases import torch_dtype
 from latentserve.service.diagnostics.inputs import Inputs
@@ -23,6 +24,7 @@ from latentserve.service.diagnostics.twin import Call
 
 DOCUMENTS = 8
 INDEX_HEADS, INDEX_WIDTH = 16, 64  # their roots are powers of two, so small integers score exactly
+GROUPED = Shape(8, 64, 0, 64, 64, groups=2)  # stands in for a shape of one group
 MAX_DENSE_TOKENS = 1024
 
 
@@ -56,19 +58,19 @@ def _visible_work(batch: Batch, window: int | None) -> tuple[int, int]:
 
 
 def _sdpa(given: Inputs, batch: Batch, window: int | None, *operands: Tensor) -> Callable[[], Any]:
-    """torch's attention over [T or K, H or 1, width], with the keys already gathered and the mask written out."""
+    """torch's attention over [T, H, width] and [K, G, width], with the keys gathered and the mask written out."""
     queries, keys, values = (operand.to(torch_dtype(given)).transpose(0, 1)[None] for operand in operands)
     calls = []
     for rows, own in batch.spans():
         q, seen = queries[:, :, rows], sees(rows, batch.visible_rows[window][own])
-        if keys.shape[1] == 1:  # heads that share their keys are rows of one product
-            q, seen = q.flatten(1, 2)[:, None], seen.repeat(q.shape[1], 1)
+        # Heads that share their keys are rows of one product.
+        q, seen = q.unflatten(1, (keys.shape[1], -1)).flatten(2, 3), seen.repeat(q.shape[1] // keys.shape[1], 1)
         calls.append(partial(scaled_dot_product_attention, q, keys[:, :, own], values[:, :, own], seen))
     return lambda: [call() for call in calls]
 
 
 def absorbed(given: Inputs, mask: Callable[[int], Mask] = causal, *, windowed: bool = False) -> Case:
-    heads, rank, _, rope_width, _ = given.shape
+    heads, rank, _, rope_width, *_ = given.shape
     width, window = rank + rope_width, _quarter_of_longest(given) if windowed else None
     batch = given.batch(mask, window)
     queries, rows = given.normal(given.tokens, heads, width), given.stored(given.keys, width)
@@ -80,13 +82,26 @@ def absorbed(given: Inputs, mask: Callable[[int], Mask] = causal, *, windowed: b
     return Case(call, moved, 2 * pairs * heads * (width + rank), torch_form=("SDPA", sdpa))
 
 
+def grouped(given: Inputs, mask: Callable[[int], Mask] = causal, *, windowed: bool = False) -> Case:
+    heads, rank, _, rope_width, _, groups = given.shape if given.shape.groups > 1 else GROUPED
+    window = _quarter_of_longest(given) if windowed else None
+    batch, queries = given.batch(mask, window), given.normal(given.tokens, heads, rope_width)
+    rows = given.stored(given.keys, groups, rank + rope_width)
+    operands = None, queries, given.cache(batch, rows.flatten(1)), batch, rope_width**-0.5, groups
+    call = Call.of(given.backend, "attend_grouped", *operands, window=window, lse=given.normal(given.tokens, heads))
+    pairs, keys = _visible_work(batch, window)
+    sdpa = partial(_sdpa, given, batch, window, queries, rows[..., rank:], rows[..., :rank])
+    moved = size(queries, rows[:keys]) + 4 * given.tokens * heads * rank
+    return Case(call, moved, 2 * pairs * heads * (rope_width + rank), torch_form=("SDPA", sdpa))
+
+
 def _with(case: Case, **arguments: Any) -> Case:
     return replace(case, call=replace(case.call, arguments=case.call.arguments | arguments))
 
 
-def counted_tiles(given: Inputs) -> Case:
+def counted_tiles(given: Inputs, path: Callable[[Inputs], Case] = absorbed) -> Case:
     """The kernel's own count of the tiles and key columns that it visits must equal the reference's."""
-    case = absorbed(given)
+    case = path(given)
     batch = case.call.arguments["batch"]
     return _with(case, probe=TileProbe.covering(batch.q_lens, batch.kv_lens, 16, 32, given.backend.device))
 
@@ -104,14 +119,14 @@ def sparse(given: Inputs) -> Case:
         spread = torch.arange(top_k) * visible.clamp(min=top_k) // top_k
         chosen.append(spread.masked_fill(spread >= visible, -1))
     indices = torch.cat(chosen).to(given.backend.device, torch.int32)
-    heads, rank, _, rope_width, _ = given.shape
+    heads, rank, _, rope_width, *_ = given.shape
     pairs, row_bytes = int((indices >= 0).sum()), (rank + rope_width) * given.backend.dtype.itemsize
     moved = case.bytes - max(0, given.keys - pairs) * row_bytes
     return Case(_with(case, indices=indices).call, moved, 2 * pairs * heads * (2 * rank + rope_width))
 
 
 def expanded(given: Inputs, mask: Callable[[int], Mask] = causal) -> Case:
-    heads, _, nope_width, rope_width, value_width = given.shape
+    heads, _, nope_width, rope_width, value_width, _ = given.shape
     width, batch = nope_width + rope_width, given.batch(mask)
     queries, keys = given.stored(given.tokens, heads, width), given.stored(given.keys, heads, width)
     values = given.stored(given.keys, heads, value_width)

@@ -20,7 +20,7 @@ def attention_weights(decoder: Decoder, request: Request, layer: int, heads: Seq
     found = []
 
     def watcher(number: int | None, call: Call) -> Any:
-        if number != layer or call.method not in ("attend", "attend_expanded"):
+        if number != layer or not call.method.startswith("attend"):
             return call()
         lse = call.backend.empty(len(request.prompt), decoder.config.shape.heads)
         result = replace(call, arguments=call.arguments | {"lse": lse})()
@@ -34,10 +34,13 @@ def attention_weights(decoder: Decoder, request: Request, layer: int, heads: Seq
 def _weights(given: dict[str, Any], lse: Tensor, heads: list[int]) -> Tensor:
     batch, (tokens, all_heads) = given["batch"], lse.shape
     if "cache" in given:
-        queries = torch.cat([given["q_latent"], given["q_rope"]], dim=2)
-        keys = given["cache"].flatten(0, 1)[batch.key_slots(), None]
+        queries = torch.cat([part for part in (given["q_latent"], given["q_rope"]) if part is not None], dim=2)
+        rows = given["cache"].flatten(0, 1)[batch.key_slots()].unflatten(1, (given.get("groups", 1), -1))
+        keys = rows[..., -queries.shape[2] :]
     else:
-        queries, keys = given["queries"], given["keys"][:, heads]
+        queries, keys = given["queries"], given["keys"]
+    if keys.shape[1] > 1:
+        keys = keys[:, [head * keys.shape[1] // all_heads for head in heads]]
     scores = torch.einsum("thw,khw->htk", queries[:, heads].double(), keys.double()) * given["scale"]
     seen = sees(slice(0, tokens), batch.visible_rows[given.get("window")])
     if (indices := given.get("indices")) is not None:

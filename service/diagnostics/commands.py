@@ -1,15 +1,11 @@
 """`latentserve check` and `latentserve bench kernels`. They need no model and no web packages."""
 
-import importlib
 import json
-import os
 import re
-import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-import torch
 from rich.console import Console
 from rich.progress import track
 
@@ -23,6 +19,7 @@ from latentserve.service.diagnostics.settings import read_kernels, read_lengths,
 from latentserve.service.diagnostics.timing import Machine
 from latentserve.service.engine.machine import usable_cores
 from latentserve.service.options import KernelOptions
+from latentserve.service.process import share_cores
 from latentserve.service.tables import print_table
 
 Item = TypeVar("Item")
@@ -83,23 +80,9 @@ def _read(options: KernelOptions) -> tuple[Backend, Shape, tuple[str, ...]]:
     shape = read_shape(options.shape if is_preset else _integers("--shape", options.shape))
     kernels = read_kernels(_words(",".join(options.kernels or ())))
     threads = options.threads or usable_cores()
-    backend = _load_backend(options.backend, options.dtype, threads=threads, quantization=options.quantization)
-    torch.set_num_threads(1 if backend.name == "cpu" else threads)
+    backend = get_backend(options.backend, options.dtype, threads=threads, quantization=options.quantization)
+    share_cores(backend)
     return backend, shape, kernels
-
-
-def _load_backend(name: str, dtype: str, **options: Any) -> Backend:
-    if ":" not in name:
-        return get_backend(name, dtype, **options)
-    module, _, attribute = name.partition(":")
-    sys.path.insert(0, os.getcwd())
-    try:
-        own = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise ValueError(f"Cannot load the backend {name}: {error}. Write it as module:Class.") from error
-    if not (isinstance(own, type) and issubclass(own, Backend)):
-        raise ValueError(f"{name} is not a subclass of latentserve.kernels.backend.Backend.")
-    return own(dtype, **options)
 
 
 def _words(text: str) -> list[str]:
@@ -120,7 +103,8 @@ def _with_progress(items: Iterable[Item], label: str, total: int) -> list[Item]:
 
 def _title(where: Setting) -> str:
     how = "interpreted" if where.interpreted else f"{where.threads} threads"
-    return f"{where.backend} backend on {where.device}, {how}, {where.dtype}, [H, R, D, E, V] = {where.shape}"
+    shape = f"[H, R, D, E, V] = {where.shape}" + (f" in {where.groups} groups" if where.groups > 1 else "")
+    return f"{where.backend} backend on {where.device}, {how}, {where.dtype}, {shape}"
 
 
 def _small(value: float | None) -> str:

@@ -75,7 +75,7 @@ def write(given: Inputs, method: str, *, axes: int = 1) -> Case:
 
 def project(given: Inputs, method: str) -> Case:
     """The input is a slice of the query, as in the model, or a view of an [H, T, R] buffer."""
-    heads, rank, nope_width, rope_width, value_width = given.shape
+    heads, rank, nope_width, rope_width, value_width, _ = given.shape
     if method == "project_k_thd":
         x = given.normal(given.tokens, heads, nope_width + rope_width)[..., :nope_width]
         weight = given.matrix(heads, rank, nope_width).mT

@@ -22,7 +22,8 @@ class Setting:
     interpreted: bool
     dtype: str
     threads: int
-    shape: list[int]
+    shape: list[int]  # H, R, D, E and V
+    groups: int
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,13 @@ def device_name(backend: Backend) -> str:
 def setting(backend: Backend, shape: Shape) -> dict[str, Any]:
     """The fields of `Setting`."""
     dtype = str(backend.dtype).removeprefix("torch.")
-    return vars(Setting(backend.name, device_name(backend), backend.interpreted, dtype, backend.threads, list(shape)))
+    *sizes, groups = shape
+    return vars(Setting(backend.name, device_name(backend), backend.interpreted, dtype, backend.threads, sizes, groups))
 
 
 def inventory(backend: Backend, shape: Shape, layers: int) -> Inventory:
     versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
-    widths = shape.heads, shape.rank, shape.rope_width
+    widths = shape.heads // shape.groups, shape.rank, shape.rope_width
     kernels = [
         KernelFacts(name, backend.name, backend.launch_settings(name, *widths), backend.calls[name]) for name in KERNELS
     ]

@@ -13,9 +13,11 @@ SHAPES = {
     "deepseek-v3": Shape(128, 512, 128, 64, 128),
     "deepseek-v2-lite": Shape(16, 512, 128, 64, 128),
     "minicpm3": Shape(40, 256, 64, 32, 64),
+    "llama-3-8b": Shape(32, 128, 0, 128, 128, groups=8),
+    "smollm2-1.7b": Shape(32, 64, 0, 64, 64, groups=32),
     "odd": Shape(3, 20, 5, 6, 9),
 }
-LARGEST_SHAPE = Shape(128, 1024, 256, 1024, 256)
+LARGEST_SHAPE = Shape(128, 1024, 256, 1024, 256, 128)
 
 
 def read_shape(given: str | Sequence[int]) -> Shape:
@@ -23,14 +25,17 @@ def read_shape(given: str | Sequence[int]) -> Shape:
         if given.lower() not in SHAPES:
             raise RequestError("shape", f"shape is {given!a}. Choose {', '.join(SHAPES)}, or give H, R, D, E and V.")
         return SHAPES[given.lower()]
-    if len(given) != len(Shape._fields):
-        raise RequestError("shape", f"shape has {len(given)} entries, and needs five: H, R, D, E and V.")
-    for letter, size, least, most in zip("HRDEV", given, (1, 1, 0, 2, 1), LARGEST_SHAPE, strict=True):
+    if len(given) not in (5, 6):
+        raise RequestError("shape", f"shape has {len(given)} entries, and needs five: H, R, D, E and V. G may follow.")
+    shape = Shape(*given)
+    for letter, size, least, most in zip("HRDEVG", shape, (1, 1, 0, 2, 1, 1), LARGEST_SHAPE, strict=True):
         if not least <= size <= most:
             raise RequestError("shape", f"shape has {letter} = {size}, outside {least} to {most}.")
     if given[3] % 2:
         raise RequestError("shape", f"shape has E = {given[3]}, but rope turns pairs, so E must be even.")
-    return Shape(*given)
+    if shape.heads % shape.groups:
+        raise RequestError("shape", f"shape has G = {shape.groups}, which does not divide its {shape.heads} heads.")
+    return shape
 
 
 def read_kernels(given: Sequence[str] | None) -> tuple[str, ...]:

@@ -38,7 +38,8 @@ def watch(decoder: Decoder, request: Request, watcher: Watcher) -> Iterator[None
     length, pages = len(request.prompt), -(-len(request.prompt) // PAGE_SIZE)
     chunk = Chunk(length, length, range(pages), request.mask, request.positions)
     batch, cache = Batch.build(tap(), [chunk], PAGE_SIZE, decoder.config.windows), decoder.new_cache(pages, PAGE_SIZE)
-    x = tap().embed(torch.tensor(request.prompt, dtype=torch.int32, device=decoder.backend.device), decoder.embedding)
+    decoder.rope.cover(length if request.positions is None else int(request.positions.max()) + 1)
+    x = decoder.embed(tap(), torch.tensor(request.prompt, dtype=torch.int32, device=decoder.backend.device))
     for number, layer in enumerate(decoder.layers):
         x = layer.forward(tap(number), x, batch, cache[number])
         yield

@@ -19,6 +19,7 @@ class Answer:
         self.stop_tokens = {*request.stop_token_ids, *(() if request.ignore_eos else end_tokens)}
         self.max_tokens = min(request.max_tokens, room)
         self.failed = False
+        self.at_opening = request.new_text or bool(tokenizer and tokenizer.special_ids.issuperset(request.prompt))
 
     def take(self, prediction: Prediction) -> Event | None:
         if self.failed:
@@ -38,16 +39,17 @@ class Answer:
         sequence, scores = self.sequence, None
         if not sequence.generated and (wanted := self.request.prompt_logprobs) is not None:
             scores = [Token(id, logprob, top[:wanted]) for id, logprob, top in sequence.prompt_scores]
-        token, text = None, ""
+        token, text, opens = None, "", False
         if self.max_tokens:
             chosen = prediction.best.id if self.sampler.takes_best else self.sampler.choose(prediction.logits())
             token = prediction.token(chosen, self.request.top_logprobs)
             sequence.token_ids.append(chosen)
             if self.tokenizer and chosen not in self.tokenizer.special_ids and chosen not in self.stop_tokens:
-                text = self.text.push(self.tokenizer.token_bytes(chosen))
+                opens, self.at_opening = self.at_opening, False
+                text = self.text.push(self.tokenizer.token_bytes(chosen, opens))
         if reason := self._finish_reason(token):
             text += self.text.flush()
-        return Event(self.request, token, text, scores, sequence.prefix_hit or 0, reason)
+        return Event(self.request, token, text, scores, sequence.prefix_hit or 0, reason, opens_text=opens)
 
     def _finish_reason(self, token: Token | None) -> FinishReason | None:
         matcher = self.sampler.matcher

@@ -1,20 +1,18 @@
 """The engine: requests in, events out, one step at a time, on the caller's thread."""
 
-import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from latentserve.kernels import masks
-from latentserve.kernels.backend import get_backend
 from latentserve.model.config import ModelError
 from latentserve.model.decoder import Decoder
-from latentserve.model.sources import DEFAULT_MODEL, prepare
+from latentserve.model.sources import DEFAULT_MODEL
 from latentserve.model.tokenizer import Tokenizer
-from latentserve.service.engine import machine
 from latentserve.service.engine.answer import Answer
+from latentserve.service.engine.loading import free_memory, load_model
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.page_pool import PagePool
 from latentserve.service.engine.request import Completion, Event, Request
@@ -25,17 +23,21 @@ from latentserve.service.engine.validation import check_request
 PAGE_SIZE = 16
 CPU_CACHE_TOKENS = 65_536
 
-logger = logging.getLogger("latentserve")
-
 
 class Engine:
-    def __init__(self, decoder: Decoder, tokenizer: Tokenizer | None, options: EngineOptions) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        tokenizer: Tokenizer | None,
+        options: EngineOptions,
+        sampling_defaults: Mapping[str, Any] | None = None,
+    ) -> None:
         config = decoder.config
-        if (options.max_model_len or 0) > config.max_positions:
-            raise ModelError(f"--max-model-len is {options.max_model_len}, past the model's {config.max_positions}.")
         cache_tokens = options.kv_cache_tokens or _default_cache_tokens(decoder)
         self.decoder, self.tokenizer, self.options = decoder, tokenizer, options
         self.max_model_len = min(options.max_model_len or config.max_positions, cache_tokens)
+        decoder.rope.cover(self.max_model_len)
+        self.sampling_defaults = dict(sampling_defaults or {})  # fields of `Sampling`, for a client that omits them
         self.end_tokens = config.eos_token_ids
         if tokenizer and tokenizer.eos_token_id is not None:
             self.end_tokens |= {tokenizer.eos_token_id}
@@ -51,16 +53,8 @@ class Engine:
     def load(cls, model: str = DEFAULT_MODEL, **options: Any) -> "Engine":
         """Load a model, by default the default one. The options are the fields of `EngineOptions`."""
         chosen = EngineOptions(model, **options)
-        threads, dummy = chosen.threads or machine.usable_cores(), chosen.load_format == "dummy"
-        backend = get_backend(chosen.attention_backend, chosen.dtype, threads=threads, quantization=chosen.quantization)
-        if backend.interpreted:
-            logger.warning("There is no GPU, so the Triton kernels run in the interpreter, which is very slow.")
-        folder = prepare(chosen.model, weights=not dummy)
-        tokenizer = Tokenizer.load(folder)
-        # torch's idle threads spin, and would take cores from a backend that has its own.
-        torch.set_num_threads(threads if backend.name == "reference" else 1)
-        forms = {"prefill_form": chosen.prefill_form, "cache_write": chosen.cache_write}
-        return cls(Decoder.load(folder, backend, dummy=dummy, **forms), tokenizer, chosen)
+        decoder, tokenizer, sampling_defaults = load_model(chosen)
+        return cls(decoder, tokenizer, chosen, sampling_defaults)
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` if the request cannot be served. Any thread may call this."""
@@ -71,6 +65,7 @@ class Engine:
         room = self.max_model_len - len(request.prompt)
         if request.positions is not None:
             room = min(room, self.decoder.config.max_positions - int(request.positions.max()) - 1)
+            self.decoder.rope.cover(int(request.positions.max()) + 1 + min(room, request.max_tokens))
         self.answers[request] = Answer(request, self.tokenizer, self.end_tokens, room)
         self.scheduler.add(self.answers[request].sequence)
 
@@ -129,10 +124,8 @@ class Engine:
 
 def _default_cache_tokens(decoder: Decoder) -> int:
     device = decoder.backend.device
-    if device.type == "cuda":
-        tokens = int(0.8 * torch.cuda.mem_get_info(device)[0]) // decoder.cache_bytes_per_token
-    else:
-        tokens = min(CPU_CACHE_TOKENS, machine.available_memory() // 4 // decoder.cache_bytes_per_token)
+    fitting = free_memory(device) // decoder.cache_bytes_per_token
+    tokens = int(0.8 * fitting) if device.type == "cuda" else min(CPU_CACHE_TOKENS, fitting // 4)
     if tokens < PAGE_SIZE:
         raise ModelError("The weights leave no memory for the cache. Raise the memory limit, or use a smaller model.")
     return tokens // PAGE_SIZE * PAGE_SIZE

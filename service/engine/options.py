@@ -14,8 +14,10 @@ def option(default: Any, help: str, **bounds: float) -> Any:
 
 @dataclass(frozen=True)
 class EngineOptions:
-    model: str = option(DEFAULT_MODEL, "A folder or a hub id. A Llama checkpoint is converted first.")
-    attention_backend: Literal["auto", "triton", "cpu", "reference"] = option("auto", "auto is triton with a GPU.")
+    model: str = option(DEFAULT_MODEL, "A folder or a hub id.")
+    attention_backend: str = option(
+        "auto", "triton, cpu, reference, or your own as module:Class. auto is triton with a GPU."
+    )
     threads: int | None = option(None, "By default, the cgroup quota or the affinity.", min=1, max=1024)
     dtype: Dtype = option("auto", "Of the cache and of products' inputs.")
     quantization: Literal["int8"] | None = option(None, "Quantise the weights while loading, on the CPU.")
@@ -27,6 +29,10 @@ class EngineOptions:
     max_num_batched_tokens: int = option(512, "Tokens in one step.", min=1)
     kv_cache_tokens: int | None = option(None, "The size of the page pool. By default, from free memory.", min=1)
     enable_prefix_caching: bool = option(True, "Reuse the pages of earlier requests.")
+    revision: str | None = option(None, "A branch, tag or commit on the hub. By default, main.")
+    tokenizer: str | None = option(None, "A folder or a hub id. By default, the model's own.")
+    chat_template: str | None = option(None, "A Jinja file. By default, the tokenizer's own.")
+    generation_config: Literal["none", "auto"] = option("none", "auto takes sampling defaults from the checkpoint.")
 
     def __post_init__(self) -> None:
         for setting in fields(self):

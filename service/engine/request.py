@@ -45,6 +45,7 @@ class Request:
     positions: Ints | None = None  # [prompt tokens] or [prompt tokens, 3]
     grammar: "Grammar | None" = None
     group: Hashable = None  # requests with the same group get one share of the engine between them
+    new_text: bool = False  # the answer is decoded as a text of its own, as in a chat, and not as the prompt's sequel
 
     def __post_init__(self) -> None:
         positions = None if self.positions is None else np.asarray(self.positions)
@@ -70,6 +71,7 @@ class Event:
     finish_reason: FinishReason | None = None
     error: str | None = None
     error_field: str | None = None  # set if the request itself is at fault
+    opens_text: bool = False  # its token is the first of a text
 
 
 @dataclass
@@ -83,9 +85,11 @@ class Completion:
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None
+    opener: Token | None = None  # the token that is the first of a text, if any is
 
     def add(self, event: Event) -> None:
         self.tokens += [event.token] if event.token else []
+        self.opener = event.token if event.opens_text else self.opener
         self.pieces.append(event.text)
         self.prompt_scores = event.prompt_scores or self.prompt_scores
         self.cached_tokens, self.finish_reason, self.error = event.cached_tokens, event.finish_reason, event.error

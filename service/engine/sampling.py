@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from latentserve.service.engine.request import Request, Sampling
+from latentserve.service.engine.request import AnswerError, Request, Sampling
 
 Row: TypeAlias = NDArray[np.float32]
 
@@ -65,6 +65,8 @@ class Sampler:
         self._penalise(logits)
         if self.matcher:
             self.matcher.restrict(logits)
+        if logits.max() == -np.inf:
+            raise AnswerError("logit_bias forbids every token that may come next.", "logit_bias")
         position = len(self.request.prompt) + self.counts.total()
         point = uniform(self.seed, self.sampling.choice, position)
         token = int(logits.argmax()) if self.greedy else draw(logits, self.sampling, point)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from latentserve.model.config import ModelConfig
 from latentserve.service.engine.request import Request, RequestError
 
 MAX_CUT_DISTANCE = 4096  # tokens that must run in one step
+MAX_BIAS = 1e30  # times any penalty, it stays finite in fp32
+WHOLE = ("max_tokens", "top_k", "top_logprobs", "prompt_logprobs")
 RANGES = {
-    **dict.fromkeys(("max_tokens", "top_k", "top_logprobs", "prompt_logprobs"), (0, math.inf)),
+    **dict.fromkeys(WHOLE, (0, math.inf)),
     **dict.fromkeys(("top_p", "min_p"), (0, 1)),
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), (-2, 2)),
     "temperature": (0, 1000),
@@ -26,6 +28,10 @@ def check_request(request: Request, config: ModelConfig, max_model_len: int, *, 
     check_token_ids("prompt", request.prompt, config.vocab_size)
     check_token_ids("stop_token_ids", request.stop_token_ids, config.vocab_size)
     check_token_ids("logit_bias", request.sampling.logit_bias, config.vocab_size)
+    for token, bias in request.sampling.logit_bias.items():
+        _check_range("logit_bias", f"logit_bias[{token}]", bias, -math.inf, MAX_BIAS)
+    if not all(isinstance(stop, str) and stop for stop in request.stop):
+        raise RequestError("stop", "stop must hold strings, none of them empty.")
     if request.stop and not has_tokenizer:
         raise RequestError("stop", "stop needs a tokenizer, and the model has none. Use stop_token_ids.")
     _check_mask(request.mask, len(request.prompt), config)
@@ -56,11 +62,21 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
 def _check_ranges(request: Request) -> None:
     values = vars(request) | vars(request.sampling)
     for name, (low, high) in RANGES.items():
-        if values[name] is not None and not low <= values[name] <= high:
-            raise RequestError(name, f"{name} is {values[name]}, outside {low} to {high}.")
+        if values[name] is None and name == "prompt_logprobs":
+            continue
+        _check_range(name, name, values[name], low, high)
+        if name in WHOLE and not isinstance(values[name], Integral) and values[name] != math.inf:
+            raise RequestError(name, f"{name} is {values[name]}, but must be an integer.")
+
+
+def _check_range(field: str, name: str, value: object, low: float, high: float) -> None:
+    if not isinstance(value, Real) or not low <= float(value) <= high:
+        raise RequestError(field, f"{name} is {value!r}, outside {low} to {high}.")
 
 
 def _check_mask(mask: Mask, length: int, config: ModelConfig) -> None:
+    if not isinstance(mask, Mask):
+        raise RequestError("mask", f"mask is a {type(mask).__name__}. Build one with latentserve.kernels.masks.")
     if len(mask.start) not in (0, length):
         raise RequestError("mask", f"The mask covers {len(mask.start)} tokens, and the prompt has {length}.")
     if (distance := int(np.diff(mask.cuts).max(initial=0))) > MAX_CUT_DISTANCE:
@@ -77,6 +93,9 @@ def _check_mask(mask: Mask, length: int, config: ModelConfig) -> None:
 
 
 def _check_positions(positions: Ints, length: int, config: ModelConfig) -> None:
+    if positions.shape[1:] not in ((), (3,)) or not positions.ndim or not np.issubdtype(positions.dtype, np.integer):
+        found = f"shape {list(positions.shape)} and type {positions.dtype}"
+        raise RequestError("positions", f"positions has {found}, and needs an integer, or three, for each token.")
     if len(positions) != length:
         raise RequestError("positions", f"positions has {len(positions)} entries, and the prompt {length} tokens.")
     by_axis = positions.reshape(length, -1)

@@ -34,18 +34,25 @@ def make_rope(backend, width, interleaved, axes=None):
 class Case:
     backend: object
     chunks: list
-    q_latent: torch.Tensor
+    q_latent: torch.Tensor | None
     q_rope: torch.Tensor
-    keys: list  # for each sequence, [kv_len, R + E]
+    keys: list  # for each sequence, [kv_len, G * (R + E)]
     cache: torch.Tensor
     scale: float
+    groups: int | None = None  # for attend_grouped
 
     def batch(self, window=None):
         return Batch.build(self.backend, self.chunks, PAGE, [window])
 
     def attend(self, window=None, **options):
-        batch = self.batch(window)
-        return self.backend.attend(self.q_latent, self.q_rope, self.cache, batch, self.scale, window=window, **options)
+        operands = self.q_latent, self.q_rope, self.cache, self.batch(window), self.scale
+        if self.groups:
+            return self.backend.attend_grouped(*operands, self.groups, window=window, **options)
+        return self.backend.attend(*operands, window=window, **options)
+
+    def only(self, rows, chunk):
+        q_latent = None if self.q_latent is None else self.q_latent[rows]
+        return replace(self, chunks=[chunk], q_latent=q_latent, q_rope=self.q_rope[rows])
 
     def probe(self, q_tile, kv_tile):
         batch = self.batch()
@@ -56,31 +63,45 @@ class Case:
 
     def expected(self, visible=None):
         """The result and the log-sum-exp, by the textbook formula. `visible` overrides the chunks' masks."""
-        queries = torch.cat([self.q_latent, self.q_rope], -1).cpu().double().split([c.q_len for c in self.chunks])
+        whole = self.q_rope if self.q_latent is None else torch.cat([self.q_latent, self.q_rope], -1)
+        queries, (_, heads, width) = whole.cpu().double().split([c.q_len for c in self.chunks]), whole.shape
         results, totals = [], []
         for index, (chunk, q, keys) in enumerate(zip(self.chunks, queries, self.keys, strict=True)):
             seen = chunk.mask.visible(chunk.cached, chunk.kv_len) if visible is None else visible[index]
-            scores = (q.transpose(0, 1) @ keys.double().T * self.scale).masked_fill(~torch.as_tensor(seen), -math.inf)
+            by_group = torch.stack(keys.double().chunk(self.groups or 1, dim=1))
+            by_head = by_group.repeat_interleave(heads // len(by_group), dim=0)
+            scores = q.transpose(0, 1) @ by_head[..., -width:].mT * self.scale
+            scores = scores.masked_fill(~torch.as_tensor(seen), -math.inf)
             weights = scores.softmax(-1).nan_to_num()
-            results.append((weights @ keys.double()[:, : self.q_latent.shape[-1]]).transpose(0, 1))
+            results.append((weights @ by_head[..., : -self.q_rope.shape[-1]]).transpose(0, 1))
             totals.append(scores.logsumexp(-1).T)
         return torch.cat(results), torch.cat(totals)
 
 
-def paged_case(backend, lengths, shape=SMALL, dtype=torch.float32, seed=0):
+def paged_case(backend, lengths, shape=SMALL, dtype=torch.float32, seed=0, groups=None, latent_is_key=True):
     """`lengths` holds a (q_len, kv_len) for each sequence."""
     heads, rank, rope = shape
     counts = [-(-kv_len // PAGE) for _, kv_len in lengths]
     free = np.random.default_rng(seed).permutation(sum(counts) + 3).tolist()
-    cache = torch.full((len(free), PAGE, rank + rope), math.nan, dtype=dtype)
+    cache = torch.full((len(free), PAGE, (groups or 1) * (rank + rope)), math.nan, dtype=dtype)
     chunks, all_keys = [], []
     for index, ((q_len, kv_len), count) in enumerate(zip(lengths, counts, strict=True)):
         pages = [free.pop() for _ in range(count)]
-        keys = randn(backend, kv_len, rank + rope, dtype=dtype, seed=seed + index + 1).cpu()
+        keys = randn(backend, kv_len, cache.shape[2], dtype=dtype, seed=seed + index + 1).cpu()
         for page, rows in zip(pages, keys.split(PAGE), strict=False):
             cache[page, : len(rows)] = rows
         chunks.append(Chunk(q_len, kv_len, pages, masks.causal()))
         all_keys.append(keys)
     queries = randn(backend, sum(q for q, _ in lengths), heads, rank + rope, dtype=dtype, seed=seed + 1000)
     scale = (rank + rope) ** -0.5
-    return Case(backend, chunks, queries[..., :rank], queries[..., rank:], all_keys, cache.to(backend.device), scale)
+    q_latent = queries[..., :rank] if latent_is_key else None
+    return Case(backend, chunks, q_latent, queries[..., rank:], all_keys, cache.to(backend.device), scale, groups)
+
+
+def check(case, **options):
+    lse = case.backend.empty(*case.q_rope.shape[:2])
+    actual = case.attend(lse=lse, **options)
+    expected, expected_lse = case.expected()
+    assert actual.dtype == case.q_rope.dtype
+    assert_near(actual, expected, actual.dtype)
+    assert_near(lse, expected_lse, actual.dtype)

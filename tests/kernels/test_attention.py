@@ -10,22 +10,13 @@ from hypothesis import strategies as st
 from latentserve.kernels import masks
 from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, Support
 from tests.conftest import shared_backend
-from tests.kernels.cases import assert_near, paged_case, randn
+from tests.kernels.cases import assert_near, check, paged_case, randn
 
 MIXED = [(1, 1), (15, 15), (0, 9), (1, 16), (3, 17), (1, 70), (9, 40)]
 
 
 def three_splits(backend):
     return 2 * backend.launch_settings("attend", 3, 20, 6).get("split", 256) + 37
-
-
-def check(case, **options):
-    lse = case.backend.empty(*case.q_latent.shape[:2])
-    actual = case.attend(lse=lse, **options)
-    expected, expected_lse = case.expected()
-    assert actual.dtype == case.q_latent.dtype
-    assert_near(actual, expected, actual.dtype)
-    assert_near(lse, expected_lse, actual.dtype)
 
 
 @pytest.mark.parametrize("lengths", [[(33, 33), (16, 16)], [(1, 15), (1, 16), (1, 17)], MIXED], ids=str)
@@ -120,9 +111,7 @@ def test_bits_do_not_depend_on_the_batch_the_chunk_or_the_clamp(tuned):
         assert torch.equal(replace(whole, backend=shared_backend(tuned.name, clamp=False)).attend(), expected)
         for row in (2, 12):
             chunk = replace(whole.chunks[1], q_len=1, kv_len=length - 12 + row)
-            rows = slice(row, row + 1)
-            alone = replace(whole, chunks=[chunk], q_latent=whole.q_latent[rows], q_rope=whole.q_rope[rows])
-            assert torch.equal(alone.attend(), expected[rows])
+            assert torch.equal(whole.only(slice(row, row + 1), chunk).attend()[0], expected[row])
 
 
 def test_support_changes_no_result_that_matters(tuned):

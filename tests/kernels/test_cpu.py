@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from latentserve.kernels.backend import get_backend
-from latentserve.kernels.operands import Matrix, Norm
+from latentserve.kernels.operands import Matrix
 from tests.conftest import shared_backend
 from tests.kernels.cases import assert_near, randn
 
@@ -42,13 +42,38 @@ def test_weights_in_pairs_for_the_bf16_dot_product():
     assert torch.equal(backend.embed(torch.tensor([69, 3], dtype=torch.int32), packed), weight[[69, 3]].float())
 
 
-def test_a_wrong_shape_is_an_error_and_not_a_stray_read():
-    backend = shared_backend("cpu")
-    packed = backend.pack(Matrix(randn(backend, 4, 6)))
-    with pytest.raises(ValueError, match=r"\[4, 6\] does not take \[2, 5\]"):
-        backend.linear(randn(backend, 2, 5), packed)
-    with pytest.raises(ValueError, match="contiguous last axis"):
-        backend.norm(randn(backend, 6, 2).T, Norm(torch.ones(6), 1e-6))
+def test_the_bf16_dot_and_plain_multiply_adds_give_the_same_bits():
+    plain, paired = (get_backend("cpu", threads=1) for _ in range(2))
+    plain.pairs, paired.pairs = False, True
+    weight, x = randn(plain, 70, 101), randn(plain, 17, 101, seed=1)
+    weight[:9] *= 1e-20  # these products, and some of these inputs, would be subnormal
+    x[:4] *= 1e-20
+    x[4] *= 1e-39
+    assert torch.equal(*(backend.linear(x, backend.pack(Matrix(weight))) for backend in (plain, paired)))
+
+
+KERNEL = """
+import torch
+from latentserve.kernels.backend import get_backend
+print(get_backend("cpu", threads=1).log_softmax(torch.tensor([[1.0, 3.0, 2.0]])).best.item())
+"""
+
+
+def test_a_damaged_kernel_cache_is_rebuilt_and_an_unwritable_one_is_named(tmp_path):
+    def run(folder):
+        environment = os.environ | {"LATENTSERVE_CACHE_DIR": str(folder)}
+        done = subprocess.run([sys.executable, "-c", KERNEL], env=environment, capture_output=True, text=True)
+        assert done.stdout == "1\n", done.stderr
+        return done.stderr.splitlines()
+
+    assert run(tmp_path) == []
+    empty, cut = tmp_path.glob("cpu/*/*")
+    empty.write_bytes(b"")
+    cut.write_bytes(cut.read_bytes()[:1000])
+    assert run(tmp_path) == []
+    assert min(empty.stat().st_size, cut.stat().st_size) > 1000
+    (warning,) = run(cut / "under a file")
+    assert "Cannot keep the compiled kernels in" in warning
 
 
 def run_for(processor, features, *arguments):
@@ -58,8 +83,28 @@ def run_for(processor, features, *arguments):
     return done.stdout
 
 
+NARROWER = [("haswell", "+avx,+avx2,+fma,+f16c"), ("nehalem", "+sse4.2")]
+SCORE = """
+import sys
+from latentserve.kernels.backend import get_backend
+from latentserve.model.decoder import Decoder
+from tests.model.steps import random_tokens, run_steps
+for folder in sys.argv[1:]:
+    decoder = Decoder.load(folder, get_backend("cpu", threads=1))
+    print(run_steps(decoder, [random_tokens(70)], [(69,), (1,)])[0].numpy().tobytes().hex())
+"""
+
+
 @x86_only
-@pytest.mark.parametrize(("processor", "features"), [("haswell", "+avx,+avx2,+fma,+f16c"), ("nehalem", "+sse4.2")])
+def test_logprobs_are_the_same_bits_on_narrower_vectors(checkpoint):
+    arguments = "-c", SCORE, checkpoint("v32"), checkpoint("qwen3")
+    own = subprocess.check_output([sys.executable, *arguments], text=True)
+    assert own.count("\n") == 2
+    assert (run_for(*NARROWER[0], *arguments) == own) is True  # pytest would take minutes to show a difference
+
+
+@x86_only
+@pytest.mark.parametrize(("processor", "features"), NARROWER)
 def test_the_portable_path_passes_on_narrower_vectors(processor, features):
     chosen = "cpu and (bias_gate or three_key_splits or same_bits_alone or first_best)"
     files = [f"tests/kernels/test_{name}.py" for name in ("dense", "attention")]
@@ -86,7 +131,7 @@ print(built[0]._library.get_asm_str())
     ("processor", "features", "instruction", "register"),
     [
         ("haswell", "+avx,+avx2,+fma,+f16c", "vfmadd231ps", "ymm"),
-        ("znver4", "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512bf16", "vdpbf16ps", "zmm"),
+        ("znver4", "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512bf16,+sse4a", "vdpbf16ps", "zmm"),
     ],
 )
 def test_products_compile_to_whole_vectors(processor, features, instruction, register):

@@ -11,6 +11,12 @@ import pytest
 from latentserve.kernels.backend import DTYPES, KERNELS
 
 SHAPES = {"v3": (128, 512, 128, 64, 128), "default": (9, 216, 8, 168, 64)}
+GROUPED = {
+    "smollm2-1.7b": (32, 32, 64),
+    "qwen2.5-0.5b": (14, 2, 64),
+    "qwen3-0.6b": (16, 8, 128),
+    "qwen3-30b": (32, 4, 128),
+}
 MORE_SHAPES = {"v2-lite": (16, 512, 128, 64, 128), "minicpm3": (40, 256, 64, 32, 64), "odd": (3, 20, 0, 6, 9)}
 EVERYTHING = os.environ.get("LATENTSERVE_COMPILE_ALL") == "1"
 TARGETS = [
@@ -21,7 +27,7 @@ TARGETS = [
 ]
 PRODUCTS = {
     *("linear", "linear, gated", "linear, output head", "project_k_thd", "project_v_htr"),
-    *("attend", "attend, sparse", "attend_expanded", "select_keys/grade_keys"),
+    *("attend", "attend, sparse", "attend_grouped", "attend_expanded", "select_keys/grade_keys"),
     *("experts/expert_product", "experts/expert_product, second"),
 }
 
@@ -59,6 +65,48 @@ def test_every_kernel_fits_the_card_and_products_use_its_fast_paths(arch, shape,
         assert [name for name in looping if not kernels[name]["pipelined"]] == []
 
 
+COMPILE_GROUPED = """
+import json, sys
+from latentserve.kernels.triton.offline import OfflineBackend, resources
+from latentserve.kernels.triton.policy import CARDS
+from latentserve.kernels.triton.rehearsal import rehearsal
+
+backend, found = OfflineBackend(CARDS[int(sys.argv[1])], "bfloat16"), []
+for heads, groups, width in json.loads(sys.argv[2]):
+    call = rehearsal(backend, (heads, width, 0, width, width, groups))["attend_grouped"]
+    found.append([resources(compiled, backend.card) for compiled in backend.compile(call)])
+print(json.dumps(found))
+"""
+
+
+@pytest.mark.parametrize("arch", [80, 86, 90])
+def test_grouped_attention_fits_the_card_at_published_shapes(arch):
+    result = python("-c", COMPILE_GROUPED, arch, json.dumps(list(GROUPED.values())))
+    assert result.returncode == 0, result.stderr
+    for name, (joining, attending, merging) in zip(GROUPED, json.loads(result.stdout), strict=True):
+        assert [entry["spills"] for entry in (joining, attending, merging)] == [0, 0, 0], name
+        assert attending["shared_memory"] <= attending["shared_memory_limit"], name
+        assert attending["tensor_cores"] and attending["pipelined"], name
+
+
+COMPILE_ONE = """
+from latentserve.kernels.triton.offline import OfflineBackend
+from latentserve.kernels.triton.policy import CARDS
+
+backend = OfflineBackend(CARDS[90], "bfloat16")
+print(len(backend.compile(lambda: backend.log_softmax(backend.empty(2, 50)))))
+"""
+
+
+def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    assert python("-c", COMPILE_ONE).stdout == "1\n"
+    for path in (damaged := list(tmp_path.glob("*/log_softmax_kernel.json"))):
+        path.write_text("")
+    assert python("-c", COMPILE_ONE).stdout == "1\n"
+    assert [path.stat().st_size > 0 for path in damaged] == [True]
+
+
 COUNT_VARIANTS = """
 from latentserve.kernels.triton.offline import OfflineBackend
 from latentserve.kernels.triton.policy import CARDS
@@ -66,7 +114,7 @@ from latentserve.kernels.triton.rehearsal import rehearsal
 
 backend, variants = OfflineBackend(CARDS[90], "bfloat16"), set()
 for lengths in [(1, 700), (40, 40)], [(1, 1)], [(16, 16)], [(3, 17), (0, 5)], [(1, 4096)] * 32, [(2048, 100_000)]:
-    for call in rehearsal(backend, (9, 216, 8, 168, 64), lengths).values():
+    for call in rehearsal(backend, (9, 216, 8, 168, 64, 1), lengths).values():
         variants |= {compiled.hash for compiled in backend.compile(call)}
     print(len(variants))
 """

@@ -3,7 +3,8 @@ import pytest
 from latentserve.kernels.triton import policy
 from latentserve.kernels.triton.policy import CARDS, Card, Tiles
 
-V3, LITE, DEFAULT = (128, 512, 64), (16, 512, 64), (9, 216, 168)
+V3, LITE = (128, policy.cover_row(512, 64, True)), (16, policy.cover_row(512, 64, True))
+DEFAULT, LLAMA = (9, policy.cover_row(216, 168, True)), (4, policy.cover_row(128, 128, False))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ def test_the_expanded_tile_shrinks_with_the_card(arch, rows, keys):
     assert (tiles.rows, tiles.columns) == (rows, keys)
 
 
-@pytest.mark.parametrize(("shape", "tokens"), [(DEFAULT, 7), (V3, 1)])
+@pytest.mark.parametrize(("shape", "tokens"), [(DEFAULT, 7), (V3, 1), (LLAMA, 16)])
 def test_tokens_fill_the_rows_that_heads_leave(shape, tokens):
     assert policy.tokens_per_tile(policy.absorbed_tiles(CARDS[90], 2, *shape), shape[0]) == tokens
 

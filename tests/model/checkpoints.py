@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -65,11 +65,33 @@ KINDS = {
     "window": {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
     "mrope": {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 2, 1]}},
 }
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
+LATENT_FAMILIES = {
+    "youtu": {"model_type": "youtu", "q_lora_rank": 20},
+    "glm4_moe_lite": EXPERTS | {"model_type": "glm4_moe_lite", "first_k_dense_replace": 2},  # which it ignores
+    "minicpm3": {"model_type": "minicpm3", "q_lora_rank": 20, "scale_emb": 3, "scale_depth": 0.9, "dim_model_base": 32},
+    "kimi_k2": EXPERTS,  # transformers runs it as deepseek_v3
+}
+GROUPS = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 10}
+GROUPED_FAMILIES = {
+    "llama": {"attention_bias": True, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}},
+    "mistral": {"sliding_window": 7, "num_key_value_heads": 6},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1, "tie_word_embeddings": True},
+    "qwen3": {"rope_parameters": YARN},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "norm_topk_prob": True}
+    | {"mlp_only_layers": [0]},
+}
+FAMILIES = [*LATENT_FAMILIES, *GROUPED_FAMILIES]
 
 
 def write_checkpoint(folder, kind="dense", **config_overrides):
-    settings = COMMON | DENSE | KINDS[kind] | config_overrides
-    return _write(folder, {"num_key_value_heads": settings["num_attention_heads"]} | settings)
+    if kind in GROUPED_FAMILIES:
+        return _write(folder, COMMON | GROUPS | {"model_type": kind} | GROUPED_FAMILIES[kind] | config_overrides)
+    settings = COMMON | DENSE | (KINDS | LATENT_FAMILIES)[kind] | config_overrides
+    folder = _write(folder, {"num_key_value_heads": settings["num_attention_heads"]} | settings)
+    if kind == "kimi_k2":
+        edit_json(folder / "config.json", model_type=kind)
+    return folder
 
 
 def write_llama(folder, dtype=torch.float32, **config_overrides):
@@ -99,6 +121,23 @@ def write_tokenizer(folder):
     return Path(folder)
 
 
+def write_sentencepiece(folder):
+    """As Llama 2's: with byte fallback, a BOS and a leading space. Truncation is left on."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁the", "▁t", "he", "▁the"]
+    vocabulary = {piece: token_id for token_id, piece in enumerate(pieces)}
+    inner = tokenizers.Tokenizer(models.BPE(vocabulary, [("▁", "t"), ("h", "e"), ("▁t", "he")], byte_fallback=True))
+    inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    inner.decoder = decoders.Sequence(steps)
+    inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    inner.enable_truncation(4)
+    inner.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    config["bos_token"] = {"__type": "AddedToken", "content": "<s>", "normalized": False}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
 @functools.cache
 def _trained_tokenizer():
     tokenizer = tokenizers.Tokenizer(models.BPE())
@@ -123,7 +162,11 @@ def load_oracle(folder):
 
 @functools.lru_cache(maxsize=16)
 def _load_oracle(folder, stamps):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa")
+    settings, options = json.loads(Path(folder, "config.json").read_text()), {}
+    if settings["model_type"] == "kimi_k2":
+        options["config"] = transformers.AutoConfig.for_model(**settings | {"model_type": "deepseek_v3"})
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(folder, dtype=torch.float32, attn_implementation="sdpa", **options)
 
 
 def layer_masks(config, length, visible=None):
@@ -145,7 +188,8 @@ def oracle_logprobs(folder, token_ids, visible=None, positions=None):
         return args, kwargs | {"attention_mask": mask[None]}
 
     hooks = []
-    if visible is not None or getattr(model.config, "sliding_window", None):
+    has_own_window = model.config.model_type in GROUPED_FAMILIES
+    if visible is not None or (getattr(model.config, "sliding_window", None) and not has_own_window):
         assert model.config.model_type != "deepseek_v32", "transformers' sparse attention takes no mask"
         for layer, mask in zip(model.model.layers, layer_masks(model.config, ids.shape[1], visible), strict=True):
             hooks.append(layer.register_forward_pre_hook(functools.partial(impose, mask), with_kwargs=True))

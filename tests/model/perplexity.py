@@ -8,7 +8,7 @@ from pathlib import Path
 
 from latentserve.kernels.backend import get_backend
 from latentserve.model.decoder import Decoder
-from latentserve.model.hub import fetch
+from latentserve.model.fetch import fetch
 from latentserve.model.sources import DEFAULT_MODEL, prepare
 from latentserve.model.tokenizer import Tokenizer
 from tests.model.checkpoints import oracle_logprobs

@@ -1,5 +1,4 @@
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -27,9 +26,14 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+def converted(folder, **settings):
+    convert(str(write_llama(folder / "llama", **settings)), folder / "mla")
+    return folder / "mla"
+
+
 @pytest.mark.parametrize(
     ("settings", "dtype", "shape"),
-    [(EXACT, torch.float16, (3, 16, 0, 16, 16)), (GROUPED, torch.bfloat16, (4, 20, 2, 12, 8))],
+    [(EXACT, torch.float16, (3, 16, 0, 16, 16, 1)), (GROUPED, torch.bfloat16, (4, 20, 2, 12, 8, 1))],
     ids=["exact", "grouped"],
 )
 def test_a_converted_model_gives_its_sources_logprobs(tmp_path, backend, settings, dtype, shape):
@@ -44,7 +48,7 @@ def test_a_converted_model_gives_its_sources_logprobs(tmp_path, backend, setting
 
 def test_each_head_reads_only_its_own_groups_columns(tmp_path, checkpoint):
     backend = shared_backend("reference")
-    support = Decoder.load(prepare(str(write_llama(tmp_path, **GROUPED))), backend).layers[0].attention.support
+    support = Decoder.load(converted(tmp_path, **GROUPED), backend).layers[0].attention.support
     assert support.keys[1].nonzero().flatten().tolist() == [0, 1, *range(20, 26)]
     assert support.keys[2].nonzero().flatten().tolist() == [10, 11, *range(26, 32)]
     assert support.values[2].nonzero().flatten().tolist() == [*range(12, 20)]
@@ -55,12 +59,12 @@ def test_the_default_model_has_four_still_pairs(tmp_path):
     config = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
     config |= {"num_hidden_layers": 30, "rope_theta": 100000, "rope_scaling": None, "max_position_embeddings": 8192}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert LlamaConfig.read(tmp_path).shape == (9, 216, 8, 168, 64)
+    assert LlamaConfig.read(tmp_path).shape == (9, 216, 8, 168, 64, 1)
 
 
 def test_a_converted_model_refuses_float16(tmp_path):
     with pytest.raises(ModelError, match="underflows in float16"):
-        Decoder.load(prepare(str(write_llama(tmp_path))), shared_backend("reference", "float16"))
+        Decoder.load(converted(tmp_path), shared_backend("reference", "float16"))
 
 
 @pytest.mark.parametrize(
@@ -89,34 +93,7 @@ def test_only_an_empty_folder_is_written_over(tmp_path):
         convert(str(source), out)
 
 
-def test_a_deepseek_folder_is_used_where_it_is(tmp_path, cache):
-    assert prepare(str(write_checkpoint(tmp_path / "model"))) == tmp_path / "model"
+@pytest.mark.parametrize("write", [write_llama, write_checkpoint])
+def test_a_folder_is_used_where_it_is(tmp_path, cache, write):
+    assert prepare(str(write(tmp_path / "model"))) == tmp_path / "model"
     assert not cache.exists()
-
-
-def test_starts_at_the_same_time_convert_once(tmp_path, capsys):
-    source = str(write_llama(tmp_path / "llama"))
-    with ThreadPoolExecutor(3) as pool:
-        assert len(set(pool.map(prepare, [source] * 3))) == 1
-    assert capsys.readouterr().err.count("Converting") == 1
-
-
-def test_what_a_killed_conversion_left_is_cleared(tmp_path):
-    source = str(write_llama(tmp_path / "llama"))
-    out = prepare(source)
-    abandoned = out.rename(out.with_name("model.0123.partial"))
-    (abandoned / "model.safetensors").write_bytes(b"half")
-    assert len(Decoder.load(prepare(source), shared_backend("reference")).layers) == 2
-    assert not abandoned.exists()
-
-
-def test_a_changed_source_is_converted_again(tmp_path):
-    source = tmp_path / "llama"
-    prepare(str(write_llama(source)))
-    assert ModelConfig.read(prepare(str(write_llama(source, num_hidden_layers=1)))).num_layers == 1
-
-
-def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path, cache):
-    cache.write_text("a file")
-    with pytest.raises(ModelError, match="LATENTSERVE_CACHE_DIR"):
-        prepare(str(write_llama(tmp_path / "llama")))

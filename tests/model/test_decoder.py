@@ -9,7 +9,7 @@ from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.reference.backend import ReferenceBackend
 from latentserve.model.decoder import Decoder
 from tests.conftest import shared_backend
-from tests.model.checkpoints import KINDS, YARN, oracle_logprobs, write_checkpoint
+from tests.model.checkpoints import FAMILIES, KINDS, YARN, oracle_logprobs, write_checkpoint
 from tests.model.float64 import float64_logprobs
 from tests.model.steps import assert_near, random_tokens, run_steps
 
@@ -28,6 +28,15 @@ VARIANTS = {
     "unnormalised_experts": ("experts", {"norm_topk_prob": False, "n_group": 1, "topk_group": 1}),
     "v2_greedy_with_yarn": ("v2", KINDS["yarn"] | {"topk_method": "greedy", "q_lora_rank": 20}),
     "v32_layer_types_with_yarn": ("v32", KINDS["yarn"] | {"mlp_layer_types": ["sparse", "dense"]}),
+    "null_rope_interleave": ("dense", {"rope_interleave": None}),
+    "glm_layer_types": ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}),
+    "minicpm3_with_null_scales": ("minicpm3", {"scale_depth": None, "dim_model_base": None, "v_head_dim": None}),
+    "llama_with_one_group": ("llama", {"num_key_value_heads": 1, "mlp_bias": True, "head_dim": None}),
+    "mistral_with_no_window": ("mistral", {"sliding_window": None}),
+    "qwen3_moe_every_other_layer": (
+        "qwen3_moe",
+        {"decoder_sparse_step": 2, "mlp_only_layers": [], "norm_topk_prob": False},
+    ),
 }
 
 
@@ -50,9 +59,16 @@ def assert_matches_transformers(folder, backend, **options):
         assert_near(logprobs, oracle_logprobs(folder, tokens))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *FAMILIES])
 def test_prompt_decode_and_mixed_batches_match_transformers(checkpoint, backend, kind):
     assert_matches_transformers(checkpoint(kind), backend)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_document_mask_matches_transformers(checkpoint, native, kind):
+    mask, tokens = masks.documents(37, [9, 22]), SEQUENCES[0]
+    [logprobs] = run_steps(Decoder.load(checkpoint(kind), native), [tokens], [(20,), (1,), (16,)], mask)
+    assert_near(logprobs, oracle_logprobs(checkpoint(kind), tokens, mask.visible(0, 37)))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -61,7 +77,7 @@ def test_config_variants_match_transformers(tmp_path, native, variant):
     assert_matches_transformers(write_checkpoint(tmp_path, kind, **overrides), native)
 
 
-@pytest.mark.parametrize("kind", ["low_rank", "window"])
+@pytest.mark.parametrize("kind", ["low_rank", "window", "llama"])
 def test_expanded_prefill_and_spliced_write_match_transformers(checkpoint, backend, kind):
     assert_matches_transformers(checkpoint(kind), backend, prefill_form="expanded", cache_write="spliced")
 
@@ -113,17 +129,17 @@ def test_masked_sparse_attention_matches_float64(tmp_path, native, mask):
     assert_near(logprobs, float64_logprobs(folder, tokens, visible, torch.arange(37)[:, None]))
 
 
-@pytest.mark.parametrize("kind", ["dense", "v2", "v32", "window"])
+@pytest.mark.parametrize("kind", ["dense", "v2", "v32", "window", "qwen3"])
 def test_logprobs_are_the_same_bits_alone_and_in_chunks_among_others(checkpoint, tuned, kind):
-    if tuned.interpreted and kind != "v32":
-        pytest.skip("in Triton's interpreter, only the kind that uses the most kernels")
+    if tuned.interpreted and kind not in ("v32", "qwen3"):
+        pytest.skip("in Triton's interpreter, only the kinds that use the most kernels")
     sequences, steps = (SHORT, SHORT_STEPS) if tuned.interpreted else (SEQUENCES, STEPS)
     decoder = Decoder.load(checkpoint(kind), tuned)
     assert torch.equal(run_steps(decoder, sequences[:1])[0], run_steps(decoder, sequences, steps)[0])
 
 
 @pytest.mark.parametrize("cache_write", ["fused", "spliced"])
-@pytest.mark.parametrize("kind", ["window", "v32"])
+@pytest.mark.parametrize("kind", ["window", "v32", "qwen3"])
 def test_replayed_steps_match_transformers(checkpoint, native, kind, cache_write):
     decoder, tokens = Decoder.load(checkpoint(kind), native, cache_write=cache_write), SEQUENCES[1]
     cache, expected = decoder.new_cache(2, 16), oracle_logprobs(checkpoint(kind), tokens)
@@ -143,7 +159,7 @@ def test_a_dense_layer_takes_nine_kernel_calls(checkpoint):
     assert backend.calls.total() == 1 + 2 * 9 + 2
 
 
-@pytest.mark.parametrize("kind", ["dense", "v32"])
+@pytest.mark.parametrize("kind", ["dense", "v32", "qwen3", "minicpm3"])
 def test_a_pass_does_nothing_between_kernels_but_take_views(checkpoint, kind):
     class OnlyViews(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -168,7 +184,7 @@ def test_a_pass_does_nothing_between_kernels_but_take_views(checkpoint, kind):
         decoder.logits(decoder.forward(token_ids, batch, cache))
 
 
-@pytest.mark.parametrize(("kind", "size"), [("dense", 288), ("v32", 416)])
+@pytest.mark.parametrize(("kind", "size"), [("dense", 288), ("v32", 416), ("llama", 320)])
 def test_cache_size_is_as_reported(checkpoint, reference, kind, size):
     decoder = Decoder.load(checkpoint(kind), reference)
     assert decoder.cache_bytes_per_token == size

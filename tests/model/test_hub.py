@@ -1,92 +1,152 @@
-"""Hub ids, against a stand-in for the hub's download call."""
+"""Hub ids, through the hub's own client."""
 
+import json
 import shutil
-from types import SimpleNamespace
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import httpx
 import pytest
-from huggingface_hub import errors
+from huggingface_hub import constants, hf_hub_download
 
 from latentserve.model.config import ModelConfig, ModelError
-from latentserve.model.sources import prepare
-from tests.model.checkpoints import edit_json, load_oracle, write_checkpoint, write_llama, write_tokenizer
+from latentserve.model.sources import DEFAULT_MODEL, prepare
+from latentserve.model.tokenizer import Tokenizer
+from latentserve.service.engine.engine import Engine
+from tests.model.checkpoints import CHATML, edit_json, load_oracle, write_checkpoint, write_llama, write_tokenizer
+from tests.model.hub import FIRST, SECOND, serving_hub
 
-REPO, COMMIT = "maker/tiny", "a" * 40
+REPO = "maker/tiny"
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    hub = SimpleNamespace(files=tmp_path / "remote", cache=tmp_path / "cache", asked=[], down_from=None)
-    hub.not_found = errors.EntryNotFoundError("no such file")
-
-    def download(repo, name, cache_dir):
-        hub.asked.append(name)
-        if hub.down_from in hub.asked:
-            raise errors.LocalEntryNotFoundError("no route")
-        if not (hub.files / name).exists():
-            raise hub.not_found
-        home = cache_dir / "models--maker--tiny"
-        for folder in (home / "refs", home / "snapshots" / COMMIT):
-            folder.mkdir(parents=True, exist_ok=True)
-        (home / "refs" / "main").write_text(COMMIT)
-        return shutil.copy(hub.files / name, home / "snapshots" / COMMIT)
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    monkeypatch.setenv("LATENTSERVE_CACHE_DIR", str(hub.cache))
-    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
-    for name in ("HF_HOME", "HF_HUB_CACHE"):
-        monkeypatch.delenv(name, raising=False)
-    return hub
+    with serving_hub(tmp_path / "remote") as hub:
+        hub.files, hub.cache, hub.standard = tmp_path / "remote" / FIRST, tmp_path / "cache", tmp_path / "standard"
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        for name, value in (settings | {"HF_HUB_CACHE": str(hub.standard)}).items():
+            monkeypatch.setattr(constants, name, value)
+        for name, value in {"LATENTSERVE_CACHE_DIR": hub.cache, "HF_XET_CACHE": tmp_path / "xet"}.items():
+            monkeypatch.setenv(name, str(value))
+        for name in ("HF_HOME", "HF_HUB_CACHE"):
+            monkeypatch.delenv(name, raising=False)
+        hub.go_down = lambda: setattr(hub, "before", lambda name: 503)
+        yield hub
 
 
-@pytest.mark.parametrize("write", [write_llama, write_checkpoint])
-def test_a_second_start_makes_no_network_call(hub, write):
-    write(hub.files)
-    folder = prepare(REPO)
+@pytest.mark.parametrize(("repo", "model_type"), [(REPO, "llama"), (DEFAULT_MODEL, "deepseek_v3")])
+def test_only_the_default_model_is_converted_and_a_second_start_makes_no_network_call(hub, repo, model_type):
+    write_llama(hub.files)
+    folder = prepare(repo)
     assert folder.is_relative_to(hub.cache)
-    assert ModelConfig.read(folder).model_type == "deepseek_v3"
+    assert ModelConfig.read(folder).model_type == model_type
+    assert (hub.cache / "converted").exists() == (repo == DEFAULT_MODEL)
     hub.asked.clear()
-    assert prepare(REPO) == prepare(REPO, weights=False) == folder
+    assert prepare(repo) == prepare(repo, weights=False) == folder
     assert hub.asked == []
 
 
-@pytest.mark.parametrize("write", [write_llama, write_checkpoint])
-def test_weights_are_downloaded_only_when_wanted(hub, write):
-    write(hub.files)
-    assert ModelConfig.read(prepare(REPO, weights=False)).num_layers == 2
+@pytest.mark.parametrize("repo", [REPO, DEFAULT_MODEL])
+def test_weights_are_downloaded_only_when_wanted(hub, repo):
+    write_llama(hub.files)
+    assert ModelConfig.read(prepare(repo, weights=False)).num_layers == 2
     assert "model.safetensors" not in hub.asked
-    assert (prepare(REPO) / "model.safetensors").exists()
+    assert (prepare(repo) / "model.safetensors").exists()
 
 
 def test_a_download_that_stopped_between_shards_is_finished(hub, checkpoint):
     load_oracle(checkpoint("dense")).save_pretrained(hub.files, max_shard_size="100KB")
     shards = sorted(path.name for path in write_tokenizer(hub.files).glob("*.safetensors"))
-    hub.down_from = shards[1]
-    with pytest.raises(ModelError):
+    hub.before = lambda name: 503 if name == shards[1] and hub.asked.count(name) > 1 else None
+    with pytest.raises(ModelError, match="status 503"):
         prepare(REPO)
-    hub.down_from = None
+    hub.before = lambda name: None
     assert sorted(path.name for path in prepare(REPO).glob("*.safetensors")) == shards
 
 
-def test_a_mirrors_plain_404_for_an_optional_file_is_no_outage(hub):
-    response = httpx.Response(404, request=httpx.Request("HEAD", "/chat_template.jinja"))
-    hub.not_found = errors.LocalEntryNotFoundError("cannot locate the file")
-    hub.not_found.__cause__ = errors.HfHubHTTPError("404", response=response)
-    write_checkpoint(hub.files)
-    assert (prepare(REPO) / "tokenizer.json").exists()
+@pytest.mark.parametrize("repo", [REPO, DEFAULT_MODEL])
+def test_a_copy_in_the_standard_cache_is_used_and_what_it_lacks_is_named_and_then_fetched(hub, repo, caplog):
+    write_llama(hub.files)
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        hf_hub_download(repo, name)
+    hub.asked.clear()
+    hub.go_down()
+    assert Tokenizer.load(prepare(repo)).chat_template is None
+    assert "lacks generation_config.json, tokenizer_config.json" in caplog.text
+    hub.before = lambda name: None
+    assert Tokenizer.load(prepare(repo)).chat_template == CHATML
+    assert "model.safetensors" not in hub.asked and not (hub.cache / "downloads").exists()
 
 
-def test_no_network_and_no_copy_is_one_line_of_advice(hub):
-    hub.down_from = "config.json"
-    with pytest.raises(ModelError, match=r"^Cannot get maker/tiny from the hub.*connect once.*$"):
+def test_all_files_are_of_one_revision(hub):
+    write_llama(hub.files)
+    write_llama(hub.files.with_name(SECOND), num_hidden_layers=1)
+    hub.before = lambda name: hub.refs.update(main=SECOND) if name == "tokenizer.json" else None
+    assert (prepare(REPO) / "model.safetensors").read_bytes() == (hub.files / "model.safetensors").read_bytes()
+    hub.refs["v2"] = SECOND
+    for repo in (REPO, DEFAULT_MODEL):
+        assert [ModelConfig.read(prepare(repo, revision)).num_layers for revision in ("v2", FIRST)] == [1, 2]
+    with pytest.raises(ModelError, match="no branch, tag or commit 'v3'"):
+        prepare(REPO, "v3")
+
+
+def test_a_refusal_and_offline_mode_are_told_apart(hub, monkeypatch):
+    write_llama(hub.files)
+    hub.before = lambda name: 403
+    with pytest.raises(ModelError, match=r"^Cannot get config.json of maker/tiny: .*status 403. Check HF_TOKEN.*$"):
+        prepare(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE is set"):
         prepare(REPO)
 
 
-def test_a_model_that_cannot_run_is_refused_before_its_weights_are_downloaded(hub):
-    edit_json(write_checkpoint(hub.files) / "config.json", quantization_config={"quant_method": "fp8"})
-    with pytest.raises(ModelError, match="fp8"):
+@pytest.mark.parametrize(
+    ("changes", "options", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "gptq"}}, {}, "gptq"),
+        ({"vocab_size": 10**12}, {}, r"take 384000.0 GB, and [\d.]+ GB of memory is free"),
+        ({}, {"max_model_len": 5000}, "past the model's 1024"),
+        ({}, {"chat_template": "missing.jinja"}, "Cannot read missing.jinja"),
+    ],
+)
+def test_what_cannot_fit_or_run_is_refused_before_its_weights_are_downloaded(hub, changes, options, cause):
+    edit_json(write_checkpoint(hub.files, "experts") / "config.json", **changes)
+    with pytest.raises(ModelError, match=cause):
+        Engine.load(REPO, attention_backend="reference", **options)
+    assert set(hub.asked) <= {"config.json"}
+
+
+def test_weights_that_the_disk_cannot_hold_are_refused(hub, monkeypatch):
+    write_llama(hub.files)
+    usage = shutil.disk_usage(hub.files)._replace(free=100_000)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: usage)
+    with pytest.raises(ModelError, match="Make room"):
         prepare(REPO)
-    assert hub.asked == ["config.json"]
+
+
+@pytest.mark.parametrize("on_hub", [True, False])
+def test_an_adapter_and_gguf_files_are_called_what_they_are(hub, on_hub):
+    hub.files.mkdir(parents=True)
+    (hub.files / "tiny.gguf").write_text("GGUF")
+    for name in ("maker/tiny-GGUF", "maker/tiny-GGUF:Q4_0") if on_hub else (hub.files, hub.files / "tiny.gguf"):
+        with pytest.raises(ModelError, match="does not read GGUF"):
+            prepare(str(name))
+    (hub.files / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "maker/base"}))
+    with pytest.raises(ModelError, match=r"is a peft adapter\. Merge it into maker/base"):
+        prepare(REPO if on_hub else str(hub.files))
+
+
+def test_a_tokenizer_may_come_from_elsewhere(hub, tmp_path, caplog):
+    folder = write_checkpoint(tmp_path / "model")
+    (folder / "tokenizer.json").unlink()
+    assert Engine.load(str(folder), attention_backend="reference").tokenizer is None
+    assert "only token ids are served. --tokenizer supplies one" in caplog.text
+    hub.files.mkdir(parents=True)
+    write_tokenizer(hub.files)
+    for name in (REPO, str(hub.files)):
+        assert Engine.load(str(folder), attention_backend="reference", tokenizer=name).tokenizer.chat_template == CHATML
+    with pytest.raises(ModelError, match=r"which has no tokenizer\.json"):
+        Engine.load(str(folder), attention_backend="reference", tokenizer=str(folder))
 
 
 @pytest.mark.parametrize("name", ["", "./missing", "/no/such/folder", "two words", "maker/a--b"])
@@ -94,3 +154,39 @@ def test_a_name_that_is_neither_folder_nor_hub_id_is_refused(hub, name):
     with pytest.raises(ModelError, match="not a folder or a hub id"):
         prepare(name)
     assert hub.asked == []
+
+
+def test_starts_at_the_same_time_convert_once(hub, capsys):
+    write_llama(hub.files)
+    with ThreadPoolExecutor(3) as pool:
+        assert len(set(pool.map(prepare, [DEFAULT_MODEL] * 3))) == 1
+    assert capsys.readouterr().err.count("Converting") == 1
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_damaged_or_killed_conversion_is_made_again(hub, name):
+    write_llama(hub.files)
+    path = prepare(DEFAULT_MODEL) / name
+    whole, abandoned = path.read_bytes(), shutil.copytree(path.parent, path.parent.with_name("model.0123.partial"))
+    path.write_bytes(whole[:-9])
+    assert (prepare(DEFAULT_MODEL) / name).read_bytes() == whole
+    assert not abandoned.exists()
+    path.write_bytes(b"")
+    shutil.rmtree(hub.cache / "downloads")
+    hub.go_down()
+    with pytest.raises(ModelError, match=r"The conversion in .* is damaged.*status 503"):
+        prepare(DEFAULT_MODEL)
+
+
+def test_a_conversion_from_an_earlier_release_stands_in_for_its_source(hub):
+    kept = shutil.copytree(Path(__file__).parents[1] / "released/format-1", hub.cache / "converted/maker--tiny/model")
+    assert (prepare(REPO), hub.asked) == (kept, [])
+    write_llama(hub.files)
+    assert prepare(REPO, "main") == prepare(REPO) != kept
+
+
+def test_a_cache_folder_that_cannot_be_made_is_named(hub):
+    write_llama(hub.files)
+    hub.cache.write_text("a file")
+    with pytest.raises(ModelError, match="LATENTSERVE_CACHE_DIR"):
+        prepare(DEFAULT_MODEL)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from latentserve.model.config import ModelConfig, ModelError
 from latentserve.model.decoder import Decoder
 from tests.conftest import shared_backend
-from tests.model.checkpoints import YARN, edit_json, load_oracle, oracle_logprobs
+from tests.model.checkpoints import FAMILIES, YARN, edit_json, load_oracle, oracle_logprobs
 from tests.model.steps import assert_near, random_tokens, run_steps
 
 TOKENS = random_tokens(12)
@@ -71,7 +71,8 @@ def test_a_config_in_the_published_spelling_is_read(tmp_path):
     (tmp_path / "config.json").write_text("\ufeff" + json.dumps(V3, indent=2), encoding="utf-8", newline="\r\n")
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
     config = ModelConfig.read(tmp_path)
-    assert config.shape == (128, 512, 128, 64, 128)
+    assert config.shape == (128, 512, 128, 64, 128, 1)
+    assert round(config.weight_count / 1e9) == 671
     assert config.softmax_scale == pytest.approx(0.135234, abs=1e-6)
     assert config.experts.layers == set(range(3, 61))
     assert config.eos_token_ids == {1, 7, 9}
@@ -87,8 +88,9 @@ def test_extensions_show_in_the_config(checkpoint):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "qwen2"}, 'model_type is "qwen2"'),
-        ({"quantization_config": {"quant_method": "fp8"}}, r"quantised \(fp8\)"),
+        ({"model_type": "gemma3"}, 'model_type is "gemma3"'),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size is missing"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"kv_lora_rank": None}, "kv_lora_rank is missing"),
         ({"hidden_size": "48"}, 'hidden_size is "48"'),
@@ -123,7 +125,7 @@ def test_a_config_that_cannot_run_is_refused_by_name(copy_of, changes, cause):
     ("changes", "cause"),
     [
         ({"model.norm.weight": None}, "lack model.norm.weight"),
-        ({"model.norm.weight": torch.ones(48).to(torch.float8_e4m3fn)}, "stored as F8_E4M3"),
+        ({"model.norm.weight": torch.ones(48).to(torch.float8_e4m3fn)}, "stored as torch.float8_e4m3fn"),
         ({"model.layers.1.self_attn.sinks": torch.ones(3)}, "hold model.layers.1.self_attn.sinks"),
     ],
 )
@@ -158,6 +160,37 @@ def test_shards_load_and_a_missing_one_is_named(checkpoint, tmp_path, tensor_for
     next(tmp_path.glob("model-00002-*")).unlink()
     with pytest.raises(ModelError, match="lacks model-00002-of"):
         load(tmp_path)
+
+
+def test_fp8_weights_are_widened_by_their_blocks_scales(copy_of, tmp_path):
+    """Blocks of 16 by 32 leave ragged edges, as DeepSeek-V3's do."""
+    folder, stored, widened = copy_of("experts"), {}, {}
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if "proj" in name:
+            scales = torch.rand(-(-len(weight) // 16), -(-weight.shape[1] // 32)) / 100 + 0.002
+            each = torch.kron(scales, torch.ones(16, 32))[: len(weight), : weight.shape[1]]
+            stored |= {name: (weight / each).clamp(-448, 448).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+            widened[name] = stored[name].float() * each
+    edit_weights(twin := shutil.copytree(folder, tmp_path / "twin"), widened)
+    edit_weights(folder, stored)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 32]})
+    assert_near(run_steps(load(folder), [TOKENS])[0], oracle_logprobs(twin, TOKENS))
+
+
+def test_a_pytorch_file_loads_unless_it_holds_code(checkpoint, copy_of):
+    folder = copy_of("minicpm3")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert_near(run_steps(load(folder), [TOKENS])[0], oracle_logprobs(checkpoint("minicpm3"), TOKENS))
+    torch.save({"model.norm.weight": json.JSONDecoder}, folder / "pytorch_model.bin")
+    with pytest.raises(ModelError, match="no code from a checkpoint is run"):
+        load(folder)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_the_config_tells_how_many_weights_there_are(checkpoint, kind):
+    tensors = load_file(checkpoint(kind) / "model.safetensors").values()
+    assert ModelConfig.read(checkpoint(kind)).weight_count == sum(one.numel() for one in tensors if one.ndim > 1)
 
 
 def test_next_token_prediction_layers_are_skipped(copy_of):

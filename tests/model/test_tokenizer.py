@@ -2,12 +2,11 @@ import json
 
 import pytest
 import tokenizers
-from tokenizers import decoders, models, normalizers, processors
 from transformers import AutoTokenizer
 
 from latentserve.model.config import ModelError
 from latentserve.model.tokenizer import ChatError, Tokenizer
-from tests.model.checkpoints import CHATML, edit_json, write_tokenizer
+from tests.model.checkpoints import CHATML, edit_json, write_sentencepiece, write_tokenizer
 
 TEXT = "the café\r\n\t東京 🙂  the\x00\xad end"
 CHAT = [{"role": "user", "content": "Is <b> é?"}, {"role": "assistant", "content": "It is "}]
@@ -27,19 +26,7 @@ def byte_level(tmp_path):
 
 @pytest.fixture
 def sentencepiece(tmp_path):
-    """With byte fallback, a BOS from both the tokenizer and the template, and truncation left on."""
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁the", "▁t", "he", "▁the"]
-    vocabulary = {piece: token_id for token_id, piece in enumerate(pieces)}
-    inner = tokenizers.Tokenizer(models.BPE(vocabulary, [("▁", "t"), ("h", "e"), ("▁t", "he")], byte_fallback=True))
-    inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
-    inner.decoder = decoders.Sequence(steps)
-    inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    inner.enable_truncation(4)
-    inner.save(str(tmp_path / "tokenizer.json"))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
-    config["bos_token"] = {"__type": "AddedToken", "content": "<s>", "normalized": False}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    write_sentencepiece(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(FANCY)
     return tmp_path
 
@@ -59,6 +46,10 @@ def test_token_bytes_join_to_the_text(folder):
     tokenizer = Tokenizer.load(folder)
     ids = tokenizer.encode("x " + TEXT, add_special_tokens=False)
     assert b"".join(map(tokenizer.token_bytes, ids)).lstrip() == ("x " + TEXT).encode()
+    for text in ("the", " the", "  x", " 東"):
+        first, *rest = ids = tokenizer.encode(text, add_special_tokens=False)
+        joined = b"".join([tokenizer.token_bytes(first, opening=True), *map(tokenizer.token_bytes, rest)])
+        assert joined.decode() == AutoTokenizer.from_pretrained(folder).decode(ids)
     assert tokenizer.token_bytes(tokenizer.encode("the the")[-1]) == b" the"
     assert tokenizer.token_bytes(tokenizer.eos_token_id) == tokenizer.eos_token.encode()
     assert tokenizer.token_bytes(tokenizer.size) == b""
@@ -120,3 +111,22 @@ def test_no_tokenizer_is_none_and_a_broken_one_is_refused(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(ModelError, match="not a valid tokenizer"):
         Tokenizer.load(tmp_path)
+
+
+def test_a_token_listed_only_in_the_config_is_one_token(byte_level):
+    flags = {"normalized": False, "lstrip": False, "rstrip": False, "single_word": False}
+    listed = {"301": {"content": "<tool_call>", "special": False}, "300": {"content": "<|think|>", "special": True}}
+    edit_json(
+        byte_level / "tokenizer_config.json", added_tokens_decoder={id: one | flags for id, one in listed.items()}
+    )
+    tokenizer, text = Tokenizer.load(byte_level), "<tool_call> the<|think|>"
+    assert tokenizer.encode(text) == AutoTokenizer.from_pretrained(byte_level).encode(text)
+    assert (tokenizer.encode("<tool_call><|think|>"), tokenizer.special_ids) == ([301, 300], {0, 1, 2, 300})
+
+
+def test_additional_templates_are_read_and_a_given_one_replaces_all(sentencepiece):
+    (sentencepiece / "additional_chat_templates").mkdir()
+    (sentencepiece / "additional_chat_templates/tool_use.jinja").write_text("tools: {{ tools | length }}")
+    oracle = AutoTokenizer.from_pretrained(sentencepiece).apply_chat_template(CHAT, tools=[{}], tokenize=False)
+    assert Tokenizer.load(sentencepiece).render_chat(CHAT, tools=[{}]) == oracle == "tools: 1"
+    assert Tokenizer.load(sentencepiece, "mine").render_chat(CHAT, tools=[{}]) == "mine"

@@ -9,8 +9,10 @@ from latentserve.service.engine.request import Request
 from tests.model.checkpoints import write_llama
 
 
-def run(*arguments, **env):
-    result = CliRunner().invoke(app, list(map(str, arguments)), env=env | {"COLUMNS": "200"}, catch_exceptions=False)
+def run(*arguments, input=None, **env):
+    result = CliRunner().invoke(
+        app, list(map(str, arguments)), input, env=env | {"COLUMNS": "200"}, catch_exceptions=False
+    )
     return result.exit_code, result.output
 
 
@@ -21,8 +23,27 @@ def test_generate_prints_the_engines_answer(checkpoint, new_engine):
     assert printed == (0, expected.text + "\n")
 
 
+def test_generate_reads_a_pipe_as_people_fill_it(checkpoint):
+    flags = "--model", checkpoint("dense"), "--max-tokens", 9
+    piped = run("generate", "-", *flags, input="\ufeffThe café\r\nis\r\n".encode())
+    assert piped == run("generate", "The café\nis", *flags) and piped[0] == 0
+
+
+def test_chat_answers_each_line_with_the_turns_before_it(checkpoint, new_engine):
+    engine, messages = new_engine(), [{"role": "system", "content": "Be brief"}]
+    for question in ("The user asks", "And?"):
+        messages.append({"role": "user", "content": question})
+        (answer,) = engine.generate([Request(engine.tokenizer.encode(engine.tokenizer.render_chat(messages)), 5)])
+        messages.append({"role": "assistant", "content": answer.text})
+    first, second = messages[2]["content"], messages[4]["content"]
+    flags = "--model", checkpoint("dense"), "--max-tokens", 5, "--system", "Be brief"
+    typed = "The user asks\n\nAnd?\n/new\nThe user asks"
+    assert run("chat", *flags, input=typed) == (0, f"{first}\n{second}\n{first}\n".replace("\r\n", "\n"))
+
+
 def test_convert_writes_a_model_that_runs(tmp_path):
-    assert run("convert", write_llama(tmp_path / "llama"), tmp_path / "mla")[0] == 0
+    status, output = run("convert", write_llama(tmp_path / "llama"), tmp_path / "mla")
+    assert status == 0 and "Train the source" in output
     assert run("generate", "Hi", "--model", tmp_path / "mla", "--max-tokens", 2)[0] == 0
 
 
@@ -32,6 +53,10 @@ def test_convert_writes_a_model_that_runs(tmp_path):
         ([], {"LATENTSERVE_PORT": "tcp://10.0.0.1:8000"}, "LATENTSERVE_PORT"),
         (["--api-key", ""], {}, "is empty"),
         ([], {"LATENTSERVE_API_KEY": ""}, "is empty"),
+        (["--model", "another"], {}, "Give one of them"),
+        (["--port", 0, "--revision", "v2"], {}, "is a folder"),
+        (["--port", 0, "--attention-backend", "mine:Mine"], {}, "Cannot load the backend mine:Mine"),
+        (["--port", 0, "--attention-backend", "latentserve.kernels.backend:Backend"], {}, "lacks attend, "),
         (["--max-num-seqs", 0], {}, "--max-num-seqs"),
         (["--port", 0, "--max-model-len", 5000], {}, "the model's 1024"),
         (["--port", 0, "--attention-backend", "reference", "--quantization", "int8"], {}, "no int8"),

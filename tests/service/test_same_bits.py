@@ -9,7 +9,7 @@ from latentserve.service.engine.request import Completion, Request, Sampling
 from tests.service.requests import MASKS, alone, bits, mixed_requests, request, run
 
 
-@pytest.mark.parametrize("kind", ["dense", "experts", "v32", "window"])
+@pytest.mark.parametrize("kind", ["dense", "experts", "v32", "window", "qwen2", "qwen3_moe"])
 def test_alone_together_warm_and_preempted(new_engine, kind):
     requests = mixed_requests(32)
     expected = alone(new_engine(kind, enable_prefix_caching=False), requests)
@@ -26,12 +26,13 @@ def test_alone_together_warm_and_preempted(new_engine, kind):
     [{"max_num_batched_tokens": 1}, {"max_num_batched_tokens": 37}, {"threads": 2}, {"threads": 5}, {"clamp": False}],
     ids=str,
 )
-def test_any_budget_thread_count_and_clamp(new_engine, options):
+@pytest.mark.parametrize("kind", ["dense", "llama"])
+def test_any_budget_thread_count_and_clamp(new_engine, kind, options):
     requests = [request(900, prompt_logprobs=0), request(800, 1, "window"), *mixed_requests(6)]
-    assert list(map(bits, run(new_engine(**options), requests))) == alone(new_engine(), requests)
+    assert list(map(bits, run(new_engine(kind, **options), requests))) == alone(new_engine(kind), requests)
 
 
-@pytest.mark.parametrize("kind", ["dense", "v32"])
+@pytest.mark.parametrize("kind", ["dense", "v32", "llama"])
 @pytest.mark.parametrize("dtype", ["auto", "float32", "bfloat16"])
 def test_generated_logprobs_equal_scored_ones(new_engine, kind, dtype):
     asked = request(760, max_tokens=30, sampling=Sampling(1.0), top_logprobs=2)

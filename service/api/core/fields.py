@@ -1,5 +1,6 @@
 """The fields that routes share, with their limits."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
@@ -261,7 +262,9 @@ class Generation(Layout):
     prompt_logprobs: StrictBool = False
     stream: bool = False
 
-    def sampling(self) -> Sampling:
+    def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
+        """The server's `defaults` take the place of this route's."""
         names = ("temperature", "top_p", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty")
         given = {name: getattr(self, name) for name in names}
-        return Sampling(**given, top_k=max(self.top_k, 0), logit_bias=self.logit_bias)
+        given |= {"top_k": max(self.top_k, 0), "logit_bias": self.logit_bias}
+        return Sampling(**given | {name: defaults[name] for name in defaults.keys() - self.model_fields_set})

@@ -30,15 +30,16 @@ def encode(service: Service, text: str, field: str, add_special_tokens: bool = T
             check_length(tokens, limit, field, at_least=True)
         size *= 4
     check_cancelled()
-    ids = tokenizer.encode(text, add_special_tokens) if text else []
+    ids = tokenizer.encode(text, add_special_tokens)
     check_length(len(ids), limit, field)
     return ids
 
 
-def token_text(tokenizer: Tokenizer | None, token_id: int) -> str:
+def token_text(tokenizer: Tokenizer | None, token_id: int, opening: bool = False) -> str:
     """A token that is part of a character is spelled as OpenAI does, `bytes:\\xe2\\x80`."""
-    if not (data := tokenizer.token_bytes(token_id) if tokenizer else b""):
+    if not tokenizer or not tokenizer.token_bytes(token_id):
         return f"token_id:{token_id}"
+    data = tokenizer.token_bytes(token_id, opening)
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -74,7 +75,7 @@ def laid_out(service: Service, body: Layout, ids: list[int], **fields: Any) -> R
 
 def build_request(service: Service, body: Generation, ids: list[int], **fields: Any) -> Request:
     common = {
-        "sampling": body.sampling(),
+        "sampling": body.sampling(service.engine.sampling_defaults),
         "stop": body.stop,
         "stop_token_ids": body.stop_token_ids,
         "ignore_eos": body.ignore_eos,

@@ -49,11 +49,11 @@ class Reply(Response, ABC):
     def closing_chunks(self) -> Iterable[Json]:
         return ()
 
-    def token_bytes(self, token_id: int) -> bytes:
-        return self.tokenizer.token_bytes(token_id) if self.tokenizer else b""
+    def token_bytes(self, token_id: int, opening: bool = False) -> bytes:
+        return self.tokenizer.token_bytes(token_id, opening) if self.tokenizer else b""
 
-    def token_text(self, token_id: int) -> str:
-        return token_text(self.tokenizer, token_id)
+    def token_text(self, token_id: int, opening: bool = False) -> str:
+        return token_text(self.tokenizer, token_id, opening)
 
     def usage(self) -> dict[str, int]:
         """The choices of a prompt count it once."""

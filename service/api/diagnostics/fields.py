@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 
 from latentserve.model.config import Shape
 from latentserve.service.api.core.fields import AnyMask, Body, Index, List, Prompted
-from latentserve.service.diagnostics.settings import Lengths, read_shape
+from latentserve.service.diagnostics.settings import SHAPES, Lengths, read_shape
 from latentserve.service.engine.options import Dtype
 from latentserve.service.engine.request import RequestError
 
@@ -48,16 +48,16 @@ def check_work(shape: Shape, lengths: Lengths) -> None:
 
 
 def check_operands(shape: Shape, lengths: Lengths, kernels: Sequence[str], field: str) -> None:
-    heads, rank, nope_width, rope_width, value_width = shape
+    heads, rank, nope_width, rope_width, value_width, _ = shape
     queries, keys = map(sum, zip(*lengths, strict=True))
     expanded = heads * (nope_width + rope_width + value_width) if "attend_expanded" in kernels else 0
     within("q_lens", "values in the queries", queries * heads * (rank + rope_width), MAX_OPERAND)
-    within(field, "values in the keys", keys * max(rank + rope_width, expanded), MAX_OPERAND)
+    within(field, "values in the keys", keys * max(shape.row_width, expanded), MAX_OPERAND)
 
 
 class Shaped(Body):
-    shape: str | Annotated[List[Index], Field(max_length=5)] | None = Field(
-        None, description="default, deepseek-v3, deepseek-v2-lite, minicpm3, odd or [H, R, D, E, V]; else the model's"
+    shape: str | Annotated[List[Index], Field(max_length=6)] | None = Field(
+        None, description=f"{', '.join(SHAPES)}, or [H, R, D, E, V] and any G; else the model's"
     )
     dtype: Dtype | None = Field(None, description="By default, the server's")
 

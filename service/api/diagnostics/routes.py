@@ -67,6 +67,7 @@ class CompileReport:
     arch: int
     dtype: str
     shape: list[int]
+    groups: int
     results: list[CompiledKernel]
 
 
@@ -103,7 +104,9 @@ class Target:
     @classmethod
     def of(cls, service: Service, body: fields.CheckBody) -> "Target":
         decoder = service.engine.decoder
-        name = decoder.backend.name if body.backend in (None, "auto") else str(body.backend)
+        chosen = service.engine.options.attention_backend  # a backend of the user's own is found only by this
+        live = chosen if ":" in chosen else decoder.backend.name
+        name = live if body.backend in (None, "auto") else str(body.backend)
         dtype, shape = body.dtype or service.engine.options.dtype, body.shape_or(decoder.config.shape)
         return cls(service, name, dtype, shape, read_kernels(body.kernels), body.seed)
 
@@ -113,9 +116,10 @@ class Target:
 
     def backend(self) -> Backend:
         live = self.service.engine.decoder.backend
-        if (self.name, self.dtype) == (live.name, self.service.engine.options.dtype):
+        is_live = self.name in (live.name, self.service.engine.options.attention_backend)
+        if is_live and self.dtype == self.service.engine.options.dtype:
             return live
-        quantization = live.quantization if self.name == live.name else None
+        quantization = live.quantization if is_live else None
         return get_backend(self.name, self.dtype, threads=live.threads, quantization=quantization)
 
     async def in_child(self, *command: str) -> Any:
@@ -227,6 +231,7 @@ async def compile_kernels(body: fields.CompileBody, service: Served, http: Reque
         raise engine.RequestError("arch", f"arch is {body.arch}. Choose from {', '.join(map(str, CARDS))}.")
     shape, dtype = body.shape_or(service.engine.decoder.config.shape), body.dtype or service.engine.options.dtype
     dtype = dtype if dtype in DTYPES else "bfloat16"
-    flags = "--arch", body.arch, "--dtype", dtype, "--shape", *shape
+    *sizes, groups = shape
+    flags = "--arch", body.arch, "--dtype", dtype, "--groups", groups, "--shape", *sizes
     results = await http.app.state.heavy.run(in_triton_child("latentserve.kernels.triton.compile", *flags))
-    return JsonAnswer(CompileReport(f"sm_{body.arch}", False, body.arch, dtype, list(shape), results))
+    return JsonAnswer(CompileReport(f"sm_{body.arch}", False, body.arch, dtype, sizes, groups, results))

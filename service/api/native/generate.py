@@ -57,7 +57,9 @@ class Generated(BaseModel):
 
 class GenerateReply(Reply):
     def __init__(self, service: Service, body: GenerateBody) -> None:
-        request = build_request(service, body, ids_of(service, body), max_tokens=body.max_tokens)
+        request = build_request(
+            service, body, ids_of(service, body), max_tokens=body.max_tokens, new_text=bool(body.messages)
+        )
         super().__init__(service, [request], body.stream)
         self.asked, self.completion = body, self.completions[0]
 
@@ -73,11 +75,12 @@ class GenerateReply(Reply):
         if self.asked.logprobs or self.asked.top_logprobs:
             piece["logprobs"] = [token.logprob for token in tokens]
         if self.asked.top_logprobs:
-            piece["top_logprobs"] = (
-                [{"token_id": id, "token": self.token_text(id), "logprob": logprob} for id, logprob in token.top]
-                for token in tokens
-            )
+            piece["top_logprobs"] = map(self._alternatives, tokens)
         return piece
+
+    def _alternatives(self, token: Token) -> list[Json]:
+        opening = token is self.completion.opener
+        return [{"token_id": id, "token": self.token_text(id, opening), "logprob": value} for id, value in token.top]
 
     def _summary(self) -> Json:
         completion, decoding = self.completion, self.total_seconds - self.first_token_seconds

@@ -101,8 +101,9 @@ class ChatReply(OpenAIReply):
     def __init__(self, service: Service, body: ChatBody, grammar: Grammar | None) -> None:
         self.calls_tool, self.with_logprobs = body.calls_tool, body.logprobs or body.top_logprobs > 0
         ids = encode(service, body.render(service, body.messages), "messages", add_special_tokens=False)
-        max_tokens = body.token_ceiling(service.engine.max_model_len)
-        super().__init__(service, body, [build_request(service, body, ids, max_tokens=max_tokens, grammar=grammar)])
+        new_text = body.add_generation_prompt and not body.continue_final_message
+        fields = {"max_tokens": body.token_ceiling(service.engine.max_model_len), "grammar": grammar}
+        super().__init__(service, body, [build_request(service, body, ids, new_text=new_text, **fields)])
         self.unsent = [Unsent() for _ in self.completions]
 
     def whole(self) -> Json:
@@ -136,8 +137,9 @@ class ChatReply(OpenAIReply):
         unsent.tokens += (token for token in tokens if token.id not in self.silent)
         unsent.room += len(text.encode())
         while unsent.tokens and unsent.room:
-            token, data = unsent.tokens[0], self.token_bytes(unsent.tokens[0].id)
-            entry = self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*pair) for pair in token.top]}
+            token, opening = unsent.tokens[0], unsent.tokens[0] is self.completions[index].opener
+            data, entry = self.token_bytes(token.id, opening), self._entry(token.id, token.logprob, opening)
+            entry["top_logprobs"] = [self._entry(id, logprob, opening) for id, logprob in token.top]
             if len(data) > unsent.room:
                 if not self.completions[index].finish_reason:
                     break
@@ -147,8 +149,9 @@ class ChatReply(OpenAIReply):
             unsent.room -= len(data)
             yield entry
 
-    def _entry(self, token_id: int, logprob: float) -> Json:
-        return {"token": self.token_text(token_id), "logprob": logprob, "bytes": list(self.token_bytes(token_id))}
+    def _entry(self, token_id: int, logprob: float, opening: bool) -> Json:
+        data = self.token_bytes(token_id, opening)
+        return {"token": self.token_text(token_id, opening), "logprob": logprob, "bytes": list(data)}
 
 
 @router.post("/v1/chat/completions", response_model=ChatCompletion, responses=STREAMS)

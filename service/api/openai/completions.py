@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from anyio.from_thread import check_cancelled
 from fastapi import APIRouter, Response
@@ -63,6 +63,15 @@ class Completions(Envelope):
     choices: list[CompletionChoice]
 
 
+class Placed(NamedTuple):
+    """A token, as it stands in a choice's text."""
+
+    id: int
+    score: Token | None  # a prompt's first token has none
+    opening: bool
+    shown: bool
+
+
 class Offsets:
     """Where each token starts in a choice's text, in characters."""
 
@@ -120,40 +129,40 @@ class CompletionReply(OpenAIReply):
 
     def _choice(self, index: int, text: str, tokens: Sequence[Token], first: bool) -> Json:
         completion, prompt = self.completions[index], self.prompts[index]
-        echoed: list[int | Token] = []
+        placed = []
         if first and self.echo:
             text = (prompt if isinstance(prompt, str) else self._decode(prompt)) + text
-            echoed = [completion.request.prompt[0], *completion.prompt_scores]
+            placed = self._echoed(index) if self.with_logprobs else []
         logprobs = None
         if self.with_logprobs:
-            pieces = self._spelling(index) if echoed else []
-            pieces += [b"" if token.id in self.silent else self.token_bytes(token.id) for token in tokens]
-            logprobs = self._logprobs([*echoed, *tokens]) | {"text_offset": [*map(self.offsets[index].advance, pieces)]}
+            placed += [Placed(one.id, one, one is completion.opener, one.id not in self.silent) for one in tokens]
+            logprobs = self._logprobs(placed, self.offsets[index])
         return self.choice(index, completion.finish_reason, text=text, logprobs=logprobs)
 
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False) if self.tokenizer else ""
 
-    def _spelling(self, index: int) -> list[bytes]:
-        """What each prompt token is in the echoed text. A BOS that the tokenizer added to a text is nothing."""
-        prompt, ids = self.prompts[index], self.completions[index].request.prompt
-        first, *rest = map(self.token_bytes, ids)
-        added = isinstance(prompt, str) and ids[0] in self.silent and not prompt.encode().startswith(first)
-        return [b"" if added else first, *rest]
+    def _echoed(self, index: int) -> list[Placed]:
+        """A BOS that the tokenizer added to a text is not shown, so the next token opens the text."""
+        prompt, completion = self.prompts[index], self.completions[index]
+        ids, scores = completion.request.prompt, [None, *completion.prompt_scores]
+        spelled = not isinstance(prompt, str) or prompt.encode().startswith(self.token_bytes(ids[0]))
+        first = int(ids[0] in self.silent and not spelled)
+        return [Placed(id, scores[place], place == first, place >= first) for place, id in enumerate(ids)]
 
-    def _logprobs(self, tokens: Sequence[int | Token]) -> Json:
-        """A bare id is a prompt's first token, which has no score."""
-        ids = [token if isinstance(token, int) else token.id for token in tokens]
+    def _logprobs(self, placed: list[Placed], offsets: Offsets) -> Json:
+        pieces = (self.token_bytes(one.id, one.opening) if one.shown else b"" for one in placed)
         return {
-            "tokens": [self.token_text(id) for id in ids],
-            "token_logprobs": [None if isinstance(token, int) else token.logprob for token in tokens],
-            "top_logprobs": (None if isinstance(token, int) else self._alternatives(token) for token in tokens),
+            "tokens": [self.token_text(one.id, one.opening) for one in placed],
+            "token_logprobs": [one.score and one.score.logprob for one in placed],
+            "top_logprobs": (one.score and self._alternatives(one.score, one.opening) for one in placed),
+            "text_offset": list(map(offsets.advance, pieces)),
         }
 
-    def _alternatives(self, token: Token) -> dict[str, float]:
+    def _alternatives(self, token: Token, opening: bool) -> dict[str, float]:
         by_text: dict[str, float] = {}
-        for id, logprob in (*token.top, (token.id, token.logprob)):
-            by_text.setdefault(self.token_text(id), logprob)  # best first, so of two with one text the larger stays
+        for id, logprob in (*token.top, (token.id, token.logprob)):  # best first, so of two alike the larger stays
+            by_text.setdefault(self.token_text(id, opening), logprob)
         return by_text
 
 

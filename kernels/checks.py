@@ -1,0 +1,254 @@
+"""What each kernel asks of its operands, in the legend of `backend.py`. The values in index tensors are trusted."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.batch import Batch
+from latentserve.kernels.operands import Matrix, Norm, Rope, Router, Routing, Support, TileProbe
+
+
+class Shaped(Protocol):
+    """A packed weight of one of our own backends."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def outputs(self) -> int: ...
+
+
+class Operands:
+    """One call's operands. Each public method checks those of the backend's method of the same name."""
+
+    def __init__(self, kernel: str, plain_torch: bool) -> None:
+        self.kernel, self.plain_torch = kernel, plain_torch
+        self.sizes: dict[str, int] = {}
+
+    def pack(self, matrix: Matrix, *, exact: bool = False) -> None:
+        self._refuse_gradient("matrix", matrix.values)
+        if matrix.bias is not None:
+            self._refuse_gradient("bias", matrix.bias)
+            self._fit("bias", matrix.bias.shape, matrix.values.shape[-2])
+        if matrix.gated and matrix.values.shape[-2] % 2:
+            raise self._refusal(f"a gated matrix has two halves, but this has {matrix.values.shape[-2]} rows.")
+
+    def pack_stack(self, matrices: Iterable[Tensor], count: int) -> Iterator[Tensor]:
+        """The matrices, each checked as it is read."""
+        read = 0
+        for read, matrix in enumerate(matrices, start=1):
+            self._fit("a matrix", matrix.shape, "N", "C")
+            self._refuse_gradient("a matrix", matrix)
+            if read > count:
+                break
+            yield matrix
+        if read != count:
+            raise self._refusal(f"count is {count}, and there are {'more' if read > count else read} matrices.")
+
+    def embed(self, token_ids: Tensor, weight: Shaped, *, out: Tensor | None = None) -> None:
+        self._tensor("token_ids", token_ids, "T")
+        self._fit("weight", weight.shape, "N", "C")
+        self._tensor("out", out, "T", "C")
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Shaped,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> None:
+        self._fit("weight", weight.shape, "N", "C")
+        self._tensor("x", x, "T", "C")
+        self._norm(norm, "C")
+        self._tensor("residual", residual, "T", weight.outputs)
+        self._tensor("out", out, "T", weight.outputs)
+
+    def norm(self, x: Tensor, norm: Norm, *, out: Tensor | None = None) -> None:
+        self._tensor("x", x, "T", "C")
+        self._norm(norm, "C")
+        self._tensor("out", out, "T", "C")
+
+    def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> None:
+        self._tensor("logits", logits, "T", "N")
+        self._tensor("out", out, "T", "N")
+
+    def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> None:
+        self._tensor("x", x, "T", "H", 2 * len(rope.axes))
+        self._rope(rope, positions)
+        self._tensor("out", out, *x.shape)
+
+    def scatter(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
+        self._tensor("rows", rows, "T", "width")
+        self._tensor("slots", slots, "T")
+        self._tensor("cache", cache, "pages", "page_size", "width")
+
+    def write_cache(self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
+        self._norm(norm, "R")
+        self._tensor("kv", kv, "T", len(norm.weight) + 2 * len(rope.axes))
+        self._rope(rope, positions)
+        self.scatter(kv, slots, cache)
+
+    def project_k_thd(self, q_nope: Tensor, w_k: Shaped, *, out: Tensor | None = None) -> None:
+        self._fit("w_k", w_k.shape, "H", "R", "D")
+        self._tensor("q_nope", q_nope, "T", "H", "D")
+        self._tensor("out", out, "T", "H", "R")
+
+    def project_v_htr(self, mixed: Tensor, w_v: Shaped, *, out: Tensor | None = None) -> None:
+        self._fit("w_v", w_v.shape, "H", "V", "R")
+        self._tensor("mixed", mixed, "T", "H", "R")
+        self._tensor("out", out, "T", "H", "V")
+
+    def attend(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        *,
+        support: Support | None = None,
+        **options: Any,
+    ) -> None:
+        self.attend_grouped(q_latent, q_rope, cache, batch, scale, 1, **options)
+        if support:
+            self._fit("support.keys", support.keys.shape, "H", cache.shape[2])
+            self._fit("support.values", support.values.shape, "H", "R")
+
+    def attend_grouped(
+        self,
+        q_latent: Tensor | None,
+        q_rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        groups: int,
+        *,
+        indices: Tensor | None = None,
+        out: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        self._tensor("q_rope", q_rope, sum(batch.q_lens), "H", "E")
+        self._tensor("q_latent", q_latent, len(q_rope), "H", "R")
+        self._tensor("cache", cache, "pages", batch.page_size, "width")
+        self._groups(groups)
+        rank = self.sizes.setdefault("R", max(1, cache.shape[2] // groups - q_rope.shape[2]))
+        self._fit("cache", cache.shape, "pages", batch.page_size, groups * (rank + q_rope.shape[2]))
+        self._tensor("indices", indices, len(q_rope), "top_k")
+        self._tensor("out", out, len(q_rope), "H", "R")
+        self._walk(batch, indices=indices, **options)
+
+    def attend_expanded(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: Batch,
+        scale: float,
+        *,
+        out: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        self._tensor("queries", queries, sum(batch.q_lens), "H", "width")
+        self._tensor("keys", keys, sum(batch.kv_lens), "G", "width")
+        self._tensor("values", values, len(keys), "G", "V")
+        self._groups(keys.shape[1])
+        self._tensor("out", out, len(queries), "H", "V")
+        self._walk(batch, **options)
+
+    def select_keys(
+        self, queries: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, top_k: int, **options: Any
+    ) -> None:
+        self._tensor("queries", queries, sum(batch.q_lens), "Hi", "Di")
+        self._tensor("head_weights", head_weights, len(queries), "Hi")
+        self._tensor("cache", cache, "pages", batch.page_size, "Di")
+        self._walk(batch, **options)
+
+    def route(self, logits: Tensor, router: Router) -> None:
+        self._tensor("logits", logits, "T", "experts")
+        self._tensor("router.bias", router.bias, "experts")
+        size, left_over = divmod(logits.shape[1], router.groups)
+        if left_over or router.top_groups > router.groups or router.top_k > size * router.top_groups:
+            chosen = f"{router.top_k} in {router.top_groups} of {router.groups} groups"
+            raise self._refusal(f"the router cannot choose {chosen} from {logits.shape[1]} experts.")
+
+    def experts(
+        self,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Shaped,
+        down: Shaped,
+        residual: Tensor,
+        *,
+        rows_run: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> None:
+        self._fit("gate_up", gate_up.shape, "experts", 2 * gate_up.outputs, "C")
+        self._fit("down", down.shape, "experts", "C", gate_up.outputs)
+        for name, tensor in (("x", x), ("residual", residual), ("out", out)):
+            self._tensor(name, tensor, "T", "C")
+        self._tensor("routing.experts", routing.experts, "T", "top_k")
+        self._tensor("routing.weights", routing.weights, "T", "top_k")
+        self._tensor("rows_run", rows_run, "experts")
+
+    def _norm(self, norm: Norm | None, width: str) -> None:
+        if norm:
+            self._tensor("norm.weight", norm.weight, width)
+            self._tensor("norm.bias", norm.bias, width)
+
+    def _rope(self, rope: Rope, positions: Tensor) -> None:
+        self._fit("rope.table", rope.table.shape, "positions", 2, len(rope.axes))
+        self._fit("positions", positions.shape, *(("T",) if positions.ndim == 1 else ("T", 3)))
+
+    def _groups(self, groups: int) -> None:
+        if groups < 1 or self.sizes["H"] % groups:
+            raise self._refusal(f"{self.sizes['H']} heads cannot be shared evenly among {groups} groups.")
+
+    def _walk(
+        self,
+        batch: Batch,
+        window: int | None = None,
+        indices: Tensor | None = None,
+        lse: Tensor | None = None,
+        probe: TileProbe | None = None,
+    ) -> None:
+        if window not in batch.visible_rows:
+            raise self._refusal(f"the batch has no mask for window={window}. Name it in Batch.build's `windows`.")
+        if batch.bias and batch.bias.heads - {self.sizes.get("H")}:
+            raise self._refusal(f"a dense mask for {max(batch.bias.heads)} heads does not fit these queries.")
+        self._tensor("lse", lse, sum(batch.q_lens), "H")
+        if probe:
+            walked = max(batch.kv_lens) if indices is None else min(max(batch.kv_lens), indices.shape[1])
+            q_tile = probe.q_tile if indices is None else 1
+            needed = sum(-(-length // q_tile) for length in batch.q_lens), -(-walked // probe.kv_tile), 2
+            if any(size < least for size, least in zip(probe.visits.shape, needed, strict=True)):
+                raise self._refusal(f"probe.visits has shape {list(probe.visits.shape)}, and needs {list(needed)}.")
+
+    def _tensor(self, name: str, tensor: Tensor | None, *axes: str | int) -> None:
+        if tensor is None:
+            return
+        self._fit(name, tensor.shape, *axes)
+        self._refuse_gradient(name, tensor)
+        if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and not self.plain_torch:
+            raise self._refusal(f"{name} must have a contiguous last axis. Pass {name}.contiguous().")
+
+    def _fit(self, name: str, shape: tuple[int, ...], *axes: str | int) -> None:
+        """An axis is a size, or a letter that takes the first size that it meets."""
+        known = self.sizes.setdefault
+        sizes = tuple(
+            known(axis, size) if isinstance(axis, str) else axis for axis, size in zip(axes, shape, strict=False)
+        )
+        if len(shape) != len(axes) or sizes != shape:
+            wanted = ", ".join(f"{axis}={self.sizes[axis]}" if axis in self.sizes else str(axis) for axis in axes)
+            raise self._refusal(f"{name} has shape {list(shape)}, and the other operands call for [{wanted}].")
+
+    def _refuse_gradient(self, name: str, tensor: Tensor) -> None:
+        if tensor.requires_grad and torch.is_grad_enabled() and not self.plain_torch:
+            advice = "Call it under torch.no_grad(), or train with the reference backend."
+            raise self._refusal(f"{name} requires a gradient, and this backend computes none. {advice}")
+
+    def _refusal(self, problem: str) -> ValueError:
+        return ValueError(f"{self.kernel}: {problem}")

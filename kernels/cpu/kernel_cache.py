@@ -1,0 +1,64 @@
+"""Compiled kernels on disk. A file that is missing, damaged or cannot be written costs only a compilation.
+
+Numba's own cache fails on such files, needs to write even to read, and watches only a function's own source file.
+"""
+
+import functools
+import hashlib
+import logging
+import pickle
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import numba
+from numba.core import compiler, serialize
+from numba.core.caching import NullCache
+
+from latentserve.kernels.cache_folder import cache_folder
+from latentserve.kernels.cpu.pointer import Numba
+from latentserve.kernels.cpu.target import FEATURES, PROCESSOR
+
+DIGEST_BYTES = 32
+
+logger = logging.getLogger("latentserve")
+
+
+class KernelFile(NullCache):
+    """One compiled function: a digest of the rest, and then the function."""
+
+    def __init__(self, name: str) -> None:
+        self.path = cache_folder() / "cpu" / _build_digest() / name
+
+    def load_overload(self, signature: Numba, context: Numba) -> Numba:
+        with suppress(OSError):
+            stored = self.path.read_bytes()
+            if hashlib.sha256(stored[DIGEST_BYTES:]).digest() == stored[:DIGEST_BYTES]:
+                context.refresh()
+                return compiler.CompileResult._rebuild(context, *pickle.loads(stored[DIGEST_BYTES:]))
+        return None
+
+    def save_overload(self, signature: Numba, compiled: Numba) -> None:
+        function, staged = serialize.dumps(compiled._reduce()), self.path.with_suffix(f".{uuid.uuid4().hex}")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            staged.write_bytes(hashlib.sha256(function).digest() + function)
+            staged.replace(self.path)
+        except OSError as error:
+            _warn_once(cache_folder(), error.strerror)
+            with suppress(OSError):
+                staged.unlink()
+
+
+@functools.cache
+def _build_digest() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    build = numba.__version__, sys.version_info[:2], PROCESSOR, sorted(FEATURES)
+    return hashlib.sha256(sources + repr(build).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _warn_once(folder: Path, reason: str) -> None:
+    advice = "Every start will compile them. Set LATENTSERVE_CACHE_DIR to a writable folder with room."
+    logger.warning("Cannot keep the compiled kernels in %s: %s. %s", folder, reason, advice)

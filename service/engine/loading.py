@@ -1,0 +1,61 @@
+"""From the engine's options to a decoder and a tokenizer. What can be refused is, before any weights are fetched."""
+
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from latentserve.kernels.backend import Backend, get_backend
+from latentserve.model.config import ModelConfig, ModelError
+from latentserve.model.decoder import Decoder, check_forms
+from latentserve.model.fetch import fetch_tokenizer
+from latentserve.model.fields import read_text
+from latentserve.model.generation_config import read_sampling_defaults
+from latentserve.model.sources import prepare
+from latentserve.model.tokenizer import Tokenizer
+from latentserve.service.engine import machine
+from latentserve.service.engine.options import EngineOptions
+
+logger = logging.getLogger("latentserve")
+
+
+class Model(NamedTuple):
+    decoder: Decoder
+    tokenizer: Tokenizer | None
+    sampling_defaults: dict[str, Any]
+
+
+def load_model(options: EngineOptions) -> Model:
+    threads, dummy = options.threads or machine.usable_cores(), options.load_format == "dummy"
+    backend = get_backend(options.attention_backend, options.dtype, threads=threads, quantization=options.quantization)
+    if backend.interpreted:
+        logger.warning("There is no GPU, so the Triton kernels run in the interpreter, which is very slow.")
+    template = read_text(Path(options.chat_template).expanduser()) if options.chat_template else None
+    tokenizer = Tokenizer.load(fetch_tokenizer(str(options.tokenizer)), template) if options.tokenizer else None
+    folder = prepare(str(options.model), options.revision, weights=not dummy, vet=partial(_vet, options, backend))
+    if not (tokenizer := tokenizer or Tokenizer.load(folder, template)):
+        logger.warning("%s has no tokenizer.json, so only token ids are served. --tokenizer supplies one.", folder)
+    defaults = read_sampling_defaults(folder) if options.generation_config == "auto" else {}
+    forms = {"prefill_form": options.prefill_form, "cache_write": options.cache_write}
+    return Model(Decoder.load(folder, backend, dummy=dummy, context=0, **forms), tokenizer, defaults)
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
+
+
+def _vet(options: EngineOptions, backend: Backend, folder: Path) -> None:
+    config = ModelConfig.read(folder)
+    check_forms(config, options.prefill_form, options.cache_write)
+    if (options.max_model_len or 0) > config.max_positions:
+        raise ModelError(f"--max-model-len is {options.max_model_len}, past the model's {config.max_positions}.")
+    size, free = config.weight_count * backend.bytes_per_weight, free_memory(backend.device)
+    if size > free:
+        could_shrink = backend.quantizations and not backend.quantization and size / 2 < free
+        raise ModelError(
+            f"The weights of {options.model} take {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free. "
+            + ("Add --quantization int8, or" if could_shrink else "Choose a smaller model, or")
+            + " give it more memory."
+        )

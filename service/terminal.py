@@ -1,0 +1,97 @@
+"""`latentserve generate` and `latentserve chat`: answers on the terminal, with no server."""
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from latentserve.model.chat import Message
+from latentserve.model.tokenizer import Tokenizer
+from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.options import EngineOptions
+from latentserve.service.engine.request import Request, RequestError, Sampling
+from latentserve.service.options import AnswerOptions
+from latentserve.service.process import load_engine, raise_on_interrupt
+
+
+@dataclass(frozen=True)
+class Speaker:
+    engine: Engine
+    tokenizer: Tokenizer
+    options: AnswerOptions
+
+    @classmethod
+    def load(cls, engine_options: EngineOptions, options: AnswerOptions) -> "Speaker":
+        engine = load_engine(engine_options)
+        if engine.tokenizer is None:
+            raise ValueError(f"{engine_options.model} has no tokenizer.json, so it cannot read text. Give --tokenizer.")
+        return cls(engine, engine.tokenizer, options)
+
+    def answer(self, messages: list[Message]) -> str:
+        return self._say(self.tokenizer.encode(self.tokenizer.render_chat(messages), add_special_tokens=False), True)
+
+    def go_on(self, text: str) -> str:
+        return self._say(self.tokenizer.encode(text), False)
+
+    def _say(self, prompt: list[int], new_text: bool) -> str:
+        given = {name: value for name in ("temperature", "seed") if (value := getattr(self.options, name)) is not None}
+        sampling, pieces = Sampling(**self.engine.sampling_defaults | given), []
+        for event in self.engine.stream([Request(prompt, self.options.max_tokens, sampling, new_text=new_text)]):
+            if event.error:
+                raise ValueError(event.error)
+            print(event.text, end="", flush=True)
+            pieces.append(event.text)
+        print()
+        if event.finish_reason == "length" and sys.stdout.isatty():
+            print("(Cut short by --max-tokens, or by the end of the context.)", file=sys.stderr)
+        return "".join(pieces)
+
+
+def generate(prompt: str, engine: EngineOptions, options: AnswerOptions, chat: bool) -> None:
+    # Text that is not UTF-8 fails here, with the byte at fault.
+    prompt = _piped().read().removesuffix("\n") if prompt == "-" else os.fsencode(prompt).decode()
+    speaker = Speaker.load(engine, options)
+    if chat and speaker.tokenizer.chat_template is not None:
+        speaker.answer([*_opening(options), {"role": "user", "content": prompt}])
+    elif options.system is None:
+        speaker.go_on(prompt)
+    else:
+        raise ValueError("--system needs a chat template. Leave it out, or leave out --raw and give --chat-template.")
+
+
+def chat(engine: EngineOptions, options: AnswerOptions) -> None:
+    speaker, messages = Speaker.load(engine, options), _opening(options)
+    if speaker.tokenizer.chat_template is None:
+        raise ValueError(f"{engine.model} has no chat template. Give --chat-template, or use latentserve generate.")
+    raise_on_interrupt()
+    for line in filter(str.strip, _typed_lines() if sys.stdin.isatty() else _piped()):
+        if line.strip() == "/new":
+            messages = _opening(options)
+            continue
+        asked = [*messages, {"role": "user", "content": line.strip()}]
+        try:
+            messages = [*asked, {"role": "assistant", "content": speaker.answer(asked)}]
+        except (KeyboardInterrupt, RequestError) as error:
+            if not sys.stdin.isatty():
+                raise
+            print(f"\n{str(error) or 'Stopped.'} That turn is dropped. /new starts afresh.", file=sys.stderr)
+
+
+def _opening(options: AnswerOptions) -> list[Message]:
+    return [] if options.system is None else [{"role": "system", "content": os.fsencode(options.system).decode()}]
+
+
+def _piped() -> io.TextIOWrapper:
+    return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
+
+
+def _typed_lines() -> Iterator[str]:
+    import readline  # noqa: F401  # importing it gives `input` editing and history
+
+    print("Ctrl-C stops an answer, /new starts afresh, and Ctrl-D leaves.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+    print()

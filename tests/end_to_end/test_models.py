@@ -1,0 +1,87 @@
+"""A grouped model with a Llama 2 style tokenizer, under the flags that choose a model's parts. And the two promises."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+from tests.end_to_end.servers import serving
+from tests.model.checkpoints import edit_json, oracle_logprobs, write_checkpoint, write_sentencepiece
+from tests.model.steps import assert_near
+
+RELEASED = Path(__file__).parents[1] / "released"
+CHAT = [{"role": "user", "content": "the"}]
+THE = 265  # "▁the"
+SAYS_THE = {"logit_bias": {THE: 100}, "max_tokens": 3}
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    home = tmp_path_factory.mktemp("qwen")
+    folder, tokenizer = write_checkpoint(home / "model", "qwen3"), write_sentencepiece(home)
+    edit_json(folder / "generation_config.json", do_sample=True, temperature=0.7, top_k=5)
+    (home / "mine.jinja").write_text("{{ bos_token }}[{{ messages[0].content }}]", encoding="utf-8-sig")
+    flags = "--tokenizer", tokenizer, "--chat-template", home / "mine.jinja", "--generation-config", "auto"
+    with serving(f"--model={folder}", home / "log", *flags, "--dtype", "float32") as client:
+        client.folder, client.tokenizer = folder, AutoTokenizer.from_pretrained(tokenizer)
+        yield client
+
+
+def test_a_chat_goes_through_the_given_template_and_its_answer_is_a_text_of_its_own(qwen):
+    answer = qwen.answer(messages=CHAT, **SAYS_THE)
+    assert qwen.tokenizer.decode(answer["prompt_token_ids"]) == "<s> [the]"
+    assert answer["text"] == qwen.tokenizer.decode(answer["token_ids"]) == "the the the"
+    (choice,) = qwen.answer("/v1/chat/completions", messages=CHAT, logprobs=True, **SAYS_THE)["choices"]
+    assert choice["message"]["content"] == "the the the"
+    assert [bytes(entry["bytes"]) for entry in choice["logprobs"]["content"]] == [b"the", b" the", b" the"]
+    assert qwen.answer(messages=CHAT, stop=" the", **SAYS_THE)["text"] == "the"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "offsets"), [("the", "the the the the", [0, 0, 3, 7, 11]), ("", "the the the", [0, 0, 3, 7])]
+)
+def test_a_completion_goes_on_from_its_prompt_even_a_lone_bos(qwen, prompt, text, offsets):
+    (choice,) = qwen.answer("/v1/completions", prompt=prompt, echo=True, logprobs=0, **SAYS_THE)["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == (text, offsets)
+    assert "".join(choice["logprobs"]["tokens"]) == f"<s>{text}"
+
+
+def test_the_checkpoints_sampling_settings_are_defaults(qwen):
+    def tokens(**fields):
+        return qwen.answer(prompt="the", seed=1, max_tokens=20, ignore_eos=True, **fields)["token_ids"]
+
+    assert tokens() == tokens(temperature=0.7, top_k=5)
+    assert tokens() not in (tokens(temperature=0), tokens(top_k=0))
+
+
+def test_the_diagnostics_show_grouped_attention(qwen):
+    ids = [5, 80, 200, 7, 9]
+    report = qwen.answer("/diagnostics/attention", prompt=ids, layer=1, heads=[0, 4])
+    oracle = AutoModel.from_pretrained(qwen.folder, attn_implementation="eager")
+    expected = oracle(torch.tensor([ids]), output_attentions=True).attentions[1][0, [0, 4]]
+    assert (report["shape"], report["groups"]) == ([6, 10, 0, 10, 10], 2)
+    assert_near(torch.tensor(report["weights"]), expected.detach())
+    traced = qwen.answer("/diagnostics/trace", prompt=ids)["results"]
+    assert [entry["layer"] for entry in traced if entry["kernel"] == "attend_grouped"] == [0, 1]
+    assert max(entry["max_abs_error"] for entry in traced) < 1e-4
+    assert qwen.answer("/diagnostics/check", kernels=["attend_grouped"])["passed"]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "tests.released.backend:Released"])
+def test_a_checkpoint_that_the_first_release_converted_gives_its_logprobs(tmp_path, backend):
+    then = json.loads((RELEASED / "format-1.json").read_text())
+    with serving(RELEASED / "format-1", tmp_path / "log", "--dtype", "float32", "--attention-backend", backend) as now:
+        answer = now.answer(prompt=then["prompt"], prompt_logprobs=True, max_tokens=6, ignore_eos=True)
+        assert now.get("/ready").json()["backend"] == {"cpu": "cpu"}.get(backend, "released")
+        assert now.answer("/diagnostics/check", shape="odd")["passed"]
+    assert answer["prompt_logprobs"][1:] == pytest.approx(then["prompt_logprobs"], abs=1e-5)
+    assert answer["token_ids"] == then["token_ids"]
+
+
+def test_a_backend_of_the_first_release_serves_a_grouped_model(checkpoint, tmp_path):
+    ids, flags = [5, 80, 200, 7, 9], ("--dtype", "float32", "--attention-backend", "tests.released.backend:Released")
+    with serving(checkpoint("qwen3"), tmp_path / "log", *flags) as server:
+        scores = server.answer(prompt=ids, prompt_logprobs=True, max_tokens=2)["prompt_logprobs"]
+    assert_near(torch.tensor(scores[1:]), oracle_logprobs(checkpoint("qwen3"), ids)[range(4), ids[1:]])

@@ -1,0 +1,44 @@
+"""A hub of one repository, on loopback. Like a mirror, it cannot list files, and its 404 says nothing more."""
+
+import hashlib
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+FIRST, SECOND = "a" * 40, "b" * 40
+
+
+@contextmanager
+def serving_hub(root):
+    """A commit's files are in `root / commit`. `before` is called with each file's name, and may return a status."""
+    hub = SimpleNamespace(refs={"main": FIRST}, asked=[], before=lambda name: None)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            revision, name = self.path.partition("/resolve/")[2].split("/", 1)
+            hub.asked.append(name)
+            status, commit = hub.before(name), hub.refs.get(revision, revision)
+            path = root / commit / name
+            data = path.read_bytes() if path.exists() and not status else b""
+            self.send_response(status or (200 if data else 404))
+            self.send_header("Content-Length", len(data))
+            if data:
+                self.send_header("X-Repo-Commit", commit)
+                self.send_header("ETag", hashlib.sha256(data).hexdigest())
+            elif not (root / commit).exists():
+                self.send_header("X-Error-Code", "RevisionNotFound")
+            self.end_headers()
+            return data
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        hub.url = f"http://127.0.0.1:{server.server_port}"
+        yield hub
+        server.shutdown()

@@ -1,0 +1,221 @@
+"""The reference backend of commit a846a43, renamed, as the author of a backend would copy it. Never update it."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from latentserve.kernels.backend import Backend, counted
+from latentserve.kernels.batch import Batch
+from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask, filter_value
+from latentserve.kernels.operands import LogProbs, Matrix, Norm, Rope, Router, Routing, Support, TileProbe
+from latentserve.kernels.reference import attention
+
+
+def wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def deliver(result: Tensor, like: Tensor, out: Tensor | None) -> Tensor:
+    return result.to(like.dtype) if out is None else out.copy_(result)
+
+
+def multiply(x: Tensor, matrix: Matrix) -> Tensor:
+    y = x @ matrix.values.to(x.dtype).T
+    if matrix.bias is not None:
+        y = y + matrix.bias
+    if matrix.gated:
+        gate, up = y.chunk(2, dim=-1)
+        y = functional.silu(gate) * up
+    return y
+
+
+def normed(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is not None:
+        x = x - x.mean(dim=-1, keepdim=True)
+    y = x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
+    return y if norm.bias is None else y + norm.bias
+
+
+def rotated(x: Tensor, rope: Rope, positions: Tensor) -> Tensor:
+    places = positions[:, None] if positions.ndim == 1 else positions[:, rope.axes]
+    frequencies = torch.arange(len(rope.axes), device=x.device)
+    cos, sin = rope.table[places, 0, frequencies][:, None], rope.table[places, 1, frequencies][:, None]
+    a, b = (x[..., 0::2], x[..., 1::2]) if rope.interleaved else x.chunk(2, dim=-1)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if rope.interleaved else -2).flatten(-2)
+
+
+def store_rows(rows: Tensor, slots: Tensor, cache: Tensor) -> None:
+    cache.flatten(0, 1)[slots[slots >= 0]] = rows[slots >= 0].to(cache.dtype)
+
+
+def best(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+class Released(Backend):
+    name = "released"
+
+    def pack(self, matrix: Matrix, *, exact: bool = False) -> Matrix:
+        bias = None if matrix.bias is None else wide(matrix.bias).to(self.device)
+        return Matrix(wide(matrix.values).to(self.device), bias, matrix.gated)
+
+    def pack_stack(self, matrices: Iterable[Tensor], count: int, *, gated: bool = False) -> Matrix:
+        return self.pack(Matrix(torch.stack(list(matrices)), gated=gated))
+
+    def unpack(self, weight: Matrix) -> Matrix:
+        return weight
+
+    @counted
+    def embed(self, token_ids: Tensor, weight: Matrix, *, out: Tensor | None = None) -> Tensor:
+        return deliver(weight.values[token_ids], weight.values, out)
+
+    @counted
+    def linear(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        y = multiply(normed(wide(x), norm) if norm else wide(x), weight)
+        return deliver(y if residual is None else residual + y, x, out)
+
+    @counted
+    def norm(self, x: Tensor, norm: Norm, *, out: Tensor | None = None) -> Tensor:
+        return deliver(normed(wide(x), norm), x, out)
+
+    @counted
+    def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> LogProbs:
+        largest, values = logits.argmax(dim=-1).int(), logits.log_softmax(dim=-1)
+        return LogProbs(deliver(values, logits, out), largest, values.amax(dim=-1))
+
+    @counted
+    def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> Tensor:
+        return deliver(rotated(wide(x), rope, positions), x, out)
+
+    @counted
+    def scatter(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
+        store_rows(rows, slots, cache)
+
+    @counted
+    def write_cache(self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
+        latent, k_rope = wide(kv).tensor_split([len(norm.weight)], dim=-1)
+        store_rows(torch.cat([normed(latent, norm), rotated(k_rope[:, None], rope, positions)[:, 0]], -1), slots, cache)
+
+    @counted
+    def project_k_thd(self, q_nope: Tensor, w_k: Matrix, *, out: Tensor | None = None) -> Tensor:
+        return deliver(torch.einsum("thd,hrd->thr", wide(q_nope), w_k.values.to(wide(q_nope))), q_nope, out)
+
+    @counted
+    def project_v_htr(self, mixed: Tensor, w_v: Matrix, *, out: Tensor | None = None) -> Tensor:
+        return deliver(torch.einsum("thr,hvr->thv", wide(mixed), w_v.values.to(wide(mixed))), mixed, out)
+
+    @counted
+    def mask_to_bias(
+        self,
+        visible: Tensor,
+        shape: tuple[int, int, int, int],
+        dtype: torch.dtype = torch.float32,
+        *,
+        max_programs: int = MAX_PROGRAMS,
+    ) -> Tensor:
+        hidden = ~broadcast_mask(visible, shape)
+        return torch.zeros(shape, dtype=dtype, device=visible.device).masked_fill(hidden, filter_value(dtype))
+
+    @counted
+    def attend(
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        *,
+        window: int | None = None,
+        indices: Tensor | None = None,
+        support: Support | None = None,
+        lse: Tensor | None = None,
+        probe: TileProbe | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        queries = wide(torch.cat([q_latent, q_rope], dim=-1))
+        keys = cache.flatten(0, 1)[batch.key_slots(), None].to(queries.dtype)
+        values = keys[..., : q_latent.shape[-1]]
+        mixed, totals = attention.attend(queries, keys, values, batch, scale, window, indices, probe, self.clamp)
+        if lse is not None:
+            lse.copy_(totals)
+        return deliver(mixed, q_latent, out)
+
+    @counted
+    def attend_expanded(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: Batch,
+        scale: float,
+        *,
+        window: int | None = None,
+        lse: Tensor | None = None,
+        probe: TileProbe | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        q = wide(queries)
+        mixed, totals = attention.attend(q, keys.to(q), values.to(q), batch, scale, window, None, probe, self.clamp)
+        if lse is not None:
+            lse.copy_(totals)
+        return deliver(mixed, queries, out)
+
+    @counted
+    def select_keys(
+        self,
+        queries: Tensor,
+        head_weights: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        top_k: int,
+        *,
+        window: int | None = None,
+    ) -> Tensor:
+        q = wide(queries)
+        keys = cache.flatten(0, 1)[batch.key_slots()]
+        return attention.select_keys(q, head_weights.to(q), keys.to(q), batch, top_k, window)
+
+    @counted
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        scores = logits.sigmoid() if router.scoring == "sigmoid" else logits.softmax(dim=-1)
+        grouped = (scores + router.bias).unflatten(-1, (router.groups, -1))
+        leaders = grouped.gather(-1, best(grouped, 2 if router.scoring == "sigmoid" else 1)).sum(dim=-1)
+        closed = torch.ones_like(leaders, dtype=torch.bool).scatter(-1, best(leaders, router.top_groups), False)
+        experts = best(grouped.masked_fill(closed[..., None], -math.inf).flatten(1), router.top_k)
+        weights = scores.gather(-1, experts)
+        if router.normalize:
+            weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+        return Routing(experts.int(), weights * router.scale)
+
+    @counted
+    def experts(
+        self,
+        x: Tensor,
+        routing: Routing,
+        gate_up: Matrix,
+        down: Matrix,
+        residual: Tensor,
+        *,
+        rows_run: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        total = wide(residual).clone()
+        for expert in range(len(down.values)):
+            tokens, places = torch.where(routing.experts == expert)
+            if len(tokens):
+                inner = multiply(wide(x[tokens]), Matrix(gate_up.values[expert], gated=True))
+                total[tokens] += multiply(inner, Matrix(down.values[expert])) * routing.weights[tokens, places, None]
+            if rows_run is not None:
+                rows_run[expert] = len(tokens)
+        return deliver(total, x, out)
