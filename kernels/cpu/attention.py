@@ -18,7 +18,7 @@ from latentserve.kernels.cpu.head_groups import HeadGroups
 from latentserve.kernels.cpu.jit import Absent, Arguments, Regions, floats, inline, optional
 from latentserve.kernels.cpu.key_tile import KEY_BLOCK, staged_stride, transpose
 from latentserve.kernels.cpu.launcher import Launcher
-from latentserve.kernels.cpu.pointer import Pointer, cast, copy, given, prefetch, row
+from latentserve.kernels.cpu.pointer import Pointer, cast, copy, given, prefetch_far, row
 from latentserve.kernels.cpu.sequences import batch_arguments, bias_row, has_bias, key_capacity, query_tiles, slot
 from latentserve.kernels.cpu.softmax import MASS, MIXED, PEAK, clear, merge, multiply, weigh
 from latentserve.kernels.cpu.vector import LANES, if_less, load, splat, store, total
@@ -27,7 +27,7 @@ from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, TileProbe
 KV_TILE = KEY_BLOCK
 TILES_IN_SPLIT = 6
 ROWS = 96  # (token, head) pairs in a task
-KEYS_AHEAD = 16  # how far the gather prefetches
+KEYS_AHEAD = 32  # how far the gather prefetches
 
 
 class Work(NamedTuple):
@@ -112,32 +112,65 @@ def stage_queries(a: Arguments, w: Work, queries: Pointer) -> None:
 
 
 @inline
-def prefetch_run(source: Pointer, count: int) -> None:
-    prefetch(source, count - 1)
-    for c in range(0, count, 32):
-        prefetch(source, c)
+def copy_columns(source: Pointer, slots: Pointer, width: int, piece: int, target: Pointer, stride: int) -> None:
+    """Of a vector of keys. `piece` is a constant, which makes each copy one instruction. The last piece overlaps."""
+    for c in range(0, width, piece):
+        at = min(c, width - piece)
+        for j in range(LANES):
+            prefetch_far(row(source, slots[j + KEYS_AHEAD]), c + piece - 1 if c + piece < width else width - 1)
+            copy(row(source, slots[j]) + at, target + (j * stride + at), piece)
+
+
+@inline
+def stage_run(source: Pointer, slots: Pointer, width: int, target: Pointer, stride: int) -> None:
+    for j in range(LANES):
+        prefetch_far(row(source, slots[j + KEYS_AHEAD]), 0)
+    if width >= 32:
+        copy_columns(source, slots, width, 32, target, stride)
+    elif width >= 8:
+        copy_columns(source, slots, width, 8, target, stride)
+    else:
+        copy_columns(source, slots, width, 1, target, stride)
+
+
+@inline
+def widen_values(source: Pointer, slots: Pointer, width: int, target: Pointer, stride: int) -> None:
+    """Of a vector of keys, with zeros up to a whole block."""
+    for j in range(LANES):
+        own, soon, staged = row(source, slots[j]), row(source, slots[j + KEYS_AHEAD]), target + j * stride
+        prefetch_far(soon, width - 1)
+        for c in range(0, width, KEY_BLOCK):
+            prefetch_far(soon, c)
+            prefetch_far(soon, min(c + 32, width - 1))
+            if c + KEY_BLOCK <= width:
+                for i in range(0, KEY_BLOCK, LANES):
+                    store(staged + (c + i), load(own + (c + i)))
+            else:
+                for i in range(c, c + KEY_BLOCK, LANES):
+                    store(staged + i, load(own + i, width - i))
 
 
 @inline
 def gather(a: Arguments, w: Work, first: int, count: int, limit: int, scratch: Pointer) -> None:
-    """Stage the columns that the group needs, of a tile's keys and values. The last key fills a short tile."""
-    slots, keys, values = cast(scratch + a.slots_at, "int32"), cast(scratch + a.keys_at, a.keys), scratch + a.values_at
-    for j in range(a.pitch + KEYS_AHEAD):
+    """Stage the columns that the group needs, of a tile's keys and values.
+
+    It takes a vector of keys at a time through every step, so that memory is read at an even pace.
+    """
+    slots, keys = cast(scratch + a.slots_at, "int32"), cast(scratch + a.keys_at, a.keys)
+    for j in range(count + LANES + KEYS_AHEAD):
         slots[j] = slot(a, w.sequence, key_at(a, w, min(first + j, limit - 1)))
-    staged = keys
-    for index in range(a.runs):
-        run = row(a.key_runs, w.group, index)
-        source, columns = row(a.keys, 0, w.source) + run[0], run[1]
-        for j in range(a.pitch):
-            prefetch_run(row(source, slots[j + KEYS_AHEAD]), columns)
-            copy(row(source, slots[j]), staged + j * a.key_stride, columns)
-        staged = staged + columns
-    transpose(keys, a.key_stride, w.key_width, scratch + a.columns_at, a.pitch)
-    source = row(a.values, 0, w.source) + w.first_value
-    for j in range(count):
-        prefetch_run(row(source, slots[j + KEYS_AHEAD]), w.value_width)
-        for c in range(0, a.width, LANES):
-            store(values + (j * a.value_stride + c), load(row(source, slots[j]) + c, w.value_width - c))
+    for block in range(0, count, LANES):
+        staged, own = keys, slots + block
+        for index in range(a.runs):
+            run = row(a.key_runs, w.group, index)
+            stage_run(row(a.keys, 0, w.source) + run[0], own, run[1], staged, a.key_stride)
+            staged = staged + run[1]
+        values = scratch + (a.values_at + block * a.value_stride)
+        widen_values(row(a.values, 0, w.source) + w.first_value, own, w.value_width, values, a.value_stride)
+        transpose(keys, a.key_stride, w.key_width, scratch + (a.columns_at + block), a.pitch)
+    for block in range(count + -count % LANES, a.pitch, LANES):  # what scratch held might be slow to multiply
+        for c in range(w.key_width):
+            store(scratch + (a.columns_at + c * a.pitch + block), splat(0))
 
 
 @inline
@@ -157,7 +190,7 @@ def hide(a: Arguments, w: Work, first: int, count: int, scratch: Pointer) -> Non
         starts[j], ends[j] = rows_seeing(a, w, first + j) if j < count else (0, 0)
     for token in range(w.first, w.end):
         for _ in range(w.heads):
-            for j in range(0, count, LANES):
+            for j in range(0, a.pitch, LANES):
                 before_end = if_less(token, load(ends + j), load(scores + j), -np.inf)
                 store(scores + j, if_less(token, load(starts + j), -np.inf, before_end))
             scores = scores + a.pitch
@@ -171,10 +204,9 @@ def absorb(a: Arguments, w: Work, kind: int, first: int, count: int, states: Poi
     multiply(queries, columns, (scores, a.pitch), w.rows, w.key_width, count, fades, True)
     if has_bias(a, w.sequence):
         add_bias(a, w, first, count, scores)
-    if kind == PARTIAL or count % LANES:
+    if kind == PARTIAL or count % KEY_BLOCK:
         hide(a, w, first, count, scratch)
-    for r in range(w.rows):
-        weigh(states + r * a.state_stride, scores + r * a.pitch, count, fades + r)
+    weigh((states, a.state_stride), (scores, a.pitch), w.rows, count, fades)
     values, mixed = (scratch + a.values_at, a.value_stride), (states + MIXED, a.state_stride)
     multiply((scores, a.pitch), values, mixed, w.rows, count, w.value_width, fades, False)
 
@@ -265,12 +297,12 @@ def attend(
     key_stride, value_stride = staged_stride(groups.key_width), staged_stride(groups.value_width)
     width = value_stride - LANES
     scratch = Regions(
-        slots=pitch + KEYS_AHEAD,
+        slots=pitch + LANES + KEYS_AHEAD,
         starts=pitch,
         ends=pitch,
         fades=rows,
         queries=rows * key_stride,
-        keys=pitch * key_stride,
+        keys=LANES * key_stride,
         columns=key_stride * pitch,
         values=pitch * value_stride,
         scores=rows * pitch,
@@ -303,7 +335,6 @@ def attend(
         clamp=clamp,
         kv_tile=kv_tile,
         pitch=pitch,
-        width=width,
         key_stride=key_stride,
         value_stride=value_stride,
     )

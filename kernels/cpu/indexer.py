@@ -37,7 +37,8 @@ def rank_keys(a: Arguments, sequence: int, token: int, candidates: Pointer, coun
     for first in range(0, count, KEY_BLOCK):
         for j in range(KEY_BLOCK):
             copy(row(a.cache, slot(a, sequence, candidates[min(first + j, count - 1)])), keys + j * a.stride, a.width)
-        transpose(keys, a.stride, a.width, columns, KEY_BLOCK)
+        for j in range(0, KEY_BLOCK, LANES):
+            transpose(keys + j * a.stride, a.stride, a.width, columns + j, KEY_BLOCK)
         left, right, out = (queries, a.stride), (columns, KEY_BLOCK), (by_head, KEY_BLOCK)
         multiply(left, right, out, a.heads, a.width, KEY_BLOCK, by_head, True)
         for j in range(0, KEY_BLOCK, LANES):

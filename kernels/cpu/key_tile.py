@@ -67,7 +67,6 @@ def transpose_block(_: Numba, keys: Numba, stride: Numba, out: Numba, pitch: Num
 
 @inline
 def transpose(keys: Pointer, stride: int, width: int, out: Pointer, pitch: int) -> None:
-    """keys [pitch, width], as the cache stores them -> out [width, pitch]. Up to 7 more rows are overwritten."""
-    for key in range(0, pitch, LANES):
-        for c in range(0, width, 4 if holds(keys, "float32") else 8):
-            transpose_block(keys + (key * stride + c), stride, out + (c * pitch + key), pitch)
+    """16 keys, as the cache stores them, become columns of out [width, pitch]. Up to 7 more rows are overwritten."""
+    for c in range(0, width, 4 if holds(keys, "float32") else 8):
+        transpose_block(keys + c, stride, out + c * pitch, pitch)

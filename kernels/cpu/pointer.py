@@ -166,12 +166,17 @@ def copy(_: Numba, source: Numba, target: Numba, count: Numba) -> Numba:
     return types.void(source, source, types.int64), emit
 
 
-@intrinsic
-def prefetch(_: Numba, p: Numba, offset: Numba) -> Numba:
-    """Start loading the cache line at `p + offset`, which need not be valid memory."""
+def _prefetch_into(level: int) -> Numba:
+    """A function that starts loading the cache line at `p + offset`, which need not be valid memory."""
 
-    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
-        line = builder.extract_value(moved(builder, p, *args), 0)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+    def start_loading(_: Numba, p: Numba, offset: Numba) -> Numba:
+        def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
+            line = builder.extract_value(moved(builder, p, *args), 0)
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))
 
-    return types.void(p, types.int64), emit
+        return types.void(p, types.int64), emit
+
+    return intrinsic(start_loading)
+
+
+prefetch, prefetch_far = _prefetch_into(level=1), _prefetch_into(level=2)

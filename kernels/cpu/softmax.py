@@ -7,6 +7,7 @@ vector of its weights' sums, lane by lane, and its mixed values.
 from typing import TypeAlias
 
 from latentserve.kernels.cpu.jit import inline, routine
+from latentserve.kernels.cpu.key_tile import KEY_BLOCK
 from latentserve.kernels.cpu.pointer import Pointer
 from latentserve.kernels.cpu.target import REGISTER_LANES
 from latentserve.kernels.cpu.tile import ACROSS, Tile, add_outer, load_tile, store_tile, zeros
@@ -59,21 +60,31 @@ def clear(states: Pointer, rows: int, stride: int) -> None:
 
 
 @inline
-def weigh(state: Pointer, scores: Pointer, count: int, fade: Pointer) -> None:
-    """Turn one row's scores into weights, and note the factor by which its earlier ones fade."""
-    peak = load(state + PEAK)
-    for j in range(0, count, LANES):
-        peak = maximum(peak, load(scores + j))
-    peak = largest(peak)
-    factor = exp(load(state + PEAK) - peak)
-    mass = load(state + MASS) * factor
-    for j in range(0, count, LANES):
-        weights = exp(load(scores + j) - peak)
-        store(scores + j, weights)
-        mass += weights
-    store(state + PEAK, peak)
-    store(state + MASS, mass)
-    fade[0] = lane(factor, 0)
+def weigh(states: Operand, scores: Operand, rows: int, count: int, fades: Pointer) -> None:
+    """Turn scores into weights, and note the factor by which each row's earlier ones fade.
+
+    Each step goes through all rows before the next begins, so that their long chains of operations overlap.
+    """
+    for r in range(rows):
+        state, own = states[0] + r * states[1], scores[0] + r * scores[1]
+        peak = load(state + PEAK)
+        for block in range(0, count, KEY_BLOCK):
+            for j in range(0, KEY_BLOCK, LANES):
+                peak = maximum(peak, load(own + (block + j)))
+        peak = largest(peak)
+        fades[r] = state[PEAK] - lane(peak, 0)
+        store(state + PEAK, peak)
+    for r in range(0, rows, LANES):
+        store(fades + r, exp(load(fades + r, rows - r)))
+    for r in range(rows):
+        state, own = states[0] + r * states[1], scores[0] + r * scores[1]
+        peak, mass = load(state + PEAK), load(state + MASS) * fades[r]
+        for block in range(0, count, KEY_BLOCK):
+            for j in range(0, KEY_BLOCK, LANES):
+                weights = exp(load(own + (block + j)) - peak)
+                store(own + (block + j), weights)
+                mass += weights
+        store(state + MASS, mass)
 
 
 @inline
