@@ -4,73 +4,96 @@ A task multiplies a block of rows by a few slabs. Its thread first stages the ro
 keeps them there for its next task. Each output is one sum over the depth, in order.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from latentserve.kernels.cpu.jit import Absent, Arguments, floats, inline, optional
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.packing import GROUP, SLAB, Packed
-from latentserve.kernels.cpu.pointer import Pointer, cast, given, holds, prefetch, row
+from latentserve.kernels.cpu.pointer import Pointer, cast, given, holds, itemsize, prefetch, prefetch_far, row
 from latentserve.kernels.cpu.rows import norm_arguments, norm_statistics, normed
 from latentserve.kernels.cpu.target import REGISTER_LANES
-from latentserve.kernels.cpu.tile import ACROSS, Tile, add_outer, add_scaled, store_tile, zeros
-from latentserve.kernels.cpu.vector import LANES, exp, lane, load, rounded, store, swap_neighbours
+from latentserve.kernels.cpu.tile import ACROSS, Tile, add_outer, add_scaled, load_tile, store_tile, zeros
+from latentserve.kernels.cpu.vector import LANES, exp, lane, load, rounded, splat, store, swap_neighbours
 from latentserve.kernels.operands import Norm
 
-BLOCK_ROWS = 48  # staged rows and a slab fit the L2 cache together
+BLOCK_ROWS = 48
+STAGED_BYTES = 768 << 10  # a block has fewer rows if they would take more, so that they stay in the L2 cache
+PANEL = 1024  # steps of the depth that all of a block's rows pass over in turn
 SLAB_REGISTERS = SLAB // REGISTER_LANES
-AHEAD = 2048  # bytes: how far a single pass over a slab prefetches
+AHEAD = 16_384  # bytes: how far a single pass over a slab prefetches
+LINE = 64
+
+
+class Panel(NamedTuple):
+    """Part of a slab's depth, and the staged rows that meet it."""
+
+    x: Pointer
+    stride: int
+    w: Pointer
+    scales: Pointer
+    depth: int
+    sums: Pointer
 
 
 @inline
-def accumulate(
-    tile: Tile,
-    x: Pointer,
-    stride: int,
-    w: Pointer,
-    scales: Pointer,
-    depth: int,
-    ahead: Pointer,
-    pace: int,
-    sums: Pointer,
-) -> None:
-    """Write a block of sums, of the shape of `tile`, which is zeros."""
+def accumulate(tile: Tile, p: Panel, first: int, column: int, ahead: Pointer, pace: int, lines: int) -> None:
+    """Add to a block of sums, of the shape of `tile`. Each step fetches `lines`, `pace` bytes on from the last."""
+    x, w, sums = p.x + first * p.stride, p.w + column, p.sums + (first * SLAB + column)
     if holds(w, "int8"):
-        store_tile(tile, sums, SLAB)
-        for group in range(depth // GROUP):
-            prefetch(scales, (group + 4) * SLAB)
+        for group in range(p.depth // GROUP):
+            prefetch(p.scales, (group + 4) * SLAB + column)
             part = tile
             for k in range(group * GROUP, (group + 1) * GROUP):
-                prefetch(ahead, k * pace)
-                part = add_outer(part, x + k, stride, w + k * SLAB)
-            add_scaled(part, sums, SLAB, scales + group * SLAB)
+                prefetch_far(ahead, k * pace)
+                part = add_outer(part, x + k, p.stride, w + k * SLAB)
+            add_scaled(part, sums, SLAB, p.scales + (group * SLAB + column))
     else:
-        for k in range(depth):
-            prefetch(ahead, k * pace)
-            tile = add_outer(tile, x + k, stride, w + k * SLAB)
+        tile = load_tile(tile, sums, SLAB)
+        for k in range(p.depth):
+            for line in range(lines):
+                prefetch_far(ahead, k * pace + line * LINE)
+            tile = add_outer(tile, x + k, p.stride, w + k * SLAB)
         store_tile(tile, sums, SLAB)
+
+
+@inline
+def multiply_panel(p: Panel, rows: int) -> None:
+    step = SLAB * itemsize(p.w)
+    soon, lines = cast(p.w, "int8") + AHEAD, (step + LINE - 1) // LINE
+    if rows == 1:
+        accumulate(zeros(1, SLAB_REGISTERS), p, 0, 0, soon, step, lines)
+    elif rows == 2:
+        accumulate(zeros(2, SLAB_REGISTERS), p, 0, 0, soon, step, lines)
+    elif rows <= 4 and ACROSS == SLAB_REGISTERS:
+        accumulate(zeros(4, ACROSS), p, 0, 0, soon, step, lines)
+    elif rows <= 6 and ACROSS == SLAB_REGISTERS:
+        accumulate(zeros(6, ACROSS), p, 0, 0, soon, step, lines)
+    else:
+        # The passes over this panel share the work of fetching the next, so that memory is read at an even pace.
+        passes = (rows + 5) // 6 * (SLAB_REGISTERS // ACROSS)
+        ahead, pace = cast(p.w, "int8") + p.depth * step, (step + passes - 1) // passes
+        for first in range(0, rows, 6):
+            for column in range(0, SLAB, ACROSS * REGISTER_LANES):
+                if rows - first > 4:
+                    accumulate(zeros(6, ACROSS), p, first, column, ahead, pace, 1)
+                elif rows - first > 2:
+                    accumulate(zeros(4, ACROSS), p, first, column, ahead, pace, 1)
+                else:
+                    accumulate(zeros(2, ACROSS), p, first, column, ahead, pace, 1)
+                ahead = ahead + p.depth * pace
 
 
 @inline
 def multiply_slab(x: Pointer, stride: int, rows: int, w: Pointer, scales: Pointer, depth: int, sums: Pointer) -> None:
-    soon = cast(cast(w, "int8") + AHEAD, w)
-    if rows == 1:
-        accumulate(zeros(1, SLAB_REGISTERS), x, stride, w, scales, depth, soon, SLAB, sums)
-        return
-    if rows == 2:
-        accumulate(zeros(2, SLAB_REGISTERS), x, stride, w, scales, depth, soon, SLAB, sums)
-        return
-    # The passes over this slab share the work of fetching the next, so that memory is read at an even pace.
-    passes = (rows + 5) // 6 * (SLAB_REGISTERS // ACROSS)
-    ahead, pace = w + depth * SLAB, (SLAB + passes - 1) // passes
-    for first in range(0, rows, 6):
-        for column in range(0, SLAB, ACROSS * REGISTER_LANES):
-            left, right, target = x + first * stride, w + column, sums + (first * SLAB + column)
-            if rows - first > 4:
-                accumulate(zeros(6, ACROSS), left, stride, right, scales + column, depth, ahead, pace, target)
-            else:
-                accumulate(zeros(4, ACROSS), left, stride, right, scales + column, depth, ahead, pace, target)
-            ahead = ahead + depth * pace
+    for i in range(0, (rows + 1) * SLAB, LANES):
+        store(sums + i, splat(0))
+    for k in range(0, depth, PANEL):
+        multiply_panel(
+            Panel(x + k, stride, w + k * SLAB, scales + k // GROUP * SLAB, min(PANEL, depth - k), sums), rows
+        )
 
 
 @inline
@@ -119,7 +142,7 @@ def matmul_kernel(a: Arguments, task: int, scratch: int) -> None:
     if rows <= 0:
         return
     held, sums = cast(floats(scratch), "int32"), floats(scratch) + LANES
-    staged = sums + BLOCK_ROWS * SLAB
+    staged = sums + (BLOCK_ROWS + 1) * SLAB
     if held[0] != block:
         held[0] = block
         for i in range(rows):
@@ -158,12 +181,13 @@ def matmul(
     format, inputs, stored = weight.format, weight.shape[-1], weight.values.shape[1]
     padded_inputs = inputs + -inputs % format.step
     stride = padded_inputs + -padded_inputs % 32 + 16  # an odd number of cache lines, so that rows do not collide
-    row_blocks = -(-len(out) // BLOCK_ROWS)
+    staged_row = stride * (2 if format.pairs else 4)
+    row_blocks = -(-len(out) // min(BLOCK_ROWS, max(2, round(STAGED_BYTES / staged_row / 6)) * 6))
     parts = max(1, stored // max(1, 512 // max(1, inputs)))
     launch(
         matmul_kernel,
         parts * (row_blocks * len(weight.spans) if blocks is None else len(blocks)),
-        LANES + BLOCK_ROWS * (SLAB + stride),
+        LANES + SLAB + BLOCK_ROWS * (SLAB + stride),
         x=x,
         out=out,
         residual=optional(residual),

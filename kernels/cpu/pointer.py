@@ -148,6 +148,11 @@ def holds(_: Numba, p: Numba, format: Numba) -> Numba:
     ), lambda *_: cgutils.true_bit if p.format == format.literal_value else cgutils.false_bit
 
 
+@intrinsic
+def itemsize(_: Numba, p: Numba) -> Numba:
+    return types.int64(p), lambda context, *_: I64(context.get_abi_sizeof(ELEMENTS[p.format]))
+
+
 @intrinsic(prefer_literal=True)
 def cast(_: Numba, p: Numba, format: Numba) -> Numba:
     """The same address, read as a named format or as that of another pointer."""

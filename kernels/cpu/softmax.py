@@ -10,7 +10,7 @@ from latentserve.kernels.cpu.jit import inline, routine
 from latentserve.kernels.cpu.key_tile import KEY_BLOCK
 from latentserve.kernels.cpu.pointer import Pointer
 from latentserve.kernels.cpu.target import REGISTER_LANES
-from latentserve.kernels.cpu.tile import ACROSS, Tile, add_outer, load_tile, store_tile, zeros
+from latentserve.kernels.cpu.tile import ACROSS, Tile, add_outer, load_tile, scale_rows, store_tile, zeros
 from latentserve.kernels.cpu.vector import LANES, exp, fma, lane, largest, load, maximum, splat, store
 
 PEAK, MASS, MIXED = 0, LANES, 2 * LANES  # where the parts of a row's state start
@@ -21,7 +21,7 @@ Operand: TypeAlias = tuple[Pointer, int]  # a matrix, and the stride between its
 
 @inline
 def _block(shape: Tile, a: Operand, b: Operand, out: Operand, depth: int, fades: Pointer, fresh: bool) -> None:
-    tile = shape if fresh else load_tile(shape, out[0], out[1], fades)
+    tile = shape if fresh else scale_rows(load_tile(shape, out[0], out[1]), fades)
     for k in range(depth):
         tile = add_outer(tile, a[0] + k, a[1], b[0] + k * b[1])
     store_tile(tile, out[0], out[1])

@@ -116,18 +116,25 @@ def _entry_address(builder: ir.IRBuilder, kind: PointerType, args: Numba, i: int
 
 
 @intrinsic
-def load_tile(_: Numba, tile: Numba, p: Numba, stride: Numba, factors: Numba) -> Numba:
-    """A tile of the shape of `tile`, from rows `stride` apart, with row i multiplied by `factors[i]`."""
+def load_tile(_: Numba, tile: Numba, p: Numba, stride: Numba) -> Numba:
+    """A tile of the shape of `tile`, from rows `stride` apart."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        return _build(builder, tile, lambda i, j: builder.load(_entry_address(builder, p, args, i, j), align=1))
+
+    return tile(tile, p, types.int64), emit
+
+
+@intrinsic
+def scale_rows(_: Numba, tile: Numba, factors: Numba) -> Numba:
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         def entry(i: int, j: int) -> ir.Value:
-            value = widen(builder, builder.load(_entry_address(builder, p, args, i, j), align=1), p.format)
-            factor = builder.load(address(builder, factors, args[3], I64(i)))
-            return builder.fmul(value, broadcast(builder, factor, REGISTER_LANES))
+            factor = broadcast(builder, builder.load(address(builder, factors, args[1], I64(i))), REGISTER_LANES)
+            return builder.fmul(builder.extract_value(args[0], [i, j]), factor)
 
         return _build(builder, tile, entry)
 
-    return tile(tile, p, types.int64, factors), emit
+    return tile(tile, factors), emit
 
 
 @intrinsic
