@@ -23,10 +23,22 @@ from typing import Any, ClassVar, TypeAlias, TypeVar, cast
 import torch
 from torch import Tensor
 
-from latentserve.kernels import checks
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS
-from latentserve.kernels.operands import LogProbs, Matrix, Norm, Rope, Router, Routing, Support, TileProbe
+from latentserve.kernels.operands import (
+    LogProbs,
+    Matrix,
+    Norm,
+    Places,
+    Rope,
+    Router,
+    Routing,
+    Samplers,
+    Seats,
+    Support,
+    TileProbe,
+)
+from latentserve.kernels.reference import layout, sampling
 from latentserve.kernels.ungrouped import collect, spread
 
 Weight: TypeAlias = Any  # a matrix in the layout of the backend that packed it
@@ -37,6 +49,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 KERNELS = (
     *("embed", "linear", "norm", "log_softmax", "rotate", "scatter", "write_cache", "project_k_thd", "project_v_htr"),
     *("mask_to_bias", "attend", "attend_grouped", "attend_expanded", "select_keys", "route", "experts"),
+    *("lay_out", "sample"),
 )
 
 
@@ -45,6 +58,7 @@ class Backend(ABC):
     quantizations: ClassVar[tuple[str, ...]] = ()
     device = torch.device("cpu")
     plain_torch: ClassVar[bool] = False  # its kernels take any strides, and carry gradients
+    graphs = False  # bucketed steps are captured in CUDA graphs
     interpreted = False  # kernels for a GPU are being run, slowly, without one
 
     def __init__(
@@ -95,9 +109,20 @@ class Backend(ABC):
         """Run `forward(token_ids, batch)`. The result is good until the next step.
 
         A backend may record the kernel calls once and replay them on later batches of the same shape. So `forward`
-        may only call kernels and take views.
+        may only call kernels and take views, and any other torch operation may raise.
         """
         return forward(token_ids, batch)
+
+    def bucket(self, count: int) -> int:
+        """How many tokens or sequences a step of `count` is padded to, so that there are few shapes to record."""
+        return count
+
+    def lay_out(self, seats: Seats, seated: Tensor, batch: Batch) -> None:
+        """Fill in the batch's `page_table`, `slots` and `visible_rows`, as `Batch.build` would.
+
+        seated [B] int32 names each sequence's seat. One that has no keys only pads the batch, and writes nothing.
+        """
+        layout.lay_out(seats, seated, batch)
 
     def synchronize(self) -> None:
         """Wait until all kernels have finished."""
@@ -133,6 +158,18 @@ class Backend(ABC):
     @abstractmethod
     def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> LogProbs:
         """logits [T, N] fp32. `out` may be `logits`."""
+
+    def sample(self, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int) -> Tensor:
+        """Choose a token for each row of logits [T, N] fp32, which it may overwrite.
+
+        The bias, the penalties and the grammar's mask come first. Then the temperature, top-k, top-p and min-p, with
+        ties to the lower id, leave some tokens, and the row's point falls among those in the order of their ids.
+
+        Returns [T, 1 + most, 2] int32: the token and then its alternatives by rising id, each as an id and the bits
+        of its entry in `logprobs.values`. Where there is none, as when no token is allowed, they are -1 and 0.
+        A row of NaN gives `logprobs.best` alone.
+        """
+        return sampling.sample(logits, logprobs, samplers, places, most)
 
     # Rope and the cache
 
@@ -303,18 +340,6 @@ def counted(kernel: Method) -> Method:
         return kernel(self, *args, **kwargs)
 
     return cast(Method, counting)
-
-
-def checked(method: Method) -> Method:
-    """Refuse operands that do not fit together, before a kernel could read past them. A kernel is `counted` too."""
-    check, run = getattr(checks.Operands, method.__name__), counted(method) if method.__name__ in KERNELS else method
-
-    @functools.wraps(method)
-    def checking(self: Backend, *args: Any, **kwargs: Any) -> Any:
-        check(checks.Operands(method.__name__, self.plain_torch), *args, **kwargs)
-        return run(self, *args, **kwargs)
-
-    return cast(Method, checking)
 
 
 def get_backend(

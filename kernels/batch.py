@@ -50,6 +50,7 @@ class Batch:
     positions: Tensor  # [T, 3] int32
     visible_rows: dict[int | None, Tensor]  # by a layer's window, [K, 2] int32: the (end, start) of a key's rows
     bias: Bias | None
+    bucketed: bool = False  # later batches of its shape will have the same addresses, and there are few such shapes
 
     @classmethod
     def build(
@@ -82,8 +83,21 @@ class Batch:
             slots=on_device(_slots(chunks, page_size), np.int64),
             positions=on_device(_positions(chunks)),
             visible_rows={window: on_device(_visible_rows(chunks, window)) for window in windows},
-            bias=_bias(backend, chunks),
+            bias=build_bias(backend, chunks),
         )
+
+    @property
+    def key_capacity(self) -> int:
+        """A bound on any sequence's keys. Like the next two, it holds for every batch that replays this one's step."""
+        return self.page_table.shape[1] * self.page_size
+
+    @property
+    def query_capacity(self) -> int:
+        return 1 << (max(1, *self.q_lens) - 1).bit_length()
+
+    def query_tile_capacity(self, q_tile: int) -> int:
+        tokens = len(self.slots)
+        return min(tokens, (tokens + len(self.q_lens) * (q_tile - 1)) // q_tile)
 
     def tensors(self) -> list[Tensor]:
         biases = [self.bias.values, self.bias.layout] if self.bias else []
@@ -121,12 +135,13 @@ class Batch:
         )
 
 
-# A decode step builds a batch with cold caches, where a list costs less than a call of numpy.
+def table_width(pages: int) -> int:
+    """A power of two keeps a page table's shape, and so a recorded step, the same for many steps."""
+    return max(16, 1 << (pages - 1).bit_length())
 
 
 def _page_table(chunks: Sequence[Chunk]) -> list[list[int]]:
-    # A power of two keeps the table's shape, and so a recorded step, the same for many steps.
-    width = max(16, 1 << (max(len(chunk.pages) for chunk in chunks) - 1).bit_length())
+    width = table_width(max(len(chunk.pages) for chunk in chunks))
     return [[*chunk.pages, *[0] * (width - len(chunk.pages))] for chunk in chunks]
 
 
@@ -158,7 +173,7 @@ def _visible_rows(chunks: Sequence[Chunk], window: int | None) -> Ints:
     return np.concatenate(parts)
 
 
-def _bias(backend: Device, chunks: Sequence[Chunk]) -> Bias | None:
+def build_bias(backend: Device, chunks: Sequence[Chunk]) -> Bias | None:
     layout, biases, offset = [(-1, 0)] * len(chunks), [], 0
     for index, chunk in enumerate(chunks):
         if chunk.mask.dense is not None and chunk.q_len:

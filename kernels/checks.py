@@ -1,13 +1,28 @@
 """What each kernel asks of its operands, in the legend of `backend.py`. The values in index tensors are trusted."""
 
+import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
+from latentserve.kernels.backend import KERNELS, Backend, Method, counted
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.operands import Matrix, Norm, Rope, Router, Routing, Support, TileProbe
+from latentserve.kernels.operands import (
+    LogProbs,
+    Matrix,
+    Norm,
+    Places,
+    Rope,
+    Router,
+    Routing,
+    Samplers,
+    Seats,
+    Support,
+    TileProbe,
+)
+from latentserve.kernels.recording import unguarded
 
 
 class Shaped(Protocol):
@@ -75,6 +90,18 @@ class Operands:
     def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> None:
         self._tensor("logits", logits, "T", "N")
         self._tensor("out", out, "T", "N")
+
+    def sample(self, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int) -> None:
+        self._tensor("logits", logits, "T", "N")
+        self._tensor("logprobs.values", logprobs.values, "T", "N")
+        self._tensor("logprobs.best", logprobs.best, "T")
+        self._tensor("logprobs.best_values", logprobs.best_values, "T")
+        self._bundle("samplers", samplers, "seats", history=("seats", "tokens"), bias=("seats", "N"))
+        self._bundle("places", places, "T", allowed=("rows", -(-logits.shape[1] // 32)))
+
+    def lay_out(self, seats: Seats, seated: Tensor, batch: Batch) -> None:
+        self._tensor("seated", seated, len(batch.q_lens))
+        self._bundle("seats", seats, "seats", pages=("seats", "M"), mask_rows=("seats", "keys", 2))
 
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> None:
         self._tensor("x", x, "T", "H", 2 * len(rope.axes))
@@ -194,6 +221,10 @@ class Operands:
         self._tensor("routing.weights", routing.weights, "T", "top_k")
         self._tensor("rows_run", rows_run, "experts")
 
+    def _bundle(self, name: str, bundle: object, axis: str, **others: tuple[str | int, ...]) -> None:
+        for field, tensor in vars(bundle).items():
+            self._fit(f"{name}.{field}", tensor.shape, *others.get(field, (axis,)))
+
     def _norm(self, norm: Norm | None, width: str) -> None:
         if norm:
             self._tensor("norm.weight", norm.weight, width)
@@ -252,3 +283,16 @@ class Operands:
 
     def _refusal(self, problem: str) -> ValueError:
         return ValueError(f"{self.kernel}: {problem}")
+
+
+def checked(method: Method) -> Method:
+    """Refuse operands that do not fit together, before a kernel could read past them. A kernel is `counted` too."""
+    check, run = getattr(Operands, method.__name__), counted(method) if method.__name__ in KERNELS else method
+
+    @functools.wraps(method)
+    def checking(self: Backend, *args: Any, **kwargs: Any) -> Any:
+        check(Operands(method.__name__, self.plain_torch), *args, **kwargs)
+        with unguarded():
+            return run(self, *args, **kwargs)
+
+    return cast(Method, checking)

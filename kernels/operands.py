@@ -106,3 +106,53 @@ class TileProbe:
     def columns(self) -> Tensor:
         """[query tiles] the key columns that each loaded."""
         return self.visits[..., 1].sum(dim=1)
+
+
+@dataclass(frozen=True)
+class Seats:
+    """What stays on the device about each running sequence, in the row of its seat. All are int32."""
+
+    pages: Tensor  # [seats, M]
+    read_only: Tensor  # [seats] the tokens before this one are in shared pages, and are not written again
+    window: Tensor  # [seats] of its own mask
+    sinks: Tensor  # [seats]
+    mask_length: Tensor  # [seats] how many of its first keys have their rows in `mask_rows`
+    mask_rows: Tensor  # [seats, keys, 2] the (end, start) of the tokens that see each
+
+
+MASS_UNIT = 2.0**40  # a token's weight is cut to a whole number of 1 / MASS_UNIT, so its sums are exact in any order
+POINT_UNIT = 2.0**53
+
+
+@dataclass(frozen=True)
+class Samplers:
+    """How the sequence in each seat chooses its tokens."""
+
+    temperature: Tensor  # [seats] fp32, as are the next five. 0 is greedy.
+    top_p: Tensor
+    min_p: Tensor
+    repetition_penalty: Tensor
+    presence_penalty: Tensor
+    frequency_penalty: Tensor
+    top_k: Tensor  # [seats] int32, as are the next three. 0 keeps every token.
+    prompt_length: Tensor
+    penalised: Tensor  # if 0, the penalties and `history` are not read
+    biased: Tensor  # if 0, `bias` is not read
+    history: Tensor  # [seats, tokens] int32: the prompt, and then the answer
+    bias: Tensor  # [seats, N] fp32
+
+
+@dataclass(frozen=True)
+class Places:
+    """Rows of logits, each of which predicts one token of a sequence. A sequence may have several."""
+
+    seat: Tensor  # [T] int32, as are the next four
+    length: Tensor  # of the history before that token
+    given: Tensor  # the token, if it is only to be scored, else -1
+    alternatives: Tensor  # how many of the likeliest tokens to return
+    grammar: Tensor  # a row of `allowed`, or -1
+    point: Tensor  # [T] int64: the draw, below POINT_UNIT
+    allowed: Tensor  # [rows, ceil(N / 32)] int32: a bit for each token, lowest first
+
+    def part(self, rows: slice) -> "Places":
+        return Places(**{name: tensor if name == "allowed" else tensor[rows] for name, tensor in vars(self).items()})

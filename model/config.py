@@ -138,6 +138,14 @@ class ModelConfig:
     @property
     def weight_count(self) -> int:
         """The values in the model's matrices, but for an indexer's."""
+        return self._layer_weights(active=False) + self.hidden_size * self.vocab_size * (1 if self.tied_head else 2)
+
+    @property
+    def active_weight_count(self) -> int:
+        """Those that each token of a prompt is multiplied by."""
+        return self._layer_weights(active=True)
+
+    def _layer_weights(self, *, active: bool) -> int:
         (heads, rank, nope_width, rope_width, value_width, _), hidden = self.shape, self.hidden_size
         queries = heads * (nope_width + rope_width)
         attention = (self.shape.row_width + heads * value_width) * hidden
@@ -146,9 +154,11 @@ class ModelConfig:
             attention += heads * (nope_width + value_width) * rank
         mlp_widths = self.num_layers * 3 * self.intermediate_size
         if experts := self.experts:
-            mixture = 3 * (experts.count + experts.shared) * experts.width + experts.count
+            mixture = (
+                3 * ((experts.top_k if active else experts.count) + experts.shared) * experts.width + experts.count
+            )
             mlp_widths += len(experts.layers) * (mixture - 3 * self.intermediate_size)
-        return self.num_layers * attention + hidden * (mlp_widths + self.vocab_size * (1 if self.tied_head else 2))
+        return self.num_layers * attention + hidden * mlp_widths
 
 
 def read_fp8_block(config: Fields) -> tuple[int, int] | None:

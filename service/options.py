@@ -61,6 +61,8 @@ class BenchOptions:
     url: str | None = option(None, "A latentserve on this machine, with these same flags. By default, one is started.")
     api_key: str | None = option(None, "The API key of the server at --url.")
     workloads: str = option(
-        "", "Of decode, decode-deep, streams, prefill, prefill-deep, mixed, cache, transformers; else all. Or scaling."
+        "",
+        "Of decode, decode-deep, streams, prefill, prefill-deep, mixed, cache, sampling, evenness, host, transformers; "
+        "else all. Or scaling.",
     )
     rounds: int = option(5, "Turns that each server takes at each workload.", min=1)

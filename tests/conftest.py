@@ -32,9 +32,14 @@ def backend(request):
 
 
 @pytest.fixture(params=["cpu", "triton"])
-def tuned(request, monkeypatch):
+def tuned(request):
     """A backend that promises the same bits."""
-    backend = shared_backend(request.param)
+    return request.getfixturevalue("ordered_triton") if request.param == "triton" else shared_backend("cpu")
+
+
+@pytest.fixture
+def ordered_triton(monkeypatch):
+    backend = shared_backend("triton")
     if backend.interpreted:
         # The interpreter's dot is np.matmul, whose bits depend on a row's place on some processors.
         monkeypatch.setattr("numpy.matmul", _ordered_matmul)

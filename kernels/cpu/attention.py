@@ -19,7 +19,7 @@ from latentserve.kernels.cpu.jit import Absent, Arguments, Regions, floats, inli
 from latentserve.kernels.cpu.key_tile import KEY_BLOCK, staged_stride, transpose
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, cast, copy, given, prefetch_far, row
-from latentserve.kernels.cpu.sequences import batch_arguments, bias_row, has_bias, key_capacity, query_tiles, slot
+from latentserve.kernels.cpu.sequences import batch_arguments, bias_row, has_bias, query_tiles, slot
 from latentserve.kernels.cpu.softmax import MASS, MIXED, PEAK, clear, merge, multiply, weigh
 from latentserve.kernels.cpu.vector import LANES, if_less, load, splat, store, total
 from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, TileProbe
@@ -288,9 +288,9 @@ def attend(
 ) -> Tensor:
     """`queries` meet the first columns of a key, and its last. keys and values are [cache rows or K, G, columns]."""
     q_tile, kv_tile = (probe.q_tile, probe.kv_tile) if probe else (ROWS // groups.heads, KV_TILE)
-    q_tile = 1 if indices is not None else max(1, min(q_tile, max(batch.q_lens)))
+    q_tile = 1 if indices is not None else max(1, min(q_tile, batch.query_capacity))
     tiles, group_count = query_tiles(launch, batch, q_tile), len(groups.table)
-    splits = -(-(key_capacity(batch) if indices is None else indices.shape[1]) // (TILES_IN_SPLIT * kv_tile))
+    splits = -(-(batch.key_capacity if indices is None else indices.shape[1]) // (TILES_IN_SPLIT * kv_tile))
     if q_tile > 1 or len(tiles) * group_count >= 4 * launch.threads:
         splits = 1
     rows, pitch = q_tile * groups.heads, kv_tile + -kv_tile % KEY_BLOCK

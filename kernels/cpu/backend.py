@@ -7,15 +7,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend, Result, checked, counted
+from latentserve.kernels.backend import Backend, Result, counted
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
-from latentserve.kernels.checks import Operands
-from latentserve.kernels.cpu import attention, experts, head_groups, indexer, matmul, packing, rows, target
+from latentserve.kernels.checks import Operands, checked
+from latentserve.kernels.cpu import (
+    attention,
+    experts,
+    head_groups,
+    indexer,
+    layout,
+    matmul,
+    packing,
+    rows,
+    sampling,
+    target,
+)
 from latentserve.kernels.cpu import rope as rope_kernels
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.packing import Format, Packed
-from latentserve.kernels.operands import LogProbs, Matrix, Norm, Rope, Router, Routing, Support, TileProbe
+from latentserve.kernels.operands import (
+    LogProbs,
+    Matrix,
+    Norm,
+    Places,
+    Rope,
+    Router,
+    Routing,
+    Samplers,
+    Seats,
+    Support,
+    TileProbe,
+)
 
 
 class CpuBackend(Backend):
@@ -25,7 +48,7 @@ class CpuBackend(Backend):
     def __init__(self, dtype: str = "auto", **options: Any) -> None:
         super().__init__(dtype, **options)
         self.pairs = target.BF16_DOT and self.dtype == torch.bfloat16
-        self.launch = Launcher(self.threads)
+        self.launch = Launcher(self.threads, self.calls)
         self.arena = packing.Arena()
 
     @property
@@ -67,7 +90,7 @@ class CpuBackend(Backend):
         )
 
     def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
-        return self.launch.step(forward, token_ids, batch, self.calls)
+        return self.launch.step(forward, token_ids, batch)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.launch.empty(*shape, dtype=dtype)
@@ -110,6 +133,14 @@ class CpuBackend(Backend):
     @checked
     def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> LogProbs:
         return rows.log_softmax(self.launch, logits, self.result(out, logits.dtype, *logits.shape))
+
+    @checked
+    def lay_out(self, seats: Seats, seated: Tensor, batch: Batch) -> None:
+        layout.lay_out(self.launch, seats, seated, batch)
+
+    @checked
+    def sample(self, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int) -> Tensor:
+        return sampling.sample(self.launch, logits, logprobs, samplers, places, most)
 
     @checked
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> Tensor:

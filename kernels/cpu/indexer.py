@@ -9,7 +9,8 @@ from latentserve.kernels.cpu.jit import Arguments, Regions, floats, inline
 from latentserve.kernels.cpu.key_tile import KEY_BLOCK, staged_stride, transpose
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, cast, copy, row
-from latentserve.kernels.cpu.sequences import batch_arguments, bias_row, has_bias, key_capacity, query_tiles, slot
+from latentserve.kernels.cpu.ranking import DIGITS, find_cut, is_kept
+from latentserve.kernels.cpu.sequences import batch_arguments, bias_row, has_bias, query_tiles, slot
 from latentserve.kernels.cpu.softmax import multiply
 from latentserve.kernels.cpu.vector import LANES, fma, load, maximum, splat, store
 
@@ -27,10 +28,10 @@ def list_visible(a: Arguments, sequence: int, token: int, candidates: Pointer) -
 
 
 @inline
-def rank_keys(a: Arguments, sequence: int, token: int, candidates: Pointer, count: int, scratch: Pointer) -> None:
-    """Score the candidates, as integers in the order of the scores. The constant factors change no order."""
+def score_keys(a: Arguments, sequence: int, token: int, candidates: Pointer, count: int, scratch: Pointer) -> None:
+    """The contract's constant factors change no order, so they are left out."""
     queries, columns, by_head = scratch + a.queries_at, scratch + a.columns_at, scratch + a.by_head_at
-    keys, scores = cast(scratch + a.keys_at, a.cache), scratch + a.ranks_at
+    keys, scores = cast(scratch + a.keys_at, a.cache), scratch + a.scores_at
     for head in range(a.heads):
         for c in range(a.width):
             queries[head * a.stride + c] = row(a.queries, token, head)[c]
@@ -46,37 +47,21 @@ def rank_keys(a: Arguments, sequence: int, token: int, candidates: Pointer, coun
             for head in range(a.heads):
                 score = fma(maximum(load(by_head + (head * KEY_BLOCK + j)), 0), row(a.head_weights, token)[head], score)
             store(scores + (first + j), score)
-    ranks = cast(scores, "int32")
-    for i in range(count):
-        ranks[i] = ranks[i] if ranks[i] >= 0 else -(ranks[i] & 0x7FFFFFFF)
-
-
-@inline
-def count_from(ranks: Pointer, count: int, lowest: int) -> int:
-    found = 0
-    for i in range(count):
-        found += ranks[i] >= lowest
-    return found
 
 
 def select_keys_kernel(a: Arguments, token: int, scratch: int) -> None:
     sequence, chosen = row(a.tiles, token)[0], row(a.chosen, token)
-    candidates, ranks = cast(floats(scratch) + a.candidates_at, "int32"), cast(floats(scratch) + a.ranks_at, "int32")
+    candidates, scores = cast(floats(scratch) + a.candidates_at, "int32"), floats(scratch) + a.scores_at
     count = list_visible(a, sequence, token, candidates)
     if count <= a.top_k:
         for place in range(a.top_k):
             chosen[place] = candidates[place] if place < count else -1
         return
-    rank_keys(a, sequence, token, candidates, count, floats(scratch))
-    # Find the rank of the last key to be kept, one bit at a time.
-    lowest = -(1 << 31)
-    for bit in range(31, -1, -1):
-        if count_from(ranks, count, lowest + (1 << bit)) >= a.top_k:
-            lowest += 1 << bit
-    ties, place = a.top_k - count_from(ranks, count, lowest + 1), 0
+    score_keys(a, sequence, token, candidates, count, floats(scratch))
+    running, bins = cast(floats(scratch) + a.running_at, "int32"), cast(floats(scratch) + a.bins_at, "int64")
+    cut, place = find_cut(scores, count, bins, False, a.top_k, running, bins), 0
     for i in range(count):
-        if ranks[i] > lowest or (ranks[i] == lowest and ties > 0):
-            ties -= ranks[i] == lowest
+        if is_kept(scores, i, cut):
             chosen[place] = candidates[i]
             place += 1
 
@@ -87,8 +72,10 @@ def select_keys(
     tokens, heads, width = queries.shape
     chosen, stride = launch.empty(tokens, top_k, dtype=torch.int32), staged_stride(width)
     scratch = Regions(
-        candidates=key_capacity(batch),
-        ranks=key_capacity(batch) + KEY_BLOCK,
+        candidates=batch.key_capacity,
+        scores=batch.key_capacity + KEY_BLOCK,
+        running=batch.key_capacity,
+        bins=2 * DIGITS,
         queries=heads * stride,
         keys=KEY_BLOCK * stride,
         columns=stride * KEY_BLOCK,

@@ -2,11 +2,10 @@
 
 import math
 import weakref
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -17,8 +16,7 @@ from latentserve.kernels.backend import Result
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.cpu.jit import Kernel, Launch
 from latentserve.kernels.cpu.team import Program, Team
-
-MAX_RECORDINGS = 128  # each takes about 100 kB for 30 layers
+from latentserve.kernels.recording import Recordings, guarded, unguarded
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Recording:
     program: Program
     patches: list[tuple[NDArray[np.int64], NDArray[np.int64]]]  # for each input: words that point into it, how far
     result: Any
-    calls: Counter[str]
+    owned: list[torch.UntypedStorage]  # all that it points at, but for the launcher's own blocks
 
     def point_at(self, inputs: list[Tensor]) -> None:
         for (words, offsets), tensor in zip(self.patches, inputs, strict=True):
@@ -34,14 +32,15 @@ class Recording:
 
 
 class Launcher:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, calls: Counter[str]) -> None:
         self.threads = threads
         self.team = Team(threads)
-        # By the owner of the recorded function, which holds the memory that they point at.
-        self.recordings: WeakKeyDictionary[Any, OrderedDict[tuple, Recording]] = WeakKeyDictionary()
+        self.recordings = Recordings[Recording](calls)
         self.blocks: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size, shared by recordings
         self.free: dict[int, list[NDArray[np.uint8]]] = {}
+        self.lent: set[int] = set()  # the blocks' addresses
         self.pending: list[Launch] | None = None
+        self.owned: dict[int, torch.UntypedStorage] = {}
 
     def __call__(self, kernel: Kernel, tasks: int, scratch: int = 0, /, **arguments: Any) -> None:
         launch = Launch.of(kernel, tasks, scratch, arguments)
@@ -51,6 +50,8 @@ class Launcher:
             self.team.run(Program([launch]))
         else:
             self.pending.append(launch)
+            storages = (value.untyped_storage() for value in arguments.values() if isinstance(value, Tensor))
+            self.owned |= {at: storage for storage in storages if (at := storage.data_ptr()) not in self.lent}
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """While recording, a buffer's memory is lent again once Python drops it. Launches replay in order, so by
@@ -61,37 +62,29 @@ class Launcher:
         size = 1 << (length - 1).bit_length()
         free = self.free.setdefault(size, list(self.blocks[size]))
         if not free:
-            self.blocks[size].append(torch.empty(size, dtype=torch.uint8).numpy())
-            free.append(self.blocks[size][-1])
+            with unguarded():
+                free.append(torch.empty(size, dtype=torch.uint8).numpy())
+            self.blocks[size].append(free[-1])
+            self.lent.add(free[-1].ctypes.data)
         block = free.pop()
         loan = block[:length]
         weakref.finalize(loan, free.append, block)
         return torch.from_numpy(loan).view(dtype).view(shape)
 
-    def step(
-        self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch, calls: Counter[str]
-    ) -> Result:
-        # Kernels read the lengths from the batch's tensors. These are all that their launches depend on.
-        method = getattr(forward, "__func__", None)
-        recordings = self.recordings.setdefault(getattr(forward, "__self__", forward), OrderedDict())
-        shape = method, len(token_ids), batch.page_table.shape, batch.page_size, max(batch.q_lens), batch.bias is None
+    def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
         inputs = [token_ids, *batch.tensors()]
-        if recording := recordings.get(shape):
-            recordings.move_to_end(shape)
-            recording.point_at(inputs)
-            calls.update(recording.calls)
-        else:
-            before = calls.copy()
+
+        def record() -> Recording:
             self.pending, self.free = [], {}
             try:
-                result = forward(token_ids, batch)
-                program = Program(self.pending)
+                result, program = guarded(forward, token_ids, batch), Program(self.pending)
+                patches = [_pointers_into(program, tensor) for tensor in inputs]
+                return Recording(program, patches, result, list(self.owned.values()))
             finally:
-                self.pending = None
-            patches = [_pointers_into(program, tensor) for tensor in inputs]
-            recording = recordings[shape] = Recording(program, patches, result, calls - before)
-            if len(recordings) > MAX_RECORDINGS:
-                recordings.popitem(last=False)
+                self.pending, self.owned = None, {}
+
+        recording = self.recordings.get(forward, batch, record)
+        recording.point_at(inputs)
         self.team.run(recording.program)
         return recording.result
 

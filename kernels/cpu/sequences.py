@@ -25,11 +25,6 @@ def batch_arguments(batch: Batch, window: int | None, paged: bool = True) -> dic
     }
 
 
-def key_capacity(batch: Batch) -> int:
-    """A bound on any sequence's keys that holds for every batch that replays this one's launches."""
-    return batch.page_table.shape[1] * batch.page_size
-
-
 def query_tiles_kernel(a: Arguments, task: int, scratch: int) -> None:
     tile = 0
     for sequence in range(a.sequences):
@@ -45,8 +40,7 @@ def query_tiles_kernel(a: Arguments, task: int, scratch: int) -> None:
 
 def query_tiles(launch: Launcher, batch: Batch, q_tile: int) -> Tensor:
     """[tiles, 3] int32: the sequence, first row and end row of each. Empty ones fill the list to a fixed length."""
-    tokens, sequences = sum(batch.q_lens), len(batch.q_lens)
-    count = min(tokens, (tokens + sequences * (q_tile - 1)) // q_tile)
+    count, sequences = batch.query_tile_capacity(q_tile), len(batch.q_lens)
     tiles = launch.empty(count, 3, dtype=torch.int32)
     arguments = {"cu_seqlens_q": batch.cu_seqlens_q, "sequences": sequences, "q_tile": q_tile, "max_tiles": count}
     launch(query_tiles_kernel, 1, tiles=tiles, **arguments)

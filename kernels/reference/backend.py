@@ -10,11 +10,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentserve.kernels.backend import Backend, checked, counted
+from latentserve.kernels.backend import Backend, counted
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask, filter_value
-from latentserve.kernels.operands import LogProbs, Matrix, Norm, Rope, Router, Routing, Support, TileProbe
-from latentserve.kernels.reference import attention
+from latentserve.kernels.checks import checked
+from latentserve.kernels.operands import (
+    LogProbs,
+    Matrix,
+    Norm,
+    Places,
+    Rope,
+    Router,
+    Routing,
+    Samplers,
+    Seats,
+    Support,
+    TileProbe,
+)
+from latentserve.kernels.reference import attention, layout, sampling
 
 
 def wide(x: Tensor) -> Tensor:
@@ -102,6 +115,14 @@ class ReferenceBackend(Backend):
     def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> LogProbs:
         largest, values = logits.argmax(dim=-1).int(), logits.log_softmax(dim=-1)
         return LogProbs(deliver(values, logits, out), largest, values.amax(dim=-1))
+
+    @checked
+    def lay_out(self, seats: Seats, seated: Tensor, batch: Batch) -> None:
+        layout.lay_out(seats, seated, batch)
+
+    @checked
+    def sample(self, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int) -> Tensor:
+        return sampling.sample(logits, logprobs, samplers, places, most)
 
     @checked
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> Tensor:

@@ -8,6 +8,7 @@ from latentserve.kernels.operands import TileProbe
 from latentserve.kernels.triton import policy, softmax, tile_walk
 from latentserve.kernels.triton.launch import Launcher, blocks, head_rows, kernel, strided
 from latentserve.kernels.triton.numerics import dot, load_rows, narrow, store_rows
+from latentserve.kernels.triton.query_tiles import list_query_tiles, locate
 
 
 @kernel
@@ -47,7 +48,7 @@ def attend_expanded_kernel(
     DTYPE: tl.constexpr = keys_ptr.dtype.element_ty
     # Later tiles see more keys. Starting them first leaves the short ones to fill the card at the end.
     tile, head, block = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    sequence, first_token, r0, r1 = tile_walk.locate(query_tiles, tile, cu_seqlens_q, Q_TILE)
+    sequence, first_row, r0, r1 = locate(query_tiles, tile, cu_seqlens_q, Q_TILE)
     within = block * ROWS + tl.arange(0, ROWS)
     tokens, live = r0 + within, r0 + within < r1
 
@@ -55,7 +56,7 @@ def attend_expanded_kernel(
     kv_len = tl.load(cu_seqlens_k + sequence + 1) - first_key
     mask, layout = visible_rows + 2 * first_key, bias_layout + sequence * layout_stride
     limit = tile_walk.find_limit(mask, None, tl.full((), 0, tl.int32), kv_len, (r0, r1), CLAMP)
-    bias = tile_walk.find_bias(bias_values, layout, kv_len)
+    bias = tile_walk.find_bias(bias_values, layout, first_row, kv_len)
 
     query_rows = queries_ptr + (tokens.to(tl.int64) * H + head) * WIDTH
     lead, channels = tl.arange(0, LEAD), tl.arange(0, VALUES)
@@ -77,7 +78,7 @@ def attend_expanded_kernel(
                 key_rows = keys_ptr + key_heads * WIDTH
 
                 # With no branch between the products, the weights stay in registers from one to the next.
-                offsets = tile_walk.load_bias(bias, first_token + within, head, live, keys, real)
+                offsets = tile_walk.load_bias(bias, tokens, head, live, keys, real)
                 if ~full | (start + offset + KEYS > stop):
                     offsets = tile_walk.hide(offsets, mask, tokens, keys, real)
                 scores = dot(q_lead, tl.trans(load_rows(key_rows, real, lead, WIDTH)), None)
@@ -115,11 +116,10 @@ def attend_expanded(
     (_, heads, width), value_width = queries.shape, values.shape[2]
     tiles = policy.expanded_tiles(launch.card, launch.dtype.itemsize, width, value_width)
     q_tile, kv_tile = (probe.q_tile, probe.kv_tile) if probe else (tiles.rows, tiles.columns)
-    query_tiles = tile_walk.list_query_tiles(batch.q_lens, q_tile, out.device)
     # Every query tile reads the keys and values again. Rounded once, they can go straight to the tensor cores.
     inputs = (x.to(launch.dtype).contiguous() for x in (queries, keys, values))
 
-    lead, tail = policy.cover(width)
+    query_tiles, (lead, tail) = list_query_tiles(launch, batch, q_tile), policy.cover(width)
     launch(
         attend_expanded_kernel,
         (len(query_tiles), heads, blocks(q_tile, tiles.rows)),

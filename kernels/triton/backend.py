@@ -1,17 +1,31 @@
 """The contract, met with Triton kernels. No call waits for the device, and no length causes a compilation."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend, checked, counted
+from latentserve.kernels.backend import Backend, Result, counted
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
-from latentserve.kernels.checks import Operands
-from latentserve.kernels.operands import LogProbs, Matrix, Norm, Rope, Router, Routing, Support, TileProbe
+from latentserve.kernels.checks import Operands, checked
+from latentserve.kernels.operands import (
+    LogProbs,
+    Matrix,
+    Norm,
+    Places,
+    Rope,
+    Router,
+    Routing,
+    Samplers,
+    Seats,
+    Support,
+    TileProbe,
+)
+from latentserve.kernels.recording import Recordings, guarded
 from latentserve.kernels.triton import policy, weights
 from latentserve.kernels.triton.attend import attend
 from latentserve.kernels.triton.attend_expanded import attend_expanded
@@ -19,7 +33,8 @@ from latentserve.kernels.triton.cache_write import scatter, write_cache
 from latentserve.kernels.triton.embed import embed
 from latentserve.kernels.triton.experts import run_experts
 from latentserve.kernels.triton.interpreter import InterpretingLauncher
-from latentserve.kernels.triton.launch import Launcher
+from latentserve.kernels.triton.launch import Graph, Launcher
+from latentserve.kernels.triton.layout import lay_out
 from latentserve.kernels.triton.linear import linear
 from latentserve.kernels.triton.log_softmax import log_softmax
 from latentserve.kernels.triton.mask_to_bias import mask_to_bias
@@ -28,6 +43,7 @@ from latentserve.kernels.triton.numerics import INTERPRETED
 from latentserve.kernels.triton.project import project
 from latentserve.kernels.triton.rope import rotate
 from latentserve.kernels.triton.route import route
+from latentserve.kernels.triton.sampling import sample
 from latentserve.kernels.triton.select_keys import select_keys
 
 
@@ -45,11 +61,12 @@ class TritonBackend(Backend):
     def __init__(self, dtype: str = "auto", **options: Any) -> None:
         super().__init__(dtype, **options)
         self.launch = self.connect()
+        self.graphs, self.recordings = True, Recordings[Graph](self.calls)
 
     def connect(self) -> Launcher:
         """Choose the device, and return what starts kernels on it."""
         if self.interpreted:
-            return InterpretingLauncher(policy.CARDS[90], self.dtype)
+            return InterpretingLauncher(policy.CARDS[90], self.dtype, self.device)
         try:
             torch.cuda.init()
         except (AssertionError, RuntimeError) as error:  # a build without CUDA asserts
@@ -66,11 +83,22 @@ class TritonBackend(Backend):
                 "8.0 or later. Choose the cpu backend."
             )
         shared_memory = triton.runtime.driver.active.utils.get_device_properties(self.device.index)["max_shared_mem"]
-        return Launcher(policy.Card(10 * facts.major + facts.minor, shared_memory), self.dtype)
+        return Launcher(policy.Card(10 * facts.major + facts.minor, shared_memory), self.dtype, self.device)
 
     @property
     def bytes_per_weight(self) -> float:
         return self.dtype.itemsize
+
+    def bucket(self, count: int) -> int:
+        return policy.bucket(count)
+
+    def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
+        if not (self.graphs and batch.bucketed):
+            return forward(token_ids, batch)
+        capture = partial(self.launch.capture, partial(guarded, forward, token_ids, batch))
+        graph = self.recordings.get(forward, batch, capture, token_ids.data_ptr())
+        graph.replay()
+        return graph.result
 
     def launch_settings(self, kernel: str, heads: int, rank: int, rope_width: int) -> dict[str, Any]:
         if kernel not in ("attend", "attend_grouped"):
@@ -121,6 +149,14 @@ class TritonBackend(Backend):
     @checked
     def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> LogProbs:
         return log_softmax(self.launch, logits, _output(out, logits))
+
+    @checked
+    def lay_out(self, seats: Seats, seated: Tensor, batch: Batch) -> None:
+        lay_out(self.launch, seats, seated, batch)
+
+    @checked
+    def sample(self, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int) -> Tensor:
+        return sample(self.launch, logits, logprobs, samplers, places, most)
 
     @checked
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> Tensor:

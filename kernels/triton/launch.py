@@ -1,10 +1,12 @@
 """How a kernel is declared and started."""
 
+import functools
 import inspect
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -31,10 +33,38 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=varying)
 
 
-@dataclass(frozen=True)
+class Graph(NamedTuple):
+    replay: Callable[[], None]
+    result: Any
+    owned: list[Any]  # what it points at, but for the memory of the graphs' own pool
+
+
+@dataclass
 class Launcher:
     card: Card
     dtype: torch.dtype  # of a product's inputs
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        self.pointed_at: list[weakref.ref] | None = (
+            None  # while capturing. Held, the step's buffers could not be reused.
+        )
+
+    @functools.cached_property
+    def graph_settings(self) -> dict[str, Any]:
+        """Graphs share their buffers, as only one runs at a time."""
+        stream = torch.cuda.Stream(self.device)
+        return {"pool": torch.cuda.graph_pool_handle(), "stream": stream, "capture_error_mode": "thread_local"}
+
+    def capture(self, run: Callable[[], Any]) -> Graph:
+        """Freeze the launches that `run` makes, with their grids, scalars and addresses. Nothing runs."""
+        graph, self.pointed_at = torch.cuda.CUDAGraph(), []
+        try:
+            with torch.cuda.device(self.device), torch.cuda.graph(graph, **self.graph_settings):
+                result = run()
+            return Graph(graph.replay, result, [storage() for storage in self.pointed_at])
+        finally:
+            self.pointed_at = None
 
     def __call__(self, function: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **named: Any) -> None:
         if all(grid):
@@ -51,7 +81,11 @@ class Launcher:
                 self.run(function, grid, args, options)
 
     def run(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        function[grid](*args, **options)
+        if self.pointed_at is not None:
+            tensors = (value for value in (*args, *options.values()) if isinstance(value, Tensor))
+            self.pointed_at += [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+        with torch.cuda.device(self.device):  # Triton launches on the thread's current one
+            function[grid](*args, **options)
 
 
 def blocks(size: int, block: int) -> int:

@@ -1,5 +1,10 @@
-"""The matrix product, with its norm, bias, gate and residual. The projections and the experts share its loop."""
+"""The matrix product, with its norm, bias, gate and residual. The projections and the experts share its loop.
 
+A narrow matrix's depth is cut into splits, by its shape alone. They are added in order, by one program or by a second
+launch, so a row's sum does not depend on how many rows there are.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,7 +13,52 @@ from latentserve.kernels.operands import Matrix, Norm
 from latentserve.kernels.triton.launch import Launcher, blocks, kernel
 from latentserve.kernels.triton.norm import apply_norm, measure, norm_arguments, normalise
 from latentserve.kernels.triton.numerics import dot, load_rows, narrow, store_rows, widen
-from latentserve.kernels.triton.policy import FUSED_NORM_WIDTH, Tiles, product_tiles
+from latentserve.kernels.triton.policy import FUSED_NORM_WIDTH, Tiles, depth_splits, product_tiles, row_tiles
+
+
+@triton.jit
+def products(
+    rows: tl.tensor,
+    live: tl.tensor,
+    weight_ptr: tl.tensor,
+    outputs: tl.tensor,
+    begin: tl.tensor,
+    norm: tl.tuple,
+    gain_ptr: tl.tensor,
+    shift_ptr: tl.tensor,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    SPAN: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GATED: tl.constexpr,
+) -> tl.tuple:
+    """x @ weight.T over SPAN inputs from `begin`, in order, for some outputs and for their up-projections."""
+    weight_rows = weight_ptr + outputs.to(tl.int64) * C
+    y = tl.full((rows.shape[0], outputs.shape[0]), 0.0, tl.float32)
+    up = y
+    for first in range(0, SPAN, DEPTH):
+        inputs = begin + first + tl.arange(0, DEPTH)
+        x = load_rows(rows, live, inputs, C)
+        if gain_ptr is not None:
+            x = normalise(x, norm, gain_ptr, shift_ptr, inputs, C)
+        x = narrow(x, weight_ptr.dtype.element_ty)
+        y = dot(x, tl.trans(load_rows(weight_rows, outputs < N, inputs, C)), y)
+        if GATED:
+            up = dot(x, tl.trans(load_rows(weight_rows + N * C, outputs < N, inputs, C)), up)
+    return y, up
+
+
+@triton.jit
+def activate(
+    y: tl.tensor, up: tl.tensor, bias_ptr: tl.tensor, outputs: tl.tensor, N: tl.constexpr, GATED: tl.constexpr
+) -> tl.tensor:
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + outputs, mask=outputs < N)[None, :]
+        if GATED:
+            up += tl.load(bias_ptr + N + outputs, mask=outputs < N)[None, :]
+    if GATED:
+        y = y / (1 + tl.exp(-y)) * up
+    return y
 
 
 @triton.jit
@@ -21,36 +71,27 @@ def multiply(
     C: tl.constexpr,
     DEPTH: tl.constexpr,
     GATED: tl.constexpr = False,
-    bias_ptr: tl.tensor = None,
-    gain_ptr: tl.tensor = None,
-    shift_ptr: tl.tensor = None,
-    eps: tl.tensor = 0.0,
 ) -> tl.tensor:
-    """gate(norm(x) @ weight.T + bias) for some `outputs`, where x's rows start at the pointers `rows`.
+    """gate(x @ weight.T) for some `outputs`, where x's rows start at the pointers `rows`."""
+    y, up = products(rows, live, weight_ptr, outputs, 0, None, None, None, N, C, C, DEPTH, GATED)
+    return activate(y, up, None, outputs, N, GATED)
 
-    One program walks all C inputs in order, so a row's sum does not depend on how many rows there are.
-    """
-    if gain_ptr is not None:
-        spread = measure(rows, live, eps, shift_ptr is not None, C, DEPTH, IN_PAIRS=False)
-    weight_rows = weight_ptr + outputs.to(tl.int64) * C
-    y = tl.full((rows.shape[0], outputs.shape[0]), 0.0, tl.float32)
-    up = y
-    for first in range(0, C, DEPTH):
-        inputs = first + tl.arange(0, DEPTH)
-        x = load_rows(rows, live, inputs, C)
-        if gain_ptr is not None:
-            x = normalise(x, spread, gain_ptr, shift_ptr, inputs, C)
-        x = narrow(x, weight_ptr.dtype.element_ty)
-        y = dot(x, tl.trans(load_rows(weight_rows, outputs < N, inputs, C)), y)
-        if GATED:
-            up = dot(x, tl.trans(load_rows(weight_rows + N * C, outputs < N, inputs, C)), up)
-    if bias_ptr is not None:
-        y += tl.load(bias_ptr + outputs, mask=outputs < N)[None, :]
-        if GATED:
-            up += tl.load(bias_ptr + N + outputs, mask=outputs < N)[None, :]
-    if GATED:
-        y = y / (1 + tl.exp(-y)) * up
-    return y
+
+@triton.jit
+def deliver(
+    y: tl.tensor,
+    tokens: tl.tensor,
+    live: tl.tensor,
+    outputs: tl.tensor,
+    residual_ptr: tl.tensor,
+    RESIDUAL_STRIDE: tl.constexpr,
+    out_ptr: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    if residual_ptr is not None:
+        y += widen(load_rows(residual_ptr + tokens * RESIDUAL_STRIDE, live, outputs, N))
+    store_rows(out_ptr + tokens * OUT_STRIDE, live, outputs, N, y)
 
 
 @kernel
@@ -66,21 +107,61 @@ def linear_kernel(
     gain_ptr: tl.tensor,
     shift_ptr: tl.tensor,
     eps: tl.float32,
+    parts_ptr: tl.tensor,
     num_tokens: tl.int32,
     GATED: tl.constexpr,
+    SPLITS: tl.constexpr,
     N: tl.constexpr,
     C: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """A program takes all splits of the depth or, where the grid has a third axis, one, for `add_splits_kernel`."""
+    SPAN: tl.constexpr = (C + SPLITS * DEPTH - 1) // (SPLITS * DEPTH) * DEPTH
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    rows, live = x_ptr + tokens * X_STRIDE, tokens < num_tokens
-    y = multiply(rows, live, weight_ptr, outputs, N, C, DEPTH, GATED, bias_ptr, gain_ptr, shift_ptr, eps)
-    if residual_ptr is not None:
-        y += widen(load_rows(residual_ptr + tokens * RESIDUAL_STRIDE, live, outputs, N))
-    store_rows(out_ptr + tokens * OUT_STRIDE, live, outputs, N, y)
+    rows, live, norm = x_ptr + tokens * X_STRIDE, tokens < num_tokens, None
+    if gain_ptr is not None:
+        norm = measure(rows, live, eps, shift_ptr is not None, C, DEPTH, IN_PAIRS=False)
+    if SPLITS == 1:
+        y, up = products(rows, live, weight_ptr, outputs, 0, norm, gain_ptr, shift_ptr, N, C, C, DEPTH, GATED)
+    else:
+        y = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+        up = y
+        for split in tl.range(tl.program_id(2), SPLITS, tl.num_programs(2), disable_licm=True):
+            begin = split * SPAN
+            y += products(rows, live, weight_ptr, outputs, begin, norm, gain_ptr, shift_ptr, N, C, SPAN, DEPTH, False)[
+                0
+            ]
+        if tl.num_programs(2) > 1:
+            store_rows(parts_ptr + (tokens * SPLITS + tl.program_id(2)) * N, live, outputs, N, y)
+            return
+    y = activate(y, up, bias_ptr, outputs, N, GATED)
+    deliver(y, tokens, live, outputs, residual_ptr, RESIDUAL_STRIDE, out_ptr, OUT_STRIDE, N)
+
+
+@kernel
+def add_splits_kernel(
+    parts_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    RESIDUAL_STRIDE: tl.constexpr,
+    out_ptr: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    bias_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    SPLITS: tl.constexpr,
+    N: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    outputs, live = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tokens < num_tokens
+    y = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    for split in range(SPLITS):
+        y += load_rows(parts_ptr + (tokens * SPLITS + split) * N, live, outputs, N)
+    y = activate(y, y, bias_ptr, outputs, N, False)
+    deliver(y, tokens, live, outputs, residual_ptr, RESIDUAL_STRIDE, out_ptr, OUT_STRIDE, N)
 
 
 def plan_product(launch: Launcher, weight: Matrix) -> tuple[Tiles, dict[str, int]]:
@@ -96,8 +177,17 @@ def linear(
     if norm and x.shape[1] > FUSED_NORM_WIDTH:
         x, norm = apply_norm(launch, x, norm, x.new_empty(x.shape, dtype=weight.values.dtype)), None
     tiles, sizes = plan_product(launch, weight)
-    grid = blocks(len(x), tiles.rows), blocks(out.shape[1], tiles.columns)
-    activations = x, x.stride(0), residual, 0 if residual is None else residual.stride(0), out, out.stride(0)
+    (tokens, inputs), outputs = x.shape, weight.outputs
+    splits = depth_splits(tiles, outputs, inputs, weight.gated)
+    apart = splits > 1 and tokens <= 2 * tiles.rows  # more tokens fill the card by themselves
+    parts = x.new_empty((tokens * apart, splits, outputs), dtype=torch.float32) if splits > 1 else None
+    grid = blocks(tokens, tiles.rows), blocks(outputs, tiles.columns), splits if apart else 1
+    ends = residual, 0 if residual is None else residual.stride(0), out, out.stride(0)
     parameters = weight.values, weight.bias, *norm_arguments(norm)
-    launch(linear_kernel, grid, tiles, *activations, *parameters, len(x), weight.gated, **sizes)
+    launch(linear_kernel, grid, tiles, x, x.stride(0), *ends, *parameters, parts, tokens, weight.gated, splits, **sizes)
+    if apart:
+        tiles = row_tiles(outputs)
+        grid = blocks(tokens, tiles.rows), blocks(outputs, tiles.columns), 1
+        shape = splits, outputs, tiles.rows, tiles.columns
+        launch(add_splits_kernel, grid, tiles, parts, *ends, weight.bias, tokens, *shape)
     return out

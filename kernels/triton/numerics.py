@@ -29,6 +29,13 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def grade(x: tl.tensor) -> tl.tensor:
+    """An int32 that sorts as the fp32 value does. -0 and +0 tie."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """total + a @ b, summed in fp32. Inputs in fp32 keep all their bits."""
     if INTERPRETED:

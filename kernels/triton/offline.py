@@ -40,7 +40,7 @@ class AbsentDriver:
         return 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class CompilingLauncher(Launcher):
     compiled: list[Any] = field(default_factory=list)
 
@@ -58,7 +58,7 @@ class OfflineBackend(TritonBackend):
         super().__init__(dtype)
 
     def connect(self) -> CompilingLauncher:
-        return CompilingLauncher(self.card, self.dtype)
+        return CompilingLauncher(self.card, self.dtype, self.device)
 
     def compile(self, call: Callable[[], object]) -> list[Any]:
         """The compiled kernels that a call of one of this backend's methods launches, in order."""
@@ -87,7 +87,7 @@ def report(card: Card, shape: Sequence[int], dtype: str) -> list[dict[str, Any]]
     """What each kernel would use. Where a call makes several launches, those not named for it are `call/launch`."""
     backend, entries = OfflineBackend(card, dtype), {}
     for name, call in rehearsal(backend, shape).items():
-        launches = backend.compile(call)
+        launches = dict.fromkeys(backend.compile(call))
         for compiled in launches:
             part = compiled.name.removesuffix("_kernel")
             label = name if len(launches) == 1 or name.startswith(part) else f"{name}/{part}"

@@ -11,7 +11,7 @@ import torch
 
 from latentserve.kernels.backend import Backend, Weight
 from latentserve.kernels.batch import Batch, Chunk
-from latentserve.kernels.operands import Matrix, Norm, Rope, Router, Routing
+from latentserve.kernels.operands import LogProbs, Matrix, Norm, Places, Rope, Router, Routing, Samplers, Seats
 
 PAGE = 16
 VOCABULARY = 129_280
@@ -49,14 +49,24 @@ def rehearsal(
     htr = empty(heads, tokens, rank).transpose(0, 1)
     g_heads, groups, g_rank, g_rope = (heads, groups, rank, rope_width) if groups > 1 else GROUPED
     grouped = None, empty(tokens, g_heads, g_rope), backend.new_cache(8, PAGE, groups * (g_rank + g_rope))
+    whole, real, rows = integers(4), empty(4), integers(tokens)
+    seats = Seats(integers(4, 16), whole, whole, whole, whole, integers(4, 256, 2))
+    samplers = Samplers(*[real] * 6, *[whole] * 4, *[integers(4, 256), empty(4, VOCABULARY)])
+    places = Places(rows, rows, rows, rows, rows, empty(tokens, dtype=torch.int64), integers(4, VOCABULARY // 32))
+    logits = empty(tokens, VOCABULARY)
     return {
+        "lay_out": partial(backend.lay_out, seats, integers(len(lengths)), batch),
         "embed": partial(backend.embed, integers(tokens), head),
         "linear": partial(backend.linear, x, matrix(hidden, hidden), residual=x),
+        "linear, narrow": partial(backend.linear, x, matrix(rank + rope_width, hidden), norm=norm),
         "linear, gated": partial(backend.linear, x, matrix(8 * hidden, hidden, gated=True), norm=norm),
         "linear, output head": partial(backend.linear, x, head, norm=norm),
         "linear, exact": partial(backend.linear, x, matrix(EXPERTS, hidden, exact=True)),
         "norm": partial(backend.norm, x, norm),
-        "log_softmax": partial(backend.log_softmax, empty(tokens, VOCABULARY)),
+        "log_softmax": partial(backend.log_softmax, logits),
+        "sample": partial(
+            backend.sample, logits, LogProbs(logits, integers(tokens), empty(tokens)), samplers, places, 5
+        ),
         "rotate": partial(backend.rotate, q_rope, rope, batch.positions, out=q_rope),
         "scatter": partial(backend.scatter, kv, batch.slots, cache),
         "write_cache": partial(backend.write_cache, kv, latent_norm, rope, batch.positions, batch.slots, cache),

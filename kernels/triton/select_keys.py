@@ -7,7 +7,8 @@ from torch import Tensor
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.triton import policy, tile_walk
 from latentserve.kernels.triton.launch import TYPES, Launcher, blocks, head_rows, kernel, strided, whole
-from latentserve.kernels.triton.numerics import dot, load_rows, narrow, widen
+from latentserve.kernels.triton.numerics import dot, grade, load_rows, narrow, widen
+from latentserve.kernels.triton.query_tiles import list_query_tiles, locate
 
 UNSEEN = tl.constexpr(-(2**31))  # the grade of a hidden key, below that of any score
 
@@ -42,10 +43,11 @@ def grade_keys_kernel(
 ) -> None:
     """Grade a span of one token's keys: a grade is an integer that sorts as the score does."""
     tile, first = tl.program_id(0), tl.program_id(1) * (tile_walk.SPAN * KEYS)
-    sequence, token, row, _ = tile_walk.locate(query_tiles, tile, cu_seqlens_q, 1)
+    sequence, first_row, row, _ = locate(query_tiles, tile, cu_seqlens_q, 1)
     first_key = tl.load(cu_seqlens_k + sequence)
     kv_len = tl.load(cu_seqlens_k + sequence + 1) - first_key
-    biased, bias, _, row_stride = tile_walk.find_bias(bias_values, bias_layout + sequence * layout_stride, kv_len)
+    layout = bias_layout + sequence * layout_stride
+    biased, bias, _, row_stride = tile_walk.find_bias(bias_values, layout, first_row, kv_len)
 
     heads, channels = tl.arange(0, ROWS), tl.arange(0, CHANNELS)
     query_rows = head_rows(queries_ptr, QUERY_STRIDE, query_step, QUERY_UNIT, row, heads)
@@ -60,13 +62,11 @@ def grade_keys_kernel(
         # The contract's two positive factors change no order, so they are left out.
         scores = tl.sum(tl.maximum(dot(key_tile, tl.trans(queries), None), 0.0) * weights[None, :], 1)
 
-        bits = scores.to(tl.int32, bitcast=True)
-        grades = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # -0 and +0 tie
-        first_row, end_row = tile_walk.rows_that_see(visible_rows + 2 * first_key, keys, real)
-        seen = (first_row <= row) & (row < end_row)
+        start_row, end_row = tile_walk.rows_that_see(visible_rows + 2 * first_key, keys, real)
+        seen = (start_row <= row) & (row < end_row)
         if biased:
-            seen &= tl.load(bias + token * row_stride + keys, mask=real) > tile_walk.HIDDEN
-        tl.store(grades_ptr + tile * grades_stride + keys, tl.where(seen, grades, UNSEEN), mask=real)
+            seen &= tl.load(bias + row * row_stride + keys, mask=real) > tile_walk.HIDDEN
+        tl.store(grades_ptr + tile * grades_stride + keys, tl.where(seen, grade(scores), UNSEEN), mask=real)
 
 
 @kernel
@@ -80,7 +80,7 @@ def top_keys_kernel(
     top_k: tl.int32,
     STEP: tl.constexpr,
 ) -> None:
-    sequence, _, row, _ = tile_walk.locate(query_tiles, tl.program_id(0), cu_seqlens_q, 1)
+    sequence, _, row, _ = locate(query_tiles, tl.program_id(0), cu_seqlens_q, 1)
     kv_len = tl.load(cu_seqlens_k + sequence + 1) - tl.load(cu_seqlens_k + sequence)
     grades_ptr += tl.program_id(0) * grades_stride
     out_ptr += row.to(tl.int64) * top_k
@@ -113,7 +113,7 @@ def top_keys_kernel(
 def select_keys(
     launch: Launcher, queries: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, top_k: int, window: int | None
 ) -> Tensor:
-    (tokens, heads, width), longest = queries.shape, max(1, *batch.kv_lens)
+    (tokens, heads, width), longest = queries.shape, batch.key_capacity if batch.bucketed else max(1, *batch.kv_lens)
     tiles, flat = policy.indexer_tiles(launch.dtype.itemsize, heads), policy.FLAT_TILES
     spans = blocks(longest, policy.TILES_PER_SPAN * tiles.columns)
     grades = queries.new_empty((policy.group_size(tokens, 4 * longest), longest), dtype=torch.int32)
@@ -123,7 +123,7 @@ def select_keys(
     places = batch.page_table, batch.page_table.stride(0), *tile_walk.mask_arguments(batch, window).values()
     constants = heads, width, batch.page_size, tiles.rows, tiles.columns, policy.padded(width), TYPES[launch.dtype]
     offsets = batch.cu_seqlens_q, batch.cu_seqlens_k
-    for group in tile_walk.list_query_tiles(batch.q_lens, 1, out.device).split(len(grades)):
+    for group in list_query_tiles(launch, batch, 1).split(len(grades)):
         scratch = group, grades, longest
         launch(grade_keys_kernel, (len(group), spans), tiles, *operands, *places, *scratch, *constants)
         launch(top_keys_kernel, (len(group),), flat, *scratch, *offsets, out, top_k, flat.columns)

@@ -25,6 +25,18 @@ def weigh(scores: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def join(peak: tl.tensor, total: tl.tensor, other_peak: tl.tensor, other_total: tl.tensor) -> tl.tuple:
+    """Add a later split's state. Returns the factors for both mixed values, the peak and the total.
+
+    If either is empty, the result is exactly the other.
+    """
+    new_peak = tl.maximum(peak, other_peak)
+    base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+    fade, other_fade = tl.exp(peak - base), tl.exp(other_peak - base)
+    return fade, other_fade, new_peak, total * fade + other_total * other_fade
+
+
+@triton.jit
 def finish(peak: tl.tensor, total: tl.tensor, mixed: tl.tensor) -> tl.tuple:
     """The result and the log-sum-exp: zeros and -inf for a row that saw no key."""
     total = tl.where(total == 0, 1.0, total)

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from latentserve.kernels import bias, operands
 from latentserve.kernels.batch import Batch
@@ -25,13 +24,6 @@ PARTIAL, FULL = tl.constexpr(operands.PARTIAL), tl.constexpr(operands.FULL)
 HIDDEN = tl.constexpr(bias.HIDDEN)
 SCAN = tl.constexpr(512)  # the keys that the clamp looks at in each step
 FAR = tl.constexpr(2**31 - 1)
-
-
-@functools.lru_cache(maxsize=16)
-def list_query_tiles(q_lens: tuple[int, ...], q_tile: int, device: torch.device) -> Tensor:
-    """[query tiles, 2] int32: each one's sequence and its first token there. Every layer of a step shares it."""
-    tiles = [(sequence, first) for sequence, length in enumerate(q_lens) for first in range(0, length, q_tile)]
-    return torch.tensor(tiles, dtype=torch.int32).to(device, non_blocking=True)
 
 
 @functools.cache
@@ -54,14 +46,6 @@ def mask_arguments(batch: Batch, window: int | None) -> dict[str, Any]:
 
 def probe_arguments(probe: TileProbe | None) -> dict[str, Any]:
     return {"visits": probe.visits if probe else None, "visits_stride": probe.visits.stride(0) if probe else 0}
-
-
-@triton.jit
-def locate(query_tiles: tl.tensor, number: tl.tensor, cu_seqlens_q: tl.tensor, Q_TILE: tl.constexpr) -> tl.tuple:
-    """A query tile's sequence, its first token there, and its rows r0 <= i < r1 of the batch."""
-    sequence, first_token = tl.load(query_tiles + 2 * number), tl.load(query_tiles + 2 * number + 1)
-    r0 = tl.load(cu_seqlens_q + sequence) + first_token
-    return sequence, first_token, r0, tl.minimum(r0 + Q_TILE, tl.load(cu_seqlens_q + sequence + 1))
 
 
 @triton.jit
@@ -144,10 +128,11 @@ def note_visit(visit: tl.tensor, full: tl.tensor, columns: tl.tensor, reporter: 
 
 
 @triton.jit
-def find_bias(values: tl.tensor, layout: tl.tensor, kv_len: tl.tensor) -> tl.tuple:
-    """Whether the sequence with this `layout` entry has a bias, where that starts, and its head and row strides."""
-    offset = tl.load(layout)
-    return offset >= 0, values + offset, tl.load(layout + 1), kv_len.to(tl.int64)
+def find_bias(values: tl.tensor, layout: tl.tensor, first_row: tl.tensor, kv_len: tl.tensor) -> tl.tuple:
+    """Whether the sequence with this `layout` entry has a bias, where the batch's row 0 would be in it, and its head
+    and row strides."""
+    offset, row_stride = tl.load(layout), kv_len.to(tl.int64)
+    return offset >= 0, values + (offset - first_row * row_stride), tl.load(layout + 1), row_stride
 
 
 @triton.jit
@@ -163,7 +148,7 @@ def load_bias(
 ) -> tl.tensor:
     """[rows, keys] what to add to the scores: zeros if `find_bias` found none, and -inf for a key that it hides.
 
-    `tokens` count from the sequence's first query.
+    `tokens` are rows of the batch.
 
     Call it before the products. The compiler gives the softmax the register layout of whichever comes last, and this
     load's would send every tile of scores through shared memory.

@@ -5,10 +5,10 @@ It shares the servers' cores, so it does little while they work: a thread for ea
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.error import HTTPError
@@ -29,6 +29,7 @@ class Endpoint:
     url: str
     model: str | None
     api_key: str | None
+    fields: Mapping[str, Any] = field(default_factory=dict)  # more for every request
 
     @classmethod
     def at(cls, url: str, api_key: str | None = None) -> "Endpoint":
@@ -42,9 +43,9 @@ class Endpoint:
         with self._open(path) as response:
             return json.load(response)
 
-    def run(self, prompts: Sequence[list[int]], max_tokens: int, **fields: Any) -> list[Stream]:
+    def run(self, prompts: Sequence[list[int]], max_tokens: int) -> list[Stream]:
         """Send all the prompts at once."""
-        body = {"model": self.model, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, **fields}
+        body = {"model": self.model, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, **self.fields}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         with ThreadPoolExecutor(len(prompts)) as pool:
             received = list(pool.map(self._receive, [body | {"prompt": prompt} for prompt in prompts]))

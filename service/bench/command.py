@@ -12,18 +12,18 @@ from rich.console import Console
 from latentserve.kernels.backend import DTYPES, get_backend
 from latentserve.model.fetch import fetch
 from latentserve.model.sources import prepare
-from latentserve.service.bench import serving
+from latentserve.service.bench import host_step, serving
 from latentserve.service.bench.client import Endpoint
 from latentserve.service.bench.model_work import ModelWork
 from latentserve.service.bench.ours import started
 from latentserve.service.bench.serving import Json
 from latentserve.service.bench.workloads import SCALING, WORKLOADS
-from latentserve.service.diagnostics.timing import Machine
+from latentserve.service.diagnostics.timing import Machine, torch_threads
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.options import BenchOptions
 from latentserve.service.tables import print_table
 
-EXTRAS = ("transformers", "cache", "scaling")
+EXTRAS = ("transformers", "cache", "sampling", "evenness", "host", "scaling")
 
 
 def _chosen(given: str) -> list[str]:
@@ -33,7 +33,14 @@ def _chosen(given: str) -> list[str]:
             raise ValueError(f"There is no workload {name!r}. Choose from {', '.join([*WORKLOADS, *EXTRAS])}.")
     if "transformers" in names and not find_spec("transformers"):
         raise ValueError("That baseline needs transformers. Run: pip install transformers")
-    return names or [*WORKLOADS, "cache", *(["transformers"] if find_spec("transformers") else [])]
+    return names or [
+        *WORKLOADS,
+        "cache",
+        "sampling",
+        "evenness",
+        "host",
+        *(["transformers"] if find_spec("transformers") else []),
+    ]
 
 
 def measure(engine: EngineOptions, options: BenchOptions) -> Json:
@@ -73,12 +80,22 @@ def measure(engine: EngineOptions, options: BenchOptions) -> Json:
         if "cache" in names and context > serving.CACHED_PROMPT and engine.enable_prefix_caching:
             say("Timing the prefix cache")
             report["prefix_cache"] = serving.prefix_cache(ours, options.rounds, seed)
+        if "sampling" in names and context >= WORKLOADS["streams"].context:
+            say("Timing sampled streams, in turns with greedy ones")
+            report["sampling"] = serving.sampling(ours, options.rounds, seed)
+        if "evenness" in names and context > serving.LONG_PROMPT:
+            say("Timing a stream's gaps beside a long prompt")
+            report["evenness"] = serving.evenness(ours, options.rounds, seed)
         if "transformers" in names and work.layer_weights:
             from latentserve.service.bench.transformers_peer import TransformersPeer
 
             say("Timing transformers")
             baseline = TransformersPeer.fastest(fetch(engine.model, engine.revision), backend.threads, backend.device)
             report["transformers"] = serving.compare(WORKLOADS["decode"], ours, baseline, options.rounds, seed)
+    if "host" in names:
+        say("Timing the host's part in a step")
+        with torch_threads(1):
+            report["host"] = host_step.measure()
     if "scaling" in names:
         say("Timing ten times the context, and ten times the streams")
         report["scaling"] = [serving.scaling(engine, name) for name in SCALING]
@@ -121,6 +138,15 @@ def show(report: Json, as_json: bool) -> None:
         print(
             f"First token of a {serving.CACHED_PROMPT:,}-token prompt, {name}: {times}, ratio {_ratio(cache['ratio'])}."
         )
+    if sampled := report.get("sampling"):
+        print(f"With temperature 1 and top-p 0.95, 16 streams keep {_ratio(sampled['ratio'])} of their greedy speed.")
+    if gaps := report.get("evenness"):
+        times = (
+            f"{_ratio(gaps['median'])} times its usual {gaps['usual_ms']:.1f} ms, and at most {_ratio(gaps['longest'])}"
+        )
+        print(f"While a {serving.LONG_PROMPT:,}-token prompt comes in, a stream's gaps are {times}.")
+    for step in report.get("host", []):
+        print("The host's part in a step for {sequences} sequences of {keys:,} keys: {ms:.2f} ms.".format(**step))
     for pair in report.get("scaling", []):
         sizes = (
             "{description}: {tokens_per_s:.1f} tokens/s, {added_mb:+.0f} MB".format(**size) for size in pair["sizes"]

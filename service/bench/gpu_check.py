@@ -18,8 +18,18 @@ from latentserve.service.diagnostics.inventory import inventory
 from latentserve.service.diagnostics.settings import SHAPES
 
 # Compiling is most of the tests' time, so each file has a process of its own.
-KERNEL_TESTS = ("attention", "dense", "experts", "masks", "rope", "triton")
-TEST_FILES = (*(f"kernels/test_{name}" for name in KERNEL_TESTS), "model/test_decoder")
+KERNEL_TESTS = (
+    "attention",
+    "dense",
+    "experts",
+    "grouped_attention",
+    "masks",
+    "recording",
+    "rope",
+    "sampling",
+    "triton",
+)
+TEST_FILES = (*(f"kernels/test_{name}" for name in KERNEL_TESTS), "model/test_decoder", "service/test_step")
 TEST_SECONDS = 270
 NONE_CHOSEN = 5  # pytest's exit status
 

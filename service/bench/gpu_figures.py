@@ -105,7 +105,8 @@ def whole_model(backend: Backend, sizes: Sizes) -> Figures:
     engine.warm_up()
     workload = Workload("decode", "decode", 1, 4, sizes.new_tokens)
     result = compare(workload, InProcess(engine), TransformersPeer(source.to(backend.device), 1), sizes.rounds, "gpu")
-    return {"tokens_per_s": result["ours"]["tokens_per_s"], "times transformers": result["ratio"]["median"]}
+    speed = {"tokens_per_s": result["ours"]["tokens_per_s"], "times transformers": result["ratio"]["median"]}
+    return speed | {"graphs": backend.graphs}
 
 
 def measurements(backend: Backend, sizes: Sizes) -> dict[str, Callable[[], Figures]]:

@@ -1,7 +1,10 @@
 """Timing servers on the same work, in turns."""
 
 import statistics
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -9,12 +12,13 @@ import numpy as np
 
 from latentserve.service.bench.client import Endpoint, Stream
 from latentserve.service.bench.ours import started
-from latentserve.service.bench.workloads import SCALING, Runner, Workload, random_tokens
+from latentserve.service.bench.workloads import SCALING, WORKLOADS, Runner, Workload, random_tokens
 from latentserve.service.engine.options import EngineOptions
 
 Json: TypeAlias = dict[str, Any]
 
-CACHED_PROMPT = 1024
+CACHED_PROMPT, LONG_PROMPT = 1024, 1500
+SAMPLED = {"temperature": 1, "top_p": 0.95}
 SCORING = {"echo": True, "logprobs": 1}
 
 
@@ -58,12 +62,33 @@ def prefix_cache(ours: Endpoint, rounds: int, seed: str) -> Json:
     report = {}
     for name, fields in (("generating", {}), ("scoring with echo", SCORING)):
         prompts = [random_tokens(f"{seed} {name} {number}", CACHED_PROMPT) for number in range(rounds)]
-        streams = [ours.run([prompt], 1, **fields)[0] for prompt in prompts for _ in range(2)]
+        streams = [replace(ours, fields=fields).run([prompt], 1)[0] for prompt in prompts for _ in range(2)]
         waits = [1e3 * (stream.arrivals[0] - stream.sent) for stream in streams]
         cold, cached = waits[::2], waits[1::2]
         ratio = spread([first / second for first, second in zip(cold, cached, strict=True)])
         report[name] = {"cold_ms": statistics.median(cold), "cached_ms": statistics.median(cached), "ratio": ratio}
     return report
+
+
+def sampling(ours: Endpoint, rounds: int, seed: str) -> Json:
+    """Many streams that sample, in turns with the same that are greedy."""
+    return compare(WORKLOADS["streams"], replace(ours, fields=SAMPLED), ours, rounds, seed)
+
+
+def evenness(ours: Endpoint, rounds: int, seed: str) -> Json:
+    """One stream's gaps: the usual one, and those while a long prompt is read beside it."""
+    usual, medians, longest = [], [], []
+    for number in range(rounds):
+        (quiet,) = ours.run([random_tokens(seed, 16)], 64)
+        usual.append(statistics.median(b - a for a, b in pairwise(quiet.arrivals)))
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(ours.run, [random_tokens(seed, 16)], 320)
+            time.sleep(quiet.arrivals[16] - quiet.sent)
+            (prompt,), (stream,) = ours.run([random_tokens(f"{seed} {number}", LONG_PROMPT)], 1), running.result()
+        gaps = [b - a for a, b in pairwise(stream.arrivals) if b > prompt.sent and a < prompt.arrivals[0]]
+        medians.append(statistics.median(gaps) / usual[-1])
+        longest.append(max(gaps) / usual[-1])
+    return {"usual_ms": 1e3 * statistics.median(usual), "median": spread(medians), "longest": spread(longest)}
 
 
 def scaling(options: EngineOptions, name: str) -> Json:

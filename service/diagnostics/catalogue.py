@@ -5,6 +5,7 @@ from functools import partial
 
 from latentserve.service.diagnostics import attention_cases as attention
 from latentserve.service.diagnostics import dense_cases as dense
+from latentserve.service.diagnostics import step_cases as step
 from latentserve.service.diagnostics.case import Case
 from latentserve.service.diagnostics.inputs import Inputs
 
@@ -43,6 +44,8 @@ CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
     ("select_keys", "with ties"): attention.select_keys,
     ("route", "sigmoid"): dense.route,
     ("experts", "grouped"): dense.experts,
+    ("lay_out", "three kinds of mask"): step.lay_out,
+    ("sample", "every setting"): step.sample,
 }
 
 

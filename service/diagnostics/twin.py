@@ -1,5 +1,6 @@
 """One call of a kernel, and how far its outputs are from the reference's on the same inputs in float64."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.backend import Backend
+from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import Routing, TileProbe
 from latentserve.kernels.reference.backend import ReferenceBackend
 
@@ -39,6 +41,8 @@ class Call:
                 return self.backend.unpack(value)
             if isinstance(value, TileProbe):
                 return replace(value, visits=torch.zeros_like(value.visits))
+            if self.method == "lay_out" and isinstance(value, Batch):
+                return copy.deepcopy(value)
             if isinstance(value, Tensor):
                 return value.to(dtype if value.is_floating_point() else value.dtype, copy=True)
             return value
@@ -52,6 +56,8 @@ class Call:
         given = self.arguments.get
         if self.method in CACHE_WRITES:
             return [self.arguments["cache"].flatten(0, 1)[self.arguments["slots"]]]
+        if self.method == "lay_out":
+            return self.arguments["batch"].tensors()
         if isinstance(result, tuple):
             return [result.weights, result.experts] if isinstance(result, Routing) else list(result)
         if support := given("support"):

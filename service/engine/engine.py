@@ -1,5 +1,8 @@
 """The engine: requests in, events out, one step at a time, on the caller's thread."""
 
+import logging
+import math
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,16 +15,18 @@ from latentserve.model.decoder import Decoder
 from latentserve.model.sources import DEFAULT_MODEL
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine.answer import Answer
-from latentserve.service.engine.loading import free_memory, load_model
+from latentserve.service.engine.loading import load_model
 from latentserve.service.engine.options import EngineOptions
+from latentserve.service.engine.pace import Pace
 from latentserve.service.engine.page_pool import PagePool
-from latentserve.service.engine.request import Completion, Event, Request
+from latentserve.service.engine.request import AnswerError, Completion, Event, Request, Token
 from latentserve.service.engine.runner import Runner
-from latentserve.service.engine.scheduler import Scheduler
+from latentserve.service.engine.scheduler import Plan, Predictions, Scheduler
+from latentserve.service.engine.sequence import Sequence
+from latentserve.service.engine.sizing import PAGE_SIZE, default_cache_tokens, step_limits
 from latentserve.service.engine.validation import check_request
 
-PAGE_SIZE = 16
-CPU_CACHE_TOKENS = 65_536
+logger = logging.getLogger("latentserve")
 
 
 class Engine:
@@ -33,7 +38,7 @@ class Engine:
         sampling_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         config = decoder.config
-        cache_tokens = options.kv_cache_tokens or _default_cache_tokens(decoder)
+        cache_tokens = options.kv_cache_tokens or default_cache_tokens(decoder, options)
         self.decoder, self.tokenizer, self.options = decoder, tokenizer, options
         self.max_model_len = min(options.max_model_len or config.max_positions, cache_tokens)
         decoder.rope.cover(self.max_model_len)
@@ -42,11 +47,14 @@ class Engine:
         if tokenizer and tokenizer.eos_token_id is not None:
             self.end_tokens |= {tokenizer.eos_token_id}
         try:
-            self.runner = Runner(decoder, -(-cache_tokens // PAGE_SIZE), PAGE_SIZE)
+            self.runner = Runner(
+                decoder, -(-cache_tokens // PAGE_SIZE), step_limits(decoder, options, self.max_model_len)
+            )
         except (MemoryError, torch.OutOfMemoryError) as error:
             size = cache_tokens * decoder.cache_bytes_per_token / 1e9
             raise ModelError(f"There is no room for {size:.1f} GB of cache. Lower --kv-cache-tokens.") from error
         self.scheduler = self._new_scheduler()
+        self.pace = self._new_pace()
         self.answers: dict[Request, Answer] = {}
 
     @classmethod
@@ -66,8 +74,9 @@ class Engine:
         if request.positions is not None:
             room = min(room, self.decoder.config.max_positions - int(request.positions.max()) - 1)
             self.decoder.rope.cover(int(request.positions.max()) + 1 + min(room, request.max_tokens))
-        self.answers[request] = Answer(request, self.tokenizer, self.end_tokens, room)
-        self.scheduler.add(self.answers[request].sequence)
+        sequence = Sequence(request, self.decoder.config.vocab_size)
+        self.answers[request] = Answer(sequence, self.tokenizer, self.end_tokens, room)
+        self.scheduler.add(sequence)
 
     def remove(self, request: Request) -> None:
         """Stop a request and free its pages, if it has not finished."""
@@ -75,14 +84,10 @@ class Engine:
             self.scheduler.remove(answer.sequence)
 
     def step(self) -> list[Event]:
-        plan = self.scheduler.plan()
-        taken = [self.answers[prediction.sequence.request].take(prediction) for prediction in self.runner.run(plan)]
-        self.scheduler.record(plan)
-        events = [event for event in taken if event]
-        for event in events:
-            if event.finish_reason:
-                self.remove(event.request)
-        return events
+        start, plan = time.perf_counter(), self.scheduler.plan(self.pace.allowance)
+        predictions = self.runner.run(plan)
+        self.pace.observe(plan, time.perf_counter() - start)
+        return self._commit(plan, predictions)
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Event]:
         """Run requests together, and yield their events as they come."""
@@ -109,23 +114,57 @@ class Engine:
 
     def warm_up(self) -> None:
         """Have every kernel compiled, by running a prompt and single tokens with and without a bias."""
-        if self.decoder.backend.interpreted:
+        backend = self.decoder.backend
+        if backend.interpreted:
             return
+        graphs, backend.graphs = backend.graphs, False
         for length in {min(wanted, max(1, self.max_model_len - 2)) for wanted in (3, 40)}:
             checkerboard = np.add.outer(np.arange(length), np.arange(length)) % 2 == 0
             for mask in (masks.causal(), masks.dense(checkerboard)):
                 self.generate([Request([0] * length, max_tokens=2, ignore_eos=True, mask=mask)])
-        self.scheduler = self._new_scheduler()
+        if graphs and (fault := self._try_graphs()):
+            backend.graphs = False
+            logger.warning("Steps will run without CUDA graphs, which is slower: %s", fault)
+        self.scheduler, self.pace = self._new_scheduler(), self._new_pace()
+
+    def _try_graphs(self) -> str | None:
+        """Turn graphs on, and say what is wrong with them, if anything. Each is replayed on later batches too."""
+
+        def answers() -> list[tuple[list[Token], str | None]]:
+            prompts = [list(range(length))[: self.max_model_len] for length in (1, 2, 3)]
+            requests = [Request(prompt, 2 + len(prompt), ignore_eos=True, top_logprobs=2) for prompt in prompts]
+            return [(completion.tokens, completion.error) for completion in self.generate(requests)]
+
+        plain, self.decoder.backend.graphs = answers(), True
+        try:
+            return None if answers() == plain else "a graph's result differs from the plain step's."
+        except RuntimeError as error:
+            return f"capturing one failed ({error})."
+
+    def _commit(self, plan: Plan, predictions: Predictions) -> list[Event]:
+        events = []
+        for sequence in _not_finite(predictions):  # it ends, and nothing of this step is kept for it
+            place = sequence.rows_cached + plan.pop(sequence) - 1
+            advice = "POST the prompt to /diagnostics/trace to find the layer."
+            error = AnswerError(f"The model's logits are NaN or infinite by token {place}. {advice}")
+            events.append(self.answers[sequence.request].failure(error))
+            del predictions[sequence]
+        self.scheduler.record(plan, predictions)
+        for sequence, predicted in predictions.items():
+            self.answers[sequence.request].take(predicted, events)
+        for event in events:
+            if event.finish_reason:
+                self.remove(event.request)
+        return events
+
+    def _new_pace(self) -> Pace:
+        # A card is idle below some hundred rows. On a CPU a register tile has six.
+        return Pace(self.decoder.config, least=6 if self.decoder.backend.device.type == "cpu" else 256)
 
     def _new_scheduler(self) -> Scheduler:
         options, pool = self.options, PagePool(len(self.runner.cache[0].rows), PAGE_SIZE)
         return Scheduler(pool, options.max_num_batched_tokens, options.max_num_seqs, options.enable_prefix_caching)
 
 
-def _default_cache_tokens(decoder: Decoder) -> int:
-    device = decoder.backend.device
-    fitting = free_memory(device) // decoder.cache_bytes_per_token
-    tokens = int(0.8 * fitting) if device.type == "cuda" else min(CPU_CACHE_TOKENS, fitting // 4)
-    if tokens < PAGE_SIZE:
-        raise ModelError("The weights leave no memory for the cache. Raise the memory limit, or use a smaller model.")
-    return tokens // PAGE_SIZE * PAGE_SIZE
+def _not_finite(predictions: Predictions) -> set[Sequence]:
+    return {sequence for sequence, tokens in predictions.items() for token in tokens if math.isnan(token.logprob)}

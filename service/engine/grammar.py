@@ -28,6 +28,7 @@ COST_KEPT = 0.98  # by each mask, so that cheap ones between the costly do not h
 class Grammar:
     start: LLMatcher
     field: str  # of the request, where the schema stood
+    vocab_size: int
     token_seconds: float = 0.0  # the most that a token has lately cost any of its matchers
 
     def matcher(self) -> "Matcher":
@@ -43,21 +44,21 @@ class Matcher:
     def complete(self) -> bool:
         return self.inner.is_stopped()
 
-    def restrict(self, logits: NDArray[np.float32]) -> None:
+    def allowed(self) -> NDArray[np.int32]:
+        """A bit for each of the model's tokens. If the grammar fails here, `check` says so."""
         start = time.thread_time()
-        allowed = np.unpackbits(np.frombuffer(self.inner.compute_bitmask(), np.uint8), bitorder="little")
+        bits = np.frombuffer(self.inner.compute_bitmask(), np.int32)
         self._mask_seconds = time.thread_time() - start
-        self._check()
-        logits[allowed[: len(logits)] == 0] = -np.inf
+        return bits[: -(-self.grammar.vocab_size // 32)]
 
     def accept(self, token: int) -> None:
         start = time.thread_time()
         self.inner.consume_token(token)
         seconds = self._mask_seconds + time.thread_time() - start
         self.grammar.token_seconds = max(seconds, COST_KEPT * self.grammar.token_seconds)
-        self._check()
+        self.check()
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self.inner.is_error():
             reason = self.inner.get_error().splitlines()[0]
             reason = "no JSON value fits it" if reason.startswith("NoExtension") else reason
@@ -68,12 +69,15 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: frozenset[int]) -> None:
         ends = sorted(end_tokens) or None
         self.tokenizer = LLTokenizer(tokenizer.to_json(), n_vocab=max(vocab_size, tokenizer.size), eos_token=ends)
+        self.vocab_size = vocab_size
 
     def compile(self, source: str, field: str) -> Grammar:
         """Nothing bounds or interrupts this, so put a stranger's grammar through a `Trial` first."""
-        grammar = Grammar(LLMatcher(self.tokenizer, source, log_level=0), field)
+        grammar = Grammar(LLMatcher(self.tokenizer, source, log_level=0), field, self.vocab_size)
+        first = Matcher(grammar.start, grammar)
+        first.allowed()
         try:
-            Matcher(grammar.start, grammar).restrict(np.empty(0, np.float32))
+            first.check()
         except AnswerError as error:
             raise RequestError(field, str(error)) from error
         return grammar

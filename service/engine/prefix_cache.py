@@ -35,7 +35,7 @@ class PrefixCache:
                 if entry.scores is None:
                     break
                 scores += entry.scored_tokens()
-            sequence.prompt_scores = max(sequence.prompt_scores, scores, key=len)
+            sequence.take_scores(scores[len(sequence.prompt_scores) :])
         if sequence.scoring:
             first_needed = min(first_needed, len(sequence.prompt_scores))
         sequence.rows_cached = sequence.request.mask.cut_before(first_needed)

@@ -1,99 +1,98 @@
-"""Running a plan through the model."""
+"""Running a plan through the model. Only tokens and their logprobs come back, and no sequence is changed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import LogProbs
+from latentserve.model.cache import Cache
 from latentserve.model.decoder import Decoder
-from latentserve.service.engine.request import AnswerError, Token
-from latentserve.service.engine.sampling import Row, top_tokens
-from latentserve.service.engine.scheduler import Plan
-from latentserve.service.engine.sequence import Sequence
-
-ROWS_AT_ONCE = 64  # of logits, so that memory does not grow with tokens times vocabulary
+from latentserve.service.engine.request import Token
+from latentserve.service.engine.scheduler import Plan, Predictions
+from latentserve.service.engine.step_inputs import Limits, Step, StepInputs
 
 
 class Rows(NamedTuple):
     logits: Tensor  # [n, vocabulary]
     logprobs: LogProbs
 
-
-class Prediction(NamedTuple):
-    """What the model expects after one token. Whole rows stay on the device until somebody needs them."""
-
-    sequence: Sequence
-    place: int  # of that token
-    best: Token
-    rows: Rows
-    row: int
-
-    def logits(self) -> Row:
-        return self.rows.logits[self.row].cpu().numpy()
-
-    def check(self) -> None:
-        if not math.isfinite(self.best.logprob):
-            raise AnswerError(
-                f"The model's logits after token {self.place} are NaN or infinite. "
-                "POST the prompt to /diagnostics/trace to find the layer."
-            )
-
-    def token(self, token_id: int, alternatives: int) -> Token:
-        if token_id == self.best.id and not alternatives:
-            return self.best
-        row = self.rows.logprobs.values[self.row].cpu().numpy()
-        top = top_tokens(row, alternatives).tolist() if alternatives else []
-        return Token(token_id, float(row[token_id]), tuple(zip(top, row[top].tolist(), strict=True)))
+    def first(self, count: int) -> "Rows":
+        if count == len(self.logits):
+            return self
+        return Rows(self.logits[:count], LogProbs(*(part[:count] for part in self.logprobs)))
 
 
-class Runner:
-    def __init__(self, decoder: Decoder, num_pages: int, page_size: int) -> None:
-        self.decoder, self.page_size = decoder, page_size
-        self.cache = decoder.new_cache(num_pages, page_size)
+@dataclass(frozen=True, eq=False)
+class Passes:
+    """What a backend records. Its recordings last as long as this does, so other weights need only a new one."""
 
-    def run(self, plan: Plan) -> Iterator[Prediction]:
-        """Predictions, in order, for the prompt tokens being scored and for each sequence that reaches its end."""
-        token_ids, chunks, wanted = list[int](), [], []
-        for sequence, count in plan.items():
-            first, last = sequence.rows_cached, sequence.rows_cached + count
-            wanted += [(sequence, place, len(token_ids) + place - first) for place in _places_wanted(sequence, last)]
-            token_ids += sequence.token_ids[first:last]
-            positions = sequence.positions(first, last)
-            chunks.append(Chunk(count, last, sequence.pages, sequence.request.mask, positions, sequence.shared_rows))
-        backend = self.decoder.backend
-        batch = Batch.build(backend, chunks, self.page_size, self.decoder.config.windows)
-        ids = torch.tensor(token_ids, dtype=torch.int32, device=backend.device)
-        if len(wanted) == len(token_ids) == len(chunks) <= ROWS_AT_ONCE:
-            yield from _predictions(wanted, backend.step(self._decode, ids, batch))
-            return
-        # Expanded prefill gathers keys with torch, which a backend cannot record.
-        hidden = self._forward(ids, batch) if self.decoder.expands_prompts else backend.step(self._forward, ids, batch)
-        for start in range(0, len(wanted), ROWS_AT_ONCE):
-            some = wanted[start : start + ROWS_AT_ONCE]
-            yield from _predictions(some, self._predict(hidden[[row for _, _, row in some]]))
+    decoder: Decoder
+    cache: Cache
 
-    def _decode(self, token_ids: Tensor, batch: Batch) -> Rows:
-        """A step of single tokens, whole, so that a backend can replay all of it."""
-        return self._predict(self._forward(token_ids, batch))
+    def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        return self.decoder.forward(token_ids, batch, self.cache)
 
-    def _predict(self, hidden: Tensor) -> Rows:
+    def head(self, hidden: Tensor) -> Rows:
         logits = self.decoder.logits(hidden)
         return Rows(logits, self.decoder.backend.log_softmax(logits))
 
-    def _forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        return self.decoder.forward(token_ids, batch, self.cache)
+    def whole(self, token_ids: Tensor, batch: Batch) -> Rows:
+        return self.head(self.forward(token_ids, batch))
 
 
-def _predictions(wanted: list[tuple[Sequence, int, int]], rows: Rows) -> Iterator[Prediction]:
-    best = map(Token, rows.logprobs.best.tolist(), rows.logprobs.best_values.tolist())
-    for row, ((sequence, place, _), token) in enumerate(zip(wanted, best, strict=True)):
-        yield Prediction(sequence, place, token, rows, row)
+class Runner:
+    def __init__(self, decoder: Decoder, num_pages: int, limits: Limits) -> None:
+        self.backend, self.cache = decoder.backend, decoder.new_cache(num_pages, limits.page_size)
+        self.passes = Passes(decoder, self.cache)
+        self.inputs = StepInputs(decoder.backend, decoder.config, limits)
+
+    def run(self, plan: Plan) -> Predictions:
+        step = self.inputs.prepare(plan)
+        chosen = self._choose(step)
+        if not chosen:
+            self.backend.synchronize()  # so that the step is timed, and its inputs are free to change
+            return {}
+        tokens, predictions, first = (
+            _tokens((chosen[0] if len(chosen) == 1 else torch.cat(chosen)).cpu().numpy()),
+            {},
+            0,
+        )
+        for sequence, count in step.wanted.items():
+            predictions[sequence], first = tokens[first : first + count], first + count
+        return predictions
+
+    def _choose(self, step: Step) -> list[Tensor]:
+        """The results of `Backend.sample`, for some of the step's places at a time."""
+        passes, count, at_once = self.passes, len(step.rows), self.inputs.limits.rows
+        forward: Callable[[Tensor, Batch], Rows | Tensor] = passes.whole if step.batch.bucketed else passes.forward
+        if passes.decoder.expands_prompts and step.batch.query_capacity > 1:  # it gathers keys with torch
+            result = forward(step.token_ids, step.batch)
+        else:
+            result = self.backend.step(forward, step.token_ids, step.batch)
+        chosen = []
+        for first in range(0, count, at_once):
+            some = slice(first, min(first + at_once, count))
+            rows = result.first(count) if isinstance(result, Rows) else passes.head(result[step.rows[some]])
+            operands = self.inputs.seating.samplers, step.places.part(some), step.most_alternatives
+            chosen.append(self.backend.sample(rows.logits, rows.logprobs, *operands))
+        return chosen
 
 
-def _places_wanted(sequence: Sequence, last: int) -> list[int]:
-    scored = range(len(sequence.prompt_scores), min(last, len(sequence.request.prompt) - 1)) if sequence.scoring else ()
-    return [*scored, last - 1] if last == len(sequence.token_ids) else [*scored]
+def _tokens(chosen: NDArray[np.int32]) -> list[Token]:
+    ids, logprobs = chosen[..., 0], chosen[..., 1].view(np.float32)
+    if chosen.shape[1] == 1:
+        return list(map(Token, ids[:, 0].tolist(), logprobs[:, 0].tolist()))
+    order = np.argsort(np.where(ids < 0, math.nan, -logprobs)[:, 1:], axis=1, kind="stable")
+    top_ids, top_logprobs = (np.take_along_axis(part[:, 1:], order, 1).tolist() for part in (ids, logprobs))
+    counts = (ids[:, 1:] >= 0).sum(axis=1).tolist()
+    tops = (
+        tuple(zip(a[:count], b[:count], strict=True)) for a, b, count in zip(top_ids, top_logprobs, counts, strict=True)
+    )
+    return list(map(Token, ids[:, 0].tolist(), logprobs[:, 0].tolist(), tops))

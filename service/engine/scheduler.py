@@ -10,9 +10,12 @@ from typing import TypeAlias
 
 from latentserve.service.engine.page_pool import CachedPage, PagePool
 from latentserve.service.engine.prefix_cache import PrefixCache
+from latentserve.service.engine.request import Token
 from latentserve.service.engine.sequence import Sequence
 
 Plan: TypeAlias = dict[Sequence, int]  # how many tokens of each
+Predictions: TypeAlias = dict[Sequence, list[Token]]  # the scores of prompt tokens, and then new tokens
+Allowance: TypeAlias = Callable[[list[Sequence], list[Sequence]], int]  # prompt tokens, given the streams and prompts
 
 MAX_OVERTAKEN = 64  # smaller requests that may pass one that is waiting for pages
 CHEAP_GRAMMAR = 0.002  # seconds for a token
@@ -33,28 +36,41 @@ class Scheduler:
         self.prefixes = PrefixCache(pool, prefix_caching)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # oldest first
+        self.free_seats = list(reversed(range(self.max_sequences)))
         self.totals = Totals()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        if sequence.seat < 0:
+            self.waiting.remove(sequence)
+            return
+        self.running.remove(sequence)
+        self.free_seats.append(sequence.seat)
         self.pool.release(sequence.pages)
-        sequence.pages = []
+        sequence.seat, sequence.pages = -1, []
 
-    def plan(self) -> Plan:
+    def plan(self, allowance: Allowance | None = None) -> Plan:
         self._make_room()
         self._admit()
-        plan = dict.fromkeys(_take_turns([sequence for sequence in self.running if sequence.owed == 1]), 1)
-        if prompts := [sequence for sequence in self.running if sequence.owed > 1]:
-            plan |= _share(prompts, self.token_budget - len(plan))
+        singles, prompts = list[Sequence](), list[Sequence]()
+        for sequence in self.running:
+            (singles if len(sequence.token_ids) - sequence.rows_cached == 1 else prompts).append(sequence)
+        plan = dict.fromkeys(_take_turns(singles), 1)
+        if prompts:
+            budget = self.token_budget - len(plan)
+            if allowance and (streams := [one for one in plan if len(one.token_ids) > len(one.request.prompt)]):
+                budget = min(budget, allowance(streams, prompts))
+            plan |= _share(prompts, budget)
         return plan
 
-    def record(self, plan: Plan) -> None:
-        for sequence, tokens in plan.items():
-            sequence.rows_cached += tokens
-            self.prefixes.publish(sequence)
+    def record(self, plan: Plan, predictions: Predictions) -> None:
+        size = self.pool.page_size
+        for sequence, rows in plan.items():
+            sequence.advance(rows, predictions.get(sequence, []))
+            if sequence.rows_cached // size > sequence.pages_published:
+                self.prefixes.publish(sequence)
 
     def audit(self) -> None:
         self.pool.audit(page for sequence in (*self.running, *self.waiting) for page in sequence.pages)
@@ -72,17 +88,19 @@ class Scheduler:
 
     def _make_room(self) -> None:
         """Give every new token a slot. If the pool runs out, the youngest of the largest group go back to wait."""
-        while sum(map(self._pages_lacking, self.running)) > self.pool.available:
+        size = self.pool.page_size
+        growing = [sequence for sequence in self.running if len(sequence.token_ids) > len(sequence.pages) * size]
+        while sum(map(self._pages_lacking, growing)) > self.pool.available:
             sizes = _group_sizes(self.running)
             self._put_back(max(reversed(self.running), key=lambda sequence: sizes[sequence.group]))
+            growing = [sequence for sequence in growing if sequence.seat >= 0]
             self.totals.preemptions += 1
-        for sequence in self.running:
+        for sequence in growing:
             self._allocate(sequence)
 
     def _admit(self) -> None:
         """Groups with the fewest running go first, and the oldest among equals."""
-        sizes = _group_sizes(self.running)
-        if not self.waiting or not self._has_slot(0, sizes):
+        if not self.waiting or not self._has_slot(0, sizes := _group_sizes(self.running)):
             return
         promises, blocked = self.prefixes.promises(self.running), dict[Hashable, Sequence]()
         for sequence in _interleaved(self.waiting, lambda _: 1, sizes):
@@ -132,6 +150,7 @@ class Scheduler:
         self._allocate(sequence)
         self.waiting.remove(sequence)
         self.running.append(sequence)
+        sequence.seat = self.free_seats.pop()
         if sequence.prefix_hit is None:
             sequence.prefix_hit = sequence.rows_cached
             self.totals.prefix_cache_queries += len(sequence.token_ids) if self.prefixes.enabled else 0
@@ -154,6 +173,8 @@ def _interleaved(sequences: list[Sequence], cost: Callable[[Sequence], int], had
 def _take_turns(decoding: list[Sequence]) -> list[Sequence]:
     """Those that run in this step. Sequences with costly grammars take turns, so that they slow only each other."""
     costs = {one: one.request.grammar.token_seconds for one in decoding if one.request.grammar}
+    if not costs:
+        return decoding
     costly = sorted((one for one in costs if costs[one] > CHEAP_GRAMMAR), key=lambda one: -one.steps_sat_out)
     left, resting = GRAMMAR_BUDGET, set()
     for sequence in costly:

@@ -1,19 +1,24 @@
 """A request while the scheduler has it: its tokens so far, and how many of them are in the cache."""
 
 import hashlib
+import secrets
 from array import array
 
 import numpy as np
 
-from latentserve.kernels.masks import Ints
+from latentserve.kernels.masks import FOREVER, Ints
+from latentserve.service.engine.page_pool import KEPT_ALTERNATIVES
 from latentserve.service.engine.request import Request, Token
+from latentserve.service.engine.sampling import GREEDY_BELOW, hashed_point
 
 
 class Sequence:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, vocab_size: int = FOREVER) -> None:
+        sampling = request.sampling
         self.request = request
         self.group = request if request.group is None else request.group
         self.token_ids = list(request.prompt)
+        self.seat = -1  # while it runs: its row in the device's tables
         self.pages: list[int] = []
         self.rows_cached = 0
         self.shared_rows = 0  # rows in pages from the prefix cache, which it may run again but never writes
@@ -23,6 +28,14 @@ class Sequence:
         self.overtaken = 0
         self.steps_sat_out = 0  # since it last ran, for its grammar's cost
         self.prompt_scores: list[Token] = []  # entry i is that of prompt token i + 1
+        self.scoring = request.prompt_logprobs is not None and len(request.prompt) > 1  # until all have been scored
+        self.alternatives = min(request.top_logprobs, vocab_size)
+        self.scored_alternatives = min(max(KEPT_ALTERNATIVES, request.prompt_logprobs or 0), vocab_size)
+        self.matcher = request.grammar.matcher() if request.grammar else None
+        self.penalised = bool(
+            sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        )
+        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._page_keys: list[bytes] = []
         self._next_position = 0 if request.positions is None else int(request.positions.max()) + 1
 
@@ -30,14 +43,23 @@ class Sequence:
     def owed(self) -> int:
         return len(self.token_ids) - self.rows_cached
 
-    @property
-    def generated(self) -> int:
-        return len(self.token_ids) - len(self.request.prompt)
+    def advance(self, rows: int, predicted: list[Token]) -> None:
+        """Count rows as cached, and take what they predicted: the scores that it lacks, and then any new tokens."""
+        self.rows_cached += rows
+        if self.scoring:
+            lacking = len(self.request.prompt) - 1 - len(self.prompt_scores)
+            self.take_scores(predicted[:lacking])
+            predicted = predicted[lacking:]
+        for token in predicted:
+            self.token_ids.append(token.id)
 
-    @property
-    def scoring(self) -> bool:
-        """Whether some prompt tokens are still to be scored."""
-        return self.request.prompt_logprobs is not None and len(self.prompt_scores) < len(self.request.prompt) - 1
+    def take_scores(self, scores: list[Token]) -> None:
+        self.prompt_scores += scores
+        self.scoring = len(self.prompt_scores) < len(self.request.prompt) - 1
+
+    def point(self, position: int) -> int:
+        sampling = self.request.sampling
+        return 0 if sampling.temperature < GREEDY_BELOW else hashed_point(self._seed, sampling.choice, position)
 
     def positions(self, first: int, last: int) -> Ints | None:
         """Those of the tokens from `first` up to `last`, or None if they are simply their places."""

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from latentserve.kernels import masks
-from latentserve.kernels.batch import Batch
+from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.operands import Matrix, Norm, Router, Routing, TileProbe
 from latentserve.kernels.triton import policy
 from tests.conftest import shared_backend
-from tests.kernels.cases import PAGE, assert_near, paged_case, randn
+from tests.kernels.cases import PAGE, assert_near, check, paged_case, randn
 
 
 @pytest.fixture
@@ -135,3 +135,31 @@ print(backend.log_softmax(torch.tensor([[1.0, 3.0, 2.0]], device=backend.device)
 
 def test_triton_may_be_imported_before_the_backend():
     assert subprocess.check_output([sys.executable, "-c", IMPORTED_FIRST], text=True) == "1\n"
+
+
+def test_a_prompts_scratch_does_not_grow_with_the_depth(triton, monkeypatch):
+    scratch = []
+    monkeypatch.setattr(triton.launch, "start", lambda _, __, ___, named: scratch.append(named.get("mixed_ptr")))
+    for depth in (600, 60_000):
+        batch, queries = Batch.build(triton, [Chunk(40, depth, [0] * depth)], PAGE), randn(triton, 40, 3, 26)
+        triton.attend(queries[..., :20], queries[..., 20:], triton.new_cache(1, PAGE, 26), batch, 1.0)
+    shallow, deep = (tensor.nbytes for tensor in scratch if tensor is not None)
+    assert shallow == deep
+
+
+@pytest.mark.parametrize("groups", [None, 3])
+def test_a_prompt_folds_its_splits_to_the_bits_that_a_decode_step_merges(ordered_triton, groups):
+    case = paged_case(ordered_triton, [(1, 300), (17, 800)], groups=groups)
+    case = case.under([masks.causal(), masks.window(280, sinks=2)])
+    check(case)
+    assert torch.equal(case.only(slice(17, 18), replace(case.chunks[1], q_len=1)).attend()[0], case.attend()[17])
+
+
+def test_a_narrow_product_is_split_along_its_depth_with_the_same_bits(ordered_triton, reference, monkeypatch):
+    triton, grids, start = ordered_triton, [], ordered_triton.launch.start
+    monkeypatch.setattr(triton.launch, "start", lambda *launch: grids.append(launch[1]) or start(*launch))
+    x, matrix = randn(triton, 65, 200), Matrix(randn(reference, 20, 200, seed=1) / 14, randn(reference, 20))
+    many, one = (triton.linear(rows, triton.pack(matrix), residual=rows[:, :20]) for rows in (x, x[64:]))
+    assert grids == [(3, 1, 1), (1, 1, 3), (1, 1, 1)]
+    assert torch.equal(many[64:], one)
+    assert_near(many, reference.linear(x.cpu().double(), matrix, residual=x[:, :20].cpu()))

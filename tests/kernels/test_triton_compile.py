@@ -26,7 +26,7 @@ TARGETS = [
     for arch in (80, 86, 90)
 ]
 PRODUCTS = {
-    *("linear", "linear, gated", "linear, output head", "project_k_thd", "project_v_htr"),
+    *("linear", "linear, narrow", "linear, gated", "linear, output head", "project_k_thd", "project_v_htr"),
     *("attend", "attend, sparse", "attend_grouped", "attend_expanded", "select_keys/grade_keys"),
     *("experts/expert_product", "experts/expert_product, second"),
 }
@@ -74,7 +74,7 @@ from latentserve.kernels.triton.rehearsal import rehearsal
 backend, found = OfflineBackend(CARDS[int(sys.argv[1])], "bfloat16"), []
 for heads, groups, width in json.loads(sys.argv[2]):
     call = rehearsal(backend, (heads, width, 0, width, width, groups))["attend_grouped"]
-    found.append([resources(compiled, backend.card) for compiled in backend.compile(call)])
+    found.append([resources(compiled, backend.card) for compiled in backend.compile(call)[:4]])
 print(json.dumps(found))
 """
 
@@ -83,8 +83,8 @@ print(json.dumps(found))
 def test_grouped_attention_fits_the_card_at_published_shapes(arch):
     result = python("-c", COMPILE_GROUPED, arch, json.dumps(list(GROUPED.values())))
     assert result.returncode == 0, result.stderr
-    for name, (joining, attending, merging) in zip(GROUPED, json.loads(result.stdout), strict=True):
-        assert [entry["spills"] for entry in (joining, attending, merging)] == [0, 0, 0], name
+    for name, (*setting_up, attending, merging) in zip(GROUPED, json.loads(result.stdout), strict=True):
+        assert [entry["spills"] for entry in (*setting_up, attending, merging)] == [0] * 4, name
         assert attending["shared_memory"] <= attending["shared_memory_limit"], name
         assert attending["tensor_cores"] and attending["pipelined"], name
 

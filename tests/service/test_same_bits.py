@@ -14,6 +14,7 @@ def test_alone_together_warm_and_preempted(new_engine, kind):
     requests = mixed_requests(32)
     expected = alone(new_engine(kind, enable_prefix_caching=False), requests)
     engine, cramped = new_engine(kind), new_engine(kind, kv_cache_tokens=256)
+    cramped.pace.allowance = None  # so that whether it runs out of pages does not depend on the clock
     together, warm = run(engine, requests), run(engine, requests)
     assert all(completion.cached_tokens for completion in warm[::4])
     for completions in (together, warm, run(cramped, requests)):

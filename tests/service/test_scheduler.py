@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from latentserve.kernels import masks
 from latentserve.service.engine.page_pool import PagePool
-from latentserve.service.engine.request import Request
+from latentserve.service.engine.request import Request, Token
 from latentserve.service.engine.scheduler import MAX_OVERTAKEN, Scheduler
 from latentserve.service.engine.sequence import Sequence
 
@@ -19,10 +19,7 @@ def add(scheduler, prompt, **fields):
 
 def step(scheduler):
     plan = scheduler.plan()
-    scheduler.record(plan)
-    for sequence in plan:
-        if not sequence.owed:
-            sequence.token_ids.append(0)
+    scheduler.record(plan, {sequence: [Token(0, 0.0)] for sequence, rows in plan.items() if rows == sequence.owed})
     scheduler.audit()
     return plan
 
@@ -121,8 +118,8 @@ def test_a_groups_many_short_prompts_do_not_keep_a_longer_one_waiting():
 
 def test_costly_grammars_take_turns_while_the_rest_run_in_every_step():
     scheduler, plain = scheduler_of([1])
-    cheap = add(scheduler, [1], grammar=SimpleNamespace(token_seconds=0.001))
-    a, b, c, d = (add(scheduler, [1], grammar=SimpleNamespace(token_seconds=0.015)) for _ in range(4))
+    cheap = add(scheduler, [1], grammar=SimpleNamespace(matcher=object, token_seconds=0.001))
+    a, b, c, d = (add(scheduler, [1], grammar=SimpleNamespace(matcher=object, token_seconds=0.015)) for _ in range(4))
     assert [set(step(scheduler)) - {a, b, c, d} for _ in range(2)] == [{plain, cheap}] * 2
     assert [set(step(scheduler)) - {plain, cheap} for _ in range(3)] == [{a, b}, {c, d}, {a, b}]
 

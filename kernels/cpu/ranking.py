@@ -1,0 +1,61 @@
+"""The best of a row of values, found without sorting it. Ties go to the lower index."""
+
+from typing import NamedTuple
+
+from latentserve.kernels.cpu.jit import inline, routine
+from latentserve.kernels.cpu.pointer import Pointer, cast
+
+DIGIT_BITS = 11
+DIGITS = 1 << DIGIT_BITS
+
+
+class Cut(NamedTuple):
+    """The last of the best values: its grade, and its index."""
+
+    grade: int
+    last: int
+
+
+@inline
+def grade(values: Pointer, i: int) -> int:
+    """An unsigned 32-bit integer that sorts as the fp32 value does. -0 and +0 tie."""
+    bits = cast(values, "int32")[i]
+    return (bits if bits >= 0 else -(bits & 0x7FFFFFFF)) + (1 << 31)
+
+
+@inline
+def is_kept(values: Pointer, i: int, cut: Cut) -> bool:
+    return grade(values, i) + (i <= cut.last) > cut.grade
+
+
+@routine
+def find_cut(
+    values: Pointer, count: int, masses: Pointer, weighed: bool, wanted: int, candidates: Pointer, bins: Pointer
+) -> Cut:
+    """The fewest best values, one at least, whose masses reach `wanted`. Unless `weighed`, each has a mass of 1.
+
+    Each pass finds one more digit of the last one's grade, and keeps the candidates that have it.
+    """
+    wanted = max(wanted, 1)
+    for i in range(count):
+        candidates[i] = i
+    for shift in range(2 * DIGIT_BITS, -1, -DIGIT_BITS):
+        for digit in range(DIGITS):
+            bins[digit] = 0
+        for j in range(count):
+            i = candidates[j]
+            bins[grade(values, i) >> shift & DIGITS - 1] += masses[i] if weighed else 1
+        digit = DIGITS - 1
+        while bins[digit] < wanted:
+            wanted, digit = wanted - bins[digit], digit - 1
+        kept = 0
+        for j in range(count):
+            candidates[kept] = i = candidates[j]
+            kept += grade(values, i) >> shift & DIGITS - 1 == digit
+        count = kept
+    for j in range(count):
+        i = candidates[j]
+        wanted -= masses[i] if weighed else 1
+        if wanted <= 0:
+            break
+    return Cut(grade(values, i), i)

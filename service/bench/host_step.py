@@ -1,0 +1,68 @@
+"""What a decode step costs the host, apart from its kernels and its text."""
+
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.operands import LogProbs
+from latentserve.kernels.reference.backend import ReferenceBackend
+from latentserve.model.decoder import Decoder
+from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.options import EngineOptions
+from latentserve.service.engine.request import Request
+from latentserve.service.engine.runner import Rows
+from latentserve.service.engine.sizing import PAGE_SIZE
+
+SEQUENCES, DEPTHS, STEPS = 128, (4096, 40_960), 320
+SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+CONFIG = {"model_type": "llama", "vocab_size": 1024, "head_dim": 2, "max_position_embeddings": 2**16}
+
+
+class Stub(ReferenceBackend):
+    """It runs no kernel, holds no cache, and chooses token 0 every time."""
+
+    def new_cache(self, pages: int, page_size: int, width: int) -> Tensor:
+        return torch.empty(pages, page_size, width, device="meta")
+
+    def lay_out(self, *_: Any) -> None:
+        pass
+
+    def step(self, _: Any, token_ids: Tensor, batch: Any) -> Any:
+        return Rows(token_ids, LogProbs(token_ids, token_ids, token_ids))
+
+    def sample(self, logits: Tensor, *_: Any) -> Tensor:
+        return logits.new_zeros(len(logits), 1, 2)
+
+
+def decoding_engine(backend: Stub, sequences: int, depth: int) -> Engine:
+    """An engine whose sequences are all at that depth, as if it had read their prompts."""
+    context = depth + STEPS + PAGE_SIZE
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIG | dict.fromkeys(SIZES, 1)))
+        decoder = Decoder.load(folder, backend, dummy=True, context=0)
+    options = EngineOptions(max_num_seqs=sequences, max_model_len=context, kv_cache_tokens=sequences * (context + 32))
+    engine = Engine(decoder, None, options)
+    for index in range(sequences):  # of different lengths, so that they fill their pages in different steps
+        engine.add(Request([index] * (depth + index % PAGE_SIZE), max_tokens=STEPS + 2))
+    engine.scheduler.plan()
+    engine.scheduler.record({sequence: sequence.owed - 1 for sequence in engine.scheduler.running}, {})
+    engine.step()
+    return engine
+
+
+def measure() -> list[dict[str, float]]:
+    results = []
+    for depth in DEPTHS:
+        engine, times = decoding_engine(Stub(), SEQUENCES, depth), []
+        for _ in range(STEPS - 1):
+            start, events = time.perf_counter(), engine.step()
+            times.append(time.perf_counter() - start)
+            assert len(events) == SEQUENCES
+        results.append({"sequences": SEQUENCES, "keys": depth, "ms": 1e3 * statistics.median(times)})
+    return results

@@ -1,0 +1,47 @@
+"""How many prompt tokens a step can take before running streams stutter, learned from the steps' own times.
+
+A step is taken to cost what a recent step of single tokens did, and a rate for each unit of work beyond that one's. A
+token is one unit, and more the more keys it attends to.
+"""
+
+from collections import deque
+from statistics import median, median_low
+
+from latentserve.model.config import ModelConfig
+from latentserve.service.engine.scheduler import Plan
+from latentserve.service.engine.sequence import Sequence
+
+STRETCH = 2.5  # how many times as long as the streams' own step one with a prompt may take
+SAMPLES = 7  # their median ignores a step that was recorded, or that the system interrupted
+
+
+class Pace:
+    def __init__(self, config: ModelConfig, least: int) -> None:
+        """`least` tokens cost about as much as one. A chunk is a multiple of it, which keeps the shapes few."""
+        shape, self.least = config.shape, least
+        key_width = shape.rank + shape.rope_width if config.family.attention == "latent" else shape.rope_width
+        self.work_per_key = config.num_layers * shape.heads * (key_width + shape.rank) / config.active_weight_count
+        self.plain_steps: deque[tuple[float, float]] = deque(maxlen=SAMPLES)  # their seconds, and their work
+        self.rates: deque[float] = deque(maxlen=SAMPLES)
+
+    def observe(self, plan: Plan, seconds: float) -> None:
+        """Call this before the plan is recorded."""
+        tokens = sum(plan.values())
+        work = tokens + self.work_per_key * sum(count * (one.rows_cached + count / 2) for one, count in plan.items())
+        if tokens == len(plan):
+            self.plain_steps.append((seconds, work))
+        elif self.plain_steps:
+            plain_seconds, plain_work = median_low(self.plain_steps)
+            if work - plain_work > self.least / 2:
+                self.rates.append(max(seconds - plain_seconds, seconds / 8) / (work - plain_work))
+
+    def allowance(self, streams: list[Sequence], prompts: list[Sequence]) -> int:
+        if not self.rates:
+            return self.least
+        (plain_seconds, plain_work), rate = median_low(self.plain_steps), median(self.rates)
+        usual = plain_seconds + rate * max(0, sum(map(self._work, streams)) - plain_work)
+        tokens = (STRETCH - 1) * usual / rate / max(map(self._work, prompts))
+        return max(1, round(tokens / self.least)) * self.least
+
+    def _work(self, sequence: Sequence) -> float:
+        return 1 + self.work_per_key * sequence.rows_cached

@@ -1,0 +1,59 @@
+"""Prompt chunks beside running streams, on a made-up machine: 10 ms a step, and 0.5 ms for each unit of work."""
+
+import pytest
+
+from latentserve.model.config import ModelConfig
+from latentserve.service.engine.pace import Pace
+from latentserve.service.engine.page_pool import PagePool
+from latentserve.service.engine.request import Request, Token
+from latentserve.service.engine.scheduler import Scheduler
+from latentserve.service.engine.sequence import Sequence
+
+
+@pytest.fixture
+def machine(checkpoint):
+    class Machine:
+        def __init__(self):
+            self.scheduler, self.pace = (
+                Scheduler(PagePool(1000, 16), 512, 64),
+                Pace(ModelConfig.read(checkpoint("dense")), 6),
+            )
+            self.pace.work_per_key = 1 / 1000
+
+        def add(self, length):
+            self.scheduler.add(sequence := Sequence(Request([len(self.scheduler.waiting) + length] * length)))
+            return sequence
+
+        def step(self, hiccup=0):
+            plan = self.scheduler.plan(self.pace.allowance)
+            ms = 10 + 0.5 * sum(count * (1 + one.rows_cached / 1000) for one, count in plan.items())
+            self.pace.observe(plan, (ms + hiccup) / 1000)
+            self.scheduler.record(plan, {one: [Token(0, 0)] for one, count in plan.items() if count == one.owed})
+            return plan, ms
+
+    return Machine()
+
+
+def test_a_prompt_alone_takes_the_whole_budget(machine):
+    long = machine.add(1500)
+    assert machine.step()[0] == {long: 512}
+
+
+@pytest.mark.parametrize(("streams", "usual"), [(1, 10.5), (20, 20.5)])
+def test_streams_wait_a_few_times_their_usual_gap_at_any_depth(machine, streams, usual):
+    for _ in range(streams):
+        machine.add(4)
+    for _ in range(5):
+        machine.step()
+    long, gaps = machine.add(3000), []
+    while long.owed > 1:
+        gaps.append(machine.step(hiccup=200 * (len(gaps) % 10 == 9))[1])
+    assert 2 * usual < min(gaps[10:-1]) and max(gaps) < 3.5 * usual
+
+
+def test_the_flag_stays_the_ceiling(machine):
+    machine.scheduler.token_budget = 10
+    stream = machine.add(4)
+    machine.step(), machine.step()
+    long = machine.add(1500)
+    assert [machine.step()[0] for _ in range(9)][-1] == {stream: 1, long: 9}

@@ -1,0 +1,177 @@
+"""A step's inputs, its traffic with the device, and its capture in graphs."""
+
+import functools
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from latentserve.kernels.batch import Batch, Chunk
+from latentserve.model.config import ModelError
+from latentserve.model.decoder import Decoder
+from latentserve.service.bench.host_step import Stub, decoding_engine
+from latentserve.service.engine import sizing
+from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.options import EngineOptions
+from latentserve.service.engine.request import Request, Sampling, Token
+from latentserve.service.engine.runner import Passes
+from latentserve.service.engine.sampling import hashed_point
+from tests.conftest import shared_backend
+from tests.model.checkpoints import load_oracle, oracle_logprobs, write_checkpoint
+from tests.service.requests import MASKS, alone, bits, request, run, tokens
+
+
+@pytest.fixture(scope="module")
+def one_layer(tmp_path_factory):
+    """Small enough for the interpreter."""
+    return write_checkpoint(tmp_path_factory.mktemp("one_layer"), "dense", num_hidden_layers=1, sliding_window=12)
+
+
+def engine_on(backend, folder, **options):
+    return Engine(Decoder.load(folder, backend), None, EngineOptions(**{"kv_cache_tokens": 1024} | options))
+
+
+def test_a_step_is_laid_out_as_batch_build_would(backend, checkpoint):
+    engine = engine_on(backend, checkpoint("window"), max_num_batched_tokens=40, max_num_seqs=3, kv_cache_tokens=160)
+    for index, mask in enumerate([*MASKS, "causal", "causal"]):
+        engine.add(request(30 + index, mask=mask, positions=np.arange(30 + index)[::-1] if index == 2 else None))
+    for _ in range(40):
+        if not (plan := engine.scheduler.plan()):
+            break
+        batch = engine.runner.inputs.prepare(plan).batch.part(0, len(plan))
+        ends = {one: one.rows_cached + count for one, count in plan.items()}
+        chunks = [
+            Chunk(plan[one], end, one.pages, one.request.mask, one.positions(one.rows_cached, end), one.shared_rows)
+            for one, end in ends.items()
+        ]
+        built = Batch.build(backend, chunks, 16, [8, None])
+        assert (batch.q_lens, batch.kv_lens, batch.bias is None) == (built.q_lens, built.kv_lens, built.bias is None)
+        assert torch.equal(batch.key_slots(), built.key_slots())
+        for actual, expected in zip(batch.tensors(), built.tensors(), strict=True):
+            assert actual is batch.page_table or torch.equal(actual, expected)
+        engine.scheduler.record(plan, {one: [Token(5, 0)] for one, end in ends.items() if end == len(one.token_ids)})
+        for sequence in (one for one in plan if len(one.token_ids) > len(one.request.prompt) + 3):
+            engine.remove(sequence.request)
+    assert not engine.answers and engine.scheduler.totals.prefix_cache_hits
+
+
+def test_a_decode_step_uploads_only_its_changes_and_waits_once():
+    class Elsewhere(Stub):
+        device = torch.device("meta")
+
+        def synchronize(self):
+            traffic["waits"] += 1
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            given = [value for value in torch.utils._pytree.tree_leaves(args) if torch.is_tensor(value)]
+            target = (kwargs or {}).get("device") or next((value.device for value in given), None)
+            if any(value.is_meta for value in given) and target.type == "cpu":
+                traffic["waits"] += 1
+                return torch.zeros(given[0].shape, dtype=given[0].dtype)
+            for value in (value for value in given if value.is_cpu and target.type == "meta"):
+                traffic.update(uploads=1, bytes=value.nbytes)
+            return operation(*args, **kwargs or {})
+
+    traffic, by_depth = Counter(), []
+    with Watch():
+        for depth in (64, 4096):
+            engine = decoding_engine(Elsewhere(), 128, depth)
+            traffic.clear()
+            assert len(engine.step()) == 128
+            by_depth.append(dict(traffic))
+    assert by_depth[0] == by_depth[1]
+    assert (traffic["uploads"], traffic["waits"]) == (1, 1) and traffic["bytes"] < 40_000
+
+
+def test_a_seat_keeps_nothing_of_its_last_occupant(new_engine):
+    first = Sampling(repetition_penalty=3, logit_bias={5: 50}, top_k=2, temperature=1, seed=1)
+    later = [request(9, 1, sampling=Sampling(logit_bias={6: 1}, frequency_penalty=1)), request(12, 2)]
+    expected = [alone(new_engine(), [one])[0] for one in later]
+    assert alone(new_engine(max_num_seqs=1), [request(30, mask="rows", sampling=first), *later])[1:] == expected
+
+
+def test_penalties_follow_the_answer_as_it_grows(new_engine, checkpoint):
+    sampling, prompt = Sampling(repetition_penalty=1.5, frequency_penalty=0.5, logit_bias={7: 3}), tokens(6)
+    (answer,) = run(new_engine(dtype="float32"), [Request(prompt, 12, sampling, ignore_eos=True)])
+    ids = [token.id for token in answer.tokens]
+    logits = load_oracle(checkpoint("dense"))(torch.tensor([prompt + ids])).logits[0, 5:-1].detach()
+    logits[:, 7] += 3
+    for place, row in enumerate(logits):
+        seen = list({*prompt, *ids[:place]})
+        row[seen] = torch.where(row[seen] > 0, row[seen] / 1.5, row[seen] * 1.5)
+        row -= 0.5 * torch.tensor(ids[:place], dtype=torch.int64).bincount(minlength=320)
+    assert ids == logits.argmax(dim=1).tolist() and 7 in ids
+
+
+def test_draws_are_uniform_and_differ_by_seed_choice_and_position():
+    draws = [
+        hashed_point(seed, choice, place) / 2**53 for seed in range(20) for choice in range(10) for place in range(20)
+    ]
+    assert len(set(draws)) == 4000
+    assert all(350 < count < 450 for count in np.histogram(draws, 10, (0, 1))[0])
+
+
+def test_other_weights_need_only_new_passes(tuned, one_layer):
+    engine, asked = engine_on(tuned, one_layer), [request(2, max_tokens=2)]
+    before, other = alone(engine, asked), Decoder.load(one_layer, tuned, dummy=True)
+    engine.runner.passes = Passes(other, engine.runner.cache)
+    assert before != alone(engine, asked) == alone(Engine(other, None, engine.options), asked)
+
+
+def test_triton_gives_the_same_bits_alone_together_warm_and_preempted(one_layer, ordered_triton, monkeypatch):
+    samplings = [Sampling(), Sampling(1.0, seed=5, repetition_penalty=1.3), Sampling(0.8, seed=6, min_p=0.1)]
+    masks = ["causal", "window", "documents", "dense", "bidirectional"]
+    requests = [request(13 + i, i % 2, mask, 5, sampling=samplings[i % 3]) for i, mask in enumerate(masks)]
+    with monkeypatch.context() as patch:
+        patch.setattr(ordered_triton, "graphs", False)
+        expected = alone(engine_on(ordered_triton, one_layer, enable_prefix_caching=False), requests)
+    engine, cramped = engine_on(ordered_triton, one_layer), engine_on(ordered_triton, one_layer, kv_cache_tokens=48)
+    for completions in (run(engine, requests), run(engine, requests), run(cramped, requests)):
+        assert list(map(bits, completions)) == expected
+    assert engine.scheduler.totals.prefix_cache_hits and cramped.scheduler.totals.preemptions
+
+
+@pytest.mark.parametrize("kind", ["v32", "qwen3_moe"])
+def test_a_triton_graph_serves_later_batches_with_other_places_of_each_sequence(tmp_path, ordered_triton, kind):
+    folder = write_checkpoint(tmp_path, kind, num_hidden_layers=1, first_k_dense_replace=0, mlp_only_layers=[])
+    engine = engine_on(ordered_triton, folder)
+    for seed, lengths in enumerate([(4, 1, 2), (1, 3, 1), (2, 2, 3)]):
+        requests = [Request(tokens(n, seed + n), 0, prompt_logprobs=0) for n in lengths]
+        for asked, scored in zip(requests, run(engine, requests), strict=True):
+            expected = oracle_logprobs(folder, asked.prompt)[range(len(asked.prompt) - 1), asked.prompt[1:]]
+            assert scored.prompt_logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
+    assert len(ordered_triton.recordings.by_owner[engine.runner.passes]) == 1
+
+
+@pytest.mark.parametrize("fault", [None, "differs from the plain step's", "capturing one failed"])
+def test_triton_warm_up_turns_graphs_off_if_they_are_wrong(one_layer, ordered_triton, monkeypatch, caplog, fault):
+    def capture(run):
+        if fault == "capturing one failed":
+            raise RuntimeError("operation not permitted")
+        graph = sound(run)
+        return graph._replace(replay=functools.cache(graph.replay)) if fault else graph  # right only the first time
+
+    sound, engine = ordered_triton.launch.capture, engine_on(ordered_triton, one_layer, max_model_len=8)
+    monkeypatch.setattr(ordered_triton.launch, "capture", capture)
+    monkeypatch.setattr(ordered_triton, "interpreted", False)
+    monkeypatch.setattr(ordered_triton, "graphs", True)
+    engine.warm_up()
+    assert ordered_triton.graphs == (fault is None)
+    assert [fault in record.message for record in caplog.records] == ([True] if fault else [])
+    assert not engine.answers and run(engine, [request(3, max_tokens=1)])[0].finish_reason == "length"
+
+
+def test_a_cards_cache_leaves_room_for_the_largest_step(checkpoint, monkeypatch):
+    decoder = Decoder.load(checkpoint("dense"), shared_backend("reference", "bfloat16"))
+    config = replace(decoder.config, hidden_size=4096, intermediate_size=14_336, vocab_size=128_000, max_positions=8192)
+    on_card = replace(decoder, config=config, backend=type("OnCard", (Stub,), {"device": torch.device("meta")})())
+    monkeypatch.setattr(sizing, "free_memory", lambda _: 4 * 10**9)
+    # 4,608 tokens of 34,816 floats, five sets of 64 rows of logits, 805 MB of scratch and 44 MB of inputs: 1,655 MB.
+    assert sizing.default_cache_tokens(on_card, EngineOptions()) * 144 == pytest.approx(0.8 * 2345e6, rel=1e-3)
+    monkeypatch.setattr(sizing, "free_memory", lambda _: 16 * 10**8)
+    with pytest.raises(ModelError, match="no memory for the cache"):
+        sizing.default_cache_tokens(on_card, EngineOptions())
