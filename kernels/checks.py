@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any, Protocol, cast
 
 import torch
@@ -104,7 +105,7 @@ class Operands:
         self._bundle("seats", seats, "seats", pages=("seats", "M"), mask_rows=("seats", "keys", 2))
 
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> None:
-        self._tensor("x", x, "T", "H", 2 * len(rope.axes))
+        self._tensor("x", x, "T", "H", 2 * rope.axes.shape[0])
         self._rope(rope, positions)
         self._tensor("out", out, *x.shape)
 
@@ -115,7 +116,7 @@ class Operands:
 
     def write_cache(self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
         self._norm(norm, "R")
-        self._tensor("kv", kv, "T", len(norm.weight) + 2 * len(rope.axes))
+        self._tensor("kv", kv, "T", self.sizes["R"] + 2 * rope.axes.shape[0])
         self._rope(rope, positions)
         self.scatter(kv, slots, cache)
 
@@ -158,14 +159,15 @@ class Operands:
         out: Tensor | None = None,
         **options: Any,
     ) -> None:
-        self._tensor("q_rope", q_rope, sum(batch.q_lens), "H", "E")
-        self._tensor("q_latent", q_latent, len(q_rope), "H", "R")
+        self.sizes["T"] = sum(batch.q_lens)
+        self._tensor("q_rope", q_rope, "T", "H", "E")
+        self._tensor("q_latent", q_latent, "T", "H", "R")
         self._tensor("cache", cache, "pages", batch.page_size, "width")
         self._groups(groups)
         rank = self.sizes.setdefault("R", max(1, cache.shape[2] // groups - q_rope.shape[2]))
         self._fit("cache", cache.shape, "pages", batch.page_size, groups * (rank + q_rope.shape[2]))
-        self._tensor("indices", indices, len(q_rope), "top_k")
-        self._tensor("out", out, len(q_rope), "H", "R")
+        self._tensor("indices", indices, "T", "top_k")
+        self._tensor("out", out, "T", "H", "R")
         self._walk(batch, indices=indices, **options)
 
     def attend_expanded(
@@ -231,7 +233,7 @@ class Operands:
             self._tensor("norm.bias", norm.bias, width)
 
     def _rope(self, rope: Rope, positions: Tensor) -> None:
-        self._fit("rope.table", rope.table.shape, "positions", 2, len(rope.axes))
+        self._fit("rope.table", rope.table.shape, "positions", 2, rope.axes.shape[0])
         self._fit("positions", positions.shape, *(("T",) if positions.ndim == 1 else ("T", 3)))
 
     def _groups(self, groups: int) -> None:
@@ -268,11 +270,10 @@ class Operands:
 
     def _fit(self, name: str, shape: tuple[int, ...], *axes: str | int) -> None:
         """An axis is a size, or a letter that takes the first size that it meets."""
-        known = self.sizes.setdefault
-        sizes = tuple(
-            known(axis, size) if isinstance(axis, str) else axis for axis, size in zip(axes, shape, strict=False)
-        )
-        if len(shape) != len(axes) or sizes != shape:
+        fits = len(shape) == len(axes)
+        for axis, size in zip(axes, shape, strict=False):
+            fits &= size == (self.sizes.setdefault(axis, size) if isinstance(axis, str) else axis)
+        if not fits:
             wanted = ", ".join(f"{axis}={self.sizes[axis]}" if axis in self.sizes else str(axis) for axis in axes)
             raise self._refusal(f"{name} has shape {list(shape)}, and the other operands call for [{wanted}].")
 
@@ -292,7 +293,7 @@ def checked(method: Method) -> Method:
     @functools.wraps(method)
     def checking(self: Backend, *args: Any, **kwargs: Any) -> Any:
         check(Operands(method.__name__, self.plain_torch), *args, **kwargs)
-        with unguarded():
+        with nullcontext() if self.plain_torch else unguarded():
             return run(self, *args, **kwargs)
 
     return cast(Method, checking)

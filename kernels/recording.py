@@ -1,9 +1,8 @@
 """What the backends that record steps share: when a recording may be replayed, and what may be recorded."""
 
-import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -58,30 +57,12 @@ class _OnlyViews(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-class _Guard(threading.local):
-    mode: _OnlyViews | None = None
-
-
-_guard = _Guard()
-
-
 def guarded(forward: Callable[[Tensor, Batch], Any], token_ids: Tensor, batch: Batch) -> Any:
     """Run `forward`, and raise at any torch operation that is not a view."""
-    with _OnlyViews() as _guard.mode:
-        try:
-            return forward(token_ids, batch)
-        finally:
-            _guard.mode = None
+    with _OnlyViews():
+        return forward(token_ids, batch)
 
 
-@contextmanager
-def unguarded() -> Iterator[None]:
+def unguarded() -> AbstractContextManager[None]:
     """For a kernel's own launcher, which may build constants."""
-    mode, _guard.mode = _guard.mode, None
-    if mode:
-        mode.__exit__(None, None, None)
-    try:
-        yield
-    finally:
-        if mode:
-            _guard.mode = mode.__enter__()
+    return torch._C._DisableTorchDispatch()

@@ -82,13 +82,6 @@ class CpuBackend(Backend):
     def unpack(self, weight: Packed) -> Matrix:
         return packing.unpack(weight)
 
-    def new_cache(self, pages: int, page_size: int, width: int) -> Tensor:
-        return (
-            packing.on_huge_pages(pages * page_size * width * self.dtype.itemsize)
-            .view(self.dtype)
-            .view(pages, page_size, width)
-        )
-
     def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
         return self.launch.step(forward, token_ids, batch)
 

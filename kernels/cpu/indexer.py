@@ -59,6 +59,8 @@ def select_keys_kernel(a: Arguments, token: int, scratch: int) -> None:
         return
     score_keys(a, sequence, token, candidates, count, floats(scratch))
     running, bins = cast(floats(scratch) + a.running_at, "int32"), cast(floats(scratch) + a.bins_at, "int64")
+    for i in range(count):
+        running[i] = i
     cut, place = find_cut(scores, count, bins, False, a.top_k, running, bins), 0
     for i in range(count):
         if is_kept(scores, i, cut):

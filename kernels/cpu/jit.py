@@ -102,8 +102,8 @@ def floats(_: Numba, scratch: Numba) -> Numba:
 
 
 @functools.cache
-def build(kernel: Kernel, fields: Fields) -> Numba:
-    arguments = ArgumentsType(fields)
+def build(kernel: Kernel, names: tuple[str, ...], kinds: tuple[type | torch.dtype, ...]) -> Numba:
+    arguments = ArgumentsType(tuple(zip(names, kinds, strict=True)))
     compiled: Numba = CFunc(kernel, ((arguments, types.int64, types.int64), types.void), {}, OPTIONS.copy())
     compiled._cache = KernelFile(f"{kernel.__name__}_{arguments.name}")
     compiled.compile()
@@ -119,26 +119,27 @@ class Launch:
     addresses: list[int]  # which of the words are addresses
 
     @classmethod
-    def of(cls, kernel: Kernel, tasks: int, scratch: int, arguments: dict[str, Any]) -> "Launch":
-        """An argument is a number, a tensor, or `Absent`."""
-        fields: list[tuple[str, type | torch.dtype]] = []
+    def of(cls, kernel: Kernel, tasks: int, scratch: int, arguments: dict[str, Any]) -> tuple["Launch", list[Tensor]]:
+        """An argument is a number, a tensor, or `Absent`. Returns the tensors too."""
+        kinds: list[type | torch.dtype] = []
         words: list[int] = []
-        addresses = []
+        addresses, tensors = [], []
         for name, value in arguments.items():
-            if isinstance(value, Tensor):
-                *leading, last = value.stride()
-                if (last != 1 and value.shape[-1] > 1) or not value.is_cpu:
-                    raise ValueError(f"`{name}` must be on the CPU, with a contiguous last axis.")
-                fields.append((name, value.dtype))
-                addresses.append(len(words))
-                words += (value.data_ptr(), *leading, 1, 0)[:3]
-            elif isinstance(value, int):
-                fields.append((name, int))
+            if isinstance(value, int):
+                kinds.append(int)
                 words.append(value)
             elif isinstance(value, float):
-                fields.append((name, float))
+                kinds.append(float)
                 words += struct.unpack("I", struct.pack("f", value))
-            else:
-                fields.append((name, value.dtype))
+            elif isinstance(value, Absent):
+                kinds.append(value.dtype)
                 words += 0, 0, 0
-        return cls(build(kernel, tuple(fields)).address, tasks, scratch, words, addresses)
+            else:
+                strides = value.stride()
+                if (strides[-1] != 1 and value.shape[-1] > 1) or not value.is_cpu:
+                    raise ValueError(f"`{name}` must be on the CPU, with a contiguous last axis.")
+                kinds.append(value.dtype)
+                addresses.append(len(words))
+                tensors.append(value)
+                words += (value.data_ptr(), *strides[:-1], 1, 0)[:3]
+        return cls(build(kernel, tuple(arguments), tuple(kinds)).address, tasks, scratch, words, addresses), tensors

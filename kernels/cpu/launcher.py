@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ class Recording:
     program: Program
     patches: list[tuple[NDArray[np.int64], NDArray[np.int64]]]  # for each input: words that point into it, how far
     result: Any
-    owned: list[torch.UntypedStorage]  # all that it points at, but for the launcher's own blocks
+    owned: list[Tensor]  # all that it points at, but for the launcher's own blocks
 
     def point_at(self, inputs: list[Tensor]) -> None:
         for (words, offsets), tensor in zip(self.patches, inputs, strict=True):
@@ -38,20 +39,19 @@ class Launcher:
         self.recordings = Recordings[Recording](calls)
         self.blocks: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size, shared by recordings
         self.free: dict[int, list[NDArray[np.uint8]]] = {}
-        self.lent: set[int] = set()  # the blocks' addresses
+        self.edges: list[int] = []  # the addresses at which blocks start and end, in order
         self.pending: list[Launch] | None = None
-        self.owned: dict[int, torch.UntypedStorage] = {}
+        self.owned: list[Tensor] = []
 
     def __call__(self, kernel: Kernel, tasks: int, scratch: int = 0, /, **arguments: Any) -> None:
-        launch = Launch.of(kernel, tasks, scratch, arguments)
+        launch, tensors = Launch.of(kernel, tasks, scratch, arguments)
         if not tasks:  # its kernel is now compiled, for a later launch that has some
             return
         if self.pending is None:
             self.team.run(Program([launch]))
         else:
             self.pending.append(launch)
-            storages = (value.untyped_storage() for value in arguments.values() if isinstance(value, Tensor))
-            self.owned |= {at: storage for storage in storages if (at := storage.data_ptr()) not in self.lent}
+            self.owned += [tensor for tensor in tensors if not bisect_right(self.edges, tensor.data_ptr()) % 2]
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """While recording, a buffer's memory is lent again once Python drops it. Launches replay in order, so by
@@ -65,7 +65,7 @@ class Launcher:
             with unguarded():
                 free.append(torch.empty(size, dtype=torch.uint8).numpy())
             self.blocks[size].append(free[-1])
-            self.lent.add(free[-1].ctypes.data)
+            self.edges = sorted([*self.edges, free[-1].ctypes.data, free[-1].ctypes.data + size])
         block = free.pop()
         loan = block[:length]
         weakref.finalize(loan, free.append, block)
@@ -79,9 +79,9 @@ class Launcher:
             try:
                 result, program = guarded(forward, token_ids, batch), Program(self.pending)
                 patches = [_pointers_into(program, tensor) for tensor in inputs]
-                return Recording(program, patches, result, list(self.owned.values()))
+                return Recording(program, patches, result, self.owned)
             finally:
-                self.pending, self.owned = None, {}
+                self.pending, self.owned = None, []
 
         recording = self.recordings.get(forward, batch, record)
         recording.point_at(inputs)

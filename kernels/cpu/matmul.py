@@ -182,11 +182,12 @@ def matmul(
     padded_inputs = inputs + -inputs % format.step
     stride = padded_inputs + -padded_inputs % 32 + 16  # an odd number of cache lines, so that rows do not collide
     staged_row = stride * (2 if format.pairs else 4)
-    row_blocks = -(-len(out) // min(BLOCK_ROWS, max(2, round(STAGED_BYTES / staged_row / 6)) * 6))
+    rows = out.shape[0]
+    row_blocks = -(-rows // min(BLOCK_ROWS, max(2, round(STAGED_BYTES / staged_row / 6)) * 6))
     parts = max(1, stored // max(1, 512 // max(1, inputs)))
     launch(
         matmul_kernel,
-        parts * (row_blocks * len(weight.spans) if blocks is None else len(blocks)),
+        parts * (row_blocks * weight.spans.shape[0] if blocks is None else len(blocks)),
         LANES + SLAB + BLOCK_ROWS * (SLAB + stride),
         x=x,
         out=out,
@@ -202,9 +203,9 @@ def matmul(
         staging=Absent(torch.bfloat16 if format.pairs else torch.float32),
         blocks=optional(blocks, torch.int32),
         gather=optional(gather, torch.int32),
-        rows=len(out),
+        rows=rows,
         row_blocks=row_blocks,
-        block_rows=-(-len(out) // max(1, 6 * row_blocks)) * 6,
+        block_rows=-(-rows // max(1, 6 * row_blocks)) * 6,
         inputs=inputs,
         padded_inputs=padded_inputs,
         stride=stride,

@@ -33,7 +33,7 @@ def on_huge_pages(size: int) -> Tensor:
 
 
 class Arena:
-    """Memory for weights, cut from large blocks."""
+    """Memory for weights, cut from large blocks. The cache is not: first touching a huge page would stall a step."""
 
     def __init__(self) -> None:
         self.rest = torch.empty(0, dtype=torch.uint8)

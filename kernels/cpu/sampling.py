@@ -9,12 +9,12 @@ from torch import Tensor
 from latentserve.kernels.cpu.jit import Arguments, Regions, floats, inline
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, cast, row
-from latentserve.kernels.cpu.ranking import DIGITS, Cut, find_cut, is_kept
+from latentserve.kernels.cpu.ranking import DIGITS, Cut, find_cut, is_kept, shortlist
 from latentserve.kernels.cpu.vector import LANES, exp, lane, largest, load, maximum, splat, store
 from latentserve.kernels.operands import MASS_UNIT, POINT_UNIT, LogProbs, Places, Samplers
 
 IN_PROMPT, IN_ANSWER = 1, 2  # what an occurrence adds to a token's tally
-DRAW_BLOCK = 256  # masses that the draw passes over at once
+DRAW_BLOCK = 256  # tokens that are weighed, or passed over, at once
 
 
 @inline
@@ -59,9 +59,11 @@ def peak_of(logits: Pointer, width: int) -> float:
 
 
 @inline
-def cut_at(a: Arguments, values: Pointer, weighed: bool, wanted: int, scratch: Pointer) -> Cut:
+def cut_at(a: Arguments, values: Pointer, peak: float, weighed: bool, wanted: int, scratch: Pointer) -> Cut:
     masses, candidates = cast(scratch + a.masses_at, "int64"), cast(scratch + a.candidates_at, "int32")
-    return find_cut(values, a.width, masses, weighed, wanted, candidates, cast(scratch + a.bins_at, "int64"))
+    bins = cast(scratch + a.bins_at, "int64")
+    count, wanted = shortlist(values, a.width, peak, masses, weighed, max(wanted, 1), candidates, bins)
+    return find_cut(values, count, masses, weighed, wanted, candidates, bins)
 
 
 @inline
@@ -78,16 +80,18 @@ def keep(logits: Pointer, masses: Pointer, width: int, cut: Cut, least: int) -> 
 def draw(a: Arguments, r: int, logits: Pointer, peak: float, scratch: Pointer) -> int:
     seat, width = a.seat[r], a.width
     weights, masses = scratch + a.candidates_at, cast(scratch + a.masses_at, "int64")
-    for c in range(0, width, LANES):
-        store(weights + c, exp((load(logits + c, width - c) - peak) / a.temperature[seat]) * MASS_UNIT)
-    total, cut = 0, Cut(0, width)
-    for i in range(width):
-        masses[i] = mass = int(weights[i])
-        total += mass
+    temperature, total, cut = a.temperature[seat], 0, Cut(0, width)
+    for first in range(0, width, DRAW_BLOCK):
+        size = min(DRAW_BLOCK, width - first)
+        for c in range(0, size, LANES):
+            store(weights + c, exp((load(logits + (first + c), size - c) - peak) / temperature) * MASS_UNIT)
+        for i in range(size):
+            masses[first + i] = mass = int(weights[i])
+            total += mass
     if 0 < a.top_k[seat] < width:
-        total = keep(logits, masses, width, cut_at(a, logits, False, a.top_k[seat], scratch), 0)
+        total = keep(logits, masses, width, cut_at(a, logits, peak, False, a.top_k[seat], scratch), 0)
     if a.top_p[seat] < 1:
-        cut = cut_at(a, logits, True, math.ceil(np.float64(total) * a.top_p[seat]), scratch)
+        cut = cut_at(a, logits, peak, True, math.ceil(np.float64(total) * a.top_p[seat]), scratch)
     total = keep(logits, masses, width, cut, int(a.min_p[seat] * MASS_UNIT))
     point, token = min(int(np.float64(total) * (a.point[r] / POINT_UNIT)), total - 1), 0
     while token + DRAW_BLOCK < width:
@@ -128,11 +132,15 @@ def sample_kernel(a: Arguments, r: int, address: int) -> None:
     else:
         deliver(a, r, 0, a.given[r] if a.given[r] >= 0 else choose(a, r, scratch))
         if a.alternatives[r]:
-            cut = cut_at(a, logprobs, False, min(a.alternatives[r], a.width), scratch)
-            for token in range(a.width):
-                if is_kept(logprobs, token, cut) and place <= a.most:
-                    deliver(a, r, place, token)
-                    place += 1
+            cut = cut_at(a, logprobs, a.best_values[r], False, min(a.alternatives[r], a.width), scratch)
+            for first in range(0, a.width, DRAW_BLOCK):
+                end, hits = min(first + DRAW_BLOCK, a.width), 0
+                for token in range(first, end):
+                    hits += is_kept(logprobs, token, cut)
+                for token in range(first, end if hits else first):
+                    if is_kept(logprobs, token, cut) and place <= a.most:
+                        deliver(a, r, place, token)
+                        place += 1
     for unused in range(place, a.most + 1):
         deliver(a, r, unused, -1)
 
