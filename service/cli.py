@@ -28,7 +28,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def main(_: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print it.")] = False) -> None:
-    """An inference server for DeepSeek-V3 style MLA decoders."""
+    """An inference server for MLA and grouped-attention decoders."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("latentserve").setLevel(logging.INFO)
 

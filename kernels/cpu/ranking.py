@@ -64,7 +64,7 @@ def find_cut(
 
 
 @inline
-def band(value: float, peak: float) -> int:
+def band(value: float, peak: float) -> np.int32:
     return np.int32(min((peak - value) * np.float32(BANDS_PER_UNIT), np.float32(DIGITS - 1)))
 
 

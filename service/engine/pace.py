@@ -11,7 +11,7 @@ from latentserve.model.config import ModelConfig
 from latentserve.service.engine.scheduler import Plan
 from latentserve.service.engine.sequence import Sequence
 
-STRETCH = 2.25  # how many times as long as the streams' own step one with a prompt may take
+STRETCH = 2  # how many times as long as the streams' own step one with a prompt may take. Recording it adds as much.
 SAMPLES = 7  # their median ignores a step that was recorded, or that the system interrupted
 
 

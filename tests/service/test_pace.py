@@ -48,7 +48,7 @@ def test_streams_wait_a_few_times_their_usual_gap_at_any_depth(machine, streams,
     long, gaps = machine.add(3000), []
     while long.owed > 1:
         gaps.append(machine.step(hiccup=200 * (len(gaps) % 10 == 9))[1])
-    assert 2 * usual < min(gaps[10:-1]) and max(gaps) < 3.5 * usual
+    assert 1.5 * usual < min(gaps[10:-1]) and max(gaps) < 2.5 * usual
 
 
 def test_the_flag_stays_the_ceiling(machine):
