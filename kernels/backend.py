@@ -375,7 +375,7 @@ def _own(name: str) -> type[Backend]:
         sys.path.insert(0, os.getcwd())
     try:
         own = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"Cannot load the backend {name}: {error}. Write it as module:Class.") from error
     if not (isinstance(own, type) and issubclass(own, Backend)):
         raise ValueError(f"{name} is not a subclass of latentserve.kernels.backend.Backend.")

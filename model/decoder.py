@@ -119,9 +119,9 @@ class Decoder:
             x = layer.forward(self.backend, x, batch, layer_cache)
         return x
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """hidden [n, C] -> [n, vocabulary]."""
-        return self.backend.linear(hidden, self.head, norm=self.final_norm)
+        return self.backend.linear(hidden, self.head, norm=self.final_norm, out=out)
 
 
 def check_forms(config: ModelConfig, prefill_form: str, cache_write: str) -> None:

@@ -1,5 +1,6 @@
 """From what the user names, a folder or a hub id, to a folder with a model's files, or a tokenizer's."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +19,7 @@ Vet = Callable[[Path], object]  # it reads a folder's config, and raises if the 
 
 def local_folder(name: str, revision: str | None = None) -> Path | None:
     """The folder that `name` stands for, or None if it is a hub id."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if name and path.is_dir():
         if revision:
             raise ModelError(f"--revision is for a model on the hub, and {name} is a folder. Leave it out.")
@@ -41,7 +42,8 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = True, vet:
             raise _not_a_model(model, folder, is_gguf=any(folder.glob("*.gguf")))
         vet(folder)
         return folder
-    usable = (copy for copy in Snapshot.cached(model, revision, "config.json") if not weights or copy.has_weights)
+    copies = (copy.repaired(weights=weights) for copy in Snapshot.cached(model, revision, "config.json"))
+    usable = (copy for copy in copies if not weights or copy.has_weights)
     if not (snapshot := next(usable, None) or Snapshot.begin(model, revision, "config.json")):
         adapter = Snapshot.begin(model, revision, ADAPTER_FILE)
         raise _not_a_model(model, adapter.folder if adapter else None, is_gguf="gguf" in model.lower())
@@ -58,7 +60,7 @@ def fetch_tokenizer(name: str) -> Path:
         if (folder / anchor).exists():
             return folder
     elif snapshot := next(iter(Snapshot.cached(name, None, anchor)), None) or Snapshot.begin(name, None, anchor):
-        _get_side_files(snapshot, TOKENIZER_FILES)
+        _get_side_files(snapshot.repaired(weights=False), TOKENIZER_FILES)
         return snapshot.folder
     raise ModelError(f"--tokenizer is {name}, which has no {anchor}. Give a folder or a hub id that has one.")
 

@@ -11,13 +11,17 @@ class ModelError(ValueError):
     """A model that cannot be served. The message names the cause."""
 
 
+class DamagedFile(ModelError):
+    """A file that another download or copy may put right."""
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise ModelError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        raise DamagedFile(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Fields:
         try:
             values = json.loads(read_text(path))
         except json.JSONDecodeError as error:
-            raise ModelError(f"{path} is not valid JSON: {error}.") from error
+            raise DamagedFile(f"{path} is not valid JSON: {error}.") from error
         if not isinstance(values, dict):
             raise ModelError(f"{path} must hold a JSON object.")
         return cls(path, values)

@@ -13,7 +13,7 @@ from huggingface_hub import constants, errors
 
 from latentserve.kernels.cache_folder import cache_folder
 from latentserve.model.fields import ModelError
-from latentserve.model.weight_files import FIRST_FILES, weight_files
+from latentserve.model.weight_files import FIRST_FILES, is_damaged, weight_files
 
 logger = logging.getLogger("latentserve")
 
@@ -50,23 +50,35 @@ class Snapshot:
     def has_weights(self) -> bool:
         return all(path.exists() for path in weight_files(self.folder))
 
+    def repaired(self, *, weights: bool) -> "Snapshot":
+        """Download what is damaged again. Removing it would not do: a file here is only a link to its content."""
+
+        def repair(paths: Iterable[Path]) -> None:
+            for path in filter(is_damaged, filter(Path.exists, paths)):
+                logger.warning("%s is damaged, so it is downloaded again.", path)
+                _size(self.repo, path.name, self.folder.name)  # for its clearer errors
+                _download(self.repo, path.name, self.folder.name, self.folder.parents[2], again=True)
+
+        repair(self.folder.glob("*.json"))
+        repair(weight_files(self.folder) if weights else [])
+        return self
+
     def get(self, name: str) -> bool:
         """Whether the commit has the file, which is then here."""
-        if self._is_unknown(name):
-            if _size(self.repo, name, self.folder.name) is not None:
-                _download(self.repo, name, self.folder.name, self.folder.parents[2])
-            else:
-                with suppress(OSError):  # in a read-only cache, the next start asks again
-                    self._absence(name).parent.mkdir(parents=True, exist_ok=True)
-                    self._absence(name).touch()
+        if not (self.folder / name).exists() and _size(self.repo, name, self.folder.name) is not None:
+            _download(self.repo, name, self.folder.name, self.folder.parents[2])
         return (self.folder / name).exists()
 
     def get_optional(self, names: Iterable[str]) -> None:
         """Without the hub, a model that is here still runs. What it may lack is named."""
         names = list(names)
         try:
-            for name in names:
-                self.get(name)
+            for name in filter(self._is_unknown, names):
+                # A mirror may say 404 in passing, and a tokenizer is too much to go without for good.
+                if not self.get(name) and name != "tokenizer.json":
+                    with suppress(OSError):  # with a read-only cache, the next start asks again
+                        self._absence(name).parent.mkdir(parents=True, exist_ok=True)
+                        self._absence(name).touch()
         except HubError as error:
             lacking = ", ".join(filter(self._is_unknown, names))
             logger.warning("The copy in %s may be incomplete, as it lacks %s. %s", self.folder, lacking, error)
@@ -84,23 +96,28 @@ class Snapshot:
         size = sum(_size(self.repo, name, self.folder.name) or 0 for name in names)
         if size > (free := shutil.disk_usage(self.folder).free):
             room = f"{size / 1e9:.1f} GB, and {self.folder.parents[2]} has {free / 1e9:.1f} GB free"
-            raise ModelError(f"The weights of {self.repo} take {room}. Make room, or set LATENTSERVE_CACHE_DIR.")
+            raise ModelError(f"The weights of {self.repo} take {room}. Make room, or set {_downloads_variable()}.")
         logger.info("Downloading %s (%.1f GB) to %s", self.repo, size / 1e9, self.folder)
         for name in names:
             if not self.get(name):
                 raise ModelError(f"{self.repo} lacks {name}, which its index lists.")
 
     def _absence(self, name: str) -> Path:
-        """Where the hub's client notes a file that a commit lacks. It does not for a mirror's plain 404."""
-        return self.folder.parents[1] / ".no_exist" / self.folder.name / name
+        """Where we note a file that the commit lacks."""
+        return cache_folder() / "absent" / self.folder.name / name
 
     def _is_unknown(self, name: str) -> bool:
-        return not (self.folder / name).exists() and not self._absence(name).exists()
+        noted_by_the_hubs_client = self.folder.parents[1] / ".no_exist" / self.folder.name / name
+        return not any(path.exists() for path in (self.folder / name, self._absence(name), noted_by_the_hubs_client))
+
+
+def _downloads_variable() -> str:
+    """The variable that decides where downloads go."""
+    return next(filter(os.environ.get, ("HF_HUB_CACHE", "HF_HOME")), "LATENTSERVE_CACHE_DIR")
 
 
 def _downloads() -> Path:
-    chosen = os.environ.get("HF_HOME") or os.environ.get("HF_HUB_CACHE")
-    return Path(constants.HF_HUB_CACHE) if chosen else cache_folder() / "downloads"
+    return Path(constants.HF_HUB_CACHE) if _downloads_variable().startswith("HF") else cache_folder() / "downloads"
 
 
 def _size(repo: str, name: str, revision: str | None) -> int | None:
@@ -117,11 +134,13 @@ def _size(repo: str, name: str, revision: str | None) -> int | None:
             raise
 
 
-def _download(repo: str, name: str, revision: str | None, cache: Path) -> Path:
+def _download(repo: str, name: str, revision: str | None, cache: Path, *, again: bool = False) -> Path:
     if not os.environ.get("HF_HOME"):  # the hub's transfer library keeps files of its own
         os.environ.setdefault("HF_XET_CACHE", str(cache_folder() / "xet"))
     with _causes_named(repo, name, revision):
-        return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision, cache_dir=cache))
+        return Path(
+            huggingface_hub.hf_hub_download(repo, name, revision=revision, cache_dir=cache, force_download=again)
+        )
 
 
 @contextmanager
@@ -148,6 +167,6 @@ def _cause(error: Exception, revision: str | None) -> str:
         )
         return f"the hub answered with status {status}. {advice}."
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}. Set LATENTSERVE_CACHE_DIR to a writable folder with room."
+        return f"{error.filename}: {error.strerror}. Make it writable, with room, or set {_downloads_variable()}."
     said = " ".join(str(error).split())[:200]
     return f"{said}. Check the network and the disk, and connect once to download it, or give a checkpoint's folder."

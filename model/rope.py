@@ -49,7 +49,8 @@ class RopeTable:
         pairs = len(config.frequencies)
         axes = torch.tensor(config.axes or [0] * pairs, dtype=torch.int32, device=device)
         self.config, self.filled = config, 0
-        self.rope = Rope(torch.empty(max_positions, 2, pairs, device=device), axes, config.interleaved)
+        with torch.inference_mode(False):  # or it could not be added to outside that mode
+            self.rope = Rope(torch.empty(max_positions, 2, pairs, device=device), axes, config.interleaved)
 
     def cover(self, positions: int) -> None:
         """Make the table hold at least so many positions."""

@@ -10,9 +10,9 @@ from pathlib import Path
 from latentserve.kernels.cache_folder import cache_folder
 from latentserve.model.convert import PARTIAL, convert, copy_side_files
 from latentserve.model.fetch import Vet, fetch, is_downloaded, local_folder
-from latentserve.model.fields import Fields, ModelError
+from latentserve.model.fields import ModelError
 from latentserve.model.hub import HubError
-from latentserve.model.weight_files import WEIGHTS_FILE, open_weights
+from latentserve.model.weight_files import WEIGHTS_FILE, is_damaged
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "tokenizer.json")
@@ -47,14 +47,8 @@ def prepare(model: str, revision: str | None = None, *, weights: bool = True, ve
 
 
 def _is_sound(conversion: Path) -> bool:
-    try:
-        for path in {conversion / "config.json", *conversion.glob("*.json")}:
-            Fields.read(path)
-        if conversion.name == "model":
-            open_weights(conversion / WEIGHTS_FILE)
-    except ModelError:
-        return False
-    return True
+    needed = [conversion / "config.json", *([conversion / WEIGHTS_FILE] if conversion.name == "model" else [])]
+    return all(path.exists() and not is_damaged(path) for path in {*needed, *conversion.glob("*.json")})
 
 
 def _converted(source: Path, out: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from latentserve.model.fields import Fields, ModelError
+from latentserve.model.fields import DamagedFile, Fields, ModelError
 
 WEIGHTS_FILE = "model.safetensors"
 FIRST_FILES = (WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -38,7 +39,7 @@ def open_weights(path: Path) -> WeightFile:
         raise ModelError(f"{path.parent} lacks {path.name}. Download or copy it there.")
     try:
         if path.suffix == ".bin":
-            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
             return WeightFile(list(tensors), tensors.__getitem__)
         with safe_open(path, framework="pt") as file:
             return WeightFile(file.keys(), functools.partial(_map_safetensor, path))
@@ -46,9 +47,18 @@ def open_weights(path: Path) -> WeightFile:
         raise ModelError(f"{path} holds more than tensors, and no code from a checkpoint is run.") from error
     except PermissionError as error:
         raise ModelError(f"Cannot read {path}: permission is denied.") from error
-    except (SafetensorError, OSError, RuntimeError) as error:
-        problem = f"{path} is cut short or damaged ({str(error).splitlines()[0][:120]})"
-        raise ModelError(f"{problem}. Remove it, and download, copy or convert it again.") from error
+    except (SafetensorError, OSError, RuntimeError, EOFError) as error:
+        problem = f"{path} is cut short or damaged ({' '.join(str(error).split())[:120]})"
+        raise DamagedFile(f"{problem}. Remove it, and download, copy or convert it again.") from error
+
+
+def is_damaged(path: Path) -> bool:
+    """Of a JSON file, or of one with weights."""
+    try:
+        (Fields.read if path.suffix == ".json" else open_weights)(path)
+    except DamagedFile:
+        return True
+    return False
 
 
 def _map_safetensor(path: Path, name: str) -> Tensor:

@@ -66,7 +66,7 @@ def chat(engine: EngineOptions, options: AnswerOptions) -> None:
     if speaker.tokenizer.chat_template is None:
         raise ValueError(f"{engine.model} has no chat template. Give --chat-template, or use latentserve generate.")
     raise_on_interrupt()
-    for line in filter(str.strip, _typed_lines() if sys.stdin.isatty() else _piped()):
+    for line in filter(str.strip, _typed_lines() if sys.stdin and sys.stdin.isatty() else _piped()):
         if line.strip() == "/new":
             messages = _opening(options)
             continue
@@ -84,6 +84,8 @@ def _opening(options: AnswerOptions) -> list[Message]:
 
 
 def _piped() -> io.TextIOWrapper:
+    if sys.stdin is None:
+        raise ValueError("Standard input is closed, so there is nothing to read.")
     return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
 
 

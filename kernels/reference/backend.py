@@ -5,6 +5,7 @@ torch's products change their order with the batch, so this backend is outside t
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,6 +75,12 @@ def best(scores: Tensor, count: int) -> Tensor:
 class ReferenceBackend(Backend):
     name = "reference"
     plain_torch = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass that replaces `attend` alone means it for every model."""
+        super().__init_subclass__(**options)
+        if "attend" in vars(cls) and "attend_grouped" not in vars(cls):
+            cls.attend_grouped = Backend.attend_grouped  # type: ignore[method-assign]
 
     @property
     def bytes_per_weight(self) -> float:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from latentserve.kernels import masks
-from latentserve.model.config import ModelError
 from latentserve.model.decoder import Decoder
 from latentserve.model.sources import DEFAULT_MODEL
 from latentserve.model.tokenizer import Tokenizer
@@ -46,13 +45,9 @@ class Engine:
         self.end_tokens = config.eos_token_ids
         if tokenizer and tokenizer.eos_token_id is not None:
             self.end_tokens |= {tokenizer.eos_token_id}
-        try:
-            self.runner = Runner(
-                decoder, -(-cache_tokens // PAGE_SIZE), step_limits(decoder, options, self.max_model_len)
-            )
-        except (MemoryError, torch.OutOfMemoryError) as error:
-            size = cache_tokens * decoder.cache_bytes_per_token / 1e9
-            raise ModelError(f"There is no room for {size:.1f} GB of cache. Lower --kv-cache-tokens.") from error
+        with torch.inference_mode(False):  # steps write to these tensors, in whatever mode they are run
+            limits = step_limits(decoder, options, self.max_model_len)
+            self.runner = Runner(decoder, -(-cache_tokens // PAGE_SIZE), limits)
         self.scheduler = self._new_scheduler()
         self.pace = self._new_pace()
         self.answers: dict[Request, Answer] = {}

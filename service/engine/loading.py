@@ -1,6 +1,7 @@
 """From the engine's options to a decoder and a tokenizer. What can be refused is, before any weights are fetched."""
 
 import logging
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ def load_model(options: EngineOptions) -> Model:
     backend = get_backend(options.attention_backend, options.dtype, threads=threads, quantization=options.quantization)
     if backend.interpreted:
         logger.warning("There is no GPU, so the Triton kernels run in the interpreter, which is very slow.")
-    template = read_text(Path(options.chat_template).expanduser()) if options.chat_template else None
+    template = read_text(Path(os.path.expanduser(options.chat_template))) if options.chat_template else None
     tokenizer = Tokenizer.load(fetch_tokenizer(str(options.tokenizer)), template) if options.tokenizer else None
     folder = prepare(str(options.model), options.revision, weights=not dummy, vet=partial(_vet, options, backend))
     if not (tokenizer := tokenizer or Tokenizer.load(folder, template)):

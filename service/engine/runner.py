@@ -1,7 +1,8 @@
 """Running a plan through the model. Only tokens and their logprobs come back, and no sequence is changed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import LogProbs
 from latentserve.model.cache import Cache
+from latentserve.model.config import ModelError
 from latentserve.model.decoder import Decoder
 from latentserve.service.engine.request import Token
 from latentserve.service.engine.scheduler import Plan, Predictions
@@ -35,13 +37,14 @@ class Passes:
 
     decoder: Decoder
     cache: Cache
+    logits: Tensor  # [2, rows, vocabulary] with their logprobs. All graphs share them, or each would hold its own.
 
     def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
         return self.decoder.forward(token_ids, batch, self.cache)
 
     def head(self, hidden: Tensor) -> Rows:
-        logits = self.decoder.logits(hidden)
-        return Rows(logits, self.decoder.backend.log_softmax(logits))
+        logits = self.decoder.logits(hidden, out=self.logits[0, : len(hidden)])
+        return Rows(logits, self.decoder.backend.log_softmax(logits, out=self.logits[1, : len(hidden)]))
 
     def whole(self, token_ids: Tensor, batch: Batch) -> Rows:
         return self.head(self.forward(token_ids, batch))
@@ -49,9 +52,12 @@ class Passes:
 
 class Runner:
     def __init__(self, decoder: Decoder, num_pages: int, limits: Limits) -> None:
-        self.backend, self.cache = decoder.backend, decoder.new_cache(num_pages, limits.page_size)
-        self.passes = Passes(decoder, self.cache)
-        self.inputs = StepInputs(decoder.backend, decoder.config, limits)
+        self.backend, size = decoder.backend, num_pages * limits.page_size * decoder.cache_bytes_per_token
+        with _room_for(f"{size / 1e9:.1f} GB of cache", "--kv-cache-tokens"):
+            self.cache = decoder.new_cache(num_pages, limits.page_size)
+        with _room_for("the largest step", "--max-num-seqs, --max-num-batched-tokens or --max-model-len"):
+            self.passes = Passes(decoder, self.cache, self.backend.empty(2, limits.rows, decoder.config.vocab_size))
+            self.inputs = StepInputs(self.backend, decoder.config, limits)
 
     def run(self, plan: Plan) -> Predictions:
         step = self.inputs.prepare(plan)
@@ -83,6 +89,14 @@ class Runner:
             operands = self.inputs.seating.samplers, step.places.part(some), step.most_alternatives
             chosen.append(self.backend.sample(rows.logits, rows.logprobs, *operands))
         return chosen
+
+
+@contextmanager
+def _room_for(what: str, flags: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:  # torch has nothing narrower for the host's memory
+        raise ModelError(f"There is no room for {what}. Lower {flags}.") from error
 
 
 def _tokens(chosen: NDArray[np.int32]) -> list[Token]:

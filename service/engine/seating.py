@@ -11,6 +11,7 @@ from latentserve.kernels.operands import Samplers, Seats
 from latentserve.service.engine.ledger import Layout, Ledger
 from latentserve.service.engine.sampling import GREEDY_BELOW
 from latentserve.service.engine.sequence import Sequence
+from latentserve.service.engine.validation import MAX_BIAS
 
 REALS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 INTEGERS = ("read_only", "window", "sinks", "mask_length", "top_k", "prompt_length", "penalised", "biased")
@@ -70,5 +71,6 @@ class Seating:
         write("mask_rows", np.stack([mask.end, mask.start], axis=1), seat)
         if sampling.logit_bias:
             bias = dict.fromkeys(self.biased_tokens[seat], 0.0) | dict(sampling.logit_bias)
+            bias = {token: -np.inf if value < -MAX_BIAS else value for token, value in bias.items()}
             self.ledger.scatter("bias", list(bias.values()), seat, list(bias))
             self.biased_tokens[seat] = list(sampling.logit_bias)

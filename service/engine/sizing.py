@@ -31,7 +31,7 @@ def step_bytes(config: ModelConfig, limits: Limits) -> int:
         mixture = experts.top_k * (experts.width + config.hidden_size) + experts.shared * experts.width
         feed_forward = max(feed_forward, mixture)
     per_token = 5 * config.hidden_size + max(attention, feed_forward)
-    logits = 5 * limits.rows * config.vocab_size  # with their logprobs, a graph's own two, and the penalties' tallies
+    logits = 3 * limits.rows * config.vocab_size  # with their logprobs, and the penalties' tallies
     return 4 * (limits.tokens * per_token + logits) + 3 * SCRATCH_BYTES
 
 

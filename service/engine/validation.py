@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Collection
-from numbers import Integral, Real
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,9 @@ from latentserve.service.engine.request import Request, RequestError
 
 MAX_CUT_DISTANCE = 4096  # tokens that must run in one step
 MAX_BIAS = 1e30  # times any penalty, it stays finite in fp32
-WHOLE = ("max_tokens", "top_k", "top_logprobs", "prompt_logprobs")
+WHOLE = ("top_k", "top_logprobs", "prompt_logprobs")
 RANGES = {
-    **dict.fromkeys(WHOLE, (0, math.inf)),
+    **dict.fromkeys(("max_tokens", *WHOLE), (0, math.inf)),
     **dict.fromkeys(("top_p", "min_p"), (0, 1)),
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), (-2, 2)),
     "temperature": (0, 1000),
@@ -65,12 +66,12 @@ def _check_ranges(request: Request) -> None:
         if values[name] is None and name == "prompt_logprobs":
             continue
         _check_range(name, name, values[name], low, high)
-        if name in WHOLE and not isinstance(values[name], Integral) and values[name] != math.inf:
+        if name in WHOLE and not isinstance(values[name], Integral):
             raise RequestError(name, f"{name} is {values[name]}, but must be an integer.")
 
 
-def _check_range(field: str, name: str, value: object, low: float, high: float) -> None:
-    if not isinstance(value, Real) or not low <= float(value) <= high:
+def _check_range(field: str, name: str, value: Any, low: float, high: float) -> None:
+    if value is None or isinstance(value, str) or not low <= value <= high:
         raise RequestError(field, f"{name} is {value!r}, outside {low} to {high}.")
 
 

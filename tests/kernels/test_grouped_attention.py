@@ -7,6 +7,7 @@ import torch
 
 from latentserve.kernels import masks
 from latentserve.kernels.backend import BACKENDS
+from latentserve.kernels.reference.backend import ReferenceBackend
 from tests.conftest import shared_backend
 from tests.kernels.cases import assert_near, check, paged_case, randn
 
@@ -65,3 +66,12 @@ def test_expanded_attention_takes_fewer_key_heads_than_query_heads(name):
     assert_near(actual, case.expected()[0])
     with pytest.raises(ValueError, match="3 heads cannot be shared evenly among 2 groups"):
         case.backend.attend_expanded(randn(case.backend, 5, 3, 6), rows[..., 10:], rows[..., :10], case.batch(), 1.0)
+
+
+def test_a_reference_with_an_attend_of_its_own_uses_it_for_groups():
+    class Doubling(ReferenceBackend):
+        def attend(self, *operands, **options):
+            return 2 * super().attend(*operands, **options)
+
+    case = grouped_case(Doubling("float32"), [(3, 9)])
+    assert_near(case.attend(), 2 * case.expected()[0])

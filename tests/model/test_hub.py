@@ -78,6 +78,19 @@ def test_a_copy_in_the_standard_cache_is_used_and_what_it_lacks_is_named_and_the
     assert "model.safetensors" not in hub.asked and not (hub.cache / "downloads").exists()
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_damaged_download_is_fetched_again(hub, name):
+    write_llama(hub.files)
+    (prepare(REPO) / name).write_bytes((hub.files / name).read_bytes()[:-9])
+    assert (prepare(REPO) / name).read_bytes() == (hub.files / name).read_bytes()
+
+
+def test_a_tokenizer_that_a_mirror_once_lacked_is_asked_for_again(hub):
+    write_llama(hub.files)
+    hub.before = lambda name: 404 if name == "tokenizer.json" and hub.asked.count(name) == 1 else None
+    assert [Tokenizer.load(prepare(REPO)) is None for _ in range(2)] == [True, False]
+
+
 def test_all_files_are_of_one_revision(hub):
     write_llama(hub.files)
     write_llama(hub.files.with_name(SECOND), num_hidden_layers=1)

@@ -177,9 +177,12 @@ def test_fp8_weights_are_widened_by_their_blocks_scales(copy_of, tmp_path):
     assert_near(run_steps(load(folder), [TOKENS])[0], oracle_logprobs(twin, TOKENS))
 
 
-def test_a_pytorch_file_loads_unless_it_holds_code(checkpoint, copy_of):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pytorch_file_loads_unless_it_holds_code(checkpoint, copy_of, zipped):
     folder = copy_of("minicpm3")
-    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    torch.save(
+        load_file(folder / "model.safetensors"), folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped
+    )
     (folder / "model.safetensors").unlink()
     assert_near(run_steps(load(folder), [TOKENS])[0], oracle_logprobs(checkpoint("minicpm3"), TOKENS))
     torch.save({"model.norm.weight": json.JSONDecoder}, folder / "pytorch_model.bin")

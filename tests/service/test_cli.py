@@ -53,6 +53,8 @@ def test_convert_writes_a_model_that_runs(tmp_path):
         ([], {"LATENTSERVE_PORT": "tcp://10.0.0.1:8000"}, "LATENTSERVE_PORT"),
         (["--api-key", ""], {}, "is empty"),
         ([], {"LATENTSERVE_API_KEY": ""}, "is empty"),
+        (["--port", 0, "--kv-cache-tokens", 10**14], {}, "Lower --kv-cache-tokens"),
+        (["--port", 0, "--max-num-batched-tokens", 10**14], {}, "no room for the largest step"),
         (["--model", "another"], {}, "Give one of them"),
         (["--port", 0, "--revision", "v2"], {}, "is a folder"),
         (["--port", 0, "--attention-backend", "mine:Mine"], {}, "Cannot load the backend mine:Mine"),

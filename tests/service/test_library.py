@@ -28,6 +28,13 @@ def test_loading_leaves_torchs_threads_alone(checkpoint):
         assert torch.get_num_threads() == 3
 
 
+def test_an_engine_loaded_in_inference_mode_runs_outside_it(checkpoint):
+    with torch.inference_mode():
+        engine = Engine.load(str(checkpoint("dense")), max_model_len=8)
+        (inside,) = engine.generate([Request([5, 6], 10**400, Sampling(top_k=10**400))])
+    assert engine.generate([Request([5, 6], 6.0, Sampling(torch.tensor(0.0)))])[0].tokens == inside.tokens
+
+
 def test_a_dropped_engine_is_freed_at_once_even_if_its_backend_lives_on(new_engine):
     engine = new_engine()
     engine.generate([request(20)])
@@ -49,6 +56,7 @@ def test_a_dropped_engine_is_freed_at_once_even_if_its_backend_lives_on(new_engi
         ({"sampling": Sampling(logit_bias={5: math.nan})}, "logit_bias"),
         ({"sampling": Sampling(1.0, top_k=2.5)}, "top_k"),
         ({"sampling": Sampling(temperature=None)}, "temperature"),
+        ({"prompt_logprobs": math.inf}, "prompt_logprobs"),
         ({"stop": [""]}, "stop"),
         ({"mask": np.ones((2, 2), bool)}, "mask"),
     ],

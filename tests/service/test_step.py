@@ -17,7 +17,6 @@ from latentserve.service.engine import sizing
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request, Sampling, Token
-from latentserve.service.engine.runner import Passes
 from latentserve.service.engine.sampling import hashed_point
 from tests.conftest import shared_backend
 from tests.model.checkpoints import load_oracle, oracle_logprobs, write_checkpoint
@@ -118,7 +117,7 @@ def test_draws_are_uniform_and_differ_by_seed_choice_and_position():
 def test_other_weights_need_only_new_passes(tuned, one_layer):
     engine, asked = engine_on(tuned, one_layer), [request(2, max_tokens=2)]
     before, other = alone(engine, asked), Decoder.load(one_layer, tuned, dummy=True)
-    engine.runner.passes = Passes(other, engine.runner.cache)
+    engine.runner.passes = replace(engine.runner.passes, decoder=other)
     assert before != alone(engine, asked) == alone(Engine(other, None, engine.options), asked)
 
 
@@ -170,8 +169,8 @@ def test_a_cards_cache_leaves_room_for_the_largest_step(checkpoint, monkeypatch)
     config = replace(decoder.config, hidden_size=4096, intermediate_size=14_336, vocab_size=128_000, max_positions=8192)
     on_card = replace(decoder, config=config, backend=type("OnCard", (Stub,), {"device": torch.device("meta")})())
     monkeypatch.setattr(sizing, "free_memory", lambda _: 4 * 10**9)
-    # 4,608 tokens of 34,816 floats, five sets of 64 rows of logits, 805 MB of scratch and 44 MB of inputs: 1,655 MB.
-    assert sizing.default_cache_tokens(on_card, EngineOptions()) * 144 == pytest.approx(0.8 * 2345e6, rel=1e-3)
-    monkeypatch.setattr(sizing, "free_memory", lambda _: 16 * 10**8)
+    # 4,608 tokens of 34,816 floats, three sets of 64 rows of logits, 805 MB of scratch and 44 MB of inputs: 1,589 MB.
+    assert sizing.default_cache_tokens(on_card, EngineOptions()) * 144 == pytest.approx(0.8 * 2411e6, rel=1e-3)
+    monkeypatch.setattr(sizing, "free_memory", lambda _: 15 * 10**8)
     with pytest.raises(ModelError, match="no memory for the cache"):
         sizing.default_cache_tokens(on_card, EngineOptions())
