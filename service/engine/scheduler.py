@@ -37,6 +37,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # oldest first
         self.free_seats = list(reversed(range(self.max_sequences)))
+        self.prompt_tokens_had = Counter[Hashable]()  # by each group, since it last had no prompt to read
         self.totals = Totals()
 
     def add(self, sequence: Sequence) -> None:
@@ -58,11 +59,14 @@ class Scheduler:
         for sequence in self.running:
             (singles if len(sequence.token_ids) - sequence.rows_cached == 1 else prompts).append(sequence)
         plan = dict.fromkeys(_take_turns(singles), 1)
+        had = self.prompt_tokens_had = Counter({one.group: self.prompt_tokens_had[one.group] for one in prompts})
         if prompts:
             budget = self.token_budget - len(plan)
             if allowance and (streams := [one for one in plan if len(one.token_ids) > len(one.request.prompt)]):
                 budget = min(budget, allowance(streams, prompts))
-            plan |= _share(prompts, budget)
+            for sequence, tokens in _share(prompts, budget, had).items():
+                plan[sequence] = tokens
+                had[sequence.group] += tokens
         return plan
 
     def record(self, plan: Plan, predictions: Predictions) -> None:
@@ -186,13 +190,17 @@ def _take_turns(decoding: list[Sequence]) -> list[Sequence]:
     return [sequence for sequence in decoding if sequence not in resting]
 
 
-def _share(prompts: list[Sequence], budget: int) -> Plan:
-    """Short prompts go first. The oldest has a quarter of the budget put by, and always gets to its next cut."""
+def _share(prompts: list[Sequence], budget: int, had: Counter[Hashable]) -> Plan:
+    """Short prompts go first, counting what their groups have had, so that many short ones weigh as a long one.
+
+    The oldest has a quarter of the budget put by, and always gets to its next cut.
+    """
     oldest, *others = prompts
-    reserved = oldest.owed if all(oldest.owed <= other.owed for other in others) else min(oldest.owed, budget // 4)
+    is_first = all(had[oldest.group] + oldest.owed <= had[other.group] + other.owed for other in others)
+    reserved = oldest.owed if is_first else min(oldest.owed, budget // 4)
     shortest_first = sorted(others, key=lambda sequence: sequence.owed)
     plan, left = {}, budget - min(max(reserved, 1), budget)
-    for sequence in _interleaved(shortest_first, lambda sequence: sequence.owed, Counter({oldest.group: reserved})):
+    for sequence in _interleaved(shortest_first, lambda one: one.owed, had + Counter({oldest.group: reserved})):
         if tokens := _tokens_to_cut(sequence, left):
             plan[sequence] = tokens
             left -= tokens

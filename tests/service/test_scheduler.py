@@ -116,6 +116,23 @@ def test_a_groups_many_short_prompts_do_not_keep_a_longer_one_waiting():
     assert step(scheduler)[other] == 5
 
 
+def test_several_groups_of_short_prompts_do_not_keep_a_longer_one_waiting_from_step_to_step():
+    scheduler, *_ = scheduler_of(budget=8)
+    for token in range(60):
+        add(scheduler, [token] * 4, group=token % 3, max_tokens=1)
+
+    def step_and_finish():
+        for sequence in (plan := step(scheduler)):
+            if len(sequence.token_ids) > len(sequence.request.prompt):
+                scheduler.remove(sequence)
+        return plan
+
+    for _ in range(3):
+        step_and_finish()
+    other = add(scheduler, [99] * 5)
+    assert step_and_finish().get(other) == 5
+
+
 def test_costly_grammars_take_turns_while_the_rest_run_in_every_step():
     scheduler, plain = scheduler_of([1])
     cheap = add(scheduler, [1], grammar=SimpleNamespace(matcher=object, token_seconds=0.001))
