@@ -12,6 +12,7 @@ from latentserve.service.engine.scheduler import Plan
 from latentserve.service.engine.sequence import Sequence
 
 STRETCH = 2  # how many times as long as the streams' own step one with a prompt may take. Recording it adds as much.
+BACKLOG_STRETCH = 3  # the same while several prompts are being read, as they wait for each other too
 SAMPLES = 7  # their median ignores a step that was recorded, or that the system interrupted
 
 
@@ -40,7 +41,8 @@ class Pace:
             return self.least
         (plain_seconds, plain_work), rate = median_low(self.plain_steps), median(self.rates)
         usual = plain_seconds + rate * max(0, sum(map(self._work, streams)) - plain_work)
-        tokens = (STRETCH - 1) * usual / rate / max(map(self._work, prompts))
+        stretch = STRETCH if len(prompts) == 1 else BACKLOG_STRETCH
+        tokens = (stretch - 1) * usual / rate / max(map(self._work, prompts))
         return max(1, round(tokens / self.least)) * self.least
 
     def _work(self, sequence: Sequence) -> float:

@@ -51,6 +51,15 @@ def test_streams_wait_a_few_times_their_usual_gap_at_any_depth(machine, streams,
     assert 1.5 * usual < min(gaps[10:-1]) and max(gaps) < 2.5 * usual
 
 
+def test_several_prompts_get_longer_steps_than_one(machine):
+    machine.add(4)
+    for _ in range(5):
+        machine.step()
+    machine.add(900), machine.add(1000)
+    gaps = [machine.step()[1] for _ in range(15)][5:]
+    assert min(gaps) > 2.5 * 10.5 and max(gaps) < 3.5 * 10.5
+
+
 def test_the_flag_stays_the_ceiling(machine):
     machine.scheduler.token_budget = 10
     stream = machine.add(4)
