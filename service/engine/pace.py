@@ -37,6 +37,8 @@ class Pace:
                 self.rates.append(max(seconds - plain_seconds, seconds / 8) / (work - plain_work))
 
     def allowance(self, streams: list[Sequence], prompts: list[Sequence]) -> int:
+        if len(self.plain_steps) < SAMPLES // 2:
+            return 1  # makes a step of single tokens, which a new server under a burst would never get to time
         if not self.rates:
             return self.least
         (plain_seconds, plain_work), rate = median_low(self.plain_steps), median(self.rates)

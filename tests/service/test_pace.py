@@ -60,6 +60,11 @@ def test_several_prompts_get_longer_steps_than_one(machine):
     assert min(gaps) > 2.5 * 10.5 and max(gaps) < 3.5 * 10.5
 
 
+def test_a_new_server_learns_its_pace_in_a_burst(machine):
+    machine.add(4), machine.add(2000), machine.add(2000)
+    assert 2.5 * 10.5 < [machine.step()[1] for _ in range(12)][-1] < 3.5 * 10.5
+
+
 def test_the_flag_stays_the_ceiling(machine):
     machine.scheduler.token_budget = 10
     stream = machine.add(4)
