@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -65,14 +66,8 @@ class Runner:
         if not chosen:
             self.backend.synchronize()  # so that the step is timed, and its inputs are free to change
             return {}
-        tokens, predictions, first = (
-            _tokens((chosen[0] if len(chosen) == 1 else torch.cat(chosen)).cpu().numpy()),
-            {},
-            0,
-        )
-        for sequence, count in step.wanted.items():
-            predictions[sequence], first = tokens[first : first + count], first + count
-        return predictions
+        tokens = iter(_tokens((chosen[0] if len(chosen) == 1 else torch.cat(chosen)).cpu().numpy()))
+        return {sequence: list(islice(tokens, count)) for sequence, count in step.wanted.items()}
 
     def _choose(self, step: Step) -> list[Tensor]:
         """The results of `Backend.sample`, for some of the step's places at a time."""
