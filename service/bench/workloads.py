@@ -51,9 +51,14 @@ class Workload:
 WORKLOADS = {
     "decode": Workload("decode, 1 stream", "decode", 1, 16, 128),
     "decode-deep": Workload("decode at depth 2,048", "decode", 1, 16, 64, depth=2048),
+    "decode-4k": Workload("decode at depth 4,096", "decode", 1, 16, 64, depth=4096),
+    "decode-16k": Workload("decode at depth 16,384", "decode", 1, 16, 64, depth=16384),
+    "streams-8": Workload("decode, 8 streams", "decode", 8, 4, 64),
     "streams": Workload("decode, 16 streams", "decode", 16, 4, 128),
     "prefill": Workload("prefill, 512 tokens", "prefill", 1, 512, 1),
     "prefill-deep": Workload("prefill of 512 at depth 2,048", "prefill", 1, 512, 1, depth=2048),
+    "prefill-4k": Workload("prefill of 512 at depth 4,096", "prefill", 1, 512, 1, depth=4096),
+    "prefill-16k": Workload("prefill of 512 at depth 16,384", "prefill", 1, 512, 1, depth=16384),
     "mixed": Workload("8 streams, 256 in and 64 out", "whole", 8, 256, 64),
 }
 
