@@ -39,6 +39,7 @@ from latentserve.kernels.operands import (
     TileProbe,
 )
 from latentserve.kernels.reference import layout, sampling
+from latentserve.kernels.rounding import Calibrator
 from latentserve.kernels.ungrouped import collect, spread
 
 Weight: TypeAlias = Any  # a matrix in the layout of the backend that packed it
@@ -58,6 +59,7 @@ class Backend(ABC):
     quantizations: ClassVar[tuple[str, ...]] = ()
     device = torch.device("cpu")
     plain_torch: ClassVar[bool] = False  # its kernels take any strides, and carry gradients
+    calibrator: Calibrator | None = None  # if its quantisation gains from seeing a model's activations
     graphs = False  # bucketed steps are captured in CUDA graphs
     interpreted = False  # kernels for a GPU are being run, slowly, without one
 
@@ -69,7 +71,8 @@ class Backend(ABC):
         if dtype != "auto" and dtype not in DTYPES:
             raise ValueError(f"Unknown dtype {dtype!r}. Choose auto, {', '.join(DTYPES)}.")
         if quantization is not None and quantization not in self.quantizations:
-            raise ValueError(f"The {self.name} backend has no {quantization} quantization. The cpu backend has int8.")
+            advice = "The cpu backend has int8 and int4."
+            raise ValueError(f"The {self.name} backend has no {quantization} quantization. {advice}")
         self.dtype = DTYPES.get(dtype, torch.bfloat16)
         self.threads = threads or torch.get_num_threads()
         self.quantization = quantization
@@ -86,6 +89,10 @@ class Backend(ABC):
     @abstractmethod
     def pack(self, matrix: Matrix, *, exact: bool = False) -> Weight:
         """Lay out one [N, C] matrix. An `exact` one is never quantised, and neither it nor its input is rounded."""
+
+    def pack_sensitive(self, matrix: Matrix) -> Weight:
+        """`pack` for a matrix that needs 8 bits at least, as the vocabulary does."""
+        return self.pack(matrix)
 
     @abstractmethod
     def pack_stack(self, matrices: Iterable[Tensor], count: int, *, gated: bool = False) -> Weight:

@@ -51,6 +51,8 @@ class Operands:
         if matrix.gated and matrix.values.shape[-2] % 2:
             raise self._refusal(f"a gated matrix has two halves, but this has {matrix.values.shape[-2]} rows.")
 
+    pack_sensitive = pack
+
     def pack_stack(self, matrices: Iterable[Tensor], count: int) -> Iterator[Tensor]:
         """The matrices, each checked as it is read."""
         read = 0

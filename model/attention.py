@@ -47,11 +47,12 @@ class LatentAttention:
         of_input = [weights.matrix(f"{at}.kv_a_proj_with_mqa", rank + rope_width, hidden, bias=config.attention_bias)]
         of_q_latent = []
         self.q_norm = self.indexer = None
+        q_name = f"{at}.q_b_proj" if config.q_lora_rank else f"{at}.q_proj"
+        q_shape = heads * (nope_width + rope_width), config.q_lora_rank or hidden
+        q = weights.matrix(q_name, *q_shape)
         if config.q_lora_rank is None:
-            q = weights.matrix(f"{at}.q_proj", heads * (nope_width + rope_width), hidden)
             of_input.append(q)
         else:
-            q = weights.matrix(f"{at}.q_b_proj", heads * (nope_width + rope_width), config.q_lora_rank)
             of_input.append(weights.matrix(f"{at}.q_a_proj", config.q_lora_rank, hidden, bias=config.attention_bias))
             of_q_latent.append(q)
             self.q_norm = weights.norm(f"{at}.q_a_layernorm", config.q_lora_rank, LATENT_NORM_EPS, device)
@@ -64,11 +65,12 @@ class LatentAttention:
         self.w_in = backend.pack(joined(*of_input))
         self.w_q = backend.pack(joined(*of_q_latent)) if of_q_latent else None
 
-        kv_b = weights.matrix(f"{at}.kv_b_proj", heads * (nope_width + value_width), rank)
-        w_k, w_v = kv_b.values.unflatten(0, (heads, -1)).split([nope_width, value_width], dim=1)
+        kv_b = weights.tensor(f"{at}.kv_b_proj.weight", heads * (nope_width + value_width), rank)
+        w_k, w_v = kv_b.unflatten(0, (heads, -1)).split([nope_width, value_width], dim=1)
         self.w_k, self.w_v = backend.pack_heads(w_k), backend.pack_heads(w_v.mT)
-        self.w_expand = backend.pack(kv_b) if expanded and self.window is None else None
-        self.support = find_support(q, w_k, w_v, config.shape, interleaved=rope.interleaved)
+        self.w_expand = backend.pack_sensitive(Matrix(kv_b)) if expanded and self.window is None else None
+        q_values = weights.tensor(f"{q_name}.weight", *q_shape)
+        self.support = find_support(q_values, w_k, w_v, config.shape, interleaved=rope.interleaved)
         self.w_o = backend.pack(weights.matrix(f"{at}.o_proj", hidden, heads * value_width, bias=config.attention_bias))
 
     def forward(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
@@ -130,9 +132,9 @@ class LatentAttention:
         return torch.cat(results)
 
 
-def find_support(q: Matrix, w_k: Tensor, w_v: Tensor, shape: Shape, *, interleaved: bool) -> Support | None:
+def find_support(q: Tensor, w_k: Tensor, w_v: Tensor, shape: Shape, *, interleaved: bool) -> Support | None:
     """The cache columns that each head uses, or None if all use all. w_k [H, D, R], w_v [H, V, R]."""
-    rope = q.values.any(dim=1).unflatten(0, (shape.heads, -1))[:, shape.nope_width :]
+    rope = q.any(dim=1).unflatten(0, (shape.heads, -1))[:, shape.nope_width :]
     pairs, within_pair = (rope.unflatten(1, (-1, 2)), 2) if interleaved else (rope.unflatten(1, (2, -1)), 1)
     rotated = pairs.any(dim=within_pair, keepdim=True).expand_as(pairs).flatten(1)  # a turn mixes a pair's columns
     keys, values = torch.cat([w_k.any(dim=1), rotated], dim=1), w_v.any(dim=1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.operands import Matrix, Norm
+from latentserve.model.digest import digest_of, file_digest
 from latentserve.model.fields import ModelError
 from latentserve.model.weight_files import WeightFile, open_weights, weight_files
 
@@ -27,6 +28,7 @@ class Weights(ABC):
         """
 
     def matrix(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Matrix:
+        """To be quantised. If that is already done, it may have no columns: use `tensor` to look at values."""
         values = self.tensor(f"{name}.weight", outputs, inputs)
         return Matrix(values, self.tensor(f"{name}.bias", outputs) if bias else None)
 
@@ -47,6 +49,10 @@ class Checkpoint(Weights):
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
+
+    @property
+    def digest(self) -> str:
+        return digest_of(map(file_digest, weight_files(self.folder)))
 
     def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
         stored = self._stored(name, shape, index)

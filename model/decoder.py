@@ -3,10 +3,8 @@
 Expanded prefill aside, a pass only calls kernels and takes views, so that `Backend.step` can record and replay it.
 """
 
-import logging
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,28 +13,15 @@ from torch import Tensor
 from latentserve.kernels.backend import Backend, Weight
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import Norm
-from latentserve.model.attention import LatentAttention
-from latentserve.model.cache import Cache, LayerCache
+from latentserve.model.cache import Cache, new_layer_cache
+from latentserve.model.calibration.layers import PASSAGE_TOKENS, calibrated_layers, passages
 from latentserve.model.checkpoint import Checkpoint, DummyWeights, Weights
 from latentserve.model.config import ModelConfig, ModelError
-from latentserve.model.feed_forward import Experts, Mlp, load_feed_forward
-from latentserve.model.grouped_attention import GroupedAttention
+from latentserve.model.layer import Blueprint, Layer
 from latentserve.model.rope import RopeTable
+from latentserve.model.tokenizer import Tokenizer
 
-PROGRESS_INTERVAL = 2  # seconds
 DWARFING = 2.0**30  # a norm whose eps is the square of this ignores its input's size, and so only multiplies
-
-logger = logging.getLogger("latentserve")
-
-
-@dataclass(frozen=True, eq=False)
-class Layer:
-    attention: LatentAttention | GroupedAttention
-    feed_forward: Mlp | Experts
-
-    def forward(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        """x [T, C] -> [T, C]. `backend` is the one that packed the weights, or a wrapper around it."""
-        return self.feed_forward.forward(backend, self.attention.forward(backend, x, batch, cache))
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,51 +46,45 @@ class Decoder:
         cache_write: str = "fused",
         dummy: bool = False,
         context: int | None = None,
+        tokenizer: Tokenizer | None = None,
     ) -> "Decoder":
         """Read and pack a checkpoint. With `dummy`, the weights are random and only config.json is read.
 
-        `rope` is made to cover `context` positions, by default all.
+        `rope` is made to cover `context` positions, by default all. int4 is calibrated with `tokenizer`, by default the
+        folder's.
         """
         config = ModelConfig.read(folder)
         check_forms(config, prefill_form, cache_write)
-        latent, hidden, device = config.family.attention == "latent", config.hidden_size, backend.device
-        expanded, spliced = latent and prefill_form == "expanded", cache_write == "spliced"
+        hidden, device = config.hidden_size, backend.device
         weights = DummyWeights() if dummy else Checkpoint(Path(folder), config.fp8_block)
         table = RopeTable(config.rope, config.max_positions, device)
-        table.cover(config.max_positions if context is None else context)
-
-        def attention(layer: int) -> LatentAttention | GroupedAttention:
-            if latent:
-                return LatentAttention(backend, weights, config, layer, table.rope, expanded=expanded, spliced=spliced)
-            return GroupedAttention(backend, weights, config, layer, table.rope)
+        table.cover(config.max_positions if context is None else max(context, PASSAGE_TOKENS))
+        expanded = config.family.attention == "latent" and prefill_form == "expanded"
+        blueprint = Blueprint(config, table.rope, expanded, spliced=cache_write == "spliced")
 
         # The largest matrices go first, while there is room for their unpacked copies.
         embedding, head = _pack_vocabulary(backend, weights, config)
         gain = Norm(torch.full((hidden,), config.embedding_scale * DWARFING, device=device), DWARFING**2)
-        layers = tuple(
-            Layer(attention(layer), load_feed_forward(backend, weights, config, layer))
-            for layer in _with_progress(config.num_layers)
-        )
         final_norm = weights.norm("model.norm", hidden, config.rms_norm_eps, device)
         final_norm = replace(final_norm, weight=final_norm.weight * config.logits_scale)
+        embedding_gain = None if config.embedding_scale == 1 else gain
+        ends = cls(config, backend, embedding, embedding_gain, table, (), final_norm, head, expanded)
+        if backend.calibrator and isinstance(weights, Checkpoint):
+            text = passages(tokenizer or Tokenizer.load(folder), config)
+            return replace(
+                ends, layers=calibrated_layers(backend, weights, blueprint, text, partial(ends.embed, backend))
+            )
+        layers = tuple(blueprint.build(backend, weights, number) for number in blueprint.numbers("Loading"))
         if isinstance(weights, Checkpoint):
             weights.refuse_unread(config.num_layers)
-        embedding_gain = None if config.embedding_scale == 1 else gain
-        return cls(config, backend, embedding, embedding_gain, table, layers, final_norm, head, expanded)
+        return replace(ends, layers=layers)
 
     @property
     def cache_bytes_per_token(self) -> int:
         return self.config.cache_width * self.backend.dtype.itemsize
 
     def new_cache(self, pages: int, page_size: int) -> Cache:
-        shape, indexer = self.config.shape, self.config.indexer
-        return tuple(
-            LayerCache(
-                rows=self.backend.new_cache(pages, page_size, shape.row_width),
-                index_keys=self.backend.new_cache(pages, page_size, indexer.width) if indexer else None,
-            )
-            for _ in self.layers
-        )
+        return tuple(new_layer_cache(self.backend, self.config, pages, page_size) for _ in self.layers)
 
     def embed(self, backend: Backend, token_ids: Tensor) -> Tensor:
         """token_ids [T] int32 -> [T, C] fp32. `backend` is the decoder's own, or a wrapper around it."""
@@ -133,15 +112,6 @@ def check_forms(config: ModelConfig, prefill_form: str, cache_write: str) -> Non
         raise ModelError("A model with sparse attention has no expanded prefill. Use --prefill-form absorbed.")
 
 
-def _with_progress(layers: int) -> Iterator[int]:
-    reported = time.monotonic()
-    for layer in range(layers):
-        if time.monotonic() - reported > PROGRESS_INTERVAL:
-            logger.info("Loading the weights: %d of %d layers.", layer, layers)
-            reported = time.monotonic()
-        yield layer
-
-
 def _pack_vocabulary(backend: Backend, weights: Weights, config: ModelConfig) -> tuple[Weight, Weight]:
     """The embedding and the head. As in transformers, a stored head that differs is used even if it is called tied."""
     shape = config.vocab_size, config.hidden_size
@@ -149,6 +119,6 @@ def _pack_vocabulary(backend: Backend, weights: Weights, config: ModelConfig) ->
     tied = config.tied_head and (
         "lm_head.weight" not in weights or torch.equal(weights.matrix("lm_head", *shape).values, table.values)
     )
-    embedding = backend.pack(table)
+    embedding = backend.pack_sensitive(table)
     del table
-    return embedding, embedding if tied else backend.pack(weights.matrix("lm_head", *shape))
+    return embedding, embedding if tied else backend.pack_sensitive(weights.matrix("lm_head", *shape))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.backend import Backend
-from latentserve.kernels.operands import Norm, Router
+from latentserve.kernels.operands import Matrix, Norm, Router
 from latentserve.model.checkpoint import Weights, joined
 from latentserve.model.config import ExpertsConfig, ModelConfig
 
@@ -34,7 +34,7 @@ class Experts:
         has_bias = experts.scoring == "sigmoid"
         bias = weights.tensor(f"{at}.gate.e_score_correction_bias", count) if has_bias else torch.zeros(count)
         self.norm = norm
-        self.w_router = backend.pack(weights.matrix(f"{at}.gate", count, hidden), exact=True)
+        self.w_router = backend.pack(Matrix(weights.tensor(f"{at}.gate.weight", count, hidden)), exact=True)
         self.router = Router(
             scoring=experts.scoring,
             top_k=experts.top_k,

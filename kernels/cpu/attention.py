@@ -20,7 +20,8 @@ from latentserve.kernels.cpu.key_tile import KEY_BLOCK, staged_stride, transpose
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, cast, copy, given, prefetch_far, row
 from latentserve.kernels.cpu.sequences import batch_arguments, bias_row, has_bias, query_tiles, slot
-from latentserve.kernels.cpu.softmax import MASS, MIXED, PEAK, clear, merge, multiply, weigh
+from latentserve.kernels.cpu.small_product import multiply
+from latentserve.kernels.cpu.softmax import MASS, MIXED, PEAK, clear, merge, weigh
 from latentserve.kernels.cpu.vector import LANES, if_less, load, splat, store, total
 from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, TileProbe
 

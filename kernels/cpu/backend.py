@@ -24,8 +24,11 @@ from latentserve.kernels.cpu import (
     target,
 )
 from latentserve.kernels.cpu import rope as rope_kernels
+from latentserve.kernels.cpu.embed import embed
 from latentserve.kernels.cpu.launcher import Launcher
+from latentserve.kernels.cpu.moments import moments
 from latentserve.kernels.cpu.packing import Format, Packed
+from latentserve.kernels.cpu.quantize import round_matrix
 from latentserve.kernels.operands import (
     LogProbs,
     Matrix,
@@ -39,45 +42,75 @@ from latentserve.kernels.operands import (
     Support,
     TileProbe,
 )
+from latentserve.kernels.rounding import GROUP, Rounded
+
+INTEGER_FORMATS = {8: Format(torch.int8, torch.int8), 4: Format(torch.uint8, torch.int8)}
+
+
+class Int4Calibrator:
+    def __init__(self, launch: Launcher, arena: packing.Arena) -> None:
+        self.launch, self.arena = launch, arena
+
+    def plain_backend(self) -> Backend:
+        return CpuBackend("bfloat16", threads=self.launch.threads)
+
+    def round(self, values: Tensor, samples: Tensor) -> Rounded:
+        return round_matrix(self.launch, values, 4, moments(self.launch, samples))
+
+    def pack(self, matrices: Iterable[Rounded], count: int | None, gated: bool, bias: Tensor | None = None) -> Packed:
+        return packing.pack(matrices, count, INTEGER_FORMATS[4], self.arena, gated, bias)
 
 
 class CpuBackend(Backend):
     name = "cpu"
-    quantizations = ("int8",)
+    quantizations = ("int8", "int4")
 
     def __init__(self, dtype: str = "auto", **options: Any) -> None:
         super().__init__(dtype, **options)
         self.pairs = target.BF16_DOT and self.dtype == torch.bfloat16
         self.launch = Launcher(self.threads, self.calls)
         self.arena = packing.Arena()
+        self.bits = int(self.quantization[3:]) if self.quantization else None
+        self.calibrator = Int4Calibrator(self.launch, self.arena) if self.bits == 4 else None
 
     @property
     def bytes_per_weight(self) -> float:
-        return 1 + 2 / packing.GROUP if self.quantization else 2
+        return self.bits / 8 + 2 / GROUP if self.bits else 2
 
-    def format_for(self, given: torch.dtype, exact: bool, quantizable: bool) -> Format:
-        if self.quantization and quantizable and not exact:
-            return Format(torch.int8, torch.float32)
+    def _pack(
+        self,
+        matrices: Iterable[Tensor],
+        count: int | None,
+        bits: int | None,
+        gated: bool = False,
+        bias: Tensor | None = None,
+        exact: bool = False,
+    ) -> Packed:
+        if bits and not exact:
+            rounded = (round_matrix(self.launch, matrix, bits) for matrix in matrices)
+            return packing.pack(rounded, count, INTEGER_FORMATS[bits], self.arena, gated, bias)
+        first = next(matrices := iter(matrices))
+        format = Format(self.dtype, self.dtype, self.pairs)
         if exact or self.dtype == torch.float32:
-            return Format(given if given.itemsize == 2 else torch.float32, torch.float32)
-        return Format(self.dtype, self.dtype, self.pairs)
+            format = Format(first.dtype if first.itemsize == 2 else torch.float32, torch.float32)
+        return packing.pack(chain([first], matrices), count, format, self.arena, gated, bias)
 
     @checked
     def pack(self, matrix: Matrix, *, exact: bool = False) -> Packed:
-        format = self.format_for(matrix.values.dtype, exact, quantizable=True)
-        return packing.pack([matrix.values], None, format, self.arena, matrix.gated, matrix.bias)
+        return self._pack([matrix.values], None, self.bits, matrix.gated, matrix.bias, exact)
+
+    @checked
+    def pack_sensitive(self, matrix: Matrix) -> Packed:
+        return self._pack([matrix.values], None, self.bits and 8, matrix.gated, matrix.bias)
 
     def pack_stack(self, matrices: Iterable[Tensor], count: int, *, gated: bool = False) -> Packed:
-        matrices = Operands("pack_stack", self.plain_torch).pack_stack(matrices, count)
-        first = next(matrices)
-        format = self.format_for(first.dtype, exact=False, quantizable=True)
-        return packing.pack(chain([first], matrices), count, format, self.arena, gated)
+        return self._pack(Operands("pack_stack", self.plain_torch).pack_stack(matrices, count), count, self.bits, gated)
 
     def pack_heads(self, weight: Tensor) -> Packed:
         # These are a small part of the weights, and every score passes through them, so they are not quantised.
-        format = self.format_for(weight.dtype, exact=False, quantizable=False)
-        matrices = Operands("pack_heads", self.plain_torch).pack_stack(weight.mT, len(weight))
-        return packing.pack(matrices, len(weight), format, self.arena, gated=False)
+        return self._pack(
+            Operands("pack_heads", self.plain_torch).pack_stack(weight.mT, len(weight)), len(weight), None
+        )
 
     def unpack(self, weight: Packed) -> Matrix:
         return packing.unpack(weight)
@@ -104,7 +137,7 @@ class CpuBackend(Backend):
     @checked
     def embed(self, token_ids: Tensor, weight: Packed, *, out: Tensor | None = None) -> Tensor:
         out = self.result(out, torch.float32, len(token_ids), weight.shape[-1])
-        return matmul.embed(self.launch, token_ids, weight, out)
+        return embed(self.launch, token_ids, weight, out)
 
     @checked
     def linear(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from latentserve.kernels.cpu.jit import Arguments, floats, inline, optional
 from latentserve.kernels.cpu.launcher import Launcher
-from latentserve.kernels.cpu.matmul import BLOCK_ROWS, matmul
+from latentserve.kernels.cpu.matmul import block_rows, matmul
 from latentserve.kernels.cpu.packing import Packed
 from latentserve.kernels.cpu.pointer import Pointer, cast, given, row
 from latentserve.kernels.cpu.vector import LANES, exp, fma, load, store
@@ -103,9 +103,9 @@ def sort_kernel(a: Arguments, task: int, scratch: int) -> None:
         rows, cursors[expert] = cursors[expert], first
         if given(a.rows_run):
             a.rows_run[expert] = rows
-        for begin in range(0, rows, BLOCK_ROWS):
+        for begin in range(0, rows, a.block_rows):
             entry = row(a.blocks, block)
-            entry[0], entry[1], entry[2] = expert, first + begin, min(BLOCK_ROWS, rows - begin)
+            entry[0], entry[1], entry[2] = expert, first + begin, min(a.block_rows, rows - begin)
             block += 1
         first += rows
     for unused in range(block, a.max_blocks):
@@ -137,8 +137,8 @@ def experts(
     out: Tensor,
 ) -> Tensor:
     (tokens, top_k), count, width = routing.experts.shape, gate_up.shape[0], x.shape[1]
-    pairs = tokens * top_k
-    blocks = launch.empty(min(pairs, count + pairs // BLOCK_ROWS), 3, dtype=torch.int32)
+    pairs, most = tokens * top_k, min(block_rows(gate_up), block_rows(down))
+    blocks = launch.empty(min(pairs, count + pairs // most), 3, dtype=torch.int32)
     gather, rows = launch.empty(pairs, dtype=torch.int32), launch.empty(tokens, top_k, dtype=torch.int32)
     launch(
         sort_kernel,
@@ -149,6 +149,7 @@ def experts(
         gather=gather,
         rows=rows,
         rows_run=optional(rows_run, torch.int32),
+        block_rows=most,
         max_blocks=len(blocks),
         tokens=tokens,
         top_k=top_k,

@@ -11,7 +11,7 @@ from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, cast, copy, row
 from latentserve.kernels.cpu.ranking import DIGITS, find_cut, is_kept
 from latentserve.kernels.cpu.sequences import batch_arguments, bias_row, has_bias, query_tiles, slot
-from latentserve.kernels.cpu.softmax import multiply
+from latentserve.kernels.cpu.small_product import multiply
 from latentserve.kernels.cpu.vector import LANES, fma, load, maximum, splat, store
 
 

@@ -2,25 +2,30 @@
 
 Zeros cost nothing. Outputs whose weights are all zero move to slabs of their own, which are not stored, and each
 slab notes the part of the depth where it is not zero. A converted model has many of both.
+
+An integer slab is a *record* for each group of the depth: its columns' scales, and then their rows of `Rounded.words`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from latentserve.kernels.cpu.byte_tile import ZERO
 from latentserve.kernels.cpu.target import REGISTER_LANES
 from latentserve.kernels.cpu.vector import LANES, LEAST_FACTOR
 from latentserve.kernels.operands import Matrix
+from latentserve.kernels.rounding import GROUP, Rounded
 
 SLAB = max(4 * REGISTER_LANES, 2 * LANES)  # output columns
-GROUP = 32  # int8 weights along the depth that share a scale
 VALUES_AT_ONCE = 1 << 20  # bounds the copies made while packing
 BLOCK_BYTES = 32 << 20
+RECORD = {torch.int8: 2 + GROUP, torch.uint8: 2 + GROUP // 2}  # bytes for each column
 
 # Where each column of a slab is stored in bf16: a 32-bit word holds the same lane of two registers.
 WOVEN = torch.arange(SLAB).view(-1, REGISTER_LANES, 2).mT.flatten()
@@ -48,14 +53,22 @@ class Arena:
 
 @dataclass(frozen=True)
 class Format:
-    stored: torch.dtype
+    stored: torch.dtype  # uint8 holds two 4-bit codes
     inputs: torch.dtype  # what the other operand is rounded to
     pairs: bool = False  # for the bf16 dot: a word holds two steps of the depth, the first in its high half
 
     @property
     def step(self) -> int:
         """The depth is a multiple of this."""
-        return 2 if self.pairs else GROUP if self.stored == torch.int8 else 1
+        return 2 if self.pairs else GROUP if self.integer else 1
+
+    @property
+    def integer(self) -> bool:
+        return self.inputs == torch.int8
+
+    def elements(self, depth: int) -> int:
+        """In a slab."""
+        return SLAB * (depth // GROUP * RECORD[self.stored] if self.integer else depth)
 
     @property
     def lanes(self) -> Tensor:
@@ -68,8 +81,8 @@ class Packed:
     format: Format
     shape: tuple[int, ...]  # of the plain matrix, or stack
     gated: bool  # the first half of each slab is gates, and the second half their up-projections
-    values: Tensor  # [matrices, stored slabs, depth * SLAB]
-    scales: Tensor | None  # [matrices, stored slabs, depth / GROUP * SLAB] bf16
+    values: Tensor  # [matrices, stored slabs, a slab's elements]
+    balance: Tensor | None  # [matrices, C] fp32, of an integer format
     spans: Tensor  # [matrices, slabs, 2] int32: the part of the depth that is not zero
     places: Tensor  # [slabs * SLAB] int32: the matrix row in each column, or -1 for padding
     homes: Tensor  # [N] int32: where each matrix row is stored, as slab * SLAB + lane
@@ -84,85 +97,108 @@ def _padded(rows: Tensor, multiple: int) -> Tensor:
     return functional.pad(rows, (0, -len(rows) % multiple), value=-1)
 
 
-def _places(matrix: Tensor, gated: bool, alone: bool) -> tuple[Tensor, int]:
+def _places(used: Tensor, gated: bool) -> tuple[Tensor, int]:
     """The matrix row for each column, and how many slabs must be stored."""
-    rows = torch.arange(len(matrix))
+    rows = torch.arange(len(used))
     if gated:
         places = torch.cat([_padded(half, SLAB // 2).view(-1, SLAB // 2) for half in rows.chunk(2)], dim=1).flatten()
         return places, len(places) // SLAB
-    used = matrix.any(dim=1) if alone else torch.ones(len(rows), dtype=torch.bool)
     stored = _padded(rows[used], SLAB)
     return torch.cat([stored, _padded(rows[~used], SLAB)]), len(stored) // SLAB
 
 
-def quantize(values: Tensor) -> tuple[Tensor, Tensor]:
-    """[.., depth] -> int8 values and a bf16 scale for each group. Their products are exact in fp32."""
-    groups = values.float().unflatten(-1, (-1, GROUP))
-    scales = (groups.abs().amax(dim=-1, keepdim=True) / 127).bfloat16()
-    steps = (groups / scales.float()).nan_to_num().round().clamp(-127, 127)
-    return steps.to(torch.int8).flatten(-2), scales[..., 0]
-
-
 def pack(
-    matrices: Iterable[Tensor], count: int | None, format: Format, arena: Arena, gated: bool, bias: Tensor | None = None
+    matrices: Iterable[Tensor] | Iterable[Rounded],
+    count: int | None,
+    format: Format,
+    arena: Arena,
+    gated: bool,
+    bias: Tensor | None = None,
 ) -> Packed:
-    """Pack a stack of `count` matrices or, without a count, a single one."""
-    matrices = iter(matrices)
-    first = next(matrices)
+    """Pack a stack of `count` matrices or, without a count, a single one. An integer format's are `Rounded`."""
+    each: Iterator[Any] = iter(matrices)
+    first = next(each)
     outputs, inputs = first.shape
     depth = inputs + -inputs % format.step
-    places, slabs = _places(first, gated, alone=count is None)
+    used = (first.scales.T if format.integer else first).any(dim=1)
+    places, slabs = _places(used | (count is not None), gated)
     columns = (places >= 0).nonzero()[:, 0]
     homes = torch.empty(outputs, dtype=torch.int64)
     homes[places[columns]] = columns // SLAB * SLAB + format.lanes[columns % SLAB]
-    quantized = format.stored == torch.int8
     packed = Packed(
         format=format,
         shape=(outputs, inputs) if count is None else (count, outputs, inputs),
         gated=gated,
-        values=arena.take(count or 1, slabs, depth * SLAB, dtype=format.stored),
-        scales=arena.take(count or 1, slabs, depth // GROUP * SLAB, dtype=torch.bfloat16) if quantized else None,
+        values=arena.take(count or 1, slabs, format.elements(depth), dtype=format.stored),
+        balance=torch.empty(count or 1, inputs) if format.integer else None,
         spans=torch.zeros(count or 1, len(places) // SLAB, 2, dtype=torch.int32),
         places=places.int(),
         homes=homes.int(),
         bias=None if bias is None else bias.float()[places],
     )
-    at_once = max(1, VALUES_AT_ONCE // max(1, depth * SLAB))
-    for index, matrix in enumerate(chain([first], matrices) if depth else []):
+    at_once, fill = max(1, VALUES_AT_ONCE // max(1, depth * SLAB)), _fill_integers if format.integer else _fill_floats
+    for index, matrix in enumerate(chain([first], each) if depth else []):
+        if packed.balance is not None:
+            packed.balance[index] = matrix.balance
         for slab in range(0, slabs, at_once):
-            _fill(packed, index, slice(slab, min(slab + at_once, slabs)), matrix)
+            some = slice(slab, min(slab + at_once, slabs))
+            rows = places.view(-1, SLAB)[some, format.lanes.argsort()]
+            steps = fill(packed.values[index, some], format, matrix, rows).int()
+            span = torch.stack([steps.argmax(dim=1), steps.shape[1] - steps.flip(1).argmax(dim=1)], dim=1)
+            packed.spans[index, some] = span * format.step * steps.amax(dim=1, keepdim=True)
     return packed
 
 
-def _fill(packed: Packed, index: int, slabs: slice, matrix: Tensor) -> None:
-    format = packed.format
-    rows = packed.places.view(-1, SLAB)[slabs, format.lanes.argsort()]
+def _fill_floats(slabs: Tensor, format: Format, matrix: Tensor, rows: Tensor) -> Tensor:
+    """Write the matrix's rows [slabs, SLAB]. Returns [slabs, depth / step] bool: where a slab is not zero."""
     piece = functional.pad(matrix[rows], (0, -matrix.shape[1] % format.step))  # [slabs, SLAB, depth]
     piece[rows < 0] = 0
-    used = piece.any(dim=1).unflatten(-1, (-1, format.step)).any(dim=-1).int()
-    span = torch.stack([used.argmax(dim=1), used.shape[1] - used.flip(1).argmax(dim=1)], dim=1)
-    packed.spans[index, slabs] = span * format.step * used.amax(dim=1, keepdim=True)
-    if packed.scales is not None:
-        piece, scales = quantize(piece)
-        packed.scales[index, slabs] = scales.mT.flatten(1)
+    used = piece.any(dim=1).unflatten(-1, (-1, format.step)).any(dim=-1)
     piece = piece.to(format.stored).contiguous()
     if format.inputs == torch.bfloat16:
         piece.masked_fill_(piece.abs() < LEAST_FACTOR, 0)
     if format.pairs:
         words = piece.view(torch.int32)
         piece = words << 16 | words >> 16 & 0xFFFF
-    packed.values[index, slabs].view(piece.dtype).view(piece.mT.shape).copy_(piece.mT)
+    slabs.view(piece.dtype).view(piece.mT.shape).copy_(piece.mT)
+    return used
+
+
+def _fill_integers(slabs: Tensor, format: Format, matrix: Rounded, rows: Tensor) -> Tensor:
+    scales, words = _records(slabs, format)
+    scales.copy_(matrix.scales[:, rows].masked_fill(rows < 0, 0).transpose(0, 1))
+    chosen = matrix.words.index_select(1, rows.flatten().clamp(min=0)).view(*words.shape[1:3], *rows.shape)
+    torch.bitwise_xor(chosen.permute(2, 0, 1, 3), _raising(format), out=words)
+    return scales.any(dim=2)
+
+
+def _records(slabs: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """Views of integer slabs: scales [slabs, groups, SLAB], and words [slabs, groups, words of a group, SLAB]."""
+    records = slabs.unflatten(1, (-1, SLAB * RECORD[format.stored]))
+    return records[..., : 2 * SLAB].view(torch.bfloat16), records[..., 2 * SLAB :].view(torch.int32).unflatten(
+        2, (-1, SLAB)
+    )
+
+
+def _raising(format: Format) -> int:
+    """The bits of a word that adding `ZERO` to its int8 weights flips."""
+    return int.from_bytes(bytes([ZERO if format.stored == torch.int8 else 0] * 4), signed=True)
 
 
 def unpack(packed: Packed) -> Matrix:
-    count, slabs, size = packed.values.shape
-    side_by_side = 2 if packed.format.pairs else 1
-    words = packed.values.view(count, slabs, size // SLAB // side_by_side, SLAB, side_by_side)
-    values = words.transpose(2, 3).flip(4).flatten(3)
-    if packed.scales is not None:
-        scales = packed.scales.view(count, slabs, size // SLAB // GROUP, SLAB).mT
-        values = values * scales.float().repeat_interleave(GROUP, dim=-1)
-    rows = functional.pad(values.flatten(1, 2), (0, 0, 0, len(packed.places) - slabs * SLAB))
+    format, (_, slabs, size) = packed.format, packed.values.shape
+
+    def stored_rows(index: int) -> Tensor:
+        if packed.balance is not None:
+            scales, words = _records(packed.values[index], format)
+            plain = (words ^ _raising(format)).permute(1, 2, 0, 3).flatten(2).flatten(0, 1)
+            return Rounded(plain, scales.transpose(0, 1).flatten(1), packed.balance[index]).values()
+        side_by_side = 2 if format.pairs else 1
+        words = packed.values[index].view(slabs, size // SLAB // side_by_side, SLAB, side_by_side)
+        return words.transpose(1, 2).flip(3).flatten(2).flatten(0, 1)
+
+    stored = torch.stack([stored_rows(index) for index in range(len(packed.values))])
+    rows = functional.pad(stored, (0, 0, 0, len(packed.places) - slabs * SLAB))
     bias = None
     if packed.bias is not None:
         bias = packed.bias[packed.places.argsort()[-len(packed.homes) :]]

@@ -21,7 +21,8 @@ Numba: TypeAlias = Any  # a type, a context or a value inside the compiler
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS = {"float32": F32, "bfloat16": I16, "float16": ir.HalfType()}
-ELEMENTS = FLOATS | {"bool": I8, "int8": I8, "int32": I32, "int64": I64}
+ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, and leaves that in the low bits
+ELEMENTS = FLOATS | {"bool": I8, "int8": I8, "uint8": I8, "int32": I32, "int64": I64}
 
 
 class PointerType(types.Type):
@@ -49,13 +50,16 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, format: str) -> ir.Value:
     if format == "bfloat16":
         bits = builder.zext(stored, like(stored, I32))
         return builder.bitcast(builder.shl(bits, constant(bits, 16)), like(stored, F32))
-    if format == "bool":
-        return builder.uitofp(stored, like(stored, F32))
+    if format in ("bool", "int8"):
+        return (builder.uitofp if format == "bool" else builder.sitofp)(stored, like(stored, F32))
     return stored if format == "float32" else builder.fpext(stored, like(stored, F32))
 
 
 def narrow(builder: ir.IRBuilder, value: ir.Value, format: str) -> ir.Value:
-    """Round to the nearest value of `format`, and to the even one in a tie."""
+    """Round to the nearest value of `format`, and to the even one in a tie. int8 must be able to hold it."""
+    if format == "int8":
+        bits = builder.bitcast(builder.fadd(value, constant(value, ROUNDER)), like(value, I32))
+        return builder.trunc(bits, like(value, I8))
     if format == "bfloat16":
         bits = builder.bitcast(value, like(value, I32))
         odd = builder.and_(builder.lshr(bits, constant(bits, 16)), constant(bits, 1))

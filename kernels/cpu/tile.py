@@ -47,12 +47,12 @@ class BFloat(ir.Type):
         return hash(BFloat)
 
 
-def _build(builder: ir.IRBuilder, kind: Numba, entry: Callable[[int, int], ir.Value]) -> ir.Value:
+def build(builder: ir.IRBuilder, kind: Numba, entry: Callable[[int, int], ir.Value]) -> ir.Value:
     rows = [[entry(i, j) for j in range(len(kind[0]))] for i in range(len(kind))]
     return cgutils.pack_array(builder, [cgutils.pack_array(builder, entries) for entries in rows])
 
 
-def _register_at(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, index: int) -> ir.Value:
+def register_at(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, index: int) -> ir.Value:
     return vector_address(builder, kind, pointer, index * REGISTER_LANES, REGISTER_LANES)
 
 
@@ -74,26 +74,24 @@ def _dot(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir
 
 def _right_operand(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, columns: int) -> list[ir.Value]:
     if kind.format == "bfloat16":  # two registers woven into one, which a shift and a mask take apart
-        sources = (_register_at(builder, kind, pointer, j) for j in range(0, columns, 2))
+        sources = (register_at(builder, kind, pointer, j) for j in range(0, columns, 2))
         woven = [builder.load(builder.bitcast(source, WORDS.as_pointer()), align=1) for source in sources]
         return [half for words in woven for half in halves(builder, words)]
-    stored = [builder.load(_register_at(builder, kind, pointer, j), align=1) for j in range(columns)]
-    if kind.format == "int8":
-        return [builder.sitofp(values, FLOATS) for values in stored]
+    stored = [builder.load(register_at(builder, kind, pointer, j), align=1) for j in range(columns)]
     return stored if kind.format == "int32" else [widen(builder, values, kind.format) for values in stored]
 
 
 @intrinsic(prefer_literal=True)
 def zeros(_: Numba, rows: Numba, columns: Numba) -> Numba:
     kind = types.UniTuple(types.UniTuple(register, columns.literal_value), rows.literal_value)
-    return kind(rows, columns), lambda _, builder, *__: _build(builder, kind, lambda i, j: FLOATS(None))
+    return kind(rows, columns), lambda _, builder, *__: build(builder, kind, lambda i, j: FLOATS(None))
 
 
 @intrinsic
 def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba) -> Numba:
     """tile[i, j] + a[i * stride] * b[j].
 
-    `b` may be in any weight format. int32 stands for pairs of bf16 along the depth, and `a` then holds pairs too.
+    `b` may be in any float format. int32 stands for pairs of bf16 along the depth, and `a` then holds pairs too.
     """
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
@@ -106,13 +104,13 @@ def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba) -> Numba
                 return _dot(builder, builder.bitcast(factor, WORDS), right[j], total)
             return fused(builder, factor, right[j], total)
 
-        return _build(builder, tile, entry)
+        return build(builder, tile, entry)
 
     return tile(tile, a, types.int64, b), emit
 
 
-def _entry_address(builder: ir.IRBuilder, kind: PointerType, args: Numba, i: int, j: int) -> ir.Value:
-    return _register_at(builder, kind, moved(builder, kind, args[1], builder.mul(args[2], I64(i))), j)
+def entry_address(builder: ir.IRBuilder, kind: PointerType, args: Numba, i: int, j: int) -> ir.Value:
+    return register_at(builder, kind, moved(builder, kind, args[1], builder.mul(args[2], I64(i))), j)
 
 
 @intrinsic
@@ -120,7 +118,7 @@ def load_tile(_: Numba, tile: Numba, p: Numba, stride: Numba) -> Numba:
     """A tile of the shape of `tile`, from rows `stride` apart."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
-        return _build(builder, tile, lambda i, j: builder.load(_entry_address(builder, p, args, i, j), align=1))
+        return build(builder, tile, lambda i, j: builder.load(entry_address(builder, p, args, i, j), align=1))
 
     return tile(tile, p, types.int64), emit
 
@@ -132,7 +130,7 @@ def scale_rows(_: Numba, tile: Numba, factors: Numba) -> Numba:
             factor = broadcast(builder, builder.load(address(builder, factors, args[1], I64(i))), REGISTER_LANES)
             return builder.fmul(builder.extract_value(args[0], [i, j]), factor)
 
-        return _build(builder, tile, entry)
+        return build(builder, tile, entry)
 
     return tile(tile, factors), emit
 
@@ -142,22 +140,6 @@ def store_tile(_: Numba, tile: Numba, p: Numba, stride: Numba) -> Numba:
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
         for i in range(len(tile)):
             for j in range(len(tile[0])):
-                builder.store(builder.extract_value(args[0], [i, j]), _entry_address(builder, p, args, i, j), align=1)
+                builder.store(builder.extract_value(args[0], [i, j]), entry_address(builder, p, args, i, j), align=1)
 
     return types.void(tile, p, types.int64), emit
-
-
-@intrinsic
-def add_scaled(_: Numba, tile: Numba, p: Numba, stride: Numba, scales: Numba) -> Numba:
-    """Add the tile to the rows at `p`, with each column multiplied by its scale."""
-
-    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
-        for j in range(len(tile[0])):
-            stored = builder.load(_register_at(builder, scales, args[3], j), align=1)
-            scale = widen(builder, stored, scales.format)
-            for i in range(len(tile)):
-                at = _entry_address(builder, p, args, i, j)
-                total = fused(builder, builder.extract_value(args[0], [i, j]), scale, builder.load(at, align=1))
-                builder.store(total, at, align=1)
-
-    return types.void(tile, p, types.int64, scales), emit

@@ -14,7 +14,19 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from latentserve.kernels.cpu.pointer import ELEMENTS, F32, I32, I64, Numba, address, call, constant, narrow, widen
+from latentserve.kernels.cpu.pointer import (
+    ELEMENTS,
+    F32,
+    I32,
+    I64,
+    ROUNDER,
+    Numba,
+    address,
+    call,
+    constant,
+    narrow,
+    widen,
+)
 
 Vector: TypeAlias = Any
 
@@ -25,19 +37,19 @@ F32S, I32S = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 # zero: products and their sums are then multiples of 2 ** -126, which are never subnormal.
 LEAST_FACTOR = 2.0**-56
 
-MANGLED = {"float32": "f32", "bfloat16": "i16", "float16": "f16", "bool": "i8"}
+MANGLED = {"float32": "f32", "bfloat16": "i16", "float16": "f16", "bool": "i8", "int8": "i8"}
 
 
 class VectorType(types.Type):
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
-        super().__init__(f"vector{lanes}")
+    def __init__(self, lanes: int, element: ir.Type = F32) -> None:
+        self.lanes, self.element = lanes, element
+        super().__init__(f"vector{lanes}{element}")
 
 
 @register_model(VectorType)
 class VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Numba, kind: VectorType) -> None:
-        super().__init__(manager, kind, ir.VectorType(F32, kind.lanes))
+        super().__init__(manager, kind, ir.VectorType(kind.element, kind.lanes))
 
 
 vector = VectorType(LANES)
@@ -112,9 +124,19 @@ def maximum(_: Numba, a: Numba, b: Numba) -> Numba:
     return _lanewise(_maximum, [a, b])
 
 
+@intrinsic
+def magnitude(_: Numba, x: Numba) -> Numba:
+    return _lanewise(lambda builder, x: call(builder, f"llvm.fabs.v{LANES}f32", F32S, x), [x])
+
+
+@intrinsic
+def root(_: Numba, x: Numba) -> Numba:
+    return _lanewise(lambda builder, x: call(builder, f"llvm.sqrt.v{LANES}f32", F32S, x), [x])
+
+
 def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    # x = n ln 2 + r. Adding 1.5 * 2 ** 23 rounds n to an integer, and leaves it in the low bits.
-    rounder = constant(x, 1.5 * 2**23)
+    # x = n ln 2 + r. n is a whole number.
+    rounder = constant(x, ROUNDER)
     capped = _if_less(builder, constant(x, 88), x, constant(x, 88), x)
     shifted = fused(builder, capped, constant(x, math.log2(math.e)), rounder)
     n = builder.fsub(shifted, rounder)

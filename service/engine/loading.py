@@ -40,7 +40,9 @@ def load_model(options: EngineOptions) -> Model:
         logger.warning("%s has no tokenizer.json, so only token ids are served. --tokenizer supplies one.", folder)
     defaults = read_sampling_defaults(folder) if options.generation_config == "auto" else {}
     forms = {"prefill_form": options.prefill_form, "cache_write": options.cache_write}
-    return Model(Decoder.load(folder, backend, dummy=dummy, context=0, **forms), tokenizer, defaults)
+    return Model(
+        Decoder.load(folder, backend, dummy=dummy, context=0, tokenizer=tokenizer, **forms), tokenizer, defaults
+    )
 
 
 def free_memory(device: torch.device) -> int:

@@ -1,0 +1,102 @@
+"""Products with 16-bit and 32-bit weights. Each output is one sum over the depth, in order."""
+
+from typing import NamedTuple
+
+from latentserve.kernels.cpu.jit import Arguments, floats, inline
+from latentserve.kernels.cpu.packing import SLAB
+from latentserve.kernels.cpu.pointer import Pointer, cast, holds, itemsize, prefetch_far, row
+from latentserve.kernels.cpu.rows import norm_statistics
+from latentserve.kernels.cpu.slabs import (
+    AHEAD,
+    LINE,
+    SLAB_REGISTERS,
+    clear,
+    deliver,
+    find_block,
+    input_row,
+    inputs_at,
+    slab_at,
+    slab_count,
+)
+from latentserve.kernels.cpu.target import REGISTER_LANES
+from latentserve.kernels.cpu.tile import ACROSS, Tile, add_outer, load_tile, store_tile, zeros
+from latentserve.kernels.cpu.vector import LANES, rounded, store, swap_neighbours
+
+PANEL = 1024  # steps of the depth that all of a block's rows pass over in turn
+
+
+class Panel(NamedTuple):
+    """Part of a slab's depth, and the staged rows that meet it."""
+
+    x: Pointer
+    stride: int
+    w: Pointer
+    depth: int
+    sums: Pointer
+
+
+@inline
+def accumulate(tile: Tile, p: Panel, first: int, column: int, ahead: Pointer, pace: int, lines: int) -> None:
+    """Add to a block of sums, of the shape of `tile`. Each step fetches `lines`, `pace` bytes on from the last."""
+    x, w, sums = p.x + first * p.stride, p.w + column, p.sums + (first * SLAB + column)
+    tile = load_tile(tile, sums, SLAB)
+    for k in range(p.depth):
+        for line in range(lines):
+            prefetch_far(ahead, k * pace + line * LINE)
+        tile = add_outer(tile, x + k, p.stride, w + k * SLAB)
+    store_tile(tile, sums, SLAB)
+
+
+@inline
+def multiply_panel(p: Panel, rows: int) -> None:
+    step = SLAB * itemsize(p.w)
+    soon, lines = cast(p.w, "int8") + AHEAD, (step + LINE - 1) // LINE
+    if rows == 1:
+        accumulate(zeros(1, SLAB_REGISTERS), p, 0, 0, soon, step, lines)
+    elif rows == 2:
+        accumulate(zeros(2, SLAB_REGISTERS), p, 0, 0, soon, step, lines)
+    elif rows <= 4 and ACROSS == SLAB_REGISTERS:
+        accumulate(zeros(4, ACROSS), p, 0, 0, soon, step, lines)
+    elif rows <= 6 and ACROSS == SLAB_REGISTERS:
+        accumulate(zeros(6, ACROSS), p, 0, 0, soon, step, lines)
+    else:
+        # The passes over this panel share the work of fetching the next, so that memory is read at an even pace.
+        passes = (rows + 5) // 6 * (SLAB_REGISTERS // ACROSS)
+        ahead, pace = cast(p.w, "int8") + p.depth * step, (step + passes - 1) // passes
+        for first in range(0, rows, 6):
+            for column in range(0, SLAB, ACROSS * REGISTER_LANES):
+                if rows - first > 4:
+                    accumulate(zeros(6, ACROSS), p, first, column, ahead, pace, 1)
+                elif rows - first > 2:
+                    accumulate(zeros(4, ACROSS), p, first, column, ahead, pace, 1)
+                else:
+                    accumulate(zeros(2, ACROSS), p, first, column, ahead, pace, 1)
+                ahead = ahead + p.depth * pace
+
+
+@inline
+def stage(a: Arguments, x: Pointer, staged: Pointer) -> None:
+    mean, factor = norm_statistics(a, x, a.inputs)
+    for c in range(0, a.depth, LANES):
+        value = rounded(inputs_at(a, x, c, mean, factor), a.rounding)
+        store(staged + c, swap_neighbours(value) if holds(staged, "bfloat16") else value)
+
+
+def float_product_kernel(a: Arguments, task: int, address: int) -> None:
+    b, scratch = find_block(a, task), floats(address)
+    if b.rows <= 0:
+        return
+    held, sums, staged = cast(scratch, "int32"), scratch + a.sums_at, scratch + a.staged_at
+    if held[0] != b.number:
+        held[0] = b.number
+        for i in range(b.rows):
+            stage(a, input_row(a, b, i), cast(staged + i * a.stride, a.staging))
+    per_word = 2 if holds(a.w, "int32") else 1
+    for index in range(slab_count(a, task)):
+        slab = slab_at(a, task, index)
+        span, w = row(a.spans, b.matrix, slab), row(a.w, b.matrix, slab)
+        begin, end = span[0] // per_word, span[1] // per_word
+        clear(sums, b.rows)
+        for k in range(begin, end, PANEL):
+            multiply_panel(Panel(staged + k, a.stride, w + k * SLAB, min(PANEL, end - k), sums), b.rows)
+        deliver(a, sums, slab, b)

@@ -1,0 +1,31 @@
+"""Digests of files' contents. A large file is read once, and again only if it has changed."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from latentserve.kernels.cache_folder import cache_folder
+
+LEAST_NOTED = 1 << 24  # bytes. A smaller file is quick to read.
+
+
+def digest_of(parts: Iterable[object]) -> str:
+    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        facts = os.fstat(file.fileno())
+        stamp = f"{facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns} "
+        note = cache_folder() / "digests" / digest_of([str(path.resolve())])[:16]
+        with suppress(OSError, ValueError):
+            if (noted := note.read_text()).startswith(stamp) and len(noted) == len(stamp) + 64:
+                return noted.removeprefix(stamp)
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if facts.st_size >= LEAST_NOTED:
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(stamp + digest)
+    return digest

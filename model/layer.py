@@ -1,0 +1,60 @@
+"""One layer of the decoder."""
+
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from latentserve.kernels.backend import Backend
+from latentserve.kernels.batch import Batch
+from latentserve.kernels.operands import Rope
+from latentserve.model.attention import LatentAttention
+from latentserve.model.cache import LayerCache
+from latentserve.model.checkpoint import Weights
+from latentserve.model.config import ModelConfig
+from latentserve.model.feed_forward import Experts, Mlp, load_feed_forward
+from latentserve.model.grouped_attention import GroupedAttention
+
+PROGRESS_INTERVAL = 2  # seconds
+
+logger = logging.getLogger("latentserve")
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    attention: LatentAttention | GroupedAttention
+    feed_forward: Mlp | Experts
+
+    def forward(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        """x [T, C] -> [T, C]. `backend` is the one that packed the weights, or a wrapper around it."""
+        return self.feed_forward.forward(backend, self.attention.forward(backend, x, batch, cache))
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a layer is made from, but for its weights."""
+
+    config: ModelConfig
+    rope: Rope
+    expanded: bool = False
+    spliced: bool = False
+
+    def build(self, backend: Backend, weights: Weights, number: int) -> Layer:
+        parts = backend, weights, self.config, number
+        attention: LatentAttention | GroupedAttention
+        if self.config.family.attention == "latent":
+            attention = LatentAttention(*parts, self.rope, expanded=self.expanded, spliced=self.spliced)
+        else:
+            attention = GroupedAttention(*parts, self.rope)
+        return Layer(attention, load_feed_forward(*parts))
+
+    def numbers(self, doing: str) -> Iterator[int]:
+        """Of the layers, with a line of progress now and then."""
+        reported = time.monotonic()
+        for number in range(self.config.num_layers):
+            if time.monotonic() - reported > PROGRESS_INTERVAL:
+                logger.info("%s the weights: %d of %d layers.", doing, number, self.config.num_layers)
+                reported = time.monotonic()
+            yield number
