@@ -25,6 +25,7 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS
+from latentserve.kernels.int8_cache import PagedCache
 from latentserve.kernels.operands import (
     LogProbs,
     Matrix,
@@ -57,6 +58,7 @@ KERNELS = (
 class Backend(ABC):
     name: ClassVar[str]
     quantizations: ClassVar[tuple[str, ...]] = ()
+    int8_cache: ClassVar[bool] = False  # `scatter`, `attend` and `attend_grouped` also take an `Int8Cache`
     device = torch.device("cpu")
     plain_torch: ClassVar[bool] = False  # its kernels take any strides, and carry gradients
     calibrator: Calibrator | None = None  # if its quantisation gains from seeing a model's activations
@@ -185,7 +187,7 @@ class Backend(ABC):
         """Turn each pair, leaving it in its place. x [T, H, E], positions [T] or [T, 3] int32. `out` may be `x`."""
 
     @abstractmethod
-    def scatter(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
+    def scatter(self, rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
         """Round rows [T, width] into the cache's slots [T]. A slot of -1 is left out."""
 
     @abstractmethod
@@ -193,7 +195,7 @@ class Backend(ABC):
         """Split kv [T, R + E], norm the latent, rotate the key and scatter both, in one kernel."""
 
     def write_cache_spliced(
-        self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor
+        self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: PagedCache
     ) -> None:
         """`write_cache` as separate kernels, each of which can be looked at."""
         rank = len(norm.weight)
@@ -232,7 +234,7 @@ class Backend(ABC):
         self,
         q_latent: Tensor,
         q_rope: Tensor,
-        cache: Tensor,
+        cache: PagedCache,
         batch: Batch,
         scale: float,
         *,
@@ -255,7 +257,7 @@ class Backend(ABC):
         self,
         q_latent: Tensor | None,
         q_rope: Tensor,
-        cache: Tensor,
+        cache: PagedCache,
         batch: Batch,
         scale: float,
         groups: int,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from latentserve.kernels.backend import KERNELS, Backend, Method, counted
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.int8_cache import Int8Cache, PagedCache
 from latentserve.kernels.operands import (
     LogProbs,
     Matrix,
@@ -111,15 +112,17 @@ class Operands:
         self._rope(rope, positions)
         self._tensor("out", out, *x.shape)
 
-    def scatter(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
+    def scatter(self, rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
         self._tensor("rows", rows, "T", "width")
         self._tensor("slots", slots, "T")
-        self._tensor("cache", cache, "pages", "page_size", "width")
+        self._cache(cache, "page_size")
 
     def write_cache(self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
         self._norm(norm, "R")
         self._tensor("kv", kv, "T", self.sizes["R"] + 2 * rope.axes.shape[0])
         self._rope(rope, positions)
+        if isinstance(cache, Int8Cache):
+            raise self._refusal("an int8 cache needs each row whole. Use write_cache_spliced.")
         self.scatter(kv, slots, cache)
 
     def project_k_thd(self, q_nope: Tensor, w_k: Shaped, *, out: Tensor | None = None) -> None:
@@ -136,7 +139,7 @@ class Operands:
         self,
         q_latent: Tensor,
         q_rope: Tensor,
-        cache: Tensor,
+        cache: PagedCache,
         batch: Batch,
         scale: float,
         *,
@@ -152,7 +155,7 @@ class Operands:
         self,
         q_latent: Tensor | None,
         q_rope: Tensor,
-        cache: Tensor,
+        cache: PagedCache,
         batch: Batch,
         scale: float,
         groups: int,
@@ -164,10 +167,12 @@ class Operands:
         self.sizes["T"] = sum(batch.q_lens)
         self._tensor("q_rope", q_rope, "T", "H", "E")
         self._tensor("q_latent", q_latent, "T", "H", "R")
-        self._tensor("cache", cache, "pages", batch.page_size, "width")
+        self._cache(cache, batch.page_size)
         self._groups(groups)
         rank = self.sizes.setdefault("R", max(1, cache.shape[2] // groups - q_rope.shape[2]))
         self._fit("cache", cache.shape, "pages", batch.page_size, groups * (rank + q_rope.shape[2]))
+        if isinstance(cache, Int8Cache):
+            self._fit("the cache's groups and rank", (cache.groups, cache.rank), groups, rank)
         self._tensor("indices", indices, "T", "top_k")
         self._tensor("out", out, "T", "H", "R")
         self._walk(batch, indices=indices, **options)
@@ -228,6 +233,11 @@ class Operands:
     def _bundle(self, name: str, bundle: object, axis: str, **others: tuple[str | int, ...]) -> None:
         for field, tensor in vars(bundle).items():
             self._fit(f"{name}.{field}", tensor.shape, *others.get(field, (axis,)))
+
+    def _cache(self, cache: PagedCache, page_size: str | int) -> None:
+        self._tensor("cache", cache.steps if isinstance(cache, Int8Cache) else cache, "pages", page_size, "width")
+        if isinstance(cache, Int8Cache):
+            self._tensor("cache.scales", cache.scales, "pages", page_size, "G", 2)
 
     def _norm(self, norm: Norm | None, width: str) -> None:
         if norm:

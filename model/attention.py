@@ -13,6 +13,7 @@ from torch import Tensor
 
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.int8_cache import Int8Cache, PagedCache, read_rows
 from latentserve.kernels.operands import Matrix, Rope, Support
 from latentserve.model.cache import LayerCache
 from latentserve.model.checkpoint import Weights, joined
@@ -77,8 +78,11 @@ class LatentAttention:
         """x + attention(norm(x)). x [T, C] -> [T, C]."""
         _, rank, nope_width, rope_width, *_ = self.shape
         projected = backend.linear(x, self.w_in, norm=self.input_norm)
-        write = backend.write_cache_spliced if self.spliced else backend.write_cache
-        write(projected[:, : rank + rope_width], self.kv_norm, self.rope, batch.positions, batch.slots, cache.rows)
+        written = projected[:, : rank + rope_width], self.kv_norm, self.rope, batch.positions, batch.slots
+        if self.spliced or isinstance(cache.rows, Int8Cache):
+            backend.write_cache_spliced(*written, cache.rows)
+        else:
+            backend.write_cache(*written, cache.rows)
 
         q, indices = self._queries(backend, projected[:, rank + rope_width :], batch, cache)
         q_rope = q[..., nope_width:]
@@ -100,7 +104,7 @@ class LatentAttention:
                 indices = self.indexer.select(backend, q[:, heads * width :], for_indexer, batch, cache.index_keys)
         return q[:, : heads * width].unflatten(1, (heads, width)), indices
 
-    def _absorbed(self, backend: Backend, q: Tensor, batch: Batch, rows: Tensor, indices: Tensor | None) -> Tensor:
+    def _absorbed(self, backend: Backend, q: Tensor, batch: Batch, rows: PagedCache, indices: Tensor | None) -> Tensor:
         """q [T, H, D + E] -> [T, H, V]."""
         q_nope, q_rope = q[..., : self.shape.nope_width], q[..., self.shape.nope_width :]
         q_latent = backend.project_k_thd(q_nope, self.w_k)
@@ -109,16 +113,16 @@ class LatentAttention:
         )
         return backend.project_v_htr(mixed, self.w_v)
 
-    def _expanded(self, backend: Backend, q: Tensor, batch: Batch, rows: Tensor) -> Tensor:
+    def _expanded(self, backend: Backend, q: Tensor, batch: Batch, rows: PagedCache) -> Tensor:
         """As `_absorbed`, by way of each head's own keys and values."""
         heads, rank, nope_width, rope_width, value_width, _ = self.shape
-        latent, k_rope = rows.flatten(0, 1)[batch.key_slots()].float().split([rank, rope_width], dim=1)
+        latent, k_rope = read_rows(rows, batch.key_slots()).float().split([rank, rope_width], dim=1)
         by_head = backend.linear(latent, self.w_expand).unflatten(1, (heads, -1))
         k_nope, values = by_head.split([nope_width, value_width], dim=2)
         keys = torch.cat([k_nope, k_rope[:, None].expand(-1, heads, -1)], dim=2)
         return backend.attend_expanded(q, keys, values, batch, self.scale)
 
-    def _expand_prompts(self, backend: Backend, q: Tensor, batch: Batch, rows: Tensor) -> Tensor:
+    def _expand_prompts(self, backend: Backend, q: Tensor, batch: Batch, rows: PagedCache) -> Tensor:
         """Prompt chunks go expanded. Single tokens stay absorbed, as one query cannot repay expanding every key."""
         results, first, row = [], 0, 0
         for is_prompt, run in groupby(batch.q_lens, key=lambda q_len: q_len > 1):

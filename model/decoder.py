@@ -13,7 +13,7 @@ from torch import Tensor
 from latentserve.kernels.backend import Backend, Weight
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import Norm
-from latentserve.model.cache import Cache, new_layer_cache
+from latentserve.model.cache import Cache, bytes_per_token, new_layer_cache
 from latentserve.model.calibration.layers import PASSAGE_TOKENS, calibrated_layers, passages
 from latentserve.model.checkpoint import Checkpoint, DummyWeights, Weights
 from latentserve.model.config import ModelConfig, ModelError
@@ -35,6 +35,7 @@ class Decoder:
     final_norm: Norm
     head: Weight
     expands_prompts: bool
+    int8_cache: bool
 
     @classmethod
     def load(
@@ -44,6 +45,7 @@ class Decoder:
         *,
         prefill_form: str = "absorbed",
         cache_write: str = "fused",
+        kv_cache_dtype: str = "auto",
         dummy: bool = False,
         context: int | None = None,
         tokenizer: Tokenizer | None = None,
@@ -55,6 +57,7 @@ class Decoder:
         """
         config = ModelConfig.read(folder)
         check_forms(config, prefill_form, cache_write)
+        int8_cache = wants_int8_cache(backend, kv_cache_dtype)
         hidden, device = config.hidden_size, backend.device
         weights = DummyWeights() if dummy else Checkpoint(Path(folder), config.fp8_block)
         table = RopeTable(config.rope, config.max_positions, device)
@@ -68,7 +71,7 @@ class Decoder:
         final_norm = weights.norm("model.norm", hidden, config.rms_norm_eps, device)
         final_norm = replace(final_norm, weight=final_norm.weight * config.logits_scale)
         embedding_gain = None if config.embedding_scale == 1 else gain
-        ends = cls(config, backend, embedding, embedding_gain, table, (), final_norm, head, expanded)
+        ends = cls(config, backend, embedding, embedding_gain, table, (), final_norm, head, expanded, int8_cache)
         if backend.calibrator and isinstance(weights, Checkpoint):
             text = passages(tokenizer or Tokenizer.load(folder), config)
             return replace(
@@ -81,10 +84,10 @@ class Decoder:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return self.config.cache_width * self.backend.dtype.itemsize
+        return bytes_per_token(self.backend, self.config, self.int8_cache)
 
     def new_cache(self, pages: int, page_size: int) -> Cache:
-        return tuple(new_layer_cache(self.backend, self.config, pages, page_size) for _ in self.layers)
+        return tuple(new_layer_cache(self.backend, self.config, pages, page_size, self.int8_cache) for _ in self.layers)
 
     def embed(self, backend: Backend, token_ids: Tensor) -> Tensor:
         """token_ids [T] int32 -> [T, C] fp32. `backend` is the decoder's own, or a wrapper around it."""
@@ -110,6 +113,14 @@ def check_forms(config: ModelConfig, prefill_form: str, cache_write: str) -> Non
         raise ModelError(f"Unknown cache write {cache_write!r}. Choose fused or spliced.")
     if config.sparse and prefill_form == "expanded":
         raise ModelError("A model with sparse attention has no expanded prefill. Use --prefill-form absorbed.")
+
+
+def wants_int8_cache(backend: Backend, kv_cache_dtype: str) -> bool:
+    if kv_cache_dtype not in ("auto", "int8"):
+        raise ModelError(f"Unknown cache type {kv_cache_dtype!r}. Choose auto or int8.")
+    if kv_cache_dtype == "int8" and not backend.int8_cache:
+        raise ModelError(f"The {backend.name} backend has no int8 cache. Use --kv-cache-dtype auto.")
+    return kv_cache_dtype == "int8"
 
 
 def _pack_vocabulary(backend: Backend, weights: Weights, config: ModelConfig) -> tuple[Weight, Weight]:

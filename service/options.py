@@ -62,7 +62,7 @@ class BenchOptions:
     api_key: str | None = option(None, "The API key of the server at --url.")
     workloads: str = option(
         "",
-        "Of decode, decode-deep, streams, prefill, prefill-deep, mixed, cache, sampling, evenness, host, transformers; "
-        "else all. Or scaling.",
+        "Of decode and prefill, each also with -deep, -4k or -16k; streams, streams-8, mixed, cache, sampling, "
+        "evenness, host and transformers; else all. Or scaling.",
     )
     rounds: int = option(5, "Turns that each server takes at each workload.", min=1)

@@ -13,6 +13,7 @@ from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
 from latentserve.kernels.checks import Operands, checked
 from latentserve.kernels.cpu import (
     attention,
+    cache_write,
     experts,
     head_groups,
     indexer,
@@ -29,6 +30,7 @@ from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.moments import moments
 from latentserve.kernels.cpu.packing import Format, Packed
 from latentserve.kernels.cpu.quantize import round_matrix
+from latentserve.kernels.int8_cache import Int8Cache, PagedCache
 from latentserve.kernels.operands import (
     LogProbs,
     Matrix,
@@ -64,6 +66,7 @@ class Int4Calibrator:
 class CpuBackend(Backend):
     name = "cpu"
     quantizations = ("int8", "int4")
+    int8_cache = True
 
     def __init__(self, dtype: str = "auto", **options: Any) -> None:
         super().__init__(dtype, **options)
@@ -173,12 +176,12 @@ class CpuBackend(Backend):
         return rope_kernels.rotate(self.launch, x, rope, positions, self.result(out, x.dtype, *x.shape))
 
     @checked
-    def scatter(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
-        rope_kernels.scatter(self.launch, rows, slots, cache)
+    def scatter(self, rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
+        cache_write.scatter(self.launch, rows, slots, cache)
 
     @checked
     def write_cache(self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
-        rope_kernels.write_cache(self.launch, kv, norm, rope, positions, slots, cache)
+        cache_write.write_cache(self.launch, kv, norm, rope, positions, slots, cache)
 
     @checked
     def project_k_thd(self, q_nope: Tensor, w_k: Packed, *, out: Tensor | None = None) -> Tensor:
@@ -206,7 +209,7 @@ class CpuBackend(Backend):
         self,
         q_latent: Tensor,
         q_rope: Tensor,
-        cache: Tensor,
+        cache: PagedCache,
         batch: Batch,
         scale: float,
         *,
@@ -225,7 +228,7 @@ class CpuBackend(Backend):
         self,
         q_latent: Tensor | None,
         q_rope: Tensor,
-        cache: Tensor,
+        cache: PagedCache,
         batch: Batch,
         scale: float,
         groups: int,
@@ -243,7 +246,7 @@ class CpuBackend(Backend):
         self,
         q_latent: Tensor | None,
         q_rope: Tensor,
-        cache: Tensor,
+        cache: PagedCache,
         batch: Batch,
         scale: float,
         groups: int,
@@ -252,6 +255,8 @@ class CpuBackend(Backend):
         **options: Any,
     ) -> Tensor:
         (tokens, heads, rope_width), width = q_rope.shape, cache.shape[2] // groups
+        if isinstance(cache, Int8Cache):
+            cache, options["scales"] = cache.steps, cache.scales.flatten(0, 1)
         rank, keys = width - rope_width, cache.view(-1, groups, width)
         scored = (rank, rope_width) if q_latent is None else (0, width)
         needs = head_groups.supported(support) if support else head_groups.declared(heads, groups, scored, rank)

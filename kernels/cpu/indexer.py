@@ -6,12 +6,12 @@ from torch import Tensor
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import HIDDEN
 from latentserve.kernels.cpu.jit import Arguments, Regions, floats, inline
-from latentserve.kernels.cpu.key_tile import KEY_BLOCK, staged_stride, transpose
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, cast, copy, row
 from latentserve.kernels.cpu.ranking import DIGITS, find_cut, is_kept
 from latentserve.kernels.cpu.sequences import batch_arguments, bias_row, has_bias, query_tiles, slot
 from latentserve.kernels.cpu.small_product import multiply
+from latentserve.kernels.cpu.transpose import KEY_BLOCK, staged_stride, transpose
 from latentserve.kernels.cpu.vector import LANES, fma, load, maximum, splat, store
 
 

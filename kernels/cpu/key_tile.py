@@ -1,72 +1,150 @@
-"""A tile of keys, turned into the layout that products read: [column, key], in fp32.
+"""Attention's two products with a tile of keys.
 
-Lanes then run across keys, so they are full however few queries there are, and a score is one plain sum over the
-columns, the same for one query as for a hundred.
+Each takes a strip of the tile's columns at a time from the cache, widens it to fp32 so that it stays in the L1 cache,
+and passes all the task's rows over it. Between those passes the next tile is fetched, a few keys at a time, so that
+memory is read while the arithmetic runs.
 """
 
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
+from typing import NamedTuple
 
-from latentserve.kernels.cpu.jit import inline
-from latentserve.kernels.cpu.pointer import F32, I16, I32, I64, Numba, Pointer, constant, holds, like, moved, widen
-from latentserve.kernels.cpu.tile import halves
-from latentserve.kernels.cpu.vector import LANES, shuffled, vector_address
+from latentserve.kernels.cpu.jit import Arguments, inline, routine
+from latentserve.kernels.cpu.pointer import Pointer, cast, given, holds, itemsize, prefetch, prefetch_far, row
+from latentserve.kernels.cpu.sequences import slot
+from latentserve.kernels.cpu.small_product import Operand, multiply
+from latentserve.kernels.cpu.tile_walk import Work, key_at
+from latentserve.kernels.cpu.transpose import KEY_BLOCK, transpose_block
+from latentserve.kernels.cpu.vector import LANES, load, splat, store
 
-KEY_BLOCK = 4 * LANES  # keys that one pass of a product covers
-QUAD = ir.VectorType(I32, 4)  # every processor can transpose four of these within its registers
-
-
-def staged_stride(width: int) -> int:
-    """Between staged rows of `width` values: whole blocks, and a cache line more, so that rows do not collide."""
-    return width + -width % KEY_BLOCK + LANES
+KEY_STRIP, VALUE_STRIP = 64, KEY_BLOCK  # columns
+LINE = 64
 
 
-def _joined(builder: ir.IRBuilder, *parts: ir.Value) -> ir.Value:
-    if len(parts) == 1:
-        return parts[0]
-    left, right = _joined(builder, *parts[: len(parts) // 2]), _joined(builder, *parts[len(parts) // 2 :])
-    return shuffled(builder, left, right, range(2 * left.type.count))
-
-
-def _within_quads(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, order: tuple[int, ...]) -> ir.Value:
-    """Shuffle each quad of `a` with the same quad of `b`, whose lanes are numbered 4 to 7."""
-    return shuffled(builder, a, b, [quad + i % 4 + i // 4 * LANES for quad in range(0, LANES, 4) for i in order])
-
-
-def _columns(builder: ir.IRBuilder, words: ir.Value, format: str) -> list[ir.Value]:
-    if format == "float32":
-        return [builder.bitcast(words, like(words, F32))]
-    if format == "bfloat16":
-        return halves(builder, words)
-    bits = (builder.trunc(half, like(words, I16)) for half in (words, builder.lshr(words, constant(words, 16))))
-    return [widen(builder, builder.bitcast(half, like(words, ir.HalfType())), format) for half in bits]
-
-
-@intrinsic
-def transpose_block(_: Numba, keys: Numba, stride: Numba, out: Numba, pitch: Numba) -> Numba:
-    """The next 16 bytes of each of 16 keys become 4 or 8 rows of `out`."""
-
-    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
-        def quad(key: int) -> ir.Value:
-            start = vector_address(builder, keys, moved(builder, keys, args[0], builder.mul(args[1], I64(key))))
-            return builder.load(builder.bitcast(start, QUAD.as_pointer()), align=1)
-
-        a, b, c, d = (_joined(builder, *map(quad, range(first, LANES, 4))) for first in range(4))
-        words = [
-            _within_quads(builder, _within_quads(builder, a, b, zipped), _within_quads(builder, c, d, zipped), paired)
-            for zipped in ((0, 4, 1, 5), (2, 6, 3, 7))
-            for paired in ((0, 1, 4, 5), (2, 3, 6, 7))
-        ]
-        for index, column in enumerate(column for word in words for column in _columns(builder, word, keys.format)):
-            target = moved(builder, out, args[2], builder.mul(args[3], I64(index)))
-            builder.store(column, vector_address(builder, out, target), align=1)
-
-    return types.void(keys, types.int64, out, types.int64), emit
+class KeyTile(NamedTuple):
+    count: int
+    keys: Pointer  # the offset of each one's row in `a.keys`, and then of the next tile's
+    values: Pointer  # the same in `a.values`
+    scales: Pointer  # [2, pitch] of an int8 cache: the latents', and then the rope keys'
+    fetched: Pointer  # one number: how far into those lists the prefetches are
+    fetch_end: int
+    fetch_each: int
 
 
 @inline
-def transpose(keys: Pointer, stride: int, width: int, out: Pointer, pitch: int) -> None:
-    """16 keys, as the cache stores them, become columns of out [width, pitch]. Up to 7 more rows are overwritten."""
-    for c in range(0, width, 4 if holds(keys, "float32") else 8):
-        transpose_block(keys + c, stride, out + c * pitch, pitch)
+def find_keys(a: Arguments, w: Work, first: int, count: int, limit: int, scratch: Pointer) -> KeyTile:
+    keys, values = cast(scratch + a.key_rows_at, "int64"), cast(scratch + a.value_rows_at, "int64")
+    scales, fetched, listed = (
+        scratch + a.scales_at,
+        cast(scratch + a.fetched_at, "int64"),
+        min(2 * a.pitch, limit - first),
+    )
+    for j in range(max(listed, count + -count % LANES)):
+        own = slot(a, w.sequence, key_at(a, w, first + min(j, listed - 1)))
+        keys[j], values[j] = own * a.key_row, own * a.value_row
+        if holds(a.keys, "int8") and j < a.pitch:
+            scales[j], scales[a.pitch + j] = row(a.scales, own, w.source)[0], row(a.scales, own, w.source)[1]
+    pauses = (w.key_width // KEY_STRIP + w.value_width // VALUE_STRIP + 1) * (a.pitch // LANES + 1)
+    fetched[0] = count
+    return KeyTile(count, keys, values, scales, fetched, listed, (a.pitch + pauses - 1) // pauses)
+
+
+@inline
+def fetch_run(p: Pointer, count: int) -> None:
+    for c in range(0, count, LINE // itemsize(p)):
+        prefetch_far(p, c)
+    prefetch_far(p, count - 1)
+
+
+@routine
+def fetch_some(a: Arguments, w: Work, t: KeyTile) -> None:
+    first = t.fetched[0]
+    t.fetched[0] = min(first + t.fetch_each, t.fetch_end)
+    for j in range(first, t.fetched[0]):
+        for index in range(a.runs):
+            run = row(a.key_runs, w.group, index)
+            fetch_run(row(a.keys, 0, w.source) + (t.keys[j] + run[0]), run[1])
+        if w.key_width < a.key_columns or not given(a.page_table):
+            fetch_run(row(a.values, 0, w.source) + (t.values[j] + w.first_value), w.value_width)
+
+
+@inline
+def pass_rows(
+    a: Arguments,
+    w: Work,
+    t: KeyTile,
+    left: Operand,
+    strip: Operand,
+    out: Operand,
+    sizes: tuple[int, int],
+    fades: Pointer,
+    fresh: bool,
+) -> None:
+    """`sizes` are the product's depth and columns."""
+    step = 6 if w.rows <= 24 else 48
+    for r in range(0, w.rows, step):
+        some, target = (left[0] + r * left[1], left[1]), (out[0] + r * out[1], out[1])
+        multiply(some, strip, target, min(step, w.rows - r), sizes[0], sizes[1], fades + r, fresh)
+        fetch_some(a, w, t)
+
+
+@inline
+def stage_keys(a: Arguments, w: Work, t: KeyTile, first: int, width: int, strip: Pointer) -> None:
+    """The columns from `first` become strip [width, pitch]. Up to 15 more rows are overwritten."""
+    keys, piece = row(a.keys, 0, w.source), 16 // itemsize(a.keys)
+    for j in range(0, t.count, LANES):
+        for key in range(j + LANES, min(j + 2 * LANES, t.count)):
+            prefetch(keys + first, t.keys[key])
+            prefetch(keys + (first + width - 1), t.keys[key])
+        for c in range(first, first + width, piece):
+            at = min(c, a.key_columns - piece)  # a piece may overlap the last one, but not pass the row's end
+            if at >= first:
+                transpose_block(keys + at, t.keys + j, strip + ((at - first) * a.pitch + j), a.pitch)
+            else:
+                for column in range(c, first + width):
+                    for key in range(j, j + LANES):
+                        strip[(column - first) * a.pitch + key] = keys[t.keys[key] + column]
+        for c in range(width if holds(keys, "int8") else 0):
+            own = strip + (c * a.pitch + j)
+            store(own, load(own) * load(t.scales + (j if first + c < a.rank else a.pitch + j)))
+        fetch_some(a, w, t)
+    for j in range(t.count + -t.count % LANES, a.pitch, LANES):  # what scratch held might be slow to multiply
+        for c in range(width):
+            store(strip + (c * a.pitch + j), splat(0))
+
+
+@inline
+def score(a: Arguments, w: Work, t: KeyTile, scratch: Pointer) -> None:
+    """A strip may join several runs of columns. Each score is still one sum over all of them, in order."""
+    strip, scores, done, filled = scratch + a.strip_at, (scratch + a.scores_at, a.pitch), 0, 0
+    for index in range(a.runs):
+        first, left = row(a.key_runs, w.group, index)[0], row(a.key_runs, w.group, index)[1]
+        while left or not w.key_width + index:
+            width = min(left, KEY_STRIP - filled)
+            stage_keys(a, w, t, first, width, strip + filled * a.pitch)
+            first, left, filled = first + width, left - width, filled + width
+            if filled == KEY_STRIP or done + filled == w.key_width:
+                queries = scratch + (a.queries_at + done), a.key_stride
+                pass_rows(a, w, t, queries, (strip, a.pitch), scores, (filled, t.count), scratch + a.ones_at, done == 0)
+                done, filled = done + filled, 0
+            if done == w.key_width:
+                return
+
+
+@inline
+def mix(a: Arguments, w: Work, t: KeyTile, mixed: Operand, scratch: Pointer) -> None:
+    """Fade the rows' mixed values, and add this tile's by their weights."""
+    strip, weights = scratch + a.strip_at, (scratch + a.scores_at, a.pitch)
+    for c in range(0, w.value_width, VALUE_STRIP):
+        values, left = row(a.values, 0, w.source) + (w.first_value + c), w.value_width - c
+        for j in range(t.count):
+            own, staged = values + t.values[j], strip + j * VALUE_STRIP
+            if left >= VALUE_STRIP:
+                for i in range(0, VALUE_STRIP, LANES):
+                    store(staged + i, load(own + i) * t.scales[j] if holds(own, "int8") else load(own + i))
+            else:
+                for i in range(0, VALUE_STRIP, LANES):
+                    some = load(own + i, left - i)
+                    store(staged + i, some * t.scales[j] if holds(own, "int8") else some)
+            if j % LANES == 0:
+                fetch_some(a, w, t)
+        out, sizes = (mixed[0] + c, mixed[1]), (t.count, min(left, VALUE_STRIP))
+        pass_rows(a, w, t, weights, (strip, VALUE_STRIP), out, sizes, scratch + a.fades_at, False)

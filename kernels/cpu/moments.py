@@ -14,10 +14,10 @@ from torch import Tensor
 from latentserve.kernels.cpu import rows
 from latentserve.kernels.cpu.groups import load_group, store_group, times, turn
 from latentserve.kernels.cpu.jit import Arguments, Regions, floats, inline
-from latentserve.kernels.cpu.key_tile import transpose
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, row
 from latentserve.kernels.cpu.small_product import multiply
+from latentserve.kernels.cpu.transpose import transpose
 from latentserve.kernels.cpu.vector import LANES, fma, load, root, splat, store
 from latentserve.kernels.operands import Norm
 from latentserve.kernels.rounding import GROUP

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from latentserve.kernels.cpu.groups import load_group, store_group, times, turn
 from latentserve.kernels.cpu.jit import Absent, Arguments, Regions, floats, inline
-from latentserve.kernels.cpu.key_tile import transpose
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.moments import BLOCK, STRIDE, Moments
 from latentserve.kernels.cpu.pointer import Numba, Pointer, cast, constant, given, narrow, row
 from latentserve.kernels.cpu.small_product import multiply
+from latentserve.kernels.cpu.transpose import transpose
 from latentserve.kernels.cpu.vector import (
     F32S,
     I32S,

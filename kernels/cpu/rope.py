@@ -1,4 +1,4 @@
-"""Rope, and the writes into the paged cache."""
+"""Rope: turning pairs of values by their token's position."""
 
 from typing import Any
 
@@ -7,9 +7,8 @@ from torch import Tensor
 from latentserve.kernels.cpu.jit import Arguments, floats, inline
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, row
-from latentserve.kernels.cpu.rows import norm_arguments, norm_row
 from latentserve.kernels.cpu.vector import LANES, load, store
-from latentserve.kernels.operands import Norm, Rope
+from latentserve.kernels.operands import Rope
 
 
 def rope_arguments(rope: Rope, positions: Tensor) -> dict[str, Any]:
@@ -57,38 +56,3 @@ def rotate_kernel(a: Arguments, token: int, scratch: int) -> None:
 def rotate(launch: Launcher, x: Tensor, rope: Rope, positions: Tensor, out: Tensor) -> Tensor:
     launch(rotate_kernel, len(x), x.shape[2], x=x, out=out, heads=x.shape[1], **rope_arguments(rope, positions))
     return out
-
-
-def scatter_kernel(a: Arguments, token: int, scratch: int) -> None:
-    if a.slots[token] >= 0:
-        source, target = row(a.rows, token), row(a.cache, a.slots[token])
-        for c in range(0, a.width, LANES):
-            store(target + c, load(source + c, a.width - c), a.width - c)
-
-
-def scatter(launch: Launcher, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
-    launch(scatter_kernel, len(rows), rows=rows, slots=slots, cache=cache.view(-1, rows.shape[1]), width=rows.shape[1])
-
-
-def write_cache_kernel(a: Arguments, token: int, scratch: int) -> None:
-    if a.slots[token] >= 0:
-        kv, target = row(a.kv, token), row(a.cache, a.slots[token])
-        norm_row(a, kv, target, a.rank)
-        cos, sin = angles(a, token, scratch)
-        turn(a, kv + a.rank, target + a.rank, cos, sin)
-
-
-def write_cache(
-    launch: Launcher, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor
-) -> None:
-    launch(
-        write_cache_kernel,
-        len(kv),
-        kv.shape[1],
-        kv=kv,
-        slots=slots,
-        cache=cache.view(-1, kv.shape[1]),
-        rank=len(norm.weight),
-        **norm_arguments(norm),
-        **rope_arguments(rope, positions),
-    )

@@ -13,7 +13,11 @@ Operand: TypeAlias = tuple[Pointer, int]  # a matrix, and the stride between its
 @inline
 def _block(shape: Tile, a: Operand, b: Operand, out: Operand, depth: int, fades: Pointer, fresh: bool) -> None:
     tile = shape if fresh else scale_rows(load_tile(shape, out[0], out[1]), fades)
-    for k in range(depth):
+    for k in range(0, depth - 3, 4):  # four steps share the work of finding their rows
+        tile = add_outer(add_outer(tile, a[0] + k, a[1], b[0] + k * b[1]), a[0] + (k + 1), a[1], b[0] + (k + 1) * b[1])
+        tile = add_outer(tile, a[0] + (k + 2), a[1], b[0] + (k + 2) * b[1])
+        tile = add_outer(tile, a[0] + (k + 3), a[1], b[0] + (k + 3) * b[1])
+    for k in range(depth - depth % 4, depth):
         tile = add_outer(tile, a[0] + k, a[1], b[0] + k * b[1])
     store_tile(tile, out[0], out[1])
 

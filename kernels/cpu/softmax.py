@@ -5,9 +5,9 @@ vector of its weights' sums, lane by lane, and its mixed values.
 """
 
 from latentserve.kernels.cpu.jit import inline
-from latentserve.kernels.cpu.key_tile import KEY_BLOCK
 from latentserve.kernels.cpu.pointer import Pointer
 from latentserve.kernels.cpu.small_product import Operand
+from latentserve.kernels.cpu.transpose import KEY_BLOCK
 from latentserve.kernels.cpu.vector import LANES, exp, fma, lane, largest, load, maximum, splat, store
 
 PEAK, MASS, MIXED = 0, LANES, 2 * LANES  # where the parts of a row's state start

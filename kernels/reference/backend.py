@@ -15,6 +15,7 @@ from latentserve.kernels.backend import Backend, counted
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask, filter_value
 from latentserve.kernels.checks import checked
+from latentserve.kernels.int8_cache import Int8Cache, PagedCache, read_rows, write_rows
 from latentserve.kernels.operands import (
     LogProbs,
     Matrix,
@@ -64,8 +65,11 @@ def rotated(x: Tensor, rope: Rope, positions: Tensor) -> Tensor:
     return torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if rope.interleaved else -2).flatten(-2)
 
 
-def store_rows(rows: Tensor, slots: Tensor, cache: Tensor) -> None:
-    cache.flatten(0, 1)[slots[slots >= 0]] = rows[slots >= 0].to(cache.dtype)
+def store_rows(rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
+    if isinstance(cache, Int8Cache):
+        write_rows(rows[slots >= 0], slots[slots >= 0], cache)
+    else:
+        cache.flatten(0, 1)[slots[slots >= 0]] = rows[slots >= 0].to(cache.dtype)
 
 
 def best(scores: Tensor, count: int) -> Tensor:
@@ -74,11 +78,13 @@ def best(scores: Tensor, count: int) -> Tensor:
 
 class ReferenceBackend(Backend):
     name = "reference"
-    plain_torch = True
+    plain_torch = int8_cache = True
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A subclass that replaces `attend` alone means it for every model."""
+        """A subclass that replaces `attend` alone means it for every model, and may not know an int8 cache."""
         super().__init_subclass__(**options)
+        if vars(cls).keys() & {"scatter", "attend", "attend_grouped"} and "int8_cache" not in vars(cls):
+            cls.int8_cache = False
         if "attend" in vars(cls) and "attend_grouped" not in vars(cls):
             cls.attend_grouped = Backend.attend_grouped  # type: ignore[method-assign]
 
@@ -136,7 +142,7 @@ class ReferenceBackend(Backend):
         return deliver(rotated(wide(x), rope, positions), x, out)
 
     @checked
-    def scatter(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
+    def scatter(self, rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
         store_rows(rows, slots, cache)
 
     @checked
@@ -169,7 +175,7 @@ class ReferenceBackend(Backend):
         self,
         q_latent: Tensor,
         q_rope: Tensor,
-        cache: Tensor,
+        cache: PagedCache,
         batch: Batch,
         scale: float,
         *,
@@ -181,7 +187,7 @@ class ReferenceBackend(Backend):
         out: Tensor | None = None,
     ) -> Tensor:
         queries = wide(torch.cat([q_latent, q_rope], dim=-1))
-        keys = cache.flatten(0, 1)[batch.key_slots(), None].to(queries.dtype)
+        keys = read_rows(cache, batch.key_slots())[:, None].to(queries.dtype)
         values = keys[..., : q_latent.shape[-1]]
         mixed, totals = attention.attend(queries, keys, values, batch, scale, window, indices, probe, self.clamp)
         if lse is not None:
@@ -193,7 +199,7 @@ class ReferenceBackend(Backend):
         self,
         q_latent: Tensor | None,
         q_rope: Tensor,
-        cache: Tensor,
+        cache: PagedCache,
         batch: Batch,
         scale: float,
         groups: int,
@@ -205,7 +211,7 @@ class ReferenceBackend(Backend):
         out: Tensor | None = None,
     ) -> Tensor:
         queries = wide(q_rope if q_latent is None else torch.cat([q_latent, q_rope], dim=-1))
-        rows = cache.flatten(0, 1)[batch.key_slots()].unflatten(1, (groups, -1)).to(queries.dtype)
+        rows = read_rows(cache, batch.key_slots()).unflatten(1, (groups, -1)).to(queries.dtype)
         keys, values = rows[..., -queries.shape[-1] :], rows[..., : -q_rope.shape[-1]]
         mixed, totals = attention.attend(queries, keys, values, batch, scale, window, indices, probe, self.clamp)
         if lse is not None:

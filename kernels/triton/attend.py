@@ -16,23 +16,44 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.int8_cache import Int8Cache, PagedCache
 from latentserve.kernels.operands import TileProbe
 from latentserve.kernels.triton import policy, softmax, tile_walk
 from latentserve.kernels.triton.join_queries import join_queries
 from latentserve.kernels.triton.launch import Launcher, blocks, kernel, whole
 from latentserve.kernels.triton.merge import fold, merge_splits, store_stats
-from latentserve.kernels.triton.numerics import dot, load_rows, narrow, store_rows
+from latentserve.kernels.triton.numerics import dot, load_rows, narrow, scaled, store_rows
 from latentserve.kernels.triton.query_tiles import count_query_tiles, list_query_tiles, locate
+
+
+@triton.jit
+def load_keys(
+    rows: tl.tensor,
+    real: tl.tensor,
+    columns: tl.tensor,
+    scales: tl.tensor,
+    R: tl.constexpr,
+    E: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Under an int8 cache, `scales` point to each key's two."""
+    keys = load_rows(rows, real, columns, R + E)
+    if scales is not None:
+        latent, rope = tl.load(scales, mask=real, other=0.0), tl.load(scales + 1, mask=real, other=0.0)
+        keys = scaled(keys, tl.where(columns[None, :] < R, latent[:, None], rope[:, None]), DTYPE)
+    return narrow(keys, DTYPE)
 
 
 @kernel
 def attend_kernel(
     queries_ptr: tl.tensor,
     cache_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.int32,
     indices: tl.tensor,
@@ -114,14 +135,16 @@ def attend_kernel(
                 places = start + offset + tl.arange(0, KEYS)
                 keys, real = tile_walk.keys_at(places, places < stop, chosen)
                 page = tl.load(pages + keys // PAGE, mask=real, other=0).to(tl.int64)
-                key_rows = cache_ptr + ((page * PAGE + keys % PAGE) * G + group) * (R + E)
+                stored = (page * PAGE + keys % PAGE) * G + group
+                key_rows = cache_ptr + stored * (R + E)
+                scales = None if scales_ptr is None else scales_ptr + 2 * stored
 
                 scores = tile_walk.load_bias(bias, tokens, heads, live, keys, real)
                 if TAIL:
-                    k_tail = narrow(load_rows(key_rows, real, tail, R + E), DTYPE)
+                    k_tail = load_keys(key_rows, real, tail, scales, R, E, DTYPE)
                     scores = tl.fma(dot(q_tail, tl.trans(k_tail), None), scale, scores)
                 # Mask the load as well as the score: an unused slot may hold NaN, and 0 * NaN is NaN.
-                latent = narrow(load_rows(key_rows, real, lead, R + E), DTYPE)
+                latent = load_keys(key_rows, real, lead, scales, R, E, DTYPE)
                 if LEAD_IS_KEY:
                     scores = tl.fma(dot(q_lead, tl.trans(latent), None), scale, scores)
                 # This branch also hides the last product from the others, so the compiler shares each among all warps.
@@ -147,7 +170,7 @@ def attend(
     launch: Launcher,
     q_latent: Tensor | None,
     q_rope: Tensor,
-    cache: Tensor,
+    cache: PagedCache,
     batch: Batch,
     scale: float,
     groups: int,
@@ -160,8 +183,11 @@ def attend(
     out: Tensor,
 ) -> Tensor:
     (_, heads, rank), rope_width = out.shape, q_rope.shape[2]
+    stored, scales = (cache.steps, whole(cache.scales)) if isinstance(cache, Int8Cache) else (cache, None)
     row, together = policy.cover_row(rank, rope_width, latent_is_key=q_latent is not None), heads // groups
-    tiles = policy.absorbed_tiles(launch.card, launch.dtype.itemsize, together, row, indices is not None)
+    tiles = policy.absorbed_tiles(
+        launch.card, launch.dtype.itemsize, together, row, indices is not None, scales is not None
+    )
     q_tile = probe.q_tile if probe else policy.tokens_per_tile(tiles, together)
     kv_tile = probe.kv_tile if probe else tiles.columns
     longest = batch.key_capacity if batch.bucketed else max(batch.kv_lens)
@@ -183,7 +209,8 @@ def attend(
             (len(some) * groups * blocks(q_tile * together, tiles.rows), programs),
             tiles,
             queries_ptr=queries,
-            cache_ptr=whole(cache),
+            cache_ptr=whole(stored),
+            scales_ptr=scales,
             page_table=batch.page_table,
             table_stride=batch.page_table.stride(0),
             indices=indices,

@@ -12,6 +12,7 @@ from latentserve.kernels.backend import Backend, Result, counted
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
 from latentserve.kernels.checks import Operands, checked
+from latentserve.kernels.int8_cache import PagedCache
 from latentserve.kernels.operands import (
     LogProbs,
     Matrix,
@@ -56,6 +57,7 @@ def _output(out: Tensor | None, like: Tensor, width: int | None = None) -> Tenso
 
 class TritonBackend(Backend):
     name = "triton"
+    int8_cache = True
     interpreted = bool(INTERPRETED)
 
     def __init__(self, dtype: str = "auto", **options: Any) -> None:
@@ -163,7 +165,7 @@ class TritonBackend(Backend):
         return rotate(self.launch, x, rope, positions, _output(out, x))
 
     @checked
-    def scatter(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
+    def scatter(self, rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
         scatter(self.launch, rows, slots, cache)
 
     @checked
@@ -194,7 +196,7 @@ class TritonBackend(Backend):
         self,
         q_latent: Tensor,
         q_rope: Tensor,
-        cache: Tensor,
+        cache: PagedCache,
         batch: Batch,
         scale: float,
         *,
@@ -216,7 +218,7 @@ class TritonBackend(Backend):
         self,
         q_latent: Tensor | None,
         q_rope: Tensor,
-        cache: Tensor,
+        cache: PagedCache,
         batch: Batch,
         scale: float,
         groups: int,

@@ -29,6 +29,16 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def scaled(steps: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """int8 times bf16, to be narrowed. The product in bf16 rounds alike, in half the registers."""
+    if not INTERPRETED and tl.bfloat16 == DTYPE:
+        product = steps.to(DTYPE) * scales
+    else:
+        product = steps.to(tl.float32) * widen(scales)
+    return product
+
+
+@triton.jit
 def grade(x: tl.tensor) -> tl.tensor:
     """An int32 that sorts as the fp32 value does. -0 and +0 tie."""
     bits = x.to(tl.int32, bitcast=True)

@@ -112,10 +112,14 @@ def product_tiles(card: Card, itemsize: int, outputs: int, inputs: int, gated: b
     return Tiles(rows=64, columns=columns, depth=min(padded(inputs), 64), warps=4, stages=stages)
 
 
-def absorbed_tiles(card: Card, itemsize: int, heads: int, row: RowCover, sparse: bool = False) -> Tiles:
+def absorbed_tiles(
+    card: Card, itemsize: int, heads: int, row: RowCover, sparse: bool = False, int8: bool = False
+) -> Tiles:
     """Rows are (token, head) pairs of one group of `heads`, all of which share each key tile."""
     if itemsize == 4 or row.lead > 512:
         shapes = [(16, 16)]
+    elif int8 and not card.warp_groups:  # its keys pass through registers to be scaled
+        shapes = [(16, 16)] if row.lead == 512 else [(32, 16)]
     elif heads <= 16 and row.lead == 512:
         shapes = [(16, 64), (16, 32)]  # such a decode step waits for memory, so the room goes to keys
     else:

@@ -11,6 +11,7 @@ import torch
 
 from latentserve.kernels.backend import Backend, Weight
 from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.int8_cache import Int8Cache
 from latentserve.kernels.operands import LogProbs, Matrix, Norm, Places, Rope, Router, Routing, Samplers, Seats
 
 PAGE = 16
@@ -41,6 +42,7 @@ def rehearsal(
     queries, q_latent = empty(tokens, heads, nope_width + rope_width), empty(tokens, heads, rank)
     q_nope, q_rope = queries[..., :nope_width], queries[..., nope_width:]
     attend = partial(backend.attend, q_latent, q_rope, cache, batch, 0.1)
+    int8_cache = Int8Cache.empty(8, PAGE, 1, rank, rope_width, backend.device)
     expanded = queries, empty(keys, *queries.shape[1:]), empty(keys, heads, value_width)
     index = empty(tokens, INDEX_HEADS, INDEX_WIDTH), empty(tokens, INDEX_HEADS), backend.new_cache(8, PAGE, INDEX_WIDTH)
     router = Router("sigmoid", EXPERTS_CHOSEN, 8, 4, True, 2.5, empty(EXPERTS))
@@ -75,6 +77,8 @@ def rehearsal(
         "mask_to_bias": partial(backend.mask_to_bias, empty(tokens, keys, dtype=torch.bool), (1, 1, tokens, keys)),
         "attend": attend,
         "attend, sparse": partial(attend, indices=integers(tokens, KEYS_CHOSEN)),
+        "scatter, int8": partial(backend.scatter, kv, batch.slots, int8_cache),
+        "attend, int8": partial(backend.attend, q_latent, q_rope, int8_cache, batch, 0.1),
         "attend_grouped": partial(backend.attend_grouped, *grouped, batch, 0.1, groups),
         "attend_expanded": partial(backend.attend_expanded, *expanded, batch, 0.1),
         "select_keys": partial(backend.select_keys, *index, batch, KEYS_CHOSEN),

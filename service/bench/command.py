@@ -24,6 +24,7 @@ from latentserve.service.options import BenchOptions
 from latentserve.service.tables import print_table
 
 EXTRAS = ("transformers", "cache", "sampling", "evenness", "host", "scaling")
+WEIGHT_BYTES = {None: 2, "int8": 1, "int4": 0.5}
 
 
 def _chosen(given: str) -> list[str]:
@@ -53,7 +54,9 @@ def measure(engine: EngineOptions, options: BenchOptions) -> Json:
         facts, context = ours.get("/diagnostics/kernels"), ours.get("/v1/models")["data"][0]["max_model_len"]
         backend = get_backend(facts["backend"], engine.dtype, threads=facts["threads"])
         ceilings, itemsize = Machine(backend).ceilings(), DTYPES[facts["dtype"]].itemsize
-        work = ModelWork.read(folder, 1 if engine.quantization else 2, itemsize)
+        work = ModelWork.read(
+            folder, WEIGHT_BYTES[engine.quantization], 1 if engine.kv_cache_dtype == "int8" else itemsize
+        )
         report: Json = {name: facts[name] for name in ("backend", "device", "threads", "dtype")}
         report |= {"model": ours.model, "quantization": engine.quantization, "prefill_form": engine.prefill_form}
         report |= {

@@ -14,11 +14,11 @@ from latentserve.service.bench.workloads import Workload
 class ModelWork:
     layer_weights: float  # that one token uses
     head_weights: float
-    weight_bytes: int  # of each
+    weight_bytes: float  # of each
     cache_bytes: int  # for each token
 
     @classmethod
-    def read(cls, folder: Path, weight_bytes: int, cache_itemsize: int) -> "ModelWork":
+    def read(cls, folder: Path, weight_bytes: float, cache_itemsize: int) -> "ModelWork":
         config, weights = ModelConfig.read(folder), 0.0
         share = config.experts.top_k / config.experts.count if config.experts else 1
         for path in folder.glob("*.safetensors"):

@@ -19,7 +19,7 @@ from latentserve.kernels.reference.attention import sees
 from latentserve.model.config import Shape
 from latentserve.service.diagnostics.case import Case, size
 from latentserve.service.diagnostics.dense_cases import torch_dtype
-from latentserve.service.diagnostics.inputs import Inputs
+from latentserve.service.diagnostics.inputs import Inputs, as_int8
 from latentserve.service.diagnostics.twin import Call
 
 DOCUMENTS = 8
@@ -104,6 +104,14 @@ def counted_tiles(given: Inputs, path: Callable[[Inputs], Case] = absorbed) -> C
     case = path(given)
     batch = case.call.arguments["batch"]
     return _with(case, probe=TileProbe.covering(batch.q_lens, batch.kv_lens, 16, 32, given.backend.device))
+
+
+def on_int8_cache(given: Inputs, path: Callable[[Inputs], Case] = absorbed) -> Case:
+    case = path(given)
+    cache, groups = case.call.arguments["cache"], case.call.arguments.get("groups", 1)
+    rounded = as_int8(cache, groups, cache.shape[2] // groups - case.call.arguments["q_rope"].shape[2])
+    saved = given.keys * (cache.shape[2] * (cache.itemsize - 1) - 4 * groups)
+    return replace(_with(case, cache=rounded), bytes=case.bytes - saved)
 
 
 def unclamped(given: Inputs) -> Case:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.bias import HIDDEN
+from latentserve.kernels.int8_cache import read_rows
 from latentserve.kernels.reference.attention import sees, sequence_bias
 from latentserve.model.decoder import Decoder
 from latentserve.service.diagnostics.tap import watch
@@ -35,7 +36,7 @@ def _weights(given: dict[str, Any], lse: Tensor, heads: list[int]) -> Tensor:
     batch, (tokens, all_heads) = given["batch"], lse.shape
     if "cache" in given:
         queries = torch.cat([part for part in (given["q_latent"], given["q_rope"]) if part is not None], dim=2)
-        rows = given["cache"].flatten(0, 1)[batch.key_slots()].unflatten(1, (given.get("groups", 1), -1))
+        rows = read_rows(given["cache"], batch.key_slots()).unflatten(1, (given.get("groups", 1), -1))
         keys = rows[..., -queries.shape[2] :]
     else:
         queries, keys = given["queries"], given["keys"]

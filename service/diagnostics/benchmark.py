@@ -68,7 +68,7 @@ def measure(machine: Machine, inputs: Inputs, kernel: str, name: str) -> Timing:
 
 
 def benchmark(machine: Machine, shape: Shape, kernels: Sequence[str], lengths: Lengths, seed: int) -> Iterator[Timing]:
-    for kernel, name in cases_of(kernels):
+    for kernel, name in cases_of(machine.backend, kernels):
         yield measure(machine, Inputs(machine.backend, shape, lengths, seed), kernel, name)
 
 

@@ -14,7 +14,7 @@ class Case:
     call: Call
     bytes: float  # read or written at least once
     flops: float = 0  # in matrix products
-    precision: Literal["exact", "float32", "dtype"] = "dtype"  # what its results may be rounded to
+    precision: Literal["exact", "float32", "dtype", "weights"] = "dtype"  # what its operands may be rounded to
     torch_form: tuple[str, Callable[[], Callable[[], Any]]] | None = None  # its name, and what sets it up
 
 

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from latentserve.kernels.backend import Backend
 from latentserve.service.diagnostics import attention_cases as attention
 from latentserve.service.diagnostics import dense_cases as dense
 from latentserve.service.diagnostics import step_cases as step
 from latentserve.service.diagnostics.case import Case
 from latentserve.service.diagnostics.inputs import Inputs
+
+INT8 = "int8 cache"
 
 CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
     ("embed", "rows"): dense.embed,
@@ -19,6 +22,7 @@ CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
     ("rotate", "1-D positions"): partial(dense.rotate, axes=1),
     ("rotate", "3-D positions"): partial(dense.rotate, axes=3),
     ("scatter", "shuffled pages"): partial(dense.write, method="scatter"),
+    ("scatter", INT8): dense.scatter_int8,
     ("write_cache", "fused, 1-D positions"): partial(dense.write, method="write_cache"),
     ("write_cache", "fused, 3-D positions"): partial(dense.write, method="write_cache", axes=3),
     ("write_cache", "spliced, 1-D positions"): partial(dense.write, method="write_cache_spliced"),
@@ -34,11 +38,13 @@ CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
     ("attend", "bias"): partial(attention.absorbed, mask=attention.checkerboard),
     ("attend", "sliding window"): partial(attention.absorbed, windowed=True),
     ("attend", "sparse"): attention.sparse,
+    ("attend", INT8): attention.on_int8_cache,
     ("attend_grouped", "causal"): attention.grouped,
     ("attend_grouped", "causal, clamp counted"): partial(attention.counted_tiles, path=attention.grouped),
     ("attend_grouped", "2-vec documents"): partial(attention.grouped, mask=attention.documents),
     ("attend_grouped", "bias"): partial(attention.grouped, mask=attention.checkerboard),
     ("attend_grouped", "sliding window"): partial(attention.grouped, windowed=True),
+    ("attend_grouped", INT8): partial(attention.on_int8_cache, path=attention.grouped),
     ("attend_expanded", "causal"): attention.expanded,
     ("attend_expanded", "2-vec documents"): partial(attention.expanded, mask=attention.documents),
     ("select_keys", "with ties"): attention.select_keys,
@@ -49,5 +55,5 @@ CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
 }
 
 
-def cases_of(kernels: Sequence[str]) -> list[tuple[str, str]]:
-    return [(kernel, case) for kernel, case in CASES if kernel in kernels]
+def cases_of(backend: Backend | type[Backend], kernels: Sequence[str]) -> list[tuple[str, str]]:
+    return [(kernel, case) for kernel, case in CASES if kernel in kernels and (backend.int8_cache or case != INT8)]

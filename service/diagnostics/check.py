@@ -17,6 +17,7 @@ INTERPRETED_LENGTHS = ((1, 70), (5, 19))
 
 # Times the largest expected value. For 16-bit types that is one unit in its last place at least, and two at most.
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2**-7, torch.float16: 2**-10}
+INT8_TOLERANCE = 2**-6  # two of its 127 steps: quantised weights meet inputs that are rounded to int8
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class CheckReport(Setting):
 
 def check(backend: Backend, shape: Shape, kernels: Sequence[str], seed: int = 0) -> Iterator[CheckResult]:
     lengths = INTERPRETED_LENGTHS if backend.interpreted else LENGTHS
-    for kernel, name in cases_of(kernels):
+    for kernel, name in cases_of(backend, kernels):
         try:
             case = CASES[kernel, name](Inputs(backend, shape, lengths, seed))
             _, difference = compare(case.call)
@@ -50,6 +51,7 @@ def check(backend: Backend, shape: Shape, kernels: Sequence[str], seed: int = 0)
             yield CheckResult(kernel, name, backend.name, None, None, False, f"{type(error).__name__}: {error}")
             continue
         relative = {"exact": 0, "float32": TOLERANCES[torch.float32], "dtype": TOLERANCES[backend.dtype]}
+        relative["weights"] = INT8_TOLERANCE if backend.quantization else relative["dtype"]
         tolerance, problem = relative[case.precision] * difference.magnitude, None
         if difference.wrong_integers:
             problem = f"{difference.wrong_integers} indices or counters differ from the reference's."

@@ -27,7 +27,7 @@ Item = TypeVar("Item")
 
 def run_check(options: KernelOptions, as_json: bool) -> bool:
     backend, shape, kernels = _read(options)
-    results = _with_progress(check(backend, shape, kernels, options.seed), "Checking", len(cases_of(kernels)))
+    results = _with_progress(check(backend, shape, kernels, options.seed), "Checking", len(cases_of(backend, kernels)))
     report = CheckReport.of(backend, shape, results)
     if as_json:
         print(json.dumps(asdict(report), indent=2))
@@ -51,7 +51,7 @@ def run_benchmark(options: KernelOptions, q_lens: str, kv_lens: str, as_json: bo
     lengths = read_lengths(_integers("--q-lens", q_lens), _integers("--kv-lens", kv_lens), default)
     machine = Machine(backend)
     timings = benchmark.benchmark(machine, shape, kernels, lengths, options.seed)
-    results = _with_progress(timings, "Timing", len(cases_of(kernels)))
+    results = _with_progress(timings, "Timing", len(cases_of(backend, kernels)))
     report, savings = benchmark.BenchmarkReport.of(machine, shape, lengths, results), []
     if "attend" in kernels and lengths is benchmark.LENGTHS:
         savings = _with_progress(benchmark.savings(backend, shape, options.seed), "Comparing", len(benchmark.SAVINGS))

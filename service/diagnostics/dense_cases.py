@@ -9,15 +9,16 @@ from torch import Tensor
 
 from latentserve.kernels.operands import Matrix, Router, Routing
 from latentserve.service.diagnostics.case import Case, size
-from latentserve.service.diagnostics.inputs import Inputs
+from latentserve.service.diagnostics.inputs import Inputs, as_int8
 from latentserve.service.diagnostics.twin import Call
 
 VOCABULARY = 4099
 EXPERTS, EXPERT_WIDTH, EXPERTS_CHOSEN = 8, 96, 2
 
 
-def _weight_bytes(given: Inputs, *matrices: Tensor) -> int:
-    return sum(matrix.numel() if given.backend.quantization else size(matrix) for matrix in matrices)
+def _weight_bytes(given: Inputs, *matrices: Tensor) -> float:
+    each = given.backend.bytes_per_weight
+    return sum(matrix.numel() * each if given.backend.quantization else size(matrix) for matrix in matrices)
 
 
 def torch_dtype(given: Inputs) -> torch.dtype:
@@ -39,14 +40,14 @@ def linear(given: Inputs) -> Case:
         return partial(torch.nn.functional.linear, x.to(torch_dtype(given)), matrix.to(torch_dtype(given)))
 
     moved = 3 * size(x) + _weight_bytes(given, matrix)
-    return Case(call, moved, 2 * given.tokens * matrix.numel(), torch_form=("linear", product))
+    return Case(call, moved, 2 * given.tokens * matrix.numel(), "weights", ("linear", product))
 
 
 def fused_linear(given: Inputs) -> Case:
     x, matrix = given.normal(given.tokens, given.hidden), given.matrix(2 * given.hidden, given.hidden)
     weight = given.backend.pack(Matrix(matrix, given.normal(len(matrix)), gated=True))
     call = Call.of(given.backend, "linear", x, weight, norm=given.norm(given.hidden), residual=x)
-    return Case(call, 2 * size(x) + _weight_bytes(given, matrix), 2 * given.tokens * matrix.numel())
+    return Case(call, 2 * size(x) + _weight_bytes(given, matrix), 2 * given.tokens * matrix.numel(), "weights")
 
 
 def norm(given: Inputs, *, centred: bool) -> Case:
@@ -71,6 +72,13 @@ def write(given: Inputs, method: str, *, axes: int = 1) -> Case:
     transforms = () if method == "scatter" else (given.norm(rank), *given.rope(axes))
     call = Call.of(given.backend, method, rows, *transforms, batch.slots, cache)
     return Case(call, rows.numel() * (4 + cache.element_size()), precision="dtype" if transforms else "exact")
+
+
+def scatter_int8(given: Inputs) -> Case:
+    batch, rows = given.batch(), given.normal(given.tokens, given.shape.row_width)
+    blank = given.cache(batch, given.stored(given.keys, rows.shape[1]))
+    call = Call.of(given.backend, "scatter", rows, batch.slots, as_int8(blank, given.shape.groups, given.shape.rank))
+    return Case(call, 5 * rows.numel(), precision="exact")
 
 
 def project(given: Inputs, method: str) -> Case:
@@ -107,4 +115,4 @@ def experts(given: Inputs) -> Case:
     rows_run = given.integers(0, 1, EXPERTS)
     call = Call.of(backend, "experts", x, Routing(chosen.int(), weights), *stacks, x, rows_run=rows_run)
     moved = 2 * size(x) + len(chosen.unique()) * _weight_bytes(given, gate_up[0], down[0])
-    return Case(call, moved, 2 * chosen.numel() * (gate_up[0].numel() + down[0].numel()))
+    return Case(call, moved, 2 * chosen.numel() * (gate_up[0].numel() + down[0].numel()), "weights")

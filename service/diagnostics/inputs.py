@@ -11,6 +11,7 @@ from torch import Tensor
 from latentserve.kernels import masks
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.int8_cache import Int8Cache, write_rows
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import Norm, Rope
 from latentserve.model.config import Shape
@@ -88,3 +89,11 @@ class Inputs:
     @property
     def _pages(self) -> int:
         return 1 + sum(math.ceil(keys / PAGE) for _, keys in self.lengths)
+
+
+def as_int8(cache: Tensor, groups: int, rank: int) -> Int8Cache:
+    """The same rows, rounded. A slot of NaN has scales of NaN."""
+    pages, page_size, width = cache.shape
+    rounded = Int8Cache.empty(pages, page_size, groups, rank, width // groups - rank, cache.device)
+    write_rows(cache.flatten(0, 1), torch.arange(pages * page_size, device=cache.device), rounded)
+    return rounded

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.int8_cache import Int8Cache, read_rows
 from latentserve.kernels.operands import Routing, TileProbe
 from latentserve.kernels.reference.backend import ReferenceBackend
 
@@ -41,7 +42,7 @@ class Call:
                 return self.backend.unpack(value)
             if isinstance(value, TileProbe):
                 return replace(value, visits=torch.zeros_like(value.visits))
-            if self.method == "lay_out" and isinstance(value, Batch):
+            if isinstance(value, Int8Cache) or (self.method == "lay_out" and isinstance(value, Batch)):
                 return copy.deepcopy(value)
             if isinstance(value, Tensor):
                 return value.to(dtype if value.is_floating_point() else value.dtype, copy=True)
@@ -55,7 +56,7 @@ class Call:
         """What the call returned, then what it wrote elsewhere."""
         given = self.arguments.get
         if self.method in CACHE_WRITES:
-            return [self.arguments["cache"].flatten(0, 1)[self.arguments["slots"]]]
+            return [read_rows(self.arguments["cache"], self.arguments["slots"])]
         if self.method == "lay_out":
             return self.arguments["batch"].tensors()
         if isinstance(result, tuple):

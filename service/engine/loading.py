@@ -1,6 +1,7 @@
 """From the engine's options to a decoder and a tokenizer. What can be refused is, before any weights are fetched."""
 
 import logging
+import math
 import os
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 
 from latentserve.kernels.backend import Backend, get_backend
 from latentserve.model.config import ModelConfig, ModelError
-from latentserve.model.decoder import Decoder, check_forms
+from latentserve.model.decoder import Decoder, check_forms, wants_int8_cache
 from latentserve.model.fetch import fetch_tokenizer
 from latentserve.model.fields import read_text
 from latentserve.model.generation_config import read_sampling_defaults
@@ -18,6 +19,8 @@ from latentserve.model.sources import prepare
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine import machine
 from latentserve.service.engine.options import EngineOptions
+
+SHRUNK = {"int8": 1.04, "int4": 0.6}  # bytes for each weight, with the scales and the vocabulary
 
 logger = logging.getLogger("latentserve")
 
@@ -40,9 +43,9 @@ def load_model(options: EngineOptions) -> Model:
         logger.warning("%s has no tokenizer.json, so only token ids are served. --tokenizer supplies one.", folder)
     defaults = read_sampling_defaults(folder) if options.generation_config == "auto" else {}
     forms = {"prefill_form": options.prefill_form, "cache_write": options.cache_write}
-    return Model(
-        Decoder.load(folder, backend, dummy=dummy, context=0, tokenizer=tokenizer, **forms), tokenizer, defaults
-    )
+    forms["kv_cache_dtype"] = options.kv_cache_dtype
+    decoder = Decoder.load(folder, backend, dummy=dummy, context=0, tokenizer=tokenizer, **forms)
+    return Model(decoder, tokenizer, defaults)
 
 
 def free_memory(device: torch.device) -> int:
@@ -52,13 +55,14 @@ def free_memory(device: torch.device) -> int:
 def _vet(options: EngineOptions, backend: Backend, folder: Path) -> None:
     config = ModelConfig.read(folder)
     check_forms(config, options.prefill_form, options.cache_write)
+    wants_int8_cache(backend, options.kv_cache_dtype)
     if (options.max_model_len or 0) > config.max_positions:
         raise ModelError(f"--max-model-len is {options.max_model_len}, past the model's {config.max_positions}.")
     size, free = config.weight_count * backend.bytes_per_weight, free_memory(backend.device)
     if size > free:
-        could_shrink = backend.quantizations and not backend.quantization and size / 2 < free
+        fitting = [name for name in backend.quantizations if config.weight_count * SHRUNK.get(name, math.inf) < free]
         raise ModelError(
             f"The weights of {options.model} take {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free. "
-            + ("Add --quantization int8, or" if could_shrink else "Choose a smaller model, or")
+            + (f"Add --quantization {fitting[0]}, or" if fitting else "Choose a smaller model, or")
             + " give it more memory."
         )

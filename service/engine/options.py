@@ -33,6 +33,7 @@ class EngineOptions:
     tokenizer: str | None = option(None, "A folder or a hub id. By default, the model's own.")
     chat_template: str | None = option(None, "A Jinja file. By default, the tokenizer's own.")
     generation_config: Literal["none", "auto"] = option("none", "auto takes sampling defaults from the checkpoint.")
+    kv_cache_dtype: Literal["auto", "int8"] = option("auto", "int8 halves the cache. auto is --dtype.")
 
     def __post_init__(self) -> None:
         for setting in fields(self):

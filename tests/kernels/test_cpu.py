@@ -8,25 +8,9 @@ import torch
 
 from latentserve.kernels.backend import get_backend
 from latentserve.kernels.operands import Matrix
-from tests.conftest import shared_backend
 from tests.kernels.cases import assert_near, randn
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86 processors")
-
-
-def test_int8_weights_are_within_half_a_step_and_multiply_exactly():
-    backend = shared_backend("cpu", quantization="int8")
-    weight, x = randn(backend, 70, 100), randn(backend, 9, 100, seed=1)
-    weight[:, 32:64] /= 1000  # a group's own scale keeps its precision
-    packed = backend.pack(Matrix(weight))
-    kept = backend.unpack(packed).values
-    assert packed.values.dtype == torch.int8
-    for group, rounded in zip(weight.split(32, dim=1), kept.split(32, dim=1), strict=True):
-        assert ((group - rounded).abs() <= group.abs().amax(dim=1, keepdim=True) / 250).all()
-    together = backend.linear(x, packed)
-    assert_near(together, x.double() @ kept.double().T)
-    assert torch.equal(backend.linear(x[8:], packed), together[8:])
-    assert torch.equal(backend.embed(torch.tensor([69, 3], dtype=torch.int32), packed), kept[[69, 3]])
 
 
 def test_weights_in_pairs_for_the_bf16_dot_product():
@@ -85,30 +69,35 @@ def run_for(processor, features, *arguments):
 
 NARROWER = [("haswell", "+avx,+avx2,+fma,+f16c"), ("nehalem", "+sse4.2")]
 SCORE = """
-import sys
+import hashlib, pathlib, sys, tempfile
 from latentserve.kernels.backend import get_backend
+from latentserve.model.calibration import archive
 from latentserve.model.decoder import Decoder
 from tests.model.steps import random_tokens, run_steps
+kept = tempfile.TemporaryDirectory()
+archive.cache_folder = lambda: pathlib.Path(kept.name)
 for folder in sys.argv[1:]:
-    decoder = Decoder.load(folder, get_backend("cpu", threads=1))
-    print(run_steps(decoder, [random_tokens(70)], [(69,), (1,)])[0].numpy().tobytes().hex())
+    for quantization, cache in (None, "auto"), ("int8", "auto"), ("int4", "int8"):
+        decoder = Decoder.load(folder, get_backend("cpu", threads=1, quantization=quantization), kv_cache_dtype=cache)
+        print(run_steps(decoder, [random_tokens(70)], [(69,), (1,)])[0].numpy().tobytes().hex())
+print(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in pathlib.Path(kept.name).rglob("*.zip")))
 """
 
 
 @x86_only
-def test_logprobs_are_the_same_bits_on_narrower_vectors(checkpoint):
+def test_logprobs_and_int4_weights_are_the_same_bits_on_narrower_vectors(checkpoint):
     arguments = "-c", SCORE, checkpoint("v32"), checkpoint("qwen3")
     own = subprocess.check_output([sys.executable, *arguments], text=True)
-    assert own.count("\n") == 2
+    assert own.count("\n") == 7
     assert (run_for(*NARROWER[0], *arguments) == own) is True  # pytest would take minutes to show a difference
 
 
 @x86_only
 @pytest.mark.parametrize(("processor", "features"), NARROWER)
 def test_the_portable_path_passes_on_narrower_vectors(processor, features):
-    chosen = "cpu and (bias_gate or three_key_splits or same_bits_alone or first_best)"
-    files = [f"tests/kernels/test_{name}.py" for name in ("dense", "attention")]
-    assert "5 passed" in run_for(processor, features, "-m", "pytest", "-p", "no:cacheprovider", "-k", chosen, *files)
+    chosen = "cpu and (bias_gate or three_key_splits or same_bits_alone or first_best) or exact_and or saturate"
+    files = [f"tests/kernels/test_{name}.py" for name in ("dense", "attention", "quantized")]
+    assert "9 passed" in run_for(processor, features, "-m", "pytest", "-p", "no:cacheprovider", "-k", chosen, *files)
 
 
 COMPILE_A_PRODUCT = """

@@ -27,7 +27,7 @@ TARGETS = [
 ]
 PRODUCTS = {
     *("linear", "linear, narrow", "linear, gated", "linear, output head", "project_k_thd", "project_v_htr"),
-    *("attend", "attend, sparse", "attend_grouped", "attend_expanded", "select_keys/grade_keys"),
+    *("attend", "attend, sparse", "attend, int8", "attend_grouped", "attend_expanded", "select_keys/grade_keys"),
     *("experts/expert_product", "experts/expert_product, second"),
 }
 

@@ -20,8 +20,8 @@ def run_steps(decoder, sequences, steps=None, mask=None, positions=None):
     pages_each = math.ceil(max(map(len, sequences)) / PAGE_SIZE)
     pages = torch.randperm(count * pages_each, generator=torch.Generator().manual_seed(0)).view(count, -1).tolist()
     cache = decoder.new_cache(count * pages_each, PAGE_SIZE)
-    for tensor in (tensor for layer in cache for tensor in layer if tensor is not None):
-        tensor.fill_(math.nan)
+    for part in (part for layer in cache for part in layer if part is not None):
+        getattr(part, "scales", part).fill_(math.nan)
 
     done, results = [0] * count, [[] for _ in sequences]
     for q_lens in steps or [[len(tokens) for tokens in sequences]]:

@@ -14,11 +14,14 @@ def new_engine(checkpoint):
     """Makes an engine with an empty cache, on the cpu backend."""
 
     @functools.cache
-    def load(kind, dtype, threads, clamp):
-        backend = shared_backend("cpu", dtype, threads=threads, clamp=clamp)
-        return Decoder.load(checkpoint(kind), backend), Tokenizer.load(checkpoint(kind))
+    def load(kind, dtype, threads, clamp, quantization, kv_cache_dtype):
+        backend = shared_backend("cpu", dtype, threads=threads, clamp=clamp, quantization=quantization)
+        return Decoder.load(checkpoint(kind), backend, kv_cache_dtype=kv_cache_dtype), Tokenizer.load(checkpoint(kind))
 
-    def make(kind="dense", *, dtype="auto", threads=1, clamp=True, **options):
-        return Engine(*load(kind, dtype, threads, clamp), EngineOptions(**{"kv_cache_tokens": 4096} | options))
+    def make(kind="dense", *, dtype="auto", threads=1, clamp=True, quantization=None, kv_cache_dtype="auto", **options):
+        return Engine(
+            *load(kind, dtype, threads, clamp, quantization, kv_cache_dtype),
+            EngineOptions(**{"kv_cache_tokens": 4096} | options),
+        )
 
     return make

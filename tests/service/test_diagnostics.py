@@ -12,13 +12,14 @@ from latentserve.kernels import masks
 from latentserve.kernels.backend import KERNELS
 from latentserve.model.decoder import Decoder
 from latentserve.service.diagnostics.attention_map import attention_weights
-from latentserve.service.diagnostics.catalogue import CASES
+from latentserve.service.diagnostics.catalogue import CASES, cases_of
 from latentserve.service.diagnostics.check import check
 from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.settings import SHAPES, read_shape
 from latentserve.service.diagnostics.trace import trace
 from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
+from tests.service import faults
 from tests.service.requests import tokens
 from tests.service.test_cli import run
 
@@ -33,6 +34,7 @@ def last(pieces):
         ("cpu", "auto", "deepseek-v2-lite", {}),
         ("cpu", "float32", [2, 7, 0, 2, 1], {}),
         ("cpu", "float32", "odd", {"quantization": "int8"}),
+        ("cpu", "auto", "smollm2-1.7b", {"quantization": "int4"}),
         ("reference", "float16", "odd", {}),
     ],
 )
@@ -57,7 +59,8 @@ def test_check_fails_on_the_kernel_with_the_planted_fault(fault, kernel, cases):
     status, output = run("check", "--backend", f"tests.service.faults:{fault}", "--shape", "odd", "--json")
     wrong = [(result["kernel"], result["case"]) for result in json.loads(output)["results"] if not result["passed"]]
     assert status == 1
-    assert wrong == [(own, case) for own, case in CASES if own == kernel and (cases is None or case in cases)]
+    offered = cases_of(getattr(faults, fault), [kernel])
+    assert wrong == [(own, case) for own, case in offered if cases is None or case in cases]
 
 
 def test_the_table_names_what_is_wrong_and_why():

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from hypothesis import settings
@@ -41,6 +42,21 @@ def test_generated_logprobs_equal_scored_ones(new_engine, kind, dtype):
     ids = [*asked.prompt, *(token.id for token in answer.tokens)]
     (scored,) = run(new_engine(kind, dtype=dtype), [Request(ids, max_tokens=0, prompt_logprobs=2)])
     assert scored.prompt_scores[-30:] == answer.tokens
+
+
+@pytest.mark.parametrize("kind", ["v32", "qwen3_moe"])
+@pytest.mark.parametrize(("quantization", "cache"), [("int8", "auto"), ("int4", "int8"), (None, "int8")])
+def test_every_format_alone_together_warm_preempted_and_scored(new_engine, kind, quantization, cache):
+    new = partial(new_engine, kind, quantization=quantization, kv_cache_dtype=cache)
+    requests = [request(760, max_tokens=20, sampling=Sampling(1.0, seed=3), top_logprobs=2), *mixed_requests(12)]
+    expected, engine = alone(new(enable_prefix_caching=False), requests), new(threads=5, max_num_batched_tokens=37)
+    cramped = new(kv_cache_tokens=800)
+    cramped.pace.allowance = None
+    for completions in (run(engine, requests), run(engine, requests), run(cramped, requests)):
+        assert list(map(bits, completions)) == expected
+    ids = [*requests[0].prompt, *(token.id for token in completions[0].tokens)]
+    (scored,) = run(new(), [Request(ids, max_tokens=0, prompt_logprobs=2)])
+    assert scored.prompt_scores[-20:] == completions[0].tokens
 
 
 def test_random_arrivals_and_hang_ups(new_engine):
