@@ -114,6 +114,11 @@ class Backend(ABC):
 
     # Running
 
+    @property
+    def free_rows(self) -> int:
+        """So many rows cost a step about as much as one: a CPU's register tile, or what keeps a card from idling."""
+        return 6 if self.device.type == "cpu" else 256
+
     def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
         """Run `forward(token_ids, batch)`. The result is good until the next step.
 

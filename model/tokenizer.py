@@ -112,6 +112,14 @@ class Tokenizer:
         variables = {"documents": None, **self._named_tokens, **variables, **settings}
         return (render_unfinished if continue_final_message else render)(template, messages, variables)
 
+    def difference(self, other: "Tokenizer") -> str | None:
+        """The first id that is another token there, in words. Added tokens may differ, as in one family's models."""
+        ours, theirs = (one._inner.get_vocab(with_added_tokens=False) for one in (self, other))
+        if ours == theirs:
+            return None
+        token_id = min(token_id for _, token_id in ours.items() ^ theirs.items())
+        return f"token {token_id} is {other._inner.id_to_token(token_id)!a}, not {self._inner.id_to_token(token_id)!a}"
+
     def to_json(self) -> str:
         return self._inner.to_str()
 

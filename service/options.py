@@ -63,6 +63,6 @@ class BenchOptions:
     workloads: str = option(
         "",
         "Of decode and prefill, each also with -deep, -4k or -16k; streams, streams-8, mixed, cache, sampling, "
-        "evenness, host and transformers; else all. Or scaling.",
+        "evenness, host, speculation and transformers; else all. Or scaling.",
     )
     rounds: int = option(5, "Turns that each server takes at each workload.", min=1)

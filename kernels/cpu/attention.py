@@ -57,10 +57,10 @@ def absorb(a: Arguments, w: Work, t: KeyTile, kind: int, first: int, states: Poi
     scores = scratch + a.scores_at
     score(a, w, t, scratch)
     if has_bias(a, w.sequence):
-        add_bias(a, w, first, t.count, scores)
-    if kind == PARTIAL or t.count % KEY_BLOCK:
-        hide(a, w, first, t.count, scratch)
-    weigh((states, a.state_stride), (scores, a.pitch), w.rows, t.count, scratch + a.fades_at)
+        add_bias(a, w, first, t.length, scores)
+    if kind == PARTIAL or t.length % KEY_BLOCK:
+        hide(a, w, first, t.length, scratch)
+    weigh((states, a.state_stride), (scores, a.pitch), w.rows, t.length, scratch + a.fades_at)
     mix(a, w, t, (states + MIXED, a.state_stride), scratch)
 
 

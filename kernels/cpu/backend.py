@@ -256,7 +256,7 @@ class CpuBackend(Backend):
     ) -> Tensor:
         (tokens, heads, rope_width), width = q_rope.shape, cache.shape[2] // groups
         if isinstance(cache, Int8Cache):
-            cache, options["scales"] = cache.steps, cache.scales.flatten(0, 1)
+            options["scales"], cache = cache.scales.flatten(0, 1), cache.steps
         rank, keys = width - rope_width, cache.view(-1, groups, width)
         scored = (rank, rope_width) if q_latent is None else (0, width)
         needs = head_groups.supported(support) if support else head_groups.declared(heads, groups, scored, rank)

@@ -20,7 +20,7 @@ LINE = 64
 
 
 class KeyTile(NamedTuple):
-    count: int
+    length: int
     keys: Pointer  # the offset of each one's row in `a.keys`, and then of the next tile's
     values: Pointer  # the same in `a.values`
     scales: Pointer  # [2, pitch] of an int8 cache: the latents', and then the rope keys'
@@ -90,8 +90,8 @@ def pass_rows(
 def stage_keys(a: Arguments, w: Work, t: KeyTile, first: int, width: int, strip: Pointer) -> None:
     """The columns from `first` become strip [width, pitch]. Up to 15 more rows are overwritten."""
     keys, piece = row(a.keys, 0, w.source), 16 // itemsize(a.keys)
-    for j in range(0, t.count, LANES):
-        for key in range(j + LANES, min(j + 2 * LANES, t.count)):
+    for j in range(0, t.length, LANES):
+        for key in range(j + LANES, min(j + 2 * LANES, t.length)):
             prefetch(keys + first, t.keys[key])
             prefetch(keys + (first + width - 1), t.keys[key])
         for c in range(first, first + width, piece):
@@ -106,7 +106,7 @@ def stage_keys(a: Arguments, w: Work, t: KeyTile, first: int, width: int, strip:
             own = strip + (c * a.pitch + j)
             store(own, load(own) * load(t.scales + (j if first + c < a.rank else a.pitch + j)))
         fetch_some(a, w, t)
-    for j in range(t.count + -t.count % LANES, a.pitch, LANES):  # what scratch held might be slow to multiply
+    for j in range(t.length + -t.length % LANES, a.pitch, LANES):  # what scratch held might be slow to multiply
         for c in range(width):
             store(strip + (c * a.pitch + j), splat(0))
 
@@ -123,7 +123,9 @@ def score(a: Arguments, w: Work, t: KeyTile, scratch: Pointer) -> None:
             first, left, filled = first + width, left - width, filled + width
             if filled == KEY_STRIP or done + filled == w.key_width:
                 queries = scratch + (a.queries_at + done), a.key_stride
-                pass_rows(a, w, t, queries, (strip, a.pitch), scores, (filled, t.count), scratch + a.ones_at, done == 0)
+                pass_rows(
+                    a, w, t, queries, (strip, a.pitch), scores, (filled, t.length), scratch + a.ones_at, done == 0
+                )
                 done, filled = done + filled, 0
             if done == w.key_width:
                 return
@@ -135,7 +137,7 @@ def mix(a: Arguments, w: Work, t: KeyTile, mixed: Operand, scratch: Pointer) -> 
     strip, weights = scratch + a.strip_at, (scratch + a.scores_at, a.pitch)
     for c in range(0, w.value_width, VALUE_STRIP):
         values, left = row(a.values, 0, w.source) + (w.first_value + c), w.value_width - c
-        for j in range(t.count):
+        for j in range(t.length):
             own, staged = values + t.values[j], strip + j * VALUE_STRIP
             if left >= VALUE_STRIP:
                 for i in range(0, VALUE_STRIP, LANES):
@@ -146,5 +148,5 @@ def mix(a: Arguments, w: Work, t: KeyTile, mixed: Operand, scratch: Pointer) -> 
                     store(staged + i, some * t.scales[j] if holds(own, "int8") else some)
             if j % LANES == 0:
                 fetch_some(a, w, t)
-        out, sizes = (mixed[0] + c, mixed[1]), (t.count, min(left, VALUE_STRIP))
+        out, sizes = (mixed[0] + c, mixed[1]), (t.length, min(left, VALUE_STRIP))
         pass_rows(a, w, t, weights, (strip, VALUE_STRIP), out, sizes, scratch + a.fades_at, False)

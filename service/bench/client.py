@@ -22,6 +22,7 @@ DIRECT = build_opener(ProxyHandler({}))
 class Stream:
     sent: float
     arrivals: list[float]  # of each chunk that has a choice
+    tokens: int = 0  # as the server counts them
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Endpoint:
         with self._open(path) as response:
             return json.load(response)
 
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        with self._open(path, json.dumps(body).encode()) as response:
+            return json.load(response)
+
     def run(self, prompts: Sequence[list[int]], max_tokens: int) -> list[Stream]:
         """Send all the prompts at once."""
         body = {"model": self.model, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, **self.fields}
@@ -59,9 +64,10 @@ class Endpoint:
     def _parse(self, sent: float, lines: list[tuple[float, bytes]], max_tokens: int) -> Stream:
         chunks = [(at, json.loads(line[5:])) for at, line in lines if line.startswith((b"data: {", b"data:{"))]
         last = chunks[-1][1] if chunks else {}
-        if (last.get("usage") or {}).get("completion_tokens") != max_tokens:
+        tokens = (last.get("usage") or {}).get("completion_tokens")
+        if not tokens or (tokens != max_tokens and self.fields.get("ignore_eos", True)):
             raise ValueError(f"{self.url} did not stream the {max_tokens} tokens asked for. It ended with {last}.")
-        return Stream(sent, [at for at, chunk in chunks if chunk.get("choices")][:max_tokens])
+        return Stream(sent, [at for at, chunk in chunks if chunk.get("choices")][:tokens], tokens)
 
     @contextmanager
     def _open(self, path: str, body: bytes | None = None) -> Iterator[HTTPResponse]:

@@ -4,7 +4,7 @@ import json
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 
 from rich.console import Console
@@ -12,7 +12,8 @@ from rich.console import Console
 from latentserve.kernels.backend import DTYPES, get_backend
 from latentserve.model.fetch import fetch
 from latentserve.model.sources import prepare
-from latentserve.service.bench import host_step, serving
+from latentserve.model.tokenizer import Tokenizer
+from latentserve.service.bench import host_step, serving, speculation
 from latentserve.service.bench.client import Endpoint
 from latentserve.service.bench.model_work import ModelWork
 from latentserve.service.bench.ours import started
@@ -23,7 +24,8 @@ from latentserve.service.engine.options import EngineOptions
 from latentserve.service.options import BenchOptions
 from latentserve.service.tables import print_table
 
-EXTRAS = ("transformers", "cache", "sampling", "evenness", "host", "scaling")
+EXTRAS = ("transformers", "cache", "sampling", "evenness", "host", "speculation", "scaling")
+SPECULATION_CONTEXT = 1024
 WEIGHT_BYTES = {None: 2, "int8": 1, "int4": 0.5}
 
 
@@ -40,6 +42,7 @@ def _chosen(given: str) -> list[str]:
         "sampling",
         "evenness",
         "host",
+        "speculation",
         *(["transformers"] if find_spec("transformers") else []),
     ]
 
@@ -48,8 +51,9 @@ def measure(engine: EngineOptions, options: BenchOptions) -> Json:
     names, seed, say = _chosen(options.workloads), secrets.token_hex(4), Console(stderr=True, markup=False).print
     peer = Endpoint.at(options.peer, options.peer_api_key) if options.peer else None
     folder = prepare(engine.model, engine.revision, weights=engine.load_format != "dummy")
+    plain = replace(engine, speculative_tokens=0, draft_model=None)  # random prompts would flatter speculation
     with ExitStack() as stack:
-        server = None if options.url else stack.enter_context(started(engine))
+        server = None if options.url else stack.enter_context(started(plain))
         ours = server.endpoint if server else Endpoint.at(str(options.url), options.api_key)
         facts, context = ours.get("/diagnostics/kernels"), ours.get("/v1/models")["data"][0]["max_model_len"]
         backend = get_backend(facts["backend"], engine.dtype, threads=facts["threads"])
@@ -89,6 +93,16 @@ def measure(engine: EngineOptions, options: BenchOptions) -> Json:
         if "evenness" in names and context > serving.LONG_PROMPT:
             say("Timing a stream's gaps beside a long prompt")
             report["evenness"] = serving.evenness(ours, options.rounds, seed)
+        if (
+            "speculation" in names
+            and context > SPECULATION_CONTEXT
+            and getattr(Tokenizer.load(folder), "chat_template", None)
+        ):
+            say("Timing speculation on real text")
+            with started(engine) as guessing:
+                report["speculation"] = speculation.measure(guessing.endpoint, ours, peer, options.rounds)
+        elif "speculation" in names:
+            say(f"Skipping speculation: it needs a chat template, and a context over {SPECULATION_CONTEXT} tokens.")
         if "transformers" in names and work.layer_weights:
             from latentserve.service.bench.transformers_peer import TransformersPeer
 
@@ -101,7 +115,7 @@ def measure(engine: EngineOptions, options: BenchOptions) -> Json:
             report["host"] = host_step.measure()
     if "scaling" in names:
         say("Timing ten times the context, and ten times the streams")
-        report["scaling"] = [serving.scaling(engine, name) for name in SCALING]
+        report["scaling"] = [serving.scaling(plain, name) for name in SCALING]
     return report
 
 
@@ -126,6 +140,18 @@ def _rows(report: Json) -> Iterator[list[str]]:
                 yield [*labels, f"{side['tokens_per_s']:.1f}", *latencies, *extras]
 
 
+def _show_speculation(report: Json, peer: str | None) -> None:
+    others = {"plain": "plain"} | ({"peer": peer} if peer else {})
+    rows = [
+        [job["description"], f"{job['tokens_per_s']['guessing']:.1f}"]
+        + [cell for name in others for cell in (f"{job['tokens_per_s'][name]:.1f}", _ratio(job["ratios"][name]))]
+        for job in report["jobs"]
+    ]
+    headers = "job", "guessing", *(header for label in others.values() for header in (label, "ratio"))
+    print_table("Speculation, in tokens a second", headers, rows, labels=1)
+    print("Geometric means: {copying:.2f} on jobs that copy, and {fresh:.2f} on fresh text.".format(**report["means"]))
+
+
 def show(report: Json, as_json: bool) -> None:
     if as_json:
         return print(json.dumps(report, indent=2))
@@ -133,6 +159,8 @@ def show(report: Json, as_json: bool) -> None:
     headers = "work", "server", "tokens/s", "first token, ms\nmedian / p99", "between tokens, ms\nmedian / p99"
     if rows := list(_rows(report)):
         print_table(title, (*headers, "ratio\n(its range)", "of the ceiling\nmemory / arithmetic"), rows, labels=2)
+    if "speculation" in report:
+        _show_speculation(report["speculation"], report["peer"])
     print("Ceilings: {gb_per_s:.0f} GB/s from memory, {gflop_per_s:.0f} GFLOP/s.".format(**report["ceilings"]))
     if "start" in report:
         print("Ready in {seconds_to_ready:.1f} s, and {idle_mb:.0f} MB when idle.".format(**report["start"]))

@@ -46,7 +46,9 @@ def decoding_engine(backend: Stub, sequences: int, depth: int) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG | dict.fromkeys(SIZES, 1)))
         decoder = Decoder.load(folder, backend, dummy=True, context=0)
-    options = EngineOptions(max_num_seqs=sequences, max_model_len=context, kv_cache_tokens=sequences * (context + 32))
+    options = EngineOptions(
+        max_num_seqs=sequences, speculative_tokens=0, max_model_len=context, kv_cache_tokens=sequences * (context + 32)
+    )
     engine = Engine(decoder, None, options)
     for index in range(sequences):  # of different lengths, so that they fill their pages in different steps
         engine.add(Request([index] * (depth + index % PAGE_SIZE), max_tokens=STEPS + 2))

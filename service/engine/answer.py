@@ -7,22 +7,24 @@ from latentserve.service.engine.text_stream import TextStream
 
 
 class Answer:
-    def __init__(self, sequence: Sequence, tokenizer: Tokenizer | None, end_tokens: frozenset[int], room: int) -> None:
-        """`room` is how many more tokens the context holds."""
+    def __init__(self, sequence: Sequence, tokenizer: Tokenizer | None, end_tokens: frozenset[int]) -> None:
         request: Request = sequence.request
         self.request, self.sequence, self.tokenizer = request, sequence, tokenizer
         self.text = TextStream(request.stop)
         self.stop_tokens = {*request.stop_token_ids, *(() if request.ignore_eos else end_tokens)}
-        self.max_tokens = min(request.max_tokens, room)
+        self.max_tokens = sequence.left
         self.told = 0  # of the answer's tokens
         self.at_opening = request.new_text or bool(tokenizer and tokenizer.special_ids.issuperset(request.prompt))
 
     def take(self, predicted: list[Token], events: list[Event]) -> None:
-        """Add an event for each new token. The sequence has advanced, and the new tokens are the last `predicted`."""
+        """Add an event for each new token. The sequence has advanced, and the new tokens are the last `predicted`.
+
+        Of several, all but the last were guessed.
+        """
         new = len(self.sequence.token_ids) - len(self.request.prompt) - self.told
-        for token in predicted[len(predicted) - new :]:
+        for index, token in enumerate(predicted[len(predicted) - new :], start=1):
             try:
-                events.append(event := self._tell(token))
+                events.append(event := self._tell(token, guessed=index < new))
             except AnswerError as error:
                 events.append(event := self.failure(error))
             if event.finish_reason:
@@ -31,7 +33,7 @@ class Answer:
     def failure(self, error: AnswerError) -> Event:
         return Event(self.request, finish_reason="error", error=str(error), error_field=error.field)
 
-    def _tell(self, token: Token) -> Event:
+    def _tell(self, token: Token, guessed: bool) -> Event:
         request, sequence, scores = self.request, self.sequence, None
         if not self.told and (wanted := request.prompt_logprobs) is not None:
             scores = [Token(id, logprob, top[:wanted]) for id, logprob, top in sequence.prompt_scores]
@@ -55,4 +57,4 @@ class Answer:
             reason = "length"
         if reason:
             text += self.text.flush()
-        return Event(request, token, text, scores, sequence.prefix_hit or 0, reason, None, None, opens)
+        return Event(request, token, text, scores, sequence.prefix_hit or 0, reason, None, None, opens, guessed)

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ from latentserve.service.engine.runner import Runner
 from latentserve.service.engine.scheduler import Plan, Predictions, Scheduler
 from latentserve.service.engine.sequence import Sequence
 from latentserve.service.engine.sizing import PAGE_SIZE, default_cache_tokens, step_limits
+from latentserve.service.engine.speculation.draft import Draft
+from latentserve.service.engine.speculation.row_costs import RowCosts
+from latentserve.service.engine.speculation.speculator import Speculator
 from latentserve.service.engine.validation import check_request
 
 logger = logging.getLogger("latentserve")
@@ -35,9 +39,10 @@ class Engine:
         tokenizer: Tokenizer | None,
         options: EngineOptions,
         sampling_defaults: Mapping[str, Any] | None = None,
+        draft: Decoder | None = None,
     ) -> None:
         config = decoder.config
-        cache_tokens = options.kv_cache_tokens or default_cache_tokens(decoder, options)
+        cache_tokens = options.kv_cache_tokens or default_cache_tokens(decoder, options, draft)
         self.decoder, self.tokenizer, self.options = decoder, tokenizer, options
         self.max_model_len = min(options.max_model_len or config.max_positions, cache_tokens)
         decoder.rope.cover(self.max_model_len)
@@ -47,17 +52,17 @@ class Engine:
             self.end_tokens |= {tokenizer.eos_token_id}
         with torch.inference_mode(False):  # steps write to these tensors, in whatever mode they are run
             limits = step_limits(decoder, options, self.max_model_len)
-            self.runner = Runner(decoder, -(-cache_tokens // PAGE_SIZE), limits)
-        self.scheduler = self._new_scheduler()
-        self.pace = self._new_pace()
+            self.runner = Runner(decoder, pages := -(-cache_tokens // PAGE_SIZE), limits)
+            self.draft = Draft(draft, pages, limits, config.vocab_size) if draft else None
+        self._forget()
         self.answers: dict[Request, Answer] = {}
 
     @classmethod
     def load(cls, model: str = DEFAULT_MODEL, **options: Any) -> "Engine":
         """Load a model, by default the default one. The options are the fields of `EngineOptions`."""
         chosen = EngineOptions(model, **options)
-        decoder, tokenizer, sampling_defaults = load_model(chosen)
-        return cls(decoder, tokenizer, chosen, sampling_defaults)
+        decoder, tokenizer, sampling_defaults, draft = load_model(chosen)
+        return cls(decoder, tokenizer, chosen, sampling_defaults, draft)
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` if the request cannot be served. Any thread may call this."""
@@ -70,7 +75,8 @@ class Engine:
             room = min(room, self.decoder.config.max_positions - int(request.positions.max()) - 1)
             self.decoder.rope.cover(int(request.positions.max()) + 1 + min(room, request.max_tokens))
         sequence = Sequence(request, self.decoder.config.vocab_size)
-        self.answers[request] = Answer(sequence, self.tokenizer, self.end_tokens, room)
+        sequence.longest = math.ceil(min(sequence.longest, len(request.prompt) + room))
+        self.answers[request] = Answer(sequence, self.tokenizer, self.end_tokens)
         self.scheduler.add(sequence)
 
     def remove(self, request: Request) -> None:
@@ -79,9 +85,12 @@ class Engine:
             self.scheduler.remove(answer.sequence)
 
     def step(self) -> list[Event]:
-        start, plan = time.perf_counter(), self.scheduler.plan(self.pace.allowance)
-        predictions = self.runner.run(plan)
-        self.pace.observe(plan, time.perf_counter() - start)
+        plan = self.scheduler.plan(self.pace.allowance)
+        self.speculator.guess(plan, self.scheduler)
+        start, predictions = time.perf_counter(), self.runner.run(plan)
+        seconds = time.perf_counter() - start
+        self.pace.observe(plan, seconds)
+        self.speculator.verify(plan, predictions, seconds)
         return self._commit(plan, predictions)
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Event]:
@@ -112,6 +121,9 @@ class Engine:
         backend = self.decoder.backend
         if backend.interpreted:
             return
+        if self.draft:
+            small = replace(self.options, kv_cache_tokens=4 * PAGE_SIZE, max_model_len=None)
+            Engine(self.draft.decoder, None, small).warm_up()
         graphs, backend.graphs = backend.graphs, False
         for length in {min(wanted, max(1, self.max_model_len - 2)) for wanted in (3, 40)}:
             checkerboard = np.add.outer(np.arange(length), np.arange(length)) % 2 == 0
@@ -120,7 +132,7 @@ class Engine:
         if graphs and (fault := self._try_graphs()):
             backend.graphs = False
             logger.warning("Steps will run without CUDA graphs, which is slower: %s", fault)
-        self.scheduler, self.pace = self._new_scheduler(), self._new_pace()
+        self._forget()
 
     def _try_graphs(self) -> str | None:
         """Turn graphs on, and say what is wrong with them, if anything. Each is replayed on later batches too."""
@@ -152,13 +164,16 @@ class Engine:
                 self.remove(event.request)
         return events
 
-    def _new_pace(self) -> Pace:
-        # A card is idle below some hundred rows. On a CPU a register tile has six.
-        return Pace(self.decoder.config, least=6 if self.decoder.backend.device.type == "cpu" else 256)
-
-    def _new_scheduler(self) -> Scheduler:
-        options, pool = self.options, PagePool(len(self.runner.cache[0].rows), PAGE_SIZE)
-        return Scheduler(pool, options.max_num_batched_tokens, options.max_num_seqs, options.enable_prefix_caching)
+    def _forget(self) -> None:
+        """Start again with no cached page, no timing and no count."""
+        options, config, pool = self.options, self.decoder.config, PagePool(len(self.runner.cache[0].rows), PAGE_SIZE)
+        budget, free_rows = options.max_num_batched_tokens, self.decoder.backend.free_rows
+        self.scheduler = Scheduler(pool, budget, options.max_num_seqs, options.enable_prefix_caching)
+        self.pace = Pace(config, least=free_rows)
+        # Expanded prefill would give a guessed token other bits. With experts, each row brings weights of its own.
+        most = 0 if self.decoder.expands_prompts else options.speculative_tokens
+        costs = RowCosts(2 if config.experts else 2 * free_rows)
+        self.speculator = Speculator(most, min(budget, self.runner.inputs.limits.rows), costs, self.draft)
 
 
 def _not_finite(predictions: Predictions) -> set[Sequence]:

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ class Model(NamedTuple):
     decoder: Decoder
     tokenizer: Tokenizer | None
     sampling_defaults: dict[str, Any]
+    draft: Decoder | None
 
 
 def load_model(options: EngineOptions) -> Model:
@@ -38,14 +40,38 @@ def load_model(options: EngineOptions) -> Model:
         logger.warning("There is no GPU, so the Triton kernels run in the interpreter, which is very slow.")
     template = read_text(Path(os.path.expanduser(options.chat_template))) if options.chat_template else None
     tokenizer = Tokenizer.load(fetch_tokenizer(str(options.tokenizer)), template) if options.tokenizer else None
+    if options.draft_model and (options.speculative_tokens == 0 or options.prefill_form == "expanded"):
+        raise ModelError("--draft-model needs speculation, which --speculative-tokens 0 and expanded prefill turn off.")
     folder = prepare(str(options.model), options.revision, weights=not dummy, vet=partial(_vet, options, backend))
     if not (tokenizer := tokenizer or Tokenizer.load(folder, template)):
         logger.warning("%s has no tokenizer.json, so only token ids are served. --tokenizer supplies one.", folder)
     defaults = read_sampling_defaults(folder) if options.generation_config == "auto" else {}
-    forms = {"prefill_form": options.prefill_form, "cache_write": options.cache_write}
-    forms["kv_cache_dtype"] = options.kv_cache_dtype
-    decoder = Decoder.load(folder, backend, dummy=dummy, context=0, tokenizer=tokenizer, **forms)
-    return Model(decoder, tokenizer, defaults)
+    load = partial(
+        Decoder.load,
+        backend=backend,
+        kv_cache_dtype=options.kv_cache_dtype,
+        dummy=dummy,
+        context=0,
+        tokenizer=tokenizer,
+    )
+    draft = load(_prepare_draft(options, backend, tokenizer)) if options.draft_model else None
+    return Model(
+        load(folder, prefill_form=options.prefill_form, cache_write=options.cache_write), tokenizer, defaults, draft
+    )
+
+
+def _prepare_draft(options: EngineOptions, backend: Backend, tokenizer: Tokenizer | None) -> Path:
+    own = replace(options, model=str(options.draft_model), max_model_len=None)
+    folder = prepare(own.model, weights=options.load_format != "dummy", vet=partial(_vet, own, backend))
+    theirs = Tokenizer.load(folder)
+    if tokenizer and not theirs:
+        raise ModelError(f"The draft model {own.model} has no tokenizer.json to compare with that of {options.model}.")
+    if tokenizer and theirs and (difference := tokenizer.difference(theirs)):
+        raise ModelError(
+            f"The draft model {own.model} has another tokenizer than {options.model}: {difference}. "
+            "Choose a draft of the same family."
+        )
+    return folder
 
 
 def free_memory(device: torch.device) -> int:

@@ -34,6 +34,10 @@ class EngineOptions:
     chat_template: str | None = option(None, "A Jinja file. By default, the tokenizer's own.")
     generation_config: Literal["none", "auto"] = option("none", "auto takes sampling defaults from the checkpoint.")
     kv_cache_dtype: Literal["auto", "int8"] = option("auto", "int8 halves the cache. auto is --dtype.")
+    speculative_tokens: int | None = option(
+        None, "The most tokens guessed for a stream in a step; 0 for none. By default, as many as pay.", min=0
+    )
+    draft_model: str | None = option(None, "A smaller model with the same tokenizer, to guess with.")
 
     def __post_init__(self) -> None:
         for setting in fields(self):

@@ -27,6 +27,8 @@ class Pace:
 
     def observe(self, plan: Plan, seconds: float) -> None:
         """Call this before the plan is recorded."""
+        if any(sequence.guesses for sequence in plan):
+            return
         tokens = sum(plan.values())
         work = tokens + self.work_per_key * sum(count * (one.rows_cached + count / 2) for one, count in plan.items())
         if tokens == len(plan):

@@ -61,7 +61,7 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True)
 class Event:
-    """What one step added to a request's answer."""
+    """What one token added to a request's answer."""
 
     request: Request
     token: Token | None = None
@@ -72,6 +72,7 @@ class Event:
     error: str | None = None
     error_field: str | None = None  # set if the request itself is at fault
     opens_text: bool = False  # its token is the first of a text
+    guessed: bool = False  # its token was guessed, and so needed no step of its own
 
 
 @dataclass

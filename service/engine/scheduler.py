@@ -69,6 +69,13 @@ class Scheduler:
                 had[sequence.group] += tokens
         return plan
 
+    def reserve(self, sequence: Sequence, guesses: int) -> int:
+        """Find slots for up to so many guesses, and return how many. Every sequence keeps a page to grow into."""
+        lacking = self.pool.pages_for(len(sequence.token_ids) + guesses) - len(sequence.pages)
+        spare = 0 if self.waiting else self.pool.available - len(self.running)
+        sequence.pages += [self.pool.allocate() for _ in range(min(lacking, spare))]
+        return min(guesses, len(sequence.pages) * self.pool.page_size - len(sequence.token_ids))
+
     def record(self, plan: Plan, predictions: Predictions) -> None:
         size = self.pool.page_size
         for sequence, rows in plan.items():

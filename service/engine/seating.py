@@ -47,8 +47,9 @@ class Seating:
             if (written := self.pages_written[seat]) < len(pages):
                 self.ledger.write("pages", pages[written:], seat, written)
                 self.pages_written[seat] = len(pages)
-            if sequence.penalised and (written := self.tokens_written[seat]) < len(sequence.token_ids):
-                self.ledger.write("history", sequence.token_ids[written:], seat, written)
+            if sequence.penalised:
+                written = self.tokens_written[seat]
+                self.ledger.write("history", sequence.token_ids[written:] + sequence.guesses, seat, written)
                 self.tokens_written[seat] = len(sequence.token_ids)
 
     def _move_in(self, sequence: Sequence) -> None:

@@ -5,6 +5,7 @@ import secrets
 from array import array
 
 import numpy as np
+from numpy.typing import NDArray
 
 from latentserve.kernels.masks import FOREVER, Ints
 from latentserve.service.engine.page_pool import KEPT_ALTERNATIVES
@@ -18,6 +19,9 @@ class Sequence:
         self.request = request
         self.group = request if request.group is None else request.group
         self.token_ids = list(request.prompt)
+        self.longest = len(request.prompt) + request.max_tokens  # the context may lower it
+        self.guesses: list[int] = []  # during a step: tokens that run after `token_ids`, and may be wrong
+        self.allowed_after: list[NDArray[np.int32]] = []  # each of those, by the grammar
         self.seat = -1  # while it runs: its row in the device's tables
         self.pages: list[int] = []
         self.rows_cached = 0
@@ -42,6 +46,11 @@ class Sequence:
     @property
     def owed(self) -> int:
         return len(self.token_ids) - self.rows_cached
+
+    @property
+    def left(self) -> int:
+        """The most tokens that may still be added."""
+        return self.longest - len(self.token_ids)
 
     def advance(self, rows: int, predicted: list[Token]) -> None:
         """Count rows as cached, and take what they predicted: the scores that it lacks, and then any new tokens."""

@@ -35,15 +35,17 @@ def step_bytes(config: ModelConfig, limits: Limits) -> int:
     return 4 * (limits.tokens * per_token + logits) + 3 * SCRATCH_BYTES
 
 
-def default_cache_tokens(decoder: Decoder, options: EngineOptions) -> int:
+def default_cache_tokens(decoder: Decoder, options: EngineOptions, draft: Decoder | None = None) -> int:
     backend, config = decoder.backend, decoder.config
+    each = decoder.cache_bytes_per_token + (draft.cache_bytes_per_token if draft else 0)
     free = free_memory(backend.device)
     if backend.device.type == "cpu":
-        tokens = min(CPU_CACHE_TOKENS, free // 4 // decoder.cache_bytes_per_token)
+        tokens = min(CPU_CACHE_TOKENS, free // 4 // each)
     else:
         limits = step_limits(decoder, options, options.max_model_len or config.max_positions)
-        free -= step_bytes(config, limits) + StepInputs.bytes_for(backend, config, limits)
-        tokens = int(GPU_SHARE * free) // decoder.cache_bytes_per_token
+        for own in (config, draft.config) if draft else (config,):
+            free -= step_bytes(own, limits) + StepInputs.bytes_for(backend, own, limits)
+        tokens = int(GPU_SHARE * free) // each
     if tokens < PAGE_SIZE:
         advice = "Give it more memory, lower --max-num-seqs or --max-model-len, or use a smaller model."
         raise ModelError(f"The weights leave no memory for the cache. {advice}")

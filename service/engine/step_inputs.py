@@ -73,7 +73,7 @@ class StepInputs:
         return Step(token_ids, replace(batch, bucketed=bucketed), wanted, tensors["row"][:places], whole, most)
 
     def _write_places(self, plan: Plan) -> tuple[dict[Sequence, int], int, int]:
-        """The prompt tokens being scored, and the token after each sequence that reaches its end."""
+        """The prompt tokens being scored, and the token after each sequence's end and after each of its guesses."""
         wanted, entries, points, end, grammars = {}, list[tuple[int, ...]](), [], 0, 0
         for sequence, count in plan.items():
             end, last, before = end + count, sequence.rows_cached + count, len(entries)
@@ -82,13 +82,14 @@ class StepInputs:
                     scored = sequence.token_ids[length], sequence.scored_alternatives, -1
                     entries.append((end - 1 - last + length, sequence.seat, length, *scored))
                     points.append(0)
-            if last == len(sequence.token_ids):
+            for guessed, length in enumerate(range(len(sequence.token_ids), last + 1)):
                 grammar = -1
                 if sequence.matcher:
                     grammar, grammars = grammars, grammars + 1
-                    self.ledger.write("allowed", sequence.matcher.allowed(), grammar)
-                entries.append((end - 1, sequence.seat, last, -1, sequence.alternatives, grammar))
-                points.append(sequence.point(last))
+                    allowed = sequence.allowed_after[guessed - 1] if guessed else sequence.matcher.allowed()
+                    self.ledger.write("allowed", allowed, grammar)
+                entries.append((end - 1 - last + length, sequence.seat, length, -1, sequence.alternatives, grammar))
+                points.append(sequence.point(length))
             if len(entries) > before:
                 wanted[sequence] = len(entries) - before
         if not entries:
@@ -103,7 +104,7 @@ class StepInputs:
         token_ids, kv_lens, nothing = list[int](), [], [0] * len(padding)
         for sequence, count in plan.items():
             kv_lens.append(last := sequence.rows_cached + count)
-            token_ids += sequence.token_ids[last - count : last]
+            token_ids += sequence.token_ids[last - count : last] + sequence.guesses
         q_lens, kv_lens = (*plan.values(), *padding), kv_lens + nothing
         cu_seqlens_q, cu_seqlens_k = [0, *accumulate(q_lens)], [0, *accumulate(kv_lens)]
         sequences, tokens = len(q_lens), cu_seqlens_q[-1]
@@ -153,5 +154,5 @@ def _layout(backend: Backend, config: ModelConfig, limits: Limits) -> Layout:
         **dict.fromkeys(("token_ids", *PER_PLACE), (torch.int32, (limits.tokens,))),
         "positions": (torch.int32, (limits.tokens, 3)),
         "point": (torch.int64, (limits.tokens,)),
-        "allowed": (torch.int32, (limits.sequences, -(-config.vocab_size // 32))),
+        "allowed": (torch.int32, (limits.rows, -(-config.vocab_size // 32))),
     }

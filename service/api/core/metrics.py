@@ -45,7 +45,7 @@ class Metrics:
         if self.engine is None:
             return
         scheduler, gauge, counter = self.engine.scheduler, GaugeMetricFamily, CounterMetricFamily
-        waiting = len(scheduler.waiting) + self.preparing()
+        waiting, speculator = len(scheduler.waiting) + self.preparing(), self.engine.speculator
         for family, name, help, value in (
             (gauge, "num_requests_running", "Sequences that hold pages.", len(scheduler.running)),
             (gauge, "num_requests_waiting", "Sequences in the queue, and requests being prepared.", waiting),
@@ -53,5 +53,7 @@ class Metrics:
             (counter, "prefix_cache_queries", "Prompt tokens looked up.", scheduler.totals.prefix_cache_queries),
             (counter, "prefix_cache_hits", "Prompt tokens found cached.", scheduler.totals.prefix_cache_hits),
             (counter, "num_preemptions", "Sequences put back for lack of pages.", scheduler.totals.preemptions),
+            (counter, "spec_decode_num_draft_tokens", "Guessed tokens that were run.", speculator.guessed),
+            (counter, "spec_decode_num_accepted_tokens", "Guessed tokens that were right.", speculator.accepted),
         ):
             yield family(f"latentserve_{name}", help, value)

@@ -67,7 +67,7 @@ class GenerateReply(Reply):
         return self._piece(self.completion.text, self.completion.tokens) | self._summary()
 
     def chunks(self, index: int, event: Event) -> Iterable[Json]:
-        piece = self._piece(event.text, [event.token] if event.token else [])
+        piece = self._piece(event.text, [event.token] if event.token else []) | {"guessed": event.guessed}
         yield piece | self._summary() if event.finish_reason else piece
 
     def _piece(self, text: str, tokens: Sequence[Token]) -> Json:
