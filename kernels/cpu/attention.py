@@ -94,8 +94,6 @@ def attention_kernel(a: Arguments, task: int, address: int) -> None:
         return
     clear(whole, w.rows, a.state_stride)
     stage_queries(a, w, scratch + a.queries_at)
-    for r in range(w.rows):
-        scratch[a.ones_at + r] = 1
     for split_start in range(begin, end, split):
         # Merging into an empty state is exact, so the first split can build the whole state in place.
         states, empty = whole if split_start == begin else part, True
@@ -163,7 +161,6 @@ def attend(
         value_rows=4 * pitch,
         scales=2 * pitch,
         fetched=2,
-        ones=rows,
         starts=pitch,
         ends=pitch,
         fades=rows,

@@ -18,11 +18,14 @@ from latentserve.kernels.cpu.slabs import (
     slab_at,
     slab_count,
 )
+from latentserve.kernels.cpu.small_product import FRESH, KEPT, Operand, multiply
 from latentserve.kernels.cpu.target import REGISTER_LANES
-from latentserve.kernels.cpu.tile import ACROSS, Tile, add_outer, load_tile, store_tile, zeros
+from latentserve.kernels.cpu.tile import ACROSS, Tile, add_outer, load_right, load_tile, store_tile, zeros
 from latentserve.kernels.cpu.vector import LANES, rounded, store, swap_neighbours
 
 PANEL = 1024  # steps of the depth that all of a block's rows pass over in turn
+MANY_ROWS = 72  # from here, a shallow slab repays widening
+STRIP, ROWS_A_PASS = 128, 12
 
 
 class Panel(NamedTuple):
@@ -75,6 +78,22 @@ def multiply_panel(p: Panel, rows: int) -> None:
 
 
 @inline
+def multiply_widened(p: Panel, rows: int, strip: Pointer, out: Operand) -> None:
+    """For many rows, each strip of the weights is widened once, and stays in the L1 cache while they pass over it."""
+    step, passes = SLAB * itemsize(p.w), (rows + ROWS_A_PASS - 1) // ROWS_A_PASS
+    for first in range(0, p.depth, STRIP):
+        w, depth = p.w + first * SLAB, min(STRIP, p.depth - first)
+        for k in range(depth):
+            store_tile(load_right(zeros(1, SLAB_REGISTERS), w + k * SLAB), strip + k * SLAB, SLAB)
+        for index in range(passes):
+            for line in range(depth * step * index // passes, depth * step * (index + 1) // passes, LINE):
+                prefetch_far(cast(w, "int8") + 2 * AHEAD, line)
+            r = index * ROWS_A_PASS
+            x, some = (p.x + (r * p.stride + first), p.stride), (out[0] + r * out[1], out[1])
+            multiply(x, (strip, SLAB), some, min(ROWS_A_PASS, rows - r), depth, SLAB, strip, KEPT if first else FRESH)
+
+
+@inline
 def stage(a: Arguments, x: Pointer, staged: Pointer) -> None:
     mean, factor = norm_statistics(a, x, a.inputs)
     for c in range(0, a.depth, LANES):
@@ -96,7 +115,15 @@ def float_product_kernel(a: Arguments, task: int, address: int) -> None:
         slab = slab_at(a, task, index)
         span, w = row(a.spans, b.matrix, slab), row(a.w, b.matrix, slab)
         begin, end = span[0] // per_word, span[1] // per_word
-        clear(sums, b.rows)
-        for k in range(begin, end, PANEL):
-            multiply_panel(Panel(staged + k, a.stride, w + k * SLAB, min(PANEL, end - k), sums), b.rows)
-        deliver(a, sums, slab, b)
+        if b.rows < MANY_ROWS or per_word == 2 or not 0 < end - begin <= PANEL:
+            clear(sums, b.rows)
+            for k in range(begin, end, PANEL):
+                multiply_panel(Panel(staged + k, a.stride, w + k * SLAB, min(PANEL, end - k), sums), b.rows)
+            deliver(a, sums, slab, b)
+            continue
+        whole, places = Panel(staged + begin, a.stride, w + begin * SLAB, end - begin, sums), a.places + slab * SLAB
+        direct = a.plain and whole.depth <= STRIP and places[SLAB - 1] - places[0] == SLAB - 1
+        out = cast(row(a.out, b.first, b.head) + places[0], sums), a.out_stride
+        multiply_widened(whole, b.rows, scratch + a.strip_at, out if direct else (sums, SLAB))
+        if not direct:
+            deliver(a, sums, slab, b)

@@ -10,7 +10,7 @@ from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, cast, copy, row
 from latentserve.kernels.cpu.ranking import DIGITS, find_cut, is_kept
 from latentserve.kernels.cpu.sequences import batch_arguments, bias_row, has_bias, query_tiles, slot
-from latentserve.kernels.cpu.small_product import multiply
+from latentserve.kernels.cpu.small_product import FRESH, multiply
 from latentserve.kernels.cpu.transpose import KEY_BLOCK, staged_stride, transpose
 from latentserve.kernels.cpu.vector import LANES, fma, load, maximum, splat, store
 
@@ -41,7 +41,7 @@ def score_keys(a: Arguments, sequence: int, token: int, candidates: Pointer, cou
         for j in range(0, KEY_BLOCK, LANES):
             transpose(keys + j * a.stride, a.stride, a.width, columns + j, KEY_BLOCK)
         left, right, out = (queries, a.stride), (columns, KEY_BLOCK), (by_head, KEY_BLOCK)
-        multiply(left, right, out, a.heads, a.width, KEY_BLOCK, by_head, True)
+        multiply(left, right, out, a.heads, a.width, KEY_BLOCK, by_head, FRESH)
         for j in range(0, KEY_BLOCK, LANES):
             score = splat(0)
             for head in range(a.heads):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from latentserve.kernels.cpu.jit import Arguments, inline, routine
 from latentserve.kernels.cpu.pointer import Pointer, cast, given, holds, itemsize, prefetch, prefetch_far, row
 from latentserve.kernels.cpu.sequences import slot
-from latentserve.kernels.cpu.small_product import Operand, multiply
+from latentserve.kernels.cpu.small_product import FADED, FRESH, KEPT, Operand, multiply
 from latentserve.kernels.cpu.tile_walk import Work, key_at
 from latentserve.kernels.cpu.transpose import KEY_BLOCK, transpose_block
 from latentserve.kernels.cpu.vector import LANES, load, splat, store
@@ -76,13 +76,13 @@ def pass_rows(
     out: Operand,
     sizes: tuple[int, int],
     fades: Pointer,
-    fresh: bool,
+    start: int,
 ) -> None:
     """`sizes` are the product's depth and columns."""
     step = 6 if w.rows <= 24 else 48
     for r in range(0, w.rows, step):
         some, target = (left[0] + r * left[1], left[1]), (out[0] + r * out[1], out[1])
-        multiply(some, strip, target, min(step, w.rows - r), sizes[0], sizes[1], fades + r, fresh)
+        multiply(some, strip, target, min(step, w.rows - r), sizes[0], sizes[1], fades + r, start)
         fetch_some(a, w, t)
 
 
@@ -124,7 +124,7 @@ def score(a: Arguments, w: Work, t: KeyTile, scratch: Pointer) -> None:
             if filled == KEY_STRIP or done + filled == w.key_width:
                 queries = scratch + (a.queries_at + done), a.key_stride
                 pass_rows(
-                    a, w, t, queries, (strip, a.pitch), scores, (filled, t.length), scratch + a.ones_at, done == 0
+                    a, w, t, queries, (strip, a.pitch), scores, (filled, t.length), strip, KEPT if done else FRESH
                 )
                 done, filled = done + filled, 0
             if done == w.key_width:
@@ -149,4 +149,4 @@ def mix(a: Arguments, w: Work, t: KeyTile, mixed: Operand, scratch: Pointer) -> 
             if j % LANES == 0:
                 fetch_some(a, w, t)
         out, sizes = (mixed[0] + c, mixed[1]), (t.length, min(left, VALUE_STRIP))
-        pass_rows(a, w, t, weights, (strip, VALUE_STRIP), out, sizes, scratch + a.fades_at, False)
+        pass_rows(a, w, t, weights, (strip, VALUE_STRIP), out, sizes, scratch + a.fades_at, FADED)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.kernels.cpu.float_product import float_product_kernel
+from latentserve.kernels.cpu.float_product import STRIP, float_product_kernel
 from latentserve.kernels.cpu.integer_product import PANEL, integer_product_kernel
 from latentserve.kernels.cpu.jit import Absent, Regions, optional
 from latentserve.kernels.cpu.launcher import Launcher
@@ -14,13 +14,15 @@ from latentserve.kernels.cpu.rows import norm_arguments
 from latentserve.kernels.operands import Norm
 from latentserve.kernels.rounding import GROUP
 
-BLOCK_ROWS = 96
+BLOCK_ROWS = 192
 STAGED_BYTES = 768 << 10  # a block has fewer rows if they would take more, so that they stay in the L2 cache
 
 
 def block_rows(weight: Packed) -> int:
     row_bytes = max(1, weight.shape[-1]) * (1 if weight.format.integer else 2 if weight.format.pairs else 4)
-    return min(BLOCK_ROWS, max(2, round(STAGED_BYTES / row_bytes / 6)) * 6)
+    return min(
+        BLOCK_ROWS // 2 if weight.format.integer else BLOCK_ROWS, max(2, round(STAGED_BYTES / row_bytes / 6)) * 6
+    )
 
 
 def matmul(
@@ -39,7 +41,7 @@ def matmul(
     For experts, `blocks` [n, 3] lists (matrix, first row, rows) of `out`, and `gather` names each one's row of `x`.
     """
     format, inputs, stored = weight.format, weight.shape[-1], weight.values.shape[1]
-    depth, most = inputs + -inputs % format.step, BLOCK_ROWS + 1
+    depth, most = inputs + -inputs % format.step, block_rows(weight) + 1
     own: dict[str, Any]
     if format.integer:
         kernel, groups = integer_product_kernel, most * depth // GROUP
@@ -48,9 +50,11 @@ def matmul(
         own = {"w": weight.values, "balance": weight.balance}
     else:
         kernel, stride = float_product_kernel, depth + -depth % 32 + 16  # an odd number of lines: rows do not collide
-        scratch = Regions(held=1, sums=most * SLAB, staged=most * stride)
+        scratch = Regions(held=1, sums=most * SLAB, staged=most * stride, strip=STRIP * SLAB)
         own = {"w": weight.values.view(torch.int32) if format.pairs and inputs else weight.values, "stride": stride}
         own |= {"rounding": Absent(format.inputs), "staging": Absent(torch.bfloat16 if format.pairs else torch.float32)}
+        plain = out.dtype == torch.float32 and residual is None and weight.bias is None and not weight.gated
+        own |= {"plain": plain, "out_stride": out.stride(0)}  # whether sums may be built where they belong
     rows = out.shape[0]
     row_blocks, tasks_each = -(-rows // block_rows(weight)), max(1, stored // max(1, 512 // max(1, inputs)))
     launch(

@@ -16,7 +16,7 @@ from latentserve.kernels.cpu.groups import load_group, store_group, times, turn
 from latentserve.kernels.cpu.jit import Arguments, Regions, floats, inline
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.pointer import Pointer, row
-from latentserve.kernels.cpu.small_product import multiply
+from latentserve.kernels.cpu.small_product import KEPT, multiply
 from latentserve.kernels.cpu.transpose import transpose
 from latentserve.kernels.cpu.vector import LANES, fma, load, root, splat, store
 from latentserve.kernels.operands import Norm
@@ -47,9 +47,7 @@ def find_balance(a: Arguments, start: int, depth: int) -> None:
 
 @inline
 def add_moments(a: Arguments, start: int, depth: int, moments: Pointer, scratch: Pointer) -> None:
-    staged, columns, ones = scratch + a.staged_at, scratch + a.columns_at, scratch + a.ones_at
-    for k in range(depth):
-        ones[k] = 1
+    staged, columns = scratch + a.staged_at, scratch + a.columns_at
     for first in range(0, a.count, AT_ONCE):
         count = min(AT_ONCE, a.count - first)
         for t in range(count):
@@ -58,7 +56,7 @@ def add_moments(a: Arguments, start: int, depth: int, moments: Pointer, scratch:
                 store_group(staged + (t * STRIDE + c - start), turn(x))
         for t in range(0, count, LANES):
             transpose(staged + t * STRIDE, STRIDE, depth, columns + t, AT_ONCE)
-        multiply((columns, AT_ONCE), (staged, STRIDE), (moments, STRIDE), depth, count, depth, ones, False)
+        multiply((columns, AT_ONCE), (staged, STRIDE), (moments, STRIDE), depth, count, depth, staged, KEPT)
 
 
 @inline
@@ -96,7 +94,7 @@ def moments(launch: Launcher, samples: Tensor) -> Moments:
         0, 0, 0
     )
     found = Moments(torch.empty(depth), torch.zeros(blocks, BLOCK, STRIDE))
-    scratch = Regions(staged=AT_ONCE * STRIDE, columns=STRIDE * AT_ONCE, ones=BLOCK)
+    scratch = Regions(staged=AT_ONCE * STRIDE, columns=STRIDE * AT_ONCE)
     sizes = {"count": count, "inputs": inputs, "depth": depth}
     launch(moments_kernel, blocks, scratch.size, **scratch.starts, samples=samples, **found._asdict(), **sizes)
     return found

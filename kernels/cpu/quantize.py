@@ -13,7 +13,7 @@ from latentserve.kernels.cpu.jit import Absent, Arguments, Regions, floats, inli
 from latentserve.kernels.cpu.launcher import Launcher
 from latentserve.kernels.cpu.moments import BLOCK, STRIDE, Moments
 from latentserve.kernels.cpu.pointer import Numba, Pointer, cast, constant, given, narrow, row
-from latentserve.kernels.cpu.small_product import multiply
+from latentserve.kernels.cpu.small_product import FRESH, multiply
 from latentserve.kernels.cpu.transpose import transpose
 from latentserve.kernels.cpu.vector import (
     F32S,
@@ -147,7 +147,7 @@ def round_kernel(a: Arguments, task: int, address: int) -> None:
         feedback, group = row(a.feedback, block, k) + k, (start + k) // GROUP
         if given(a.feedback):
             errors = weights + (k + GROUP) * ROWS, ROWS
-            multiply((feedback + GROUP, STRIDE), errors, (aims, ROWS), GROUP, depth - k - GROUP, ROWS, aims, True)
+            multiply((feedback + GROUP, STRIDE), errors, (aims, ROWS), GROUP, depth - k - GROUP, ROWS, aims, FRESH)
         for j in range(0, min(ROWS, a.outputs - first), LANES):
             own, count = weights + (k * ROWS + j), a.outputs - first - j
             words = row(cast(a.words, "float32"), group * GROUP * a.bits // 32) + (first + j)

@@ -78,9 +78,11 @@ def deliver(a: Arguments, sums: Pointer, slab: int, b: Block) -> None:
     """Apply the bias, the gate and the residual to a slab's sums, and write them to their places."""
     for column in range(0, SLAB // 2 if a.gated else SLAB, LANES):
         at = slab * SLAB + column
-        places = a.places + at
-        adjacent = places[LANES - 1] - places[0] == LANES - 1
-        for i in range(b.rows):
+        places, count = a.places + at, LANES  # of outputs, which padding may follow
+        while count and places[count - 1] < 0:
+            count -= 1
+        adjacent = count > 0 and places[count - 1] - places[0] == count - 1
+        for i in range(b.rows if count else 0):
             value = load(sums + (i * SLAB + column))
             if given(a.bias):
                 value += load(a.bias + at)
@@ -91,8 +93,7 @@ def deliver(a: Arguments, sums: Pointer, slab: int, b: Block) -> None:
                 value = value / (1 + exp(0 - value)) * up
             out, residual = row(a.out, b.first + i, b.head), row(a.residual, b.first + i)
             if adjacent:
-                store(out + places[0], value + load(residual + places[0]) if given(a.residual) else value)
+                store(out + places[0], value + load(residual + places[0], count) if given(a.residual) else value, count)
             else:
-                for j in range(LANES):
-                    if places[j] >= 0:
-                        out[places[j]] = lane(value, j) + residual[places[j]] if given(a.residual) else lane(value, j)
+                for j in range(count):
+                    out[places[j]] = lane(value, j) + residual[places[j]] if given(a.residual) else lane(value, j)

@@ -109,6 +109,17 @@ def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba) -> Numba
     return tile(tile, a, types.int64, b), emit
 
 
+@intrinsic
+def load_right(_: Numba, shape: Numba, b: Numba) -> Numba:
+    """One step of a weight in any format but pairs, as a tile of one row."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        right = _right_operand(builder, b, args[1], len(shape[0]))
+        return build(builder, shape, lambda i, j: builder.bitcast(right[j], FLOATS))
+
+    return shape(shape, b), emit
+
+
 def entry_address(builder: ir.IRBuilder, kind: PointerType, args: Numba, i: int, j: int) -> ir.Value:
     return register_at(builder, kind, moved(builder, kind, args[1], builder.mul(args[2], I64(i))), j)
 

@@ -132,6 +132,13 @@ def test_logprobs_are_the_models_own_whatever_steers_the_choice(server, checkpoi
     check(answer, lambda ids: oracle_logprobs(checkpoint("dense"), ids))
 
 
+def test_guessed_tokens_are_marked_and_counted(server):
+    before = [server.metric(f"spec_decode_num_{name}_tokens_total") for name in ("draft", "accepted")]
+    events = server.events(prompt=[9] * 20, max_tokens=40, logit_bias={9: 100})
+    run, right = (server.metric(f"spec_decode_num_{name}_tokens_total") for name in ("draft", "accepted"))
+    assert run - before[0] == right - before[1] == sum(event["guessed"] for event in events) > 0
+
+
 def test_metrics_count_and_the_log_has_no_text(server):
     names = ["prompt_tokens_total", "generation_tokens_total", "request_success_total"]
     names += [f"{name}_seconds_count" for name in ("time_to_first_token", "inter_token_latency", "e2e_request_latency")]

@@ -1,4 +1,5 @@
 import itertools
+import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -152,6 +153,15 @@ def test_a_stream_that_is_cut_short_says_so(page):
     expect(view.alert).to_have_text("The connection to the server broke before the answer was finished.")
     expect(page.locator("#answer")).to_have_text("Half")
     view.expect_dimmed()
+
+
+def test_guessed_tokens_are_underlined(page):
+    events = ({"text": text, "token_ids": [1], "logprobs": [0], "guessed": text == "b"} for text in "abc")
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
+    page.route("**/generate", lambda route: route.fulfill(body=body, content_type="text/event-stream"))
+    View(page, "Generate").run("Generate")
+    expect(page.locator("#answer .guessed")).to_have_text(["b"])
+    expect(page.locator("#answer .guessed")).to_have_css("text-decoration-line", "underline")
 
 
 def sent(page, view, route, button, **by_label):

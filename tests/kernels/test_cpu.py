@@ -126,3 +126,10 @@ print(built[0]._library.get_asm_str())
 def test_products_compile_to_whole_vectors(processor, features, instruction, register):
     lines = run_for(processor, features, "-c", COMPILE_A_PRODUCT).splitlines()
     assert sum(instruction in line and register in line for line in lines) >= 24
+
+
+@pytest.mark.parametrize("inputs", [100, 300])
+def test_many_rows_take_widened_weights_and_keep_their_bits(inputs):
+    backend = shared_backend("cpu", "auto")
+    x, weight = randn(backend, 151, inputs), backend.pack(Matrix(randn(backend, 150, inputs, seed=1)))
+    assert torch.equal(backend.linear(x, weight), torch.cat([backend.linear(some, weight) for some in x.split(5)]))

@@ -15,7 +15,7 @@ from tests.kernels.cases import assert_near, randn
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 70, 33), (13, 64, 96), (101, 5, 7)])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 70, 33), (13, 64, 96), (101, 5, 7), (75, 130, 140)])
 def test_linear(backend, dtype, rows, outputs, inputs):
     backend, dtype = shared_backend(backend.name, dtype), DTYPES[dtype]
     x, weight = randn(backend, rows, inputs, dtype=dtype), randn(backend, outputs, inputs, dtype=dtype, seed=1) / 8
