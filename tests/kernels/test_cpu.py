@@ -8,6 +8,7 @@ import torch
 
 from latentserve.kernels.backend import get_backend
 from latentserve.kernels.operands import Matrix
+from tests.conftest import shared_backend
 from tests.kernels.cases import assert_near, randn
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86 processors")
