@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constrain
 # The kernels are tuned for this compiler. It goes in by itself, because PyPI's torch asks for an older one.
 INSTALL_TRITON := $(INSTALL) --no-deps 'triton==3.9.0; sys_platform == "linux"'
 
-.PHONY: serve test lint compile-all gpu-check
+.PHONY: serve test lint compile-all gpu-check arm-check
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: .venv/serve-installed
@@ -24,6 +24,10 @@ lint: .venv/dev-installed
 
 compile-all: .venv/dev-installed
 	LATENTSERVE_COMPILE_ALL=1 $(BIN)/pytest -q -n 2 tests/kernels/test_triton_compile.py
+
+# The built-in cases' digests on an emulated Arm processor. It needs Debian 12 with qemu-user.
+arm-check: .venv/serve-installed
+	tests/arm.sh $(BIN)/python $(ARGS)
 
 # It installs nothing, so that it runs on an offline host with its own torch and Triton.
 gpu-check:

@@ -1,22 +1,31 @@
 """Weights by name, one tensor at a time: from a checkpoint's files, or made up."""
 
+import math
 import re
 import zlib
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from latentserve.kernels.operands import Matrix, Norm
+from latentserve.model.adapter import Adapter
 from latentserve.model.digest import digest_of, file_digest
 from latentserve.model.fields import ModelError
 from latentserve.model.weight_files import WeightFile, open_weights, weight_files
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Weights(ABC):
+    @property
+    def digest(self) -> str:
+        """Of all the values."""
+        return "dummy"
+
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
 
@@ -40,21 +49,31 @@ class Weights(ABC):
 
 
 class Checkpoint(Weights):
-    def __init__(self, folder: Path, fp8_block: tuple[int, int] | None = None) -> None:
-        self.folder, self.fp8_block = folder, fp8_block
+    def __init__(self, folder: Path, fp8_block: tuple[int, int] | None = None, adapter: Adapter | None = None) -> None:
+        self.folder, self.fp8_block, self.adapter = folder, fp8_block, adapter
         self.files: dict[str, WeightFile] = {}
         for file in map(open_weights, weight_files(folder)):
             self.files |= dict.fromkeys(file.names, file)
         self.unread = set(self.files)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.files
+        return name in self.files or bool(
+            self.adapter and name == HEAD and any(map(self.adapter.changes, (HEAD, EMBEDDING)))
+        )
 
     @property
     def digest(self) -> str:
-        return digest_of(map(file_digest, weight_files(self.folder)))
+        return digest_of(
+            [*map(file_digest, weight_files(self.folder)), *([self.adapter.digest] if self.adapter else [])]
+        )
 
     def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
+        if not self.adapter:
+            return self._own(name, shape, index)
+        untied = name == HEAD and name not in self.files  # an adapter changes the head and the embedding apart
+        return self.adapter.merged(name, self._own(EMBEDDING if untied else name, shape, index))
+
+    def _own(self, name: str, shape: tuple[int, ...], index: int | None) -> Tensor:
         stored = self._stored(name, shape, index)
         if stored.dtype == torch.float8_e4m3fn and self.fp8_block and stored.ndim == 2:
             rows, columns = self.fp8_block
@@ -78,6 +97,8 @@ class Checkpoint(Weights):
 
     def refuse_unread(self, num_layers: int) -> None:
         """A weight that nothing asked for belongs to a feature that would otherwise be left out in silence."""
+        if self.adapter:
+            self.adapter.refuse_unread()
         for name in sorted(self.unread):
             layer = re.match(r"model\.layers\.(\d+)\.", name)
             predicts_further_tokens = layer and int(layer[1]) >= num_layers
@@ -94,10 +115,11 @@ class DummyWeights(Weights):
     def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape)
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {index}".encode()))
-        limit = (3 / shape[-1]) ** 0.5
-        values = torch.empty(shape if index is None else shape[1:], dtype=torch.bfloat16)
-        return values.uniform_(-limit, limit, generator=generator)
+        shape = shape if index is None else shape[1:]
+        # Raw bits and one product are the same on every processor, and torch's distributions are not.
+        bits = np.random.PCG64(zlib.crc32(f"{name} {index}".encode())).random_raw(-(-math.prod(shape) // 8))
+        steps = torch.from_numpy(bits.view(np.int8)[: math.prod(shape)]).view(shape)
+        return steps.bfloat16().add_(0.5).mul_(math.sqrt(3 / shape[-1]) / 128)
 
 
 def joined(*parts: Matrix, gated: bool = False) -> Matrix:

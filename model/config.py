@@ -1,5 +1,6 @@
 """What a config.json says, checked. A feature that the decoder lacks is refused here, by name."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -99,7 +100,7 @@ class ModelConfig:
             eos_token_ids=frozenset(config.integers("eos_token_id") + generation.integers("eos_token_id")),
             shape=shape,
             q_lora_rank=config.integer("q_lora_rank") if latent and "q_lora_rank" in config else None,
-            rms_norm_eps=config.number("rms_norm_eps", 1e-6) / branch_scale**2,
+            rms_norm_eps=config.number("rms_norm_eps", 1e-6) / (branch_scale * branch_scale),
             embedding_scale=config.number("embedding_scale") / branch_scale,
             logits_scale=config.number("logits_scale"),
             attention_bias=config.flag("attention_bias"),
@@ -128,7 +129,7 @@ class ModelConfig:
     @property
     def softmax_scale(self) -> float:
         gain = self.rope.score_gain if self.family.attention == "latent" else 1
-        return (self.shape.nope_width + self.shape.rope_width) ** -0.5 * gain
+        return gain / math.sqrt(self.shape.nope_width + self.shape.rope_width)
 
     @property
     def cache_width(self) -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from latentserve.model.adapter import Adapter
 from latentserve.model.checkpoint import Checkpoint
 from latentserve.model.config import ModelError
 from latentserve.model.fetch import SIDE_FILES, fetch
@@ -22,18 +23,26 @@ from latentserve.model.weight_files import WEIGHTS_FILE
 PARTIAL = ".partial"  # ends the name of a folder that is still being written
 
 
-def convert(source: str, out: Path, revision: str | None = None, *, weights: bool = True) -> None:
+def convert(
+    source: str,
+    out: Path,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    adapter: Adapter | None = None,
+    durable: bool = True,
+) -> None:
     """`source` is a folder or a hub id. Without `weights`, only the config and the tokenizer are written."""
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ModelError(f"{out} exists and is not an empty folder. Remove it, or choose another.")
         folder = fetch(source, revision, weights=weights, vet=LlamaConfig.read)
         config = LlamaConfig.read(folder)
-        with _staged(out.resolve()) as staging:
+        with _staged(out.resolve(), durable) as staging:
             (staging / "config.json").write_text(json.dumps(mla_config(config), indent=2) + "\n")
             copy_side_files(folder, staging)
             if weights:
-                _write_weights(config, Checkpoint(folder), staging / WEIGHTS_FILE)
+                _write_weights(config, Checkpoint(folder, adapter=adapter), staging / WEIGHTS_FILE)
                 shutil.copymode(staging / "config.json", staging / WEIGHTS_FILE)  # safetensors ignores the umask
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot write {out} ({error}). Choose a writable place with room.") from error
@@ -65,13 +74,13 @@ def _write_weights(config: LlamaConfig, checkpoint: Checkpoint, path: Path) -> N
 
 
 @contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    """A folder beside `out` that takes its name once every file is on the disk."""
+def _staged(out: Path, durable: bool) -> Iterator[Path]:
+    """A folder beside `out` that takes its name once it is whole and, if `durable`, on the disk."""
     staging = out.with_name(f"{out.name}.{uuid.uuid4().hex}{PARTIAL}")
     staging.mkdir(parents=True)
     try:
         yield staging
-        for path in filter(Path.is_file, staging.rglob("*")):
+        for path in filter(Path.is_file, staging.rglob("*") if durable else ()):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         staging.rename(out)

@@ -13,6 +13,7 @@ from torch import Tensor
 from latentserve.kernels.backend import Backend, Weight
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import Norm
+from latentserve.model.adapter import Adapter
 from latentserve.model.cache import Cache, bytes_per_token, new_layer_cache
 from latentserve.model.calibration.layers import PASSAGE_TOKENS, calibrated_layers, passages
 from latentserve.model.checkpoint import Checkpoint, DummyWeights, Weights
@@ -36,6 +37,7 @@ class Decoder:
     head: Weight
     expands_prompts: bool
     int8_cache: bool
+    weights_digest: str
 
     @classmethod
     def load(
@@ -49,17 +51,20 @@ class Decoder:
         dummy: bool = False,
         context: int | None = None,
         tokenizer: Tokenizer | None = None,
+        adapter: Adapter | None = None,
+        weights: Weights | None = None,
+        kept_as: Path | None = None,
     ) -> "Decoder":
         """Read and pack a checkpoint. With `dummy`, the weights are random and only config.json is read.
 
         `rope` is made to cover `context` positions, by default all. int4 is calibrated with `tokenizer`, by default the
-        folder's.
+        folder's, and kept in the place of the folder `kept_as`, by default its own.
         """
         config = ModelConfig.read(folder)
         check_forms(config, prefill_form, cache_write)
         int8_cache = wants_int8_cache(backend, kv_cache_dtype)
         hidden, device = config.hidden_size, backend.device
-        weights = DummyWeights() if dummy else Checkpoint(Path(folder), config.fp8_block)
+        weights = weights or (DummyWeights() if dummy else Checkpoint(Path(folder), config.fp8_block, adapter))
         table = RopeTable(config.rope, config.max_positions, device)
         table.cover(config.max_positions if context is None else max(context, PASSAGE_TOKENS))
         expanded = config.family.attention == "latent" and prefill_form == "expanded"
@@ -71,12 +76,23 @@ class Decoder:
         final_norm = weights.norm("model.norm", hidden, config.rms_norm_eps, device)
         final_norm = replace(final_norm, weight=final_norm.weight * config.logits_scale)
         embedding_gain = None if config.embedding_scale == 1 else gain
-        ends = cls(config, backend, embedding, embedding_gain, table, (), final_norm, head, expanded, int8_cache)
+        ends = cls(
+            config,
+            backend,
+            embedding,
+            embedding_gain,
+            table,
+            (),
+            final_norm,
+            head,
+            expanded,
+            int8_cache,
+            weights.digest,
+        )
         if backend.calibrator and isinstance(weights, Checkpoint):
             text = passages(tokenizer or Tokenizer.load(folder), config)
-            return replace(
-                ends, layers=calibrated_layers(backend, weights, blueprint, text, partial(ends.embed, backend))
-            )
+            embed, home = partial(ends.embed, backend), kept_as or Path(folder)
+            return replace(ends, layers=calibrated_layers(backend, weights, blueprint, text, embed, home))
         layers = tuple(blueprint.build(backend, weights, number) for number in blueprint.numbers("Loading"))
         if isinstance(weights, Checkpoint):
             weights.refuse_unread(config.num_layers)

@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from latentserve.model.adapter import CONFIG_FILE as ADAPTER_FILE
 from latentserve.model.fields import Fields, ModelError
 from latentserve.model.hub import Snapshot
 from latentserve.model.tokenizer import MORE_TEMPLATES, TEMPLATE_FILE
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", TEMPLATE_FILE)
 SIDE_FILES = ("generation_config.json", *TOKENIZER_FILES)
-ADAPTER_FILE = "adapter_config.json"
 NOT_GGUF = "latentserve does not read GGUF. Give the model that it was made from, with --quantization if need be."
 
 Vet = Callable[[Path], object]  # it reads a folder's config, and raises if the model is of no use
@@ -74,7 +74,7 @@ def _get_side_files(snapshot: Snapshot, names: tuple[str, ...]) -> None:
 def _not_a_model(model: str, folder: Path | None, *, is_gguf: bool) -> ModelError:
     if folder and (folder / ADAPTER_FILE).exists():
         base = Fields.read(folder / ADAPTER_FILE).get("base_model_name_or_path", "its base model")
-        return ModelError(f"{model} is a peft adapter. Merge it into {base} with merge_and_unload, and serve that.")
+        return ModelError(f"{model} is a peft adapter. Serve {base}, with the adapter's folder as --lora.")
     if is_gguf:
         return ModelError(f"{model} holds GGUF files. {NOT_GGUF}")
     return ModelError(f"{model} has no config.json. Check the name, and any --revision, or give a checkpoint's folder.")

@@ -19,6 +19,7 @@ from torch import Tensor
 from latentserve.model.checkpoint import Weights
 from latentserve.model.config import LATENT_NORM_EPS, ModelError, Shape, grouped_shape, read_fp8_block
 from latentserve.model.fields import Fields
+from latentserve.model.portable_math import power
 from latentserve.model.rope import plain_frequencies, rope_settings, rope_theta
 
 STILL_ANGLE = 0.35  # radians: a pair that turns less than this over the whole context can do without rope
@@ -75,7 +76,7 @@ def mla_config(source: LlamaConfig) -> dict[str, Any]:
     shape, fields = source.shape, source.fields
     # Every group repeats the source's frequencies. A stock config can say so only as longrope's factors.
     wanted = source.turning * source.groups
-    factors = [source.theta ** (-2 * pair / shape.rope_width) / frequency for pair, frequency in enumerate(wanted)]
+    factors = [power(source.theta, -2 * pair / shape.rope_width) / frequency for pair, frequency in enumerate(wanted)]
     return {
         "model_type": "deepseek_v3",
         "architectures": ["DeepseekV3ForCausalLM"],

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from latentserve.kernels.operands import Rope
 from latentserve.model.fields import Fields
+from latentserve.model.portable_math import cos_and_sin, log, power
 
 POSITIONS_AT_ONCE = 1024  # keeps the float64 scratch small
 KNOWN_SETTINGS = {
@@ -38,7 +40,7 @@ class RopeConfig:
             frequencies, implied_factor = STRETCHES[kind](settings, frequencies, factor, trained)
             attention_factor = settings.number("attention_factor", implied_factor)
             if settings.get("mscale_all_dim"):
-                score_gain = _mscale(factor, settings.number("mscale_all_dim")) ** 2
+                score_gain = power(_mscale(factor, settings.number("mscale_all_dim")), 2)
         return cls(tuple(frequencies), attention_factor, score_gain, _axes(settings, width // 2), interleaved)
 
 
@@ -54,11 +56,11 @@ class RopeTable:
 
     def cover(self, positions: int) -> None:
         """Make the table hold at least so many positions."""
-        frequencies, table = torch.tensor(self.config.frequencies, dtype=torch.float64), self.rope.table
+        frequencies, table = np.array(self.config.frequencies), self.rope.table
         while self.filled < min(positions, len(table)):
             first, self.filled = self.filled, min(self.filled + POSITIONS_AT_ONCE, len(table))
-            angles = torch.arange(first, self.filled)[:, None] * frequencies
-            table[first : self.filled] = torch.stack([angles.cos(), angles.sin()], 1) * self.config.attention_factor
+            turns = np.stack(cos_and_sin(np.arange(first, self.filled)[:, None] * frequencies), 1)
+            table[first : self.filled] = torch.from_numpy(turns * self.config.attention_factor)
 
 
 def rope_settings(config: Fields) -> Fields:
@@ -82,18 +84,18 @@ def rope_theta(settings: Fields) -> float:
 
 def plain_frequencies(settings: Fields, width: int) -> list[float]:
     """Fastest first."""
-    return [rope_theta(settings) ** (-2 * pair / width) for pair in range(width // 2)]
+    return [power(rope_theta(settings), -2 * pair / width) for pair in range(width // 2)]
 
 
 def _mscale(factor: float, weight: float = 1.0) -> float:
-    return 0.1 * weight * math.log(max(factor, 1.0)) + 1
+    return 0.1 * weight * log(max(factor, 1.0)) + 1
 
 
 def _yarn(settings: Fields, frequencies: list[float], factor: float, trained: int) -> tuple[list[float], float]:
     """Keep the fast frequencies, slow the slow ones by `factor`, and blend those between."""
 
     def pair_that_turns(times: float) -> float:
-        return len(frequencies) * math.log(trained / (2 * math.pi * times), rope_theta(settings))
+        return len(frequencies) * log(trained / (2 * math.pi * times), rope_theta(settings))
 
     first, last = pair_that_turns(settings.number("beta_fast", 32)), pair_that_turns(settings.number("beta_slow", 1))
     if settings.flag("truncate", True):
@@ -113,7 +115,7 @@ def _longrope(settings: Fields, frequencies: list[float], factor: float, trained
     if settings.numbers("long_factor", len(frequencies)) != slowdowns:
         raise settings.refusal("long_factor", "must equal short_factor, or logits would change as a sequence grows")
     stretched = [plain / slowdown for plain, slowdown in zip(frequencies, slowdowns, strict=True)]
-    return stretched, math.sqrt(1 + math.log(max(factor, 1.0), trained))
+    return stretched, math.sqrt(1 + log(max(factor, 1.0), trained))
 
 
 def _llama3(settings: Fields, frequencies: list[float], factor: float, trained: int) -> tuple[list[float], float]:

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from latentserve.model.chat import ChatError, Message, check_template, render, render_unfinished
+from latentserve.model.chat.template import ChatError, Message, check_template, render, render_unfinished
+from latentserve.model.digest import digest_of
 from latentserve.model.fields import Fields, ModelError, read_text
 
 __all__ = ["ChatError", "Tokenizer"]
@@ -32,11 +34,12 @@ class Tokenizer:
         inner.add_special_tokens(
             [token for token in named_tokens.values() if token not in added and inner.token_to_id(token) is not None]
         )
-        self._inner, self._named_tokens, self._templates = inner, named_tokens, templates
+        self._inner, self._named_tokens, self.templates = inner, named_tokens, templates
         self._added = inner.get_added_tokens_decoder()
         self._decoders = _step_types(json.loads(inner.decoder.__getstate__())) if inner.decoder else set()
         self.size = max(inner.get_vocab().values(), default=-1) + 1
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self.added_tokens = {token.content: token_id for token_id, token in self._added.items()}
         self.chat_template = templates.get("default")
         self.bos_token = named_tokens.get("bos_token")
         self.eos_token = named_tokens.get("eos_token")
@@ -65,6 +68,21 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch calls let other threads run meanwhile.
         return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_sequel(self, text: str) -> list[int]:
+        """The tokens of a text that follows another, without the space that some tokenizers put before a first word."""
+        lead, whole = (self.encode(f"\x01{part}", add_special_tokens=False) for part in ("", text))
+        return whole[len(lead) :] if whole[: len(lead)] == lead else self.encode(text, add_special_tokens=False)
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """Where each of the text's own tokens starts and ends, in characters."""
+        return self._inner.encode_batch([text], add_special_tokens=False)[0].offsets
+
+    def special_frame(self) -> tuple[list[int], list[int]]:
+        """What `add_special_tokens` puts before a text, and after it."""
+        sample = self._inner.encode("a")
+        own = [place for place, added in enumerate(sample.special_tokens_mask) if not added] or [len(sample.ids)]
+        return sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._inner.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)[0]
@@ -103,7 +121,7 @@ class Tokenizer:
 
         `continue_final_message` leaves the last message open, and overrides `add_generation_prompt`.
         """
-        template = self._templates.get("tool_use", self.chat_template) if tools is not None else self.chat_template
+        template = self.templates.get("tool_use", self.chat_template) if tools is not None else self.chat_template
         if template is None:
             raise ChatError("The model has no chat template. Send a plain prompt, or start with --chat-template.")
         if not messages:
@@ -119,6 +137,10 @@ class Tokenizer:
             return None
         token_id = min(token_id for _, token_id in ours.items() ^ theirs.items())
         return f"token {token_id} is {other._inner.id_to_token(token_id)!a}, not {self._inner.id_to_token(token_id)!a}"
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of([self.to_json(), sorted(self._named_tokens.items()), sorted(self.templates.items())])
 
     def to_json(self) -> str:
         return self._inner.to_str()

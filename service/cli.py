@@ -69,6 +69,20 @@ def chat(engine: EngineOptions, options: AnswerOptions) -> None:
     terminal.chat(engine, options)
 
 
+@app.command("run-batch")
+@command
+def run_batch(
+    input_file: Annotated[Path, typer.Option("-i", "--input-file", help="Requests, in OpenAI's batch format.")],
+    output_file: Annotated[Path, typer.Option("-o", "--output-file", help="Answers are added to it.")],
+    engine: EngineOptions,
+    served_model_name: Annotated[str | None, typer.Option(help="The name that the lines use.")] = None,
+) -> None:
+    """Answer a file of requests, with no server. Run again, it does only what the output lacks."""
+    from latentserve.service.api.batch import run_batch
+
+    run_batch(input_file, output_file, engine, served_model_name)
+
+
 @app.command()
 @command
 def convert(

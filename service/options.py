@@ -20,6 +20,7 @@ class ServerOptions:
     diagnostics: bool = option(True, "Serve the diagnostic routes.")
     allowed_origins: str = option("", "Origins whose pages may call the server, with commas between them, or *.")
     root_path: str = option("", "The path prefix that a proxy strips, such as /llm.")
+    enable_weight_updates: bool = option(False, "Serve /update_weights_from_disk, which reads any folder.")
 
     def __post_init__(self) -> None:
         for origin in self.origins:

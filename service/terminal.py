@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from latentserve.model.chat import Message
+from latentserve.model.chat.template import Message
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
@@ -30,7 +30,8 @@ class Speaker:
         return cls(engine, engine.tokenizer, options)
 
     def answer(self, messages: list[Message]) -> str:
-        return self._say(self.tokenizer.encode(self.tokenizer.render_chat(messages), add_special_tokens=False), True)
+        dialect = self.engine.dialect
+        return self._say(dialect.quoting.encode(dialect.render(messages, [])), True)
 
     def go_on(self, text: str) -> str:
         return self._say(self.tokenizer.encode(text), False)

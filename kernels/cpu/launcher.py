@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -40,14 +41,15 @@ class Launcher:
         self.blocks: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size, shared by recordings
         self.free: dict[int, list[NDArray[np.uint8]]] = {}
         self.edges: list[int] = []  # the addresses at which blocks start and end, in order
-        self.pending: list[Launch] | None = None
+        self.pending: list[Launch] = []
+        self.recorder: int | None = None  # a thread. Another may be packing new weights meanwhile.
         self.owned: list[Tensor] = []
 
     def __call__(self, kernel: Kernel, tasks: int, scratch: int = 0, /, **arguments: Any) -> None:
         launch, tensors = Launch.of(kernel, tasks, scratch, arguments)
         if not tasks:  # its kernel is now compiled, for a later launch that has some
             return
-        if self.pending is None:
+        if self.recorder != get_ident():
             self.team.run(Program([launch]))
         else:
             self.pending.append(launch)
@@ -57,7 +59,7 @@ class Launcher:
         """While recording, a buffer's memory is lent again once Python drops it. Launches replay in order, so by
         then its last reader has run. A whole model thus works in the few buffers that one layer needs."""
         length = math.prod(shape) * dtype.itemsize
-        if self.pending is None or not length:
+        if self.recorder != get_ident() or not length:
             return torch.empty(shape, dtype=dtype)
         size = 1 << (length - 1).bit_length()
         free = self.free.setdefault(size, list(self.blocks[size]))
@@ -75,13 +77,13 @@ class Launcher:
         inputs = [token_ids, *batch.tensors()]
 
         def record() -> Recording:
-            self.pending, self.free = [], {}
+            self.recorder, self.free = get_ident(), {}
             try:
                 result, program = guarded(forward, token_ids, batch), Program(self.pending)
                 patches = [_pointers_into(program, tensor) for tensor in inputs]
                 return Recording(program, patches, result, self.owned)
             finally:
-                self.pending, self.owned = None, []
+                self.recorder, self.pending, self.owned = None, [], []
 
         recording = self.recordings.get(forward, batch, record)
         recording.point_at(inputs)

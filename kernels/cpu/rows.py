@@ -60,6 +60,18 @@ def norm(launch: Launcher, x: Tensor, norm: Norm, out: Tensor) -> Tensor:
     return out
 
 
+@inline
+def log(x: float) -> float:
+    """Of a sum of weights, which is 1 or more, or NaN. The system's logarithm has other bits on other processors."""
+    halvings = 0
+    while 1.4 < x < np.inf:
+        x, halvings = x / 2, halvings + 1
+    ratio, series = (x - 1) / (x + 1), 0.0
+    for odd in range(19, 0, -2):
+        series = series * (ratio * ratio) + 1 / odd
+    return 2 * ratio * series + halvings * 0.6931471805599453
+
+
 def log_softmax_kernel(a: Arguments, token: int, scratch: int) -> None:
     logits, out, width = row(a.logits, token), row(a.out, token), a.width
     peak, best_block = np.float32(-np.inf), 0
@@ -80,7 +92,7 @@ def log_softmax_kernel(a: Arguments, token: int, scratch: int) -> None:
         for c in range(block, min(block + SUM_BLOCK, width), LANES):
             sums += exp(load(logits + c, width - c, -np.inf) - peak)
         mass += total(sums)
-    log_mass = np.float32(math.log(mass))
+    log_mass = np.float32(log(mass))
     for c in range(0, width, LANES):
         store(out + c, load(logits + c, width - c) - peak - log_mass, width - c)
     a.best_values[token] = out[best]

@@ -43,8 +43,9 @@ def calibrated_layers(
     blueprint: Blueprint,
     text: list[list[int]],
     embed: Callable[[Tensor], Tensor],
+    home: Path,
 ) -> tuple[Layer, ...]:
-    """The blueprint's rope must cover a passage."""
+    """The blueprint's rope must cover a passage. The result is kept for as long as the folder `home` is there."""
     assert backend.calibrator
     kernels, model = Path(rounding.__file__), Path(__file__).parents[1]
     code = [*sorted(model.rglob("*.py")), kernels, *sorted(kernels.parent.glob(f"{backend.name}/*.py"))]
@@ -52,7 +53,7 @@ def calibrated_layers(
     made = _round_layers(backend.calibrator, weights, Blueprint(blueprint.config, blueprint.rope), text, embed)
     return tuple(
         blueprint.build(cast(Backend, Replacer(backend, backend.calibrator, layer)), WithoutMatrices(weights), number)
-        for number, layer in enumerate(kept(weights.folder, key, made))
+        for number, layer in enumerate(kept(home, key, made))
     )
 
 

@@ -12,8 +12,8 @@ from latentserve.service.api.core.errors import ErrorBody, handle_errors
 from latentserve.service.api.core.gateway import DOCS_FILES, Gateway
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.diagnostics.routes import add_diagnostics
-from latentserve.service.api.native import generate, probes
-from latentserve.service.api.openai import chat, completions, models, tokenizer
+from latentserve.service.api.native import generate, probes, score, weights
+from latentserve.service.api.openai import chat, completions, models, responses, tokenizer
 
 ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "Bad input (400), a wrong key (401) or model (404), a full queue (429)"},
@@ -30,7 +30,8 @@ def create_app(service: Service) -> FastAPI:
     handle_errors(app)
     # The gateway checks the key, before it reads the body. This only gives /docs a box for it.
     documented_key = [Security(HTTPBearer(auto_error=False))] if service.options.api_key else []
-    for module in (generate, chat, completions, models, tokenizer):
+    optional = [weights] if service.options.enable_weight_updates else []
+    for module in (generate, score, chat, completions, responses, models, tokenizer, *optional):
         app.include_router(module.router, dependencies=documented_key)
     app.include_router(probes.router)
     if service.options.diagnostics:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, TypeVar
 
+import torch
 from rich.console import Console
 from rich.progress import track
 
@@ -15,6 +16,7 @@ from latentserve.service.diagnostics import benchmark
 from latentserve.service.diagnostics.catalogue import cases_of
 from latentserve.service.diagnostics.check import INTERPRETED_LENGTHS, CheckReport, check
 from latentserve.service.diagnostics.inventory import Setting
+from latentserve.service.diagnostics.same_bits import CONFIGS, agreements
 from latentserve.service.diagnostics.settings import read_kernels, read_lengths, read_shape
 from latentserve.service.diagnostics.timing import Machine
 from latentserve.service.engine.machine import usable_cores
@@ -29,9 +31,13 @@ def run_check(options: KernelOptions, as_json: bool) -> bool:
     backend, shape, kernels = _read(options)
     results = _with_progress(check(backend, shape, kernels, options.seed), "Checking", len(cases_of(backend, kernels)))
     report = CheckReport.of(backend, shape, results)
+    whole = backend.name == "cpu" and backend.dtype == torch.bfloat16 and not options.kernels
+    bits = _with_progress(agreements(backend.quantization, backend.threads), "Hashing", len(CONFIGS)) if whole else []
+    passed = report.passed and all(one.passed for one in bits)
     if as_json:
-        print(json.dumps(asdict(report), indent=2))
-        return report.passed
+        same_bits = [asdict(one) | {"passed": one.passed} for one in bits]
+        print(json.dumps(asdict(report) | {"passed": passed, "same_bits": same_bits}, indent=2))
+        return passed
     rows = [
         (one.kernel, one.case, _small(one.max_abs_error), _small(one.tolerance), "ok" if one.passed else "WRONG")
         for one in results
@@ -42,7 +48,10 @@ def run_check(options: KernelOptions, as_json: bool) -> bool:
             print(f"{result.kernel} ({result.case}): {result.problem}")
     wrong = dict.fromkeys(result.kernel for result in results if not result.passed)
     print(f"Wrong: {', '.join(wrong)}" if wrong else f"All {len(results)} cases agree with float64.")
-    return report.passed
+    for one in bits:
+        verdict = "the release's bits" if one.passed else f"OTHER BITS than the release's {one.release}"
+        print(f"The built-in model ({one.case}) gives {one.digest}: {verdict}.")
+    return passed
 
 
 def run_benchmark(options: KernelOptions, q_lens: str, kv_lens: str, as_json: bool) -> dict[str, Any]:

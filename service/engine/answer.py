@@ -10,13 +10,14 @@ class Answer:
     def __init__(self, sequence: Sequence, tokenizer: Tokenizer | None, end_tokens: frozenset[int]) -> None:
         request: Request = sequence.request
         self.request, self.sequence, self.tokenizer = request, sequence, tokenizer
-        self.text = TextStream(request.stop)
+        self.text = TextStream(request.stop, request.stop_until)
         self.stop_tokens = {*request.stop_token_ids, *(() if request.ignore_eos else end_tokens)}
         self.max_tokens = sequence.left
+        self.hidden: set[str] = set()  # special tokens that were spelled only for a stop string to see
         self.told = 0  # of the answer's tokens
         self.at_opening = request.new_text or bool(tokenizer and tokenizer.special_ids.issuperset(request.prompt))
 
-    def take(self, predicted: list[Token], events: list[Event]) -> None:
+    def take(self, predicted: list[Token], events: list[Event], fingerprint: str) -> None:
         """Add an event for each new token. The sequence has advanced, and the new tokens are the last `predicted`.
 
         Of several, all but the last were guessed.
@@ -24,7 +25,7 @@ class Answer:
         new = len(self.sequence.token_ids) - len(self.request.prompt) - self.told
         for index, token in enumerate(predicted[len(predicted) - new :], start=1):
             try:
-                events.append(event := self._tell(token, guessed=index < new))
+                events.append(event := self._tell(token, index < new, fingerprint))
             except AnswerError as error:
                 events.append(event := self.failure(error))
             if event.finish_reason:
@@ -33,12 +34,12 @@ class Answer:
     def failure(self, error: AnswerError) -> Event:
         return Event(self.request, finish_reason="error", error=str(error), error_field=error.field)
 
-    def _tell(self, token: Token, guessed: bool) -> Event:
+    def _tell(self, token: Token, guessed: bool, fingerprint: str) -> Event:
         request, sequence, scores = self.request, self.sequence, None
         if not self.told and (wanted := request.prompt_logprobs) is not None:
             scores = [Token(id, logprob, top[:wanted]) for id, logprob, top in sequence.prompt_scores]
         if not self.max_tokens:
-            return Event(request, None, "", scores, sequence.prefix_hit or 0, "length")
+            return Event(request, None, "", scores, sequence.prefix_hit or 0, "length", fingerprint=fingerprint)
         if token.id < 0:
             if sequence.matcher:
                 sequence.matcher.check()
@@ -47,9 +48,13 @@ class Answer:
             sequence.matcher.accept(token.id)
         self.told += 1
         text, opens, stops = "", False, token.id in self.stop_tokens
-        if self.tokenizer and not stops and token.id not in self.tokenizer.special_ids:
-            opens, self.at_opening = self.at_opening, False
-            text = self.text.push(self.tokenizer.token_bytes(token.id, opens))
+        if self.tokenizer and not stops:
+            if token.id not in self.tokenizer.special_ids or token.id in request.shown:
+                opens, self.at_opening = self.at_opening, False
+                text = self.text.push(self.tokenizer.token_bytes(token.id, opens))
+            elif (name := self.tokenizer.token_bytes(token.id).decode()) and any(name in stop for stop in request.stop):
+                text = self.text.push(name.encode())
+                self.hidden.add(name)
         reason: FinishReason | None = None
         if stops or self.text.stopped or (sequence.matcher and sequence.matcher.complete):
             reason = "stop"
@@ -57,4 +62,8 @@ class Answer:
             reason = "length"
         if reason:
             text += self.text.flush()
-        return Event(request, token, text, scores, sequence.prefix_hit or 0, reason, None, None, opens, guessed)
+        for name in self.hidden:
+            text = text.replace(name, "")
+        return Event(
+            request, token, text, scores, sequence.prefix_hit or 0, reason, None, None, opens, guessed, fingerprint
+        )

@@ -4,17 +4,23 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from latentserve.kernels import masks
+from latentserve.model.chat.dialect import Dialect
+from latentserve.model.config import ModelError
 from latentserve.model.decoder import Decoder
 from latentserve.model.sources import DEFAULT_MODEL
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine.answer import Answer
+from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.loading import load_model
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.pace import Pace
@@ -27,6 +33,7 @@ from latentserve.service.engine.sizing import PAGE_SIZE, default_cache_tokens, s
 from latentserve.service.engine.speculation.draft import Draft
 from latentserve.service.engine.speculation.row_costs import RowCosts
 from latentserve.service.engine.speculation.speculator import Speculator
+from latentserve.service.engine.updating import Origin
 from latentserve.service.engine.validation import check_request
 
 logger = logging.getLogger("latentserve")
@@ -40,6 +47,7 @@ class Engine:
         options: EngineOptions,
         sampling_defaults: Mapping[str, Any] | None = None,
         draft: Decoder | None = None,
+        origin: Origin | None = None,
     ) -> None:
         config = decoder.config
         cache_tokens = options.kv_cache_tokens or default_cache_tokens(decoder, options, draft)
@@ -56,13 +64,21 @@ class Engine:
             self.draft = Draft(draft, pages, limits, config.vocab_size) if draft else None
         self._forget()
         self.answers: dict[Request, Answer] = {}
+        self.origin = origin
+        self._switch: tuple[Decoder, Future[str]] | None = None
+        self.fingerprint = self._fingerprint_of(decoder)
 
     @classmethod
     def load(cls, model: str = DEFAULT_MODEL, **options: Any) -> "Engine":
         """Load a model, by default the default one. The options are the fields of `EngineOptions`."""
         chosen = EngineOptions(model, **options)
-        decoder, tokenizer, sampling_defaults, draft = load_model(chosen)
-        return cls(decoder, tokenizer, chosen, sampling_defaults, draft)
+        decoder, tokenizer, sampling_defaults, draft, origin = load_model(chosen)
+        return cls(decoder, tokenizer, chosen, sampling_defaults, draft, origin)
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        assert self.tokenizer
+        return Dialect(self.tokenizer, self.options.tool_call_parser, self.options.reasoning_parser)
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` if the request cannot be served. Any thread may call this."""
@@ -83,6 +99,7 @@ class Engine:
         """Stop a request and free its pages, if it has not finished."""
         if answer := self.answers.pop(request, None):
             self.scheduler.remove(answer.sequence)
+            self._switch_if_idle()
 
     def step(self) -> list[Event]:
         plan = self.scheduler.plan(self.pace.allowance)
@@ -116,14 +133,35 @@ class Engine:
             completions[event.request].add(event)
         return [completions[request] for request in requests]
 
+    def update_weights(self, path: str | Path) -> str:
+        """Take a checkpoint of the same shape, or a peft adapter for the first one. Returns the new fingerprint.
+
+        Under an open stream, the requests that have begun first finish on the old weights.
+        """
+        decoder = self.load_weights(path)
+        self.switch_to(decoder)
+        return self._fingerprint_of(decoder).name
+
+    def load_weights(self, path: str | Path) -> Decoder:
+        """Any thread may call this. Nothing changes until `switch_to`."""
+        if self.origin is None:
+            raise ModelError("Only an engine from Engine.load can take new weights.")
+        return self.origin.updated(str(path))
+
+    def switch_to(self, decoder: Decoder) -> Future[str]:
+        """No new request starts until those that have begun are over. The future then gets the new fingerprint."""
+        self._switch = decoder, (switched := self._switch[1] if self._switch else Future[str]())
+        self.scheduler.holding_back = True
+        self._switch_if_idle()
+        return switched
+
     def warm_up(self) -> None:
         """Have every kernel compiled, by running a prompt and single tokens with and without a bias."""
         backend = self.decoder.backend
         if backend.interpreted:
             return
         if self.draft:
-            small = replace(self.options, kv_cache_tokens=4 * PAGE_SIZE, max_model_len=None)
-            Engine(self.draft.decoder, None, small).warm_up()
+            self._warm_up_apart(self.draft.decoder)
         graphs, backend.graphs = backend.graphs, False
         for length in {min(wanted, max(1, self.max_model_len - 2)) for wanted in (3, 40)}:
             checkerboard = np.add.outer(np.arange(length), np.arange(length)) % 2 == 0
@@ -133,6 +171,25 @@ class Engine:
             backend.graphs = False
             logger.warning("Steps will run without CUDA graphs, which is slower: %s", fault)
         self._forget()
+
+    def _warm_up_apart(self, decoder: Decoder) -> None:
+        Engine(decoder, None, replace(self.options, kv_cache_tokens=4 * PAGE_SIZE, max_model_len=None)).warm_up()
+
+    def _switch_if_idle(self) -> None:
+        if not self._switch or self.scheduler.has_begun:
+            return
+        (decoder, switched), self._switch = self._switch, None
+        decoder.rope.cover(self.decoder.rope.filled)
+        if decoder.config.shape != self.decoder.config.shape:
+            self._warm_up_apart(decoder)
+        self.decoder = decoder
+        self.runner.use(decoder)
+        self.scheduler.start_afresh()
+        self.fingerprint = self._fingerprint_of(decoder)
+        switched.set_result(self.fingerprint.name)
+
+    def _fingerprint_of(self, decoder: Decoder) -> Fingerprint:
+        return Fingerprint.of(decoder, self.tokenizer, self.options, self.sampling_defaults)
 
     def _try_graphs(self) -> str | None:
         """Turn graphs on, and say what is wrong with them, if anything. Each is replayed on later batches too."""
@@ -158,7 +215,7 @@ class Engine:
             del predictions[sequence]
         self.scheduler.record(plan, predictions)
         for sequence, predicted in predictions.items():
-            self.answers[sequence.request].take(predicted, events)
+            self.answers[sequence.request].take(predicted, events, self.fingerprint.name)
         for event in events:
             if event.finish_reason:
                 self.remove(event.request)

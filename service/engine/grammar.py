@@ -1,26 +1,18 @@
-"""Structured output: llguidance says which tokens can continue a JSON value that fits a schema."""
+"""Structured output: llguidance says which tokens can continue an answer under a grammar."""
 
-import json
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine.errors import AnswerError, RequestError
 
-MAX_SCHEMA_BYTES = 65_536
-
-# Free whitespace lets a small model fill its whole answer with it.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-# Forcing works out all the text that a schema dictates, however long, and may spell it with a special token.
-GRAMMAR = '%llguidance {"no_forcing": true}\nstart: %json '
-LARGEST_EXACT = 2**53  # llguidance holds a number as a double
 COST_KEPT = 0.98  # by each mask, so that cheap ones between the costly do not hide them
 MOST_FORCED = 16  # tokens that are beginnings of one
 
@@ -93,15 +85,41 @@ class Matcher:
 
     def check(self) -> None:
         if self.inner.is_error():
-            reason = self.inner.get_error().splitlines()[0]
-            reason = "no JSON value fits it" if reason.startswith("NoExtension") else reason
+            error = self.inner.get_error()
+            reason = error.splitlines()[0]
+            if found := re.search(r'Unimplemented keys: \["(.*?)"|Unknown (format: \S+)', error):
+                reason = f"{found[1] or found[2]} cannot be enforced token by token. Leave it out, and check it after."
+            reason = "no answer fits it" if reason.startswith("NoExtension") else reason
             raise AnswerError(f"The schema in {self.grammar.field} cannot be followed: {reason}", self.grammar.field)
 
 
+class Vocabulary:
+    """A tokenizer as llguidance takes one. No grammar's text can be spelled with a control token."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: list[int], marks: Collection[int]) -> None:
+        texts, controls = (
+            list(map(tokenizer.token_bytes, range(size))),
+            {*tokenizer.special_ids, *end_tokens} - {*marks},
+        )
+        self.tokenizer, self.eos_token_id = tokenizer, end_tokens[0]
+        self.special_token_ids = [id for id, text in enumerate(texts) if id in controls or text in (b"", b"\xff")]
+        self.tokens = [text or f"<[{id}]>".encode() for id, text in enumerate(texts)]
+
+    def __call__(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: frozenset[int]) -> None:
-        ends = sorted(end_tokens) or None
-        self.tokenizer = LLTokenizer(tokenizer.to_json(), n_vocab=max(vocab_size, tokenizer.size), eos_token=ends)
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, end_tokens: frozenset[int], marks: Collection[int] = ()
+    ) -> None:
+        """`marks` are special tokens that count as their text, such as one that opens a tool call."""
+        size, ends = max(vocab_size, tokenizer.size), sorted(end_tokens or tokenizer.special_ids)
+        if not ends:
+            raise ValueError("it has no end token")
+        self.tokenizer = LLTokenizer(TokenizerWrapper(Vocabulary(tokenizer, size, ends, marks)), eos_token=ends)
         self.vocab_size, self.token_bytes = vocab_size, tokenizer.token_bytes
 
     def compile(self, source: str, field: str) -> Grammar:
@@ -114,24 +132,3 @@ class GrammarCompiler:
         except AnswerError as error:
             raise RequestError(field, str(error)) from error
         return grammar
-
-
-def schema_source(schema: dict[str, Any], field: str) -> str:
-    """A JSON schema in llguidance's language."""
-    text = ""
-    for piece in json.JSONEncoder().iterencode({"x-guidance": LAYOUT} | schema):
-        if len(text := text + piece) > MAX_SCHEMA_BYTES:
-            raise RequestError(field, f"The schema in {field} is over the limit of {MAX_SCHEMA_BYTES} bytes.")
-    for number in _literals(schema):
-        if abs(number) > LARGEST_EXACT:
-            raise RequestError(field, f"The schema names {number}, too large to be kept exact. Make it a string.")
-    return GRAMMAR + text
-
-
-def _literals(part: Any, literal: bool = False) -> Iterator[int]:
-    """The integers under any `const` or `enum`."""
-    if isinstance(part, dict | list):
-        for key, child in part.items() if isinstance(part, dict) else enumerate(part):
-            yield from _literals(child, literal or key in ("const", "enum"))
-    elif literal and isinstance(part, int):
-        yield part

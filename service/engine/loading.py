@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 import torch
 
 from latentserve.kernels.backend import Backend, get_backend
+from latentserve.kernels.cache_folder import cache_folder
 from latentserve.model.config import ModelConfig, ModelError
 from latentserve.model.decoder import Decoder, check_forms, wants_int8_cache
-from latentserve.model.fetch import fetch_tokenizer
+from latentserve.model.fetch import fetch_tokenizer, local_folder
 from latentserve.model.fields import read_text
 from latentserve.model.generation_config import read_sampling_defaults
 from latentserve.model.sources import prepare
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine import machine
 from latentserve.service.engine.options import EngineOptions
+from latentserve.service.engine.updating import Origin
 
 SHRUNK = {"int8": 1.04, "int4": 0.6}  # bytes for each weight, with the scales and the vocabulary
 
@@ -31,6 +33,7 @@ class Model(NamedTuple):
     tokenizer: Tokenizer | None
     sampling_defaults: dict[str, Any]
     draft: Decoder | None
+    origin: Origin
 
 
 def load_model(options: EngineOptions) -> Model:
@@ -42,6 +45,8 @@ def load_model(options: EngineOptions) -> Model:
     tokenizer = Tokenizer.load(fetch_tokenizer(str(options.tokenizer)), template) if options.tokenizer else None
     if options.draft_model and (options.speculative_tokens == 0 or options.prefill_form == "expanded"):
         raise ModelError("--draft-model needs speculation, which --speculative-tokens 0 and expanded prefill turn off.")
+    if options.lora and dummy:
+        raise ModelError("--lora needs real weights to be merged into. Leave out --load-format dummy.")
     folder = prepare(str(options.model), options.revision, weights=not dummy, vet=partial(_vet, options, backend))
     if not (tokenizer := tokenizer or Tokenizer.load(folder, template)):
         logger.warning("%s has no tokenizer.json, so only token ids are served. --tokenizer supplies one.", folder)
@@ -55,9 +60,12 @@ def load_model(options: EngineOptions) -> Model:
         tokenizer=tokenizer,
     )
     draft = load(_prepare_draft(options, backend, tokenizer)) if options.draft_model else None
-    return Model(
-        load(folder, prefill_form=options.prefill_form, cache_write=options.cache_write), tokenizer, defaults, draft
-    )
+    converted = folder.is_relative_to(cache_folder() / "converted") and not local_folder(str(options.model))
+    forms = {"prefill_form": options.prefill_form, "cache_write": options.cache_write}
+    config = ModelConfig.read(folder)
+    origin = Origin(str(options.model), options.revision, folder, config, converted, partial(load, **forms))
+    decoder = origin.with_adapter(options.lora) if options.lora else origin.load(folder)
+    return Model(decoder, tokenizer, defaults, draft, origin)
 
 
 def _prepare_draft(options: EngineOptions, backend: Backend, tokenizer: Tokenizer | None) -> Path:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
+from latentserve.model.chat.syntaxes import CALL_SYNTAXES, REASONING_SYNTAXES
 from latentserve.model.sources import DEFAULT_MODEL
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
@@ -38,8 +39,19 @@ class EngineOptions:
         None, "The most tokens guessed for a stream in a step; 0 for none. By default, as many as pay.", min=0
     )
     draft_model: str | None = option(None, "A smaller model with the same tokenizer, to guess with.")
+    lora: str | None = option(None, "A peft adapter's folder, merged while loading.")
+    tool_call_parser: str = option("auto", f"One of {', '.join(CALL_SYNTAXES)}. auto goes by the template.")
+    reasoning_parser: str = option(
+        "auto", f"One of {', '.join(REASONING_SYNTAXES)}, or none. auto goes by the template."
+    )
 
     def __post_init__(self) -> None:
+        for name, known in (
+            ("tool_call_parser", [*CALL_SYNTAXES]),
+            ("reasoning_parser", [*REASONING_SYNTAXES, "none"]),
+        ):
+            if getattr(self, name) not in ("auto", *known):
+                raise ValueError(f"{name} is {getattr(self, name)!r}. Choose from auto, {', '.join(known)}.")
         for setting in fields(self):
             value, least = getattr(self, setting.name), setting.metadata.get("min")
             if get_origin(setting.type) is Literal and value not in get_args(setting.type):

@@ -46,6 +46,9 @@ class Request:
     grammar: "Grammar | None" = None
     group: Hashable = None  # requests with the same group get one share of the engine between them
     new_text: bool = False  # the answer is decoded as a text of its own, as in a chat, and not as the prompt's sequel
+    cache_salt: str = ""  # only requests with the same salt share pages
+    shown: Collection[int] = frozenset()  # special tokens whose text is part of the answer
+    stop_until: Sequence[str] = ()  # once one of these has been written, `stop` no longer counts
 
     def __post_init__(self) -> None:
         positions = None if self.positions is None else np.asarray(self.positions)
@@ -73,6 +76,7 @@ class Event:
     error_field: str | None = None  # set if the request itself is at fault
     opens_text: bool = False  # its token is the first of a text
     guessed: bool = False  # its token was guessed, and so needed no step of its own
+    fingerprint: str = ""  # of the weights and settings that it came from
 
 
 @dataclass

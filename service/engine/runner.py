@@ -60,6 +60,13 @@ class Runner:
             self.passes = Passes(decoder, self.cache, self.backend.empty(2, limits.rows, decoder.config.vocab_size))
             self.inputs = StepInputs(self.backend, decoder.config, limits)
 
+    def use(self, decoder: Decoder) -> None:
+        """Other weights. A converted model and its source lay the same room out differently, so the cache is new."""
+        pages, logits = len(self.cache[0].rows), self.passes.logits
+        del self.cache, self.passes
+        self.cache = decoder.new_cache(pages, self.inputs.limits.page_size)
+        self.passes = Passes(decoder, self.cache, logits)
+
     def run(self, plan: Plan) -> Predictions:
         step = self.inputs.prepare(plan)
         chosen = self._choose(step)

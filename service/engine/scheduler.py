@@ -39,6 +39,7 @@ class Scheduler:
         self.free_seats = list(reversed(range(self.max_sequences)))
         self.prompt_tokens_had = Counter[Hashable]()  # by each group, since it last had no prompt to read
         self.totals = Totals()
+        self.holding_back = False  # groups that have not begun, for new weights
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -83,6 +84,18 @@ class Scheduler:
             if sequence.rows_cached // size > sequence.pages_published:
                 self.prefixes.publish(sequence)
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether any sequence is left of a group of which one has started."""
+        return any(sequence.begun for sequence in (*self.running, *self.waiting))
+
+    def start_afresh(self) -> None:
+        """Forget every cached page and score. No sequence may have begun."""
+        self.pool = PagePool(self.pool.num_pages, self.pool.page_size)
+        self.prefixes, self.holding_back = PrefixCache(self.pool, self.prefixes.enabled), False
+        for sequence in self.waiting:
+            sequence.pages_awaited = 0
+
     def audit(self) -> None:
         self.pool.audit(page for sequence in (*self.running, *self.waiting) for page in sequence.pages)
 
@@ -114,7 +127,8 @@ class Scheduler:
         if not self.waiting or not self._has_slot(0, sizes := _group_sizes(self.running)):
             return
         promises, blocked = self.prefixes.promises(self.running), dict[Hashable, Sequence]()
-        for sequence in _interleaved(self.waiting, lambda _: 1, sizes):
+        ready = [sequence for sequence in self.waiting if sequence.begun or not self.holding_back]
+        for sequence in _interleaved(ready, lambda _: 1, sizes):
             if sequence.group in blocked or not self._has_slot(sizes[sequence.group], sizes):
                 continue
             if self.prefixes.is_promised(sequence, promises):
@@ -159,6 +173,8 @@ class Scheduler:
     def _start(self, sequence: Sequence, found: list[CachedPage]) -> None:
         self.prefixes.adopt(sequence, found)
         self._allocate(sequence)
+        for other in () if sequence.begun else self.waiting:
+            other.begun |= other.group == sequence.group
         self.waiting.remove(sequence)
         self.running.append(sequence)
         sequence.seat = self.free_seats.pop()

@@ -29,6 +29,7 @@ class Sequence:
         self.pages_published = 0
         self.pages_awaited = 0  # while it waits: how many of its pages have turned up in the prefix cache
         self.prefix_hit: int | None = None  # the tokens that it was spared when it first started
+        self.begun = False  # it, or another of its group, has started
         self.overtaken = 0
         self.steps_sat_out = 0  # since it last ran, for its grammar's cost
         self.prompt_scores: list[Token] = []  # entry i is that of prompt token i + 1
@@ -88,7 +89,7 @@ class Sequence:
         while len(keys) <= page:
             first, last = mask.cut_after(len(keys) * page_size), mask.cut_after((len(keys) + 1) * page_size)
             positions = self.positions(first, last)
-            digest = hashlib.sha256(keys[-1] if keys else b"")
+            digest = hashlib.sha256(keys[-1] if keys else hashlib.sha256(self.request.cache_salt.encode()).digest())
             for part in (
                 array("q", self.token_ids[first:last]).tobytes(),
                 b"" if positions is None else positions.tobytes(),

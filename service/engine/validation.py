@@ -1,6 +1,7 @@
 """What a request must satisfy before the model runs it."""
 
 import math
+import re
 from collections.abc import Collection
 from numbers import Integral
 from typing import Any
@@ -35,6 +36,8 @@ def check_request(request: Request, config: ModelConfig, max_model_len: int, *, 
         raise RequestError("stop", "stop must hold strings, none of them empty.")
     if request.stop and not has_tokenizer:
         raise RequestError("stop", "stop needs a tokenizer, and the model has none. Use stop_token_ids.")
+    if not isinstance(request.cache_salt, str) or re.search("[\ud800-\udfff]", request.cache_salt):
+        raise RequestError("cache_salt", "cache_salt must be text.")
     _check_mask(request.mask, len(request.prompt), config)
     if request.positions is not None:
         _check_positions(request.positions, len(request.prompt), config)

@@ -27,8 +27,14 @@ class Worker:
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.thread.start()
 
-    def add(self, request: Request) -> None:
-        self.inbox.put(partial(self.engine.add, request))
+    def add(self, *requests: Request) -> None:
+        """Together, so that new weights cannot come between the choices of one answer."""
+
+        def add() -> None:
+            for request in requests:
+                self.engine.add(request)
+
+        self.inbox.put(add)
 
     def remove(self, request: Request) -> None:
         self.inbox.put(partial(self.engine.remove, request))

@@ -85,7 +85,16 @@ def test_generate_names_the_field(server, fields, param, words):
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
         ("/v1/completions", {"prompt": "a", "best_of": 3}, "best_of"),
         ("/v1/chat/completions", {"messages": USER, "audio": {"voice": "x"}}, "audio"),
-        ("/v1/chat/completions", {"messages": USER, "tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ("/v1/chat/completions", {"messages": USER, "tool_choice": "required"}, "tool_choice"),
+        ("/v1/chat/completions", {"messages": USER, "tools": TOOLS * 2}, "tools"),
+        ("/v1/chat/completions", {"messages": USER, "documents": [{"text": "a"}]}, "documents"),
+        ("/v1/chat/completions", {"messages": USER, "repeat_penalty": 1.2}, "repeat_penalty"),
+        ("/v1/completions", {"prompt": "a", "structured_outputs": {"regex": "("}}, "structured_outputs"),
+        ("/generate", {"prompt": "a", "structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
+        ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
+        ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools[0]"),
+        ("/score", {"prompt": "a", "candidates": ["b", ""]}, "candidates[1]"),
+        ("/score", {"prompt": "a", "candidates": [[999]]}, "candidates[0]"),
         ("/v1/chat/completions", {"messages": USER, **schema_format({"type": "nothing"})}, "response_format"),
         ("/v1/chat/completions", {"messages": USER, **schema_format({"const": "x" * 70_000})}, "response_format"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
@@ -165,16 +174,22 @@ def test_every_example_in_the_schema_works(server):
             server.answer(path, **document["components"]["schemas"][name]["examples"][0])
 
 
-@pytest.mark.parametrize("route", ["/generate", "/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"])
+@pytest.mark.parametrize(
+    "route",
+    ["/generate", "/score", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/tokenize", "/detokenize"],
+)
 def test_the_schema_leads_to_no_server_error(server, route):
     operation = schemathesis.openapi.from_dict(server.get("/openapi.json").json())[route]["POST"]
+    ceiling = {"/generate": "max_tokens", "/v1/responses": "max_output_tokens"}.get(route, "max_completion_tokens")
 
     @settings(max_examples=30, phases=[Phase.generate])
     @given(st.one_of(operation.as_strategy(mode) for mode in GenerationMode))
     def fuzz(case):
-        body = case.body | {"model": None, "max_completion_tokens": 2} if isinstance(case.body, dict) else None
-        if body and route == "/generate":
-            body["max_tokens"] = body.pop("max_completion_tokens")
+        body = (
+            case.body | {"model": None} | ({} if route == "/score" else {ceiling: 2})
+            if isinstance(case.body, dict)
+            else None
+        )
         assert server.post(route, content=json.dumps(body, default=repr)).status_code in (200, 400)
 
     fuzz()

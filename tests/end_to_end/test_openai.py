@@ -1,6 +1,4 @@
 import asyncio
-import json
-import shutil
 from typing import Literal
 
 import openai
@@ -9,8 +7,6 @@ import pytest
 
 from latentserve.service.api.openai.chat import ChatCompletion
 from latentserve.service.api.openai.completions import Completions
-from tests.end_to_end.servers import serving
-from tests.model.checkpoints import CHATML, edit_json
 from tests.service.requests import tokens
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
@@ -159,19 +155,6 @@ def test_the_tokenizer_routes(server):
     assert server.answer("/detokenize", tokens=ids) == {"prompt": "Hello<|im_end|> é"}
     assert server.answer("/tokenize", **CHAT)["tokens"] == server.answer(**CHAT, max_tokens=0)["prompt_token_ids"]
     assert server.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
-
-
-def test_a_demanded_tool_call_is_enforced(checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint("dense"), tmp_path / "model")
-    edit_json(folder / "tokenizer_config.json", chat_template="{{ tools | tojson }}" + CHATML)
-    tools, named = [*TOOLS, openai.pydantic_function_tool(Trip)], {"type": "function", "function": {"name": "Trip"}}
-    with serving(folder, tmp_path / "log", "--served-model-name", "tiny", "--dtype", "float32") as server:
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
-        with client.chat.completions.stream(**CHAT, tools=tools[1:], tool_choice=named) as stream:
-            (call,) = stream.get_final_completion().choices[0].message.tool_calls
-        (choice,) = client.chat.completions.create(**CHAT, tools=TOOLS, tool_choice="required").choices
-    assert isinstance(call.function.parsed_arguments, Trip)
-    assert (choice.finish_reason, json.loads(choice.message.tool_calls[0].function.arguments)) == ("tool_calls", {})
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -84,7 +84,8 @@ def test_conversations_return_to_their_cache_and_sigterm_loses_no_request(cluste
         assert reply["usage"]["cached_tokens"] >= opening["usage"]["prompt_tokens"] // 16 * 16
     assert first.metric("request_success_total") and second.metric("request_success_total")
 
-    for path in ("/metrics", "/diagnostics", "/diagnostics/kernels", "/%6detrics", "//metrics", "/%64iagnostics/%zz"):
+    plain = "/metrics", "/diagnostics", "/diagnostics/kernels", "/update_weights_from_disk"
+    for path in (*plain, "/%6detrics", "//metrics", "/%64iagnostics/%zz"):
         assert proxy.get(proxy.url + path).status_code in (400, 403)
 
     with Load(proxy, second) as load:

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from latentserve.model.config import ModelError
+from latentserve.service.api.core.structure import Structure, grammar_source
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.grammar import GrammarCompiler, schema_source
+from latentserve.service.engine.grammar import GrammarCompiler
 from latentserve.service.engine.request import Request, Sampling
 from latentserve.service.engine.speculation.lookup import Lookup
 from latentserve.service.engine.speculation.row_costs import RowCosts
@@ -62,7 +63,7 @@ def guess_from(monkeypatch, texts, wrong=0.0, wrong_token=None):
 
 def grammar_for(engine):
     compiler = GrammarCompiler(engine.tokenizer, engine.decoder.config.vocab_size, engine.end_tokens)
-    return compiler.compile(schema_source(SCHEMA, "schema"), "schema")
+    return compiler.compile(grammar_source(f"start: {Structure.of_schema(SCHEMA, '').rule}", None), "schema")
 
 
 @pytest.mark.parametrize(

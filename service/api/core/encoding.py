@@ -17,6 +17,10 @@ from latentserve.service.api.core.load import Job
 BATCH_BYTES = 2**16
 
 
+class TypedEvent(dict[str, Any]):
+    """A chunk whose `type` is also its event's name."""
+
+
 class _HoldsIterator(Exception):
     pass
 
@@ -53,7 +57,7 @@ def _members(value: dict[str, Any] | Iterable[Any]) -> Iterator[str]:
 def event_pieces(chunks: Iterable[Any]) -> Iterator[str]:
     """A server-sent event for each chunk."""
     for chunk in chunks:
-        yield "data: "
+        yield f"event: {chunk['type']}\ndata: " if isinstance(chunk, TypedEvent) else "data: "
         yield from json_pieces(chunk)
         yield "\n\n"
 

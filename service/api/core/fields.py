@@ -1,114 +1,43 @@
 """The fields that routes share, with their limits."""
 
+import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     StrictBool,
-    StrictInt,
     model_validator,
 )
 
 from latentserve.kernels import masks
 from latentserve.kernels.masks import Ints, Mask, MaskError
+from latentserve.service.api.core.bodies import Body, Index, List, Text, counted, whole_characters
+from latentserve.service.api.core.messages import Messages
+from latentserve.service.api.core.structure import Structure, StructuredOutputs
 from latentserve.service.engine.request import RequestError, Sampling
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_ALTERNATIVES = 20
 MAX_DENSE_TOKENS = 1024
-MAX_MESSAGES = 4096
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 8192
-MAX_FIELDS = 256
+MAX_SALT = 1024
+LARGEST_SEED = 2**53  # of those that the server chooses, so that JavaScript reads them exactly
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]  # the routes' example
 
-Item = TypeVar("Item")
-
-
-def _whole_characters(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"Character {error.start} is half of a surrogate pair, which is not text") from error
-    return text
-
-
-def _counted(given: Any, limit: int) -> Any:
-    """pydantic would first make an error for each wrong member, and hold the GIL throughout."""
-    if isinstance(given, dict) and len(given) > limit:
-        raise ValueError(f"An object has {len(given)} members, and the limit is {limit}")
-    return given
-
-
-List = Annotated[list[Item], Field(fail_fast=True)]
-Text = Annotated[str, AfterValidator(_whole_characters)]
-Index = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]
-Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH), AfterValidator(_whole_characters)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH), AfterValidator(whole_characters)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Biases = Annotated[
     dict[int, Annotated[float, Field(ge=-100, le=100)]],
     Field(max_length=MAX_BIASES),
-    BeforeValidator(lambda given: _counted(given, MAX_BIASES)),
+    BeforeValidator(lambda given: counted(given, MAX_BIASES)),
 ]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        _counted(given, MAX_FIELDS)
-        return {name: value for name, value in given.items() if value is not None or name not in cls.model_fields}
-
-
-class LenientBody(Body):
-    model_config = ConfigDict(extra="ignore")
-
-
-class TextPart(LenientBody):
-    type: Literal["text", "input_text"]
-    text: Text
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_text(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("type", "text") not in ("text", "input_text"):
-            raise ValueError(f"A part of type {given['type']!a} cannot be used, as the model reads only text")
-        return given
-
-
-class Message(LenientBody):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text | List[TextPart] = ""
-    name: Text | None = None
-    tool_calls: List[dict[str, Any]] | None = None
-    tool_call_id: Text | None = None
-    function_call: None = Field(None, description="Not supported. Use tool_calls")
-
-    @model_validator(mode="after")
-    def _has_content(self) -> "Message":
-        if "content" not in self.model_fields_set and self.role != "assistant":
-            raise ValueError(f"A {self.role} message needs content")
-        return self
-
-    def for_template(self) -> dict[str, Any]:
-        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude={"content"}, exclude_none=True) | {"role": role, "content": content}
-
-
-Messages = Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class CausalMask(Body):
@@ -242,6 +171,9 @@ Stops = Annotated[
 ]
 
 
+Salt = Annotated[Text, Field(max_length=MAX_SALT, description="Only requests with the same salt share cached pages")]
+
+
 class Generation(Layout):
     """How tokens are chosen, and when they end."""
 
@@ -261,10 +193,16 @@ class Generation(Layout):
     top_logprobs: Alternatives = 0
     prompt_logprobs: StrictBool = False
     stream: bool = False
+    structured_outputs: StructuredOutputs | None = None
+    cache_salt: Salt = ""
+
+    def structure(self) -> Structure | None:
+        return self.structured_outputs.structure() if self.structured_outputs else None
 
     def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
         """The server's `defaults` take the place of this route's."""
         names = ("temperature", "top_p", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty")
         given = {name: getattr(self, name) for name in names}
         given |= {"top_k": max(self.top_k, 0), "logit_bias": self.logit_bias}
+        given["seed"] = secrets.randbelow(LARGEST_SEED - 2**16) if self.seed is None else self.seed
         return Sampling(**given | {name: defaults[name] for name in defaults.keys() - self.model_fields_set})

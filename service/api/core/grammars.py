@@ -26,7 +26,8 @@ class Grammars:
         self._lack = "the model has none"
         try:
             if engine.tokenizer:
-                self._compiler = GrammarCompiler(engine.tokenizer, engine.decoder.config.vocab_size, engine.end_tokens)
+                vocab_size, marks = engine.decoder.config.vocab_size, engine.dialect.marks.values()
+                self._compiler = GrammarCompiler(engine.tokenizer, vocab_size, engine.end_tokens, marks)
         except ValueError as error:
             self._lack = f"llguidance cannot read the model's: {error}"
 

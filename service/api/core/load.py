@@ -119,9 +119,14 @@ class Load:
     def release(self, size: int) -> None:
         self.held -= size
         self._untrimmed += size
-        if _malloc_trim and self._untrimmed > TRIM_AFTER:
+        if self._untrimmed > TRIM_AFTER:
             self._untrimmed = 0
-            asyncio.get_running_loop().run_in_executor(None, _malloc_trim, ctypes.c_size_t(0))
+            asyncio.get_running_loop().run_in_executor(None, trim_memory)
+
+
+def trim_memory() -> None:
+    if _malloc_trim:
+        _malloc_trim(ctypes.c_size_t(0))
 
 
 def _out_of_memory(held: int) -> ApiError:

@@ -1,13 +1,17 @@
 """From a body's fields to the engine's requests. It takes time, so routes do it in `Job.prepare`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from anyio.from_thread import check_cancelled
 
 from latentserve.model.tokenizer import ChatError, Tokenizer
-from latentserve.service.api.core.fields import Generation, Layout, Message, Prompted, build_mask
+from latentserve.service.api.core.fields import Generation, Layout, Prompted, build_mask
+from latentserve.service.api.core.load import Job
+from latentserve.service.api.core.messages import Message
 from latentserve.service.api.core.service import Service
+from latentserve.service.api.core.structure import grammar_source
 from latentserve.service.engine.request import Request, RequestError
 from latentserve.service.engine.validation import check_length
 
@@ -16,9 +20,9 @@ MAX_TEXT = 2**20  # bytes of UTF-8. Tokenizing takes up to 300 bytes of memory f
 MAX_TOKEN_BYTES = 16  # on average, in a longer prompt
 
 
-def encode(service: Service, text: str, field: str, add_special_tokens: bool = True) -> list[int]:
+def encode(service: Service, text: str, field: str, tokenize: Callable[[str], list[int]]) -> list[int]:
     """Tokenize, giving up as soon as some beginning of the text is too long for the context."""
-    tokenizer, limit = service.tokenizer(field), service.engine.max_model_len
+    limit = service.engine.max_model_len
     data, most = text.encode(), max(MAX_TEXT, MAX_TOKEN_BYTES * limit)
     if len(data) > most:
         message = f"The prompt has {len(data)} bytes, and the limit for a context of {limit} tokens is {most}."
@@ -26,11 +30,11 @@ def encode(service: Service, text: str, field: str, add_special_tokens: bool = T
     size = 8 * (limit + CUT_SLACK)
     while size < len(data):
         check_cancelled()
-        if (tokens := len(tokenizer.encode(data[:size].decode(errors="ignore"))) - CUT_SLACK) > limit:
+        if (tokens := len(tokenize(data[:size].decode(errors="ignore"))) - CUT_SLACK) > limit:
             check_length(tokens, limit, field, at_least=True)
         size *= 4
     check_cancelled()
-    ids = tokenizer.encode(text, add_special_tokens)
+    ids = tokenize(text)
     check_length(len(ids), limit, field)
     return ids
 
@@ -47,14 +51,21 @@ def token_text(tokenizer: Tokenizer | None, token_id: int, opening: bool = False
 
 
 def prompt_ids(service: Service, prompt: str | list[int], add_special_tokens: bool = True) -> list[int]:
-    return encode(service, prompt, "prompt", add_special_tokens) if isinstance(prompt, str) else prompt
+    if not isinstance(prompt, str):
+        return prompt
+    tokenize = partial(service.tokenizer("prompt").encode, add_special_tokens=add_special_tokens)
+    return encode(service, prompt, "prompt", tokenize)
 
 
-def render(service: Service, messages: Sequence[Message], **options: Any) -> str:
+def encode_chat(service: Service, text: str) -> list[int]:
+    return encode(service, text, "messages", service.dialect("messages").quoting.encode)
+
+
+def render(service: Service, messages: Sequence[Message], tools: list[dict[str, Any]], **options: Any) -> str:
     try:
-        text = service.tokenizer("messages").render_chat([message.for_template() for message in messages], **options)
+        text = service.dialect("messages").render([message.for_template() for message in messages], tools, **options)
         text.encode()  # tools and template variables may hold half a surrogate pair
-    except (ChatError, UnicodeEncodeError) as error:
+    except (ChatError, UnicodeEncodeError, RecursionError) as error:
         raise RequestError("messages", f"messages cannot be rendered: {error}") from error
     return text
 
@@ -62,7 +73,7 @@ def render(service: Service, messages: Sequence[Message], **options: Any) -> str
 def ids_of(service: Service, body: Prompted) -> list[int]:
     if body.prompt is not None:
         return prompt_ids(service, body.prompt)
-    return encode(service, render(service, body.messages or []), "messages", add_special_tokens=False)
+    return encode_chat(service, render(service, body.messages or [], []))
 
 
 def laid_out(service: Service, body: Layout, ids: list[int], **fields: Any) -> Request:
@@ -78,8 +89,20 @@ def build_request(service: Service, body: Generation, ids: list[int], **fields: 
         "sampling": body.sampling(service.engine.sampling_defaults),
         "stop": body.stop,
         "stop_token_ids": body.stop_token_ids,
+        "cache_salt": body.cache_salt,
         "ignore_eos": body.ignore_eos,
         "top_logprobs": body.top_logprobs,
         "prompt_logprobs": 0 if body.prompt_logprobs else None,
     }
     return laid_out(service, body, ids, **common | fields)
+
+
+async def grammar_fields(service: Service, job: Job, body: Generation) -> dict[str, Any]:
+    """Of a request whose whole answer is held to the body's structure, if it has one."""
+    if not body.model_fields_set & {"structured_outputs", "response_format"}:
+        return {}
+    if not (structure := await job.prepare(body.structure)):
+        return {}
+    source = grammar_source(f"start: {structure.rule}", structure)
+    grammar = await service.grammars.compile(job, source, structure.field)
+    return {"grammar": grammar, "shown": frozenset(service.dialect(structure.field).marks.values())}

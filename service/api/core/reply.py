@@ -30,6 +30,7 @@ class Reply(Response, ABC):
     record: Record
     job: Job
     echo = False  # whether a choice's first chunk holds its prompt
+    ends_with_done = True
 
     def __init__(self, service: Service, requests: Sequence[Request], stream: bool) -> None:
         super().__init__()
@@ -37,6 +38,7 @@ class Reply(Response, ABC):
         group = object()
         self.completions = [Completion(replace(request, group=group)) for request in requests]
         self.first_token_seconds = self.total_seconds = 0.0
+        self.fingerprint = ""
 
     @abstractmethod
     def whole(self) -> Json:
@@ -54,6 +56,10 @@ class Reply(Response, ABC):
 
     def token_text(self, token_id: int, opening: bool = False) -> str:
         return token_text(self.tokenizer, token_id, opening)
+
+    def provenance(self) -> Json:
+        """All that it takes to get the answer again. Call it once there has been an event."""
+        return {"system_fingerprint": self.fingerprint, "seed": self.completions[0].request.sampling.seed}
 
     def usage(self) -> dict[str, int]:
         """The choices of a prompt count it once."""
@@ -85,7 +91,7 @@ class Reply(Response, ABC):
                 await send_pieces(self.job, pieces, send)
             else:  # one token's worth, which takes less time than waking a thread
                 await send_part("".join(pieces).encode(), send)
-        last = "".join(event_pieces(self.closing_chunks())) + "data: [DONE]\n\n"
+        last = "".join(event_pieces(self.closing_chunks())) + "data: [DONE]\n\n" * self.ends_with_done
         await send({"type": "http.response.body", "body": last.encode()})
 
     async def _events(self, inbox: Inbox) -> AsyncIterator[tuple[int, Event]]:
@@ -99,6 +105,7 @@ class Reply(Response, ABC):
                 await self.job.fail(ApiError(status, event.error, event.error_field, "generation_failed"))
             index, elapsed = places[event.request], time.monotonic() - self.record.arrived
             self.completions[index].add(event)
+            self.fingerprint = event.fingerprint
             self.first_token_seconds, self.total_seconds = self.first_token_seconds or elapsed, elapsed
             if index in previous:
                 metrics.inter_token.observe(elapsed - previous[index])

@@ -9,6 +9,7 @@ from typing import Annotated
 from fastapi import Depends
 from fastapi import Request as HttpRequest
 
+from latentserve.model.chat.dialect import Dialect
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.grammars import Grammars
@@ -35,7 +36,7 @@ class Service:
         self.options, self.model_name = options, options.served_model_name or model_name
         self.load, self.metrics = Load(), Metrics(lambda: self.load.intake.pending + self.grammars.lanes.pending)
         self.metrics.held.set_function(lambda: self.load.held)
-        self.draining = False
+        self.draining, self.updating = False, asyncio.Lock()
         self.inboxes: dict[Request, tuple[Job, Inbox]] = {}  # until the answer has been sent, so slow readers count too
         self._worker: Worker | None = None
 
@@ -89,6 +90,10 @@ class Service:
             raise RequestError(needed_by, f"{needed_by} needs a tokenizer, and the model has none. Use token ids.")
         return self.engine.tokenizer
 
+    def dialect(self, needed_by: str) -> Dialect:
+        self.tokenizer(needed_by)
+        return self.engine.dialect
+
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.model_name):
             message = f"This server has the model {self.model_name!r}, not {name!r}."
@@ -113,7 +118,7 @@ class Service:
         worker, inbox = self.worker, Inbox()
         for request in requests:
             self.inboxes[request] = job, inbox
-            worker.add(request)
+        worker.add(*requests)
         try:
             yield inbox
         finally:

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field
 
 from latentserve.model.config import Shape
-from latentserve.service.api.core.fields import AnyMask, Body, Index, List, Prompted
+from latentserve.service.api.core.bodies import Body, Index, List
+from latentserve.service.api.core.fields import AnyMask, Prompted
 from latentserve.service.diagnostics.settings import SHAPES, Lengths, read_shape
 from latentserve.service.engine.options import Dtype
 from latentserve.service.engine.request import RequestError

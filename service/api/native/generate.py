@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from latentserve.service.api.core.fields import QUESTION, Generation, Prompted
 from latentserve.service.api.core.load import ThisJob
-from latentserve.service.api.core.prompts import build_request, ids_of
+from latentserve.service.api.core.prompts import build_request, grammar_fields, ids_of
 from latentserve.service.api.core.reply import STREAMS, Json, Reply
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
@@ -50,15 +50,17 @@ class Generated(BaseModel):
     finish_reason: Literal["stop", "length"]
     usage: Usage
     timings: Timings
+    system_fingerprint: str
+    seed: int
     logprobs: list[float] | None = None
     top_logprobs: list[list[Alternative]] | None = None
     prompt_logprobs: list[float | None] | None = None
 
 
 class GenerateReply(Reply):
-    def __init__(self, service: Service, body: GenerateBody) -> None:
+    def __init__(self, service: Service, body: GenerateBody, fields: Json) -> None:
         request = build_request(
-            service, body, ids_of(service, body), max_tokens=body.max_tokens, new_text=bool(body.messages)
+            service, body, ids_of(service, body), max_tokens=body.max_tokens, new_text=bool(body.messages), **fields
         )
         super().__init__(service, [request], body.stream)
         self.asked, self.completion = body, self.completions[0]
@@ -89,6 +91,7 @@ class GenerateReply(Reply):
             "prompt_token_ids": completion.request.prompt,
             "finish_reason": completion.finish_reason,
             "usage": self.usage(),
+            **self.provenance(),
             "timings": {
                 "first_token_seconds": self.first_token_seconds,
                 "total_seconds": self.total_seconds,
@@ -102,4 +105,4 @@ class GenerateReply(Reply):
 async def generate(body: GenerateBody, service: Served, job: ThisJob) -> Response:
     """Continue a prompt or answer a chat, under any mask. With `stream`, the answer comes as server-sent events."""
     service.check_model(body.model)
-    return await job.prepare(GenerateReply, service, body)
+    return await job.prepare(GenerateReply, service, body, await grammar_fields(service, job, body))

@@ -3,61 +3,29 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
-from latentserve.service.api.core.fields import QUESTION, LenientBody, List, Messages
-from latentserve.service.api.core.load import Job, ThisJob
-from latentserve.service.api.core.prompts import build_request, encode, render
+from latentserve.model.chat.reader import Piece, Reader
+from latentserve.service.api.core.fields import QUESTION
+from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.reply import STREAMS, Json
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
-from latentserve.service.api.openai.shared import UNSUPPORTED, Choice, Envelope, OpenAIBody, OpenAIReply
-from latentserve.service.api.openai.tools import Tool, ToolChoice, call_schema, tool_call
-from latentserve.service.engine.grammar import Grammar, schema_source
-from latentserve.service.engine.request import Event, RequestError, Token
+from latentserve.service.api.openai.conversation import Chat, Conversation, finish_reason
+from latentserve.service.api.openai.shared import Choice, Envelope, OpenAIReply
+from latentserve.service.api.openai.tools import new_id
+from latentserve.service.engine.request import Event, Token
 
 router = APIRouter(tags=["OpenAI"], route_class=Route)
 
 
-class Templating(LenientBody):
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    tools: List[Tool] = Field([], max_length=128)
-
-    def render(self, service: Service, messages: Messages) -> str:
-        own = {
-            "add_generation_prompt": self.add_generation_prompt,
-            "continue_final_message": self.continue_final_message,
-        }
-        if taken := self.chat_template_kwargs.keys() & {*own, "tools", "messages", "self", "service"}:
-            raise RequestError("chat_template_kwargs", f"chat_template_kwargs cannot set {min(taken)}.")
-        tools = [tool.model_dump(exclude_none=True) for tool in self.tools] or None
-        return render(service, messages, tools=tools, **own, **self.chat_template_kwargs)
-
-
-class ChatBody(OpenAIBody, Templating):
+class ChatBody(Chat):
     model_config = ConfigDict(json_schema_extra={"examples": [{"messages": QUESTION, "max_tokens": 32}]})  # type: ignore[dict-item]
-    unsupported = UNSUPPORTED | {"prompt": (), "echo": (False,), "functions": ([],), "add_special_tokens": (False,)}
 
-    messages: Messages
     logprobs: bool = False
-    tool_choice: ToolChoice = "auto"
-
-    @property
-    def calls_tool(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
-
-    async def grammar(self, service: Service, job: Job) -> Grammar | None:
-        if not self.calls_tool:
-            return await super().grammar(service, job)
-        if "tools" not in (service.tokenizer("messages").chat_template or ""):
-            raise RequestError("tool_choice", "tool_choice demands a call, but the model's template cannot use tools.")
-        source = await job.prepare(lambda: schema_source(call_schema(self.tools, self.tool_choice), "tools"))
-        return await service.grammars.compile(job, source, "tools")
 
 
 class ChatAlternative(BaseModel):
@@ -77,6 +45,7 @@ class ChatLogprobs(BaseModel):
 class ChatMessage(BaseModel):
     role: Literal["assistant"]
     content: str | None
+    reasoning_content: str | None = None
     tool_calls: list[Json] | None = None
 
 
@@ -87,6 +56,7 @@ class ChatChoice(Choice):
 
 class ChatCompletion(Envelope):
     choices: list[ChatChoice]
+    prompt_token_ids: list[int] | None = None
 
 
 @dataclass
@@ -98,35 +68,61 @@ class Unsent:
 class ChatReply(OpenAIReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: ChatBody, grammar: Grammar | None) -> None:
-        self.calls_tool, self.with_logprobs = body.calls_tool, body.logprobs or body.top_logprobs > 0
-        ids = encode(service, body.render(service, body.messages), "messages", add_special_tokens=False)
-        new_text = body.add_generation_prompt and not body.continue_final_message
-        fields = {"max_tokens": body.token_ceiling(service.engine.max_model_len), "grammar": grammar}
-        super().__init__(service, body, [build_request(service, body, ids, new_text=new_text, **fields)])
+    def __init__(self, service: Service, body: ChatBody, conversation: Conversation) -> None:
+        super().__init__(service, body, [conversation.request])
+        self.with_logprobs = body.logprobs or body.top_logprobs > 0
         self.unsent = [Unsent() for _ in self.completions]
+        self.readers, self.calls_sent = (
+            [Reader(conversation.form) for _ in self.completions],
+            [0] * len(self.completions),
+        )
 
     def whole(self) -> Json:
-        return self.body_of(self._finished(index, "message") for index in range(len(self.completions)))
+        return self.body_of(map(self._finished, range(len(self.completions)))) | self._prompt_ids()
 
     def chunks(self, index: int, event: Event) -> Iterable[Json]:
-        if not self.calls_tool:
-            role = {"role": "assistant"} if len(self.completions[index].pieces) == 1 else {}
-            logprobs = self._logprobs(index, event.text, [event.token] if event.token else [])
-            delta = role | {"content": event.text}
-            yield self.chunk_of(self.choice(index, event.finish_reason, delta=delta, logprobs=logprobs))
-        elif event.finish_reason:
-            yield self.chunk_of(self._finished(index, "delta"))
-
-    def _finished(self, index: int, key: str) -> Json:
-        completion = self.completions[index]
-        call = tool_call(completion.text) if self.calls_tool else None
-        content = {"content": None, "tool_calls": [call]} if call else {"content": completion.text}
+        completion, reader, tokens = self.completions[index], self.readers[index], [event.token] if event.token else []
+        delta, first = (
+            self._message(index, reader.read(event.text, bool(event.finish_reason))),
+            len(completion.pieces) == 1,
+        )
         fields = {
-            key: {"role": "assistant", **content},
-            "logprobs": self._logprobs(index, completion.text, completion.tokens),
+            "delta": ({"role": "assistant"} if first else {}) | delta,
+            "logprobs": self._logprobs(index, event.text, tokens),
         }
-        return self.choice(index, "tool_calls" if call else completion.finish_reason, **fields)
+        chunk = self.chunk_of(self.choice(index, finish_reason(completion, reader), tokens, **fields))
+        yield chunk | self._prompt_ids() if first else chunk
+
+    def _prompt_ids(self) -> Json:
+        return {"prompt_token_ids": self.completions[0].request.prompt} if self.with_ids else {}
+
+    def _finished(self, index: int) -> Json:
+        completion, reader = self.completions[index], self.readers[index]
+        message = {"role": "assistant"} | self._message(index, reader.read(completion.text, last=True))
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
+        fields = {"message": message, "logprobs": self._logprobs(index, completion.text, completion.tokens)}
+        return self.choice(index, finish_reason(completion, reader), completion.tokens, **fields)
+
+    def _message(self, index: int, pieces: list[Piece]) -> Json:
+        """A whole message, or what one chunk adds to it."""
+        message: Json = {"content": ""}
+        for kind, text in pieces:
+            if kind in ("content", "reasoning"):
+                message["content" if kind == "content" else "reasoning_content"] = text
+                continue
+            calls = message.setdefault("tool_calls", [])
+            if kind == "name":
+                function = {"name": text, "arguments": ""}
+                calls.append(
+                    {"index": self.calls_sent[index], "id": new_id("call"), "type": "function", "function": function}
+                )
+                self.calls_sent[index] += 1
+            elif calls:
+                calls[-1]["function"]["arguments"] += text
+            else:
+                calls.append({"index": self.calls_sent[index] - 1, "function": {"arguments": text}})
+        return message
 
     def _logprobs(self, index: int, text: str, tokens: Sequence[Token]) -> Json | None:
         return {"content": self._entries(index, text, tokens)} if self.with_logprobs else None
@@ -156,6 +152,6 @@ class ChatReply(OpenAIReply):
 
 @router.post("/v1/chat/completions", response_model=ChatCompletion, responses=STREAMS)
 async def chat(body: ChatBody, service: Served, job: ThisJob) -> Response:
-    """Answer a chat. A `response_format` is enforced token by token."""
+    """Answer a chat. Tool calls and a `response_format` are enforced token by token."""
     service.check_model(body.model)
-    return await job.prepare(ChatReply, service, body, await body.grammar(service, job))
+    return await job.prepare(ChatReply, service, body, await Conversation.of(service, job, body))

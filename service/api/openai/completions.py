@@ -9,9 +9,10 @@ from anyio.from_thread import check_cancelled
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from latentserve.service.api.core.fields import Alternatives, Index, List, Text
+from latentserve.service.api.core.bodies import Index, List, Text
+from latentserve.service.api.core.fields import Alternatives
 from latentserve.service.api.core.load import ThisJob
-from latentserve.service.api.core.prompts import build_request, prompt_ids
+from latentserve.service.api.core.prompts import build_request, grammar_fields, prompt_ids
 from latentserve.service.api.core.reply import STREAMS, Json
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
@@ -24,7 +25,6 @@ from latentserve.service.api.openai.shared import (
     OpenAIReply,
     check_total,
 )
-from latentserve.service.engine.grammar import Grammar
 from latentserve.service.engine.request import Event, Request, RequestError, Token
 from latentserve.service.engine.validation import check_token_ids
 
@@ -35,7 +35,7 @@ Many = Field(max_length=MAX_SEQUENCES)
 
 class CompletionBody(OpenAIBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The capital of France is", "max_tokens": 8}]})
-    unsupported = UNSUPPORTED | {"messages": ()}
+    unsupported = UNSUPPORTED | {"messages": (), "documents": ([],), "tools": ([],), "reasoning_effort": ("none",)}
 
     prompt: Text | List[Index] | Annotated[List[Text], Many] | Annotated[List[List[Index]], Many]
     echo: bool = False
@@ -57,6 +57,8 @@ class CompletionLogprobs(BaseModel):
 class CompletionChoice(Choice):
     text: str
     logprobs: CompletionLogprobs | None
+    seed: int
+    prompt_token_ids: list[int] | None = None
 
 
 class Completions(Envelope):
@@ -86,7 +88,7 @@ class Offsets:
 
 def _requests(service: Service, body: CompletionBody, fields: Json) -> Iterator[Request]:
     by_length: dict[int, Request] = {}  # a mask depends on nothing else, and can be large
-    prompts, total = body.prompts(), 0
+    prompts, total, drawn = body.prompts(), 0, body.sampling(service.engine.sampling_defaults)
     for index, prompt in enumerate(prompts):
         check_cancelled()
         try:
@@ -98,7 +100,9 @@ def _requests(service: Service, body: CompletionBody, fields: Json) -> Iterator[
             if len(prompts) == 1 or error.field != "prompt":
                 raise
             raise RequestError(f"prompt[{index}]", f"In prompt[{index}]: {error}", error.code) from error
-        request, total = replace(by_length[len(ids)], prompt=ids), total + body.n * len(ids)
+        # Without a seed, a prompt that is listed twice must still get two answers.
+        sampling = drawn if body.seed is not None else replace(drawn, seed=(drawn.seed or 0) + index)
+        request, total = replace(by_length[len(ids)], prompt=ids, sampling=sampling), total + body.n * len(ids)
         check_total(total, request.prompt_logprobs)
         yield request
 
@@ -106,13 +110,13 @@ def _requests(service: Service, body: CompletionBody, fields: Json) -> Iterator[
 class CompletionReply(OpenAIReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, service: Service, body: CompletionBody, grammar: Grammar | None) -> None:
+    def __init__(self, service: Service, body: CompletionBody, held: Json) -> None:
         prompts = body.prompts()
         if len(prompts) * body.n > MAX_SEQUENCES:
             raise RequestError("n", f"{len(prompts)} prompts times n = {body.n} is over the limit of {MAX_SEQUENCES}.")
         self.echo, self.with_logprobs = body.echo, body.logprobs is not None or body.top_logprobs > 0
         alternatives = max(body.logprobs or 0, body.top_logprobs)
-        fields = {"max_tokens": body.token_ceiling(16), "top_logprobs": alternatives, "grammar": grammar}
+        fields = {"max_tokens": body.token_ceiling(16), "top_logprobs": alternatives, **held}
         if body.echo and self.with_logprobs:
             fields["prompt_logprobs"] = alternatives
         super().__init__(service, body, list(_requests(service, body, fields)))
@@ -137,7 +141,10 @@ class CompletionReply(OpenAIReply):
         if self.with_logprobs:
             placed += [Placed(one.id, one, one is completion.opener, one.id not in self.silent) for one in tokens]
             logprobs = self._logprobs(placed, self.offsets[index])
-        return self.choice(index, completion.finish_reason, text=text, logprobs=logprobs)
+        own: Json = {"seed": completion.request.sampling.seed}
+        if first and self.with_ids:
+            own["prompt_token_ids"] = completion.request.prompt
+        return self.choice(index, completion.finish_reason, tokens, text=text, logprobs=logprobs, **own)
 
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False) if self.tokenizer else ""
@@ -170,4 +177,4 @@ class CompletionReply(OpenAIReply):
 async def completions(body: CompletionBody, service: Served, job: ThisJob) -> Response:
     """Continue one prompt or several. With `echo` and `logprobs`, score them too."""
     service.check_model(body.model)
-    return await job.prepare(CompletionReply, service, body, await body.grammar(service, job))
+    return await job.prepare(CompletionReply, service, body, await grammar_fields(service, job, body))

@@ -4,9 +4,10 @@ import time
 from typing import Literal
 
 from fastapi import APIRouter
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from latentserve.service.api.core.service import Served
+from latentserve.service.engine.fingerprint import Fingerprint
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -19,6 +20,9 @@ class Model(BaseModel):
     created: int = STARTED
     owned_by: str = "latentserve"
     max_model_len: int
+    system_fingerprint: str
+    fingerprint_of: Fingerprint = Field(description="All that it covers")
+    revision: str | None = Field(description="The hub's commit that the server started with")
 
 
 class Models(BaseModel):
@@ -35,4 +39,12 @@ async def models(service: Served) -> Models:
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: Served) -> Model:
     service.check_model(name)
-    return Model(id=name, max_model_len=service.engine.max_model_len)
+    engine = service.engine
+    facts, revision = engine.fingerprint, engine.origin.commit if engine.origin else None
+    return Model(
+        id=name,
+        max_model_len=engine.max_model_len,
+        system_fingerprint=facts.name,
+        fingerprint_of=facts,
+        revision=revision,
+    )

@@ -6,33 +6,51 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
-from latentserve.service.api.core.fields import Generation, LenientBody
-from latentserve.service.api.core.load import Job
+from latentserve.service.api.core.bodies import LenientBody
+from latentserve.service.api.core.fields import Generation
 from latentserve.service.api.core.reply import Json, Reply
 from latentserve.service.api.core.service import Service
-from latentserve.service.engine.grammar import Grammar, schema_source
+from latentserve.service.api.core.structure import Structure
 from latentserve.service.engine.page_pool import KEPT_ALTERNATIVES
-from latentserve.service.engine.request import Request, RequestError
+from latentserve.service.engine.request import Request, RequestError, Token
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024  # prompts times n
 MAX_TOKENS = 2**20  # in all of their prompts
 MAX_SCORED_TOKENS = 2**18  # the same, when they are scored; with more alternatives than a page keeps, a quarter
 
-# Fields of OpenAI's API and of vLLM's that would change the answer, each with the values that ask for nothing.
+# Fields of OpenAI's, vLLM's and llama.cpp's that would change the answer, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("audio", "prediction", "web_search_options", "truncate_prompt_tokens", "chat_template"), ()),
-    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
+    **dict.fromkeys(
+        ("guided_whitespace_pattern", "prompt_embeds", "thinking_token_budget", "repetition_detection"), ()
+    ),
+    **dict.fromkeys(("json_schema", "samplers", "reasoning_budget", "logprob_token_ids"), ()),
     **dict.fromkeys(("store", "use_beam_search", "min_tokens", "include_stop_str_in_output"), (False,)),
-    **dict.fromkeys(("bad_words", "allowed_token_ids"), ([],)),
-    "suffix": ("",),
+    **dict.fromkeys(("return_tokens_as_token_ids", "post_sampling_probs", "n_probs", "n_indent", "min_keep"), (0,)),
+    **dict.fromkeys(("mirostat", "dynatemp_range", "xtc_probability", "dry_multiplier"), (0,)),
+    **dict.fromkeys(("length_penalty", "typical_p", "tfs_z", "repeat_penalty", "n_cmpl"), (1,)),
+    **dict.fromkeys(("n_predict", "top_n_sigma", "t_max_predict_ms", "adaptive_target"), (-1,)),
+    **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors", "lora"), ([],)),
+    **dict.fromkeys(("suffix", "grammar"), ("",)),
+    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens", "include_reasoning"), (True,)),
+    "vllm_xargs": ({},),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "function_call": ("none", "auto"),
-    "skip_special_tokens": (True,),
+    "reasoning_format": ("auto", "deepseek"),
 }
+
+
+def refuse_unsupported(given: Any, unsupported: dict[str, tuple[Any, ...]]) -> Any:
+    if isinstance(given, dict):
+        for name, idle in (unsupported | {"best_of": (given.get("n") or 1,)}).items():
+            if given.get(name) not in (None, *idle):
+                raise RequestError(name, f"{name} is not supported on this route. Leave it out.")
+    return given
 
 
 class StreamOptions(LenientBody):
@@ -46,14 +64,18 @@ class NamedSchema(LenientBody):
 class ResponseFormat(LenientBody):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema", description="As llama.cpp's clients send it")
+    field: SkipJsonSchema[Literal["response_format", "text.format"]] = "response_format"  # where the client wrote it
 
-    def wanted(self) -> Json:
-        """The schema that a JSON answer must fit."""
-        if self.type == "json_object":
-            return {"type": "object"}
-        if self.json_schema is None:
+    def structure(self) -> Structure | None:
+        schema = self.json_schema.schema_ if self.json_schema else self.schema_
+        if self.type == "json_schema" and schema is None:
             raise RequestError("response_format.json_schema", "response_format.json_schema is required for its type.")
-        return self.json_schema.schema_
+        if self.type == "text":
+            return None
+        return Structure.of_schema(
+            schema or {"type": "object"} if self.type == "json_object" else schema or {}, self.field
+        )
 
 
 class OpenAIBody(Generation):
@@ -65,25 +87,22 @@ class OpenAIBody(Generation):
     max_completion_tokens: int | None = Field(None, ge=0, description="It wins over max_tokens")
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
+    return_token_ids: bool = False
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            for name, idle in (cls.unsupported | {"best_of": (given.get("n") or 1,)}).items():
-                if given.get(name) not in (None, *idle):
-                    raise RequestError(name, f"{name} is not supported on this route. Leave it out.")
-        return given
+        return refuse_unsupported(given, cls.unsupported)
 
     def token_ceiling(self, default: int) -> int:
         return next(value for value in (self.max_completion_tokens, self.max_tokens, default) if value is not None)
 
-    async def grammar(self, service: Service, job: Job) -> Grammar | None:
-        if self.response_format.type == "text":
-            return None
-        source = await job.prepare(schema_source, self.response_format.wanted(), "response_format")
-        return await service.grammars.compile(job, source, "response_format")
+    def structure(self) -> Structure | None:
+        own, formatted = super().structure(), self.response_format.structure()
+        if own and formatted:
+            raise RequestError(own.field, f"Send {own.field} or {formatted.field}, not both.")
+        return own or formatted
 
 
 class PromptDetails(BaseModel):
@@ -103,12 +122,15 @@ class Envelope(BaseModel):
     created: int
     model: str
     usage: OpenAIUsage
+    system_fingerprint: str
+    seed: int
 
 
 class Choice(BaseModel):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls"]
     prompt_logprobs: list[float | None] | None = None
+    token_ids: list[int] | None = None
 
 
 def check_total(tokens: int, alternatives: int | None) -> None:
@@ -132,15 +154,17 @@ class OpenAIReply(Reply):
         ]
         super().__init__(service, choices, body.stream)
         self.include_usage, self.scores_prompt = body.stream_options.include_usage, body.prompt_logprobs
-        self.created = int(time.time())
+        self.created, self.with_ids = int(time.time()), body.return_token_ids
         ends = () if body.ignore_eos else service.engine.end_tokens
         self.silent = {
             *body.stop_token_ids,
             *ends,
-            *(self.tokenizer.special_ids if self.tokenizer else ()),
+            *(self.tokenizer.special_ids.difference(prompts[0].shown) if self.tokenizer else ()),
         }  # in the text
 
-    def choice(self, index: int, finish_reason: str | None, **fields: Any) -> Json:
+    def choice(self, index: int, finish_reason: str | None, tokens: Sequence[Token], **fields: Any) -> Json:
+        if self.with_ids:
+            fields["token_ids"] = [token.id for token in tokens]
         if finish_reason and self.scores_prompt:
             fields["prompt_logprobs"] = self.completions[index].prompt_logprobs
         return {"index": index, **fields, "finish_reason": finish_reason}
@@ -156,7 +180,13 @@ class OpenAIReply(Reply):
 
     def _envelope(self, kind: str, choices: Iterable[Json]) -> Json:
         id, model = f"{self.id_prefix}-{self.record.id}", self.service.model_name
-        return {"id": id, "object": kind, "created": self.created, "model": model, "choices": choices}
+        return {
+            "id": id,
+            "object": kind,
+            "created": self.created,
+            "model": model,
+            "choices": choices,
+        } | self.provenance()
 
     def _usage(self) -> Json:
         usage = self.usage()

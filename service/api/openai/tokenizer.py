@@ -1,17 +1,20 @@
 """The model's tokenizer, as vLLM offers it."""
 
 import sys
+from typing import Any
 
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field
 
+from latentserve.service.api.core.bodies import Index, LenientBody, List, Text
 from latentserve.service.api.core.encoding import JsonAnswer
-from latentserve.service.api.core.fields import Index, LenientBody, List, Messages, Text, check_one_prompt
+from latentserve.service.api.core.fields import check_one_prompt
 from latentserve.service.api.core.load import ThisJob
+from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.prompts import MAX_TEXT
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Served, Service
-from latentserve.service.api.openai.chat import Templating
+from latentserve.service.api.openai.conversation import Templating
 from latentserve.service.engine.request import RequestError
 from latentserve.service.engine.validation import check_token_ids
 
@@ -28,6 +31,7 @@ class TokenizeBody(Templating):
     messages: Messages | None = None
     add_special_tokens: bool | None = Field(None, description="By default, for a prompt but not for messages")
     return_token_strs: bool = False
+    return_offsets: bool = Field(False, description="Each token's start and end in the text, in characters")
     chat_template: None = Field(None, description="Not supported")
 
 
@@ -36,25 +40,35 @@ class Tokenized(BaseModel):
     max_model_len: int
     tokens: list[int]
     token_strs: list[str] | None
+    offsets: list[tuple[int, int]] | None = None
+    text: str | None = Field(None, description="The rendered chat, which the offsets of messages count in")
 
 
 @router.post("/tokenize", response_model=Tokenized)
 async def tokenize(body: TokenizeBody, service: Served, job: ThisJob) -> Response:
     service.check_model(body.model)
     check_one_prompt(body.prompt, body.messages)
-    ids, tokenizer = await job.prepare(_token_ids, service, body), service.tokenizer("prompt")
-    job.hold(PROMPT_TOKEN_BYTES * len(ids))
+    (ids, placed), tokenizer = await job.prepare(_tokenized, service, body), service.tokenizer("prompt")
+    job.hold(PROMPT_TOKEN_BYTES * len(ids) * (4 if placed else 1))
     pieces = (tokenizer.token_bytes(id).decode(errors="replace") for id in ids) if body.return_token_strs else None
     context = service.engine.max_model_len
-    return JsonAnswer({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": pieces})
+    return JsonAnswer({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": pieces} | placed)
 
 
-def _token_ids(service: Service, body: TokenizeBody) -> list[int]:
+def _tokenized(service: Service, body: TokenizeBody) -> tuple[list[int], dict[str, Any]]:
+    """The ids, and the fields for their offsets."""
     field, text = ("messages", body.render(service, body.messages)) if body.messages else ("prompt", body.prompt or "")
     if (size := len(text.encode())) > MAX_TEXT:
         raise RequestError(field, f"{field} has {size} bytes of UTF-8, and the limit is {MAX_TEXT}. Send it in parts.")
-    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    return service.tokenizer(field).encode(text, special)
+    tokenizer, quoting = service.tokenizer(field), service.dialect(field).quoting
+    framed = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    before, after = tokenizer.special_frame() if framed else ([], [])
+    ids = [*before, *quoting.encode(text), *after]
+    if not body.return_offsets:
+        return ids, {}
+    text, offsets = quoting.offsets(text)
+    placed = {"offsets": iter([*[(0, 0)] * len(before), *offsets, *[(len(text), len(text))] * len(after)])}
+    return ids, placed | ({"text": text} if body.messages else {})
 
 
 class DetokenizeBody(LenientBody):

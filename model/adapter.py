@@ -1,0 +1,93 @@
+"""A peft LoRA adapter, merged into a checkpoint's tensors as they are read."""
+
+import math
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from latentserve.model.digest import digest_of, file_digest
+from latentserve.model.fields import Fields, ModelError
+from latentserve.model.weight_files import open_weights
+
+CONFIG_FILE, WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+PREFIX = "base_model.model."
+# Settings that this honours, that only shape training, or whose effect shows in which tensors there are.
+HARMLESS = {
+    *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
+    *("inference_mode", "r", "lora_alpha", "use_rslora", "alpha_pattern", "rank_pattern", "lora_dropout", "bias"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
+    *("init_lora_weights", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+}
+BASE_KEEPING_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base model's weights
+GRID_BITS, MAX_RANK = 21, 2048  # sums of so many products of such numbers are exact in float64
+
+
+class Adapter:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.config = folder, Fields.read(folder / CONFIG_FILE)
+        self.config.choice("peft_type", "LORA")
+        self.config.choice("task_type", "CAUSAL_LM")
+        self.config.choice("init_lora_weights", *BASE_KEEPING_STARTS)
+        for name in sorted(self.config.values.keys() - HARMLESS):
+            if self.config.get(name):
+                raise self.config.refusal(name, "latentserve lacks that peft setting. Merge the adapter, and give that")
+        self.path = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), folder / WEIGHT_FILES[0])
+        self.file = open_weights(self.path)
+        # peft may save a layer's base weight beside its factors.
+        self.names = {name.removeprefix(PREFIX).replace(".base_layer.", "."): name for name in self.file.names}
+        self.unread = set(self.names)
+        scaling = [self.config.get(name) for name in ("lora_alpha", "alpha_pattern", "use_rslora")]
+        self.digest = digest_of([file_digest(self.path), scaling])
+
+    def changes(self, name: str) -> bool:
+        """Whether it replaces the tensor, or adds to it."""
+        return name in self.names or any(factor in self.names for factor in _factor_names(name))
+
+    def merged(self, name: str, base: Tensor) -> Tensor:
+        if name in self.names:
+            base = self._read(name, *base.shape)
+        for first, second in zip(*[iter(_factor_names(name))] * 2, strict=True):
+            if first in self.names and base.ndim == 2:
+                outputs, inputs = base.mT.shape if "embedding" in first else base.shape
+                rank = len(self.file.mapped(self.names[first]))
+                if not 0 < rank <= MAX_RANK:
+                    raise ModelError(f"{self.path}: {first} has rank {rank}, outside 1 to {MAX_RANK}.")
+                change = _on_grid(self._read(second, outputs, rank)) @ _on_grid(self._read(first, rank, inputs))
+                change = (change.mT if "embedding" in first else change).float().mul_(self._scale(name, rank))
+                return change.add_(base)
+        return base
+
+    def refuse_unread(self) -> None:
+        for name in sorted(self.unread):
+            raise ModelError(f"{self.path} holds {name}, which fits no weight of the model that it is merged into.")
+
+    def _read(self, name: str, *shape: int) -> Tensor:
+        if name not in self.names:
+            raise ModelError(f"{self.path} lacks {name}.")
+        self.unread.discard(name)
+        if (tensor := self.file.mapped(self.names[name])).shape != shape:
+            raise ModelError(f"{self.path}: {name} has shape {list(tensor.shape)}, and the model needs {list(shape)}.")
+        return tensor.clone()
+
+    def _scale(self, name: str, rank: int) -> float:
+        patterns, module = self.config.section("alpha_pattern"), name.removesuffix(".weight")
+        try:
+            own = next((key for key in patterns.values if re.fullmatch(rf"(.*\.)?({key})", module)), None)
+        except re.error as error:
+            raise self.config.refusal("alpha_pattern", f"has a key that is no pattern ({error})") from error
+        alpha = self.config.number("lora_alpha", 8) if own is None else patterns.number(own)
+        return alpha / (math.sqrt(rank) if self.config.flag("use_rslora") else rank)
+
+
+def _factor_names(name: str) -> list[str]:
+    module, _, part = name.rpartition(".")
+    endings = "lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B"
+    return [f"{module}.{ending}" for ending in endings] if part == "weight" else []
+
+
+def _on_grid(factor: Tensor) -> Tensor:
+    """Whole multiples of one step, so that their product does not depend on the order of its sums."""
+    step = math.ldexp(1, math.frexp(float(factor.abs().max()))[1] - GRID_BITS)
+    return torch.round(factor.double() / step) * step

@@ -1,0 +1,81 @@
+"""What a chat template does with tools and past calls, found by rendering samples."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from latentserve.model.chat.reader import Form, Reader
+from latentserve.model.chat.syntaxes import CALL_SYNTAXES, CallSyntax
+from latentserve.model.chat.template import ChatError, Message
+
+Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
+
+SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "A word"}}, "required": ["word"]}
+TOOL = {"type": "function", "function": {"name": "sample_tool", "description": "sample_purpose", "parameters": SCHEMA}}
+QUESTION, ARGUMENTS = {"role": "user", "content": "sample_question"}, {"word": "sample_word"}
+SHORT_ID = "sample123"
+
+
+@dataclass(frozen=True)
+class Habits:
+    lists_tools: bool = False
+    takes_system: bool = True
+    syntax: CallSyntax | None = None  # in which it writes past calls, if it writes them and their results
+    foreign: bool = False  # it writes them in a syntax that has no entry
+    arguments_as_text: bool = False
+    no_content: str | None = ""  # of a turn that has only calls
+    takes_content: bool = True  # beside calls
+    takes_several: bool = True  # calls in one turn
+    takes_any_id: bool = True  # and not only nine letters and digits
+
+
+def find_habits(render: Render) -> Habits:
+    def rendered(*messages: Message) -> str:
+        with suppress(ChatError):
+            return render(list(messages), [TOOL])
+        return ""
+
+    def after(habits: Habits, content: str = "", ids: tuple[str, ...] = (SHORT_ID,)) -> str:
+        """The text from the end of the question on, for some calls and their results."""
+        arguments = json.dumps(ARGUMENTS) if habits.arguments_as_text else ARGUMENTS
+        calls = [
+            {"id": id, "type": "function", "function": {"name": "sample_tool", "arguments": arguments}} for id in ids
+        ]
+        turn = {"role": "assistant", "content": content or habits.no_content, "tool_calls": calls}
+        results = (
+            {"role": "tool", "name": "sample_tool", "tool_call_id": id, "content": "sample_result"} for id in ids
+        )
+        return rendered(QUESTION, turn, *results).rpartition("sample_question")[2]
+
+    found = Habits(
+        lists_tools="sample_purpose" in rendered(QUESTION),
+        takes_system="sample_rule" in rendered({"role": "system", "content": "sample_rule"}, QUESTION),
+    )
+    for as_text, no_content in product((False, True), ("", None)):
+        habits = replace(found, arguments_as_text=as_text, no_content=no_content)
+        text = after(habits)
+        found = replace(found, foreign=found.foreign or "sample_word" in text)
+        if "sample_result" in text and (
+            syntax := next((one for one in CALL_SYNTAXES.values() if _reads(one, text)), None)
+        ):
+            return replace(
+                habits,
+                syntax=syntax,
+                foreign=False,
+                takes_content="sample_word" in after(habits, "sample_remark"),
+                takes_several=after(habits, ids=(SHORT_ID, SHORT_ID[::-1])).count("sample_word") == 2,
+                takes_any_id=bool(after(habits, ids=("call_with_a_long_id",))),
+            )
+    return found
+
+
+def _reads(syntax: CallSyntax, text: str) -> bool:
+    """Whether the sample call reads back as itself."""
+    start = text.find(syntax.opener)
+    pieces = Reader(Form(syntax=syntax, tools={"sample_tool": SCHEMA})).read(text[start:]) if start >= 0 else []
+    with suppress(ValueError):
+        return len(pieces) > 1 and (pieces[0].text, json.loads(pieces[1].text)) == ("sample_tool", ARGUMENTS)
+    return False

@@ -1,0 +1,111 @@
+"""A chat's past turns, from the ways that clients write them to the way that a template wants them."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from latentserve.model.chat.habits import Habits
+from latentserve.model.chat.syntaxes import CallSyntax, as_text
+from latentserve.model.chat.template import Message
+
+TOOLS_TEXT = """You have these tools:
+{tools}
+
+To use a tool, answer with a call in exactly this form, and nothing else:
+{example}
+If no tool is needed, answer in plain words."""
+RESULT_TEXT = "The tool {name} returned: {content}"
+AFTER_RESULTS = "Use this to answer my question in plain words. Do not repeat a call."
+
+
+def tidied(messages: list[Message]) -> list[Message]:
+    """Each call has an id, a type and a function with decoded arguments, and each result its call's id and name."""
+    tidy, unanswered = [], list[tuple[str, str]]()
+    for place, message in enumerate(messages):
+        message = {key: value for key, value in message.items() if key != "tool_calls" or value}
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = calls = [_tidy_call(call, f"{place} {index}") for index, call in enumerate(calls)]
+            unanswered = [(call["id"], call["function"]["name"]) for call in calls]
+        elif message["role"] == "tool" and unanswered:
+            ids = [id for id, _ in unanswered]
+            id, name = unanswered.pop(ids.index(given) if (given := message.get("tool_call_id")) in ids else 0)
+            message = {"name": name, "tool_call_id": id} | message
+        tidy.append(message)
+    return tidy
+
+
+def _tidy_call(call: dict[str, Any], place: str) -> dict[str, Any]:
+    arguments = call["function"].get("arguments") or {}
+    with suppress(ValueError, RecursionError):  # a call that was cut short stays the text that it is
+        arguments = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    function = {"name": call["function"]["name"], "arguments": arguments}
+    return {"id": call.get("id") or _short_id(place), "type": "function", "function": function}
+
+
+def _short_id(id: str) -> str:
+    return id if re.fullmatch("[a-zA-Z0-9]{9}", id) else hashlib.sha256(id.encode()).hexdigest()[:9]
+
+
+def as_template_wants(messages: list[Message], habits: Habits) -> list[Message]:
+    def fitted(message: Message) -> Message:
+        if "tool_call_id" in message and not habits.takes_any_id:
+            return message | {"tool_call_id": _short_id(message["tool_call_id"])}
+        if "tool_calls" not in message:
+            return message
+        content = message["content"] if habits.takes_content else ""
+        return message | {"content": content or habits.no_content, "tool_calls": list(map(call, message["tool_calls"]))}
+
+    def call(given: dict[str, Any]) -> dict[str, Any]:
+        function = given["function"]
+        function = function | {"arguments": as_text(function["arguments"])} if habits.arguments_as_text else function
+        return given | {"id": given["id"] if habits.takes_any_id else _short_id(given["id"]), "function": function}
+
+    return list(map(fitted, messages if habits.takes_several else _one_call_a_turn(messages)))
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Each call comes just before its result."""
+    turn, waiting = Message(), list[dict[str, Any]]()
+    for message in [*messages, None]:
+        is_result = message is not None and message["role"] == "tool"
+        due = [call for call in waiting if not (message and is_result) or call["id"] == message.get("tool_call_id")]
+        for call in due:
+            waiting.remove(call)
+            yield turn | {"tool_calls": [call]}
+            turn = {"role": "assistant", "content": ""}
+        if message and "tool_calls" in message:
+            turn, waiting = message, list(message["tool_calls"])
+        elif message:
+            yield message
+
+
+def as_plain_turns(messages: list[Message], syntax: CallSyntax) -> list[Message]:
+    """Calls become the assistant's text, and results a turn of the user's."""
+    plain = []
+    for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if are_results:
+            lines = [RESULT_TEXT.format(name=one.get("name", "that was called"), content=one["content"]) for one in run]
+            plain.append({"role": "user", "content": "\n".join([*lines, AFTER_RESULTS])})
+            continue
+        for message in run:
+            if calls := [tuple(call["function"].values()) for call in message.get("tool_calls", ())]:
+                message = message | {"content": f"{message['content']}\n{syntax.write(calls)}".lstrip()}
+            plain.append({key: value for key, value in message.items() if key != "tool_calls"})
+    return plain
+
+
+def with_tools_listed(
+    messages: list[Message], tools: list[dict[str, Any]], syntax: CallSyntax, habits: Habits
+) -> list[Message]:
+    """At the end of the system turn or, where there can be none, before the first turn's text."""
+    example = syntax.write([("tool_name", {"argument": "value"})])
+    text, (first, *rest) = TOOLS_TEXT.format(tools=as_text(tools), example=example), messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    if habits.takes_system:
+        return [{"role": "system", "content": text}, *messages]
+    return [first | {"content": f"{text}\n\n{first['content'] or ''}"}, *rest]

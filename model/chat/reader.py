@@ -1,0 +1,120 @@
+"""Reading an answer's text into reasoning, content and calls. The result does not depend on how the text is cut."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from latentserve.model.chat.arguments import JsonArguments, TaggedArguments
+from latentserve.model.chat.schemas import Schema
+from latentserve.model.chat.syntaxes import NAME, CallSyntax, ReasoningSyntax, pattern
+
+
+class Piece(NamedTuple):
+    kind: Literal["reasoning", "content", "name", "arguments"]  # a name begins a call
+    text: str
+
+
+@dataclass(frozen=True)
+class Form:
+    """What an answer may hold. Its grammar and its reader are both made from this."""
+
+    reasoning: ReasoningSyntax | None = None
+    thinking: bool = False  # the prompt has opened the reasoning
+    syntax: CallSyntax | None = None
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # that may be called, with their arguments' schemas
+    calls_lead: bool = False  # no content may come before a call
+
+
+class Reader:
+    """The space around reasoning, and before a call, belongs to the syntax and is dropped."""
+
+    def __init__(self, form: Form) -> None:
+        self.form, self.held, self.ended = form, "", False
+        self.trimming = form.thinking
+        self.arguments: JsonArguments | TaggedArguments | None = None  # of the latest call
+        self.state: Callable[[], Iterator[Piece]] = self._reasoning if form.thinking else self._opening
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self.state == self._reasoning
+
+    @property
+    def called(self) -> bool:
+        """Whether there are calls, and the last is whole."""
+        return self.arguments is not None and self.arguments.done
+
+    def read(self, text: str, last: bool = False) -> list[Piece]:
+        self.held, self.ended = self.held + text, last
+        pieces, before = list[Piece](), None
+        while before != self.state:
+            before = self.state
+            if self.trimming:
+                self.held = self.held.lstrip()
+                self.trimming = not self.held
+            pieces += (piece for piece in self.state() if piece.text)
+        return pieces
+
+    def _opening(self) -> Iterator[Piece]:
+        opened = self._starts_with([self.form.reasoning.opener]) if self.form.reasoning else False
+        if opened is not None:
+            self.state, self.trimming = self._reasoning if opened else self._answer, opened
+        yield from ()
+
+    def _reasoning(self) -> Iterator[Piece]:
+        assert self.form.reasoning
+        text, closed = self._up_to(self.form.reasoning.closer)
+        if closed:
+            self.state, self.trimming = self._answer, True
+        yield Piece("reasoning", text)
+
+    def _answer(self) -> Iterator[Piece]:
+        opened = self._starts_with(self.form.syntax.openers) if self.form.syntax else False
+        if opened is not None:
+            self.state = self._name if opened else self._content
+        yield from ()
+
+    def _content(self) -> Iterator[Piece]:
+        if self.form.syntax and not self.form.calls_lead:
+            text, opened = self._up_to(self.form.syntax.opener)
+            self.state = self._name if opened else self._content
+        else:
+            text, self.held = self.held, ""
+        yield Piece("content", text)
+
+    def _name(self) -> Iterator[Piece]:
+        syntax = self.form.syntax
+        assert syntax
+        before = syntax.after_arguments + pattern(syntax.next) if self.arguments else pattern(syntax.first)
+        after = syntax.after_name + pattern(syntax.between) + ("(?=<)" if syntax.tagged else r"(?=\{)")
+        if found := re.match(rf"\s*{before}\s?({NAME}?){after}", self.held):
+            self.arguments = TaggedArguments(self.form.tools.get(found[1], {})) if syntax.tagged else JsonArguments()
+            self.held, self.state = self.held[found.end() :], self._arguments
+            yield Piece("name", found[1])
+
+    def _arguments(self) -> Iterator[Piece]:
+        assert self.arguments
+        text, self.held = self.arguments.read(self.held)
+        self.state = self._name if self.arguments.done else self._arguments
+        yield Piece("arguments", text)
+
+    def _starts_with(self, marks: Sequence[str]) -> bool | None:
+        """Take a mark from the start of the text. None while it is too early to say."""
+        text = self.held.lstrip()
+        for mark in filter(text.startswith, marks):
+            self.held = text.removeprefix(mark)
+            return True
+        return None if not self.ended and any(mark.startswith(text) for mark in marks) else False
+
+    def _up_to(self, mark: str) -> tuple[str, bool]:
+        """The text that is surely before the mark and its space, and whether the mark has come."""
+        text, found, rest = self.held.partition(mark)
+        if not found and self.ended:
+            self.held = ""
+            return text, False
+        if not found:
+            begun = max(size for size in range(len(mark)) if text.endswith(mark[:size]))
+            text = text[: len(text) - begun]
+        text = text.rstrip()
+        self.held = rest if found else self.held[len(text) :]
+        return text, bool(found)

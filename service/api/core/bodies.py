@@ -1,0 +1,46 @@
+"""What every body is built from."""
+
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+MAX_FIELDS = 256
+
+Item = TypeVar("Item")
+
+
+def whole_characters(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"Character {error.start} is half of a surrogate pair, which is not text") from error
+    return text
+
+
+def counted(given: Any, limit: int) -> Any:
+    """pydantic would first make an error for each wrong member, and hold the GIL throughout."""
+    if isinstance(given, dict) and len(given) > limit:
+        raise ValueError(f"An object has {len(given)} members, and the limit is {limit}")
+    return given
+
+
+List = Annotated[list[Item], Field(fail_fast=True)]
+Text = Annotated[str, AfterValidator(whole_characters)]
+Index = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        counted(given, MAX_FIELDS)
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        return {name: value for name, value in given.items() if value is not None or name not in known}
+
+
+class LenientBody(Body):
+    model_config = ConfigDict(extra="ignore")

@@ -1,0 +1,77 @@
+"""Does this machine give the release's bits? Tiny models answer fixed requests, and the answers are hashed."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from latentserve.kernels.backend import get_backend
+from latentserve.model.checkpoint import DummyWeights
+from latentserve.model.decoder import Decoder
+from latentserve.model.digest import digest_of
+from latentserve.model.weight_files import WEIGHTS_FILE
+from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.options import EngineOptions
+from latentserve.service.engine.release import DIGESTS
+from latentserve.service.engine.request import Completion, Request, Sampling
+
+COMMON = {"vocab_size": 200, "hidden_size": 72, "intermediate_size": 136, "num_hidden_layers": 2}
+COMMON |= {"num_attention_heads": 4, "max_position_embeddings": 512}
+LATENT = {"model_type": "deepseek_v3", "num_key_value_heads": 4, "kv_lora_rank": 40, "v_head_dim": 18}
+LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 16}
+EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 1000.0}
+CONFIGS = {
+    "dense": COMMON | LATENT | {"q_lora_rank": None, "first_k_dense_replace": 2, "rope_parameters": YARN},
+    "experts": COMMON | LATENT | EXPERTS | {"q_lora_rank": 24, "first_k_dense_replace": 1, "moe_intermediate_size": 24},
+    "grouped": COMMON | {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 20},
+}
+PROMPT = [(7 * place * place + place) % 199 for place in range(400)]  # over more than one split of the keys
+SAMPLED = Sampling(0.9, top_p=0.9, top_k=100, min_p=0.01, seed=1, repetition_penalty=1.1, frequency_penalty=0.2)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    case: str
+    digest: str
+    release: str
+
+    @property
+    def passed(self) -> bool:
+        return self.digest == self.release
+
+
+class _Noted(DummyWeights):
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+
+    def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
+        return self.tensors.setdefault(name, super().tensor(name, *shape, index=index))
+
+
+def write_model(kind: str, folder: Path) -> None:
+    (folder / "config.json").write_text(json.dumps(CONFIGS[kind]))
+    Decoder.load(folder, get_backend("reference"), weights=(weights := _Noted()))
+    save_file(weights.tensors, folder / WEIGHTS_FILE, {"format": "pt"})
+
+
+def answers(folder: Path, quantization: str | None, threads: int) -> list[Completion]:
+    """A greedy one and a sampled one. A quantised model has an int8 cache too."""
+    backend = get_backend("cpu", threads=threads, quantization=quantization)
+    decoder = Decoder.load(folder, backend, kv_cache_dtype="int8" if quantization else "auto")
+    scored = Request(PROMPT, 12, ignore_eos=True, top_logprobs=2, prompt_logprobs=1)
+    engine = Engine(decoder, None, EngineOptions(kv_cache_tokens=1024))
+    return engine.generate([scored, Request(PROMPT[:9], 24, SAMPLED, ignore_eos=True)])
+
+
+def agreements(quantization: str | None, threads: int) -> Iterator[Agreement]:
+    for kind in CONFIGS:
+        with tempfile.TemporaryDirectory() as folder:
+            write_model(kind, Path(folder))
+            tokens = [(one.prompt_scores, one.tokens) for one in answers(Path(folder), quantization, threads)]
+        case = f"{kind}, {quantization or 'bfloat16'}"
+        yield Agreement(case, digest_of([json.dumps(tokens)])[:16], DIGESTS.get(case, "none"))

@@ -1,0 +1,20 @@
+"""This release's arithmetic, as the digests of its built-in cases. Any change to an answer's bits changes them."""
+
+from latentserve.model.digest import digest_of
+
+VERSION = "0.2.0"
+
+# By the model's kind, and its quantisation.
+DIGESTS = {
+    "dense, bfloat16": "350c9d4198b8c105",
+    "experts, bfloat16": "c142590a0c14ff6a",
+    "grouped, bfloat16": "96e8910ae0e29a80",
+    "dense, int8": "102d5dac78cb6fe7",
+    "experts, int8": "7a0af2b2daaaf51c",
+    "grouped, int8": "1a9256b2bc8663dc",
+    "dense, int4": "749b53d3b869e65f",
+    "experts, int4": "68267548501d6151",
+    "grouped, int4": "5b61aef0193d0ef9",
+}
+
+RELEASE = f"{VERSION}+{digest_of(sorted(DIGESTS.items()))[:8]}"

@@ -1,0 +1,38 @@
+"""What a trainer saves: nudged checkpoints, and adapters in peft's layout."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+
+def changed(source, folder, change):
+    shutil.copytree(source, folder)
+    tensors = {name: change(name, tensor) for name, tensor in load_file(source / "model.safetensors").items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def nudged(source, folder, by=1.05):
+    return changed(source, folder, lambda _, tensor: tensor * by)
+
+
+def write_adapter(source, folder, rank=4, scale=2, **settings):
+    """Returns it, and a checkpoint into which `scale` times its product has been added in float64."""
+    generator, factors = torch.Generator().manual_seed(0), {}
+
+    def merged(name, tensor):
+        if not name.endswith(("q_proj.weight", "o_proj.weight", "up_proj.weight")):
+            return tensor
+        first, second = (0.1 * torch.randn(rank, width, generator=generator) for width in reversed(tensor.shape))
+        module = f"base_model.model.{name.removesuffix('.weight')}"
+        factors.update({f"{module}.lora_A.weight": first, f"{module}.lora_B.weight": second.T.contiguous()})
+        return (tensor + scale * second.T.double() @ first.double()).float()
+
+    whole = changed(source, folder / "merged", merged)
+    (adapter := folder / "adapter").mkdir()
+    save_file(factors, adapter / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 8, "use_dora": False}
+    (adapter / "adapter_config.json").write_text(json.dumps(config | settings))
+    return adapter, whole

@@ -1,0 +1,89 @@
+"""Short chat templates of our own, each with the habits of one family's."""
+
+import json
+
+from tests.model.checkpoints import CHATML, write_tokenizer
+
+
+def deepseek(text):
+    for name in ("calls begin", "call begin", "sep", "call end", "calls end"):
+        text = text.replace(f"<{name}>", f"<\uff5ctool\u2581{name.replace(' ', chr(0x2581))}\uff5c>")
+    return text
+
+
+def turns(calls, when="m.tool_calls", tools=True, opening=""):
+    listed = "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>{% endif %}" if tools else ""
+    return (
+        f"{listed}{{% for m in messages %}}<|im_start|>{{{{ m.role + '\\n' }}}}{{% if {when} %}}{calls}"
+        f"{{% else %}}{{{{ m.content }}}}{{% endif %}}<|im_end|>{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}<|im_start|>assistant\n{opening}{{% endif %}}"
+    )
+
+
+EACH, END = "{% for c in m.tool_calls %}{% set f = c.function %}", "{% endfor %}"
+NINE = "{% if c.id | length != 9 %}{{ raise_exception('An id has nine characters.') }}{% endif %}"
+THOUGHT = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+TEMPLATES = {
+    "hermes": turns(
+        THOUGHT + "{{ m.content + '' }}" + EACH + '{{ "\\n" }}<tool_call>\n{"name": "{{ f.name }}", "arguments": '
+        "{{ f.arguments | tojson }}}\n</tool_call>" + END
+    ),
+    "llama3_json": turns(
+        "{% if m.tool_calls | length != 1 %}{{ raise_exception('One call at a time.') }}{% endif %}"
+        + EACH
+        + '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
+        + END,
+        when="'tool_calls' in m",
+    ),
+    "mistral": turns(
+        "[TOOL_CALLS]["
+        + EACH
+        + NINE
+        + '{{ (f | tojson)[:-1] }}, "id": "{{ c.id }}"}{{ "]" if loop.last else ", " }}'
+        + END
+    ),
+    "mistral_args": turns(
+        EACH + NINE + "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}" + END
+    ),
+    "deepseek_v3": turns(
+        deepseek(
+            "<calls begin>"
+            + EACH
+            + "{{ '' if loop.first else '\\n' }}<call begin>{{ c.type }}<sep>{{ f.name }}\n```json\n"
+            "{{ '' + f.arguments }}\n```<call end>" + END + "<calls end>"
+        ),
+        when="m.content is none",
+        tools=False,
+    ),
+    "deepseek_v31": turns(
+        deepseek(
+            "<calls begin>"
+            + EACH
+            + "<call begin>{{ f.name }}<sep>{{ '' + f.arguments }}<call end>"
+            + END
+            + "<calls end>"
+        ),
+        tools=False,
+        opening="<think>{{ '' if thinking else '</think>' }}",
+    ),
+    "glm45": turns(
+        THOUGHT + "{{ m.content }}" + EACH + "<tool_call>{{ f.name }}\n{% for k, v in f.arguments.items() %}"
+        "<arg_key>{{ k }}</arg_key>\n<arg_value>{{ v if v is string else v | tojson }}</arg_value>\n"
+        "{% endfor %}</tool_call>" + END
+    ),
+    "plain": CHATML,
+}
+MARKS = {
+    **dict.fromkeys(("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>"), True),
+    **dict.fromkeys(("<tool_call>", "</tool_call>", "<think>", "</think>", "<arg_key>", "</arg_value>"), False),
+    **dict.fromkeys(map(deepseek, ("<calls begin>", "<call begin>", "<sep>", "<call end>", "<calls end>")), False),
+}
+
+
+def write_chat_tokenizer(folder, syntax):
+    """With the families' marks as added tokens, special or not as they have them."""
+    path = write_tokenizer(folder) / "tokenizer_config.json"
+    added = {300 + index: {"content": mark, "special": special} for index, (mark, special) in enumerate(MARKS.items())}
+    changes = {"chat_template": TEMPLATES[syntax], "added_tokens_decoder": added}
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return folder

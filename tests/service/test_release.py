@@ -1,0 +1,64 @@
+"""One set of bits on every processor, and the fingerprint that names what else they depend on."""
+
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from latentserve.model import portable_math
+from latentserve.service.diagnostics.same_bits import CONFIGS, agreements, answers, write_model
+from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.release import DIGESTS
+from tests.kernels.test_cpu import NARROWER, run_for, x86_only
+from tests.model.checkpoints import oracle_logprobs
+from tests.service.test_cli import run
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_the_hosts_build_gives_the_releases_digests(quantization):
+    found = {one.case: one.digest for one in agreements(quantization, threads=2)}
+    assert found == {case: digest for case, digest in DIGESTS.items() if case.endswith(quantization or "bfloat16")}
+
+
+@x86_only
+def test_an_avx2_build_gives_them_too():
+    printed = run_for(*NARROWER[0], "-m", "tests.digests")
+    assert all(digest in printed for digest in DIGESTS.values())
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize(("quantization", "noise"), [(None, 2**-9), ("int8", 2**-6.5), ("int4", 0.1)])
+def test_what_the_digests_stand_for_is_near_transformers(tmp_path, kind, quantization, noise):
+    """`noise` is a format's relative error in one product. About 13 lie on the way to a logit, whose spread is 1."""
+    write_model(kind, tmp_path)
+    for answer in answers(tmp_path, quantization, threads=1):
+        ids = [*answer.request.prompt, *(one.id for one in answer.tokens)]
+        told = torch.tensor([one.logprob for one in (*answer.prompt_scores, *answer.tokens)])
+        expected = oracle_logprobs(tmp_path, ids)[range(len(ids) - 1), ids[1:]][-len(told) :]
+        assert (told - expected).abs().mean() < noise * math.sqrt(13)
+
+
+def test_check_fails_on_other_bits(monkeypatch):
+    monkeypatch.setitem(DIGESTS, "experts, bfloat16", "0" * 16)
+    status, output = run("check", "--backend", "cpu", "--shape", "odd")
+    assert (status, output.count("the release's bits"), output.count("OTHER BITS")) == (1, 2, 1)
+
+
+def test_portable_functions_agree_with_the_systems():
+    angles = np.random.default_rng(0).uniform(-1, 1, 10_000) * np.logspace(-3, 8, 10_000)
+    np.testing.assert_allclose(portable_math.cos_and_sin(angles), (np.cos(angles), np.sin(angles)), rtol=0, atol=1e-14)
+    assert (portable_math.power(16, -0.25), portable_math.log(math.e)) == (0.5, 1)
+
+
+def test_the_fingerprint_covers_what_changes_bits_and_nothing_else(checkpoint, tmp_path):
+    def name(folder=None, **options):
+        return Engine.load(str(folder or checkpoint("dense")), **{"kv_cache_tokens": 64} | options).fingerprint.name
+
+    idle = {"threads": 3, "max_num_seqs": 2, "speculative_tokens": 0, "kv_cache_tokens": 128, "dtype": "bfloat16"}
+    assert name(shutil.copytree(checkpoint("dense"), tmp_path / "elsewhere"), **idle) == name()
+    changes = {"dtype": "float32", "quantization": "int8", "kv_cache_dtype": "int8", "prefill_form": "expanded"}
+    changes |= {"attention_backend": "reference", "load_format": "dummy"}
+    names = [name(), name(checkpoint("yarn")), *(name(**{key: value}) for key, value in changes.items())]
+    assert len(set(names)) == len(names)
