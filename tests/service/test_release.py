@@ -6,11 +6,15 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from latentserve.kernels.cpu.packing import Packed
 from latentserve.model import portable_math
+from latentserve.model.decoder import Decoder
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements, answers, write_model
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.release import DIGESTS
+from tests.conftest import shared_backend
 from tests.kernels.test_cpu import NARROWER, run_for, x86_only
 from tests.model.checkpoints import oracle_logprobs
 from tests.service.test_cli import run
@@ -28,16 +32,38 @@ def test_an_avx2_build_gives_them_too():
     assert all(digest in printed for digest in DIGESTS.values())
 
 
+def packed_in(part):
+    if isinstance(part, Packed):
+        yield part
+    elif isinstance(part, tuple) or type(part).__module__.startswith("latentserve.model"):
+        for child in part if isinstance(part, tuple) else vars(part).values():
+            yield from packed_in(child)
+
+
+def round_as(decoder, folder):
+    """Put in a checkpoint the decoder's own rounding of each row of its layers, found as the nearest that it holds."""
+    held = [decoder.backend.unpack(one).values.float().flatten(0, -2) for one in packed_in(decoder.layers)]
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in tensors.items():
+        if name.endswith(("_proj.weight", "_mqa.weight")) and "kv_b" not in name:
+            rows = torch.cat([some for some in held if some.shape[1] == weight.shape[1]])
+            tensors[name] = rows[torch.cdist(weight.float(), rows).argmin(dim=1)]
+            assert (tensors[name] - weight).norm() < 0.25 * weight.norm()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 @pytest.mark.parametrize("kind", CONFIGS)
-@pytest.mark.parametrize(("quantization", "noise"), [(None, 2**-9), ("int8", 2**-6.5), ("int4", 0.1)])
-def test_what_the_digests_stand_for_is_near_transformers(tmp_path, kind, quantization, noise):
-    """`noise` is a format's relative error in one product. About 13 lie on the way to a logit, whose spread is 1."""
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_what_the_digests_stand_for_is_near_transformers(tmp_path, kind, quantization):
+    """On the same rounded weights, so that what is left is the rounding of activations and of the cache."""
     write_model(kind, tmp_path)
-    for answer in answers(tmp_path, quantization, threads=1):
+    completions = answers(tmp_path, quantization, threads=1)
+    round_as(Decoder.load(tmp_path, shared_backend("cpu", "auto", quantization=quantization)), tmp_path)
+    for answer in completions:
         ids = [*answer.request.prompt, *(one.id for one in answer.tokens)]
         told = torch.tensor([one.logprob for one in (*answer.prompt_scores, *answer.tokens)])
         expected = oracle_logprobs(tmp_path, ids)[range(len(ids) - 1), ids[1:]][-len(told) :]
-        assert (told - expected).abs().mean() < noise * math.sqrt(13)
+        assert (told - expected).abs().mean() < (0.06 if quantization else 0.01)
 
 
 def test_check_fails_on_other_bits(monkeypatch):
