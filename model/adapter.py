@@ -56,7 +56,7 @@ class Adapter:
                     raise ModelError(f"{self.path}: {first} has rank {rank}, outside 1 to {MAX_RANK}.")
                 change = _on_grid(self._read(second, outputs, rank)) @ _on_grid(self._read(first, rank, inputs))
                 change = (change.mT if "embedding" in first else change).float().mul_(self._scale(name, rank))
-                return change.add_(base)
+                return change.add_(base).contiguous()
         return base
 
     def refuse_unread(self) -> None:

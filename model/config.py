@@ -1,7 +1,7 @@
 """What a config.json says, checked. A feature that the decoder lacks is refused here, by name."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -55,7 +55,7 @@ class IndexerConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     model_type: str
-    family: Family
+    family: Family = field(repr=False)  # the type names it, and a fingerprint hashes the repr
     vocab_size: int
     hidden_size: int
     intermediate_size: int

@@ -16,6 +16,7 @@ from latentserve.model.weight_files import WEIGHTS_FILE, is_damaged
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "tokenizer.json")
+COMMIT = ".commit"  # ends the name of a file beside a conversion, which holds its source's commit
 
 logger = logging.getLogger("latentserve")
 
@@ -46,6 +47,14 @@ def prepare(model: str, revision: str | None = None, *, weights: bool = True, ve
     return kept
 
 
+def commit_of(folder: Path) -> str | None:
+    """On the hub, of a folder that `prepare` gave, if that is known."""
+    if folder.parent.name == "snapshots":
+        return folder.name
+    noted = folder.is_relative_to(cache_folder() / "converted") and folder.with_suffix(COMMIT).exists()
+    return folder.with_suffix(COMMIT).read_text() if noted else None
+
+
 def _is_sound(conversion: Path) -> bool:
     needed = [conversion / "config.json", *([conversion / WEIGHTS_FILE] if conversion.name == "model" else [])]
     return all(path.exists() and not is_damaged(path) for path in {*needed, *conversion.glob("*.json")})
@@ -59,6 +68,7 @@ def _converted(source: Path, out: Path) -> Path:
             for useless in (out, *out.parent.glob(f"*{PARTIAL}")):
                 shutil.rmtree(useless, ignore_errors=True)
             convert(str(source), out, weights=out.name == "model")
+            out.with_suffix(COMMIT).write_text(source.name)
             logger.info("Saved the converted model in %s", out)
     return out
 

@@ -14,7 +14,7 @@ if [ ! -e "$root/ready" ]; then
     for package in "$root"/apt/archives/*.deb; do dpkg-deb -x "$package" "$root"; done
     # This torch's wheel for Arm brings no CUDA. It goes in by itself, as pip would choose its needs for this machine.
     pip="$python -m pip install -q --target $root/packages --python-version 3.11 --only-binary :all: --no-compile
-        --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64"
+        $(printf -- '--platform manylinux_2_%s_aarch64 ' 17 27 28 31) --platform manylinux2014_aarch64"
     $pip --no-deps torch==2.9.1
     $pip --constraint constraints.txt numba safetensors tokenizers huggingface_hub llguidance jinja2 sympy psutil
     for package in kernels model service; do ln -sfn "$PWD/$package" "$root/packages/latentserve/$package"; done

@@ -18,8 +18,9 @@ TOOLS_TEXT = """You have these tools:
 To use a tool, answer with a call in exactly this form, and nothing else:
 {example}
 If no tool is needed, answer in plain words."""
-RESULT_TEXT = "The tool {name} returned: {content}"
-AFTER_RESULTS = "Use this to answer my question in plain words. Do not repeat a call."
+RESULT_TEXT = "Result of {name}: {content}"
+# Without this a small model repeats its call, and naming that fault makes it likelier.
+AFTER_RESULTS = "Unless you need another tool, write the answer to my question in plain sentences."
 
 
 def tidied(messages: list[Message]) -> list[Message]:
@@ -88,8 +89,8 @@ def as_plain_turns(messages: list[Message], syntax: CallSyntax) -> list[Message]
     plain = []
     for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         if are_results:
-            lines = [RESULT_TEXT.format(name=one.get("name", "that was called"), content=one["content"]) for one in run]
-            plain.append({"role": "user", "content": "\n".join([*lines, AFTER_RESULTS])})
+            lines = [RESULT_TEXT.format(name=one.get("name", "the tool"), content=one["content"]) for one in run]
+            plain.append({"role": "user", "content": "\n".join([*lines, "", AFTER_RESULTS])})
             continue
         for message in run:
             if calls := [tuple(call["function"].values()) for call in message.get("tool_calls", ())]:

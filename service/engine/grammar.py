@@ -13,6 +13,13 @@ from numpy.typing import NDArray
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine.errors import AnswerError, RequestError
 
+# llguidance's words for what it lacks, and the part of a schema that they mean.
+UNENFORCEABLE = {
+    r'Unimplemented keys: \["(.*?)"': r"\1",
+    r"Unknown (format: \S+)": r"\1",
+    "oneOf constraints": "a oneOf whose branches overlap",
+    "look-around|backreferences": "a pattern with look-around or a backreference",
+}
 COST_KEPT = 0.98  # by each mask, so that cheap ones between the costly do not hide them
 MOST_FORCED = 16  # tokens that are beginnings of one
 
@@ -87,8 +94,11 @@ class Matcher:
         if self.inner.is_error():
             error = self.inner.get_error()
             reason = error.splitlines()[0]
-            if found := re.search(r'Unimplemented keys: \["(.*?)"|Unknown (format: \S+)', error):
-                reason = f"{found[1] or found[2]} cannot be enforced token by token. Leave it out, and check it after."
+            for said, keyword in UNENFORCEABLE.items():
+                if found := re.search(said, error):
+                    reason = (
+                        f"{found.expand(keyword)} cannot be enforced token by token. Leave it out, and check it after."
+                    )
             reason = "no answer fits it" if reason.startswith("NoExtension") else reason
             raise AnswerError(f"The schema in {self.grammar.field} cannot be followed: {reason}", self.grammar.field)
 

@@ -17,7 +17,7 @@ from latentserve.model.decoder import Decoder, check_forms, wants_int8_cache
 from latentserve.model.fetch import fetch_tokenizer, local_folder
 from latentserve.model.fields import read_text
 from latentserve.model.generation_config import read_sampling_defaults
-from latentserve.model.sources import prepare
+from latentserve.model.sources import commit_of, prepare
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine import machine
 from latentserve.service.engine.options import EngineOptions
@@ -63,7 +63,9 @@ def load_model(options: EngineOptions) -> Model:
     converted = folder.is_relative_to(cache_folder() / "converted") and not local_folder(str(options.model))
     forms = {"prefill_form": options.prefill_form, "cache_write": options.cache_write}
     config = ModelConfig.read(folder)
-    origin = Origin(str(options.model), options.revision, folder, config, converted, partial(load, **forms))
+    origin = Origin(
+        str(options.model), commit_of(folder) or options.revision, folder, config, converted, partial(load, **forms)
+    )
     decoder = origin.with_adapter(options.lora) if options.lora else origin.load(folder)
     return Model(decoder, tokenizer, defaults, draft, origin)
 

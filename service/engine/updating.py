@@ -1,6 +1,5 @@
 """Loading the served model's weights: those that it starts with, and a trainer's in their place."""
 
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,17 +23,11 @@ class Origin:
     """Where a decoder came from, and how another like it is loaded."""
 
     model: str
-    revision: str | None
+    commit: str | None
     folder: Path
     config: ModelConfig
     converted: bool  # from the Llama that `model` names, which is what a trainer has
     load: Callable[..., Decoder]
-
-    @property
-    def commit(self) -> str | None:
-        """On the hub, if the folder's name tells."""
-        found = re.search(r"(snapshots/|@)([0-9a-f]{40})\b", str(self.folder))
-        return found and found[2]
 
     def with_adapter(self, name: str) -> Decoder:
         load = partial(self.load, dummy=False, kept_as=self.folder)
@@ -42,7 +35,7 @@ class Origin:
         _check_finite([adapter.path])
         if not self.converted:
             return load(self.folder, adapter=adapter)
-        with _converted(fetch(self.model, self.revision), adapter=adapter) as folder:
+        with _converted(fetch(self.model, self.commit), adapter=adapter) as folder:
             return load(folder)
 
     def updated(self, name: str) -> Decoder:

@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
+from latentserve.service.engine.engine import Engine
 from tests.end_to_end.servers import serving
 from tests.model.adapters import nudged
 from tests.service.requests import tokens
@@ -21,6 +22,7 @@ def test_under_load_each_answer_is_whole_from_the_weights_that_it_names(checkpoi
             return answer["system_fingerprint"], (*answer["prompt_logprobs"], *answer["logprobs"])
 
         quiet = dict(server.answer(ROUTE, model_path=str(folder)) and ask() for folder in folders)
+        assert [*quiet] == [Engine.load(str(folder), kv_cache_tokens=64).fingerprint.name for folder in folders]
         seen = set()
         for folder in folders * 3:
             answers = clients.map(ask, range(12))

@@ -21,14 +21,18 @@ def nudged(source, folder, by=1.05):
 def write_adapter(source, folder, rank=4, scale=2, **settings):
     """Returns it, and a checkpoint into which `scale` times its product has been added in float64."""
     generator, factors = torch.Generator().manual_seed(0), {}
+    is_tied = "lm_head.weight" not in load_file(source / "model.safetensors")
 
     def merged(name, tensor):
-        if not name.endswith(("q_proj.weight", "o_proj.weight", "up_proj.weight")):
-            return tensor
-        first, second = (0.1 * torch.randn(rank, width, generator=generator) for width in reversed(tensor.shape))
+        left, right = (0.1 * torch.randn(rank, tensor.shape[axis], generator=generator) for axis in (0, -1))
         module = f"base_model.model.{name.removesuffix('.weight')}"
-        factors.update({f"{module}.lora_A.weight": first, f"{module}.lora_B.weight": second.T.contiguous()})
-        return (tensor + scale * second.T.double() @ first.double()).float()
+        if name.endswith(("q_proj.weight", "o_proj.weight", "up_proj.weight")):
+            factors.update({f"{module}.lora_A.weight": right, f"{module}.lora_B.weight": left.T.contiguous()})
+        elif "embed_tokens" in name and not is_tied:
+            factors.update({f"{module}.lora_embedding_A": left, f"{module}.lora_embedding_B": right.T.contiguous()})
+        else:
+            return tensor
+        return (tensor + scale * left.T.double() @ right.double()).float()
 
     whole = changed(source, folder / "merged", merged)
     (adapter := folder / "adapter").mkdir()

@@ -9,9 +9,12 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from latentserve.model.config import ModelConfig, ModelError
+from latentserve.model.convert import convert
 from latentserve.model.sources import DEFAULT_MODEL, prepare
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.request import Request
+from tests.model.adapters import write_adapter
 from tests.model.checkpoints import CHATML, edit_json, load_oracle, write_checkpoint, write_llama, write_tokenizer
 from tests.model.hub import FIRST, SECOND, serving_hub
 
@@ -145,7 +148,7 @@ def test_an_adapter_and_gguf_files_are_called_what_they_are(hub, on_hub):
         with pytest.raises(ModelError, match="does not read GGUF"):
             prepare(str(name))
     (hub.files / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "maker/base"}))
-    with pytest.raises(ModelError, match=r"is a peft adapter\. Merge it into maker/base"):
+    with pytest.raises(ModelError, match=r"is a peft adapter\. Serve maker/base, .* --lora"):
         prepare(REPO if on_hub else str(hub.files))
 
 
@@ -203,3 +206,15 @@ def test_a_cache_folder_that_cannot_be_made_is_named(hub):
     hub.cache.write_text("a file")
     with pytest.raises(ModelError, match="LATENTSERVE_CACHE_DIR"):
         prepare(DEFAULT_MODEL)
+
+
+def test_the_default_model_knows_its_commit_and_takes_an_adapter_for_its_source(hub, tmp_path):
+    adapter, merged = write_adapter(write_llama(hub.files), tmp_path)
+    convert(str(merged), tmp_path / "converted")
+    adapted, expected = (
+        Engine.load(lora=str(adapter), dtype="float32"),
+        Engine.load(tmp_path / "converted", dtype="float32"),
+    )
+    ours, theirs = (one.generate([Request([5, 6, 7], 8)])[0].tokens for one in (adapted, expected))
+    assert [one.logprob for one in ours] == pytest.approx([one.logprob for one in theirs], abs=1e-4)
+    assert adapted.origin.commit == FIRST

@@ -73,7 +73,11 @@ def test_a_failed_update_changes_nothing(checkpoint, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "scale", "settings"),
-    [("dense", 2, {}), ("qwen2", 4, {"use_rslora": True}), ("llama", 3, {"alpha_pattern": {".*_proj": 12}})],
+    [
+        ("dense", 2, {}),
+        ("qwen2", 4, {"use_rslora": True}),
+        ("llama", 3, {"alpha_pattern": {".*_proj|embed_tokens": 12}}),
+    ],
 )
 def test_an_adapter_is_its_merged_checkpoint_and_does_not_stack(checkpoint, tmp_path, kind, scale, settings):
     adapter, merged = write_adapter(checkpoint(kind), tmp_path, scale=scale, **settings)
