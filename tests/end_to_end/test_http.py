@@ -89,7 +89,7 @@ def test_a_setting_that_could_never_match_is_refused(options):
 
 
 def test_a_long_answer_comes_in_chunks_and_equals_the_stream(server):
-    body = {"prompt": list(range(5, 305)), "n": 3, "echo": True, "logprobs": 5, "max_tokens": 0}
+    body = {"prompt": list(range(5, 305)), "n": 3, "echo": True, "logprobs": 5, "max_tokens": 0, "seed": 1}
     response = server.post("/v1/completions", json=body)
     streamed = sorted((event["choices"][0] for event in server.events("/v1/completions", **body)), key=str)
     assert response.headers["Transfer-Encoding"] == "chunked"

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from latentserve.model import chat
+from latentserve.model.chat import template as chat
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
 from latentserve.service.options import ServerOptions
@@ -160,9 +160,9 @@ def test_large_texts_queue_apart_from_small_ones_and_a_stuck_one_turns_health_50
     held, free, begun, encode = start().ready(), threading.Event(), [], Tokenizer.encode
     held.stack.callback(free.set)
 
-    def stuck_if_large(tokenizer, text, *arguments):
+    def stuck_if_large(tokenizer, text, **options):
         if len(text) < 1000:
-            return encode(tokenizer, text, *arguments)
+            return encode(tokenizer, text, **options)
         begun.append(text)
         free.wait()
         return [5]

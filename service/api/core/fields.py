@@ -19,6 +19,7 @@ from latentserve.service.api.core.bodies import Body, Index, List, Text, counted
 from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.structure import Structure, StructuredOutputs
 from latentserve.service.engine.request import RequestError, Sampling
+from latentserve.service.engine.sampling import GREEDY_BELOW
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -204,5 +205,7 @@ class Generation(Layout):
         names = ("temperature", "top_p", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty")
         given = {name: getattr(self, name) for name in names}
         given |= {"top_k": max(self.top_k, 0), "logit_bias": self.logit_bias}
-        given["seed"] = secrets.randbelow(LARGEST_SEED - 2**16) if self.seed is None else self.seed
-        return Sampling(**given | {name: defaults[name] for name in defaults.keys() - self.model_fields_set})
+        given |= {name: defaults[name] for name in defaults.keys() - self.model_fields_set}
+        if self.seed is None:  # a greedy answer draws nothing, and comes back the same in every field
+            given["seed"] = 0 if given["temperature"] < GREEDY_BELOW else secrets.randbelow(LARGEST_SEED - 2**16)
+        return Sampling(**given)
