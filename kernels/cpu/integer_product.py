@@ -27,13 +27,15 @@ from latentserve.kernels.cpu.slabs import (
     slab_at,
     slab_count,
 )
-from latentserve.kernels.cpu.target import REGISTER_LANES
-from latentserve.kernels.cpu.tile import ACROSS, Tile, zeros
+from latentserve.kernels.cpu.target import REGISTER_LANES, REGISTERS
+from latentserve.kernels.cpu.tile import Tile, zeros
 from latentserve.kernels.cpu.vector import lane, load, maximum, total
 from latentserve.kernels.rounding import GROUP
 
 PANEL = 4  # groups that all of a block's rows pass over in turn
-DOWN = 6 if ACROSS == 4 else 4  # rows of a tile
+# A tile's rows and registers. With few registers it stays wide, as each row's broadcast and sign cost more than a load.
+DOWN, ACROSS = 6 if REGISTERS == 32 else 2, 4
+FEW = DOWN if ACROSS == SLAB_REGISTERS else 2  # rows that one pass over the weights can serve
 SCALES, PITCH = 2 * SLAB, 4 * SLAB  # the bytes of a record's scales, and of four steps of its int8 weights
 STEPS = GROUP // 8
 LEAST_PEAK = 1e-30  # a smaller one's inverse might overflow
@@ -84,7 +86,7 @@ def multiply_few(p: Panel, w: Pointer, rows: int) -> None:
     """One pass over the weights, as they are stored."""
     if rows == 1:
         accumulate(zeros(1, SLAB_REGISTERS), p, w, 0, 0, w, 0)
-    elif rows == 2 or ACROSS != SLAB_REGISTERS:
+    elif rows == 2 or FEW == 2:
         accumulate(zeros(2, SLAB_REGISTERS), p, w, 0, 0, w, 0)
     elif rows <= 4:
         accumulate(zeros(4, ACROSS), p, w, 0, 0, w, 0)
@@ -113,9 +115,9 @@ def multiply_many(p: Panel, stored: Pointer, rows: int, expanded: Pointer) -> No
     ahead, pace = stored + 2 * AHEAD, max(1, (record_bytes(stored) + passes - 1) // passes)
     for first in range(0, rows, DOWN):
         for column in range(0, SLAB, ACROSS * REGISTER_LANES):
-            if rows - first > 4:
+            if DOWN > 4 and rows - first > 4:
                 accumulate(zeros(DOWN, ACROSS), p, w, first, column, ahead, pace)
-            elif rows - first > 2:
+            elif DOWN > 2 and rows - first > 2:
                 accumulate(zeros(4, ACROSS), p, w, first, column, ahead, pace)
             else:
                 accumulate(zeros(2, ACROSS), p, w, first, column, ahead, pace)
@@ -154,7 +156,7 @@ def integer_product_kernel(a: Arguments, task: int, address: int) -> None:
         span, w = row(a.spans, b.matrix, slab), row(a.w, b.matrix, slab)
         begin, end = span[0] // GROUP, span[1] // GROUP
         clear(sums, b.rows)
-        if b.rows <= (DOWN if ACROSS == SLAB_REGISTERS else 2):
+        if b.rows <= FEW:
             multiply_few(Panel(staged, begin, end - begin, sums), w + begin * record_bytes(w), b.rows)
         else:
             for first in range(begin, end, PANEL):
