@@ -39,7 +39,7 @@ class Adapter:
         self.names = {name.removeprefix(PREFIX).replace(".base_layer.", "."): name for name in self.file.names}
         self.unread = set(self.names)
         scaling = [self.config.get(name) for name in ("lora_alpha", "alpha_pattern", "use_rslora")]
-        self.digest = digest_of([file_digest(self.path), scaling])
+        self.digest = digest_of([file_digest(self.path, passing=True), scaling])
 
     def changes(self, name: str) -> bool:
         """Whether it replaces the tensor, or adds to it."""

@@ -4,6 +4,7 @@ import math
 import re
 import zlib
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -49,8 +50,15 @@ class Weights(ABC):
 
 
 class Checkpoint(Weights):
-    def __init__(self, folder: Path, fp8_block: tuple[int, int] | None = None, adapter: Adapter | None = None) -> None:
-        self.folder, self.fp8_block, self.adapter = folder, fp8_block, adapter
+    def __init__(
+        self,
+        folder: Path,
+        fp8_block: tuple[int, int] | None = None,
+        adapter: Adapter | None = None,
+        passing: bool = False,
+    ) -> None:
+        """A `passing` folder, such as one step of a trainer's, leaves nothing of its own in the cache folder."""
+        self.folder, self.fp8_block, self.adapter, self.passing = folder, fp8_block, adapter, passing
         self.files: dict[str, WeightFile] = {}
         for file in map(open_weights, weight_files(folder)):
             self.files |= dict.fromkeys(file.names, file)
@@ -61,11 +69,10 @@ class Checkpoint(Weights):
             self.adapter and name == HEAD and any(map(self.adapter.changes, (HEAD, EMBEDDING)))
         )
 
-    @property
+    @cached_property
     def digest(self) -> str:
-        return digest_of(
-            [*map(file_digest, weight_files(self.folder)), *([self.adapter.digest] if self.adapter else [])]
-        )
+        files = [file_digest(path, passing=self.passing) for path in weight_files(self.folder)]
+        return digest_of([*files, *([self.adapter.digest] if self.adapter else [])])
 
     def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
         if not self.adapter:

@@ -64,7 +64,9 @@ class Decoder:
         check_forms(config, prefill_form, cache_write)
         int8_cache = wants_int8_cache(backend, kv_cache_dtype)
         hidden, device = config.hidden_size, backend.device
-        weights = weights or (DummyWeights() if dummy else Checkpoint(Path(folder), config.fp8_block, adapter))
+        home, folder = kept_as or Path(folder), Path(folder)
+        if not weights:
+            weights = DummyWeights() if dummy else Checkpoint(folder, config.fp8_block, adapter, passing=folder != home)
         table = RopeTable(config.rope, config.max_positions, device)
         table.cover(config.max_positions if context is None else max(context, PASSAGE_TOKENS))
         expanded = config.family.attention == "latent" and prefill_form == "expanded"
@@ -91,7 +93,7 @@ class Decoder:
         )
         if backend.calibrator and isinstance(weights, Checkpoint):
             text = passages(tokenizer or Tokenizer.load(folder), config)
-            embed, home = partial(ends.embed, backend), kept_as or Path(folder)
+            embed = partial(ends.embed, backend)
             return replace(ends, layers=calibrated_layers(backend, weights, blueprint, text, embed, home))
         layers = tuple(blueprint.build(backend, weights, number) for number in blueprint.numbers("Loading"))
         if isinstance(weights, Checkpoint):

@@ -15,7 +15,8 @@ def digest_of(parts: Iterable[object]) -> str:
     return hashlib.sha256(repr(list(parts)).encode()).hexdigest()
 
 
-def file_digest(path: Path) -> str:
+def file_digest(path: Path, *, passing: bool = False) -> str:
+    """A `passing` file will not be read again, so no note of it is left in the cache folder."""
     with path.open("rb") as file:
         facts = os.fstat(file.fileno())
         stamp = f"{facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns} "
@@ -24,7 +25,7 @@ def file_digest(path: Path) -> str:
             if (noted := note.read_text()).startswith(stamp) and len(noted) == len(stamp) + 64:
                 return noted.removeprefix(stamp)
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if facts.st_size >= LEAST_NOTED:
+    if facts.st_size >= LEAST_NOTED and not passing:
         with suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
             note.write_text(stamp + digest)

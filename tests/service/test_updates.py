@@ -60,6 +60,16 @@ def test_running_requests_finish_on_the_old_weights_and_waiting_ones_start_on_th
     assert [names[one] for one in requests] == [old_name, old_name, new_name]
 
 
+def test_updates_leave_nothing_in_the_cache_folder(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("latentserve.model.digest.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("latentserve.model.digest.LEAST_NOTED", 0)
+    engine = load(checkpoint("dense"))
+    before = set((tmp_path / "cache").rglob("*"))
+    engine.update_weights(nudged(checkpoint("dense"), tmp_path / "new"))
+    engine.update_weights(write_adapter(checkpoint("dense"), tmp_path)[0])
+    assert before and set((tmp_path / "cache").rglob("*")) == before
+
+
 def test_a_failed_update_changes_nothing(checkpoint, tmp_path):
     engine, cut = load(checkpoint("dense")), nudged(checkpoint("dense"), tmp_path / "cut")
     before, weights = state(engine), cut / "model.safetensors"
