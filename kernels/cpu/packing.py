@@ -151,12 +151,14 @@ def pack(
 
 def _fill_floats(slabs: Tensor, format: Format, matrix: Tensor, rows: Tensor) -> Tensor:
     """Write the matrix's rows [slabs, SLAB]. Returns [slabs, depth / step] bool: where a slab is not zero."""
-    piece = functional.pad(matrix[rows], (0, -matrix.shape[1] % format.step))  # [slabs, SLAB, depth]
-    piece[rows < 0] = 0
-    used = piece.any(dim=1).unflatten(-1, (-1, format.step)).any(dim=-1)
+    # Indexing, masks and `any` would say this more plainly, and take torch four times as long.
+    chosen = matrix.index_select(0, rows.flatten().clamp(min=0))
+    chosen.index_fill_(0, (rows.flatten() < 0).nonzero()[:, 0], 0)
+    piece = functional.pad(chosen, (0, -matrix.shape[1] % format.step)).unflatten(0, rows.shape)  # [slabs, SLAB, depth]
+    used = (piece.abs().amax(dim=1) != 0).unflatten(-1, (-1, format.step)).any(dim=-1)
     piece = piece.to(format.stored).contiguous()
     if format.inputs == torch.bfloat16:
-        piece.masked_fill_(piece.abs() < LEAST_FACTOR, 0)
+        piece = functional.hardshrink(piece, LEAST_FACTOR * (1 - 2**-8))  # zeroes all up to the bf16 just below it
     if format.pairs:
         words = piece.view(torch.int32)
         piece = words << 16 | words >> 16 & 0xFFFF
