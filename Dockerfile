@@ -1,7 +1,10 @@
 # docker build --target cpu -t latentserve .
 # docker build --target gpu -t latentserve:gpu .
 
-FROM python:3.12-slim-bookworm AS build
+# Any Debian image whose `python` is 3.11 or later, with venv.
+ARG BASE=python:3.12-slim-bookworm
+
+FROM $BASE AS build
 ENV PATH=/opt/latentserve/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /source
 RUN python -m venv /opt/latentserve
@@ -19,13 +22,12 @@ RUN pip install --constraint constraints.txt torch
 COPY . .
 RUN pip install --constraint constraints.txt . && pip install --no-deps triton==3.9.0
 
-FROM python:3.12-slim-bookworm AS runtime
+FROM $BASE AS runtime
 RUN useradd --uid 10001 --no-create-home --home-dir /cache latentserve && install -d -o 10001 -g 0 -m 775 /cache
 ENV PATH=/opt/latentserve/bin:$PATH HOME=/cache LATENTSERVE_CACHE_DIR=/cache LATENTSERVE_HOST=0.0.0.0
 VOLUME /cache
 EXPOSE 8000
-HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
-    CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.getenv('LATENTSERVE_PORT', 8000))); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=60s CMD ["python", "-m", "latentserve.service.health_check"]
 # With no shell in between, signals reach the server.
 ENTRYPOINT ["latentserve"]
 CMD ["serve"]

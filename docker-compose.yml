@@ -7,6 +7,7 @@ name: latentserve
 x-settings: &settings
   LATENTSERVE_MODEL:
   LATENTSERVE_API_KEY:
+  LATENTSERVE_API_KEYS:
   LATENTSERVE_QUANTIZATION:
   HF_TOKEN:
 
@@ -41,6 +42,7 @@ services:
     environment:
       <<: *settings
       LATENTSERVE_SHUTDOWN_DELAY: 5 # the proxy notices /ready within 3 s
+      LATENTSERVE_FORWARDED_ALLOW_IPS: "*" # a replica publishes no port, so only the proxy brings it clients
     deploy:
       replicas: ${REPLICAS:-2}
       resources:

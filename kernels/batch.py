@@ -134,6 +134,19 @@ class Batch:
             bias=self.bias and replace(self.bias, layout=self.bias.layout[first:last]),
         )
 
+    def rows(self, rows: slice) -> "Batch":
+        """Of a batch of one sequence: only these queries, over all of its keys."""
+        count, bias = rows.stop - rows.start, self.bias
+        return replace(
+            self,
+            q_lens=(count,),
+            cu_seqlens_q=self.cu_seqlens_q.clamp(max=count),
+            slots=self.slots[rows],
+            positions=self.positions[rows],
+            visible_rows={window: (own - rows.start).clamp(0, count) for window, own in self.visible_rows.items()},
+            bias=bias and replace(bias, values=bias.values[rows.start * self.kv_lens[0] :]),
+        )
+
 
 def table_width(pages: int) -> int:
     """A power of two keeps a page table's shape, and so a recorded step, the same for many steps."""

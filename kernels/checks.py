@@ -1,4 +1,4 @@
-"""What each kernel asks of its operands, in the legend of `backend.py`. The values in index tensors are trusted."""
+"""What each kernel asks of its operands, in the legend of `contract.py`. The values in index tensors are trusted."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -8,8 +8,8 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor
 
-from latentserve.kernels.backend import KERNELS, Backend, Method, counted
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.contract import KERNELS, Backend, Method, counted
 from latentserve.kernels.int8_cache import Int8Cache, PagedCache
 from latentserve.kernels.operands import (
     LogProbs,
@@ -135,22 +135,6 @@ class Operands:
         self._tensor("mixed", mixed, "T", "H", "R")
         self._tensor("out", out, "T", "H", "V")
 
-    def attend(
-        self,
-        q_latent: Tensor,
-        q_rope: Tensor,
-        cache: PagedCache,
-        batch: Batch,
-        scale: float,
-        *,
-        support: Support | None = None,
-        **options: Any,
-    ) -> None:
-        self.attend_grouped(q_latent, q_rope, cache, batch, scale, 1, **options)
-        if support:
-            self._fit("support.keys", support.keys.shape, "H", cache.shape[2])
-            self._fit("support.values", support.values.shape, "H", "R")
-
     def attend_grouped(
         self,
         q_latent: Tensor | None,
@@ -161,6 +145,7 @@ class Operands:
         groups: int,
         *,
         indices: Tensor | None = None,
+        support: Support | None = None,
         out: Tensor | None = None,
         **options: Any,
     ) -> None:
@@ -173,6 +158,10 @@ class Operands:
         self._fit("cache", cache.shape, "pages", batch.page_size, groups * (rank + q_rope.shape[2]))
         if isinstance(cache, Int8Cache):
             self._fit("the cache's groups and rank", (cache.groups, cache.rank), groups, rank)
+        if support:
+            self._fit("support.keys", support.keys.shape, "H", cache.shape[2])
+            self._fit("support.values", support.values.shape, "H", "R")
+            self._fit("groups, with a support,", (groups,), 1)
         self._tensor("indices", indices, "T", "top_k")
         self._tensor("out", out, "T", "H", "R")
         self._walk(batch, indices=indices, **options)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 FOREVER = 2**30  # a row past any context
+ADDITIVE_HIDDEN = -1e4  # the mildest value that libraries add to hide a key
 
 Ints = NDArray[np.int64]
 
@@ -130,6 +131,8 @@ def rows(start: Sequence[int] | Ints, end: Sequence[int] | Ints) -> Mask:
         raise MaskError("end", f"has {len(end)} entries and start has {length}.")
     first, last = np.asarray(start), np.asarray(end)
     for name, values in (("start", first), ("end", last)):
+        if length and values.dtype.kind not in "iu":
+            raise MaskError(name, f"holds values of type {values.dtype}, and needs integers.")
         for key in np.flatnonzero((values < 0) | (values > length)):
             raise MaskError(f"{name}[{key}]", f"is {values[key]}, outside 0 to {length}.")
     for key in np.flatnonzero(last < first):
@@ -139,8 +142,11 @@ def rows(start: Sequence[int] | Ints, end: Sequence[int] | Ints) -> Mask:
 
 
 def dense(visible: ArrayLike) -> Mask:
-    """Any `[query, key]` or `[head, query, key]` mask. It becomes two vectors if they can say it."""
-    seen = np.asarray(visible, dtype=np.bool_)
+    """Any `[query, key]` or `[head, query, key]` mask. It becomes two vectors if they can say it.
+
+    It holds true and false, or 1 and 0, or is additive: 0 where a key is visible, and minus infinity where not.
+    """
+    seen = _as_booleans(np.asarray(visible))
     if seen.ndim not in (2, 3) or seen.shape[-1] != seen.shape[-2] or not seen.size:
         raise MaskError("visible", f"has shape {list(seen.shape)}, not [tokens, tokens] or [heads, tokens, tokens].")
     length = seen.shape[-1]
@@ -151,6 +157,19 @@ def dense(visible: ArrayLike) -> Mask:
     if (enclosing.visible(0, length) == seen).all():
         return enclosing
     return Mask(enclosing.start, enclosing.end, dense=seen[:1] if (seen == seen[0]).all() else seen)
+
+
+def _as_booleans(values: NDArray) -> NDArray[np.bool_]:
+    if values.dtype == np.bool_:
+        return values
+    zeros = values == 0
+    if values.dtype.kind == "f" and values.size and zeros.all():
+        raise MaskError("visible", "holds only 0.0, which could show every key or none. Give true and false.")
+    if (zeros | (values == 1)).all():
+        return ~zeros
+    if values.dtype.kind in "if" and (zeros | (values <= ADDITIVE_HIDDEN)).all():
+        return zeros
+    raise MaskError("visible", "must hold true and false, or 1 and 0, or 0 and minus infinity. It cannot be a bias.")
 
 
 def key_limits(length: int, limits: Sequence[int]) -> Mask:

@@ -11,13 +11,14 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.contract import Backend
 from latentserve.kernels.int8_cache import Int8Cache, PagedCache, read_rows
 from latentserve.kernels.operands import Matrix, Rope, Support
 from latentserve.model.cache import LayerCache
 from latentserve.model.checkpoint import Weights, joined
-from latentserve.model.config import LATENT_NORM_EPS, ModelConfig, ModelError, Shape
+from latentserve.model.config import LATENT_NORM_EPS, ModelConfig, Shape
+from latentserve.model.fields import ModelError
 from latentserve.model.indexer import Indexer
 
 CONVERTED_GAIN = 2.0**13  # only a latent that was shrunk by conversion has a norm weight this large
@@ -76,15 +77,8 @@ class LatentAttention:
 
     def forward(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """x + attention(norm(x)). x [T, C] -> [T, C]."""
-        _, rank, nope_width, rope_width, *_ = self.shape
-        projected = backend.linear(x, self.w_in, norm=self.input_norm)
-        written = projected[:, : rank + rope_width], self.kv_norm, self.rope, batch.positions, batch.slots
-        if self.spliced or isinstance(cache.rows, Int8Cache):
-            backend.write_cache_spliced(*written, cache.rows)
-        else:
-            backend.write_cache(*written, cache.rows)
-
-        q, indices = self._queries(backend, projected[:, rank + rope_width :], batch, cache)
+        nope_width = self.shape.nope_width
+        q, indices = self._queries(backend, self.write(backend, x, batch, cache), batch, cache)
         q_rope = q[..., nope_width:]
         backend.rotate(q_rope, self.rope, batch.positions, out=q_rope)
         if self.w_expand is not None and max(batch.q_lens) > 1:
@@ -93,6 +87,18 @@ class LatentAttention:
             values = self._absorbed(backend, q, batch, cache.rows, indices)
         return backend.linear(values.flatten(1), self.w_o, residual=x)
 
+    def write(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        """Leave the tokens' keys in the cache. Returns the rest of the input's projections."""
+        projected, width = backend.linear(x, self.w_in, norm=self.input_norm), self.shape.row_width
+        written = projected[:, :width], self.kv_norm, self.rope, batch.positions, batch.slots
+        if self.spliced or isinstance(cache.rows, Int8Cache):
+            backend.write_cache_spliced(*written, cache.rows)
+        else:
+            backend.write_cache(*written, cache.rows)
+        if self.indexer and self.q_norm:
+            self.indexer.write(backend, projected[:, width + len(self.q_norm.weight) :], batch, cache)
+        return projected[:, width:]
+
     def _queries(self, backend: Backend, q: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Tensor | None]:
         """From the rest of the input's projections: the queries [T, H, D + E], and the keys chosen for them, if any."""
         heads, width, indices = self.shape.heads, self.shape.nope_width + self.shape.rope_width, None
@@ -100,8 +106,7 @@ class LatentAttention:
             q_latent, for_indexer = q[:, : len(self.q_norm.weight)], q[:, len(self.q_norm.weight) :]
             q = backend.linear(q_latent, self.w_q, norm=self.q_norm)
             if self.indexer:
-                assert cache.index_keys is not None
-                indices = self.indexer.select(backend, q[:, heads * width :], for_indexer, batch, cache.index_keys)
+                indices = self.indexer.select(backend, q[:, heads * width :], for_indexer, batch, cache)
         return q[:, : heads * width].unflatten(1, (heads, width)), indices
 
     def _absorbed(self, backend: Backend, q: Tensor, batch: Batch, rows: PagedCache, indices: Tensor | None) -> Tensor:

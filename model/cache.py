@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend
+from latentserve.kernels.contract import Backend
 from latentserve.kernels.int8_cache import Int8Cache, PagedCache
 from latentserve.model.config import ModelConfig
 

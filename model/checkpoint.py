@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.operands import Matrix, Norm
+from latentserve.kernels.progress import tracked
 from latentserve.model.adapter import Adapter
+from latentserve.model.config import read_fp8_block
 from latentserve.model.digest import digest_of, file_digest
-from latentserve.model.fields import ModelError
-from latentserve.model.weight_files import WeightFile, open_weights, weight_files
+from latentserve.model.fields import Fields, ModelError
+from latentserve.model.unchanged import Unchanged
+from latentserve.model.weight_files import FLOATS, Stored, check_finite, open_weights, weight_files
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -50,67 +52,87 @@ class Weights(ABC):
 
 
 class Checkpoint(Weights):
-    def __init__(
-        self,
-        folder: Path,
-        fp8_block: tuple[int, int] | None = None,
-        adapter: Adapter | None = None,
-        passing: bool = False,
-    ) -> None:
-        """A `passing` folder, such as one step of a trainer's, leaves nothing of its own in the cache folder."""
-        self.folder, self.fp8_block, self.adapter, self.passing = folder, fp8_block, adapter, passing
-        self.files: dict[str, WeightFile] = {}
-        for file in map(open_weights, weight_files(folder)):
-            self.files |= dict.fromkeys(file.names, file)
-        self.unread = set(self.files)
+    def __init__(self, folder: Path, adapter: Adapter | None = None, *, update: bool = False) -> None:
+        """An `update`, such as one step of a trainer's, must be finite, and leaves nothing in the cache folder."""
+        self.folder, self.adapter, self.update, self.unchanged = folder, adapter, update, Unchanged(folder)
+        self.config = Fields.read(folder / "config.json")
+        self.fp8_block, self.paths = read_fp8_block(self.config), weight_files(folder)
+        self.stored: dict[str, Stored] = {}
+        for path in self.paths:
+            tensors = open_weights(path, may_change=update)
+            for name in sorted(tensors.keys() & self.stored.keys()):
+                raise ModelError(f"{path} holds {name}, and so does another shard. They are not of one checkpoint.")
+            self.stored |= tensors
+        self.unread = set(self.stored)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.files or bool(
+        return name in self.stored or bool(
             self.adapter and name == HEAD and any(map(self.adapter.changes, (HEAD, EMBEDDING)))
         )
 
     @cached_property
+    def file_digests(self) -> list[str]:
+        return [file_digest(path, passing=self.update) for path in tracked(self.paths, "Hashing the weights")]
+
+    @property
     def digest(self) -> str:
-        files = [file_digest(path, passing=self.passing) for path in weight_files(self.folder)]
-        return digest_of([*files, *([self.adapter.digest] if self.adapter else [])])
+        return digest_of([*self.file_digests, *([self.adapter.digest] if self.adapter else [])])
 
     def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
-        if not self.adapter:
-            return self._own(name, shape, index)
-        untied = name == HEAD and name not in self.files  # an adapter changes the head and the embedding apart
-        return self.adapter.merged(name, self._own(EMBEDDING if untied else name, shape, index))
+        # An adapter changes the head and the embedding apart.
+        untied = self.adapter and name == HEAD and name not in self.stored
+        values = self._widened(EMBEDDING if untied else name, shape, index)
+        if self.update:
+            check_finite(values, f"{self.folder}: {name}")
+        return self.adapter.merged(name, values) if self.adapter else values
 
-    def _own(self, name: str, shape: tuple[int, ...], index: int | None) -> Tensor:
-        stored = self._stored(name, shape, index)
-        if stored.dtype == torch.float8_e4m3fn and self.fp8_block and stored.ndim == 2:
+    def _widened(self, name: str, shape: tuple[int, ...], index: int | None) -> Tensor:
+        values = self._read(name, shape, index)
+        if values.dtype == torch.float8_e4m3fn and self.fp8_block and values.ndim == 2:
             rows, columns = self.fp8_block
             grid = *shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns)
-            values, scales = stored.float(), self._stored(f"{name}_scale_inv", grid, index).float()
-            for band, own in zip(values.split(rows), scales, strict=True):
+            values = values.float()
+            for band, own in zip(values.split(rows), self._scales(f"{name}_scale_inv", grid, index), strict=True):
                 band *= own.repeat_interleave(columns)[: shape[-1]]
-            return values
-        if stored.dtype not in FLOATS:
-            raise ModelError(f"{name} is stored as {stored.dtype}. Use bf16, fp16, fp32, or fp8 with block scales.")
-        return stored.clone()
+        if values.dtype not in FLOATS:
+            raise ModelError(f"{name} is stored as {values.dtype}. Use bf16, fp16, fp32, or fp8 with block scales.")
+        return values
 
-    def _stored(self, name: str, shape: tuple[int, ...], index: int | None) -> Tensor:
-        if name not in self.files:
+    def _scales(self, name: str, shape: tuple[int, ...], index: int | None) -> Tensor:
+        scales = self._read(name, shape, index)
+        if scales.dtype in (torch.uint8, torch.float8_e8m0fnu):  # a byte stands for 2 ** (byte - 127)
+            return scales.view(torch.float8_e8m0fnu).float()
+        if scales.dtype not in FLOATS:
+            raise ModelError(f"{name} is stored as {scales.dtype}. A scale is bf16, fp16, fp32, or a uint8 exponent.")
+        return scales.float()
+
+    def _read(self, name: str, shape: tuple[int, ...], index: int | None) -> Tensor:
+        if name not in self.stored:
             raise ModelError(f"The weights in {self.folder} lack {name}, which config.json calls for.")
         self.unread.discard(name)
-        stored = self.files[name].mapped(name)
-        if stored.shape != shape:
+        if (stored := self.stored[name]).shape != shape:
             raise ModelError(f"{name} has shape {list(stored.shape)}, but config.json calls for {list(shape)}.")
-        return stored if index is None else stored[index]
+        return stored.read(index)
 
-    def refuse_unread(self, num_layers: int) -> None:
-        """A weight that nothing asked for belongs to a feature that would otherwise be left out in silence."""
+    def finish(self) -> None:
+        """Call this once all has been read, and before anything made from it is used or kept."""
+        self.unchanged.check()
         if self.adapter:
-            self.adapter.refuse_unread()
+            self.adapter.finish()
+        first = self.config.integer("num_hidden_layers")
+        declared = range(first, first + self.config.integer(_prediction_field(self.config), 0, least=0))
+        # transformers declares one by default, so a layer must also have the projection that only such layers do.
+        predicting = [layer for layer in declared if f"model.layers.{layer}.eh_proj.weight" in self.stored]
+        # A weight that nothing asked for belongs to a feature that would otherwise be left out in silence.
         for name in sorted(self.unread):
             layer = re.match(r"model\.layers\.(\d+)\.", name)
-            predicts_further_tokens = layer and int(layer[1]) >= num_layers
-            if not predicts_further_tokens and not name.endswith("rotary_emb.inv_freq"):
+            if not (layer and int(layer[1]) in predicting) and not name.endswith("rotary_emb.inv_freq"):
                 raise ModelError(f"The weights in {self.folder} hold {name}, which config.json does not call for.")
+
+
+def _prediction_field(config: Fields) -> str:
+    """It counts the layers that predict further tokens, which are not run. transformers knows it by two names."""
+    return "num_nextn_predict_layers" if "num_nextn_predict_layers" in config else "num_mtp_layers"
 
 
 class DummyWeights(Weights):

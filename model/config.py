@@ -7,9 +7,7 @@ from typing import Literal, NamedTuple
 
 from latentserve.model.families import FAMILIES, Family
 from latentserve.model.fields import Fields, ModelError
-from latentserve.model.rope import RopeConfig
-
-__all__ = ["ExpertsConfig", "IndexerConfig", "ModelConfig", "ModelError", "Shape"]
+from latentserve.model.rope import RopeConfig, context_length
 
 CHOICE_METHODS = {"softmax": ("greedy", "group_limited_greedy"), "sigmoid": ("noaux_tc",)}
 LATENT_NORM_EPS = 1e-6  # of the norms inside attention, whatever rms_norm_eps says
@@ -96,7 +94,7 @@ class ModelConfig:
             hidden_size=config.integer("hidden_size"),
             intermediate_size=config.integer("intermediate_size"),
             num_layers=layers,
-            max_positions=config.integer("max_position_embeddings"),
+            max_positions=context_length(config),
             eos_token_ids=frozenset(config.integers("eos_token_id") + generation.integers("eos_token_id")),
             shape=shape,
             q_lora_rank=config.integer("q_lora_rank") if latent and "q_lora_rank" in config else None,

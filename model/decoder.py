@@ -10,14 +10,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend, Weight
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.contract import Backend, Weight
 from latentserve.kernels.operands import Norm
-from latentserve.model.adapter import Adapter
+from latentserve.kernels.progress import doing, tracked
 from latentserve.model.cache import Cache, bytes_per_token, new_layer_cache
 from latentserve.model.calibration.layers import PASSAGE_TOKENS, calibrated_layers, passages
 from latentserve.model.checkpoint import Checkpoint, DummyWeights, Weights
-from latentserve.model.config import ModelConfig, ModelError
+from latentserve.model.config import ModelConfig
+from latentserve.model.fields import ModelError
 from latentserve.model.layer import Blueprint, Layer
 from latentserve.model.rope import RopeTable
 from latentserve.model.tokenizer import Tokenizer
@@ -51,7 +52,6 @@ class Decoder:
         dummy: bool = False,
         context: int | None = None,
         tokenizer: Tokenizer | None = None,
-        adapter: Adapter | None = None,
         weights: Weights | None = None,
         kept_as: Path | None = None,
     ) -> "Decoder":
@@ -61,19 +61,17 @@ class Decoder:
         folder's, and kept in the place of the folder `kept_as`, by default its own.
         """
         config = ModelConfig.read(folder)
-        check_forms(config, prefill_form, cache_write)
-        int8_cache = wants_int8_cache(backend, kv_cache_dtype)
+        check_forms(config, prefill_form)
         hidden, device = config.hidden_size, backend.device
-        home, folder = kept_as or Path(folder), Path(folder)
-        if not weights:
-            weights = DummyWeights() if dummy else Checkpoint(folder, config.fp8_block, adapter, passing=folder != home)
+        weights = weights or (DummyWeights() if dummy else Checkpoint(Path(folder)))
         table = RopeTable(config.rope, config.max_positions, device)
         table.cover(config.max_positions if context is None else max(context, PASSAGE_TOKENS))
         expanded = config.family.attention == "latent" and prefill_form == "expanded"
         blueprint = Blueprint(config, table.rope, expanded, spliced=cache_write == "spliced")
 
         # The largest matrices go first, while there is room for their unpacked copies.
-        embedding, head = _pack_vocabulary(backend, weights, config)
+        with doing("Loading the vocabulary"):
+            embedding, head = _pack_vocabulary(backend, weights, config)
         gain = Norm(torch.full((hidden,), config.embedding_scale * DWARFING, device=device), DWARFING**2)
         final_norm = weights.norm("model.norm", hidden, config.rms_norm_eps, device)
         final_norm = replace(final_norm, weight=final_norm.weight * config.logits_scale)
@@ -88,16 +86,21 @@ class Decoder:
             final_norm,
             head,
             expanded,
-            int8_cache,
+            kv_cache_dtype == "int8",
             weights.digest,
         )
         if backend.calibrator and isinstance(weights, Checkpoint):
             text = passages(tokenizer or Tokenizer.load(folder), config)
             embed = partial(ends.embed, backend)
-            return replace(ends, layers=calibrated_layers(backend, weights, blueprint, text, embed, home))
-        layers = tuple(blueprint.build(backend, weights, number) for number in blueprint.numbers("Loading"))
+            return replace(
+                ends, layers=calibrated_layers(backend, weights, blueprint, text, embed, kept_as or Path(folder))
+            )
+        layers = tuple(
+            blueprint.build(backend, weights, number)
+            for number in tracked(range(config.num_layers), "Loading the layers")
+        )
         if isinstance(weights, Checkpoint):
-            weights.refuse_unread(config.num_layers)
+            weights.finish()
         return replace(ends, layers=layers)
 
     @property
@@ -124,21 +127,9 @@ class Decoder:
         return self.backend.linear(hidden, self.head, norm=self.final_norm, out=out)
 
 
-def check_forms(config: ModelConfig, prefill_form: str, cache_write: str) -> None:
-    if prefill_form not in ("absorbed", "expanded"):
-        raise ModelError(f"Unknown prefill form {prefill_form!r}. Choose absorbed or expanded.")
-    if cache_write not in ("fused", "spliced"):
-        raise ModelError(f"Unknown cache write {cache_write!r}. Choose fused or spliced.")
+def check_forms(config: ModelConfig, prefill_form: str) -> None:
     if config.sparse and prefill_form == "expanded":
         raise ModelError("A model with sparse attention has no expanded prefill. Use --prefill-form absorbed.")
-
-
-def wants_int8_cache(backend: Backend, kv_cache_dtype: str) -> bool:
-    if kv_cache_dtype not in ("auto", "int8"):
-        raise ModelError(f"Unknown cache type {kv_cache_dtype!r}. Choose auto or int8.")
-    if kv_cache_dtype == "int8" and not backend.int8_cache:
-        raise ModelError(f"The {backend.name} backend has no int8 cache. Use --kv-cache-dtype auto.")
-    return kv_cache_dtype == "int8"
 
 
 def _pack_vocabulary(backend: Backend, weights: Weights, config: ModelConfig) -> tuple[Weight, Weight]:

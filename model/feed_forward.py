@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend
+from latentserve.kernels.contract import Backend
 from latentserve.kernels.operands import Matrix, Norm, Router
 from latentserve.model.checkpoint import Weights, joined
 from latentserve.model.config import ExpertsConfig, ModelConfig

@@ -31,10 +31,6 @@ def local_folder(name: str, revision: str | None = None) -> Path | None:
     return None
 
 
-def is_downloaded(repo: str) -> bool:
-    return any(copy.has_weights for copy in Snapshot.cached(repo, None, "config.json"))
-
-
 def fetch(model: str, revision: str | None = None, *, weights: bool = True, vet: Vet = lambda _: None) -> Path:
     """The network is used only for files that are missing, and for weights only once `vet` has passed."""
     if folder := local_folder(model, revision):

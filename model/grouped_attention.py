@@ -6,8 +6,8 @@ A group's latent is its value, and its rope key is its whole key.
 import torch
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.contract import Backend
 from latentserve.kernels.operands import Matrix, Norm, Rope
 from latentserve.model.cache import LayerCache
 from latentserve.model.checkpoint import Weights
@@ -32,14 +32,18 @@ class GroupedAttention:
     def forward(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """x + attention(norm(x)). x [T, C] -> [T, C]."""
         heads, width, *_, groups = self.shape
-        rows = backend.linear(x, self.w_kv, norm=self.input_norm, out=backend.empty(len(x), groups * 2 * width))
-        self._place(backend, rows.unflatten(1, (groups, -1))[..., width:], self.k_norm, batch)
-        backend.scatter(rows, batch.slots, cache.rows)
-
+        self.write(backend, x, batch, cache)
         q = backend.linear(x, self.w_q, norm=self.input_norm, out=backend.empty(len(x), heads * width))
         q = self._place(backend, q.unflatten(1, (heads, width)), self.q_norm, batch)
         mixed = backend.attend_grouped(None, q, cache.rows, batch, self.scale, groups, window=self.window)
         return backend.linear(mixed.flatten(1), self.w_o, residual=x)
+
+    def write(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> None:
+        """Leave the tokens' values and keys in the cache."""
+        _, width, *_, groups = self.shape
+        rows = backend.linear(x, self.w_kv, norm=self.input_norm, out=backend.empty(len(x), groups * 2 * width))
+        self._place(backend, rows.unflatten(1, (groups, -1))[..., width:], self.k_norm, batch)
+        backend.scatter(rows, batch.slots, cache.rows)
 
     def _place(self, backend: Backend, by_head: Tensor, norm: Norm | None, batch: Batch) -> Tensor:
         """Norm and rotate each head where it lies. by_head [T, H or G, E]."""

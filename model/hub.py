@@ -6,14 +6,20 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import tqdm
 
 from latentserve.kernels.cache_folder import cache_folder
+from latentserve.kernels.progress import PROGRESS
 from latentserve.model.fields import ModelError
 from latentserve.model.weight_files import FIRST_FILES, is_damaged, weight_files
+
+PASSING = (408, 429, 500, 502, 503, 504)  # statuses that are worth waiting out
 
 logger = logging.getLogger("latentserve")
 
@@ -121,11 +127,17 @@ def _downloads() -> Path:
 
 
 def _size(repo: str, name: str, revision: str | None) -> int | None:
-    """None if there is no such file. Unlike a download, this fails at once, and with the real cause."""
+    """None if there is no such file. Unlike a download, this fails with the real cause, and at once with no network."""
     with _causes_named(repo, name, revision):
+        url = huggingface_hub.hf_hub_url(repo, name, revision=revision)
+        ask = partial(huggingface_hub.get_hf_file_metadata, url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         try:
-            url = huggingface_hub.hf_hub_url(repo, name, revision=revision)
-            return huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).size or 0
+            try:
+                return ask().size or 0
+            except errors.HfHubHTTPError as error:
+                if error.response.status_code not in PASSING:
+                    raise
+                return ask(retry_on_errors=True).size or 0
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
         except errors.HfHubHTTPError as error:
@@ -134,13 +146,28 @@ def _size(repo: str, name: str, revision: str | None) -> int | None:
             raise
 
 
+class _Bar(tqdm):
+    """What the hub's client tells of a download goes to our own progress."""
+
+    def __init__(self, label: str, *, total: int | None = None, initial: int = 0, **_: object) -> None:
+        super().__init__(disable=True)
+        self.task = PROGRESS.add_task(label, total=total, completed=initial)
+
+    def update(self, n: float | None = 1) -> None:
+        PROGRESS.advance(self.task, n or 0)
+
+    def close(self) -> None:
+        if self.task in PROGRESS.task_ids:
+            PROGRESS.remove_task(self.task)
+
+
 def _download(repo: str, name: str, revision: str | None, cache: Path, *, again: bool = False) -> Path:
     if not os.environ.get("HF_HOME"):  # the hub's transfer library keeps files of its own
         os.environ.setdefault("HF_XET_CACHE", str(cache_folder() / "xet"))
     with _causes_named(repo, name, revision):
-        return Path(
-            huggingface_hub.hf_hub_download(repo, name, revision=revision, cache_dir=cache, force_download=again)
-        )
+        bar: Any = partial(_Bar, f"Downloading {name}")
+        download = partial(huggingface_hub.hf_hub_download, revision=revision, cache_dir=cache, tqdm_class=bar)
+        return Path(download(repo, name, force_download=again))
 
 
 @contextmanager

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.contract import Backend
 from latentserve.kernels.operands import Norm, Rope
+from latentserve.model.cache import LayerCache
 from latentserve.model.config import IndexerConfig
 
 
@@ -19,14 +20,24 @@ class Indexer:
     rope: Rope
     window: int | None
 
-    def select(self, backend: Backend, queries: Tensor, key_and_weights: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        """Cache the new keys, and choose. queries [T, Hi * Di], key_and_weights [T, Di + Hi] -> [T, top_k]."""
-        heads, width = self.config.heads, self.config.width
-        queries = queries.unflatten(1, (heads, width))
-        keys = backend.norm(key_and_weights[:, :width], self.key_norm)
-        for vectors in (queries, keys[:, None]):
-            turning = vectors[..., : 2 * len(self.rope.axes)]
-            backend.rotate(turning, self.rope, batch.positions, out=turning)
-        backend.scatter(keys, batch.slots, cache)
-        head_weights = key_and_weights[:, width:]
-        return backend.select_keys(queries, head_weights, cache, batch, self.config.top_k, window=self.window)
+    def write(self, backend: Backend, key_and_weights: Tensor, batch: Batch, cache: LayerCache) -> None:
+        """key_and_weights [T, Di + Hi]."""
+        assert cache.index_keys is not None
+        keys = backend.norm(key_and_weights[:, : self.config.width], self.key_norm)
+        self._turn(backend, keys[:, None], batch)
+        backend.scatter(keys, batch.slots, cache.index_keys)
+
+    def select(
+        self, backend: Backend, queries: Tensor, key_and_weights: Tensor, batch: Batch, cache: LayerCache
+    ) -> Tensor:
+        """queries [T, Hi * Di] -> [T, top_k]."""
+        assert cache.index_keys is not None
+        queries, head_weights = queries.unflatten(1, (self.config.heads, -1)), key_and_weights[:, self.config.width :]
+        self._turn(backend, queries, batch)
+        return backend.select_keys(
+            queries, head_weights, cache.index_keys, batch, self.config.top_k, window=self.window
+        )
+
+    def _turn(self, backend: Backend, vectors: Tensor, batch: Batch) -> None:
+        turning = vectors[..., : 2 * len(self.rope.axes)]
+        backend.rotate(turning, self.rope, batch.positions, out=turning)

@@ -1,14 +1,11 @@
 """One layer of the decoder."""
 
-import logging
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.contract import Backend
 from latentserve.kernels.operands import Rope
 from latentserve.model.attention import LatentAttention
 from latentserve.model.cache import LayerCache
@@ -16,10 +13,6 @@ from latentserve.model.checkpoint import Weights
 from latentserve.model.config import ModelConfig
 from latentserve.model.feed_forward import Experts, Mlp, load_feed_forward
 from latentserve.model.grouped_attention import GroupedAttention
-
-PROGRESS_INTERVAL = 2  # seconds
-
-logger = logging.getLogger("latentserve")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +42,3 @@ class Blueprint:
         else:
             attention = GroupedAttention(*parts, self.rope)
         return Layer(attention, load_feed_forward(*parts))
-
-    def numbers(self, doing: str) -> Iterator[int]:
-        """Of the layers, with a line of progress now and then."""
-        reported = time.monotonic()
-        for number in range(self.config.num_layers):
-            if time.monotonic() - reported > PROGRESS_INTERVAL:
-                logger.info("%s the weights: %d of %d layers.", doing, number, self.config.num_layers)
-                reported = time.monotonic()
-            yield number

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from latentserve.model.checkpoint import Weights
-from latentserve.model.config import LATENT_NORM_EPS, ModelError, Shape, grouped_shape, read_fp8_block
-from latentserve.model.fields import Fields
+from latentserve.model.config import LATENT_NORM_EPS, Shape, grouped_shape, read_fp8_block
+from latentserve.model.fields import Fields, ModelError
 from latentserve.model.portable_math import power
 from latentserve.model.rope import plain_frequencies, rope_settings, rope_theta
 

@@ -75,6 +75,14 @@ def rope_settings(config: Fields) -> Fields:
     return settings
 
 
+def context_length(config: Fields) -> int:
+    """YaRN stretches the trained context by its factor, even if `max_position_embeddings` was not raised to match."""
+    stated, settings = config.integer("max_position_embeddings"), rope_settings(config)
+    if settings.get("rope_type") != "yarn":
+        return stated
+    return max(stated, int(settings.integer("original_max_position_embeddings", stated) * settings.number("factor", 1)))
+
+
 def rope_theta(settings: Fields) -> float:
     theta = settings.number("rope_theta", 10_000.0)
     if theta <= 1:

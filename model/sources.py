@@ -1,15 +1,15 @@
 """Which folder a model is served from: its own or, for the default model, its conversion to MLA in the cache."""
 
-import fcntl
 import logging
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock
+
 from latentserve.kernels.cache_folder import cache_folder
-from latentserve.model.convert import PARTIAL, convert, copy_side_files
-from latentserve.model.fetch import Vet, fetch, is_downloaded, local_folder
+from latentserve.kernels.staging import PARTIAL
+from latentserve.model.convert import convert, copy_side_files
+from latentserve.model.fetch import Vet, fetch, local_folder
 from latentserve.model.fields import ModelError
 from latentserve.model.hub import HubError
 from latentserve.model.weight_files import WEIGHTS_FILE, is_damaged
@@ -23,24 +23,21 @@ logger = logging.getLogger("latentserve")
 
 def prepare(model: str, revision: str | None = None, *, weights: bool = True, vet: Vet = lambda _: None) -> Path:
     """Download and convert what is not here yet. Without `weights`, the folder may hold no weights."""
-    if local_folder(model, revision):
-        return fetch(model, vet=vet)
+    if model != DEFAULT_MODEL or local_folder(model, revision):
+        return fetch(model, revision, weights=weights, vet=vet)
     home = cache_folder() / "converted" / model.replace("/", "--")
-    # Any Llama model may have a conversion here. It stands in for a source that is not.
     conversions = [] if revision else [home / "model"] if weights else [home / "model", home / "config"]
     kept = next(filter(_is_sound, conversions), None)
     lacking = [name for name in USUAL_FILES if kept and not (kept / name).exists()]
-    if not kept or lacking or (model != DEFAULT_MODEL and is_downloaded(model)):
+    if not kept or lacking:
         try:
-            source = fetch(model, revision, weights=weights and not (kept and model == DEFAULT_MODEL), vet=vet)
+            source = fetch(model, revision, weights=weights and not kept, vet=vet)
         except HubError as error:
             if not kept:
                 damaged = "".join(f"The conversion in {path} is damaged. " for path in conversions if path.exists())
                 raise HubError(f"{damaged}{error}") from error
             logger.warning("The conversion in %s lacks %s. %s", kept, ", ".join(lacking), error)
         else:
-            if model != DEFAULT_MODEL:
-                return source
             home = home.with_name(f"{home.name}@{source.name}") if revision else home
             return _converted(source, kept or home / ("model" if weights else "config"))
     vet(kept)
@@ -61,27 +58,17 @@ def _is_sound(conversion: Path) -> bool:
 
 
 def _converted(source: Path, out: Path) -> Path:
-    with _locked(out.parent):
-        if _is_sound(out):
-            copy_side_files(source, out)
-        else:
+    try:
+        with FileLock(out.parent / "lock"):
+            if _is_sound(out):
+                copy_side_files(source, out)
+                return out
             for useless in (out, *out.parent.glob(f"*{PARTIAL}")):
                 shutil.rmtree(useless, ignore_errors=True)
             convert(str(source), out, weights=out.name == "model")
             out.with_suffix(COMMIT).write_text(source.name)
-            logger.info("Saved the converted model in %s", out)
-    return out
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """One process at a time. The system frees the lock if its holder is killed."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
     except OSError as error:
-        raise ModelError(
-            f"Cannot write to {folder}: {error.strerror}. Set LATENTSERVE_CACHE_DIR to a writable folder."
-        ) from error
+        advice = "Set LATENTSERVE_CACHE_DIR to a writable folder."
+        raise ModelError(f"Cannot write to {out.parent}: {error.strerror}. {advice}") from error
+    logger.info("Saved the converted model in %s", out)
+    return out

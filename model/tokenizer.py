@@ -2,18 +2,17 @@
 
 import json
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import processors
 
 from latentserve.model.chat.template import ChatError, Message, check_template, render, render_unfinished
 from latentserve.model.digest import digest_of
 from latentserve.model.fields import Fields, ModelError, read_text
-
-__all__ = ["ChatError", "Tokenizer"]
 
 TEMPLATE_FILE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -63,23 +62,42 @@ class Tokenizer:
         if chat_template is not None:
             check_template(chat_template)
         templates = _templates(config) if chat_template is None else {"default": chat_template}
-        return cls(inner, _named_tokens(older) | _named_tokens(config), templates)
+        tokenizer = cls(inner, _named_tokens(older) | _named_tokens(config), templates)
+        if config.flag("add_bos_token"):
+            tokenizer._begin_with_bos()
+        return tokenizer
+
+    def _begin_with_bos(self) -> None:
+        """DeepSeek's tokenizers ask for it in their config alone."""
+        bos = self._inner.token_to_id(self.bos_token) if self.bos_token else None
+        if bos is not None and bos not in self._frame()[0]:
+            first = processors.TemplateProcessing(
+                single="bos $A", special_tokens=[{"id": "bos", "ids": [bos], "tokens": [self.bos_token]}]
+            )
+            self._inner.post_processor = processors.Sequence([*filter(None, [self._inner.post_processor]), first])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch calls let other threads run meanwhile.
-        return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        ids = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        before, after = self.frame_for(ids) if add_special_tokens else ([], [])
+        return before + ids + after
 
-    def encode_sequel(self, text: str) -> list[int]:
+    def encode_sequel(self, text: str, encode: Callable[[str], list[int]] | None = None) -> list[int]:
         """The tokens of a text that follows another, without the space that some tokenizers put before a first word."""
-        lead, whole = (self.encode(f"\x01{part}", add_special_tokens=False) for part in ("", text))
-        return whole[len(lead) :] if whole[: len(lead)] == lead else self.encode(text, add_special_tokens=False)
+        encode = encode or partial(self.encode, add_special_tokens=False)
+        lead, whole = encode("\x01"), encode(f"\x01{text}")
+        return whole[len(lead) :] if whole[: len(lead)] == lead else encode(text)
+
+    def frame_for(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        """What `add_special_tokens` puts around a text's own tokens. One that spells its BOS gets no second."""
+        before, after = self._frame()
+        return [] if ids[: len(before)] == before else before, after
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """Where each of the text's own tokens starts and ends, in characters."""
         return self._inner.encode_batch([text], add_special_tokens=False)[0].offsets
 
-    def special_frame(self) -> tuple[list[int], list[int]]:
-        """What `add_special_tokens` puts before a text, and after it."""
+    def _frame(self) -> tuple[list[int], list[int]]:
         sample = self._inner.encode("a")
         own = [place for place, added in enumerate(sample.special_tokens_mask) if not added] or [len(sample.ids)]
         return sample.ids[: own[0]], sample.ids[own[-1] + 1 :]

@@ -1,9 +1,10 @@
 """The files that hold a checkpoint's weights: which they are, and reading one tensor from them."""
 
-import functools
+import json
+import math
 import pickle
+import re
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,16 +16,68 @@ from latentserve.model.fields import DamagedFile, Fields, ModelError
 
 WEIGHTS_FILE = "model.safetensors"
 FIRST_FILES = (WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+SHARD = re.compile(r"(model|pytorch_model)-\d{5}-of-(\d{5})\.(safetensors|bin)")
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 
 
-class WeightFile(NamedTuple):
-    names: list[str]
-    mapped: Callable[[str], Tensor]  # a tensor whose memory is the file's
+class Safetensor(NamedTuple):
+    """It is read, not mapped: if a trainer cut a mapped file short, the process would be killed."""
+
+    path: Path
+    name: str
+    kind: str
+    shape: tuple[int, ...]
+    start: int
+
+    def read(self, index: int | None = None) -> Tensor:
+        """With `index`, only that entry of the first axis."""
+        if self.kind not in TYPES:
+            raise ModelError(f"{self.path}: {self.name} is stored as {self.kind}, which latentserve does not read.")
+        shape = self.shape if index is None else self.shape[1:]
+        data = torch.empty(math.prod(shape) * TYPES[self.kind].itemsize, dtype=torch.uint8)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.start + (index or 0) * len(data))
+                if file.readinto(data.numpy().data) < len(data):
+                    raise DamagedFile(f"{self.path} was cut short while it was being read.")
+        except OSError as error:
+            raise ModelError(f"Cannot read {self.path}: {error.strerror}.") from error
+        return data.view(TYPES[self.kind]).view(shape)
+
+
+class Unpickled(NamedTuple):
+    tensor: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    def read(self, index: int | None = None) -> Tensor:
+        return (self.tensor if index is None else self.tensor[index]).detach().clone()
+
+
+Stored = Safetensor | Unpickled
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that should hold a folder's weights."""
-    first = next((folder / name for name in FIRST_FILES if (folder / name).exists()), folder / WEIGHTS_FILE)
+    first = next((folder / name for name in FIRST_FILES if (folder / name).exists()), None)
+    if first is None:
+        return _unindexed_shards(folder) or [folder / WEIGHTS_FILE]
     if first.suffix != ".json":
         return [first]
     index = Fields.read(first)
@@ -34,20 +87,30 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
-def open_weights(path: Path) -> WeightFile:
+def _unindexed_shards(folder: Path) -> list[Path]:
+    """A shard's name says how many there are."""
+    sets = {found.groups() for path in folder.glob("*-of-*") if (found := SHARD.fullmatch(path.name))}
+    sets = {one for one in sets if one[2] == "safetensors"} or sets
+    if len(sets) > 1:
+        raise ModelError(f"{folder} holds shards of several checkpoints, and no index. Remove all but one's.")
+    return [
+        folder / f"{stem}-{number:05}-of-{count}.{suffix}"
+        for stem, count, suffix in sets
+        for number in range(1, int(count) + 1)
+    ]
+
+
+def open_weights(path: Path, *, may_change: bool = False) -> dict[str, Stored]:
+    """A file's tensors, by name. A pickle can only be mapped or read whole, and one that `may_change` is read."""
     if not path.is_file():
         raise ModelError(f"{path.parent} lacks {path.name}. Download or copy it there.")
     try:
-        if path.suffix == ".bin":
-            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-            return WeightFile(list(tensors), tensors.__getitem__)
-        with safe_open(path, framework="pt") as file:
-            return WeightFile(file.keys(), functools.partial(_map_safetensor, path))
+        return _unpickled(path, may_change) if path.suffix == ".bin" else _safetensors(path)
     except pickle.UnpicklingError as error:
         raise ModelError(f"{path} holds more than tensors, and no code from a checkpoint is run.") from error
     except PermissionError as error:
         raise ModelError(f"Cannot read {path}: permission is denied.") from error
-    except (SafetensorError, OSError, RuntimeError, EOFError) as error:
+    except (SafetensorError, OSError, RuntimeError, EOFError, ValueError, KeyError) as error:
         problem = f"{path} is cut short or damaged ({' '.join(str(error).split())[:120]})"
         raise DamagedFile(f"{problem}. Remove it, and download, copy or convert it again.") from error
 
@@ -61,7 +124,25 @@ def is_damaged(path: Path) -> bool:
     return False
 
 
-def _map_safetensor(path: Path, name: str) -> Tensor:
-    """Mapped pages count as the process's memory until they are let go, so each tensor gets a mapping of its own."""
-    with safe_open(path, framework="pt") as file:
-        return file.get_tensor(name)
+def check_finite(values: Tensor, name: str) -> None:
+    """A training run that has diverged must not replace weights that work."""
+    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+        raise ModelError(f"{name} holds NaN or infinity. Give weights from before training diverged.")
+
+
+def _safetensors(path: Path) -> dict[str, Stored]:
+    """The library checks the header against the file, but reads a whole tensor for any slice that it does not map."""
+    with path.open("rb") as file, safe_open(path, framework="pt", backend="pread") as checked:
+        header, names = json.loads(file.read(int.from_bytes(file.read(8), "little"))), checked.keys()
+        entries = ((name, header[name]) for name in names)
+        return {
+            name: Safetensor(path, name, entry["dtype"], tuple(entry["shape"]), file.tell() + entry["data_offsets"][0])
+            for name, entry in entries
+        }
+
+
+def _unpickled(path: Path, whole: bool) -> dict[str, Stored]:
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path) and not whole)
+    if not isinstance(tensors, dict) or not all(isinstance(one, Tensor) for one in tensors.values()):
+        raise pickle.UnpicklingError
+    return {name: Unpickled(tensor) for name, tensor in tensors.items()}

@@ -2,6 +2,9 @@
 
 import logging
 import os
+import re
+import sys
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +23,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the
 Plot = Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw the results in this PNG or SVG file.")]
 
 
+class _Stderr:
+    """Whatever it is at the time: while progress is drawn, what is written there goes above the bars."""
+
+    def write(self, text: str) -> None:
+        print(text, end="", file=sys.stderr, flush=True)
+
+
 def _print_version(asked: bool) -> None:
     if asked:
         print(version("latentserve"))
@@ -29,7 +39,7 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def main(_: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print it.")] = False) -> None:
     """An inference server for MLA and grouped-attention decoders."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=_Stderr())
     logging.getLogger("latentserve").setLevel(logging.INFO)
 
 
@@ -39,11 +49,13 @@ def serve(engine: EngineOptions, server: ServerOptions) -> None:
     """Run the server."""
     from latentserve.service.api.server import serve
 
-    # The parser takes an empty variable for an unset one, which would leave the server open.
-    key = os.environ.get("LATENTSERVE_API_KEY") if server.api_key is None else server.api_key
-    if key is not None and not key.strip():
-        raise ValueError("--api-key, or LATENTSERVE_API_KEY, is empty. Give a key, or leave it out.")
-    serve(engine, server)
+    serve(engine, replace(server, api_key=server.api_key or _keys_in_environment()))
+
+
+def _keys_in_environment() -> list[str]:
+    """The parser would split a key at its spaces, and take an empty variable for an unset one: an open server."""
+    one, several = (os.environ.get(f"LATENTSERVE_API_{name}") for name in ("KEY", "KEYS"))
+    return [*([] if one is None else [one]), *([] if several is None else re.split(r"[,\s]+", several.strip(", \r\n")))]
 
 
 @app.command()
@@ -77,10 +89,10 @@ def run_batch(
     engine: EngineOptions,
     served_model_name: Annotated[str | None, typer.Option(help="The name that the lines use.")] = None,
 ) -> None:
-    """Answer a file of requests, with no server. Run again, it does only what the output lacks."""
+    """Answer a file of requests, with no server. Run again, it does what the output lacks, and what failed."""
     from latentserve.service.api.batch import run_batch
 
-    run_batch(input_file, output_file, engine, served_model_name)
+    raise typer.Exit(1 if run_batch(input_file, output_file, engine, served_model_name) else 0)
 
 
 @app.command()
@@ -91,11 +103,13 @@ def convert(
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
 ) -> None:
     """Export a Llama checkpoint as a DeepSeek-V3 one, to serve but not to train."""
+    from latentserve.kernels.progress import PROGRESS
     from latentserve.model.convert import convert
     from latentserve.service.process import raise_on_interrupt
 
     raise_on_interrupt()
-    convert(source, out, revision)
+    with PROGRESS:
+        convert(source, out, revision)
     print(f"Wrote {out}. Serve it with: latentserve serve {out}")
     print("Do not train it: one optimiser step ruins its scaled weights. Train the source, and convert again.")
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from ipaddress import ip_network
 from typing import Literal
 
 from latentserve.service.engine.options import Dtype, option
@@ -12,7 +13,13 @@ class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(8000, "The port to listen on.", min=0, max=65535)
     served_model_name: str | None = option(None, "The name that clients use. By default, MODEL as typed.")
-    api_key: str | None = option(None, "Require `Authorization: Bearer KEY`.")
+    api_key: list[str] | None = option(
+        None,
+        "Require one of these keys; give the flag once for each. LATENTSERVE_API_KEY holds one, and "
+        "LATENTSERVE_API_KEYS several, with commas between them.",
+        envvar=None,
+    )
+    forwarded_allow_ips: str = option("", "Proxies whose X-Forwarded-For is believed: addresses or networks, or *.")
     max_queued_requests: int = option(1024, "Requests that may wait. One more gets a 429.", min=0)
     shutdown_delay: float = option(0.0, "Seconds after SIGTERM in which requests are still taken.", min=0, max=86_400)
     shutdown_timeout: float = option(30.0, "Seconds that requests then have to finish.", min=0, max=86_400)
@@ -20,9 +27,15 @@ class ServerOptions:
     diagnostics: bool = option(True, "Serve the diagnostic routes.")
     allowed_origins: str = option("", "Origins whose pages may call the server, with commas between them, or *.")
     root_path: str = option("", "The path prefix that a proxy strips, such as /llm.")
-    enable_weight_updates: bool = option(False, "Serve /update_weights_from_disk, which reads any folder.")
 
     def __post_init__(self) -> None:
+        if not all(key.strip() for key in self.api_key or ()):
+            raise ValueError("--api-key, or a LATENTSERVE_API_KEY variable, is empty. Give a key, or leave it out.")
+        for proxy in set(self.proxies) - {"*"}:
+            try:
+                ip_network(proxy)
+            except ValueError as error:
+                raise ValueError(f"--forwarded-allow-ips takes addresses and networks, and {error}.") from error
         for origin in self.origins:
             if not re.fullmatch(r"\*|null|[a-z][a-z\d+.-]*://[^/*\s]+", origin):
                 raise ValueError(f"--allowed-origins has {origin!r}. Write an origin like https://app.example:8443.")
@@ -30,9 +43,14 @@ class ServerOptions:
             raise ValueError(f"--root-path is {self.root_path!r}. Write a plain path with a leading slash, like /llm.")
 
     @property
+    def proxies(self) -> list[str]:
+        return self.forwarded_allow_ips.replace(",", " ").split()
+
+    @property
     def origins(self) -> list[str]:
         """As browsers spell them."""
-        return [origin.removesuffix("/") for origin in self.allowed_origins.lower().replace(",", " ").split()]
+        given = self.allowed_origins.lower().replace(",", " ").split()
+        return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin.removesuffix("/")) for origin in given]
 
 
 @dataclass(frozen=True)

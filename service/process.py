@@ -5,7 +5,8 @@ from dataclasses import asdict
 
 import torch
 
-from latentserve.kernels.backend import Backend
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.progress import PROGRESS
 from latentserve.service.engine import machine
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
@@ -23,6 +24,7 @@ def raise_on_interrupt() -> None:
 
 def load_engine(options: EngineOptions) -> Engine:
     torch.set_num_threads(options.threads or machine.usable_cores())  # for packing the weights
-    engine = Engine.load(**asdict(options))
+    with PROGRESS:
+        engine = Engine.load(**asdict(options))
     share_cores(engine.decoder.backend)
     return engine

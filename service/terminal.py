@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from latentserve.model.chat.template import Message
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.engine.request import Request, RequestError, Sampling
+from latentserve.service.engine.request import Request, Sampling
 from latentserve.service.options import AnswerOptions
 from latentserve.service.process import load_engine, raise_on_interrupt
 

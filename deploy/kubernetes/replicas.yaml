@@ -27,6 +27,10 @@ spec:
           image: latentserve
           env:
             - { name: LATENTSERVE_SHUTDOWN_DELAY, value: "5" } # the proxy notices /ready within 3 s
+            - { name: LATENTSERVE_FORWARDED_ALLOW_IPS, value: "*" } # the NetworkPolicy below lets only the proxy in
+            - name: LATENTSERVE_API_KEYS
+              valueFrom:
+                secretKeyRef: { name: latentserve, key: api-keys, optional: true }
             - name: LATENTSERVE_API_KEY
               valueFrom:
                 secretKeyRef: { name: latentserve, key: api-key, optional: true }
@@ -64,6 +68,21 @@ spec:
   clusterIP: None # the proxy resolves this name to each replica's own address
   selector: { app: latentserve }
   ports: [{ name: http, port: 8000 }]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: latentserve
+spec:
+  podSelector:
+    matchLabels: { app: latentserve }
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: { app: latentserve-proxy }
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: { app.kubernetes.io/name: prometheus }
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend, Result, counted
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
 from latentserve.kernels.checks import Operands, checked
+from latentserve.kernels.contract import Backend, Result, counted
 from latentserve.kernels.cpu import (
     attention,
     cache_write,
@@ -66,7 +66,6 @@ class Int4Calibrator:
 class CpuBackend(Backend):
     name = "cpu"
     quantizations = ("int8", "int4")
-    int8_cache = True
 
     def __init__(self, dtype: str = "auto", **options: Any) -> None:
         super().__init__(dtype, **options)
@@ -205,25 +204,6 @@ class CpuBackend(Backend):
         return rows.mask_to_bias(self.launch, broadcast_mask(visible, shape), dtype, max_programs)
 
     @checked
-    def attend(
-        self,
-        q_latent: Tensor,
-        q_rope: Tensor,
-        cache: PagedCache,
-        batch: Batch,
-        scale: float,
-        *,
-        window: int | None = None,
-        indices: Tensor | None = None,
-        support: Support | None = None,
-        lse: Tensor | None = None,
-        probe: TileProbe | None = None,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        options: dict[str, Any] = {"window": window, "indices": indices, "lse": lse, "probe": probe}
-        return self._attend(q_latent, q_rope, cache, batch, scale, 1, support, out, **options)
-
-    @checked
     def attend_grouped(
         self,
         q_latent: Tensor | None,
@@ -235,25 +215,12 @@ class CpuBackend(Backend):
         *,
         window: int | None = None,
         indices: Tensor | None = None,
+        support: Support | None = None,
         lse: Tensor | None = None,
         probe: TileProbe | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
         options: dict[str, Any] = {"window": window, "indices": indices, "lse": lse, "probe": probe}
-        return self._attend(q_latent, q_rope, cache, batch, scale, groups, None, out, **options)
-
-    def _attend(
-        self,
-        q_latent: Tensor | None,
-        q_rope: Tensor,
-        cache: PagedCache,
-        batch: Batch,
-        scale: float,
-        groups: int,
-        support: Support | None,
-        out: Tensor | None,
-        **options: Any,
-    ) -> Tensor:
         (tokens, heads, rope_width), width = q_rope.shape, cache.shape[2] // groups
         if isinstance(cache, Int8Cache):
             options["scales"], cache = cache.scales.flatten(0, 1), cache.steps

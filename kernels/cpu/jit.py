@@ -106,7 +106,8 @@ def build(kernel: Kernel, names: tuple[str, ...], kinds: tuple[type | torch.dtyp
     arguments = ArgumentsType(tuple(zip(names, kinds, strict=True)))
     compiled: Numba = CFunc(kernel, ((arguments, types.int64, types.int64), types.void), {}, OPTIONS.copy())
     compiled._cache = KernelFile(f"{kernel.__name__}_{arguments.name}")
-    compiled.compile()
+    with compiled._cache.building():
+        compiled.compile()
     return compiled
 
 

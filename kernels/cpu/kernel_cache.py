@@ -8,17 +8,19 @@ import hashlib
 import logging
 import pickle
 import sys
-import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numba
 from numba.core import compiler, serialize
 from numba.core.caching import NullCache
 
-from latentserve.kernels.cache_folder import cache_folder
+from latentserve.kernels.cache_folder import cache_folder, turn
 from latentserve.kernels.cpu.pointer import Numba
 from latentserve.kernels.cpu.target import FEATURES, PROCESSOR
+from latentserve.kernels.progress import doing
+from latentserve.kernels.staging import staged
 
 DIGEST_BYTES = 32
 
@@ -40,15 +42,18 @@ class KernelFile(NullCache):
         return None
 
     def save_overload(self, signature: Numba, compiled: Numba) -> None:
-        function, staged = serialize.dumps(compiled._reduce()), self.path.with_suffix(f".{uuid.uuid4().hex}")
+        function = serialize.dumps(compiled._reduce())
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            staged.write_bytes(hashlib.sha256(function).digest() + function)
-            staged.replace(self.path)
+            with staged(self.path) as staging:
+                staging.write_bytes(hashlib.sha256(function).digest() + function)
         except OSError as error:
             _warn_once(cache_folder(), error.strerror)
-            with suppress(OSError):
-                staged.unlink()
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Processes that share the cache take turns, so that only the first compiles."""
+        with doing(f"Compiling {self.path.name.partition('_arguments')[0]}"), turn(self.path):
+            yield
 
 
 @functools.cache

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from latentserve.kernels.backend import Result
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.contract import Result
 from latentserve.kernels.cpu.jit import Kernel, Launch
 from latentserve.kernels.cpu.team import Program, Team
 from latentserve.kernels.recording import Recordings, guarded, unguarded

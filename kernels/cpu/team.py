@@ -153,7 +153,8 @@ def follow(state: int, threads: int, thread: int, bell: int) -> None:
 def compiled(role: Numba) -> Numba:
     dispatcher = numba.njit(nogil=True, error_model="numpy")(role)
     dispatcher._cache = KernelFile(role.__name__)
-    dispatcher.compile(types.void(*[types.int64] * 4))
+    with dispatcher._cache.building():
+        dispatcher.compile(types.void(*[types.int64] * 4))
     dispatcher.disable_compile()
     return dispatcher
 

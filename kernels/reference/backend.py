@@ -5,16 +5,15 @@ torch's products change their order with the batch, so this backend is outside t
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentserve.kernels.backend import Backend, counted
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask, filter_value
 from latentserve.kernels.checks import checked
+from latentserve.kernels.contract import Backend, counted
 from latentserve.kernels.int8_cache import Int8Cache, PagedCache, read_rows, write_rows
 from latentserve.kernels.operands import (
     LogProbs,
@@ -78,15 +77,7 @@ def best(scores: Tensor, count: int) -> Tensor:
 
 class ReferenceBackend(Backend):
     name = "reference"
-    plain_torch = int8_cache = True
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        """A subclass that replaces `attend` alone means it for every model, and may not know an int8 cache."""
-        super().__init_subclass__(**options)
-        if vars(cls).keys() & {"scatter", "attend", "attend_grouped"} and "int8_cache" not in vars(cls):
-            cls.int8_cache = False
-        if "attend" in vars(cls) and "attend_grouped" not in vars(cls):
-            cls.attend_grouped = Backend.attend_grouped  # type: ignore[method-assign]
+    plain_torch = True
 
     @property
     def bytes_per_weight(self) -> float:
@@ -171,30 +162,6 @@ class ReferenceBackend(Backend):
         return torch.zeros(shape, dtype=dtype, device=visible.device).masked_fill(hidden, filter_value(dtype))
 
     @checked
-    def attend(
-        self,
-        q_latent: Tensor,
-        q_rope: Tensor,
-        cache: PagedCache,
-        batch: Batch,
-        scale: float,
-        *,
-        window: int | None = None,
-        indices: Tensor | None = None,
-        support: Support | None = None,
-        lse: Tensor | None = None,
-        probe: TileProbe | None = None,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        queries = wide(torch.cat([q_latent, q_rope], dim=-1))
-        keys = read_rows(cache, batch.key_slots())[:, None].to(queries.dtype)
-        values = keys[..., : q_latent.shape[-1]]
-        mixed, totals = attention.attend(queries, keys, values, batch, scale, window, indices, probe, self.clamp)
-        if lse is not None:
-            lse.copy_(totals)
-        return deliver(mixed, q_latent, out)
-
-    @checked
     def attend_grouped(
         self,
         q_latent: Tensor | None,
@@ -206,6 +173,7 @@ class ReferenceBackend(Backend):
         *,
         window: int | None = None,
         indices: Tensor | None = None,
+        support: Support | None = None,
         lse: Tensor | None = None,
         probe: TileProbe | None = None,
         out: Tensor | None = None,

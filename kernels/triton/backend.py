@@ -8,10 +8,10 @@ import torch
 import triton
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend, Result, counted
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
 from latentserve.kernels.checks import Operands, checked
+from latentserve.kernels.contract import Backend, Result, counted
 from latentserve.kernels.int8_cache import PagedCache
 from latentserve.kernels.operands import (
     LogProbs,
@@ -57,7 +57,6 @@ def _output(out: Tensor | None, like: Tensor, width: int | None = None) -> Tenso
 
 class TritonBackend(Backend):
     name = "triton"
-    int8_cache = True
     interpreted = bool(INTERPRETED)
 
     def __init__(self, dtype: str = "auto", **options: Any) -> None:
@@ -192,28 +191,6 @@ class TritonBackend(Backend):
         return mask_to_bias(self.launch, broadcast_mask(visible, shape), self.empty(*shape, dtype=dtype), max_programs)
 
     @checked
-    def attend(
-        self,
-        q_latent: Tensor,
-        q_rope: Tensor,
-        cache: PagedCache,
-        batch: Batch,
-        scale: float,
-        *,
-        window: int | None = None,
-        indices: Tensor | None = None,
-        support: Support | None = None,
-        lse: Tensor | None = None,
-        probe: TileProbe | None = None,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        # `support` goes unused: the heads of a block share each key tile, so no column can be left out for one.
-        operands, out = (q_latent, q_rope, cache, batch, scale, 1), _output(out, q_latent)
-        return attend(
-            self.launch, *operands, window=window, indices=indices, lse=lse, probe=probe, clamp=self.clamp, out=out
-        )
-
-    @checked
     def attend_grouped(
         self,
         q_latent: Tensor | None,
@@ -225,10 +202,12 @@ class TritonBackend(Backend):
         *,
         window: int | None = None,
         indices: Tensor | None = None,
+        support: Support | None = None,
         lse: Tensor | None = None,
         probe: TileProbe | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
+        # `support` goes unused: the heads of a block share each key tile, so no column can be left out for one.
         out = _output(out, q_rope if q_latent is None else q_latent, cache.shape[2] // groups - q_rope.shape[2])
         operands = q_latent, q_rope, cache, batch, scale, groups
         return attend(

@@ -36,7 +36,9 @@ def kernel(function: Callable[..., None]) -> Any:
 class Graph(NamedTuple):
     replay: Callable[[], None]
     result: Any
-    owned: list[Any]  # what it points at, but for the memory of the graphs' own pool
+    owned: list[
+        Any
+    ]  # the compiled kernels and the tensors that it points at, but for the memory of the graphs' own pool
 
 
 @dataclass
@@ -46,9 +48,9 @@ class Launcher:
     device: torch.device
 
     def __post_init__(self) -> None:
-        self.pointed_at: list[weakref.ref] | None = (
-            None  # while capturing. Held, the step's buffers could not be reused.
-        )
+        # While capturing. Tensors are not held yet, or the step's buffers could not be reused.
+        self.pointed_at: list[weakref.ref] | None = None
+        self.launched: list[Any] = []  # Triton unloads a kernel's code once nothing holds the kernel
 
     @functools.cached_property
     def graph_settings(self) -> dict[str, Any]:
@@ -62,9 +64,9 @@ class Launcher:
         try:
             with torch.cuda.device(self.device), torch.cuda.graph(graph, **self.graph_settings):
                 result = run()
-            return Graph(graph.replay, result, [storage() for storage in self.pointed_at])
+            return Graph(graph.replay, result, [*self.launched, *(storage() for storage in self.pointed_at)])
         finally:
-            self.pointed_at = None
+            self.pointed_at, self.launched = None, []
 
     def __call__(self, function: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **named: Any) -> None:
         if all(grid):
@@ -81,11 +83,12 @@ class Launcher:
                 self.run(function, grid, args, options)
 
     def run(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        with torch.cuda.device(self.device):  # Triton launches on the thread's current one
+            compiled = function[grid](*args, **options)
         if self.pointed_at is not None:
             tensors = (value for value in (*args, *options.values()) if isinstance(value, Tensor))
             self.pointed_at += [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
-        with torch.cuda.device(self.device):  # Triton launches on the thread's current one
-            function[grid](*args, **options)
+            self.launched.append(compiled)
 
 
 def blocks(size: int, block: int) -> int:

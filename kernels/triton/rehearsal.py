@@ -9,8 +9,8 @@ from functools import partial
 
 import torch
 
-from latentserve.kernels.backend import Backend, Weight
 from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.contract import Backend, Weight
 from latentserve.kernels.int8_cache import Int8Cache
 from latentserve.kernels.operands import LogProbs, Matrix, Norm, Places, Rope, Router, Routing, Samplers, Seats
 

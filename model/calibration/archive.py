@@ -4,20 +4,20 @@ A new key replaces the file, and files whose checkpoint is gone are removed. One
 written costs only the time to make it again.
 """
 
-import fcntl
 import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeAlias
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
 from safetensors.torch import load, save
 
-from latentserve.kernels.cache_folder import cache_folder
+from latentserve.kernels.cache_folder import cache_folder, turn
 from latentserve.kernels.rounding import Rounded
+from latentserve.kernels.staging import PARTIAL, staged
 from latentserve.model.digest import digest_of
 
 RoundedLayer: TypeAlias = list[list[Rounded]]  # each weight's matrices: one, or one for each expert
@@ -29,8 +29,9 @@ def kept(source: Path, key: str, made: Iterator[RoundedLayer]) -> Iterator[Round
     """The layers in the archive or, if that is not for this key, those of `made`, which go into a new one."""
     path = cache_folder() / "int4" / f"{digest_of([str(source.resolve())])[:16]}.zip"
     if not (archive := _open(path, key)):
-        with _turn(path, source):
+        with turn(path):
             if not (archive := _open(path, key)):  # another process may have made it meanwhile
+                _clear_for(path, source)
                 yield from _keep(path, key, made)
                 return
     with archive:
@@ -51,50 +52,31 @@ def _open(path: Path, key: str) -> ZipFile | None:
     return None
 
 
-@contextmanager
-def _turn(path: Path, source: Path) -> Iterator[None]:
-    """One process at a time, where the folder is writable. The file that is locked names the checkpoint."""
-    with ExitStack() as stack:
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            note = stack.enter_context(path.with_suffix(".source").open("wb", buffering=0))
-            note.write(bytes(source.resolve()))
-            fcntl.flock(note, fcntl.LOCK_EX)
-            for other in path.parent.glob("*.source"):
-                if not Path(os.fsdecode(other.read_bytes())).exists():
-                    for useless in path.parent.glob(f"{other.stem}.*"):
-                        useless.unlink()
-        yield
+def _clear_for(path: Path, source: Path) -> None:
+    """A note beside each archive names its checkpoint."""
+    with suppress(OSError):
+        path.with_suffix(".source").write_bytes(bytes(source.resolve()))
+        for useless in (path, *path.parent.glob(f"{path.name}.*{PARTIAL}")):
+            useless.unlink(missing_ok=True)
+        for other in path.parent.glob("*.source"):
+            if not Path(os.fsdecode(other.read_bytes())).exists():
+                for useless in path.parent.glob(f"{other.stem}.*"):
+                    useless.unlink()
 
 
 def _keep(path: Path, key: str, made: Iterator[RoundedLayer]) -> Iterator[RoundedLayer]:
-    staged, problems = path.with_suffix(".partial"), []
-
-    @contextmanager
-    def trying() -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            problems.append(error.strerror)
-
+    unwritten: list[RoundedLayer] = []
     try:
-        with trying():
-            path.unlink(missing_ok=True)
-            staged.unlink(missing_ok=True)
-        for number, layer in enumerate(made):
-            if not problems:
-                with trying(), ZipFile(staged, "a") as archive:
-                    archive.comment = key.encode()
-                    for weight, matrices in enumerate(layer):
-                        for index, matrix in enumerate(matrices):
-                            archive.writestr(ZipInfo(f"{number}/{weight}/{index}"), save(vars(matrix)))
-            yield layer
-        if not problems:
-            with trying():
-                staged.replace(path)
-    finally:
-        with suppress(OSError):
-            staged.unlink()
-    if problems:
+        with staged(path) as staging, ZipFile(staging, "w") as archive:
+            archive.comment = key.encode()
+            for number, layer in enumerate(made):
+                unwritten.append(layer)
+                for weight, matrices in enumerate(layer):
+                    for index, matrix in enumerate(matrices):
+                        archive.writestr(ZipInfo(f"{number}/{weight}/{index}"), save(vars(matrix)))
+                yield unwritten.pop()
+    except OSError as error:
         advice = "Every start will quantise them. Set LATENTSERVE_CACHE_DIR to a writable folder with room."
-        logger.warning("Cannot keep the quantised weights in %s: %s. %s", path.parent, problems[0], advice)
+        logger.warning("Cannot keep the quantised weights in %s: %s. %s", path.parent, error.strerror, advice)
+        yield from unwritten
+        yield from made

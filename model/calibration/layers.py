@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels import rounding
-from latentserve.kernels.backend import Backend, Weight
 from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.contract import Backend, Weight
 from latentserve.kernels.operands import Matrix
+from latentserve.kernels.progress import tracked
 from latentserve.kernels.rounding import Calibrator
 from latentserve.model.cache import new_layer_cache
 from latentserve.model.calibration.archive import RoundedLayer, kept
@@ -69,11 +70,11 @@ def _round_layers(
     chunks = [Chunk(len(ids), len(ids), [page]) for page, ids in enumerate(text)]
     batch, cache = Batch.build(plain, chunks, PAGE, config.windows), new_layer_cache(plain, config, len(text), PAGE)
     x = embed(torch.tensor([*chain(*text)], dtype=torch.int32))
-    for number in blueprint.numbers("Quantising"):
+    for number in tracked(range(config.num_layers), "Quantising the layers"):
         observer = Observer(plain, calibrator)
         x = blueprint.build(cast(Backend, observer), weights, number).forward(cast(Backend, observer), x, batch, cache)
         yield [weight.rounded for weight in observer.weights]
-    weights.refuse_unread(config.num_layers)
+    weights.finish()
 
 
 class Replacer:

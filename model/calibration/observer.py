@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend, Weight
+from latentserve.kernels.contract import Backend, Weight
 from latentserve.kernels.operands import Matrix, Norm, Routing
 from latentserve.kernels.rounding import Calibrator, Rounded
 

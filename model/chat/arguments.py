@@ -4,10 +4,11 @@ import json
 import re
 from contextlib import suppress
 
-from latentserve.model.chat.schemas import Schema, branches, listed_values, may_be
 from latentserve.model.chat.syntaxes import ARGUMENT_END, ARGUMENT_KEY, ARGUMENT_VALUE, pattern
+from latentserve.model.schemas.branch import Schema
+from latentserve.model.schemas.document import Document
 
-KINDS = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+AN_OBJECT = {"type": "object"}
 HEADING = re.compile(rf"\s*{pattern(ARGUMENT_KEY)}(.*?){pattern(ARGUMENT_VALUE)}", re.DOTALL)
 
 
@@ -59,21 +60,14 @@ class TaggedArguments:
         return added, text
 
     def _meant(self, key: str, text: str) -> object:
-        choices = list(branches(members(self.schema).get(key, True), self.schema))
-        if any(text in (listed_values(choice) or ()) for choice in choices):
+        document = Document(self.schema, strict=False)
+        choices = [
+            way for one in document.branches(self.schema, AN_OBJECT) for way in document.branches(*one.member(key))
+        ]
+        if any(text in (choice.listed or ()) for choice in choices):
             return text
-        with suppress(ValueError, KeyError, RecursionError):
-            kind = KINDS[type(value := json.loads(text))]
-            json.dumps(value, allow_nan=False)
-            if any(may_be(choice, kind) or (kind == "integer" and may_be(choice, "number")) for choice in choices):
+        with suppress(ValueError, RecursionError):
+            json.dumps(value := json.loads(text), allow_nan=False, ensure_ascii=False).encode()
+            if not isinstance(value, str) and any(choice.admits(value) for choice in choices):
                 return value
         return text
-
-
-def object_schema(schema: Schema) -> dict[str, Schema]:
-    return next(branches(schema, schema), {})
-
-
-def members(schema: Schema) -> dict[str, Schema]:
-    found = object_schema(schema).get("properties")
-    return found if isinstance(found, dict) else {}

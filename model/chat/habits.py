@@ -16,6 +16,7 @@ Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
 SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "A word"}}, "required": ["word"]}
 TOOL = {"type": "function", "function": {"name": "sample_tool", "description": "sample_purpose", "parameters": SCHEMA}}
 QUESTION, ARGUMENTS = {"role": "user", "content": "sample_question"}, {"word": "sample_word"}
+REMARK = {"role": "assistant", "content": "sample_remark"}
 SHORT_ID = "sample123"
 
 
@@ -28,6 +29,7 @@ class Habits:
     arguments_as_text: bool = False
     no_content: str | None = ""  # of a turn that has only calls
     takes_content: bool = True  # beside calls
+    takes_remark_apart: bool = False  # as a turn of its own, before the calls
     takes_several: bool = True  # calls in one turn
     takes_any_id: bool = True  # and not only nine letters and digits
 
@@ -38,7 +40,7 @@ def find_habits(render: Render) -> Habits:
             return render(list(messages), [TOOL])
         return ""
 
-    def after(habits: Habits, content: str = "", ids: tuple[str, ...] = (SHORT_ID,)) -> str:
+    def after(habits: Habits, content: str = "", ids: tuple[str, ...] = (SHORT_ID,), apart: bool = False) -> str:
         """The text from the end of the question on, for some calls and their results."""
         arguments = json.dumps(ARGUMENTS) if habits.arguments_as_text else ARGUMENTS
         calls = [
@@ -48,7 +50,8 @@ def find_habits(render: Render) -> Habits:
         results = (
             {"role": "tool", "name": "sample_tool", "tool_call_id": id, "content": "sample_result"} for id in ids
         )
-        return rendered(QUESTION, turn, *results).rpartition("sample_question")[2]
+        remarks = [REMARK] * apart  # the second is the final answer, which a template may want to follow a question
+        return rendered(QUESTION, *remarks, turn, *results, *remarks).rpartition("sample_question")[2]
 
     found = Habits(
         lists_tools="sample_purpose" in rendered(QUESTION),
@@ -65,7 +68,8 @@ def find_habits(render: Render) -> Habits:
                 habits,
                 syntax=syntax,
                 foreign=False,
-                takes_content="sample_word" in after(habits, "sample_remark"),
+                takes_content=all(word in after(habits, "sample_remark") for word in ("sample_word", "sample_remark")),
+                takes_remark_apart=after(habits, apart=True).count("sample_remark") == 2,
                 takes_several=after(habits, ids=(SHORT_ID, SHORT_ID[::-1])).count("sample_word") == 2,
                 takes_any_id=bool(after(habits, ids=("call_with_a_long_id",))),
             )
@@ -74,7 +78,8 @@ def find_habits(render: Render) -> Habits:
 
 def _reads(syntax: CallSyntax, text: str) -> bool:
     """Whether the sample call reads back as itself."""
-    start = text.find(syntax.opener)
+    # Most syntaxes hold JSON that would pass for a bare call, but for the name that they give the arguments.
+    start = -1 if syntax.bare and syntax.between not in text else text.find(syntax.opener)
     pieces = Reader(Form(syntax=syntax, tools={"sample_tool": SCHEMA})).read(text[start:]) if start >= 0 else []
     with suppress(ValueError):
         return len(pieces) > 1 and (pieces[0].text, json.loads(pieces[1].text)) == ("sample_tool", ARGUMENTS)

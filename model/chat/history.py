@@ -65,7 +65,16 @@ def as_template_wants(messages: list[Message], habits: Habits) -> list[Message]:
         function = function | {"arguments": as_text(function["arguments"])} if habits.arguments_as_text else function
         return given | {"id": given["id"] if habits.takes_any_id else _short_id(given["id"]), "function": function}
 
+    if habits.takes_remark_apart and not habits.takes_content:
+        messages = list(_remarks_apart(messages))
     return list(map(fitted, messages if habits.takes_several else _one_call_a_turn(messages)))
+
+
+def _remarks_apart(messages: list[Message]) -> Iterator[Message]:
+    for message in messages:
+        if "tool_calls" in message and message["content"]:
+            yield {"role": "assistant", "content": message["content"]}
+        yield message
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
@@ -107,6 +116,21 @@ def with_tools_listed(
     text, (first, *rest) = TOOLS_TEXT.format(tools=as_text(tools), example=example), messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-    if habits.takes_system:
-        return [{"role": "system", "content": text}, *messages]
-    return [first | {"content": f"{text}\n\n{first['content'] or ''}"}, *rest]
+    listed = [{"role": "system", "content": text}, *messages]
+    return listed if habits.takes_system else with_no_system_turn(listed)
+
+
+def with_one_system_turn(messages: list[Message]) -> list[Message]:
+    texts = [message["content"] for message in messages if message["role"] == "system"]
+    rest = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *rest] if texts else rest
+
+
+def with_no_system_turn(messages: list[Message]) -> list[Message]:
+    """The text of one that opens the chat goes before the user's first."""
+    first, *rest = messages
+    if first["role"] != "system":
+        return messages
+    if rest and rest[0]["role"] == "user":
+        return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+    return [first | {"role": "user"}, *rest]

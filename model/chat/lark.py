@@ -1,54 +1,68 @@
 """The grammar of an answer with reasoning and calls, in llguidance's Lark. It allows only what `Reader` can read."""
 
-import json
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Mapping
 
-from llguidance import regex_to_lark
-
-from latentserve.model.chat.arguments import members, object_schema
+from latentserve.model.chat.arguments import AN_OBJECT
 from latentserve.model.chat.reader import Form
-from latentserve.model.chat.schemas import Schema, branches, enforceable, listed_values, may_be
 from latentserve.model.chat.syntaxes import (
-    ARGUMENT_END,
-    ARGUMENT_KEY,
-    ARGUMENT_VALUE,
+    ANYTHING,
+    BARE_MIDDLE,
+    BARE_TAG,
+    SPACE,
     CallSyntax,
-    as_text,
+    bare_opening,
     literal,
     pattern,
 )
+from latentserve.model.chat.tagged_rules import TaggedRules
+from latentserve.model.schemas.branch import Schema
+from latentserve.model.schemas.document import Document
+from latentserve.model.schemas.errors import SchemaError
+from latentserve.model.schemas.rules import Rules
+from latentserve.model.schemas.values import CALL, Values
 
-# Free whitespace lets a small model fill its whole answer with it.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-ANYTHING, GAP = "(?s:.*)", r"[ \n]{0,4}"
+FREE_TEXT = f"/{ANYTHING}/"
+GAP = r"[ \n]{0,4}"
 
 
-def json_rule(schema: dict[str, Any], lenient: bool = False) -> str:
-    """`lenient` passes over the keywords that cannot be enforced."""
-    return "%json " + json.dumps({"x-guidance": LAYOUT | {"lenient": lenient}} | schema, separators=(",", ":"))
+def arguments_rule(rules: Rules, syntax: CallSyntax, schema: Schema, strict: bool) -> str:
+    document = Document(schema, strict=strict)
+    if syntax.tagged:
+        rule = TaggedRules(rules, document).rule(schema, syntax.last)
+    else:
+        rule = Values(rules, document, CALL).rule(schema, AN_OBJECT)
+    if strict and not rule:
+        raise SchemaError("fits no object, so the tool could never be called.")
+    return rule or arguments_rule(rules, syntax, {}, strict)
 
 
-def answer_rules(form: Form, content: str | None, must_call: bool, several: bool, strict: Collection[str]) -> str:
-    """`content` is the rule for an answer that makes no call, or None for any text."""
-    ways, rules = [] if must_call else ["content"], [f"content: {content or f'/{ANYTHING}/'}"]
+def without_calls(rules: Rules, syntax: CallSyntax, names: Collection[str]) -> str:
+    """A rule for text in which no call opens. A mark is stopped short of its end, or a misspelt one would follow."""
+    opening = (
+        f"{SPACE}{literal(BARE_TAG)}|{bare_opening(names)}" if syntax.bare else ANYTHING + literal(syntax.opener[:-1])
+    )
+    return rules.terminal(f"{FREE_TEXT} & ~/({opening}){ANYTHING}/")
+
+
+def answer_rules(form: Form, content: str | None, arguments: Mapping[str, str], several: bool) -> str:
+    """`content` is the rule for an answer that makes no call, if it may. `arguments` has each tool's rule."""
+    ways, rules = ["content"] if content else [], [f"content: {content}"] if content else []
     if syntax := form.syntax:
-        before = "" if content or must_call else r"\s*" if form.calls_lead else ANYTHING
-        ways.append("opener first call (next call)* last" if several else "opener first call last")
+        ways.append("opening (next call)* last" if several else "opening last")
+        headed = (
+            f"/{literal(name)}{syntax.after_name}{pattern(syntax.between)}/ {own}" for name, own in arguments.items()
+        )
+        closed = syntax.last * syntax.tagged  # by the arguments' own rule
         rules += [
-            f"opener[lazy]: /{before}(?:{'|'.join(map(literal, syntax.openers))})/",
-            f"first: {_regex(pattern(syntax.first))}",
-            f"next: {_regex(syntax.after_arguments + pattern(syntax.next))}",
-            f"last: {_regex(syntax.after_arguments + pattern(syntax.last))}",
-            f"call: {' | '.join(f'call{index}' for index in range(len(form.tools)))}",
+            f"call: {' | '.join(headed)}",
+            f"next: {_regex(syntax.after_arguments + pattern(syntax.next.removeprefix(closed)))}",
+            f"last: {_regex(syntax.after_arguments + pattern(syntax.last.removeprefix(closed)))}",
+            *(_bare_opening(arguments) if syntax.bare else _marked_opening(syntax, form)),
         ]
-        for index, (name, schema) in enumerate(form.tools.items()):
-            rules += _call_rules(f"call{index}", syntax, name, schema, lenient=name not in strict)
     start = "answer"
     if reasoning := form.reasoning:
-        gap = f"/{GAP}/" if content or must_call else ""
+        gap, space = ("", r"\s*") if form.free_text else (f"/{GAP}/", "")
         start = f"thought {gap} answer" if form.thinking else f"(think thought {gap})? answer"
-        space = "" if content or must_call else r"\s*"
         rules += [
             f"think[lazy]: /{space}{literal(reasoning.opener)}/",
             f"thought[lazy]: /{ANYTHING}{literal(reasoning.closer)}/",
@@ -56,51 +70,19 @@ def answer_rules(form: Form, content: str | None, must_call: bool, several: bool
     return "\n".join([f"start: {start}", f"answer: {' | '.join(ways)}", *rules])
 
 
+def _marked_opening(syntax: CallSyntax, form: Form) -> list[str]:
+    return [
+        f"opening: opener {_regex(pattern(syntax.first))} call",
+        f"opener[lazy]: /{ANYTHING * form.free_text}{literal(syntax.opener)}/",
+    ]
+
+
+def _bare_opening(arguments: Mapping[str, str]) -> list[str]:
+    """Until a heading is whole, the answer may still be text."""
+    ways = (f"heading{index} /{SPACE}/ {own}" for index, own in enumerate(arguments.values()))
+    headings = (f"heading{index}[lazy]: /{bare_opening([name])}{BARE_MIDDLE}/" for index, name in enumerate(arguments))
+    return [f"opening: {' | '.join(ways)}", *headings]
+
+
 def _regex(text: str) -> str:
     return f"/{text}/" if text else '""'
-
-
-def _call_rules(rule: str, syntax: CallSyntax, name: str, schema: Schema, lenient: bool) -> Iterator[str]:
-    heading = f"/{literal(name)}{syntax.after_name}{pattern(syntax.between)}/"
-    if not syntax.tagged:
-        yield f"{rule}: {heading} {json_rule(enforceable(schema) | {'type': 'object'}, lenient)}"
-        return
-    named, required, arguments = members(schema), object_schema(schema).get("required"), []
-    for index, (key, member) in enumerate(named.items()):
-        arguments.append(f"{rule}_{index}" + ("" if isinstance(required, list) and key in required else "?"))
-        yield from _argument_rules(f"{rule}_{index}", literal(key), member, schema, lenient)
-    if not named and (others := object_schema(schema).get("additionalProperties", True)) is not False:
-        arguments.append(f"{rule}_any*")
-        yield from _argument_rules(f"{rule}_any", r"[^<\n]+", others, schema, lenient)
-    yield f"{rule}: {heading} {' '.join(arguments)}"
-
-
-def _argument_rules(rule: str, key: str, member: Schema, root: Schema, lenient: bool) -> Iterator[str]:
-    """A string stands bare, up to the tag that ends it."""
-    end, values, home = literal(ARGUMENT_END), [], "#/$defs/root"
-    for index, branch in enumerate(branches(member, root)):
-        if (listed := listed_values(branch)) is not None:
-            values += [f"/{literal(as_text(value))}{end}/" for value in listed]
-            continue
-        if may_be(branch, "string"):
-            values.append(f"{rule}_{index}")
-            yield f"{rule}_{index}[lazy]: {rule.upper()}_{index}"
-            yield f"{rule.upper()}_{index}: ({_string_terminal(enforceable(branch, root))}) /{end}/"
-        kinds = branch.get("type", [])
-        if others := [kind for kind in (kinds if isinstance(kinds, list) else [kinds]) if kind != "string"]:
-            referred = {"$defs": {"root": enforceable(root, root, home)}} if '"$ref"' in json.dumps(branch) else {}
-            values.append(
-                f"{json_rule(enforceable(branch, root, home) | referred | {'type': others}, lenient)} /{end}/"
-            )
-    yield rf"{rule}: /{pattern(ARGUMENT_KEY)}{key}{pattern(ARGUMENT_VALUE)}/ ({' | '.join(values)}) /\n/?"
-
-
-def _string_terminal(schema: dict[str, Any]) -> str:
-    least, most = (own if isinstance(own := schema.get(name), int) else "" for name in ("minLength", "maxLength"))
-    terminal = f"/(?s:.{{{least or 0},{most}}})/ & ~/{ANYTHING}{literal(ARGUMENT_END)}{ANYTHING}/"
-    if isinstance(wanted := schema.get("pattern"), str):
-        body = regex_to_lark(wanted.removeprefix("^").removesuffix("$"))
-        terminal += (
-            f" & /{'' if wanted.startswith('^') else ANYTHING}(?:{body}){'' if wanted.endswith('$') else ANYTHING}/"
-        )
-    return terminal

@@ -1,13 +1,15 @@
 """Reading an answer's text into reasoning, content and calls. The result does not depend on how the text is cut."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import regex
+
 from latentserve.model.chat.arguments import JsonArguments, TaggedArguments
-from latentserve.model.chat.schemas import Schema
-from latentserve.model.chat.syntaxes import NAME, CallSyntax, ReasoningSyntax, pattern
+from latentserve.model.chat.syntaxes import BARE_MIDDLE, NAME, SPACE, CallSyntax, ReasoningSyntax, bare_opening, pattern
+from latentserve.model.schemas.branch import Schema
 
 
 class Piece(NamedTuple):
@@ -23,7 +25,12 @@ class Form:
     thinking: bool = False  # the prompt has opened the reasoning
     syntax: CallSyntax | None = None
     tools: Mapping[str, Schema] = field(default_factory=dict)  # that may be called, with their arguments' schemas
-    calls_lead: bool = False  # no content may come before a call
+    free_text: bool = True  # otherwise it is calls or a structured value
+
+    @property
+    def calls_lead(self) -> bool:
+        """No content may come before a call."""
+        return not self.free_text or bool(self.syntax and self.syntax.bare)
 
 
 class Reader:
@@ -56,7 +63,7 @@ class Reader:
         return pieces
 
     def _opening(self) -> Iterator[Piece]:
-        opened = self._starts_with([self.form.reasoning.opener]) if self.form.reasoning else False
+        opened = self._starts_with(self.form.reasoning.opener) if self.form.reasoning else False
         if opened is not None:
             self.state, self.trimming = self._reasoning if opened else self._answer, opened
         yield from ()
@@ -69,10 +76,18 @@ class Reader:
         yield Piece("reasoning", text)
 
     def _answer(self) -> Iterator[Piece]:
-        opened = self._starts_with(self.form.syntax.openers) if self.form.syntax else False
-        if opened is not None:
+        if (syntax := self.form.syntax) and syntax.bare:
+            yield from self._bare_call()
+        elif (opened := self._starts_with(syntax.opener) if syntax else False) is not None:
             self.state = self._name if opened else self._content
-        yield from ()
+
+    def _bare_call(self) -> Iterator[Piece]:
+        heading = rf"{bare_opening(self.form.tools)}{BARE_MIDDLE}{SPACE}(?=\{{)"
+        if not (found := regex.match(heading, self.held, partial=not self.ended)):
+            self.state = self._content
+        elif not found.partial:
+            self.arguments, self.held, self.state = JsonArguments(), self.held[found.end() :], self._arguments
+            yield Piece("name", found[1])
 
     def _content(self) -> Iterator[Piece]:
         if self.form.syntax and not self.form.calls_lead:
@@ -98,13 +113,12 @@ class Reader:
         self.state = self._name if self.arguments.done else self._arguments
         yield Piece("arguments", text)
 
-    def _starts_with(self, marks: Sequence[str]) -> bool | None:
-        """Take a mark from the start of the text. None while it is too early to say."""
-        text = self.held.lstrip()
-        for mark in filter(text.startswith, marks):
+    def _starts_with(self, mark: str) -> bool | None:
+        """Take the mark from the start of the text. None while it is too early to say."""
+        if (text := self.held.lstrip()).startswith(mark):
             self.held = text.removeprefix(mark)
             return True
-        return None if not self.ended and any(mark.startswith(text) for mark in marks) else False
+        return None if not self.ended and mark.startswith(text) else False
 
     def _up_to(self, mark: str) -> tuple[str, bool]:
         """The text that is surely before the mark and its space, and whether the mark has come."""

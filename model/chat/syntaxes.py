@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 ARGUMENT_KEY, ARGUMENT_VALUE, ARGUMENT_END = "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>"
+ANYTHING = "(?s:.*)"
+BARE_TAG = "<|python_tag|>"  # which may come before a bare call
+SPACE = r"[ \t\r\n]{0,40}"
 NAME = r'[^\s"\\<\[\x00-\x1f][^"\\<\[\x00-\x1f]*'  # what no syntax could mistake for the name's end
 
 
@@ -21,20 +24,21 @@ class CallSyntax:
     between: str
     next: str
     last: str
-    other_openers: tuple[str, ...] = ()
-    opens_answer: bool = False  # the opener counts only at the start of an answer
+    bare: bool = False  # a call is plain JSON, so it is one only if it opens the answer and names a tool
     tagged: bool = False  # each argument has tags of its own, and is not in a JSON object
     after_name: str = ""  # patterns for an id that the model may add
     after_arguments: str = ""
 
     @property
     def openers(self) -> tuple[str, ...]:
-        return self.opener, *self.other_openers
+        """Once one is written, a call may be under way."""
+        return ('"parameters"', '"arguments"') if self.bare else (self.opener,)
 
     @property
     def parts(self) -> tuple[str, ...]:
         tags = (ARGUMENT_KEY, ARGUMENT_VALUE, ARGUMENT_END) if self.tagged else ()
-        return *self.openers, self.first, self.between, self.next, self.last, *tags, self.after_name.replace("\\", "")
+        between_calls = self.opener, self.first, self.between, self.next, self.last
+        return *between_calls, *tags, self.after_name.replace("\\", ""), BARE_TAG * self.bare
 
     def write(self, calls: Iterable[tuple[str, Any]]) -> str:
         """From each call's name and arguments."""
@@ -62,21 +66,27 @@ def pattern(part: str) -> str:
     return "".join(literal(character) + "?" * character.isspace() for character in part)
 
 
+def bare_opening(names: Iterable[str]) -> str:
+    """A pattern for a bare call, up to the end of its name, which is its only group."""
+    kind = f'(?:"type"{SPACE}:{SPACE}"function"{SPACE},{SPACE})?'
+    name = f'"name"{SPACE}:{SPACE}"({"|".join(map(literal, names))})"'
+    return rf"{SPACE}(?:{literal(BARE_TAG)}{SPACE})?\{{{SPACE}{kind}{name}"
+
+
+BARE_MIDDLE = f'{SPACE},{SPACE}"(?:parameters|arguments)"{SPACE}:'  # from there on to its arguments
+
 _NAME, _ARGUMENTS, _ID = '{"name": "', '", "arguments": ', "[a-zA-Z0-9]{9}"
 _CALLS, _CALL, _SEPARATOR, _CALL_END, _CALLS_END = (
     f"<\uff5ctool\u2581{name}\uff5c>".replace(" ", "\u2581")
     for name in ("calls begin", "call begin", "sep", "call end", "calls end")
 )
-_LLAMA = '{"name":', '{"type": "function", "name":'
 
 CALL_SYNTAXES = {
     "hermes": CallSyntax(
         "<tool_call>", f"\n{_NAME}", _ARGUMENTS, f"}}\n</tool_call>\n<tool_call>\n{_NAME}", "}\n</tool_call>"
     ),
     "llama3_json": CallSyntax(
-        *(_LLAMA[0], ' "', '", "parameters": ', f"}}; {_NAME}", "}"),
-        other_openers=(_LLAMA[1], *(f"<|python_tag|>{opener}" for opener in _LLAMA)),
-        opens_answer=True,
+        '{"name":', ' "', '", "parameters": ', f"}}; {_NAME}", "}", bare=True, after_arguments=SPACE
     ),
     "mistral": CallSyntax(
         "[TOOL_CALLS]", f" [{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]", after_arguments=f'(?:, "id": "{_ID}")?'

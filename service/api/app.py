@@ -24,13 +24,15 @@ ERRORS: dict[int | str, dict[str, Any]] = {
 def create_app(service: Service) -> FastAPI:
     summary = "An MLA decoder that gives the same bits every time."
     about = {"title": "latentserve", "version": version("latentserve"), "summary": summary}
+    if service.options.diagnostics:
+        about["description"] = "[The diagnostics page](diagnostics) checks, times and pictures the kernels."
     app = FastAPIOffline(**about, responses=ERRORS, redoc_url=None, static_url=DOCS_FILES.rstrip("/"))
     app.state.service = service
     app.add_middleware(Gateway, service=service)
     handle_errors(app)
     # The gateway checks the key, before it reads the body. This only gives /docs a box for it.
     documented_key = [Security(HTTPBearer(auto_error=False))] if service.options.api_key else []
-    optional = [weights] if service.options.enable_weight_updates else []
+    optional = [weights] if service.engine_options.enable_weight_updates else []
     for module in (generate, score, chat, completions, responses, models, tokenizer, *optional):
         app.include_router(module.router, dependencies=documented_key)
     app.include_router(probes.router)

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from latentserve.service.api.core.access import origin_refusal
 from latentserve.service.api.core.errors import ApiError
 
 AUTHORITY = re.compile(r"^https?://[^/]*", re.IGNORECASE)
@@ -54,5 +55,4 @@ class Origins(CORSMiddleware):
     def preflight_response(self, request_headers: Headers) -> Response:
         if self.is_allowed_origin(origin := request_headers["origin"]):
             return super().preflight_response(request_headers)
-        message = f"Pages on {origin!a} may not call this server. Add the origin to --allowed-origins."
-        return ApiError(403, message, code="origin_not_allowed").response()
+        return origin_refusal(origin).response()

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import math
 import os
 import signal
 import socket
@@ -14,6 +13,7 @@ from types import FrameType
 import uvicorn
 import uvloop
 
+from latentserve.kernels.progress import PROGRESS, under_way
 from latentserve.service.api.app import create_app
 from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.service import Service
@@ -24,7 +24,8 @@ from latentserve.service.options import ServerOptions
 from latentserve.service.process import load_engine
 
 BACKLOG = 4096
-KEEP_ALIVE = 75  # seconds. Longer than proxies keep an idle connection, so that it is they who close it.
+KEEP_ALIVE = 620  # seconds. Pools keep an idle connection for 60 to 600, and it must be they who close it.
+REPORT_EVERY = 5  # seconds, while loading
 GIL_TURN = 0.001  # seconds. A step gives up the GIL many times, and waits this long each time behind a busy thread.
 
 logger = logging.getLogger("latentserve")
@@ -32,22 +33,23 @@ logger = logging.getLogger("latentserve")
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
-        timeout = math.ceil(service.options.shutdown_timeout) + 1
-        settings = {"timeout_keep_alive": KEEP_ALIVE, "timeout_graceful_shutdown": timeout, "backlog": BACKLOG}
+        settings = {"timeout_keep_alive": KEEP_ALIVE, "timeout_graceful_shutdown": 1, "backlog": BACKLOG}
         quiet = {"log_config": None, "log_level": "warning", "access_log": False, "lifespan": "off"}
         http = {"http": Http, "ws": "none", "root_path": service.options.root_path.rstrip("/")}
+        proxies = {"forwarded_allow_ips": service.options.proxies}  # left to itself, uvicorn believes the loopback
         self.app = create_app(service)
         outermost = Origins(PlainRequests(self.app), service.options.origins)  # so that a page can read a 500 too
-        super().__init__(uvicorn.Config(outermost, **settings, **quiet, **http))  # type: ignore[arg-type]
+        super().__init__(uvicorn.Config(outermost, **settings, **quiet, **http, **proxies))  # type: ignore[arg-type]
         self.service = service
         self.failure: Exception | None = None
 
-    async def run_with(self, options: EngineOptions, listener: socket.socket) -> None:
-        self.loop = asyncio.get_running_loop()
+    async def run_with(self, listener: socket.socket) -> None:
+        self.loop, options = asyncio.get_running_loop(), self.service.engine_options
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         logger.info("Listening on %s, and loading %s.", self.url, options.model)
         threading.Thread(target=self._load, args=[options], name="loader", daemon=True).start()
+        self.loop.call_later(REPORT_EVERY, self._report)
         await self.serve([listener])
         self.service.stop()
         if self.failure:
@@ -57,7 +59,8 @@ class Server(uvicorn.Server):
         try:
             engine = load_engine(options)
             logger.info("Warming up. The first start on a machine compiles the kernels.")
-            engine.warm_up()
+            with PROGRESS:
+                engine.warm_up()
             grammars = Grammars(engine)
             self.app.openapi()  # the first request for it would build it on the event loop
         except Exception as error:
@@ -66,6 +69,12 @@ class Server(uvicorn.Server):
             gc.collect()
             gc.freeze()  # a full collection of torch's and Numba's objects would pause every stream
             self.loop.call_soon_threadsafe(self._start, engine, grammars)
+
+    def _report(self) -> None:
+        """A terminal shows the bars themselves."""
+        if not self.service.started and not PROGRESS.console.is_terminal:
+            logger.info("Still loading. %s", under_way())
+            self.loop.call_later(REPORT_EVERY, self._report)
 
     def _start(self, engine: Engine, grammars: Grammars) -> None:
         self.service.start(engine, grammars)
@@ -86,8 +95,13 @@ class Server(uvicorn.Server):
 
     def _close(self, timeout: float) -> None:
         logger.info("Shutting down. Open requests have %g s to finish.", timeout)
-        self.should_exit = True
-        self.loop.call_later(timeout, self.service.abort, "The server shut down before the answer was finished.")
+        self.service.closed = True
+        reason = "The server shut down before the answer was finished."
+        self.loop.call_later(timeout, self.service.abort, reason, "shut_down")
+
+    async def on_tick(self, counter: int) -> bool:
+        """Whether to leave. The port stays open until the last answer is out, so that probes can say why."""
+        return await super().on_tick(counter) or (self.service.closed and not self.service.load.admitted)
 
 
 def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
@@ -98,4 +112,4 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
         reason = f"Cannot listen on {options.host}:{options.port}: {error.strerror}. Choose another --host or --port."
         raise ValueError(reason) from error
     sys.setswitchinterval(GIL_TURN)
-    uvloop.run(Server(Service(options, engine_options.model)).run_with(engine_options, listener))
+    uvloop.run(Server(Service(options, engine_options)).run_with(listener))

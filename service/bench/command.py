@@ -9,7 +9,8 @@ from importlib.util import find_spec
 
 from rich.console import Console
 
-from latentserve.kernels.backend import DTYPES, get_backend
+from latentserve.kernels.backend import get_backend
+from latentserve.kernels.contract import DTYPES
 from latentserve.model.fetch import fetch
 from latentserve.model.sources import prepare
 from latentserve.model.tokenizer import Tokenizer
@@ -19,7 +20,8 @@ from latentserve.service.bench.model_work import ModelWork
 from latentserve.service.bench.ours import started
 from latentserve.service.bench.serving import Json
 from latentserve.service.bench.workloads import SCALING, WORKLOADS
-from latentserve.service.diagnostics.timing import Machine, torch_threads
+from latentserve.service.diagnostics.ceilings import Ceilings
+from latentserve.service.diagnostics.timing import torch_threads
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.options import BenchOptions
 from latentserve.service.tables import print_table
@@ -57,7 +59,7 @@ def measure(engine: EngineOptions, options: BenchOptions) -> Json:
         ours = server.endpoint if server else Endpoint.at(str(options.url), options.api_key)
         facts, context = ours.get("/diagnostics/kernels"), ours.get("/v1/models")["data"][0]["max_model_len"]
         backend = get_backend(facts["backend"], engine.dtype, threads=facts["threads"])
-        ceilings, itemsize = Machine(backend).ceilings(), DTYPES[facts["dtype"]].itemsize
+        ceilings, itemsize = Ceilings.measure(backend), DTYPES[facts["dtype"]].itemsize
         work = ModelWork.read(
             folder, WEIGHT_BYTES[engine.quantization], 1 if engine.kv_cache_dtype == "int8" else itemsize
         )

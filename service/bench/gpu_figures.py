@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from latentserve.kernels.backend import Backend
+from latentserve.kernels.contract import Backend
 from latentserve.model.config import Shape
 from latentserve.model.convert import convert
 from latentserve.model.decoder import Decoder
@@ -20,9 +20,10 @@ from latentserve.service.bench.serving import compare
 from latentserve.service.bench.transformers_peer import Clock, TransformersPeer
 from latentserve.service.bench.workloads import Workload
 from latentserve.service.diagnostics.catalogue import CASES
+from latentserve.service.diagnostics.ceilings import Ceilings
 from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.settings import SHAPES
-from latentserve.service.diagnostics.timing import Machine, seconds
+from latentserve.service.diagnostics.timing import seconds
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request
@@ -45,14 +46,14 @@ REAL = Sizes(SHAPES["deepseek-v2-lite"], SHAPES["deepseek-v3"], 128, 4096, 128, 
 TOY = Sizes(SHAPES["odd"], Shape(4, 16, 8, 8, 16), 2, 16, 2, 1, (128, 32, 32, 1, 2, 1))
 
 
-def decode(machine: Machine, shape: Shape, sizes: Sizes) -> Figures:
-    case = CASES["attend", "causal"](Inputs(machine.backend, shape, [(1, sizes.tokens)] * sizes.sequences))
-    taken = seconds(machine.backend, case.call)
+def decode(backend: Backend, ceilings: Ceilings, shape: Shape, sizes: Sizes) -> Figures:
+    case = CASES["attend", "causal"](Inputs(backend, shape, [(1, sizes.tokens)] * sizes.sequences))
+    taken = seconds(backend, case.call)
     return {
         "gb_per_s": case.bytes / taken / 1e9,
-        "share_of_copy": machine.seconds_to_move(case.bytes) / taken,
+        "share_of_copy": ceilings.seconds_to_move(case.bytes) / taken,
         "tflop_per_s": case.flops / taken / 1e12,
-        "share_of_matmul": case.flops / taken / machine.flops_per_second,
+        "share_of_matmul": case.flops / taken / 1e9 / ceilings.gflop_per_s,
     }
 
 
@@ -110,15 +111,11 @@ def whole_model(backend: Backend, sizes: Sizes) -> Figures:
 
 
 def measurements(backend: Backend, sizes: Sizes) -> dict[str, Callable[[], Figures]]:
-    machine, few, many, beside = (
-        Machine(backend),
-        sizes.few_heads,
-        sizes.many_heads,
-        partial(against_torch, backend, sizes),
-    )
+    few, many, beside = sizes.few_heads, sizes.many_heads, partial(against_torch, backend, sizes)
+    decoding = partial(decode, backend, Ceilings.measure(backend))
     return {
-        f"decode, {few.heads} heads": partial(decode, machine, few, sizes),
-        f"decode, {many.heads} heads": partial(decode, machine, many, sizes),
+        f"decode, {few.heads} heads": partial(decoding, few, sizes),
+        f"decode, {many.heads} heads": partial(decoding, many, sizes),
         "THD projection": partial(beside, many, "project_k_thd", "strided"),
         "HTR projection": partial(beside, many, "project_v_htr", "strided"),
         "the default model's shape, decode": partial(whole_model, backend, sizes),

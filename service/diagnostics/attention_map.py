@@ -1,7 +1,9 @@
 """A layer's attention weights: exp(score - lse), with the log-sum-exp that the live kernel returns."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from latentserve.kernels.bias import HIDDEN
 from latentserve.kernels.int8_cache import read_rows
 from latentserve.kernels.reference.attention import sees, sequence_bias
 from latentserve.model.decoder import Decoder
+from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.diagnostics.tap import watch
 from latentserve.service.diagnostics.twin import Call
 from latentserve.service.engine.request import Request
@@ -49,3 +52,15 @@ def _weights(given: dict[str, Any], lse: Tensor, heads: list[int]) -> Tensor:
         seen &= chosen[:, :tokens]
     seen = seen & (sequence_bias(batch, 0, all_heads)[heads] > HIDDEN)
     return (scores - lse.T[heads, :, None]).exp().masked_fill(~seen, 0).cpu()
+
+
+def token_labels(tokenizer: Tokenizer, token_ids: Sequence[int]) -> list[str]:
+    """Each token's characters, whole. Where another token has the rest of one, … stands on that side."""
+    pieces = [tokenizer.token_bytes(id) or f"token_id:{id}".encode() for id in token_ids]
+    text = b"".join(pieces)
+    starts = [0, *(place for place, byte in enumerate(text) if byte >> 6 != 0b10), len(text)]  # of characters
+    labels = []
+    for begin, end in pairwise(accumulate(map(len, pieces), initial=0)):
+        first, last = starts[bisect_right(starts, begin) - 1], starts[bisect_left(starts, end)]
+        labels.append("…" * (first < begin) + text[first:last].decode(errors="replace") + "…" * (end < last))
+    return labels

@@ -1,18 +1,18 @@
 """How fast the kernels run: beside this machine's ceilings, beside torch, and with work skipped or not."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
-from latentserve.kernels.backend import Backend
+from latentserve.kernels.contract import Backend
 from latentserve.model.config import Shape
 from latentserve.service.diagnostics.catalogue import CASES, cases_of
+from latentserve.service.diagnostics.ceilings import Ceilings
 from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.inventory import Setting, setting
-from latentserve.service.diagnostics.settings import Lengths
-from latentserve.service.diagnostics.timing import Ceilings, Machine, seconds, torch_threads
+from latentserve.service.diagnostics.timing import seconds, torch_threads
 
 LENGTHS = ((128, 1024),)
 COMPARED_TOKENS = 4096
@@ -43,10 +43,10 @@ class BenchmarkReport(Setting):
     results: list[Timing]
 
     @classmethod
-    def of(cls, machine: Machine, shape: Shape, lengths: Lengths, results: list[Timing]) -> "BenchmarkReport":
-        q_lens, kv_lens = map(list, zip(*lengths, strict=True))
-        where = setting(machine.backend, shape)
-        return cls(**where, q_lens=q_lens, kv_lens=kv_lens, ceilings=machine.ceilings(), results=results)
+    def of(cls, inputs: Inputs, ceilings: Ceilings, results: list[Timing]) -> "BenchmarkReport":
+        q_lens, kv_lens = map(list, zip(*inputs.lengths, strict=True))
+        where = setting(inputs.backend, inputs.shape)
+        return cls(**where, q_lens=q_lens, kv_lens=kv_lens, ceilings=ceilings, results=results)
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class Saving:
     ratio: float
 
 
-def measure(machine: Machine, inputs: Inputs, kernel: str, name: str) -> Timing:
+def measure(ceilings: Ceilings, inputs: Inputs, kernel: str, name: str) -> Timing:
     backend, case = inputs.backend, CASES[kernel, name](inputs)
-    ours, least = seconds(backend, case.call), machine.least_seconds(case.bytes, case.flops)
+    ours, least = seconds(backend, case.call), ceilings.least_seconds(case.bytes, case.flops)
     form, set_up = case.torch_form or ("the reference", partial(case.call.twin, torch.float32))
     with torch_threads(backend.threads):
         theirs = seconds(backend, set_up())
@@ -67,9 +67,9 @@ def measure(machine: Machine, inputs: Inputs, kernel: str, name: str) -> Timing:
     return Timing(kernel, name, backend.name, ours, *rates, least / ours, form, theirs / ours)
 
 
-def benchmark(machine: Machine, shape: Shape, kernels: Sequence[str], lengths: Lengths, seed: int) -> Iterator[Timing]:
-    for kernel, name in cases_of(machine.backend, kernels):
-        yield measure(machine, Inputs(machine.backend, shape, lengths, seed), kernel, name)
+def benchmark(inputs: Inputs, ceilings: Ceilings, kernels: Sequence[str]) -> Iterator[Timing]:
+    for kernel, name in cases_of(kernels):
+        yield measure(ceilings, replace(inputs), kernel, name)
 
 
 def savings(backend: Backend, shape: Shape, seed: int) -> Iterator[Saving]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from latentserve.kernels.backend import Backend
 from latentserve.service.diagnostics import attention_cases as attention
 from latentserve.service.diagnostics import dense_cases as dense
 from latentserve.service.diagnostics import step_cases as step
@@ -55,5 +54,5 @@ CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
 }
 
 
-def cases_of(backend: Backend | type[Backend], kernels: Sequence[str]) -> list[tuple[str, str]]:
-    return [(kernel, case) for kernel, case in CASES if kernel in kernels and (backend.int8_cache or case != INT8)]
+def cases_of(kernels: Sequence[str]) -> list[tuple[str, str]]:
+    return [(kernel, case) for kernel, case in CASES if kernel in kernels]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from latentserve.kernels.backend import Backend
+from latentserve.kernels.contract import Backend
 from latentserve.model.config import Shape
 from latentserve.service.diagnostics.catalogue import CASES, cases_of
 from latentserve.service.diagnostics.inputs import Inputs
@@ -43,7 +43,7 @@ class CheckReport(Setting):
 
 def check(backend: Backend, shape: Shape, kernels: Sequence[str], seed: int = 0) -> Iterator[CheckResult]:
     lengths = INTERPRETED_LENGTHS if backend.interpreted else LENGTHS
-    for kernel, name in cases_of(backend, kernels):
+    for kernel, name in cases_of(kernels):
         try:
             case = CASES[kernel, name](Inputs(backend, shape, lengths, seed))
             _, difference = compare(case.call)

@@ -10,15 +10,17 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from latentserve.kernels.backend import Backend, get_backend
+from latentserve.kernels.backend import get_backend
+from latentserve.kernels.contract import Backend
 from latentserve.model.config import Shape
 from latentserve.service.diagnostics import benchmark
 from latentserve.service.diagnostics.catalogue import cases_of
+from latentserve.service.diagnostics.ceilings import Ceilings
 from latentserve.service.diagnostics.check import INTERPRETED_LENGTHS, CheckReport, check
+from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.inventory import Setting
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements
 from latentserve.service.diagnostics.settings import read_kernels, read_lengths, read_shape
-from latentserve.service.diagnostics.timing import Machine
 from latentserve.service.engine.machine import usable_cores
 from latentserve.service.options import KernelOptions
 from latentserve.service.process import share_cores
@@ -29,7 +31,7 @@ Item = TypeVar("Item")
 
 def run_check(options: KernelOptions, as_json: bool) -> bool:
     backend, shape, kernels = _read(options)
-    results = _with_progress(check(backend, shape, kernels, options.seed), "Checking", len(cases_of(backend, kernels)))
+    results = _with_progress(check(backend, shape, kernels, options.seed), "Checking", len(cases_of(kernels)))
     report = CheckReport.of(backend, shape, results)
     whole = backend.name == "cpu" and backend.dtype == torch.bfloat16 and not options.kernels
     bits = _with_progress(agreements(backend.quantization, backend.threads), "Hashing", len(CONFIGS)) if whole else []
@@ -58,10 +60,9 @@ def run_benchmark(options: KernelOptions, q_lens: str, kv_lens: str, as_json: bo
     backend, shape, kernels = _read(options)
     default = INTERPRETED_LENGTHS if backend.interpreted else benchmark.LENGTHS
     lengths = read_lengths(_integers("--q-lens", q_lens), _integers("--kv-lens", kv_lens), default)
-    machine = Machine(backend)
-    timings = benchmark.benchmark(machine, shape, kernels, lengths, options.seed)
-    results = _with_progress(timings, "Timing", len(cases_of(backend, kernels)))
-    report, savings = benchmark.BenchmarkReport.of(machine, shape, lengths, results), []
+    inputs, ceilings = Inputs(backend, shape, lengths, options.seed), Ceilings.measure(backend)
+    results = _with_progress(benchmark.benchmark(inputs, ceilings, kernels), "Timing", len(cases_of(kernels)))
+    report, savings = benchmark.BenchmarkReport.of(inputs, ceilings, results), []
     if "attend" in kernels and lengths is benchmark.LENGTHS:
         savings = _with_progress(benchmark.savings(backend, shape, options.seed), "Comparing", len(benchmark.SAVINGS))
     document = asdict(report) | {"savings": [asdict(saving) for saving in savings]}

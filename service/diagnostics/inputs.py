@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels import masks
-from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.contract import Backend
 from latentserve.kernels.int8_cache import Int8Cache, write_rows
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import Norm, Rope

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from latentserve.kernels.backend import KERNELS, Backend
+from latentserve.kernels.contract import KERNELS, Backend
 from latentserve.model.config import Shape
 
 PACKAGES = ("latentserve", "torch", "triton", "numba")

@@ -4,10 +4,11 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.contract import Backend
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, TileProbe
 from latentserve.service.diagnostics.inventory import device_name
@@ -29,6 +30,7 @@ class Tiles:
     partial: int
     full: int
     map: list[list[int]]  # for each query tile, its sequence's key tiles: 0 skipped, 1 partial, 2 full
+    hidden: list[tuple[int, int]]  # the places in the map that the kernel visits, though the bias hides all of them
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ def report_mask(backend: Backend, lengths: Lengths, masks: Sequence[Mask], q_til
     widths = [-(-keys // kv_tile) for queries, keys in lengths for _ in range(0, queries, q_tile)]
     kinds = [row[:width] for row, width in zip(clamped.kinds.tolist(), widths, strict=True)]
     skipped, partial, full = (sum(row.count(kind) for row in kinds) for kind in (SKIPPED, PARTIAL, FULL))
+    seen = enumerate(row for chunk in (() if batch.bias is None else chunks) for row in _seen(chunk, q_tile, kv_tile))
+    hidden = [(i, j) for i, row in seen for j, is_seen in enumerate(row) if not is_seen and kinds[i][j] != SKIPPED]
     end, start = batch.visible_rows[None].T.tolist()
     return MaskReport(
         backend=backend.name,
@@ -71,9 +75,16 @@ def report_mask(backend: Backend, lengths: Lengths, masks: Sequence[Mask], q_til
         end=end,
         needs_bias=batch.bias is not None,
         bytes=MaskBytes(8 * len(start), 16 * len(start), sum(queries * keys for queries, keys in lengths)),
-        tiles=Tiles(skipped, partial, full, kinds),
+        tiles=Tiles(skipped, partial, full, kinds, hidden),
         key_columns=KeyColumns(int(unclamped.columns.sum()), int(clamped.columns.sum()), clamped.columns.tolist()),
     )
+
+
+def _seen(chunk: Chunk, q_tile: int, kv_tile: int) -> list[list[bool]]:
+    """For each tile, whether any of its queries sees any of its keys."""
+    (visible,) = chunk.mask.visible(chunk.kv_len - chunk.q_len, chunk.kv_len)
+    by_query_tile = np.logical_or.reduceat(visible, range(0, chunk.q_len, q_tile))
+    return np.logical_or.reduceat(by_query_tile, range(0, chunk.kv_len, kv_tile), axis=1).tolist()
 
 
 def _probe(backend: Backend, batch: Batch, q_tile: int, kv_tile: int, clamp: bool) -> TileProbe:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from latentserve.kernels.backend import KERNELS
+from latentserve.kernels.contract import KERNELS
 from latentserve.model.config import Shape
-from latentserve.service.engine.request import RequestError
+from latentserve.service.engine.errors import RequestError
 
 Lengths = Sequence[tuple[int, int]]  # each sequence's queries, and its keys
 

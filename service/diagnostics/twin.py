@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.contract import Backend
 from latentserve.kernels.int8_cache import Int8Cache, read_rows
 from latentserve.kernels.operands import Routing, TileProbe
 from latentserve.kernels.reference.backend import ReferenceBackend
@@ -28,8 +28,8 @@ class Call:
 
     @classmethod
     def of(cls, backend: Backend, method: str, *args: Any, **kwargs: Any) -> "Call":
-        _, *named = inspect.signature(getattr(Backend, method)).bind(backend, *args, **kwargs).arguments.items()
-        return cls(backend, method, dict(named))
+        _, *named = inspect.signature(getattr(Backend, method)).bind_partial(backend, *args).arguments.items()
+        return cls(backend, method, dict(named) | kwargs)
 
     def __call__(self) -> Any:
         return getattr(self.backend, self.method)(**self.arguments)

@@ -14,18 +14,20 @@ import numpy as np
 import torch
 
 from latentserve.kernels import masks
+from latentserve.kernels.progress import tracked
 from latentserve.model.chat.dialect import Dialect
-from latentserve.model.config import ModelError
 from latentserve.model.decoder import Decoder
+from latentserve.model.fields import ModelError
 from latentserve.model.sources import DEFAULT_MODEL
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine.answer import Answer
+from latentserve.service.engine.errors import AnswerError
 from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.loading import load_model
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.pace import Pace
 from latentserve.service.engine.page_pool import PagePool
-from latentserve.service.engine.request import AnswerError, Completion, Event, Request, Token
+from latentserve.service.engine.request import Completion, Event, Request, Token
 from latentserve.service.engine.runner import Runner
 from latentserve.service.engine.scheduler import Plan, Predictions, Scheduler
 from latentserve.service.engine.sequence import Sequence
@@ -33,6 +35,7 @@ from latentserve.service.engine.sizing import PAGE_SIZE, default_cache_tokens, s
 from latentserve.service.engine.speculation.draft import Draft
 from latentserve.service.engine.speculation.row_costs import RowCosts
 from latentserve.service.engine.speculation.speculator import Speculator
+from latentserve.service.engine.tie import Tie
 from latentserve.service.engine.updating import Origin
 from latentserve.service.engine.validation import check_request
 
@@ -64,6 +67,7 @@ class Engine:
             self.draft = Draft(draft, pages, limits, config.vocab_size) if draft else None
         self._forget()
         self.answers: dict[Request, Answer] = {}
+        self._ties: dict[Sequence, Tie] = {}
         self.origin = origin
         self._switch: tuple[Decoder, Future[str]] | None = None
         self.fingerprint = self._fingerprint_of(decoder)
@@ -99,16 +103,19 @@ class Engine:
         """Stop a request and free its pages, if it has not finished."""
         if answer := self.answers.pop(request, None):
             self.scheduler.remove(answer.sequence)
+            self._ties.pop(answer.sequence, None)
             self._switch_if_idle()
 
     def step(self) -> list[Event]:
-        plan = self.scheduler.plan(self.pace.allowance)
-        self.speculator.guess(plan, self.scheduler)
-        start, predictions = time.perf_counter(), self.runner.run(plan)
-        seconds = time.perf_counter() - start
-        self.pace.observe(plan, seconds)
-        self.speculator.verify(plan, predictions, seconds)
-        return self._commit(plan, predictions)
+        plan, events = self.scheduler.plan(self.pace.allowance), []
+        if plan:
+            self.speculator.guess(plan, self.scheduler)
+            start, predictions = time.perf_counter(), self.runner.run(plan)
+            seconds = time.perf_counter() - start
+            self.pace.observe(plan, seconds)
+            self.speculator.verify(plan, predictions, seconds)
+            events = self._commit(plan, predictions)
+        return events + self._advance_ties()
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Event]:
         """Run requests together, and yield their events as they come."""
@@ -134,24 +141,24 @@ class Engine:
         return [completions[request] for request in requests]
 
     def update_weights(self, path: str | Path) -> str:
-        """Take a checkpoint of the same shape, or a peft adapter for the first one. Returns the new fingerprint.
+        """Take a checkpoint of the same shape, or a peft adapter for the one being served. Returns the new fingerprint.
 
         Under an open stream, the requests that have begun first finish on the old weights.
         """
-        decoder = self.load_weights(path)
-        self.switch_to(decoder)
+        decoder, origin = self.load_weights(path)
+        self.switch_to(decoder, origin)
         return self._fingerprint_of(decoder).name
 
-    def load_weights(self, path: str | Path) -> Decoder:
+    def load_weights(self, path: str | Path) -> tuple[Decoder, Origin]:
         """Any thread may call this. Nothing changes until `switch_to`."""
         if self.origin is None:
             raise ModelError("Only an engine from Engine.load can take new weights.")
         return self.origin.updated(str(path))
 
-    def switch_to(self, decoder: Decoder) -> Future[str]:
+    def switch_to(self, decoder: Decoder, origin: Origin) -> Future[str]:
         """No new request starts until those that have begun are over. The future then gets the new fingerprint."""
         self._switch = decoder, (switched := self._switch[1] if self._switch else Future[str]())
-        self.scheduler.holding_back = True
+        self.origin, self.scheduler.holding_back = origin, True
         self._switch_if_idle()
         return switched
 
@@ -163,7 +170,7 @@ class Engine:
         if self.draft:
             self._warm_up_apart(self.draft.decoder)
         graphs, backend.graphs = backend.graphs, False
-        for length in {min(wanted, max(1, self.max_model_len - 2)) for wanted in (3, 40)}:
+        for length in tracked({min(wanted, max(1, self.max_model_len - 2)) for wanted in (3, 40)}, "Warming up"):
             checkerboard = np.add.outer(np.arange(length), np.arange(length)) % 2 == 0
             for mask in (masks.causal(), masks.dense(checkerboard)):
                 self.generate([Request([0] * length, max_tokens=2, ignore_eos=True, mask=mask)])
@@ -171,6 +178,16 @@ class Engine:
             backend.graphs = False
             logger.warning("Steps will run without CUDA graphs, which is slower: %s", fault)
         self._forget()
+
+    def _advance_ties(self) -> list[Event]:
+        events, wanted = [], self.scheduler.ties
+        self._ties = {one: tie for one, tie in self._ties.items() if one in wanted and one.pages is tie.seated_on}
+        for sequence, tokens in list(wanted.items()):
+            tie = self._ties.get(sequence) or self._ties.setdefault(sequence, Tie(self.runner, sequence, tokens))
+            if (predictions := tie.advance(self.scheduler.prompt_budget)) is not None:
+                del self._ties[sequence]
+                events += self._commit({sequence: tokens}, predictions)
+        return events
 
     def _warm_up_apart(self, decoder: Decoder) -> None:
         Engine(decoder, None, replace(self.options, kv_cache_tokens=4 * PAGE_SIZE, max_model_len=None)).warm_up()
@@ -189,7 +206,7 @@ class Engine:
         switched.set_result(self.fingerprint.name)
 
     def _fingerprint_of(self, decoder: Decoder) -> Fingerprint:
-        return Fingerprint.of(decoder, self.tokenizer, self.options, self.sampling_defaults)
+        return Fingerprint.of(decoder, self.tokenizer, self.options, self.sampling_defaults, self.end_tokens)
 
     def _try_graphs(self) -> str | None:
         """Turn graphs on, and say what is wrong with them, if anything. Each is replayed on later batches too."""

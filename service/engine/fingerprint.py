@@ -1,7 +1,7 @@
 """All that an answer's bits depend on, and a short name for it."""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +25,12 @@ class Fingerprint:
 
     @classmethod
     def of(
-        cls, decoder: Decoder, tokenizer: Tokenizer | None, options: EngineOptions, defaults: Mapping[str, Any]
+        cls,
+        decoder: Decoder,
+        tokenizer: Tokenizer | None,
+        options: EngineOptions,
+        defaults: Mapping[str, Any],
+        end_tokens: frozenset[int],
     ) -> "Fingerprint":
         backend, kind = decoder.backend, type(decoder.backend)
         name = backend.name
@@ -41,8 +46,10 @@ class Fingerprint:
             "tool_call_parser": options.tool_call_parser,
             "reasoning_parser": options.reasoning_parser,
             "sampling_defaults": dict(sorted(defaults.items())),
+            "end_tokens": sorted(end_tokens),  # the engine's, which new weights do not change
         }
-        weights, config = decoder.weights_digest[:16], digest_of([decoder.config])[:16]
+        weights = decoder.weights_digest[:16]
+        config = digest_of([replace(decoder.config, eos_token_ids=frozenset())])[:16]
         return cls(RELEASE, weights, config, tokenizer.digest[:16] if tokenizer else None, name, settings)
 
     @cached_property

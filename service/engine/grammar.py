@@ -60,12 +60,13 @@ class Matcher:
         return bool(self.allowed()[token // 32] >> token % 32 & 1)
 
     def forced(self) -> int | None:
-        """The longest allowed token, if every other is a beginning of it."""
+        """The longest allowed token, if every other is a beginning of it, or starts an escape."""
         words = np.flatnonzero(self.allowed())
         if not 0 < len(words) <= MOST_FORCED:
             return None
         found, bits = np.nonzero(self.allowed()[words, None] >> np.arange(32) & 1)
         texts = {token: self.grammar.token_bytes(token) for token in (32 * words[found] + bits).tolist()}
+        texts = {token: text for token, text in texts.items() if b"\\" not in text} or texts  # escapes are rare
         longest = max(texts, key=lambda token: len(texts[token]))
         return longest if all(map(texts[longest].startswith, texts.values())) else None
 

@@ -8,20 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from latentserve.kernels.backend import Backend, get_backend
-from latentserve.kernels.cache_folder import cache_folder
-from latentserve.model.config import ModelConfig, ModelError
-from latentserve.model.decoder import Decoder, check_forms, wants_int8_cache
+from latentserve.kernels.backend import get_backend
+from latentserve.kernels.contract import Backend
+from latentserve.model.checkpoint import Checkpoint
+from latentserve.model.config import ModelConfig
+from latentserve.model.decoder import Decoder, check_forms
 from latentserve.model.fetch import fetch_tokenizer, local_folder
-from latentserve.model.fields import read_text
+from latentserve.model.fields import ModelError, read_text
 from latentserve.model.generation_config import read_sampling_defaults
-from latentserve.model.sources import commit_of, prepare
+from latentserve.model.sources import DEFAULT_MODEL, commit_of, prepare
 from latentserve.model.tokenizer import Tokenizer
+from latentserve.model.unchanged import Unchanged
 from latentserve.service.engine import machine
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.engine.updating import Origin
+from latentserve.service.engine.updating import Base, Origin
 
 SHRUNK = {"int8": 1.04, "int4": 0.6}  # bytes for each weight, with the scales and the vocabulary
 
@@ -48,25 +48,19 @@ def load_model(options: EngineOptions) -> Model:
     if options.lora and dummy:
         raise ModelError("--lora needs real weights to be merged into. Leave out --load-format dummy.")
     folder = prepare(str(options.model), options.revision, weights=not dummy, vet=partial(_vet, options, backend))
+    unchanged = Unchanged(folder)
     if not (tokenizer := tokenizer or Tokenizer.load(folder, template)):
         logger.warning("%s has no tokenizer.json, so only token ids are served. --tokenizer supplies one.", folder)
     defaults = read_sampling_defaults(folder) if options.generation_config == "auto" else {}
-    load = partial(
-        Decoder.load,
-        backend=backend,
-        kv_cache_dtype=options.kv_cache_dtype,
-        dummy=dummy,
-        context=0,
-        tokenizer=tokenizer,
-    )
-    draft = load(_prepare_draft(options, backend, tokenizer)) if options.draft_model else None
-    converted = folder.is_relative_to(cache_folder() / "converted") and not local_folder(str(options.model))
-    forms = {"prefill_form": options.prefill_form, "cache_write": options.cache_write}
-    config = ModelConfig.read(folder)
-    origin = Origin(
-        str(options.model), commit_of(folder) or options.revision, folder, config, converted, partial(load, **forms)
-    )
-    decoder = origin.with_adapter(options.lora) if options.lora else origin.load(folder)
+    load = partial(Decoder.load, backend=backend, kv_cache_dtype=options.kv_cache_dtype, context=0, tokenizer=tokenizer)
+    draft = load(_prepare_draft(options, backend, tokenizer), dummy=dummy) if options.draft_model else None
+    load = partial(load, prefill_form=options.prefill_form, cache_write=options.cache_write, kept_as=folder)
+    with unchanged:
+        weights = None if dummy else Checkpoint(folder)
+        converted = options.model == DEFAULT_MODEL and not local_folder(DEFAULT_MODEL)
+        base = Base(folder, weights.file_digests if weights else [], converted)
+        origin = Origin(commit_of(folder) or options.revision, ModelConfig.read(folder), backend, load, base)
+        decoder = origin.with_adapter(options.lora) if options.lora else load(folder, weights=weights, dummy=dummy)
     return Model(decoder, tokenizer, defaults, draft, origin)
 
 
@@ -84,17 +78,12 @@ def _prepare_draft(options: EngineOptions, backend: Backend, tokenizer: Tokenize
     return folder
 
 
-def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.available_memory()
-
-
 def _vet(options: EngineOptions, backend: Backend, folder: Path) -> None:
     config = ModelConfig.read(folder)
-    check_forms(config, options.prefill_form, options.cache_write)
-    wants_int8_cache(backend, options.kv_cache_dtype)
+    check_forms(config, options.prefill_form)
     if (options.max_model_len or 0) > config.max_positions:
         raise ModelError(f"--max-model-len is {options.max_model_len}, past the model's {config.max_positions}.")
-    size, free = config.weight_count * backend.bytes_per_weight, free_memory(backend.device)
+    size, free = config.weight_count * backend.bytes_per_weight, machine.free_memory(backend.device)
     if size > free:
         fitting = [name for name in backend.quantizations if config.weight_count * SHRUNK.get(name, math.inf) < free]
         raise ModelError(

@@ -5,6 +5,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
+# In each version: the limit, the use, and what begins the names in memory.stat that count the groups below too.
+MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+
 
 def _cgroup_values(root: Path, controller: str, *names: str) -> Iterator[list[str]]:
     """The words in the named files, for this process's group and each one above it that has them."""
@@ -32,11 +37,20 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """In bytes. Under a limit, it is what this process has not taken yet."""
+    """In bytes. Under a limit, it is what no process or RAM disk of the group has taken. Cached files can give way."""
     import psutil  # a bare GPU host lacks it, and never asks
 
-    limits = [*_cgroup_values(root, "memory", "memory.max"), *_cgroup_values(root, "memory", "memory.limit_in_bytes")]
-    taken = psutil.Process().memory_info().rss
-    return max(
-        0, min([psutil.virtual_memory().available, *(int(limit) - taken for (limit,) in limits if limit.isdigit())])
-    )
+    rooms = [psutil.virtual_memory().available]
+    for *files, prefix in MEMORY_FILES:
+        for limit, used, *words in _cgroup_values(root, "memory", *files, "memory.stat"):
+            stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            cached = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
+            rooms += [int(limit) - int(used) + cached] if limit.isdigit() else []
+    return max(0, min(rooms))
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return available_memory()
+    spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # in torch's own pool
+    return torch.cuda.mem_get_info(device)[0] + spare

@@ -9,8 +9,8 @@ from latentserve.model.sources import DEFAULT_MODEL
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
-def option(default: Any, help: str, **bounds: float) -> Any:
-    return field(default=default, metadata={"help": help, **bounds})
+def option(default: Any, help: str, **settings: Any) -> Any:
+    return field(default=default, metadata={"help": help, **settings})
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,9 @@ class EngineOptions:
     )
     draft_model: str | None = option(None, "A smaller model with the same tokenizer, to guess with.")
     lora: str | None = option(None, "A peft adapter's folder, merged while loading.")
+    enable_weight_updates: bool = option(
+        False, "Keep room for new weights, and serve /update_weights_from_disk, which reads any folder."
+    )
     tool_call_parser: str = option("auto", f"One of {', '.join(CALL_SYNTAXES)}. auto goes by the template.")
     reasoning_parser: str = option(
         "auto", f"One of {', '.join(REASONING_SYNTAXES)}, or none. auto goes by the template."

@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from latentserve.kernels.masks import Ints, Mask
-from latentserve.service.engine.errors import AnswerError, RequestError
+from latentserve.service.engine.errors import RequestError as RequestError  # its public home
 
 if TYPE_CHECKING:
     from latentserve.service.engine.grammar import Grammar
-
-__all__ = ["AnswerError", "Completion", "Event", "FinishReason", "Request", "RequestError", "Sampling", "Token"]
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -48,7 +46,8 @@ class Request:
     new_text: bool = False  # the answer is decoded as a text of its own, as in a chat, and not as the prompt's sequel
     cache_salt: str = ""  # only requests with the same salt share pages
     shown: Collection[int] = frozenset()  # special tokens whose text is part of the answer
-    stop_until: Sequence[str] = ()  # once one of these has been written, `stop` no longer counts
+    stop_until: Sequence[str] = ()  # once one of these has been written, `stop` does not count
+    owner: str = ""  # who sent it. Owners share no page, whatever their salts.
 
     def __post_init__(self) -> None:
         positions = None if self.positions is None else np.asarray(self.positions)

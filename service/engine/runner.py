@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.operands import LogProbs
+from latentserve.kernels.operands import LogProbs, Places
 from latentserve.model.cache import Cache
-from latentserve.model.config import ModelError
 from latentserve.model.decoder import Decoder
+from latentserve.model.fields import ModelError
 from latentserve.service.engine.request import Token
 from latentserve.service.engine.scheduler import Plan, Predictions
+from latentserve.service.engine.sequence import Sequence
 from latentserve.service.engine.step_inputs import Limits, Step, StepInputs
 
 
@@ -73,24 +73,31 @@ class Runner:
         if not chosen:
             self.backend.synchronize()  # so that the step is timed, and its inputs are free to change
             return {}
-        tokens = iter(_tokens((chosen[0] if len(chosen) == 1 else torch.cat(chosen)).cpu().numpy()))
+        tokens = iter(_tokens(chosen[0] if len(chosen) == 1 else torch.cat(chosen)))
         return {sequence: list(islice(tokens, count)) for sequence, count in step.wanted.items()}
 
+    def predict(self, sequence: Sequence, hidden: Tensor) -> Iterator[list[Token]]:
+        """What a sequence's next rows predict, from their hidden states: some at a time, with other steps between."""
+        step = self.inputs.prepare({sequence: len(hidden)})
+        rows, places = step.rows.clone(), Places(**{name: own.clone() for name, own in vars(step.places).items()})
+        step = step._replace(rows=rows, places=places)
+        return map(_tokens, self._sample(step, hidden))
+
     def _choose(self, step: Step) -> list[Tensor]:
-        """The results of `Backend.sample`, for some of the step's places at a time."""
-        passes, count, at_once = self.passes, len(step.rows), self.inputs.limits.rows
+        passes = self.passes
         forward: Callable[[Tensor, Batch], Rows | Tensor] = passes.whole if step.batch.bucketed else passes.forward
         if passes.decoder.expands_prompts and step.batch.query_capacity > 1:  # it gathers keys with torch
-            result = forward(step.token_ids, step.batch)
-        else:
-            result = self.backend.step(forward, step.token_ids, step.batch)
-        chosen = []
+            return list(self._sample(step, forward(step.token_ids, step.batch)))
+        return list(self._sample(step, self.backend.step(forward, step.token_ids, step.batch)))
+
+    def _sample(self, step: Step, result: Rows | Tensor) -> Iterator[Tensor]:
+        """The results of `Backend.sample`, for some of the step's places at a time."""
+        count, at_once = len(step.rows), self.inputs.limits.rows
         for first in range(0, count, at_once):
             some = slice(first, min(first + at_once, count))
-            rows = result.first(count) if isinstance(result, Rows) else passes.head(result[step.rows[some]])
+            rows = result.first(count) if isinstance(result, Rows) else self.passes.head(result[step.rows[some]])
             operands = self.inputs.seating.samplers, step.places.part(some), step.most_alternatives
-            chosen.append(self.backend.sample(rows.logits, rows.logprobs, *operands))
-        return chosen
+            yield self.backend.sample(rows.logits, rows.logprobs, *operands)
 
 
 @contextmanager
@@ -101,7 +108,8 @@ def _room_for(what: str, flags: str) -> Iterator[None]:
         raise ModelError(f"There is no room for {what}. Lower {flags}.") from error
 
 
-def _tokens(chosen: NDArray[np.int32]) -> list[Token]:
+def _tokens(sampled: Tensor) -> list[Token]:
+    chosen = sampled.cpu().numpy()
     ids, logprobs = chosen[..., 0], chosen[..., 1].view(np.float32)
     if chosen.shape[1] == 1:
         return list(map(Token, ids[:, 0].tolist(), logprobs[:, 0].tolist()))

@@ -3,14 +3,16 @@
 Slots, pages and the budget are shared between groups, such as the choices of one HTTP request, whatever their size.
 """
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 from latentserve.service.engine.page_pool import CachedPage, PagePool
 from latentserve.service.engine.prefix_cache import PrefixCache
-from latentserve.service.engine.request import Token
+from latentserve.service.engine.request import Request, Token
 from latentserve.service.engine.sequence import Sequence
 
 Plan: TypeAlias = dict[Sequence, int]  # how many tokens of each
@@ -39,6 +41,10 @@ class Scheduler:
         self.free_seats = list(reversed(range(self.max_sequences)))
         self.prompt_tokens_had = Counter[Hashable]()  # by each group, since it last had no prompt to read
         self.totals = Totals()
+        self.started_at = WeakKeyDictionary[Request, float]()  # when each first left the queue. Any thread may read it.
+        # Tokens that a mask ties together, where they are more than a step's budget. They run beside the steps' plans.
+        self.ties: Plan = {}
+        self.prompt_budget = token_budget  # of the last plan
         self.holding_back = False  # groups that have not begun, for new weights
 
     def add(self, sequence: Sequence) -> None:
@@ -49,6 +55,7 @@ class Scheduler:
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
+        self.ties.pop(sequence, None)
         self.free_seats.append(sequence.seat)
         self.pool.release(sequence.pages)
         sequence.seat, sequence.pages = -1, []
@@ -65,7 +72,10 @@ class Scheduler:
             budget = self.token_budget - len(plan)
             if allowance and (streams := [one for one in plan if len(one.token_ids) > len(one.request.prompt)]):
                 budget = min(budget, allowance(streams, prompts))
-            for sequence, tokens in _share(prompts, budget, had).items():
+            self.prompt_budget = max(1, budget)
+            self._set_ties_aside(prompts)
+            fitting = [one for one in prompts if one not in self.ties and _tokens_to_cut(one, self.prompt_budget)]
+            for sequence, tokens in _share(fitting, budget, had).items() if fitting else ():
                 plan[sequence] = tokens
                 had[sequence.group] += tokens
         return plan
@@ -81,6 +91,7 @@ class Scheduler:
         size = self.pool.page_size
         for sequence, rows in plan.items():
             sequence.advance(rows, predictions.get(sequence, []))
+            self.ties.pop(sequence, None)
             if sequence.rows_cached // size > sequence.pages_published:
                 self.prefixes.publish(sequence)
 
@@ -98,6 +109,13 @@ class Scheduler:
 
     def audit(self) -> None:
         self.pool.audit(page for sequence in (*self.running, *self.waiting) for page in sequence.pages)
+
+    def _set_ties_aside(self, prompts: list[Sequence]) -> None:
+        """One joins those under way only if it is at most half as long as any, which bounds their memory."""
+        for sequence in prompts:
+            tokens = _tokens_to_next_cut(sequence)
+            if tokens > self.prompt_budget and all(2 * tokens <= other for other in self.ties.values()):
+                self.ties[sequence] = tokens
 
     def _pages_lacking(self, sequence: Sequence) -> int:
         return self.pool.pages_for(len(sequence.token_ids)) - len(sequence.pages)
@@ -179,7 +197,7 @@ class Scheduler:
         self.running.append(sequence)
         sequence.seat = self.free_seats.pop()
         if sequence.prefix_hit is None:
-            sequence.prefix_hit = sequence.rows_cached
+            sequence.prefix_hit, self.started_at[sequence.request] = sequence.rows_cached, time.monotonic()
             self.totals.prefix_cache_queries += len(sequence.token_ids) if self.prefixes.enabled else 0
             self.totals.prefix_cache_hits += sequence.rows_cached
 
@@ -227,8 +245,11 @@ def _share(prompts: list[Sequence], budget: int, had: Counter[Hashable]) -> Plan
         if tokens := _tokens_to_cut(sequence, left):
             plan[sequence] = tokens
             left -= tokens
-    next_cut = oldest.request.mask.cut_after(oldest.rows_cached + 1) - oldest.rows_cached
-    return plan | {oldest: max(next_cut, _tokens_to_cut(oldest, budget - sum(plan.values())))}
+    return plan | {oldest: max(_tokens_to_next_cut(oldest), _tokens_to_cut(oldest, budget - sum(plan.values())))}
+
+
+def _tokens_to_next_cut(sequence: Sequence) -> int:
+    return sequence.request.mask.cut_after(sequence.rows_cached + 1) - sequence.rows_cached
 
 
 def _tokens_to_cut(sequence: Sequence, budget: int) -> int:

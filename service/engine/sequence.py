@@ -89,7 +89,7 @@ class Sequence:
         while len(keys) <= page:
             first, last = mask.cut_after(len(keys) * page_size), mask.cut_after((len(keys) + 1) * page_size)
             positions = self.positions(first, last)
-            digest = hashlib.sha256(keys[-1] if keys else hashlib.sha256(self.request.cache_salt.encode()).digest())
+            digest = hashlib.sha256(keys[-1] if keys else self._first_key())
             for part in (
                 array("q", self.token_ids[first:last]).tobytes(),
                 b"" if positions is None else positions.tobytes(),
@@ -98,3 +98,6 @@ class Sequence:
                 digest.update(len(part).to_bytes(8) + part)
             keys.append(digest.digest())
         return keys[page]
+
+    def _first_key(self) -> bytes:
+        return hashlib.sha256(ascii([self.request.owner, self.request.cache_salt]).encode()).digest()

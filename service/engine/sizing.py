@@ -1,11 +1,13 @@
 """How large a step can be, and how much memory that leaves for the cache."""
 
 from latentserve.kernels.triton.policy import SCRATCH_BYTES
-from latentserve.model.config import ModelConfig, ModelError
+from latentserve.model.config import ModelConfig
 from latentserve.model.decoder import Decoder
-from latentserve.service.engine.loading import free_memory
+from latentserve.model.fields import ModelError
+from latentserve.service.engine.machine import free_memory
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.step_inputs import Limits, StepInputs
+from latentserve.service.engine.updating import update_bytes
 from latentserve.service.engine.validation import MAX_CUT_DISTANCE
 
 PAGE_SIZE = 16
@@ -17,7 +19,7 @@ LEAST_ROWS = 64
 def step_limits(decoder: Decoder, options: EngineOptions, context: int) -> Limits:
     sequences, bucket = min(options.max_num_seqs, options.max_num_batched_tokens), decoder.backend.bucket
     rows = bucket(max(LEAST_ROWS, sequences))
-    # Tokens that a mask ties together run in one step, whatever the budget.
+    # Tokens that a mask ties together are sampled from together, whatever the budget.
     tokens = max(rows, options.max_num_batched_tokens + min(MAX_CUT_DISTANCE, context))
     return Limits(sequences, tokens, context, rows, PAGE_SIZE)
 
@@ -38,7 +40,7 @@ def step_bytes(config: ModelConfig, limits: Limits) -> int:
 def default_cache_tokens(decoder: Decoder, options: EngineOptions, draft: Decoder | None = None) -> int:
     backend, config = decoder.backend, decoder.config
     each = decoder.cache_bytes_per_token + (draft.cache_bytes_per_token if draft else 0)
-    free = free_memory(backend.device)
+    free = free_memory(backend.device) - update_bytes(config, backend) * options.enable_weight_updates
     if backend.device.type == "cpu":
         tokens = min(CPU_CACHE_TOKENS, free // 4 // each)
     else:
@@ -48,5 +50,6 @@ def default_cache_tokens(decoder: Decoder, options: EngineOptions, draft: Decode
         tokens = int(GPU_SHARE * free) // each
     if tokens < PAGE_SIZE:
         advice = "Give it more memory, lower --max-num-seqs or --max-model-len, or use a smaller model."
-        raise ModelError(f"The weights leave no memory for the cache. {advice}")
+        kept = ", and a second set for --enable-weight-updates," * options.enable_weight_updates
+        raise ModelError(f"The weights{kept} leave no memory for the cache. {advice}")
     return tokens // PAGE_SIZE * PAGE_SIZE

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk, build_bias, table_width
+from latentserve.kernels.contract import Backend
 from latentserve.kernels.operands import Places
 from latentserve.model.config import ModelConfig
 from latentserve.service.engine.ledger import Layout, Ledger, bytes_for

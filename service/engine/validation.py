@@ -10,9 +10,10 @@ import numpy as np
 
 from latentserve.kernels.masks import Ints, Mask
 from latentserve.model.config import ModelConfig
-from latentserve.service.engine.request import Request, RequestError
+from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.request import Request
 
-MAX_CUT_DISTANCE = 4096  # tokens that must run in one step
+MAX_CUT_DISTANCE = 4096  # tokens that must go through each layer together
 MAX_BIAS = 1e30  # times any penalty, it stays finite in fp32
 WHOLE = ("top_k", "top_logprobs", "prompt_logprobs")
 RANGES = {
@@ -86,7 +87,7 @@ def _check_mask(mask: Mask, length: int, config: ModelConfig) -> None:
     if (distance := int(np.diff(mask.cuts).max(initial=0))) > MAX_CUT_DISTANCE:
         raise RequestError(
             "mask",
-            f"The mask ties {distance} tokens together, so they must run in one step, and the limit is "
+            f"The mask ties {distance} tokens together, and the limit is "
             f"{MAX_CUT_DISTANCE}. Shorten the span in which tokens see later ones.",
         )
     if mask.dense is not None and len(mask.dense) > 1:

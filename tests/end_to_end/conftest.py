@@ -18,4 +18,4 @@ def server(checkpoint, tmp_path_factory):
 @pytest.fixture
 def start(checkpoint):
     with ExitStack() as stack:
-        yield lambda **options: Held(stack, checkpoint("dense"), **options)
+        yield lambda folder=None, **options: Held(stack, folder or checkpoint("dense"), **options)

@@ -16,12 +16,15 @@ from tests.end_to_end.servers import Client, wait_until
 class Held:
     """A server whose steps wait while `go` is clear."""
 
-    def __init__(self, stack, folder, max_num_seqs=64, **options):
+    def __init__(self, stack, folder, max_num_seqs=64, engine=None, **options):
         listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
         self.address, self.stack, self.steps = listener.getsockname(), stack, 0
-        self.server, self.go = Server(Service(ServerOptions(**options), "tiny")), threading.Event()
-        engine = EngineOptions(str(folder), dtype="float32", threads=1, max_num_seqs=max_num_seqs)
-        self.thread = threading.Thread(target=uvloop.run, args=[self.server.run_with(engine, listener)])
+        engine = EngineOptions(str(folder), dtype="float32", threads=1, max_num_seqs=max_num_seqs, **engine or {})
+        self.server = Server(Service(ServerOptions(served_model_name="tiny", **options), engine))
+        self.go, self.thread = (
+            threading.Event(),
+            threading.Thread(target=uvloop.run, args=[self.server.run_with(listener)]),
+        )
         self.thread.start()
         stack.callback(self.close)
         self.client = stack.enter_context(Client(f"http://127.0.0.1:{self.address[1]}"))
@@ -37,6 +40,11 @@ class Held:
 
         self.engine.step = held_step
         return self
+
+    def running(self):
+        """Its client, with nothing held."""
+        self.go.set()
+        return self.ready().client
 
     def status(self, path):
         return self.client.get(path).status_code

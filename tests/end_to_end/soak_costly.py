@@ -26,16 +26,20 @@ def chat(schema, **fields):
 
 
 PATTERNS = {"type": "object", "patternProperties": {f"^k{i}_[a-z]+$": {"type": "null"} for i in range(1500)}}
+SLOW_TO_COMPILE = {"messages": USER, "structured_outputs": {"grammar": f"start: %json {json.dumps(PATTERNS)}"}}
 SLOW_MASKS = {"anyOf": [{"type": "string", "pattern": f"^[a-z {i % 10}]{{{3000 + i}}}$"} for i in range(30)]}
+TIED = {"type": "bidirectional", "spans": [[0, 4096]]}
 CHECKERED = {"type": "dense", "visible": [[(row + key + 1) % 2 for key in range(1024)] for row in range(1024)]}
 
 # A route, a body, and how many are sent at once at the usual size.
 COSTLY = {
     "1,500 patternProperties": ("/v1/chat/completions", chat(PATTERNS), 6),
+    "the same within a grammar": ("/v1/chat/completions", SLOW_TO_COMPILE, 6),
     "slow grammar masks, n 64": ("/v1/chat/completions", chat(SLOW_MASKS, n=64), 1),
     "echo of 2,048, n 128": ("/v1/completions", {"prompt": ids(2048), "n": 128, **SCORED}, 1),
     "echo of 64 x 500": ("/v1/completions", {"prompt": [ids(500, first % 2) for first in range(64)], **SCORED}, 1),
     "dense mask of 1,024": ("/generate", {"prompt": ids(1024), "mask": CHECKERED, "max_tokens": 1}, 1),
+    "bidirectional span of 4,096": ("/generate", {"prompt": ids(4096), "mask": TIED, "max_tokens": 1}, 1),
     "n 64": ("/v1/completions", {"prompt": "Once", "n": 64, **ENDLESS}, 1),
     "1,024 prompts": ("/v1/completions", {"prompt": [ids(8, first) for first in range(1024)], **ENDLESS}, 1),
     "n 128, top_logprobs 20": ("/v1/chat/completions", {"messages": USER, "n": 128, "top_logprobs": 20}, 1),

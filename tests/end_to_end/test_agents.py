@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from decimal import Decimal
 from enum import Enum
 from pathlib import Path
 from typing import Literal
@@ -76,7 +77,7 @@ def test_several_calls_and_the_last_cut_short(hermes, client):
     (choice,) = client.chat.completions.create(**body).choices
     *whole, _ = choice.message.tool_calls
     assert choice.finish_reason == "length" and len({call.id for call in whole}) > 1
-    assert {(call.function.name, call.function.arguments) for call in whole} == {("wait", "{}")}
+    assert all((call.function.name, json.loads(call.function.arguments)) == ("wait", {}) for call in whole)
 
 
 def test_a_schema_applies_after_the_reasoning(hermes, client):
@@ -158,7 +159,7 @@ def text_of(answer):
 @pytest.mark.parametrize("route", ROUTES)
 def test_structured_outputs(server, route):
     for given, allowed in [
-        ({"json": {"enum": [[1], "é"]}}, {"[1]", '"é"'}),
+        ({"json": {"enum": [[1], "é"]}}, {"[1]", '"é"', r'"\u00e9"', r'"\u00E9"'}),
         ({"json": '{"type": "boolean"}'}, {"true", "false"}),
         ({"regex": "a/[bc]"}, {"a/b", "a/c"}),
         ({"choice": ['y"es', "no"]}, {'y"es', "no"}),
@@ -226,3 +227,31 @@ def test_pydantics_odd_types_are_enforced_or_named(server):
     assert isinstance(Odd.model_validate_json(text_of(answer)).id, UUID)
     refused = server.post("/v1/chat/completions", json=formatted(pydantic.TypeAdapter(set[int]).json_schema()))
     assert refused.status_code == 400 and "uniqueItems" in refused.json()["error"]["message"]
+
+
+def test_no_call_can_open_under_tool_choice_none(hermes, client):
+    call = {"id": "a", "type": "function", "function": {"name": "wait", "arguments": "{}"}}
+    messages = [
+        *QUESTION,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "Done"},
+    ]
+    body = {"model": "tiny", "messages": messages, "tools": [WAIT], "max_tokens": 60, "parallel_tool_calls": False}
+    body["logit_bias"] = leaning(hermes, "<think>", **{"<tool_call>": 100})
+    free, barred = (client.chat.completions.create(**body, tool_choice=one).choices[0] for one in ("auto", "none"))
+    assert free.message.tool_calls and not barred.message.tool_calls and "<tool_call>" not in barred.message.content
+
+
+def test_a_tool_that_is_not_strict_is_never_refused_for_a_keyword(hermes):
+    price = pydantic.TypeAdapter(Decimal).json_schema()
+    parameters = {"type": "object", "properties": {"price": price, "code": {"pattern": "^(?!x)"}}, "minProperties": 2}
+    tool = {"type": "function", "function": {"name": "pay", "parameters": parameters}}
+    assert hermes.answer("/v1/chat/completions", **CHAT, tools=[tool], tool_choice="required", max_tokens=30)["choices"]
+
+
+def test_a_keys_rules_all_hold(server):
+    schema = {"type": "object", "propertyNames": {"enum": ["a", "bb"], "maxLength": 1}, "minProperties": 1}
+    schema["additionalProperties"] = {"type": "null"}
+    (bait,) = server.answer("/tokenize", prompt="b")["tokens"]
+    answer = server.answer(prompt="Hi", structured_outputs={"json": schema}, logit_bias={bait: 100}, max_tokens=99)
+    assert json.loads(answer["text"]) == {"a": None}

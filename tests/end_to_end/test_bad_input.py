@@ -77,7 +77,11 @@ def test_generate_names_the_field(server, fields, param, words):
         ("/v1/completions", {"prompt": [[5], [999]]}, "prompt[1]"),
         ("/v1/completions", {"prompt": ["a", ""]}, "prompt[1]"),
         ("/v1/completions", {"prompt": [[5] * 1000] * 3, "n": 128, "echo": True, "logprobs": 1}, "prompt"),
-        ("/v1/completions", {"prompt": "a", **schema_format({"enum": [2**53 + 1]})}, "response_format"),
+        (
+            "/v1/completions",
+            {"prompt": "a", **schema_format({"type": "integer", "minimum": 2**53 + 1})},
+            "response_format",
+        ),
         ("/v1/completions", {"prompt": "a", **schema_format({"$ref": "#"})}, "response_format"),
         ("/v1/completions", {"prompt": "a", "max_tokens": 9, **schema_format(DEAD_END)}, "response_format"),
         ("/v1/completions", {"prompt": "a", **schema_format(None)}, "response_format.json_schema.schema"),

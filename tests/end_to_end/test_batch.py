@@ -1,9 +1,11 @@
 import json
+import shutil
 import subprocess
 
 import pytest
 
 from tests.end_to_end.servers import COMMAND, wait_until
+from tests.end_to_end.test_models import RELEASED
 from tests.service.test_cli import run
 
 
@@ -41,8 +43,9 @@ def test_a_killed_run_is_finished_by_the_next(flags, tmp_path):
 def test_a_file_as_people_save_it_and_bad_lines_once_each(flags, tmp_path):
     lines = [line(0), "", "{oops", line(0), line(1, max_tokens=-1), '{"custom_id": "x", "url": "/metrics"}', " "]
     (tmp_path / "in").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    assert "Answered 5 lines, 4 of them with an error" in run(*flags, tmp_path / "out")[1]
-    assert "Answered 0 lines" in run(*flags, tmp_path / "out")[1]
+    for count in (5, 4):
+        status, printed = run(*flags, tmp_path / "out")
+        assert status == 1 and f"Answered {count} lines, 4 of them with an error" in printed
     written = answers(tmp_path / "out")
     assert sorted(one["error"]["line"] for one in written if one["error"]) == [3, 4, 6]
     assert {one["custom_id"]: one["response"]["status_code"] for one in written if one["response"]} == {
@@ -57,3 +60,48 @@ def test_an_output_that_holds_something_else_is_left_alone(flags, tmp_path):
     assert "Choose another" in run(*flags, tmp_path / "notes")[1]
     assert "is the input" in run(*flags, tmp_path / "in")[1]
     assert ((tmp_path / "notes").read_text(), (tmp_path / "in").read_text()) == ("my notes", line(0))
+
+
+def test_a_whole_answer_with_no_newline_is_kept(flags, tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    source.write_text(line(0))
+    run(*flags, output)
+    output.write_text(first := output.read_text().rstrip())
+    source.write_text(f"{line(0)}\n{line(1)}")
+    assert "Answered 1 lines" in run(*flags, output)[1]
+    assert output.read_text().splitlines()[0] == first and len(tokens(output)) == 2
+
+
+def test_another_request_or_model_stops_the_run_and_a_respelled_line_does_not(flags, tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    source.write_text(line(0))
+    run(*flags, output)
+    before = output.read_text()
+    source.write_text(json.dumps(json.loads(line(0)), sort_keys=True, separators=",:"))
+    assert "Answered 0 lines" in run(*flags, output)[1]
+    for text, more, words in (
+        (line(0, prompt=[9]), (), "has changed"),
+        (line(0), ("--dtype", "float32"), "answers from"),
+    ):
+        source.write_text(f"{line(1)}\n{text}")
+        status, printed = run(*flags, output, *more)
+        assert status == 1 and words in printed and "another output" in printed
+    assert output.read_text() == before
+
+
+def test_a_failed_line_is_tried_again_once_its_cause_is_mended(flags, tmp_path):
+    (tmp_path / "in").write_text(f"{line(0)}\n{line(1, prompt=[5] * 40)}")
+    assert run(*flags, tmp_path / "out", "--max-model-len", 32)[0] == 1
+    status, printed = run(*flags, tmp_path / "out")
+    assert status == 0 and "Answered 1 lines, 0 of them" in printed
+    assert [name for name, _ in tokens(tmp_path / "out")] == ["n0", "n1"]
+
+
+def test_an_output_of_the_first_format_resumes(flags, tmp_path):
+    output = shutil.copy(RELEASED / "batch-1/answers.jsonl", tmp_path / "out")
+    requests = (RELEASED / "batch-1/requests.jsonl").read_text()
+    good = [one for one in answers(output) if one["custom_id"] != "refused"]
+    (tmp_path / "in").write_text(requests.replace('"max_tokens": -1', '"max_tokens": 1') + line(0))
+    status, printed = run(*flags, output)
+    assert status == 0 and "Answered 2 lines" in printed
+    assert answers(output)[:2] == good and {one["custom_id"] for one in answers(output)[2:]} == {"refused", "n0"}

@@ -4,8 +4,11 @@ import json
 import re
 import subprocess
 
+import psutil
 import yaml
 
+from latentserve.service import health_check
+from latentserve.service.engine.release import VERSION
 from latentserve.service.options import ServerOptions
 from tests.end_to_end.servers import program
 from tests.end_to_end.test_proxy import COMPOSE, DELAY, ROOT
@@ -33,3 +36,19 @@ def test_rules_and_panels_parse_and_name_real_metrics(server, tmp_path):
     server.answer(prompt=[5], max_tokens=1)
     named = re.findall(r"latentserve_\w+", " ".join(queries) + (ROOT / "deploy/prometheus/alerts.yml").read_text())
     assert set(named) <= set(re.findall(r"^\w+", server.get("/metrics").text, re.MULTILINE))
+
+
+def test_kustomize_asks_for_this_release():
+    assert yaml.safe_load((ROOT / "deploy/kustomization.yaml").read_text())["images"][0]["newTag"] == VERSION
+
+
+def test_the_images_health_check_finds_the_port_that_a_flag_chose(server):
+    assert health_check.fault(psutil.Process(server.process.pid)) is None
+    assert health_check.__name__ in (ROOT / "Dockerfile").read_text()
+
+
+def test_the_health_check_fails_with_the_engine(start):
+    held = start().ready()
+    held.engine.step = lambda: 1 / 0
+    held.client.post("/generate", json={"prompt": [5]})
+    assert "engine has stopped" in health_check.fault(psutil.Process())

@@ -11,6 +11,8 @@ import httpx
 import pytest
 
 from latentserve.service.options import ServerOptions
+from tests.end_to_end.held import raw_request
+from tests.end_to_end.servers import wait_until
 from tests.end_to_end.test_bad_input import USER, refusal
 
 CHAT = json.dumps({"messages": USER, "max_tokens": 3, "stream": True})
@@ -72,7 +74,7 @@ def test_another_origin_is_told_of_the_flag(server):
 
 
 def test_the_docs_page_has_its_own_files_under_the_prefix(start):
-    client = start(root_path="/llm/", api_key="secret").ready().client
+    client = start(root_path="/llm/", api_key=["secret"]).ready().client
     links = re.findall(r"""(?:href=|src=|url: )["']([^"']+)""", client.get("/docs").text)
     assert len(links) == 4 and all(link.startswith("/llm/") for link in links)
     assert {client.get(link.removeprefix("/llm")).status_code for link in links} == {200}
@@ -94,3 +96,36 @@ def test_a_long_answer_comes_in_chunks_and_equals_the_stream(server):
     streamed = sorted((event["choices"][0] for event in server.events("/v1/completions", **body)), key=str)
     assert response.headers["Transfer-Encoding"] == "chunked"
     assert response.json()["choices"] == streamed
+
+
+def test_the_docs_and_the_page_link_to_each_other(server):
+    assert "(diagnostics)" in server.get("/openapi.json").json()["info"]["description"]
+    assert '<a href="docs"' in server.get("/diagnostics").text
+
+
+def test_an_idle_connection_outlasts_the_pools_of_common_proxies(start):
+    """Go's closes after 90 s, and Google's load balancers after 600."""
+    assert start().ready().server.config.timeout_keep_alive > 600
+
+
+def logged(caplog, client_id):
+    (line,) = wait_until(lambda: [message for message in caplog.messages if client_id in message])
+    return dict(re.findall(r'(\w+)=("(?:\\.|[^"])*"|\S+)', line))
+
+
+def test_the_log_has_the_wait_a_refusals_reason_and_the_clients_own_id(start, caplog):
+    caplog.set_level("INFO", "latentserve")
+    held = start().ready()
+    connection = held.stack.enter_context(socket.create_connection(held.address))
+    connection.sendall(raw_request({"prompt": [5]}).replace(b"Host:", b"X-Request-Id: impatient\r\nHost:"))
+    wait_until(held.open_count)
+    connection.close()
+    left = logged(caplog, "impatient")
+    assert left["status"] == "499" and float(left["queued_seconds"]) >= 0 and "first_token_seconds" not in left
+
+    held.go.set()
+    held.client.post("/generate", json={"prompt": [5], "max_tokens": 1}, headers={"X-Request-Id": 'a" status=500'})
+    served = logged(caplog, "status=500")
+    assert (served["status"], served["client_id"]) == ("200", '"a\\" status=500"') and "first_token_seconds" in served
+    held.client.post("/generate", json={"prompt": "private " * 999}, headers={"X-Request-Id": "wordy"})
+    assert logged(caplog, "wordy")["reason"] == "context_length_exceeded" and "private" not in caplog.text

@@ -1,15 +1,18 @@
 """A grouped model with a Llama 2 style tokenizer, under the flags that choose a model's parts. And the two promises."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+from latentserve.kernels.reference.backend import ReferenceBackend
 from tests.end_to_end.servers import serving
 from tests.model.checkpoints import edit_json, oracle_logprobs, write_checkpoint, write_sentencepiece
 from tests.model.steps import assert_near
+from tests.service.requests import tokens
 
 RELEASED = Path(__file__).parents[1] / "released"
 CHAT = [{"role": "user", "content": "the"}]
@@ -69,19 +72,47 @@ def test_the_diagnostics_show_grouped_attention(qwen):
     assert qwen.answer("/diagnostics/check", kernels=["attend_grouped"])["passed"]
 
 
-@pytest.mark.parametrize("backend", ["cpu", "tests.released.backend:Released"])
-def test_a_checkpoint_that_the_first_release_converted_gives_its_logprobs(tmp_path, backend):
-    then = json.loads((RELEASED / "format-1.json").read_text())
-    with serving(RELEASED / "format-1", tmp_path / "log", "--dtype", "float32", "--attention-backend", backend) as now:
-        answer = now.answer(prompt=then["prompt"], prompt_logprobs=True, max_tokens=6, ignore_eos=True)
-        assert now.get("/ready").json()["backend"] == {"cpu": "cpu"}.get(backend, "released")
-        assert now.answer("/diagnostics/check", shape="odd")["passed"]
+def test_a_checkpoint_that_the_first_release_converted_gives_its_logprobs(start):
+    then, now = json.loads((RELEASED / "format-1.json").read_text()), start(RELEASED / "format-1").running()
+    answer = now.answer(prompt=then["prompt"], prompt_logprobs=True, max_tokens=6, ignore_eos=True)
+    assert now.get("/ready").json()["backend"] == "cpu"
+    assert now.answer("/diagnostics/check", shape="odd")["passed"]
     assert answer["prompt_logprobs"][1:] == pytest.approx(then["prompt_logprobs"], abs=1e-5)
     assert answer["token_ids"] == then["token_ids"]
 
 
-def test_a_backend_of_the_first_release_serves_a_grouped_model(checkpoint, tmp_path):
-    ids, flags = [5, 80, 200, 7, 9], ("--dtype", "float32", "--attention-backend", "tests.released.backend:Released")
-    with serving(checkpoint("qwen3"), tmp_path / "log", *flags) as server:
-        scores = server.answer(prompt=ids, prompt_logprobs=True, max_tokens=2)["prompt_logprobs"]
+class Mine(ReferenceBackend):
+    name = "mine"
+
+
+def test_a_backend_of_ones_own_serves_a_grouped_model(checkpoint, start):
+    ids, server = (
+        [5, 80, 200, 7, 9],
+        start(checkpoint("qwen3"), engine={"attention_backend": f"{__name__}:Mine"}).running(),
+    )
+    scores = server.answer(prompt=ids, prompt_logprobs=True, max_tokens=2)["prompt_logprobs"]
     assert_near(torch.tensor(scores[1:]), oracle_logprobs(checkpoint("qwen3"), ids)[range(4), ids[1:]])
+    assert server.get("/ready").json()["backend"] == "mine"
+    assert server.answer("/diagnostics/check", shape="odd")["passed"]
+
+
+def test_yarn_added_as_qwen_documents_it_serves_the_longer_context(tmp_path, start):
+    folder, ids = write_checkpoint(tmp_path, "qwen3", max_position_embeddings=32), tokens(128)
+    edit_json(
+        folder / "config.json", rope_scaling={"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    )
+    server = start(folder, engine={"max_model_len": 128}).running()
+    scores = server.answer(prompt=ids, prompt_logprobs=True, max_tokens=0)["prompt_logprobs"]
+    assert_near(torch.tensor(scores[1:]), oracle_logprobs(folder, ids)[range(127), ids[1:]])
+
+
+def test_a_bos_that_only_the_tokenizers_config_asks_for_comes_once(checkpoint, tmp_path, start):
+    folder, template = (
+        shutil.copytree(checkpoint("dense"), tmp_path / "model"),
+        "{{ bos_token }}{{ messages[0].content }}",
+    )
+    edit_json(folder / "tokenizer_config.json", add_bos_token=True, bos_token="<|im_start|>", chat_template=template)
+    server = start(folder).running()
+    for body in ({"prompt": "the"}, {"prompt": "<|im_start|>the"}, {"messages": CHAT}):
+        first, *rest = server.answer(**body, max_tokens=0)["prompt_token_ids"]
+        assert first == 1 and 1 not in rest

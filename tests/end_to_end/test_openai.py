@@ -9,6 +9,7 @@ from latentserve.service.api.openai.chat import ChatCompletion
 from latentserve.service.api.openai.completions import Completions
 from tests.service.requests import tokens
 
+BACKSLASH = 62
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
@@ -23,7 +24,9 @@ class Trip(pydantic.BaseModel):
 
 
 def exactly(value):
-    return {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": value}}}
+    """With no escape, which a random model would choose as readily as the character."""
+    response_format = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": value}}}
+    return {"response_format": response_format, "logit_bias": {BACKSLASH: -100}}
 
 
 @pytest.fixture
@@ -67,7 +70,7 @@ def test_choices_differ_repeat_and_share_their_prompt(client, server):
 
 @pytest.mark.parametrize("include_usage", [False, True])
 def test_a_stream_starts_with_a_token_and_ends_with_usage_if_asked(server, include_usage):
-    options = {"stream_options": {"include_usage": include_usage}, "response_format": exactly("a")}
+    options = {"stream_options": {"include_usage": include_usage}, **exactly("a")}
     chunks = server.events("/v1/chat/completions", **CHAT, **options)
     assert chunks[0]["choices"][0]["delta"] == {"role": "assistant", "content": '"'}
     assert [chunk["usage"]["completion_tokens"] for chunk in chunks if not chunk["choices"]] == [3] * include_usage
@@ -75,7 +78,7 @@ def test_a_stream_starts_with_a_token_and_ends_with_usage_if_asked(server, inclu
 
 def test_characters_of_several_tokens_and_line_breaks(server):
     text = "é😀\u2028\x85"
-    chunks = server.events("/v1/chat/completions", **CHAT, logprobs=True, response_format=exactly(text))
+    chunks = server.events("/v1/chat/completions", **CHAT, logprobs=True, **exactly(text))
     choices = [chunk["choices"][0] for chunk in chunks]
     assert "".join(choice["delta"]["content"] for choice in choices) == f'"{text}"'
     assert (
@@ -169,7 +172,7 @@ def test_logprob_bytes_end_where_a_stop_string_cuts_the_text(server, stream):
 
 
 def test_a_schema_may_spell_a_special_token(server):
-    answer = server.answer("/v1/chat/completions", **CHAT, response_format=exactly("<|im_end|>"))
+    answer = server.answer("/v1/chat/completions", **CHAT, **exactly("<|im_end|>"))
     assert answer["choices"][0]["message"]["content"] == '"<|im_end|>"'
 
 

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from latentserve.service.diagnostics import timing
+from latentserve.service.diagnostics.ceilings import Ceilings
 from tests.conftest import shared_backend
 from tests.end_to_end.pages import PHONE, View, chromium, new_page, sign_in, use_key
 from tests.end_to_end.servers import wait_until
@@ -200,7 +201,9 @@ def test_fields_are_read_as_meant(page):
     view = View(page, "Kernels")
     view.choose("Kernel", "norm")
     for keys, meant in (("2,048", [2048]), ("2,048, 1,024", [2048, 1024]), ("512,512", [512, 512]), (" ", None)):
-        assert sent(page, view, "/benchmark", "Time", Keys=keys)["kv_lens"] == meant
+        assert sent(page, view, "/benchmark", "Time", Keys=keys).get("kv_lens") == meant
+    body = sent(page, view, "/benchmark", "Time", Queries="16")
+    assert (body["q_lens"], body["kv_lens"]) == ([16], [1024])
 
 
 NO_SPAN = "which is not a begin and an end from 0 up, such as 0-120."
@@ -261,6 +264,32 @@ def test_all_six_masks_are_drawn(page):
         view.choose("Mask", mask)
         expect(view.figures.first).to_have_text(f"{columns:,}")
     expect(view.result).to_contain_text("a bias on the scores hides the rest")
+    view.run("Count", Visible="\n".join(["11000000"] * 2 + ["00000000"] * 4 + ["11000011"] * 2))
+    expect(view.result.locator(".legend").first).to_contain_text("2 of those visited are hidden by the bias")
+    expect(view.result.locator(".tiles path").last).to_have_attribute("d", re.compile(r"^M0 2h[^M]*M0 4h[^M]*$"))
+
+
+def test_the_calls_are_current_when_the_kernels_are_opened(page, server):
+    View(page, "Generate").run("Generate", Most_tokens="3")
+    calls = {one["name"]: one["calls"] for one in server.get("/diagnostics/kernels").json()["kernels"]}
+    View(page, "Kernels")
+    expect(page.locator("#inventory tr", has_text="embed").locator(".number")).to_have_text(f"{calls['embed']:,}")
+
+
+def test_tokens_within_a_character_are_labelled_by_it(page):
+    view = View(page, "Attention")
+    view.run("Show", Prompt="你好!")
+    expect(view.result.locator(".rows span")).to_have_text(["你…", "…你…", "…你", "好…", "…好…", "…好", "!"])
+
+
+def test_a_refused_size_dims_the_timings(page):
+    view = View(page, "Kernels")
+    view.choose("Kernel", "norm")
+    view.run("Time")
+    view.run("Time", Queries="5000")
+    expect(view.alert).to_contain_text("the limit is 4,096")
+    expect(view.result.locator(".bar")).to_have_count(2)
+    view.expect_dimmed()
 
 
 def timings(kernel, share, noise=0.0, groups=1):
@@ -272,22 +301,24 @@ def timings(kernel, share, noise=0.0, groups=1):
 
 
 def test_timings_come_kernel_by_kernel_with_the_furthest_first(page):
-    shares = [0.6, 0.2, 0.9]
+    shares, given = [0.6, 0.2, 0.9], []
 
     def answer(route):
+        given.append(route.request.post_data_json.get("ceilings"))
         if shares:  # the fourth kernel never ends
-            route.fulfill(json=timings(*route.request.post_data_json["kernels"], shares.pop(0)))
+            route.fulfill(json=timings(*route.request.post_data_json["kernels"], shares.pop(0), noise=len(given) / 100))
 
     page.route(BENCHMARK, answer)
     view = View(page, "Kernels")
     view.press("Time")
-    expect(view.result).to_contain_text("Timing log_softmax, 4 of")
-    expect(view.result.get_by_role("progressbar")).to_have_attribute("value", "3")
+    expect(view.section).to_contain_text("Timing log_softmax, 4 of")
+    expect(view.section.get_by_role("progressbar")).to_have_attribute("value", "3")
     view.press("Stop")
     expect(view.result.locator(".warning")).to_have_text([re.compile(r"Stopped after 3 of \d+ kernels")])
     expect(view.column(1)).to_have_text(["20%", "60%", "90%"])
     expect(view.figures.first).to_have_text("linear (plain)")
     expect(view.result).not_to_contain_text("groups")
+    assert [one and one["noise"] for one in given[:3]] == [None, 0.01, 0.01]
     expect(view.alert).to_be_hidden()
 
 
@@ -309,7 +340,14 @@ def test_the_ceilings_report_how_much_a_bare_loop_varied(monkeypatch):
     # A reading of the clock at each end of a round: two rounds to warm up, then rounds of 1, 1.5 and 2 s.
     steps = itertools.cycle([0, 1, 0, 1, 0, 1, 0, 1.5, 0, 2])
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=itertools.accumulate(steps).__next__))
-    assert timing.Machine(shared_backend("cpu")).ceilings().noise == 0.5
+    assert Ceilings.measure(shared_backend("cpu")).noise == 0.5
+
+
+def test_a_share_is_of_the_ceilings_that_were_given(server):
+    ceilings = {"gb_per_s": 4.0, "gflop_per_s": 1e9, "noise": 0.0, "gb_per_s_by_size": [4.0] * 10}
+    report = server.answer("/diagnostics/benchmark", kernels=["norm"], ceilings=ceilings)
+    assert report["ceilings"] == ceilings
+    assert [one["ceiling_share"] / one["gb_per_s"] for one in report["results"]] == pytest.approx([0.25, 0.25])
 
 
 def test_stop_ends_the_timing_on_the_server(page, server):

@@ -74,6 +74,12 @@ def test_a_wrong_kernel_is_named(page):
     expect(view.result.locator("h3 .bad")).to_have_text(re.compile(r"^(\d+) of \1 cases are wrong$"))
     expect(view.result.locator("tbody tr").first).to_contain_text("wrongattend_expandedcausal")
     expect(view.result.locator(".good")).to_have_count(0)
+    view.choose("Kernel", "")
+    view.press("Check")
+    expect(view.section.get_by_role("progressbar")).to_be_visible()
+    view.wait()
+    expect(view.result.locator("h3 .bad")).to_have_text(re.compile(r"^\d of \d\d cases are wrong$"))
+    assert set(view.result.locator("tr:has(.bad) code").all_text_contents()) == {"attend_expanded"}
 
 
 def test_a_nan_is_traced_to_its_call_and_shown_in_the_next_layer(page):

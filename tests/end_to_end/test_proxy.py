@@ -14,16 +14,21 @@ import pytest
 import yaml
 
 from tests.end_to_end.servers import Client, program, serving, wait_until
+from tests.end_to_end.test_access import hits
 
 ROOT = Path(__file__).parents[2]
 COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
 DELAY = COMPOSE["services"]["replica"]["environment"]["LATENTSERVE_SHUTDOWN_DELAY"]
+BELIEVED = COMPOSE["services"]["replica"]["environment"]["LATENTSERVE_FORWARDED_ALLOW_IPS"]
 CLIENTS = 4
 
 
 @pytest.fixture
 def cluster(checkpoint, tmp_path):
-    haproxy, flags = program("haproxy"), ("--dtype", "float32", "--shutdown-delay", DELAY)
+    haproxy, flags = (
+        program("haproxy"),
+        ("--dtype", "float32", "--shutdown-delay", DELAY, "--forwarded-allow-ips", BELIEVED),
+    )
     with ExitStack() as stack:
         replicas = [stack.enter_context(serving(checkpoint("dense"), tmp_path / name, *flags)) for name in "ab"]
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -83,6 +88,9 @@ def test_conversations_return_to_their_cache_and_sigterm_loses_no_request(cluste
         reply = proxy.events(messages=messages, max_tokens=5)[-1]
         assert reply["usage"]["cached_tokens"] >= opening["usage"]["prompt_tokens"] // 16 * 16
     assert first.metric("request_success_total") and second.metric("request_success_total")
+
+    with Client(proxy.url, transport=httpx.HTTPTransport(local_address="127.0.0.2")) as other:
+        assert [hits(proxy), hits(other, **{"X-Forwarded-For": "127.0.0.1"}), hits(proxy)] == [0, 0, 48]
 
     plain = "/metrics", "/diagnostics", "/diagnostics/kernels", "/update_weights_from_disk"
     for path in (*plain, "/%6detrics", "//metrics", "/%64iagnostics/%zz"):

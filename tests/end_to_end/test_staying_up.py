@@ -9,22 +9,33 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from latentserve.kernels.progress import doing
 from latentserve.model.chat import template as chat
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
 from latentserve.service.options import ServerOptions
 from tests.end_to_end.held import raw_request
 from tests.end_to_end.servers import wait_until
-from tests.end_to_end.soak_costly import PATTERNS
+from tests.end_to_end.soak_costly import PATTERNS, SLOW_TO_COMPILE
 from tests.end_to_end.soak_costly import chat as chat_fitting
+from tests.end_to_end.test_bad_input import refusal
 
 LONG = {"prompt": [5], "max_tokens": 1000, "ignore_eos": True}
 
 
-def test_alive_but_not_ready_while_loading(start, monkeypatch):
+def test_alive_but_not_ready_while_loading_and_says_how_far_it_is(start, monkeypatch, caplog):
+    def warm_up(_):
+        with doing("Warming up", 4):
+            loaded.wait()
+
     loaded = threading.Event()
-    monkeypatch.setattr(Engine, "warm_up", lambda _: loaded.wait())
+    monkeypatch.setattr(Engine, "warm_up", warm_up)
+    monkeypatch.setattr("latentserve.service.api.server.REPORT_EVERY", 0.05)
+    caplog.set_level("INFO", "latentserve")
     held = start()
+    held.stack.callback(loaded.set)
+    wait_until(lambda: "Still loading. Warming up: 0%." in caplog.text)
+    assert "Warming up: 0%." in held.client.get("/ready").text
     assert (held.status("/health"), held.status("/ready"), held.status("/metrics")) == (200, 503, 200)
     assert held.client.post("/generate", json=LONG).json()["error"]["code"] == "loading"
     loaded.set()
@@ -98,7 +109,10 @@ def test_open_requests_have_the_timeout_to_finish(start, timeout, status):
         answer = pool.submit(held.client.post, "/generate", json=LONG)
         wait_until(held.open_count)
         held.server.handle_exit(signal.SIGTERM, None)
-        wait_until(lambda: held.server.should_exit)
+        wait_until(lambda: held.server.service.closed)
+        if timeout:
+            for refused in (held.client.get("/ready"), held.client.post("/generate", json=LONG)):
+                assert "shutting down" in refusal(refused, 503)["message"]
         held.go.set()
         assert answer.result().status_code == status
     wait_until(lambda: not held.thread.is_alive())
@@ -136,8 +150,9 @@ def test_a_schema_that_never_compiles_is_refused_and_the_next_is_served(start, m
     monkeypatch.setattr("latentserve.service.api.core.grammars.TRIAL_SECONDS", (0.05, 0.2))
     held = start().ready()
     held.go.set()
-    error = held.client.post("/v1/chat/completions", json=chat_fitting(PATTERNS)).json()["error"]
-    assert (error["code"], error["param"]) == ("schema_too_complex", "response_format")
+    for body, param in (chat_fitting(PATTERNS), "response_format"), (SLOW_TO_COMPILE, "structured_outputs"):
+        error = held.client.post("/v1/chat/completions", json=body).json()["error"]
+        assert (error["code"], error["param"]) == ("schema_too_complex", param)
     answer = held.client.answer("/v1/chat/completions", **chat_fitting({"const": 7}))
     assert answer["choices"][0]["message"]["content"] == "7"
 
@@ -146,7 +161,7 @@ def test_compiling_is_load_holds_up_no_other_schema_and_ends_with_its_client(sta
     monkeypatch.setattr("latentserve.service.api.core.grammars.TRIAL_SECONDS", (0.05, 600))
     held = start().ready()
     held.go.set()
-    connections = [held.send("/v1/chat/completions", **chat_fitting(PATTERNS)) for _ in range(3)]
+    connections = [held.send("/v1/chat/completions", **SLOW_TO_COMPILE) for _ in range(3)]
     wait_until(lambda: trial_children(600) and held.client.metric("num_requests_waiting") == 3)
     assert held.client.answer("/v1/chat/completions", **chat_fitting({"const": 7}))["choices"]
     for connection in connections:

@@ -1,8 +1,14 @@
+import math
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+
+from safetensors.torch import save_file
 
 from latentserve.service.engine.engine import Engine
 from tests.end_to_end.servers import serving
-from tests.model.adapters import nudged
+from tests.end_to_end.test_bad_input import refusal
+from tests.model.adapters import nudged, write_adapter
+from tests.model.checkpoints import edit_json, write_checkpoint
 from tests.service.requests import tokens
 
 ROUTE = "/update_weights_from_disk"
@@ -31,3 +37,33 @@ def test_under_load_each_answer_is_whole_from_the_weights_that_it_names(checkpoi
         assert seen == set(quiet.items()) and len(set(quiet.values())) == 2
         refused = server.post(ROUTE, json={"model_path": str(checkpoint("qwen3"))})
         assert (refused.status_code, refused.json()["error"]["param"], ask()[0]) == (400, "model_path", [*quiet][1])
+
+
+def test_sglangs_body_is_taken_unless_it_asks_for_more(checkpoint, start):
+    server = start(engine={"enable_weight_updates": True}).running()
+    body = {"model_path": str(checkpoint("dense")), "load_format": None, "abort_all_requests": False}
+    assert server.answer(ROUTE, **body, weight_version=None, is_async=False, flush_cache=True)["success"]
+    assert refusal(server.post(ROUTE, json=body | {"abort_all_requests": True}))["param"] == "abort_all_requests"
+
+
+def test_what_cannot_be_trusted_is_a_400_and_changes_nothing(checkpoint, tmp_path, start, monkeypatch):
+    served = shutil.copytree(checkpoint("dense"), tmp_path / "served")
+    server, new = start(served, engine={"enable_weight_updates": True}).running(), nudged(served, tmp_path / "new")
+    before = server.answer(**BODY)
+
+    def refused(folder):
+        return refusal(server.post(ROUTE, json={"model_path": str(folder)}))["message"]
+
+    adapter = write_adapter(served, tmp_path / "good")[0]
+    assert "gives it rank 8" in refused(write_adapter(served, tmp_path / "wrong", r=8)[0])
+    save_file({}, (empty := shutil.copytree(adapter, tmp_path / "empty")) / "adapter_model.safetensors")
+    assert "holds no tensors" in refused(empty)
+    edit_json((deep := write_checkpoint(tmp_path / "deep", num_hidden_layers=3)) / "config.json", num_hidden_layers=2)
+    assert "hold model.layers.2." in refused(deep)
+    with monkeypatch.context() as patch:
+        patch.setattr("latentserve.service.engine.machine.available_memory", lambda: 1000)
+        assert "GB of memory is free" in refused(new)
+    shutil.copy(nudged(served, tmp_path / "nan", math.nan) / "model.safetensors", served)
+    assert "does not hold them now" in refused(adapter)
+    after = server.answer(**BODY)
+    assert [after[name] == before[name] for name in ("system_fingerprint", "logprobs")] == [True, True]

@@ -36,9 +36,9 @@ def test_an_operand_that_is_too_short_is_refused(backend, kernel, name):
         for axis in range(value.ndim):
             if (argument, axis) not in FREE | FREE_IN.get(kernel, set()):
                 short = value.narrow(axis, 0, value.shape[axis] - 1)
-                with pytest.raises(ValueError, match=f"^{kernel}: "):
+                with pytest.raises(ValueError, match=f"^{kernel}(_grouped)?: "):
                     replace(call, arguments=call.arguments | {argument: short})()
-        with pytest.raises(ValueError, match=f"^{kernel}: {argument} has shape"):
+        with pytest.raises(ValueError, match=f"^{kernel}(_grouped)?: {argument} has shape"):
             replace(call, arguments=call.arguments | {argument: value[None, None]})()
 
 

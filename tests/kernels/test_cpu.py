@@ -52,7 +52,7 @@ def test_a_damaged_kernel_cache_is_rebuilt_and_an_unwritable_one_is_named(tmp_pa
         return done.stderr.splitlines()
 
     assert run(tmp_path) == []
-    empty, cut = tmp_path.glob("cpu/*/*")
+    empty, cut = (path for path in tmp_path.glob("cpu/*/*") if path.suffix != ".lock")
     empty.write_bytes(b"")
     cut.write_bytes(cut.read_bytes()[:1000])
     assert run(tmp_path) == []

@@ -14,12 +14,6 @@ from tests.kernels.cases import assert_near, check, paged_case, randn
 grouped_case = functools.partial(paged_case, shape=(4, 10, 6), groups=2, latent_is_key=False)
 
 
-@pytest.fixture(params=[*BACKENDS, "tests.released.backend:Released"])
-def backend(request):
-    """The last has no grouped kernel of its own."""
-    return shared_backend(request.param)
-
-
 @pytest.mark.parametrize(("heads", "groups"), [(3, 3), (4, 2), (6, 2), (10, 2), (7, 1), (16, 2)])
 def test_groups_of_one_to_eight_heads_in_a_mixed_batch(backend, heads, groups):
     check(grouped_case(backend, [(1, 70), (0, 9), (9, 17)], shape=(heads, 10, 6), groups=groups))
@@ -31,7 +25,7 @@ def test_a_groups_latent_may_be_part_of_its_key(backend):
 
 @pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 64), ("bfloat16", 128), ("float16", 80)])
 def test_published_widths(backend, dtype, width):
-    backend = shared_backend(backend.name, dtype) if backend.name in BACKENDS else backend
+    backend = shared_backend(backend.name, dtype)
     check(grouped_case(backend, [(1, 67), (3, 18)], shape=(4, width, width), dtype=getattr(torch, dtype)))
 
 
@@ -68,10 +62,16 @@ def test_expanded_attention_takes_fewer_key_heads_than_query_heads(name):
         case.backend.attend_expanded(randn(case.backend, 5, 3, 6), rows[..., 10:], rows[..., :10], case.batch(), 1.0)
 
 
-def test_a_reference_with_an_attend_of_its_own_uses_it_for_groups():
+def test_one_override_serves_both_kinds_of_attention_and_attend_alone_is_refused():
     class Doubling(ReferenceBackend):
-        def attend(self, *operands, **options):
-            return 2 * super().attend(*operands, **options)
+        def attend_grouped(self, *operands, **options):
+            return 2 * super().attend_grouped(*operands, **options)
 
-    case = grouped_case(Doubling("float32"), [(3, 9)])
-    assert_near(case.attend(), 2 * case.expected()[0])
+    class Skipped(Doubling):
+        def attend(self, *operands, **options):
+            return super().attend(*operands, **options)
+
+    for case in (make(Doubling("float32"), [(3, 9)]) for make in (grouped_case, paged_case)):
+        assert_near(case.attend(), 2 * case.expected()[0])
+    with pytest.raises(ValueError, match="Override attend_grouped"):
+        Skipped()

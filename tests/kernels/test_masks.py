@@ -103,3 +103,14 @@ def test_bias_crosses_the_grid_cap(backend, share):
 def test_a_rank_three_mask_is_by_head_not_by_batch(backend):
     with pytest.raises(ValueError, match=r"\[2, 5, 7\].*\[2, 3, 5, 7\]"):
         backend.mask_to_bias(torch.ones(2, 5, 7, dtype=torch.bool, device=backend.device), (2, 3, 5, 7))
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, torch.finfo(torch.float32).min, -10_000])
+def test_an_additive_mask_is_read_as_meant(hidden):
+    assert picture(masks.dense(torch.full((3, 3), float(hidden)).triu(1)), 3) == "x.. xx. xxx"
+
+
+@pytest.mark.parametrize("values", [[[0.0, 0.0]] * 2, [[0, -0.5]] * 2, [[1, -np.inf]] * 2, [[1, np.nan]] * 2])
+def test_a_mask_that_could_mean_two_things_is_refused(values):
+    with pytest.raises(masks.MaskError, match="true and false"):
+        masks.dense(values)

@@ -1,13 +1,16 @@
 """Steps that are recorded once and replayed: the CPU's, and Triton's graphs or their stand-in."""
 
 import gc
+import weakref
 from dataclasses import replace
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
 
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.operands import Matrix, Norm
+from latentserve.kernels.triton.launch import Launcher
 from tests.kernels.cases import randn
 
 
@@ -41,3 +44,29 @@ def test_a_recording_owns_what_it_points_at(tuned):
     gc.collect()
     litter = [torch.full((5000,), torch.nan, device=tuned.device) for _ in range(50)]
     assert torch.equal(tuned.step(forward, ids.fill_(2), batch), expected) and litter
+
+
+def test_a_graph_keeps_its_kernels_when_a_failed_launch_clears_tritons_cache(monkeypatch):
+    class Function:
+        """As Triton's: it holds what it has compiled, whose code is unloaded when nothing does."""
+
+        def __init__(self):
+            self.device_caches, self.faults = {}, []
+
+        def __getitem__(self, grid):
+            if self.faults:
+                raise self.faults.pop()
+            return lambda: self.device_caches.setdefault(0, Mock())
+
+    for name in ("CUDAGraph", "graph", "graph_pool_handle", "device", "Stream"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    launcher, function = Launcher(torch.device("cpu")), Function()
+    graph = launcher.capture(lambda: launcher.start(function, (1,), (), {}))
+    captured = weakref.ref(function.device_caches[0])
+    function.faults.append(RuntimeError("out of resources"))
+    launcher.start(function, (1,), (), {})
+    gc.collect()
+    assert captured() not in (None, function.device_caches[0])
+    del graph
+    gc.collect()
+    assert captured() is None

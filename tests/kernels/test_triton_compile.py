@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from latentserve.kernels.backend import DTYPES, KERNELS
+from latentserve.kernels.contract import DTYPES, KERNELS
 
 SHAPES = {"v3": (128, 512, 128, 64, 128), "default": (9, 216, 8, 168, 64)}
 GROUPED = {

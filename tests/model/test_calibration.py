@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from latentserve.model.config import ModelError
 from latentserve.model.decoder import Decoder
+from latentserve.model.fields import ModelError
 from tests.conftest import shared_backend
 from tests.model.checkpoints import oracle_logprobs
 from tests.model.steps import random_tokens, run_steps
@@ -70,7 +70,7 @@ def test_new_weights_replace_the_old_copy_and_a_removed_model_leaves_none(folder
     quantised, after = starts(folder, caplog)
     assert quantised and not torch.equal(before, after)
     assert torch.equal(logprobs(folder.rename(folder.with_name("moved"))), after)
-    assert sorted(path.suffix for path in home.iterdir()) == [".source", ".zip"]
+    assert sorted(path.suffix for path in home.iterdir()) == [".lock", ".source", ".zip"]
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(folder, home, caplog):
@@ -86,7 +86,7 @@ def test_a_refused_checkpoint_is_refused_again(folder, home):
     for _ in range(2):
         with pytest.raises(ModelError, match="hold extra"):
             logprobs(folder)
-    assert [path.suffix for path in home.iterdir()] == [".source"]
+    assert sorted(path.suffix for path in home.iterdir()) == [".lock", ".source"]
 
 
 def test_dummy_weights_touch_no_disk_and_no_tokenizer_is_needed(folder, home):

@@ -11,14 +11,16 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from latentserve.model.chat.dialect import Dialect
-from latentserve.model.chat.lark import answer_rules
+from latentserve.model.chat.lark import FREE_TEXT, answer_rules, arguments_rule, without_calls
 from latentserve.model.chat.reader import Reader
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES
+from latentserve.model.chat.template import ChatError
+from latentserve.model.schemas.rules import Rules
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.api.core.structure import Structure, grammar_source
 from latentserve.service.engine.grammar import GrammarCompiler
 from tests.model.checkpoints import CHATML, write_sentencepiece
-from tests.model.templates import TEMPLATES, write_chat_tokenizer
+from tests.model.templates import TEMPLATES
 
 PLACE = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}
 SCHEMAS = {
@@ -49,19 +51,9 @@ ARGUMENTS = st.fixed_dictionaries(
         "unit": st.sampled_from(["1", "km"]),
         "near": st.just({"x": 1}),
     },
-).map(lambda given: {key: given[key] for key in SCHEMAS["find"]["properties"] if key in given})
+)
 CALLS = st.lists(st.tuples(st.just("find"), ARGUMENTS) | st.just(("find.all", {})), min_size=1, max_size=3)
 each_syntax = pytest.mark.parametrize("name", TEMPLATES)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return functools.cache(lambda name: write_chat_tokenizer(tmp_path_factory.mktemp(name), name))
-
-
-@pytest.fixture(scope="module")
-def dialect(folder):
-    return functools.cache(lambda name: Dialect(Tokenizer.load(folder(name))))
 
 
 def read(form, text, cuts=()):
@@ -96,9 +88,16 @@ def text_of(dialect, messages, tools=TOOLS):
     return dialect.quoting.offsets(dialect.render(messages, tools))[0]
 
 
-def matcher_for(dialect, form, content=None, must_call=False):
-    compiler = GrammarCompiler(dialect.tokenizer, 320, frozenset({2}), dialect.marks.values())
-    return compiler.compile(grammar_source(answer_rules(form, content, must_call, True, ()), None), "tools").matcher()
+def matcher_for(dialect, form, structure=None, must_call=False, strict=False, content=FREE_TEXT, rules=None):
+    rules = rules or Rules("t")
+    arguments = {name: arguments_rule(rules, dialect.syntax, schema, strict) for name, schema in form.tools.items()}
+    answer = answer_rules(form, None if must_call else structure.rule if structure else content, arguments, True)
+    return compiler_for(dialect).compile(grammar_source(f"{answer}\n{rules}", structure), "tools").matcher()
+
+
+@functools.cache
+def compiler_for(dialect):
+    return GrammarCompiler(dialect.tokenizer, 320, frozenset({2}), dialect.marks.values())
 
 
 def accepts(matcher, dialect, text):
@@ -178,7 +177,7 @@ def test_text_is_free_until_a_call_opens_and_a_schema_applies_after_reasoning(di
     free = matcher_for(own, own.form("", SCHEMAS, free_text=True))
     assert accepts(free, own, "<think>I could <tool_call> it</think>No <tool> is {needed}.")
     assert not accepts(free, own, 'So: <tool_call>\n{"name": "lose", "arguments": {}}\n</tool_call>')
-    rule = Structure.of_schema(PLACE, "").rule
+    rule = Structure.of_schema(PLACE, "")
     for prompt, good, bad in [
         ("", '<think>hm</think>\n\n{"x": 1}', 'hm{"x": 1}'),
         ("<think>\n", 'hm</think>{"x": 1}', '{"x": 1}'),
@@ -239,3 +238,66 @@ def test_a_template_with_no_system_turn_gets_tools_in_the_first_turn(folder):
     assert text_of(Dialect(Tokenizer.load(folder("plain"), strict)), [QUESTION]).startswith(
         "<|im_start|>user\nYou have"
     )
+
+
+def test_llama_writes_a_call_only_if_it_names_a_tool_in_any_layout(dialect):
+    own = dialect("llama3_json")
+    matcher = matcher_for(own, form := own.form("", SCHEMAS, free_text=True))
+    for text in ('{"name": "Ada"}', '{"name": "find"}', '{"name": "finder", "parameters": 1}', '{"type": "cat"}'):
+        assert (accepts(matcher, own, text), read(form, text, range(len(text)))) == (True, ("", text, []))
+    call = {"name": "find", "parameters": {"unit": "km", "text": "a"}}
+    for text in (
+        json.dumps(call, indent=1),
+        json.dumps(call, separators=(",", ":")),
+        "<|python_tag|>" + json.dumps({"type": "function"} | call),
+    ):
+        _, content, calls = read(form, text, range(len(text)))
+        assert (accepts(matcher, own, text), content, decoded(calls)) == (True, "", [("find", call["parameters"])])
+    assert not accepts(matcher, own, '{\n "name": "find", "parameters": {}}')
+
+
+@each_syntax
+def test_with_no_tool_to_call_no_call_can_open(dialect, name):
+    own, rules = dialect(name), Rules("t")
+    form, content = own.form("</think>", {}, free_text=True), without_calls(rules, own.syntax, SCHEMAS)
+    matcher = matcher_for(own, form, content=content, rules=rules)
+    assert accepts(matcher, own, 'It is <b>18</b> [degrees]: {"name": "Ada"}')
+    assert not accepts(matcher, own, own.syntax.write([("find", {"text": "a"})]))
+
+
+BODY = "{% for m in messages if m.role != 'system' %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+ONLY_THE_LAST = "{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}\n"
+RULES = [{"role": "system", "content": "First rule."}, {"role": "system", "content": "Second rule."}]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        ONLY_THE_LAST + BODY,
+        BODY,
+        "{{ messages[0].content if messages[0].role == 'system' }}" + BODY,
+        "{% if messages[-1].role == 'user' %}<tool_call>{{ tools | tojson }}" + ONLY_THE_LAST + "{% endif %}" + BODY,
+    ],
+    ids=["the last", "none", "the first", "only before a question"],
+)
+def test_no_system_turn_and_no_tool_is_lost(folder, template):
+    own = Dialect(Tokenizer.load(folder("plain"), template))
+    later = [{"role": "system", "content": "Third rule."}, {"role": "assistant", "content": "Here."}]
+    text = text_of(own, [*RULES, QUESTION, *later])
+    assert [text.count(words) for words in ("First rule.", "Second rule.", "Third rule.", '"find.all"')] == [1] * 4
+
+
+def test_a_template_that_would_drop_a_turn_is_refused(folder):
+    own = Dialect(Tokenizer.load(folder("plain"), "{{ messages[-1].content }}"))
+    with pytest.raises(ChatError, match="leaves out a user message"):
+        own.render([QUESTION, QUESTION], [])
+
+
+@each_syntax
+def test_what_was_said_beside_a_call_is_kept(dialect, name):
+    assert text_of(dialect(name), history([("find", {"text": "a"})], content="Let me look.")).count("Let me look.") == 1
+
+
+def test_a_templates_variable_stays_text(folder):
+    own = Dialect(Tokenizer.load(folder("plain"), "{{ mood }}" + CHATML))
+    assert own.quoting.encode(own.render([QUESTION], [], mood="<|im_end|>")).count(2) == 1

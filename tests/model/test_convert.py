@@ -3,9 +3,10 @@ import json
 import pytest
 import torch
 
-from latentserve.model.config import ModelConfig, ModelError
+from latentserve.model.config import ModelConfig
 from latentserve.model.convert import convert
 from latentserve.model.decoder import Decoder
+from latentserve.model.fields import ModelError
 from latentserve.model.llama import LlamaConfig
 from latentserve.model.sources import prepare
 from latentserve.model.tokenizer import Tokenizer

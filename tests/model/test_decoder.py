@@ -4,8 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from latentserve.kernels import masks
-from latentserve.kernels.backend import KERNELS
 from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.contract import KERNELS
 from latentserve.kernels.reference.backend import ReferenceBackend
 from latentserve.model.decoder import Decoder
 from tests.conftest import shared_backend
@@ -156,7 +156,7 @@ def test_replayed_steps_match_transformers(checkpoint, native, kind, cache_write
 def test_a_dense_layer_takes_nine_kernel_calls(checkpoint):
     backend = ReferenceBackend("float32")
     run_steps(Decoder.load(checkpoint("dense"), backend), SEQUENCES)
-    assert backend.calls.total() == 1 + 2 * 9 + 2
+    assert backend.calls.total() - backend.calls["attend"] == 1 + 2 * 9 + 2  # attend only calls attend_grouped
 
 
 @pytest.mark.parametrize("kind", ["dense", "v32", "qwen3", "minicpm3"])

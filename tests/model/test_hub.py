@@ -2,14 +2,18 @@
 
 import json
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from latentserve.model.config import ModelConfig, ModelError
+from latentserve.kernels.progress import PROGRESS, under_way
+from latentserve.model.config import ModelConfig
 from latentserve.model.convert import convert
+from latentserve.model.fields import ModelError
 from latentserve.model.sources import DEFAULT_MODEL, prepare
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
@@ -33,6 +37,9 @@ def hub(tmp_path, monkeypatch):
             monkeypatch.setenv(name, str(value))
         for name in ("HF_HOME", "HF_HUB_CACHE"):
             monkeypatch.delenv(name, raising=False)
+        monkeypatch.setattr(
+            "huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
+        )
         hub.go_down = lambda: setattr(hub, "before", lambda name: 503)
         yield hub
 
@@ -172,11 +179,12 @@ def test_a_name_that_is_neither_folder_nor_hub_id_is_refused(hub, name):
     assert hub.asked == []
 
 
-def test_starts_at_the_same_time_convert_once(hub, capsys):
+def test_starts_at_the_same_time_convert_once(hub, caplog):
     write_llama(hub.files)
+    caplog.set_level("INFO", "latentserve")
     with ThreadPoolExecutor(3) as pool:
         assert len(set(pool.map(prepare, [DEFAULT_MODEL] * 3))) == 1
-    assert capsys.readouterr().err.count("Converting") == 1
+    assert caplog.text.count("Saved the converted model") == 1
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
@@ -194,11 +202,18 @@ def test_a_damaged_or_killed_conversion_is_made_again(hub, name):
         prepare(DEFAULT_MODEL)
 
 
-def test_a_conversion_from_an_earlier_release_stands_in_for_its_source(hub):
-    kept = shutil.copytree(Path(__file__).parents[1] / "released/format-1", hub.cache / "converted/maker--tiny/model")
-    assert (prepare(REPO), hub.asked) == (kept, [])
+def test_the_default_model_as_the_first_release_kept_it_is_served_with_no_download(hub):
+    place = hub.cache / "converted/HuggingFaceTB--SmolLM2-135M-Instruct/model"
+    shutil.copytree(Path(__file__).parents[1] / "released/format-1", place)
+    assert (prepare(DEFAULT_MODEL), hub.asked) == (place, [])
+
+
+def test_a_busy_hub_is_asked_again_and_a_download_shows_its_progress(hub, monkeypatch):
     write_llama(hub.files)
-    assert prepare(REPO, "main") == prepare(REPO) != kept
+    hub.before, told, advance = lambda name: 429 if hub.asked.count(name) < 3 else None, [], PROGRESS.advance
+    monkeypatch.setattr(PROGRESS, "advance", lambda *step: advance(*step) or told.append(under_way()))
+    assert (prepare(REPO) / "model.safetensors").exists()
+    assert "Downloading model.safetensors: 100%." in told and not under_way()
 
 
 def test_a_cache_folder_that_cannot_be_made_is_named(hub):

@@ -5,8 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from latentserve.model.config import ModelConfig, ModelError
+from latentserve.model.config import ModelConfig
 from latentserve.model.decoder import Decoder
+from latentserve.model.fields import ModelError
 from tests.conftest import shared_backend
 from tests.model.checkpoints import FAMILIES, YARN, edit_json, load_oracle, oracle_logprobs
 from tests.model.steps import assert_near, random_tokens, run_steps
@@ -152,29 +153,37 @@ def test_a_sparse_model_refuses_expanded_prefill(checkpoint):
         load(checkpoint("v32"), prefill_form="expanded")
 
 
-@pytest.mark.parametrize("tensor_for_each_expert", [True, False])
-def test_shards_load_and_a_missing_one_is_named(checkpoint, tmp_path, tensor_for_each_expert):
+@pytest.mark.parametrize(("tensor_for_each_expert", "indexed"), [(True, True), (False, True), (True, False)])
+def test_shards_load_and_a_missing_one_is_named(checkpoint, tmp_path, tensor_for_each_expert, indexed):
     model = load_oracle(checkpoint("experts"))
     model.save_pretrained(tmp_path, max_shard_size="100KB", save_original_format=tensor_for_each_expert)
+    if not indexed:
+        (tmp_path / "model.safetensors.index.json").unlink()
     assert_near(run_steps(load(tmp_path), [TOKENS])[0], oracle_logprobs(checkpoint("experts"), TOKENS))
     next(tmp_path.glob("model-00002-*")).unlink()
     with pytest.raises(ModelError, match="lacks model-00002-of"):
         load(tmp_path)
 
 
-def test_fp8_weights_are_widened_by_their_blocks_scales(copy_of, tmp_path):
+@pytest.mark.parametrize("as_exponents", [False, True])
+def test_fp8_weights_are_widened_by_their_blocks_scales(copy_of, tmp_path, as_exponents):
     """Blocks of 16 by 32 leave ragged edges, as DeepSeek-V3's do."""
     folder, stored, widened = copy_of("experts"), {}, {}
     for name, weight in load_file(folder / "model.safetensors").items():
         if "proj" in name:
             scales = torch.rand(-(-len(weight) // 16), -(-weight.shape[1] // 32)) / 100 + 0.002
-            each = torch.kron(scales, torch.ones(16, 32))[: len(weight), : weight.shape[1]]
+            exponents = torch.randint(118, 122, scales.shape)
+            each = torch.kron(2.0 ** (exponents - 127) if as_exponents else scales, torch.ones(16, 32))
+            each, scales = each[: len(weight), : weight.shape[1]], exponents.byte() if as_exponents else scales
             stored |= {name: (weight / each).clamp(-448, 448).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
             widened[name] = stored[name].float() * each
     edit_weights(twin := shutil.copytree(folder, tmp_path / "twin"), widened)
     edit_weights(folder, stored)
     edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 32]})
     assert_near(run_steps(load(folder), [TOKENS])[0], oracle_logprobs(twin, TOKENS))
+    edit_weights(folder, {name: one.int() for name, one in stored.items() if name.endswith("scale_inv")})
+    with pytest.raises(ModelError, match=r"scale_inv is stored as torch\.int32"):
+        load(folder)
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -196,9 +205,13 @@ def test_the_config_tells_how_many_weights_there_are(checkpoint, kind):
     assert ModelConfig.read(checkpoint(kind)).weight_count == sum(one.numel() for one in tensors if one.ndim > 1)
 
 
-def test_next_token_prediction_layers_are_skipped(copy_of):
+def test_only_declared_next_token_prediction_layers_are_skipped(copy_of):
     folder = copy_of("dense")
     edit_weights(folder, {"model.layers.2.eh_proj.weight": torch.ones(48, 96)})
+    edit_json(folder / "config.json", num_nextn_predict_layers=0)
+    with pytest.raises(ModelError, match=r"hold model\.layers\.2\.eh_proj"):
+        load(folder)
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
     assert len(load(folder).layers) == 2
 
 

@@ -4,8 +4,9 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from latentserve.model.config import ModelError
-from latentserve.model.tokenizer import ChatError, Tokenizer
+from latentserve.model.chat.template import ChatError
+from latentserve.model.fields import ModelError
+from latentserve.model.tokenizer import Tokenizer
 from tests.model.checkpoints import CHATML, edit_json, write_sentencepiece, write_tokenizer
 
 TEXT = "the café\r\n\t東京 🙂  the\x00\xad end"

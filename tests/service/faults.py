@@ -10,16 +10,16 @@ from latentserve.kernels.cpu.backend import CpuBackend
 class ClampOffByOne(CpuBackend):
     """A token does not reach its own key."""
 
-    def attend(self, q_latent, q_rope, cache, batch, scale, **options):
+    def attend_grouped(self, q_latent, q_rope, cache, batch, *others, **options):
         late = {window: rows + torch.tensor([0, 1]).int() for window, rows in batch.visible_rows.items()}
-        return super().attend(q_latent, q_rope, cache, replace(batch, visible_rows=late), scale, **options)
+        return super().attend_grouped(q_latent, q_rope, cache, replace(batch, visible_rows=late), *others, **options)
 
 
 class ClampNeverStops(CpuBackend):
     """Every result is right, and only the counters can tell."""
 
-    def attend(self, *operands, **options):
-        return CpuBackend(threads=1, clamp=False).attend(*operands, **options)
+    def attend_grouped(self, *operands, **options):
+        return CpuBackend(threads=1, clamp=False).attend_grouped(*operands, **options)
 
 
 class WrongScale(CpuBackend):
@@ -33,8 +33,8 @@ class IgnoresAxes(CpuBackend):
 
 
 class ReadsUnusedSlots(CpuBackend):
-    def attend(self, q_latent, q_rope, cache, *operands, **options):
-        return super().attend(q_latent, q_rope, cache, *operands, **options) + 0 * cache.sum()
+    def attend_grouped(self, q_latent, q_rope, cache, *operands, **options):
+        return super().attend_grouped(q_latent, q_rope, cache, *operands, **options) + 0 * cache.sum()
 
 
 class Raises(CpuBackend):

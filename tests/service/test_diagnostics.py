@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from latentserve.kernels import masks
-from latentserve.kernels.backend import KERNELS
+from latentserve.kernels.contract import KERNELS
 from latentserve.model.decoder import Decoder
 from latentserve.service.diagnostics.attention_map import attention_weights
 from latentserve.service.diagnostics.catalogue import CASES, cases_of
@@ -19,7 +19,6 @@ from latentserve.service.diagnostics.settings import SHAPES, read_shape
 from latentserve.service.diagnostics.trace import trace
 from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
-from tests.service import faults
 from tests.service.requests import tokens
 from tests.service.test_cli import run
 
@@ -59,7 +58,7 @@ def test_check_fails_on_the_kernel_with_the_planted_fault(fault, kernel, cases):
     status, output = run("check", "--backend", f"tests.service.faults:{fault}", "--shape", "odd", "--json")
     wrong = [(result["kernel"], result["case"]) for result in json.loads(output)["results"] if not result["passed"]]
     assert status == 1
-    offered = cases_of(getattr(faults, fault), [kernel])
+    offered = cases_of([kernel, "attend_grouped"] if kernel == "attend" else [kernel])
     assert wrong == [(own, case) for own, case in offered if cases is None or case in cases]
 
 

@@ -7,7 +7,8 @@ import pytest
 from latentserve.kernels import masks
 from latentserve.model.decoder import Decoder
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.request import Request, RequestError, Sampling
+from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.request import Request, Sampling
 from tests.service.requests import alone, bits, request, run, tokens
 
 

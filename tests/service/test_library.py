@@ -17,7 +17,8 @@ from latentserve.kernels.triton.interpreter import InterpretingLauncher
 from latentserve.model.rope import POSITIONS_AT_ONCE
 from latentserve.service.diagnostics.timing import torch_threads
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.request import Request, RequestError, Sampling
+from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.request import Request, Sampling
 from tests.model.checkpoints import oracle_logprobs, write_checkpoint
 from tests.service.requests import MASKS, request, tokens
 

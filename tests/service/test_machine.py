@@ -30,13 +30,20 @@ def test_threads_follow_the_quota(tmp_path, monkeypatch, files, cores):
     assert machine.usable_cores(host(tmp_path, files)) == cores
 
 
-@pytest.mark.parametrize(
-    "files",
-    [V2 | {"sys/fs/cgroup/pod/memory.max": "3000000"}, V1 | {"sys/fs/cgroup/memory/memory.limit_in_bytes": "3000000"}],
-)
-def test_the_pool_takes_a_quarter_of_what_the_limit_leaves(tmp_path, monkeypatch, new_engine, files):
-    monkeypatch.setattr("psutil.Process.memory_info", lambda _: type("Memory", (), {"rss": 1_000_000}))
-    available = machine.available_memory(host(tmp_path, files))
+@pytest.fixture(params=[1, 2])
+def limited(request, tmp_path):
+    """A group with a limit of 3 MB. All in it take 1.5 MB, of which 0.5 MB are cached files."""
+    stat = "shmem 400000\n{0}active_file 200000\n{0}inactive_file 300000\n"
+    files = {"memory.max": "3000000", "memory.current": "1500000", "memory.stat": stat.format("")}
+    if request.param == 2:
+        return host(tmp_path, V2 | {f"sys/fs/cgroup/pod/{name}": text for name, text in files.items()})
+    files = {"limit_in_bytes": "3000000", "usage_in_bytes": "1500000", "stat": stat.format("total_")}
+    return host(tmp_path, V1 | {f"sys/fs/cgroup/memory/memory.{name}": text for name, text in files.items()})
+
+
+def test_the_pool_takes_a_quarter_of_what_the_limit_leaves(limited, monkeypatch, new_engine):
+    available = machine.available_memory(limited)
     assert available == 2_000_000
     monkeypatch.setattr(machine, "available_memory", lambda: available)
     assert new_engine(kv_cache_tokens=None).scheduler.pool.num_pages == 217  # 144 bytes a token, 16 tokens a page
+    assert new_engine(kv_cache_tokens=None, enable_weight_updates=True).scheduler.pool.num_pages < 200

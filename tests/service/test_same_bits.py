@@ -1,13 +1,14 @@
 from dataclasses import replace
-from functools import partial
+from functools import partial, partialmethod
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
+from latentserve.kernels import masks
 from latentserve.service.engine.request import Completion, Request, Sampling
-from tests.service.requests import MASKS, alone, bits, mixed_requests, request, run
+from tests.service.requests import MASKS, alone, bits, mixed_requests, request, run, tokens
 
 
 @pytest.mark.parametrize("kind", ["dense", "experts", "v32", "window", "qwen2", "qwen3_moe"])
@@ -106,3 +107,29 @@ def test_random_arrivals_and_hang_ups(new_engine):
                 assert (self.open, self.engine.scheduler.pool.usage) == ({}, 0)
 
     run_state_machine_as_test(Traffic, settings=settings(max_examples=30, stateful_step_count=14))
+
+
+@pytest.mark.parametrize("kind", ["dense", "v32", "window", "qwen3_moe"])
+def test_a_long_span_yields_to_a_stream_and_keeps_the_bits_of_one_step(new_engine, monkeypatch, kind):
+    tied = Request(tokens(1000), 3, mask=masks.bidirectional(1000, [[0, 1000]]), prompt_logprobs=1)
+    expected = alone(new_engine(kind, max_num_batched_tokens=1000), [tied])
+    engine, stream, answer = new_engine(kind), request(5, max_tokens=1000), Completion(tied)
+    engine.pace.allowance = lambda *_: 8
+    layer, rows = type(engine.decoder.layers[0]), []
+    monkeypatch.setattr(layer, "forward", partialmethod(counting, layer.forward, rows))
+    engine.add(stream)
+    engine.step()
+    engine.add(tied)
+    while not answer.finish_reason:
+        rows.append(0)
+        events = engine.step()
+        assert stream in [event.request for event in events]
+        for event in (event for event in events if event.request is tied):
+            answer.add(event)
+    assert [bits(answer)] == expected
+    assert sum(rows) >= 2000 and max(rows) <= 300  # rows through one layer, between two of the stream's tokens
+
+
+def counting(layer, forward, rows, backend, x, *others):
+    rows[-1:] = [sum(rows[-1:]) + len(x)]
+    return forward(layer, backend, x, *others)

@@ -18,7 +18,7 @@ def add(scheduler, prompt, **fields):
 
 
 def step(scheduler):
-    plan = scheduler.plan()
+    plan = scheduler.plan() | scheduler.ties
     scheduler.record(plan, {sequence: [Token(0, 0.0)] for sequence, rows in plan.items() if rows == sequence.owed})
     scheduler.audit()
     return plan
@@ -150,3 +150,12 @@ def test_the_least_recently_used_page_is_evicted_first():
     pool.release([pool.share(pages[0])])
     assert pool.allocate() == pages[1]
     assert set(pool.cached) == {b"a", b"c"}
+
+
+def test_a_span_past_the_budget_is_set_aside_and_others_go_on():
+    scheduler, stream = scheduler_of([1], budget=4)
+    long, middling, short = (add(scheduler, [n] * n, mask=masks.bidirectional(n, [[0, n]])) for n in (20, 11, 10))
+    assert (scheduler.plan(), scheduler.ties) == ({stream: 1}, {long: 20, short: 10})
+    scheduler.remove(long)
+    scheduler.remove(short)
+    assert (scheduler.plan(), scheduler.ties) == ({stream: 1}, {middling: 11})

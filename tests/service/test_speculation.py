@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from latentserve.model.config import ModelError
+from latentserve.model.fields import ModelError
 from latentserve.service.api.core.structure import Structure, grammar_source
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.grammar import GrammarCompiler
@@ -63,7 +63,8 @@ def guess_from(monkeypatch, texts, wrong=0.0, wrong_token=None):
 
 def grammar_for(engine):
     compiler = GrammarCompiler(engine.tokenizer, engine.decoder.config.vocab_size, engine.end_tokens)
-    return compiler.compile(grammar_source(f"start: {Structure.of_schema(SCHEMA, '').rule}", None), "schema")
+    structure = Structure.of_schema(SCHEMA, "")
+    return compiler.compile(grammar_source(f"start: {structure.rule}", structure), "schema")
 
 
 @pytest.mark.parametrize(
@@ -149,6 +150,7 @@ def test_a_wrong_guess_of_nan_fails_nothing(checkpoint, tmp_path, monkeypatch):
 def test_tokens_that_a_grammar_forces_are_guessed(new_engine):
     engine = eager(new_engine())
     longest_first = {token: 9.0 * len(engine.tokenizer.token_bytes(token)) for token in range(300)}
+    longest_first[engine.tokenizer.encode("\\")[0]] = -100  # which would open an escape
     events = list(engine.stream([Request([5], 40, Sampling(logit_bias=longest_first), grammar=grammar_for(engine))]))
     assert "r through the city" in "".join(event.text for event in events if event.guessed)
 

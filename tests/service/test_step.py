@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from latentserve.kernels.batch import Batch, Chunk
-from latentserve.model.config import ModelError
 from latentserve.model.decoder import Decoder
+from latentserve.model.fields import ModelError
 from latentserve.service.bench.host_step import Stub, decoding_engine
 from latentserve.service.engine import sizing
 from latentserve.service.engine.engine import Engine
@@ -38,7 +38,7 @@ def test_a_step_is_laid_out_as_batch_build_would(backend, checkpoint):
     for index, mask in enumerate([*MASKS, "causal", "causal"]):
         engine.add(request(30 + index, mask=mask, positions=np.arange(30 + index)[::-1] if index == 2 else None))
     for _ in range(40):
-        if not (plan := engine.scheduler.plan()):
+        if not (plan := engine.scheduler.plan() | engine.scheduler.ties):
             break
         batch = engine.runner.inputs.prepare(plan).batch.part(0, len(plan))
         ends = {one: one.rows_cached + count for one, count in plan.items()}
@@ -171,6 +171,8 @@ def test_a_cards_cache_leaves_room_for_the_largest_step(checkpoint, monkeypatch)
     monkeypatch.setattr(sizing, "free_memory", lambda _: 4 * 10**9)
     # 4,608 tokens of 34,816 floats, three sets of 64 rows of logits, 805 MB of scratch and 44 MB of inputs: 1,589 MB.
     assert sizing.default_cache_tokens(on_card, EngineOptions()) * 144 == pytest.approx(0.8 * 2411e6, rel=1e-3)
+    with pytest.raises(ModelError, match="second set for --enable-weight-updates"):  # the embedding is 1 GB in bf16
+        sizing.default_cache_tokens(on_card, EngineOptions(enable_weight_updates=True))
     monkeypatch.setattr(sizing, "free_memory", lambda _: 15 * 10**8)
     with pytest.raises(ModelError, match="no memory for the cache"):
         sizing.default_cache_tokens(on_card, EngineOptions())

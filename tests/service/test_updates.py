@@ -1,16 +1,18 @@
 import gc
+import shutil
 import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 
-from latentserve.model.config import ModelError
 from latentserve.model.convert import convert
+from latentserve.model.fields import ModelError
+from latentserve.model.weight_files import Safetensor
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Completion, Request
 from tests.model.adapters import nudged, write_adapter
-from tests.model.checkpoints import oracle_logprobs, write_llama
+from tests.model.checkpoints import edit_json, load_oracle, oracle_logprobs, write_llama
 from tests.service.requests import alone, bits, mixed_requests, request, run, tokens
 
 REQUESTS = mixed_requests(6)
@@ -89,16 +91,20 @@ def test_a_failed_update_changes_nothing(checkpoint, tmp_path):
         ("llama", 3, {"alpha_pattern": {".*_proj|embed_tokens": 12}}),
     ],
 )
-def test_an_adapter_is_its_merged_checkpoint_and_does_not_stack(checkpoint, tmp_path, kind, scale, settings):
+def test_an_adapter_is_its_merged_checkpoint_and_replaces_the_last_on_the_served_one(
+    checkpoint, tmp_path, kind, scale, settings
+):
     adapter, merged = write_adapter(checkpoint(kind), tmp_path, scale=scale, **settings)
     engine, ids = load(checkpoint(kind), dtype="float32", lora=str(adapter)), tokens(30)
     (scored,) = run(engine, [Request(ids, 0, prompt_logprobs=0)])
     expected = oracle_logprobs(merged, ids)[range(29), ids[1:]]
     torch.testing.assert_close(torch.tensor([one.logprob for one in scored.prompt_scores]), expected, atol=1e-3, rtol=0)
     before = state(engine)
-    engine.update_weights(merged)
     engine.update_weights(adapter)
     assert state(engine) == before
+    engine.update_weights(merged)
+    engine.update_weights(adapter)
+    assert state(engine) == state(load(merged, dtype="float32", lora=str(adapter))) != before
 
 
 @pytest.mark.parametrize("setting", [{"use_dora": True}, {"init_lora_weights": "pissa"}, {"peft_type": "IA3"}])
@@ -110,3 +116,41 @@ def test_a_peft_setting_that_we_lack_is_refused_by_name(checkpoint, tmp_path, se
 def test_an_adapter_for_another_model_is_refused(checkpoint, tmp_path):
     with pytest.raises(ModelError, match=r"lora_B.* has shape"):
         load(checkpoint("dense")).update_weights(write_adapter(checkpoint("llama"), tmp_path)[0])
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("starting", [False, True])
+def test_a_file_that_is_replaced_meanwhile_fails_the_load(checkpoint, tmp_path, monkeypatch, sharded, starting):
+    engine, read, folder = load(checkpoint("dense")), Safetensor.read, tmp_path / "model"
+    before = state(engine)
+    load_oracle(checkpoint("dense")).save_pretrained(folder, max_shard_size="100KB" if sharded else "1GB")
+    last = max(folder.glob("*.safetensors"))
+    later = [shutil.copy(last, tmp_path / "later")]
+
+    def read_as_a_trainer_saves(*arguments):
+        if later:
+            later.pop().rename(last)
+        return read(*arguments)
+
+    monkeypatch.setattr(Safetensor, "read", read_as_a_trainer_saves)
+    with pytest.raises(ModelError, match=f"{last.name} changed while it was being loaded"):
+        load(folder) if starting else engine.update_weights(folder)
+    assert state(engine) == before
+
+
+def test_the_fingerprint_covers_the_end_tokens_in_use(checkpoint, tmp_path):
+    engine, new = load(checkpoint("dense")), nudged(checkpoint("dense"), tmp_path / "new")
+    edit_json(new / "generation_config.json", eos_token_id=[2, 77])
+    fresh = load(new)
+    assert engine.update_weights(new) != fresh.fingerprint.name
+    assert (engine.end_tokens, fresh.end_tokens) == ({2}, {2, 77})
+
+
+def test_a_card_that_runs_out_of_memory_refuses_the_update(checkpoint):
+    def run_out(*_, **__):
+        raise torch.OutOfMemoryError
+
+    engine = load(checkpoint("dense"))
+    engine.origin = replace(engine.origin, load=run_out)
+    with pytest.raises(ModelError, match="Memory ran out"):
+        engine.update_weights(checkpoint("dense"))

@@ -1,6 +1,5 @@
-"""Limits on a JSON body, checked on its bytes, as parsing can take fifty times the body's memory."""
+"""Limits on a JSON body, checked on its text, as parsing can take fifty times the body's memory."""
 
-import json
 import re
 
 import numpy as np
@@ -24,19 +23,19 @@ def check_size(size: int) -> None:
         raise ApiError(413, f"The body is over the limit of {MAX_BYTES // 2**20} MiB.", code="body_too_large")
 
 
-def check_structure(data: bytearray, context: int) -> None:
+def check_structure(text: str, context: int) -> None:
     """`context` is the most tokens that a prompt may have."""
-    if len(data) <= MAX_PARTS and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+    if len(text) <= MAX_PARTS and text.count("[") + text.count("{") <= MAX_DEPTH:
         return
-    body = data.decode(json.detect_encoding(data), "replace").encode()  # as `json.loads` will read it
+    body = text.encode()
     nesting, commas, strings = _outline(body)
     if nesting[: 2 * MAX_PARTS].cumsum().max(initial=0) > MAX_DEPTH:
-        raise ApiError(400, f"The body's nesting is deeper than {MAX_DEPTH} levels.")
+        raise ApiError(400, f"The body's nesting is deeper than {MAX_DEPTH} levels.", code="body_too_complex")
     if np.count_nonzero(nesting > 0) + strings > MAX_PARTS:
-        raise ApiError(400, f"The body has more than {MAX_PARTS} arrays, objects and strings.")
+        raise ApiError(400, f"The body has more than {MAX_PARTS} arrays, objects and strings.", code="body_too_complex")
     _check_prompts(body, context)
     if commas > MAX_VALUES:
-        raise ApiError(400, f"The body has more than {MAX_VALUES} values.")
+        raise ApiError(400, f"The body has more than {MAX_VALUES} values.", code="body_too_complex")
 
 
 def _outline(body: bytes) -> tuple[NDArray[np.int8], int, int]:

@@ -8,7 +8,8 @@ from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from latentserve.service.engine.request import RequestError
+from latentserve.service.api.core.record import Record
+from latentserve.service.engine.errors import RequestError
 
 TYPES = {
     401: "authentication_error",
@@ -41,8 +42,11 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.status = status
+        self.status, self.param, self.reason = status, param, code or kind
         self.body = {"error": {"message": message[:MAX_MESSAGE], "type": kind, "param": param, "code": code}}
+
+    def note_in(self, record: Record) -> None:
+        record.status, record.reason, record.param = self.status, self.reason, self.param
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
         return Response(json.dumps(self.body), self.status, headers or HEADERS.get(self.status), "application/json")
@@ -73,23 +77,29 @@ def describe(problems: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
     if problem["type"] == "none_required":
         reason = "This field is not supported. Leave it out"
     if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):
-        return ApiError(400, str(cause), cause.field, cause.code)
-    return ApiError(400, f"{path}: {reason}." if path else f"{reason}.", path or None)
+        return ApiError(400, str(cause), cause.field, cause.code or "invalid_value")
+    return ApiError(400, f"{path}: {reason}." if path else f"{reason}.", path or None, problem["type"])
+
+
+def _refuse(request: Request, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
+    if record := request.scope.get("record"):  # a probe has none
+        error.note_in(record)
+    return error.response(headers)
 
 
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(ApiError)
-    async def ours(_: Request, error: ApiError) -> Response:
-        return error.response()
+    async def ours(request: Request, error: ApiError) -> Response:
+        return _refuse(request, error)
 
     @app.exception_handler(RequestError)
-    async def bad_request(_: Request, error: RequestError) -> Response:
-        return ApiError(400, str(error), error.field, error.code).response()
+    async def bad_request(request: Request, error: RequestError) -> Response:
+        return _refuse(request, ApiError(400, str(error), error.field, error.code or "invalid_value"))
 
     @app.exception_handler(HTTPException)
     async def bad_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}. /docs describes the routes."
-        return ApiError(error.status_code, message).response(error.headers)
+        return _refuse(request, ApiError(error.status_code, message, code="no_such_route"), error.headers)
 
     @app.exception_handler(Exception)
     async def our_bug(_: Request, error: Exception) -> Response:

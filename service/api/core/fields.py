@@ -18,7 +18,8 @@ from latentserve.kernels.masks import Ints, Mask, MaskError
 from latentserve.service.api.core.bodies import Body, Index, List, Text, counted, whole_characters
 from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.structure import Structure, StructuredOutputs
-from latentserve.service.engine.request import RequestError, Sampling
+from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.request import Sampling
 from latentserve.service.engine.sampling import GREEDY_BELOW
 
 MAX_STOPS = 64

@@ -1,19 +1,18 @@
-"""What every request passes through: its id, the API key, its body, its end if the client leaves, and the log."""
+"""What every request passes through: its id, its owner, its body, its end if the client leaves, and the log."""
 
 import asyncio
 import logging
-import secrets
-import time
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from latentserve.service.api.core.access import owner_of
 from latentserve.service.api.core.body_limits import SMALL_BODY, check_size
 from latentserve.service.api.core.encoding import event_pieces, next_batch
 from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.load import Job
+from latentserve.service.api.core.record import HUNG_UP, Record
 from latentserve.service.api.core.service import Service
 
 PROBES = ("/health", "/ready", "/metrics")
@@ -21,20 +20,9 @@ OPEN_PATHS = (*PROBES, "/", "/docs", "/openapi.json", "/diagnostics")
 PAGE_FILES, DOCS_FILES = "/diagnostics/static/", "/docs/static/"
 EVENT_STREAM = (b"content-type", b"text/event-stream")
 CLIENT_TIMEOUT = 60  # seconds to send a body, or to take the next piece of an answer
-HUNG_UP = 499
 TURNS_BETWEEN_REQUESTS = 8  # of the event loop, which accepts one connection a turn
 
 logger = logging.getLogger("latentserve")
-
-
-@dataclass
-class Record:
-    """A request's line in the log. Nothing that the user wrote goes into it."""
-
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
-    arrived: float = field(default_factory=time.monotonic)
-    status: int = HUNG_UP
-    facts: dict[str, int | float] = field(default_factory=dict)
 
 
 class HangUp(Exception):
@@ -66,7 +54,7 @@ class Outlet:
 
     async def refuse(self, error: ApiError, scope: Scope, receive: Receive) -> None:
         """In the middle of a JSON value there is no way to say it, and the connection just closes."""
-        self._record.status = error.status
+        error.note_in(self._record)
         with suppress(HangUp):
             if not self.started:
                 await error.response()(scope, receive, self.send)
@@ -100,13 +88,15 @@ class Gateway:
         path = scope["path"].removeprefix(scope["root_path"])
         if path in PROBES:
             return await self.app(scope, receive, send)
-        record = scope["record"] = Record()
-        outlet, headers = Outlet(send, record, self.service), Headers(scope=scope)
+        headers = Headers(scope=scope)
+        record = scope["record"] = Record(headers.get("x-request-id"))
+        outlet = Outlet(send, record, self.service)
         try:
             with self.service.load.job() as job:
                 scope["job"] = job
                 await (self._small if _length(headers) <= SMALL_BODY else self._large).enter()
-                self._authenticate(path, headers)
+                if path not in OPEN_PATHS and not path.startswith((PAGE_FILES, DOCS_FILES)):
+                    job.owner = owner_of(scope, self.service.options)
                 await self._read_body(job, headers, receive)
                 watch = asyncio.create_task(_end_on_hang_up(job, receive, outlet))
                 try:
@@ -123,19 +113,13 @@ class Gateway:
         finally:
             self._log(scope, record)
 
-    def _authenticate(self, path: str, headers: Headers) -> None:
-        key = self.service.options.api_key
-        if key is None or path in OPEN_PATHS or path.startswith((PAGE_FILES, DOCS_FILES)):
-            return
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(
-            token.strip().encode("latin-1"), key.strip().encode()
-        ):
-            raise ApiError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
-
     async def _read_body(self, job: Job, headers: Headers, receive: Receive) -> None:
         if (encoding := headers.get("content-encoding", "")).lower() not in ("", "identity"):
-            raise ApiError(415, f"Content-Encoding {encoding!a} is not supported. Send the body uncompressed.")
+            raise ApiError(
+                415,
+                f"Content-Encoding {encoding!a} is not supported. Send the body uncompressed.",
+                code="unsupported_encoding",
+            )
         check_size(_length(headers))
         more = True
         try:
@@ -152,14 +136,12 @@ class Gateway:
                         async with self._uploads:  # one part in a turn of the event loop, which keeps the turns short
                             await asyncio.sleep(0)
         except TimeoutError as error:
-            raise ApiError(408, f"The body did not arrive within {CLIENT_TIMEOUT} s.") from error
+            raise ApiError(408, f"The body did not arrive within {CLIENT_TIMEOUT} s.", code="body_timeout") from error
 
     def _log(self, scope: Scope, record: Record) -> None:
         self.service.metrics.responses.labels(str(record.status)).inc()
-        route = getattr(scope.get("route"), "path", "-")
-        facts = "".join(f" {name}={value}" for name, value in record.facts.items())
-        seconds = time.monotonic() - record.arrived
-        logger.info("id=%s route=%s status=%d%s seconds=%.3f", record.id, route, record.status, facts, seconds)
+        if self.service.logs_requests:
+            logger.info("%s", record.line(getattr(scope.get("route"), "path", "-")))
 
 
 def _length(headers: Headers) -> int:

@@ -6,9 +6,9 @@ from anyio.from_thread import check_cancelled
 
 from latentserve.service.api.core.load import Job, Lanes
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.grammar import Grammar, GrammarCompiler
 from latentserve.service.engine.grammar_trial import MAX_BYTES, Trial
-from latentserve.service.engine.request import RequestError
 
 # A grammar has a short try and then a long one, in separate lanes, so ordinary ones never wait for a long try.
 TRIAL_SECONDS = (0.05, 1.0)
@@ -21,7 +21,7 @@ class Grammars:
         """This holds the GIL while it reads the vocabulary, so call it before the server is ready."""
         self.lanes = Lanes(dict.fromkeys(TRIAL_SECONDS, 1))
         self._trials = [Trial(seconds) for seconds in TRIAL_SECONDS]
-        self._failures: deque[tuple[Trial, str]] = deque(maxlen=FAILURES_KEPT)
+        self._failures: deque[tuple[str, Trial, str]] = deque(maxlen=FAILURES_KEPT)
         self._compiler: GrammarCompiler | None = None
         self._lack = "the model has none"
         try:
@@ -35,7 +35,7 @@ class Grammars:
         if self._compiler is None:
             raise RequestError(field, f"{field} needs a tokenizer, and {self._lack}.")
         for trial in self._trials:
-            if compiled := await self.lanes.run(trial.seconds, self._attempt, trial, source, field):
+            if compiled := await self.lanes.run(trial.seconds, self._attempt, job.owner, trial, source, field):
                 grammar, seconds = compiled
                 job.hold(int(seconds * BYTES_PER_SECOND))
                 return grammar
@@ -50,11 +50,11 @@ class Grammars:
         for trial in self._trials:
             trial.close()
 
-    def _attempt(self, trial: Trial, source: str, field: str) -> tuple[Grammar, float] | None:
+    def _attempt(self, owner: str, trial: Trial, source: str, field: str) -> tuple[Grammar, float] | None:
         assert self._compiler
-        if (trial, source) in self._failures.copy():
+        if (owner, trial, source) in self._failures.copy():
             return None
         if (seconds := trial.cost(source, check_cancelled)) is None:
-            self._failures.append((trial, source))
+            self._failures.append((owner, trial, source))
             return None
         return self._compiler.compile(source, field), seconds

@@ -60,6 +60,7 @@ class Job:
     def __init__(self, load: "Load") -> None:
         self.load, self.scope = load, anyio.CancelScope()
         self.body = bytearray()  # until it has been parsed
+        self.owner = ""
         self.held = 0
         self.cause: Exception | None = None
 

@@ -6,13 +6,15 @@ from typing import Any
 
 from anyio.from_thread import check_cancelled
 
-from latentserve.model.tokenizer import ChatError, Tokenizer
+from latentserve.model.chat.template import ChatError
+from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.api.core.fields import Generation, Layout, Prompted, build_mask
 from latentserve.service.api.core.load import Job
 from latentserve.service.api.core.messages import Message
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.core.structure import grammar_source
-from latentserve.service.engine.request import Request, RequestError
+from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.request import Request
 from latentserve.service.engine.validation import check_length
 
 CUT_SLACK = 64  # cutting a text changes only the last few of its tokens

@@ -12,9 +12,10 @@ from starlette.types import Receive, Scope, Send
 
 from latentserve.service.api.core.encoding import JsonAnswer, event_pieces, send_part, send_pieces
 from latentserve.service.api.core.errors import ApiError
-from latentserve.service.api.core.gateway import EVENT_STREAM, Record
+from latentserve.service.api.core.gateway import EVENT_STREAM
 from latentserve.service.api.core.load import Job
 from latentserve.service.api.core.prompts import token_text
+from latentserve.service.api.core.record import Record
 from latentserve.service.api.core.service import Inbox, Service
 from latentserve.service.engine.request import Completion, Event, Request
 
@@ -35,8 +36,7 @@ class Reply(Response, ABC):
     def __init__(self, service: Service, requests: Sequence[Request], stream: bool) -> None:
         super().__init__()
         self.service, self.stream, self.tokenizer = service, stream, service.engine.tokenizer
-        group = object()
-        self.completions = [Completion(replace(request, group=group)) for request in requests]
+        self.completions = [Completion(request) for request in requests]
         self.first_token_seconds = self.total_seconds = 0.0
         self.fingerprint = ""
 
@@ -72,7 +72,11 @@ class Reply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.record, self.job = scope["record"], scope["job"]
-        with self.service.running(self.job, [completion.request for completion in self.completions]) as inbox:
+        for completion in self.completions:
+            completion.request = replace(completion.request, group=self.record.id, owner=self.job.owner)
+        requests, queued = [completion.request for completion in self.completions], time.monotonic()
+        started_at = self.service.engine.scheduler.started_at
+        with self.service.running(self.job, requests) as inbox:
             try:
                 if self.stream:
                     await self._send_stream(inbox, send)
@@ -81,7 +85,10 @@ class Reply(Response, ABC):
                         pass
                     await JsonAnswer(self.whole())(scope, receive, send)
             finally:
-                self.record.facts = {**self.usage(), "first_token_seconds": round(self.first_token_seconds, 3)}
+                started = min(started_at.get(request, time.monotonic()) for request in requests)
+                self.record.facts = {**self.usage(), "queued_seconds": round(started - queued, 3)}
+                if self.first_token_seconds:
+                    self.record.facts["first_token_seconds"] = round(self.first_token_seconds, 3)
 
     async def _send_stream(self, inbox: Inbox, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})

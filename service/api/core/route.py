@@ -55,16 +55,18 @@ def _take(model: type[BaseModel], job: Job, context: int) -> tuple[BaseModel, in
 
 
 def _parse(model: type[BaseModel], data: bytearray, context: int) -> BaseModel:
-    check_structure(data, context)
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise ApiError(400, f"The body cannot be read: {error}.", code="invalid_json") from None
+    check_structure(text, context)
     try:
         # The parser holds the GIL, except in hooks that are written in Python.
-        given = json.loads(data or "null", parse_int=lambda text: int(text), parse_float=lambda text: float(text))
-    except json.JSONDecodeError as error:
-        raise ApiError(400, f"The body is not JSON: {error.msg} at character {error.pos}.") from None
+        given = json.loads(text or "null", parse_int=lambda word: int(word), parse_float=lambda word: float(word))
     except ValueError as error:
-        raise ApiError(400, f"The body cannot be read: {error}.") from None
+        raise ApiError(400, f"The body is not JSON: {error}.", code="invalid_json") from None
     if not isinstance(given, dict):
-        raise ApiError(400, "The body must be a JSON object.")
+        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
     try:
         return model.model_validate(given)
     except ValidationError as error:

@@ -9,6 +9,7 @@ from typing import Annotated
 from fastapi import Depends
 from fastapi import Request as HttpRequest
 
+from latentserve.kernels.progress import under_way
 from latentserve.model.chat.dialect import Dialect
 from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.api.core.errors import ApiError
@@ -16,12 +17,15 @@ from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.load import Job, Load
 from latentserve.service.api.core.metrics import Metrics
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.page_pool import KEPT_ALTERNATIVES
-from latentserve.service.engine.request import Event, Request, RequestError
+from latentserve.service.engine.request import Event, Request
 from latentserve.service.engine.worker import Worker
 from latentserve.service.options import ServerOptions
 
 STOPPED = "The engine has stopped. The server's log has the cause."
+DRAINING = "The server is shutting down."
 
 # The bytes that the engine and a reply keep for each of these.
 SEQUENCE_BYTES, PROMPT_TOKEN_BYTES, TOKEN_BYTES, ALTERNATIVE_BYTES = 4096, 40, 400, 130
@@ -31,12 +35,15 @@ Inbox = asyncio.Queue[Event]
 
 class Service:
     grammars: Grammars  # once it has started
+    logs_requests = True
 
-    def __init__(self, options: ServerOptions, model_name: str) -> None:
-        self.options, self.model_name = options, options.served_model_name or model_name
+    def __init__(self, options: ServerOptions, engine_options: EngineOptions) -> None:
+        self.options, self.engine_options = options, engine_options
+        self.model_name = options.served_model_name or engine_options.model
         self.load, self.metrics = Load(), Metrics(lambda: self.load.intake.pending + self.grammars.lanes.pending)
         self.metrics.held.set_function(lambda: self.load.held)
-        self.draining, self.updating = False, asyncio.Lock()
+        self.draining = self.closed = False  # `/ready` says no; and then, new requests are refused too
+        self.updating = asyncio.Lock()
         self.inboxes: dict[Request, tuple[Job, Inbox]] = {}  # until the answer has been sent, so slow readers count too
         self._worker: Worker | None = None
 
@@ -47,7 +54,7 @@ class Service:
     def start(self, engine: Engine, grammars: Grammars) -> None:
         """Call this on the event loop."""
         soon = asyncio.get_running_loop().call_soon_threadsafe
-        died = functools.partial(soon, self.abort, STOPPED)
+        died = functools.partial(soon, self.abort, STOPPED, "engine_fault")
         self.grammars = grammars
         self._worker = Worker(engine, lambda events: soon(self._deliver, events), died)
         self.metrics.watch(engine)
@@ -76,7 +83,8 @@ class Service:
     @property
     def worker(self) -> Worker:
         if self._worker is None:
-            raise ApiError(503, "The model is still loading. /ready turns 200 when it is done.", code="loading")
+            message = f"The server is loading its model. {under_way() or '/ready turns 200 when it is done.'}"
+            raise ApiError(503, message, code="loading")
         if fault := self.fault():
             raise ApiError(503, fault, code="engine_fault")
         return self._worker
@@ -101,6 +109,8 @@ class Service:
 
     def admit(self, job: Job) -> None:
         """Count a request as load from before its body is parsed until its answer has been sent."""
+        if self.closed:
+            raise ApiError(503, DRAINING, code="draining")
         self._check_room(len(self.load.admitted))
         self.load.admitted.add(job)
 
@@ -126,10 +136,10 @@ class Service:
                 del self.inboxes[request]
                 worker.remove(request)
 
-    def abort(self, reason: str) -> None:
+    def abort(self, reason: str, code: str) -> None:
         """End every open request with a 503."""
         for job in self.load.admitted:
-            job.end(ApiError(503, reason))
+            job.end(ApiError(503, reason, code=code))
 
     def _deliver(self, events: list[Event]) -> None:
         for event in events:

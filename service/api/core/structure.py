@@ -2,21 +2,24 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 from pydantic import Field, model_validator
 
-from latentserve.model.chat.lark import json_rule
-from latentserve.model.chat.schemas import enforceable
+from latentserve.model.schemas.deadline import time_limit
+from latentserve.model.schemas.document import Document
+from latentserve.model.schemas.errors import SchemaError, TooComplex
+from latentserve.model.schemas.rules import Rules
+from latentserve.model.schemas.values import ANSWER, Values
 from latentserve.service.api.core.bodies import Body, List, Text
-from latentserve.service.engine.request import RequestError
+from latentserve.service.engine.errors import RequestError
 
 MAX_SCHEMA_BYTES = 65_536
 MAX_CHOICES = 4096
-MAX_DEPTH = 64
-LARGEST_EXACT = 2**53  # llguidance holds a number as a double
+NOTES = ("title", "description", "$comment")
 # Forcing works out all the text that a grammar dictates, however long, and may spell it with a special token.
 SETTINGS = '%llguidance {"no_forcing": true}\n'
 
@@ -26,16 +29,19 @@ class Structure(NamedTuple):
 
     field: str  # of the request
     rule: str
+    definitions: str = ""  # that the rule refers to
     grammar: str | None = None  # a whole one, which the rule refers to
 
     @classmethod
     def of_schema(cls, schema: dict[str, Any], field: str) -> "Structure":
-        check_schema(schema, field)
-        return cls(field, json_rule(enforceable(schema)))
+        with reading_schema(schema, field):
+            if not (rule := Values(rules := Rules("s"), Document(schema, strict=True), ANSWER).rule(schema)):
+                raise SchemaError("cannot be followed: no answer fits it.")
+        return cls(field, rule, str(rules))
 
 
 def grammar_source(rules: str, structure: Structure | None) -> str:
-    grammars = [{"lark_grammar": SETTINGS + rules}]
+    grammars = [{"lark_grammar": f"{SETTINGS}{rules}\n{structure.definitions if structure else ''}"}]
     if structure and structure.grammar:
         grammars.append({"name": "given", "lark_grammar": structure.grammar})
     return json.dumps({"grammars": grammars})
@@ -61,11 +67,11 @@ class StructuredOutputs(Body):
         if self.regex is not None:
             return Structure(field, f"/{regex_to_lark(self.regex) or '(?:)'}/")
         if self.choice is not None:
-            check_schema({"enum": self.choice}, field)
-            return Structure(field, " | ".join(json.dumps(one, ensure_ascii=False) for one in self.choice))
+            with reading_schema({"enum": self.choice}, field):
+                return Structure(field, " | ".join(json.dumps(one, ensure_ascii=False) for one in self.choice))
         try:
             if self.grammar is not None:
-                return Structure(field, "@given", any_to_lark(self.grammar))
+                return Structure(field, "@given", grammar=any_to_lark(self.grammar))
             schema = json.loads(self.json_) if isinstance(self.json_, str) else self.json_
             schema = {"type": "object"} if self.json_object else schema
         except Exception as error:  # the reader of GBNF raises nothing narrower
@@ -75,26 +81,25 @@ class StructuredOutputs(Body):
         return Structure.of_schema(schema, field)
 
 
-def check_schema(schema: dict[str, Any], field: str) -> None:
-    size = 0
+@contextmanager
+def reading_schema(schema: dict[str, Any], field: str) -> Iterator[None]:
+    """Refuse one that is too large, and name the field in what is raised about it."""
     try:
-        for piece in json.JSONEncoder(check_circular=False).iterencode(schema):
-            if (size := size + len(piece)) > MAX_SCHEMA_BYTES:
-                raise RequestError(field, f"The schema in {field} is over the limit of {MAX_SCHEMA_BYTES} bytes.")
-        numbers = list(_literals(schema))
+        if len(json.dumps(_without_notes(schema), ensure_ascii=False).encode()) > MAX_SCHEMA_BYTES:
+            raise SchemaError(f"is over the limit of {MAX_SCHEMA_BYTES} bytes.")
+        with time_limit():
+            yield
     except RecursionError as error:
         raise RequestError(field, f"The schema in {field} is nested too deeply.") from error
-    for number in numbers:
-        if abs(number) > LARGEST_EXACT:
-            raise RequestError(field, f"The schema names {number}, too large to be kept exact. Make it a string.")
+    except UnicodeEncodeError as error:
+        raise RequestError(field, f"The schema in {field} holds half of a surrogate pair.") from error
+    except SchemaError as error:
+        code = "schema_too_complex" if isinstance(error, TooComplex) else None
+        raise RequestError(field, f"The schema in {field} {error}", code) from error
 
 
-def _literals(part: Any, literal: bool = False, depth: int = 0) -> Iterator[int]:
-    """The integers under any `const` or `enum`."""
-    if depth > MAX_DEPTH:
-        raise RecursionError
-    if isinstance(part, dict | list):
-        for key, child in part.items() if isinstance(part, dict) else enumerate(part):
-            yield from _literals(child, literal or key in ("const", "enum"), depth + 1)
-    elif literal and isinstance(part, int):
-        yield part
+def _without_notes(part: Any) -> Any:
+    """They cost a grammar nothing."""
+    if isinstance(part, dict):
+        return {key: _without_notes(own) for key, own in part.items() if key not in NOTES or not isinstance(own, str)}
+    return list(map(_without_notes, part)) if isinstance(part, list) else part

@@ -8,9 +8,10 @@ from pydantic import ConfigDict, Field
 from latentserve.model.config import Shape
 from latentserve.service.api.core.bodies import Body, Index, List
 from latentserve.service.api.core.fields import AnyMask, Prompted
+from latentserve.service.diagnostics.ceilings import SIZES
 from latentserve.service.diagnostics.settings import SHAPES, Lengths, read_shape
+from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.options import Dtype
-from latentserve.service.engine.request import RequestError
 
 MAX_BATCH = 256
 MAX_QUERIES, MAX_KEYS = 4096, 65_536  # in all of a batch's sequences
@@ -23,6 +24,7 @@ MAX_PROMPT = 1024
 MAX_WEIGHTS = 2**20
 
 Counts = Annotated[List[Index], Field(min_length=1, max_length=MAX_BATCH)]
+Rate = Annotated[float, Field(ge=1e-9)]
 TileSide = Annotated[int, Field(ge=1, le=256)]
 
 
@@ -74,11 +76,19 @@ class CheckBody(Shaped):
     seed: int = Field(0, ge=0, lt=2**63)
 
 
+class GivenCeilings(Body):
+    gb_per_s: Rate
+    gflop_per_s: Rate
+    noise: float = Field(ge=0)
+    gb_per_s_by_size: List[Rate] = Field(min_length=len(SIZES), max_length=len(SIZES))
+
+
 class BenchmarkBody(CheckBody):
     model_config = _example(kernels=["project_v_htr"], q_lens=[1, 64], kv_lens=[512, 64])
 
     q_lens: Counts | None = Field(None, description="Each sequence's queries. Alone, they are whole prompts")
     kv_lens: Counts | None = Field(None, description="Each sequence's keys. Alone, they are decode steps")
+    ceilings: GivenCeilings | None = Field(None, description="An earlier report's, to share them. Else measured")
 
 
 class MaskBody(Body):

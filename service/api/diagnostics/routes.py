@@ -11,7 +11,8 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from latentserve.kernels.backend import DTYPES, Backend, get_backend
+from latentserve.kernels.backend import get_backend
+from latentserve.kernels.contract import DTYPES, Backend
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.triton.policy import CARDS
 from latentserve.model.config import Shape
@@ -26,11 +27,12 @@ from latentserve.service.api.diagnostics import fields
 from latentserve.service.api.diagnostics.fields import within
 from latentserve.service.api.diagnostics.jobs import Gate, between_steps, in_triton_child
 from latentserve.service.diagnostics import benchmark, check
-from latentserve.service.diagnostics.attention_map import attention_weights
+from latentserve.service.diagnostics.attention_map import attention_weights, token_labels
+from latentserve.service.diagnostics.ceilings import Ceilings
+from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.inventory import Inventory, Setting, inventory, setting
 from latentserve.service.diagnostics.mask_report import MaskReport, report_mask
 from latentserve.service.diagnostics.settings import read_kernels, read_lengths
-from latentserve.service.diagnostics.timing import Machine
 from latentserve.service.diagnostics.trace import TraceReport, trace
 from latentserve.service.engine import request as engine
 
@@ -46,6 +48,7 @@ class AttentionReport(Setting):
     layer: int
     heads: list[int]
     tokens: list[str]
+    labels: list[str]  # the same, but a token that is part of a character shows it, with … where the rest is
     weights: list[list[list[float | None]]]  # [head, query, key]; null where the model gave NaN
 
 
@@ -157,11 +160,13 @@ async def benchmark_kernels(body: fields.BenchmarkBody, service: Served, http: R
     fields.check_operands(target.shape, lengths, target.kernels, "kv_lens")
 
     def pieces() -> Iterator[benchmark.BenchmarkReport | None]:
-        machine, results = Machine(target.backend()), []
-        for result in benchmark.benchmark(machine, target.shape, target.kernels, lengths, target.seed):
+        inputs, results = Inputs(target.backend(), target.shape, lengths, target.seed), []
+        ceilings = Ceilings(**body.ceilings.model_dump()) if body.ceilings else Ceilings.measure(inputs.backend)
+        yield None
+        for result in benchmark.benchmark(inputs, ceilings, target.kernels):
             results.append(result)
             yield None
-        yield benchmark.BenchmarkReport.of(machine, target.shape, lengths, results)
+        yield benchmark.BenchmarkReport.of(inputs, ceilings, results)
 
     q_lens, kv_lens = (",".join(map(str, counts)) for counts in zip(*lengths, strict=True))
     command = "bench", "kernels", "--q-lens", q_lens, "--kv-lens", kv_lens
@@ -207,9 +212,11 @@ async def attention(body: fields.AttentionBody, service: Served, job: ThisJob, h
     work = between_steps(service.worker, attention_weights(decoder, request, body.layer, heads))
     weights = await http.app.state.heavy.run(work)
     job.hold(weights.nbytes)
-    tokens, where = [token_text(service.engine.tokenizer, id) for id in request.prompt], setting(decoder.backend, shape)
-    rows = (map(_listed, head) for head in weights)
-    return JsonAnswer(where | {"layer": body.layer, "heads": heads, "tokens": tokens, "weights": rows})
+    tokenizer, rows = service.engine.tokenizer, (map(_listed, head) for head in weights)
+    tokens = [token_text(tokenizer, id) for id in request.prompt]
+    labels = token_labels(tokenizer, request.prompt) if tokenizer else tokens
+    report = {"layer": body.layer, "heads": heads, "tokens": tokens, "labels": labels, "weights": rows}
+    return JsonAnswer(setting(decoder.backend, shape) | report)
 
 
 def _listed(row: torch.Tensor) -> list[float | None]:

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
 
 from latentserve.service.api.core.errors import ApiError
-from latentserve.service.api.core.service import Served
+from latentserve.service.api.core.service import DRAINING, Served
 
 router = APIRouter(tags=["Probes"])
 
@@ -21,7 +21,7 @@ async def health(service: Served) -> dict[str, str]:
 async def ready(service: Served) -> dict[str, str]:
     """200 after loading and warm-up, and 503 again while draining."""
     if service.draining:
-        raise ApiError(503, "The server is shutting down.", code="draining")
+        raise ApiError(503, DRAINING, code="draining")
     return {"status": "ready", "model": service.model_name, "backend": service.engine.decoder.backend.name}
 
 

@@ -16,7 +16,8 @@ from latentserve.service.api.core.reply import Json, Reply
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
 from latentserve.service.api.native.generate import Usage
-from latentserve.service.engine.request import Completion, Event, RequestError
+from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.request import Completion, Event
 from latentserve.service.engine.validation import check_token_ids
 
 router = APIRouter(tags=["Generate"], route_class=Route)
@@ -61,7 +62,10 @@ class ScoreReply(Reply):
             check_cancelled()
             ids, field = candidate, f"candidates[{index}]"
             if isinstance(ids, str):
-                ids = encode(service, ids, field, service.tokenizer(field).encode_sequel)
+                tokenize = (
+                    service.dialect(field).encode_answer if body.messages else service.tokenizer(field).encode_sequel
+                )
+                ids = encode(service, ids, field, tokenize)
             check_token_ids(field, ids, service.engine.decoder.config.vocab_size)
             if not 0 < len(ids) <= (room := service.engine.max_model_len - len(self.prompt)):
                 raise RequestError(

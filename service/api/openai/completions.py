@@ -25,7 +25,8 @@ from latentserve.service.api.openai.shared import (
     OpenAIReply,
     check_total,
 )
-from latentserve.service.engine.request import Event, Request, RequestError, Token
+from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.request import Event, Request, Token
 from latentserve.service.engine.validation import check_token_ids
 
 router = APIRouter(tags=["OpenAI"], route_class=Route)

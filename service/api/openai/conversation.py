@@ -1,24 +1,26 @@
 """From a chat's fields to the engine's request, and the form in which its answer is read. Responses come here too."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import Field
 
-from latentserve.model.chat.lark import answer_rules
+from latentserve.model.chat.lark import FREE_TEXT, answer_rules, arguments_rule, without_calls
 from latentserve.model.chat.reader import Form, Reader
-from latentserve.model.chat.schemas import enforceable
+from latentserve.model.chat.syntaxes import CallSyntax
+from latentserve.model.schemas.deadline import time_limit
+from latentserve.model.schemas.rules import Rules
 from latentserve.service.api.core.bodies import LenientBody, List, Text
 from latentserve.service.api.core.load import Job
 from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.prompts import build_request, encode_chat, render
 from latentserve.service.api.core.service import Service
-from latentserve.service.api.core.structure import check_schema, grammar_source
+from latentserve.service.api.core.structure import grammar_source, reading_schema
 from latentserve.service.api.openai.shared import UNSUPPORTED, OpenAIBody
 from latentserve.service.api.openai.tools import NamedTool, Tool, ToolChoice, callable_functions
-from latentserve.service.engine.request import Completion, Request, RequestError
-
-MAX_TOOLS_BYTES = 2**20  # of the grammar that they make
+from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.request import Completion, Request
 
 
 class Templating(LenientBody):
@@ -46,8 +48,8 @@ class Templating(LenientBody):
                 if name not in dialect.source:
                     raise RequestError(name, f"The model's chat template does not read {name}. Leave it out.")
                 variables[name] = value
-        # A model that is told of tools in plain words would call them whatever the choice.
-        tools = [] if self.tool_choice == "none" and not dialect.lists_tools else self.tools
+        # A model that is told of tools in plain words, or to answer in JSON, would call them whatever the choice.
+        tools = [] if self.tool_choice == "none" and (dialect.syntax.bare or not dialect.lists_tools) else self.tools
         return render(
             service, messages, [tool.for_template() for tool in tools], **variables | self.chat_template_kwargs | own
         )
@@ -91,19 +93,28 @@ def _lay_out(service: Service, chat: Chat) -> tuple[list[int], Form, str | None,
     (functions, must_call), structure = callable_functions(chat.tools, chat.tool_choice), chat.structure()
     prompt, tools = chat.render(service, chat.messages), {function.name: function.parameters for function in functions}
     ids, structure = encode_chat(service, prompt), None if must_call else structure
-    form = service.dialect("messages").form(prompt, tools, not (structure or must_call), chat.continue_final_message)
-    if not (tools or structure):
+    dialect, rules = service.dialect("messages"), Rules("t")
+    form = dialect.form(prompt, tools, not (structure or must_call), chat.continue_final_message)
+    known = {call.function.name for message in chat.messages for call in message.tool_calls or ()}
+    known |= {tool.function.name for tool in chat.tools}
+    if not (known or structure):
         return ids, form, None, ""
-    if structure and form.syntax and form.syntax.opener.startswith("{"):
+    if structure and form.syntax and form.syntax.bare:
         problem = f"This model's calls are bare JSON, which cannot be told from an answer under {structure.field}."
         raise RequestError(structure.field, f"{problem} Set tool_choice to none or required, or leave one out.")
-    for index, tool in enumerate(chat.tools):
-        if tool.function.name in tools:
-            check_schema(enforceable(tool.function.parameters), f"tools[{index}]")
+    arguments = dict(_argument_rules(rules, dialect.syntax, chat.tools, tools))
+    content = structure.rule if structure else FREE_TEXT if tools else without_calls(rules, dialect.syntax, known)
     several = chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool)
-    strict = {function.name for function in functions if function.strict}
-    rules = answer_rules(form, structure.rule if structure else None, must_call, several, strict)
-    if len(rules) > MAX_TOOLS_BYTES:
-        raise RequestError("tools", f"The tools' schemas come to over {MAX_TOOLS_BYTES} bytes. Offer fewer at once.")
-    fields = [*(["tools"] if tools else []), *([structure.field] if structure else [])]
-    return ids, form, grammar_source(rules, structure), " or ".join(fields)
+    answer = answer_rules(form, None if must_call else content, arguments, several)
+    fields = [*(["tools"] if tools or not structure else []), *([structure.field] if structure else [])]
+    return ids, form, grammar_source(f"{answer}\n{rules}", structure), " or ".join(fields)
+
+
+def _argument_rules(
+    rules: Rules, syntax: CallSyntax, tools: list[Tool], names: Collection[str]
+) -> Iterator[tuple[str, str]]:
+    with time_limit():
+        for index, function in enumerate(tool.function for tool in tools):
+            if function.name in names:
+                with reading_schema(function.parameters, f"tools[{index}]"):
+                    yield function.name, arguments_rule(rules, syntax, function.parameters, function.strict)

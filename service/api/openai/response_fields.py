@@ -12,7 +12,7 @@ from latentserve.service.api.core.reply import Json
 from latentserve.service.api.openai.conversation import Chat
 from latentserve.service.api.openai.shared import UNSUPPORTED, refuse_unsupported
 from latentserve.service.api.openai.tools import Function, Named
-from latentserve.service.engine.request import RequestError
+from latentserve.service.engine.errors import RequestError
 
 STATEFUL = ("previous_response_id", "conversation", "prompt")
 

@@ -15,7 +15,7 @@ from latentserve.service.api.core.prompts import MAX_TEXT
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Served, Service
 from latentserve.service.api.openai.conversation import Templating
-from latentserve.service.engine.request import RequestError
+from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.validation import check_token_ids
 
 router = APIRouter(tags=["Tokenizer"], route_class=Route)
@@ -62,8 +62,9 @@ def _tokenized(service: Service, body: TokenizeBody) -> tuple[list[int], dict[st
         raise RequestError(field, f"{field} has {size} bytes of UTF-8, and the limit is {MAX_TEXT}. Send it in parts.")
     tokenizer, quoting = service.tokenizer(field), service.dialect(field).quoting
     framed = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    before, after = tokenizer.special_frame() if framed else ([], [])
-    ids = [*before, *quoting.encode(text), *after]
+    own = quoting.encode(text)
+    before, after = tokenizer.frame_for(own) if framed else ([], [])
+    ids = [*before, *own, *after]
     if not body.return_offsets:
         return ids, {}
     text, offsets = quoting.offsets(text)

@@ -8,7 +8,7 @@ from pydantic import field_validator
 
 from latentserve.model.chat.syntaxes import NAME
 from latentserve.service.api.core.bodies import LenientBody, List, Text
-from latentserve.service.engine.request import RequestError
+from latentserve.service.engine.errors import RequestError
 
 
 class Named(LenientBody):

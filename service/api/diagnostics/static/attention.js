@@ -84,7 +84,7 @@ function heatMap(tokens, weights, room) {
 
 async function draw({ fields, show }) {
   const [prompt, layer, head] = [typed.text(fields.prompt), typed.integer(fields.layer), typed.integer(fields.heads)];
-  const { tokens, weights: [weights] } = await diagnose("attention", { prompt, layer, heads: [head] });
+  const { labels: tokens, weights: [weights] } = await diagnose("attention", { prompt, layer, heads: [head] });
   const map = heatMap(tokens, weights, Math.min(document.body.clientWidth - 160, 560));
   const shades = { "weight 1": shade(1), "a quarter": shade(0.25), "1 in 25": shade(0.04) };
   const alarm = weights.some((row) => row.includes(null)) && { NaN: "var(--bad)" };

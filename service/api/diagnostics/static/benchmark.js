@@ -1,8 +1,9 @@
-// Timing the kernels, with a request for each, so that rows appear as they come and Stop keeps them.
+// Timing the kernels. The first one's report has the ceilings, which serve for the whole run.
 
-import { bar, card, count, element, figures, milliseconds, percent, table, warning } from "./parts.js";
+import { bar, card, count, figures, milliseconds, percent, table, warning } from "./parts.js";
 import { NAMES, where } from "./report.js";
 import { diagnose } from "./server.js";
+import { stepwise } from "./stepwise.js";
 import * as typed from "./typed.js";
 
 const MOST_QUERIES = 4096;
@@ -29,38 +30,31 @@ function noiseWarning(rows, noise) {
 
 function summary(reports) {
   const rows = reports.flatMap((report) => report.results).sort((a, b) => a.ceiling_share - b.ceiling_share);
-  if (!rows.length) return [];
-  const most = (name) => Math.max(...reports.map((report) => report.ceilings[name]));
   const [furthest] = rows;
   const [report] = reports;
   return [
-    noiseWarning(rows, most("noise")),
+    noiseWarning(rows, report.ceilings.noise),
     figures({
       "Furthest from the ceiling": `${furthest.kernel} (${furthest.case})`,
-      "Memory ceiling": `${count(Math.round(most("gb_per_s")))} GB/s`,
-      "Arithmetic ceiling": `${count(Math.round(most("gflop_per_s")))} GFLOP/s`,
+      "Memory ceiling": `${count(Math.round(report.ceilings.gb_per_s))} GB/s`,
+      "Arithmetic ceiling": `${count(Math.round(report.ceilings.gflop_per_s))} GFLOP/s`,
     }),
     card(`Queries ${report.q_lens.join(", ")} over keys ${report.kv_lens.join(", ")}`, table(rows, COLUMNS), where(report)),
   ];
 }
 
-function lengths(field, most) {
-  const values = typed.integers(field, most);
-  return values.length ? values : null;
+// A field left blank means what it shows in grey, as far as the other field allows.
+function batchOf({ q_lens, kv_lens }) {
+  const [queries, keys] = [typed.integers(q_lens, MOST_QUERIES), typed.integers(kv_lens, MOST_KEYS)];
+  if (!queries.length && !keys.length) return {};
+  return {
+    q_lens: queries.length ? queries : keys.map((length) => Math.min(length, Number(q_lens.placeholder))),
+    kv_lens: keys.length ? keys : queries.map((length) => Math.max(length, Number(kv_lens.placeholder))),
+  };
 }
 
-export async function benchmark(target, { fields, signal, show }) {
-  const batch = { q_lens: lengths(fields.q_lens, MOST_QUERIES), kv_lens: lengths(fields.kv_lens, MOST_KEYS) };
-  const kernels = target.kernels ?? (await diagnose("kernels", undefined, signal)).kernels.map(({ name }) => name);
-  const reports = [];
-  try {
-    for (const [done, kernel] of kernels.entries()) {
-      const progress = element("progress", { max: kernels.length, value: done, ariaLabel: "Kernels timed" });
-      show(card(`Timing ${kernel}, ${done + 1} of ${kernels.length}`, progress), ...summary(reports));
-      reports.push(await diagnose("benchmark", { ...target, ...batch, kernels: [kernel] }, signal));
-    }
-  } finally {
-    const unfinished = reports.length < kernels.length && (reports.length || signal.aborted);
-    show(unfinished ? warning(`Stopped after ${reports.length} of ${kernels.length} kernels.`) : "", ...summary(reports));
-  }
+export function benchmark(target, run) {
+  const body = { ...target, ...batchOf(run.fields) };
+  const ask = (kernel, [first]) => diagnose("benchmark", { ...body, kernels: [kernel], ceilings: first?.ceilings }, run.signal);
+  return stepwise("Timing", target, run, ask, summary);
 }

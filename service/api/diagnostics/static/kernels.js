@@ -2,13 +2,15 @@ import { benchmark } from "./benchmark.js";
 import { bar, card, code, count, note, small, table, verdict } from "./parts.js";
 import { NAMES, where } from "./report.js";
 import { diagnose } from "./server.js";
+import { stepwise } from "./stepwise.js";
 import { view } from "./view.js";
 
+const inventory = document.querySelector("#inventory");
 const yesOrNo = (fact) => (fact ? "yes" : "no");
 
-async function check(target, { signal, show }) {
-  const report = await diagnose("check", target, signal);
-  const wrong = report.results.filter((row) => !row.passed);
+function verdicts(reports) {
+  const results = reports.flatMap((report) => report.results);
+  const wrong = results.filter((row) => !row.passed);
   const columns = {
     Result: (row) => verdict(row.passed, row.passed ? "ok" : "wrong"),
     ...NAMES,
@@ -16,8 +18,12 @@ async function check(target, { signal, show }) {
     "#Tolerance": (row) => small(row.tolerance),
     ...(wrong.some((row) => row.problem) && { Problem: (row) => row.problem ?? "" }),
   };
-  const title = wrong.length ? `${wrong.length} of ${report.results.length} cases are wrong` : `All ${report.results.length} cases agree with float64`;
-  show(card(verdict(report.passed, title), table([...wrong, ...report.results.filter((row) => row.passed)], columns), where(report)));
+  const title = wrong.length ? `${wrong.length} of ${results.length} cases are wrong` : `All ${results.length} cases agree with float64`;
+  return [card(verdict(!wrong.length, title), table([...wrong, ...results.filter((row) => row.passed)], columns), where(reports[0]))];
+}
+
+function check(target, run) {
+  return stepwise("Checking", target, run, (kernel) => diagnose("check", { ...target, kernels: [kernel] }, run.signal), verdicts);
 }
 
 async function compile({ shape }, { fields, signal, show }) {
@@ -33,10 +39,11 @@ async function compile({ shape }, { fields, signal, show }) {
   show(card(`Compiled for ${report.device}, and not run`, table(report.results, columns), where(report)));
 }
 
-const form = view("kernels", (run) => {
+const form = view("kernels", async (run) => {
   const { backend, shape, kernel } = run.fields;
   const target = { backend: backend.value || null, shape: shape.value || null, kernels: kernel.value ? [kernel.value] : null };
-  return { check, benchmark, compile }[run.button ?? "check"](target, run);
+  await { check, benchmark, compile }[run.button ?? "check"](target, run);
+  refreshInventory();
 });
 
 for (const name of ["q_lens", "kv_lens"]) {
@@ -49,9 +56,13 @@ for (const name of ["q_lens", "kv_lens"]) {
 
 export function showInventory(facts) {
   const menu = form.elements.kernel;
-  const options = facts.kernels.map(({ name }) => new Option(name, name, false, name === menu.value));
-  menu.replaceChildren(new Option("all", ""), ...options);
+  if (menu.length === 1) menu.append(...facts.kernels.map(({ name }) => new Option(name)));
   const settings = (pairs) => Object.entries(pairs).map((pair) => pair.join(" ")).join(", ");
   const columns = { Kernel: (row) => code(row.name), "#Calls so far": (row) => count(row.calls), Launch: (row) => settings(row.launch) };
-  document.querySelector("#inventory").replaceChildren(card("Live kernels", table(facts.kernels, columns), note(settings(facts.versions))));
+  inventory.replaceChildren(card("Live kernels", table(facts.kernels, columns), note(settings(facts.versions))));
+}
+
+// The status line reports a server that is away, and the table is drawn again when it is back.
+export function refreshInventory() {
+  if (inventory.hasChildNodes()) diagnose("kernels").then(showInventory, () => {});
 }

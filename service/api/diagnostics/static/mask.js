@@ -4,6 +4,7 @@ import * as typed from "./typed.js";
 import { view } from "./view.js";
 
 const KINDS = { skipped: "var(--idle)", partial: "var(--warm)", full: "var(--accent)" };
+const HIDDEN = "var(--soft)";
 
 const MASKS = {
   causal: () => ({}),
@@ -28,15 +29,17 @@ function square(field, keys) {
 
 function tileMap({ tiles, q_tile, kv_tile }, queries, keys) {
   const gap = Math.min(q_tile, kv_tile) / 16;
-  const outlines = ["", "", ""];
-  tiles.map.forEach((row, i) =>
+  const outlines = ["", "", "", ""];
+  const drawn = structuredClone(tiles.map);
+  for (const [i, j] of tiles.hidden) drawn[i][j] = 3;
+  drawn.forEach((row, i) =>
     row.forEach((kind, j) => {
       const [width, height] = [Math.min(kv_tile, keys - j * kv_tile), Math.min(q_tile, queries - i * q_tile)];
       const [w, h] = [width, height].map((side) => Math.max(side - gap, side / 2));
       outlines[kind] += `M${j * kv_tile} ${i * q_tile}h${w}v${h}h${-w}z`;
     }),
   );
-  const paths = Object.values(KINDS).map((fill, kind) => shape("path", { d: outlines[kind], fill }));
+  const paths = [...Object.values(KINDS), HIDDEN].map((fill, kind) => shape("path", { d: outlines[kind], fill }));
   const label = `${tiles.skipped} skipped, ${tiles.partial} partial and ${tiles.full} full tiles`;
   // A few queries over many keys would otherwise be a hairline.
   const [width, height] = [keys, Math.max(queries, keys / 12)];
@@ -90,6 +93,8 @@ async function explore({ fields, show }) {
   const report = await diagnose("mask", { q_lens: [queries], kv_lens: [keys], mask, q_tile, kv_tile });
   const { clamped, unclamped } = report.key_columns;
   const counts = Object.entries(KINDS).map(([kind, colour]) => [`${count(report.tiles[kind])} ${kind}`, colour]);
+  const { length: hidden } = report.tiles.hidden;
+  if (hidden) counts.push([`${count(hidden)} of those visited ${hidden === 1 ? "is" : "are"} hidden by the bias`, HIDDEN]);
   const map = card("Tiles: queries down, keys across", tileMap(report, queries, keys), legend(Object.fromEntries(counts)));
   show(
     figures({

@@ -1,17 +1,18 @@
 import { attentionForm } from "./attention.js";
 import { onConnect, watch } from "./connection.js";
 import "./generate.js";
-import { showInventory } from "./kernels.js";
+import { refreshInventory, showInventory } from "./kernels.js";
 import { maskForm } from "./mask.js";
 import "./trace.js";
 
 function showView() {
-  const links = [...document.querySelectorAll("nav a")];
+  const links = [...document.querySelectorAll("nav a:not(.away)")];
   const current = links.find((link) => link.hash === location.hash) ?? links[0];
   for (const link of links) {
     link.ariaCurrent = link === current ? "page" : null;
     document.querySelector(`[data-view=${link.hash.slice(1)}]`).hidden = link !== current;
   }
+  if (current.hash === "#kernels") refreshInventory();
 }
 
 onConnect((facts) => {

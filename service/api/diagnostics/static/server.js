@@ -4,7 +4,6 @@ import { askForKey, authorization } from "./key.js";
 
 const UNREACHABLE = "The server cannot be reached.";
 const BROKEN_OFF = "The connection to the server broke before the answer was finished.";
-const OUTAGES = { loading: "The server is loading its model.", draining: "The server is shutting down." };
 const NO_SERVER = [502, 503, 504]; // what a proxy answers in its place
 
 export class Failure extends Error {
@@ -31,7 +30,7 @@ function orFail(promise, message) {
 async function refusal(response) {
   const { status } = response;
   const error = (await response.json().catch(() => null))?.error;
-  if (error?.message) return new Failure(OUTAGES[error.code] ?? error.message, { param: error.param, passing: status === 503 });
+  if (error?.message) return new Failure(error.message, { param: error.param, passing: status === 503 });
   if (NO_SERVER.includes(status)) return new Failure(UNREACHABLE, { passing: true });
   return new Failure(`The server, or a proxy before it, answered with status ${status}.`);
 }

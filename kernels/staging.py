@@ -1,0 +1,27 @@
+"""Writing a file or a folder so that it appears whole, or not at all."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+PARTIAL = ".partial"  # ends the name of what is still being written, or was when its writer was killed
+
+
+@contextmanager
+def staged(target: Path, *, durable: bool = False) -> Iterator[Path]:
+    """A free path beside `target`. What is put there takes that name at the end and, if `durable`, is on the disk."""
+    staging = target.with_name(f"{target.name}.{uuid.uuid4().hex}{PARTIAL}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield staging
+        for path in filter(Path.is_file, (staging, *staging.rglob("*")) if durable else ()):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        staging.replace(target)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        with suppress(OSError):
+            staging.unlink()

@@ -1,0 +1,126 @@
+"""The rules for JSON values."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from llguidance import LLMatcher
+
+from latentserve.model.schemas.branch import BOUNDS, Branch, Schema
+from latentserve.model.schemas.characters import in_json
+from latentserve.model.schemas.document import Document
+from latentserve.model.schemas.members import Key, Members
+from latentserve.model.schemas.rules import Rules, Spelling, times
+
+INTEGER = "-?(0|[1-9][0-9]*)"
+NUMBER = INTEGER + r"(\.[0-9]+)?([eE](-[0-9]{1,3}|\+?([0-2]?[0-9]{1,2}|30[0-8])))?"
+LARGEST_EXACT = 2**53  # llguidance holds a bound as a double
+QUOTE = r'"\""'
+BREAK = r"( |\n[ \t]{0,32})?"  # bounded, or a small model fills its whole answer with it
+
+
+class Layout(NamedTuple):
+    ordered: bool  # required keys come in the schema's order. Optional ones come anywhere.
+    inside: str  # patterns for the space within brackets, after a comma and after a colon
+    after_comma: str
+    after_colon: str
+
+
+# An answer's author put its keys in the order in which the model is to think. A call is the model's own.
+ANSWER, CALL = Layout(True, "", " ", " "), Layout(False, BREAK, BREAK, " ?")
+
+
+class Values:
+    def __init__(self, rules: Rules, document: Document, layout: Layout, barred: str | None = None) -> None:
+        """No string may match the pattern `barred`, as it is written."""
+        self.rules, self.document, self.layout, self.barred = rules, document, layout, barred
+        self.spelling, self.comma = Spelling(rules, in_json), f"/,{layout.after_comma}/"
+        self.members = Members(
+            document, self.spelling, self._member, self.comma, rf"/{layout.inside}\}}/", layout.ordered
+        )
+        self._known: dict[tuple[int, ...], str | None] = {}
+        self._held: list[tuple[Schema, ...]] = []
+
+    def rule(self, *schemas: Schema) -> str | None:
+        """For a value that fits them all. None if there is none."""
+        key = tuple(sorted({id(schema) for schema in schemas if schema is not True}))
+        if key not in self._known:
+            self._held.append(schemas)
+            name = self._known[key] = self.rules.new_name()  # a part may refer back to it
+            branches = self.document.branches(*schemas)
+            lexemes = [one for branch in branches for one in (*self._strings(branch), *self.scalars(branch))]
+            ways = [self.rules.terminal(" | ".join(lexemes))] if lexemes else []
+            ways += (way for branch in branches for _, way in self.compounds(branch))
+            self.rules.add(f"{name}: {' | '.join(ways) or self.rules.terminal('/a/ & /b/')}")
+            self._known[key] = name if ways else None
+        return self._known[key]
+
+    def scalars(self, branch: Branch) -> Iterator[str]:
+        """Terminals for its null, its booleans and its plain numbers."""
+        if branch.listed is not None:
+            listed = (value for value in branch.listed if not isinstance(value, str))
+            yield from (
+                json.dumps(json.dumps(value))
+                for value in listed
+                if not isinstance(value, float) or math.isfinite(value)
+            )
+            return
+        yield from ['"null"'] * ("null" in branch.kinds) + ['"true"', '"false"'] * ("boolean" in branch.kinds)
+        if "integer" in branch.kinds and not _bounds(branch):
+            yield f"/{NUMBER if 'number' in branch.kinds else INTEGER}/"
+
+    def compounds(self, branch: Branch) -> Iterator[tuple[str, str]]:
+        """Rules for the rest but strings, each with a pattern for its first character."""
+        kinds, inside = branch.kinds if branch.listed is None else (), self.layout.inside
+        if "integer" in kinds and _bounds(branch) and (number := self._bounded(branch)):
+            yield "[-0-9]", number
+        if "array" in kinds and (items := self._items(branch)):
+            yield r"\[", rf"/\[{inside}/ {items} /{inside}\]/"
+        if "object" in kinds and (members := self.members.rule(branch)):
+            yield r"\{", rf"/\{{{inside}/ {members}"
+
+    def _strings(self, branch: Branch) -> list[str]:
+        return [self._quoted(Key(text))] if (text := self.spelling.strings(branch)) else []
+
+    def _quoted(self, text: Key) -> str:
+        excluded = [f"{QUOTE} ({text.excluded}) {QUOTE}"] if text.excluded else []
+        excluded += [f"/{self.barred}/"] if self.barred else []
+        return self.rules.terminal(" & ~".join(f"({one})" for one in (f"{QUOTE} ({text.allowed}) {QUOTE}", *excluded)))
+
+    def _member(self, key: Key, schemas: tuple[Schema, ...]) -> str | None:
+        return (value := self.rule(*schemas)) and f"{self._quoted(key)} /:{self.layout.after_colon}/ {value}"
+
+    def _items(self, branch: Branch) -> str | None:
+        least, most = branch.span("Items")
+        count = max([1, *map(len, branch.all("prefixItems"))])
+        *first, rest = items = [self.rule(*branch.item(index)) for index in range(count + 1)]
+        most = min(most, items.index(None)) if None in items else most
+        if least > most:
+            return None
+        tail = f"({self.comma} {rest}){times(max(least - count, 0), most - count)}" if most > count else '""'
+        for index in reversed(range(int(min(count, most)))):
+            tail = self.rules.rule(f"({self.comma * bool(index)} {first[index]} {tail}){'?' * (index >= least)}")
+        return tail
+
+    def _bounded(self, branch: Branch) -> str | None:
+        """Digits between bounds are llguidance's own work."""
+        kind, bounds = "number" if "number" in branch.kinds else "integer", _bounds(branch)
+        rule = "%json " + json.dumps({"x-guidance": {"whitespace_flexible": False}, "type": kind, "allOf": bounds})
+        exact = all(abs(bound) <= LARGEST_EXACT for one in bounds for bound in one.values())
+        if exact and not (problem := LLMatcher.validate_grammar(f"start: {rule}")):
+            return self.rules.rule(rule)
+        if self.document.strict and exact and "Unsatisfiable" in problem:
+            return None
+        self.document.lacks(f"a number with {json.dumps(bounds):.80}")
+        return f"/{NUMBER if kind == 'number' else INTEGER}/"
+
+
+def _bounds(branch: Branch) -> list[dict[str, float]]:
+    """One that lies past what a double holds exactly is drawn in, as those of a 64-bit integer are."""
+    drawn_in = {"minimum": lambda bound: max(bound, -LARGEST_EXACT), "maximum": lambda bound: min(bound, LARGEST_EXACT)}
+    return [
+        {keyword: drawn_in.get(keyword[-7:].lower(), lambda unit: unit)(bound)}
+        for keyword in BOUNDS
+        for bound in branch.all(keyword)
+    ]

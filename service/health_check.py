@@ -1,0 +1,33 @@
+"""The image's health check: `python -m latentserve.service.health_check`.
+
+It asks whichever address the server listens on, as a flag may have chosen that.
+"""
+
+import sys
+from http.client import HTTPConnection
+
+import psutil
+
+LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def fault(process: psutil.Process) -> str | None:
+    for listener in process.net_connections("tcp"):
+        if listener.status == psutil.CONN_LISTEN:
+            connection = HTTPConnection(LOOPBACK.get(listener.laddr.ip, listener.laddr.ip), listener.laddr.port)
+            connection.request("GET", "/health")
+            response = connection.getresponse()
+            return None if response.status == 200 else response.read().decode()
+    return "The server has not opened its port."
+
+
+def main() -> str | None:
+    for process in psutil.process_iter(["name", "cmdline", "uids"]):
+        is_server = process.info["name"] == "latentserve" and "serve" in process.info["cmdline"]
+        if is_server and process.info["uids"] == psutil.Process().uids():
+            return fault(process)
+    return "No server is running."
+
+
+if __name__ == "__main__":
+    sys.exit(main())
