@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --disable-pip-version-check --no-compile --constraint constraints.txt
+INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
 # The kernels are tuned for this compiler. It goes in by itself, because PyPI's torch asks for an older one.
 INSTALL_TRITON := $(INSTALL) --no-deps 'triton==3.9.0; sys_platform == "linux"'
 
@@ -10,8 +10,9 @@ INSTALL_TRITON := $(INSTALL) --no-deps 'triton==3.9.0; sys_platform == "linux"'
 serve: .venv/serve-installed
 	exec $(BIN)/latentserve serve $(ARGS)
 
+# The tests start dozens of processes, and each would compile the source again.
 test: .venv/dev-installed
-	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 # mypy and import-linter cannot follow the packages' renaming in pyproject.toml, so they read them through links.
 lint: .venv/dev-installed

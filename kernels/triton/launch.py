@@ -36,9 +36,7 @@ def kernel(function: Callable[..., None]) -> Any:
 class Graph(NamedTuple):
     replay: Callable[[], None]
     result: Any
-    owned: list[
-        Any
-    ]  # the compiled kernels and the tensors that it points at, but for the memory of the graphs' own pool
+    owned: list[Any]  # the kernels and tensors that it points at, but for the memory of the graphs' own pool
 
 
 @dataclass

@@ -11,6 +11,7 @@ import torch
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.operands import Matrix, Norm
 from latentserve.kernels.triton.launch import Launcher
+from latentserve.kernels.triton.policy import CARDS
 from tests.kernels.cases import randn
 
 
@@ -60,7 +61,7 @@ def test_a_graph_keeps_its_kernels_when_a_failed_launch_clears_tritons_cache(mon
 
     for name in ("CUDAGraph", "graph", "graph_pool_handle", "device", "Stream"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
-    launcher, function = Launcher(torch.device("cpu")), Function()
+    launcher, function = Launcher(CARDS[90], torch.bfloat16, torch.device("cpu")), Function()
     graph = launcher.capture(lambda: launcher.start(function, (1,), (), {}))
     captured = weakref.ref(function.device_caches[0])
     function.faults.append(RuntimeError("out of resources"))
