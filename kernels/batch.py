@@ -32,6 +32,7 @@ class Chunk:
     mask: Mask = field(default_factory=Mask)
     positions: Ints | None = None  # [q_len] or [q_len, 3]; by default, the tokens' places in the sequence
     read_only: int = 0  # the tokens before this one are in shared pages, and are not written again
+    window_pages: Sequence[int] | None = None  # if layers with a window have pages of their own
 
     @property
     def cached(self) -> int:
@@ -51,6 +52,8 @@ class Batch:
     visible_rows: dict[int | None, Tensor]  # by a layer's window, [K, 2] int32: the (end, start) of a key's rows
     bias: Bias | None
     bucketed: bool = False  # later batches of its shape will have the same addresses, and there are few such shapes
+    window_table: Tensor | None = None  # `page_table` and `slots` for layers with a window, if they have their own
+    window_slots: Tensor | None = None
 
     @classmethod
     def build(
@@ -73,6 +76,7 @@ class Batch:
             return tensor.to(backend.device, non_blocking=True) if on_gpu else tensor
 
         q_lens, kv_lens = tuple(chunk.q_len for chunk in chunks), tuple(chunk.kv_len for chunk in chunks)
+        windowed = [replace(one, pages=one.window_pages) for one in chunks if one.window_pages is not None]
         return cls(
             q_lens=q_lens,
             kv_lens=kv_lens,
@@ -84,6 +88,16 @@ class Batch:
             positions=on_device(_positions(chunks)),
             visible_rows={window: on_device(_visible_rows(chunks, window)) for window in windows},
             bias=build_bias(backend, chunks),
+            window_table=on_device(_page_table(windowed)) if windowed else None,
+            window_slots=on_device(_slots(windowed, page_size), np.int64) if windowed else None,
+        )
+
+    def for_window(self, window: int | None) -> "Batch":
+        """With the pages of a layer that has this window."""
+        if window is None or self.window_table is None or self.window_slots is None:
+            return self
+        return replace(
+            self, page_table=self.window_table, slots=self.window_slots, window_table=None, window_slots=None
         )
 
     @property
@@ -102,7 +116,8 @@ class Batch:
     def tensors(self) -> list[Tensor]:
         biases = [self.bias.values, self.bias.layout] if self.bias else []
         places = [self.cu_seqlens_q, self.cu_seqlens_k, self.page_table, self.slots, self.positions]
-        return [*places, *self.visible_rows.values(), *biases]
+        windowed = [tensor for tensor in (self.window_table, self.window_slots) if tensor is not None]
+        return [*places, *self.visible_rows.values(), *biases, *windowed]
 
     def spans(self) -> Iterator[tuple[slice, slice]]:
         """Each sequence's query rows and keys."""
@@ -132,6 +147,8 @@ class Batch:
             positions=self.positions[rows],
             visible_rows={window: visible[keys] - rows.start for window, visible in self.visible_rows.items()},
             bias=self.bias and replace(self.bias, layout=self.bias.layout[first:last]),
+            window_table=None if self.window_table is None else self.window_table[first:last],
+            window_slots=None if self.window_slots is None else self.window_slots[rows],
         )
 
     def rows(self, rows: slice) -> "Batch":
@@ -145,6 +162,7 @@ class Batch:
             positions=self.positions[rows],
             visible_rows={window: (own - rows.start).clamp(0, count) for window, own in self.visible_rows.items()},
             bias=bias and replace(bias, values=bias.values[rows.start * self.kv_lens[0] :]),
+            window_slots=None if self.window_slots is None else self.window_slots[rows],
         )
 
 

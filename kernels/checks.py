@@ -12,6 +12,7 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.contract import KERNELS, Backend, Method, counted
 from latentserve.kernels.int8_cache import Int8Cache, PagedCache
 from latentserve.kernels.operands import (
+    Gate,
     LogProbs,
     Matrix,
     Norm,
@@ -48,7 +49,7 @@ class Operands:
         self._refuse_gradient("matrix", matrix.values)
         if matrix.bias is not None:
             self._refuse_gradient("bias", matrix.bias)
-            self._fit("bias", matrix.bias.shape, matrix.values.shape[-2])
+            self._fit("bias", matrix.bias.shape, *matrix.values.shape[:-1])
         if matrix.gated and matrix.values.shape[-2] % 2:
             raise self._refusal(f"a gated matrix has two halves, but this has {matrix.values.shape[-2]} rows.")
 
@@ -107,6 +108,24 @@ class Operands:
         self._tensor("seated", seated, len(batch.q_lens))
         self._bundle("seats", seats, "seats", pages=("seats", "M"), mask_rows=("seats", "keys", 2))
 
+    def scale(
+        self, x: Tensor, factor: float = 1.0, *, residual: Tensor | None = None, out: Tensor | None = None
+    ) -> None:
+        self._alike(x=x, residual=residual, out=out)
+
+    def gate(self, x: Tensor, up: Tensor, gate: Gate, *, out: Tensor | None = None) -> None:
+        self._alike(x=x, up=up, out=out)
+
+    def cap(self, x: Tensor, limit: float, *, out: Tensor | None = None) -> None:
+        self._alike(x=x, out=out)
+
+    def scale_by_position(
+        self, x: Tensor, gains: Tensor, period: int, positions: Tensor, *, out: Tensor | None = None
+    ) -> None:
+        self._alike(x=x, out=out)
+        self._tensor("gains", gains, "periods")
+        self._tensor("positions", positions, "T", 3)
+
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> None:
         self._tensor("x", x, "T", "H", 2 * rope.axes.shape[0])
         self._rope(rope, positions)
@@ -146,6 +165,7 @@ class Operands:
         *,
         indices: Tensor | None = None,
         support: Support | None = None,
+        sink_logits: Tensor | None = None,
         out: Tensor | None = None,
         **options: Any,
     ) -> None:
@@ -163,6 +183,7 @@ class Operands:
             self._fit("support.values", support.values.shape, "H", "R")
             self._fit("groups, with a support,", (groups,), 1)
         self._tensor("indices", indices, "T", "top_k")
+        self._tensor("sink_logits", sink_logits, "H")
         self._tensor("out", out, "T", "H", "R")
         self._walk(batch, indices=indices, **options)
 
@@ -195,6 +216,7 @@ class Operands:
     def route(self, logits: Tensor, router: Router) -> None:
         self._tensor("logits", logits, "T", "experts")
         self._tensor("router.bias", router.bias, "experts")
+        self._tensor("router.gains", router.gains, "experts")
         size, left_over = divmod(logits.shape[1], router.groups)
         if left_over or router.top_groups > router.groups or router.top_k > size * router.top_groups:
             chosen = f"{router.top_k} in {router.top_groups} of {router.groups} groups"
@@ -206,18 +228,21 @@ class Operands:
         routing: Routing,
         gate_up: Shaped,
         down: Shaped,
-        residual: Tensor,
+        residual: Tensor | None,
         *,
         rows_run: Tensor | None = None,
         out: Tensor | None = None,
     ) -> None:
         self._fit("gate_up", gate_up.shape, "experts", 2 * gate_up.outputs, "C")
         self._fit("down", down.shape, "experts", "C", gate_up.outputs)
-        for name, tensor in (("x", x), ("residual", residual), ("out", out)):
-            self._tensor(name, tensor, "T", "C")
+        self._alike(x=x, residual=residual, out=out)
         self._tensor("routing.experts", routing.experts, "T", "top_k")
         self._tensor("routing.weights", routing.weights, "T", "top_k")
         self._tensor("rows_run", rows_run, "experts")
+
+    def _alike(self, **tensors: Tensor | None) -> None:
+        for name, tensor in tensors.items():
+            self._tensor(name, tensor, "T", "C")
 
     def _bundle(self, name: str, bundle: object, axis: str, **others: tuple[str | int, ...]) -> None:
         for field, tensor in vars(bundle).items():

@@ -24,6 +24,7 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS
 from latentserve.kernels.int8_cache import PagedCache
 from latentserve.kernels.operands import (
+    Gate,
     LogProbs,
     Matrix,
     Norm,
@@ -46,7 +47,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 KERNELS = (
     *("embed", "linear", "norm", "log_softmax", "rotate", "scatter", "write_cache", "project_k_thd", "project_v_htr"),
     *("mask_to_bias", "attend", "attend_grouped", "attend_expanded", "select_keys", "route", "experts"),
-    *("lay_out", "sample"),
+    *("lay_out", "sample", "scale", "gate", "cap", "scale_by_position"),
 )
 
 
@@ -108,7 +109,9 @@ class Backend(ABC):
         return self.pack(matrix)
 
     @abstractmethod
-    def pack_stack(self, matrices: Iterable[Tensor], count: int, *, gated: bool = False) -> Weight:
+    def pack_stack(
+        self, matrices: Iterable[Tensor], count: int, *, gated: Gate | bool = False, bias: Tensor | None = None
+    ) -> Weight:
         """Lay out `count` [N, C] matrices, one for each expert. They are read one at a time, to bound memory."""
 
     def pack_heads(self, weight: Tensor) -> Weight:
@@ -196,6 +199,28 @@ class Backend(ABC):
         A row of NaN gives `logprobs.best` alone.
         """
 
+    # Value by value. Each takes x [T, C], and `out` may be `x`.
+
+    @abstractmethod
+    def scale(
+        self, x: Tensor, factor: float = 1.0, *, residual: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """residual + factor * x."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, up: Tensor, gate: Gate, *, out: Tensor | None = None) -> Tensor:
+        """As a gated matrix does, where the gates x and the up-projections [T, C] are not of one product."""
+
+    @abstractmethod
+    def cap(self, x: Tensor, limit: float, *, out: Tensor | None = None) -> Tensor:
+        """limit * tanh(x / limit)."""
+
+    @abstractmethod
+    def scale_by_position(
+        self, x: Tensor, gains: Tensor, period: int, positions: Tensor, *, out: Tensor | None = None
+    ) -> Tensor:
+        """x * gains[position // period]. positions [T, 3] int32, of which the first axis is read."""
+
     # Rope and the cache
 
     @abstractmethod
@@ -265,6 +290,7 @@ class Backend(ABC):
         window: int | None = None,
         indices: Tensor | None = None,
         support: Support | None = None,
+        sink_logits: Tensor | None = None,
         lse: Tensor | None = None,
         probe: TileProbe | None = None,
         out: Tensor | None = None,
@@ -275,8 +301,10 @@ class Backend(ABC):
         the value and, if there is a `q_latent`, part of the key. Without one, this is grouped-query attention.
 
         The mask is `batch.visible_rows[window]`, and `batch.bias` is added to the scores. With `indices` from
-        `select_keys`, only those keys are read. A `support` is for one group. `lse` [T, H] fp32 receives the natural
-        log-sum-exp. A row that sees no key gives zeros, and an `lse` of -inf.
+        `select_keys`, only those keys are read. A `support` is for one group. `sink_logits` [H] fp32 are one more
+        score in each row, whose value is zeros. `lse` [T, H] fp32 receives the natural log-sum-exp.
+
+        A row that sees no key gives zeros, and an `lse` of -inf.
         """
 
     @abstractmethod
@@ -325,7 +353,7 @@ class Backend(ABC):
         routing: Routing,
         gate_up: Weight,
         down: Weight,
-        residual: Tensor,
+        residual: Tensor | None,
         *,
         rows_run: Tensor | None = None,
         out: Tensor | None = None,

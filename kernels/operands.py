@@ -1,5 +1,6 @@
 """The small bundles of constants that kernels take beside their tensors."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -8,12 +9,33 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
+class Gate:
+    """How a gate g scales an up-projection u: g * sigmoid(slope * g + cubic * g ** 3) * (u + shift).
+
+    Before that, g is cut to at most `limit`, and u to within it.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+SILU = Gate()
+GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))  # its tanh form
+
+
+@dataclass(frozen=True)
 class Matrix:
     """A weight in plain form, before a backend packs it."""
 
     values: Tensor  # [N, C] from C inputs to N outputs, or a stack [G, N, C]
-    bias: Tensor | None = None  # [N]
-    gated: bool = False  # the rows are a gate, then an up-projection: the N / 2 outputs are silu(gate) * up
+    bias: Tensor | None = None  # [N] or [G, N]
+    gated: Gate | bool = False  # the rows are gates, then up-projections, for N / 2 outputs. True is `SILU`.
+
+    @property
+    def gate(self) -> Gate | None:
+        return SILU if self.gated is True else self.gated or None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,6 +73,7 @@ class Router:
     normalize: bool  # the chosen weights sum to 1, before `scale`
     scale: float
     bias: Tensor  # [experts] fp32: added to the scores for the choice, but not to the weights
+    gains: Tensor | None = None  # [experts] fp32: on the weights, after all else
 
 
 class Routing(NamedTuple):

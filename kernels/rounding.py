@@ -13,6 +13,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from latentserve.kernels.operands import Gate
+
 GROUP = 64
 # What the 4-bit codes stand for: the 16 values that round a normal distribution with the least error.
 LEVELS = (-127, -96, -75, -58, -44, -31, -18, -6, 6, 18, 31, 44, 58, 75, 96, 127)
@@ -55,7 +57,7 @@ class Calibrator(Protocol):
     def round(self, values: Tensor, samples: Tensor) -> Rounded:
         """values [N, C], and any number of its inputs [T, C] fp32."""
 
-    def pack(self, matrices: Iterable[Rounded], count: int | None, gated: bool, bias: Tensor | None = None) -> Any:
+    def pack(self, matrices: Iterable[Rounded], count: int | None, gated: Gate | bool, bias: Tensor | None) -> Any:
         """A `Weight` for a stack of `count` matrices or, without a count, for a single one."""
 
 

@@ -46,6 +46,14 @@ class Fields:
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
 
+    def assuming(self, **defaults: Any) -> "Fields":
+        """With these for the fields that it does not mention."""
+        return Fields(self.path, defaults | self.values)
+
+    def fixing(self, **values: Any) -> "Fields":
+        """With these, whatever it says."""
+        return Fields(self.path, self.values | values)
+
     def get(self, name: str, default: Any = None) -> Any:
         return self.values[name] if name in self else default
 
@@ -93,7 +101,7 @@ class Fields:
             raise self.refusal(name, f"latentserve supports only {_listed(supported)} here")
         return value
 
-    def choices(self, name: str, count: int, *supported: str) -> list[str]:
+    def choices(self, name: str, count: int, *supported: Any) -> list[Any]:
         values = self.get(name)
         if not isinstance(values, list) or len(values) != count or any(value not in supported for value in values):
             raise self.refusal(name, f"must have {count} entries, each {_listed(supported)}")

@@ -47,9 +47,13 @@ def main(_: Annotated[bool, typer.Option("--version", callback=_print_version, h
 @command(positional="model")
 def serve(engine: EngineOptions, server: ServerOptions) -> None:
     """Run the server."""
+    if server.dry_run:
+        from latentserve.service.model_commands import dry_run
+
+        return dry_run(engine)
     from latentserve.service.api.server import serve
 
-    serve(engine, replace(server, api_key=server.api_key or _keys_in_environment()))
+    return serve(engine, replace(server, api_key=server.api_key or _keys_in_environment()))
 
 
 def _keys_in_environment() -> list[str]:
@@ -96,6 +100,36 @@ def run_batch(
 
 
 @app.command()
+@command(positional="model")
+def pull(engine: EngineOptions) -> None:
+    """Download and prepare a model, so that serve with the same flags needs no network."""
+    from latentserve.service import model_commands
+
+    model_commands.pull(engine)
+
+
+@app.command("list")
+@command
+def list_models() -> None:
+    """Show the models on disk, and what was derived from them."""
+    from latentserve.service import model_commands
+
+    model_commands.list_models()
+
+
+@app.command()
+@command
+def rm(
+    model: Annotated[str, typer.Argument(help="As latentserve list names it.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove it from the hub's shared cache too.")] = False,
+) -> None:
+    """Remove what latentserve stored for a model. A folder of your own is never touched."""
+    from latentserve.service import model_commands
+
+    model_commands.remove(model, yes)
+
+
+@app.command()
 @command
 def convert(
     source: Annotated[str, typer.Argument(help="A folder or a hub id.")],
@@ -104,7 +138,7 @@ def convert(
 ) -> None:
     """Export a Llama checkpoint as a DeepSeek-V3 one, to serve but not to train."""
     from latentserve.kernels.progress import PROGRESS
-    from latentserve.model.convert import convert
+    from latentserve.model.conversion.convert import convert
     from latentserve.service.process import raise_on_interrupt
 
     raise_on_interrupt()

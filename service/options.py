@@ -27,6 +27,7 @@ class ServerOptions:
     diagnostics: bool = option(True, "Serve the diagnostic routes.")
     allowed_origins: str = option("", "Origins whose pages may call the server, with commas between them, or *.")
     root_path: str = option("", "The path prefix that a proxy strips, such as /llm.")
+    dry_run: bool = option(False, "Say what memory the weights and the cache would take, from the config alone.")
 
     def __post_init__(self) -> None:
         if not all(key.strip() for key in self.api_key or ()):

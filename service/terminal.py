@@ -6,15 +6,22 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
+from rich.console import Console
+
+from latentserve.model.chat.channels import reader_for
+from latentserve.model.chat.reader import Form
 from latentserve.model.chat.template import Message
-from latentserve.model.tokenizer import Tokenizer
+from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request, Sampling
 from latentserve.service.options import AnswerOptions
 from latentserve.service.process import load_engine, raise_on_interrupt
+
+THOUGHTS = Console(stderr=True, style="dim", highlight=False)
 
 
 @dataclass(frozen=True)
@@ -31,20 +38,30 @@ class Speaker:
         return cls(engine, engine.tokenizer, options)
 
     def answer(self, messages: list[Message]) -> str:
+        """Reasoning goes to standard error, and is no part of the answer."""
         dialect = self.engine.dialect
-        return self._say(dialect.quoting.encode(dialect.render(messages, [])), True)
+        form = dialect.form(prompt := dialect.render(messages, []), {}, free_text=True)
+        shown = frozenset(dialect.marks.values() if form.reasoning else ())
+        return self._say(dialect.quoting.encode(prompt), form, new_text=True, shown=shown)
 
     def go_on(self, text: str) -> str:
-        return self._say(self.tokenizer.encode(text), False)
+        return self._say(self.tokenizer.encode(text), Form())
 
-    def _say(self, prompt: list[int], new_text: bool) -> str:
+    def _say(self, prompt: list[int], form: Form, **fields: Any) -> str:
         given = {name: value for name in ("temperature", "seed") if (value := getattr(self.options, name)) is not None}
-        sampling, pieces = Sampling(**self.engine.sampling_defaults | given), []
-        for event in self.engine.stream([Request(prompt, self.options.max_tokens, sampling, new_text=new_text)]):
+        sampling, reader = Sampling(**self.engine.sampling_defaults | given), reader_for(form)
+        pieces, thinking = [], False
+        for event in self.engine.stream([Request(prompt, self.options.max_tokens, sampling, **fields)]):
             if event.error:
                 raise ValueError(event.error)
-            print(event.text, end="", flush=True)
-            pieces.append(event.text)
+            for kind, text in reader.read(event.text, last=bool(event.finish_reason)):
+                if kind == "reasoning":
+                    THOUGHTS.out(text, end="")
+                else:
+                    THOUGHTS.out("\n\n" * thinking, end="")
+                    print(text, end="", flush=True)
+                    pieces.append(text)
+                thinking = kind == "reasoning"
         print()
         if event.finish_reason == "length" and sys.stdout.isatty():
             print("(Cut short by --max-tokens, or by the end of the context.)", file=sys.stderr)

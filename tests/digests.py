@@ -6,7 +6,7 @@ python -m tests.digests [none | int8 | int4]...
 import platform
 import sys
 
-from latentserve.kernels.cpu.target import PROCESSOR
+from latentserve.kernels.cpu.runtime.target import PROCESSOR
 from latentserve.service.diagnostics.same_bits import agreements
 
 if __name__ == "__main__":

@@ -11,27 +11,19 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
 from latentserve.kernels.checks import Operands, checked
 from latentserve.kernels.contract import Backend, Result, counted
-from latentserve.kernels.cpu import (
-    attention,
-    cache_write,
-    experts,
-    head_groups,
-    indexer,
-    layout,
-    matmul,
-    packing,
-    rows,
-    sampling,
-    target,
-)
-from latentserve.kernels.cpu import rope as rope_kernels
-from latentserve.kernels.cpu.embed import embed
-from latentserve.kernels.cpu.launcher import Launcher
-from latentserve.kernels.cpu.moments import moments
-from latentserve.kernels.cpu.packing import Format, Packed
-from latentserve.kernels.cpu.quantize import round_matrix
+from latentserve.kernels.cpu import elementwise, rows, sampling
+from latentserve.kernels.cpu.attention import attend, cache_write, head_groups, indexer, layout
+from latentserve.kernels.cpu.attention import rope as rope_kernels
+from latentserve.kernels.cpu.products import experts, matmul, packing
+from latentserve.kernels.cpu.products.embed import embed
+from latentserve.kernels.cpu.products.moments import moments
+from latentserve.kernels.cpu.products.packing import Format, Packed
+from latentserve.kernels.cpu.products.quantize import round_matrix
+from latentserve.kernels.cpu.runtime import target
+from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.int8_cache import Int8Cache, PagedCache
 from latentserve.kernels.operands import (
+    Gate,
     LogProbs,
     Matrix,
     Norm,
@@ -59,7 +51,7 @@ class Int4Calibrator:
     def round(self, values: Tensor, samples: Tensor) -> Rounded:
         return round_matrix(self.launch, values, 4, moments(self.launch, samples))
 
-    def pack(self, matrices: Iterable[Rounded], count: int | None, gated: bool, bias: Tensor | None = None) -> Packed:
+    def pack(self, matrices: Iterable[Rounded], count: int | None, gated: Gate | bool, bias: Tensor | None) -> Packed:
         return packing.pack(matrices, count, INTEGER_FORMATS[4], self.arena, gated, bias)
 
 
@@ -84,7 +76,7 @@ class CpuBackend(Backend):
         matrices: Iterable[Tensor],
         count: int | None,
         bits: int | None,
-        gated: bool = False,
+        gated: Gate | bool = False,
         bias: Tensor | None = None,
         exact: bool = False,
     ) -> Packed:
@@ -105,8 +97,11 @@ class CpuBackend(Backend):
     def pack_sensitive(self, matrix: Matrix) -> Packed:
         return self._pack([matrix.values], None, self.bits and 8, matrix.gated, matrix.bias)
 
-    def pack_stack(self, matrices: Iterable[Tensor], count: int, *, gated: bool = False) -> Packed:
-        return self._pack(Operands("pack_stack", self.plain_torch).pack_stack(matrices, count), count, self.bits, gated)
+    def pack_stack(
+        self, matrices: Iterable[Tensor], count: int, *, gated: Gate | bool = False, bias: Tensor | None = None
+    ) -> Packed:
+        matrices = Operands("pack_stack", self.plain_torch).pack_stack(matrices, count)
+        return self._pack(matrices, count, self.bits, gated, bias)
 
     def pack_heads(self, weight: Tensor) -> Packed:
         # These are a small part of the weights, and every score passes through them, so they are not quantised.
@@ -130,8 +125,8 @@ class CpuBackend(Backend):
         settings: dict[str, Any] = {"threads": self.threads, "lanes": target.REGISTER_LANES}
         if kernel in ("attend", "attend_grouped", "attend_expanded"):
             together = 1 if kernel == "attend_expanded" else min(heads, head_groups.MAX_HEADS)
-            settings |= {"q_tile": attention.ROWS // together, "kv_tile": attention.KV_TILE}
-            settings["split"] = attention.KV_TILE * attention.TILES_IN_SPLIT
+            settings |= {"q_tile": attend.ROWS // together, "kv_tile": attend.KV_TILE}
+            settings["split"] = attend.KV_TILE * attend.TILES_IN_SPLIT
         elif kernel in ("linear", "project_k_thd", "project_v_htr", "experts"):
             settings |= {"block_rows": matmul.BLOCK_ROWS, "slab": packing.SLAB, "bf16_dot": self.pairs}
         return settings
@@ -169,6 +164,28 @@ class CpuBackend(Backend):
     @checked
     def sample(self, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int) -> Tensor:
         return sampling.sample(self.launch, logits, logprobs, samplers, places, most)
+
+    @checked
+    def scale(
+        self, x: Tensor, factor: float = 1.0, *, residual: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        return elementwise.scale(self.launch, x, factor, residual, self.result(out, x.dtype, *x.shape))
+
+    @checked
+    def gate(self, x: Tensor, up: Tensor, gate: Gate, *, out: Tensor | None = None) -> Tensor:
+        return elementwise.gate(self.launch, x, up, gate, self.result(out, x.dtype, *x.shape))
+
+    @checked
+    def cap(self, x: Tensor, limit: float, *, out: Tensor | None = None) -> Tensor:
+        return elementwise.cap(self.launch, x, limit, self.result(out, x.dtype, *x.shape))
+
+    @checked
+    def scale_by_position(
+        self, x: Tensor, gains: Tensor, period: int, positions: Tensor, *, out: Tensor | None = None
+    ) -> Tensor:
+        return elementwise.scale_by_position(
+            self.launch, x, gains, period, positions, self.result(out, x.dtype, *x.shape)
+        )
 
     @checked
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -216,6 +233,7 @@ class CpuBackend(Backend):
         window: int | None = None,
         indices: Tensor | None = None,
         support: Support | None = None,
+        sink_logits: Tensor | None = None,
         lse: Tensor | None = None,
         probe: TileProbe | None = None,
         out: Tensor | None = None,
@@ -229,7 +247,9 @@ class CpuBackend(Backend):
         needs = head_groups.supported(support) if support else head_groups.declared(heads, groups, scored, rank)
         out = self.result(out, (q_rope if q_latent is None else q_latent).dtype, tokens, heads, rank)
         operands = (q_latent, q_rope), keys, keys, needs, batch, scale
-        return attention.attend(self.launch, *operands, paged=True, clamp=self.clamp, out=out, **options)
+        return attend.attend(
+            self.launch, *operands, paged=True, clamp=self.clamp, sink_logits=sink_logits, out=out, **options
+        )
 
     @checked
     def attend_expanded(
@@ -250,7 +270,7 @@ class CpuBackend(Backend):
         out = self.result(out, queries.dtype, len(queries), heads, values.shape[2])
         operands = (None, queries), keys, values, needs, batch, scale
         options: dict[str, Any] = {"window": window, "indices": None, "lse": lse, "probe": probe, "out": out}
-        return attention.attend(self.launch, *operands, paged=False, clamp=self.clamp, **options)
+        return attend.attend(self.launch, *operands, paged=False, clamp=self.clamp, **options)
 
     @checked
     def select_keys(
@@ -276,7 +296,7 @@ class CpuBackend(Backend):
         routing: Routing,
         gate_up: Packed,
         down: Packed,
-        residual: Tensor,
+        residual: Tensor | None,
         *,
         rows_run: Tensor | None = None,
         out: Tensor | None = None,

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentserve.kernels.cpu.jit import inline, routine
-from latentserve.kernels.cpu.pointer import Pointer, cast
-from latentserve.kernels.cpu.vector import LANES
+from latentserve.kernels.cpu.runtime.jit import inline, routine
+from latentserve.kernels.cpu.simd.pointer import Pointer, cast
+from latentserve.kernels.cpu.simd.vector import LANES
 
 DIGIT_BITS = 11
 DIGITS = 1 << DIGIT_BITS

@@ -8,10 +8,22 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.bias import filter_value
-from latentserve.kernels.cpu.jit import Absent, Arguments, inline, optional
-from latentserve.kernels.cpu.launcher import Launcher
-from latentserve.kernels.cpu.pointer import Pointer, given, row
-from latentserve.kernels.cpu.vector import LANES, Vector, exp, fma, if_less, lane, load, maximum, splat, store, total
+from latentserve.kernels.cpu.runtime.jit import Absent, Arguments, inline, optional
+from latentserve.kernels.cpu.runtime.launcher import Launcher
+from latentserve.kernels.cpu.simd.pointer import Pointer, given, row
+from latentserve.kernels.cpu.simd.vector import (
+    LANES,
+    Vector,
+    exp,
+    fma,
+    if_less,
+    lane,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+)
 from latentserve.kernels.operands import LogProbs, Norm
 
 SUM_BLOCK = 1024  # a long sum is taken in blocks, so that small terms are not lost against a large total

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentserve.kernels.cpu.jit import Arguments, Regions, floats, inline
-from latentserve.kernels.cpu.launcher import Launcher
-from latentserve.kernels.cpu.pointer import Pointer, cast, row
 from latentserve.kernels.cpu.ranking import DIGITS, Cut, find_cut, is_kept, shortlist
-from latentserve.kernels.cpu.vector import LANES, exp, lane, largest, load, maximum, splat, store
+from latentserve.kernels.cpu.runtime.jit import Arguments, Regions, floats, inline
+from latentserve.kernels.cpu.runtime.launcher import Launcher
+from latentserve.kernels.cpu.simd.pointer import Pointer, cast, row
+from latentserve.kernels.cpu.simd.vector import LANES, exp, lane, largest, load, maximum, splat, store
 from latentserve.kernels.operands import MASS_UNIT, POINT_UNIT, LogProbs, Places, Samplers
 
 IN_PROMPT, IN_ANSWER = 1, 2  # what an occurrence adds to a token's tally

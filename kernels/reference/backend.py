@@ -8,7 +8,6 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask, filter_value
@@ -16,6 +15,7 @@ from latentserve.kernels.checks import checked
 from latentserve.kernels.contract import Backend, counted
 from latentserve.kernels.int8_cache import Int8Cache, PagedCache, read_rows, write_rows
 from latentserve.kernels.operands import (
+    Gate,
     LogProbs,
     Matrix,
     Norm,
@@ -39,14 +39,23 @@ def deliver(result: Tensor, like: Tensor, out: Tensor | None) -> Tensor:
     return result.to(like.dtype) if out is None else out.copy_(result)
 
 
+def gated(g: Tensor, up: Tensor, gate: Gate) -> Tensor:
+    g, up = g.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
+    return g * torch.sigmoid(gate.slope * g + gate.cubic * g**3) * (up + gate.shift)
+
+
 def multiply(x: Tensor, matrix: Matrix) -> Tensor:
     y = x @ matrix.values.to(x.dtype).T
     if matrix.bias is not None:
         y = y + matrix.bias
-    if matrix.gated:
-        gate, up = y.chunk(2, dim=-1)
-        y = functional.silu(gate) * up
+    if matrix.gate:
+        gates, up = y.chunk(2, dim=-1)
+        y = gated(gates, up, matrix.gate)
     return y
+
+
+def one_of(stack: Matrix, index: int) -> Matrix:
+    return Matrix(stack.values[index], None if stack.bias is None else stack.bias[index], stack.gated)
 
 
 def normed(x: Tensor, norm: Norm) -> Tensor:
@@ -88,8 +97,10 @@ class ReferenceBackend(Backend):
         bias = None if matrix.bias is None else wide(matrix.bias).to(self.device)
         return Matrix(wide(matrix.values).to(self.device), bias, matrix.gated)
 
-    def pack_stack(self, matrices: Iterable[Tensor], count: int, *, gated: bool = False) -> Matrix:
-        return self.pack(Matrix(torch.stack(list(matrices)), gated=gated))
+    def pack_stack(
+        self, matrices: Iterable[Tensor], count: int, *, gated: Gate | bool = False, bias: Tensor | None = None
+    ) -> Matrix:
+        return self.pack(Matrix(torch.stack(list(matrices)), bias, gated))
 
     def unpack(self, weight: Matrix) -> Matrix:
         return weight
@@ -127,6 +138,26 @@ class ReferenceBackend(Backend):
     @checked
     def sample(self, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int) -> Tensor:
         return sampling.sample(logits, logprobs, samplers, places, most)
+
+    @checked
+    def scale(
+        self, x: Tensor, factor: float = 1.0, *, residual: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        return deliver(factor * wide(x) + (0 if residual is None else residual), x, out)
+
+    @checked
+    def gate(self, x: Tensor, up: Tensor, gate: Gate, *, out: Tensor | None = None) -> Tensor:
+        return deliver(gated(wide(x), wide(up), gate), x, out)
+
+    @checked
+    def cap(self, x: Tensor, limit: float, *, out: Tensor | None = None) -> Tensor:
+        return deliver(limit * torch.tanh(wide(x) / limit), x, out)
+
+    @checked
+    def scale_by_position(
+        self, x: Tensor, gains: Tensor, period: int, positions: Tensor, *, out: Tensor | None = None
+    ) -> Tensor:
+        return deliver(wide(x) * gains[positions[:, :1] // period], x, out)
 
     @checked
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -174,6 +205,7 @@ class ReferenceBackend(Backend):
         window: int | None = None,
         indices: Tensor | None = None,
         support: Support | None = None,
+        sink_logits: Tensor | None = None,
         lse: Tensor | None = None,
         probe: TileProbe | None = None,
         out: Tensor | None = None,
@@ -182,6 +214,8 @@ class ReferenceBackend(Backend):
         rows = read_rows(cache, batch.key_slots()).unflatten(1, (groups, -1)).to(queries.dtype)
         keys, values = rows[..., -queries.shape[-1] :], rows[..., : -q_rope.shape[-1]]
         mixed, totals = attention.attend(queries, keys, values, batch, scale, window, indices, probe, self.clamp)
+        if sink_logits is not None:
+            mixed, totals = mixed * torch.sigmoid(totals - sink_logits)[..., None], totals.logaddexp(sink_logits)
         if lse is not None:
             lse.copy_(totals)
         return deliver(mixed, q_rope if q_latent is None else q_latent, out)
@@ -231,7 +265,7 @@ class ReferenceBackend(Backend):
         weights = scores.gather(-1, experts)
         if router.normalize:
             weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
-        return Routing(experts.int(), weights * router.scale)
+        return Routing(experts.int(), weights * router.scale * (1 if router.gains is None else router.gains[experts]))
 
     @checked
     def experts(
@@ -240,17 +274,17 @@ class ReferenceBackend(Backend):
         routing: Routing,
         gate_up: Matrix,
         down: Matrix,
-        residual: Tensor,
+        residual: Tensor | None,
         *,
         rows_run: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        total = wide(residual).clone()
+        total = torch.zeros_like(wide(x)) if residual is None else wide(residual).clone()
         for expert in range(len(down.values)):
             tokens, places = torch.where(routing.experts == expert)
             if len(tokens):
-                inner = multiply(wide(x[tokens]), Matrix(gate_up.values[expert], gated=True))
-                total[tokens] += multiply(inner, Matrix(down.values[expert])) * routing.weights[tokens, places, None]
+                inner = multiply(wide(x[tokens]), one_of(gate_up, expert))
+                total[tokens] += multiply(inner, one_of(down, expert)) * routing.weights[tokens, places, None]
             if rows_run is not None:
                 rows_run[expert] = len(tokens)
         return deliver(total, x, out)

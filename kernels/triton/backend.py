@@ -14,6 +14,7 @@ from latentserve.kernels.checks import Operands, checked
 from latentserve.kernels.contract import Backend, Result, counted
 from latentserve.kernels.int8_cache import PagedCache
 from latentserve.kernels.operands import (
+    Gate,
     LogProbs,
     Matrix,
     Norm,
@@ -27,25 +28,27 @@ from latentserve.kernels.operands import (
     TileProbe,
 )
 from latentserve.kernels.recording import Recordings, guarded
-from latentserve.kernels.triton import policy, weights
-from latentserve.kernels.triton.attend import attend
-from latentserve.kernels.triton.attend_expanded import attend_expanded
-from latentserve.kernels.triton.cache_write import scatter, write_cache
-from latentserve.kernels.triton.embed import embed
-from latentserve.kernels.triton.experts import run_experts
-from latentserve.kernels.triton.interpreter import InterpretingLauncher
-from latentserve.kernels.triton.launch import Graph, Launcher
-from latentserve.kernels.triton.layout import lay_out
-from latentserve.kernels.triton.linear import linear
+from latentserve.kernels.triton import elementwise
+from latentserve.kernels.triton.attention.attend import attend
+from latentserve.kernels.triton.attention.attend_expanded import attend_expanded
+from latentserve.kernels.triton.attention.cache_write import scatter, write_cache
+from latentserve.kernels.triton.attention.layout import lay_out
+from latentserve.kernels.triton.attention.mask_to_bias import mask_to_bias
+from latentserve.kernels.triton.attention.rope import rotate
+from latentserve.kernels.triton.attention.select_keys import select_keys
 from latentserve.kernels.triton.log_softmax import log_softmax
-from latentserve.kernels.triton.mask_to_bias import mask_to_bias
 from latentserve.kernels.triton.norm import apply_norm
-from latentserve.kernels.triton.numerics import INTERPRETED
-from latentserve.kernels.triton.project import project
-from latentserve.kernels.triton.rope import rotate
-from latentserve.kernels.triton.route import route
+from latentserve.kernels.triton.products import weights
+from latentserve.kernels.triton.products.embed import embed
+from latentserve.kernels.triton.products.experts import run_experts
+from latentserve.kernels.triton.products.linear import linear
+from latentserve.kernels.triton.products.project import project
+from latentserve.kernels.triton.products.route import route
+from latentserve.kernels.triton.runtime import policy
+from latentserve.kernels.triton.runtime.interpreter import InterpretingLauncher
+from latentserve.kernels.triton.runtime.launch import Graph, Launcher
+from latentserve.kernels.triton.runtime.numerics import INTERPRETED
 from latentserve.kernels.triton.sampling import sample
-from latentserve.kernels.triton.select_keys import select_keys
 
 
 def _output(out: Tensor | None, like: Tensor, width: int | None = None) -> Tensor:
@@ -119,9 +122,11 @@ class TritonBackend(Backend):
     def pack(self, matrix: Matrix, *, exact: bool = False) -> Matrix:
         return weights.pack(matrix, torch.float32 if exact else self.dtype, self.device)
 
-    def pack_stack(self, matrices: Iterable[Tensor], count: int, *, gated: bool = False) -> Matrix:
+    def pack_stack(
+        self, matrices: Iterable[Tensor], count: int, *, gated: Gate | bool = False, bias: Tensor | None = None
+    ) -> Matrix:
         matrices = Operands("pack_stack", self.plain_torch).pack_stack(matrices, count)
-        return weights.pack_stack(matrices, count, gated, self.dtype, self.device)
+        return weights.pack_stack(matrices, count, gated, bias, self.dtype, self.device)
 
     def unpack(self, weight: Matrix) -> Matrix:
         return weight
@@ -158,6 +163,26 @@ class TritonBackend(Backend):
     @checked
     def sample(self, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int) -> Tensor:
         return sample(self.launch, logits, logprobs, samplers, places, most)
+
+    @checked
+    def scale(
+        self, x: Tensor, factor: float = 1.0, *, residual: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        return elementwise.apply(self.launch, x, _output(out, x), factor=factor, residual=residual)
+
+    @checked
+    def gate(self, x: Tensor, up: Tensor, gate: Gate, *, out: Tensor | None = None) -> Tensor:
+        return elementwise.apply(self.launch, x, _output(out, x), gate=gate, up=up)
+
+    @checked
+    def cap(self, x: Tensor, limit: float, *, out: Tensor | None = None) -> Tensor:
+        return elementwise.apply(self.launch, x, _output(out, x), limit=limit)
+
+    @checked
+    def scale_by_position(
+        self, x: Tensor, gains: Tensor, period: int, positions: Tensor, *, out: Tensor | None = None
+    ) -> Tensor:
+        return elementwise.apply(self.launch, x, _output(out, x), gains=gains, period=period, positions=positions)
 
     @checked
     def rotate(self, x: Tensor, rope: Rope, positions: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -203,6 +228,7 @@ class TritonBackend(Backend):
         window: int | None = None,
         indices: Tensor | None = None,
         support: Support | None = None,
+        sink_logits: Tensor | None = None,
         lse: Tensor | None = None,
         probe: TileProbe | None = None,
         out: Tensor | None = None,
@@ -210,9 +236,8 @@ class TritonBackend(Backend):
         # `support` goes unused: the heads of a block share each key tile, so no column can be left out for one.
         out = _output(out, q_rope if q_latent is None else q_latent, cache.shape[2] // groups - q_rope.shape[2])
         operands = q_latent, q_rope, cache, batch, scale, groups
-        return attend(
-            self.launch, *operands, window=window, indices=indices, lse=lse, probe=probe, clamp=self.clamp, out=out
-        )
+        options: dict[str, Any] = {"window": window, "indices": indices, "sink_logits": sink_logits}
+        return attend(self.launch, *operands, **options, lse=lse, probe=probe, clamp=self.clamp, out=out)
 
     @checked
     def attend_expanded(
@@ -255,7 +280,7 @@ class TritonBackend(Backend):
         routing: Routing,
         gate_up: Matrix,
         down: Matrix,
-        residual: Tensor,
+        residual: Tensor | None,
         *,
         rows_run: Tensor | None = None,
         out: Tensor | None = None,

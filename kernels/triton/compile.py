@@ -8,7 +8,7 @@ import json
 import os
 
 from latentserve.kernels.contract import DTYPES
-from latentserve.kernels.triton.policy import CARDS
+from latentserve.kernels.triton.runtime.policy import CARDS
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
 
     # Kernels are declared for the compiler or the interpreter as they are imported, so the choice comes first.
     os.environ["TRITON_INTERPRET"] = "0"
-    from latentserve.kernels.triton.offline import report
+    from latentserve.kernels.triton.runtime.offline import report
 
     print(json.dumps(report(CARDS[arguments.arch], [*arguments.shape, arguments.groups], arguments.dtype), indent=2))
 

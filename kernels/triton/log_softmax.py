@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.operands import LogProbs
-from latentserve.kernels.triton.launch import Launcher, kernel
-from latentserve.kernels.triton.policy import vocabulary_tiles
+from latentserve.kernels.triton.runtime.launch import Launcher, kernel
+from latentserve.kernels.triton.runtime.policy import vocabulary_tiles
 
 
 @kernel

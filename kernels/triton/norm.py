@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.operands import Norm
-from latentserve.kernels.triton.launch import Launcher, blocks, kernel
-from latentserve.kernels.triton.numerics import load_rows, store_rows, widen
-from latentserve.kernels.triton.policy import row_tiles
+from latentserve.kernels.triton.runtime.launch import Launcher, blocks, kernel
+from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, widen
+from latentserve.kernels.triton.runtime.policy import row_tiles
 
 
 @triton.jit

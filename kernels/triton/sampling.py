@@ -11,9 +11,9 @@ from torch import Tensor
 
 from latentserve.kernels import operands
 from latentserve.kernels.operands import LogProbs, Places, Samplers
-from latentserve.kernels.triton.launch import Launcher, kernel
-from latentserve.kernels.triton.numerics import grade
-from latentserve.kernels.triton.policy import sampling_tiles
+from latentserve.kernels.triton.runtime.launch import Launcher, kernel
+from latentserve.kernels.triton.runtime.numerics import grade
+from latentserve.kernels.triton.runtime.policy import sampling_tiles
 
 MASS_UNIT, POINT_UNIT = tl.constexpr(operands.MASS_UNIT), tl.constexpr(operands.POINT_UNIT)
 LOWEST = tl.constexpr(-(2**31))  # below every grade

@@ -3,13 +3,20 @@
 import json
 import re
 from contextlib import suppress
+from typing import TypeAlias
 
-from latentserve.model.chat.syntaxes import ARGUMENT_END, ARGUMENT_KEY, ARGUMENT_VALUE, pattern
+import regex
+
+from latentserve.model.chat.syntaxes import Tags, heading_pattern, pattern
 from latentserve.model.schemas.branch import Schema
 from latentserve.model.schemas.document import Document
+from latentserve.model.schemas.notation import BARE_KEY, JSON, PYTHONS, Notation
 
 AN_OBJECT = {"type": "object"}
-HEADING = re.compile(rf"\s*{pattern(ARGUMENT_KEY)}(.*?){pattern(ARGUMENT_VALUE)}", re.DOTALL)
+IN_JSON = {python: own for own, python in PYTHONS.items()}
+SIGNS = {"{": "{", "(": "{", "[": "[", "}": "}", ")": "}", "]": "]", ",": ", ", ":": ": ", "=": ": "}
+KEY, WORD = re.compile(f"{BARE_KEY}(?=[:=])"), re.compile(r"[-+.\w]+(?=[^-+.\w])")
+WITHIN_QUOTES = re.compile(r'(?:[^"\\]|\\.)*', re.DOTALL)
 
 
 class JsonArguments:
@@ -31,43 +38,101 @@ class JsonArguments:
         return text, ""
 
 
-class TaggedArguments:
-    """GLM's. A string stands bare and any other value is JSON, so the tool's schema must tell them apart."""
+class NotatedArguments:
+    """Those in a notation that is like JSON, word for word."""
 
-    def __init__(self, schema: Schema) -> None:
-        self.schema, self.done = schema, False
-        self.key: str | None = None
+    def __init__(self, notation: Notation) -> None:
+        self.notation, self.brackets, self.done = notation, list[str](), False
+        self.in_string = self.wants_key = False
+
+    def read(self, text: str) -> tuple[str, str]:
+        added, before = [], None
+        while not self.done and before != (len(text), self.in_string):
+            before = len(text), self.in_string
+            word, text = self._string(text) if self.in_string else self._word(text.lstrip())
+            added.append(word)
+        return "".join(added), text
+
+    def _string(self, text: str) -> tuple[str, str]:
+        quote = self.notation.quote
+        if self.notation.escapes:
+            inside = text[: WITHIN_QUOTES.match(text).end()]  # type: ignore[union-attr]
+        else:
+            inside = text.partition(quote)[0] if quote in text else text[: -len(quote)]
+        rest = text[len(inside) :]
+        self.in_string = not rest.startswith(quote)
+        inside = inside if self.notation.escapes else json.dumps(inside, ensure_ascii=False)[1:-1]
+        return (inside, rest) if self.in_string else (inside + '"', rest.removeprefix(quote))
+
+    def _word(self, text: str) -> tuple[str, str]:
+        """Nothing, while it may go on."""
+        if text.startswith(quote := self.notation.quote):
+            self.in_string, self.wants_key = True, False
+            return '"', text.removeprefix(quote)
+        if self.wants_key and (key := KEY.match(text)):
+            self.wants_key = False
+            return json.dumps(key[0], ensure_ascii=False), text[key.end() :]
+        if not self.wants_key and (word := WORD.match(text)):
+            return IN_JSON.get(word[0], word[0]), text[word.end() :]
+        if (sign := text[:1]) not in (("}", ")") if self.wants_key else SIGNS):
+            return "", text
+        self.brackets = [*self.brackets, sign] if sign in "{[(" else self.brackets[: -1 if sign in "}])" else None]
+        self.done, self.wants_key = not self.brackets, sign in "{(," and self.brackets[-1:] != ["["]
+        return SIGNS[sign], text[1:]
+
+
+class TaggedArguments:
+    def __init__(self, tags: Tags, schema: Schema) -> None:
+        self.tags, self.schema, self.done = tags, schema, False
+        endings = "|".join(heading_pattern(one) for one in (tags.value, tags.not_string) if one)
+        self.headings = re.compile(rf"\s*{pattern(tags.key)}(.*?)({endings})", re.DOTALL)
+        self.heading: re.Match[str] | None = None
         self.value: list[str] = []
         self.opening = "{"
 
     def read(self, text: str) -> tuple[str, str]:
-        added = ""
+        added, end = "", self.tags.end
         while not self.done:
-            if self.key is not None:
-                value, found, rest = text.partition(ARGUMENT_END)
+            if self.heading:
+                value, found, rest = text.partition(end)
                 if not found:
-                    self.value.append(text[: -len(ARGUMENT_END)])
-                    return added, text[-len(ARGUMENT_END) :]
-                member = {self.key: self._meant(self.key, "".join([*self.value, value]))}
+                    self.value.append(text[: -len(end)])
+                    return added, text[-len(end) :]
+                member = {self.heading[1]: self._meant(self.heading, "".join([*self.value, value]))}
                 added += self.opening + json.dumps(member, ensure_ascii=False)[1:-1]
-                text, self.key, self.value, self.opening = rest, None, [], ", "
-            elif heading := HEADING.match(text):
-                text, self.key = text[heading.end() :], heading[1]
-            elif ARGUMENT_KEY.startswith(text.lstrip()[: len(ARGUMENT_KEY)]):
+                text, self.heading, self.value, self.opening = rest, None, [], ", "
+            elif heading := self.headings.match(text):
+                text, self.heading = text[heading.end() :], heading
+            elif regex.match(rf"\s*{pattern(self.tags.key)}", text, partial=True):
                 break
             else:
                 added, self.done = added + ("{}" if self.opening == "{" else "}"), True
         return added, text
 
-    def _meant(self, key: str, text: str) -> object:
+    def _meant(self, heading: re.Match[str], text: str) -> object:
+        if self.tags.not_string:
+            return _parsed(text) if "false" in heading[2] else text
         document = Document(self.schema, strict=False)
-        choices = [
-            way for one in document.branches(self.schema, AN_OBJECT) for way in document.branches(*one.member(key))
-        ]
-        if any(text in (choice.listed or ()) for choice in choices):
+        objects = document.branches(self.schema, AN_OBJECT)
+        choices = [way for one in objects for way in document.branches(*one.member(heading[1]))]
+        value = _parsed(IN_JSON.get(text, text) if self.tags.pythons_too else text)
+        if isinstance(value, str) or any(text in (choice.listed or ()) for choice in choices):
             return text
-        with suppress(ValueError, RecursionError):
-            json.dumps(value := json.loads(text), allow_nan=False, ensure_ascii=False).encode()
-            if not isinstance(value, str) and any(choice.admits(value) for choice in choices):
-                return value
-        return text
+        return value if any(choice.admits(value) for choice in choices) else text
+
+
+Arguments: TypeAlias = JsonArguments | NotatedArguments | TaggedArguments
+
+
+def arguments_reader(form: Notation | Tags, schema: Schema) -> Arguments:
+    if isinstance(form, Tags):
+        return TaggedArguments(form, schema)
+    return JsonArguments() if form == JSON else NotatedArguments(form)
+
+
+def _parsed(text: str) -> object:
+    """The text itself, if it is not JSON that can be sent on."""
+    with suppress(ValueError, RecursionError):
+        json.dumps(value := json.loads(text), allow_nan=False, ensure_ascii=False).encode()
+        return value
+    return text

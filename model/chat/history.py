@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 from latentserve.model.chat.habits import Habits
@@ -52,18 +52,30 @@ def _short_id(id: str) -> str:
 
 
 def as_template_wants(messages: list[Message], habits: Habits) -> list[Message]:
+    ids: dict[str, str] = {}  # for the latest call that had each
+    numbers = count()
+
     def fitted(message: Message) -> Message:
-        if "tool_call_id" in message and not habits.takes_any_id:
-            return message | {"tool_call_id": _short_id(message["tool_call_id"])}
+        if "tool_call_id" in message:
+            return message | {"tool_call_id": ids.get(given := message["tool_call_id"]) or plain_id(given)}
         if "tool_calls" not in message:
             return message
-        content = message["content"] if habits.takes_content else ""
-        return message | {"content": content or habits.no_content, "tool_calls": list(map(call, message["tool_calls"]))}
+        rest = {key: value for key, value in message.items() if key != "reasoning_content"}
+        content, thought = message["content"] if habits.takes_content else "", message.get("reasoning_content")
+        if thought and content and not habits.takes_thought_and_content:
+            content = f"{thought}\n\n{content}"
+        elif thought:
+            rest[habits.thought_name] = thought
+        return rest | {"content": content or habits.no_content, "tool_calls": list(map(call, message["tool_calls"]))}
+
+    def plain_id(id: str) -> str:
+        return id if habits.takes_any_id else _short_id(id)
 
     def call(given: dict[str, Any]) -> dict[str, Any]:
-        function = given["function"]
+        function, numbered = given["function"], habits.syntax and habits.syntax.numbered
         function = function | {"arguments": as_text(function["arguments"])} if habits.arguments_as_text else function
-        return given | {"id": given["id"] if habits.takes_any_id else _short_id(given["id"]), "function": function}
+        ids[given["id"]] = f"functions.{function['name']}:{next(numbers)}" if numbered else plain_id(given["id"])
+        return given | {"id": ids[given["id"]], "function": function}
 
     if habits.takes_remark_apart and not habits.takes_content:
         messages = list(_remarks_apart(messages))
@@ -93,11 +105,11 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
             yield message
 
 
-def as_plain_turns(messages: list[Message], syntax: CallSyntax) -> list[Message]:
-    """Calls become the assistant's text, and results a turn of the user's."""
+def as_plain_turns(messages: list[Message], syntax: CallSyntax, keeps_results: bool) -> list[Message]:
+    """Calls become the assistant's text, and results a turn of the user's unless it `keeps_results`."""
     plain = []
     for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
-        if are_results:
+        if are_results and not keeps_results:
             lines = [RESULT_TEXT.format(name=one.get("name", "the tool"), content=one["content"]) for one in run]
             plain.append({"role": "user", "content": "\n".join([*lines, "", AFTER_RESULTS])})
             continue

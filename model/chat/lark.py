@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from latentserve.model.chat import channels
 from latentserve.model.chat.arguments import AN_OBJECT
 from latentserve.model.chat.reader import Form
 from latentserve.model.chat.syntaxes import (
@@ -10,12 +11,13 @@ from latentserve.model.chat.syntaxes import (
     BARE_TAG,
     SPACE,
     CallSyntax,
+    Tags,
     bare_opening,
     literal,
     pattern,
 )
 from latentserve.model.chat.tagged_rules import TaggedRules
-from latentserve.model.schemas.branch import Schema
+from latentserve.model.schemas.branch import Branch, Schema
 from latentserve.model.schemas.document import Document
 from latentserve.model.schemas.errors import SchemaError
 from latentserve.model.schemas.rules import Rules
@@ -27,13 +29,28 @@ GAP = r"[ \n]{0,4}"
 
 def arguments_rule(rules: Rules, syntax: CallSyntax, schema: Schema, strict: bool) -> str:
     document = Document(schema, strict=strict)
-    if syntax.tagged:
-        rule = TaggedRules(rules, document).rule(schema, syntax.last)
+    if isinstance(form := syntax.arguments, Tags):
+        rule = TaggedRules(rules, document, form).rule(_objects(document, schema), _closer(syntax))
+    elif form.keywords:
+        rule = Values(rules, document, CALL, form).keywords(_objects(document, schema))
     else:
-        rule = Values(rules, document, CALL).rule(schema, AN_OBJECT)
+        rule = Values(rules, document, CALL, form).rule(schema, AN_OBJECT)
     if strict and not rule:
         raise SchemaError("fits no object, so the tool could never be called.")
     return rule or arguments_rule(rules, syntax, {}, strict)
+
+
+def _objects(document: Document, schema: Schema) -> list[Branch]:
+    """For a syntax that takes the arguments one by one."""
+    objects = document.branches(schema, AN_OBJECT)
+    if any(one.listed is not None for one in objects):
+        document.lacks("a list of whole objects as a tool's arguments")
+    return objects
+
+
+def _closer(syntax: CallSyntax) -> str:
+    """What the rule for the arguments takes of the text that follows them."""
+    return syntax.last.partition("\n")[0] if isinstance(syntax.arguments, Tags) else ""
 
 
 def without_calls(rules: Rules, syntax: CallSyntax, names: Collection[str]) -> str:
@@ -46,13 +63,15 @@ def without_calls(rules: Rules, syntax: CallSyntax, names: Collection[str]) -> s
 
 def answer_rules(form: Form, content: str | None, arguments: Mapping[str, str], several: bool) -> str:
     """`content` is the rule for an answer that makes no call, if it may. `arguments` has each tool's rule."""
+    if form.channels:
+        return _channel_rules(form, content, arguments)
     ways, rules = ["content"] if content else [], [f"content: {content}"] if content else []
     if syntax := form.syntax:
         ways.append("opening (next call)* last" if several else "opening last")
         headed = (
             f"/{literal(name)}{syntax.after_name}{pattern(syntax.between)}/ {own}" for name, own in arguments.items()
         )
-        closed = syntax.last * syntax.tagged  # by the arguments' own rule
+        closed = _closer(syntax)
         rules += [
             f"call: {' | '.join(headed)}",
             f"next: {_regex(syntax.after_arguments + pattern(syntax.next.removeprefix(closed)))}",
@@ -68,6 +87,27 @@ def answer_rules(form: Form, content: str | None, arguments: Mapping[str, str], 
             f"thought[lazy]: /{ANYTHING}{literal(reasoning.closer)}/",
         ]
     return "\n".join([f"start: {start}", f"answer: {' | '.join(ways)}", *rules])
+
+
+def _channel_rules(form: Form, content: str | None, arguments: Mapping[str, str]) -> str:
+    """Messages that the model sends to itself or says in passing, and then the answer or one call."""
+    channel, message, kind = map(literal, (channels.CHANNEL, channels.MESSAGE, channels.CONSTRAIN))
+    ending, as_json = f"{ANYTHING}{literal(channels.END)}", f"(?: ?(?:{kind})? ?json)?{message}"
+    ways = [f"/{channel}final{as_json}/ ({content})"] if content else []
+    for name, own in arguments.items():
+        recipient = literal(channels.RECIPIENT + name)
+        ways.append(f"/({recipient}{channel}commentary|{channel}(commentary|analysis){recipient}){as_json}/ {own}")
+    start = f"(aside again)* ({' | '.join(ways)})"
+    if form.continues:
+        start = f"rest again {start}" if form.thinking or not content else content
+    return "\n".join(
+        [
+            f"start: {start}",
+            f"aside[lazy]: /{channel}(analysis{'|commentary' * form.free_text}){message}{ending}/",
+            f"rest[lazy]: /{ending}/",
+            f"again: /{literal(channels.START)}/",
+        ]
+    )
 
 
 def _marked_opening(syntax: CallSyntax, form: Form) -> list[str]:

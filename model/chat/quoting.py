@@ -14,7 +14,7 @@ from typing import Any
 
 import tokenizers
 
-from latentserve.model.tokenizer import Tokenizer
+from latentserve.model.chat.tokenizer import Tokenizer
 
 
 class Quoting:

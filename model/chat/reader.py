@@ -7,8 +7,17 @@ from typing import Literal, NamedTuple
 
 import regex
 
-from latentserve.model.chat.arguments import JsonArguments, TaggedArguments
-from latentserve.model.chat.syntaxes import BARE_MIDDLE, NAME, SPACE, CallSyntax, ReasoningSyntax, bare_opening, pattern
+from latentserve.model.chat.arguments import Arguments, JsonArguments, arguments_reader
+from latentserve.model.chat.syntaxes import (
+    BARE_MIDDLE,
+    NAME,
+    SPACE,
+    CallSyntax,
+    ReasoningSyntax,
+    bare_opening,
+    literal,
+    pattern,
+)
 from latentserve.model.schemas.branch import Schema
 
 
@@ -26,6 +35,8 @@ class Form:
     syntax: CallSyntax | None = None
     tools: Mapping[str, Schema] = field(default_factory=dict)  # that may be called, with their arguments' schemas
     free_text: bool = True  # otherwise it is calls or a structured value
+    channels: bool = False  # it is messages with headings, as in Harmony
+    continues: bool = False  # a message that the prompt has begun
 
     @property
     def calls_lead(self) -> bool:
@@ -39,7 +50,7 @@ class Reader:
     def __init__(self, form: Form) -> None:
         self.form, self.held, self.ended = form, "", False
         self.trimming = form.thinking
-        self.arguments: JsonArguments | TaggedArguments | None = None  # of the latest call
+        self.arguments: Arguments | None = None  # of the latest call
         self.state: Callable[[], Iterator[Piece]] = self._reasoning if form.thinking else self._opening
 
     @property
@@ -101,9 +112,9 @@ class Reader:
         syntax = self.form.syntax
         assert syntax
         before = syntax.after_arguments + pattern(syntax.next) if self.arguments else pattern(syntax.first)
-        after = syntax.after_name + pattern(syntax.between) + ("(?=<)" if syntax.tagged else r"(?=\{)")
+        after = syntax.after_name + pattern(syntax.between) + f"(?={literal(syntax.arguments.opener)})"
         if found := re.match(rf"\s*{before}\s?({NAME}?){after}", self.held):
-            self.arguments = TaggedArguments(self.form.tools.get(found[1], {})) if syntax.tagged else JsonArguments()
+            self.arguments = arguments_reader(syntax.arguments, self.form.tools.get(found[1], {}))
             self.held, self.state = self.held[found.end() :], self._arguments
             yield Piece("name", found[1])
 

@@ -3,20 +3,23 @@
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from llguidance import LLMatcher
 
 from latentserve.model.schemas.branch import BOUNDS, Branch, Schema
-from latentserve.model.schemas.characters import in_json
+from latentserve.model.schemas.characters import bare, in_json
 from latentserve.model.schemas.document import Document
 from latentserve.model.schemas.members import Key, Members
+from latentserve.model.schemas.notation import BARE_KEY, JSON, PYTHONS, Notation
 from latentserve.model.schemas.rules import Rules, Spelling, times
 
 INTEGER = "-?(0|[1-9][0-9]*)"
 NUMBER = INTEGER + r"(\.[0-9]+)?([eE](-[0-9]{1,3}|\+?([0-2]?[0-9]{1,2}|30[0-8])))?"
 LARGEST_EXACT = 2**53  # llguidance holds a bound as a double
-QUOTE = r'"\""'
+ANYTHING = "/(?s:.*)/"
 BREAK = r"( |\n[ \t]{0,32})?"  # bounded, or a small model fills its whole answer with it
 
 
@@ -32,10 +35,12 @@ ANSWER, CALL = Layout(True, "", " ", " "), Layout(False, BREAK, BREAK, " ?")
 
 
 class Values:
-    def __init__(self, rules: Rules, document: Document, layout: Layout, barred: str | None = None) -> None:
+    def __init__(
+        self, rules: Rules, document: Document, layout: Layout, notation: Notation = JSON, barred: str | None = None
+    ) -> None:
         """No string may match the pattern `barred`, as it is written."""
-        self.rules, self.document, self.layout, self.barred = rules, document, layout, barred
-        self.spelling, self.comma = Spelling(rules, in_json), f"/,{layout.after_comma}/"
+        self.rules, self.document, self.layout, self.notation, self.barred = rules, document, layout, notation, barred
+        self.spelling, self.comma = Spelling(rules, in_json if notation.escapes else bare), f"/,{layout.after_comma}/"
         self.members = Members(
             document, self.spelling, self._member, self.comma, rf"/{layout.inside}\}}/", layout.ordered
         )
@@ -56,19 +61,25 @@ class Values:
             self._known[key] = name if ways else None
         return self._known[key]
 
-    def scalars(self, branch: Branch) -> Iterator[str]:
-        """Terminals for its null, its booleans and its plain numbers."""
-        if branch.listed is not None:
-            listed = (value for value in branch.listed if not isinstance(value, str))
-            yield from (
-                json.dumps(json.dumps(value))
-                for value in listed
-                if not isinstance(value, float) or math.isfinite(value)
-            )
-            return
-        yield from ['"null"'] * ("null" in branch.kinds) + ['"true"', '"false"'] * ("boolean" in branch.kinds)
-        if "integer" in branch.kinds and not _bounds(branch):
-            yield f"/{NUMBER if 'number' in branch.kinds else INTEGER}/"
+    def keywords(self, objects: list[Branch]) -> str | None:
+        """For one of these, as the arguments of a call in Python."""
+        members = replace(self.members, member=partial(self._member, keyword=True), closer=r"/\)/")
+        ways = list(filter(None, map(members.rule, objects)))
+        return self.rules.rule(rf"/\(/ ({' | '.join(ways)})") if ways else None
+
+    def scalars(self, branch: Branch, pythons_too: bool = False) -> Iterator[str]:
+        """Terminals for its null, its booleans and its plain numbers, and for any other value that it lists."""
+        values = branch.listed
+        if values is None:
+            values = [None] * ("null" in branch.kinds) + [True, False] * ("boolean" in branch.kinds)
+            if "integer" in branch.kinds and not _bounds(branch):
+                yield f"/{NUMBER if 'number' in branch.kinds else INTEGER}/"
+        for value in values:
+            if not isinstance(value, str) and (not isinstance(value, float) or math.isfinite(value)):
+                ways = [json.dumps(value)] if self.notation == JSON else [self.notation.write(value)]
+                if (pythons_too or self.notation != JSON) and (as_json := json.dumps(value)) in PYTHONS:
+                    ways = [as_json, PYTHONS[as_json]]
+                yield from map(json.dumps, ways)
 
     def compounds(self, branch: Branch) -> Iterator[tuple[str, str]]:
         """Rules for the rest but strings, each with a pattern for its first character."""
@@ -84,12 +95,18 @@ class Values:
         return [self._quoted(Key(text))] if (text := self.spelling.strings(branch)) else []
 
     def _quoted(self, text: Key) -> str:
-        excluded = [f"{QUOTE} ({text.excluded}) {QUOTE}"] if text.excluded else []
+        quote = json.dumps(self.notation.quote)
+        excluded = [f"{quote} ({text.excluded}) {quote}"] if text.excluded else []
         excluded += [f"/{self.barred}/"] if self.barred else []
-        return self.rules.terminal(" & ~".join(f"({one})" for one in (f"{QUOTE} ({text.allowed}) {QUOTE}", *excluded)))
+        excluded += [] if self.notation.escapes else [f"{quote} {ANYTHING} {quote} {ANYTHING} {quote}"]
+        return self.rules.terminal(" & ~".join(f"({one})" for one in (f"{quote} ({text.allowed}) {quote}", *excluded)))
 
-    def _member(self, key: Key, schemas: tuple[Schema, ...]) -> str | None:
-        return (value := self.rule(*schemas)) and f"{self._quoted(key)} /:{self.layout.after_colon}/ {value}"
+    def _member(self, key: Key, schemas: tuple[Schema, ...], keyword: bool = False) -> str | None:
+        name = self._quoted(key)
+        if keyword or self.notation.bare_keys:
+            unquoted = f"({key.allowed}) & /{BARE_KEY}/" + f" & ~({key.excluded})" * bool(key.excluded)
+            name = self.rules.terminal(f"{name} | ({unquoted})")
+        return (value := self.rule(*schemas)) and f"{name} /{'=' if keyword else ':'}{self.layout.after_colon}/ {value}"
 
     def _items(self, branch: Branch) -> str | None:
         least, most = branch.span("Items")

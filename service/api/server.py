@@ -18,6 +18,7 @@ from latentserve.service.api.app import create_app
 from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.protocol import Http, Origins, PlainRequests
+from latentserve.service.engine import machine
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.options import ServerOptions
@@ -79,8 +80,13 @@ class Server(uvicorn.Server):
     def _start(self, engine: Engine, grammars: Grammars) -> None:
         self.service.start(engine, grammars)
         backend, pool = engine.decoder.backend, engine.scheduler.pool
-        facts = backend.name, backend.threads, engine.max_model_len, pool.num_pages * pool.page_size
-        logger.info("Ready on %s: backend=%s threads=%d max_model_len=%d kv_cache_tokens=%d", self.url, *facts)
+        facts = (
+            f"backend={backend.name} threads={backend.threads} max_model_len={engine.max_model_len}",
+            f"kv_cache_tokens={pool.num_pages * pool.page_size}",
+            f"memory_gb={machine.used_memory(backend.device) / 1e9:.2f}",
+            *([str(engine.dialect)] if engine.tokenizer and engine.tokenizer.chat_template else []),
+        )
+        logger.info("Ready on %s: %s", self.url, " ".join(facts))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """SIGTERM drains. Ctrl-C skips the delay, and a second one the timeout too."""

@@ -11,9 +11,9 @@ from rich.console import Console
 
 from latentserve.kernels.backend import get_backend
 from latentserve.kernels.contract import DTYPES
-from latentserve.model.fetch import fetch
-from latentserve.model.sources import prepare
-from latentserve.model.tokenizer import Tokenizer
+from latentserve.model.chat.tokenizer import Tokenizer
+from latentserve.model.sources.fetch import fetch
+from latentserve.model.sources.prepare import prepare
 from latentserve.service.bench import host_step, serving, speculation
 from latentserve.service.bench.client import Endpoint
 from latentserve.service.bench.model_work import ModelWork

@@ -12,9 +12,9 @@ import transformers
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from latentserve.kernels.contract import Backend
-from latentserve.model.config import Shape
-from latentserve.model.convert import convert
-from latentserve.model.decoder import Decoder
+from latentserve.model.conversion.convert import convert
+from latentserve.model.load import load_folder
+from latentserve.model.spec import Shape
 from latentserve.service.bench.client import Stream
 from latentserve.service.bench.serving import compare
 from latentserve.service.bench.transformers_peer import Clock, TransformersPeer
@@ -102,7 +102,7 @@ def whole_model(backend: Backend, sizes: Sizes) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         source.save_pretrained(f"{folder}/llama")
         convert(f"{folder}/llama", Path(folder, "mla"))
-        engine = Engine(Decoder.load(f"{folder}/mla", backend), None, EngineOptions(kv_cache_tokens=8192))
+        engine = Engine(load_folder(Path(folder, "mla"), backend), None, EngineOptions(kv_cache_tokens=8192))
     engine.warm_up()
     workload = Workload("decode", "decode", 1, 4, sizes.new_tokens)
     result = compare(workload, InProcess(engine), TransformersPeer(source.to(backend.device), 1), sizes.rounds, "gpu")

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from latentserve.kernels.operands import LogProbs
 from latentserve.kernels.reference.backend import ReferenceBackend
-from latentserve.model.decoder import Decoder
+from latentserve.model.families import describe
+from latentserve.model.load import load
+from latentserve.model.sources.source import Dummy
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request
-from latentserve.service.engine.runner import Rows
 from latentserve.service.engine.sizing import PAGE_SIZE
+from latentserve.service.engine.step.runner import Rows
 
 SEQUENCES, DEPTHS, STEPS = 128, (4096, 40_960), 320
 SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
@@ -45,14 +47,14 @@ def decoding_engine(backend: Stub, sequences: int, depth: int) -> Engine:
     context = depth + STEPS + PAGE_SIZE
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG | dict.fromkeys(SIZES, 1)))
-        decoder = Decoder.load(folder, backend, dummy=True, context=0)
+        decoder = load(describe(folder), Dummy(), backend)
     options = EngineOptions(
         max_num_seqs=sequences, speculative_tokens=0, max_model_len=context, kv_cache_tokens=sequences * (context + 32)
     )
     engine = Engine(decoder, None, options)
     for index in range(sequences):  # of different lengths, so that they fill their pages in different steps
         engine.add(Request([index] * (depth + index % PAGE_SIZE), max_tokens=STEPS + 2))
-    engine.scheduler.plan()
+    engine.scheduler.schedule()
     engine.scheduler.record({sequence: sequence.owed - 1 for sequence in engine.scheduler.running}, {})
     engine.step()
     return engine

@@ -1,12 +1,14 @@
 """The least that a model must read and multiply for a workload. Weights that are zero count for nothing."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
 
-from latentserve.model.config import ModelConfig
+from latentserve.model.families import describe
+from latentserve.model.layers.cache import token_bytes
+from latentserve.model.sizes import sizes_of
 from latentserve.service.bench.workloads import Workload
 
 
@@ -19,17 +21,15 @@ class ModelWork:
 
     @classmethod
     def read(cls, folder: Path, weight_bytes: float, cache_itemsize: int) -> "ModelWork":
-        config, weights = ModelConfig.read(folder), 0.0
-        share = config.experts.top_k / config.experts.count if config.experts else 1
+        spec, zeros = describe(folder), 0
         for path in folder.glob("*.safetensors"):
             with safe_open(path, "pt") as file:
-                for name in file.offset_keys():
-                    if (layer := re.match(r"model\.layers\.(\d+)\.", name)) and int(layer[1]) < config.num_layers:
-                        weights += int(file.get_tensor(name).bool().count_nonzero()) * (
-                            share if ".experts." in name else 1
-                        )
-        row = config.cache_width * cache_itemsize
-        return cls(weights, config.vocab_size * config.hidden_size, weight_bytes, row)
+                for name in (
+                    name for name in file.offset_keys() if ".self_attn." in name
+                ):  # where conversion puts them
+                    zeros += int((file.get_tensor(name) == 0).sum())
+        row = sum(token_bytes(spec, torch.uint8, int8=False)) * cache_itemsize
+        return cls(sizes_of(spec).active - zeros, spec.vocab_size * spec.hidden_size, weight_bytes, row)
 
     def per_token(self, workload: Workload) -> tuple[float, float]:
         """Bytes, and operations in products with weights, for each token of the workload's rate."""

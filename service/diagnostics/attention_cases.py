@@ -16,7 +16,7 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import TileProbe
 from latentserve.kernels.reference.attention import sees
-from latentserve.model.config import Shape
+from latentserve.model.spec import Shape
 from latentserve.service.diagnostics.case import Case, size
 from latentserve.service.diagnostics.dense_cases import torch_dtype
 from latentserve.service.diagnostics.inputs import Inputs, as_int8
@@ -97,6 +97,11 @@ def grouped(given: Inputs, mask: Callable[[int], Mask] = causal, *, windowed: bo
 
 def _with(case: Case, **arguments: Any) -> Case:
     return replace(case, call=replace(case.call, arguments=case.call.arguments | arguments))
+
+
+def with_sink_logits(given: Inputs) -> Case:
+    case = grouped(given)
+    return _with(case, sink_logits=3 * given.normal(case.call.arguments["q_rope"].shape[1]))
 
 
 def counted_tiles(given: Inputs, path: Callable[[Inputs], Case] = absorbed) -> Case:

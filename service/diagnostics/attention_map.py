@@ -12,8 +12,8 @@ from torch import Tensor
 from latentserve.kernels.bias import HIDDEN
 from latentserve.kernels.int8_cache import read_rows
 from latentserve.kernels.reference.attention import sees, sequence_bias
+from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
-from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.diagnostics.tap import watch
 from latentserve.service.diagnostics.twin import Call
 from latentserve.service.engine.request import Request
@@ -26,7 +26,7 @@ def attention_weights(decoder: Decoder, request: Request, layer: int, heads: Seq
     def watcher(number: int | None, call: Call) -> Any:
         if number != layer or not call.method.startswith("attend"):
             return call()
-        lse = call.backend.empty(len(request.prompt), decoder.config.shape.heads)
+        lse = call.backend.empty(len(request.prompt), decoder.spec.shape.heads)
         result = replace(call, arguments=call.arguments | {"lse": lse})()
         found.append(_weights(call.arguments, lse, list(heads)))
         return result

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from latentserve.kernels.contract import Backend
-from latentserve.model.config import Shape
+from latentserve.model.spec import Shape
 from latentserve.service.diagnostics.catalogue import CASES, cases_of
 from latentserve.service.diagnostics.ceilings import Ceilings
 from latentserve.service.diagnostics.inputs import Inputs

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from latentserve.kernels.operands import GELU
 from latentserve.service.diagnostics import attention_cases as attention
 from latentserve.service.diagnostics import dense_cases as dense
 from latentserve.service.diagnostics import step_cases as step
+from latentserve.service.diagnostics import value_cases as value
 from latentserve.service.diagnostics.case import Case
 from latentserve.service.diagnostics.inputs import Inputs
 
@@ -15,6 +17,7 @@ CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
     ("embed", "rows"): dense.embed,
     ("linear", "plain"): dense.linear,
     ("linear", "norm, bias, gate and residual"): dense.fused_linear,
+    ("linear", "GELU gate"): partial(dense.fused_linear, gate=GELU),
     ("norm", "RMS"): partial(dense.norm, centred=False),
     ("norm", "layer"): partial(dense.norm, centred=True),
     ("log_softmax", "rows"): dense.log_softmax,
@@ -43,14 +46,21 @@ CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
     ("attend_grouped", "2-vec documents"): partial(attention.grouped, mask=attention.documents),
     ("attend_grouped", "bias"): partial(attention.grouped, mask=attention.checkerboard),
     ("attend_grouped", "sliding window"): partial(attention.grouped, windowed=True),
+    ("attend_grouped", "sink logits"): attention.with_sink_logits,
     ("attend_grouped", INT8): partial(attention.on_int8_cache, path=attention.grouped),
     ("attend_expanded", "causal"): attention.expanded,
     ("attend_expanded", "2-vec documents"): partial(attention.expanded, mask=attention.documents),
     ("select_keys", "with ties"): attention.select_keys,
     ("route", "sigmoid"): dense.route,
+    ("route", "softmax, with gains"): dense.route_with_gains,
     ("experts", "grouped"): dense.experts,
+    ("experts", "biased, with a clamped gate"): partial(dense.experts, biased=True),
     ("lay_out", "three kinds of mask"): step.lay_out,
     ("sample", "every setting"): step.sample,
+    ("scale", "with a residual"): value.scale,
+    ("gate", "GELU"): value.gate,
+    ("cap", "logits"): value.cap,
+    ("scale_by_position", "eight periods"): value.scale_by_position,
 }
 
 

@@ -12,7 +12,7 @@ from rich.progress import track
 
 from latentserve.kernels.backend import get_backend
 from latentserve.kernels.contract import Backend
-from latentserve.model.config import Shape
+from latentserve.model.spec import Shape
 from latentserve.service.diagnostics import benchmark
 from latentserve.service.diagnostics.catalogue import cases_of
 from latentserve.service.diagnostics.ceilings import Ceilings

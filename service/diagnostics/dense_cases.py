@@ -1,19 +1,21 @@
 """Cases for the kernels around attention."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from latentserve.kernels.operands import Matrix, Router, Routing
+from latentserve.kernels.operands import SILU, Gate, Matrix, Router, Routing
 from latentserve.service.diagnostics.case import Case, size
 from latentserve.service.diagnostics.inputs import Inputs, as_int8
 from latentserve.service.diagnostics.twin import Call
 
 VOCABULARY = 4099
 EXPERTS, EXPERT_WIDTH, EXPERTS_CHOSEN = 8, 96, 2
+CLAMPED = Gate(slope=1.702, limit=1.0, shift=1.0)  # gpt-oss's, with a limit that normal values reach
 
 
 def _weight_bytes(given: Inputs, *matrices: Tensor) -> float:
@@ -43,9 +45,9 @@ def linear(given: Inputs) -> Case:
     return Case(call, moved, 2 * given.tokens * matrix.numel(), "weights", ("linear", product))
 
 
-def fused_linear(given: Inputs) -> Case:
+def fused_linear(given: Inputs, gate: Gate = SILU) -> Case:
     x, matrix = given.normal(given.tokens, given.hidden), given.matrix(2 * given.hidden, given.hidden)
-    weight = given.backend.pack(Matrix(matrix, given.normal(len(matrix)), gated=True))
+    weight = given.backend.pack(Matrix(matrix, given.normal(len(matrix)), gate))
     call = Call.of(given.backend, "linear", x, weight, norm=given.norm(given.hidden), residual=x)
     return Case(call, 2 * size(x) + _weight_bytes(given, matrix), 2 * given.tokens * matrix.numel(), "weights")
 
@@ -106,13 +108,26 @@ def route(given: Inputs) -> Case:
     return Case(Call.of(given.backend, "route", ranks / 16 - 2, router), 4 * ranks.numel(), precision="float32")
 
 
-def experts(given: Inputs) -> Case:
+def route_with_gains(given: Inputs) -> Case:
+    case = route(given)
+    logits, router = case.call.arguments.values()
+    router = replace(router, scoring="softmax", gains=given.normal(64))
+    return replace(case, call=Call.of(given.backend, "route", logits, router))
+
+
+def experts(given: Inputs, *, biased: bool = False) -> Case:
     backend, x = given.backend, given.normal(given.tokens, given.hidden)
     gate_up = given.matrix(EXPERTS, 2 * EXPERT_WIDTH, given.hidden)
     down = given.matrix(EXPERTS, given.hidden, EXPERT_WIDTH)
     weights, chosen = given.normal(given.tokens, EXPERTS).softmax(dim=1).topk(EXPERTS_CHOSEN)
-    stacks = backend.pack_stack(gate_up, EXPERTS, gated=True), backend.pack_stack(down, EXPERTS)
+    first, second = (given.normal(*stack.shape[:2]) if biased else None for stack in (gate_up, down))
+    stacks = (
+        backend.pack_stack(gate_up, EXPERTS, gated=CLAMPED if biased else SILU, bias=first),
+        backend.pack_stack(down, EXPERTS, bias=second),
+    )
     rows_run = given.integers(0, 1, EXPERTS)
-    call = Call.of(backend, "experts", x, Routing(chosen.int(), weights), *stacks, x, rows_run=rows_run)
+    call = Call.of(
+        backend, "experts", x, Routing(chosen.int(), weights), *stacks, None if biased else x, rows_run=rows_run
+    )
     moved = 2 * size(x) + len(chosen.unique()) * _weight_bytes(given, gate_up[0], down[0])
     return Case(call, moved, 2 * chosen.numel() * (gate_up[0].numel() + down[0].numel()), "weights")

@@ -14,7 +14,7 @@ from latentserve.kernels.contract import Backend
 from latentserve.kernels.int8_cache import Int8Cache, write_rows
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import Norm, Rope
-from latentserve.model.config import Shape
+from latentserve.model.spec import Shape
 from latentserve.service.diagnostics.settings import Lengths
 
 PAGE = 16

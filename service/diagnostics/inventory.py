@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from latentserve.kernels.contract import KERNELS, Backend
-from latentserve.model.config import Shape
+from latentserve.model.spec import Shape
 
 PACKAGES = ("latentserve", "torch", "triton", "numba")
 

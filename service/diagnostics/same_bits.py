@@ -10,10 +10,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from latentserve.kernels.backend import get_backend
-from latentserve.model.checkpoint import DummyWeights
-from latentserve.model.decoder import Decoder
 from latentserve.model.digest import digest_of
-from latentserve.model.weight_files import WEIGHTS_FILE
+from latentserve.model.families import describe
+from latentserve.model.load import load, load_folder
+from latentserve.model.sources.source import Dummy
+from latentserve.model.sources.weight_files import WEIGHTS_FILE
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.release import DIGESTS
@@ -45,7 +46,7 @@ class Agreement:
         return self.digest == self.release
 
 
-class _Noted(DummyWeights):
+class _Noted(Dummy):
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
 
@@ -55,14 +56,14 @@ class _Noted(DummyWeights):
 
 def write_model(kind: str, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(CONFIGS[kind]))
-    Decoder.load(folder, get_backend("reference"), weights=(weights := _Noted()))
+    load(describe(folder), weights := _Noted(), get_backend("reference"))
     save_file(weights.tensors, folder / WEIGHTS_FILE, {"format": "pt"})
 
 
 def answers(folder: Path, quantization: str | None, threads: int) -> list[Completion]:
     """A greedy one and a sampled one. A quantised model has an int8 cache too."""
     backend = get_backend("cpu", threads=threads, quantization=quantization)
-    decoder = Decoder.load(folder, backend, kv_cache_dtype="int8" if quantization else "auto")
+    decoder = load_folder(folder, backend, int8_cache=bool(quantization))
     scored = Request(PROMPT, 12, ignore_eos=True, top_logprobs=2, prompt_logprobs=1)
     engine = Engine(decoder, None, EngineOptions(kv_cache_tokens=1024))
     return engine.generate([scored, Request(PROMPT[:9], 24, SAMPLED, ignore_eos=True)])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from latentserve.kernels.contract import KERNELS
-from latentserve.model.config import Shape
+from latentserve.model.spec import Shape
 from latentserve.service.engine.errors import RequestError
 
 Lengths = Sequence[tuple[int, int]]  # each sequence's queries, and its keys

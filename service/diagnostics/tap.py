@@ -37,10 +37,10 @@ def watch(decoder: Decoder, request: Request, watcher: Watcher) -> Iterator[None
 
     length, pages = len(request.prompt), -(-len(request.prompt) // PAGE_SIZE)
     chunk = Chunk(length, length, range(pages), request.mask, request.positions)
-    batch, cache = Batch.build(tap(), [chunk], PAGE_SIZE, decoder.config.windows), decoder.new_cache(pages, PAGE_SIZE)
-    decoder.rope.cover(length if request.positions is None else int(request.positions.max()) + 1)
-    x = decoder.embed(tap(), torch.tensor(request.prompt, dtype=torch.int32, device=decoder.backend.device))
+    batch, cache = Batch.build(tap(), [chunk], PAGE_SIZE, decoder.spec.windows), decoder.new_cache(pages, PAGE_SIZE)
+    decoder.ropes.cover(length if request.positions is None else int(request.positions.max()) + 1)
+    flow = decoder.ends.embed(tap(), torch.tensor(request.prompt, dtype=torch.int32, device=decoder.backend.device))
     for number, layer in enumerate(decoder.layers):
-        x = layer.forward(tap(number), x, batch, cache[number])
+        flow = layer.forward(tap(number), flow, batch, cache[number])
         yield
-    tap().log_softmax(tap().linear(x[-1:], decoder.head, norm=decoder.final_norm))
+    tap().log_softmax(decoder.ends.logits(tap(), flow.x[-1:]))

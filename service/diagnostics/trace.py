@@ -61,7 +61,7 @@ def trace(decoder: Decoder, request: Request) -> Iterator[TraceReport | None]:
     for entry in entries:
         totals[entry.kernel] += entry.seconds
     yield TraceReport(
-        **setting(decoder.backend, decoder.config.shape),
+        **setting(decoder.backend, decoder.spec.shape),
         first_non_finite=next((entry for entry in entries if entry.non_finite), None),
         seconds_by_kernel=dict(sorted(totals.items(), key=lambda total: -total[1])),
         results=entries,

@@ -1,9 +1,9 @@
 """Turning what was predicted for a sequence into events, with their text, and deciding when it is over."""
 
-from latentserve.model.tokenizer import Tokenizer
+from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.engine.errors import AnswerError
 from latentserve.service.engine.request import Event, FinishReason, Request, Token
-from latentserve.service.engine.sequence import Sequence
+from latentserve.service.engine.scheduling.sequence import Sequence
 from latentserve.service.engine.text_stream import TextStream
 
 

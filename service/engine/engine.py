@@ -16,26 +16,28 @@ import torch
 from latentserve.kernels import masks
 from latentserve.kernels.progress import tracked
 from latentserve.model.chat.dialect import Dialect
+from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.model.fields import ModelError
-from latentserve.model.sources import DEFAULT_MODEL
-from latentserve.model.tokenizer import Tokenizer
+from latentserve.model.sources.prepare import DEFAULT_MODEL
 from latentserve.service.engine.answer import Answer
 from latentserve.service.engine.errors import AnswerError
 from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.loading import load_model
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.engine.pace import Pace
-from latentserve.service.engine.page_pool import PagePool
 from latentserve.service.engine.request import Completion, Event, Request, Token
-from latentserve.service.engine.runner import Runner
-from latentserve.service.engine.scheduler import Plan, Predictions, Scheduler
-from latentserve.service.engine.sequence import Sequence
-from latentserve.service.engine.sizing import PAGE_SIZE, default_cache_tokens, step_limits
+from latentserve.service.engine.scheduling.pace import Pace
+from latentserve.service.engine.scheduling.page_pool import PagePool
+from latentserve.service.engine.scheduling.scheduler import Predictions, Scheduler, Shares
+from latentserve.service.engine.scheduling.sequence import Sequence
+from latentserve.service.engine.scheduling.window_pages import WindowPages
+from latentserve.service.engine.sizing import PAGE_SIZE, longest_window, room_for
 from latentserve.service.engine.speculation.draft import Draft
 from latentserve.service.engine.speculation.row_costs import RowCosts
 from latentserve.service.engine.speculation.speculator import Speculator
-from latentserve.service.engine.tie import Tie
+from latentserve.service.engine.step.planner import Planner, by_sequence
+from latentserve.service.engine.step.runner import Runner
+from latentserve.service.engine.step.tie import Tie
 from latentserve.service.engine.updating import Origin
 from latentserve.service.engine.validation import check_request
 
@@ -52,19 +54,17 @@ class Engine:
         draft: Decoder | None = None,
         origin: Origin | None = None,
     ) -> None:
-        config = decoder.config
-        cache_tokens = options.kv_cache_tokens or default_cache_tokens(decoder, options, draft)
-        self.decoder, self.tokenizer, self.options = decoder, tokenizer, options
-        self.max_model_len = min(options.max_model_len or config.max_positions, cache_tokens)
-        decoder.rope.cover(self.max_model_len)
+        self.decoder, self.tokenizer, self.options, spec = decoder, tokenizer, options, decoder.spec
+        room = room_for(spec, decoder.backend, options, draft.spec if draft else None)
+        self.max_model_len = room.limits.context
+        decoder.ropes.cover(self.max_model_len)
         self.sampling_defaults = dict(sampling_defaults or {})  # fields of `Sampling`, for a client that omits them
-        self.end_tokens = config.eos_token_ids
+        self.end_tokens = spec.eos_token_ids
         if tokenizer and tokenizer.eos_token_id is not None:
             self.end_tokens |= {tokenizer.eos_token_id}
         with torch.inference_mode(False):  # steps write to these tensors, in whatever mode they are run
-            limits = step_limits(decoder, options, self.max_model_len)
-            self.runner = Runner(decoder, pages := -(-cache_tokens // PAGE_SIZE), limits)
-            self.draft = Draft(draft, pages, limits, config.vocab_size) if draft else None
+            self.runner, self.planner = Runner(decoder, room.pages, room.limits), Planner(room.limits.sequences)
+            self.draft = Draft(draft, room.pages.full, room.limits, spec.vocab_size) if draft else None
         self._forget()
         self.answers: dict[Request, Answer] = {}
         self._ties: dict[Sequence, Tie] = {}
@@ -86,15 +86,15 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` if the request cannot be served. Any thread may call this."""
-        check_request(request, self.decoder.config, self.max_model_len, has_tokenizer=self.tokenizer is not None)
+        check_request(request, self.decoder.spec, self.max_model_len, has_tokenizer=self.tokenizer is not None)
 
     def add(self, request: Request) -> None:
         """Queue a request that has passed `check`."""
         room = self.max_model_len - len(request.prompt)
         if request.positions is not None:
-            room = min(room, self.decoder.config.max_positions - int(request.positions.max()) - 1)
-            self.decoder.rope.cover(int(request.positions.max()) + 1 + min(room, request.max_tokens))
-        sequence = Sequence(request, self.decoder.config.vocab_size)
+            room = min(room, self.decoder.spec.max_positions - int(request.positions.max()) - 1)
+            self.decoder.ropes.cover(int(request.positions.max()) + 1 + min(room, request.max_tokens))
+        sequence = Sequence(request, self.decoder.spec.vocab_size)
         sequence.longest = math.ceil(min(sequence.longest, len(request.prompt) + room))
         self.answers[request] = Answer(sequence, self.tokenizer, self.end_tokens)
         self.scheduler.add(sequence)
@@ -107,14 +107,14 @@ class Engine:
             self._switch_if_idle()
 
     def step(self) -> list[Event]:
-        plan, events = self.scheduler.plan(self.pace.allowance), []
-        if plan:
-            self.speculator.guess(plan, self.scheduler)
-            start, predictions = time.perf_counter(), self.runner.run(plan)
-            seconds = time.perf_counter() - start
-            self.pace.observe(plan, seconds)
-            self.speculator.verify(plan, predictions, seconds)
-            events = self._commit(plan, predictions)
+        shares, events = self.scheduler.schedule(self.pace.allowance), []
+        if shares:
+            guesses = self.speculator.guess(shares, self.scheduler)
+            start, predicted = time.perf_counter(), self.runner.run(self.planner.plan(shares, guesses))
+            seconds, predictions = time.perf_counter() - start, by_sequence(shares, predicted)
+            if not guesses:
+                self.pace.observe(shares, seconds)
+            events = self._commit(self.speculator.verify(shares, guesses, predictions, seconds), predictions)
         return events + self._advance_ties()
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Event]:
@@ -181,10 +181,11 @@ class Engine:
 
     def _advance_ties(self) -> list[Event]:
         events, wanted = [], self.scheduler.ties
-        self._ties = {one: tie for one, tie in self._ties.items() if one in wanted and one.pages is tie.seated_on}
+        self._ties = {one: tie for one, tie in self._ties.items() if one in wanted and one.tenancy == tie.tenancy}
         for sequence, tokens in list(wanted.items()):
-            tie = self._ties.get(sequence) or self._ties.setdefault(sequence, Tie(self.runner, sequence, tokens))
-            if (predictions := tie.advance(self.scheduler.prompt_budget)) is not None:
+            if sequence not in self._ties:
+                self._ties[sequence] = Tie(self.runner, self.planner, sequence, tokens)
+            if (predictions := self._ties[sequence].advance(self.scheduler.prompt_budget)) is not None:
                 del self._ties[sequence]
                 events += self._commit({sequence: tokens}, predictions)
         return events
@@ -196,8 +197,8 @@ class Engine:
         if not self._switch or self.scheduler.has_begun:
             return
         (decoder, switched), self._switch = self._switch, None
-        decoder.rope.cover(self.decoder.rope.filled)
-        if decoder.config.shape != self.decoder.config.shape:
+        decoder.ropes.cover(self.decoder.ropes.filled)
+        if decoder.spec.shape != self.decoder.spec.shape:
             self._warm_up_apart(decoder)
         self.decoder = decoder
         self.runner.use(decoder)
@@ -222,15 +223,15 @@ class Engine:
         except RuntimeError as error:
             return f"capturing one failed ({error})."
 
-    def _commit(self, plan: Plan, predictions: Predictions) -> list[Event]:
+    def _commit(self, shares: Shares, predictions: Predictions) -> list[Event]:
         events = []
         for sequence in _not_finite(predictions):  # it ends, and nothing of this step is kept for it
-            place = sequence.rows_cached + plan.pop(sequence) - 1
+            place = sequence.rows_cached + shares.pop(sequence) - 1
             advice = "POST the prompt to /diagnostics/trace to find the layer."
             error = AnswerError(f"The model's logits are NaN or infinite by token {place}. {advice}")
             events.append(self.answers[sequence.request].failure(error))
             del predictions[sequence]
-        self.scheduler.record(plan, predictions)
+        self.scheduler.record(shares, predictions)
         for sequence, predicted in predictions.items():
             self.answers[sequence.request].take(predicted, events, self.fingerprint.name)
         for event in events:
@@ -240,13 +241,15 @@ class Engine:
 
     def _forget(self) -> None:
         """Start again with no cached page, no timing and no count."""
-        options, config, pool = self.options, self.decoder.config, PagePool(len(self.runner.cache[0].rows), PAGE_SIZE)
+        options, spec, pages = self.options, self.decoder.spec, self.runner.pages
+        pool = PagePool(pages.full, PAGE_SIZE)
+        windows = WindowPages(pages.windowed, PAGE_SIZE, longest_window(spec)) if pages.windowed else None
         budget, free_rows = options.max_num_batched_tokens, self.decoder.backend.free_rows
-        self.scheduler = Scheduler(pool, budget, options.max_num_seqs, options.enable_prefix_caching)
-        self.pace = Pace(config, least=free_rows)
+        self.scheduler = Scheduler(pool, budget, options.max_num_seqs, options.enable_prefix_caching, windows)
+        self.pace = Pace(spec, least=free_rows)
         # Expanded prefill would give a guessed token other bits. With experts, each row brings weights of its own.
         most = 0 if self.decoder.expands_prompts else options.speculative_tokens
-        costs = RowCosts(2 if config.experts else 2 * free_rows)
+        costs = RowCosts(2 if spec.has_experts else 2 * free_rows)
         self.speculator = Speculator(most, min(budget, self.runner.inputs.limits.rows), costs, self.draft)
 
 

@@ -1,7 +1,6 @@
 """From the engine's options to a decoder and a tokenizer. What can be refused is, before any weights are fetched."""
 
 import logging
-import math
 import os
 from dataclasses import replace
 from functools import partial
@@ -10,20 +9,24 @@ from typing import Any, NamedTuple
 
 from latentserve.kernels.backend import get_backend
 from latentserve.kernels.contract import Backend
-from latentserve.model.checkpoint import Checkpoint
-from latentserve.model.config import ModelConfig
-from latentserve.model.decoder import Decoder, check_forms
-from latentserve.model.fetch import fetch_tokenizer, local_folder
+from latentserve.model.chat.tokenizer import Tokenizer
+from latentserve.model.decoder import Decoder
+from latentserve.model.families import describe
 from latentserve.model.fields import ModelError, read_text
-from latentserve.model.generation_config import read_sampling_defaults
-from latentserve.model.sources import DEFAULT_MODEL, commit_of, prepare
-from latentserve.model.tokenizer import Tokenizer
-from latentserve.model.unchanged import Unchanged
+from latentserve.model.load import check_forms
+from latentserve.model.sizes import sizes_of
+from latentserve.model.sources.checkpoint import Checkpoint, read_fp8_block
+from latentserve.model.sources.fetch import fetch_tokenizer, local_folder
+from latentserve.model.sources.generation_config import read_sampling_defaults
+from latentserve.model.sources.prepare import DEFAULT_MODEL, commit_of, prepare
+from latentserve.model.sources.source import Dummy
+from latentserve.model.sources.unchanged import Unchanged
+from latentserve.model.spec import ModelSpec
+from latentserve.model.weights.calibration import Calibration
 from latentserve.service.engine import machine
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.engine.updating import Base, Origin
-
-SHRUNK = {"int8": 1.04, "int4": 0.6}  # bytes for each weight, with the scales and the vocabulary
+from latentserve.service.engine.sizing import weight_bytes
+from latentserve.service.engine.updating import Base, Loader, Origin
 
 logger = logging.getLogger("latentserve")
 
@@ -36,9 +39,13 @@ class Model(NamedTuple):
     origin: Origin
 
 
+def backend_for(options: EngineOptions) -> Backend:
+    threads = options.threads or machine.usable_cores()
+    return get_backend(options.attention_backend, options.dtype, threads=threads, quantization=options.quantization)
+
+
 def load_model(options: EngineOptions) -> Model:
-    threads, dummy = options.threads or machine.usable_cores(), options.load_format == "dummy"
-    backend = get_backend(options.attention_backend, options.dtype, threads=threads, quantization=options.quantization)
+    backend, dummy = backend_for(options), options.load_format == "dummy"
     if backend.interpreted:
         logger.warning("There is no GPU, so the Triton kernels run in the interpreter, which is very slow.")
     template = read_text(Path(os.path.expanduser(options.chat_template))) if options.chat_template else None
@@ -47,26 +54,28 @@ def load_model(options: EngineOptions) -> Model:
         raise ModelError("--draft-model needs speculation, which --speculative-tokens 0 and expanded prefill turn off.")
     if options.lora and dummy:
         raise ModelError("--lora needs real weights to be merged into. Leave out --load-format dummy.")
-    folder = prepare(str(options.model), options.revision, weights=not dummy, vet=partial(_vet, options, backend))
+    folder = prepare(str(options.model), options.revision, weights=not dummy, vet=partial(vet, options, backend))
     unchanged = Unchanged(folder)
     if not (tokenizer := tokenizer or Tokenizer.load(folder, template)):
         logger.warning("%s has no tokenizer.json, so only token ids are served. --tokenizer supplies one.", folder)
     defaults = read_sampling_defaults(folder) if options.generation_config == "auto" else {}
-    load = partial(Decoder.load, backend=backend, kv_cache_dtype=options.kv_cache_dtype, context=0, tokenizer=tokenizer)
-    draft = load(_prepare_draft(options, backend, tokenizer), dummy=dummy) if options.draft_model else None
-    load = partial(load, prefill_form=options.prefill_form, cache_write=options.cache_write, kept_as=folder)
+    loader, draft = Loader(backend, options, Calibration(tokenizer, folder)), None
+    if options.draft_model:
+        own = _prepare_draft(options, backend, tokenizer)
+        plain = replace(options, prefill_form="absorbed", cache_write="fused")
+        draft = Loader(backend, plain, Calibration(tokenizer, own))(own, Dummy() if dummy else Checkpoint(own))
     with unchanged:
-        weights = None if dummy else Checkpoint(folder)
+        checkpoint = None if dummy else Checkpoint(folder)
         converted = options.model == DEFAULT_MODEL and not local_folder(DEFAULT_MODEL)
-        base = Base(folder, weights.file_digests if weights else [], converted)
-        origin = Origin(commit_of(folder) or options.revision, ModelConfig.read(folder), backend, load, base)
-        decoder = origin.with_adapter(options.lora) if options.lora else load(folder, weights=weights, dummy=dummy)
+        base = Base(folder, checkpoint.file_digests if checkpoint else [], converted)
+        origin = Origin(commit_of(folder) or options.revision, loader.describe(folder), loader, base)
+        decoder = origin.with_adapter(options.lora) if options.lora else loader(folder, checkpoint or Dummy())
     return Model(decoder, tokenizer, defaults, draft, origin)
 
 
 def _prepare_draft(options: EngineOptions, backend: Backend, tokenizer: Tokenizer | None) -> Path:
     own = replace(options, model=str(options.draft_model), max_model_len=None)
-    folder = prepare(own.model, weights=options.load_format != "dummy", vet=partial(_vet, own, backend))
+    folder = prepare(own.model, weights=options.load_format != "dummy", vet=partial(vet, own, backend))
     theirs = Tokenizer.load(folder)
     if tokenizer and not theirs:
         raise ModelError(f"The draft model {own.model} has no tokenizer.json to compare with that of {options.model}.")
@@ -78,16 +87,26 @@ def _prepare_draft(options: EngineOptions, backend: Backend, tokenizer: Tokenize
     return folder
 
 
-def _vet(options: EngineOptions, backend: Backend, folder: Path) -> None:
-    config = ModelConfig.read(folder)
-    check_forms(config, options.prefill_form)
-    if (options.max_model_len or 0) > config.max_positions:
-        raise ModelError(f"--max-model-len is {options.max_model_len}, past the model's {config.max_positions}.")
-    size, free = config.weight_count * backend.bytes_per_weight, machine.free_memory(backend.device)
+def vet(options: EngineOptions, backend: Backend, folder: Path) -> None:
+    """Refuse a model that cannot run or cannot fit, from its config alone."""
+    check_fit(options.model, runnable(options, folder), backend)
+
+
+def runnable(options: EngineOptions, folder: Path) -> ModelSpec:
+    spec = describe(folder, options.max_model_len)
+    read_fp8_block(folder)
+    check_forms(spec, options.forms)
+    if (options.max_model_len or 0) > spec.max_positions:
+        raise ModelError(f"--max-model-len is {options.max_model_len}, past the model's {spec.max_positions}.")
+    return spec
+
+
+def check_fit(name: str, spec: ModelSpec, backend: Backend) -> None:
+    size, free = weight_bytes(spec, backend), machine.free_memory(backend.device)
     if size > free:
-        fitting = [name for name in backend.quantizations if config.weight_count * SHRUNK.get(name, math.inf) < free]
+        fitting = {name: own for name in backend.quantizations if (own := sizes_of(spec).bytes(name)) < free}
+        advice = [f"Add --quantization {name}, for {own / 1e9:.1f} GB" for name, own in fitting.items()]
         raise ModelError(
-            f"The weights of {options.model} take {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free. "
-            + (f"Add --quantization {fitting[0]}, or" if fitting else "Choose a smaller model, or")
-            + " give it more memory."
+            f"The weights of {name} take {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free. "
+            f"{advice[0] if advice else 'Choose a smaller model'}, or give it more memory."
         )

@@ -54,3 +54,10 @@ def free_memory(device: torch.device) -> int:
         return available_memory()
     spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # in torch's own pool
     return torch.cuda.mem_get_info(device)[0] + spare
+
+
+def used_memory(device: torch.device) -> int:
+    """By this process."""
+    import psutil
+
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss

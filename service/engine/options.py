@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES, REASONING_SYNTAXES
-from latentserve.model.sources import DEFAULT_MODEL
+from latentserve.model.layers.latent import Forms
+from latentserve.model.sources.prepare import DEFAULT_MODEL
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
@@ -61,3 +62,7 @@ class EngineOptions:
                 raise ValueError(f"{setting.name} is {value!r}. Choose from {', '.join(get_args(setting.type))}.")
             if least is not None and value is not None and value < least:
                 raise ValueError(f"{setting.name} is {value}, but must be at least {least}.")
+
+    @property
+    def forms(self) -> Forms:
+        return Forms(expanded=self.prefill_form == "expanded", spliced=self.cache_write == "spliced")

@@ -10,7 +10,7 @@ from latentserve.kernels.masks import Ints, Mask
 from latentserve.service.engine.errors import RequestError as RequestError  # its public home
 
 if TYPE_CHECKING:
-    from latentserve.service.engine.grammar import Grammar
+    from latentserve.service.engine.grammar.matcher import Grammar
 
 FinishReason = Literal["stop", "length", "error"]
 

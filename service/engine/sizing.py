@@ -1,55 +1,110 @@
 """How large a step can be, and how much memory that leaves for the cache."""
 
-from latentserve.kernels.triton.policy import SCRATCH_BYTES
-from latentserve.model.config import ModelConfig
-from latentserve.model.decoder import Decoder
+from typing import NamedTuple
+
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.triton.runtime.policy import SCRATCH_BYTES
 from latentserve.model.fields import ModelError
-from latentserve.service.engine.machine import free_memory
+from latentserve.model.layers.cache import TokenBytes, token_bytes
+from latentserve.model.sizes import sizes_of
+from latentserve.model.spec import ExpertsSpec, LayerSpec, MlpSpec, ModelSpec, SideBySideSpec
+from latentserve.service.engine import machine
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.engine.step_inputs import Limits, StepInputs
-from latentserve.service.engine.updating import update_bytes
+from latentserve.service.engine.step.inputs import Limits, StepInputs
+from latentserve.service.engine.step.runner import Pages
 from latentserve.service.engine.validation import MAX_CUT_DISTANCE
 
 PAGE_SIZE = 16
 CPU_CACHE_TOKENS = 65_536
 GPU_SHARE = 0.8
 LEAST_ROWS = 64
+WINDOW_SPARE = 4 * PAGE_SIZE  # tokens beside a sequence's window: the pages at its two ends, and guesses
 
 
-def step_limits(decoder: Decoder, options: EngineOptions, context: int) -> Limits:
-    sequences, bucket = min(options.max_num_seqs, options.max_num_batched_tokens), decoder.backend.bucket
-    rows = bucket(max(LEAST_ROWS, sequences))
+class Room(NamedTuple):
+    limits: Limits
+    pages: Pages
+    cache_bytes: int  # once every page has been written
+
+
+def room_for(
+    spec: ModelSpec, backend: Backend, options: EngineOptions, draft: ModelSpec | None = None, unloaded: int = 0
+) -> Room:
+    """`unloaded` bytes of the free memory are for weights."""
+    each = token_bytes(spec, backend.dtype, options.kv_cache_dtype == "int8")
+    if draft:  # all its layers go by the pages of those with no window
+        each = each._replace(full=each.full + sum(token_bytes(draft, backend.dtype, options.kv_cache_dtype == "int8")))
+    tokens = options.kv_cache_tokens or _default_tokens(spec, backend, options, draft, each, unloaded)
+    limits = step_limits(backend, options, min(options.max_model_len or spec.max_positions, tokens))
+    full, most = -(-tokens // PAGE_SIZE), _most_in_windows(spec, limits)
+    pages = Pages(full, 1 + min(full, -(-most // PAGE_SIZE)) if most else 0)
+    return Room(limits, pages, PAGE_SIZE * each.of(full, pages.windowed or full))
+
+
+def longest_window(spec: ModelSpec) -> int:
+    return max(window or 0 for window in spec.windows)
+
+
+def weight_bytes(spec: ModelSpec, backend: Backend) -> int:
+    return sizes_of(spec).bytes(backend.quantization, backend.bytes_per_weight)
+
+
+def update_bytes(spec: ModelSpec, backend: Backend) -> int:
+    """A second set of weights, and the largest matrix in fp32 before it is packed."""
+    return weight_bytes(spec, backend) + 4 * sizes_of(spec).largest
+
+
+def step_limits(backend: Backend, options: EngineOptions, context: int) -> Limits:
+    sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
+    rows = backend.bucket(max(LEAST_ROWS, sequences))
     # Tokens that a mask ties together are sampled from together, whatever the budget.
     tokens = max(rows, options.max_num_batched_tokens + min(MAX_CUT_DISTANCE, context))
     return Limits(sequences, tokens, context, rows, PAGE_SIZE)
 
 
-def step_bytes(config: ModelConfig, limits: Limits) -> int:
+def step_bytes(spec: ModelSpec, limits: Limits) -> int:
     """A bound on the buffers of the largest step on a GPU, all taken as fp32."""
-    heads, rank, nope_width, rope_width, value_width, _ = config.shape
-    attention = heads * (3 * rank + nope_width + 2 * rope_width + value_width) + 2 * config.shape.row_width
-    feed_forward = config.intermediate_size
-    if experts := config.experts:
-        mixture = experts.top_k * (experts.width + config.hidden_size) + experts.shared * experts.width
-        feed_forward = max(feed_forward, mixture)
-    per_token = 5 * config.hidden_size + max(attention, feed_forward)
-    logits = 3 * limits.rows * config.vocab_size  # with their logprobs, and the penalties' tallies
+    layer_inputs = 2 * len(spec.layers) * spec.layer_inputs.width if spec.layer_inputs else 0
+    per_token = (
+        5 * spec.hidden_size + layer_inputs + max(_widest(layer, spec.hidden_size) for layer in set(spec.layers))
+    )
+    logits = 3 * limits.rows * spec.vocab_size  # with their logprobs, and the penalties' tallies
     return 4 * (limits.tokens * per_token + logits) + 3 * SCRATCH_BYTES
 
 
-def default_cache_tokens(decoder: Decoder, options: EngineOptions, draft: Decoder | None = None) -> int:
-    backend, config = decoder.backend, decoder.config
-    each = decoder.cache_bytes_per_token + (draft.cache_bytes_per_token if draft else 0)
-    free = free_memory(backend.device) - update_bytes(config, backend) * options.enable_weight_updates
-    if backend.device.type == "cpu":
-        tokens = min(CPU_CACHE_TOKENS, free // 4 // each)
-    else:
-        limits = step_limits(decoder, options, options.max_model_len or config.max_positions)
-        for own in (config, draft.config) if draft else (config,):
-            free -= step_bytes(own, limits) + StepInputs.bytes_for(backend, own, limits)
-        tokens = int(GPU_SHARE * free) // each
+def _widest(layer: LayerSpec, hidden: int) -> int:
+    def inner(own: MlpSpec | ExpertsSpec | SideBySideSpec | None) -> int:
+        if isinstance(own, SideBySideSpec):
+            return inner(own.mlp) + inner(own.experts)
+        if isinstance(own, ExpertsSpec):
+            return own.top_k * (own.each.width + hidden) + inner(own.shared)
+        return own.width if own else 0
+
+    heads, rank, nope_width, rope_width, value_width, _ = shape = layer.mixer.shape
+    attention = heads * (3 * rank + nope_width + 2 * rope_width + value_width) + 2 * shape.row_width
+    return max(attention, inner(layer.feed_forward))
+
+
+def _most_in_windows(spec: ModelSpec, limits: Limits) -> int:
+    """The tokens that layers with a window can hold at once, or 0 if no sequence would ever give a page back."""
+    window = longest_window(spec)
+    return limits.sequences * (window + WINDOW_SPARE) + limits.tokens if 0 < window < limits.context else 0
+
+
+def _default_tokens(
+    spec: ModelSpec, backend: Backend, options: EngineOptions, draft: ModelSpec | None, each: TokenBytes, unloaded: int
+) -> int:
+    free = machine.free_memory(backend.device) - unloaded - update_bytes(spec, backend) * options.enable_weight_updates
+    limits = step_limits(backend, options, options.max_model_len or spec.max_positions)
+    on_cpu = backend.device.type == "cpu"
+    for own in () if on_cpu else (spec, draft) if draft else (spec,):
+        free -= step_bytes(own, limits) + StepInputs.bytes_for(backend, own, limits)
+    budget, most = free // 4 if on_cpu else int(GPU_SHARE * free), _most_in_windows(spec, limits)
+    tokens = budget // sum(each)
+    if 0 < most < tokens:  # further tokens cost the layers with a window nothing
+        tokens = (budget - most * each.windowed) // each.full if each.full else limits.sequences * limits.context
     if tokens < PAGE_SIZE:
         advice = "Give it more memory, lower --max-num-seqs or --max-model-len, or use a smaller model."
         kept = ", and a second set for --enable-weight-updates," * options.enable_weight_updates
         raise ModelError(f"The weights{kept} leave no memory for the cache. {advice}")
-    return tokens // PAGE_SIZE * PAGE_SIZE
+    return min(tokens, CPU_CACHE_TOKENS if on_cpu else tokens) // PAGE_SIZE * PAGE_SIZE

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from latentserve.kernels.masks import Ints, Mask
-from latentserve.model.config import ModelConfig
+from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Request
 
@@ -25,12 +25,12 @@ RANGES = {
 }
 
 
-def check_request(request: Request, config: ModelConfig, max_model_len: int, *, has_tokenizer: bool) -> None:
+def check_request(request: Request, spec: ModelSpec, max_model_len: int, *, has_tokenizer: bool) -> None:
     check_length(len(request.prompt), max_model_len)
     _check_ranges(request)
-    check_token_ids("prompt", request.prompt, config.vocab_size)
-    check_token_ids("stop_token_ids", request.stop_token_ids, config.vocab_size)
-    check_token_ids("logit_bias", request.sampling.logit_bias, config.vocab_size)
+    check_token_ids("prompt", request.prompt, spec.vocab_size)
+    check_token_ids("stop_token_ids", request.stop_token_ids, spec.vocab_size)
+    check_token_ids("logit_bias", request.sampling.logit_bias, spec.vocab_size)
     for token, bias in request.sampling.logit_bias.items():
         _check_range("logit_bias", f"logit_bias[{token}]", bias, -math.inf, MAX_BIAS)
     if not all(isinstance(stop, str) and stop for stop in request.stop):
@@ -39,9 +39,9 @@ def check_request(request: Request, config: ModelConfig, max_model_len: int, *, 
         raise RequestError("stop", "stop needs a tokenizer, and the model has none. Use stop_token_ids.")
     if not isinstance(request.cache_salt, str) or re.search("[\ud800-\udfff]", request.cache_salt):
         raise RequestError("cache_salt", "cache_salt must be text.")
-    _check_mask(request.mask, len(request.prompt), config)
+    _check_mask(request.mask, len(request.prompt), spec)
     if request.positions is not None:
-        _check_positions(request.positions, len(request.prompt), config)
+        _check_positions(request.positions, len(request.prompt), spec)
 
 
 def check_length(tokens: int, max_model_len: int, field: str = "prompt", *, at_least: bool = False) -> None:
@@ -79,7 +79,7 @@ def _check_range(field: str, name: str, value: Any, low: float, high: float) -> 
         raise RequestError(field, f"{name} is {value!r}, outside {low} to {high}.")
 
 
-def _check_mask(mask: Mask, length: int, config: ModelConfig) -> None:
+def _check_mask(mask: Mask, length: int, spec: ModelSpec) -> None:
     if not isinstance(mask, Mask):
         raise RequestError("mask", f"mask is a {type(mask).__name__}. Build one with latentserve.kernels.masks.")
     if len(mask.start) not in (0, length):
@@ -91,23 +91,23 @@ def _check_mask(mask: Mask, length: int, config: ModelConfig) -> None:
             f"{MAX_CUT_DISTANCE}. Shorten the span in which tokens see later ones.",
         )
     if mask.dense is not None and len(mask.dense) > 1:
-        if config.sparse:
+        if spec.sparse:
             raise RequestError("mask", "A sparse-attention model cannot take a mask for each head. Send [query, key].")
-        if len(mask.dense) != config.shape.heads:
-            raise RequestError("mask", f"The mask has {len(mask.dense)} heads, and the model {config.shape.heads}.")
+        if len(mask.dense) != spec.shape.heads:
+            raise RequestError("mask", f"The mask has {len(mask.dense)} heads, and the model {spec.shape.heads}.")
 
 
-def _check_positions(positions: Ints, length: int, config: ModelConfig) -> None:
+def _check_positions(positions: Ints, length: int, spec: ModelSpec) -> None:
     if positions.shape[1:] not in ((), (3,)) or not positions.ndim or not np.issubdtype(positions.dtype, np.integer):
         found = f"shape {list(positions.shape)} and type {positions.dtype}"
         raise RequestError("positions", f"positions has {found}, and needs an integer, or three, for each token.")
     if len(positions) != length:
         raise RequestError("positions", f"positions has {len(positions)} entries, and the prompt {length} tokens.")
     by_axis = positions.reshape(length, -1)
-    for token in np.flatnonzero(((by_axis < 0) | (by_axis >= config.max_positions)).any(axis=1)):
-        message = f"positions[{token}] is {positions[token].tolist()}, outside 0 to {config.max_positions - 1}."
+    for token in np.flatnonzero(((by_axis < 0) | (by_axis >= spec.max_positions)).any(axis=1)):
+        message = f"positions[{token}] is {positions[token].tolist()}, outside 0 to {spec.max_positions - 1}."
         raise RequestError(f"positions[{token}]", message)
-    for token in [] if config.has_position_axes else np.flatnonzero((by_axis != by_axis[:, :1]).any(axis=1)):
+    for token in [] if spec.has_position_axes else np.flatnonzero((by_axis != by_axis[:, :1]).any(axis=1)):
         message = (
             f"positions[{token}] is {positions[token].tolist()}, but the model has no mrope_section to read three axes."
         )

@@ -11,7 +11,7 @@ import pytest
 
 from latentserve.kernels.progress import doing
 from latentserve.model.chat import template as chat
-from latentserve.model.tokenizer import Tokenizer
+from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
 from latentserve.service.options import ServerOptions
 from tests.end_to_end.held import raw_request

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from latentserve.kernels.operands import Matrix, Norm
-from latentserve.model.config import Shape
+from latentserve.model.spec import Shape
 from latentserve.service.diagnostics.catalogue import CASES
 from latentserve.service.diagnostics.inputs import Inputs
 from tests.kernels.cases import paged_case, randn
@@ -15,6 +15,8 @@ from tests.kernels.cases import paged_case, randn
 FREE = {("cache", 0), ("indices", 1), ("token_ids", 0), ("logits", 0)}
 FREE_IN = {
     "log_softmax": {("logits", 1)},
+    "cap": {("x", 0), ("x", 1)},
+    "scale_by_position": {("x", 1), ("gains", 0)},
     "rotate": {("x", 1)},
     "norm": {("x", 0)},
     "linear": {("x", 0)},

@@ -72,14 +72,14 @@ NARROWER = [("haswell", "+avx,+avx2,+fma,+f16c"), ("nehalem", "+sse4.2")]
 SCORE = """
 import hashlib, pathlib, sys, tempfile
 from latentserve.kernels.backend import get_backend
-from latentserve.model.calibration import archive
-from latentserve.model.decoder import Decoder
+from latentserve.model.weights import archive
+from tests.model.steps import load_decoder
 from tests.model.steps import random_tokens, run_steps
 kept = tempfile.TemporaryDirectory()
 archive.cache_folder = lambda: pathlib.Path(kept.name)
 for folder in sys.argv[1:]:
     for quantization, cache in (None, "auto"), ("int8", "auto"), ("int4", "int8"):
-        decoder = Decoder.load(folder, get_backend("cpu", threads=1, quantization=quantization), kv_cache_dtype=cache)
+        decoder = load_decoder(folder, get_backend("cpu", threads=1, quantization=quantization), kv_cache_dtype=cache)
         print(run_steps(decoder, [random_tokens(70)], [(69,), (1,)])[0].numpy().tobytes().hex())
 print(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in pathlib.Path(kept.name).rglob("*.zip")))
 """
@@ -104,7 +104,10 @@ def test_the_portable_path_passes_on_narrower_vectors(processor, features):
 COMPILE_A_PRODUCT = """
 import tempfile, os, torch
 os.environ["LATENTSERVE_CACHE_DIR"] = (folder := tempfile.TemporaryDirectory()).name
-from latentserve.kernels.cpu import jit, matmul, packing, target
+from latentserve.kernels.cpu.runtime import jit
+from latentserve.kernels.cpu.products import matmul
+from latentserve.kernels.cpu.products import packing
+from latentserve.kernels.cpu.runtime import target
 build, built = jit.build, []
 jit.build = lambda *key: built.append(build(*key)) or built[-1]
 format = packing.Format(torch.bfloat16, torch.bfloat16, pairs=target.BF16_DOT)

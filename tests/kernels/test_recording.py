@@ -10,8 +10,8 @@ import torch
 
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.operands import Matrix, Norm
-from latentserve.kernels.triton.launch import Launcher
-from latentserve.kernels.triton.policy import CARDS
+from latentserve.kernels.triton.runtime.launch import Launcher
+from latentserve.kernels.triton.runtime.policy import CARDS
 from tests.kernels.cases import randn
 
 

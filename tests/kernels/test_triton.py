@@ -11,7 +11,7 @@ import torch
 from latentserve.kernels import masks
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.operands import Matrix, Norm, Router, Routing, TileProbe
-from latentserve.kernels.triton import policy
+from latentserve.kernels.triton.runtime import policy
 from tests.conftest import shared_backend
 from tests.kernels.cases import PAGE, assert_near, check, paged_case, randn
 

@@ -16,6 +16,10 @@ GROUPED = {
     "qwen2.5-0.5b": (14, 2, 64),
     "qwen3-0.6b": (16, 8, 128),
     "qwen3-30b": (32, 4, 128),
+    "phi-3": (32, 32, 96),
+    "gpt-oss": (64, 8, 64),
+    "gemma-3-4b": (8, 4, 256),
+    "gemma-4-31b, full layers": (32, 4, 512),
 }
 MORE_SHAPES = {"v2-lite": (16, 512, 128, 64, 128), "minicpm3": (40, 256, 64, 32, 64), "odd": (3, 20, 0, 6, 9)}
 EVERYTHING = os.environ.get("LATENTSERVE_COMPILE_ALL") == "1"
@@ -29,6 +33,7 @@ PRODUCTS = {
     *("linear", "linear, narrow", "linear, gated", "linear, output head", "project_k_thd", "project_v_htr"),
     *("attend", "attend, sparse", "attend, int8", "attend_grouped", "attend_expanded", "select_keys/grade_keys"),
     *("experts/expert_product", "experts/expert_product, second"),
+    *("attend_grouped, sinks", "experts, biased/expert_product", "experts, biased/expert_product, second"),
 }
 
 
@@ -67,9 +72,9 @@ def test_every_kernel_fits_the_card_and_products_use_its_fast_paths(arch, shape,
 
 COMPILE_GROUPED = """
 import json, sys
-from latentserve.kernels.triton.offline import OfflineBackend, resources
-from latentserve.kernels.triton.policy import CARDS
-from latentserve.kernels.triton.rehearsal import rehearsal
+from latentserve.kernels.triton.runtime.offline import OfflineBackend, resources
+from latentserve.kernels.triton.runtime.policy import CARDS
+from latentserve.kernels.triton.runtime.rehearsal import rehearsal
 
 backend, found = OfflineBackend(CARDS[int(sys.argv[1])], "bfloat16"), []
 for heads, groups, width in json.loads(sys.argv[2]):
@@ -86,12 +91,13 @@ def test_grouped_attention_fits_the_card_at_published_shapes(arch):
     for name, (*setting_up, attending, merging) in zip(GROUPED, json.loads(result.stdout), strict=True):
         assert [entry["spills"] for entry in (*setting_up, attending, merging)] == [0] * 4, name
         assert attending["shared_memory"] <= attending["shared_memory_limit"], name
-        assert attending["tensor_cores"] and attending["pipelined"], name
+        room_for_two_tiles = (arch, GROUPED[name][2]) != (86, 512)
+        assert attending["tensor_cores"] and attending["pipelined"] == room_for_two_tiles, name
 
 
 COMPILE_ONE = """
-from latentserve.kernels.triton.offline import OfflineBackend
-from latentserve.kernels.triton.policy import CARDS
+from latentserve.kernels.triton.runtime.offline import OfflineBackend
+from latentserve.kernels.triton.runtime.policy import CARDS
 
 backend = OfflineBackend(CARDS[90], "bfloat16")
 print(len(backend.compile(lambda: backend.log_softmax(backend.empty(2, 50)))))
@@ -108,9 +114,9 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
 
 
 COUNT_VARIANTS = """
-from latentserve.kernels.triton.offline import OfflineBackend
-from latentserve.kernels.triton.policy import CARDS
-from latentserve.kernels.triton.rehearsal import rehearsal
+from latentserve.kernels.triton.runtime.offline import OfflineBackend
+from latentserve.kernels.triton.runtime.policy import CARDS
+from latentserve.kernels.triton.runtime.rehearsal import rehearsal
 
 backend, variants = OfflineBackend(CARDS[90], "bfloat16"), set()
 for lengths in [(1, 700), (40, 40)], [(1, 1)], [(16, 16)], [(3, 17), (0, 5)], [(1, 4096)] * 32, [(2048, 100_000)]:

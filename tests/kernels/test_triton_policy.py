@@ -1,7 +1,7 @@
 import pytest
 
-from latentserve.kernels.triton import policy
-from latentserve.kernels.triton.policy import CARDS, Card, Tiles
+from latentserve.kernels.triton.runtime import policy
+from latentserve.kernels.triton.runtime.policy import CARDS, Card, Tiles
 
 V3, LITE = (128, policy.cover_row(512, 64, True)), (16, policy.cover_row(512, 64, True))
 DEFAULT, LLAMA = (9, policy.cover_row(216, 168, True)), (4, policy.cover_row(128, 128, False))

@@ -1,11 +1,14 @@
 """Running a decoder over several sequences, step by step, as an engine would."""
 
 import math
+from pathlib import Path
 
 import torch
 
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.masks import Mask
+from latentserve.model.load import load_folder
+from latentserve.service.engine.options import EngineOptions
 
 PAGE_SIZE = 16
 
@@ -32,7 +35,7 @@ def run_steps(decoder, sequences, steps=None, mask=None, positions=None):
             chunks.append(Chunk(q_len, new.stop, pages[index], mask or Mask(), places))
             token_ids += sequences[index][new]
             done[index] = new.stop
-        batch = Batch.build(backend, chunks, PAGE_SIZE, decoder.config.windows)
+        batch = Batch.build(backend, chunks, PAGE_SIZE, decoder.spec.windows)
         hidden = decoder.forward(torch.tensor(token_ids, dtype=torch.int32, device=backend.device), batch, cache)
         logprobs = decoder.backend.log_softmax(decoder.logits(hidden)).values
         for result, rows in zip(results, logprobs.cpu().split(list(q_lens)), strict=True):
@@ -42,3 +45,8 @@ def run_steps(decoder, sequences, steps=None, mask=None, positions=None):
 
 def assert_near(actual, expected, tolerance=1e-3):
     torch.testing.assert_close(actual, expected.to(actual.dtype), atol=tolerance, rtol=0)
+
+
+def load_decoder(folder, backend, prefill_form="absorbed", cache_write="fused", kv_cache_dtype="auto", dummy=False):
+    forms = EngineOptions(prefill_form=prefill_form, cache_write=cache_write).forms
+    return load_folder(Path(folder), backend, forms=forms, int8_cache=kv_cache_dtype == "int8", dummy=dummy)

@@ -4,11 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from latentserve.model.decoder import Decoder
 from latentserve.model.fields import ModelError
 from tests.conftest import shared_backend
 from tests.model.checkpoints import oracle_logprobs
-from tests.model.steps import random_tokens, run_steps
+from tests.model.steps import load_decoder, random_tokens, run_steps
 
 TOKENS = random_tokens(40)
 
@@ -16,7 +15,7 @@ TOKENS = random_tokens(40)
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     """Where int4 weights are kept. Compiled kernels stay where they were."""
-    monkeypatch.setattr("latentserve.model.calibration.archive.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("latentserve.model.weights.archive.cache_folder", lambda: tmp_path / "cache")
     return tmp_path / "cache" / "int4"
 
 
@@ -27,7 +26,7 @@ def folder(checkpoint, tmp_path):
 
 def logprobs(folder, threads=2, quantization="int4", **options):
     backend = shared_backend("cpu", "auto", quantization=quantization, threads=threads)
-    return run_steps(Decoder.load(folder, backend, **options), [TOKENS])[0]
+    return run_steps(load_decoder(folder, backend, **options), [TOKENS])[0]
 
 
 def starts(folder, caplog, **options):

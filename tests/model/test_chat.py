@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from latentserve.model.chat.channels import reader_for
 from latentserve.model.chat.dialect import Dialect
 from latentserve.model.chat.lark import FREE_TEXT, answer_rules, arguments_rule, without_calls
-from latentserve.model.chat.reader import Reader
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES
 from latentserve.model.chat.template import ChatError
+from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.schemas.rules import Rules
-from latentserve.model.tokenizer import Tokenizer
 from latentserve.service.api.core.structure import Structure, grammar_source
-from latentserve.service.engine.grammar import GrammarCompiler
+from latentserve.service.engine.grammar.matcher import GrammarCompiler
 from tests.model.checkpoints import CHATML, write_sentencepiece
 from tests.model.templates import TEMPLATES
 
@@ -58,7 +58,7 @@ each_syntax = pytest.mark.parametrize("name", TEMPLATES)
 
 def read(form, text, cuts=()):
     """The reasoning, the content, and each call's name and arguments."""
-    reader, edges = Reader(form), [0, *sorted(cuts), len(text)]
+    reader, edges = reader_for(form), [0, *sorted(cuts), len(text)]
     found = {"reasoning": "", "content": "", "calls": []}
     for index, (start, end) in enumerate(pairwise(edges)):
         for kind, piece in reader.read(text[start:end], last=index == len(edges) - 2):
@@ -108,7 +108,7 @@ def accepts(matcher, dialect, text):
 @each_syntax
 def test_the_syntax_is_chosen_from_the_template_and_tools_reach_the_prompt(dialect, name):
     assert dialect(name).syntax == CALL_SYNTAXES[name]
-    assert (dialect(name).reasoning is not None) == (name in ("hermes", "deepseek_v31", "glm45"))
+    assert (dialect(name).reasoning is not None) == (name in ("hermes", "deepseek_v31", "glm45", "gemma4"))
     assert text_of(dialect(name), [QUESTION]).count('"find.all"') == 1
 
 
@@ -156,7 +156,8 @@ def test_any_split_reads_as_the_whole(dialect, name):
 @each_syntax
 def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(dialect, name):
     own, choose, finished = dialect(name), np.random.default_rng(0), 0
-    start = matcher_for(own, form := own.form("</think>", SCHEMAS, free_text=False), must_call=True)
+    form = own.form(own.reasoning.closer if own.reasoning else "", SCHEMAS, free_text=False)
+    start = matcher_for(own, form, must_call=True)
     for _ in range(12):
         matcher, text = start.fork(), b""
         for _ in range(1500):

@@ -3,16 +3,15 @@ import json
 import pytest
 import torch
 
-from latentserve.model.config import ModelConfig
-from latentserve.model.convert import convert
-from latentserve.model.decoder import Decoder
+from latentserve.model.chat.tokenizer import Tokenizer
+from latentserve.model.conversion.convert import convert
+from latentserve.model.conversion.llama import LlamaConfig
+from latentserve.model.families import describe
 from latentserve.model.fields import ModelError
-from latentserve.model.llama import LlamaConfig
-from latentserve.model.sources import prepare
-from latentserve.model.tokenizer import Tokenizer
+from latentserve.model.sources.prepare import prepare
 from tests.conftest import shared_backend
 from tests.model.checkpoints import edit_json, oracle_logprobs, write_checkpoint, write_llama
-from tests.model.steps import assert_near, random_tokens, run_steps
+from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
 
 TOKENS = random_tokens(10)
 # Every pair turns, so the conversion is exact.
@@ -41,19 +40,19 @@ def test_a_converted_model_gives_its_sources_logprobs(tmp_path, backend, setting
     source, out = write_llama(tmp_path / "llama", dtype, **settings), tmp_path / "mla"
     convert(str(source), out)
     expected = oracle_logprobs(source, TOKENS)
-    assert ModelConfig.read(out).shape == shape
+    assert describe(out).shape == shape
     assert_near(oracle_logprobs(out, TOKENS), expected)
-    assert_near(run_steps(Decoder.load(out, backend), [TOKENS], [(9,), (1,)])[0], expected)
+    assert_near(run_steps(load_decoder(out, backend), [TOKENS], [(9,), (1,)])[0], expected)
     assert Tokenizer.load(out).chat_template
 
 
 def test_each_head_reads_only_its_own_groups_columns(tmp_path, checkpoint):
     backend = shared_backend("reference")
-    support = Decoder.load(converted(tmp_path, **GROUPED), backend).layers[0].attention.support
+    support = load_decoder(converted(tmp_path, **GROUPED), backend).layers[0].mixer.absorbed.support
     assert support.keys[1].nonzero().flatten().tolist() == [0, 1, *range(20, 26)]
     assert support.keys[2].nonzero().flatten().tolist() == [10, 11, *range(26, 32)]
     assert support.values[2].nonzero().flatten().tolist() == [*range(12, 20)]
-    assert Decoder.load(checkpoint("dense"), backend).layers[0].attention.support is None
+    assert load_decoder(checkpoint("dense"), backend).layers[0].mixer.absorbed.support is None
 
 
 def test_the_default_model_has_four_still_pairs(tmp_path):
@@ -65,7 +64,7 @@ def test_the_default_model_has_four_still_pairs(tmp_path):
 
 def test_a_converted_model_refuses_float16(tmp_path):
     with pytest.raises(ModelError, match="underflows in float16"):
-        Decoder.load(converted(tmp_path), shared_backend("reference", "float16"))
+        load_decoder(converted(tmp_path), shared_backend("reference", "float16"))
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,21 @@
+import re
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from latentserve.kernels import masks
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.contract import KERNELS
 from latentserve.kernels.reference.backend import ReferenceBackend
-from latentserve.model.decoder import Decoder
+from latentserve.model.sources.checkpoint import Checkpoint
 from tests.conftest import shared_backend
-from tests.model.checkpoints import FAMILIES, KINDS, YARN, oracle_logprobs, write_checkpoint
+from tests.model.checkpoints import oracle_logprobs, write_checkpoint
 from tests.model.float64 import float64_logprobs
-from tests.model.steps import assert_near, random_tokens, run_steps
+from tests.model.kinds import FAMILIES, KINDS, MULTIMODAL, YARN
+from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
 
 SEQUENCES = [random_tokens(37, seed=1), random_tokens(18, seed=2), random_tokens(5, seed=3)]
 # Prompts; single tokens; then a mix, with a chunk over a cached prefix, in either order, and a sequence that rests.
@@ -19,6 +23,7 @@ STEPS = [(20, 9, 2), (1, 1, 1), (15, 1, 0), (1, 7, 2)]
 SHORT, SHORT_STEPS = [random_tokens(11), random_tokens(1)], [(8, 0), (3, 1)]
 LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 256}
 FACTORS = [1.0, 1.5, 2.0, 3.0, 5.0, 8.0]
+MORE_KERNELS = ["gemma4_text", "gemma4_experts", "gpt_oss", "mistral4", "olmo3"]
 VARIANTS = {
     "no_nope_width": ("dense", {"qk_nope_head_dim": 0}),
     "bias_without_low_rank": ("dense", {"attention_bias": True}),
@@ -33,6 +38,9 @@ VARIANTS = {
     "minicpm3_with_null_scales": ("minicpm3", {"scale_depth": None, "dim_model_base": None, "v_head_dim": None}),
     "llama_with_one_group": ("llama", {"num_key_value_heads": 1, "mlp_bias": True, "head_dim": None}),
     "mistral_with_no_window": ("mistral", {"sliding_window": None}),
+    "smollm3_with_a_window": ("smollm3", {"use_sliding_window": True, "sliding_window": 7}),
+    "phi3_with_a_window": ("phi3", {"sliding_window": 7, "partial_rotary_factor": 1.0}),
+    "olmo3_with_yarn": ("olmo3", {"rope_scaling": YARN}),
     "qwen3_moe_every_other_layer": (
         "qwen3_moe",
         {"decoder_sparse_step": 2, "mlp_only_layers": [], "norm_topk_prob": False},
@@ -54,7 +62,7 @@ def native(backend):
 
 def assert_matches_transformers(folder, backend, **options):
     sequences, steps = (SHORT, SHORT_STEPS) if backend.interpreted else (SEQUENCES, STEPS)
-    results = run_steps(Decoder.load(folder, backend, **options), sequences, steps)
+    results = run_steps(load_decoder(folder, backend, **options), sequences, steps)
     for tokens, logprobs in zip(sequences, results, strict=True):
         assert_near(logprobs, oracle_logprobs(folder, tokens))
 
@@ -64,10 +72,19 @@ def test_prompt_decode_and_mixed_batches_match_transformers(checkpoint, backend,
     assert_matches_transformers(checkpoint(kind), backend)
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", MULTIMODAL)
+def test_a_multimodal_checkpoint_serves_its_text_model_and_reads_no_other_tower(checkpoint, monkeypatch, kind):
+    read, tensor = set(), Checkpoint.tensor
+    monkeypatch.setattr(Checkpoint, "tensor", lambda *given, **more: read.add(given[1]) or tensor(*given, **more))
+    assert_matches_transformers(checkpoint(kind), shared_backend("cpu"))
+    assert any("vis" in name for name in load_file(checkpoint(kind) / "model.safetensors"))
+    assert all(re.match(r"lm_head|model\.(layers|embed_tokens|norm|per_layer)", name) for name in read)
+
+
+@pytest.mark.parametrize("kind", [one for one in FAMILIES if one != "glm_moe_dsa"])
 def test_a_document_mask_matches_transformers(checkpoint, native, kind):
     mask, tokens = masks.documents(37, [9, 22]), SEQUENCES[0]
-    [logprobs] = run_steps(Decoder.load(checkpoint(kind), native), [tokens], [(20,), (1,), (16,)], mask)
+    [logprobs] = run_steps(load_decoder(checkpoint(kind), native), [tokens], [(20,), (1,), (16,)], mask)
     assert_near(logprobs, oracle_logprobs(checkpoint(kind), tokens, mask.visible(0, 37)))
 
 
@@ -88,7 +105,7 @@ def test_expanded_prefill_and_spliced_write_match_transformers(checkpoint, backe
 )
 def test_only_prompt_chunks_on_layers_without_a_window_are_expanded(checkpoint, kind, step, expanded, absorbed):
     backend = ReferenceBackend("float32")
-    run_steps(Decoder.load(checkpoint(kind), backend, prefill_form="expanded"), SEQUENCES[:2], [step])
+    run_steps(load_decoder(checkpoint(kind), backend, prefill_form="expanded"), SEQUENCES[:2], [step])
     assert (backend.calls["attend_expanded"], backend.calls["attend"]) == (expanded, absorbed)
 
 
@@ -97,7 +114,7 @@ def test_only_prompt_chunks_on_layers_without_a_window_are_expanded(checkpoint, 
 def test_masks_for_each_head_and_custom_positions_match_transformers(checkpoint, native, kind, prefill_form):
     random, tokens = np.random.default_rng(0), SEQUENCES[0]
     visible, positions = (random.random((3, 37, 37)) < 0.4) | np.eye(37, dtype=bool), random.integers(1024, size=37)
-    decoder = Decoder.load(checkpoint(kind), native, prefill_form=prefill_form)
+    decoder = load_decoder(checkpoint(kind), native, prefill_form=prefill_form)
     [logprobs] = run_steps(decoder, [tokens], mask=masks.dense(visible), positions=positions)
     assert_near(logprobs, oracle_logprobs(checkpoint(kind), tokens, visible, positions))
 
@@ -108,7 +125,7 @@ def test_three_dimensional_positions_match_float64(tmp_path, native, cache_write
     rope = KINDS["mrope"]["rope_parameters"] | {"mrope_interleaved": interleaved}
     folder, tokens = write_checkpoint(tmp_path, "mrope", rope_parameters=rope), SEQUENCES[1]
     positions = np.random.default_rng(0).integers(50, size=(18, 3))
-    decoder = Decoder.load(folder, native, cache_write=cache_write)
+    decoder = load_decoder(folder, native, cache_write=cache_write)
     [logprobs] = run_steps(decoder, [tokens], [(16,), (1,), (1,)], positions=positions)
     causal = torch.ones(18, 18, dtype=torch.bool).tril()
     assert_near(logprobs, float64_logprobs(folder, tokens, causal, torch.tensor(positions[:, axes])))
@@ -124,7 +141,7 @@ def test_three_dimensional_positions_match_float64(tmp_path, native, cache_write
 )
 def test_masked_sparse_attention_matches_float64(tmp_path, native, mask):
     folder, tokens = write_checkpoint(tmp_path, "v32", first_k_dense_replace=2), SEQUENCES[0]
-    [logprobs] = run_steps(Decoder.load(folder, native), [tokens], mask=mask)
+    [logprobs] = run_steps(load_decoder(folder, native), [tokens], mask=mask)
     visible = torch.from_numpy(mask.visible(0, 37)[0])
     assert_near(logprobs, float64_logprobs(folder, tokens, visible, torch.arange(37)[:, None]))
 
@@ -134,32 +151,32 @@ def test_logprobs_are_the_same_bits_alone_and_in_chunks_among_others(checkpoint,
     if tuned.interpreted and kind not in ("v32", "qwen3"):
         pytest.skip("in Triton's interpreter, only the kinds that use the most kernels")
     sequences, steps = (SHORT, SHORT_STEPS) if tuned.interpreted else (SEQUENCES, STEPS)
-    decoder = Decoder.load(checkpoint(kind), tuned)
+    decoder = load_decoder(checkpoint(kind), tuned)
     assert torch.equal(run_steps(decoder, sequences[:1])[0], run_steps(decoder, sequences, steps)[0])
 
 
 @pytest.mark.parametrize("cache_write", ["fused", "spliced"])
-@pytest.mark.parametrize("kind", ["window", "v32", "qwen3"])
+@pytest.mark.parametrize("kind", ["window", "v32", "qwen3", *MORE_KERNELS])
 def test_replayed_steps_match_transformers(checkpoint, native, kind, cache_write):
-    decoder, tokens = Decoder.load(checkpoint(kind), native, cache_write=cache_write), SEQUENCES[1]
+    decoder, tokens = load_decoder(checkpoint(kind), native, cache_write=cache_write), SEQUENCES[1]
     cache, expected = decoder.new_cache(2, 16), oracle_logprobs(checkpoint(kind), tokens)
 
     def forward(token_ids, batch):
         return native.log_softmax(decoder.logits(decoder.forward(token_ids, batch, cache))).values
 
     for place, token in enumerate(tokens):
-        batch = Batch.build(native, [Chunk(1, place + 1, [1, 0])], 16, decoder.config.windows)
+        batch = Batch.build(native, [Chunk(1, place + 1, [1, 0])], 16, decoder.spec.windows)
         token_ids = torch.tensor([token], dtype=torch.int32, device=native.device)
         assert_near(native.step(forward, token_ids, batch)[0].cpu(), expected[place])
 
 
 def test_a_dense_layer_takes_nine_kernel_calls(checkpoint):
     backend = ReferenceBackend("float32")
-    run_steps(Decoder.load(checkpoint("dense"), backend), SEQUENCES)
+    run_steps(load_decoder(checkpoint("dense"), backend), SEQUENCES)
     assert backend.calls.total() - backend.calls["attend"] == 1 + 2 * 9 + 2  # attend only calls attend_grouped
 
 
-@pytest.mark.parametrize("kind", ["dense", "v32", "qwen3", "minicpm3"])
+@pytest.mark.parametrize("kind", ["dense", "v32", "qwen3", "minicpm3", *MORE_KERNELS])
 def test_a_pass_does_nothing_between_kernels_but_take_views(checkpoint, kind):
     class OnlyViews(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -177,15 +194,16 @@ def test_a_pass_does_nothing_between_kernels_but_take_views(checkpoint, kind):
     backend = ReferenceBackend("float32")
     for name in (*KERNELS, "empty"):
         setattr(backend, name, unwatched(getattr(backend, name)))
-    decoder = Decoder.load(checkpoint(kind), backend, cache_write="spliced")
+    decoder = load_decoder(checkpoint(kind), backend, cache_write="spliced")
     token_ids, cache = torch.tensor([5, 6, 7], dtype=torch.int32), decoder.new_cache(1, 16)
-    batch = Batch.build(backend, [Chunk(3, 3, [0])], 16)
+    batch = Batch.build(backend, [Chunk(3, 3, [0])], 16, decoder.spec.windows)
     with OnlyViews():
         decoder.logits(decoder.forward(token_ids, batch, cache))
 
 
-@pytest.mark.parametrize(("kind", "size"), [("dense", 288), ("v32", 416), ("llama", 320)])
+@pytest.mark.parametrize(("kind", "size"), [("dense", 288), ("v32", 416), ("llama", 320), ("gemma4_text", 416)])
 def test_cache_size_is_as_reported(checkpoint, reference, kind, size):
-    decoder = Decoder.load(checkpoint(kind), reference)
-    assert decoder.cache_bytes_per_token == size
-    assert sum(part.nbytes for layer in decoder.new_cache(3, 16) for part in layer if part is not None) == 48 * size
+    decoder = load_decoder(checkpoint(kind), reference)
+    assert sum(decoder.token_bytes) == size
+    parts = {part for layer in decoder.new_cache(3, 16) for part in layer if part is not None}
+    assert sum(part.nbytes for part in parts) == 48 * size

@@ -2,46 +2,25 @@
 
 import json
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from latentserve.kernels.progress import PROGRESS, under_way
-from latentserve.model.config import ModelConfig
-from latentserve.model.convert import convert
+from latentserve.model.chat.tokenizer import Tokenizer
+from latentserve.model.conversion.convert import convert
+from latentserve.model.families import describe
 from latentserve.model.fields import ModelError
-from latentserve.model.sources import DEFAULT_MODEL, prepare
-from latentserve.model.tokenizer import Tokenizer
+from latentserve.model.sources.prepare import DEFAULT_MODEL, prepare
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Request
 from tests.model.adapters import write_adapter
 from tests.model.checkpoints import CHATML, edit_json, load_oracle, write_checkpoint, write_llama, write_tokenizer
-from tests.model.hub import FIRST, SECOND, serving_hub
+from tests.model.hub import FIRST, SECOND
 
 REPO = "maker/tiny"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with serving_hub(tmp_path / "remote") as hub:
-        hub.files, hub.cache, hub.standard = tmp_path / "remote" / FIRST, tmp_path / "cache", tmp_path / "standard"
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        settings = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
-        for name, value in (settings | {"HF_HUB_CACHE": str(hub.standard)}).items():
-            monkeypatch.setattr(constants, name, value)
-        for name, value in {"LATENTSERVE_CACHE_DIR": hub.cache, "HF_XET_CACHE": tmp_path / "xet"}.items():
-            monkeypatch.setenv(name, str(value))
-        for name in ("HF_HOME", "HF_HUB_CACHE"):
-            monkeypatch.delenv(name, raising=False)
-        monkeypatch.setattr(
-            "huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
-        )
-        hub.go_down = lambda: setattr(hub, "before", lambda name: 503)
-        yield hub
 
 
 @pytest.mark.parametrize(("repo", "model_type"), [(REPO, "llama"), (DEFAULT_MODEL, "deepseek_v3")])
@@ -49,7 +28,7 @@ def test_only_the_default_model_is_converted_and_a_second_start_makes_no_network
     write_llama(hub.files)
     folder = prepare(repo)
     assert folder.is_relative_to(hub.cache)
-    assert ModelConfig.read(folder).model_type == model_type
+    assert describe(folder).model_type == model_type
     assert (hub.cache / "converted").exists() == (repo == DEFAULT_MODEL)
     hub.asked.clear()
     assert prepare(repo) == prepare(repo, weights=False) == folder
@@ -59,7 +38,7 @@ def test_only_the_default_model_is_converted_and_a_second_start_makes_no_network
 @pytest.mark.parametrize("repo", [REPO, DEFAULT_MODEL])
 def test_weights_are_downloaded_only_when_wanted(hub, repo):
     write_llama(hub.files)
-    assert ModelConfig.read(prepare(repo, weights=False)).num_layers == 2
+    assert describe(prepare(repo, weights=False)).numbers.stop == 2
     assert "model.safetensors" not in hub.asked
     assert (prepare(repo) / "model.safetensors").exists()
 
@@ -108,7 +87,7 @@ def test_all_files_are_of_one_revision(hub):
     assert (prepare(REPO) / "model.safetensors").read_bytes() == (hub.files / "model.safetensors").read_bytes()
     hub.refs["v2"] = SECOND
     for repo in (REPO, DEFAULT_MODEL):
-        assert [ModelConfig.read(prepare(repo, revision)).num_layers for revision in ("v2", FIRST)] == [1, 2]
+        assert [describe(prepare(repo, revision)).numbers.stop for revision in ("v2", FIRST)] == [1, 2]
     with pytest.raises(ModelError, match="no branch, tag or commit 'v3'"):
         prepare(REPO, "v3")
 

@@ -3,16 +3,23 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
-from latentserve.model.config import ModelConfig
-from latentserve.model.decoder import Decoder
+from latentserve.model.families import describe
 from latentserve.model.fields import ModelError
+from latentserve.model.sizes import sizes_of
+from latentserve.model.spec import ExpertsSpec, MlpSpec
+from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
-from tests.model.checkpoints import FAMILIES, YARN, edit_json, load_oracle, oracle_logprobs
-from tests.model.steps import assert_near, random_tokens, run_steps
+from tests.model.checkpoints import auto_class, edit_json, load_oracle, oracle_logprobs, write_checkpoint
+from tests.model.kinds import FAMILIES, YARN
+from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
 
 TOKENS = random_tokens(12)
+FULL_SIZE = ["smollm3", "granite", "granitemoe", "phi3", "ministral3", "glm4_moe", "gemma3_text", "gemma4_text"]
+FULL_SIZE += ["olmo2", "olmo3", "gpt_oss", "mistral4", "glm_moe_dsa"]
 V3 = {
     "model_type": "deepseek_v3",
     "vocab_size": 129280,
@@ -59,7 +66,11 @@ def copy_of(checkpoint, tmp_path):
 
 
 def load(folder, **options):
-    return Decoder.load(folder, shared_backend("reference"), **options)
+    return load_decoder(folder, shared_backend("reference"), **options)
+
+
+def matrix_values(tensors):
+    return sum(one.numel() for name, one in tensors.items() if one.ndim > 1 and not name.endswith("bias"))
 
 
 def edit_weights(folder, changes):
@@ -71,25 +82,25 @@ def edit_weights(folder, changes):
 def test_a_config_in_the_published_spelling_is_read(tmp_path):
     (tmp_path / "config.json").write_text("\ufeff" + json.dumps(V3, indent=2), encoding="utf-8", newline="\r\n")
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
-    config = ModelConfig.read(tmp_path)
+    config = describe(tmp_path)
     assert config.shape == (128, 512, 128, 64, 128, 1)
-    assert round(config.weight_count / 1e9) == 671
-    assert config.softmax_scale == pytest.approx(0.135234, abs=1e-6)
-    assert config.experts.layers == set(range(3, 61))
+    assert round(sizes_of(config).total / 1e9) == 671
+    assert config.mixers[0].scale == pytest.approx(0.135234, abs=1e-6)
+    assert [type(layer.feed_forward) for layer in config.layers] == 3 * [MlpSpec] + 58 * [ExpertsSpec]
     assert config.eos_token_ids == {1, 7, 9}
     assert (config.windows, config.sparse, config.has_position_axes) == ((None,), False, False)
 
 
 def test_extensions_show_in_the_config(checkpoint):
-    assert ModelConfig.read(checkpoint("window")).windows == (8, None)
-    assert ModelConfig.read(checkpoint("v32")).sparse
-    assert ModelConfig.read(checkpoint("mrope")).has_position_axes
+    assert describe(checkpoint("window")).windows == (8, None)
+    assert describe(checkpoint("v32")).sparse
+    assert describe(checkpoint("mrope")).has_position_axes
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gemma3"}, 'model_type is "gemma3"'),
+        ({"model_type": "mamba"}, 'model_type is "mamba"'),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
         ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size is missing"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
@@ -99,7 +110,7 @@ def test_extensions_show_in_the_config(checkpoint):
         ({"eos_token_id": "</s>"}, "eos_token_id"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type is "dynamic"'),
         ({"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
-        ({"rope_scaling": {"type": "longrope", "short_factor": [1] * 6, "long_factor": [2] * 6}}, "long_factor"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1] * 6, "long_factor": [2] * 5}}, "long_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"mrope_section": [1, 1, 1]}, "add up to the 6"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
@@ -201,8 +212,30 @@ def test_a_pytorch_file_loads_unless_it_holds_code(checkpoint, copy_of, zipped):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_the_config_tells_how_many_weights_there_are(checkpoint, kind):
-    tensors = load_file(checkpoint(kind) / "model.safetensors").values()
-    assert ModelConfig.read(checkpoint(kind)).weight_count == sum(one.numel() for one in tensors if one.ndim > 1)
+    tensors = load_file(checkpoint(kind) / "model.safetensors")
+    assert sizes_of(describe(checkpoint(kind))).total == matrix_values(tensors)
+
+
+@pytest.mark.parametrize("model_type", FULL_SIZE)
+def test_a_family_at_full_size_has_the_matrices_of_transformers(tmp_path, model_type):
+    """transformers' default config for each is a published model's."""
+    config = transformers.AutoConfig.for_model(model_type, **{"head_dim": 128} if model_type == "glm4_moe" else {})
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        tensors = dict(auto_class(config).from_config(config).named_parameters())
+    assert sizes_of(describe(tmp_path)).total == matrix_values(tensors)
+
+
+@pytest.mark.parametrize(("context", "factors"), [(16, "short_factor"), (None, "long_factor")])
+def test_longrope_chooses_its_factors_once_from_the_context(tmp_path, context, factors):
+    rope = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
+    settings = {"original_max_position_embeddings": 16, "rope_theta": 20.0}
+    folder = write_checkpoint(tmp_path / "both", "phi3", rope_scaling=rope, **settings)
+    one = rope | dict.fromkeys(("short_factor", "long_factor"), rope[factors])
+    expected = oracle_logprobs(write_checkpoint(tmp_path / "one", "phi3", rope_scaling=one, **settings), TOKENS)
+    engine = Engine.load(str(folder), max_model_len=context, dtype="float32", kv_cache_tokens=64)
+    [answer] = engine.generate([Request(TOKENS, max_tokens=1, prompt_logprobs=0)])
+    assert_near(torch.tensor([one.logprob for one in answer.prompt_scores]), expected[range(11), TOKENS[1:]])
 
 
 def test_only_declared_next_token_prediction_layers_are_skipped(copy_of):
@@ -219,7 +252,7 @@ def test_a_tied_head_is_packed_once_even_if_stored_twice(copy_of):
     folder = copy_of("dense")
     edit_weights(folder, {"lm_head.weight": load_file(folder / "model.safetensors")["model.embed_tokens.weight"]})
     decoder = load(folder)
-    assert decoder.head is decoder.embedding
+    assert decoder.ends.head is decoder.ends.embedding
 
 
 def test_dummy_weights_need_only_the_config_and_repeat(checkpoint, tmp_path):

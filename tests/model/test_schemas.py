@@ -3,6 +3,8 @@
 import json
 import random
 import re
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import jsonschema
 import numpy as np
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 from latentserve.model.chat.syntaxes import as_text
 from latentserve.model.schemas import formats
 from latentserve.model.schemas.errors import SchemaError
+from latentserve.model.schemas.notation import JSON, Notation
 from latentserve.service.api.core.structure import Structure
 from latentserve.service.engine.errors import AnswerError, RequestError
 from tests.model.test_chat import accepts, decoded, each_syntax, matcher_for, read
@@ -69,10 +72,17 @@ def spelled(value, chance):
 
 
 def call(syntax, arguments, chance):
-    if not syntax.tagged:
+    form, members = syntax.arguments, chance.sample(list(arguments.items()), len(arguments))
+    if form == JSON:
         return syntax.write([("f", spelled(arguments, chance))])
-    members = chance.sample(list(arguments.items()), len(arguments))
-    return syntax.write([("f", {key: own if isinstance(own, str) else spelled(own, chance) for key, own in members})])
+    if isinstance(form, Notation):
+        keywords = "(" + ", ".join(f"{key}={spelled(own, chance)}" for key, own in members) + ")"
+        return syntax.write([("f", keywords if form.keywords else dict(members))])
+    members = [
+        (key, own if isinstance(own, str) else SimpleNamespace(text=spelled(own, chance))) for key, own in members
+    ]
+    with patch("latentserve.model.chat.syntaxes.as_text", lambda own: getattr(own, "text", own)):
+        return syntax.write([("f", dict(members))])
 
 
 def calling(own, schema, strict):

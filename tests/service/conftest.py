@@ -2,11 +2,11 @@ import functools
 
 import pytest
 
-from latentserve.model.decoder import Decoder
-from latentserve.model.tokenizer import Tokenizer
+from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from tests.conftest import shared_backend
+from tests.model.steps import load_decoder
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +16,7 @@ def new_engine(checkpoint):
     @functools.cache
     def load(kind, dtype, threads, clamp, quantization, kv_cache_dtype):
         backend = shared_backend("cpu", dtype, threads=threads, clamp=clamp, quantization=quantization)
-        return Decoder.load(checkpoint(kind), backend, kv_cache_dtype=kv_cache_dtype), Tokenizer.load(checkpoint(kind))
+        return load_decoder(checkpoint(kind), backend, kv_cache_dtype=kv_cache_dtype), Tokenizer.load(checkpoint(kind))
 
     def make(kind="dense", *, dtype="auto", threads=1, clamp=True, quantization=None, kv_cache_dtype="auto", **options):
         return Engine(

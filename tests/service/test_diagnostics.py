@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 from latentserve.kernels import masks
 from latentserve.kernels.contract import KERNELS
-from latentserve.model.decoder import Decoder
 from latentserve.service.diagnostics.attention_map import attention_weights
 from latentserve.service.diagnostics.catalogue import CASES, cases_of
 from latentserve.service.diagnostics.check import check
@@ -19,6 +18,7 @@ from latentserve.service.diagnostics.settings import SHAPES, read_shape
 from latentserve.service.diagnostics.trace import trace
 from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
+from tests.model.steps import load_decoder
 from tests.service.requests import tokens
 from tests.service.test_cli import run
 
@@ -64,8 +64,8 @@ def test_check_fails_on_the_kernel_with_the_planted_fault(fault, kernel, cases):
 
 def test_the_table_names_what_is_wrong_and_why():
     status, output = run("check", "--backend", "tests.service.faults:Raises", "--kernels", "norm, route")
-    assert (status, output.count(" ok"), output.count("WRONG")) == (1, 2, 1)
-    assert output.endswith("route (sigmoid): NotImplementedError: no router yet\nWrong: route\n")
+    assert (status, output.count(" ok"), output.count("WRONG")) == (1, 2, 2)
+    assert "route (sigmoid): NotImplementedError: no router yet\n" in output and output.endswith("Wrong: route\n")
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_trace_names_the_layer_and_the_call_with_a_nan_weight(checkpoint, tmp_pa
     tensors = load_file(folder / "model.safetensors")
     tensors[f"model.layers.1.{weight}.weight"][5, 2] = math.nan
     save_file(tensors, folder / "model.safetensors")
-    report = last(trace(Decoder.load(folder, shared_backend("cpu")), Request(tokens(9))))
+    report = last(trace(load_decoder(folder, shared_backend("cpu")), Request(tokens(9))))
     assert report.first_non_finite is [entry for entry in report.results if entry.layer == 1][call]
     assert report.first_non_finite.non_finite.value == "nan"
 
@@ -146,7 +146,7 @@ def test_trace_names_the_layer_and_the_call_with_a_nan_weight(checkpoint, tmp_pa
     ],
 )
 def test_a_sound_model_traces_with_small_errors_and_weights_that_sum_to_one(checkpoint, kind, forms, kernels):
-    decoder = Decoder.load(checkpoint(kind), shared_backend("cpu"), **forms)
+    decoder = load_decoder(checkpoint(kind), shared_backend("cpu"), **forms)
     request = Request(tokens(40), mask=masks.dense((torch.arange(40)[:, None] + torch.arange(40)) % 2 == 0))
     report = last(trace(decoder, request))
     assert report.seconds_by_kernel.keys() >= {*kernels, "mask_to_bias", "log_softmax"}

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from latentserve.kernels import masks
-from latentserve.kernels.cpu import jit
-from latentserve.kernels.triton.interpreter import InterpretingLauncher
-from latentserve.model.rope import POSITIONS_AT_ONCE
+from latentserve.kernels.cpu.runtime import jit
+from latentserve.kernels.triton.runtime.interpreter import InterpretingLauncher
+from latentserve.model.layers.rope import POSITIONS_AT_ONCE
 from latentserve.service.diagnostics.timing import torch_threads
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.errors import RequestError
@@ -77,7 +77,7 @@ def test_a_bias_that_forbids_every_token_fails_only_its_own_request(new_engine):
 def test_the_rope_table_is_worked_out_only_as_far_as_requests_reach(tmp_path):
     folder = write_checkpoint(tmp_path, max_position_embeddings=131_072)
     engine, ids, far = Engine.load(str(folder), dtype="float32", max_model_len=64), tokens(3), [0, 2000, 2001]
-    assert engine.decoder.rope.filled == POSITIONS_AT_ONCE
+    assert engine.decoder.ropes.filled == POSITIONS_AT_ONCE
     (scored,) = engine.generate([Request(ids, 0, prompt_logprobs=0, positions=far)])
     expected = oracle_logprobs(folder, ids, np.tri(3), far)[[0, 1], ids[1:]]
     assert scored.prompt_logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
@@ -93,7 +93,12 @@ def traffic(lengths):
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("dense", {"prefill_form": "expanded"}), ("window", {"quantization": "int8"}), ("qwen3_moe", {})],
+    [
+        ("dense", {"prefill_form": "expanded"}),
+        ("window", {"quantization": "int8"}),
+        ("qwen3_moe", {}),
+        ("gemma4_text", {}),
+    ],
 )
 def test_no_cpu_kernel_compiles_after_warm_up(tmp_path, monkeypatch, kind, options):
     engine = Engine.load(str(write_checkpoint(tmp_path, kind, num_attention_heads=3, num_key_value_heads=3)), **options)

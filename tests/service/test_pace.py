@@ -2,12 +2,12 @@
 
 import pytest
 
-from latentserve.model.config import ModelConfig
-from latentserve.service.engine.pace import Pace
-from latentserve.service.engine.page_pool import PagePool
+from latentserve.model.families import describe
 from latentserve.service.engine.request import Request, Token
-from latentserve.service.engine.scheduler import Scheduler
-from latentserve.service.engine.sequence import Sequence
+from latentserve.service.engine.scheduling.pace import Pace
+from latentserve.service.engine.scheduling.page_pool import PagePool
+from latentserve.service.engine.scheduling.scheduler import Scheduler
+from latentserve.service.engine.scheduling.sequence import Sequence
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def machine(checkpoint):
         def __init__(self):
             self.scheduler, self.pace = (
                 Scheduler(PagePool(1000, 16), 512, 64),
-                Pace(ModelConfig.read(checkpoint("dense")), 6),
+                Pace(describe(checkpoint("dense")), 6),
             )
             self.pace.work_per_key = 1 / 1000
 
@@ -25,7 +25,7 @@ def machine(checkpoint):
             return sequence
 
         def step(self, hiccup=0):
-            plan = self.scheduler.plan(self.pace.allowance)
+            plan = self.scheduler.schedule(self.pace.allowance)
             ms = 10 + 0.5 * sum(count * (1 + one.rows_cached / 1000) for one, count in plan.items())
             self.pace.observe(plan, (ms + hiccup) / 1000)
             self.scheduler.record(plan, {one: [Token(0, 0)] for one, count in plan.items() if count == one.owed})

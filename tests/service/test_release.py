@@ -8,15 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from latentserve.kernels.cpu.packing import Packed
+from latentserve.kernels.cpu.products.packing import Packed
 from latentserve.model import portable_math
-from latentserve.model.decoder import Decoder
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements, answers, write_model
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.release import DIGESTS
 from tests.conftest import shared_backend
 from tests.kernels.test_cpu import NARROWER, run_for, x86_only
 from tests.model.checkpoints import oracle_logprobs
+from tests.model.steps import load_decoder
 from tests.service.test_cli import run
 
 
@@ -58,7 +58,7 @@ def test_what_the_digests_stand_for_is_near_transformers(tmp_path, kind, quantiz
     """On the same rounded weights, so that what is left is the rounding of activations and of the cache."""
     write_model(kind, tmp_path)
     completions = answers(tmp_path, quantization, threads=1)
-    round_as(Decoder.load(tmp_path, shared_backend("cpu", "auto", quantization=quantization)), tmp_path)
+    round_as(load_decoder(tmp_path, shared_backend("cpu", "auto", quantization=quantization)), tmp_path)
     for answer in completions:
         ids = [*answer.request.prompt, *(one.id for one in answer.tokens)]
         told = torch.tensor([one.logprob for one in (*answer.prompt_scores, *answer.tokens)])

@@ -8,10 +8,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from latentserve.kernels import masks
 from latentserve.service.engine.request import Completion, Request, Sampling
+from tests.model.kinds import FAMILIES
 from tests.service.requests import MASKS, alone, bits, mixed_requests, request, run, tokens
+from tests.service.test_speculation import eager, guess_from
+
+NEWER = ["gemma4_text", "gpt_oss", "olmo3", "mistral4", "glm_moe_dsa"]
 
 
-@pytest.mark.parametrize("kind", ["dense", "experts", "v32", "window", "qwen2", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["dense", "experts", "v32", "window", "qwen2", "qwen3_moe", *NEWER])
 def test_alone_together_warm_and_preempted(new_engine, kind):
     requests = mixed_requests(32)
     expected = alone(new_engine(kind, enable_prefix_caching=False), requests)
@@ -60,14 +64,26 @@ def test_every_format_alone_together_warm_preempted_and_scored(new_engine, kind,
     assert scored.prompt_scores[-20:] == completions[0].tokens
 
 
-def test_random_arrivals_and_hang_ups(new_engine):
-    solitary = new_engine("experts", enable_prefix_caching=False)
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_every_family_quantised_alone_and_together_with_guesses(new_engine, monkeypatch, kind):
+    new, requests = partial(new_engine, kind, quantization="int4"), mixed_requests(12)
+    expected = alone(new(enable_prefix_caching=False, speculative_tokens=0), requests)
+    texts = [[*one.prompt, *(token.id for token in own[0])] for one, own in zip(requests, expected, strict=True)]
+    guess_from(monkeypatch, texts, wrong=0.3)
+    engine = eager(new(threads=2, max_num_batched_tokens=37))
+    assert list(map(bits, run(engine, requests))) == expected
+    assert 0 < engine.speculator.accepted < engine.speculator.guessed
+
+
+@pytest.mark.parametrize("kind", ["experts", "gemma3_text"])
+def test_random_arrivals_and_hang_ups(new_engine, kind):
+    solitary = new_engine(kind, enable_prefix_caching=False)
 
     class Traffic(RuleBasedStateMachine):
         @initialize(budget=st.integers(1, 70), pages=st.integers(6, 20), sequences=st.integers(1, 6))
         def start(self, budget, pages, sequences):
             limits = {"max_num_batched_tokens": budget, "kv_cache_tokens": 16 * pages, "max_num_seqs": sequences}
-            self.engine, self.open = new_engine("experts", **limits), {}
+            self.engine, self.open = new_engine(kind, **limits), {}
 
         @rule(
             length=st.sampled_from([1, 15, 16, 17, 32, 33, 48, 60]),
@@ -104,12 +120,12 @@ def test_random_arrivals_and_hang_ups(new_engine):
         def teardown(self):
             if hasattr(self, "engine"):
                 self.step(5000)
-                assert (self.open, self.engine.scheduler.pool.usage) == ({}, 0)
+                assert (self.open, self.engine.scheduler.usage) == ({}, 0)
 
     run_state_machine_as_test(Traffic, settings=settings(max_examples=30, stateful_step_count=14))
 
 
-@pytest.mark.parametrize("kind", ["dense", "v32", "window", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["dense", "v32", "window", "qwen3_moe", "gemma4_text", "glm_moe_dsa"])
 def test_a_long_span_yields_to_a_stream_and_keeps_the_bits_of_one_step(new_engine, monkeypatch, kind):
     tied = Request(tokens(1000), 3, mask=masks.bidirectional(1000, [[0, 1000]]), prompt_logprobs=1)
     expected = alone(new_engine(kind, max_num_batched_tokens=1000), [tied])
@@ -130,6 +146,6 @@ def test_a_long_span_yields_to_a_stream_and_keeps_the_bits_of_one_step(new_engin
     assert sum(rows) >= 2000 and max(rows) <= 300  # rows through one layer, between two of the stream's tokens
 
 
-def counting(layer, forward, rows, backend, x, *others):
-    rows[-1:] = [sum(rows[-1:]) + len(x)]
-    return forward(layer, backend, x, *others)
+def counting(layer, forward, rows, backend, flow, *others):
+    rows[-1:] = [sum(rows[-1:]) + len(flow.x)]
+    return forward(layer, backend, flow, *others)

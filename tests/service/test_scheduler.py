@@ -1,10 +1,10 @@
 from types import SimpleNamespace
 
 from latentserve.kernels import masks
-from latentserve.service.engine.page_pool import PagePool
 from latentserve.service.engine.request import Request, Token
-from latentserve.service.engine.scheduler import MAX_OVERTAKEN, Scheduler
-from latentserve.service.engine.sequence import Sequence
+from latentserve.service.engine.scheduling.page_pool import PagePool
+from latentserve.service.engine.scheduling.scheduler import MAX_OVERTAKEN, Scheduler
+from latentserve.service.engine.scheduling.sequence import Sequence
 
 
 def scheduler_of(*prompts, pages=100, budget=8, max_sequences=8):
@@ -18,7 +18,7 @@ def add(scheduler, prompt, **fields):
 
 
 def step(scheduler):
-    plan = scheduler.plan() | scheduler.ties
+    plan = scheduler.schedule() | scheduler.ties
     scheduler.record(plan, {sequence: [Token(0, 0.0)] for sequence, rows in plan.items() if rows == sequence.owed})
     scheduler.audit()
     return plan
@@ -155,7 +155,7 @@ def test_the_least_recently_used_page_is_evicted_first():
 def test_a_span_past_the_budget_is_set_aside_and_others_go_on():
     scheduler, stream = scheduler_of([1], budget=4)
     long, middling, short = (add(scheduler, [n] * n, mask=masks.bidirectional(n, [[0, n]])) for n in (20, 11, 10))
-    assert (scheduler.plan(), scheduler.ties) == ({stream: 1}, {long: 20, short: 10})
+    assert (scheduler.schedule(), scheduler.ties) == ({stream: 1}, {long: 20, short: 10})
     scheduler.remove(long)
     scheduler.remove(short)
-    assert (scheduler.plan(), scheduler.ties) == ({stream: 1}, {middling: 11})
+    assert (scheduler.schedule(), scheduler.ties) == ({stream: 1}, {middling: 11})

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from latentserve.model.fields import ModelError
 from latentserve.service.api.core.structure import Structure, grammar_source
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.grammar import GrammarCompiler
+from latentserve.service.engine.grammar.matcher import GrammarCompiler
 from latentserve.service.engine.request import Request, Sampling
 from latentserve.service.engine.speculation.lookup import Lookup
 from latentserve.service.engine.speculation.row_costs import RowCosts
@@ -62,7 +62,7 @@ def guess_from(monkeypatch, texts, wrong=0.0, wrong_token=None):
 
 
 def grammar_for(engine):
-    compiler = GrammarCompiler(engine.tokenizer, engine.decoder.config.vocab_size, engine.end_tokens)
+    compiler = GrammarCompiler(engine.tokenizer, engine.decoder.spec.vocab_size, engine.end_tokens)
     structure = Structure.of_schema(SCHEMA, "")
     return compiler.compile(grammar_source(f"start: {structure.rule}", structure), "schema")
 

@@ -1,6 +1,7 @@
 """A step's inputs, its traffic with the device, and its capture in graphs."""
 
 import functools
+import pickle
 from collections import Counter
 from dataclasses import replace
 
@@ -10,16 +11,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from latentserve.kernels.batch import Batch, Chunk
-from latentserve.model.decoder import Decoder
+from latentserve.model.families import describe
 from latentserve.model.fields import ModelError
+from latentserve.model.spec import MlpSpec
 from latentserve.service.bench.host_step import Stub, decoding_engine
-from latentserve.service.engine import sizing
+from latentserve.service.engine import machine
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request, Sampling, Token
-from latentserve.service.engine.sampling import hashed_point
-from tests.conftest import shared_backend
+from latentserve.service.engine.scheduling.draws import hashed_point
+from latentserve.service.engine.sizing import room_for
 from tests.model.checkpoints import load_oracle, oracle_logprobs, write_checkpoint
+from tests.model.steps import load_decoder
 from tests.service.requests import MASKS, alone, bits, request, run, tokens
 
 
@@ -30,7 +33,7 @@ def one_layer(tmp_path_factory):
 
 
 def engine_on(backend, folder, **options):
-    return Engine(Decoder.load(folder, backend), None, EngineOptions(**{"kv_cache_tokens": 1024} | options))
+    return Engine(load_decoder(folder, backend), None, EngineOptions(**{"kv_cache_tokens": 1024} | options))
 
 
 def test_a_step_is_laid_out_as_batch_build_would(backend, checkpoint):
@@ -38,19 +41,29 @@ def test_a_step_is_laid_out_as_batch_build_would(backend, checkpoint):
     for index, mask in enumerate([*MASKS, "causal", "causal"]):
         engine.add(request(30 + index, mask=mask, positions=np.arange(30 + index)[::-1] if index == 2 else None))
     for _ in range(40):
-        if not (plan := engine.scheduler.plan() | engine.scheduler.ties):
+        if not (plan := engine.scheduler.schedule() | engine.scheduler.ties):
             break
-        batch = engine.runner.inputs.prepare(plan).batch.part(0, len(plan))
+        sent = pickle.dumps(engine.planner.plan(plan))
+        assert b"Sequence" not in sent and b"Request" not in sent
+        batch = engine.runner.inputs.prepare(pickle.loads(sent)).batch.part(0, len(plan))
         ends = {one: one.rows_cached + count for one, count in plan.items()}
         chunks = [
-            Chunk(plan[one], end, one.pages, one.request.mask, one.positions(one.rows_cached, end), one.shared_rows)
+            Chunk(
+                plan[one],
+                end,
+                one.pages,
+                one.request.mask,
+                one.positions(one.rows_cached, end),
+                one.shared_rows,
+                one.window_pages,
+            )
             for one, end in ends.items()
         ]
         built = Batch.build(backend, chunks, 16, [8, None])
         assert (batch.q_lens, batch.kv_lens, batch.bias is None) == (built.q_lens, built.kv_lens, built.bias is None)
         assert torch.equal(batch.key_slots(), built.key_slots())
         for actual, expected in zip(batch.tensors(), built.tensors(), strict=True):
-            assert actual is batch.page_table or torch.equal(actual, expected)
+            assert actual is batch.page_table or actual is batch.window_table or torch.equal(actual, expected)
         engine.scheduler.record(plan, {one: [Token(5, 0)] for one, end in ends.items() if end == len(one.token_ids)})
         for sequence in (one for one in plan if len(one.token_ids) > len(one.request.prompt) + 3):
             engine.remove(sequence.request)
@@ -116,7 +129,7 @@ def test_draws_are_uniform_and_differ_by_seed_choice_and_position():
 
 def test_other_weights_need_only_new_passes(tuned, one_layer):
     engine, asked = engine_on(tuned, one_layer), [request(2, max_tokens=2)]
-    before, other = alone(engine, asked), Decoder.load(one_layer, tuned, dummy=True)
+    before, other = alone(engine, asked), load_decoder(one_layer, tuned, dummy=True)
     engine.runner.passes = replace(engine.runner.passes, decoder=other)
     assert before != alone(engine, asked) == alone(Engine(other, None, engine.options), asked)
 
@@ -165,14 +178,14 @@ def test_triton_warm_up_turns_graphs_off_if_they_are_wrong(one_layer, ordered_tr
 
 
 def test_a_cards_cache_leaves_room_for_the_largest_step(checkpoint, monkeypatch):
-    decoder = Decoder.load(checkpoint("dense"), shared_backend("reference", "bfloat16"))
-    config = replace(decoder.config, hidden_size=4096, intermediate_size=14_336, vocab_size=128_000, max_positions=8192)
-    on_card = replace(decoder, config=config, backend=type("OnCard", (Stub,), {"device": torch.device("meta")})())
-    monkeypatch.setattr(sizing, "free_memory", lambda _: 4 * 10**9)
+    spec = describe(checkpoint("dense")).with_layers(feed_forward=MlpSpec(14_336))
+    spec = replace(spec, hidden_size=4096, vocab_size=128_000, max_positions=8192)
+    on_card = type("OnCard", (Stub,), {"device": torch.device("meta")})()
+    monkeypatch.setattr(machine, "free_memory", lambda _: 4 * 10**9)
     # 4,608 tokens of 34,816 floats, three sets of 64 rows of logits, 805 MB of scratch and 44 MB of inputs: 1,589 MB.
-    assert sizing.default_cache_tokens(on_card, EngineOptions()) * 144 == pytest.approx(0.8 * 2411e6, rel=1e-3)
+    assert room_for(spec, on_card, EngineOptions()).cache_bytes == pytest.approx(0.8 * 2411e6, rel=1e-3)
     with pytest.raises(ModelError, match="second set for --enable-weight-updates"):  # the embedding is 1 GB in bf16
-        sizing.default_cache_tokens(on_card, EngineOptions(enable_weight_updates=True))
-    monkeypatch.setattr(sizing, "free_memory", lambda _: 15 * 10**8)
+        room_for(spec, on_card, EngineOptions(enable_weight_updates=True))
+    monkeypatch.setattr(machine, "free_memory", lambda _: 15 * 10**8)
     with pytest.raises(ModelError, match="no memory for the cache"):
-        sizing.default_cache_tokens(on_card, EngineOptions())
+        room_for(spec, on_card, EngineOptions())

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from latentserve.model.convert import convert
+from latentserve.model.conversion.convert import convert
 from latentserve.model.fields import ModelError
-from latentserve.model.weight_files import Safetensor
+from latentserve.model.sources.weight_files import Safetensor
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Completion, Request
 from tests.model.adapters import nudged, write_adapter
@@ -146,11 +146,11 @@ def test_the_fingerprint_covers_the_end_tokens_in_use(checkpoint, tmp_path):
     assert (engine.end_tokens, fresh.end_tokens) == ({2}, {2, 77})
 
 
-def test_a_card_that_runs_out_of_memory_refuses_the_update(checkpoint):
+def test_a_card_that_runs_out_of_memory_refuses_the_update(checkpoint, monkeypatch):
     def run_out(*_, **__):
         raise torch.OutOfMemoryError
 
     engine = load(checkpoint("dense"))
-    engine.origin = replace(engine.origin, load=run_out)
+    monkeypatch.setattr(engine.decoder.backend, "pack", run_out)
     with pytest.raises(ModelError, match="Memory ran out"):
         engine.update_weights(checkpoint("dense"))

@@ -5,13 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    StrictBool,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
 
 from latentserve.kernels import masks
 from latentserve.kernels.masks import Ints, Mask, MaskError
@@ -20,7 +14,7 @@ from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.structure import Structure, StructuredOutputs
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Sampling
-from latentserve.service.engine.sampling import GREEDY_BELOW
+from latentserve.service.engine.scheduling.draws import GREEDY_BELOW
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024

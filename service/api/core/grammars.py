@@ -7,8 +7,8 @@ from anyio.from_thread import check_cancelled
 from latentserve.service.api.core.load import Job, Lanes
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.errors import RequestError
-from latentserve.service.engine.grammar import Grammar, GrammarCompiler
-from latentserve.service.engine.grammar_trial import MAX_BYTES, Trial
+from latentserve.service.engine.grammar.matcher import Grammar, GrammarCompiler
+from latentserve.service.engine.grammar.trial import MAX_BYTES, Trial
 
 # A grammar has a short try and then a long one, in separate lanes, so ordinary ones never wait for a long try.
 TRIAL_SECONDS = (0.05, 1.0)
@@ -26,7 +26,7 @@ class Grammars:
         self._lack = "the model has none"
         try:
             if engine.tokenizer:
-                vocab_size, marks = engine.decoder.config.vocab_size, engine.dialect.marks.values()
+                vocab_size, marks = engine.decoder.spec.vocab_size, engine.dialect.marks.values()
                 self._compiler = GrammarCompiler(engine.tokenizer, vocab_size, engine.end_tokens, marks)
         except ValueError as error:
             self._lack = f"llguidance cannot read the model's: {error}"

@@ -7,7 +7,7 @@ from typing import Any
 from anyio.from_thread import check_cancelled
 
 from latentserve.model.chat.template import ChatError
-from latentserve.model.tokenizer import Tokenizer
+from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.api.core.fields import Generation, Layout, Prompted, build_mask
 from latentserve.service.api.core.load import Job
 from latentserve.service.api.core.messages import Message

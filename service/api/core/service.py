@@ -11,7 +11,7 @@ from fastapi import Request as HttpRequest
 
 from latentserve.kernels.progress import under_way
 from latentserve.model.chat.dialect import Dialect
-from latentserve.model.tokenizer import Tokenizer
+from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.load import Job, Load
@@ -19,8 +19,8 @@ from latentserve.service.api.core.metrics import Metrics
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.engine.page_pool import KEPT_ALTERNATIVES
 from latentserve.service.engine.request import Event, Request
+from latentserve.service.engine.scheduling.page_pool import KEPT_ALTERNATIVES
 from latentserve.service.engine.worker import Worker
 from latentserve.service.options import ServerOptions
 

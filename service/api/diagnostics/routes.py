@@ -14,8 +14,8 @@ from fastapi.staticfiles import StaticFiles
 from latentserve.kernels.backend import get_backend
 from latentserve.kernels.contract import DTYPES, Backend
 from latentserve.kernels.masks import Mask
-from latentserve.kernels.triton.policy import CARDS
-from latentserve.model.config import Shape
+from latentserve.kernels.triton.runtime.policy import CARDS
+from latentserve.model.spec import Shape
 from latentserve.service.api.core.encoding import JsonAnswer
 from latentserve.service.api.core.fields import Prompted, build_mask
 from latentserve.service.api.core.gateway import PAGE_FILES
@@ -90,7 +90,7 @@ async def page() -> FileResponse:
 def kernels(service: Served) -> Inventory:
     """The device, the versions, and each kernel's launch settings and calls so far."""
     decoder = service.engine.decoder
-    return inventory(decoder.backend, decoder.config.shape, len(decoder.layers))
+    return inventory(decoder.backend, decoder.spec.shape, len(decoder.layers))
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Target:
         chosen = service.engine.options.attention_backend  # a backend of the user's own is found only by this
         live = chosen if ":" in chosen else decoder.backend.name
         name = live if body.backend in (None, "auto") else str(body.backend)
-        dtype, shape = body.dtype or service.engine.options.dtype, body.shape_or(decoder.config.shape)
+        dtype, shape = body.dtype or service.engine.options.dtype, body.shape_or(decoder.spec.shape)
         return cls(service, name, dtype, shape, read_kernels(body.kernels), body.seed)
 
     @property
@@ -204,7 +204,7 @@ def _prompt(service: Service, body: Prompted) -> engine.Request:
 async def attention(body: fields.AttentionBody, service: Served, job: ThisJob, http: Request) -> Response:
     """One layer's attention weights for a prompt: exp(score - lse), with the live kernel's log-sum-exp."""
     decoder, request = service.engine.decoder, await job.prepare(_prompt, service, body)
-    shape, heads = decoder.config.shape, body.heads or list(range(decoder.config.shape.heads))
+    shape, heads = decoder.spec.shape, body.heads or list(range(decoder.spec.shape.heads))
     for name, values, count in (("layer", [body.layer], len(decoder.layers)), ("heads", heads, shape.heads)):
         if wrong := [value for value in values if not 0 <= value < count]:
             raise engine.RequestError(name, f"{name} has {wrong[0]}, and the model has 0 to {count - 1}.")
@@ -236,7 +236,7 @@ async def compile_kernels(body: fields.CompileBody, service: Served, http: Reque
     """Compile every Triton kernel for a card, which need not be there, and report what each would use."""
     if body.arch not in CARDS:
         raise engine.RequestError("arch", f"arch is {body.arch}. Choose from {', '.join(map(str, CARDS))}.")
-    shape, dtype = body.shape_or(service.engine.decoder.config.shape), body.dtype or service.engine.options.dtype
+    shape, dtype = body.shape_or(service.engine.decoder.spec.shape), body.dtype or service.engine.options.dtype
     dtype = dtype if dtype in DTYPES else "bfloat16"
     *sizes, groups = shape
     flags = "--arch", body.arch, "--dtype", dtype, "--groups", groups, "--shape", *sizes

@@ -66,7 +66,7 @@ class ScoreReply(Reply):
                     service.dialect(field).encode_answer if body.messages else service.tokenizer(field).encode_sequel
                 )
                 ids = encode(service, ids, field, tokenize)
-            check_token_ids(field, ids, service.engine.decoder.config.vocab_size)
+            check_token_ids(field, ids, service.engine.decoder.spec.vocab_size)
             if not 0 < len(ids) <= (room := service.engine.max_model_len - len(self.prompt)):
                 raise RequestError(
                     field, f"{field} has {len(ids)} tokens, and needs 1 to {room}, which the prompt leaves."

@@ -8,7 +8,8 @@ from typing import Literal
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict
 
-from latentserve.model.chat.reader import Piece, Reader
+from latentserve.model.chat.channels import reader_for
+from latentserve.model.chat.reader import Piece
 from latentserve.service.api.core.fields import QUESTION
 from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.reply import STREAMS, Json
@@ -73,7 +74,7 @@ class ChatReply(OpenAIReply):
         self.with_logprobs = body.logprobs or body.top_logprobs > 0
         self.unsent = [Unsent() for _ in self.completions]
         self.readers, self.calls_sent = (
-            [Reader(conversation.form) for _ in self.completions],
+            [reader_for(conversation.form) for _ in self.completions],
             [0] * len(self.completions),
         )
 

@@ -96,7 +96,7 @@ def _requests(service: Service, body: CompletionBody, fields: Json) -> Iterator[
             ids = prompt_ids(service, prompt, body.add_special_tokens)
             if len(ids) not in by_length:
                 by_length[len(ids)] = build_request(service, body, ids, **fields)
-            check_token_ids("prompt", ids, service.engine.decoder.config.vocab_size)
+            check_token_ids("prompt", ids, service.engine.decoder.spec.vocab_size)
         except RequestError as error:
             if len(prompts) == 1 or error.field != "prompt":
                 raise

@@ -116,5 +116,9 @@ def _argument_rules(
     with time_limit():
         for index, function in enumerate(tool.function for tool in tools):
             if function.name in names:
+                if not syntax.between and (opener := syntax.arguments.opener) in function.name:
+                    raise RequestError(
+                        f"tools[{index}]", f"This model's calls cannot spell a tool's name with {opener}."
+                    )
                 with reading_schema(function.parameters, f"tools[{index}]"):
                     yield function.name, arguments_rule(rules, syntax, function.parameters, function.strict)

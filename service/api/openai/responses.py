@@ -10,7 +10,8 @@ from typing import Literal
 from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
-from latentserve.model.chat.reader import Piece, Reader
+from latentserve.model.chat.channels import reader_for
+from latentserve.model.chat.reader import Piece
 from latentserve.service.api.core.encoding import TypedEvent
 from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.reply import STREAMS, Json, Reply
@@ -65,7 +66,7 @@ class ResponsesReply(Reply):
 
     def __init__(self, service: Service, body: ResponsesBody, conversation: Conversation) -> None:
         super().__init__(service, [conversation.request], body.stream)
-        self.asked, self.completion, self.reader = body, self.completions[0], Reader(conversation.form)
+        self.asked, self.completion, self.reader = body, self.completions[0], reader_for(conversation.form)
         self.items: list[Item] = []
         self.numbers, self.created, self.reasoning_tokens = count(), int(time.time()), 0
 

@@ -14,8 +14,8 @@ from latentserve.service.api.core.reply import Json, Reply
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.core.structure import Structure
 from latentserve.service.engine.errors import RequestError
-from latentserve.service.engine.page_pool import KEPT_ALTERNATIVES
 from latentserve.service.engine.request import Request, Token
+from latentserve.service.engine.scheduling.page_pool import KEPT_ALTERNATIVES
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024  # prompts times n

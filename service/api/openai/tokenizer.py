@@ -92,7 +92,7 @@ async def detokenize(body: DetokenizeBody, service: Served, job: ThisJob) -> Res
 
 
 def _text(service: Service, ids: list[int]) -> str:
-    check_token_ids("tokens", ids, service.engine.decoder.config.vocab_size)
+    check_token_ids("tokens", ids, service.engine.decoder.spec.vocab_size)
     return service.tokenizer("tokens").decode(ids, skip_special_tokens=False)
 
 

@@ -6,10 +6,11 @@ from weakref import WeakKeyDictionary
 
 from latentserve.model.decoder import Decoder
 from latentserve.service.engine.request import Request
-from latentserve.service.engine.runner import Runner
-from latentserve.service.engine.sequence import Sequence
+from latentserve.service.engine.scheduling.sequence import Sequence
 from latentserve.service.engine.speculation.guesses import Guess, drafted
-from latentserve.service.engine.step_inputs import Limits
+from latentserve.service.engine.step.inputs import Limits
+from latentserve.service.engine.step.planner import Planner, by_sequence
+from latentserve.service.engine.step.runner import Pages, Runner
 
 CATCH_UP = 256  # tokens in one of its steps, which bounds the gap that a long prompt leaves in the streams
 
@@ -27,16 +28,16 @@ class Draft:
     def __init__(self, decoder: Decoder, num_pages: int, limits: Limits, vocab_size: int) -> None:
         """`vocab_size` is the served model's. Either vocabulary may be padded further than the other."""
         self.decoder, self.page_size, self.vocab_size = decoder, limits.page_size, vocab_size
-        self.context, self.budget = min(limits.context, decoder.config.max_positions), min(CATCH_UP, limits.tokens)
-        decoder.rope.cover(self.context)
-        self.runner = Runner(decoder, num_pages, limits)
+        self.context, self.budget = min(limits.context, decoder.spec.max_positions), min(CATCH_UP, limits.tokens)
+        decoder.ropes.cover(self.context)
+        self.runner, self.planner = Runner(decoder, Pages(num_pages), limits), Planner(limits.sequences)
         self.page_keys: list[bytes | None] = [None] * num_pages  # of the rows that each page of its cache holds
         self.shadows = WeakKeyDictionary[Sequence, Shadow]()
 
     def follow(self, sequence: Sequence) -> int:
         """Drop wrong guesses, and take the new tokens. Returns how many tokens it must run before it can guess."""
         shadow, tokens, size = self.shadows.get(sequence), sequence.token_ids, self.page_size
-        if shadow is None or shadow.own.pages is not sequence.pages:
+        if shadow is None or shadow.own.tenancy != sequence.tenancy:
             shadow = self.shadows[sequence] = self._new_shadow(sequence)
         own, agreed = shadow.own, shadow.agreed
         while agreed < min(len(tokens), len(own.token_ids)) and own.token_ids[agreed] == tokens[agreed]:
@@ -45,25 +46,25 @@ class Draft:
             min(own.rows_cached, max(agreed, shadow.pages_noted * size), len(tokens) - 1),
             len(tokens),
         )
-        own.token_ids[agreed:] = (min(token, self.decoder.config.vocab_size - 1) for token in tokens[agreed:])
+        own.token_ids[agreed:] = (min(token, self.decoder.spec.vocab_size - 1) for token in tokens[agreed:])
         for page in range(shadow.pages_noted, own.rows_cached // size):
             self.page_keys[own.pages[page]], shadow.pages_noted = sequence.page_key(page, size), page + 1
         return own.owed
 
     def guess(self, sequences: list[Sequence]) -> dict[Sequence, Guess]:
         """One more for each that it follows, if it has caught up. Each needs room in its pages for those so far."""
-        plan, real, left = {}, {}, self.budget
+        shares, real, left = {}, {}, self.budget
         for sequence in sorted(sequences, key=lambda one: self.shadows[one].own.owed):
             own = self.shadows[sequence].own
             if left and len(own.token_ids) <= self.context:
-                plan[own], real[own] = min(own.owed, left), sequence
-                left -= plan[own]
+                shares[own], real[own] = min(own.owed, left), sequence
+                left -= shares[own]
                 for page in own.pages[
-                    own.rows_cached // self.page_size : (own.rows_cached + plan[own] - 1) // self.page_size + 1
+                    own.rows_cached // self.page_size : (own.rows_cached + shares[own] - 1) // self.page_size + 1
                 ]:
                     self.page_keys[page] = None
-        predictions, guesses = self.runner.run(plan) if plan else {}, {}
-        for own, rows in plan.items():
+        predictions, guesses = by_sequence(shares, self.runner.run(self.planner.plan(shares))) if shares else {}, {}
+        for own, rows in shares.items():
             own.advance(rows, predicted := predictions.get(own, []))
             if predicted and predicted[0].id < self.vocab_size and not math.isnan(predicted[0].logprob):
                 guesses[real[own]] = drafted(predicted[0].id, math.exp(predicted[0].logprob))
@@ -76,5 +77,6 @@ class Draft:
             sequence.page_key(held, self.page_size) or b""
         ):
             held += 1
-        own.seat, own.pages, own.rows_cached = sequence.seat, sequence.pages, held * self.page_size
+        own.seat, own.tenancy = sequence.seat, sequence.tenancy
+        own.pages, own.rows_cached = sequence.pages, held * self.page_size
         return Shadow(own, pages_noted=held)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from latentserve.service.engine.grammar import Allowed, Matcher
+from latentserve.service.engine.grammar.matcher import Allowed, Matcher
 from latentserve.service.engine.speculation.guesses import Guess, Odds, forced
 
 

@@ -14,14 +14,15 @@ from statistics import median_low
 from weakref import WeakKeyDictionary
 
 from latentserve.kernels.batch import table_width
-from latentserve.service.engine.scheduler import CHEAP_GRAMMAR, Plan, Predictions, Scheduler
-from latentserve.service.engine.sequence import Sequence
+from latentserve.service.engine.scheduling.scheduler import CHEAP_GRAMMAR, Predictions, Scheduler, Shares
+from latentserve.service.engine.scheduling.sequence import Sequence
 from latentserve.service.engine.sizing import PAGE_SIZE
 from latentserve.service.engine.speculation.draft import Draft
 from latentserve.service.engine.speculation.guesses import Odds, matched
 from latentserve.service.engine.speculation.lookup import Lookup
 from latentserve.service.engine.speculation.proposal import Proposal
 from latentserve.service.engine.speculation.row_costs import RowCosts
+from latentserve.service.engine.step.planner import NONE, Guesses
 
 COUNTS = (1, 2, 3, 5, 7, 11, 15, 23, 31)  # of guesses in a step. Few counts make few shapes to record.
 MARGIN = 1.03  # by which guessing must promise to beat a plain step
@@ -49,44 +50,51 @@ class Speculator:
         self.step_seconds, self.draft_seconds = deque[float](maxlen=5), deque[float](maxlen=15)
         self.guessed = self.accepted = 0
 
-    def guess(self, plan: Plan, scheduler: Scheduler) -> None:
-        """Add guesses to a plan of streams alone. A step with a prompt has no time to spare."""
-        streams, self.proposals = len(plan), {}
+    def guess(self, shares: Shares, scheduler: Scheduler) -> dict[Sequence, Guesses]:
+        """For a step of streams alone. A step with a prompt has no time to spare."""
+        streams, self.proposals = len(shares), {}
         counts = [count for count in COUNTS if count <= min(self.rows - streams, self.most * streams)]
-        if not counts or not _only_streams(plan):
-            return
+        if not counts or not _only_streams(shares):
+            return {}
         ratios = {count: self.costs.ratio(streams + count, streams) for count in counts}
         least_chance = min(streams * (MARGIN * ratio - 1) / count for count, ratio in ratios.items())
-        wanting = [sequence for sequence in plan if self._propose(sequence, counts[-1], least_chance)]
+        wanting = [sequence for sequence in shares if self._propose(sequence, counts[-1], least_chance)]
         if self.draft:
             self._draft(self.draft, wanting, scheduler, streams, least_chance)
         for sequence, proposal in self.proposals.items():
             proposal.extend(())
             del proposal.chances[scheduler.reserve(sequence, len(proposal.chances)) :]
-        for sequence, count in self._choose(plan, ratios).items():
-            proposal = self.proposals[sequence]
-            sequence.guesses = [guess.token for guess in proposal.guesses[:count]]
-            sequence.allowed_after, plan[sequence] = proposal.allowed[:count], 1 + count
+        chosen = (
+            (self.proposals[sequence], sequence, count) for sequence, count in self._choose(shares, ratios).items()
+        )
+        return {
+            one: Guesses([guess.token for guess in own.guesses[:count]], own.allowed[:count])
+            for own, one, count in chosen
+        }
 
-    def verify(self, plan: Plan, predictions: Predictions, seconds: float) -> None:
-        """Cut the plan and its predictions down to the rows whose tokens were right."""
-        if self.most and _only_streams(plan):
-            self.costs.observe(_shape(plan), len(plan), rows := sum(plan.values()), seconds)
-            self.step_seconds.append(seconds / self.costs.ratio(rows, len(plan)))
+    def verify(
+        self, shares: Shares, guesses: dict[Sequence, Guesses], predictions: Predictions, seconds: float
+    ) -> Shares:
+        """The rows whose tokens were right. `predictions` are cut down to theirs."""
+        rows = shares | {sequence: 1 + len(own.token_ids) for sequence, own in guesses.items()}
+        if self.most and _only_streams(shares):
+            self.costs.observe(_shape(rows), len(rows), total := sum(rows.values()), seconds)
+            self.step_seconds.append(seconds / self.costs.ratio(total, len(rows)))
         for sequence, proposal in self.proposals.items():
-            guesses, predicted, right = sequence.guesses, predictions[sequence], 0
-            while right < len(guesses) and guesses[right] == predicted[right].id:
+            guessed, predicted, right = guesses.get(sequence, NONE).token_ids, predictions[sequence], 0
+            while right < len(guessed) and guessed[right] == predicted[right].id:
                 right += 1
             del predicted[right + 1 :]
-            plan[sequence], sequence.guesses, sequence.allowed_after = right + 1, [], []
-            if guesses and any(math.isnan(token.logprob) for token in predicted):
+            rows[sequence] = right + 1
+            if guessed and any(math.isnan(token.logprob) for token in predicted):
                 # A wrong guess's NaN can reach the rows before it, so only a plain step can tell whose it is.
                 self.guessers[sequence].barred = True
-                del plan[sequence], predictions[sequence]
+                del rows[sequence], predictions[sequence]
                 continue
             proposal.odds.learn(proposal.guesses, (token.id for token in predicted))
-            self.guessed, self.accepted = self.guessed + len(guesses), self.accepted + right
+            self.guessed, self.accepted = self.guessed + len(guessed), self.accepted + right
         self.proposals = {}
+        return rows
 
     def _propose(self, sequence: Sequence, most: int, least_chance: float) -> bool:
         """From the sequence's own text. Returns whether that is left to the draft."""
@@ -126,26 +134,28 @@ class Speculator:
                 self.draft_seconds.append(time.perf_counter() - start)
             wanting = [sequence for sequence, guess in guesses.items() if self.proposals[sequence].add(guess)]
 
-    def _choose(self, plan: Plan, ratios: dict[int, float]) -> Counter[Sequence]:
+    def _choose(self, shares: Shares, ratios: dict[int, float]) -> Counter[Sequence]:
         """How many of each proposal to run: the likeliest guesses, as many as give the most tokens for the time."""
         offered = [(chance, sequence) for sequence, proposal in self.proposals.items() for chance in proposal.chances]
         offered.sort(key=lambda guess: -guess[0])
-        tokens = list(accumulate((chance for chance, _ in offered), initial=len(plan)))
-        speeds = {count: tokens[count] / len(plan) / ratio for count, ratio in ratios.items() if count <= len(offered)}
+        tokens = list(accumulate((chance for chance, _ in offered), initial=len(shares)))
+        speeds = {
+            count: tokens[count] / len(shares) / ratio for count, ratio in ratios.items() if count <= len(offered)
+        }
         ranked = sorted((count for count in speeds if speeds[count] > MARGIN), key=lambda count: -speeds[count])
         for count in ranked:
             chosen = Counter(sequence for _, sequence in offered[:count])
-            shape = _shape({sequence: 1 + chosen[sequence] for sequence in plan})
+            shape = _shape({sequence: 1 + chosen[sequence] for sequence in shares})
             if self.costs.affords(shape, (speeds[count] - 1) * ratios[count]):
                 return chosen
         return Counter()
 
 
-def _only_streams(plan: Plan) -> bool:
-    return all(one.owed == 1 and len(one.token_ids) > len(one.request.prompt) for one in plan)
+def _only_streams(shares: Shares) -> bool:
+    return all(one.owed == 1 and len(one.token_ids) > len(one.request.prompt) for one in shares)
 
 
-def _shape(plan: Plan) -> Hashable:
+def _shape(shares: Shares) -> Hashable:
     """What a backend's recording of the step depends on."""
-    pages = max(-(-(sequence.rows_cached + rows) // PAGE_SIZE) for sequence, rows in plan.items())
-    return len(plan), sum(plan.values()), (max(plan.values()) - 1).bit_length(), table_width(pages)
+    pages = max(-(-(sequence.rows_cached + rows) // PAGE_SIZE) for sequence, rows in shares.items())
+    return len(shares), sum(shares.values()), (max(shares.values()) - 1).bit_length(), table_width(pages)

@@ -1,0 +1,82 @@
+"""Kernels that work value by value. A task takes one token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.cpu.runtime.jit import Arguments, inline, optional
+from latentserve.kernels.cpu.runtime.launcher import Launcher
+from latentserve.kernels.cpu.simd.pointer import given, row
+from latentserve.kernels.cpu.simd.vector import LANES, Vector, exp, if_less, load, store
+from latentserve.kernels.operands import Gate
+
+
+def scale_kernel(a: Arguments, token: int, scratch: int) -> None:
+    factor = a.gains[row(a.positions, token)[0] // a.period] if given(a.gains) else a.factor
+    for c in range(0, a.width, LANES):
+        value = load(row(a.x, token) + c, a.width - c) * factor
+        if given(a.residual):
+            value += load(row(a.residual, token) + c, a.width - c)
+        store(row(a.out, token) + c, value, a.width - c)
+
+
+def scale(launch: Launcher, x: Tensor, factor: float, residual: Tensor | None, out: Tensor) -> Tensor:
+    return _scale(launch, x, out, factor=factor, residual=residual)
+
+
+def scale_by_position(
+    launch: Launcher, x: Tensor, gains: Tensor, period: int, positions: Tensor, out: Tensor
+) -> Tensor:
+    return _scale(launch, x, out, gains=gains, period=period, positions=positions)
+
+
+def _scale(
+    launch: Launcher,
+    x: Tensor,
+    out: Tensor,
+    *,
+    factor: float = 1.0,
+    residual: Tensor | None = None,
+    gains: Tensor | None = None,
+    period: int = 1,
+    positions: Tensor | None = None,
+) -> Tensor:
+    by_position = {"gains": optional(gains), "period": period, "positions": optional(positions, torch.int32)}
+    operands = {"x": x, "out": out, "factor": float(factor), "residual": optional(residual)}
+    launch(scale_kernel, len(x), width=x.shape[1], **operands, **by_position)
+    return out
+
+
+def gate_arguments(gate: Gate) -> dict[str, Any]:
+    """The arguments that `gated` reads."""
+    return {f"gate_{name}": float(value) for name, value in vars(gate).items()}
+
+
+@inline
+def gated(a: Arguments, g: Vector, up: Vector) -> Vector:
+    g, up = if_less(a.gate_limit, g, a.gate_limit, g), if_less(a.gate_limit, up, a.gate_limit, up)
+    up = if_less(up, -a.gate_limit, -a.gate_limit, up)
+    return g / (1 + exp(0 - g * (a.gate_slope + a.gate_cubic * g * g))) * (up + a.gate_shift)
+
+
+def gate_kernel(a: Arguments, token: int, scratch: int) -> None:
+    for c in range(0, a.width, LANES):
+        g, up = load(row(a.x, token) + c, a.width - c), load(row(a.up, token) + c, a.width - c)
+        store(row(a.out, token) + c, gated(a, g, up), a.width - c)
+
+
+def gate(launch: Launcher, x: Tensor, up: Tensor, gate: Gate, out: Tensor) -> Tensor:
+    launch(gate_kernel, len(x), x=x, up=up, out=out, width=x.shape[1], **gate_arguments(gate))
+    return out
+
+
+def cap_kernel(a: Arguments, token: int, scratch: int) -> None:
+    for c in range(0, a.width, LANES):
+        growth = exp(load(row(a.x, token) + c, a.width - c) * (2 / a.limit))
+        store(row(a.out, token) + c, (growth - 1) / (growth + 1) * a.limit, a.width - c)
+
+
+def cap(launch: Launcher, x: Tensor, limit: float, out: Tensor) -> Tensor:
+    launch(cap_kernel, len(x), x=x, out=out, width=x.shape[1], limit=float(limit))
+    return out

@@ -1,0 +1,1 @@
+"""Weights: their rounding and layout, and every kernel that reads them."""

@@ -1,0 +1,129 @@
+"""Products with 16-bit and 32-bit weights. Each output is one sum over the depth, in order."""
+
+from typing import NamedTuple
+
+from latentserve.kernels.cpu.products.packing import SLAB
+from latentserve.kernels.cpu.products.slabs import (
+    AHEAD,
+    LINE,
+    SLAB_REGISTERS,
+    clear,
+    deliver,
+    find_block,
+    input_row,
+    inputs_at,
+    slab_at,
+    slab_count,
+)
+from latentserve.kernels.cpu.rows import norm_statistics
+from latentserve.kernels.cpu.runtime.jit import Arguments, floats, inline
+from latentserve.kernels.cpu.runtime.target import REGISTER_LANES
+from latentserve.kernels.cpu.simd.pointer import Pointer, cast, holds, itemsize, prefetch_far, row
+from latentserve.kernels.cpu.simd.small_product import FRESH, KEPT, Operand, multiply
+from latentserve.kernels.cpu.simd.tile import ACROSS, Tile, add_outer, load_right, load_tile, store_tile, zeros
+from latentserve.kernels.cpu.simd.vector import LANES, rounded, store, swap_neighbours
+
+PANEL = 1024  # steps of the depth that all of a block's rows pass over in turn
+MANY_ROWS = 72  # from here, a shallow slab repays widening
+STRIP, ROWS_A_PASS = 128, 12
+
+
+class Panel(NamedTuple):
+    """Part of a slab's depth, and the staged rows that meet it."""
+
+    x: Pointer
+    stride: int
+    w: Pointer
+    depth: int
+    sums: Pointer
+
+
+@inline
+def accumulate(tile: Tile, p: Panel, first: int, column: int, ahead: Pointer, pace: int, lines: int) -> None:
+    """Add to a block of sums, of the shape of `tile`. Each step fetches `lines`, `pace` bytes on from the last."""
+    x, w, sums = p.x + first * p.stride, p.w + column, p.sums + (first * SLAB + column)
+    tile = load_tile(tile, sums, SLAB)
+    for k in range(p.depth):
+        for line in range(lines):
+            prefetch_far(ahead, k * pace + line * LINE)
+        tile = add_outer(tile, x + k, p.stride, w + k * SLAB)
+    store_tile(tile, sums, SLAB)
+
+
+@inline
+def multiply_panel(p: Panel, rows: int) -> None:
+    step = SLAB * itemsize(p.w)
+    soon, lines = cast(p.w, "int8") + AHEAD, (step + LINE - 1) // LINE
+    if rows == 1:
+        accumulate(zeros(1, SLAB_REGISTERS), p, 0, 0, soon, step, lines)
+    elif rows == 2:
+        accumulate(zeros(2, SLAB_REGISTERS), p, 0, 0, soon, step, lines)
+    elif rows <= 4 and ACROSS == SLAB_REGISTERS:
+        accumulate(zeros(4, ACROSS), p, 0, 0, soon, step, lines)
+    elif rows <= 6 and ACROSS == SLAB_REGISTERS:
+        accumulate(zeros(6, ACROSS), p, 0, 0, soon, step, lines)
+    else:
+        # The passes over this panel share the work of fetching the next, so that memory is read at an even pace.
+        passes = (rows + 5) // 6 * (SLAB_REGISTERS // ACROSS)
+        ahead, pace = cast(p.w, "int8") + p.depth * step, (step + passes - 1) // passes
+        for first in range(0, rows, 6):
+            for column in range(0, SLAB, ACROSS * REGISTER_LANES):
+                if rows - first > 4:
+                    accumulate(zeros(6, ACROSS), p, first, column, ahead, pace, 1)
+                elif rows - first > 2:
+                    accumulate(zeros(4, ACROSS), p, first, column, ahead, pace, 1)
+                else:
+                    accumulate(zeros(2, ACROSS), p, first, column, ahead, pace, 1)
+                ahead = ahead + p.depth * pace
+
+
+@inline
+def multiply_widened(p: Panel, rows: int, strip: Pointer, out: Operand) -> None:
+    """For many rows, each strip of the weights is widened once, and stays in the L1 cache while they pass over it."""
+    step, passes = SLAB * itemsize(p.w), (rows + ROWS_A_PASS - 1) // ROWS_A_PASS
+    for first in range(0, p.depth, STRIP):
+        w, depth = p.w + first * SLAB, min(STRIP, p.depth - first)
+        for k in range(depth):
+            store_tile(load_right(zeros(1, SLAB_REGISTERS), w + k * SLAB), strip + k * SLAB, SLAB)
+        for index in range(passes):
+            for line in range(depth * step * index // passes, depth * step * (index + 1) // passes, LINE):
+                prefetch_far(cast(w, "int8") + 2 * AHEAD, line)
+            r = index * ROWS_A_PASS
+            x, some = (p.x + (r * p.stride + first), p.stride), (out[0] + r * out[1], out[1])
+            multiply(x, (strip, SLAB), some, min(ROWS_A_PASS, rows - r), depth, SLAB, strip, KEPT if first else FRESH)
+
+
+@inline
+def stage(a: Arguments, x: Pointer, staged: Pointer) -> None:
+    mean, factor = norm_statistics(a, x, a.inputs)
+    for c in range(0, a.depth, LANES):
+        value = rounded(inputs_at(a, x, c, mean, factor), a.rounding)
+        store(staged + c, swap_neighbours(value) if holds(staged, "bfloat16") else value)
+
+
+def float_product_kernel(a: Arguments, task: int, address: int) -> None:
+    b, scratch = find_block(a, task), floats(address)
+    if b.rows <= 0:
+        return
+    held, sums, staged = cast(scratch, "int32"), scratch + a.sums_at, scratch + a.staged_at
+    if held[0] != b.number:
+        held[0] = b.number
+        for i in range(b.rows):
+            stage(a, input_row(a, b, i), cast(staged + i * a.stride, a.staging))
+    per_word = 2 if holds(a.w, "int32") else 1
+    for index in range(slab_count(a, task)):
+        slab = slab_at(a, task, index)
+        span, w = row(a.spans, b.matrix, slab), row(a.w, b.matrix, slab)
+        begin, end = span[0] // per_word, span[1] // per_word
+        if b.rows < MANY_ROWS or per_word == 2 or not 0 < end - begin <= PANEL:
+            clear(sums, b.rows)
+            for k in range(begin, end, PANEL):
+                multiply_panel(Panel(staged + k, a.stride, w + k * SLAB, min(PANEL, end - k), sums), b.rows)
+            deliver(a, sums, slab, b)
+            continue
+        whole, places = Panel(staged + begin, a.stride, w + begin * SLAB, end - begin, sums), a.places + slab * SLAB
+        direct = a.plain and whole.depth <= STRIP and places[SLAB - 1] - places[0] == SLAB - 1
+        out = cast(row(a.out, b.first, b.head) + places[0], sums), a.out_stride
+        multiply_widened(whole, b.rows, scratch + a.strip_at, out if direct else (sums, SLAB))
+        if not direct:
+            deliver(a, sums, slab, b)

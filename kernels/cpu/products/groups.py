@@ -1,0 +1,68 @@
+"""A group of 64 values as four vectors, and its Hadamard turn. `kernels/rounding.py` says what it is for."""
+
+from typing import TypeAlias
+
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from latentserve.kernels.cpu.runtime.jit import inline
+from latentserve.kernels.cpu.simd.pointer import Numba, Pointer
+from latentserve.kernels.cpu.simd.vector import (
+    F32S,
+    LANES,
+    Vector,
+    fused,
+    largest,
+    load,
+    magnitude,
+    maximum,
+    shuffled,
+    store,
+    vector,
+)
+
+Group: TypeAlias = tuple[Vector, Vector, Vector, Vector]
+
+
+@intrinsic
+def _turn_lanes(_: Numba, x: Numba) -> Numba:
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        value = args[0]
+        for bit in (1, 2, 4, 8):
+            signs = ir.Constant(F32S, [-1.0 if i & bit else 1.0 for i in range(LANES)])
+            value = fused(builder, value, signs, shuffled(builder, value, value, [i ^ bit for i in range(LANES)]))
+        return value
+
+    return vector(vector), emit
+
+
+@inline
+def load_group(p: Pointer, count: int) -> Group:
+    """Past `count` values, it is zeros."""
+    return load(p, count), load(p + 16, count - 16), load(p + 32, count - 32), load(p + 48, count - 48)
+
+
+@inline
+def store_group(p: Pointer, g: Group) -> None:
+    store(p, g[0])
+    store(p + 16, g[1])
+    store(p + 32, g[2])
+    store(p + 48, g[3])
+
+
+@inline
+def turn(g: Group) -> Group:
+    a, b, c, d = _turn_lanes(g[0]), _turn_lanes(g[1]), _turn_lanes(g[2]), _turn_lanes(g[3])
+    a, b, c, d = a + b, a - b, c + d, c - d
+    return (a + c) * 0.125, (b + d) * 0.125, (a - c) * 0.125, (b - d) * 0.125
+
+
+@inline
+def peak_of(g: Group) -> Vector:
+    """The largest magnitude, in every lane."""
+    return largest(maximum(maximum(magnitude(g[0]), magnitude(g[1])), maximum(magnitude(g[2]), magnitude(g[3]))))
+
+
+@inline
+def times(g: Group, factors: Group) -> Group:
+    return g[0] * factors[0], g[1] * factors[1], g[2] * factors[2], g[3] * factors[3]

@@ -1,0 +1,87 @@
+"""Launching a product with packed weights: linear layers, the THD and HTR projections, and experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.cpu.elementwise import gate_arguments
+from latentserve.kernels.cpu.products.float_product import STRIP, float_product_kernel
+from latentserve.kernels.cpu.products.integer_product import PANEL, integer_product_kernel
+from latentserve.kernels.cpu.products.packing import RECORD, SLAB, Packed
+from latentserve.kernels.cpu.rows import norm_arguments
+from latentserve.kernels.cpu.runtime.jit import Absent, Regions, optional
+from latentserve.kernels.cpu.runtime.launcher import Launcher
+from latentserve.kernels.operands import SILU, Gate, Norm
+from latentserve.kernels.rounding import GROUP
+
+BLOCK_ROWS = 192
+STAGED_BYTES = 768 << 10  # a block has fewer rows if they would take more, so that they stay in the L2 cache
+
+
+def block_rows(weight: Packed) -> int:
+    row_bytes = max(1, weight.shape[-1]) * (1 if weight.format.integer else 2 if weight.format.pairs else 4)
+    return min(
+        BLOCK_ROWS // 2 if weight.format.integer else BLOCK_ROWS, max(2, round(STAGED_BYTES / row_bytes / 6)) * 6
+    )
+
+
+def matmul(
+    launch: Launcher,
+    x: Tensor,
+    weight: Packed,
+    out: Tensor,
+    *,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    blocks: Tensor | None = None,
+    gather: Tensor | None = None,
+) -> Tensor:
+    """x [T, C] by one matrix, or x [T, H, C] by one for each head.
+
+    For experts, `blocks` [n, 3] lists (matrix, first row, rows) of `out`, and `gather` names each one's row of `x`.
+    """
+    format, inputs, stored = weight.format, weight.shape[-1], weight.values.shape[1]
+    depth, most = inputs + -inputs % format.step, block_rows(weight) + 1
+    own: dict[str, Any]
+    if format.integer:
+        kernel, groups = integer_product_kernel, most * depth // GROUP
+        parts = {"staged": most * depth // 4, "scales": groups, "starts": groups}
+        scratch = Regions(held=1, sums=most * SLAB, expanded=PANEL * SLAB * RECORD[torch.int8] // 4, **parts)
+        own = {"w": weight.values, "balance": weight.balance}
+    else:
+        kernel, stride = float_product_kernel, depth + -depth % 32 + 16  # an odd number of lines: rows do not collide
+        scratch = Regions(held=1, sums=most * SLAB, staged=most * stride, strip=STRIP * SLAB)
+        own = {"w": weight.values.view(torch.int32) if format.pairs and inputs else weight.values, "stride": stride}
+        own |= {"rounding": Absent(format.inputs), "staging": Absent(torch.bfloat16 if format.pairs else torch.float32)}
+        plain = out.dtype == torch.float32 and residual is None and weight.bias is None and not weight.gated
+        own |= {"plain": plain, "out_stride": out.stride(0)}  # whether sums may be built where they belong
+    rows = out.shape[0]
+    row_blocks, tasks_each = -(-rows // block_rows(weight)), max(1, stored // max(1, 512 // max(1, inputs)))
+    launch(
+        kernel,
+        tasks_each * (row_blocks * weight.spans.shape[0] if blocks is None else len(blocks)),
+        scratch.size,
+        **scratch.starts,
+        **own,
+        x=x,
+        out=out,
+        residual=optional(residual),
+        **norm_arguments(norm),
+        spans=weight.spans,
+        places=weight.places,
+        bias=optional(weight.bias),
+        gated=bool(weight.gated),
+        **gate_arguments(weight.gated if isinstance(weight.gated, Gate) else SILU),
+        blocks=optional(blocks, torch.int32),
+        gather=optional(gather, torch.int32),
+        rows=rows,
+        row_blocks=row_blocks,
+        block_rows=-(-rows // max(1, 6 * row_blocks)) * 6,
+        inputs=inputs,
+        depth=depth,
+        stored=stored,
+        zero=weight.spans.shape[1] - stored,
+        parts=tasks_each,
+    )
+    return out

@@ -1,0 +1,1 @@
+"""Compiling kernels, keeping them, and running them on a team of threads."""

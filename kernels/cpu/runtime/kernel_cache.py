@@ -1,0 +1,69 @@
+"""Compiled kernels on disk. A file that is missing, damaged or cannot be written costs only a compilation.
+
+Numba's own cache fails on such files, needs to write even to read, and watches only a function's own source file.
+"""
+
+import functools
+import hashlib
+import logging
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numba
+from numba.core import compiler, serialize
+from numba.core.caching import NullCache
+
+from latentserve.kernels.cache_folder import cache_folder, turn
+from latentserve.kernels.cpu.runtime.target import FEATURES, PROCESSOR
+from latentserve.kernels.cpu.simd.pointer import Numba
+from latentserve.kernels.progress import doing
+from latentserve.kernels.staging import staged
+
+DIGEST_BYTES = 32
+
+logger = logging.getLogger("latentserve")
+
+
+class KernelFile(NullCache):
+    """One compiled function: a digest of the rest, and then the function."""
+
+    def __init__(self, name: str) -> None:
+        self.path = cache_folder() / "cpu" / _build_digest() / name
+
+    def load_overload(self, signature: Numba, context: Numba) -> Numba:
+        with suppress(OSError):
+            stored = self.path.read_bytes()
+            if hashlib.sha256(stored[DIGEST_BYTES:]).digest() == stored[:DIGEST_BYTES]:
+                context.refresh()
+                return compiler.CompileResult._rebuild(context, *pickle.loads(stored[DIGEST_BYTES:]))
+        return None
+
+    def save_overload(self, signature: Numba, compiled: Numba) -> None:
+        function = serialize.dumps(compiled._reduce())
+        try:
+            with staged(self.path) as staging:
+                staging.write_bytes(hashlib.sha256(function).digest() + function)
+        except OSError as error:
+            _warn_once(cache_folder(), error.strerror)
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Processes that share the cache take turns, so that only the first compiles."""
+        with doing(f"Compiling {self.path.name.partition('_arguments')[0]}"), turn(self.path):
+            yield
+
+
+@functools.cache
+def _build_digest() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    build = numba.__version__, sys.version_info[:2], PROCESSOR, sorted(FEATURES)
+    return hashlib.sha256(sources + repr(build).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _warn_once(folder: Path, reason: str) -> None:
+    advice = "Every start will compile them. Set LATENTSERVE_CACHE_DIR to a writable folder with room."
+    logger.warning("Cannot keep the compiled kernels in %s: %s. %s", folder, reason, advice)

@@ -1,0 +1,1 @@
+"""The pointers, vectors and register tiles in which kernels are written."""

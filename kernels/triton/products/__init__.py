@@ -1,0 +1,1 @@
+"""Weights, and every kernel that reads them."""

@@ -1,0 +1,54 @@
+"""Running the kernels in Triton's interpreter, on a machine with no GPU."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from latentserve.kernels.triton.runtime.launch import Graph, Launcher
+
+_interpreted = functools.cache(InterpretedFunction)
+_set_up_and_call = InterpretedFunction.__call__
+
+
+class InterpretingLauncher(Launcher):
+    frozen: list[tuple[Any, ...]] | None = None  # while capturing
+
+    def capture(self, run: Callable[[], Any]) -> Graph:
+        """As a CUDA graph would: later batches meet the same grids, scalars and addresses."""
+        launches = self.frozen = []
+
+        def replay() -> None:
+            for launch in launches:
+                self.start(*launch)
+
+        try:
+            return Graph(replay, run(), launches)
+        finally:
+            self.frozen = None
+
+    def start(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        if self.frozen is not None:
+            self.frozen.append((function, grid, args, options))
+            return
+        ready = set()
+
+        def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
+            """The interpreter sets the language up at each call of a helper, which is slow. Once a module is enough."""
+            if helper.fn.__module__ in ready:
+                return _interpreted(helper.fn).rewrite()(*args, **kwargs)
+            ready.add(helper.fn.__module__)
+            return _set_up_and_call(_interpreted(helper.fn), *args, **kwargs)
+
+        with (
+            patch.object(InterpretedFunction, "__call__", call),
+            # If torch or transformers imported Triton first, `tl.sum` and its like were declared for the compiler.
+            patch.object(JITFunction, "__call__", call),
+            # NumPy warns of the infinities in masked lanes, which a GPU computes and drops in silence.
+            warnings.catch_warnings(action="ignore", category=RuntimeWarning),
+        ):
+            function[grid](*args, **options)

@@ -1,0 +1,95 @@
+"""The Triton backend on a card that is not there: each launch is compiled, and nothing runs.
+
+The launches come from the backend's own methods and go through Triton's own argument handling, so what is compiled
+here is what a real card would be given. The process must have imported Triton with its interpreter off.
+"""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from latentserve.kernels.triton.backend import TritonBackend
+from latentserve.kernels.triton.runtime.launch import Launcher
+from latentserve.kernels.triton.runtime.policy import Card
+from latentserve.kernels.triton.runtime.rehearsal import rehearsal
+
+# Two or more buffers for one tile. With a single buffer a copy may be asynchronous and still overlap with nothing.
+RING_OF_TILES = re.compile(r"local_alloc : \(\) -> !ttg\.memdesc<[2-9]x\d+x\d+x")
+
+
+@dataclass(frozen=True)
+class AbsentDriver:
+    """The three questions that Triton asks a driver before it compiles."""
+
+    arch: int
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.arch, 32)
+
+    def get_current_device(self) -> int:
+        return self.arch  # Triton keeps its compiled kernels by device
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+@dataclass
+class CompilingLauncher(Launcher):
+    compiled: list[Any] = field(default_factory=list)
+
+    def run(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        triton.runtime.driver.set_active(AbsentDriver(self.card.arch))
+        self.compiled.append(function.warmup(*args, grid=grid, **options))
+
+
+class OfflineBackend(TritonBackend):
+    device = torch.device("meta")  # tensors with a shape and no memory
+    launch: CompilingLauncher
+
+    def __init__(self, card: Card, dtype: str) -> None:
+        self.card = card
+        super().__init__(dtype)
+
+    def connect(self) -> CompilingLauncher:
+        return CompilingLauncher(self.card, self.dtype, self.device)
+
+    def compile(self, call: Callable[[], object]) -> list[Any]:
+        """The compiled kernels that a call of one of this backend's methods launches, in order."""
+        self.launch.compiled.clear()
+        call()
+        return list(self.launch.compiled)
+
+
+def resources(compiled: Any, card: Card) -> dict[str, Any]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+    return {
+        "shared_memory": compiled.metadata.shared,
+        "shared_memory_limit": card.shared_memory,
+        "registers": int(usage["REG"]),
+        "spills": int(usage["STACK"]),  # bytes for each thread
+        "tensor_cores": bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", compiled.asm["ptx"])),
+        "pipelined": bool(RING_OF_TILES.search(compiled.asm["ttgir"])) and "cp.async" in compiled.asm["ptx"],
+    }
+
+
+def report(card: Card, shape: Sequence[int], dtype: str) -> list[dict[str, Any]]:
+    """What each kernel would use. Where a call makes several launches, those not named for it are `call/launch`."""
+    backend, entries = OfflineBackend(card, dtype), {}
+    for name, call in rehearsal(backend, shape).items():
+        launches = dict.fromkeys(backend.compile(call))
+        for compiled in launches:
+            part = compiled.name.removesuffix("_kernel")
+            label = name if len(launches) == 1 or name.startswith(part) else f"{name}/{part}"
+            entries[f"{label}, second" if label in entries else label] = resources(compiled, card)
+    return [{"kernel": label, **entry} for label, entry in entries.items()]

@@ -1,0 +1,1 @@
+"""Llama checkpoints, rewritten as DeepSeek-V3 ones."""

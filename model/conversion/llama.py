@@ -1,0 +1,164 @@
+"""A Llama model, said as a DeepSeek-V3 one. Its weights are only moved, and scaled by a power of two.
+
+The source has G key-value heads, and a query head reads one of them. Here a cache row holds all G:
+
+    latent     for each group, the key's slowest pairs, which lose their rotation, and then the value
+    rope key   for each group, the key's other pairs
+
+A query head has zeros outside its own group's columns, and `kv_b_proj` only selects.
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentserve.model.families.common import grouped_shape
+from latentserve.model.families.rope import plain_frequencies, rope_settings, rope_theta
+from latentserve.model.fields import Fields, ModelError
+from latentserve.model.layers.latent import LATENT_NORM_EPS
+from latentserve.model.portable_math import power
+from latentserve.model.sources.checkpoint import read_fp8_block
+from latentserve.model.sources.source import Source
+from latentserve.model.spec import Shape
+
+STILL_ANGLE = 0.35  # radians: a pair that turns less than this over the whole context can do without rope
+SHRINK = 2.0**-24  # puts the latent's mean square far below eps, where RMSNorm is linear
+MAX_ROW_WIDTH = 1024  # R + E
+
+
+@dataclass(frozen=True)
+class LlamaConfig:
+    fields: Fields
+    hidden_size: int
+    num_layers: int
+    heads: int
+    groups: int
+    head_width: int
+    theta: float
+    turning: tuple[float, ...]  # the frequencies that keep their rotation
+
+    @classmethod
+    def read(cls, folder: Path) -> "LlamaConfig":
+        config = Fields.read(folder / "config.json")
+        if config.get("model_type") != "llama":
+            raise config.refusal("model_type", 'only "llama" can be converted')
+        if read_fp8_block(folder):
+            raise config.refusal("quantization_config", "only 16-bit and 32-bit weights can be converted")
+        config.choice("hidden_act", "silu", "swish")
+        config.choice("attention_bias", False)
+        config.choice("mlp_bias", False)
+        rope = rope_settings(config)
+        rope.choice("rope_type", "default")
+        rope.choice("partial_rotary_factor", 1)
+        hidden, (heads, width, *_, groups) = config.integer("hidden_size"), grouped_shape(config)
+        if 2 * groups * width > MAX_ROW_WIDTH:
+            raise ModelError(
+                f"{config.path}: {groups} key-value heads of width {width} make a cache row of {2 * groups * width} "
+                f"values, and conversion allows {MAX_ROW_WIDTH}. Choose a model with fewer num_key_value_heads."
+            )
+        context = config.integer("max_position_embeddings")
+        turning = tuple(frequency for frequency in plain_frequencies(rope, width) if frequency * context > STILL_ANGLE)
+        return cls(config, hidden, config.integer("num_hidden_layers"), heads, groups, width, rope_theta(rope), turning)
+
+    @property
+    def shape(self) -> Shape:
+        turning = 2 * len(self.turning)
+        still = self.head_width - turning
+        return Shape(self.heads, self.groups * (still + self.head_width), still, self.groups * turning, self.head_width)
+
+    @property
+    def score_gain(self) -> float:
+        """MLA divides its scores by sqrt(D + E), where the source divides by the root of its head's width."""
+        return math.sqrt((self.shape.nope_width + self.shape.rope_width) / self.head_width)
+
+
+def mla_config(source: LlamaConfig) -> dict[str, Any]:
+    shape, fields = source.shape, source.fields
+    # Every group repeats the source's frequencies. A stock config can say so only as longrope's factors.
+    wanted = source.turning * source.groups
+    factors = [power(source.theta, -2 * pair / shape.rope_width) / frequency for pair, frequency in enumerate(wanted)]
+    return {
+        "model_type": "deepseek_v3",
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "dtype": "float32",  # for transformers, which would otherwise round the latent norm's weight
+        **{name: fields.integer(name) for name in ("vocab_size", "intermediate_size", "max_position_embeddings")},
+        **{name: fields.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")},
+        "hidden_size": source.hidden_size,
+        "rms_norm_eps": fields.number("rms_norm_eps", 1e-6),
+        "tie_word_embeddings": fields.flag("tie_word_embeddings"),
+        "num_hidden_layers": source.num_layers,
+        "first_k_dense_replace": source.num_layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.heads,
+        "q_lora_rank": None,
+        "kv_lora_rank": shape.rank,
+        "qk_nope_head_dim": shape.nope_width,
+        "qk_rope_head_dim": shape.rope_width,
+        "v_head_dim": shape.value_width,
+        "rope_interleave": True,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": source.theta,
+            "factor": 1.0,
+            "original_max_position_embeddings": fields.integer("max_position_embeddings"),
+            "attention_factor": math.sqrt(source.score_gain),  # the query and the key each get it once
+            "short_factor": factors,
+            "long_factor": factors,
+        },
+    }
+
+
+def mla_weights(source: LlamaConfig, weights: Source, layer: int) -> dict[str, Tensor]:
+    """One layer's tensors."""
+    hidden, inner = source.hidden_size, source.fields.integer("intermediate_size")
+    unchanged = {
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+        "self_attn.o_proj": (hidden, source.heads * source.head_width),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    at = f"model.layers.{layer}"
+
+    def by_head(name: str, heads: int) -> Tensor:
+        return weights.tensor(f"{at}.self_attn.{name}.weight", heads * source.head_width, hidden).view(
+            heads, -1, hidden
+        )
+
+    q, k, v = by_head("q_proj", source.heads), by_head("k_proj", source.groups), by_head("v_proj", source.groups)
+    tensors = {f"{at}.{name}.weight": weights.tensor(f"{at}.{name}.weight", *size) for name, size in unchanged.items()}
+    return tensors | {f"{at}.self_attn.{name}.weight": values for name, values in _attention(source, q, k, v).items()}
+
+
+def _attention(source: LlamaConfig, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Tensor]:
+    """q [H, d, C], k and v [G, d, C]."""
+    heads, _, still, _, width, _ = source.shape
+
+    def turning_and_still(rows: Tensor) -> tuple[Tensor, Tensor]:
+        as_neighbours = rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)  # Llama pairs its two halves
+        return as_neighbours[:, : width - still], as_neighbours[:, width - still :]
+
+    (q_turning, q_still), (k_turning, k_still) = turning_and_still(q), turning_and_still(k)
+    head = torch.arange(heads)
+    group = head // (heads // source.groups)
+    q_rope = q.new_zeros(heads, *k_turning.shape)
+    q_rope[head, group] = q_turning
+    selector = q.new_zeros(heads, still + width, source.groups, still + width)
+    selector[head, :, group] = torch.eye(still + width, dtype=q.dtype)
+
+    latent = torch.cat([k_still, v], dim=1)
+    if latent.dtype == torch.float16:  # it lacks the range for the shrunken values
+        latent = latent.float()
+    gain = torch.full((source.groups, still + width), math.sqrt(LATENT_NORM_EPS) / SHRINK)
+    gain[:, :still] *= source.score_gain
+    return {
+        "q_proj": torch.cat([q_still, q_rope.flatten(1, 2)], dim=1).flatten(0, 1),
+        "kv_a_proj_with_mqa": torch.cat([latent.flatten(0, 1) * SHRINK, k_turning.flatten(0, 1)]),
+        "kv_a_layernorm": gain.flatten(),
+        "kv_b_proj": selector.flatten(2).flatten(0, 1),
+    }

@@ -1,0 +1,32 @@
+"""Qwen2.5, Qwen3 with and without experts, and the text model of Qwen3-VL."""
+
+from latentserve.model.families.common import grouped, with_deepseeks_experts
+from latentserve.model.families.rope import with_rope
+from latentserve.model.fields import Fields
+from latentserve.model.spec import ModelSpec
+
+WINDOW = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
+
+
+def qwen2(config: Fields) -> ModelSpec:
+    return grouped(config.assuming(**WINDOW)).with_mixers(input_bias=True, output_bias=False)
+
+
+def qwen3(config: Fields) -> ModelSpec:
+    return grouped(config.assuming(**WINDOW, head_dim=128)).with_mixers(qk_norm="each head")
+
+
+def qwen3_moe(config: Fields) -> ModelSpec:
+    config = config.assuming(**WINDOW).fixing(max_window_layers=0, layer_types=None)
+    spec = grouped(config).with_mixers(qk_norm="each head")
+    step, dense = config.integer("decoder_sparse_step", 1), config.integers("mlp_only_layers")
+    config = config.fixing(
+        n_routed_experts=config.integer("num_local_experts" if "num_local_experts" in config else "num_experts"),
+        mlp_layer_types=["dense" if layer in dense or (layer + 1) % step else "sparse" for layer in spec.numbers],
+    )
+    return with_deepseeks_experts(spec, config, "softmax")
+
+
+def qwen3_vl_text(config: Fields) -> ModelSpec:
+    config = config.assuming(rope_theta=500_000.0, mrope_section=[24, 20, 20]).fixing(sliding_window=None)
+    return qwen3(with_rope(config, mrope_interleaved=True))

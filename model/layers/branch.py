@@ -1,0 +1,31 @@
+"""What goes from layer to layer, and the norms around a branch that adds to it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from latentserve.kernels.contract import Backend, Weight
+from latentserve.kernels.operands import Norm
+
+
+class Flow(NamedTuple):
+    x: Tensor  # [T, C] the residual stream
+    layer_inputs: Tensor | None = None  # [T, layers, P] if each layer has an embedding of its own
+    chosen: Tensor | None = None  # [T, top_k] the keys that the latest indexer chose
+
+
+@dataclass(frozen=True, eq=False)
+class Norms:
+    before: Norm | None
+    after: Norm | None
+
+    def close(self, backend: Backend, x: Tensor, inner: Tensor, weight: Weight) -> Tensor:
+        """x + after(inner @ weight.T)."""
+        if not self.after:
+            return backend.linear(inner, weight, residual=x)
+        return self.add(backend, x, backend.linear(inner, weight))
+
+    def add(self, backend: Backend, x: Tensor, result: Tensor) -> Tensor:
+        """x + after(result)."""
+        return backend.scale(backend.norm(result, self.after) if self.after else result, residual=x)

@@ -1,0 +1,100 @@
+"""Grouped-query attention: latent attention with several groups in a cache row, and no `w_k` or `w_v`.
+
+A group's latent is its value, and its rope key is its whole key.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from latentserve.kernels.batch import Batch
+from latentserve.kernels.contract import Backend, Weight
+from latentserve.kernels.operands import Norm, Rope
+from latentserve.model.layers.branch import Flow, Norms
+from latentserve.model.layers.cache import LayerCache
+from latentserve.model.layers.rope import Growth, turn
+from latentserve.model.spec import GroupedSpec
+from latentserve.model.weights.needs import Linear, Normed, Place, Rows
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedAttention:
+    spec: GroupedSpec
+    norms: Norms
+    w_q: Weight
+    w_kv: Weight | None  # its outputs are a cache row: each group's value, and then its key
+    q_norm: Norm | None
+    k_norm: Norm | None
+    v_norm: Norm | None
+    rope: Rope | None
+    growth: Growth | None
+    sink_logits: Tensor | None
+    w_o: Weight
+
+    @classmethod
+    def needing(cls, spec: GroupedSpec, at: Place, norms: Norms) -> "GroupedAttention":
+        (heads, width, *_, groups), writes = spec.shape, spec.borrows is None
+        q, k, v = _projections(spec, at)
+        across, normed = spec.qk_norm == "all heads", spec.qk_norm is not None
+        unweighted: Any = Normed(at.vector(None, width, offset=1.0), at.eps)
+        return cls(
+            spec=spec,
+            norms=norms,
+            w_q=Linear((q,), at.hidden),
+            w_kv=Linear((v, k), at.hidden, groups=groups) if writes else None,
+            q_norm=at.norm("q_norm", q.outputs if across else width) if normed else None,
+            k_norm=at.norm("k_norm", k.outputs if across else width) if normed and writes else None,
+            v_norm=unweighted if spec.value_norm else None,
+            rope=at.by_position(spec.rope),
+            growth=at.by_position(spec.query_growth),
+            sink_logits=at.vector("sinks", heads) if spec.sink_logits else None,
+            w_o=at.linear("o_proj", at.hidden, heads * width, spec.output_bias),
+        )
+
+    def forward(self, backend: Backend, flow: Flow, batch: Batch, cache: LayerCache) -> Flow:
+        """x + attention(norm(x))."""
+        spec, x, (heads, width, *_, groups) = self.spec, flow.x, self.spec.shape
+        self.write(backend, x, batch, cache)
+        q = backend.linear(x, self.w_q, norm=self.norms.before, out=backend.empty(len(x), heads * width))
+        if self.growth:
+            self.growth.scale(backend, q, batch)
+        q = self._place(backend, q.unflatten(1, (heads, width)), self.q_norm, batch)
+        options: dict[str, Any] = {"window": spec.window, "sink_logits": self.sink_logits}
+        mixed = backend.attend_grouped(None, q, cache.rows, batch, spec.scale, groups, **options)
+        return flow._replace(x=self.norms.close(backend, x, mixed.flatten(1), self.w_o))
+
+    def write(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> None:
+        """Leave the tokens' values and keys in the cache, unless an earlier layer has."""
+        if self.w_kv is None:
+            return
+        _, width, *_, groups = self.spec.shape
+        rows = backend.linear(x, self.w_kv, norm=self.norms.before, out=backend.empty(len(x), groups * 2 * width))
+        self._place(backend, rows.unflatten(1, (groups, -1))[..., width:], self.k_norm, batch)
+        if self.v_norm:
+            values = rows.view(-1, 2 * width)[:, :width]
+            backend.norm(values, self.v_norm, out=values)
+        backend.scatter(rows, batch.slots, cache.rows)
+
+    def _place(self, backend: Backend, by_head: Tensor, norm: Norm | None, batch: Batch) -> Tensor:
+        """Norm and rotate the heads where they lie. by_head [T, H or G, E]."""
+        each = by_head.view(-1, by_head.shape[2])
+        if norm and self.spec.qk_norm == "each head":
+            backend.norm(each, norm, out=each)
+        elif norm:  # a token's keys have its values between them, so they are first set side by side
+            together = backend.scale(each, out=backend.empty(*each.shape)).view(len(by_head), len(norm.weight))
+            backend.scale(backend.norm(together, norm, out=together).view(each.shape), out=each)
+        if self.rope:
+            turn(backend, by_head, self.rope, batch)
+        return by_head
+
+
+def _projections(spec: GroupedSpec, at: Place) -> list[Rows]:
+    """Of the queries, the keys and the values."""
+    heads, width, *_, groups = spec.shape
+    counts = heads * width, groups * width, groups * width
+    if spec.fused:
+        fused = at.rows("qkv_proj", sum(counts), spec.input_bias)
+        return [fused._replace(outputs=counts[i], first=sum(counts[:i]), in_all=fused.outputs) for i in range(3)]
+    names = "qkk" if spec.keys_as_values else "qkv"
+    return [at.rows(f"{name}_proj", count, spec.input_bias) for name, count in zip(names, counts, strict=True)]

@@ -1,0 +1,85 @@
+"""Loading: a spec says what each layer needs, a source has the tensors, and a backend packs them."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.progress import doing, tracked
+from latentserve.model.chat.tokenizer import Tokenizer
+from latentserve.model.decoder import Decoder
+from latentserve.model.families import describe
+from latentserve.model.fields import ModelError
+from latentserve.model.layers.ends import Ends
+from latentserve.model.layers.latent import USUAL_FORMS, Forms
+from latentserve.model.layers.layer import Layer
+from latentserve.model.layers.rope import Ropes
+from latentserve.model.sources.checkpoint import EMBEDDING, HEAD, Checkpoint
+from latentserve.model.sources.source import Dummy, Source
+from latentserve.model.spec import LatentSpec, ModelSpec
+from latentserve.model.weights.archive import RoundedLayer
+from latentserve.model.weights.calibration import Calibration
+from latentserve.model.weights.needs import Matrices, Need, Supply, filled
+
+
+def load(
+    spec: ModelSpec,
+    source: Source,
+    backend: Backend,
+    *,
+    forms: Forms = USUAL_FORMS,
+    int8_cache: bool = False,
+    calibration: Calibration | None = None,
+) -> Decoder:
+    """Its ropes cover no position yet. Without a `calibration`, a backend that quantises rounds to the nearest step."""
+    check_forms(spec, forms)
+    supply = Supply(source, backend, Ropes(spec.max_positions, backend.device))
+    with doing("Loading the vocabulary"):  # the largest matrices go first, while there is room for their plain copies
+        ends = filled(Ends.needing(spec, _is_tied(spec, source)), partial(_weight, supply, {}))
+    if calibration and backend.calibrator and isinstance(source, Checkpoint):
+        rounded = calibration.rounded_layers(spec, source, supply, ends)
+    else:
+        rounded = _unrounded(spec, source)
+    layers = tuple(
+        filled(Layer.needing(spec, number, forms), partial(_weight, supply, own)) for number, own in enumerate(rounded)
+    )
+    expands = forms.expanded and any(isinstance(mixer, LatentSpec) for mixer in spec.mixers)
+    return Decoder(spec, backend, supply.ropes, ends, layers, expands, int8_cache, source.digest)
+
+
+def check_forms(spec: ModelSpec, forms: Forms) -> None:
+    if spec.sparse and forms.expanded:
+        raise ModelError("A model with sparse attention has no expanded prefill. Use --prefill-form absorbed.")
+
+
+def _weight(supply: Supply, rounded: RoundedLayer, need: Need) -> object:
+    if not (isinstance(need, Matrices) and need.name in rounded and supply.backend.calibrator):
+        return need.load(supply)
+    return supply.backend.calibrator.pack(rounded[need.name], need.count, need.gate or False, need.bias(supply.source))
+
+
+def _unrounded(spec: ModelSpec, source: Source) -> Iterator[RoundedLayer]:
+    for _ in tracked(spec.layers, "Loading the layers"):
+        yield {}
+    if isinstance(source, Checkpoint):
+        source.finish()
+
+
+def _is_tied(spec: ModelSpec, source: Source) -> bool:
+    """As in transformers, a stored head that differs is used even if it is called tied."""
+    shape = spec.vocab_size, spec.hidden_size
+    return spec.tied_head and (
+        HEAD not in source or torch.equal(*(source.tensor(one, *shape) for one in (HEAD, EMBEDDING)))
+    )
+
+
+def load_folder(folder: Path, backend: Backend, *, dummy: bool = False, **options: Any) -> Decoder:
+    """With its own tokenizer, and ropes that cover every position. `options` are `load`'s."""
+    spec = describe(folder)
+    calibration = Calibration(Tokenizer.load(folder), folder) if backend.calibrator else None
+    decoder = load(spec, Dummy() if dummy else Checkpoint(folder), backend, calibration=calibration, **options)
+    decoder.ropes.cover(spec.max_positions)
+    return decoder

@@ -1,0 +1,230 @@
+"""A model as plain data. A family reads one from a config, and nothing after that knows which family it was."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from latentserve.kernels.operands import SILU, Gate
+
+Stored = TypeVar("Stored")
+
+
+class Shape(NamedTuple):
+    """Under grouped-query attention D is 0, and R, E and V are all a head's width."""
+
+    heads: int  # H
+    rank: int  # R
+    nope_width: int  # D
+    rope_width: int  # E
+    value_width: int  # V
+    groups: int = 1  # G
+
+    @property
+    def row_width(self) -> int:
+        """Of the cache."""
+        return self.groups * (self.rank + self.rope_width)
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    frequencies: tuple[float, ...]  # radians for each position. They turn the first columns of a key, a pair for each.
+    attention_factor: float  # on the cosines and sines
+    axes: tuple[int, ...] | None  # which of (t, h, w) each frequency reads, if positions may be 3-D
+    interleaved: bool
+
+
+class QueryGrowth(NamedTuple):
+    """A query is scaled by 1 + rate * ln(1 + position // period)."""
+
+    rate: float
+    period: int
+
+
+@dataclass(frozen=True)
+class IndexerSpec:
+    heads: int
+    width: int
+    top_k: int
+    rope: RopeSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    shape: Shape
+    scale: float  # of the scores
+    window: int | None = None
+    query_growth: QueryGrowth | None = None
+    input_bias: bool = False
+    output_bias: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentSpec(AttentionSpec):
+    rope: RopeSpec
+    q_lora_rank: int | None
+    sparse: bool = False  # it reads only the keys that the latest indexer chose
+    indexer: IndexerSpec | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedSpec(AttentionSpec):
+    rope: RopeSpec | None
+    qk_norm: Literal["each head", "all heads"] | None = None
+    value_norm: bool = False
+    keys_as_values: bool = False  # one projection makes both
+    sink_logits: bool = False
+    fused: bool = False  # q, k and v are one tensor
+    borrows: int | None = None  # the earlier layer whose keys and values it reads, in place of its own
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    width: int
+    bias: bool = False
+    gate: Gate = SILU
+    fused: bool = False  # the gate and the up-projection are one tensor
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
+    top_k: int
+    each: MlpSpec
+    scoring: Literal["sigmoid", "softmax"] = "softmax"
+    groups: int = 1
+    top_groups: int = 1
+    normalize: bool = True
+    scale: float = 1.0
+    shared: MlpSpec | None = None  # which every token uses
+    transposed: bool = False  # a stack is [experts, inputs, outputs], with gates and up-projections in turn
+
+
+@dataclass(frozen=True)
+class SideBySideSpec:
+    """An MLP and experts, each between norms of its own."""
+
+    mlp: MlpSpec
+    experts: ExpertsSpec
+
+
+@dataclass(frozen=True)
+class NormNames:
+    """Of the norms around a layer's two branches, where it has them."""
+
+    before_mixer: str | None = "input_layernorm"
+    after_mixer: str | None = None
+    before_feed_forward: str | None = "post_attention_layernorm"
+    after_feed_forward: str | None = None
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: LatentSpec | GroupedSpec
+    feed_forward: MlpSpec | ExpertsSpec | SideBySideSpec
+    norms: NormNames = field(default_factory=NormNames)
+    scaled: bool = False  # its output, by a weight of its own
+
+
+@dataclass(frozen=True)
+class LayerInputsSpec:
+    """Each layer has an embedding of its own, which a third branch lets in through a gate."""
+
+    width: int
+    gate: Gate
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How a checkpoint's tensors depart from the names that the layers ask for, which are Llama's and DeepSeek's."""
+
+    renames: tuple[tuple[str, str], ...] = ()  # each a pattern and its replacement
+    skipped: tuple[str, ...] = (r"rotary_emb\.inv_freq$",)  # patterns for those that nothing needs, after renaming
+    predicting: range = range(0)  # layers past the last, which predict further tokens and are not run
+
+    def applied(self, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+        renamed, skipped = {}, re.compile("|".join(self.skipped))
+        for name, tensor in tensors.items():
+            for pattern, replacement in self.renames:
+                name = re.sub(pattern, replacement, name)
+            if not skipped.search(name):
+                renamed[name] = tensor
+        return renamed
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    eos_token_ids: frozenset[int]
+    layers: tuple[LayerSpec, ...]
+    norm_eps: float
+    tied_head: bool
+    naming: Naming
+    norm_offset: float = 0.0  # added to the weights of norms
+    embedding_scale: float = 1.0
+    logits_scale: float = 1.0
+    logits_cap: float | None = None
+    layer_inputs: LayerInputsSpec | None = None
+
+    def with_layers(self, **changes: Any) -> "ModelSpec":
+        return replace(self, layers=tuple(replace(layer, **changes) for layer in self.layers))
+
+    def with_mixers(self, layers: Iterable[int] | None = None, **changes: Any) -> "ModelSpec":
+        """In these layers, or in all."""
+        changed = list(self.layers)
+        for number in range(len(changed)) if layers is None else layers:
+            changed[number] = replace(changed[number], mixer=replace(changed[number].mixer, **changes))
+        return replace(self, layers=tuple(changed))
+
+    def with_feed_forward(
+        self, layers: Iterable[int], feed_forward: MlpSpec | ExpertsSpec | SideBySideSpec
+    ) -> "ModelSpec":
+        changed = list(self.layers)
+        for number in layers:
+            changed[number] = replace(changed[number], feed_forward=feed_forward)
+        return replace(self, layers=tuple(changed))
+
+    def with_scales(self, *, embedding: float, branches: float, logits: float) -> "ModelSpec":
+        """The residual stream is held divided by its branches' scale, so that they add to it as they are."""
+        eps = self.norm_eps / (branches * branches)
+        return replace(self, norm_eps=eps, embedding_scale=embedding / branches, logits_scale=logits)
+
+    def with_names(self, renames: dict[str, str], skipped: Iterable[str] = ()) -> "ModelSpec":
+        """The renames come before any that it has."""
+        own = self.naming
+        naming = replace(own, renames=(*renames.items(), *own.renames), skipped=(*skipped, *own.skipped))
+        return replace(self, naming=naming)
+
+    @property
+    def numbers(self) -> range:
+        """Of its layers."""
+        return range(len(self.layers))
+
+    @property
+    def mixers(self) -> list[LatentSpec | GroupedSpec]:
+        return [layer.mixer for layer in self.layers]
+
+    @property
+    def shape(self) -> Shape:
+        """The first layer's. Others have as many heads."""
+        return self.layers[0].mixer.shape
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """The distinct windows of the layers, where None is no window. A batch needs a mask for each."""
+        return tuple(dict.fromkeys(mixer.window for mixer in self.mixers))
+
+    @property
+    def sparse(self) -> bool:
+        return any(isinstance(mixer, LatentSpec) and mixer.sparse for mixer in self.mixers)
+
+    @property
+    def has_experts(self) -> bool:
+        return not all(isinstance(layer.feed_forward, MlpSpec) for layer in self.layers)
+
+    @property
+    def has_position_axes(self) -> bool:
+        return any(mixer.rope and mixer.rope.axes for mixer in self.mixers)

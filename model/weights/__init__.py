@@ -1,0 +1,1 @@
+"""From a source's tensors to a backend's weights: fusing, adapters and calibration."""

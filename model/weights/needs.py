@@ -1,0 +1,280 @@
+"""What a layer needs, as plain data: which of a source's tensors each weight is made from, and how.
+
+A layer is first made with needs in the place of its weights. `needs_in` lists them, and `filled` puts weights there.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cache
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.contract import Backend, Weight
+from latentserve.kernels.operands import Gate, Matrix, Norm
+from latentserve.model.fields import ModelError
+from latentserve.model.layers.rope import Ropes
+from latentserve.model.sources.source import Source
+from latentserve.model.spec import QueryGrowth, RopeSpec
+
+FLOAT16_GAIN = 2.0**13  # a norm whose every weight is larger expects inputs that float16 cannot hold
+
+Shapes = dict[str, tuple[int, ...]]
+Part = TypeVar("Part")
+
+
+class Supply(NamedTuple):
+    source: Source
+    backend: Backend
+    ropes: Ropes
+
+
+class Need(ABC):
+    @property
+    def tensors(self) -> Shapes:
+        return {}
+
+    @abstractmethod
+    def load(self, supply: Supply) -> Any: ...
+
+
+class Matrices(Need):
+    """One matrix, or a stack of them. They can be rounded before a backend sees them."""
+
+    count: int | None
+    gate: Gate | None
+    precision: Literal["any", "8 bits", "exact"] = "any"
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """No other weight of the model has it."""
+
+    @abstractmethod
+    def values(self, source: Source) -> Iterator[Tensor]:
+        """[N, C] each, read only as they are needed."""
+
+    @abstractmethod
+    def bias(self, source: Source) -> Tensor | None: ...
+
+
+class Rows(NamedTuple):
+    """A linear module's outputs or, if it is fused and has so many `in_all`, some of them."""
+
+    module: str
+    outputs: int
+    has_bias: bool = False
+    first: int = 0
+    in_all: int | None = None
+
+    def of(self, source: Source, part: str, *inputs: int) -> Tensor:
+        whole = source.tensor(f"{self.module}.{part}", self.in_all or self.outputs, *inputs)
+        return whole[self.first : self.first + self.outputs]
+
+
+@dataclass(frozen=True)
+class Linear(Matrices):
+    """Modules that share an input, as one matrix with all their outputs."""
+
+    parts: tuple[Rows, ...]
+    inputs: int
+    gate: Gate | None = None
+    precision: Literal["any", "8 bits", "exact"] = "any"
+    groups: int = 1  # the outputs are each part's first group, then each part's second, and so on
+    count = None
+
+    @property
+    def tensors(self) -> Shapes:
+        weights = {f"{part.module}.weight": (part.in_all or part.outputs, self.inputs) for part in self.parts}
+        return weights | {f"{part.module}.bias": (part.in_all or part.outputs,) for part in self.parts if part.has_bias}
+
+    @property
+    def name(self) -> str:
+        return f"{self.parts[0].module} from {self.parts[0].first}"
+
+    def values(self, source: Source) -> Iterator[Tensor]:
+        yield self._joined([part.of(source, "weight", self.inputs) for part in self.parts])
+
+    def bias(self, source: Source) -> Tensor | None:
+        if not any(part.has_bias for part in self.parts):
+            return None
+        return self._joined(
+            [one.of(source, "bias").float() if one.has_bias else torch.zeros(one.outputs) for one in self.parts]
+        )
+
+    def load(self, supply: Supply) -> Weight:
+        matrix = Matrix(next(self.values(supply.source)), self.bias(supply.source), self.gate or False)
+        if self.precision == "8 bits":
+            return supply.backend.pack_sensitive(matrix)
+        return supply.backend.pack(matrix, exact=self.precision == "exact")
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat([part.unflatten(0, (self.groups, -1)) for part in parts], dim=1).flatten(0, 1)
+
+
+@dataclass(frozen=True)
+class Stack(Matrices):
+    """A matrix for each expert. A checkpoint has one tensor for them all, or one for each part of each."""
+
+    at: str
+    stacked: str
+    parts: tuple[str, ...]
+    count: int
+    outputs: int  # of each part
+    inputs: int
+    gate: Gate | None = None
+    has_bias: bool = False
+    transposed: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.at}.{self.stacked}"
+
+    @property
+    def tensors(self) -> Shapes:
+        rows = len(self.parts) * self.outputs
+        bias = {f"{self.name}_bias": (self.count, rows)} if self.has_bias else {}
+        return {
+            self.name: (self.count, self.inputs, rows) if self.transposed else (self.count, rows, self.inputs),
+            **bias,
+        }
+
+    def values(self, source: Source) -> Iterator[Tensor]:
+        for expert in range(self.count):
+            if self.transposed:
+                yield self._in_order(source.tensor(self.name, *self.tensors[self.name], index=expert)).mT.contiguous()
+            elif self.name in source:
+                yield source.tensor(self.name, *self.tensors[self.name], index=expert)
+            else:
+                names = (f"{self.at}.{expert}.{part}.weight" for part in self.parts)
+                yield torch.cat([source.tensor(name, self.outputs, self.inputs) for name in names])
+
+    def bias(self, source: Source) -> Tensor | None:
+        name = f"{self.name}_bias"
+        return self._in_order(source.tensor(name, *self.tensors[name])) if self.has_bias else None
+
+    def load(self, supply: Supply) -> Weight:
+        values, bias = self.values(supply.source), self.bias(supply.source)
+        return supply.backend.pack_stack(values, self.count, gated=self.gate or False, bias=bias)
+
+    def _in_order(self, outputs: Tensor) -> Tensor:
+        """Along the last axis, from the parts in turn to one after the other."""
+        return outputs.unflatten(-1, (-1, len(self.parts))).mT.flatten(-2) if self.transposed else outputs
+
+
+@dataclass(frozen=True)
+class Vector(Need):
+    """In fp32. With no name, it is all `offset`."""
+
+    name: str | None
+    width: int
+    offset: float = 0.0
+    factor: float = 1.0
+
+    @property
+    def tensors(self) -> Shapes:
+        return {self.name: (self.width,)} if self.name else {}
+
+    def load(self, supply: Supply) -> Tensor:
+        values = supply.source.tensor(self.name, self.width).float() if self.name else torch.zeros(self.width)
+        return ((values + self.offset) * self.factor).to(supply.backend.device)
+
+
+@dataclass(frozen=True)
+class Number(Need):
+    name: str
+
+    @property
+    def tensors(self) -> Shapes:
+        return {self.name: (1,)}
+
+    def load(self, supply: Supply) -> float:
+        return float(supply.source.tensor(self.name, 1))
+
+
+@dataclass(frozen=True)
+class Normed(Need):
+    weight: Vector
+    eps: float
+    bias: Vector | None = None
+
+    @property
+    def tensors(self) -> Shapes:
+        return self.weight.tensors | (self.bias.tensors if self.bias else {})
+
+    def load(self, supply: Supply) -> Norm:
+        weight = self.weight.load(supply)
+        if supply.backend.dtype == torch.float16 and weight.min() > FLOAT16_GAIN:
+            problem = f"What {self.weight.name} norms underflows in float16, as a converted model's latent does."
+            raise ModelError(f"{problem} Use --dtype bfloat16 or float32.")
+        return Norm(weight, self.eps, self.bias.load(supply) if self.bias else None)
+
+
+@dataclass(frozen=True)
+class ByPosition(Need):
+    spec: RopeSpec | QueryGrowth
+
+    def load(self, supply: Supply) -> Any:
+        return supply.ropes[self.spec] if isinstance(self.spec, RopeSpec) else supply.ropes.growth(self.spec)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in a model some weights are. Its needs are typed as the weights that will take their place."""
+
+    at: str
+    hidden: int
+    eps: float
+    norm_offset: float
+
+    def __truediv__(self, module: str) -> "Place":
+        return replace(self, at=f"{self.at}.{module}")
+
+    def rows(self, module: str, count: int, bias: bool = False) -> Rows:
+        return Rows(f"{self.at}.{module}", count, bias)
+
+    def linear(self, module: str, outputs: int, inputs: int, bias: bool = False, **options: Any) -> Any:
+        return Linear((self.rows(module, outputs, bias),), inputs, **options)
+
+    def vector(self, name: str | None, width: int, **options: float) -> Any:
+        return Vector(name and f"{self.at}.{name}", width, **options)
+
+    def norm(
+        self, module: str | None, width: int | None = None, *, eps: float | None = None, factor: float = 1.0
+    ) -> Any:
+        """None if there is no such module."""
+        weight = self.vector(f"{module}.weight", width or self.hidden, offset=self.norm_offset, factor=factor)
+        return Normed(weight, eps or self.eps) if module else None
+
+    def by_position(self, spec: RopeSpec | QueryGrowth | None) -> Any:
+        return spec and ByPosition(spec)
+
+
+def needs_in(part: Any) -> list[Need]:
+    """Each of them once."""
+    found: list[Need] = []
+    filled(part, found.append)
+    return found
+
+
+def filled(part: Part, weight_for: Callable[[Need], Any]) -> Part:
+    """Equal needs share a weight."""
+    once = cache(weight_for)
+
+    def fill(own: Any) -> Any:
+        if isinstance(own, Need):
+            return once(own)
+        if not is_dataclass(own) or isinstance(own, type):
+            return own
+        return replace(own, **{field.name: fill(getattr(own, field.name)) for field in fields(own)})
+
+    return fill(part)
+
+
+def matrix_values(tensors: Mapping[str, tuple[int, ...]]) -> int:
+    return sum(math.prod(shape) for name, shape in tensors.items() if len(shape) > 1 and not name.endswith("bias"))

@@ -1,0 +1,1 @@
+"""One step: its plan, its tensors, and running it."""

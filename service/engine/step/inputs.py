@@ -1,0 +1,154 @@
+"""A plan, as the tensors of one step. They keep their addresses, and a step writes only a few words for each token."""
+
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate
+from operator import add
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentserve.kernels.batch import Batch, Chunk, build_bias, table_width
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.masks import Mask
+from latentserve.kernels.operands import Places, Samplers, Seats
+from latentserve.model.spec import ModelSpec
+from latentserve.service.engine.step.ledger import Layout, Ledger, bytes_for
+from latentserve.service.engine.step.plan import PER_PLACE, Plan
+from latentserve.service.engine.step.seating import seat_layout
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that one step holds."""
+
+    sequences: int
+    tokens: int
+    context: int
+    rows: int  # of logits at once, so that memory does not grow with tokens times vocabulary
+    page_size: int
+
+
+class Step(NamedTuple):
+    token_ids: Tensor
+    batch: Batch
+    rows: Tensor  # [places] their rows in the batch
+    places: Places
+    most_alternatives: int
+
+
+class StepInputs:
+    def __init__(self, backend: Backend, spec: ModelSpec, limits: Limits, windows_apart: bool) -> None:
+        """With `windows_apart`, layers with a window have pages of their own."""
+        self.backend, self.limits, self.windows_apart = backend, limits, windows_apart
+        self.ledger = Ledger(_layout(backend, spec, limits), backend.device)
+        self.seats, self.samplers, self.places = map(self._bundle, (Seats, Samplers, Places))
+        # `Backend.lay_out` fills these on the device.
+        (pages, keys), tables = _laid_out_sizes(backend, limits), range(1 + windows_apart)
+        self.page_tables = [torch.zeros(pages, dtype=torch.int32, device=backend.device) for _ in tables]
+        self.slots = [backend.empty(limits.tokens, dtype=torch.int64) for _ in tables]
+        self.visible_rows = {window: backend.empty(keys, 2, dtype=torch.int32) for window in spec.windows}
+
+    @staticmethod
+    def bytes_for(backend: Backend, spec: ModelSpec, limits: Limits) -> int:
+        pages, keys = _laid_out_sizes(backend, limits)
+        return bytes_for(_layout(backend, spec, limits)) + 8 * pages + 8 * keys * len(spec.windows)
+
+    def prepare(self, plan: Plan) -> Step:
+        most, places, tokens = self._write_seats_and_places(plan), len(plan.places), len(plan.token_ids)
+        bucketed = places == tokens <= self.limits.rows and not plan.dense_masks
+        token_ids, batch = self._write_batch(plan, _padding(self.backend, len(plan.seats), tokens) if bucketed else [])
+        self.ledger.flush()
+        self._lay_out(batch)
+        if plan.dense_masks:
+            lengths = enumerate(zip(batch.q_lens, batch.kv_lens, strict=True))
+            chunks = [Chunk(*own, (), plan.dense_masks.get(index, Mask())) for index, own in lengths]
+            batch = replace(batch, bias=build_bias(self.backend, chunks))
+        return Step(
+            token_ids, replace(batch, bucketed=bucketed), self.ledger.tensors["row"][:places], self.places, most
+        )
+
+    def _bundle(self, kind: Any) -> Any:
+        return kind(**{field.name: self.ledger.tensors[field.name] for field in fields(kind)})
+
+    def _lay_out(self, batch: Batch) -> None:
+        seated = self.ledger.tensors["seated"][: len(batch.q_lens)]
+        if not self.windows_apart:
+            self.backend.lay_out(self.seats, seated, batch)
+            return
+        for window, rows in batch.visible_rows.items():
+            seats = replace(self.seats, pages=self.ledger.tensors["window_pages" if window else "pages"])
+            self.backend.lay_out(seats, seated, replace(batch.for_window(window), visible_rows={window: rows}))
+
+    def _write_seats_and_places(self, plan: Plan) -> int:
+        """Returns the most alternatives that any place wants."""
+        for write in plan.writes:
+            self.ledger.write(*write)
+        for seat, bias in plan.biases.items():
+            self.ledger.scatter("bias", list(bias.values()), seat, list(bias))
+        for row, allowed in enumerate(plan.allowed):
+            self.ledger.write("allowed", allowed, row)
+        if not plan.places:
+            return 0
+        columns = dict(zip(PER_PLACE, zip(*plan.places, strict=True), strict=True))
+        for name, values in (*columns.items(), ("point", plan.points)):
+            self.ledger.write(name, values)
+        return max(columns["alternatives"])
+
+    def _write_batch(self, plan: Plan, padding: list[int]) -> tuple[Tensor, Batch]:
+        """`padding` has the tokens of sequences with no keys, which fill the step to a bucket's shape."""
+        nothing = [0] * len(padding)
+        q_lens, kv_lens = (*plan.counts, *padding), (*map(add, plan.starts, plan.counts), *nothing)
+        cu_seqlens_q, cu_seqlens_k = [0, *accumulate(q_lens)], [0, *accumulate(kv_lens)]
+        sequences, tokens = len(q_lens), cu_seqlens_q[-1]
+        places = np.arange(tokens) + np.repeat(np.subtract(kv_lens, cu_seqlens_q[1:]), q_lens)
+        positions = places.clip(min=0).repeat(3).reshape(-1, 3)
+        for index, given in plan.positions.items():
+            positions[cu_seqlens_q[index] : cu_seqlens_q[index + 1]] = np.reshape(given, (q_lens[index], -1))
+        write, tensors = self.ledger.write, self.ledger.tensors
+        write("token_ids", plan.token_ids + [0] * sum(padding))
+        write("positions", positions)
+        write("seated", plan.seats + nothing)
+        write("cu_seqlens_q", cu_seqlens_q)
+        write("cu_seqlens_k", cu_seqlens_k)
+        width = table_width(-(-max(kv_lens) // self.limits.page_size))
+        tables = [table[: sequences * width].view(sequences, width) for table in self.page_tables]
+        return tensors["token_ids"][:tokens], Batch(
+            q_lens=q_lens,
+            kv_lens=kv_lens,
+            page_size=self.limits.page_size,
+            cu_seqlens_q=tensors["cu_seqlens_q"][: sequences + 1],
+            cu_seqlens_k=tensors["cu_seqlens_k"][: sequences + 1],
+            page_table=tables[0],
+            slots=self.slots[0][:tokens],
+            positions=tensors["positions"][:tokens],
+            visible_rows={window: rows[: cu_seqlens_k[-1]] for window, rows in self.visible_rows.items()},
+            bias=None,
+            window_table=tables[1] if self.windows_apart else None,
+            window_slots=self.slots[1][:tokens] if self.windows_apart else None,
+        )
+
+
+def _padding(backend: Backend, sequences: int, tokens: int) -> list[int]:
+    """A step of single tokens stays one. In any other, one more sequence takes all the spare tokens."""
+    spare = backend.bucket(tokens) - tokens
+    if tokens == sequences:
+        return [1] * spare
+    return [spare, *[0] * backend.bucket(sequences + 1)][: backend.bucket(sequences + bool(spare)) - sequences]
+
+
+def _laid_out_sizes(backend: Backend, limits: Limits) -> tuple[int, int]:
+    width = table_width(-(-limits.context // limits.page_size))
+    return backend.bucket(limits.sequences + 1) * width, limits.sequences * limits.context
+
+
+def _layout(backend: Backend, spec: ModelSpec, limits: Limits) -> Layout:
+    sequences = backend.bucket(limits.sequences + 1) + 1
+    return seat_layout(limits.sequences, limits.context, limits.page_size, spec.vocab_size) | {
+        **dict.fromkeys(("seated", "cu_seqlens_q", "cu_seqlens_k"), (torch.int32, (sequences,))),
+        **dict.fromkeys(("token_ids", *PER_PLACE), (torch.int32, (limits.tokens,))),
+        "positions": (torch.int32, (limits.tokens, 3)),
+        "point": (torch.int64, (limits.tokens,)),
+        "allowed": (torch.int32, (limits.rows, -(-spec.vocab_size // 32))),
+    }

@@ -1,0 +1,70 @@
+"""From the scheduler's shares and the speculator's guesses to a plan."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentserve.service.engine.request import Token
+from latentserve.service.engine.scheduling.scheduler import Predictions, Shares
+from latentserve.service.engine.scheduling.sequence import Sequence
+from latentserve.service.engine.step.plan import Plan
+from latentserve.service.engine.step.seating import Seating
+
+
+class Guesses(NamedTuple):
+    """Tokens that run after a sequence's last, and may be wrong."""
+
+    token_ids: list[int]
+    allowed_after: list[NDArray[np.int32]]  # each of those, by the grammar
+
+
+NONE = Guesses([], [])
+
+
+class Planner:
+    """A plan has only what has changed about the seats, so one runner must get every plan of one planner."""
+
+    def __init__(self, seats: int) -> None:
+        self.seating = Seating(seats)
+
+    def plan(self, shares: Shares, guesses: Mapping[Sequence, Guesses] | None = None) -> Plan:
+        plan = Plan([one.seat for one in shares], [one.rows_cached for one in shares])
+        for index, (sequence, count) in enumerate(shares.items()):
+            own = guesses.get(sequence, NONE) if guesses else NONE
+            first, before = sequence.rows_cached, len(plan.places)
+            self.seating.changes(sequence, own.token_ids, plan.writes, plan.biases)
+            last = first + count + len(own.token_ids)
+            _add_places(plan, sequence, len(plan.token_ids) - first - 1, last, own)
+            plan.token_ids.extend(sequence.token_ids[first : first + count] + own.token_ids)
+            plan.counts.append(last - first)
+            plan.wanted.append(len(plan.places) - before)
+            if (positions := sequence.positions(first, last)) is not None:
+                plan.positions[index] = positions
+            if sequence.request.mask.dense is not None:
+                plan.dense_masks[index] = sequence.request.mask
+        return plan
+
+
+def by_sequence(shares: Shares, predicted: list[list[Token]]) -> Predictions:
+    return {sequence: tokens for sequence, tokens in zip(shares, predicted, strict=True) if tokens}
+
+
+def _add_places(plan: Plan, sequence: Sequence, shift: int, last: int, guesses: Guesses) -> None:
+    """The prompt tokens being scored, and the token after the sequence's end and after each of its guesses.
+
+    The token after the first `length` is predicted by the batch's row `shift + length`.
+    """
+    if sequence.scoring:
+        for length in range(len(sequence.prompt_scores) + 1, min(last + 1, len(sequence.request.prompt))):
+            scored = sequence.token_ids[length], sequence.scored_alternatives, -1
+            plan.places.append((shift + length, sequence.seat, length, *scored))
+            plan.points.append(0)
+    for guessed, length in enumerate(range(len(sequence.token_ids), last + 1)):
+        grammar = -1
+        if sequence.matcher:
+            grammar = len(plan.allowed)
+            plan.allowed.append(guesses.allowed_after[guessed - 1] if guessed else sequence.matcher.allowed())
+        plan.places.append((shift + length, sequence.seat, length, -1, sequence.alternatives, grammar))
+        plan.points.append(sequence.point(length))

@@ -1,0 +1,74 @@
+"""`pull`, `list`, `rm` and `serve --dry-run`, against a hub on loopback."""
+
+import re
+
+import pytest
+from huggingface_hub import hf_hub_download
+
+from latentserve.model.sources.prepare import DEFAULT_MODEL
+from latentserve.service.engine import machine
+from tests.model.checkpoints import edit_json, write_llama
+from tests.service.test_cli import run
+
+REPO = "maker/tiny"
+
+
+def files_in(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize(
+    ("repo", "stored"), [(REPO, "download .*, int4"), (DEFAULT_MODEL, "download .*, conversion .*, int4")]
+)
+def test_a_pulled_model_starts_offline_is_listed_and_is_removed(hub, repo, stored):
+    write_llama(hub.files)
+    assert "No model is stored" in run("list")[1]
+    assert run("pull", repo, "--quantization", "int4")[0] == 0
+    hub.go_down()
+    assert run("generate", "Hi", "--model", repo, "--quantization", "int4", "--max-tokens", 1)[0] == 0
+    assert re.search(f"{repo} +{stored}", run("list")[1])
+    assert run("rm", repo)[0] == 0
+    assert [path for path in files_in(hub.cache) if path.suffix in (".safetensors", ".zip", ".json")] == []
+    status, output = run("rm", repo)
+    assert status == 1 and "Nothing is stored" in output
+
+
+def test_rm_never_touches_a_users_folder(hub, tmp_path):
+    before = files_in(own := write_llama(tmp_path / "own"))
+    assert run("pull", own, "--quantization", "int4")[0] == 0
+    assert re.search(f"{own} +int4", run("list")[1])
+    assert "Removed the int4" in run("rm", f"{own}/")[1]
+    assert files_in(own) == before and list(hub.cache.glob("int4/*")) == []
+
+
+def test_rm_leaves_the_shared_cache_unless_told(hub):
+    for path in write_llama(hub.files).iterdir():
+        hf_hub_download(REPO, path.name, cache_dir=hub.standard)
+    assert "shared cache" in run("list")[1]
+    assert "Kept the download" in run("rm", REPO)[1] and list(hub.standard.glob("models--*"))
+    assert "Removed the download" in run("rm", REPO, "--yes")[1] and not list(hub.standard.glob("models--*"))
+
+
+@pytest.fixture
+def large(hub):
+    """SmolLM2-1.7B's sizes: 1,711,276,032 weights in matrices, and 196,608 bytes of cache for each token."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "vocab_size": 49152}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 64, "tie_word_embeddings": True}
+    edit_json(write_llama(hub.files) / "config.json", **sizes, **heads)
+    return hub
+
+
+def test_a_dry_run_sizes_a_model_from_its_config_alone(large, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 8 * 10**9)
+    status, output = run("serve", REPO, "--dry-run", "--kv-cache-tokens", 10_000)
+    assert status == 0 and re.search(
+        r"Weights +3.42 GB\s+Cache, once its 10,000 .* 1.97 GB\s+Together +5.39 GB", output
+    )
+    assert "model.safetensors" not in large.asked
+
+
+def test_a_model_that_does_not_fit_is_told_what_would_and_can_still_be_pulled(large, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 15 * 10**8)
+    status, output = run("serve", REPO, "--dry-run")
+    assert status == 1 and "Add --quantization int4, for 1.0 GB" in output
+    assert run("pull", REPO)[0] == 0
