@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.contract import KERNELS, Backend, Method, counted
 from latentserve.kernels.int8_cache import Int8Cache, PagedCache
 from latentserve.kernels.operands import (
@@ -57,10 +58,22 @@ class Operands:
 
     def pack_stack(self, matrices: Iterable[Tensor], count: int) -> Iterator[Tensor]:
         """The matrices, each checked as it is read."""
+        for matrix in self._counted(matrices, count):
+            self._refuse_gradient("a matrix", matrix)
+            yield matrix
+
+    def pack_blocks(self, matrices: Iterable[Blocks], count: int | None) -> Iterator[Blocks]:
+        kinds = set()
+        for matrix in self._counted(matrices, count or 1):
+            kinds.add((matrix.form, *matrix.parts))
+            if len(kinds) > 1:
+                raise self._refusal("the matrices of a stack must be of one form.")
+            yield matrix
+
+    def _counted(self, matrices: Iterable[Any], count: int) -> Iterator[Any]:
         read = 0
         for read, matrix in enumerate(matrices, start=1):
             self._fit("a matrix", matrix.shape, "N", "C")
-            self._refuse_gradient("a matrix", matrix)
             if read > count:
                 break
             yield matrix

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS
+from latentserve.kernels.blocks import OWN_FORMS, Blocks, Calibrator
 from latentserve.kernels.int8_cache import PagedCache
 from latentserve.kernels.operands import (
     Gate,
@@ -37,7 +38,6 @@ from latentserve.kernels.operands import (
     Support,
     TileProbe,
 )
-from latentserve.kernels.rounding import Calibrator
 
 Weight: TypeAlias = Any  # a matrix in the layout of the backend that packed it
 Result = TypeVar("Result")
@@ -79,7 +79,7 @@ class Backend(ABC):
         if dtype != "auto" and dtype not in DTYPES:
             raise ValueError(f"Unknown dtype {dtype!r}. Choose auto, {', '.join(DTYPES)}.")
         if quantization is not None and quantization not in self.quantizations:
-            advice = "The cpu backend has int8 and int4."
+            advice = "The cpu and triton backends have int8 and int4."
             raise ValueError(f"The {self.name} backend has no {quantization} quantization. {advice}")
         nearest = next(vars(own) for own in type(self).__mro__ if vars(own).keys() & {"attend", "attend_grouped"})
         if "attend_grouped" not in nearest:
@@ -98,7 +98,7 @@ class Backend(ABC):
     @property
     def bytes_per_weight(self) -> float:
         """The least that a packed weight takes. A model that cannot fit is refused before it is downloaded."""
-        return 1 if self.quantization else 2
+        return OWN_FORMS[self.quantization].bytes_per_weight if self.quantization in OWN_FORMS else 2
 
     @abstractmethod
     def pack(self, matrix: Matrix, *, exact: bool = False) -> Weight:
@@ -113,6 +113,15 @@ class Backend(ABC):
         self, matrices: Iterable[Tensor], count: int, *, gated: Gate | bool = False, bias: Tensor | None = None
     ) -> Weight:
         """Lay out `count` [N, C] matrices, one for each expert. They are read one at a time, to bound memory."""
+
+    def pack_blocks(
+        self, matrices: Iterable[Blocks], count: int | None, *, gated: Gate | bool = False, bias: Tensor | None = None
+    ) -> Weight:
+        """Lay out a stack of matrices of one form or, without a `count`, a single one. This widens them."""
+        values = map(Blocks.values, matrices)
+        if count is None:
+            return self.pack(Matrix(next(values), bias, gated))
+        return self.pack_stack(values, count, gated=gated, bias=bias)
 
     def pack_heads(self, weight: Tensor) -> Weight:
         """Lay out `w_k` [H, D, R] or `w_v` [H, R, V]."""

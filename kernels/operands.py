@@ -43,7 +43,7 @@ class Matrix:
 
     @property
     def outputs(self) -> int:
-        return self.values.shape[-2] // (2 if self.gated else 1)
+        return self.shape[-2] // (2 if self.gated else 1)
 
 
 @dataclass(frozen=True)

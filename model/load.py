@@ -39,7 +39,7 @@ def load(
     supply = Supply(source, backend, Ropes(spec.max_positions, backend.device))
     with doing("Loading the vocabulary"):  # the largest matrices go first, while there is room for their plain copies
         ends = filled(Ends.needing(spec, _is_tied(spec, source)), partial(_weight, supply, {}))
-    if calibration and backend.calibrator and isinstance(source, Checkpoint):
+    if calibration and backend.calibrator and isinstance(source, Checkpoint) and not source.quantised:
         rounded = calibration.rounded_layers(spec, source, supply, ends)
     else:
         rounded = _unrounded(spec, source)
@@ -56,9 +56,11 @@ def check_forms(spec: ModelSpec, forms: Forms) -> None:
 
 
 def _weight(supply: Supply, rounded: RoundedLayer, need: Need) -> object:
-    if not (isinstance(need, Matrices) and need.name in rounded and supply.backend.calibrator):
+    if not (isinstance(need, Matrices) and need.name in rounded):
         return need.load(supply)
-    return supply.backend.calibrator.pack(rounded[need.name], need.count, need.gate or False, need.bias(supply.source))
+    return supply.backend.pack_blocks(
+        rounded[need.name], need.count, gated=need.gate or False, bias=need.bias(supply.source)
+    )
 
 
 def _unrounded(spec: ModelSpec, source: Source) -> Iterator[RoundedLayer]:

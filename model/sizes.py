@@ -3,45 +3,49 @@
 import functools
 from typing import NamedTuple
 
+from latentserve.kernels.blocks import OWN_FORMS
 from latentserve.model.layers.ends import Ends
 from latentserve.model.layers.latent import USUAL_FORMS
 from latentserve.model.layers.layer import Layer
-from latentserve.model.spec import ExpertsSpec, ModelSpec, SideBySideSpec
-from latentserve.model.weights.needs import Matrices, Need, Stack, matrix_values, needs_in
-
-QUANTIZED_BYTES = {"int8": 8.25 / 8, "int4": 4.25 / 8}  # for each weight, with the scales
+from latentserve.model.spec import ExpertsSpec, ModelSpec, SideBySideSpec, StoredBits
+from latentserve.model.weights.needs import Linear, Need, Stack, matrix_values, needs_in
 
 
 class Sizes(NamedTuple):
-    """Counts of the values in matrices."""
+    """Counts of the values in matrices. The first three are in the order of `StoredBits`."""
 
-    quantisable: int  # to any width
-    sensitive: int  # that need 8 bits
+    experts: int
+    layers: int
+    vocabulary: int  # with the others that need 8 bits
     plain: int  # that are never quantised
     active: int  # in the layers, that each token is multiplied by
     largest: int  # in one matrix
+    stored: StoredBits
 
     @property
     def total(self) -> int:
-        return self.quantisable + self.sensitive + self.plain
+        return self.experts + self.layers + self.vocabulary + self.plain
 
     def bytes(self, quantization: str | None, plain_bytes: float = 2) -> int:
-        if not quantization:
-            return int(self.total * plain_bytes)
-        packed = self.quantisable * QUANTIZED_BYTES[quantization] + self.sensitive * QUANTIZED_BYTES["int8"]
-        return int(packed + self.plain * 2)
+        own = quantization and ("int8" if any(self.stored) else quantization)
+        others = [OWN_FORMS[name].bytes_per_weight if name else plain_bytes for name in (own, own, own and "int8")]
+        parts = zip(self[:3], self.stored, others, strict=True)
+        packed = sum(count * (bits / 8 if bits else other) for count, bits, other in parts)
+        return int(packed + self.plain * (2 if quantization else plain_bytes))
 
 
 @functools.lru_cache(maxsize=8)
 def sizes_of(spec: ModelSpec) -> Sizes:
-    counts, active, largest, seen = {"any": 0, "8 bits": 0, "exact": 0}, 0, 0, set[str]()
+    counts, active, largest, seen = {"experts": 0, "any": 0, "8 bits": 0, "exact": 0}, 0, 0, set[str]()
     for need, share in _needs(spec):
         values = matrix_values({name: shape for name, shape in need.tensors.items() if name not in seen})
         seen |= need.tensors.keys()
-        counts[need.precision if isinstance(need, Matrices) else "exact"] += values
+        counts["experts" if isinstance(need, Stack) else need.precision if isinstance(need, Linear) else "exact"] += (
+            values
+        )
         active += int(values * share)
         largest = max(largest, values // (need.count if isinstance(need, Stack) else 1))
-    return Sizes(counts["any"], counts["8 bits"], counts["exact"], active, largest)
+    return Sizes(counts["experts"], counts["any"], counts["8 bits"], counts["exact"], active, largest, spec.stored_bits)
 
 
 def _needs(spec: ModelSpec) -> list[tuple[Need, float]]:

@@ -152,6 +152,14 @@ class Naming:
         return renamed
 
 
+class StoredBits(NamedTuple):
+    """For each weight, in the parts of a checkpoint that are quantised."""
+
+    experts: float | None = None
+    layers: float | None = None  # apart from their experts
+    vocabulary: float | None = None
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     model_type: str
@@ -168,6 +176,7 @@ class ModelSpec:
     logits_scale: float = 1.0
     logits_cap: float | None = None
     layer_inputs: LayerInputsSpec | None = None
+    stored_bits: StoredBits = field(default_factory=StoredBits)
 
     def with_layers(self, **changes: Any) -> "ModelSpec":
         return replace(self, layers=tuple(replace(layer, **changes) for layer in self.layers))

@@ -75,7 +75,11 @@ def _prepared(options: EngineOptions, *, weights: bool) -> list[ModelSpec]:
     """The model, and any draft."""
     wanted = [options, *([EngineOptions(options.draft_model)] if options.draft_model else [])]
     return [
-        runnable(own, prepare(own.model, own.revision, weights=weights, vet=partial(runnable, own))) for own in wanted
+        runnable(
+            own,
+            prepare(own.model, own.revision, weights=weights, tokenizer=not own.tokenizer, vet=partial(runnable, own)),
+        )
+        for own in wanted
     ]
 
 

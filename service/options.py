@@ -68,7 +68,7 @@ class KernelOptions:
     kernels: list[str] | None = option(None, "Names, with commas between them. By default, all.")
     shape: str = option("default", "A name, such as deepseek-v3 or llama-3-8b, or H,R,D,E,V and any G.")
     dtype: Dtype = option("auto", "Of the cache and of products' inputs.")
-    quantization: Literal["int8", "int4"] | None = option(None, "Quantise the weights, on the CPU.")
+    quantization: Literal["int8", "int4"] | None = option(None, "Quantise the weights.")
     threads: int | None = option(None, "By default, the cgroup quota or the affinity.", min=1, max=1024)
     seed: int = option(0, "For the random inputs.", min=0, max=2**63 - 1)
 

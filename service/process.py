@@ -1,5 +1,8 @@
 """Settings of the whole process. Only the commands change them: the library may be a guest in a trainer."""
 
+import ctypes
+import gc
+import platform
 import signal
 from dataclasses import asdict
 
@@ -28,3 +31,10 @@ def load_engine(options: EngineOptions) -> Engine:
         engine = Engine.load(**asdict(options))
     share_cores(engine.decoder.backend)
     return engine
+
+
+def give_back_memory() -> None:
+    """glibc keeps what loading freed, which may be hundreds of megabytes."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

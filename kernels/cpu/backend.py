@@ -9,6 +9,7 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
+from latentserve.kernels.blocks import OWN_FORMS, Blocks
 from latentserve.kernels.checks import Operands, checked
 from latentserve.kernels.contract import Backend, Result, counted
 from latentserve.kernels.cpu import elementwise, rows, sampling
@@ -17,8 +18,9 @@ from latentserve.kernels.cpu.attention import rope as rope_kernels
 from latentserve.kernels.cpu.products import experts, matmul, packing
 from latentserve.kernels.cpu.products.embed import embed
 from latentserve.kernels.cpu.products.moments import moments
-from latentserve.kernels.cpu.products.packing import Format, Packed
+from latentserve.kernels.cpu.products.packing import Floats, Packed
 from latentserve.kernels.cpu.products.quantize import round_matrix
+from latentserve.kernels.cpu.products.records import Records
 from latentserve.kernels.cpu.runtime import target
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.int8_cache import Int8Cache, PagedCache
@@ -36,23 +38,22 @@ from latentserve.kernels.operands import (
     Support,
     TileProbe,
 )
-from latentserve.kernels.rounding import GROUP, Rounded
-
-INTEGER_FORMATS = {8: Format(torch.int8, torch.int8), 4: Format(torch.uint8, torch.int8)}
 
 
-class Int4Calibrator:
-    def __init__(self, launch: Launcher, arena: packing.Arena) -> None:
-        self.launch, self.arena = launch, arena
+class Rounder:
+    """Rounds matrices to our own forms, for any backend."""
+
+    def __init__(self, launch: Launcher) -> None:
+        self.launch = launch
 
     def plain_backend(self) -> Backend:
         return CpuBackend("bfloat16", threads=self.launch.threads)
 
-    def round(self, values: Tensor, samples: Tensor) -> Rounded:
-        return round_matrix(self.launch, values, 4, moments(self.launch, samples))
+    def nearest(self, values: Tensor, quantization: str) -> Blocks:
+        return round_matrix(self.launch, values, OWN_FORMS[quantization])
 
-    def pack(self, matrices: Iterable[Rounded], count: int | None, gated: Gate | bool, bias: Tensor | None) -> Packed:
-        return packing.pack(matrices, count, INTEGER_FORMATS[4], self.arena, gated, bias)
+    def round(self, values: Tensor, samples: Tensor) -> Blocks:
+        return round_matrix(self.launch, values, OWN_FORMS["int4"], moments(self.launch, samples))
 
 
 class CpuBackend(Backend):
@@ -64,44 +65,46 @@ class CpuBackend(Backend):
         self.pairs = target.BF16_DOT and self.dtype == torch.bfloat16
         self.launch = Launcher(self.threads, self.calls)
         self.arena = packing.Arena()
-        self.bits = int(self.quantization[3:]) if self.quantization else None
-        self.calibrator = Int4Calibrator(self.launch, self.arena) if self.bits == 4 else None
-
-    @property
-    def bytes_per_weight(self) -> float:
-        return self.bits / 8 + 2 / GROUP if self.bits else 2
+        self.rounder = Rounder(self.launch)
+        self.calibrator = self.rounder if self.quantization == "int4" else None
 
     def _pack(
         self,
         matrices: Iterable[Tensor],
         count: int | None,
-        bits: int | None,
+        quantization: str | None,
         gated: Gate | bool = False,
         bias: Tensor | None = None,
         exact: bool = False,
     ) -> Packed:
-        if bits and not exact:
-            rounded = (round_matrix(self.launch, matrix, bits) for matrix in matrices)
-            return packing.pack(rounded, count, INTEGER_FORMATS[bits], self.arena, gated, bias)
+        if quantization and not exact:
+            rounded = (self.rounder.nearest(matrix, quantization) for matrix in matrices)
+            return self.pack_blocks(rounded, count, gated=gated, bias=bias)
         first = next(matrices := iter(matrices))
-        format = Format(self.dtype, self.dtype, self.pairs)
+        format = Floats(self.dtype, self.dtype, self.pairs)
         if exact or self.dtype == torch.float32:
-            format = Format(first.dtype if first.itemsize == 2 else torch.float32, torch.float32)
+            format = Floats(first.dtype if first.itemsize == 2 else torch.float32, torch.float32)
         return packing.pack(chain([first], matrices), count, format, self.arena, gated, bias)
 
     @checked
     def pack(self, matrix: Matrix, *, exact: bool = False) -> Packed:
-        return self._pack([matrix.values], None, self.bits, matrix.gated, matrix.bias, exact)
+        return self._pack([matrix.values], None, self.quantization, matrix.gated, matrix.bias, exact)
 
     @checked
     def pack_sensitive(self, matrix: Matrix) -> Packed:
-        return self._pack([matrix.values], None, self.bits and 8, matrix.gated, matrix.bias)
+        return self._pack([matrix.values], None, self.quantization and "int8", matrix.gated, matrix.bias)
 
     def pack_stack(
         self, matrices: Iterable[Tensor], count: int, *, gated: Gate | bool = False, bias: Tensor | None = None
     ) -> Packed:
         matrices = Operands("pack_stack", self.plain_torch).pack_stack(matrices, count)
-        return self._pack(matrices, count, self.bits, gated, bias)
+        return self._pack(matrices, count, self.quantization, gated, bias)
+
+    def pack_blocks(
+        self, matrices: Iterable[Blocks], count: int | None, *, gated: Gate | bool = False, bias: Tensor | None = None
+    ) -> Packed:
+        first = next(matrices := Operands("pack_blocks", self.plain_torch).pack_blocks(matrices, count))
+        return packing.pack(chain([first], matrices), count, Records(first.form), self.arena, gated, bias)
 
     def pack_heads(self, weight: Tensor) -> Packed:
         # These are a small part of the weights, and every score passes through them, so they are not quantised.
@@ -111,6 +114,11 @@ class CpuBackend(Backend):
 
     def unpack(self, weight: Packed) -> Matrix:
         return packing.unpack(weight)
+
+    def new_cache(self, pages: int, page_size: int, width: int) -> Tensor:
+        """Rows that lie a power of two apart would all fall in a few sets of the processor's caches."""
+        gap = 64 // self.dtype.itemsize if width * self.dtype.itemsize % 2048 == 0 else 0
+        return super().new_cache(pages, page_size, width + gap)[..., :width]
 
     def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
         return self.launch.step(forward, token_ids, batch)
@@ -128,7 +136,7 @@ class CpuBackend(Backend):
             settings |= {"q_tile": attend.ROWS // together, "kv_tile": attend.KV_TILE}
             settings["split"] = attend.KV_TILE * attend.TILES_IN_SPLIT
         elif kernel in ("linear", "project_k_thd", "project_v_htr", "experts"):
-            settings |= {"block_rows": matmul.BLOCK_ROWS, "slab": packing.SLAB, "bf16_dot": self.pairs}
+            settings |= {"block_rows": matmul.BLOCK_ROWS, "slab": target.SLAB, "bf16_dot": self.pairs}
         return settings
 
     @checked

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
+from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.checks import Operands, checked
 from latentserve.kernels.contract import Backend, Result, counted
 from latentserve.kernels.int8_cache import PagedCache
@@ -60,12 +61,18 @@ def _output(out: Tensor | None, like: Tensor, width: int | None = None) -> Tenso
 
 class TritonBackend(Backend):
     name = "triton"
+    quantizations = ("int8", "int4")
     interpreted = bool(INTERPRETED)
 
     def __init__(self, dtype: str = "auto", **options: Any) -> None:
         super().__init__(dtype, **options)
         self.launch = self.connect()
         self.graphs, self.recordings = True, Recordings[Graph](self.calls)
+        if self.quantization:  # on the host, so that the weights are the cpu backend's to the bit
+            from latentserve.kernels.cpu.backend import CpuBackend
+
+            host = CpuBackend(threads=self.threads, quantization=self.quantization)
+            self.rounder, self.calibrator = host.rounder, host.calibrator
 
     def connect(self) -> Launcher:
         """Choose the device, and return what starts kernels on it."""
@@ -91,7 +98,7 @@ class TritonBackend(Backend):
 
     @property
     def bytes_per_weight(self) -> float:
-        return self.dtype.itemsize
+        return super().bytes_per_weight if self.quantization else self.dtype.itemsize
 
     def bucket(self, count: int) -> int:
         return policy.bucket(count)
@@ -120,21 +127,47 @@ class TritonBackend(Backend):
 
     @checked
     def pack(self, matrix: Matrix, *, exact: bool = False) -> Matrix:
+        if self.quantization and not exact:
+            return self._rounded([matrix.values], None, self.quantization, matrix.gated, matrix.bias)
         return weights.pack(matrix, torch.float32 if exact else self.dtype, self.device)
+
+    @checked
+    def pack_sensitive(self, matrix: Matrix) -> Matrix:
+        if self.quantization:
+            return self._rounded([matrix.values], None, "int8", matrix.gated, matrix.bias)
+        return self.pack(matrix)
 
     def pack_stack(
         self, matrices: Iterable[Tensor], count: int, *, gated: Gate | bool = False, bias: Tensor | None = None
     ) -> Matrix:
         matrices = Operands("pack_stack", self.plain_torch).pack_stack(matrices, count)
+        if self.quantization:
+            return self._rounded(matrices, count, self.quantization, gated, bias)
         return weights.pack_stack(matrices, count, gated, bias, self.dtype, self.device)
 
+    def pack_blocks(
+        self, matrices: Iterable[Blocks], count: int | None, *, gated: Gate | bool = False, bias: Tensor | None = None
+    ) -> Matrix:
+        matrices = Operands("pack_blocks", self.plain_torch).pack_blocks(matrices, count)
+        return weights.pack_blocks(matrices, count, gated, bias, self.dtype, self.device)
+
+    def pack_heads(self, weight: Tensor) -> Matrix:
+        matrices = Operands("pack_heads", self.plain_torch).pack_stack(weight.mT, len(weight))
+        return weights.pack_stack(matrices, len(weight), False, None, self.dtype, self.device)
+
+    def _rounded(
+        self, matrices: Iterable[Tensor], count: int | None, quantization: str, gated: Gate | bool, bias: Tensor | None
+    ) -> Matrix:
+        rounded = (self.rounder.nearest(matrix.cpu(), quantization) for matrix in matrices)
+        return self.pack_blocks(rounded, count, gated=gated, bias=bias)
+
     def unpack(self, weight: Matrix) -> Matrix:
-        return weight
+        return weight.widened() if isinstance(weight, weights.Coded) else weight
 
     @checked
     def embed(self, token_ids: Tensor, weight: Matrix, *, out: Tensor | None = None) -> Tensor:
-        out = self.empty(len(token_ids), weight.values.shape[1]) if out is None else out
-        return embed(self.launch, token_ids, weight.values, out)
+        out = self.empty(len(token_ids), weight.shape[1]) if out is None else out
+        return embed(self.launch, token_ids, weight, out)
 
     @checked
     def linear(

@@ -36,7 +36,7 @@ class Habits:
     takes_remark_apart: bool = False  # as a turn of its own, before the calls
     takes_several: bool = True  # calls in one turn
     takes_any_id: bool = True  # and not only nine letters and digits
-    takes_results: bool = False  # in turns of their own
+    takes_results: bool = False  # in turns that differ from the user's
     thought_name: str = THOUGHT_NAMES[0]  # under which it reads the reasoning that led to calls
     takes_thought_and_content: bool = True
 
@@ -63,11 +63,14 @@ def find_habits(render: Render) -> Habits:
         remarks = [REMARK] * apart  # the second is the final answer, which a template may want to follow a question
         return rendered(QUESTION, *remarks, turn, *results, *remarks).rpartition("sample_question")[2]
 
+    as_tool, as_user = (
+        rendered(QUESTION, REMARK, {"role": role, "content": "sample_result"}) for role in ("tool", "user")
+    )
     found = Habits(
         lists_tools="sample_purpose" in rendered(QUESTION),
         needs_descriptions=not rendered(QUESTION, tool=UNDESCRIBED_TOOL),
         takes_system="sample_rule" in rendered({"role": "system", "content": "sample_rule"}, QUESTION),
-        takes_results="sample_result" in rendered(QUESTION, REMARK, {"role": "tool", "content": "sample_result"}),
+        takes_results="sample_result" in as_tool and as_tool != as_user,
     )
     for id, as_text, no_content in product((SHORT_ID, NAMING_ID), (False, True), ("", None)):
         habits = replace(found, arguments_as_text=as_text, no_content=no_content)

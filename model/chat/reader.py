@@ -83,8 +83,17 @@ class Reader:
         assert self.form.reasoning
         text, closed = self._up_to(self.form.reasoning.closer)
         if closed:
-            self.state, self.trimming = self._answer, True
+            self.state, self.trimming = self._closed, True
         yield Piece("reasoning", text)
+
+    def _closed(self) -> Iterator[Piece]:
+        """A small model may close its reasoning twice."""
+        assert self.form.reasoning
+        while again := self._starts_with(self.form.reasoning.closer):
+            self.held = self.held.lstrip()
+        if again is not None:
+            self.state, self.trimming = self._answer, True
+        yield from ()
 
     def _answer(self) -> Iterator[Piece]:
         if (syntax := self.form.syntax) and syntax.bare:

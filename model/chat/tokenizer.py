@@ -150,7 +150,10 @@ class Tokenizer:
 
     def difference(self, other: "Tokenizer") -> str | None:
         """The first id that is another token there, in words. Added tokens may differ, as in one family's models."""
-        ours, theirs = (one._inner.get_vocab(with_added_tokens=False) for one in (self, other))
+        added = self._added.keys() | other._added.keys()
+        ours, theirs = (
+            {token: id for token, id in one._inner.get_vocab().items() if id not in added} for one in (self, other)
+        )
         if ours == theirs:
             return None
         token_id = min(token_id for _, token_id in ours.items() ^ theirs.items())

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 
 from latentserve.model.families.common import grouped_shape
+from latentserve.model.families.quantization import read_quantization
 from latentserve.model.families.rope import plain_frequencies, rope_settings, rope_theta
 from latentserve.model.fields import Fields, ModelError
 from latentserve.model.layers.latent import LATENT_NORM_EPS
 from latentserve.model.portable_math import power
-from latentserve.model.sources.checkpoint import read_fp8_block
 from latentserve.model.sources.source import Source
 from latentserve.model.spec import Shape
 
@@ -46,7 +46,7 @@ class LlamaConfig:
         config = Fields.read(folder / "config.json")
         if config.get("model_type") != "llama":
             raise config.refusal("model_type", 'only "llama" can be converted')
-        if read_fp8_block(folder):
+        if read_quantization(folder):
             raise config.refusal("quantization_config", "only 16-bit and 32-bit weights can be converted")
         config.choice("hidden_act", "silu", "swish")
         config.choice("attention_bias", False)

@@ -21,9 +21,10 @@ from latentserve.model.families import (
     smollm3,
     youtu,
 )
+from latentserve.model.families.quantization import read_quantization
 from latentserve.model.families.rope import SERVED_CONTEXT
 from latentserve.model.fields import Fields
-from latentserve.model.spec import ModelSpec
+from latentserve.model.spec import ModelSpec, StoredBits
 
 FAMILIES: dict[str, Callable[[Fields], ModelSpec]] = {
     "deepseek_v2": deepseek.deepseek_v2,
@@ -84,7 +85,8 @@ def describe(folder: Path | str, context: int | None = None) -> ModelSpec:
     else:
         spec = _read(config, context)
     ends = spec.eos_token_ids.union(config.integers("eos_token_id"), generation.integers("eos_token_id"))
-    return replace(spec, eos_token_ids=ends)
+    quantization = read_quantization(Path(folder))
+    return replace(spec, eos_token_ids=ends, stored_bits=quantization.stored if quantization else StoredBits())
 
 
 def _read(config: Fields, context: int | None) -> ModelSpec:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from latentserve.kernels.contract import Weight
 from latentserve.kernels.operands import Support
+from latentserve.model.sources.stored import widened
 from latentserve.model.spec import Shape
 from latentserve.model.weights.needs import Linear, Need, Shapes, Supply
 
@@ -30,7 +31,7 @@ class Halves(Need):
         return self.kv_b.tensors
 
     def load(self, supply: Supply) -> Absorbed:
-        (kv_b,), (q,) = self.kv_b.values(supply.source), self.q.values(supply.source)
+        kv_b, q = (widened(next(need.values(supply.source))) for need in (self.kv_b, self.q))
         w_k, w_v = kv_b.unflatten(0, (self.shape.heads, -1)).split(
             [self.shape.nope_width, self.shape.value_width], dim=1
         )

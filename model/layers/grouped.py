@@ -15,6 +15,7 @@ from latentserve.model.layers.branch import Flow, Norms
 from latentserve.model.layers.cache import LayerCache
 from latentserve.model.layers.rope import Growth, turn
 from latentserve.model.spec import GroupedSpec
+from latentserve.model.weights.fusing import project
 from latentserve.model.weights.needs import Linear, Normed, Place, Rows
 
 
@@ -69,7 +70,7 @@ class GroupedAttention:
         if self.w_kv is None:
             return
         _, width, *_, groups = self.spec.shape
-        rows = backend.linear(x, self.w_kv, norm=self.norms.before, out=backend.empty(len(x), groups * 2 * width))
+        rows = project(backend, x, self.w_kv, self.norms.before)
         self._place(backend, rows.unflatten(1, (groups, -1))[..., width:], self.k_norm, batch)
         if self.v_norm:
             values = rows.view(-1, 2 * width)[:, :width]

@@ -22,6 +22,7 @@ from latentserve.model.layers.cache import LayerCache
 from latentserve.model.layers.indexer import Indexer
 from latentserve.model.layers.rope import Growth, turn
 from latentserve.model.spec import LatentSpec
+from latentserve.model.weights.fusing import project
 from latentserve.model.weights.needs import Linear, Place
 
 LATENT_NORM_EPS = 1e-6  # of the norms inside attention, whatever rms_norm_eps says
@@ -93,7 +94,7 @@ class LatentAttention:
 
     def write(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """Leave the tokens' keys in the cache. Returns the rest of the input's projections."""
-        projected, width = backend.linear(x, self.w_in, norm=self.norms.before), self.spec.shape.row_width
+        projected, width = project(backend, x, self.w_in, self.norms.before), self.spec.shape.row_width
         written = projected[:, :width], self.kv_norm, self.rope, batch.positions, batch.slots
         if self.spliced or isinstance(cache.rows, Int8Cache):
             backend.write_cache_spliced(*written, cache.rows)
@@ -111,7 +112,7 @@ class LatentAttention:
         width = heads * (nope_width + rope_width)
         if self.q_norm:
             q_latent, for_indexer = q[:, : len(self.q_norm.weight)], q[:, len(self.q_norm.weight) :]
-            q = backend.linear(q_latent, self.w_q, norm=self.q_norm)
+            q = project(backend, q_latent, self.w_q, self.q_norm)
             if self.indexer:
                 chosen = self.indexer.select(backend, q[:, width:], for_indexer, batch, cache)
         if self.growth:

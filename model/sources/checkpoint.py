@@ -1,19 +1,21 @@
 """A folder of weights as transformers saves them, perhaps with an adapter merged in."""
 
 from functools import cached_property
-from itertools import product
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
+from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.progress import tracked
 from latentserve.model.digest import digest_of, file_digest
 from latentserve.model.families import describe
-from latentserve.model.fields import Fields, ModelError
+from latentserve.model.families.quantization import read_quantization
+from latentserve.model.fields import ModelError
+from latentserve.model.sources.quantized import gathered
 from latentserve.model.sources.source import Source
+from latentserve.model.sources.stored import Stored, Values, widened
 from latentserve.model.sources.unchanged import Unchanged
-from latentserve.model.sources.weight_files import FLOATS, Stored, check_finite, open_weights, weight_files
+from latentserve.model.sources.weight_files import FLOATS, check_finite, open_weights, weight_files
 from latentserve.model.weights.adapter import Adapter
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -23,13 +25,17 @@ class Checkpoint(Source):
     def __init__(self, folder: Path, adapter: Adapter | None = None, *, update: bool = False) -> None:
         """An `update`, such as one step of a trainer's, must be finite, and leaves nothing in the cache folder."""
         self.folder, self.adapter, self.update, self.unchanged = folder, adapter, update, Unchanged(folder)
-        self.naming, self.fp8_block, self.paths = describe(folder).naming, read_fp8_block(folder), weight_files(folder)
-        self.stored: dict[str, Stored] = {}
-        for path in self.paths:
-            tensors = self.naming.applied(open_weights(path, may_change=update))
-            for name in sorted(tensors.keys() & self.stored.keys()):
-                raise ModelError(f"{path} holds {name}, and so does another shard. They are not of one checkpoint.")
-            self.stored |= tensors
+        spec, quantization = describe(folder), read_quantization(folder)
+        self.naming, self.quantised = spec.naming, any(spec.stored_bits)
+        if quantization and quantization.method == "gguf":
+            from latentserve.model.sources.gguf.folder import open_folder  # a bare GPU host lacks its package
+
+            self.paths, stored = open_folder(folder)
+            self.stored = self.naming.applied(stored)
+        else:
+            self.paths = weight_files(folder)
+            stored = self._open(self.paths)
+            self.stored = gathered(quantization, stored) if quantization else stored
         self.unread = set(self.stored)
 
     def __contains__(self, name: str) -> bool:
@@ -45,35 +51,26 @@ class Checkpoint(Source):
     def digest(self) -> str:
         return digest_of([*self.file_digests, *([self.adapter.digest] if self.adapter else [])])
 
-    def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
+    def values(self, name: str, *shape: int, index: int | None = None) -> Values:
         # An adapter changes the head and the embedding apart.
         untied = self.adapter and name == HEAD and name not in self.stored
-        values = self._widened(EMBEDDING if untied else name, shape, index)
+        values = self._read(EMBEDDING if untied else name, shape, index)
+        if isinstance(values, Tensor) and values.dtype not in FLOATS:
+            raise ModelError(f"{name} is stored as {values.dtype}, and no quantization_config says how to read that.")
         if self.update:
-            check_finite(values, f"{self.folder}: {name}")
-        return self.adapter.merged(name, values) if self.adapter else values
+            check_finite(values.scales if isinstance(values, Blocks) else values, f"{self.folder}: {name}")
+        return self.adapter.merged(name, widened(values)) if self.adapter and self.adapter.changes(name) else values
 
-    def _widened(self, name: str, shape: tuple[int, ...], index: int | None) -> Tensor:
-        values = self._read(name, shape, index)
-        if values.dtype == torch.float8_e4m3fn and self.fp8_block and values.ndim == 2:
-            rows, columns = self.fp8_block
-            grid = *shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns)
-            values = values.float()
-            for band, own in zip(values.split(rows), self._scales(f"{name}_scale_inv", grid, index), strict=True):
-                band *= own.repeat_interleave(columns)[: shape[-1]]
-        if values.dtype not in FLOATS:
-            raise ModelError(f"{name} is stored as {values.dtype}. Use bf16, fp16, fp32, or fp8 with block scales.")
-        return values
+    def _open(self, paths: list[Path]) -> dict[str, Stored]:
+        stored: dict[str, Stored] = {}
+        for path in paths:
+            tensors = self.naming.applied(open_weights(path, may_change=self.update))
+            for name in sorted(tensors.keys() & stored.keys()):
+                raise ModelError(f"{path} holds {name}, and so does another shard. They are not of one checkpoint.")
+            stored |= tensors
+        return stored
 
-    def _scales(self, name: str, shape: tuple[int, ...], index: int | None) -> Tensor:
-        scales = self._read(name, shape, index)
-        if scales.dtype in (torch.uint8, torch.float8_e8m0fnu):  # a byte stands for 2 ** (byte - 127)
-            return scales.view(torch.float8_e8m0fnu).float()
-        if scales.dtype not in FLOATS:
-            raise ModelError(f"{name} is stored as {scales.dtype}. A scale is bf16, fp16, fp32, or a uint8 exponent.")
-        return scales.float()
-
-    def _read(self, name: str, shape: tuple[int, ...], index: int | None) -> Tensor:
+    def _read(self, name: str, shape: tuple[int, ...], index: int | None) -> Values:
         if name not in self.stored:
             raise ModelError(f"The weights in {self.folder} lack {name}, which config.json calls for.")
         self.unread.discard(name)
@@ -91,21 +88,9 @@ class Checkpoint(Source):
         skipped = tuple(layer for layer in predicting if f"{layer}eh_proj.weight" in self.stored)
         # A weight that nothing asked for belongs to a feature that would otherwise be left out in silence.
         for name in sorted(self.unread):
-            if not name.startswith(skipped):
+            if not name.startswith(skipped) and not self._is_idle_bias(name):
                 raise ModelError(f"The weights in {self.folder} hold {name}, which config.json does not call for.")
 
-
-def read_fp8_block(folder: Path) -> tuple[int, int] | None:
-    """The rows and columns that share a scale. Weights that are quantised in any other way are refused."""
-    outer = Fields.read(folder / "config.json")
-    for config, name in product((outer, outer.section("text_config")), ("quantization_config", "quantization")):
-        if config.get(name):
-            settings = config.section(name)
-            if (method := settings.get("quant_method", "an unnamed method")) != "fp8":
-                advice = "Use a bf16 or fp8 release, with --quantization if need be."
-                raise ModelError(f"{config.path}: {name} says that the weights are quantised ({method}). {advice}")
-            settings.choice("activation_scheme", "dynamic")
-            settings.numbers("weight_block_size", 2)
-            rows, columns = settings.integers("weight_block_size")
-            return rows, columns
-    return None
+    def _is_idle_bias(self, name: str) -> bool:
+        """AutoGPTQ gave every module one, of zeros."""
+        return self.quantised and name.endswith(".bias") and not widened(self.stored[name].read()).any()

@@ -1,8 +1,9 @@
-"""From what the user names, a folder or a hub id, to a folder with a model's files, or a tokenizer's."""
+"""From what the user names, a folder, a GGUF file or a hub id, to a folder with a model's files, or a tokenizer's."""
 
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from latentserve.model.chat.tokenizer import MORE_TEMPLATES, TEMPLATE_FILE
@@ -12,7 +13,7 @@ from latentserve.model.weights.adapter import CONFIG_FILE as ADAPTER_FILE
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", TEMPLATE_FILE)
 SIDE_FILES = ("generation_config.json", *TOKENIZER_FILES)
-NOT_GGUF = "latentserve does not read GGUF. Give the model that it was made from, with --quantization if need be."
+HUB_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 
 Vet = Callable[[Path], object]  # it reads a folder's config, and raises if the model is of no use
 
@@ -24,30 +25,64 @@ def local_folder(name: str, revision: str | None = None) -> Path | None:
         if revision:
             raise ModelError(f"--revision is for a model on the hub, and {name} is a folder. Leave it out.")
         return path
-    if re.search(r"\.gguf$|gguf:\w+$", name, re.IGNORECASE):
-        raise ModelError(f"{name} is a GGUF file. {NOT_GGUF}")
-    if path.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
-        raise ModelError(f"{name!r} is not a folder or a hub id. Give the folder that holds the model's files.")
+    if path.exists() or not re.fullmatch(HUB_ID, name):
+        raise ModelError(
+            f"{name!r} is not a folder, a GGUF file or a hub id. Give the folder that holds the model's files."
+        )
     return None
 
 
-def fetch(model: str, revision: str | None = None, *, weights: bool = True, vet: Vet = lambda _: None) -> Path:
-    """The network is used only for files that are missing, and for weights only once `vet` has passed."""
-    if folder := local_folder(model, revision):
-        if not (folder / "config.json").exists():
-            raise _not_a_model(model, folder, is_gguf=any(folder.glob("*.gguf")))
-        vet(folder)
+def fetch(
+    model: str, revision: str | None = None, *, weights: bool = True, tokenizer: bool = True, vet: Vet = lambda _: None
+) -> Path:
+    """The network is used only for files that are missing, and for weights only once `vet` has passed.
+
+    `tokenizer` says whether the model's own is needed.
+    """
+    if file := _gguf_file(model, revision, download=weights):
+        from latentserve.model.sources.gguf.folder import folder_for  # a bare GPU host lacks its package
+
+        vet(folder := folder_for(file, tokenizer=tokenizer))
         return folder
+    if local := local_folder(model, revision):
+        if not (local / "config.json").exists():
+            raise _not_a_model(model, local)
+        vet(local)
+        return local
     copies = (copy.repaired(weights=weights) for copy in Snapshot.cached(model, revision, "config.json"))
     usable = (copy for copy in copies if not weights or copy.has_weights)
     if not (snapshot := next(usable, None) or Snapshot.begin(model, revision, "config.json")):
         adapter = Snapshot.begin(model, revision, ADAPTER_FILE)
-        raise _not_a_model(model, adapter.folder if adapter else None, is_gguf="gguf" in model.lower())
+        raise _not_a_model(model, adapter.folder if adapter else None)
     vet(snapshot.folder)
     _get_side_files(snapshot, SIDE_FILES)
     if weights and not snapshot.has_weights:
         snapshot.get_weights()
     return snapshot.folder
+
+
+def _gguf_file(model: str, revision: str | None, *, download: bool) -> Path | None:
+    whole, (where, _, wanted) = Path(os.path.expanduser(model)), model.rpartition(":")
+    if whole.is_file() or (not where and model.lower().endswith(".gguf") and not whole.exists()):
+        if revision:
+            raise ModelError(f"--revision is for a model on the hub, and {model} is a file. Leave it out.")
+        return whole if whole.suffix.lower() == ".gguf" or _begins_as_gguf(whole) else None
+    if whole.is_dir() and ((whole / "config.json").exists() or not any(whole.glob("*.gguf"))):
+        return None
+    if not whole.is_dir() and not (where and wanted):
+        return None
+    from latentserve.model.sources.gguf import choice
+
+    if folder := local_folder(model if whole.is_dir() else where, revision):
+        return choice.in_folder(folder, None if whole.is_dir() else wanted)
+    return choice.from_hub(where, wanted, revision, download=download)
+
+
+def _begins_as_gguf(path: Path) -> bool:
+    """Ollama keeps its files under their digests."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
 
 
 def fetch_tokenizer(name: str) -> Path:
@@ -67,10 +102,12 @@ def _get_side_files(snapshot: Snapshot, names: tuple[str, ...]) -> None:
         snapshot.get_optional([f"{MORE_TEMPLATES}/tool_use.jinja"])
 
 
-def _not_a_model(model: str, folder: Path | None, *, is_gguf: bool) -> ModelError:
+def _not_a_model(model: str, folder: Path | None) -> ModelError:
     if folder and (folder / ADAPTER_FILE).exists():
         base = Fields.read(folder / ADAPTER_FILE).get("base_model_name_or_path", "its base model")
         return ModelError(f"{model} is a peft adapter. Serve {base}, with the adapter's folder as --lora.")
-    if is_gguf:
-        return ModelError(f"{model} holds GGUF files. {NOT_GGUF}")
+    if "gguf" in model.lower() and not folder:
+        return ModelError(
+            f"{model} has no config.json. To choose one of its GGUF files, write {model}:Q4_K_M or the like."
+        )
     return ModelError(f"{model} has no config.json. Check the name, and any --revision, or give a checkpoint's folder.")

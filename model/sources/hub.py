@@ -30,7 +30,7 @@ class HubError(ModelError):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One commit of a repository, in a cache of the hub's layout. Some mirrors cannot list files, so none does."""
+    """One commit of a repository, in a cache of the hub's layout. Some mirrors cannot list files."""
 
     repo: str
     folder: Path
@@ -44,6 +44,27 @@ class Snapshot:
         except errors.HFValidationError as error:
             raise ModelError(f"{repo!r} is not a folder or a hub id: {error}") from error
         return [cls(repo, Path(path).parent) for path in found if isinstance(path, str)]
+
+    @classmethod
+    def copies(cls, repo: str, revision: str | None) -> Iterator["Snapshot"]:
+        """Those here, whatever files they have."""
+        for cache in dict.fromkeys([_downloads(), Path(constants.HF_HUB_CACHE)]):
+            home = cache / f"models--{repo.replace('/', '--')}"
+            named = home / "refs" / (revision or "main")
+            if (folder := home / "snapshots" / (named.read_text() if named.is_file() else revision or "main")).is_dir():
+                yield cls(repo, folder)
+
+    @classmethod
+    def with_files(cls, repo: str, revision: str | None, names: list[str]) -> "Snapshot":
+        """Download these large files. The first resolves the revision."""
+        sizes = [_size(repo, name, revision) for name in names]
+        if None in sizes:
+            raise ModelError(f"{repo} lacks {names[sizes.index(None)]}.")
+        _check_room(repo, sum(filter(None, sizes)), _downloads())
+        snapshot = cls(repo, _download(repo, names[0], revision, _downloads()).parents[names[0].count("/")])
+        for name in names[1:]:
+            snapshot.get(name)
+        return snapshot
 
     @classmethod
     def begin(cls, repo: str, revision: str | None, anchor: str) -> "Snapshot | None":
@@ -99,11 +120,9 @@ class Snapshot:
         raise ModelError(f"{self.repo} has no weights: none of {', '.join(FIRST_FILES)}.")
 
     def _get_large(self, names: list[str]) -> None:
-        size = sum(_size(self.repo, name, self.folder.name) or 0 for name in names)
-        if size > (free := shutil.disk_usage(self.folder).free):
-            room = f"{size / 1e9:.1f} GB, and {self.folder.parents[2]} has {free / 1e9:.1f} GB free"
-            raise ModelError(f"The weights of {self.repo} take {room}. Make room, or set {_downloads_variable()}.")
-        logger.info("Downloading %s (%.1f GB) to %s", self.repo, size / 1e9, self.folder)
+        _check_room(
+            self.repo, sum(_size(self.repo, name, self.folder.name) or 0 for name in names), self.folder.parents[2]
+        )
         for name in names:
             if not self.get(name):
                 raise ModelError(f"{self.repo} lacks {name}, which its index lists.")
@@ -114,6 +133,18 @@ class Snapshot:
     def _is_unknown(self, name: str) -> bool:
         noted_by_the_hubs_client = self.folder.parents[1] / ".no_exist" / self.folder.name / name
         return not any(path.exists() for path in (self.folder / name, self._absence(name), noted_by_the_hubs_client))
+
+
+def listed_files(repo: str, revision: str | None) -> list[str]:
+    with _causes_named(repo, "the list of files", revision):
+        return huggingface_hub.HfApi().list_repo_files(repo, revision=revision)
+
+
+def _check_room(repo: str, size: int, cache: Path) -> None:
+    if size > (free := shutil.disk_usage(next(filter(Path.exists, (cache, *cache.parents)))).free):
+        room = f"{size / 1e9:.1f} GB, and {cache} has {free / 1e9:.1f} GB free"
+        raise ModelError(f"The weights of {repo} take {room}. Make room, or set {_downloads_variable()}.")
+    logger.info("Downloading %s (%.1f GB) to %s", repo, size / 1e9, cache)
 
 
 def absences(commit: str) -> Path:

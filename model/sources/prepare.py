@@ -21,10 +21,12 @@ COMMIT = ".commit"  # ends the name of a file beside a conversion, which holds i
 logger = logging.getLogger("latentserve")
 
 
-def prepare(model: str, revision: str | None = None, *, weights: bool = True, vet: Vet = lambda _: None) -> Path:
+def prepare(
+    model: str, revision: str | None = None, *, weights: bool = True, tokenizer: bool = True, vet: Vet = lambda _: None
+) -> Path:
     """Download and convert what is not here yet. Without `weights`, the folder may hold no weights."""
     if model != DEFAULT_MODEL or local_folder(model, revision):
-        return fetch(model, revision, weights=weights, vet=vet)
+        return fetch(model, revision, weights=weights, tokenizer=tokenizer, vet=vet)
     home = conversions() / model.replace("/", "--")
     candidates = [] if revision else [home / "model"] if weights else [home / "model", home / "config"]
     kept = next(filter(_is_sound, candidates), None)

@@ -8,8 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentserve.model.sources.stored import Values, widened
+
 
 class Source(ABC):
+    quantised = False  # some of its matrices are `Blocks`
+
     @property
     @abstractmethod
     def digest(self) -> str:
@@ -19,11 +23,14 @@ class Source(ABC):
     def __contains__(self, name: str) -> bool: ...
 
     @abstractmethod
-    def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
-        """A tensor that must have this shape, in its stored type, or in fp32 if that is fp8.
+    def values(self, name: str, *shape: int, index: int | None = None) -> Values:
+        """Those of a tensor that must have this shape, as they are stored, or in fp32 if that is fp8.
 
         With `index`, only that entry of its first axis.
         """
+
+    def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
+        return widened(self.values(name, *shape, index=index))
 
 
 class Dummy(Source):
@@ -34,7 +41,7 @@ class Dummy(Source):
     def __contains__(self, name: str) -> bool:
         return False
 
-    def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
+    def values(self, name: str, *shape: int, index: int | None = None) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape)
         shape = shape if index is None else shape[1:]

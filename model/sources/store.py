@@ -10,6 +10,7 @@ from huggingface_hub import constants
 
 from latentserve.model.families import describe
 from latentserve.model.fields import ModelError
+from latentserve.model.sources.gguf.folder import folders
 from latentserve.model.sources.hub import absences, own_downloads
 from latentserve.model.sources.prepare import conversions
 from latentserve.model.weights.archive import archives
@@ -43,9 +44,10 @@ def entries() -> list[Entry]:
     if (shared := Path(constants.HF_HUB_CACHE)).resolve() != own_downloads().resolve():
         found += (entry for entry in _downloads(shared, SHARED) if _can_be_served(entry.paths[0]))
     found += (Entry(_hub_id(home.name.partition("@")[0]), "conversion", [home]) for home in conversions().glob("*"))
-    for source, paths in archives():
-        owners = (entry.model for entry in found if source.is_relative_to(entry.paths[0].resolve()))
-        found.append(Entry(next(owners, str(source)), "int4", paths))
+    derived = [(shard, "config and tokenizer", [folder]) for shard, folder in folders()]
+    for source, kind, paths in derived + [(source, "int4", paths) for source, paths in archives()]:
+        owners = (entry.model for entry in found if source.resolve().is_relative_to(entry.paths[0].resolve()))
+        found.append(Entry(next(owners, str(source.resolve())), kind, paths))
     return sorted(found, key=lambda entry: entry.model)
 
 
@@ -63,4 +65,4 @@ def _can_be_served(home: Path) -> bool:
     for snapshot in home.glob("snapshots/*"):
         with suppress(ModelError):
             return bool(describe(snapshot))
-    return False
+    return any(home.glob("snapshots/**/*.gguf"))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from latentserve.model.fields import ModelError
 
-READ = ("*config.json", "tokenizer.json", "*.index.json", "*.safetensors", "*model*.bin")
+READ = ("*config.json", "tokenizer.json", "*.index.json", "*.safetensors", "*model*.bin", "*.gguf")
 
 
 class Unchanged(AbstractContextManager["Unchanged"]):

@@ -35,28 +35,22 @@ TYPES = {
 
 
 class Safetensor(NamedTuple):
-    """It is read, not mapped: if a trainer cut a mapped file short, the process would be killed."""
-
     path: Path
     name: str
     kind: str
     shape: tuple[int, ...]
     start: int
 
-    def read(self, index: int | None = None) -> Tensor:
-        """With `index`, only that entry of the first axis."""
+    @property
+    def dtype(self) -> torch.dtype:
         if self.kind not in TYPES:
             raise ModelError(f"{self.path}: {self.name} is stored as {self.kind}, which latentserve does not read.")
+        return TYPES[self.kind]
+
+    def read(self, index: int | None = None) -> Tensor:
         shape = self.shape if index is None else self.shape[1:]
-        data = torch.empty(math.prod(shape) * TYPES[self.kind].itemsize, dtype=torch.uint8)
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.start + (index or 0) * len(data))
-                if file.readinto(data.numpy().data) < len(data):
-                    raise DamagedFile(f"{self.path} was cut short while it was being read.")
-        except OSError as error:
-            raise ModelError(f"Cannot read {self.path}: {error.strerror}.") from error
-        return data.view(TYPES[self.kind]).view(shape)
+        size = math.prod(shape) * self.dtype.itemsize
+        return read_bytes(self.path, self.start + (index or 0) * size, size).view(self.dtype).view(shape)
 
 
 class Unpickled(NamedTuple):
@@ -66,11 +60,28 @@ class Unpickled(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(self.tensor.shape)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
     def read(self, index: int | None = None) -> Tensor:
         return (self.tensor if index is None else self.tensor[index]).detach().clone()
 
 
-Stored = Safetensor | Unpickled
+Plain = Safetensor | Unpickled
+
+
+def read_bytes(path: Path, start: int, size: int) -> Tensor:
+    """They are read, not mapped: if a trainer cut a mapped file short, the process would be killed."""
+    data = torch.empty(size, dtype=torch.uint8)
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            if file.readinto(data.numpy().data) < size:
+                raise DamagedFile(f"{path} was cut short while it was being read.")
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    return data
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -100,7 +111,7 @@ def _unindexed_shards(folder: Path) -> list[Path]:
     ]
 
 
-def open_weights(path: Path, *, may_change: bool = False) -> dict[str, Stored]:
+def open_weights(path: Path, *, may_change: bool = False) -> dict[str, Plain]:
     """A file's tensors, by name. A pickle can only be mapped or read whole, and one that `may_change` is read."""
     if not path.is_file():
         raise ModelError(f"{path.parent} lacks {path.name}. Download or copy it there.")
@@ -130,7 +141,7 @@ def check_finite(values: Tensor, name: str) -> None:
         raise ModelError(f"{name} holds NaN or infinity. Give weights from before training diverged.")
 
 
-def _safetensors(path: Path) -> dict[str, Stored]:
+def _safetensors(path: Path) -> dict[str, Plain]:
     """The library checks the header against the file, but reads a whole tensor for any slice that it does not map."""
     with path.open("rb") as file, safe_open(path, framework="pt", backend="pread") as checked:
         header, names = json.loads(file.read(int.from_bytes(file.read(8), "little"))), checked.keys()
@@ -141,7 +152,7 @@ def _safetensors(path: Path) -> dict[str, Stored]:
         }
 
 
-def _unpickled(path: Path, whole: bool) -> dict[str, Stored]:
+def _unpickled(path: Path, whole: bool) -> dict[str, Plain]:
     tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path) and not whole)
     if not isinstance(tensors, dict) or not all(isinstance(one, Tensor) for one in tensors.values()):
         raise pickle.UnpicklingError

@@ -15,12 +15,12 @@ from zipfile import BadZipFile, ZipFile, ZipInfo
 
 from safetensors.torch import load, save
 
+from latentserve.kernels.blocks import OWN_FORMS, Blocks
 from latentserve.kernels.cache_folder import cache_folder, turn
-from latentserve.kernels.rounding import Rounded
 from latentserve.kernels.staging import PARTIAL, staged
 from latentserve.model.digest import digest_of
 
-RoundedLayer: TypeAlias = dict[str, list[Rounded]]  # by a weight's name, its matrices: one, or one for each expert
+RoundedLayer: TypeAlias = dict[str, list[Blocks]]  # by a weight's name, its matrices: one, or one for each expert
 
 logger = logging.getLogger("latentserve")
 
@@ -40,13 +40,18 @@ def kept(source: Path, key: str, made: Iterator[RoundedLayer]) -> Iterator[Round
             layer, weight, _ = name.split("/")
             names[layer][weight].append(name)
         for weights in names.values():
-            yield {weight: [Rounded(**load(archive.read(name))) for name in own] for weight, own in weights.items()}
+            yield {weight: [_matrix(archive.read(name)) for name in own] for weight, own in weights.items()}
 
 
 def archives() -> Iterator[tuple[Path, list[Path]]]:
     """Each one's checkpoint, which a note beside it names, and its files."""
     for note in (cache_folder() / "int4").glob("*.source"):
         yield Path(os.fsdecode(note.read_bytes())), sorted(note.parent.glob(f"{note.stem}.*"), key=note.__eq__)
+
+
+def _matrix(saved: bytes) -> Blocks:
+    parts = load(saved)
+    return Blocks(OWN_FORMS["int4"], len(parts["balance"]), **parts)
 
 
 def _open(path: Path, key: str) -> ZipFile | None:
@@ -77,7 +82,7 @@ def _keep(path: Path, key: str, made: Iterator[RoundedLayer]) -> Iterator[Rounde
                 unwritten.append(layer)
                 for weight, matrices in layer.items():
                     for index, matrix in enumerate(matrices):
-                        archive.writestr(ZipInfo(f"{number}/{weight}/{index}"), save(vars(matrix)))
+                        archive.writestr(ZipInfo(f"{number}/{weight}/{index}"), save(matrix.parts))
                 yield unwritten.pop()
     except OSError as error:
         advice = "Every start will quantise them. Set LATENTSERVE_CACHE_DIR to a writable folder with room."

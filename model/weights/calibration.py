@@ -10,16 +10,18 @@ from typing import cast
 
 import torch
 
-from latentserve.kernels import rounding
+from latentserve.kernels import blocks
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.contract import Backend
 from latentserve.kernels.progress import tracked
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.digest import digest_of, file_digest
+from latentserve.model.layers.branch import Flow
 from latentserve.model.layers.cache import LayerCache, lender, new_layer_cache
 from latentserve.model.layers.ends import Ends
 from latentserve.model.layers.latent import Forms
 from latentserve.model.layers.layer import Layer
+from latentserve.model.layers.rope import Ropes
 from latentserve.model.sources.checkpoint import Checkpoint
 from latentserve.model.spec import ModelSpec
 from latentserve.model.weights.archive import RoundedLayer, kept
@@ -39,7 +41,7 @@ class Calibration:
     def rounded_layers(self, spec: ModelSpec, source: Checkpoint, supply: Supply, ends: Ends) -> Iterator[RoundedLayer]:
         passages = self._passages(spec)
         settings = spec.layers, spec.norm_eps, spec.norm_offset, spec.embedding_scale, spec.layer_inputs
-        key = digest_of([source.digest, passages, settings, *map(file_digest, _arithmetic(supply.backend))])
+        key = digest_of([source.digest, passages, settings, *map(file_digest, _arithmetic())])
         return kept(self.home, key, _round_layers(spec, source, supply, ends, passages))
 
     def _passages(self, spec: ModelSpec) -> list[list[int]]:
@@ -50,10 +52,10 @@ class Calibration:
         ]
 
 
-def _arithmetic(backend: Backend) -> list[Path]:
+def _arithmetic() -> list[Path]:
     """The code that the result depends on."""
-    model, kernels = Path(__file__).parents[1], Path(rounding.__file__)
-    folders = model / "layers", model / "weights", kernels.parent / backend.name
+    model, kernels = Path(__file__).parents[1], Path(blocks.__file__)
+    folders = model / "layers", model / "weights", kernels.parent / "cpu"
     return [kernels, *sorted(path for folder in folders for path in folder.rglob("*.py"))]
 
 
@@ -66,15 +68,18 @@ def _round_layers(
     plain, lenders, lent = calibrator.plain_backend(), set(map(lender, spec.mixers)), dict[int, LayerCache]()
     chunks = [Chunk(len(ids), len(ids), [page]) for page, ids in enumerate(passages)]
     batch = Batch.build(plain, chunks, PAGE, spec.windows)
-    supply.ropes.cover(PASSAGE_TOKENS)
-    flow = ends.embed(supply.backend, torch.tensor([*chain(*passages)], dtype=torch.int32))
+    tokens = torch.tensor([*chain(*passages)], dtype=torch.int32, device=supply.backend.device)
+    x, layer_inputs, _ = ends.embed(supply.backend, tokens)
+    flow = Flow(x.cpu(), None if layer_inputs is None else layer_inputs.cpu())
+    on_host = Supply(source, plain, Ropes(spec.max_positions, plain.device))
     for number in tracked(spec.numbers, "Quantising the layers"):
         mixer, observer = spec.mixers[number], Observer(plain, calibrator, source)
         lent_by = lender(mixer)
         cache = new_layer_cache(plain, mixer, len(passages), PAGE, int8=False) if lent_by is None else lent[lent_by]
         if number in lenders:
             lent[number] = cache
-        layer = filled(Layer.needing(spec, number, Forms()), partial(_unless_rounded, supply._replace(backend=plain)))
+        layer = filled(Layer.needing(spec, number, Forms()), partial(_unless_rounded, on_host))
+        on_host.ropes.cover(PASSAGE_TOKENS)
         flow = layer.forward(cast(Backend, observer), flow, batch, cache)
         yield observer.rounded
     source.finish()

@@ -8,17 +8,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache
+from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.contract import Backend, Weight
 from latentserve.kernels.operands import Gate, Matrix, Norm
 from latentserve.model.fields import ModelError
 from latentserve.model.layers.rope import Ropes
 from latentserve.model.sources.source import Source
+from latentserve.model.sources.stored import Values, rows_of, widened
 from latentserve.model.spec import QueryGrowth, RopeSpec
+from latentserve.model.weights.fusing import Apart, can_fuse, fused
 
 FLOAT16_GAIN = 2.0**13  # a norm whose every weight is larger expects inputs that float16 cannot hold
 
@@ -54,7 +58,7 @@ class Matrices(Need):
         """No other weight of the model has it."""
 
     @abstractmethod
-    def values(self, source: Source) -> Iterator[Tensor]:
+    def values(self, source: Source) -> Iterator[Values]:
         """[N, C] each, read only as they are needed."""
 
     @abstractmethod
@@ -70,9 +74,9 @@ class Rows(NamedTuple):
     first: int = 0
     in_all: int | None = None
 
-    def of(self, source: Source, part: str, *inputs: int) -> Tensor:
-        whole = source.tensor(f"{self.module}.{part}", self.in_all or self.outputs, *inputs)
-        return whole[self.first : self.first + self.outputs]
+    def of(self, source: Source, part: str, *inputs: int) -> Values:
+        whole = source.values(f"{self.module}.{part}", self.in_all or self.outputs, *inputs)
+        return rows_of(whole, slice(self.first, self.first + self.outputs))
 
 
 @dataclass(frozen=True)
@@ -95,26 +99,33 @@ class Linear(Matrices):
     def name(self) -> str:
         return f"{self.parts[0].module} from {self.parts[0].first}"
 
-    def values(self, source: Source) -> Iterator[Tensor]:
-        yield self._joined([part.of(source, "weight", self.inputs) for part in self.parts])
+    def values(self, source: Source) -> Iterator[Values]:
+        yield fused([part.of(source, "weight", self.inputs) for part in self.parts], self.groups)
 
     def bias(self, source: Source) -> Tensor | None:
         if not any(part.has_bias for part in self.parts):
             return None
-        return self._joined(
-            [one.of(source, "bias").float() if one.has_bias else torch.zeros(one.outputs) for one in self.parts]
-        )
+        each = [
+            widened(one.of(source, "bias")).float() if one.has_bias else torch.zeros(one.outputs) for one in self.parts
+        ]
+        return widened(fused(each, self.groups))
 
     def load(self, supply: Supply) -> Weight:
-        matrix = Matrix(next(self.values(supply.source)), self.bias(supply.source), self.gate or False)
-        if self.precision == "8 bits":
-            return supply.backend.pack_sensitive(matrix)
-        return supply.backend.pack(matrix, exact=self.precision == "exact")
+        parts = [part.of(supply.source, "weight", self.inputs) for part in self.parts]
+        if self.gate or can_fuse(parts):
+            return self._packed(supply, fused(parts, self.groups))
+        alone = (replace(self, parts=(rows,))._packed(supply, own) for rows, own in zip(self.parts, parts, strict=True))
+        return Apart(tuple(alone), tuple(rows.outputs for rows in self.parts), self.groups)
 
-    def _joined(self, parts: list[Tensor]) -> Tensor:
-        if len(parts) == 1:
-            return parts[0]
-        return torch.cat([part.unflatten(0, (self.groups, -1)) for part in parts], dim=1).flatten(0, 1)
+    def _packed(self, supply: Supply, values: Values) -> Weight:
+        """What the makers of a quantised file left in 16 bits is taken to be sensitive."""
+        backend, bias, gated = supply.backend, self.bias(supply.source), self.gate or False
+        if isinstance(values, Blocks) and self.precision != "exact":
+            return backend.pack_blocks([values], None, gated=gated, bias=bias)
+        matrix = Matrix(widened(values), bias, gated)
+        if self.precision == "8 bits" or (self.precision == "any" and supply.source.quantised):
+            return backend.pack_sensitive(matrix)
+        return backend.pack(matrix, exact=self.precision == "exact")
 
 
 @dataclass(frozen=True)
@@ -144,23 +155,29 @@ class Stack(Matrices):
             **bias,
         }
 
-    def values(self, source: Source) -> Iterator[Tensor]:
+    def values(self, source: Source) -> Iterator[Values]:
         for expert in range(self.count):
-            if self.transposed:
-                yield self._in_order(source.tensor(self.name, *self.tensors[self.name], index=expert)).mT.contiguous()
-            elif self.name in source:
-                yield source.tensor(self.name, *self.tensors[self.name], index=expert)
-            else:
+            if self.name not in source:
                 names = (f"{self.at}.{expert}.{part}.weight" for part in self.parts)
-                yield torch.cat([source.tensor(name, self.outputs, self.inputs) for name in names])
+                yield fused([source.values(name, self.outputs, self.inputs) for name in names])
+            elif self.transposed:
+                yield self._in_order(source.tensor(self.name, *self.tensors[self.name], index=expert)).mT.contiguous()
+            else:
+                yield source.values(self.name, *self.tensors[self.name], index=expert)
 
     def bias(self, source: Source) -> Tensor | None:
         name = f"{self.name}_bias"
         return self._in_order(source.tensor(name, *self.tensors[name])) if self.has_bias else None
 
     def load(self, supply: Supply) -> Weight:
-        values, bias = self.values(supply.source), self.bias(supply.source)
-        return supply.backend.pack_stack(values, self.count, gated=self.gate or False, bias=bias)
+        first, gated, bias = next(values := self.values(supply.source)), self.gate or False, self.bias(supply.source)
+        pack: Any = supply.backend.pack_blocks if isinstance(first, Blocks) else supply.backend.pack_stack
+        return pack(chain([first], (self._like(first, own) for own in values)), self.count, gated=gated, bias=bias)
+
+    def _like(self, first: Values, other: Values) -> Values:
+        if getattr(first, "form", None) != getattr(other, "form", None):
+            raise ModelError(f"The experts in {self.at} are not all quantised alike. Use another release of the model.")
+        return other
 
     def _in_order(self, outputs: Tensor) -> Tensor:
         """Along the last axis, from the parts in turn to one after the other."""

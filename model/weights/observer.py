@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latentserve.kernels.blocks import Blocks, Calibrator
 from latentserve.kernels.contract import Backend, Weight
 from latentserve.kernels.operands import Matrix, Norm, Routing
-from latentserve.kernels.rounding import Calibrator, Rounded
 from latentserve.model.sources.source import Source
+from latentserve.model.sources.stored import widened
 from latentserve.model.weights.needs import Matrices
 
 
@@ -19,7 +20,7 @@ class Observer:
 
     def __init__(self, plain: Backend, calibrator: Calibrator, source: Source) -> None:
         self.plain, self.calibrator, self.source = plain, calibrator, source
-        self.rounded = defaultdict[str, list[Rounded]](list)
+        self.rounded = defaultdict[str, list[Blocks]](list)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.plain, name)
@@ -43,7 +44,7 @@ class Observer:
     def _each(self, need: Matrices) -> Iterator[Matrix]:
         bias = need.bias(self.source)
         for index, values in enumerate(need.values(self.source)):
-            yield Matrix(values, bias[index] if need.count and bias is not None else bias, need.gate or False)
+            yield Matrix(widened(values), bias[index] if need.count and bias is not None else bias, need.gate or False)
 
     def _multiply(self, x: Tensor, need: Matrices, matrix: Matrix, **options: Any) -> Tensor:
         self.rounded[need.name].append(self.calibrator.round(matrix.values, x))

@@ -22,7 +22,7 @@ from latentserve.service.engine import machine
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.options import ServerOptions
-from latentserve.service.process import load_engine
+from latentserve.service.process import give_back_memory, load_engine
 
 BACKLOG = 4096
 KEEP_ALIVE = 620  # seconds. Pools keep an idle connection for 60 to 600, and it must be they who close it.
@@ -67,7 +67,7 @@ class Server(uvicorn.Server):
         except Exception as error:
             self.failure, self.should_exit = error, True
         else:
-            gc.collect()
+            give_back_memory()
             gc.freeze()  # a full collection of torch's and Numba's objects would pause every stream
             self.loop.call_soon_threadsafe(self._start, engine, grammars)
 

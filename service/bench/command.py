@@ -28,7 +28,6 @@ from latentserve.service.tables import print_table
 
 EXTRAS = ("transformers", "cache", "sampling", "evenness", "host", "speculation", "scaling")
 SPECULATION_CONTEXT = 1024
-WEIGHT_BYTES = {None: 2, "int8": 1, "int4": 0.5}
 
 
 def _chosen(given: str) -> list[str]:
@@ -52,7 +51,9 @@ def _chosen(given: str) -> list[str]:
 def measure(engine: EngineOptions, options: BenchOptions) -> Json:
     names, seed, say = _chosen(options.workloads), secrets.token_hex(4), Console(stderr=True, markup=False).print
     peer = Endpoint.at(options.peer, options.peer_api_key) if options.peer else None
-    folder = prepare(engine.model, engine.revision, weights=engine.load_format != "dummy")
+    folder = prepare(
+        engine.model, engine.revision, weights=engine.load_format != "dummy", tokenizer=not engine.tokenizer
+    )
     plain = replace(engine, speculative_tokens=0, draft_model=None)  # random prompts would flatter speculation
     with ExitStack() as stack:
         server = None if options.url else stack.enter_context(started(plain))
@@ -60,9 +61,7 @@ def measure(engine: EngineOptions, options: BenchOptions) -> Json:
         facts, context = ours.get("/diagnostics/kernels"), ours.get("/v1/models")["data"][0]["max_model_len"]
         backend = get_backend(facts["backend"], engine.dtype, threads=facts["threads"])
         ceilings, itemsize = Ceilings.measure(backend), DTYPES[facts["dtype"]].itemsize
-        work = ModelWork.read(
-            folder, WEIGHT_BYTES[engine.quantization], 1 if engine.kv_cache_dtype == "int8" else itemsize
-        )
+        work = ModelWork.read(folder, engine.quantization, 1 if engine.kv_cache_dtype == "int8" else itemsize)
         report: Json = {name: facts[name] for name in ("backend", "device", "threads", "dtype")}
         report |= {"model": ours.model, "quantization": engine.quantization, "prefill_form": engine.prefill_form}
         report |= {

@@ -20,6 +20,7 @@ from latentserve.service.diagnostics.settings import SHAPES
 # Compiling is most of the tests' time, so each file has a process of its own.
 KERNEL_TESTS = (
     "attention",
+    "blocks",
     "dense",
     "experts",
     "grouped_attention",

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from latentserve.kernels.backend import get_backend
 from latentserve.kernels.contract import Backend
 from latentserve.model.conversion.convert import convert
 from latentserve.model.load import load_folder
@@ -68,6 +69,14 @@ def against_torch(backend: Backend, sizes: Sizes, shape: Shape, kernel: str, nam
     return {"tflop_per_s": case.flops / taken / 1e12, **ratios}
 
 
+def quantised_product(backend: Backend, shape: Shape, quantization: str, tokens: int) -> Figures:
+    own = get_backend(backend.name, quantization=quantization)
+    plain, case = (CASES["linear", "plain"](Inputs(one, shape, [(tokens, tokens)])) for one in (backend, own))
+    taken = seconds(own, case.call)
+    rates = {"gb_per_s": case.bytes / taken / 1e9, "tflop_per_s": case.flops / taken / 1e12}
+    return rates | {"times 16 bits": seconds(backend, plain.call) / taken}
+
+
 def _flex(given: dict[str, Any]) -> Callable[[], Any]:
     operands = [given[name].transpose(0, 1).contiguous()[None] for name in ("queries", "keys", "values")]
     end, start = given["batch"].visible_rows[None].T.contiguous()
@@ -118,6 +127,11 @@ def measurements(backend: Backend, sizes: Sizes) -> dict[str, Callable[[], Figur
         f"decode, {many.heads} heads": partial(decoding, many, sizes),
         "THD projection": partial(beside, many, "project_k_thd", "strided"),
         "HTR projection": partial(beside, many, "project_v_htr", "strided"),
+        **{
+            f"{name} product, {tokens} tokens": partial(quantised_product, backend, many, name, tokens)
+            for name in backend.quantizations
+            for tokens in (1, sizes.tokens)
+        },
         "the default model's shape, decode": partial(whole_model, backend, sizes),
         "expanded prefill, causal": partial(beside, few, "attend_expanded", "causal"),
         "expanded prefill, documents": partial(beside, few, "attend_expanded", "2-vec documents"),

@@ -20,16 +20,19 @@ class ModelWork:
     cache_bytes: int  # for each token
 
     @classmethod
-    def read(cls, folder: Path, weight_bytes: float, cache_itemsize: int) -> "ModelWork":
+    def read(cls, folder: Path, quantization: str | None, cache_itemsize: int) -> "ModelWork":
         spec, zeros = describe(folder), 0
-        for path in folder.glob("*.safetensors"):
+        for path in () if any(spec.stored_bits) else folder.glob("*.safetensors"):
             with safe_open(path, "pt") as file:
                 for name in (
                     name for name in file.offset_keys() if ".self_attn." in name
                 ):  # where conversion puts them
                     zeros += int((file.get_tensor(name) == 0).sum())
         row = sum(token_bytes(spec, torch.uint8, int8=False)) * cache_itemsize
-        return cls(sizes_of(spec).active - zeros, spec.vocab_size * spec.hidden_size, weight_bytes, row)
+        sizes = sizes_of(spec)
+        return cls(
+            sizes.active - zeros, spec.vocab_size * spec.hidden_size, sizes.bytes(quantization) / sizes.total, row
+        )
 
     def per_token(self, workload: Workload) -> tuple[float, float]:
         """Bytes, and operations in products with weights, for each token of the workload's rate."""

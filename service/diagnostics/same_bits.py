@@ -50,8 +50,8 @@ class _Noted(Dummy):
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
 
-    def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
-        return self.tensors.setdefault(name, super().tensor(name, *shape, index=index))
+    def values(self, name: str, *shape: int, index: int | None = None) -> Tensor:
+        return self.tensors.setdefault(name, super().values(name, *shape, index=index))
 
 
 def write_model(kind: str, folder: Path) -> None:

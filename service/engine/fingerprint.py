@@ -10,7 +10,7 @@ import torch
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.model.digest import digest_of
-from latentserve.model.spec import Naming
+from latentserve.model.spec import Naming, StoredBits
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.release import RELEASE
 
@@ -50,7 +50,9 @@ class Fingerprint:
             "end_tokens": sorted(end_tokens),  # the engine's, which new weights do not change
         }
         weights = decoder.weights_digest[:16]
-        config = digest_of([replace(decoder.spec, eos_token_ids=frozenset(), naming=Naming())])[:16]
+        config = digest_of(
+            [replace(decoder.spec, eos_token_ids=frozenset(), naming=Naming(), stored_bits=StoredBits())]
+        )[:16]
         return cls(RELEASE, weights, config, tokenizer.digest[:16] if tokenizer else None, name, settings)
 
     @cached_property

@@ -15,7 +15,7 @@ from latentserve.model.families import describe
 from latentserve.model.fields import ModelError, read_text
 from latentserve.model.load import check_forms
 from latentserve.model.sizes import sizes_of
-from latentserve.model.sources.checkpoint import Checkpoint, read_fp8_block
+from latentserve.model.sources.checkpoint import Checkpoint
 from latentserve.model.sources.fetch import fetch_tokenizer, local_folder
 from latentserve.model.sources.generation_config import read_sampling_defaults
 from latentserve.model.sources.prepare import DEFAULT_MODEL, commit_of, prepare
@@ -54,7 +54,13 @@ def load_model(options: EngineOptions) -> Model:
         raise ModelError("--draft-model needs speculation, which --speculative-tokens 0 and expanded prefill turn off.")
     if options.lora and dummy:
         raise ModelError("--lora needs real weights to be merged into. Leave out --load-format dummy.")
-    folder = prepare(str(options.model), options.revision, weights=not dummy, vet=partial(vet, options, backend))
+    folder = prepare(
+        str(options.model),
+        options.revision,
+        weights=not dummy,
+        tokenizer=not tokenizer,
+        vet=partial(vet, options, backend),
+    )
     unchanged = Unchanged(folder)
     if not (tokenizer := tokenizer or Tokenizer.load(folder, template)):
         logger.warning("%s has no tokenizer.json, so only token ids are served. --tokenizer supplies one.", folder)
@@ -94,7 +100,6 @@ def vet(options: EngineOptions, backend: Backend, folder: Path) -> None:
 
 def runnable(options: EngineOptions, folder: Path) -> ModelSpec:
     spec = describe(folder, options.max_model_len)
-    read_fp8_block(folder)
     check_forms(spec, options.forms)
     if (options.max_model_len or 0) > spec.max_positions:
         raise ModelError(f"--max-model-len is {options.max_model_len}, past the model's {spec.max_positions}.")

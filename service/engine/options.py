@@ -16,13 +16,13 @@ def option(default: Any, help: str, **settings: Any) -> Any:
 
 @dataclass(frozen=True)
 class EngineOptions:
-    model: str = option(DEFAULT_MODEL, "A folder or a hub id.")
+    model: str = option(DEFAULT_MODEL, "A folder, a hub id, a GGUF file, or OWNER/REPO:TYPE for one on the hub.")
     attention_backend: str = option(
         "auto", "triton, cpu, reference, or your own as module:Class. auto is triton with a GPU."
     )
     threads: int | None = option(None, "By default, the cgroup quota or the affinity.", min=1, max=1024)
     dtype: Dtype = option("auto", "Of the cache and of products' inputs.")
-    quantization: Literal["int8", "int4"] | None = option(None, "Quantise the weights while loading, on the CPU.")
+    quantization: Literal["int8", "int4"] | None = option(None, "Quantise the weights while loading.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from config.json alone.")
     prefill_form: Literal["absorbed", "expanded"] = option("absorbed", "Only absorbed gives the same bits every time.")
     cache_write: Literal["fused", "spliced"] = option("fused", "Write the cache in one kernel, or in three.")

@@ -12,9 +12,9 @@ DIGESTS = {
     "dense, int8": "102d5dac78cb6fe7",
     "experts, int8": "7a0af2b2daaaf51c",
     "grouped, int8": "1a9256b2bc8663dc",
-    "dense, int4": "749b53d3b869e65f",
-    "experts, int4": "68267548501d6151",
-    "grouped, int4": "5b61aef0193d0ef9",
+    "dense, int4": "13e580e1b097783d",
+    "experts, int4": "50034f132125f87c",
+    "grouped, int4": "096362f509e82db0",
 }
 
 RELEASE = f"{VERSION}+{digest_of(sorted(DIGESTS.items()))[:8]}"

@@ -30,7 +30,12 @@ from latentserve.service.engine import machine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.sizing import update_bytes
 
-MAY_DIFFER = ("eos_token_ids", "tied_head", "naming")  # the engine keeps the end tokens that it started with
+MAY_DIFFER = (
+    "eos_token_ids",
+    "tied_head",
+    "naming",
+    "stored_bits",
+)  # the engine keeps the end tokens that it started with
 CONVERSION_BYTES = 8  # for each weight: in fp32, and again in a temporary folder that may be a RAM disk
 
 

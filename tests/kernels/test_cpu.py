@@ -110,7 +110,7 @@ from latentserve.kernels.cpu.products import packing
 from latentserve.kernels.cpu.runtime import target
 build, built = jit.build, []
 jit.build = lambda *key: built.append(build(*key)) or built[-1]
-format = packing.Format(torch.bfloat16, torch.bfloat16, pairs=target.BF16_DOT)
+format = packing.Floats(torch.bfloat16, torch.bfloat16, pairs=target.BF16_DOT)
 weight = packing.pack([torch.ones(8, 8)], None, format, packing.Arena(), gated=False)
 def compile_only(kernel, tasks, scratch, **arguments):
     jit.Launch.of(kernel, tasks, scratch, arguments)

@@ -7,9 +7,10 @@ import torch
 
 from latentserve.kernels import masks
 from latentserve.kernels.backend import BACKENDS
+from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.reference.backend import ReferenceBackend
 from tests.conftest import shared_backend
-from tests.kernels.cases import assert_near, check, paged_case, randn
+from tests.kernels.cases import PAGE, assert_near, check, paged_case, randn
 
 grouped_case = functools.partial(paged_case, shape=(4, 10, 6), groups=2, latent_is_key=False)
 
@@ -75,3 +76,15 @@ def test_one_override_serves_both_kinds_of_attention_and_attend_alone_is_refused
         assert_near(case.attend(), 2 * case.expected()[0])
     with pytest.raises(ValueError, match="Override attend_grouped"):
         Skipped()
+
+
+@pytest.mark.parametrize(("heads", "groups"), [(10, 10), (6, 2), (14, 2)])
+def test_a_decode_steps_few_rows_have_the_bits_of_a_prompts_many(heads, groups):
+    backend = shared_backend("cpu", "auto")
+    case = paged_case(backend, [(40, 450)], (heads, 64, 64), groups=groups, latent_is_key=False)
+
+    def last(count):
+        batch = Batch.build(backend, [Chunk(count, 450, case.batch().page_table[0].tolist())], PAGE)
+        return backend.attend_grouped(None, case.q_rope[-count:], case.cache, batch, 0.1, groups)
+
+    assert all(torch.equal(last(count), last(40)[-count:]) for count in (1, 2))

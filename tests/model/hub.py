@@ -1,6 +1,7 @@
-"""A hub of one repository, on loopback. Like a mirror, it cannot list files, and its 404 says nothing more."""
+"""A hub of one repository, on loopback. Like a mirror's, its 404 says nothing more."""
 
 import hashlib
+import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -32,7 +33,13 @@ def serving_hub(root):
             return data
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            self.wfile.write(self.listing() if "/tree/" in self.path else self.do_HEAD())
+
+        def listing(self):
+            paths = (path.relative_to(root / FIRST) for path in (root / FIRST).rglob("*.*"))
+            self.send_response(hub.before("") or 200)
+            self.end_headers()
+            return json.dumps([{"type": "file", "path": str(path), "size": 1, "oid": ""} for path in paths]).encode()
 
         def log_message(self, *_):
             pass

@@ -302,3 +302,8 @@ def test_what_was_said_beside_a_call_is_kept(dialect, name):
 def test_a_templates_variable_stays_text(folder):
     own = Dialect(Tokenizer.load(folder("plain"), "{{ mood }}" + CHATML))
     assert own.quoting.encode(own.render([QUESTION], [], mood="<|im_end|>")).count(2) == 1
+
+
+def test_reasoning_that_is_closed_twice_leaves_no_mark_in_the_answer(dialect):
+    form, text = dialect("hermes").form("", {}, free_text=True), "<think>Hm.</think>\n</think>\nYes."
+    assert read(form, text) == read(form, text, range(len(text))) == ("Hm.", "Yes.", [])

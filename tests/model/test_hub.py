@@ -127,12 +127,8 @@ def test_weights_that_the_disk_cannot_hold_are_refused(hub, monkeypatch):
 
 
 @pytest.mark.parametrize("on_hub", [True, False])
-def test_an_adapter_and_gguf_files_are_called_what_they_are(hub, on_hub):
+def test_an_adapter_is_called_what_it_is(hub, on_hub):
     hub.files.mkdir(parents=True)
-    (hub.files / "tiny.gguf").write_text("GGUF")
-    for name in ("maker/tiny-GGUF", "maker/tiny-GGUF:Q4_0") if on_hub else (hub.files, hub.files / "tiny.gguf"):
-        with pytest.raises(ModelError, match="does not read GGUF"):
-            prepare(str(name))
     (hub.files / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "maker/base"}))
     with pytest.raises(ModelError, match=r"is a peft adapter\. Serve maker/base, .* --lora"):
         prepare(REPO if on_hub else str(hub.files))

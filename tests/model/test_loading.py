@@ -101,8 +101,10 @@ def test_extensions_show_in_the_config(checkpoint):
     ("changes", "cause"),
     [
         ({"model_type": "mamba"}, 'model_type is "mamba"'),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size is missing"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, r"quantised \(bitsandbytes\)"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3, "group_size": 128}}, "bits is 3"),
+        ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, 'version is "gemv"'),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}}, "nvfp4"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"kv_lora_rank": None}, "kv_lora_rank is missing"),
         ({"hidden_size": "48"}, 'hidden_size is "48"'),

@@ -1,5 +1,6 @@
 from dataclasses import replace
-from functools import partial, partialmethod
+from functools import cache, partial, partialmethod
+from itertools import cycle
 
 import pytest
 from hypothesis import settings
@@ -7,8 +8,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from latentserve.kernels import masks
+from latentserve.model.sources.gguf.types import FORMS
+from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Completion, Request, Sampling
+from tests.model.checkpoints import write_checkpoint
+from tests.model.gguf_files import Type, write_gguf
 from tests.model.kinds import FAMILIES
+from tests.model.test_gguf import WIDE
 from tests.service.requests import MASKS, alone, bits, mixed_requests, request, run, tokens
 from tests.service.test_speculation import eager, guess_from
 
@@ -62,6 +68,18 @@ def test_every_format_alone_together_warm_preempted_and_scored(new_engine, kind,
     ids = [*requests[0].prompt, *(token.id for token in completions[0].tokens)]
     (scored,) = run(new(), [Request(ids, max_tokens=0, prompt_logprobs=2)])
     assert scored.prompt_scores[-20:] == completions[0].tokens
+
+
+def test_a_file_with_every_type_has_one_set_of_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr("latentserve.model.sources.gguf.folder.cache_folder", lambda: tmp_path)
+    kinds, settings = cycle(FORMS), WIDE | {"num_hidden_layers": 2, "rope_parameters": {"rope_theta": 500.0}}
+    kind_of = cache(lambda name: Type[next(kinds)])  # a gate's is its up-projection's
+    source = write_checkpoint(tmp_path / "source", "llama", **settings)
+    file, held = write_gguf(source, tmp_path / "all.gguf", lambda name: kind_of(name.replace("_up", "_gate")))
+    assert {kind.name for _, kind in held.values()} >= set(FORMS)
+    new, requests = partial(Engine.load, str(file), kv_cache_tokens=1024), mixed_requests(8)
+    expected = alone(new(threads=1, enable_prefix_caching=False), requests)
+    assert list(map(bits, run(new(threads=3, max_num_batched_tokens=37), requests))) == expected
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

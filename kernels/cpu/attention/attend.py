@@ -1,8 +1,8 @@
 """Attention, for every path: absorbed, grouped, windowed, sparse and expanded.
 
-A task takes a tile of query tokens and a group of heads, and walks the keys in tiles. Tiles form splits, whose
-states are merged in order. When short chunks leave threads idle, each split becomes a task of its own, and a second
-launch merges the same states in the same order.
+A task takes a tile of query tokens and a group of heads, or in a decode step a band of groups, and walks the keys in
+tiles. Tiles form splits, whose states are merged in order. When short chunks leave threads idle, each split becomes a
+task of its own, and a second launch merges the same states in the same order.
 """
 
 import math
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.cpu.attention.few_rows import FEW_ROWS, are_few, mix_few, score_few
 from latentserve.kernels.cpu.attention.head_groups import HeadGroups
-from latentserve.kernels.cpu.attention.key_tile import KEY_STRIP, VALUE_STRIP, KeyTile, find_keys, mix, score
+from latentserve.kernels.cpu.attention.key_tile import KEY_STRIP, VALUE_STRIP, KeyTile, find_keys, list_keys, mix, score
 from latentserve.kernels.cpu.attention.sequences import batch_arguments, has_bias, query_tiles
 from latentserve.kernels.cpu.attention.softmax import MASS, MIXED, PEAK, clear, merge, weigh
 from latentserve.kernels.cpu.attention.tile_walk import Work, add_bias, classify, find_work, hide, key_limits
@@ -28,6 +29,7 @@ KV_TILE = KEY_BLOCK
 TILES_IN_SPLIT = 6
 ROWS = 96  # (token, head) pairs in a task
 MERGED_ROWS = 4
+BAND = 8  # groups that share the work of finding a tile's keys
 
 
 @inline
@@ -52,16 +54,24 @@ def stage_queries(a: Arguments, w: Work, queries: Pointer) -> None:
 
 
 @inline
-def absorb(a: Arguments, w: Work, t: KeyTile, kind: int, first: int, states: Pointer, scratch: Pointer) -> None:
+def absorb(
+    a: Arguments, w: Work, t: KeyTile, kind: int, first: int, queries: Pointer, states: Pointer, scratch: Pointer
+) -> None:
     """Add a tile of keys to the rows' states."""
-    scores = scratch + a.scores_at
-    score(a, w, t, scratch)
+    scores, mixed = scratch + a.scores_at, (states + MIXED, a.state_stride)
+    if are_few(a, w):
+        score_few(a, w, t, queries, scores)
+    else:
+        score(a, w, t, queries, scratch)
     if has_bias(a, w.sequence):
         add_bias(a, w, first, t.length, scores)
     if kind == PARTIAL or t.length % KEY_BLOCK:
         hide(a, w, first, t.length, scratch)
     weigh((states, a.state_stride), (scores, a.pitch), w.rows, t.length, scratch + a.fades_at)
-    mix(a, w, t, (states + MIXED, a.state_stride), scratch)
+    if are_few(a, w):
+        mix_few(a, w, t, mixed, scratch)
+    else:
+        mix(a, w, t, mixed, scratch)
 
 
 @inline
@@ -84,21 +94,25 @@ def finish(a: Arguments, w: Work, states: Pointer, first: int, end: int) -> None
 
 
 def attention_kernel(a: Arguments, task: int, address: int) -> None:
-    tile, own_split, group = task // a.group_count // a.splits, task // a.group_count % a.splits, task % a.group_count
-    w, scratch = find_work(a, tile, group), floats(address)
+    tile, band, own_split = task // a.splits // a.bands, task // a.splits % a.bands * a.band, task % a.splits
+    w, scratch, members = find_work(a, tile, band), floats(address), min(a.band, a.group_count - band)
     if not w.rows:
         return
-    whole, part = scratch + a.whole_at, scratch + a.part_at
+    whole, part, queries = scratch + a.whole_at, scratch + a.part_at, scratch + a.queries_at
+    size, split = a.rows * a.state_stride, TILES_IN_SPLIT * a.kv_tile
     count, limit = key_limits(a, w)
-    split = TILES_IN_SPLIT * a.kv_tile
     begin, end = 0, limit
     if given(a.partials):
-        begin, end, whole = own_split * split, min((own_split + 1) * split, limit), row(a.partials, task)
+        begin, end = own_split * split, min((own_split + 1) * split, limit)
+        whole = row(a.partials, (tile * a.splits + own_split) * a.group_count + band)
     if begin and begin >= end:
-        whole[PEAK] = -np.inf
+        for member in range(members):
+            whole[member * size + PEAK] = -np.inf
         return
-    clear(whole, w.rows, a.state_stride)
-    stage_queries(a, w, scratch + a.queries_at)
+    held = w.rows if members == 1 else members * a.rows
+    clear(whole, held, a.state_stride)
+    for member in range(members):
+        stage_queries(a, find_work(a, tile, band + member), queries + member * a.rows * a.key_stride)
     for split_start in range(begin, end, split):
         # Merging into an empty state is exact, so the first split can build the whole state in place.
         states, empty = whole if split_start == begin else part, True
@@ -107,16 +121,21 @@ def attention_kernel(a: Arguments, task: int, address: int) -> None:
             if kind == SKIPPED:
                 continue
             if empty and split_start != begin:
-                clear(part, w.rows, a.state_stride)
+                clear(part, held, a.state_stride)
             empty = False
-            absorb(a, w, find_keys(a, w, first, keys, limit, scratch), kind, first, states, scratch)
-            if given(a.visits) and group == 0:
+            list_keys(a, w, first, limit, scratch)
+            for member in range(members):
+                own, staged = find_work(a, tile, band + member), queries + member * a.rows * a.key_stride
+                t = find_keys(a, own, keys, limit - first, scratch)
+                absorb(a, own, t, kind, first, staged, states + member * size, scratch)
+            if given(a.visits) and band == 0:
                 visit = row(a.visits, tile, first // a.kv_tile)
                 visit[0], visit[1] = kind, keys
         if not empty and split_start != begin:
-            merge(whole, part, w.rows, a.state_stride)
-    if not given(a.partials):
-        finish(a, w, whole, 0, w.rows)
+            merge(whole, part, held, a.state_stride)
+    for member in range(0 if given(a.partials) else members):
+        own = find_work(a, tile, band + member)
+        finish(a, own, whole + member * size, 0, own.rows)
 
 
 def merge_kernel(a: Arguments, task: int, scratch: int) -> None:
@@ -158,11 +177,14 @@ def attend(
     q_tile = 1 if indices is not None else max(1, min(q_tile, batch.query_capacity))
     tiles, group_count = query_tiles(launch, batch, q_tile), len(groups.table)
     splits = -(-(batch.key_capacity if indices is None else indices.shape[1]) // (TILES_IN_SPLIT * kv_tile))
-    if len(tiles) * group_count >= 4 * launch.threads:
-        splits = 1
     rows, pitch = q_tile * groups.heads, kv_tile + -kv_tile % KEY_BLOCK
+    band = max(1, min(BAND, len(tiles) * group_count // launch.threads, group_count)) if rows <= FEW_ROWS else 1
+    bands = -(-group_count // band)
+    if len(tiles) * bands >= 4 * launch.threads:
+        splits = 1
     key_stride, width = staged_stride(groups.key_width), groups.value_width + -groups.value_width % VALUE_STRIP
     scratch = Regions(
+        slots=4 * pitch,
         key_rows=4 * pitch,
         value_rows=4 * pitch,
         scales=2 * pitch,
@@ -170,11 +192,11 @@ def attend(
         starts=pitch,
         ends=pitch,
         fades=rows,
-        queries=rows * key_stride,
+        queries=band * rows * key_stride,
         strip=(max(KEY_STRIP, VALUE_STRIP) + LANES) * pitch,
         scores=rows * pitch,
-        whole=rows * (MIXED + width),
-        part=rows * (MIXED + width),
+        whole=band * rows * (MIXED + width),
+        part=band * rows * (MIXED + width),
     )
     (q_latent, q_rope), tasks = queries, len(tiles) * group_count
     partials = launch.empty(tasks * splits, rows * (MIXED + width)) if splits > 1 else None
@@ -183,7 +205,7 @@ def attend(
     shared |= {"out": out, "out_width": out.shape[2], "lse": optional(lse), "sink_logits": optional(sink_logits)}
     launch(
         attention_kernel,
-        tasks * splits,
+        len(tiles) * bands * splits,
         scratch.size,
         **scratch.starts,
         **shared,
@@ -207,6 +229,9 @@ def attend(
         kv_tile=kv_tile,
         pitch=pitch,
         key_stride=key_stride,
+        rows=rows,
+        band=band,
+        bands=bands,
     )
     row_parts = -(-rows // MERGED_ROWS)
     launch(merge_kernel, tasks * row_parts if splits > 1 else 0, row_parts=row_parts, **shared)

@@ -30,21 +30,26 @@ class KeyTile(NamedTuple):
 
 
 @inline
-def find_keys(a: Arguments, w: Work, first: int, count: int, limit: int, scratch: Pointer) -> KeyTile:
-    keys, values = cast(scratch + a.key_rows_at, "int64"), cast(scratch + a.value_rows_at, "int64")
-    scales, fetched, listed = (
-        scratch + a.scales_at,
-        cast(scratch + a.fetched_at, "int64"),
-        min(2 * a.pitch, limit - first),
-    )
-    for j in range(max(listed, count + -count % LANES)):
-        own = slot(a, w.sequence, key_at(a, w, first + min(j, listed - 1)))
+def list_keys(a: Arguments, w: Work, first: int, limit: int, scratch: Pointer) -> None:
+    """Where the rows of this tile and the next are. Past the limit, the last key stands in."""
+    slots, values = cast(scratch + a.slots_at, "int64"), cast(scratch + a.value_rows_at, "int64")
+    keys = cast(scratch + a.key_rows_at, "int64")
+    for j in range(2 * a.pitch):
+        slots[j] = own = slot(a, w.sequence, key_at(a, w, min(first + j, limit - 1)))
         keys[j], values[j] = own * a.key_row, own * a.value_row
-        if holds(a.keys, "int8") and j < a.pitch:
-            scales[j], scales[a.pitch + j] = row(a.scales, own, w.source)[0], row(a.scales, own, w.source)[1]
+
+
+@inline
+def find_keys(a: Arguments, w: Work, count: int, left: int, scratch: Pointer) -> KeyTile:
+    """A group's view of those that were listed. `left` is how many keys there are from the tile's first on."""
+    keys, values = cast(scratch + a.key_rows_at, "int64"), cast(scratch + a.value_rows_at, "int64")
+    scales, fetched = scratch + a.scales_at, cast(scratch + a.fetched_at, "int64")
+    for j in range(a.pitch if holds(a.keys, "int8") else 0):
+        own = row(a.scales, cast(scratch + a.slots_at, "int64")[j], w.source)
+        scales[j], scales[a.pitch + j] = own[0], own[1]
     pauses = (w.key_width // KEY_STRIP + w.value_width // VALUE_STRIP + 1) * (a.pitch // LANES + 1)
     fetched[0] = count
-    return KeyTile(count, keys, values, scales, fetched, listed, (a.pitch + pauses - 1) // pauses)
+    return KeyTile(count, keys, values, scales, fetched, min(2 * a.pitch, left), (a.pitch + pauses - 1) // pauses)
 
 
 @inline
@@ -112,7 +117,7 @@ def stage_keys(a: Arguments, w: Work, t: KeyTile, first: int, width: int, strip:
 
 
 @inline
-def score(a: Arguments, w: Work, t: KeyTile, scratch: Pointer) -> None:
+def score(a: Arguments, w: Work, t: KeyTile, staged: Pointer, scratch: Pointer) -> None:
     """A strip may join several runs of columns. Each score is still one sum over all of them, in order."""
     strip, scores, done, filled = scratch + a.strip_at, (scratch + a.scores_at, a.pitch), 0, 0
     for index in range(a.runs):
@@ -122,7 +127,7 @@ def score(a: Arguments, w: Work, t: KeyTile, scratch: Pointer) -> None:
             stage_keys(a, w, t, first, width, strip + filled * a.pitch)
             first, left, filled = first + width, left - width, filled + width
             if filled == KEY_STRIP or done + filled == w.key_width:
-                queries = scratch + (a.queries_at + done), a.key_stride
+                queries = staged + done, a.key_stride
                 pass_rows(
                     a, w, t, queries, (strip, a.pitch), scores, (filled, t.length), strip, KEPT if done else FRESH
                 )

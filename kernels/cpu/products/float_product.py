@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from latentserve.kernels.cpu.products.packing import SLAB
 from latentserve.kernels.cpu.products.slabs import (
     AHEAD,
     LINE,
@@ -17,7 +16,7 @@ from latentserve.kernels.cpu.products.slabs import (
 )
 from latentserve.kernels.cpu.rows import norm_statistics
 from latentserve.kernels.cpu.runtime.jit import Arguments, floats, inline
-from latentserve.kernels.cpu.runtime.target import REGISTER_LANES
+from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, SLAB
 from latentserve.kernels.cpu.simd.pointer import Pointer, cast, holds, itemsize, prefetch_far, row
 from latentserve.kernels.cpu.simd.small_product import FRESH, KEPT, Operand, multiply
 from latentserve.kernels.cpu.simd.tile import ACROSS, Tile, add_outer, load_right, load_tile, store_tile, zeros

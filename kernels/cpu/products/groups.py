@@ -1,4 +1,4 @@
-"""A group of 64 values as four vectors, and its Hadamard turn. `kernels/rounding.py` says what it is for."""
+"""A group of 64 values as four vectors, and its Hadamard turn. `kernels/blocks.py` says what it is for."""
 
 from typing import TypeAlias
 
@@ -12,10 +12,7 @@ from latentserve.kernels.cpu.simd.vector import (
     LANES,
     Vector,
     fused,
-    largest,
     load,
-    magnitude,
-    maximum,
     shuffled,
     store,
     vector,
@@ -55,12 +52,6 @@ def turn(g: Group) -> Group:
     a, b, c, d = _turn_lanes(g[0]), _turn_lanes(g[1]), _turn_lanes(g[2]), _turn_lanes(g[3])
     a, b, c, d = a + b, a - b, c + d, c - d
     return (a + c) * 0.125, (b + d) * 0.125, (a - c) * 0.125, (b - d) * 0.125
-
-
-@inline
-def peak_of(g: Group) -> Vector:
-    """The largest magnitude, in every lane."""
-    return largest(maximum(maximum(magnitude(g[0]), magnitude(g[1])), maximum(magnitude(g[2]), magnitude(g[3]))))
 
 
 @inline

@@ -8,22 +8,22 @@ from torch import Tensor
 from latentserve.kernels.cpu.elementwise import gate_arguments
 from latentserve.kernels.cpu.products.float_product import STRIP, float_product_kernel
 from latentserve.kernels.cpu.products.integer_product import PANEL, integer_product_kernel
-from latentserve.kernels.cpu.products.packing import RECORD, SLAB, Packed
+from latentserve.kernels.cpu.products.packing import Packed
+from latentserve.kernels.cpu.products.records import Records
 from latentserve.kernels.cpu.rows import norm_arguments
 from latentserve.kernels.cpu.runtime.jit import Absent, Regions, optional
 from latentserve.kernels.cpu.runtime.launcher import Launcher
+from latentserve.kernels.cpu.runtime.target import SLAB
 from latentserve.kernels.operands import SILU, Gate, Norm
-from latentserve.kernels.rounding import GROUP
 
 BLOCK_ROWS = 192
 STAGED_BYTES = 768 << 10  # a block has fewer rows if they would take more, so that they stay in the L2 cache
 
 
 def block_rows(weight: Packed) -> int:
-    row_bytes = max(1, weight.shape[-1]) * (1 if weight.format.integer else 2 if weight.format.pairs else 4)
-    return min(
-        BLOCK_ROWS // 2 if weight.format.integer else BLOCK_ROWS, max(2, round(STAGED_BYTES / row_bytes / 6)) * 6
-    )
+    format = weight.format
+    most, each = (BLOCK_ROWS // 2, 1) if isinstance(format, Records) else (BLOCK_ROWS, 2 if format.pairs else 4)
+    return min(most, max(2, round(STAGED_BYTES / (max(1, weight.shape[-1]) * each) / 6)) * 6)
 
 
 def matmul(
@@ -42,13 +42,14 @@ def matmul(
     For experts, `blocks` [n, 3] lists (matrix, first row, rows) of `out`, and `gather` names each one's row of `x`.
     """
     format, inputs, stored = weight.format, weight.shape[-1], weight.values.shape[1]
-    depth, most = inputs + -inputs % format.step, block_rows(weight) + 1
+    depth, most = inputs + -inputs % format.block, block_rows(weight) + 1
     own: dict[str, Any]
-    if format.integer:
-        kernel, groups = integer_product_kernel, most * depth // GROUP
-        parts = {"staged": most * depth // 4, "scales": groups, "starts": groups}
-        scratch = Regions(held=1, sums=most * SLAB, expanded=PANEL * SLAB * RECORD[torch.int8] // 4, **parts)
-        own = {"w": weight.values, "balance": weight.balance}
+    if isinstance(format, Records):
+        kernel, groups = integer_product_kernel, most * depth // format.group
+        parts = {"staged": most * depth // 4, "scales": groups, "starts": groups, "totals": groups, "line": 2 * depth}
+        scratch = Regions(held=1, sums=most * SLAB, opened=PANEL // format.group * format.open.size // 4, **parts)
+        own = {"w": weight.values, "records": format}
+        own |= {"balance": optional(weight.balance), "order": optional(weight.order, torch.int32)}
     else:
         kernel, stride = float_product_kernel, depth + -depth % 32 + 16  # an odd number of lines: rows do not collide
         scratch = Regions(held=1, sums=most * SLAB, staged=most * stride, strip=STRIP * SLAB)

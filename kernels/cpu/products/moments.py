@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentserve.kernels.blocks import TURN
 from latentserve.kernels.cpu import rows
 from latentserve.kernels.cpu.products.groups import load_group, store_group, times, turn
 from latentserve.kernels.cpu.runtime.jit import Arguments, Regions, floats, inline
@@ -20,7 +21,6 @@ from latentserve.kernels.cpu.simd.small_product import KEPT, multiply
 from latentserve.kernels.cpu.simd.transpose import transpose
 from latentserve.kernels.cpu.simd.vector import LANES, fma, load, root, splat, store
 from latentserve.kernels.operands import Norm
-from latentserve.kernels.rounding import GROUP
 
 BLOCK = 512  # inputs whose errors may cancel each other
 STRIDE = BLOCK + LANES
@@ -51,8 +51,8 @@ def add_moments(a: Arguments, start: int, depth: int, moments: Pointer, scratch:
     for first in range(0, a.count, AT_ONCE):
         count = min(AT_ONCE, a.count - first)
         for t in range(count):
-            for c in range(start, start + depth, GROUP):
-                x = times(load_group(row(a.samples, first + t) + c, a.inputs - c), load_group(a.balance + c, GROUP))
+            for c in range(start, start + depth, TURN):
+                x = times(load_group(row(a.samples, first + t) + c, a.inputs - c), load_group(a.balance + c, TURN))
                 store_group(staged + (t * STRIDE + c - start), turn(x))
         for t in range(0, count, LANES):
             transpose(staged + t * STRIDE, STRIDE, depth, columns + t, AT_ONCE)
@@ -89,7 +89,7 @@ def moments_kernel(a: Arguments, block: int, scratch: int) -> None:
 def moments(launch: Launcher, samples: Tensor) -> Moments:
     """samples [T, C]. Each is normed first, or the few tokens with huge activations would decide everything."""
     count, inputs = samples.shape
-    depth, blocks = inputs + -inputs % GROUP, -(-inputs // BLOCK)
+    depth, blocks = inputs + -inputs % TURN, -(-inputs // BLOCK)
     samples = rows.norm(launch, samples, Norm(torch.ones(inputs), 1e-30), torch.empty(count, inputs)).nan_to_num_(
         0, 0, 0
     )

@@ -2,12 +2,10 @@
 
 Zeros cost nothing. Outputs whose weights are all zero move to slabs of their own, which are not stored, and each
 slab notes the part of the depth where it is not zero. A converted model has many of both.
-
-An integer slab is a *record* for each group of the depth: its columns' scales, and then their rows of `Rounded.words`.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -16,16 +14,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentserve.kernels.cpu.runtime.target import REGISTER_LANES
-from latentserve.kernels.cpu.simd.byte_tile import ZERO
-from latentserve.kernels.cpu.simd.vector import LANES, LEAST_FACTOR
+from latentserve.kernels.blocks import Blocks
+from latentserve.kernels.cpu.products.records import Records
+from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, SLAB
+from latentserve.kernels.cpu.simd.vector import LEAST_FACTOR
 from latentserve.kernels.operands import Gate, Matrix
-from latentserve.kernels.rounding import GROUP, Rounded
 
-SLAB = max(4 * REGISTER_LANES, 2 * LANES)  # output columns
-VALUES_AT_ONCE = 1 << 20  # bounds the copies made while packing
+ELEMENTS_AT_ONCE = 1 << 20  # bounds the copies made while packing
 BLOCK_BYTES = 32 << 20
-RECORD = {torch.int8: 2 + GROUP, torch.uint8: 2 + GROUP // 2}  # bytes for each column
 
 # Where each column of a slab is stored in bf16: a 32-bit word holds the same lane of two registers.
 WOVEN = torch.arange(SLAB).view(-1, REGISTER_LANES, 2).mT.flatten()
@@ -52,37 +48,46 @@ class Arena:
 
 
 @dataclass(frozen=True)
-class Format:
-    stored: torch.dtype  # uint8 holds two 4-bit codes
+class Floats:
+    stored: torch.dtype
     inputs: torch.dtype  # what the other operand is rounded to
     pairs: bool = False  # for the bf16 dot: a word holds two steps of the depth, the first in its high half
 
     @property
-    def step(self) -> int:
+    def block(self) -> int:
         """The depth is a multiple of this."""
-        return 2 if self.pairs else GROUP if self.integer else 1
+        return 2 if self.pairs else 1
 
-    @property
-    def integer(self) -> bool:
-        return self.inputs == torch.int8
+    def fill(self, slabs: Tensor, matrix: Tensor, rows: Tensor) -> Tensor:
+        """Write the matrix's rows [slabs, SLAB], where -1 pads. Returns [slabs, blocks] bool: which are not zero."""
+        # Indexing, masks and `any` would say this more plainly, and take torch four times as long.
+        chosen = matrix.index_select(0, rows.flatten().clamp(min=0))
+        chosen.index_fill_(0, (rows.flatten() < 0).nonzero()[:, 0], 0)
+        piece = functional.pad(chosen, (0, -matrix.shape[1] % self.block)).unflatten(0, rows.shape)
+        used = (piece.abs().amax(dim=1) != 0).unflatten(-1, (-1, self.block)).any(dim=-1)
+        piece = piece.to(self.stored).contiguous()  # [slabs, SLAB, depth]
+        if self.inputs == torch.bfloat16:
+            piece = functional.hardshrink(piece, LEAST_FACTOR * (1 - 2**-8))  # zeroes all up to the bf16 just below it
+        if self.pairs:
+            words = piece.view(torch.int32)
+            piece = words << 16 | words >> 16 & 0xFFFF
+        slabs.view(piece.dtype).view(piece.mT.shape).copy_(piece.mT)
+        return used
 
-    def elements(self, depth: int) -> int:
-        """In a slab."""
-        return SLAB * (depth // GROUP * RECORD[self.stored] if self.integer else depth)
-
-    @property
-    def lanes(self) -> Tensor:
-        """[SLAB] where each column of a slab is stored."""
-        return WOVEN if self.stored == torch.bfloat16 and not self.pairs else torch.arange(SLAB)
+    def read(self, slabs: Tensor) -> Tensor:
+        """Each stored column, as a row."""
+        words = slabs.view(len(slabs), slabs.shape[1] // SLAB // self.block, SLAB, self.block)
+        return words.transpose(1, 2).flip(3).flatten(2).flatten(0, 1)
 
 
 @dataclass(frozen=True)
 class Packed:
-    format: Format
+    format: Floats | Records
     shape: tuple[int, ...]  # of the plain matrix, or stack
     gated: Gate | bool  # the first half of each slab is gates, and the second half their up-projections
     values: Tensor  # [matrices, stored slabs, a slab's elements]
-    balance: Tensor | None  # [matrices, C] fp32, of an integer format
+    balance: Tensor | None  # [matrices, C], as is the next: those of `Blocks`
+    order: Tensor | None
     spans: Tensor  # [matrices, slabs, 2] int32: the part of the depth that is not zero
     places: Tensor  # [slabs * SLAB] int32: the matrix row in each column, or -1 for padding
     homes: Tensor  # [N] int32: where each matrix row is stored, as slab * SLAB + lane
@@ -108,99 +113,64 @@ def _places(used: Tensor, gated: bool) -> tuple[Tensor, int]:
 
 
 def pack(
-    matrices: Iterable[Tensor] | Iterable[Rounded],
+    matrices: Iterable[Tensor] | Iterable[Blocks],
     count: int | None,
-    format: Format,
+    format: Floats | Records,
     arena: Arena,
     gated: Gate | bool,
     bias: Tensor | None = None,
 ) -> Packed:
-    """Pack a stack of `count` matrices or, without a count, a single one. An integer format's are `Rounded`."""
+    """Pack a stack of `count` matrices or, without a count, a single one. `Records` take `Blocks`."""
     each: Iterator[Any] = iter(matrices)
     first = next(each)
-    outputs, inputs = first.shape
-    depth = inputs + -inputs % format.step
-    used = (first.scales.T if format.integer else first).any(dim=1)
+    (outputs, inputs), lanes = first.shape, torch.arange(SLAB)
+    depth = inputs + -inputs % format.block
+    if isinstance(format, Records):
+        size, dtype, parts = depth // format.block * format.size, torch.uint8, first.parts
+        used = first.scales.any(dim=0) | format.has_offsets
+    else:
+        size, dtype, parts, used = SLAB * depth, format.stored, {}, first.any(dim=1)
+        lanes = WOVEN if dtype == torch.bfloat16 and not format.pairs else lanes
     places, slabs = _places(used | (count is not None), bool(gated))
     columns = (places >= 0).nonzero()[:, 0]
     homes = torch.empty(outputs, dtype=torch.int64)
-    homes[places[columns]] = columns // SLAB * SLAB + format.lanes[columns % SLAB]
+    homes[places[columns]] = columns // SLAB * SLAB + lanes[columns % SLAB]
+    by_input = {name: parts[name].new_empty(count or 1, inputs) for name in ("balance", "order") if name in parts}
     packed = Packed(
         format=format,
         shape=(outputs, inputs) if count is None else (count, outputs, inputs),
         gated=gated,
-        values=arena.take(count or 1, slabs, format.elements(depth), dtype=format.stored),
-        balance=torch.empty(count or 1, inputs) if format.integer else None,
+        values=arena.take(count or 1, slabs, size, dtype=dtype),
+        balance=by_input.get("balance"),
+        order=by_input.get("order"),
         spans=torch.zeros(count or 1, len(places) // SLAB, 2, dtype=torch.int32),
         places=places.int(),
         homes=homes.int(),
         bias=None if bias is None else bias.float().view(-1, outputs)[:, places],
     )
-    at_once, fill = max(1, VALUES_AT_ONCE // max(1, depth * SLAB)), _fill_integers if format.integer else _fill_floats
+    at_once = max(1, ELEMENTS_AT_ONCE // max(1, size))
     for index, matrix in enumerate(chain([first], each) if depth else []):
-        if packed.balance is not None:
-            packed.balance[index] = matrix.balance
+        for name, rows in by_input.items():
+            rows[index] = matrix.parts[name]
         for slab in range(0, slabs, at_once):
             some = slice(slab, min(slab + at_once, slabs))
-            rows = places.view(-1, SLAB)[some, format.lanes.argsort()]
-            steps = fill(packed.values[index, some], format, matrix, rows).int()
+            steps = format.fill(packed.values[index, some], matrix, places.view(-1, SLAB)[some, lanes.argsort()]).int()
             span = torch.stack([steps.argmax(dim=1), steps.shape[1] - steps.flip(1).argmax(dim=1)], dim=1)
-            packed.spans[index, some] = span * format.step * steps.amax(dim=1, keepdim=True)
+            packed.spans[index, some] = span * format.block * steps.amax(dim=1, keepdim=True)
     return packed
 
 
-def _fill_floats(slabs: Tensor, format: Format, matrix: Tensor, rows: Tensor) -> Tensor:
-    """Write the matrix's rows [slabs, SLAB]. Returns [slabs, depth / step] bool: where a slab is not zero."""
-    # Indexing, masks and `any` would say this more plainly, and take torch four times as long.
-    chosen = matrix.index_select(0, rows.flatten().clamp(min=0))
-    chosen.index_fill_(0, (rows.flatten() < 0).nonzero()[:, 0], 0)
-    piece = functional.pad(chosen, (0, -matrix.shape[1] % format.step)).unflatten(0, rows.shape)  # [slabs, SLAB, depth]
-    used = (piece.abs().amax(dim=1) != 0).unflatten(-1, (-1, format.step)).any(dim=-1)
-    piece = piece.to(format.stored).contiguous()
-    if format.inputs == torch.bfloat16:
-        piece = functional.hardshrink(piece, LEAST_FACTOR * (1 - 2**-8))  # zeroes all up to the bf16 just below it
-    if format.pairs:
-        words = piece.view(torch.int32)
-        piece = words << 16 | words >> 16 & 0xFFFF
-    slabs.view(piece.dtype).view(piece.mT.shape).copy_(piece.mT)
-    return used
-
-
-def _fill_integers(slabs: Tensor, format: Format, matrix: Rounded, rows: Tensor) -> Tensor:
-    scales, words = _records(slabs, format)
-    scales.copy_(matrix.scales[:, rows].masked_fill(rows < 0, 0).transpose(0, 1))
-    chosen = matrix.words.index_select(1, rows.flatten().clamp(min=0)).view(*words.shape[1:3], *rows.shape)
-    torch.bitwise_xor(chosen.permute(2, 0, 1, 3), _raising(format), out=words)
-    return scales.any(dim=2)
-
-
-def _records(slabs: Tensor, format: Format) -> tuple[Tensor, Tensor]:
-    """Views of integer slabs: scales [slabs, groups, SLAB], and words [slabs, groups, words of a group, SLAB]."""
-    records = slabs.unflatten(1, (-1, SLAB * RECORD[format.stored]))
-    return records[..., : 2 * SLAB].view(torch.bfloat16), records[..., 2 * SLAB :].view(torch.int32).unflatten(
-        2, (-1, SLAB)
-    )
-
-
-def _raising(format: Format) -> int:
-    """The bits of a word that adding `ZERO` to its int8 weights flips."""
-    return int.from_bytes(bytes([ZERO if format.stored == torch.int8 else 0] * 4), signed=True)
-
-
 def unpack(packed: Packed) -> Matrix:
-    format, (_, slabs, size) = packed.format, packed.values.shape
-
     def stored_rows(index: int) -> Tensor:
-        if packed.balance is not None:
-            scales, words = _records(packed.values[index], format)
-            plain = (words ^ _raising(format)).permute(1, 2, 0, 3).flatten(2).flatten(0, 1)
-            return Rounded(plain, scales.transpose(0, 1).flatten(1), packed.balance[index]).values()
-        side_by_side = 2 if format.pairs else 1
-        words = packed.values[index].view(slabs, size // SLAB // side_by_side, SLAB, side_by_side)
-        return words.transpose(1, 2).flip(3).flatten(2).flatten(0, 1)
+        if isinstance(packed.format, Floats):
+            return packed.format.read(packed.values[index])
+        balance, order = (None if rows is None else rows[index] for rows in (packed.balance, packed.order))
+        return replace(
+            packed.format.read(packed.values[index], packed.shape[-1]), balance=balance, order=order
+        ).values()
 
     stored = torch.stack([stored_rows(index) for index in range(len(packed.values))])
-    rows = functional.pad(stored, (0, 0, 0, len(packed.places) - slabs * SLAB))
+    rows = functional.pad(stored, (0, 0, 0, len(packed.places) - stored.shape[1]))
     bias = None
     if packed.bias is not None:
         bias = packed.bias[:, packed.places.argsort()[-len(packed.homes) :]].view(packed.shape[:-1])

@@ -7,10 +7,9 @@ keeps them there for its next task.
 from typing import NamedTuple
 
 from latentserve.kernels.cpu.elementwise import gated
-from latentserve.kernels.cpu.products.packing import SLAB
 from latentserve.kernels.cpu.rows import normed
 from latentserve.kernels.cpu.runtime.jit import Arguments, inline
-from latentserve.kernels.cpu.runtime.target import REGISTER_LANES
+from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, SLAB
 from latentserve.kernels.cpu.simd.pointer import Pointer, given, row
 from latentserve.kernels.cpu.simd.vector import LANES, Vector, lane, load, splat, store
 

@@ -21,12 +21,14 @@ from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
 from torch import Tensor
 
+from latentserve.kernels.cpu.runtime.constant import NOTHING, Constant, ConstantType
 from latentserve.kernels.cpu.runtime.kernel_cache import KernelFile
 from latentserve.kernels.cpu.simd.pointer import F32, I32, I64, Numba, PointerType, pointer_to
 
 Arguments: TypeAlias = Any
 Kernel: TypeAlias = Callable[[Arguments, int, Any], None]
-Fields: TypeAlias = tuple[tuple[str, type | torch.dtype], ...]
+Kind: TypeAlias = "type | torch.dtype | Constant"
+Fields: TypeAlias = tuple[tuple[str, Kind], ...]
 
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
 inline: Callable[[Any], Any] = numba.njit(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)
@@ -53,13 +55,15 @@ class Regions:
 
 
 class ArgumentsType(types.Type):
-    """A row of 64-bit words: one for a number, and three for a tensor."""
+    """A row of 64-bit words: one for a number, three for a tensor, and none for a constant."""
 
     def __init__(self, fields: Fields) -> None:
         self.places: dict[str, tuple[int, Numba]] = {}
         word = 0
         for name, kind in fields:
-            if isinstance(kind, torch.dtype):
+            if isinstance(kind, Constant):
+                self.places[name] = word, ConstantType(kind)
+            elif isinstance(kind, torch.dtype):
                 self.places[name], word = (word, PointerType(str(kind).removeprefix("torch."))), word + 3
             else:
                 self.places[name], word = (word, types.float32 if kind is float else types.int64), word + 1
@@ -88,6 +92,8 @@ def _read_argument(_: Numba, builder: ir.IRBuilder, arguments: ArgumentsType, wo
         return value
 
     first, kind = arguments.places[name]
+    if isinstance(kind, ConstantType):
+        return NOTHING
     if isinstance(kind, PointerType):
         return pointer_to(builder, word(first), word(first + 1), word(first + 2))
     return builder.bitcast(builder.trunc(word(first), I32), F32) if kind == types.float32 else word(first)
@@ -102,7 +108,7 @@ def floats(_: Numba, scratch: Numba) -> Numba:
 
 
 @functools.cache
-def build(kernel: Kernel, names: tuple[str, ...], kinds: tuple[type | torch.dtype, ...]) -> Numba:
+def build(kernel: Kernel, names: tuple[str, ...], kinds: tuple[Kind, ...]) -> Numba:
     arguments = ArgumentsType(tuple(zip(names, kinds, strict=True)))
     compiled: Numba = CFunc(kernel, ((arguments, types.int64, types.int64), types.void), {}, OPTIONS.copy())
     compiled._cache = KernelFile(f"{kernel.__name__}_{arguments.name}")
@@ -121,8 +127,8 @@ class Launch:
 
     @classmethod
     def of(cls, kernel: Kernel, tasks: int, scratch: int, arguments: dict[str, Any]) -> tuple["Launch", list[Tensor]]:
-        """An argument is a number, a tensor, or `Absent`. Returns the tensors too."""
-        kinds: list[type | torch.dtype] = []
+        """An argument is a number, a tensor, `Absent` or a `Constant`. Returns the tensors too."""
+        kinds: list[Kind] = []
         words: list[int] = []
         addresses, tensors = [], []
         for name, value in arguments.items():
@@ -132,6 +138,8 @@ class Launch:
             elif isinstance(value, float):
                 kinds.append(float)
                 words += struct.unpack("I", struct.pack("f", value))
+            elif isinstance(value, Constant):
+                kinds.append(value)
             elif isinstance(value, Absent):
                 kinds.append(value.dtype)
                 words += 0, 0, 0

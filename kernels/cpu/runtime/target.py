@@ -10,3 +10,7 @@ REGISTER_LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4 
 REGISTERS = 16 if TRIPLE.startswith("x86") and "avx512f" not in FEATURES else 32
 # Only AMD has SSE4a. On Intel the bf16 dot is slower than the two multiply-adds that it stands for.
 BF16_DOT = {"avx512bf16", "sse4a"} <= FEATURES
+VNNI = ("avx512vnni" if REGISTER_LANES == 16 else "avxvnni") in FEATURES
+SLAB = max(4 * REGISTER_LANES, 32)  # the output columns that a product takes together
+# How many bytes ahead one pass over quantised weights fetches, and into which cache. Each was timed on its kind.
+FETCH_DISTANCE, FETCH_LEVEL = (2048, 1) if "sse4a" in FEATURES and REGISTER_LANES < 16 else (16_384, 2)

@@ -110,6 +110,24 @@ def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba) -> Numba
 
 
 @intrinsic
+def add_row(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba) -> Numba:
+    """As `add_outer`, where `b` is plain values and not a packed weight."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        stored = (builder.load(register_at(builder, b, args[3], j), align=1) for j in range(len(tile[0])))
+        right = [widen(builder, values, b.format) for values in stored]
+        left = [builder.load(address(builder, a, args[1], builder.mul(args[2], I64(i)))) for i in range(len(tile))]
+
+        def entry(i: int, j: int) -> ir.Value:
+            factor = broadcast(builder, left[i], REGISTER_LANES)
+            return fused(builder, factor, right[j], builder.extract_value(args[0], [i, j]))
+
+        return build(builder, tile, entry)
+
+    return tile(tile, a, types.int64, b), emit
+
+
+@intrinsic
 def load_right(_: Numba, shape: Numba, b: Numba) -> Numba:
     """One step of a weight in any format but pairs, as a tile of one row."""
 

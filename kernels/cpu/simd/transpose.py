@@ -4,8 +4,11 @@ Lanes then run across keys, so they are full however few queries there are, and 
 columns, the same for one query as for a hundred.
 """
 
+from collections.abc import Callable
+
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from latentserve.kernels.cpu.runtime.jit import inline
@@ -25,7 +28,7 @@ from latentserve.kernels.cpu.simd.pointer import (
     widen,
 )
 from latentserve.kernels.cpu.simd.tile import halves
-from latentserve.kernels.cpu.simd.vector import LANES, shuffled, vector_address
+from latentserve.kernels.cpu.simd.vector import LANES, broadcast, fused, shuffled, vector_address
 
 KEY_BLOCK = 4 * LANES  # keys that one pass of a product covers
 QUAD = ir.VectorType(I32, 4)  # every processor can transpose four of these within its registers
@@ -60,28 +63,56 @@ def _columns(builder: ir.IRBuilder, words: ir.Value, format: str) -> list[ir.Val
     return [widen(builder, builder.bitcast(half, like(words, ir.HalfType())), format) for half in bits]
 
 
+def turned(
+    builder: ir.IRBuilder, keys: PointerType, start: ir.Value, place: Callable[[int], ir.Value]
+) -> list[ir.Value]:
+    """The next 16 bytes of each of 16 keys, as a vector for each column. `place` gives a key's offset."""
+
+    def quad(key: int) -> ir.Value:
+        own = vector_address(builder, keys, moved(builder, keys, start, place(key)))
+        return builder.load(builder.bitcast(own, QUAD.as_pointer()), align=1)
+
+    a, b, c, d = (_joined(builder, *map(quad, range(first, LANES, 4))) for first in range(4))
+    words = [
+        _within_quads(builder, _within_quads(builder, a, b, zipped), _within_quads(builder, c, d, zipped), paired)
+        for zipped in ((0, 4, 1, 5), (2, 6, 3, 7))
+        for paired in ((0, 1, 4, 5), (2, 3, 6, 7))
+    ]
+    return [column for word in words for column in _columns(builder, word, keys.format)]
+
+
 @intrinsic
 def transpose_block(_: Numba, keys: Numba, places: Numba, out: Numba, pitch: Numba) -> Numba:
-    """The next 16 bytes of each of 16 keys become rows of `out`. `places` is their stride, or lists their offsets."""
+    """Those columns become rows of `out`. `places` is the keys' stride, or lists their offsets."""
     listed = isinstance(places, PointerType)
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
-        def quad(key: int) -> ir.Value:
-            at = builder.load(address(builder, places, args[1], I64(key))) if listed else builder.mul(args[1], I64(key))
-            start = vector_address(builder, keys, moved(builder, keys, args[0], at))
-            return builder.load(builder.bitcast(start, QUAD.as_pointer()), align=1)
+        def place(key: int) -> ir.Value:
+            return (
+                builder.load(address(builder, places, args[1], I64(key))) if listed else builder.mul(args[1], I64(key))
+            )
 
-        a, b, c, d = (_joined(builder, *map(quad, range(first, LANES, 4))) for first in range(4))
-        words = [
-            _within_quads(builder, _within_quads(builder, a, b, zipped), _within_quads(builder, c, d, zipped), paired)
-            for zipped in ((0, 4, 1, 5), (2, 6, 3, 7))
-            for paired in ((0, 1, 4, 5), (2, 3, 6, 7))
-        ]
-        for index, column in enumerate(column for word in words for column in _columns(builder, word, keys.format)):
+        for index, column in enumerate(turned(builder, keys, args[0], place)):
             target = moved(builder, out, args[2], builder.mul(args[3], I64(index)))
             builder.store(column, vector_address(builder, out, target), align=1)
 
     return types.void(keys, places if listed else types.int64, out, types.int64), emit
+
+
+@intrinsic
+def add_scores(_: Numba, scores: Numba, queries: Numba, stride: Numba, keys: Numba, places: Numba) -> Numba:
+    """Add those columns' products with some rows of queries to `scores`, a tuple with a vector for each row."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        sums = cgutils.unpack_tuple(builder, args[0])
+        columns = turned(builder, keys, args[3], lambda key: builder.load(address(builder, places, args[4], I64(key))))
+        for c, column in enumerate(columns):
+            for r, own in enumerate(sums):
+                at = address(builder, queries, args[1], builder.add(builder.mul(args[2], I64(r)), I64(c)))
+                sums[r] = fused(builder, broadcast(builder, builder.load(at)), column, own)
+        return cgutils.pack_array(builder, sums)
+
+    return scores(scores, queries, types.int64, keys, places), emit
 
 
 @inline

@@ -201,6 +201,23 @@ def largest(_: Numba, x: Numba) -> Numba:
     return _lanewise(lambda builder, x: _by_halves(builder, x, _maximum), [x])
 
 
+def _louder(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    sizes = (builder.bitcast(call(builder, f"llvm.fabs.v{LANES}f32", F32S, x), I32S) for x in (a, b))
+    return builder.bitcast(call(builder, f"llvm.smax.v{LANES}i32", I32S, *sizes), F32S)
+
+
+@intrinsic
+def louder(_: Numba, a: Numba, b: Numba) -> Numba:
+    """The larger magnitude. They are compared by their bits, so NaN wins."""
+    return _lanewise(_louder, [a, b])
+
+
+@intrinsic
+def loudest(_: Numba, x: Numba) -> Numba:
+    """That of all the lanes, in every lane."""
+    return _lanewise(lambda builder, x: _by_halves(builder, x, _louder), [x])
+
+
 def vector_address(
     builder: ir.IRBuilder, kind: Numba, pointer: ir.Value, offset: int = 0, lanes: int = LANES
 ) -> ir.Value:

@@ -38,6 +38,7 @@ def expert_product_kernel(
     x_ptr: tl.tensor,
     X_STRIDE: tl.constexpr,
     weight_ptr: tl.tensor,
+    WEIGHT_STRIDE: tl.constexpr,
     bias_ptr: tl.tensor,
     order_ptr: tl.tensor,
     counts: tl.tensor,
@@ -51,6 +52,7 @@ def expert_product_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:
     tile, experts = tl.program_id(0), tl.arange(0, PADDED_EXPERTS)
     sizes = tl.load(counts + experts, mask=experts < EXPERTS, other=0)
@@ -66,7 +68,9 @@ def expert_product_kernel(
     outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     first = expert.to(tl.int64) * (N if GATE is None else 2 * N)
     rows, biases = x_ptr + choices // CHOICES_PER_ROW * X_STRIDE, None if bias_ptr is None else bias_ptr + first
-    y = multiply(rows, live, weight_ptr + first * C, outputs, N, C, DEPTH, GATE, biases)
+    y = multiply(
+        rows, live, weight_ptr + expert.to(tl.int64) * WEIGHT_STRIDE, outputs, N, C, DEPTH, LAYOUT, GATE, biases
+    )
     store_rows(out_ptr + choices * N, live, outputs, N, y)
 
 
@@ -105,7 +109,7 @@ def _expert_product(
     out = x.new_empty((choices, outputs), dtype=dtype)
     # The grid has room for the worst case, in which every expert's last tile is nearly empty.
     grid = min(choices, choices // tiles.rows + count), blocks(outputs, tiles.columns)
-    operands = x, x.stride(0), weight.values, weight.bias, order, counts, out
+    operands = x, x.stride(0), weight.values, weight.values.stride(0), weight.bias, order, counts, out
     launch(expert_product_kernel, grid, tiles, *operands, per_row, weight.gate, count, padded(count), **sizes)
     return out
 

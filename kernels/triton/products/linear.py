@@ -4,6 +4,8 @@ A narrow matrix's depth is cut into splits, by its shape alone. They are added i
 launch, so a row's sum does not depend on how many rows there are.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -12,9 +14,36 @@ from torch import Tensor
 from latentserve.kernels.operands import Matrix, Norm
 from latentserve.kernels.triton.elementwise import gated
 from latentserve.kernels.triton.norm import apply_norm, measure, norm_arguments, normalise
+from latentserve.kernels.triton.products.blocks import inputs_at, widened
+from latentserve.kernels.triton.products.weights import layout_of
 from latentserve.kernels.triton.runtime.launch import Launcher, blocks, kernel
 from latentserve.kernels.triton.runtime.numerics import dot, load_rows, narrow, store_rows, widen
-from latentserve.kernels.triton.runtime.policy import FUSED_NORM_WIDTH, Tiles, depth_splits, product_tiles, row_tiles
+from latentserve.kernels.triton.runtime.policy import (
+    FUSED_NORM_WIDTH,
+    Tiles,
+    depth_splits,
+    product_tiles,
+    row_tiles,
+    widening_tiles,
+)
+
+
+@triton.jit
+def load_weights(
+    weight_ptr: tl.tensor,
+    first: tl.tensor,
+    outputs: tl.tensor,
+    wanted: tl.tensor,
+    C: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:
+    """[DEPTH, outputs], from the place `first` of the depth."""
+    if LAYOUT is None:
+        tile = tl.trans(load_rows(weight_ptr + outputs.to(tl.int64) * C, wanted, first + tl.arange(0, DEPTH), C))
+    else:
+        tile = narrow(widened(weight_ptr, first, outputs, wanted, C, LAYOUT), weight_ptr.dtype.element_ty)
+    return tile
 
 
 @triton.jit
@@ -31,21 +60,21 @@ def products(
     C: tl.constexpr,
     SPAN: tl.constexpr,
     DEPTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
     GATE: tl.constexpr,
 ) -> tl.tuple:
     """x @ weight.T over SPAN inputs from `begin`, in order, for some outputs and for their up-projections."""
-    weight_rows = weight_ptr + outputs.to(tl.int64) * C
     y = tl.full((rows.shape[0], outputs.shape[0]), 0.0, tl.float32)
     up = y
     for first in range(0, SPAN, DEPTH):
-        inputs = begin + first + tl.arange(0, DEPTH)
+        inputs = inputs_at(weight_ptr, begin + first + tl.arange(0, DEPTH), C, LAYOUT)
         x = load_rows(rows, live, inputs, C)
         if gain_ptr is not None:
             x = normalise(x, norm, gain_ptr, shift_ptr, inputs, C)
         x = narrow(x, weight_ptr.dtype.element_ty)
-        y = dot(x, tl.trans(load_rows(weight_rows, outputs < N, inputs, C)), y)
+        y = dot(x, load_weights(weight_ptr, begin + first, outputs, outputs < N, C, DEPTH, LAYOUT), y)
         if GATE is not None:
-            up = dot(x, tl.trans(load_rows(weight_rows + N * C, outputs < N, inputs, C)), up)
+            up = dot(x, load_weights(weight_ptr, begin + first, outputs + N, outputs < N, C, DEPTH, LAYOUT), up)
     return y, up
 
 
@@ -71,11 +100,12 @@ def multiply(
     N: tl.constexpr,
     C: tl.constexpr,
     DEPTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
     GATE: tl.constexpr = None,
     bias_ptr: tl.tensor = None,
 ) -> tl.tensor:
     """gate(x @ weight.T) for some `outputs`, where x's rows start at the pointers `rows`."""
-    y, up = products(rows, live, weight_ptr, outputs, 0, None, None, None, N, C, C, DEPTH, GATE)
+    y, up = products(rows, live, weight_ptr, outputs, 0, None, None, None, N, C, C, DEPTH, LAYOUT, GATE)
     return activate(y, up, bias_ptr, outputs, N, GATE)
 
 
@@ -118,6 +148,7 @@ def linear_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:
     """A program takes all splits of the depth or, where the grid has a third axis, one, for `add_splits_kernel`."""
     SPAN: tl.constexpr = (C + SPLITS * DEPTH - 1) // (SPLITS * DEPTH) * DEPTH
@@ -127,14 +158,14 @@ def linear_kernel(
     if gain_ptr is not None:
         norm = measure(rows, live, eps, shift_ptr is not None, C, DEPTH, IN_PAIRS=False)
     if SPLITS == 1:
-        y, up = products(rows, live, weight_ptr, outputs, 0, norm, gain_ptr, shift_ptr, N, C, C, DEPTH, GATE)
+        y, up = products(rows, live, weight_ptr, outputs, 0, norm, gain_ptr, shift_ptr, N, C, C, DEPTH, LAYOUT, GATE)
     else:
         y = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
         up = y
         for split in tl.range(tl.program_id(2), SPLITS, tl.num_programs(2), disable_licm=True):
             begin = split * SPAN
             part, _ = products(
-                rows, live, weight_ptr, outputs, begin, norm, gain_ptr, shift_ptr, N, C, SPAN, DEPTH, None
+                rows, live, weight_ptr, outputs, begin, norm, gain_ptr, shift_ptr, N, C, SPAN, DEPTH, LAYOUT, None
             )
             y += part
         if tl.num_programs(2) > 1:
@@ -167,11 +198,13 @@ def add_splits_kernel(
     deliver(y, tokens, live, outputs, residual_ptr, RESIDUAL_STRIDE, out_ptr, OUT_STRIDE, N)
 
 
-def plan_product(launch: Launcher, weight: Matrix) -> tuple[Tiles, dict[str, int]]:
+def plan_product(launch: Launcher, weight: Matrix) -> tuple[Tiles, dict[str, Any]]:
     """The tiles for a weight, and the constants that tell a kernel of both."""
-    outputs, inputs = weight.outputs, weight.shape[-1]
+    outputs, inputs, layout = weight.outputs, weight.shape[-1], layout_of(weight)
     tiles = product_tiles(launch.card, weight.values.itemsize, outputs, inputs, bool(weight.gated))
-    return tiles, {"N": outputs, "C": inputs, "ROWS": tiles.rows, "COLUMNS": tiles.columns, "DEPTH": tiles.depth}
+    tiles = widening_tiles(tiles) if layout else tiles
+    sizes = {"N": outputs, "C": inputs, "ROWS": tiles.rows, "COLUMNS": tiles.columns, "DEPTH": tiles.depth}
+    return tiles, sizes | {"LAYOUT": layout}
 
 
 def linear(

@@ -7,6 +7,8 @@ different order. `itemsize` is the size in bytes of a product's inputs.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from latentserve.kernels.blocks import TURN
+
 MIN_TILE = 16  # the smallest side of a tensor-core product
 TILES_PER_SPAN = 16  # key tiles are classified this many at a time: their 4-bit numbers fill one 64-bit queue
 FUSED_NORM_WIDTH = 1024  # each program of a product repeats a fused norm, so wider rows get a launch of their own
@@ -110,6 +112,11 @@ def product_tiles(card: Card, itemsize: int, outputs: int, inputs: int, gated: b
     columns = 32 if outputs < 2048 else 64 if gated or outputs < 8192 else 128
     stages = 4 if card.shared_memory > 128 << 10 else 3
     return Tiles(rows=64, columns=columns, depth=min(padded(inputs), 64), warps=4, stages=stages)
+
+
+def widening_tiles(plain: Tiles) -> Tiles:
+    """Weights in blocks pass through registers, a turned group at a time."""
+    return Tiles(plain.rows, min(plain.columns, 64), TURN, warps=8, stages=3)
 
 
 def absorbed_tiles(

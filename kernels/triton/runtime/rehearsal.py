@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.blocks import OWN_FORMS, Blocks, Form
 from latentserve.kernels.contract import Backend, Weight
 from latentserve.kernels.int8_cache import Int8Cache
 from latentserve.kernels.operands import (
@@ -30,6 +31,7 @@ PAGE = 16
 VOCABULARY = 129_280
 EXPERTS, EXPERT_WIDTH, EXPERTS_CHOSEN = 256, 2048, 8
 INDEX_HEADS, INDEX_WIDTH, KEYS_CHOSEN = 64, 128, 2048
+Q4_K, Q6_K = Form(range(16), 256, offsets=torch.float16, factors=True), Form(range(-32, 32), 256, 16, factors=True)
 GROUPED = 32, 8, 128, 128  # H, G, R, E
 
 
@@ -44,6 +46,16 @@ def rehearsal(
 
     def matrix(*size: int, gated: Gate | bool = False, exact: bool = False) -> Weight:
         return backend.pack(Matrix(empty(*size), gated=gated), exact=exact)
+
+    def in_blocks(form: Form, outputs: int, inputs: int, count: int | None = None, gated: bool = False) -> Weight:
+        blocks, groups = -(-inputs // form.block), -(-inputs // form.block) * form.block // form.group
+        parts = {"scales": empty(outputs, blocks, dtype=form.scales)}
+        parts |= {"offsets": empty(outputs, blocks, dtype=form.offsets)} if form.offsets else {}
+        factors = ("factors", "offset_factors")[: form.factors * len(parts)]
+        parts |= {name: empty(outputs, groups, dtype=torch.int8) for name in factors}
+        one = Blocks.of(form, empty(outputs, inputs, dtype=torch.uint8), None, **parts)
+        one = one.with_parts({"balance": empty(inputs)}) if form.turned else one
+        return backend.pack_blocks([one] * (count or 1), count, gated=gated)
 
     x, norm, head = empty(tokens, hidden), Norm(empty(hidden), 1e-6), matrix(VOCABULARY, hidden)
     kv, latent_norm = empty(tokens, rank + rope_width), Norm(empty(rank), 1e-6)
@@ -81,6 +93,10 @@ def rehearsal(
         "linear, gated": partial(backend.linear, x, matrix(8 * hidden, hidden, gated=True), norm=norm),
         "linear, output head": partial(backend.linear, x, head, norm=norm),
         "linear, exact": partial(backend.linear, x, matrix(EXPERTS, hidden, exact=True)),
+        "linear, int4": partial(backend.linear, x, in_blocks(OWN_FORMS["int4"], 8 * hidden, hidden, gated=True)),
+        "linear, Q4_K": partial(backend.linear, x, in_blocks(Q4_K, hidden, hidden), residual=x),
+        "linear, Q6_K": partial(backend.linear, x, (coded_head := in_blocks(Q6_K, VOCABULARY, hidden))),
+        "embed, Q6_K": partial(backend.embed, integers(tokens), coded_head),
         "norm": partial(backend.norm, x, norm),
         "log_softmax": partial(backend.log_softmax, logits),
         "sample": partial(
@@ -104,7 +120,7 @@ def rehearsal(
         "select_keys": partial(backend.select_keys, *index, batch, KEYS_CHOSEN),
         "route": partial(backend.route, empty(tokens, EXPERTS), router),
         "experts": partial(backend.experts, x, routing, *stacks, x),
-        "experts, biased": partial(backend.experts, x, routing, *biased, None),
+        "experts, biased": partial(backend.experts, x, routing, biased[0], biased[1], None),
         "scale": partial(backend.scale, x, 0.5, residual=x),
         "gate": partial(backend.gate, x, x, GELU),
         "cap": partial(backend.cap, logits, 30.0),

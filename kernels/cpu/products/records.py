@@ -1,0 +1,147 @@
+"""How a slab holds `Blocks`: a *record* for each block of the depth, so that a product reads one stream.
+
+A record is its columns' scales and offsets, and then for each group their factors and their words.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.blocks import Blocks, Form
+from latentserve.kernels.cpu.runtime.constant import Constant
+from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, REGISTERS, SLAB, VNNI
+
+
+@dataclass(frozen=True)
+class Tile(Constant):
+    """The sums that a product holds at once."""
+
+    rows: int
+    registers: int
+
+    @property
+    def columns(self) -> int:
+        return self.registers * REGISTER_LANES
+
+
+@dataclass(frozen=True)
+class Records(Constant):
+    """Sizes and places are in bytes."""
+
+    form: Form
+    opened: bool = False  # for many rows, a record is one group: a byte for each level, and factors multiplied in
+
+    one_row, two_rows, four_rows = Tile(1, SLAB // REGISTER_LANES), Tile(2, 4), Tile(4, 4 if REGISTERS == 32 else 2)
+
+    @property
+    def most_rows(self) -> Tile:
+        """Without VNNI the magnitude of one factor is taken, so the tile is narrow on that factor's side."""
+        return Tile(6, 4) if REGISTERS == 32 else Tile(4, 2) if self.span[0] == -128 else Tile(2, 4)
+
+    @cached_property
+    def open(self) -> "Records":
+        return replace(self, opened=True)
+
+    @property
+    def for_many(self) -> "Records":
+        return self if self.in_bytes else self.open
+
+    @cached_property
+    def stored(self) -> Form:
+        form = self.form
+        wide = Form(range(256), form.group, form.group, torch.float32, form.offsets and torch.float32)
+        return wide if self.opened else form
+
+    @cached_property
+    def raised(self) -> int:
+        """x86 multiplies unsigned weights, so levels are held this much higher, and a sum starts as much lower."""
+        levels = self.form.levels
+        return -min(levels) if VNNI or max(levels) - min(levels) < 128 else 0
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        """The least and the most that a held level can be."""
+        least = min(self.form.levels) + self.raised
+        return max(least, -127) if self.turned else least, max(self.form.levels) + self.raised
+
+    @cached_property
+    def in_record(self) -> dict[str, int]:
+        """Where each part starts. Those of a group are the first group's."""
+        form, places, at = self.stored, dict[str, int](), 0
+        offsets = form.offsets.itemsize if form.offsets else 0
+        sizes = {"scales": form.scales.itemsize, "offsets": offsets, "factors": form.factors}
+        for name, size in (sizes | {"offset_factors": form.factors and bool(offsets), "words": 1}).items():
+            places |= {name: at} if size else {}
+            at += SLAB * size
+        return places
+
+    @cached_property
+    def size(self) -> int:
+        return round(SLAB * self.block * self.stored.bytes_per_weight)
+
+    @cached_property
+    def group_size(self) -> int:
+        return (self.size - self.in_record.get("factors", self.in_record["words"])) // (self.block // self.group)
+
+    @property
+    def block(self) -> int:
+        return self.stored.block
+
+    @property
+    def group(self) -> int:
+        return self.form.group
+
+    @property
+    def in_bytes(self) -> bool:
+        return self.stored.bits == 8
+
+    @property
+    def has_offsets(self) -> bool:
+        return self.form.offsets is not None
+
+    @property
+    def turned(self) -> bool:
+        return self.form.turned
+
+    def fill(self, slabs: Tensor, matrix: Blocks, rows: Tensor) -> Tensor:
+        """Write the matrix's rows [slabs, SLAB], where -1 pads. Returns [slabs, blocks] bool: which are not zero."""
+        first, last = int(rows[0, 0]), int(rows[-1, -1])
+        in_order = last - first + 1 == rows.numel() and rows.flatten().equal(torch.arange(first, last + 1))
+        chosen = matrix.rows(slice(first, last + 1) if in_order else rows.flatten().clamp(min=0))
+        used = torch.zeros(len(slabs), len(matrix.scales), dtype=torch.bool)
+        for name, view in self._views(slabs).items():
+            view.copy_(chosen.parts[name].unflatten(1, rows.shape).transpose(0, 1).unflatten(1, view.shape[1:-1]))
+            if name in ("scales", "offsets"):
+                used |= view.masked_fill_(rows[:, None] < 0, 0).any(dim=2)
+            elif name == "words" and self._flipped:
+                view ^= self._flipped
+        return used
+
+    def read(self, slabs: Tensor, inputs: int) -> Blocks:
+        """Each stored column, as a row."""
+        parts = {name: view.flatten(1, -2).transpose(0, 1).flatten(1) for name, view in self._views(slabs).items()}
+        return Blocks(self.form, inputs, **parts | {"words": parts["words"] ^ self._flipped})
+
+    @property
+    def _flipped(self) -> int:
+        """The bits of a word that make its bytes signed."""
+        return 0x80808080 - 2**32 if self.in_bytes and not self.raised else 0
+
+    def _views(self, slabs: Tensor) -> dict[str, Tensor]:
+        """Each part as [slabs, blocks, ..., SLAB]."""
+        form, views = self.form, {}
+        blocks, groups = (slabs.shape[1] // self.size, self.size), (form.block // form.group, self.group_size)
+        kinds: dict[str, Any] = {
+            "scales": (form.scales,),
+            "offsets": (form.offsets,),
+            "words": (torch.int32, groups, (form.words, 4 * SLAB)),
+        }
+        for name, start in self.in_record.items():
+            dtype, *inner = kinds.get(name, (torch.int8, groups))
+            axes = [(len(slabs), slabs.stride(0)), blocks, *inner, (SLAB * dtype.itemsize, 1)]
+            sizes, strides = zip(*axes, strict=True)
+            views[name] = slabs.as_strided(sizes, strides, slabs.storage_offset() + start).view(dtype)
+        return views

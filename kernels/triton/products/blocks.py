@@ -1,0 +1,142 @@
+"""`Blocks` on the card, and widening a tile of them as it is loaded.
+
+A matrix is one buffer with its parts end to end, so a kernel takes one pointer and a constant `Layout`. The buffer is
+typed as the product's inputs are.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.kernels.blocks import TURN, Blocks
+from latentserve.kernels.triton.runtime.launch import TYPES
+from latentserve.kernels.triton.runtime.numerics import dot, widen
+
+TURNED = tl.constexpr(TURN)
+
+
+@dataclass(frozen=True)
+class Layout:
+    bits: int
+    block: int
+    group: int
+    lowest: int  # level
+    table: tuple[int, ...] | None  # of levels, four to a word, if they are no range
+    scale_type: tl.dtype
+    offset_type: tl.dtype | None
+    rows: int  # of the matrix
+    size: int  # in bytes, as are the places where its parts start
+    words: int
+    scales: int
+    offsets: int | None = None
+    factors: int | None = None
+    offset_factors: int | None = None
+    balance: int | None = None
+    order: int | None = None
+
+    @classmethod
+    def of(cls, matrix: Blocks) -> "Layout":
+        form, places, size = matrix.form, {}, 0
+        for name, part in matrix.parts.items():
+            places[name], size = size, size + part.nbytes + -part.nbytes % 128
+        table = None
+        if not isinstance(form.levels, range):
+            table = tuple(torch.tensor(form.levels, dtype=torch.int8).view(torch.int32).tolist())
+        types = TYPES[form.scales], TYPES[form.offsets] if form.offsets else None
+        return cls(form.bits, form.block, form.group, form.levels[0], table, *types, matrix.shape[0], size, **places)
+
+
+def views(buffer: Tensor, layout: Layout, like: Blocks) -> dict[str, Tensor]:
+    """Of the parts of one matrix in its buffer."""
+    data, parts = buffer.view(torch.uint8), like.parts.items()
+    return {name: data[getattr(layout, name) :][: own.nbytes].view(own.dtype).view(own.shape) for name, own in parts}
+
+
+@triton.jit
+def part(weight_ptr: tl.tensor, START: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    return (weight_ptr + START // (weight_ptr.dtype.element_ty.primitive_bitwidth // 8)).to(tl.pointer_type(TYPE))
+
+
+@triton.jit
+def load_part(start: tl.tensor, rows: tl.tensor, outputs: tl.tensor, live: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """[rows, 1, outputs]."""
+    return tl.load(start + rows.to(tl.int64)[:, None] * L.rows + outputs[None, :], mask=live, other=0)[:, None, :]
+
+
+@triton.jit
+def load_levels(
+    weight_ptr: tl.tensor, eights: tl.tensor, outputs: tl.tensor, live: tl.tensor, L: tl.constexpr
+) -> tl.tensor:
+    """[eights, 8, outputs] int32, where each of `eights` is that many inputs."""
+    words, within = part(weight_ptr, L.words, tl.int32), eights % (L.group // 8)
+    first, lane = eights // (L.group // 8) * (L.group * L.bits // 32), tl.arange(0, 8)[None, :, None]
+    byte, half = lane % 4 * 8, lane // 4
+    if L.bits == 8:
+        even, odd = load_part(words, 2 * eights, outputs, live, L), load_part(words, 2 * eights + 1, outputs, live, L)
+        codes = tl.where(half == 0, even, odd) >> byte & 255
+    else:
+        codes = load_part(words, first + within, outputs, live, L) >> (byte + 4 * half) & 15
+    if L.bits % 4:
+        bit = 2 * within * (L.bits - 4)
+        high = load_part(words, first + L.group // 8 + bit // 8, outputs, live, L)
+        codes |= (high >> (byte + (bit % 8)[:, None, None] + half * (L.bits - 4)) & (1 << L.bits - 4) - 1) << 4
+    if L.table is None:
+        levels = codes + L.lowest
+    else:
+        low, high = tl.where(codes < 4, L.table[0], L.table[1]), tl.where(codes < 12, L.table[2], L.table[3])
+        levels = tl.where(codes < 8, low, high) << (24 - codes % 4 * 8) >> 24
+    return levels
+
+
+@triton.jit
+def load_floats(
+    weight_ptr: tl.tensor,
+    eights: tl.tensor,
+    outputs: tl.tensor,
+    live: tl.tensor,
+    START: tl.constexpr,
+    TYPE: tl.constexpr,
+    FACTORS: tl.constexpr,
+    L: tl.constexpr,
+) -> tl.tensor:
+    """The scales or the offsets, times their factors."""
+    values = widen(load_part(part(weight_ptr, START, TYPE), eights // (L.block // 8), outputs, live, L))
+    if FACTORS is not None:
+        values *= load_part(part(weight_ptr, FACTORS, tl.int8), eights // (L.group // 8), outputs, live, L).to(
+            tl.float32
+        )
+    return values
+
+
+@triton.jit
+def widened(
+    weight_ptr: tl.tensor, first: tl.tensor, outputs: tl.tensor, wanted: tl.tensor, C: tl.constexpr, L: tl.constexpr
+) -> tl.tensor:
+    """[TURN, outputs] fp32: the weights at so many places of the depth, from `first`."""
+    eights, places = first // 8 + tl.arange(0, TURNED // 8), first + tl.arange(0, TURNED)
+    live = (8 * eights < (C + L.block - 1) // L.block * L.block)[:, None] & wanted[None, :]
+    levels = load_levels(weight_ptr, eights, outputs, live, L).to(tl.float32)
+    if L.balance is not None:  # levels and signs are whole numbers that 16 bits hold, so the turn is exact
+        signs = tl.arange(0, TURNED)[:, None] & tl.arange(0, TURNED)[None, :]
+        signs = 1 - 2 * (0x6996 >> ((signs ^ signs >> 4) & 15) & 1)
+        plain = tl.reshape(levels, (TURNED, outputs.shape[0])).to(tl.float16)
+        turned = dot(signs.to(tl.float16), plain, tl.full(plain.shape, 0.0, tl.float32))
+        levels = tl.reshape(turned * 0.125, levels.shape)
+    values = levels * load_floats(weight_ptr, eights, outputs, live, L.scales, L.scale_type, L.factors, L)
+    if L.offsets is not None:
+        values += load_floats(weight_ptr, eights, outputs, live, L.offsets, L.offset_type, L.offset_factors, L)
+    values = tl.reshape(values, (TURNED, outputs.shape[0]))
+    if L.balance is not None:
+        values *= tl.load(part(weight_ptr, L.balance, tl.float32) + places, mask=places < C, other=0.0)[:, None]
+    return values
+
+
+@triton.jit
+def inputs_at(weight_ptr: tl.tensor, places: tl.tensor, C: tl.constexpr, L: tl.constexpr) -> tl.tensor:
+    """The inputs that some places of the depth stand for."""
+    if L is not None and L.order is not None:
+        places = tl.load(part(weight_ptr, L.order, tl.int32) + places, mask=places < C, other=C)
+    return places

@@ -1,0 +1,82 @@
+"""The folder that a GGUF file is served from: links to its shards, beside the files that its header stands for."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from latentserve.kernels.cache_folder import cache_folder, turn
+from latentserve.kernels.staging import staged
+from latentserve.model.digest import digest_of, file_digest
+from latentserve.model.fields import Fields, ModelError
+from latentserve.model.sources.gguf import types
+from latentserve.model.sources.gguf.architectures import config_of
+from latentserve.model.sources.gguf.header import Header, read_header
+from latentserve.model.sources.gguf.metadata import Described
+from latentserve.model.sources.gguf.tensors import as_published
+from latentserve.model.sources.gguf.vocabulary import Vocabulary
+from latentserve.model.sources.stored import Stored
+
+SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+SAMPLING |= {"penalty_repeat": "repetition_penalty"}
+
+
+def folder_for(path: Path, *, tokenizer: bool = True) -> Path:
+    """Without its `tokenizer`, a file whose vocabulary cannot be read is still served."""
+    header = read_header(path.absolute())
+    key = digest_of(
+        [header.paths, header.digest, tokenizer, *map(file_digest, sorted(Path(__file__).parent.glob("*.py")))]
+    )
+    folder = cache_folder() / "gguf" / key[:16]
+    with turn(folder):
+        if not (folder / "config.json").exists():
+            _write(folder, header, _files(header, tokenizer))
+    return folder
+
+
+def open_folder(folder: Path) -> tuple[list[Path], dict[str, Stored]]:
+    """The shards, and their tensors."""
+    if not (link := min(folder.glob("*.gguf"), default=None)):
+        raise ModelError(f"{folder / 'config.json'} is that of a GGUF file. Give the file itself.")
+    header = read_header(link.readlink() if link.is_symlink() else link)
+    if header.digest != Fields.read(folder / "config.json").section("quantization_config").get("header"):
+        raise ModelError(f"{header.paths[0]} changed while it was being loaded. Try again once it has been saved.")
+    return header.paths, as_published(Described(header))
+
+
+def folders() -> Iterator[tuple[Path, Path]]:
+    """Each one's first shard, and itself."""
+    return ((link.readlink(), link.parent) for link in list(cache_folder().glob("gguf/*/00000.gguf")))
+
+
+def _files(header: Header, tokenizer: bool) -> dict[str, str]:
+    metadata, config = header.metadata, config_of(Described(header))
+    for entry in header.entries.values():
+        types.check_readable(entry)
+    vocabulary = Vocabulary(metadata)
+    sampling = {name: metadata.get(f"general.sampling.{key}") for key, name in SAMPLING.items()}
+    files: dict[str, Any] = {"config.json": config | {"eos_token_id": vocabulary.end_tokens()}}
+    files |= {"generation_config.json": sampling, "tokenizer_config.json": vocabulary.config()}
+    texts = {name: json.dumps(values, indent=2) for name, values in files.items()}
+    try:
+        return texts | ({"tokenizer.json": vocabulary.tokenizer().to_str()} if tokenizer else {})
+    except ModelError as error:
+        raise ModelError(f"{error} Name the model that it was made from in --tokenizer.") from error
+
+
+def _write(folder: Path, header: Header, files: dict[str, str]) -> None:
+    try:
+        for shard, other in folders():
+            if not shard.exists():
+                shutil.rmtree(other, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        with staged(folder, durable=True) as staging:
+            staging.mkdir()
+            for name, text in files.items():
+                (staging / name).write_text(text, encoding="utf-8")
+            for number, shard in enumerate(header.paths):
+                (staging / f"{number:05}.gguf").symlink_to(shard)
+    except OSError as error:
+        advice = "Set LATENTSERVE_CACHE_DIR to a writable folder."
+        raise ModelError(f"Cannot write to {folder.parent}: {error.strerror}. {advice}") from error

@@ -1,0 +1,136 @@
+"""A GGUF file's metadata in the words of a config.json, as far as all architectures agree."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from latentserve.model.families.common import MOST_LAYERS
+from latentserve.model.families.rope import FULL, SLIDING
+from latentserve.model.fields import Fields, ModelError
+from latentserve.model.sources.gguf import types
+from latentserve.model.sources.gguf.header import Entry, Header
+from latentserve.model.sources.stored import widened
+
+Config = dict[str, Any]
+ROPE_TENSORS = ("rope_freqs", "rope_factors_long", "rope_factors_short")
+KEYS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.q_lora_rank": "q_lora_rank",
+    "attention.kv_lora_rank": "kv_lora_rank",
+    "attention.indexer.head_count": "index_n_heads",
+    "attention.indexer.key_length": "index_head_dim",
+    "attention.indexer.top_k": "index_topk",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
+ROPE_KEYS = {
+    "factor": "factor",
+    "original_context_length": "original_max_position_embeddings",
+    "attn_factor": "attention_factor",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
+}
+
+
+@dataclass(frozen=True)
+class Described:
+    header: Header
+
+    @cached_property
+    def architecture(self) -> str:
+        return str(self.header.metadata.get("general.architecture"))
+
+    @cached_property
+    def own(self) -> Fields:
+        """The architecture's keys, without its name."""
+        metadata, stem = self.header.metadata, f"{self.architecture}."
+        return Fields(metadata.path, {key.removeprefix(stem): value for key, value in metadata.values.items()})
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return self.header.entries
+
+    @cached_property
+    def layers(self) -> int:
+        if self.own.integer("block_count") > MOST_LAYERS:
+            raise self.own.refusal("block_count", f"the limit is {MOST_LAYERS}")
+        return self.own.integer("block_count") - self.own.integer("nextn_predict_layers", 0, least=0)
+
+    @property
+    def head_width(self) -> int:
+        each = self.own.integer("embedding_length") // self.own.integer("attention.head_count")
+        return self.own.integer("attention.key_length", each)
+
+    def having(self, name: str) -> list[bool]:
+        """Whether each layer has the tensor."""
+        return [f"blk.{layer}.{name}" in self.entries for layer in range(self.layers)]
+
+    def rows(self, name: str) -> int:
+        if name not in self.entries:
+            raise ModelError(f"{self.own.path} lacks the tensor {name}, so it is not a whole model.")
+        return self.entries[name].shape[0]
+
+    def numbers(self, name: str) -> list[float] | None:
+        entry = self.entries.get(f"{name}.weight")
+        return widened(types.read(entry)).flatten().tolist() if entry and entry.size < 1 << 16 else None
+
+    def common(self) -> Config:
+        self.own.choice("attention.causal", True)
+        return {name: self.own.get(key) for key, name in KEYS.items() if key in self.own} | {
+            "num_hidden_layers": self.layers,
+            "vocab_size": self.rows("token_embd.weight"),
+            "head_dim": self.head_width,
+            "tie_word_embeddings": "output.weight" not in self.entries,
+            "attention_bias": any(self.having("attn_q.bias") + self.having("attn_kv_a_mqa.bias")),
+            "mlp_bias": any(self.having("ffn_down.bias")),
+            "sliding_window": self.own.get("attention.sliding_window") or None,
+            "rope_parameters": self.rope(),
+            "quantization_config": {"quant_method": "gguf", "header": self.header.digest, **self._bits()},
+        }
+
+    def rope(self, **more: Any) -> Config:
+        """Llama 3's scaling is a tensor that slows each frequency, as longrope's factors do."""
+        kind = self.own.choice("rope.scaling.type", "none", "linear", "yarn", "longrope")
+        scaling = {
+            name: self.own.get(f"rope.scaling.{key}")
+            for key, name in ROPE_KEYS.items()
+            if f"rope.scaling.{key}" in self.own
+        }
+        settings = {"rope_theta": self.own.number("rope.freq_base", 10_000), **more}
+        plain, long, short = map(self.numbers, ROPE_TENSORS)
+        if plain and kind == "none":
+            return settings | {"rope_type": "longrope", "long_factor": plain, "short_factor": plain, "factor": 1}
+        if long:
+            return settings | scaling | {"rope_type": "longrope", "long_factor": long, "short_factor": short}
+        return settings if kind == "none" else settings | scaling | {"rope_type": kind}
+
+    def layer_types(self) -> list[str] | None:
+        if not isinstance(self.own.get(key := "attention.sliding_window_pattern"), list):
+            return None
+        return [SLIDING if windowed else FULL for windowed in self.own.choices(key, self.layers, True, False)]
+
+    def _bits(self) -> dict[str, float]:
+        """For each weight, in the parts that are quantised."""
+        parts: dict[str, list[tuple[int, float]]] = {}
+        for name, entry in self.entries.items():
+            part = "experts" if "_exps" in name else "layers" if name.startswith("blk.") else "vocabulary"
+            parts.setdefault(part, []).append((math.prod(entry.shape), types.bits_of(entry)))
+        bits = {
+            part: sum(count * each for count, each in own) / sum(count for count, _ in own)
+            for part, own in parts.items()
+        }
+        return {part: each for part, each in bits.items() if each < 16}

@@ -1,0 +1,130 @@
+"""Products with weights in each kind of form, against float64."""
+
+import hashlib
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from latentserve.kernels.blocks import Blocks, Form
+from latentserve.kernels.operands import Matrix, Norm, Routing
+from tests.conftest import shared_backend
+from tests.kernels.cases import assert_near, randn
+
+HALF = torch.float16
+FORMS = {
+    "8 bits": Form(range(-128, 128)),
+    "4 bits, with offsets and factors": Form(range(16), 256, offsets=HALF, factors=True),
+    "5 bits": Form(range(-16, 16)),
+    "6 bits, with factors": Form(range(-32, 32), 256, 16, factors=True),
+    "a table": Form((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
+    "in another order": Form(range(16), 128, offsets=torch.float32),
+}
+each_form = pytest.mark.parametrize("name", FORMS)
+
+
+def random_blocks(name, outputs, inputs, seed=0):
+    """And the values that they stand for, worked out apart."""
+    form, chance = FORMS[name], torch.Generator().manual_seed(seed)
+    blocks, groups = -(-inputs // form.block), -(-inputs // form.block) * form.block // form.group
+    codes = torch.randint(len(form.levels), (outputs, inputs), generator=chance, dtype=torch.uint8)
+    codes[0], codes[1] = 0, len(form.levels) - 1
+    unit = 1 / (max(map(abs, form.levels)) * math.sqrt(inputs) * (32 if form.factors else 1))
+    parts = {"scales": (torch.randn(outputs, blocks, generator=chance) * unit).to(form.scales)}
+    if form.offsets:
+        parts["offsets"] = (torch.randn(outputs, blocks, generator=chance) * unit * 4).to(form.offsets)
+    for factors in ("factors", "offset_factors")[: form.factors * len(parts)]:
+        parts[factors] = torch.randint(-64, 64, (outputs, groups), generator=chance, dtype=torch.int8)
+
+    def spread(part, width):
+        return parts[part].double().repeat_interleave(width, 1)[:, :inputs] if part in parts else 1
+
+    values = torch.tensor(form.levels)[codes.long()] * spread("scales", form.block) * spread("factors", form.group)
+    values += spread("offsets", form.block) * spread("offset_factors", form.group) if form.offsets else 0
+    order = torch.randperm(inputs, generator=chance).int() if "order" in name else None
+    values = values if order is None else torch.empty_like(values).index_copy_(1, order.long(), values)
+    return Blocks.of(form, codes, order, **parts), values
+
+
+def whole_steps(rows, inputs, blocks):
+    """Inputs that int8 holds as they are. The first rows give the largest sums."""
+    steps = torch.randint(-127, 128, (rows, inputs), generator=torch.Generator().manual_seed(1))
+    steps[:, ::16], steps[0], steps[1] = 127, 127, -127
+    x = steps * 2.0 ** -(7 + torch.arange(inputs) // 32 % 3)
+    return x if blocks.order is None else x[:, blocks.order.argsort()]
+
+
+@each_form
+def test_products_are_exact_and_the_same_for_any_number_of_rows(tuned, name):
+    blocks, values = random_blocks(name, 70, 352)
+    x, packed = whole_steps(17, 352, blocks).to(tuned.device), tuned.pack_blocks([blocks], None)
+    together, kept = tuned.linear(x, packed), tuned.unpack(packed).values
+    assert_near(kept.cpu(), values)
+    assert_near(together.cpu(), x.cpu().double() @ values.T)
+    for rows in (1, 2, 3, 5, 7, 9) if tuned.name == "cpu" else (1,):
+        assert torch.equal(tuned.linear(x[-rows:], packed), together[-rows:])
+    ids = torch.tensor([69, 0, 33], dtype=torch.int32, device=tuned.device)
+    assert torch.equal(tuned.embed(ids, packed), kept[ids])
+
+
+@pytest.mark.parametrize("name", ["4 bits, with offsets and factors", "in another order"])
+def test_experts_with_a_norm_a_gate_and_biases(backend, name):
+    def run(own, pack):
+        first, second = (bias.to(own.device) for bias in biases)
+        chosen = Routing(*(one.to(own.device) for one in routing))
+        norm = Norm(gain.to(own.device), 1e-6)
+        y = own.linear(x.to(own.device), pack(own, [square], None), norm=norm)
+        return own.experts(y, chosen, pack(own, gate_up, 3, gated=True, bias=first), pack(own, down, 3, bias=second), y)
+
+    def widened(own, pairs, count, **options):
+        return own.pack_stack([one[1] for one in pairs], count, **options) if count else own.pack(Matrix(pairs[0][1]))
+
+    plain = shared_backend("reference")
+    x, gain, biases = randn(plain, 9, 96), randn(plain, 96, seed=1), (randn(plain, 3, 128), randn(plain, 3, 96))
+    square = random_blocks(name, 96, 96)
+    gate_up, down = ([random_blocks(name, *shape, seed) for seed in range(3)] for shape in ((128, 96), (96, 64)))
+    routing = Routing(torch.tensor([[i % 3, (i + 1) % 3] for i in range(9)]).int(), torch.full((9, 2), 0.5))
+    actual = run(backend, lambda own, pairs, count, **more: own.pack_blocks([one[0] for one in pairs], count, **more))
+    expected = run(plain, widened)
+    assert (actual.cpu() - expected).norm() < (0.02 if backend.name == "cpu" else 1e-5) * expected.norm()
+
+
+def test_a_nan_input_spoils_its_own_row_alone(tuned):
+    x = randn(tuned, 4, 96)
+    x[1, 70], x[2, 3], x[3] = math.nan, math.inf, 0
+    result = tuned.linear(x, tuned.pack_blocks([random_blocks("8 bits", 20, 96)[0]], None))
+    assert result.isfinite().sum(dim=1).tolist() == [20, 0, 0, 20]
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_triton_holds_the_cpus_own_rounding(quantization):
+    host, card = (shared_backend(name, quantization=quantization) for name in ("cpu", "triton"))
+    weight, x = randn(host, 70, 150) / 12, randn(card, 5, 150, seed=1)
+    kept, packed = host.unpack(host.pack(Matrix(weight))).values, card.pack(Matrix(weight))
+    assert_near(card.linear(x, packed).cpu(), x.cpu().double() @ kept.double().T)
+    assert torch.equal(card.embed(torch.arange(70, dtype=torch.int32, device=card.device), packed).cpu(), kept)
+
+
+def test_a_stack_of_two_forms_is_refused(tuned):
+    with pytest.raises(ValueError, match="of one form"):
+        tuned.pack_blocks([random_blocks(name, 4, 32)[0] for name in ("8 bits", "5 bits")], 2)
+
+
+DIGESTS = dict(zip(FORMS, ["9adfcf65", "8ad7bcfc", "3a4eadec", "e8a5fe40", "ffe36681", "fe7e7741"], strict=True))
+
+
+@each_form
+def test_a_form_has_the_same_bits_on_every_processor(name):
+    backend, form, chance = shared_backend("cpu"), FORMS[name], np.random.default_rng(0)
+
+    def drawn(low, high, *shape):  # torch's draws differ between processors
+        return torch.from_numpy(chance.integers(low, high, shape))
+
+    parts = {"scales": (drawn(-999, 999, 40, 512 // form.block) / 4096).to(form.scales)}
+    parts |= {"offsets": parts["scales"].flip(0).to(form.offsets)} if form.offsets else {}
+    factors = ("factors", "offset_factors")[: form.factors * len(parts)]
+    parts |= {own: drawn(-64, 64, 40, 512 // form.group).to(torch.int8) for own in factors}
+    packed = backend.pack_blocks([Blocks.of(form, drawn(0, len(form.levels), 40, 512).byte(), None, **parts)], None)
+    result = backend.linear(drawn(-9999, 9999, 9, 512) / 4096, packed)
+    assert hashlib.sha256(result.numpy().tobytes()).hexdigest()[:8] == DIGESTS[name]

@@ -1,0 +1,161 @@
+import logging
+import re
+import struct
+
+import gguf
+import pytest
+import torch
+
+from latentserve.model.chat.tokenizer import Tokenizer
+from latentserve.model.fields import Fields, ModelError
+from latentserve.model.sources.gguf import types
+from latentserve.model.sources.gguf.header import Entry
+from latentserve.model.sources.gguf.vocabulary import Vocabulary
+from latentserve.model.sources.prepare import prepare
+from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.request import Request
+from tests.conftest import shared_backend
+from tests.model.checkpoints import CORPUS, oracle_logprobs, write_checkpoint, write_sentencepiece
+from tests.model.gguf_files import Type, random_bytes, widened_copy, write_gguf
+from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
+from tests.service.test_cli import run
+
+TOKENS = random_tokens(20)
+PLAIN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+AS_GGUF_HAS_THEM = {
+    "llama": PLAIN_ROPE,
+    "qwen3_moe": {"mlp_only_layers": []},
+    "experts": {"q_lora_rank": 20},
+    "gemma3_text": {"num_hidden_layers": 6, "layer_types": None, "rope_parameters": None, "query_pre_attn_scalar": 10},
+}
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 64, "num_attention_heads": 4}
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("latentserve.model.sources.gguf.folder.cache_folder", lambda: tmp_path / "cache")
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("llama"), "llama", **PLAIN_ROPE, **WIDE)
+
+
+def logprobs(file, backend):
+    return run_steps(load_decoder(prepare(str(file)), backend), [TOKENS])[0]
+
+
+def entry_for(kind, tmp_path):
+    data = random_bytes(kind, 6, 512)
+    (tmp_path / "data").write_bytes(data.tobytes())
+    return Entry(tmp_path / "data", "x", kind, (6, 512), 0), torch.from_numpy(gguf.dequantize(data, kind))
+
+
+@pytest.mark.parametrize("name", types.FORMS)
+def test_each_type_unpacks_to_its_makers_values_at_about_its_own_size(name, tmp_path):
+    entry, expected = entry_for(Type[name], tmp_path)
+    blocks, cpu = types.read(entry), shared_backend("cpu")
+    assert blocks.values().equal(expected) and cpu.unpack(cpu.pack_blocks([blocks], None)).values.equal(expected)
+    assert sum(part.nbytes for part in blocks.parts.values()) <= entry.size * (
+        2 if name < "Q4" and "K" in name else 1.06
+    )
+
+
+def test_another_type_goes_to_int8_and_says_so(tmp_path, caplog):
+    entry, expected = entry_for(Type.IQ2_XS, tmp_path)
+    with caplog.at_level(logging.WARNING):
+        assert (types.read(entry).values() - expected).norm() < 0.01 * expected.norm()
+    assert "IQ2_XS tensors are held in int8" in caplog.text
+
+
+@pytest.mark.parametrize("kind", AS_GGUF_HAS_THEM)
+def test_a_file_gives_its_sources_logprobs(kind, tmp_path):
+    source = write_checkpoint(tmp_path / "source", kind, **AS_GGUF_HAS_THEM[kind])
+    file, _ = write_gguf(source, tmp_path / "tiny.gguf")
+    assert_near(logprobs(file, shared_backend("reference")), oracle_logprobs(source, TOKENS))
+
+
+def mixed(name):
+    """As Q4_K_M, in which the values are not quantised as the keys are."""
+    return Type.Q6_K if re.search("attn_v|output.w|ffn_down", name) else Type.Q4_K
+
+
+def test_a_mixed_file_in_shards_runs_as_its_widened_weights(backend, llama, tmp_path):
+    file, held = write_gguf(llama, tmp_path / "tiny.gguf", mixed, shards=3)
+    expected = logprobs(widened_copy(file, held, tmp_path / "wide.gguf"), shared_backend("reference"))
+    assert (logprobs(file, backend) - expected).abs().mean() < (0.03 if backend.name == "cpu" else 1e-4)
+    next(tmp_path.glob("*00002-of*")).unlink()
+    with pytest.raises(ModelError, match=r"tiny-00002-of-00003\.gguf: No such file"):
+        prepare(str(file))
+
+
+def test_a_file_is_a_whole_model_with_its_sources_tokens(llama, tmp_path):
+    file, _ = write_gguf(llama, tmp_path / "sha256-of-it")
+    ours, source = Tokenizer.load(prepare(str(file))), Tokenizer.load(llama)
+    text = source.render_chat([{"role": "user", "content": f"{CORPUS} café 12345"}])
+    assert (ours.encode(text), ours.templates, ours.eos_token) == (source.encode(text), source.templates, "<|im_end|>")
+    assert run("chat", file, "--max-tokens", 5, input="Hi") == run("chat", llama, "--max-tokens", 5, input="Hi")
+
+
+def test_sentencepieces_merges_follow_from_its_scores(tmp_path):
+    source = Tokenizer.load(write_sentencepiece(tmp_path))
+    tokens = [source._inner.id_to_token(id) for id in range(source.size)]
+    own = {"model": "llama", "tokens": tokens, "scores": [-float(id) for id in range(len(tokens))]}
+    own["token_type"] = [2, 3, 3, *[6] * 256, *[1] * 7]
+    ours = Vocabulary(Fields(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in own.items()})).tokenizer()
+    assert ours.encode(text := "the  teeth é").ids == source.encode(text, add_special_tokens=False)
+    assert ours.decode(ours.encode(text).ids) == text
+
+
+def test_an_unknown_splitting_is_refused_and_a_tokenizer_is_the_way_out(llama, tmp_path):
+    file, _ = write_gguf(llama, tmp_path / "tiny.gguf", pre="newfangled")
+    with pytest.raises(ModelError, match=r'pre is "newfangled".* in --tokenizer'):
+        Engine.load(str(file))
+    engine = Engine.load(str(file), tokenizer=str(llama), kv_cache_tokens=64)
+    assert len(engine.generate([Request(engine.tokenizer.encode("The"), 2, ignore_eos=True)])[0].tokens) == 2
+
+
+def patched(data, after, skip, format, value):
+    at = data.index(after) + len(after) + skip
+    return data[:at] + struct.pack(format, value) + data[at + struct.calcsize(format) :]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda data: data[:-100], "cut short or damaged: its tensors need"),
+        (lambda data: data[:1000], "cut short or damaged"),
+        (lambda data: b"version https://git-lfs", "is not a GGUF file"),
+        (lambda data: patched(data, b"GGUF", 0, "<I", 1), "version 1"),
+        (lambda data: patched(data, b"GGUF", 4, "<Q", 2**60), "declares 1,152,921,504,606,846,976 tensors"),
+        (lambda data: patched(data, b"ggml.tokens", 8, "<Q", 2**40), "declares 1,099,511,627,776 values"),
+        (lambda data: patched(data, b"ggml.tokens", 16, "<Q", 2**40), "its header runs to byte"),
+        (lambda data: patched(data, b"token_embd.weight", 12, "<Q", 2**40), "lies over another|its tensors need"),
+        (lambda data: patched(data, b"token_embd.weight", 20, "<I", 133), "unknown type 133"),
+        (lambda data: patched(data, b"token_embd.weight", 20, "<I", Type.I32), "is stored as I32"),
+        (lambda data: data.replace(b"llama", b"mamba"), 'general.architecture is "mamba"'),
+        (lambda data: data.replace(b"blk.0.ffn_up", b"blk.0.ffn_op"), "lack model.layers.0.mlp.up_proj"),
+    ],
+)
+def test_a_bad_file_is_refused_by_its_cause(llama, tmp_path, spoil, cause):
+    file, _ = write_gguf(llama, tmp_path / "tiny.gguf")
+    file.write_bytes(spoil(file.read_bytes()))
+    with pytest.raises(ModelError, match=cause):
+        load_decoder(prepare(str(file)), shared_backend("reference"))
+
+
+def test_a_type_on_the_hub_is_downloaded_alone_and_only_once(hub, llama):
+    (hub.files / "Q4_K_M").mkdir(parents=True)
+    for name, shards in (("Q4_K_M/tiny-Q4_K_M", 2), ("tiny-Q4_K_S", 1), ("tiny.q8_0", 1), ("mmproj-Q8_0", 1)):
+        write_gguf(llama, hub.files / f"{name}.gguf", shards=shards)
+    folder = prepare("maker/tiny-GGUF:q4_k_m")
+    assert set(hub.asked) == {f"Q4_K_M/tiny-Q4_K_M-0000{number}-of-00002.gguf" for number in (1, 2)}
+    with pytest.raises(ModelError, match=r"has no Q5_K file\. .* one of Q4_K_M, Q4_K_S, Q8_0"):
+        prepare("maker/tiny-GGUF:Q5_K")
+    with pytest.raises(ModelError, match="write maker/tiny-GGUF:Q4_K_M"):
+        prepare("maker/tiny-GGUF")
+    with pytest.raises(ModelError, match="has several GGUF files"):
+        prepare(str(hub.files))
+    assert prepare(f"{hub.files}:Q8_0") == prepare(str(hub.files / "tiny.q8_0.gguf"))
+    hub.go_down()
+    assert prepare("maker/tiny-GGUF:Q4_K_M") == folder
