@@ -178,7 +178,8 @@ def attend(
     tiles, group_count = query_tiles(launch, batch, q_tile), len(groups.table)
     splits = -(-(batch.key_capacity if indices is None else indices.shape[1]) // (TILES_IN_SPLIT * kv_tile))
     rows, pitch = q_tile * groups.heads, kv_tile + -kv_tile % KEY_BLOCK
-    band = max(1, min(BAND, len(tiles) * group_count // launch.threads, group_count)) if rows <= FEW_ROWS else 1
+    for_each_thread = len(tiles) * group_count * max(1, splits // 2) // launch.threads  # half the splits may be empty
+    band = max(1, min(BAND, group_count, for_each_thread)) if rows <= FEW_ROWS else 1
     bands = -(-group_count // band)
     if len(tiles) * bands >= 4 * launch.threads:
         splits = 1

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from latentserve.kernels.cpu.runtime.constant import NOTHING, Constant, ConstantType
 from latentserve.kernels.cpu.runtime.kernel_cache import KernelFile
+from latentserve.kernels.cpu.runtime.parts import PartCompiler
 from latentserve.kernels.cpu.simd.pointer import F32, I32, I64, Numba, PointerType, pointer_to
 
 Arguments: TypeAlias = Any
@@ -31,8 +32,9 @@ Kind: TypeAlias = "type | torch.dtype | Constant"
 Fields: TypeAlias = tuple[tuple[str, Kind], ...]
 
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
-inline: Callable[[Any], Any] = numba.njit(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)
-routine: Callable[[Any], Any] = numba.njit(no_cfunc_wrapper=True, **OPTIONS)  # for long code with several callers
+PART = OPTIONS | {"no_cfunc_wrapper": True, "pipeline_class": PartCompiler}
+inline: Callable[[Any], Any] = numba.njit(forceinline=True, **PART)
+routine: Callable[[Any], Any] = numba.njit(**PART)  # for long code with several callers
 
 
 class Absent(NamedTuple):

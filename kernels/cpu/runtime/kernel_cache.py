@@ -4,6 +4,7 @@ Numba's own cache fails on such files, needs to write even to read, and watches 
 """
 
 import functools
+import gc
 import hashlib
 import logging
 import pickle
@@ -52,8 +53,20 @@ class KernelFile(NullCache):
     @contextmanager
     def building(self) -> Iterator[None]:
         """Processes that share the cache take turns, so that only the first compiles."""
-        with doing(f"Compiling {self.path.name.partition('_arguments')[0]}"), turn(self.path):
+        with doing(f"Compiling {self.path.name.partition('_arguments')[0]}"), turn(self.path), _uncollected():
             yield
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Compiling makes so many objects that the collector would walk all of torch's, again and again."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @functools.cache
