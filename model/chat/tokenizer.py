@@ -150,10 +150,10 @@ class Tokenizer:
 
     def difference(self, other: "Tokenizer") -> str | None:
         """The first id that is another token there, in words. Added tokens may differ, as in one family's models."""
-        added = self._added.keys() | other._added.keys()
-        ours, theirs = (
-            {token: id for token, id in one._inner.get_vocab().items() if id not in added} for one in (self, other)
-        )
+        ours, theirs = (one._inner.get_vocab(with_added_tokens=False) for one in (self, other))
+        # One tokenizer may list an added token in its vocabulary, and another only beside it.
+        apart = (self._added.keys() | other._added.keys()) - (set(ours.values()) & set(theirs.values()))
+        ours, theirs = ({token: id for token, id in own.items() if id not in apart} for own in (ours, theirs))
         if ours == theirs:
             return None
         token_id = min(token_id for _, token_id in ours.items() ^ theirs.items())

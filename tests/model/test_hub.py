@@ -105,7 +105,7 @@ def test_a_refusal_and_offline_mode_are_told_apart(hub, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "options", "cause"),
     [
-        ({"quantization_config": {"quant_method": "gptq"}}, {}, "gptq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "bitsandbytes"),
         ({"vocab_size": 10**12}, {}, r"take 384000.0 GB, and [\d.]+ GB of memory is free"),
         ({}, {"max_model_len": 5000}, "past the model's 1024"),
         ({}, {"chat_template": "missing.jinja"}, "Cannot read missing.jinja"),
@@ -149,7 +149,7 @@ def test_a_tokenizer_may_come_from_elsewhere(hub, tmp_path, caplog):
 
 @pytest.mark.parametrize("name", ["", "./missing", "/no/such/folder", "two words", "maker/a--b"])
 def test_a_name_that_is_neither_folder_nor_hub_id_is_refused(hub, name):
-    with pytest.raises(ModelError, match="not a folder or a hub id"):
+    with pytest.raises(ModelError, match="not a folder, a GGUF file or a hub id"):
         prepare(name)
     assert hub.asked == []
 

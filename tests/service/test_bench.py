@@ -53,5 +53,5 @@ def test_gpu_check_at_toy_sizes(tmp_path):
     )
     report = json.loads((tmp_path / "out.json").read_text())
     assert " passed" in report["tests"]["kernels/test_masks"]["output"]
-    assert len(report["figures"]) == 7
+    assert len(report["figures"]) == 11
     assert all(value > 0 for figures in report["figures"].values() for value in figures.values())
