@@ -89,7 +89,8 @@ async def short_requests(url, over):
     async def count_steps():
         nonlocal steps
         while True:
-            reader, writer = await stream({"prompt": [5], "max_tokens": 500, "ignore_eos": True})
+            # So hot that no guess is right, and each step gives it one token.
+            reader, writer = await stream({"prompt": [5], "max_tokens": 500, "ignore_eos": True, "temperature": 2})
             async for line in reader:
                 steps += line.startswith(b"data: {")
             writer.close()
