@@ -42,7 +42,7 @@ class Snapshot:
         try:
             found = [huggingface_hub.try_to_load_from_cache(repo, anchor, cache, revision) for cache in caches]
         except errors.HFValidationError as error:
-            raise ModelError(f"{repo!r} is not a folder or a hub id: {error}") from error
+            raise ModelError(f"{repo!r} is not a folder, a GGUF file or a hub id: {error}") from error
         return [cls(repo, Path(path).parent) for path in found if isinstance(path, str)]
 
     @classmethod
