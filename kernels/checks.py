@@ -10,8 +10,8 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.blocks import Blocks
+from latentserve.kernels.caches import TURNED_PAGE, Int8Cache, PagedCache, TurnedCache
 from latentserve.kernels.contract import KERNELS, Backend, Method, counted
-from latentserve.kernels.int8_cache import Int8Cache, PagedCache
 from latentserve.kernels.operands import (
     Gate,
     LogProbs,
@@ -153,8 +153,8 @@ class Operands:
         self._norm(norm, "R")
         self._tensor("kv", kv, "T", self.sizes["R"] + 2 * rope.axes.shape[0])
         self._rope(rope, positions)
-        if isinstance(cache, Int8Cache):
-            raise self._refusal("an int8 cache needs each row whole. Use write_cache_spliced.")
+        if not isinstance(cache, Tensor):
+            raise self._refusal("an int8 or turned cache needs each row whole. Use write_cache_spliced.")
         self.scatter(kv, slots, cache)
 
     def project_k_thd(self, q_nope: Tensor, w_k: Shaped, *, out: Tensor | None = None) -> None:
@@ -189,8 +189,12 @@ class Operands:
         self._groups(groups)
         rank = self.sizes.setdefault("R", max(1, cache.shape[2] // groups - q_rope.shape[2]))
         self._fit("cache", cache.shape, "pages", batch.page_size, groups * (rank + q_rope.shape[2]))
-        if isinstance(cache, Int8Cache):
+        if not isinstance(cache, Tensor):
             self._fit("the cache's groups and rank", (cache.groups, cache.rank), groups, rank)
+        if isinstance(cache, TurnedCache):
+            part_pages = options.get("probe") and options["probe"].kv_tile % TURNED_PAGE
+            if q_latent is not None or indices is not None or support or part_pages:
+                raise self._refusal("a turned cache is read by whole pages, with no q_latent. Use new_cache.")
         if support:
             self._fit("support.keys", support.keys.shape, "H", cache.shape[2])
             self._fit("support.values", support.values.shape, "H", "R")
@@ -262,9 +266,13 @@ class Operands:
             self._fit(f"{name}.{field}", tensor.shape, *others.get(field, (axis,)))
 
     def _cache(self, cache: PagedCache, page_size: str | int) -> None:
-        self._tensor("cache", cache.steps if isinstance(cache, Int8Cache) else cache, "pages", page_size, "width")
-        if isinstance(cache, Int8Cache):
+        if isinstance(cache, TurnedCache):
+            self._fit("cache", cache.shape, "pages", page_size, "width")
+        elif isinstance(cache, Int8Cache):
+            self._tensor("cache", cache.steps, "pages", page_size, "width")
             self._tensor("cache.scales", cache.scales, "pages", page_size, "G", 2)
+        else:
+            self._tensor("cache", cache, "pages", page_size, "width")
 
     def _norm(self, norm: Norm | None, width: str) -> None:
         if norm:

@@ -23,7 +23,7 @@ from torch import Tensor
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS
 from latentserve.kernels.blocks import OWN_FORMS, Blocks, Calibrator
-from latentserve.kernels.int8_cache import PagedCache
+from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.operands import (
     Gate,
     LogProbs,
@@ -134,6 +134,10 @@ class Backend(ABC):
     def new_cache(self, pages: int, page_size: int, width: int) -> Tensor:
         """[pages, page_size, width]. A slot may hold anything, NaN included, until it is written."""
         return torch.empty(pages, page_size, width, dtype=self.dtype, device=self.device)
+
+    def new_grouped_cache(self, pages: int, page_size: int, groups: int, rank: int, rope_width: int) -> PagedCache:
+        """One that only `scatter` writes, and only `attend_grouped` reads, with no `q_latent` or `indices`."""
+        return self.new_cache(pages, page_size, groups * (rank + rope_width))
 
     # Running
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
 from latentserve.kernels.blocks import OWN_FORMS, Blocks
+from latentserve.kernels.caches import TURNED_PAGE, Int8Cache, PagedCache, TurnedCache
 from latentserve.kernels.checks import Operands, checked
 from latentserve.kernels.contract import Backend, Result, counted
 from latentserve.kernels.cpu import elementwise, rows, sampling
@@ -22,8 +23,8 @@ from latentserve.kernels.cpu.products.packing import Floats, Packed
 from latentserve.kernels.cpu.products.quantize import round_matrix
 from latentserve.kernels.cpu.products.records import Records
 from latentserve.kernels.cpu.runtime import target
+from latentserve.kernels.cpu.runtime.direct import prepared
 from latentserve.kernels.cpu.runtime.launcher import Launcher
-from latentserve.kernels.int8_cache import Int8Cache, PagedCache
 from latentserve.kernels.operands import (
     Gate,
     LogProbs,
@@ -120,6 +121,11 @@ class CpuBackend(Backend):
         gap = 64 // self.dtype.itemsize if width * self.dtype.itemsize % 2048 == 0 else 0
         return super().new_cache(pages, page_size, width + gap)[..., :width]
 
+    def new_grouped_cache(self, pages: int, page_size: int, groups: int, rank: int, rope_width: int) -> PagedCache:
+        if self.dtype != torch.bfloat16 or page_size != TURNED_PAGE or rope_width % 4:
+            return super().new_grouped_cache(pages, page_size, groups, rank, rope_width)
+        return TurnedCache(torch.empty(pages, groups, page_size * (rank + rope_width), dtype=self.dtype), rank)
+
     def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
         return self.launch.step(forward, token_ids, batch)
 
@@ -139,11 +145,13 @@ class CpuBackend(Backend):
             settings |= {"block_rows": matmul.BLOCK_ROWS, "slab": target.SLAB, "bf16_dot": self.pairs}
         return settings
 
+    @prepared
     @checked
     def embed(self, token_ids: Tensor, weight: Packed, *, out: Tensor | None = None) -> Tensor:
         out = self.result(out, torch.float32, len(token_ids), weight.shape[-1])
         return embed(self.launch, token_ids, weight, out)
 
+    @prepared
     @checked
     def linear(
         self,
@@ -207,11 +215,13 @@ class CpuBackend(Backend):
     def write_cache(self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
         cache_write.write_cache(self.launch, kv, norm, rope, positions, slots, cache)
 
+    @prepared
     @checked
     def project_k_thd(self, q_nope: Tensor, w_k: Packed, *, out: Tensor | None = None) -> Tensor:
         out = self.result(out, q_nope.dtype, len(q_nope), w_k.shape[0], w_k.outputs)
         return matmul.matmul(self.launch, q_nope, w_k, out)
 
+    @prepared
     @checked
     def project_v_htr(self, mixed: Tensor, w_v: Packed, *, out: Tensor | None = None) -> Tensor:
         out = self.result(out, mixed.dtype, len(mixed), w_v.shape[0], w_v.outputs)
@@ -248,13 +258,18 @@ class CpuBackend(Backend):
     ) -> Tensor:
         options: dict[str, Any] = {"window": window, "indices": indices, "lse": lse, "probe": probe}
         (tokens, heads, rope_width), width = q_rope.shape, cache.shape[2] // groups
+        rank = width - rope_width
+        scored = (rank, rope_width) if q_latent is None else (0, width)
         if isinstance(cache, Int8Cache):
             options["scales"], cache = cache.scales.flatten(0, 1), cache.steps
-        rank, keys = width - rope_width, cache.view(-1, groups, width)
-        scored = (rank, rope_width) if q_latent is None else (0, width)
+        if isinstance(cache, TurnedCache):
+            keys = cache.blocks[..., TURNED_PAGE * rank :].unflatten(2, (TURNED_PAGE, -1)).transpose(1, 2)
+            values, scored, options["turned"] = cache.values, (0, rope_width), True
+        else:
+            keys = values = cache.unflatten(2, (groups, width))
         needs = head_groups.supported(support) if support else head_groups.declared(heads, groups, scored, rank)
         out = self.result(out, (q_rope if q_latent is None else q_latent).dtype, tokens, heads, rank)
-        operands = (q_latent, q_rope), keys, keys, needs, batch, scale
+        operands = (q_latent, q_rope), keys, values, needs, batch, scale
         return attend.attend(
             self.launch, *operands, paged=True, clamp=self.clamp, sink_logits=sink_logits, out=out, **options
         )
@@ -276,7 +291,7 @@ class CpuBackend(Backend):
         _, heads, width = queries.shape
         needs = head_groups.declared(heads, keys.shape[1], (0, width), values.shape[2])
         out = self.result(out, queries.dtype, len(queries), heads, values.shape[2])
-        operands = (None, queries), keys, values, needs, batch, scale
+        operands = (None, queries), keys[:, None], values[:, None], needs, batch, scale
         options: dict[str, Any] = {"window": window, "indices": None, "lse": lse, "probe": probe, "out": out}
         return attend.attend(self.launch, *operands, paged=False, clamp=self.clamp, **options)
 

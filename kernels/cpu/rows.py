@@ -40,11 +40,13 @@ def norm_arguments(norm: Norm | None) -> dict[str, Any]:
 def norm_statistics(a: Arguments, x: Pointer, width: int) -> tuple[Any, Any]:
     """The mean to take away, and the factor to multiply by."""
     mean, sums, squares = np.float32(0), splat(0), splat(0)
+    if not given(a.gain):
+        return mean, np.float32(1)
     if given(a.shift):
         for c in range(0, width, LANES):
             sums += load(x + c, width - c)
         mean = total(sums) / np.float32(width)
-    for c in range(0, width if given(a.gain) else 0, LANES):
+    for c in range(0, width, LANES):
         centred = load(x + c, width - c, mean) - mean
         squares = fma(centred, centred, squares)
     return mean, np.float32(1 / math.sqrt(total(squares) / width + a.eps))

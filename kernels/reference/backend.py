@@ -11,9 +11,9 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask, filter_value
+from latentserve.kernels.caches import PagedCache, read_rows, write_rows
 from latentserve.kernels.checks import checked
 from latentserve.kernels.contract import Backend, counted
-from latentserve.kernels.int8_cache import Int8Cache, PagedCache, read_rows, write_rows
 from latentserve.kernels.operands import (
     Gate,
     LogProbs,
@@ -74,10 +74,7 @@ def rotated(x: Tensor, rope: Rope, positions: Tensor) -> Tensor:
 
 
 def store_rows(rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
-    if isinstance(cache, Int8Cache):
-        write_rows(rows[slots >= 0], slots[slots >= 0], cache)
-    else:
-        cache.flatten(0, 1)[slots[slots >= 0]] = rows[slots >= 0].to(cache.dtype)
+    write_rows(rows[slots >= 0], slots[slots >= 0], cache)
 
 
 def best(scores: Tensor, count: int) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
 from latentserve.kernels.blocks import Blocks
+from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.checks import Operands, checked
 from latentserve.kernels.contract import Backend, Result, counted
-from latentserve.kernels.int8_cache import PagedCache
 from latentserve.kernels.operands import (
     Gate,
     LogProbs,

@@ -5,8 +5,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from latentserve.kernels.caches import Int8Cache, PagedCache, tensors_of
 from latentserve.kernels.contract import Backend
-from latentserve.kernels.int8_cache import Int8Cache, PagedCache
 from latentserve.model.spec import GroupedSpec, LatentSpec, ModelSpec
 
 BLANK_PAGE = 0  # of the windows' own pages. It is all zeros, and stands for each page that was given back.
@@ -40,9 +40,11 @@ def new_layer_cache(
 ) -> LayerCache:
     shape, index_width = mixer.shape, _index_width(mixer)
     index_keys = backend.new_cache(pages, page_size, index_width) if index_width else None
+    sizes = pages, page_size, shape.groups, shape.rank, shape.rope_width
     if int8:
-        rows = Int8Cache.empty(pages, page_size, shape.groups, shape.rank, shape.rope_width, backend.device)
-        return LayerCache(rows, index_keys)
+        return LayerCache(Int8Cache.empty(*sizes, backend.device), index_keys)
+    if isinstance(mixer, GroupedSpec):
+        return LayerCache(backend.new_grouped_cache(*sizes), index_keys)
     return LayerCache(backend.new_cache(pages, page_size, shape.row_width), index_keys)
 
 
@@ -77,8 +79,7 @@ def _index_width(mixer: LatentSpec | GroupedSpec) -> int:
 
 
 def _with_blank_page(cache: LayerCache) -> LayerCache:
-    rows = (cache.rows.steps, cache.rows.scales) if isinstance(cache.rows, Int8Cache) else (cache.rows,)
-    for tensor in (*rows, cache.index_keys):
+    for tensor in (*tensors_of(cache.rows), cache.index_keys):
         if tensor is not None:
             tensor[BLANK_PAGE] = 0
     return cache

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.caches import PagedCache, read_rows
 from latentserve.kernels.contract import Backend, Weight
-from latentserve.kernels.int8_cache import Int8Cache, PagedCache, read_rows
 from latentserve.kernels.operands import Norm, Rope
 from latentserve.model.layers.absorbed import Absorbed, Halves
 from latentserve.model.layers.branch import Flow, Norms
@@ -96,7 +96,7 @@ class LatentAttention:
         """Leave the tokens' keys in the cache. Returns the rest of the input's projections."""
         projected, width = project(backend, x, self.w_in, self.norms.before), self.spec.shape.row_width
         written = projected[:, :width], self.kv_norm, self.rope, batch.positions, batch.slots
-        if self.spliced or isinstance(cache.rows, Int8Cache):
+        if self.spliced or not isinstance(cache.rows, Tensor):
             backend.write_cache_spliced(*written, cache.rows)
         else:
             backend.write_cache(*written, cache.rows)

@@ -10,18 +10,18 @@ from typing import cast
 
 import torch
 
-from latentserve.kernels import blocks
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.contract import Backend
 from latentserve.kernels.progress import tracked
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.digest import digest_of, file_digest
+from latentserve.model.digest import digest_of
 from latentserve.model.layers.branch import Flow
 from latentserve.model.layers.cache import LayerCache, lender, new_layer_cache
 from latentserve.model.layers.ends import Ends
 from latentserve.model.layers.latent import Forms
 from latentserve.model.layers.layer import Layer
 from latentserve.model.layers.rope import Ropes
+from latentserve.model.release import RELEASE
 from latentserve.model.sources.checkpoint import Checkpoint
 from latentserve.model.spec import ModelSpec
 from latentserve.model.weights.archive import RoundedLayer, kept
@@ -41,7 +41,7 @@ class Calibration:
     def rounded_layers(self, spec: ModelSpec, source: Checkpoint, supply: Supply, ends: Ends) -> Iterator[RoundedLayer]:
         passages = self._passages(spec)
         settings = spec.layers, spec.norm_eps, spec.norm_offset, spec.embedding_scale, spec.layer_inputs
-        key = digest_of([source.digest, passages, settings, *map(file_digest, _arithmetic())])
+        key = digest_of([source.digest, passages, settings, RELEASE])
         return kept(self.home, key, _round_layers(spec, source, supply, ends, passages))
 
     def _passages(self, spec: ModelSpec) -> list[list[int]]:
@@ -50,13 +50,6 @@ class Calibration:
         return [
             [token % spec.vocab_size for token in ids[: min(PASSAGE_TOKENS, spec.max_positions)]] for ids in encoded
         ]
-
-
-def _arithmetic() -> list[Path]:
-    """The code that the result depends on."""
-    model, kernels = Path(__file__).parents[1], Path(blocks.__file__)
-    folders = model / "layers", model / "weights", kernels.parent / "cpu"
-    return [kernels, *sorted(path for folder in folders for path in folder.rglob("*.py"))]
 
 
 def _round_layers(

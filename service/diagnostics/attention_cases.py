@@ -16,15 +16,13 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import TileProbe
 from latentserve.kernels.reference.attention import sees
-from latentserve.model.spec import Shape
 from latentserve.service.diagnostics.case import Case, size
-from latentserve.service.diagnostics.dense_cases import torch_dtype
+from latentserve.service.diagnostics.dense_cases import GROUPED, torch_dtype
 from latentserve.service.diagnostics.inputs import Inputs, as_int8
 from latentserve.service.diagnostics.twin import Call
 
 DOCUMENTS = 8
 INDEX_HEADS, INDEX_WIDTH = 16, 64  # their roots are powers of two, so small integers score exactly
-GROUPED = Shape(8, 64, 0, 64, 64, groups=2)  # stands in for a shape of one group
 MAX_DENSE_TOKENS = 1024
 
 
@@ -87,7 +85,7 @@ def grouped(given: Inputs, mask: Callable[[int], Mask] = causal, *, windowed: bo
     window = _quarter_of_longest(given) if windowed else None
     batch, queries = given.batch(mask, window), given.normal(given.tokens, heads, rope_width)
     rows = given.stored(given.keys, groups, rank + rope_width)
-    operands = None, queries, given.cache(batch, rows.flatten(1)), batch, rope_width**-0.5, groups
+    operands = None, queries, given.grouped_cache(batch, rows, rank), batch, rope_width**-0.5, groups
     call = Call.of(given.backend, "attend_grouped", *operands, window=window, lse=given.normal(given.tokens, heads))
     pairs, keys = _visible_work(batch, window)
     sdpa = partial(_sdpa, given, batch, window, queries, rows[..., rank:], rows[..., :rank])
@@ -115,7 +113,7 @@ def on_int8_cache(given: Inputs, path: Callable[[Inputs], Case] = absorbed) -> C
     case = path(given)
     cache, groups = case.call.arguments["cache"], case.call.arguments.get("groups", 1)
     rounded = as_int8(cache, groups, cache.shape[2] // groups - case.call.arguments["q_rope"].shape[2])
-    saved = given.keys * (cache.shape[2] * (cache.itemsize - 1) - 4 * groups)
+    saved = given.keys * (cache.shape[2] * (given.backend.dtype.itemsize - 1) - 4 * groups)
     return replace(_with(case, cache=rounded), bytes=case.bytes - saved)
 
 

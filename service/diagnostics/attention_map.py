@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.bias import HIDDEN
-from latentserve.kernels.int8_cache import read_rows
+from latentserve.kernels.caches import read_rows
 from latentserve.kernels.reference.attention import sees, sequence_bias
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder

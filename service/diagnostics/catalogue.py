@@ -24,6 +24,7 @@ CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
     ("rotate", "1-D positions"): partial(dense.rotate, axes=1),
     ("rotate", "3-D positions"): partial(dense.rotate, axes=3),
     ("scatter", "shuffled pages"): partial(dense.write, method="scatter"),
+    ("scatter", "grouped"): dense.scatter_grouped,
     ("scatter", INT8): dense.scatter_int8,
     ("write_cache", "fused, 1-D positions"): partial(dense.write, method="write_cache"),
     ("write_cache", "fused, 3-D positions"): partial(dense.write, method="write_cache", axes=3),

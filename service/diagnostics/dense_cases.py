@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.operands import SILU, Gate, Matrix, Router, Routing
+from latentserve.model.spec import Shape
 from latentserve.service.diagnostics.case import Case, size
 from latentserve.service.diagnostics.inputs import Inputs, as_int8
 from latentserve.service.diagnostics.twin import Call
 
 VOCABULARY = 4099
+GROUPED = Shape(8, 64, 0, 64, 64, groups=2)  # stands in for a shape of one group
 EXPERTS, EXPERT_WIDTH, EXPERTS_CHOSEN = 8, 96, 2
 CLAMPED = Gate(slope=1.702, limit=1.0, shift=1.0)  # gpt-oss's, with a limit that normal values reach
 
@@ -74,6 +76,15 @@ def write(given: Inputs, method: str, *, axes: int = 1) -> Case:
     transforms = () if method == "scatter" else (given.norm(rank), *given.rope(axes))
     call = Call.of(given.backend, method, rows, *transforms, batch.slots, cache)
     return Case(call, rows.numel() * (4 + cache.element_size()), precision="dtype" if transforms else "exact")
+
+
+def scatter_grouped(given: Inputs) -> Case:
+    shape, batch = given.shape if given.shape.groups > 1 else GROUPED, given.batch()
+    cache = given.grouped_cache(
+        batch, given.stored(given.keys, shape.groups, shape.rank + shape.rope_width), shape.rank
+    )
+    rows = given.normal(given.tokens, shape.row_width)
+    return Case(Call.of(given.backend, "scatter", rows, batch.slots, cache), 6 * rows.numel(), precision="exact")
 
 
 def scatter_int8(given: Inputs) -> Case:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from latentserve.kernels import masks
 from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.caches import Int8Cache, PagedCache, read_rows, tensors_of, write_rows
 from latentserve.kernels.contract import Backend
-from latentserve.kernels.int8_cache import Int8Cache, write_rows
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import Norm, Rope
 from latentserve.model.spec import Shape
@@ -86,14 +86,23 @@ class Inputs:
         cache.flatten(0, 1)[batch.key_slots()] = rows.to(cache.dtype)
         return cache
 
+    def grouped_cache(self, batch: Batch, rows: Tensor, rank: int) -> PagedCache:
+        """The same in the backend's layout for grouped-query attention. rows [K, G, R + E]."""
+        empty = self.backend.new_grouped_cache(self._pages, PAGE, rows.shape[1], rank, rows.shape[2] - rank)
+        return copied_into(empty, self.cache(batch, rows.flatten(1)))
+
     @property
     def _pages(self) -> int:
         return 1 + sum(math.ceil(keys / PAGE) for _, keys in self.lengths)
 
 
-def as_int8(cache: Tensor, groups: int, rank: int) -> Int8Cache:
+def copied_into(target: PagedCache, cache: PagedCache) -> PagedCache:
+    slots = torch.arange(cache.shape[0] * cache.shape[1], device=tensors_of(cache)[0].device)
+    write_rows(read_rows(cache, slots), slots, target)
+    return target
+
+
+def as_int8(cache: PagedCache, groups: int, rank: int) -> PagedCache:
     """The same rows, rounded. A slot of NaN has scales of NaN."""
-    pages, page_size, width = cache.shape
-    rounded = Int8Cache.empty(pages, page_size, groups, rank, width // groups - rank, cache.device)
-    write_rows(cache.flatten(0, 1), torch.arange(pages * page_size, device=cache.device), rounded)
-    return rounded
+    (pages, page_size, width), device = cache.shape, tensors_of(cache)[0].device
+    return copied_into(Int8Cache.empty(pages, page_size, groups, rank, width // groups - rank, device), cache)

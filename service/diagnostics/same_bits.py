@@ -13,11 +13,11 @@ from latentserve.kernels.backend import get_backend
 from latentserve.model.digest import digest_of
 from latentserve.model.families import describe
 from latentserve.model.load import load, load_folder
+from latentserve.model.release import DIGESTS
 from latentserve.model.sources.source import Dummy
 from latentserve.model.sources.weight_files import WEIGHTS_FILE
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.engine.release import DIGESTS
 from latentserve.service.engine.request import Completion, Request, Sampling
 
 COMMON = {"vocab_size": 200, "hidden_size": 72, "intermediate_size": 136, "num_hidden_layers": 2}

@@ -10,9 +10,9 @@ import torch
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.model.digest import digest_of
+from latentserve.model.release import RELEASE
 from latentserve.model.spec import Naming, StoredBits
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.engine.release import RELEASE
 
 
 @dataclass(frozen=True)

@@ -137,3 +137,14 @@ def test_many_rows_take_widened_weights_and_keep_their_bits(inputs):
     backend = shared_backend("cpu", "auto")
     x, weight = randn(backend, 151, inputs), backend.pack(Matrix(randn(backend, 150, inputs, seed=1)))
     assert torch.equal(backend.linear(x, weight), torch.cat([backend.linear(some, weight) for some in x.split(5)]))
+
+
+def test_a_repeated_direct_call_reads_its_own_input_and_leaves_earlier_results_alone():
+    backend = shared_backend("cpu")
+    values = torch.arange(24.0).view(2, 3, 4)
+    weight, ones = backend.pack_heads(values), torch.ones(5, 2, 6)
+    inputs = [ones[..., :3], 2 * ones[..., :3], (3 * ones)[..., 3:], (4 * ones)[:1, :, :3], (5 * ones)[..., :3]]
+    results = [backend.project_k_thd(x, weight) for x in inputs]
+    assert [result[0, 1, 0].item() for result in results] == [48, 96, 144, 192, 240]
+    with pytest.raises(ValueError, match="requires a gradient"):
+        backend.project_k_thd(ones.clone().requires_grad_()[..., :3], weight)

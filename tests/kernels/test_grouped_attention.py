@@ -8,6 +8,7 @@ import torch
 from latentserve.kernels import masks
 from latentserve.kernels.backend import BACKENDS
 from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.caches import read_rows
 from latentserve.kernels.reference.backend import ReferenceBackend
 from tests.conftest import shared_backend
 from tests.kernels.cases import PAGE, assert_near, check, paged_case, randn
@@ -78,13 +79,19 @@ def test_one_override_serves_both_kinds_of_attention_and_attend_alone_is_refused
         Skipped()
 
 
-@pytest.mark.parametrize(("heads", "groups"), [(10, 10), (6, 2), (14, 2)])
-def test_a_decode_steps_few_rows_have_the_bits_of_a_prompts_many(heads, groups):
+@pytest.mark.parametrize(("shape", "groups"), [((10, 64, 64), 10), ((6, 20, 20), 2), ((14, 80, 136), 2)])
+def test_a_turned_cache_has_the_bits_of_a_plain_one_for_few_rows_and_for_many(shape, groups):
     backend = shared_backend("cpu", "auto")
-    case = paged_case(backend, [(40, 450)], (heads, 64, 64), groups=groups, latent_is_key=False)
+    case = paged_case(backend, [(40, 450)], shape, torch.bfloat16, groups=groups, latent_is_key=False)
+    turned = backend.new_grouped_cache(len(case.cache), PAGE, groups, *shape[1:])
+    turned.blocks.fill_(torch.nan)
+    backend.scatter(case.keys[0].float(), case.batch().key_slots(), turned)
+    assert torch.equal(read_rows(turned, case.batch().key_slots()), case.keys[0])
 
-    def last(count):
-        batch = Batch.build(backend, [Chunk(count, 450, case.batch().page_table[0].tolist())], PAGE)
-        return backend.attend_grouped(None, case.q_rope[-count:], case.cache, batch, 0.1, groups)
+    def last(count, cache):
+        batch = Batch.build(backend, [Chunk(count, 450, case.chunks[0].pages)], PAGE)
+        return backend.attend_grouped(None, case.q_rope[-count:].float(), cache, batch, 0.1, groups)
 
-    assert all(torch.equal(last(count), last(40)[-count:]) for count in (1, 2))
+    assert all(torch.equal(last(count, turned), last(40, case.cache)[-count:]) for count in (1, 2, 40))
+    with pytest.raises(ValueError, match="a turned cache is read by whole pages"):
+        replace(case, cache=turned).attend(probe=case.probe(8, 24))

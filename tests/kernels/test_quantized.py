@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from latentserve.kernels.batch import Batch, Chunk
-from latentserve.kernels.int8_cache import Int8Cache, read_rows
+from latentserve.kernels.caches import Int8Cache, read_rows
 from latentserve.kernels.operands import Matrix
 from tests.conftest import shared_backend
 from tests.kernels.cases import PAGE, assert_near, check, paged_case, randn

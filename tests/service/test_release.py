@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from latentserve.kernels.cpu.products.packing import Packed
 from latentserve.model import portable_math
+from latentserve.model.release import DIGESTS
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements, answers, write_model
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.release import DIGESTS
 from tests.conftest import shared_backend
 from tests.kernels.test_cpu import NARROWER, run_for, x86_only
 from tests.model.checkpoints import oracle_logprobs

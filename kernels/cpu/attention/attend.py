@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.cpu.attention.few_rows import FEW_ROWS, are_few, mix_few, score_few
 from latentserve.kernels.cpu.attention.head_groups import HeadGroups
-from latentserve.kernels.cpu.attention.key_tile import KEY_STRIP, VALUE_STRIP, KeyTile, find_keys, list_keys, mix, score
+from latentserve.kernels.cpu.attention.key_tile import KEY_STRIP, VALUE_STRIP, InRows, KeyTile, find_keys, list_keys
 from latentserve.kernels.cpu.attention.sequences import batch_arguments, has_bias, query_tiles
 from latentserve.kernels.cpu.attention.softmax import MASS, MIXED, PEAK, clear, merge, weigh
 from latentserve.kernels.cpu.attention.tile_walk import Work, add_bias, classify, find_work, hide, key_limits
+from latentserve.kernels.cpu.attention.turned import FEW_ROWS, Turned
 from latentserve.kernels.cpu.runtime.jit import Absent, Arguments, Regions, floats, inline, optional
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.cpu.simd.pointer import Pointer, given, row
@@ -58,20 +58,14 @@ def absorb(
     a: Arguments, w: Work, t: KeyTile, kind: int, first: int, queries: Pointer, states: Pointer, scratch: Pointer
 ) -> None:
     """Add a tile of keys to the rows' states."""
-    scores, mixed = scratch + a.scores_at, (states + MIXED, a.state_stride)
-    if are_few(a, w):
-        score_few(a, w, t, queries, scores)
-    else:
-        score(a, w, t, queries, scratch)
+    scores = scratch + a.scores_at
+    a.products.score(a, w, t, queries, scratch)
     if has_bias(a, w.sequence):
         add_bias(a, w, first, t.length, scores)
     if kind == PARTIAL or t.length % KEY_BLOCK:
         hide(a, w, first, t.length, scratch)
     weigh((states, a.state_stride), (scores, a.pitch), w.rows, t.length, scratch + a.fades_at)
-    if are_few(a, w):
-        mix_few(a, w, t, mixed, scratch)
-    else:
-        mix(a, w, t, mixed, scratch)
+    a.products.mix(a, w, t, (states + MIXED, a.state_stride), scratch)
 
 
 @inline
@@ -166,12 +160,14 @@ def attend(
     lse: Tensor | None,
     probe: TileProbe | None,
     out: Tensor,
+    turned: bool = False,
     scales: Tensor | None = None,
     sink_logits: Tensor | None = None,
 ) -> Tensor:
-    """`queries` meet the first columns of a key, and its last. keys and values are [cache rows or K, G, columns].
+    """`queries` meet the first columns of a key, and its last. keys and values are [pages, page_size, G, columns].
 
-    Those of an int8 cache have `scales` [cache rows, G, 2].
+    Unpaged, each key is a page. An int8 cache has `scales` [cache rows, G, 2]. `turned` keys are those of a
+    `TurnedCache`, with each block's cut into 16 equal runs.
     """
     q_tile, kv_tile = (probe.q_tile, probe.kv_tile) if probe else (ROWS // groups.heads, KV_TILE)
     q_tile = 1 if indices is not None else max(1, min(q_tile, batch.query_capacity))
@@ -213,14 +209,18 @@ def attend(
         **batch_arguments(batch, window, paged),
         q_latent=optional(q_latent, q_rope.dtype),
         q_rope=q_rope,
-        rank=keys.shape[2] - q_rope.shape[2],
+        rank=keys.shape[3] - q_rope.shape[2],
         scale=float(scale),
-        keys=keys,
-        values=values,
+        products=Turned() if turned else InRows(),
+        keys=keys[:, 0],
+        values=values[:, 0],
+        values_apart=values is not keys,
         scales=optional(scales, torch.bfloat16),
-        key_columns=keys.shape[2],
-        key_row=keys.stride(0),
-        value_row=values.stride(0),
+        key_columns=keys.shape[3],
+        key_page=keys.stride(0),
+        key_row=keys.stride(1),
+        value_page=values.stride(0),
+        value_row=values.stride(1),
         key_runs=groups.key_runs,
         runs=groups.key_runs.shape[1],
         indices=optional(indices, torch.int32),

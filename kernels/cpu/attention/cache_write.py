@@ -1,15 +1,15 @@
-"""Writing to the paged cache: rows as they are, rounded to int8, or normed and rotated on the way."""
+"""Writing to the paged cache: rows as they are, turned, rounded to int8, or normed and rotated on the way."""
 
 import numpy as np
 from torch import Tensor
 
+from latentserve.kernels.caches import HEADROOM, TURNED_PAGE, Int8Cache, PagedCache, TurnedCache
 from latentserve.kernels.cpu.attention.rope import angles, rope_arguments, turn
 from latentserve.kernels.cpu.rows import norm_arguments, norm_row
 from latentserve.kernels.cpu.runtime.jit import Arguments, inline
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.cpu.simd.pointer import Pointer, row
 from latentserve.kernels.cpu.simd.vector import LANES, lane, largest, load, magnitude, maximum, splat, store, total
-from latentserve.kernels.int8_cache import HEADROOM, Int8Cache, PagedCache
 from latentserve.kernels.operands import Norm, Rope
 
 
@@ -32,6 +32,17 @@ def scatter_int8_kernel(a: Arguments, token: int, scratch: int) -> None:
         round_part(values + a.rank, a.width - a.rank, steps + a.rank, scales + 1)
 
 
+def scatter_turned_kernel(a: Arguments, token: int, scratch: int) -> None:
+    page, within = divmod(a.slots[token], TURNED_PAGE)
+    for group in range(a.groups if a.slots[token] >= 0 else 0):
+        source, block = row(a.rows, token) + group * a.width, row(a.blocks, page, group)
+        for c in range(0, a.rank, LANES):
+            store(block + (within * a.rank + c), load(source + c, a.rank - c), a.rank - c)
+        for c in range(a.rank, a.width, 2):
+            pair = block + (c * TURNED_PAGE + 2 * within)
+            pair[0], pair[1] = source[c], source[c + 1]
+
+
 def scatter_kernel(a: Arguments, token: int, scratch: int) -> None:
     if a.slots[token] >= 0:
         source, target = row(a.rows, token), row(a.cache, a.slots[token])
@@ -45,6 +56,9 @@ def scatter(launch: Launcher, rows: Tensor, slots: Tensor, cache: PagedCache) ->
         parts = {"steps": cache.steps.view(-1, width), "scales": cache.scales.view(-1, cache.groups, 2)}
         sizes = {"groups": cache.groups, "width": width // cache.groups, "rank": cache.rank}
         launch(scatter_int8_kernel, tokens, rows=rows, slots=slots, **parts, **sizes)
+    elif isinstance(cache, TurnedCache):
+        sizes = {"groups": cache.groups, "width": width // cache.groups, "rank": cache.rank}
+        launch(scatter_turned_kernel, tokens, rows=rows, slots=slots, blocks=cache.blocks, **sizes)
     else:
         launch(scatter_kernel, tokens, rows=rows, slots=slots, cache=cache.view(-1, width), width=width)
 

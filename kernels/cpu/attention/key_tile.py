@@ -5,12 +5,14 @@ and passes all the task's rows over it. Between those passes the next tile is fe
 memory is read while the arithmetic runs.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from latentserve.kernels.cpu.attention.sequences import slot
 from latentserve.kernels.cpu.attention.tile_walk import Work, key_at
+from latentserve.kernels.cpu.runtime.constant import Constant
 from latentserve.kernels.cpu.runtime.jit import Arguments, inline, routine
-from latentserve.kernels.cpu.simd.pointer import Pointer, cast, given, holds, itemsize, prefetch, prefetch_far, row
+from latentserve.kernels.cpu.simd.pointer import Pointer, cast, holds, itemsize, prefetch, prefetch_far, row
 from latentserve.kernels.cpu.simd.small_product import FADED, FRESH, KEPT, Operand, multiply
 from latentserve.kernels.cpu.simd.transpose import KEY_BLOCK, transpose_block
 from latentserve.kernels.cpu.simd.vector import LANES, load, splat, store
@@ -31,12 +33,13 @@ class KeyTile(NamedTuple):
 
 @inline
 def list_keys(a: Arguments, w: Work, first: int, limit: int, scratch: Pointer) -> None:
-    """Where the rows of this tile and the next are. Past the limit, the last key stands in."""
+    """Where the rows of this tile and the next are. Past the limit, this tile's first key stands in."""
     slots, values = cast(scratch + a.slots_at, "int64"), cast(scratch + a.value_rows_at, "int64")
     keys = cast(scratch + a.key_rows_at, "int64")
     for j in range(2 * a.pitch):
-        slots[j] = own = slot(a, w.sequence, key_at(a, w, min(first + j, limit - 1)))
-        keys[j], values[j] = own * a.key_row, own * a.value_row
+        slots[j] = own = slot(a, w.sequence, key_at(a, w, first + j if first + j < limit else first))
+        page, within = own >> a.page_bits, own & ((1 << a.page_bits) - 1)
+        keys[j], values[j] = page * a.key_page + within * a.key_row, page * a.value_page + within * a.value_row
 
 
 @inline
@@ -67,7 +70,7 @@ def fetch_some(a: Arguments, w: Work, t: KeyTile) -> None:
         for index in range(a.runs):
             run = row(a.key_runs, w.group, index)
             fetch_run(row(a.keys, 0, w.source) + (t.keys[j] + run[0]), run[1])
-        if w.key_width < a.key_columns or not given(a.page_table):
+        if w.key_width < a.key_columns or a.values_apart:
             fetch_run(row(a.values, 0, w.source) + (t.values[j] + w.first_value), w.value_width)
 
 
@@ -155,3 +158,8 @@ def mix(a: Arguments, w: Work, t: KeyTile, mixed: Operand, scratch: Pointer) -> 
                 fetch_some(a, w, t)
         out, sizes = (mixed[0] + c, mixed[1]), (t.length, min(left, VALUE_STRIP))
         pass_rows(a, w, t, weights, (strip, VALUE_STRIP), out, sizes, scratch + a.fades_at, FADED)
+
+
+@dataclass(frozen=True)
+class InRows(Constant):
+    score, mix = staticmethod(score), staticmethod(mix)

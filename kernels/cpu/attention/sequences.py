@@ -18,7 +18,7 @@ def batch_arguments(batch: Batch, window: int | None, paged: bool = True) -> dic
         "cu_seqlens_q": batch.cu_seqlens_q,
         "cu_seqlens_k": batch.cu_seqlens_k,
         "page_table": batch.page_table if paged else Absent(torch.int32),
-        "page_bits": batch.page_size.bit_length() - 1,
+        "page_bits": batch.page_size.bit_length() - 1 if paged else 0,
         "visible_rows": batch.visible_rows[window],
         "bias": batch.bias.values if batch.bias else Absent(),
         "bias_layout": batch.bias.layout if batch.bias else Absent(torch.int64),

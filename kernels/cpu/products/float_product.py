@@ -23,7 +23,8 @@ from latentserve.kernels.cpu.simd.tile import ACROSS, Tile, add_outer, load_righ
 from latentserve.kernels.cpu.simd.vector import LANES, rounded, store, swap_neighbours
 
 PANEL = 1024  # steps of the depth that all of a block's rows pass over in turn
-MANY_ROWS = 72  # from here, a shallow slab repays widening
+MANY_ROWS = 72  # from here, a slab of one panel repays widening
+SHALLOW = 32  # with so few steps, what counts is that widened slabs write their sums where they belong
 STRIP, ROWS_A_PASS = 128, 12
 
 
@@ -114,7 +115,7 @@ def float_product_kernel(a: Arguments, task: int, address: int) -> None:
         slab = slab_at(a, task, index)
         span, w = row(a.spans, b.matrix, slab), row(a.w, b.matrix, slab)
         begin, end = span[0] // per_word, span[1] // per_word
-        if b.rows < MANY_ROWS or per_word == 2 or not 0 < end - begin <= PANEL:
+        if b.rows < MANY_ROWS * (end - begin > SHALLOW) or per_word == 2 or not 0 < end - begin <= PANEL:
             clear(sums, b.rows)
             for k in range(begin, end, PANEL):
                 multiply_panel(Panel(staged + k, a.stride, w + k * SLAB, min(PANEL, end - k), sums), b.rows)

@@ -5,7 +5,7 @@ slab notes the part of the depth where it is not zero. A converted model has man
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -92,6 +92,7 @@ class Packed:
     places: Tensor  # [slabs * SLAB] int32: the matrix row in each column, or -1 for padding
     homes: Tensor  # [N] int32: where each matrix row is stored, as slab * SLAB + lane
     bias: Tensor | None  # [matrices, slabs * SLAB] fp32
+    prepared: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)  # direct calls of it
 
     @property
     def outputs(self) -> int:

@@ -11,7 +11,8 @@ NOTHING = I8(0)  # all that is left of one at run time
 
 
 class Constant:
-    """Subclass it as a frozen dataclass. A kernel may read attributes that are whole numbers, or constants."""
+    """Subclass it as a frozen dataclass. A kernel may read whole numbers and constants from it, and call its static
+    methods, so that only those that it has are compiled."""
 
 
 class ConstantType(types.Type):
@@ -32,10 +33,14 @@ class ConstantAttributes(AttributeTemplate):
 
     def generic_resolve(self, constant: ConstantType, name: str) -> Numba:
         value = getattr(constant.value, name)
+        if callable(value):
+            return types.Dispatcher(value)
         return ConstantType(value) if isinstance(value, Constant) else types.int64
 
 
 @lower_getattr_generic(ConstantType)
-def _read_attribute(_: Numba, builder: ir.IRBuilder, constant: ConstantType, __: ir.Value, name: str) -> ir.Value:
+def _read_attribute(context: Numba, builder: ir.IRBuilder, constant: ConstantType, _: ir.Value, name: str) -> ir.Value:
     value = getattr(constant.value, name)
+    if callable(value):
+        return context.get_dummy_value()
     return NOTHING if isinstance(value, Constant) else I64(int(value))

@@ -41,6 +41,7 @@ class Launcher:
         self.blocks: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size, shared by recordings
         self.free: dict[int, list[NDArray[np.uint8]]] = {}
         self.edges: list[int] = []  # the addresses at which blocks start and end, in order
+        self.latest: Program | None = None  # of the launches that ran at once
         self.pending: list[Launch] = []
         self.recorder: int | None = None  # a thread. Another may be packing new weights meanwhile.
         self.owned: list[Tensor] = []
@@ -50,7 +51,9 @@ class Launcher:
         if not tasks:  # its kernel is now compiled, for a later launch that has some
             return
         if self.recorder != get_ident():
-            self.team.run(Program([launch]))
+            with self.team.lock:
+                self.latest = Program([launch])
+                self.team.run(self.latest)
         else:
             self.pending.append(launch)
             self.owned += [tensor for tensor in tensors if not bisect_right(self.edges, tensor.data_ptr()) % 2]

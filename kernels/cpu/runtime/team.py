@@ -21,14 +21,14 @@ from numpy.typing import NDArray
 
 from latentserve.kernels.cpu.runtime.jit import Launch, floats, inline
 from latentserve.kernels.cpu.runtime.kernel_cache import KernelFile
-from latentserve.kernels.cpu.simd.pointer import I32, I64, Numba, call
+from latentserve.kernels.cpu.simd.pointer import I32, I64, Numba, call, cast
 
 LINE = 64  # bytes. Words that different threads write are a cache line apart.
 SPINS = 2_000  # looks at a word before a waiting thread starts to offer its core to others
 YIELDS = 4_000  # offers, a few milliseconds in all, before an idle thread sleeps
 
 # The shared state, as offsets in bytes. OPEN is the number of the run in progress, or 0.
-OPEN, INSIDE, ASLEEP, TABLE, LAUNCHES, COUNTERS, SCRATCH, SCRATCH_BYTES = 0, 64, 128, 192, 200, 208, 216, 224
+OPEN, INSIDE, ASLEEP, TABLE, LAUNCHES, COUNTERS, SCRATCH, SCRATCH_BYTES, RUNS, BELL = 0, 64, 128, *range(192, 248, 8)
 
 
 class Program:
@@ -115,10 +115,15 @@ def work(state: int, thread: int, threads: int) -> None:
             pause(waited)
 
 
-def lead(state: int, threads: int, number: int, bell: int) -> None:
-    atomic("xchg", state + OPEN, number)
-    for _ in range(atomic("xchg", state + ASLEEP, 0)):
-        write_pipe(bell, state, 1)
+def lead(state: int, threads: int, table: int, launches: int) -> None:
+    words, counters = cast(floats(state), "int64"), cast(floats(read(state + COUNTERS)), "int64")
+    words[TABLE // 8], words[LAUNCHES // 8] = table, launches
+    for counter in range(launches * (threads + 1)):
+        counters[counter * LINE // 8] = 0
+    if threads > 1:
+        atomic("xchg", state + OPEN, atomic("add", state + RUNS, 1) + 1)
+        for _ in range(atomic("xchg", state + ASLEEP, 0)):
+            write_pipe(read(state + BELL), state, 1)
     work(state, 0, threads)
     # The caller may free the table once no thread can be reading it.
     atomic("xchg", state + OPEN, 0)
@@ -166,33 +171,32 @@ def aligned(array: NDArray) -> int:
 class Team:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.runs = 0
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
+        self.lead = compiled(lead)
         self.state = np.zeros(32, np.int64)
         self.state_address = self.state.ctypes.data
-        self.reserve(1)
-        listening, self.bell = os.pipe()
+        self.reserve(1, 1)
+        listening, bell = os.pipe()
+        self.state[BELL // 8] = bell
         followers = [
             threading.Thread(target=compiled(follow), args=(self.state_address, threads, i, listening), daemon=True)
             for i in range(1, threads)
         ]
         for follower in followers:
             follower.start()
-        weakref.finalize(self, disband, followers, self.bell, listening, self.state)
+        weakref.finalize(self, disband, followers, bell, listening, self.state)
 
-    def reserve(self, values: int) -> None:
-        self.scratch_values = -(-values // LINE) * LINE
+    def reserve(self, values: int, launches: int) -> None:
+        self.scratch_values, self.launches = -(-values // LINE) * LINE, launches
         self.scratch = np.zeros(self.threads * self.scratch_values + LINE, np.float32)
-        self.state[SCRATCH // 8], self.state[SCRATCH_BYTES // 8] = aligned(self.scratch), 4 * self.scratch_values
+        self.counters = np.zeros((launches * (self.threads + 1) + 1) * LINE, np.uint8)
+        self.state[COUNTERS // 8 : RUNS // 8] = aligned(self.counters), aligned(self.scratch), 4 * self.scratch_values
 
-    def run(self, program: Program) -> None:
+    def run(self, program: Program, alone: bool = False) -> None:
         with self.lock:
-            if program.scratch > self.scratch_values:
-                self.reserve(program.scratch)
-            counters = np.zeros((program.count * (self.threads + 1) + 1) * LINE, np.uint8)
-            self.state[TABLE // 8 : SCRATCH // 8] = program.address, program.count, aligned(counters)
-            self.runs += 1
-            compiled(lead)(self.state_address, self.threads, self.runs, self.bell)
+            if program.scratch > self.scratch_values or program.count > self.launches:
+                self.reserve(max(program.scratch, self.scratch_values), max(program.count, self.launches))
+            self.lead(self.state_address, 1 if alone else self.threads, program.address, program.count)
 
 
 def disband(followers: list[threading.Thread], bell: int, listening: int, state: NDArray) -> None:

@@ -15,6 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from latentserve.kernels.cpu.runtime.target import FETCH_LEVEL
+
 # Kernels are annotated with these names. Numba infers the real types.
 Pointer: TypeAlias = Any
 Numba: TypeAlias = Any  # a type, a context or a value inside the compiler
@@ -189,3 +191,4 @@ def _prefetch_into(level: int) -> Numba:
 
 
 prefetch, prefetch_far = _prefetch_into(level=1), _prefetch_into(level=2)
+prefetch_stream = _prefetch_into(FETCH_LEVEL)

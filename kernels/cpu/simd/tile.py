@@ -25,7 +25,7 @@ from latentserve.kernels.cpu.simd.pointer import (
     moved,
     widen,
 )
-from latentserve.kernels.cpu.simd.vector import VectorType, broadcast, fused, vector_address
+from latentserve.kernels.cpu.simd.vector import LANES, VectorType, broadcast, fused, shuffled, vector_address
 
 Tile: TypeAlias = Any
 
@@ -87,6 +87,19 @@ def zeros(_: Numba, rows: Numba, columns: Numba) -> Numba:
     return kind(rows, columns), lambda _, builder, *__: build(builder, kind, lambda i, j: FLOATS(None))
 
 
+def _add_outer(
+    builder: ir.IRBuilder, tile: Numba, a: PointerType, args: Numba, right: list[ir.Value], add: Numba = fused
+) -> ir.Value:
+    """`args` start with the tile, `a` and its stride."""
+    left = [builder.load(address(builder, a, args[1], builder.mul(args[2], I64(i)))) for i in range(len(tile))]
+
+    def entry(i: int, j: int) -> ir.Value:
+        factor = builder.bitcast(broadcast(builder, left[i], REGISTER_LANES), right[j].type)
+        return add(builder, factor, right[j], builder.extract_value(args[0], [i, j]))
+
+    return build(builder, tile, entry)
+
+
 @intrinsic
 def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba) -> Numba:
     """tile[i, j] + a[i * stride] * b[j].
@@ -96,35 +109,26 @@ def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba) -> Numba
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         right = _right_operand(builder, b, args[3], len(tile[0]))
-        left = [builder.load(address(builder, a, args[1], builder.mul(args[2], I64(i)))) for i in range(len(tile))]
-
-        def entry(i: int, j: int) -> ir.Value:
-            factor, total = broadcast(builder, left[i], REGISTER_LANES), builder.extract_value(args[0], [i, j])
-            if b.format == "int32":
-                return _dot(builder, builder.bitcast(factor, WORDS), right[j], total)
-            return fused(builder, factor, right[j], total)
-
-        return build(builder, tile, entry)
+        return _add_outer(builder, tile, a, args, right, _dot if b.format == "int32" else fused)
 
     return tile(tile, a, types.int64, b), emit
 
 
 @intrinsic
-def add_row(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba) -> Numba:
-    """As `add_outer`, where `b` is plain values and not a packed weight."""
+def add_pairs(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, places: Numba) -> Numba:
+    """Two steps of the depth. Column j's two values are a pair of bf16, in runs of 16 pairs at `b + places[j]`."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
-        stored = (builder.load(register_at(builder, b, args[3], j), align=1) for j in range(len(tile[0])))
-        right = [widen(builder, values, b.format) for values in stored]
-        left = [builder.load(address(builder, a, args[1], builder.mul(args[2], I64(i)))) for i in range(len(tile))]
+        def words(column: int) -> ir.Value:
+            run = moved(builder, b, args[3], builder.load(address(builder, places, args[4], I64(column & -LANES))))
+            source = vector_address(builder, b, run, 2 * (column % LANES))
+            return builder.load(builder.bitcast(source, WORDS.as_pointer()), align=1)
 
-        def entry(i: int, j: int) -> ir.Value:
-            factor = broadcast(builder, left[i], REGISTER_LANES)
-            return fused(builder, factor, right[j], builder.extract_value(args[0], [i, j]))
+        first, second = zip(*(halves(builder, words(j * REGISTER_LANES)) for j in range(len(tile[0]))), strict=True)
+        once = _add_outer(builder, tile, a, args, list(first))
+        return _add_outer(builder, tile, a, (once, moved(builder, a, args[1], I64(1)), args[2]), list(second))
 
-        return build(builder, tile, entry)
-
-    return tile(tile, a, types.int64, b), emit
+    return tile(tile, a, types.int64, b, places), emit
 
 
 @intrinsic
@@ -162,6 +166,28 @@ def scale_rows(_: Numba, tile: Numba, factors: Numba) -> Numba:
         return build(builder, tile, entry)
 
     return tile(tile, factors), emit
+
+
+def _reordering(order: list[int]) -> Numba:
+    """A function that reorders the lanes of each two registers of a tile."""
+
+    def reordered(_: Numba, tile: Numba) -> Numba:
+        def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+            def entry(i: int, j: int) -> ir.Value:
+                left, right = (builder.extract_value(args[0], [i, j - j % 2 + k]) for k in (0, 1))
+                return shuffled(builder, left, right, order[j % 2 * REGISTER_LANES :][:REGISTER_LANES])
+
+            return build(builder, tile, entry)
+
+        return tile(tile), emit
+
+    return intrinsic(reordered)
+
+
+# `add_outer` takes plain bf16 values as even columns and then odd ones.
+_EVENS_FIRST = sorted(range(2 * REGISTER_LANES), key=lambda column: column % 2)
+evens_first = _reordering(_EVENS_FIRST)
+in_order = _reordering([_EVENS_FIRST.index(column) for column in range(2 * REGISTER_LANES)])
 
 
 @intrinsic

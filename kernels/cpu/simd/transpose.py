@@ -28,7 +28,7 @@ from latentserve.kernels.cpu.simd.pointer import (
     widen,
 )
 from latentserve.kernels.cpu.simd.tile import halves
-from latentserve.kernels.cpu.simd.vector import LANES, broadcast, fused, shuffled, vector_address
+from latentserve.kernels.cpu.simd.vector import I32S, LANES, shuffled, vector, vector_address
 
 KEY_BLOCK = 4 * LANES  # keys that one pass of a product covers
 QUAD = ir.VectorType(I32, 4)  # every processor can transpose four of these within its registers
@@ -100,19 +100,14 @@ def transpose_block(_: Numba, keys: Numba, places: Numba, out: Numba, pitch: Num
 
 
 @intrinsic
-def add_scores(_: Numba, scores: Numba, queries: Numba, stride: Numba, keys: Numba, places: Numba) -> Numba:
-    """Add those columns' products with some rows of queries to `scores`, a tuple with a vector for each row."""
+def load_pairs(_: Numba, p: Numba) -> Numba:
+    """Of the next 16 pairs of bf16, the first of each and then the second."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
-        sums = cgutils.unpack_tuple(builder, args[0])
-        columns = turned(builder, keys, args[3], lambda key: builder.load(address(builder, places, args[4], I64(key))))
-        for c, column in enumerate(columns):
-            for r, own in enumerate(sums):
-                at = address(builder, queries, args[1], builder.add(builder.mul(args[2], I64(r)), I64(c)))
-                sums[r] = fused(builder, broadcast(builder, builder.load(at)), column, own)
-        return cgutils.pack_array(builder, sums)
+        words = builder.load(builder.bitcast(vector_address(builder, p, args[0]), I32S.as_pointer()), align=1)
+        return cgutils.pack_array(builder, halves(builder, words))
 
-    return scores(scores, queries, types.int64, keys, places), emit
+    return types.UniTuple(vector, 2)(p), emit
 
 
 @inline

@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.int8_cache import Int8Cache, PagedCache
+from latentserve.kernels.caches import Int8Cache, PagedCache
 from latentserve.kernels.operands import TileProbe
 from latentserve.kernels.triton.attention import softmax, tile_walk
 from latentserve.kernels.triton.attention.join_queries import join_queries

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.kernels.int8_cache import HEADROOM, Int8Cache, PagedCache
+from latentserve.kernels.caches import HEADROOM, Int8Cache, PagedCache
 from latentserve.kernels.operands import Norm, Rope
 from latentserve.kernels.triton.attention.rope import rope_arguments, rotate_rows
 from latentserve.kernels.triton.norm import norm_arguments, norm_rows

@@ -11,8 +11,8 @@ import torch
 
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.blocks import OWN_FORMS, Blocks, Form
+from latentserve.kernels.caches import Int8Cache
 from latentserve.kernels.contract import Backend, Weight
-from latentserve.kernels.int8_cache import Int8Cache
 from latentserve.kernels.operands import (
     GELU,
     Gate,
