@@ -12,6 +12,7 @@ from torch import Tensor
 
 from latentserve.kernels.bias import Bias
 from latentserve.kernels.masks import Ints, Mask
+from latentserve.kernels.moves import moves_of
 
 
 class Device(Protocol):
@@ -54,12 +55,17 @@ class Batch:
     bucketed: bool = False  # later batches of its shape will have the same addresses, and there are few such shapes
     window_table: Tensor | None = None  # `page_table` and `slots` for layers with a window, if they have their own
     window_slots: Tensor | None = None
+    moves: Tensor | None = None  # [T, 3] int32, as in `moves.py`, if a recurrence can honour every mask
+    states: int = 0  # that the moves call for
 
     @classmethod
     def build(
         cls, backend: Device, chunks: Sequence[Chunk], page_size: int, windows: Sequence[int | None] = (None,)
     ) -> "Batch":
-        """Pack `chunks` on the backend's device, with one mask for each of the layers' `windows`."""
+        """Pack `chunks` on the backend's device, with one mask for each of the layers' `windows`.
+
+        In a recurrence, each has the state whose slot is its place in the list.
+        """
         for chunk in chunks:
             if not 0 <= chunk.q_len <= chunk.kv_len <= len(chunk.pages) * page_size:
                 raise ValueError(
@@ -90,6 +96,8 @@ class Batch:
             bias=build_bias(backend, chunks),
             window_table=on_device(_page_table(windowed)) if windowed else None,
             window_slots=on_device(_slots(windowed, page_size), np.int64) if windowed else None,
+            moves=on_device(_moves(chunks)) if all(chunk.mask.document_starts for chunk in chunks) else None,
+            states=len(chunks),
         )
 
     def for_window(self, window: int | None) -> "Batch":
@@ -116,8 +124,8 @@ class Batch:
     def tensors(self) -> list[Tensor]:
         biases = [self.bias.values, self.bias.layout] if self.bias else []
         places = [self.cu_seqlens_q, self.cu_seqlens_k, self.page_table, self.slots, self.positions]
-        windowed = [tensor for tensor in (self.window_table, self.window_slots) if tensor is not None]
-        return [*places, *self.visible_rows.values(), *biases, *windowed]
+        others = [tensor for tensor in (self.window_table, self.window_slots, self.moves) if tensor is not None]
+        return [*places, *self.visible_rows.values(), *biases, *others]
 
     def spans(self) -> Iterator[tuple[slice, slice]]:
         """Each sequence's query rows and keys."""
@@ -163,6 +171,7 @@ class Batch:
             visible_rows={window: (own - rows.start).clamp(0, count) for window, own in self.visible_rows.items()},
             bias=bias and replace(bias, values=bias.values[rows.start * self.kv_lens[0] :]),
             window_slots=None if self.window_slots is None else self.window_slots[rows],
+            moves=None,
         )
 
 
@@ -188,6 +197,11 @@ def _positions(chunks: Sequence[Chunk]) -> Ints:
     given = (range(c.cached, c.kv_len) if c.positions is None else c.positions.tolist() for c in chunks)
     packed = [place if isinstance(place, list) else [place] * 3 for places in given for place in places]
     return np.array(packed, np.int64).reshape(-1, 3)
+
+
+def _moves(chunks: Sequence[Chunk]) -> Ints:
+    each = (moves_of(range(one.cached, one.kv_len), one.mask, slot, slot, {}) for slot, one in enumerate(chunks))
+    return np.array([move for moves in each for move in moves], np.int64).reshape(-1, 3)
 
 
 def _visible_rows(chunks: Sequence[Chunk], window: int | None) -> Ints:

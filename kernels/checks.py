@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any, Protocol, cast
 
-import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
@@ -13,6 +12,9 @@ from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.caches import TURNED_PAGE, Int8Cache, PagedCache, TurnedCache
 from latentserve.kernels.contract import KERNELS, Backend, Method, counted
 from latentserve.kernels.operands import (
+    STRIP,
+    TAPS,
+    Decay,
     Gate,
     LogProbs,
     Matrix,
@@ -27,6 +29,7 @@ from latentserve.kernels.operands import (
     TileProbe,
 )
 from latentserve.kernels.recording import unguarded
+from latentserve.kernels.shapes import Shapes
 
 
 class Shaped(Protocol):
@@ -39,12 +42,8 @@ class Shaped(Protocol):
     def outputs(self) -> int: ...
 
 
-class Operands:
+class Operands(Shapes):
     """One call's operands. Each public method checks those of the backend's method of the same name."""
-
-    def __init__(self, kernel: str, plain_torch: bool) -> None:
-        self.kernel, self.plain_torch = kernel, plain_torch
-        self.sizes: dict[str, int] = {}
 
     def pack(self, matrix: Matrix, *, exact: bool = False) -> None:
         self._refuse_gradient("matrix", matrix.values)
@@ -128,6 +127,10 @@ class Operands:
 
     def gate(self, x: Tensor, up: Tensor, gate: Gate, *, out: Tensor | None = None) -> None:
         self._alike(x=x, up=up, out=out)
+
+    def modulate(self, x: Tensor, by: Tensor, *, sigmoid: bool = False, out: Tensor | None = None) -> None:
+        self._alike(x=x, out=out)
+        self._tensor("by", by, "T", 1 if by.shape[-1] == 1 else "C")
 
     def cap(self, x: Tensor, limit: float, *, out: Tensor | None = None) -> None:
         self._alike(x=x, out=out)
@@ -230,6 +233,27 @@ class Operands:
         self._tensor("cache", cache, "pages", batch.page_size, "Di")
         self._walk(batch, **options)
 
+    def convolve(
+        self, x: Tensor, taps: Tensor, states: Tensor, batch: Batch, *, bias: Tensor | None = None, silu: bool = False
+    ) -> None:
+        self._tensor("x", x, sum(batch.q_lens), "C")
+        self._tensor("taps", taps, TAPS, "C")
+        self._tensor("bias", bias, "C")
+        self._states(states, batch, TAPS - 1, "C")
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, decay: Decay, states: Tensor, batch: Batch
+    ) -> None:
+        self._tensor("q", q, sum(batch.q_lens), "G", "D")
+        self._tensor("k", k, *q.shape)
+        self._tensor("v", v, len(q), "H", "V")
+        self._groups(q.shape[1])
+        self._tensor("forget", forget, len(q), "H", 1 if forget.shape[-1] == 1 else "D")
+        self._tensor("write", write, len(q), "H")
+        self._tensor("decay.rates", decay.rates, "H")
+        self._tensor("decay.bias", decay.bias, *forget.shape[1:])
+        self._states(states, batch, "H", -(-v.shape[2] // STRIP), "D", STRIP)
+
     def route(self, logits: Tensor, router: Router) -> None:
         self._tensor("logits", logits, "T", "experts")
         self._tensor("router.bias", router.bias, "experts")
@@ -257,14 +281,6 @@ class Operands:
         self._tensor("routing.weights", routing.weights, "T", "top_k")
         self._tensor("rows_run", rows_run, "experts")
 
-    def _alike(self, **tensors: Tensor | None) -> None:
-        for name, tensor in tensors.items():
-            self._tensor(name, tensor, "T", "C")
-
-    def _bundle(self, name: str, bundle: object, axis: str, **others: tuple[str | int, ...]) -> None:
-        for field, tensor in vars(bundle).items():
-            self._fit(f"{name}.{field}", tensor.shape, *others.get(field, (axis,)))
-
     def _cache(self, cache: PagedCache, page_size: str | int) -> None:
         if isinstance(cache, TurnedCache):
             self._fit("cache", cache.shape, "pages", page_size, "width")
@@ -273,6 +289,13 @@ class Operands:
             self._tensor("cache.scales", cache.scales, "pages", page_size, "G", 2)
         else:
             self._tensor("cache", cache, "pages", page_size, "width")
+
+    def _states(self, states: Tensor, batch: Batch, *axes: str | int) -> None:
+        self._tensor("states", states, "S", *axes)
+        if batch.moves is None:
+            raise self._refusal("a recurrence can honour only a causal mask, or one of packed documents.")
+        if len(states) < batch.states or not states.is_contiguous() or states.itemsize < 4:
+            raise self._refusal(f"states must be contiguous fp32, with {batch.states} slots at least.")
 
     def _norm(self, norm: Norm | None, width: str) -> None:
         if norm:
@@ -306,31 +329,6 @@ class Operands:
             needed = sum(-(-length // q_tile) for length in batch.q_lens), -(-walked // probe.kv_tile), 2
             if any(size < least for size, least in zip(probe.visits.shape, needed, strict=True)):
                 raise self._refusal(f"probe.visits has shape {list(probe.visits.shape)}, and needs {list(needed)}.")
-
-    def _tensor(self, name: str, tensor: Tensor | None, *axes: str | int) -> None:
-        if tensor is None:
-            return
-        self._fit(name, tensor.shape, *axes)
-        self._refuse_gradient(name, tensor)
-        if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and not self.plain_torch:
-            raise self._refusal(f"{name} must have a contiguous last axis. Pass {name}.contiguous().")
-
-    def _fit(self, name: str, shape: tuple[int, ...], *axes: str | int) -> None:
-        """An axis is a size, or a letter that takes the first size that it meets."""
-        fits = len(shape) == len(axes)
-        for axis, size in zip(axes, shape, strict=False):
-            fits &= size == (self.sizes.setdefault(axis, size) if isinstance(axis, str) else axis)
-        if not fits:
-            wanted = ", ".join(f"{axis}={self.sizes[axis]}" if axis in self.sizes else str(axis) for axis in axes)
-            raise self._refusal(f"{name} has shape {list(shape)}, and the other operands call for [{wanted}].")
-
-    def _refuse_gradient(self, name: str, tensor: Tensor) -> None:
-        if tensor.requires_grad and torch.is_grad_enabled() and not self.plain_torch:
-            advice = "Call it under torch.no_grad(), or train with the reference backend."
-            raise self._refusal(f"{name} requires a gradient, and this backend computes none. {advice}")
-
-    def _refusal(self, problem: str) -> ValueError:
-        return ValueError(f"{self.kernel}: {problem}")
 
 
 def checked(method: Method) -> Method:

@@ -12,22 +12,23 @@ the tuned backends has a gradient.
 """
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, TypeAlias, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS
-from latentserve.kernels.blocks import OWN_FORMS, Blocks, Calibrator
+from latentserve.kernels.blocks import Calibrator
 from latentserve.kernels.caches import PagedCache
+from latentserve.kernels.memory import Memory, Weight
 from latentserve.kernels.operands import (
+    Decay,
     Gate,
     LogProbs,
-    Matrix,
     Norm,
     Places,
     Rope,
@@ -39,7 +40,6 @@ from latentserve.kernels.operands import (
     TileProbe,
 )
 
-Weight: TypeAlias = Any  # a matrix in the layout of the backend that packed it
 Result = TypeVar("Result")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -47,7 +47,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 KERNELS = (
     *("embed", "linear", "norm", "log_softmax", "rotate", "scatter", "write_cache", "project_k_thd", "project_v_htr"),
     *("mask_to_bias", "attend", "attend_grouped", "attend_expanded", "select_keys", "route", "experts"),
-    *("lay_out", "sample", "scale", "gate", "cap", "scale_by_position"),
+    *("lay_out", "sample", "scale", "gate", "cap", "scale_by_position", "modulate", "convolve", "delta_rule"),
 )
 
 
@@ -62,10 +62,9 @@ def counted(kernel: Method) -> Method:
     return cast(Method, counting)
 
 
-class Backend(ABC):
+class Backend(Memory):
     name: ClassVar[str]
     quantizations: ClassVar[tuple[str, ...]] = ()
-    device = torch.device("cpu")
     plain_torch: ClassVar[bool] = False  # its kernels take any strides, and carry gradients
     calibrator: Calibrator | None = None  # if its quantisation gains from seeing a model's activations
     graphs = False  # bucketed steps are captured in CUDA graphs
@@ -92,52 +91,6 @@ class Backend(ABC):
         self.quantization = quantization
         self.clamp = clamp
         self.calls: Counter[str] = Counter()
-
-    # Memory
-
-    @property
-    def bytes_per_weight(self) -> float:
-        """The least that a packed weight takes. A model that cannot fit is refused before it is downloaded."""
-        return OWN_FORMS[self.quantization].bytes_per_weight if self.quantization in OWN_FORMS else 2
-
-    @abstractmethod
-    def pack(self, matrix: Matrix, *, exact: bool = False) -> Weight:
-        """Lay out one [N, C] matrix. An `exact` one is never quantised, and neither it nor its input is rounded."""
-
-    def pack_sensitive(self, matrix: Matrix) -> Weight:
-        """`pack` for a matrix that needs 8 bits at least, as the vocabulary does."""
-        return self.pack(matrix)
-
-    @abstractmethod
-    def pack_stack(
-        self, matrices: Iterable[Tensor], count: int, *, gated: Gate | bool = False, bias: Tensor | None = None
-    ) -> Weight:
-        """Lay out `count` [N, C] matrices, one for each expert. They are read one at a time, to bound memory."""
-
-    def pack_blocks(
-        self, matrices: Iterable[Blocks], count: int | None, *, gated: Gate | bool = False, bias: Tensor | None = None
-    ) -> Weight:
-        """Lay out a stack of matrices of one form or, without a `count`, a single one. This widens them."""
-        values = map(Blocks.values, matrices)
-        if count is None:
-            return self.pack(Matrix(next(values), bias, gated))
-        return self.pack_stack(values, count, gated=gated, bias=bias)
-
-    def pack_heads(self, weight: Tensor) -> Weight:
-        """Lay out `w_k` [H, D, R] or `w_v` [H, R, V]."""
-        return self.pack_stack(weight.mT, len(weight))
-
-    @abstractmethod
-    def unpack(self, weight: Weight) -> Matrix:
-        """The values that a packed weight stands for, after any rounding."""
-
-    def new_cache(self, pages: int, page_size: int, width: int) -> Tensor:
-        """[pages, page_size, width]. A slot may hold anything, NaN included, until it is written."""
-        return torch.empty(pages, page_size, width, dtype=self.dtype, device=self.device)
-
-    def new_grouped_cache(self, pages: int, page_size: int, groups: int, rank: int, rope_width: int) -> PagedCache:
-        """One that only `scatter` writes, and only `attend_grouped` reads, with no `q_latent` or `indices`."""
-        return self.new_cache(pages, page_size, groups * (rank + rope_width))
 
     # Running
 
@@ -223,6 +176,10 @@ class Backend(ABC):
     @abstractmethod
     def gate(self, x: Tensor, up: Tensor, gate: Gate, *, out: Tensor | None = None) -> Tensor:
         """As a gated matrix does, where the gates x and the up-projections [T, C] are not of one product."""
+
+    @abstractmethod
+    def modulate(self, x: Tensor, by: Tensor, *, sigmoid: bool = False, out: Tensor | None = None) -> Tensor:
+        """x * by, or x * sigmoid(by). `by` is [T, C] or [T, 1]."""
 
     @abstractmethod
     def cap(self, x: Tensor, limit: float, *, out: Tensor | None = None) -> Tensor:
@@ -351,6 +308,29 @@ class Backend(ABC):
 
         A key scores `sum_h w_h * Hi ** -0.5 * relu(Di ** -0.5 * q_h . k)`. Returns [T, top_k] int32: each token's
         best visible keys, numbered within its sequence, rising, then -1s. Ties go to the lower index.
+        """
+
+    # Recurrences. `batch.moves` says which of the S states each reads and writes. All are fp32.
+
+    @abstractmethod
+    def convolve(
+        self, x: Tensor, taps: Tensor, states: Tensor, batch: Batch, *, bias: Tensor | None = None, silu: bool = False
+    ) -> Tensor:
+        """Each channel's last four values by its taps [4, C], oldest first. x [T, C], states [S, 3, C] -> [T, C]."""
+
+    @abstractmethod
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, decay: Decay, states: Tensor, batch: Batch
+    ) -> Tensor:
+        """q and k [T, G, D], v [T, H, V], forget [T, H, 1 or D], write [T, H] -> [T, H, V].
+
+        Head h has a matrix M [D, V], and reads group `h * G // H` of q and k, at unit length. For each token:
+
+            M *= exp(-rate * softplus(forget + bias))
+            M += outer(k, sigmoid(write) * (v - k @ M))
+            result = q @ M / sqrt(D)
+
+        `states` [S, H, ceil(V / 16), D, 16] holds the matrices in strips of columns.
         """
 
     # Experts

@@ -61,6 +61,14 @@ class Mask:
         earliest = np.minimum.accumulate(np.append(self.start, len(self.start))[::-1])[::-1]
         return np.flatnonzero(earliest >= np.arange(len(earliest)))
 
+    @cached_property
+    def document_starts(self) -> frozenset[int] | None:
+        """Where a recurrence starts afresh, or None if the mask is neither causal nor one of packed documents."""
+        ends = np.unique(self.end)
+        tokens, later = np.arange(len(self.start)), np.append(ends, FOREVER)
+        packed = (self.start == tokens).all() and (self.end == later[np.searchsorted(ends, tokens, "right")]).all()
+        return frozenset([0, *ends.tolist()]) if packed and self.window is None and self.dense is None else None
+
     def cut_before(self, point: int) -> int:
         """The last cut at or before `point`."""
         return point if point >= len(self.start) else int(self.cuts[np.searchsorted(self.cuts, point, "right") - 1])

@@ -76,6 +76,18 @@ class Router:
     gains: Tensor | None = None  # [experts] fp32: on the weights, after all else
 
 
+@dataclass(frozen=True)
+class Decay:
+    """How fast the heads of a delta rule forget: each as a whole, or each of its rows."""
+
+    rates: Tensor  # [H] fp32, above 0
+    bias: Tensor  # [H, 1 or D] fp32
+
+
+TAPS, STRIP = 4, 16  # of a convolution; the columns in a strip of a delta rule's state
+UNIT_EPS = 1e-6  # under the root, when a delta rule brings a vector to unit length
+
+
 class Routing(NamedTuple):
     experts: Tensor  # [T, top_k] int32, best first
     weights: Tensor  # [T, top_k] fp32

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.contract import Backend
-from latentserve.model.layers.cache import Cache, TokenBytes, new_cache, token_bytes
+from latentserve.model.layers.cache import Cache, Pages, TokenBytes, new_cache, token_bytes
 from latentserve.model.layers.ends import Ends
 from latentserve.model.layers.layer import Layer
 from latentserve.model.layers.rope import Ropes
@@ -31,8 +31,8 @@ class Decoder:
     def token_bytes(self) -> TokenBytes:
         return token_bytes(self.spec, self.backend.dtype, self.int8_cache)
 
-    def new_cache(self, pages: int, page_size: int, window_pages: int = 0) -> Cache:
-        return new_cache(self.backend, self.spec, pages, page_size, self.int8_cache, window_pages)
+    def new_cache(self, pages: int, page_size: int, window_pages: int = 0, states: int = 1) -> Cache:
+        return new_cache(self.backend, self.spec, Pages(pages, window_pages, states), page_size, self.int8_cache)
 
     def forward(self, token_ids: Tensor, batch: Batch, cache: Cache) -> Tensor:
         """token_ids [T] int32 -> [T, C] fp32, before the final norm. `ropes` must cover the positions."""

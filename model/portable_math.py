@@ -18,6 +18,10 @@ def power(base: float, exponent: float) -> float:
     return float(PRECISE.power(Decimal(base), Decimal(exponent)))
 
 
+def exp(value: float) -> float:
+    return float(PRECISE.exp(Decimal(value)))
+
+
 def log(value: float, base: float | None = None) -> float:
     natural = float(PRECISE.ln(Decimal(value)))
     return natural if base is None else natural / log(base)

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, TypeVar
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from latentserve.kernels.operands import SILU, Gate
 
@@ -76,6 +77,37 @@ class GroupedSpec(AttentionSpec):
     sink_logits: bool = False
     fused: bool = False  # q, k and v are one tensor
     borrows: int | None = None  # the earlier layer whose keys and values it reads, in place of its own
+    output_gate: bool = False  # after each head's query come the logits of a gate on its result
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentSpec:
+    """A mixer that keeps one state for each sequence. It starts with a short convolution."""
+
+    taps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionSpec(RecurrentSpec):
+    bias: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaSpec(RecurrentSpec):
+    heads: int
+    groups: int  # of heads that share a query and a key
+    key_width: int
+    value_width: int
+    # Qwen3.5's modules; Qwen3-Next's, which fuses them group by group; or Kimi's, whose rows each decay on their own.
+    layout: Literal["apart", "by group", "low rank"]
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of a token's queries, keys and values."""
+        return self.groups * self.key_width, self.groups * self.key_width, self.heads * self.value_width
+
+
+MixerSpec: TypeAlias = LatentSpec | GroupedSpec | ConvolutionSpec | DeltaSpec
 
 
 @dataclass(frozen=True)
@@ -97,6 +129,8 @@ class ExpertsSpec:
     normalize: bool = True
     scale: float = 1.0
     shared: MlpSpec | None = None  # which every token uses
+    shared_gate: bool = False  # a logit for each token scales that
+    steered: bool = False  # a bias takes part in the choice
     transposed: bool = False  # a stack is [experts, inputs, outputs], with gates and up-projections in turn
 
 
@@ -120,7 +154,7 @@ class NormNames:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: LatentSpec | GroupedSpec
+    mixer: MixerSpec
     feed_forward: MlpSpec | ExpertsSpec | SideBySideSpec
     norms: NormNames = field(default_factory=NormNames)
     scaled: bool = False  # its output, by a weight of its own
@@ -188,6 +222,12 @@ class ModelSpec:
             changed[number] = replace(changed[number], mixer=replace(changed[number].mixer, **changes))
         return replace(self, layers=tuple(changed))
 
+    def with_recurrent(self, layers: Iterable[int], mixer: ConvolutionSpec | DeltaSpec) -> "ModelSpec":
+        changed = list(self.layers)
+        for number in layers:
+            changed[number] = replace(changed[number], mixer=mixer)
+        return replace(self, layers=tuple(changed))
+
     def with_feed_forward(
         self, layers: Iterable[int], feed_forward: MlpSpec | ExpertsSpec | SideBySideSpec
     ) -> "ModelSpec":
@@ -195,6 +235,13 @@ class ModelSpec:
         for number in layers:
             changed[number] = replace(changed[number], feed_forward=feed_forward)
         return replace(self, layers=tuple(changed))
+
+    def with_experts(self, **changes: Any) -> "ModelSpec":
+        """In the layers that have them."""
+        sparse = {
+            number: own for number in self.numbers if isinstance(own := self.layers[number].feed_forward, ExpertsSpec)
+        }
+        return self.with_feed_forward(sparse, replace(sparse[min(sparse)], **changes)) if sparse else self
 
     def with_scales(self, *, embedding: float, branches: float, logits: float) -> "ModelSpec":
         """The residual stream is held divided by its branches' scale, so that they add to it as they are."""
@@ -213,18 +260,27 @@ class ModelSpec:
         return range(len(self.layers))
 
     @property
-    def mixers(self) -> list[LatentSpec | GroupedSpec]:
+    def mixers(self) -> list[MixerSpec]:
         return [layer.mixer for layer in self.layers]
+
+    @cached_property
+    def attentions(self) -> list[LatentSpec | GroupedSpec]:
+        """There is at least one."""
+        return [mixer for mixer in self.mixers if isinstance(mixer, LatentSpec | GroupedSpec)]
+
+    @property
+    def recurrent(self) -> bool:
+        return len(self.attentions) < len(self.layers)
 
     @property
     def shape(self) -> Shape:
-        """The first layer's. Others have as many heads."""
-        return self.layers[0].mixer.shape
+        """The first attention's. Others have as many heads."""
+        return self.attentions[0].shape
 
     @property
     def windows(self) -> tuple[int | None, ...]:
         """The distinct windows of the layers, where None is no window. A batch needs a mask for each."""
-        return tuple(dict.fromkeys(mixer.window for mixer in self.mixers))
+        return tuple(dict.fromkeys(mixer.window for mixer in self.attentions))
 
     @property
     def sparse(self) -> bool:
@@ -236,4 +292,4 @@ class ModelSpec:
 
     @property
     def has_position_axes(self) -> bool:
-        return any(mixer.rope and mixer.rope.axes for mixer in self.mixers)
+        return any(mixer.rope and mixer.rope.axes for mixer in self.attentions)

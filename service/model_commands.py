@@ -64,10 +64,11 @@ def dry_run(options: EngineOptions) -> None:
     room = room_for(specs[0], backend, options, specs[1] if options.draft_model else None, unloaded=weights)
     tokens = room.pages.full * PAGE_SIZE
     rows = {"Weights": weights, f"Cache, once its {tokens:,} tokens are in use": room.cache_bytes}
-    rows |= {"Together": weights + room.cache_bytes, f"Free on the {backend.device.type}": free}
+    rows |= {"States and their snapshots": room.state_bytes} if room.state_bytes else {}
+    rows |= {"Together": (together := sum(rows.values())), f"Free on the {backend.device.type}": free}
     title = f"{options.model}, with a context of {room.limits.context:,} tokens"
     print_table(title, ("", "Memory"), ((name, _size(size)) for name, size in rows.items()))
-    if weights + room.cache_bytes > free:
+    if together > free:
         raise ValueError("That is more than is free. Lower --kv-cache-tokens, or give it more memory.")
 
 

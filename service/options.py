@@ -82,7 +82,7 @@ class BenchOptions:
     api_key: str | None = option(None, "The API key of the server at --url.")
     workloads: str = option(
         "",
-        "Of decode and prefill, each also with -deep, -4k or -16k; streams, streams-8, mixed, cache, sampling, "
+        "Of decode and prefill, each also with -deep, -4k, -7k or -16k; streams, streams-8, mixed, cache, sampling, "
         "evenness, host, speculation and transformers; else all. Or scaling.",
     )
     rounds: int = option(5, "Turns that each server takes at each workload.", min=1)

@@ -13,7 +13,7 @@ from latentserve.kernels.blocks import OWN_FORMS, Blocks
 from latentserve.kernels.caches import TURNED_PAGE, Int8Cache, PagedCache, TurnedCache
 from latentserve.kernels.checks import Operands, checked
 from latentserve.kernels.contract import Backend, Result, counted
-from latentserve.kernels.cpu import elementwise, rows, sampling
+from latentserve.kernels.cpu import elementwise, recurrence, rows, sampling
 from latentserve.kernels.cpu.attention import attend, cache_write, head_groups, indexer, layout
 from latentserve.kernels.cpu.attention import rope as rope_kernels
 from latentserve.kernels.cpu.products import experts, matmul, packing
@@ -26,6 +26,7 @@ from latentserve.kernels.cpu.runtime import target
 from latentserve.kernels.cpu.runtime.direct import prepared
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.operands import (
+    Decay,
     Gate,
     LogProbs,
     Matrix,
@@ -192,6 +193,10 @@ class CpuBackend(Backend):
         return elementwise.gate(self.launch, x, up, gate, self.result(out, x.dtype, *x.shape))
 
     @checked
+    def modulate(self, x: Tensor, by: Tensor, *, sigmoid: bool = False, out: Tensor | None = None) -> Tensor:
+        return elementwise.modulate(self.launch, x, by, sigmoid, self.result(out, x.dtype, *x.shape))
+
+    @checked
     def cap(self, x: Tensor, limit: float, *, out: Tensor | None = None) -> Tensor:
         return elementwise.cap(self.launch, x, limit, self.result(out, x.dtype, *x.shape))
 
@@ -307,6 +312,18 @@ class CpuBackend(Backend):
         window: int | None = None,
     ) -> Tensor:
         return indexer.select_keys(self.launch, queries, head_weights, cache, batch, top_k, window)
+
+    @checked
+    def convolve(
+        self, x: Tensor, taps: Tensor, states: Tensor, batch: Batch, *, bias: Tensor | None = None, silu: bool = False
+    ) -> Tensor:
+        return recurrence.convolve(self.launch, x, taps, states, batch, bias, silu)
+
+    @checked
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, decay: Decay, states: Tensor, batch: Batch
+    ) -> Tensor:
+        return recurrence.delta_rule(self.launch, q, k, v, forget, write, decay, states, batch)
 
     @checked
     def route(self, logits: Tensor, router: Router) -> Routing:

@@ -8,7 +8,7 @@ from torch import Tensor
 from latentserve.kernels.cpu.runtime.jit import Arguments, inline, optional
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.cpu.simd.pointer import given, row
-from latentserve.kernels.cpu.simd.vector import LANES, Vector, exp, if_less, load, store
+from latentserve.kernels.cpu.simd.vector import LANES, Vector, exp, if_less, load, splat, store
 from latentserve.kernels.operands import Gate
 
 
@@ -68,6 +68,23 @@ def gate_kernel(a: Arguments, token: int, scratch: int) -> None:
 
 def gate(launch: Launcher, x: Tensor, up: Tensor, gate: Gate, out: Tensor) -> Tensor:
     launch(gate_kernel, len(x), x=x, up=up, out=out, width=x.shape[1], **gate_arguments(gate))
+    return out
+
+
+@inline
+def logistic(x: Vector) -> Vector:
+    return 1 / (1 + exp(0 - x))
+
+
+def modulate_kernel(a: Arguments, token: int, scratch: int) -> None:
+    for c in range(0, a.width, LANES):
+        by = splat(row(a.by, token)[0]) if a.one_factor else load(row(a.by, token) + c, a.width - c)
+        value = load(row(a.x, token) + c, a.width - c) * (logistic(by) if a.sigmoid else by)
+        store(row(a.out, token) + c, value, a.width - c)
+
+
+def modulate(launch: Launcher, x: Tensor, by: Tensor, sigmoid: bool, out: Tensor) -> Tensor:
+    launch(modulate_kernel, len(x), x=x, by=by, out=out, width=x.shape[1], one_factor=by.shape[1] == 1, sigmoid=sigmoid)
     return out
 
 

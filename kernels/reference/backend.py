@@ -15,6 +15,7 @@ from latentserve.kernels.caches import PagedCache, read_rows, write_rows
 from latentserve.kernels.checks import checked
 from latentserve.kernels.contract import Backend, counted
 from latentserve.kernels.operands import (
+    Decay,
     Gate,
     LogProbs,
     Matrix,
@@ -28,7 +29,7 @@ from latentserve.kernels.operands import (
     Support,
     TileProbe,
 )
-from latentserve.kernels.reference import attention, layout, sampling
+from latentserve.kernels.reference import attention, layout, recurrence, sampling
 
 
 def wide(x: Tensor) -> Tensor:
@@ -147,6 +148,10 @@ class ReferenceBackend(Backend):
         return deliver(gated(wide(x), wide(up), gate), x, out)
 
     @checked
+    def modulate(self, x: Tensor, by: Tensor, *, sigmoid: bool = False, out: Tensor | None = None) -> Tensor:
+        return deliver(wide(x) * (wide(by).sigmoid() if sigmoid else by), x, out)
+
+    @checked
     def cap(self, x: Tensor, limit: float, *, out: Tensor | None = None) -> Tensor:
         return deliver(limit * torch.tanh(wide(x) / limit), x, out)
 
@@ -251,6 +256,18 @@ class ReferenceBackend(Backend):
         q = wide(queries)
         keys = cache.flatten(0, 1)[batch.key_slots()]
         return attention.select_keys(q, head_weights.to(q), keys.to(q), batch, top_k, window)
+
+    @checked
+    def convolve(
+        self, x: Tensor, taps: Tensor, states: Tensor, batch: Batch, *, bias: Tensor | None = None, silu: bool = False
+    ) -> Tensor:
+        return recurrence.convolve(wide(x), taps, states, batch, bias, silu).to(x.dtype)
+
+    @checked
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, decay: Decay, states: Tensor, batch: Batch
+    ) -> Tensor:
+        return recurrence.delta_rule(*map(wide, (q, k, v, forget, write)), decay, states, batch).to(q.dtype)
 
     @checked
     def route(self, logits: Tensor, router: Router) -> Routing:

@@ -15,6 +15,7 @@ from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.checks import Operands, checked
 from latentserve.kernels.contract import Backend, Result, counted
 from latentserve.kernels.operands import (
+    Decay,
     Gate,
     LogProbs,
     Matrix,
@@ -29,7 +30,7 @@ from latentserve.kernels.operands import (
     TileProbe,
 )
 from latentserve.kernels.recording import Recordings, guarded
-from latentserve.kernels.triton import elementwise
+from latentserve.kernels.triton import elementwise, recurrence
 from latentserve.kernels.triton.attention.attend import attend
 from latentserve.kernels.triton.attention.attend_expanded import attend_expanded
 from latentserve.kernels.triton.attention.cache_write import scatter, write_cache
@@ -208,6 +209,10 @@ class TritonBackend(Backend):
         return elementwise.apply(self.launch, x, _output(out, x), gate=gate, up=up)
 
     @checked
+    def modulate(self, x: Tensor, by: Tensor, *, sigmoid: bool = False, out: Tensor | None = None) -> Tensor:
+        return elementwise.apply(self.launch, x, _output(out, x), by=by, sigmoid=sigmoid)
+
+    @checked
     def cap(self, x: Tensor, limit: float, *, out: Tensor | None = None) -> Tensor:
         return elementwise.apply(self.launch, x, _output(out, x), limit=limit)
 
@@ -301,6 +306,18 @@ class TritonBackend(Backend):
         window: int | None = None,
     ) -> Tensor:
         return select_keys(self.launch, queries, head_weights, cache, batch, top_k, window)
+
+    @checked
+    def convolve(
+        self, x: Tensor, taps: Tensor, states: Tensor, batch: Batch, *, bias: Tensor | None = None, silu: bool = False
+    ) -> Tensor:
+        return recurrence.convolve(self.launch, x, taps, states, batch, bias, silu)
+
+    @checked
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, decay: Decay, states: Tensor, batch: Batch
+    ) -> Tensor:
+        return recurrence.delta_rule(self.launch, q, k, v, forget, write, decay, states, batch)
 
     @checked
     def route(self, logits: Tensor, router: Router) -> Routing:

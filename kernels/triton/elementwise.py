@@ -37,11 +37,13 @@ def elementwise_kernel(
     num_tokens: tl.int32,
     GATE: tl.constexpr,
     LIMIT: tl.constexpr,
+    FACTORS: tl.constexpr,
+    SIGMOID: tl.constexpr,
     C: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The other operand is the up-projections under a GATE, and otherwise a residual."""
+    """The other operand is the up-projections under a GATE, or so many FACTORS for a token, or else a residual."""
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns, live = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tokens < num_tokens
     x = widen(load_rows(x_ptr + tokens * X_STRIDE, live, columns, C)) * factor
@@ -49,7 +51,10 @@ def elementwise_kernel(
         x *= tl.load(gains + tl.load(positions + tokens * position_stride, mask=live, other=0) // period)[:, None]
     if LIMIT is not None:
         x = LIMIT - 2 * LIMIT / (1 + tl.exp(x * (2 / LIMIT)))
-    if other_ptr is not None:
+    if FACTORS is not None:
+        by = widen(load_rows(other_ptr + tokens * OTHER_STRIDE, live, columns if FACTORS > 1 else columns * 0, C))
+        x *= 1 / (1 + tl.exp(-by)) if SIGMOID else by
+    elif other_ptr is not None:
         other = widen(load_rows(other_ptr + tokens * OTHER_STRIDE, live, columns, C))
         x = x + other if GATE is None else gated(x, other, GATE)
     store_rows(out_ptr + tokens * OUT_STRIDE, live, columns, C, x)
@@ -64,14 +69,17 @@ def apply(
     residual: Tensor | None = None,
     gate: Gate | None = None,
     up: Tensor | None = None,
+    by: Tensor | None = None,
+    sigmoid: bool = False,
     limit: float | None = None,
     gains: Tensor | None = None,
     period: int = 1,
     positions: Tensor | None = None,
 ) -> Tensor:
-    (tokens, width), other, tiles = x.shape, up if gate else residual, row_tiles(x.shape[1])
+    (tokens, width), other, tiles = x.shape, up if gate else residual if by is None else by, row_tiles(x.shape[1])
     grid = blocks(tokens, tiles.rows), blocks(width, tiles.columns)
     rows = x, x.stride(0), other, 0 if other is None else other.stride(0), out, out.stride(0)
     scales = float(factor), gains, period, positions, 0 if positions is None else positions.stride(0)
-    launch(elementwise_kernel, grid, tiles, *rows, *scales, tokens, gate, limit, width, tiles.rows, tiles.columns)
+    steps = gate, limit, None if by is None else by.shape[1], sigmoid
+    launch(elementwise_kernel, grid, tiles, *rows, *scales, tokens, *steps, width, tiles.rows, tiles.columns)
     return out

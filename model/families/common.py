@@ -5,10 +5,21 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Literal
 
-from latentserve.kernels.operands import GELU, SILU, Gate
+from latentserve.kernels.operands import GELU, SILU, TAPS, Gate
 from latentserve.model.families.rope import FULL, SLIDING, context_length, read_rope, rope_settings, score_gain
-from latentserve.model.fields import Fields
-from latentserve.model.spec import ExpertsSpec, GroupedSpec, LatentSpec, LayerSpec, MlpSpec, ModelSpec, Naming, Shape
+from latentserve.model.fields import Fields, ModelError
+from latentserve.model.spec import (
+    ConvolutionSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    GroupedSpec,
+    LatentSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    Naming,
+    Shape,
+)
 
 GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU, "gelu_new": GELU}
 CHOICE_METHODS = {"softmax": ("greedy", "group_limited_greedy"), "sigmoid": ("noaux_tc",)}
@@ -96,6 +107,17 @@ def one_full_layer_in(period: int, config: Fields) -> Fields:
     return config.fixing(layer_types=config.get("layer_types", types))
 
 
+def with_recurrent(
+    spec: ModelSpec, config: Fields, kinds: Sequence[str], mixer: ConvolutionSpec | DeltaSpec
+) -> ModelSpec:
+    """In each layer whose kind is not full attention."""
+    if FULL not in kinds:
+        raise config.refusal("layer_types", "latentserve needs one layer of attention at least")
+    if mixer.taps > TAPS:
+        raise ModelError(f"{config.path} asks for a convolution over {mixer.taps} tokens, and the limit is {TAPS}.")
+    return spec.with_recurrent((layer for layer, kind in enumerate(kinds) if kind != FULL), mixer)
+
+
 def gate_of(config: Fields) -> Gate:
     return GATES[config.choice("hidden_act", *GATES)]
 
@@ -127,6 +149,7 @@ def _deepseeks_experts(config: Fields, scoring: Literal["sigmoid", "softmax"]) -
         scoring=config.choice("scoring_func", scoring),
         groups=groups,
         top_groups=top_groups,
+        steered=scoring == "sigmoid",
         normalize=config.flag("norm_topk_prob"),
         scale=config.number("routed_scaling_factor", 1.0),
         shared=MlpSpec(shared, config.flag("mlp_bias"), each.gate) if shared else None,

@@ -24,7 +24,7 @@ def deepseek_v32(config: Fields, *, indexer_interleaves: bool = False) -> ModelS
     if "q_lora_rank" not in config:
         raise config.refusal("q_lora_rank", "the sparse-attention indexer reads the query latent")
     spec = latent(config, ("indexed_attention", "deepseek_sparse_attention"))
-    rope = spec.mixers[0].rope
+    rope = spec.attentions[0].rope
     assert rope
     rope = replace(rope, interleaved=config.choice("indexer_rope_interleave", indexer_interleaves))
     width = config.integer("index_head_dim", least=spec.shape.rope_width)

@@ -48,7 +48,7 @@ def _with_borrowers(spec: ModelSpec, config: Fields, types: list[str]) -> ModelS
     first = max(0, len(types) - config.integer("num_kv_shared_layers", 0, least=0))
     lenders = {kind: layer for layer, kind in enumerate(types[:first])}
     for layer in spec.numbers[first:]:
-        if types[layer] not in lenders or spec.mixers[lenders[types[layer]]].shape != spec.mixers[layer].shape:
+        if types[layer] not in lenders or spec.attentions[lenders[types[layer]]].shape != spec.attentions[layer].shape:
             raise config.refusal("num_kv_shared_layers", f"layer {layer} has no earlier one like it to share with")
         spec = spec.with_mixers([layer], borrows=lenders[types[layer]])
         spec = spec.with_names({}, [rf"^model\.layers\.{layer}\.self_attn\.[kv]_"])

@@ -18,7 +18,10 @@ def qwen3(config: Fields) -> ModelSpec:
 
 def qwen3_moe(config: Fields) -> ModelSpec:
     config = config.assuming(**WINDOW).fixing(max_window_layers=0, layer_types=None)
-    spec = grouped(config).with_mixers(qk_norm="each head")
+    return with_qwens_experts(grouped(config).with_mixers(qk_norm="each head"), config)
+
+
+def with_qwens_experts(spec: ModelSpec, config: Fields) -> ModelSpec:
     step, dense = config.integer("decoder_sparse_step", 1), config.integers("mlp_only_layers")
     config = config.fixing(
         n_routed_experts=config.integer("num_local_experts" if "num_local_experts" in config else "num_experts"),

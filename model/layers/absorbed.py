@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latentserve.kernels.contract import Weight
+from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Support
 from latentserve.model.sources.stored import widened
 from latentserve.model.spec import Shape

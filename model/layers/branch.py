@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from latentserve.kernels.contract import Backend, Weight
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Norm
 
 

@@ -1,5 +1,10 @@
-"""The paged cache. A page number means the same tokens in every layer with no window, and in every layer with one."""
+"""What layers keep: pages of rows for attention, and states for recurrences.
 
+A page number means the same tokens in every layer with no window, and in every layer with one. A slot means the same
+state in every recurrence.
+"""
+
+import math
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -7,17 +12,46 @@ from torch import Tensor
 
 from latentserve.kernels.caches import Int8Cache, PagedCache, tensors_of
 from latentserve.kernels.contract import Backend
-from latentserve.model.spec import GroupedSpec, LatentSpec, ModelSpec
+from latentserve.kernels.operands import STRIP, TAPS
+from latentserve.model.spec import ConvolutionSpec, DeltaSpec, GroupedSpec, LatentSpec, MixerSpec, ModelSpec
 
 BLANK_PAGE = 0  # of the windows' own pages. It is all zeros, and stands for each page that was given back.
+KEPT_ROWS = 64  # a step with guesses for a recurrence has no more
+
+
+class Pages(NamedTuple):
+    """How many the cache has."""
+
+    full: int
+    windowed: int = 0  # if layers with a window have their own
+    states: int = 1
 
 
 class LayerCache(NamedTuple):
     rows: PagedCache  # [pages, page_size, G * (R + E)] for each group, a token's latent and then its rotated key
     index_keys: Tensor | None  # [pages, page_size, Di] in a layer with an indexer
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The first axis of each is the page."""
+        return [*tensors_of(self.rows), *([] if self.index_keys is None else [self.index_keys])]
 
-Cache: TypeAlias = tuple[LayerCache, ...]
+
+class States(NamedTuple):
+    earlier: Tensor  # [slots, 3, C] the convolution's last inputs
+    matrices: Tensor  # [slots, H, strips, D, 16] of a delta rule. Without one, H is 0.
+    inputs: list[Tensor]  # [KEPT_ROWS, width] each: the recurrence's, in the latest step that had so few tokens
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The first axis of each is the slot."""
+        return [self.earlier, self.matrices]
+
+    def inputs_for(self, backend: Backend, tokens: int) -> list[Tensor]:
+        return [own[:tokens] if tokens <= KEPT_ROWS else backend.empty(tokens, own.shape[1]) for own in self.inputs]
+
+
+Cache: TypeAlias = tuple[LayerCache | States, ...]
 
 
 class TokenBytes(NamedTuple):
@@ -30,36 +64,47 @@ class TokenBytes(NamedTuple):
         return self.full * tokens + self.windowed * windowed_tokens
 
 
-def lender(mixer: LatentSpec | GroupedSpec) -> int | None:
+def lender(mixer: MixerSpec) -> int | None:
     """The layer whose cache this one reads, if it has none of its own."""
     return mixer.borrows if isinstance(mixer, GroupedSpec) else None
 
 
+def gate_widths(mixer: DeltaSpec) -> tuple[int, int]:
+    """Of a token's logits of writing, and of what those of forgetting are made from."""
+    return mixer.heads, mixer.key_width if mixer.layout == "low rank" else mixer.heads
+
+
 def new_layer_cache(
-    backend: Backend, mixer: LatentSpec | GroupedSpec, pages: int, page_size: int, int8: bool
-) -> LayerCache:
-    shape, index_width = mixer.shape, _index_width(mixer)
-    index_keys = backend.new_cache(pages, page_size, index_width) if index_width else None
-    sizes = pages, page_size, shape.groups, shape.rank, shape.rope_width
+    backend: Backend, spec: ModelSpec, mixer: MixerSpec, pages: Pages, page_size: int, int8: bool
+) -> LayerCache | States:
+    """Without pages of their own, layers with a window go by the same page numbers as the others."""
+    if isinstance(mixer, ConvolutionSpec | DeltaSpec):
+        earlier, matrices = (backend.empty(pages.states, *shape) for shape in _state_shapes(spec, mixer))
+        widths = earlier.shape[2], *([sum(gate_widths(mixer))] if isinstance(mixer, DeltaSpec) else [])
+        return States(earlier, matrices, [backend.empty(KEPT_ROWS, width) for width in widths])
+    shape, index_width, apart = mixer.shape, _index_width(mixer), mixer.window and pages.windowed
+    count = pages.windowed if apart else pages.full
+    rows: PagedCache
+    sizes = count, page_size, shape.groups, shape.rank, shape.rope_width
     if int8:
-        return LayerCache(Int8Cache.empty(*sizes, backend.device), index_keys)
-    if isinstance(mixer, GroupedSpec):
-        return LayerCache(backend.new_grouped_cache(*sizes), index_keys)
-    return LayerCache(backend.new_cache(pages, page_size, shape.row_width), index_keys)
+        rows = Int8Cache.empty(*sizes, backend.device)
+    elif isinstance(mixer, GroupedSpec):
+        rows = backend.new_grouped_cache(*sizes)
+    else:
+        rows = backend.new_cache(count, page_size, shape.row_width)
+    cache = LayerCache(rows, backend.new_cache(count, page_size, index_width) if index_width else None)
+    for tensor in cache.tensors if apart else ():
+        tensor[BLANK_PAGE] = 0
+    return cache
 
 
-def new_cache(
-    backend: Backend, spec: ModelSpec, pages: int, page_size: int, int8: bool, window_pages: int = 0
-) -> Cache:
-    """Without `window_pages` of their own, layers with a window go by the same page numbers as the others."""
-    layers: list[LayerCache] = []
+def new_cache(backend: Backend, spec: ModelSpec, pages: Pages, page_size: int, int8: bool) -> Cache:
+    layers: list[LayerCache | States] = []
     for mixer in spec.mixers:
-        if (lent_by := lender(mixer)) is not None:
-            layers.append(layers[lent_by])
-        elif mixer.window and window_pages:
-            layers.append(_with_blank_page(new_layer_cache(backend, mixer, window_pages, page_size, int8)))
-        else:
-            layers.append(new_layer_cache(backend, mixer, pages, page_size, int8))
+        lent_by = lender(mixer)
+        layers.append(
+            new_layer_cache(backend, spec, mixer, pages, page_size, int8) if lent_by is None else layers[lent_by]
+        )
     return tuple(layers)
 
 
@@ -68,18 +113,23 @@ def token_bytes(spec: ModelSpec, dtype: torch.dtype, int8: bool) -> TokenBytes:
         row = mixer.shape.row_width + 4 * mixer.shape.groups if int8 else mixer.shape.row_width * dtype.itemsize
         return row + _index_width(mixer) * dtype.itemsize
 
-    keeping = [mixer for mixer in spec.mixers if lender(mixer) is None]
+    keeping = [mixer for mixer in spec.attentions if lender(mixer) is None]
     return TokenBytes(
         *(sum(size(one) for one in keeping if bool(one.window) == windowed) for windowed in (False, True))
     )
 
 
+def state_bytes(spec: ModelSpec) -> int:
+    """Of one slot, in all the layers."""
+    recurrent = (mixer for mixer in spec.mixers if isinstance(mixer, ConvolutionSpec | DeltaSpec))
+    return 4 * sum(math.prod(shape) for mixer in recurrent for shape in _state_shapes(spec, mixer))
+
+
+def _state_shapes(spec: ModelSpec, mixer: ConvolutionSpec | DeltaSpec) -> tuple[tuple[int, ...], ...]:
+    if isinstance(mixer, ConvolutionSpec):
+        return (TAPS - 1, spec.hidden_size), (0,)
+    return (TAPS - 1, sum(mixer.widths)), (mixer.heads, -(-mixer.value_width // STRIP), mixer.key_width, STRIP)
+
+
 def _index_width(mixer: LatentSpec | GroupedSpec) -> int:
     return mixer.indexer.width if isinstance(mixer, LatentSpec) and mixer.indexer else 0
-
-
-def _with_blank_page(cache: LayerCache) -> LayerCache:
-    for tensor in (*tensors_of(cache.rows), cache.index_keys):
-        if tensor is not None:
-            tensor[BLANK_PAGE] = 0
-    return cache

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from latentserve.kernels.contract import Backend, Weight
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Norm
 from latentserve.model.layers.branch import Flow
 from latentserve.model.layers.layer import root_of

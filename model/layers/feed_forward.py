@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from latentserve.kernels.contract import Backend, Weight
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Norm, Router
 from latentserve.model.layers.branch import Norms
 from latentserve.model.spec import ExpertsSpec, MlpSpec, SideBySideSpec
@@ -41,11 +42,12 @@ class Experts:
     gate_up: Weight
     down: Weight
     shared: Mlp | None
+    w_shared_gate: Weight | None
 
     @classmethod
     def needing(cls, spec: ExpertsSpec, at: Place, norm: Norm) -> "Experts":
         each, hidden, stacks = spec.each, at.hidden, (at / "experts").at
-        bias = at.vector("gate.e_score_correction_bias" if spec.scoring == "sigmoid" else None, spec.count)
+        bias = at.vector("gate.e_score_correction_bias" if spec.steered else None, spec.count)
         stored = each.bias, spec.transposed
         return cls(
             norm=norm,
@@ -56,14 +58,22 @@ class Experts:
             ),
             down=Stack(stacks, "down_proj", ("down_proj",), spec.count, hidden, each.width, None, *stored),
             shared=Mlp.needing(spec.shared, at / "shared_experts", Norms(norm, None)) if spec.shared else None,
+            w_shared_gate=at.linear("shared_expert_gate", 1, hidden, precision="exact") if spec.shared_gate else None,
         )
 
     def forward(self, backend: Backend, x: Tensor) -> Tensor:
         """x + shared(norm(x)) + routed(norm(x)). x [T, C] -> [T, C]."""
         normed = backend.norm(x, self.norm)
         routing = backend.route(backend.linear(normed, self.w_router), self.router)
-        residual = self.shared.forward(backend, x) if self.shared else x
-        return backend.experts(normed, routing, self.gate_up, self.down, residual)
+        return backend.experts(normed, routing, self.gate_up, self.down, self._with_shared(backend, x, normed))
+
+    def _with_shared(self, backend: Backend, x: Tensor, normed: Tensor) -> Tensor:
+        if not self.shared:
+            return x
+        inner = self.shared.inner(backend, x)
+        if self.w_shared_gate is not None:
+            backend.modulate(inner, backend.linear(normed, self.w_shared_gate), sigmoid=True, out=inner)
+        return backend.linear(inner, self.shared.down, residual=x)
 
 
 @dataclass(frozen=True, eq=False)

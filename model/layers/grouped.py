@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.contract import Backend, Weight
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Norm, Rope
 from latentserve.model.layers.branch import Flow, Norms
 from latentserve.model.layers.cache import LayerCache
@@ -56,14 +57,17 @@ class GroupedAttention:
     def forward(self, backend: Backend, flow: Flow, batch: Batch, cache: LayerCache) -> Flow:
         """x + attention(norm(x))."""
         spec, x, (heads, width, *_, groups) = self.spec, flow.x, self.spec.shape
+        batch, each = batch.for_window(spec.window), width * (1 + spec.output_gate)
         self.write(backend, x, batch, cache)
-        q = backend.linear(x, self.w_q, norm=self.norms.before, out=backend.empty(len(x), heads * width))
+        q = backend.linear(x, self.w_q, norm=self.norms.before, out=backend.empty(len(x), heads * each))
         if self.growth:
             self.growth.scale(backend, q, batch)
-        q = self._place(backend, q.unflatten(1, (heads, width)), self.q_norm, batch)
+        placed = self._place(backend, q.unflatten(1, (heads, each))[..., :width], self.q_norm, batch)
         options: dict[str, Any] = {"window": spec.window, "sink_logits": self.sink_logits}
-        mixed = backend.attend_grouped(None, q, cache.rows, batch, spec.scale, groups, **options)
-        return flow._replace(x=self.norms.close(backend, x, mixed.flatten(1), self.w_o))
+        mixed = backend.attend_grouped(None, placed, cache.rows, batch, spec.scale, groups, **options)
+        if spec.output_gate:
+            mixed = backend.modulate(mixed.flatten(0, 1), q.view(-1, each)[:, width:], sigmoid=True)
+        return flow._replace(x=self.norms.close(backend, x, mixed.reshape(len(x), heads * width), self.w_o))
 
     def write(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> None:
         """Leave the tokens' values and keys in the cache, unless an earlier layer has."""
@@ -75,7 +79,7 @@ class GroupedAttention:
         if self.v_norm:
             values = rows.view(-1, 2 * width)[:, :width]
             backend.norm(values, self.v_norm, out=values)
-        backend.scatter(rows, batch.slots, cache.rows)
+        backend.scatter(rows, batch.for_window(self.spec.window).slots, cache.rows)
 
     def _place(self, backend: Backend, by_head: Tensor, norm: Norm | None, batch: Batch) -> Tensor:
         """Norm and rotate the heads where they lie. by_head [T, H or G, E]."""
@@ -93,9 +97,8 @@ class GroupedAttention:
 def _projections(spec: GroupedSpec, at: Place) -> list[Rows]:
     """Of the queries, the keys and the values."""
     heads, width, *_, groups = spec.shape
-    counts = heads * width, groups * width, groups * width
+    counts = heads * width * (1 + spec.output_gate), groups * width, groups * width
     if spec.fused:
-        fused = at.rows("qkv_proj", sum(counts), spec.input_bias)
-        return [fused._replace(outputs=counts[i], first=sum(counts[:i]), in_all=fused.outputs) for i in range(3)]
+        return at.parts("qkv_proj", counts, spec.input_bias)
     names = "qkk" if spec.keys_as_values else "qkv"
     return [at.rows(f"{name}_proj", count, spec.input_bias) for name, count in zip(names, counts, strict=True)]

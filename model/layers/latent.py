@@ -14,7 +14,8 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.caches import PagedCache, read_rows
-from latentserve.kernels.contract import Backend, Weight
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Norm, Rope
 from latentserve.model.layers.absorbed import Absorbed, Halves
 from latentserve.model.layers.branch import Flow, Norms
@@ -84,6 +85,7 @@ class LatentAttention:
 
     def forward(self, backend: Backend, flow: Flow, batch: Batch, cache: LayerCache) -> Flow:
         """x + attention(norm(x))."""
+        batch = batch.for_window(self.spec.window)
         q, chosen = self._queries(backend, self.write(backend, flow.x, batch, cache), flow.chosen, batch, cache)
         turn(backend, q[..., self.spec.shape.nope_width :], self.rope, batch)
         if self.w_expand is not None and max(batch.q_lens) > 1:
@@ -94,6 +96,7 @@ class LatentAttention:
 
     def write(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """Leave the tokens' keys in the cache. Returns the rest of the input's projections."""
+        batch = batch.for_window(self.spec.window)
         projected, width = project(backend, x, self.w_in, self.norms.before), self.spec.shape.row_width
         written = projected[:, :width], self.kv_norm, self.rope, batch.positions, batch.slots
         if self.spliced or not isinstance(cache.rows, Tensor):

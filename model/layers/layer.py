@@ -1,23 +1,34 @@
 """One layer of the decoder."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.contract import Backend
 from latentserve.model.layers.branch import Flow, Norms
-from latentserve.model.layers.cache import LayerCache
 from latentserve.model.layers.feed_forward import Experts, Mlp, SideBySide
 from latentserve.model.layers.grouped import GroupedAttention
 from latentserve.model.layers.latent import Forms, LatentAttention
 from latentserve.model.layers.layer_inputs import InputBranch
-from latentserve.model.spec import ExpertsSpec, LatentSpec, MlpSpec, ModelSpec, SideBySideSpec
+from latentserve.model.layers.recurrent import DeltaNet, GatedConvolution
+from latentserve.model.spec import (
+    DeltaSpec,
+    ExpertsSpec,
+    GroupedSpec,
+    LatentSpec,
+    MixerSpec,
+    MlpSpec,
+    ModelSpec,
+    SideBySideSpec,
+)
 from latentserve.model.weights.needs import Number, Place
+
+Mixer: TypeAlias = LatentAttention | GroupedAttention | GatedConvolution | DeltaNet
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    mixer: LatentAttention | GroupedAttention
+    mixer: Mixer
     feed_forward: Mlp | Experts | SideBySide
     own_input: InputBranch | None
     scale: float | None
@@ -28,30 +39,42 @@ class Layer:
         spec, at = model.layers[number], root_of(model) / f"layers.{number}"
         first = Norms(at.norm(spec.norms.before_mixer), at.norm(spec.norms.after_mixer))
         second = Norms(at.norm(spec.norms.before_feed_forward), at.norm(spec.norms.after_feed_forward))
-        mixer: LatentAttention | GroupedAttention
-        if isinstance(spec.mixer, LatentSpec):
-            mixer = LatentAttention.needing(spec.mixer, at / "self_attn", first, forms)
-        else:
-            mixer = GroupedAttention.needing(spec.mixer, at / "self_attn", first)
+        mixer = _mixer(spec.mixer, at, first, forms)
         own_input = InputBranch.needing(model.layer_inputs, at, number) if model.layer_inputs else None
         scale: Any = Number(f"{at.at}.layer_scalar") if spec.scaled else None
         return cls(mixer, _feed_forward(spec.feed_forward, at, second), own_input, scale)
 
-    def forward(self, backend: Backend, flow: Flow, batch: Batch, cache: LayerCache) -> Flow:
-        """`backend` is the one that packed the weights, or a wrapper around it."""
-        flow = self.mixer.forward(backend, flow, batch.for_window(self.mixer.spec.window), cache)
+    def forward(self, backend: Backend, flow: Flow, batch: Batch, cache: Any) -> Flow:
+        """`backend` is the one that packed the weights, or a wrapper around it. `cache` is of its mixer's kind."""
+        flow = self.mixer.forward(backend, flow, batch, cache)
         x = self.feed_forward.forward(backend, flow.x)
         if self.own_input:
             x = self.own_input.forward(backend, x, flow.layer_inputs)
         return flow._replace(x=x if self.scale is None else backend.scale(x, self.scale))
 
-    def write(self, backend: Backend, flow: Flow, batch: Batch, cache: LayerCache) -> None:
+    def write(self, backend: Backend, flow: Flow, batch: Batch, cache: Any) -> None:
         """Only leave the tokens' keys in the cache."""
-        self.mixer.write(backend, flow.x, batch.for_window(self.mixer.spec.window), cache)
+        assert isinstance(self.mixer, LatentAttention | GroupedAttention)
+        self.mixer.write(backend, flow.x, batch, cache)
+
+    def recur(self, backend: Backend, batch: Batch, cache: Any) -> None:
+        """Only move any states, by the inputs of the step before."""
+        if isinstance(self.mixer, GatedConvolution | DeltaNet):
+            self.mixer.recur(backend, cache.inputs_for(backend, len(batch.slots)), batch, cache)
 
 
 def root_of(model: ModelSpec) -> Place:
     return Place("model", model.hidden_size, model.norm_eps, model.norm_offset)
+
+
+def _mixer(spec: MixerSpec, at: Place, norms: Norms, forms: Forms) -> Mixer:
+    if isinstance(spec, LatentSpec):
+        return LatentAttention.needing(spec, at / "self_attn", norms, forms)
+    if isinstance(spec, GroupedSpec):
+        return GroupedAttention.needing(spec, at / "self_attn", norms)
+    if isinstance(spec, DeltaSpec):
+        return DeltaNet.needing(spec, at, norms)
+    return GatedConvolution.needing(spec, at / "conv", norms)
 
 
 def _feed_forward(spec: MlpSpec | ExpertsSpec | SideBySideSpec, at: Place, norms: Norms) -> Mlp | Experts | SideBySide:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from latentserve.kernels.contract import Backend, Weight
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Gate, Norm
 from latentserve.model.layers.branch import Norms
 from latentserve.model.spec import LayerInputsSpec, ModelSpec

@@ -16,7 +16,7 @@ from latentserve.kernels.progress import tracked
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.digest import digest_of
 from latentserve.model.layers.branch import Flow
-from latentserve.model.layers.cache import LayerCache, lender, new_layer_cache
+from latentserve.model.layers.cache import Pages, lender, new_layer_cache
 from latentserve.model.layers.ends import Ends
 from latentserve.model.layers.latent import Forms
 from latentserve.model.layers.layer import Layer
@@ -58,7 +58,8 @@ def _round_layers(
     logger.info("Quantising the weights. This takes a while, and later starts will find them in the cache.")
     calibrator = supply.backend.calibrator
     assert calibrator
-    plain, lenders, lent = calibrator.plain_backend(), set(map(lender, spec.mixers)), dict[int, LayerCache]()
+    plain, lenders, lent = calibrator.plain_backend(), set(map(lender, spec.mixers)), dict[int, object]()
+    pages = Pages(len(passages), states=len(passages))
     chunks = [Chunk(len(ids), len(ids), [page]) for page, ids in enumerate(passages)]
     batch = Batch.build(plain, chunks, PAGE, spec.windows)
     tokens = torch.tensor([*chain(*passages)], dtype=torch.int32, device=supply.backend.device)
@@ -68,7 +69,7 @@ def _round_layers(
     for number in tracked(spec.numbers, "Quantising the layers"):
         mixer, observer = spec.mixers[number], Observer(plain, calibrator, source)
         lent_by = lender(mixer)
-        cache = new_layer_cache(plain, mixer, len(passages), PAGE, int8=False) if lent_by is None else lent[lent_by]
+        cache = new_layer_cache(plain, spec, mixer, pages, PAGE, int8=False) if lent_by is None else lent[lent_by]
         if number in lenders:
             lent[number] = cache
         layer = filled(Layer.needing(spec, number, Forms()), partial(_unless_rounded, on_host))

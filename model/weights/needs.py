@@ -5,7 +5,7 @@ A layer is first made with needs in the place of its weights. `needs_in` lists t
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache
 from itertools import chain
@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.blocks import Blocks
-from latentserve.kernels.contract import Backend, Weight
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Gate, Matrix, Norm
 from latentserve.model.fields import ModelError
 from latentserve.model.layers.rope import Ropes
@@ -73,10 +74,14 @@ class Rows(NamedTuple):
     has_bias: bool = False
     first: int = 0
     in_all: int | None = None
+    runs: int = 1  # the fused outputs are so many equal runs, and these are from `first` in each
 
     def of(self, source: Source, part: str, *inputs: int) -> Values:
         whole = source.values(f"{self.module}.{part}", self.in_all or self.outputs, *inputs)
-        return rows_of(whole, slice(self.first, self.first + self.outputs))
+        own = slice(self.first, self.first + self.outputs // self.runs)
+        return rows_of(
+            whole, torch.arange(whole.shape[0]).view(self.runs, -1)[:, own].flatten() if self.runs > 1 else own
+        )
 
 
 @dataclass(frozen=True)
@@ -254,6 +259,11 @@ class Place:
 
     def rows(self, module: str, count: int, bias: bool = False) -> Rows:
         return Rows(f"{self.at}.{module}", count, bias)
+
+    def parts(self, module: str, counts: Sequence[int], bias: bool = False, runs: int = 1) -> list[Rows]:
+        """Of a fused module."""
+        whole = self.rows(module, sum(counts), bias)._replace(in_all=sum(counts), runs=runs)
+        return [whole._replace(outputs=count, first=sum(counts[:i]) // runs) for i, count in enumerate(counts)]
 
     def linear(self, module: str, outputs: int, inputs: int, bias: bool = False, **options: Any) -> Any:
         return Linear((self.rows(module, outputs, bias),), inputs, **options)

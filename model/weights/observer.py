@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.blocks import Blocks, Calibrator
-from latentserve.kernels.contract import Backend, Weight
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Matrix, Norm, Routing
 from latentserve.model.sources.source import Source
 from latentserve.model.sources.stored import widened

@@ -6,6 +6,7 @@ from functools import partial
 from latentserve.kernels.operands import GELU
 from latentserve.service.diagnostics import attention_cases as attention
 from latentserve.service.diagnostics import dense_cases as dense
+from latentserve.service.diagnostics import recurrence_cases as recurrence
 from latentserve.service.diagnostics import step_cases as step
 from latentserve.service.diagnostics import value_cases as value
 from latentserve.service.diagnostics.case import Case
@@ -62,6 +63,12 @@ CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
     ("gate", "GELU"): value.gate,
     ("cap", "logits"): value.cap,
     ("scale_by_position", "eight periods"): value.scale_by_position,
+    ("modulate", "by each value"): partial(value.modulate, one_factor=False),
+    ("modulate", "by one sigmoid"): partial(value.modulate, one_factor=True),
+    ("convolve", "with a bias"): partial(recurrence.convolve, silu=False),
+    ("convolve", "with SiLU"): partial(recurrence.convolve, silu=True),
+    ("delta_rule", "a decay for each head"): partial(recurrence.delta_rule, by_row=False),
+    ("delta_rule", "a decay for each channel"): partial(recurrence.delta_rule, by_row=True),
 }
 
 

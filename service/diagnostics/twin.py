@@ -64,7 +64,7 @@ class Call:
         if support := given("support"):
             result = result.masked_fill(~support.values.to(result.device), 0)
         counters = probe.visits if (probe := given("probe")) else given("rows_run")
-        return [tensor for tensor in (result, given("lse"), counters) if tensor is not None]
+        return [tensor for tensor in (result, given("lse"), counters, given("states")) if tensor is not None]
 
 
 @dataclass(frozen=True)

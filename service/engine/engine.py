@@ -19,6 +19,7 @@ from latentserve.model.chat.dialect import Dialect
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.model.fields import ModelError
+from latentserve.model.layers.cache import KEPT_ROWS
 from latentserve.model.sources.prepare import DEFAULT_MODEL
 from latentserve.service.engine.answer import Answer
 from latentserve.service.engine.errors import AnswerError
@@ -30,12 +31,14 @@ from latentserve.service.engine.scheduling.pace import Pace
 from latentserve.service.engine.scheduling.page_pool import PagePool
 from latentserve.service.engine.scheduling.scheduler import Predictions, Scheduler, Shares
 from latentserve.service.engine.scheduling.sequence import Sequence
+from latentserve.service.engine.scheduling.snapshots import Snapshots
 from latentserve.service.engine.scheduling.window_pages import WindowPages
 from latentserve.service.engine.sizing import PAGE_SIZE, longest_window, room_for
 from latentserve.service.engine.speculation.draft import Draft
 from latentserve.service.engine.speculation.row_costs import RowCosts
 from latentserve.service.engine.speculation.speculator import Speculator
-from latentserve.service.engine.step.planner import Planner, by_sequence
+from latentserve.service.engine.step.plan import Plan
+from latentserve.service.engine.step.planner import Planner, by_sequence, catching_up
 from latentserve.service.engine.step.runner import Runner
 from latentserve.service.engine.step.tie import Tie
 from latentserve.service.engine.updating import Origin
@@ -63,7 +66,8 @@ class Engine:
         if tokenizer and tokenizer.eos_token_id is not None:
             self.end_tokens |= {tokenizer.eos_token_id}
         with torch.inference_mode(False):  # steps write to these tensors, in whatever mode they are run
-            self.runner, self.planner = Runner(decoder, room.pages, room.limits), Planner(room.limits.sequences)
+            self.runner = Runner(decoder, room.pages, room.limits)
+            self.planner = Planner(room.limits.sequences, spec.recurrent)
             self.draft = Draft(draft, room.pages.full, room.limits, spec.vocab_size) if draft else None
         self._forget()
         self.answers: dict[Request, Answer] = {}
@@ -110,11 +114,15 @@ class Engine:
         shares, events = self.scheduler.schedule(self.pace.allowance), []
         if shares:
             guesses = self.speculator.guess(shares, self.scheduler)
-            start, predicted = time.perf_counter(), self.runner.run(self.planner.plan(shares, guesses))
-            seconds, predictions = time.perf_counter() - start, by_sequence(shares, predicted)
+            start, plan = time.perf_counter(), self.planner.plan(shares, guesses)
+            predictions = by_sequence(shares, self.runner.run(plan))
+            seconds = time.perf_counter() - start
             if not guesses:
                 self.pace.observe(shares, seconds)
-            events = self._commit(self.speculator.verify(shares, guesses, predictions, seconds), predictions)
+            right = self.speculator.verify(shares, guesses, predictions, seconds)
+            if guesses and self.planner.recurrent:
+                self._settle_states(plan, shares, right)
+            events = self._commit(right, predictions)
         return events + self._advance_ties()
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Event]:
@@ -172,12 +180,20 @@ class Engine:
         graphs, backend.graphs = backend.graphs, False
         for length in tracked({min(wanted, max(1, self.max_model_len - 2)) for wanted in (3, 40)}, "Warming up"):
             checkerboard = np.add.outer(np.arange(length), np.arange(length)) % 2 == 0
-            for mask in (masks.causal(), masks.dense(checkerboard)):
+            for mask in [masks.causal(), *([] if self.planner.recurrent else [masks.dense(checkerboard)])]:
                 self.generate([Request([0] * length, max_tokens=2, ignore_eos=True, mask=mask)])
         if graphs and (fault := self._try_graphs()):
             backend.graphs = False
             logger.warning("Steps will run without CUDA graphs, which is slower: %s", fault)
         self._forget()
+
+    def _settle_states(self, plan: Plan, shares: Shares, right: Shares) -> None:
+        """Bring the states up to the guesses that were right. A sequence whose step did not count has lost its own."""
+        if any(rows > shares[sequence] for sequence, rows in right.items()):
+            self.scheduler.plan_snapshots(right)
+            self.runner.catch_up(catching_up(plan, shares, right))
+        for sequence in shares.keys() - right.keys():
+            self.scheduler.put_back(sequence)
 
     def _advance_ties(self) -> list[Event]:
         events, wanted = [], self.scheduler.ties
@@ -245,12 +261,14 @@ class Engine:
         pool = PagePool(pages.full, PAGE_SIZE)
         windows = WindowPages(pages.windowed, PAGE_SIZE, longest_window(spec)) if pages.windowed else None
         budget, free_rows = options.max_num_batched_tokens, self.decoder.backend.free_rows
-        self.scheduler = Scheduler(pool, budget, options.max_num_seqs, options.enable_prefix_caching, windows)
+        seats, rows = self.runner.inputs.limits.sequences, min(budget, self.runner.inputs.limits.rows)
+        snapshots = Snapshots(pages.states, seats, PAGE_SIZE) if spec.recurrent else None
+        self.scheduler = Scheduler(pool, budget, seats, options.enable_prefix_caching, windows, snapshots)
         self.pace = Pace(spec, least=free_rows)
         # Expanded prefill would give a guessed token other bits. With experts, each row brings weights of its own.
         most = 0 if self.decoder.expands_prompts else options.speculative_tokens
         costs = RowCosts(2 if spec.has_experts else 2 * free_rows)
-        self.speculator = Speculator(most, min(budget, self.runner.inputs.limits.rows), costs, self.draft)
+        self.speculator = Speculator(most, min(rows, KEPT_ROWS) if spec.recurrent else rows, costs, self.draft)
 
 
 def _not_finite(predictions: Predictions) -> set[Sequence]:

@@ -31,6 +31,9 @@ class EngineOptions:
     max_num_batched_tokens: int = option(512, "Tokens in one step.", min=1)
     kv_cache_tokens: int | None = option(None, "The size of the page pool. By default, from free memory.", min=1)
     enable_prefix_caching: bool = option(True, "Reuse the pages of earlier requests.")
+    snapshot_gb: float | None = option(
+        None, "For copies of a hybrid model's states. By default, an eighth of free memory, up to 2.", min=0
+    )
     revision: str | None = option(None, "A branch, tag or commit on the hub. By default, main.")
     tokenizer: str | None = option(None, "A folder or a hub id. By default, the model's own.")
     chat_template: str | None = option(None, "A Jinja file. By default, the tokenizer's own.")

@@ -1,23 +1,32 @@
 """How large a step can be, and how much memory that leaves for the cache."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from latentserve.kernels.contract import Backend
 from latentserve.kernels.triton.runtime.policy import SCRATCH_BYTES
 from latentserve.model.fields import ModelError
-from latentserve.model.layers.cache import TokenBytes, token_bytes
+from latentserve.model.layers.cache import Pages, TokenBytes, state_bytes, token_bytes
 from latentserve.model.sizes import sizes_of
-from latentserve.model.spec import ExpertsSpec, LayerSpec, MlpSpec, ModelSpec, SideBySideSpec
+from latentserve.model.spec import (
+    ConvolutionSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    SideBySideSpec,
+)
 from latentserve.service.engine import machine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.step.inputs import Limits, StepInputs
-from latentserve.service.engine.step.runner import Pages
 from latentserve.service.engine.validation import MAX_CUT_DISTANCE
 
 PAGE_SIZE = 16
 CPU_CACHE_TOKENS = 65_536
 GPU_SHARE = 0.8
 LEAST_ROWS = 64
+SNAPSHOT_BYTES, MOST_SNAPSHOTS = 2e9, 4096
 WINDOW_SPARE = 4 * PAGE_SIZE  # tokens beside a sequence's window: the pages at its two ends, and guesses
 
 
@@ -25,6 +34,7 @@ class Room(NamedTuple):
     limits: Limits
     pages: Pages
     cache_bytes: int  # once every page has been written
+    state_bytes: int  # of all the seats and snapshots
 
 
 def room_for(
@@ -34,11 +44,17 @@ def room_for(
     each = token_bytes(spec, backend.dtype, options.kv_cache_dtype == "int8")
     if draft:  # all its layers go by the pages of those with no window
         each = each._replace(full=each.full + sum(token_bytes(draft, backend.dtype, options.kv_cache_dtype == "int8")))
-    tokens = options.kv_cache_tokens or _default_tokens(spec, backend, options, draft, each, unloaded)
+    free = machine.free_memory(backend.device) - unloaded - update_bytes(spec, backend) * options.enable_weight_updates
+    for_seat = state_bytes(spec) + (2 * state_bytes(draft) if draft else 0)
+    if for_seat:
+        options = replace(options, max_num_seqs=max(1, min(options.max_num_seqs, free // 4 // for_seat)))
+    seats, snapshots = min(options.max_num_seqs, options.max_num_batched_tokens), _snapshots(spec, options, free)
+    states = seats * for_seat + snapshots * state_bytes(spec)
+    tokens = options.kv_cache_tokens or _default_tokens(spec, backend, options, draft, each, free - states)
     limits = step_limits(backend, options, min(options.max_model_len or spec.max_positions, tokens))
     full, most = -(-tokens // PAGE_SIZE), _most_in_windows(spec, limits)
-    pages = Pages(full, 1 + min(full, -(-most // PAGE_SIZE)) if most else 0)
-    return Room(limits, pages, PAGE_SIZE * each.of(full, pages.windowed or full))
+    pages = Pages(full, 1 + min(full, -(-most // PAGE_SIZE)) if most else 0, seats + snapshots)
+    return Room(limits, pages, PAGE_SIZE * each.of(full, pages.windowed or full), states)
 
 
 def longest_window(spec: ModelSpec) -> int:
@@ -80,6 +96,9 @@ def _widest(layer: LayerSpec, hidden: int) -> int:
             return own.top_k * (own.each.width + hidden) + inner(own.shared)
         return own.width if own else 0
 
+    if isinstance(layer.mixer, ConvolutionSpec | DeltaSpec):
+        channels = sum(layer.mixer.widths) if isinstance(layer.mixer, DeltaSpec) else hidden
+        return max(6 * channels, inner(layer.feed_forward))
     heads, rank, nope_width, rope_width, value_width, _ = shape = layer.mixer.shape
     attention = heads * (3 * rank + nope_width + 2 * rope_width + value_width) + 2 * shape.row_width
     return max(attention, inner(layer.feed_forward))
@@ -91,10 +110,16 @@ def _most_in_windows(spec: ModelSpec, limits: Limits) -> int:
     return limits.sequences * (window + WINDOW_SPARE) + limits.tokens if 0 < window < limits.context else 0
 
 
+def _snapshots(spec: ModelSpec, options: EngineOptions, free: int) -> int:
+    budget = min(free / 8, SNAPSHOT_BYTES) if options.snapshot_gb is None else 1e9 * options.snapshot_gb
+    if not (spec.recurrent and options.enable_prefix_caching):
+        return 0
+    return int(max(0, min(budget / state_bytes(spec), MOST_SNAPSHOTS)))
+
+
 def _default_tokens(
-    spec: ModelSpec, backend: Backend, options: EngineOptions, draft: ModelSpec | None, each: TokenBytes, unloaded: int
+    spec: ModelSpec, backend: Backend, options: EngineOptions, draft: ModelSpec | None, each: TokenBytes, free: int
 ) -> int:
-    free = machine.free_memory(backend.device) - unloaded - update_bytes(spec, backend) * options.enable_weight_updates
     limits = step_limits(backend, options, options.max_model_len or spec.max_positions)
     on_cpu = backend.device.type == "cpu"
     for own in () if on_cpu else (spec, draft) if draft else (spec,):

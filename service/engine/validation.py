@@ -84,6 +84,9 @@ def _check_mask(mask: Mask, length: int, spec: ModelSpec) -> None:
         raise RequestError("mask", f"mask is a {type(mask).__name__}. Build one with latentserve.kernels.masks.")
     if len(mask.start) not in (0, length):
         raise RequestError("mask", f"The mask covers {len(mask.start)} tokens, and the prompt has {length}.")
+    if spec.recurrent and mask.document_starts is None:
+        problem = "This model has recurrent layers, in which a token follows from all those before it in its document."
+        raise RequestError("mask", f"{problem} It can honour only the causal and documents masks.")
     if (distance := int(np.diff(mask.cuts).max(initial=0))) > MAX_CUT_DISTANCE:
         raise RequestError(
             "mask",

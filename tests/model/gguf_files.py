@@ -14,6 +14,8 @@ ARCHITECTURES = {
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "deepseek_v3": gguf.MODEL_ARCH.DEEPSEEK2,
     "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
+    "lfm2": gguf.MODEL_ARCH.LFM2,
 }
 KEYS = {
     "num_hidden_layers": "block_count",
@@ -40,7 +42,13 @@ KEYS = {
     "v_head_dim": "value_length_mla",
     "qk_head_dim": "key_length_mla",
     "qk_rope_head_dim": "rope_dimension_count",
+    "linear_conv_kernel_dim": "ssm_conv_kernel",
+    "linear_key_head_dim": "ssm_state_size",
+    "linear_num_key_heads": "ssm_group_count",
+    "linear_num_value_heads": "ssm_time_step_rank",
+    "conv_L_cache": "shortconv_l_cache",
 }
+OFFSET_NORMS = ("gemma3_text", "qwen3_5_text")
 FLOAT_PLACES = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()}  # of the fp16 numbers in a block
 FLOAT_PLACES |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2))
 
@@ -71,11 +79,15 @@ def write_gguf(folder, path, kind_of=lambda name: Type.F32, pre="gpt-2", shards=
             getattr(writer, f"add_{key}")(config[name])
     rope = config["rope_parameters"]
     writer.add_rope_freq_base(rope.get("full_attention", rope)["rope_theta"])
+    if "linear_value_head_dim" in config:
+        writer.add_ssm_inner_size(config["linear_value_head_dim"] * config["linear_num_value_heads"])
+        writer.add_rope_dimension_count(config["head_dim"] // 4)
+        writer.add_rope_dimension_sections([*rope["mrope_section"], 0])
     _add_tokenizer(writer, folder, config["vocab_size"], pre)
     names, held = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]), {}
     for seed, (name, values) in enumerate(tensors.items()):
         own = names.get_name(name, (".weight", ".bias"))
-        kind = kind_of(own) if values.ndim > 1 and "gate_inp" not in own else Type.F32
+        kind = kind_of(own) if values.ndim > 1 and not re.search("gate_inp|conv1d", own) else Type.F32
         data = values.contiguous().numpy() if kind == Type.F32 else random_bytes(kind, *values.shape, seed=seed)
         writer.add_tensor(own, data, raw_dtype=kind)
         held[own] = data, kind
@@ -112,13 +124,27 @@ def converted(folder, config):
             )
             yield name.replace("kv_b", "k_b"), halves[0].mT
             yield name.replace("kv_b", "v_b"), halves[1]
+        elif "linear_attn" in name:
+            yield name.replace("dt_bias", "dt_proj.bias"), _tiled(name, values, config)
         elif kind == "llama" and re.search("[qk]_proj", name):
             yield name, values.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
         else:
             yield (
                 name.replace("correction_bias", "correction.bias"),
-                values + (kind == "gemma3_text" and "norm" in name),
+                values.squeeze(1) if "conv.conv.w" in name else values + (kind in OFFSET_NORMS and "norm" in name),
             )
+
+
+def _tiled(name, values, config):
+    """Value heads go from group by group to each group's first, then each group's second."""
+    groups, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    values = -values.exp() if name.endswith("A_log") else values.squeeze(1) if "conv1d" in name else values
+    axis, keys = int("out_proj" in name), 2 * groups * config["linear_key_head_dim"] * bool(re.search("qkv|conv", name))
+    if name.endswith("norm.weight"):
+        return values
+    kept, moved = values.tensor_split([keys], dim=axis)
+    moved = moved.unflatten(axis, (groups, heads // groups, -1)).transpose(axis, axis + 1).flatten(axis, axis + 2)
+    return torch.cat([kept, moved], dim=axis)
 
 
 def _add_tokenizer(writer, folder, size, pre):

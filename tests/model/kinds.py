@@ -99,6 +99,26 @@ GROUPED_FAMILIES = {
 }
 FAMILIES = [*LATENT_FAMILIES, *GROUPED_FAMILIES]
 GROUPED_FAMILIES["qwen3_vl_text"] = {"rope_parameters": KINDS["mrope"]["rope_parameters"], "head_dim": 12}
+LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
+QWEN_DELTA = LINEAR | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 24}
+QWEN_DELTA |= {"linear_key_head_dim": 10, "linear_value_head_dim": 18}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+QWEN3_5 = QWEN_DELTA | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 1]}}
+SHARED = {"shared_expert_intermediate_size": 28}
+LFM2 = {"layer_types": ["conv", "full_attention"], "head_dim": 8}
+HYBRIDS = {
+    "lfm2": LFM2 | {"block_multiple_of": 8, "conv_bias": True},
+    "lfm2_moe": LFM2 | QWEN_EXPERTS | {"num_dense_layers": 1},
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5 | QWEN_EXPERTS | SHARED,
+    "qwen3_next": QWEN_DELTA | QWEN_EXPERTS | SHARED | {"mlp_only_layers": [1], "linear_conv_kernel_dim": 3},
+    "kimi_linear": DENSE
+    | LINEAR
+    | QWEN_EXPERTS
+    | {"model_type": "kimi_linear", "num_key_value_heads": 6, "first_k_dense_replace": 1, "num_shared_experts": 1}
+    | {"linear_attn_config": {"head_dim": 18, "num_heads": 6, "full_attn_layers": [2], "kda_layers": [1]}},
+}
+GROUPED_FAMILIES |= HYBRIDS
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_VISION = VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "deepstack_visual_indexes": [0]}
 MULTIMODAL = {  # its text model, and its other towers
@@ -109,6 +129,8 @@ MULTIMODAL = {  # its text model, and its other towers
     "gemma4": ("gemma4_text", {"vision_config": VISION | {"num_key_value_heads": 2, "position_embedding_size": 4}}),
     "kimi_k25": ("kimi_k2", {"vision_config": VISION, "projection_hidden_size": 16}),
     "mistral3": ("ministral3", {"vision_config": VISION | {"model_type": "pixtral", "head_dim": 8}}),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN_VISION | {"num_position_embeddings": 4}}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN_VISION | {"num_position_embeddings": 4}}),
     "qwen3_vl": ("qwen3_vl_text", {"vision_config": QWEN_VISION | {"num_position_embeddings": 4}}),
 }
 AS_PUBLISHED_INSIDE = {  # transformers' wrappers run their text models only so

@@ -22,9 +22,9 @@ def run_steps(decoder, sequences, steps=None, mask=None, positions=None):
     backend, count = decoder.backend, len(sequences)
     pages_each = math.ceil(max(map(len, sequences)) / PAGE_SIZE)
     pages = torch.randperm(count * pages_each, generator=torch.Generator().manual_seed(0)).view(count, -1).tolist()
-    cache = decoder.new_cache(count * pages_each, PAGE_SIZE)
-    for part in (part for layer in cache for part in layer if part is not None):
-        getattr(part, "scales", part).fill_(math.nan)
+    cache = decoder.new_cache(count * pages_each, PAGE_SIZE, states=count)
+    for part in (part for layer in cache for part in layer.tensors if part.is_floating_point()):
+        part.fill_(math.nan)
 
     done, results = [0] * count, [[] for _ in sequences]
     for q_lens in steps or [[len(tokens) for tokens in sequences]]:

@@ -1,4 +1,5 @@
 import re
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from latentserve.model.sources.checkpoint import Checkpoint
 from tests.conftest import shared_backend
 from tests.model.checkpoints import oracle_logprobs, write_checkpoint
 from tests.model.float64 import float64_logprobs
-from tests.model.kinds import FAMILIES, KINDS, MULTIMODAL, YARN
+from tests.model.kinds import FAMILIES, HYBRIDS, KINDS, MULTIMODAL, YARN
 from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
 
 SEQUENCES = [random_tokens(37, seed=1), random_tokens(18, seed=2), random_tokens(5, seed=3)]
@@ -23,7 +24,7 @@ STEPS = [(20, 9, 2), (1, 1, 1), (15, 1, 0), (1, 7, 2)]
 SHORT, SHORT_STEPS = [random_tokens(11), random_tokens(1)], [(8, 0), (3, 1)]
 LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 256}
 FACTORS = [1.0, 1.5, 2.0, 3.0, 5.0, 8.0]
-MORE_KERNELS = ["gemma4_text", "gemma4_experts", "gpt_oss", "mistral4", "olmo3"]
+MORE_KERNELS = ["gemma4_text", "gemma4_experts", "gpt_oss", "mistral4", "olmo3", "lfm2", "qwen3_next", "kimi_linear"]
 VARIANTS = {
     "no_nope_width": ("dense", {"qk_nope_head_dim": 0}),
     "bias_without_low_rank": ("dense", {"attention_bias": True}),
@@ -41,6 +42,11 @@ VARIANTS = {
     "smollm3_with_a_window": ("smollm3", {"use_sliding_window": True, "sliding_window": 7}),
     "phi3_with_a_window": ("phi3", {"sliding_window": 7, "partial_rotary_factor": 1.0}),
     "olmo3_with_yarn": ("olmo3", {"rope_scaling": YARN}),
+    "lfm2_with_listed_layers": (
+        "lfm2",
+        {"layer_types": None, "full_attn_idxs": [0], "block_auto_adjust_ff_dim": False},
+    ),
+    "lfm2_unsteered": ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "conv_L_cache": 4}),
     "qwen3_moe_every_other_layer": (
         "qwen3_moe",
         {"decoder_sparse_step": 2, "mlp_only_layers": [], "norm_topk_prob": False},
@@ -67,7 +73,7 @@ def assert_matches_transformers(folder, backend, **options):
         assert_near(logprobs, oracle_logprobs(folder, tokens))
 
 
-@pytest.mark.parametrize("kind", [*KINDS, *FAMILIES])
+@pytest.mark.parametrize("kind", [*KINDS, *FAMILIES, *HYBRIDS])
 def test_prompt_decode_and_mixed_batches_match_transformers(checkpoint, backend, kind):
     assert_matches_transformers(checkpoint(kind), backend)
 
@@ -86,6 +92,15 @@ def test_a_document_mask_matches_transformers(checkpoint, native, kind):
     mask, tokens = masks.documents(37, [9, 22]), SEQUENCES[0]
     [logprobs] = run_steps(load_decoder(checkpoint(kind), native), [tokens], [(20,), (1,), (16,)], mask)
     assert_near(logprobs, oracle_logprobs(checkpoint(kind), tokens, mask.visible(0, 37)))
+
+
+@pytest.mark.parametrize("kind", HYBRIDS)
+def test_a_hybrids_packed_documents_match_transformers_on_each_alone(checkpoint, native, kind):
+    tokens, edges = SEQUENCES[0], [0, 9, 20, 21, 37]
+    steps, mask = [(20,), (1,), (16,)], masks.documents(37, edges[:-1])
+    [logprobs] = run_steps(load_decoder(checkpoint(kind), native), [tokens], steps, mask)
+    alone = [oracle_logprobs(checkpoint(kind), tokens[a:b], positions=range(a, b)) for a, b in pairwise(edges)]
+    assert_near(logprobs, torch.cat(alone))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

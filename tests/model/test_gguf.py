@@ -27,6 +27,8 @@ AS_GGUF_HAS_THEM = {
     "qwen3_moe": {"mlp_only_layers": []},
     "experts": {"q_lora_rank": 20},
     "gemma3_text": {"num_hidden_layers": 6, "layer_types": None, "rope_parameters": None, "query_pre_attn_scalar": 10},
+    "qwen3_5_text": {},
+    "lfm2": {"block_auto_adjust_ff_dim": False},
 }
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 64, "num_attention_heads": 4}
 
@@ -73,6 +75,16 @@ def test_a_file_gives_its_sources_logprobs(kind, tmp_path):
     source = write_checkpoint(tmp_path / "source", kind, **AS_GGUF_HAS_THEM[kind])
     file, _ = write_gguf(source, tmp_path / "tiny.gguf")
     assert_near(logprobs(file, shared_backend("reference")), oracle_logprobs(source, TOKENS))
+
+
+def test_quantised_value_heads_are_put_back_in_order(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "linear_value_head_dim": 32}
+    source = write_checkpoint(tmp_path / "source", "qwen3_5_text", **sizes)
+    file, held = write_gguf(source, tmp_path / "tiny.gguf", lambda name: Type.Q8_0)
+    expected = logprobs(widened_copy(file, held, tmp_path / "wide.gguf"), shared_backend("reference"))
+    assert_near(logprobs(file, shared_backend("reference")), expected)
+    packed, plain = (load_decoder(prepare(str(file)), shared_backend(name)) for name in ("cpu", "reference"))
+    assert packed.backend.unpack(packed.layers[0].mixer.w_out).values.equal(plain.layers[0].mixer.w_out.values)
 
 
 def mixed(name):

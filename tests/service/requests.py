@@ -15,6 +15,7 @@ MASKS = {
     "rows": lambda n: masks.rows(np.arange(n), np.where(np.arange(n) % 5 == 3, np.minimum(np.arange(n) + 9, n), n)),
     "dense": lambda n: masks.dense(np.tril(np.random.default_rng(n).random((n, n)) < 0.6, 1) | np.eye(n, dtype=bool)),
 }
+RECURRENT_MASKS = ("causal", "documents")
 
 
 def tokens(length, seed=0):
@@ -26,13 +27,13 @@ def request(length, seed=0, mask="causal", max_tokens=6, **fields):
     return Request(tokens(length, seed), max_tokens, mask=MASKS[mask](length), ignore_eos=True, **fields)
 
 
-def mixed_requests(count):
+def mixed_requests(count, kinds=tuple(MASKS)):
     samplings = [Sampling(), Sampling(1.0, seed=5), Sampling(0.8, top_p=0.9, top_k=40, seed=6, presence_penalty=1)]
     return [
         request(
             20 + 13 * (i % 7),
             seed=i % 3,
-            mask=list(MASKS)[i // 2 % 6],
+            mask=kinds[i // 2 % len(kinds)],
             max_tokens=5 + 6 * (i % 5),
             sampling=samplings[i % 3],
             top_logprobs=i % 3,

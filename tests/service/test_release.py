@@ -45,7 +45,7 @@ def round_as(decoder, folder):
     held = [decoder.backend.unpack(one).values.float().flatten(0, -2) for one in packed_in(decoder.layers)]
     tensors = load_file(folder / "model.safetensors")
     for name, weight in tensors.items():
-        if name.endswith(("_proj.weight", "_mqa.weight")) and "kv_b" not in name:
+        if name.endswith(("_proj.weight", "_mqa.weight", "_qkvz.weight", "_ba.weight")) and "kv_b" not in name:
             rows = torch.cat([some for some in held if some.shape[1] == weight.shape[1]])
             tensors[name] = rows[torch.cdist(weight.float(), rows).argmin(dim=1)]
             assert (tensors[name] - weight).norm() < 0.25 * weight.norm()
@@ -69,7 +69,7 @@ def test_what_the_digests_stand_for_is_near_transformers(tmp_path, kind, quantiz
 def test_check_fails_on_other_bits(monkeypatch):
     monkeypatch.setitem(DIGESTS, "experts, bfloat16", "0" * 16)
     status, output = run("check", "--backend", "cpu", "--shape", "odd")
-    assert (status, output.count("the release's bits"), output.count("OTHER BITS")) == (1, 2, 1)
+    assert (status, output.count("the release's bits"), output.count("OTHER BITS")) == (1, 3, 1)
 
 
 def test_portable_functions_agree_with_the_systems():

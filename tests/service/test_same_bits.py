@@ -13,9 +13,9 @@ from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Completion, Request, Sampling
 from tests.model.checkpoints import write_checkpoint
 from tests.model.gguf_files import Type, write_gguf
-from tests.model.kinds import FAMILIES
+from tests.model.kinds import FAMILIES, HYBRIDS
 from tests.model.test_gguf import WIDE
-from tests.service.requests import MASKS, alone, bits, mixed_requests, request, run, tokens
+from tests.service.requests import MASKS, RECURRENT_MASKS, alone, bits, mixed_requests, request, run, tokens
 from tests.service.test_speculation import eager, guess_from
 
 NEWER = ["gemma4_text", "gpt_oss", "olmo3", "mistral4", "glm_moe_dsa"]
@@ -82,9 +82,10 @@ def test_a_file_with_every_type_has_one_set_of_bits(tmp_path, monkeypatch):
     assert list(map(bits, run(new(threads=3, max_num_batched_tokens=37), requests))) == expected
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", [*FAMILIES, *HYBRIDS])
 def test_every_family_quantised_alone_and_together_with_guesses(new_engine, monkeypatch, kind):
-    new, requests = partial(new_engine, kind, quantization="int4"), mixed_requests(12)
+    new = partial(new_engine, kind, quantization="int4")
+    requests = mixed_requests(12, RECURRENT_MASKS if kind in HYBRIDS else tuple(MASKS))
     expected = alone(new(enable_prefix_caching=False, speculative_tokens=0), requests)
     texts = [[*one.prompt, *(token.id for token in own[0])] for one, own in zip(requests, expected, strict=True)]
     guess_from(monkeypatch, texts, wrong=0.3)
@@ -93,27 +94,32 @@ def test_every_family_quantised_alone_and_together_with_guesses(new_engine, monk
     assert 0 < engine.speculator.accepted < engine.speculator.guessed
 
 
-@pytest.mark.parametrize("kind", ["experts", "gemma3_text"])
-def test_random_arrivals_and_hang_ups(new_engine, kind):
-    solitary = new_engine(kind, enable_prefix_caching=False)
+@pytest.mark.parametrize("kind", ["experts", "gemma3_text", "qwen3_next"])
+def test_random_arrivals_and_hang_ups(new_engine, monkeypatch, kind):
+    solitary, texts = new_engine(kind, enable_prefix_caching=False, speculative_tokens=0), []
+    guess_from(monkeypatch, texts, wrong=0.3)
 
     class Traffic(RuleBasedStateMachine):
         @initialize(budget=st.integers(1, 70), pages=st.integers(6, 20), sequences=st.integers(1, 6))
         def start(self, budget, pages, sequences):
             limits = {"max_num_batched_tokens": budget, "kv_cache_tokens": 16 * pages, "max_num_seqs": sequences}
-            self.engine, self.open = new_engine(kind, **limits), {}
+            self.engine, self.open = eager(new_engine(kind, snapshot_gb=pages % 7 * 1e-5, **limits)), {}
+            self.expected = {}
 
         @rule(
             length=st.sampled_from([1, 15, 16, 17, 32, 33, 48, 60]),
             seed=st.integers(0, 1),
-            mask=st.sampled_from(list(MASKS)),
+            mask=st.sampled_from(RECURRENT_MASKS if kind in HYBRIDS else list(MASKS)),
             max_tokens=st.sampled_from([0, 1, 18, 35]),
             sampling=st.sampled_from([Sampling(), Sampling(1.0, seed=1)]),
             prompt_logprobs=st.sampled_from([None, 1, 6]),
             copies=st.integers(1, 3),
         )
         def arrive(self, copies, **fields):
-            for copy in map(replace, [request(**fields)] * copies):
+            (expected,) = alone(solitary, [asked := request(**fields)])
+            texts[:] = [*texts[-20:], [*asked.prompt, *(token.id for token in expected[0])]]
+            for copy in map(replace, [asked] * copies):
+                self.expected[copy] = expected
                 self.engine.add(copy)
                 self.open[copy] = Completion(copy)
 
@@ -129,7 +135,7 @@ def test_random_arrivals_and_hang_ups(new_engine, kind):
                 for event in self.engine.step() if self.open else []:
                     self.open[event.request].add(event)
                     if event.finish_reason:
-                        assert [bits(self.open.pop(event.request))] == alone(solitary, [event.request])
+                        assert bits(self.open.pop(event.request)) == self.expected[event.request]
 
         @invariant()
         def pages_add_up(self):

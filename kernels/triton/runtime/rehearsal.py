@@ -12,9 +12,11 @@ import torch
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.blocks import OWN_FORMS, Blocks, Form
 from latentserve.kernels.caches import Int8Cache
-from latentserve.kernels.contract import Backend, Weight
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import (
     GELU,
+    Decay,
     Gate,
     LogProbs,
     Matrix,
@@ -85,6 +87,7 @@ def rehearsal(
     samplers = Samplers(*[real] * 6, *[whole] * 4, *[integers(4, 256), empty(4, VOCABULARY)])
     places = Places(rows, rows, rows, rows, rows, empty(tokens, dtype=torch.int64), integers(4, VOCABULARY // 32))
     logits = empty(tokens, VOCABULARY)
+    delta = *empty(2, tokens, 16, 128), *empty(2, tokens, 32, 128), empty(tokens, 32)
     return {
         "lay_out": partial(backend.lay_out, seats, integers(len(lengths)), batch),
         "embed": partial(backend.embed, integers(tokens), head),
@@ -123,6 +126,11 @@ def rehearsal(
         "experts, biased": partial(backend.experts, x, routing, biased[0], biased[1], None),
         "scale": partial(backend.scale, x, 0.5, residual=x),
         "gate": partial(backend.gate, x, x, GELU),
+        "modulate": partial(backend.modulate, x, x[:, :1], sigmoid=True),
+        "convolve": partial(backend.convolve, x, empty(4, hidden), empty(8, 3, hidden), batch, silu=True),
+        "delta_rule": partial(
+            backend.delta_rule, *delta, Decay(empty(32), empty(32, 128)), empty(8, 32, 8, 128, 16), batch
+        ),
         "cap": partial(backend.cap, logits, 30.0),
         "scale_by_position": partial(backend.scale_by_position, x, real, 8192, batch.positions),
     }

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from latentserve.model.families.rope import FULL, SLIDING
+from latentserve.model.sources.gguf import hybrids
 from latentserve.model.sources.gguf.metadata import Config, Described
 
 
@@ -147,6 +148,10 @@ def _gpt_oss(model: Described) -> Config:
     return {"layer_types": model.layer_types(), "rope_parameters": model.rope(truncate=False)}
 
 
+def _kimi_linear(model: Described) -> Config:
+    return _latent(model) | _deepseeks_experts(model) | hybrids.kimi_config(model) | {"num_local_experts": None}
+
+
 GEMMA_NAMES = {"ffn_norm": "pre_feedforward_layernorm"}
 GEMMA4_NAMES = GEMMA_NAMES | {
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
@@ -172,6 +177,9 @@ ARCHITECTURES = {
     "gpt-oss": Architecture("gpt_oss", _gpt_oss),
     "granite": Architecture("granite", _llama, paired_rope=True),
     "granitemoe": Architecture("granitemoe", paired_rope=True),
+    "kimi-linear": Architecture("kimi_linear", _kimi_linear, hybrids.KIMI_NAMES),
+    "lfm2": Architecture("lfm2", hybrids.lfm2_config, hybrids.LFM2_NAMES),
+    "lfm2moe": Architecture("lfm2_moe", hybrids.lfm2_config, hybrids.LFM2_NAMES),
     "minicpm3": Architecture("minicpm3", _latent),
     "mistral3": Architecture("ministral3", _mistral3, paired_rope=True),
     "mistral4": Architecture("mistral4", _deepseek),
@@ -180,6 +188,9 @@ ARCHITECTURES = {
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
+    "qwen35": Architecture("qwen3_5_text", hybrids.qwen_config, hybrids.QWEN_NAMES, norm_offset=1.0),
+    "qwen35moe": Architecture("qwen3_5_moe_text", hybrids.qwen_config, hybrids.QWEN_NAMES, norm_offset=1.0),
+    "qwen3next": Architecture("qwen3_next", hybrids.qwen_config, hybrids.QWEN_NAMES, norm_offset=1.0),
     "qwen3vl": Architecture("qwen3_vl_text", _qwen3_vl),
     "smollm3": Architecture("smollm3", _smollm3, paired_rope=True),
 }
@@ -195,4 +206,5 @@ def architecture_of(model: Described) -> Architecture:
 
 def config_of(model: Described) -> Config:
     architecture = architecture_of(model)
+    model.header.metadata.choice("prism.hadamard.version", None)  # such a file's matrices expect turned inputs
     return model.common() | {"model_type": architecture.model_type} | architecture.differences(model)

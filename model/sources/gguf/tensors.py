@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from latentserve.model.fields import ModelError
-from latentserve.model.sources.gguf import types
+from latentserve.model.sources.gguf import hybrids, types
 from latentserve.model.sources.gguf.architectures import architecture_of
 from latentserve.model.sources.gguf.header import Entry
 from latentserve.model.sources.gguf.metadata import ROPE_TENSORS, Described
@@ -18,6 +18,7 @@ MLP = {f"ffn_{part}": f"{part}_proj" for part in ("gate", "up", "down")}
 AT_THE_ENDS = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
+    "token_embd_norm": "model.norm",
     "output": "lm_head",
     "per_layer_token_embd": "model.embed_tokens_per_layer",
     "per_layer_model_proj": "model.per_layer_model_projection",
@@ -54,7 +55,10 @@ def as_published(model: Described) -> dict[str, Stored]:
         module, _, part = name.rpartition(".")
         if found := re.fullmatch(r"blk\.(\d{1,9})\.(.*)", name):
             if int(found[1]) < model.layers:  # later ones predict further tokens
-                tensors |= {f"model.layers.{found[1]}.{own}": one for own, one in _in_layer(model, entry, found[2])}
+                for named in _in_layer(model, entry, found[2]):
+                    tensors |= {
+                        f"model.layers.{found[1]}.{own}": one for own, one in hybrids.restored(model, *named).items()
+                    }
         elif module not in ROPE_TENSORS:
             tensors[f"{AT_THE_ENDS.get(module, module)}.{part}"] = _restored(model, entry, module)
     return tensors
@@ -87,7 +91,7 @@ def _restored(model: Described, entry: Entry, module: str) -> Stored:
     architecture = architecture_of(model)
     if architecture.paired_rope and module in ("attn_q", "attn_k"):
         return Derived(entry.shape, partial(_in_halves, entry, model.head_width))
-    if architecture.norm_offset and module.endswith("norm"):
+    if architecture.norm_offset and module.endswith("norm") and module != "ssm_norm":
         return Derived(entry.shape, lambda: _plain(entry).float() - architecture.norm_offset)
     return Derived(entry.shape, partial(_plain if len(entry.shape) == 1 else types.read, entry))
 

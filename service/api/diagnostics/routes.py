@@ -208,6 +208,10 @@ async def attention(body: fields.AttentionBody, service: Served, job: ThisJob, h
     for name, values, count in (("layer", [body.layer], len(decoder.layers)), ("heads", heads, shape.heads)):
         if wrong := [value for value in values if not 0 <= value < count]:
             raise engine.RequestError(name, f"{name} has {wrong[0]}, and the model has 0 to {count - 1}.")
+    attending = [number for number, mixer in enumerate(decoder.spec.mixers) if mixer in decoder.spec.attentions]
+    if body.layer not in attending:
+        problem = f"Layer {body.layer} is recurrent, and has no attention weights."
+        raise engine.RequestError("layer", f"{problem} Choose from {', '.join(map(str, attending))}.")
     within("heads", "weights (heads x tokens x tokens)", len(heads) * len(request.prompt) ** 2, fields.MAX_WEIGHTS)
     work = between_steps(service.worker, attention_weights(decoder, request, body.layer, heads))
     weights = await http.app.state.heavy.run(work)

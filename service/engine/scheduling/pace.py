@@ -20,7 +20,7 @@ SAMPLES = 7  # their median ignores a step that was recorded, or that the system
 class Pace:
     def __init__(self, spec: ModelSpec, least: int) -> None:
         """`least` tokens cost about as much as one. A chunk is a multiple of it, which keeps the shapes few."""
-        self.least, self.work_per_key = least, sum(map(_products_per_key, spec.mixers)) / sizes_of(spec).active
+        self.least, self.work_per_key = least, sum(map(_products_per_key, spec.attentions)) / sizes_of(spec).active
         self.plain_steps: deque[tuple[float, float]] = deque(maxlen=SAMPLES)  # their seconds, and their work
         self.rates: deque[float] = deque(maxlen=SAMPLES)
 

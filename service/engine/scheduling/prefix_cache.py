@@ -1,15 +1,21 @@
 """Reusing the pages, and the scores, of a prefix that some request has already run."""
 
-from collections.abc import Iterable
+from typing import NamedTuple
 
 from latentserve.service.engine.scheduling.page_pool import KEPT_ALTERNATIVES, CachedPage, PagePool
 from latentserve.service.engine.scheduling.sequence import Sequence
+from latentserve.service.engine.scheduling.snapshots import Snapshots
 from latentserve.service.engine.scheduling.window_pages import WindowPages
 
 
+class Promises(NamedTuple):
+    pages: set[tuple[bytes | None, bool]]  # the one that each sequence will publish next, and whether with scores
+    snapshots: set[bytes]
+
+
 class PrefixCache:
-    def __init__(self, pool: PagePool, enabled: bool, windows: WindowPages | None) -> None:
-        self.pool, self.enabled, self.windows = pool, enabled, windows
+    def __init__(self, pool: PagePool, enabled: bool, windows: WindowPages | None, snapshots: Snapshots | None) -> None:
+        self.pool, self.enabled, self.windows, self.snapshots = pool, enabled, windows, snapshots
 
     def _key(self, sequence: Sequence, page: int) -> bytes | None:
         return sequence.page_key(page, self.pool.page_size) if self.enabled else None
@@ -37,6 +43,8 @@ class PrefixCache:
         size, scored = self.pool.page_size, self._scored(sequence, found)
         sequence.pages = [self.pool.share(entry.page) for entry in found]
         sequence.shared_rows, sequence.rows_cached = len(found) * size, self._start(sequence, len(found), scored)
+        if self.snapshots:
+            self.snapshots.adopt(sequence)
         sequence.pages_published = sequence.rows_cached // size
         if sequence.scoring and scored > len(sequence.prompt_scores):
             scores = [token for entry in found[: (scored + 1) // size] for token in entry.scored_tokens()]
@@ -72,20 +80,22 @@ class PrefixCache:
                     self.windows.pool.publish(key, sequence.window_pages[page])
         sequence.pages_published = sequence.rows_cached // size
 
-    def promises(self, running: Iterable[Sequence]) -> set[tuple[bytes | None, bool]]:
-        """The page that each sequence will publish next, and whether with scores."""
+    def promises(self, running: list[Sequence]) -> Promises:
         coming = ((self._key(sequence, sequence.pages_published), sequence.scoring) for sequence in running)
-        return {(key, scored) for key, scoring in coming if key for scored in (False, scoring)}
+        pages = {(key, scored) for key, scoring in coming if key for scored in (False, scoring)}
+        return Promises(pages, self.snapshots.coming(running) if self.snapshots and self.enabled else set())
 
-    def is_promised(self, sequence: Sequence, promises: set[tuple[bytes | None, bool]]) -> bool:
-        """Whether the first page that a sequence lacks is on its way. Choices of one prompt then share its work."""
+    def is_promised(self, sequence: Sequence, promises: Promises) -> bool:
+        """Whether the first thing that a sequence lacks is on its way. Choices of one prompt then share its work."""
         if sequence.scoring and not _can_reuse_scores(sequence):
             return False
         while entry := self._entry(sequence, sequence.pages_awaited):
             if sequence.scoring and entry.scores is None:
                 break
             sequence.pages_awaited += 1
-        return (self._key(sequence, sequence.pages_awaited), sequence.scoring) in promises
+        if self.snapshots and self.snapshots.awaited(sequence, sequence.pages_awaited) in promises.snapshots:
+            return True
+        return (self._key(sequence, sequence.pages_awaited), sequence.scoring) in promises.pages
 
 
 def _can_reuse_scores(sequence: Sequence) -> bool:

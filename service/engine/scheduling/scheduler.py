@@ -15,6 +15,7 @@ from latentserve.service.engine.request import Request, Token
 from latentserve.service.engine.scheduling.page_pool import CachedPage, PagePool
 from latentserve.service.engine.scheduling.prefix_cache import PrefixCache
 from latentserve.service.engine.scheduling.sequence import Sequence
+from latentserve.service.engine.scheduling.snapshots import Snapshots
 from latentserve.service.engine.scheduling.window_pages import WindowPages
 
 Shares: TypeAlias = dict[Sequence, int]  # how many tokens of each
@@ -42,10 +43,11 @@ class Scheduler:
         max_sequences: int,
         prefix_caching: bool = True,
         windows: WindowPages | None = None,
+        snapshots: Snapshots | None = None,
     ) -> None:
-        self.pool, self.windows, self.token_budget = pool, windows, token_budget
+        self.pool, self.windows, self.snapshots, self.token_budget = pool, windows, snapshots, token_budget
         self.max_sequences = min(max_sequences, token_budget)  # so that each can have a token in every step
-        self.prefixes = PrefixCache(pool, prefix_caching, windows)
+        self.prefixes = PrefixCache(pool, prefix_caching, windows, snapshots)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # oldest first
         self.free_seats = list(reversed(range(self.max_sequences)))
@@ -71,6 +73,8 @@ class Scheduler:
         sequence.seat, sequence.pages = -1, []
         if self.windows:
             self.windows.release(sequence)
+        if self.snapshots:
+            self.snapshots.release(sequence)
 
     def schedule(self, allowance: Allowance | None = None) -> Shares:
         self._make_room()
@@ -92,7 +96,13 @@ class Scheduler:
                 had[sequence.group] += tokens
         if self.windows:
             self._give_window_pages(self.windows, shares)
+        self.plan_snapshots(shares)
         return shares
+
+    def plan_snapshots(self, shares: Shares) -> None:
+        if self.snapshots:
+            for sequence, rows in shares.items():
+                self.snapshots.plan(sequence, rows)
 
     def reserve(self, sequence: Sequence, guesses: int) -> int:
         """Find slots for up to so many guesses, and return how many. Every sequence keeps a page to grow into."""
@@ -114,6 +124,8 @@ class Scheduler:
                 self.prefixes.publish(sequence)
             if self.windows:
                 self.windows.slide(sequence)
+            if self.snapshots:
+                self.snapshots.publish(sequence)
 
     @property
     def usage(self) -> float:
@@ -130,14 +142,17 @@ class Scheduler:
         self.pool = PagePool(self.pool.num_pages, self.pool.page_size)
         if self.windows:
             self.windows = WindowPages(self.windows.pool.num_pages, self.pool.page_size, self.windows.window)
-        self.prefixes, self.holding_back = PrefixCache(self.pool, self.prefixes.enabled, self.windows), False
+        if self.snapshots:
+            self.snapshots = Snapshots(self.snapshots.pool.num_pages, self.snapshots.seats, self.pool.page_size)
+        self.prefixes = PrefixCache(self.pool, self.prefixes.enabled, self.windows, self.snapshots)
+        self.holding_back = False
         for sequence in self.waiting:
             sequence.pages_awaited = 0
 
     def audit(self) -> None:
         self.pool.audit(page for sequence in (*self.running, *self.waiting) for page in sequence.pages)
-        if self.windows:
-            self.windows.audit([*self.running, *self.waiting])
+        for part in filter(None, (self.windows, self.snapshots)):
+            part.audit([*self.running, *self.waiting])
 
     def _set_ties_aside(self, prompts: list[Sequence]) -> None:
         """One joins those under way only if it is at most half as long as any, which bounds their memory."""
@@ -152,7 +167,7 @@ class Scheduler:
     def _allocate(self, sequence: Sequence) -> None:
         sequence.pages += [self.pool.allocate() for _ in range(self._pages_lacking(sequence))]
 
-    def _put_back(self, sequence: Sequence) -> None:
+    def put_back(self, sequence: Sequence) -> None:
         """It waits, and later runs again whatever has left the prefix cache."""
         self.remove(sequence)
         self.waiting.insert(0, sequence)
@@ -177,7 +192,7 @@ class Scheduler:
 
     def _preempt(self) -> Sequence:
         sizes = _group_sizes(self.running)
-        self._put_back(youngest := max(reversed(self.running), key=lambda sequence: sizes[sequence.group]))
+        self.put_back(youngest := max(reversed(self.running), key=lambda sequence: sizes[sequence.group]))
         self.totals.preemptions += 1
         return youngest
 
@@ -197,7 +212,7 @@ class Scheduler:
                 blocked[sequence.group] = sequence
             else:
                 for other in displaced:
-                    self._put_back(other)
+                    self.put_back(other)
                 self._start(sequence, found)
                 sizes, promises = _group_sizes(self.running), self.prefixes.promises(self.running)
                 for passed in blocked.values():

@@ -25,6 +25,10 @@ class Sequence:
         self.window_pages: list[int] = []  # if layers with a window have their own. The first `given_back` are blank.
         self.given_back = 0
         self.parting = 0  # how many tokens it shared with a cached text, when it started
+        self.resumes: int | None = None  # the slot of the state that its next row follows, if that is not its seat's
+        self.marks: set[int] = set()  # after how many of its tokens a snapshot is worth keeping
+        self.saving: dict[int, int] = {}  # by such a count, the slots that this step writes
+        self.rolling = b""  # the key of its answer's latest snapshot
         self.rows_cached = 0
         self.shared_rows = 0  # rows in pages from the prefix cache, which it may run again but never writes
         self.pages_published = 0

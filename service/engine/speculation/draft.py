@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from latentserve.model.decoder import Decoder
+from latentserve.model.layers.cache import Pages
 from latentserve.service.engine.request import Request
 from latentserve.service.engine.scheduling.sequence import Sequence
 from latentserve.service.engine.speculation.guesses import Guess, drafted
 from latentserve.service.engine.step.inputs import Limits
 from latentserve.service.engine.step.planner import Planner, by_sequence
-from latentserve.service.engine.step.runner import Pages, Runner
+from latentserve.service.engine.step.runner import Runner
 
 CATCH_UP = 256  # tokens in one of its steps, which bounds the gap that a long prompt leaves in the streams
 
@@ -22,6 +23,7 @@ class Shadow:
     own: Sequence
     agreed: int = 0  # tokens known to be the real sequence's
     pages_noted: int = 0
+    settled: int = 0  # the real tokens that a recurrent draft's snapshot stands for
 
 
 class Draft:
@@ -30,7 +32,8 @@ class Draft:
         self.decoder, self.page_size, self.vocab_size = decoder, limits.page_size, vocab_size
         self.context, self.budget = min(limits.context, decoder.spec.max_positions), min(CATCH_UP, limits.tokens)
         decoder.ropes.cover(self.context)
-        self.runner, self.planner = Runner(decoder, Pages(num_pages), limits), Planner(limits.sequences)
+        self.seats, self.planner = limits.sequences, Planner(limits.sequences, decoder.spec.recurrent)
+        self.runner = Runner(decoder, Pages(num_pages, states=2 * self.seats), limits)  # each seat has a snapshot
         self.page_keys: list[bytes | None] = [None] * num_pages  # of the rows that each page of its cache holds
         self.shadows = WeakKeyDictionary[Sequence, Shadow]()
 
@@ -42,10 +45,10 @@ class Draft:
         own, agreed = shadow.own, shadow.agreed
         while agreed < min(len(tokens), len(own.token_ids)) and own.token_ids[agreed] == tokens[agreed]:
             agreed += 1
-        own.rows_cached, shadow.agreed = (
-            min(own.rows_cached, max(agreed, shadow.pages_noted * size), len(tokens) - 1),
-            len(tokens),
-        )
+        right = min(own.rows_cached, max(agreed, shadow.pages_noted * size), len(tokens) - 1)
+        if self.planner.recurrent and right < own.rows_cached:
+            right, own.resumes = shadow.settled if shadow.settled <= right else 0, self.seats + own.seat
+        own.rows_cached, shadow.agreed = right, len(tokens)
         own.token_ids[agreed:] = (min(token, self.decoder.spec.vocab_size - 1) for token in tokens[agreed:])
         for page in range(shadow.pages_noted, own.rows_cached // size):
             self.page_keys[own.pages[page]], shadow.pages_noted = sequence.page_key(page, size), page + 1
@@ -58,14 +61,15 @@ class Draft:
             own = self.shadows[sequence].own
             if left and len(own.token_ids) <= self.context:
                 shares[own], real[own] = min(own.owed, left), sequence
-                left -= shares[own]
-                for page in own.pages[
-                    own.rows_cached // self.page_size : (own.rows_cached + shares[own] - 1) // self.page_size + 1
-                ]:
+                left, end, shadow = left - shares[own], own.rows_cached + shares[own], self.shadows[sequence]
+                if own.rows_cached < shadow.agreed <= end:
+                    shadow.settled, own.saving = shadow.agreed, {shadow.agreed: self.seats + own.seat}
+                for page in own.pages[own.rows_cached // self.page_size : (end - 1) // self.page_size + 1]:
                     self.page_keys[page] = None
         predictions, guesses = by_sequence(shares, self.runner.run(self.planner.plan(shares))) if shares else {}, {}
         for own, rows in shares.items():
             own.advance(rows, predicted := predictions.get(own, []))
+            own.resumes, own.saving = None, {}
             if predicted and predicted[0].id < self.vocab_size and not math.isnan(predicted[0].logprob):
                 guesses[real[own]] = drafted(predicted[0].id, math.exp(predicted[0].logprob))
         return guesses
@@ -73,9 +77,9 @@ class Draft:
     def _new_shadow(self, sequence: Sequence) -> Shadow:
         """It starts after the pages that already hold its rows, as those of a cached prefix may."""
         own, held = Sequence(Request([])), 0
-        while held < len(sequence.pages) and self.page_keys[sequence.pages[held]] == (
-            sequence.page_key(held, self.page_size) or b""
-        ):
+        for page in () if self.planner.recurrent else sequence.pages:
+            if self.page_keys[page] != (sequence.page_key(held, self.page_size) or b""):
+                break
             held += 1
         own.seat, own.tenancy = sequence.seat, sequence.tenancy
         own.pages, own.rows_cached = sequence.pages, held * self.page_size

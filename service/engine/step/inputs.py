@@ -12,6 +12,7 @@ from torch import Tensor
 from latentserve.kernels.batch import Batch, Chunk, build_bias, table_width
 from latentserve.kernels.contract import Backend
 from latentserve.kernels.masks import Mask
+from latentserve.kernels.moves import idle
 from latentserve.kernels.operands import Places, Samplers, Seats
 from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.step.ledger import Layout, Ledger, bytes_for
@@ -69,6 +70,11 @@ class StepInputs:
             token_ids, replace(batch, bucketed=bucketed), self.ledger.tensors["row"][:places], self.places, most
         )
 
+    def move(self, moves: list[list[int]]) -> None:
+        """Other moves for the step that was last prepared."""
+        self.ledger.write("moves", moves)
+        self.ledger.flush()
+
     def _bundle(self, kind: Any) -> Any:
         return kind(**{field.name: self.ledger.tensors[field.name] for field in fields(kind)})
 
@@ -109,6 +115,8 @@ class StepInputs:
         write, tensors = self.ledger.write, self.ledger.tensors
         write("token_ids", plan.token_ids + [0] * sum(padding))
         write("positions", positions)
+        if plan.moves:
+            write("moves", plan.moves + idle(sum(padding)))
         write("seated", plan.seats + nothing)
         write("cu_seqlens_q", cu_seqlens_q)
         write("cu_seqlens_k", cu_seqlens_k)
@@ -127,6 +135,7 @@ class StepInputs:
             bias=None,
             window_table=tables[1] if self.windows_apart else None,
             window_slots=self.slots[1][:tokens] if self.windows_apart else None,
+            moves=tensors["moves"][:tokens] if plan.moves else None,
         )
 
 
@@ -148,7 +157,7 @@ def _layout(backend: Backend, spec: ModelSpec, limits: Limits) -> Layout:
     return seat_layout(limits.sequences, limits.context, limits.page_size, spec.vocab_size) | {
         **dict.fromkeys(("seated", "cu_seqlens_q", "cu_seqlens_k"), (torch.int32, (sequences,))),
         **dict.fromkeys(("token_ids", *PER_PLACE), (torch.int32, (limits.tokens,))),
-        "positions": (torch.int32, (limits.tokens, 3)),
+        **dict.fromkeys(("positions", "moves"), (torch.int32, (limits.tokens, 3))),
         "point": (torch.int64, (limits.tokens,)),
         "allowed": (torch.int32, (limits.rows, -(-spec.vocab_size // 32))),
     }

@@ -28,10 +28,9 @@ class Plan:
     counts: list[int] = field(default_factory=list)  # the tokens that it runs, with its guesses
     wanted: list[int] = field(default_factory=list)  # how many of the places are its own
     token_ids: list[int] = field(default_factory=list)  # of them all
-    positions: dict[int, Ints] = field(
-        default_factory=dict
-    )  # by a sequence's index, unless they are its tokens' places
+    positions: dict[int, Ints] = field(default_factory=dict)  # by a sequence's index, unless they are the places
     dense_masks: dict[int, Mask] = field(default_factory=dict)
+    moves: list[list[int]] = field(default_factory=list)  # for each token, if the model has a recurrence
 
     # What has changed about the seats
     writes: list[Write] = field(default_factory=list)

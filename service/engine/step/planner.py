@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from latentserve.kernels.moves import idle, moves_of
 from latentserve.service.engine.request import Token
 from latentserve.service.engine.scheduling.scheduler import Predictions, Shares
 from latentserve.service.engine.scheduling.sequence import Sequence
@@ -26,8 +27,8 @@ NONE = Guesses([], [])
 class Planner:
     """A plan has only what has changed about the seats, so one runner must get every plan of one planner."""
 
-    def __init__(self, seats: int) -> None:
-        self.seating = Seating(seats)
+    def __init__(self, seats: int, recurrent: bool) -> None:
+        self.seating, self.recurrent = Seating(seats), recurrent
 
     def plan(self, shares: Shares, guesses: Mapping[Sequence, Guesses] | None = None) -> Plan:
         plan = Plan([one.seat for one in shares], [one.rows_cached for one in shares])
@@ -44,7 +45,24 @@ class Planner:
                 plan.positions[index] = positions
             if sequence.request.mask.dense is not None:
                 plan.dense_masks[index] = sequence.request.mask
+            if self.recurrent:
+                plan.moves.extend(_moves(sequence, first, first + count) + idle(len(own.token_ids)))
         return plan
+
+
+def catching_up(plan: Plan, shares: Shares, right: Shares) -> list[list[int]]:
+    """Moves for the same rows as that plan's, which take the states over the guesses that were right."""
+    moves = []
+    for (sequence, rows), count in zip(shares.items(), plan.counts, strict=True):
+        kept = right.get(sequence, rows)
+        own = _moves(sequence, sequence.rows_cached + rows, sequence.rows_cached + kept)
+        moves += idle(rows) + own + idle(count - kept)
+    return moves
+
+
+def _moves(sequence: Sequence, first: int, last: int) -> list[list[int]]:
+    source = sequence.seat if sequence.resumes is None or first > sequence.rows_cached else sequence.resumes
+    return moves_of(range(first, last), sequence.request.mask, source, sequence.seat, sequence.saving)
 
 
 def by_sequence(shares: Shares, predicted: list[list[Token]]) -> Predictions:

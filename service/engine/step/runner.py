@@ -15,7 +15,7 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import LogProbs, Places
 from latentserve.model.decoder import Decoder
 from latentserve.model.fields import ModelError
-from latentserve.model.layers.cache import Cache
+from latentserve.model.layers.cache import Cache, Pages, state_bytes
 from latentserve.service.engine.request import Token
 from latentserve.service.engine.step.inputs import Limits, Step, StepInputs
 from latentserve.service.engine.step.plan import Plan
@@ -49,20 +49,18 @@ class Passes:
     def whole(self, token_ids: Tensor, batch: Batch) -> Rows:
         return self.head(self.forward(token_ids, batch))
 
-
-class Pages(NamedTuple):
-    """How many the cache has."""
-
-    full: int
-    windowed: int = 0  # if layers with a window have their own
+    def recur(self, _: Tensor, batch: Batch) -> None:
+        for layer, cache in zip(self.decoder.layers, self.cache, strict=True):
+            layer.recur(self.decoder.backend, batch, cache)
 
 
 class Runner:
     def __init__(self, decoder: Decoder, pages: Pages, limits: Limits) -> None:
         self.backend, self.pages = decoder.backend, pages
         size = limits.page_size * decoder.token_bytes.of(pages.full, pages.windowed or pages.full)
+        size += pages.states * state_bytes(decoder.spec)
         with _room_for(f"{size / 1e9:.1f} GB of cache", "--kv-cache-tokens"):
-            self.cache = decoder.new_cache(pages.full, limits.page_size, pages.windowed)
+            self.cache = decoder.new_cache(pages.full, limits.page_size, *pages[1:])
         with _room_for("the largest step", "--max-num-seqs, --max-num-batched-tokens or --max-model-len"):
             self.passes = Passes(decoder, self.cache, self.backend.empty(2, limits.rows, decoder.spec.vocab_size))
             self.inputs = StepInputs(self.backend, decoder.spec, limits, windows_apart=bool(pages.windowed))
@@ -71,16 +69,22 @@ class Runner:
         """Other weights. A converted model and its source lay the same room out differently, so the cache is new."""
         logits = self.passes.logits
         del self.cache, self.passes
-        self.cache = decoder.new_cache(self.pages.full, self.inputs.limits.page_size, self.pages.windowed)
+        self.cache = decoder.new_cache(self.pages.full, self.inputs.limits.page_size, *self.pages[1:])
         self.passes = Passes(decoder, self.cache, logits)
 
     def run(self, plan: Plan) -> list[list[Token]]:
         """What each sequence's places predict."""
-        chosen = self._choose(self.inputs.prepare(plan))
+        self.latest = self.inputs.prepare(plan)
+        chosen = self._choose(self.latest)
         if not chosen:
             self.backend.synchronize()  # so that the step is timed, and its inputs are free to change
         tokens = iter(_tokens(chosen[0] if len(chosen) == 1 else torch.cat(chosen)) if chosen else ())
         return [list(islice(tokens, count)) for count in plan.wanted]
+
+    def catch_up(self, moves: list[list[int]]) -> None:
+        """Run the recurrences alone over the rows of the latest plan, with other moves."""
+        self.inputs.move(moves)
+        self.backend.step(self.passes.recur, self.latest.token_ids, self.latest.batch)
 
     def predict(self, plan: Plan, hidden: Tensor) -> Iterator[list[Token]]:
         """What a plan's places predict, given its rows' hidden states: some at a time, with other steps between."""
