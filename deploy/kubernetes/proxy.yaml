@@ -51,6 +51,7 @@ metadata:
   name: latentserve
 spec:
   selector: { app: latentserve-proxy }
+  sessionAffinity: ClientIP  # a proxy knows only the replicas that have answered through it
   ports: [{ name: http, port: 80, targetPort: http }]
 ---
 apiVersion: policy/v1

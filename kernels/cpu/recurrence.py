@@ -67,8 +67,8 @@ def convolve(
 ) -> Tensor:
     out, parts = launch.empty(*x.shape, dtype=x.dtype), -(-x.shape[1] // CHANNELS)
     operands = {"x": x, "taps": taps, "bias": optional(bias), "states": states, "out": out, "silu": silu}
-    operands |= {"cu_seqlens_q": batch.cu_seqlens_q, "moves": batch.moves, "width": x.shape[1], "parts": parts}
-    launch(convolve_kernel, len(batch.q_lens) * parts, TAPS * CHANNELS, **operands)
+    places = {"cu_seqlens_q": batch.cu_seqlens_q, "moves": batch.moves, "width": x.shape[1], "parts": parts}
+    launch(convolve_kernel, len(batch.q_lens) * parts, TAPS * CHANNELS, **operands, **places)
     return out
 
 

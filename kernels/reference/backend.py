@@ -267,7 +267,8 @@ class ReferenceBackend(Backend):
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, decay: Decay, states: Tensor, batch: Batch
     ) -> Tensor:
-        return recurrence.delta_rule(*map(wide, (q, k, v, forget, write)), decay, states, batch).to(q.dtype)
+        operands = wide(q), wide(k), wide(v), wide(forget), wide(write)
+        return recurrence.delta_rule(*operands, decay, states, batch).to(q.dtype)
 
     @checked
     def route(self, logits: Tensor, router: Router) -> Routing:

@@ -13,14 +13,17 @@ from latentserve.model.chat.syntaxes import (
     CallSyntax,
     Tags,
     bare_opening,
+    heading_pattern,
     literal,
     pattern,
 )
 from latentserve.model.chat.tagged_rules import TaggedRules
 from latentserve.model.schemas.branch import Branch, Schema
+from latentserve.model.schemas.characters import bare, in_json
 from latentserve.model.schemas.document import Document
 from latentserve.model.schemas.errors import SchemaError
-from latentserve.model.schemas.rules import Rules
+from latentserve.model.schemas.given_grammar import spelled, whole_match
+from latentserve.model.schemas.rules import Rules, Spelling
 from latentserve.model.schemas.values import CALL, Values
 
 FREE_TEXT = f"/{ANYTHING}/"
@@ -38,6 +41,23 @@ def arguments_rule(rules: Rules, syntax: CallSyntax, schema: Schema, strict: boo
     if strict and not rule:
         raise SchemaError("fits no object, so the tool could never be called.")
     return rule or arguments_rule(rules, syntax, {}, strict)
+
+
+def text_rule(rules: Rules, syntax: CallSyntax, key: str, kind: str, definition: str) -> str:
+    """For one argument, a string that a grammar of this kind allows: `lark` or `regex`."""
+    form, mark = syntax.arguments, "the text"
+    if isinstance(form, Tags):
+        before, end = pattern(form.key) + literal(key) + heading_pattern(form.value), literal(form.end)
+        escapes, after = False, rf"\n?{literal(_closer(syntax))}"
+    else:
+        opening, closing = form.write({key: mark}, outermost=True).split(mark + form.quote)
+        escapes, before, end, after = form.escapes, pattern(opening), literal(form.quote), literal(closing)
+    spelling = Spelling(rules, in_json if escapes else bare)
+    text = spelled(spelling, definition) if kind == "lark" else whole_match(spelling, definition)
+    if not text.isupper():
+        return rules.rule(f"/{before}/ {text} /{end}/ /{after}/")
+    ended = rules.terminal(f"{text} /{end}/" if escapes else f"({text} & ~/{ANYTHING}{end}{ANYTHING}/) /{end}/")
+    return rules.rule(f"/{before}/ {rules.rule(ended, '[lazy]')} /{after}/")
 
 
 def _objects(document: Document, schema: Schema) -> list[Branch]:

@@ -8,12 +8,14 @@ from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 
+from latentserve.service.api.anthropic import messages
 from latentserve.service.api.core.errors import ErrorBody, handle_errors
 from latentserve.service.api.core.gateway import DOCS_FILES, Gateway
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.diagnostics.routes import add_diagnostics
 from latentserve.service.api.native import generate, probes, score, weights
 from latentserve.service.api.openai import chat, completions, models, responses, tokenizer
+from latentserve.service.api.openai.response_store import ResponseStore
 
 ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "Bad input (400), a wrong key (401) or model (404), a full queue (429)"},
@@ -27,13 +29,13 @@ def create_app(service: Service) -> FastAPI:
     if service.options.diagnostics:
         about["description"] = "[The diagnostics page](diagnostics) checks, times and pictures the kernels."
     app = FastAPIOffline(**about, responses=ERRORS, redoc_url=None, static_url=DOCS_FILES.rstrip("/"))
-    app.state.service = service
-    app.add_middleware(Gateway, service=service)
+    app.state.service, app.state.responses = service, ResponseStore()
+    app.add_middleware(Gateway, service=service, wordings={messages.PATH: messages.worded})
     handle_errors(app)
     # The gateway checks the key, before it reads the body. This only gives /docs a box for it.
     documented_key = [Security(HTTPBearer(auto_error=False))] if service.options.api_key else []
     optional = [weights] if service.engine_options.enable_weight_updates else []
-    for module in (generate, score, chat, completions, responses, models, tokenizer, *optional):
+    for module in (generate, score, chat, completions, responses, messages, models, tokenizer, *optional):
         app.include_router(module.router, dependencies=documented_key)
     app.include_router(probes.router)
     if service.options.diagnostics:

@@ -16,7 +16,15 @@ from latentserve.kernels.staging import staged
 from latentserve.service.api.core.body_limits import MAX_BYTES
 from latentserve.service.api.core.reply import Json
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/generate", "/score", "/tokenize")
+ROUTES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/generate",
+    "/score",
+    "/tokenize",
+)
 OPENING = b'{"id": "batch_req_'  # of every answer
 
 

@@ -55,4 +55,4 @@ class Origins(CORSMiddleware):
     def preflight_response(self, request_headers: Headers) -> Response:
         if self.is_allowed_origin(origin := request_headers["origin"]):
             return super().preflight_response(request_headers)
-        return origin_refusal(origin).response()
+        return origin_refusal(origin).response({})

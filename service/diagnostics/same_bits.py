@@ -24,20 +24,16 @@ COMMON = {"vocab_size": 200, "hidden_size": 72, "intermediate_size": 136, "num_h
 COMMON |= {"num_attention_heads": 4, "max_position_embeddings": 512}
 LATENT = {"model_type": "deepseek_v3", "num_key_value_heads": 4, "kv_lora_rank": 40, "v_head_dim": 18}
 LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 16}
+GROUPED = {"num_key_value_heads": 2}
 EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 20, "linear_value_head_dim": 24}
-DELTA |= {
-    "full_attention_interval": 2,
-    "mlp_only_layers": [0, 1],
-    "num_experts": 1,
-    "shared_expert_intermediate_size": 1,
-}
+DELTA |= {"full_attention_interval": 2, "num_experts": 1, "shared_expert_intermediate_size": 1}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 1000.0}
 CONFIGS = {
     "dense": COMMON | LATENT | {"q_lora_rank": None, "first_k_dense_replace": 2, "rope_parameters": YARN},
     "experts": COMMON | LATENT | EXPERTS | {"q_lora_rank": 24, "first_k_dense_replace": 1, "moe_intermediate_size": 24},
-    "grouped": COMMON | {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 20},
-    "hybrid": COMMON | DELTA | {"model_type": "qwen3_next", "num_key_value_heads": 2, "head_dim": 24},
+    "grouped": COMMON | GROUPED | {"model_type": "qwen3", "head_dim": 20},
+    "hybrid": COMMON | DELTA | GROUPED | {"model_type": "qwen3_next", "head_dim": 24, "mlp_only_layers": [0, 1]},
 }
 PROMPT = [(7 * place * place + place) % 199 for place in range(400)]  # over more than one split of the keys
 SAMPLED = Sampling(0.9, top_p=0.9, top_k=100, min_p=0.01, seed=1, repetition_penalty=1.1, frequency_penalty=0.2)

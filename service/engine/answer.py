@@ -65,6 +65,5 @@ class Answer:
             text += self.text.flush()
         for name in self.hidden:
             text = text.replace(name, "")
-        return Event(
-            request, token, text, scores, sequence.prefix_hit or 0, reason, None, None, opens, guessed, fingerprint
-        )
+        facts = opens, guessed, fingerprint, self.text.stopped
+        return Event(request, token, text, scores, sequence.prefix_hit or 0, reason, None, None, *facts)

@@ -22,6 +22,7 @@ from latentserve.model.fields import ModelError
 from latentserve.model.layers.cache import KEPT_ROWS
 from latentserve.model.sources.prepare import DEFAULT_MODEL
 from latentserve.service.engine.answer import Answer
+from latentserve.service.engine.disk.shelf import Shelf
 from latentserve.service.engine.errors import AnswerError
 from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.loading import load_model
@@ -29,8 +30,9 @@ from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Completion, Event, Request, Token
 from latentserve.service.engine.scheduling.pace import Pace
 from latentserve.service.engine.scheduling.page_pool import PagePool
-from latentserve.service.engine.scheduling.scheduler import Predictions, Scheduler, Shares
+from latentserve.service.engine.scheduling.scheduler import Predictions, Scheduler
 from latentserve.service.engine.scheduling.sequence import Sequence
+from latentserve.service.engine.scheduling.shares import Shares
 from latentserve.service.engine.scheduling.snapshots import Snapshots
 from latentserve.service.engine.scheduling.window_pages import WindowPages
 from latentserve.service.engine.sizing import PAGE_SIZE, longest_window, room_for
@@ -69,12 +71,14 @@ class Engine:
             self.runner = Runner(decoder, room.pages, room.limits)
             self.planner = Planner(room.limits.sequences, spec.recurrent)
             self.draft = Draft(draft, room.pages.full, room.limits, spec.vocab_size) if draft else None
-        self._forget()
+        folder, size = options.prefix_cache_dir, int(1e9 * options.prefix_cache_gb)
+        self.shelf = Shelf(Path(folder).expanduser(), size) if folder else None
+        self._forget(self.shelf)
         self.answers: dict[Request, Answer] = {}
         self._ties: dict[Sequence, Tie] = {}
         self.origin = origin
         self._switch: tuple[Decoder, Future[str]] | None = None
-        self.fingerprint = self._fingerprint_of(decoder)
+        self._name_weights()
 
     @classmethod
     def load(cls, model: str = DEFAULT_MODEL, **options: Any) -> "Engine":
@@ -178,6 +182,7 @@ class Engine:
         if self.draft:
             self._warm_up_apart(self.draft.decoder)
         graphs, backend.graphs = backend.graphs, False
+        self._forget(None)
         for length in tracked({min(wanted, max(1, self.max_model_len - 2)) for wanted in (3, 40)}, "Warming up"):
             checkerboard = np.add.outer(np.arange(length), np.arange(length)) % 2 == 0
             for mask in [masks.causal(), *([] if self.planner.recurrent else [masks.dense(checkerboard)])]:
@@ -185,7 +190,7 @@ class Engine:
         if graphs and (fault := self._try_graphs()):
             backend.graphs = False
             logger.warning("Steps will run without CUDA graphs, which is slower: %s", fault)
-        self._forget()
+        self._forget(self.shelf)
 
     def _settle_states(self, plan: Plan, shares: Shares, right: Shares) -> None:
         """Bring the states up to the guesses that were right. A sequence whose step did not count has lost its own."""
@@ -207,7 +212,11 @@ class Engine:
         return events
 
     def _warm_up_apart(self, decoder: Decoder) -> None:
-        Engine(decoder, None, replace(self.options, kv_cache_tokens=4 * PAGE_SIZE, max_model_len=None)).warm_up()
+        Engine(
+            decoder,
+            None,
+            replace(self.options, kv_cache_tokens=4 * PAGE_SIZE, max_model_len=None, prefix_cache_dir=None),
+        ).warm_up()
 
     def _switch_if_idle(self) -> None:
         if not self._switch or self.scheduler.has_begun:
@@ -219,8 +228,13 @@ class Engine:
         self.decoder = decoder
         self.runner.use(decoder)
         self.scheduler.start_afresh()
-        self.fingerprint = self._fingerprint_of(decoder)
+        self._name_weights()
         switched.set_result(self.fingerprint.name)
+
+    def _name_weights(self) -> None:
+        self.fingerprint = self._fingerprint_of(self.decoder)
+        if self.shelf:
+            self.shelf.use(self.decoder.spec, self.runner.cache, self.runner.pages, self.fingerprint.name)
 
     def _fingerprint_of(self, decoder: Decoder) -> Fingerprint:
         return Fingerprint.of(decoder, self.tokenizer, self.options, self.sampling_defaults, self.end_tokens)
@@ -255,7 +269,7 @@ class Engine:
                 self.remove(event.request)
         return events
 
-    def _forget(self) -> None:
+    def _forget(self, shelf: Shelf | None) -> None:
         """Start again with no cached page, no timing and no count."""
         options, spec, pages = self.options, self.decoder.spec, self.runner.pages
         pool = PagePool(pages.full, PAGE_SIZE)
@@ -263,7 +277,7 @@ class Engine:
         budget, free_rows = options.max_num_batched_tokens, self.decoder.backend.free_rows
         seats, rows = self.runner.inputs.limits.sequences, min(budget, self.runner.inputs.limits.rows)
         snapshots = Snapshots(pages.states, seats, PAGE_SIZE) if spec.recurrent else None
-        self.scheduler = Scheduler(pool, budget, seats, options.enable_prefix_caching, windows, snapshots)
+        self.scheduler = Scheduler(pool, budget, seats, options.enable_prefix_caching, windows, snapshots, shelf)
         self.pace = Pace(spec, least=free_rows)
         # Expanded prefill would give a guessed token other bits. With experts, each row brings weights of its own.
         most = 0 if self.decoder.expands_prompts else options.speculative_tokens

@@ -31,6 +31,8 @@ class EngineOptions:
     max_num_batched_tokens: int = option(512, "Tokens in one step.", min=1)
     kv_cache_tokens: int | None = option(None, "The size of the page pool. By default, from free memory.", min=1)
     enable_prefix_caching: bool = option(True, "Reuse the pages of earlier requests.")
+    prefix_cache_dir: str | None = option(None, "A folder in which cached pages outlive eviction and restarts.")
+    prefix_cache_gb: float = option(10.0, "The most that the folder holds.", min=0, max=1e9)
     snapshot_gb: float | None = option(
         None, "For copies of a hybrid model's states. By default, an eighth of free memory, up to 2.", min=0
     )
@@ -59,11 +61,13 @@ class EngineOptions:
         ):
             if getattr(self, name) not in ("auto", *known):
                 raise ValueError(f"{name} is {getattr(self, name)!r}. Choose from auto, {', '.join(known)}.")
+        if self.prefix_cache_dir and not self.enable_prefix_caching:
+            raise ValueError("--prefix-cache-dir needs prefix caching, which is turned off.")
         for setting in fields(self):
             value, least = getattr(self, setting.name), setting.metadata.get("min")
             if get_origin(setting.type) is Literal and value not in get_args(setting.type):
                 raise ValueError(f"{setting.name} is {value!r}. Choose from {', '.join(get_args(setting.type))}.")
-            if least is not None and value is not None and value < least:
+            if least is not None and value is not None and not value >= least:
                 raise ValueError(f"{setting.name} is {value}, but must be at least {least}.")
 
     @property

@@ -76,6 +76,7 @@ class Event:
     opens_text: bool = False  # its token is the first of a text
     guessed: bool = False  # its token was guessed, and so needed no step of its own
     fingerprint: str = ""  # of the weights and settings that it came from
+    stop: str | None = None  # the stop string that ended the answer
 
 
 @dataclass
@@ -90,11 +91,13 @@ class Completion:
     finish_reason: FinishReason | None = None
     error: str | None = None
     opener: Token | None = None  # the token that is the first of a text, if any is
+    stop: str | None = None
 
     def add(self, event: Event) -> None:
         self.tokens += [event.token] if event.token else []
         self.opener = event.token if event.opens_text else self.opener
         self.pieces.append(event.text)
+        self.stop = event.stop
         self.prompt_scores = event.prompt_scores or self.prompt_scores
         self.cached_tokens, self.finish_reason, self.error = event.cached_tokens, event.finish_reason, event.error
 

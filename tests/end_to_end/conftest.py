@@ -1,9 +1,11 @@
+import shutil
 from contextlib import ExitStack
 
 import pytest
 
 from tests.end_to_end.held import Held
 from tests.end_to_end.servers import serving
+from tests.model.templates import write_chat_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +21,11 @@ def server(checkpoint, tmp_path_factory):
 def start(checkpoint):
     with ExitStack() as stack:
         yield lambda folder=None, **options: Held(stack, folder or checkpoint("dense"), **options)
+
+
+@pytest.fixture(scope="session")
+def hermes(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hermes")
+    model = write_chat_tokenizer(shutil.copytree(checkpoint("dense"), folder / "model"), "hermes")
+    with serving(model, folder / "log", "--served-model-name", "tiny", "--dtype", "float32") as server:
+        yield server

@@ -38,6 +38,9 @@ class Client(httpx.Client):
         super().__init__(base_url=url, timeout=300, trust_env=False, **options)
         self.url = url
 
+    def from_address(self, address):
+        return Client(self.url, transport=httpx.HTTPTransport(local_address=address))
+
     def answer(self, route="/generate", **body):
         response = self.post(route, json=body)
         assert response.status_code == 200, response.text

@@ -1,7 +1,6 @@
 """Tools, Responses and structured outputs, through the `openai` package. Grammars steer the random model."""
 
 import json
-import shutil
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path
@@ -13,8 +12,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.end_to_end.servers import serving
-from tests.model.templates import MARKS, write_chat_tokenizer
+from tests.model.templates import MARKS
 from tests.service.requests import tokens
 
 QUESTION = [{"role": "user", "content": "Where is the river that runs through the capital of France?"}]
@@ -31,14 +29,6 @@ class Find(pydantic.BaseModel):
 FIND = openai.pydantic_function_tool(Find)
 WAIT = {"type": "function", "function": {"name": "wait"}}
 FLAT = {"type": "function", **FIND["function"]}
-
-
-@pytest.fixture(scope="module")
-def hermes(checkpoint, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hermes")
-    model = write_chat_tokenizer(shutil.copytree(checkpoint("dense"), folder / "model"), "hermes")
-    with serving(model, folder / "log", "--served-model-name", "tiny", "--dtype", "float32") as server:
-        yield server
 
 
 @pytest.fixture
@@ -107,7 +97,7 @@ def responses(server, stream, **body):
     assert [(f"event: {one.type}", one.sequence_number) for one in events] == [(b[0], i) for i, b in enumerate(blocks)]
     for index, item in enumerate(events[-1].response.output):
         deltas = "".join(one.delta for one in events if one.type.endswith("delta") and one.output_index == index)
-        assert deltas == (item.arguments if item.type == "function_call" else item.content[0].text)
+        assert deltas == (getattr(item, "arguments", None) or getattr(item, "input", None) or item.content[0].text)
     return events[-1].response
 
 

@@ -95,8 +95,8 @@ def test_generate_names_the_field(server, fields, param, words):
         ("/v1/chat/completions", {"messages": USER, "repeat_penalty": 1.2}, "repeat_penalty"),
         ("/v1/completions", {"prompt": "a", "structured_outputs": {"regex": "("}}, "structured_outputs"),
         ("/generate", {"prompt": "a", "structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
-        ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
-        ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools[0]"),
+        ("/v1/responses", {"input": "a", "conversation": "conv_1"}, "conversation"),
+        ("/v1/responses", {"input": "a", "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ("/score", {"prompt": "a", "candidates": ["b", ""]}, "candidates[1]"),
         ("/score", {"prompt": "a", "candidates": [[999]]}, "candidates[0]"),
         ("/v1/chat/completions", {"messages": USER, **schema_format({"type": "nothing"})}, "response_format"),
@@ -180,11 +180,22 @@ def test_every_example_in_the_schema_works(server):
 
 @pytest.mark.parametrize(
     "route",
-    ["/generate", "/score", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/tokenize", "/detokenize"],
+    [
+        "/generate",
+        "/score",
+        "/v1/completions",
+        "/v1/chat/completions",
+        "/v1/responses",
+        "/v1/messages",
+        "/tokenize",
+        "/detokenize",
+    ],
 )
 def test_the_schema_leads_to_no_server_error(server, route):
     operation = schemathesis.openapi.from_dict(server.get("/openapi.json").json())[route]["POST"]
-    ceiling = {"/generate": "max_tokens", "/v1/responses": "max_output_tokens"}.get(route, "max_completion_tokens")
+    ceiling = {"/generate": "max_tokens", "/v1/messages": "max_tokens", "/v1/responses": "max_output_tokens"}.get(
+        route, "max_completion_tokens"
+    )
 
     @settings(max_examples=30, phases=[Phase.generate])
     @given(st.one_of(operation.as_strategy(mode) for mode in GenerationMode))

@@ -89,8 +89,20 @@ def test_conversations_return_to_their_cache_and_sigterm_loses_no_request(cluste
         assert reply["usage"]["cached_tokens"] >= opening["usage"]["prompt_tokens"] // 16 * 16
     assert first.metric("request_success_total") and second.metric("request_success_total")
 
-    with Client(proxy.url, transport=httpx.HTTPTransport(local_address="127.0.0.2")) as other:
+    with proxy.from_address("127.0.0.2") as other:
         assert [hits(proxy), hits(other, **{"X-Forwarded-For": "127.0.0.1"}), hits(proxy)] == [0, 0, 48]
+
+    replicas = set()
+    for number in range(12):
+        opening = proxy.answer("/v1/responses", input=f"{number} is my number.", max_output_tokens=3)
+        referring = [
+            {"role": "user", "content": "Other words."},
+            {"type": "item_reference", "id": opening["output"][0]["id"]},
+        ]
+        proxy.answer("/v1/responses", input="And then?", previous_response_id=opening["id"], max_output_tokens=1)
+        proxy.answer("/v1/responses", input=referring, max_output_tokens=1)
+        replicas.add(opening["id"][:13])
+    assert len(replicas) == 2
 
     plain = "/metrics", "/diagnostics", "/diagnostics/kernels", "/update_weights_from_disk"
     for path in (*plain, "/%6detrics", "//metrics", "/%64iagnostics/%zz"):

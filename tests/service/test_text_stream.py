@@ -13,7 +13,7 @@ def test_a_character_split_over_tokens_comes_whole():
 def test_text_is_held_back_until_the_match_fails():
     stream = TextStream(["END"])
     assert [stream.push(piece) for piece in (b"aE", b"N", b"x", b"EN")] == ["a", "", "ENx", ""]
-    assert (stream.flush(), stream.stopped) == ("EN", False)
+    assert (stream.flush(), stream.stopped) == ("EN", None)
 
 
 @given(st.lists(st.text("abé", min_size=1, max_size=4)), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.triton.runtime.policy import Card, Tiles
 
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -93,8 +94,10 @@ def blocks(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def whole(cache: Tensor) -> Tensor:
+def whole(cache: PagedCache) -> Tensor:
     """Kernels find a cache row from its slot alone, and a copy would lose their writes."""
+    if not isinstance(cache, Tensor):
+        raise ValueError("The cache is laid out for the cpu backend. Make it with this backend's new_cache.")
     if not cache.is_contiguous():
         raise ValueError(f"The cache has strides {cache.stride()}, but must be contiguous. Make it with new_cache.")
     return cache

@@ -87,7 +87,8 @@ def rehearsal(
     samplers = Samplers(*[real] * 6, *[whole] * 4, *[integers(4, 256), empty(4, VOCABULARY)])
     places = Places(rows, rows, rows, rows, rows, empty(tokens, dtype=torch.int64), integers(4, VOCABULARY // 32))
     logits = empty(tokens, VOCABULARY)
-    delta = *empty(2, tokens, 16, 128), *empty(2, tokens, 32, 128), empty(tokens, 32)
+    by_group, by_head = empty(tokens, 16, 128), empty(tokens, 32, 128)
+    delta = by_group, by_group, by_head, by_head, empty(tokens, 32)
     return {
         "lay_out": partial(backend.lay_out, seats, integers(len(lengths)), batch),
         "embed": partial(backend.embed, integers(tokens), head),

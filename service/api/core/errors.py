@@ -1,12 +1,13 @@
-"""Every error has OpenAI's shape, and names its cause."""
+"""Every error names its cause. It has OpenAI's shape, unless its route's protocol has another."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from latentserve.service.api.core.record import Record
 from latentserve.service.engine.errors import RequestError
@@ -43,13 +44,22 @@ class ApiError(Exception):
         super().__init__(message)
         kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.status, self.param, self.reason = status, param, code or kind
-        self.body = {"error": {"message": message[:MAX_MESSAGE], "type": kind, "param": param, "code": code}}
+        self.told = message[:MAX_MESSAGE]
+        self.body = {"error": {"message": self.told, "type": kind, "param": param, "code": code}}
 
     def note_in(self, record: Record) -> None:
         record.status, record.reason, record.param = self.status, self.reason, self.param
 
-    def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return Response(json.dumps(self.body), self.status, headers or HEADERS.get(self.status), "application/json")
+    def worded(self, scope: Scope) -> dict[str, Any]:
+        """As the request's protocol has errors, at this point of its answer."""
+        return scope["wording"](self) if "wording" in scope else self.body
+
+    def response(self, scope: Scope, headers: Mapping[str, str] | None = None) -> Response:
+        body, headers = json.dumps(self.worded(scope)), headers or HEADERS.get(self.status)
+        return Response(body, self.status, headers, "application/json")
+
+
+Wording = Callable[[ApiError], dict[str, Any]]
 
 
 def _path(problem: Mapping[str, Any], body: Any) -> str:
@@ -84,7 +94,7 @@ def describe(problems: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
 def _refuse(request: Request, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
     if record := request.scope.get("record"):  # a probe has none
         error.note_in(record)
-    return error.response(headers)
+    return error.response(request.scope, headers)
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -102,5 +112,5 @@ def handle_errors(app: FastAPI) -> None:
         return _refuse(request, ApiError(error.status_code, message, code="no_such_route"), error.headers)
 
     @app.exception_handler(Exception)
-    async def our_bug(_: Request, error: Exception) -> Response:
-        return ApiError(500, "The server failed on this request. Its log has the cause.").response()
+    async def our_bug(request: Request, error: Exception) -> Response:
+        return ApiError(500, "The server failed on this request. Its log has the cause.").response(request.scope)

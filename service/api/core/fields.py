@@ -193,7 +193,14 @@ class Generation(Layout):
     cache_salt: Salt = ""
 
     def structure(self) -> Structure | None:
-        return self.structured_outputs.structure() if self.structured_outputs else None
+        return self.either_structure(None)
+
+    def either_structure(self, formatted: Structure | None) -> Structure | None:
+        """That of `structured_outputs`, or of a protocol's own field."""
+        own = self.structured_outputs.structure() if self.structured_outputs else None
+        if own and formatted:
+            raise RequestError(own.field, f"Send {own.field} or {formatted.field}, not both.")
+        return own or formatted
 
     def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
         """The server's `defaults` take the place of this route's."""

@@ -9,8 +9,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from latentserve.service.api.core.access import owner_of
 from latentserve.service.api.core.body_limits import SMALL_BODY, check_size
-from latentserve.service.api.core.encoding import event_pieces, next_batch
-from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.core.encoding import event_pieces
+from latentserve.service.api.core.errors import ApiError, Wording
 from latentserve.service.api.core.load import Job
 from latentserve.service.api.core.record import HUNG_UP, Record
 from latentserve.service.api.core.service import Service
@@ -39,7 +39,8 @@ class Outlet:
     async def send(self, message: Message) -> None:
         if starts := message["type"] == "http.response.start":
             closing = [(b"connection", b"close")] if self._service.draining else []
-            message["headers"] = [*message["headers"], (b"x-request-id", self._record.id.encode()), *closing]
+            names = (b"x-request-id", self._record.id.encode()), (b"x-replica", self._service.replica.encode())
+            message["headers"] = [*message["headers"], *names, *closing]
         try:
             async with asyncio.timeout(CLIENT_TIMEOUT):
                 await self._send(message)
@@ -57,9 +58,11 @@ class Outlet:
         error.note_in(self._record)
         with suppress(HangUp):
             if not self.started:
-                await error.response()(scope, receive, self.send)
+                await error.response(scope)(scope, receive, self.send)
             elif self._between_events:
-                await self.send({"type": "http.response.body", "body": next_batch(event_pieces([error.body]))})
+                await self.send(
+                    {"type": "http.response.body", "body": "".join(event_pieces([error.worded(scope)])).encode()}
+                )
 
 
 class Turnstile:
@@ -80,8 +83,9 @@ class Turnstile:
 
 
 class Gateway:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self.app, self.service = app, service
+    def __init__(self, app: ASGIApp, service: Service, wordings: dict[str, Wording]) -> None:
+        """`wordings` are for the errors of the paths that start so."""
+        self.app, self.service, self.wordings = app, service, wordings
         self._small, self._large, self._uploads = Turnstile(), Turnstile(), asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -89,6 +93,7 @@ class Gateway:
         if path in PROBES:
             return await self.app(scope, receive, send)
         headers = Headers(scope=scope)
+        scope.update(("wording", wording) for start, wording in self.wordings.items() if path.startswith(start))
         record = scope["record"] = Record(headers.get("x-request-id"))
         outlet = Outlet(send, record, self.service)
         try:

@@ -63,6 +63,17 @@ def encode_chat(service: Service, text: str) -> list[int]:
     return encode(service, text, "messages", service.dialect("messages").quoting.encode)
 
 
+def check_size(text: str, field: str) -> None:
+    """Of a text that is tokenized whole, whatever the context."""
+    if (size := len(text.encode())) > MAX_TEXT:
+        raise RequestError(field, f"{field} has {size} bytes of UTF-8, and the limit is {MAX_TEXT}. Send it in parts.")
+
+
+def count_chat(service: Service, text: str) -> int:
+    check_size(text, "messages")
+    return len(service.dialect("messages").quoting.encode(text))
+
+
 def render(service: Service, messages: Sequence[Message], tools: list[dict[str, Any]], **options: Any) -> str:
     try:
         text = service.dialect("messages").render([message.for_template() for message in messages], tools, **options)

@@ -3,8 +3,10 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from fastapi import Response
@@ -20,7 +22,9 @@ from latentserve.service.api.core.service import Inbox, Service
 from latentserve.service.engine.request import Completion, Event, Request
 
 Json: TypeAlias = dict[str, Any]
+Idle: TypeAlias = Callable[[], Awaitable[None]]
 
+KEEP_ALIVE = 10.0  # seconds
 STREAMS: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}  # for a route's description
 STREAM_HEADERS = [EVENT_STREAM, (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -38,7 +42,7 @@ class Reply(Response, ABC):
         self.service, self.stream, self.tokenizer = service, stream, service.engine.tokenizer
         self.completions = [Completion(request) for request in requests]
         self.first_token_seconds = self.total_seconds = 0.0
-        self.fingerprint = ""
+        self.model_name, self.fingerprint = service.model_name, service.engine.fingerprint.name
 
     @abstractmethod
     def whole(self) -> Json:
@@ -48,8 +52,19 @@ class Reply(Response, ABC):
     def chunks(self, index: int, event: Event) -> Iterable[Json]:
         """Yield what a stream sends for an event, which `completions[index]` already includes."""
 
+    def opening_chunks(self) -> Iterable[Json]:
+        return ()
+
+    def keep_alive(self) -> Iterable[Json]:
+        """What a stream sends while it has nothing to say, as when a long prompt is read."""
+        return ()
+
     def closing_chunks(self) -> Iterable[Json]:
         return ()
+
+    def failure(self, error: ApiError) -> Json:
+        """The last chunk of a stream that fails."""
+        return error.body
 
     def token_bytes(self, token_id: int, opening: bool = False) -> bytes:
         return self.tokenizer.token_bytes(token_id, opening) if self.tokenizer else b""
@@ -58,7 +73,7 @@ class Reply(Response, ABC):
         return token_text(self.tokenizer, token_id, opening)
 
     def provenance(self) -> Json:
-        """All that it takes to get the answer again. Call it once there has been an event."""
+        """All that it takes to get the answer again. New weights may change it until the first event."""
         return {"system_fingerprint": self.fingerprint, "seed": self.completions[0].request.sampling.seed}
 
     def usage(self) -> dict[str, int]:
@@ -79,7 +94,7 @@ class Reply(Response, ABC):
         with self.service.running(self.job, requests) as inbox:
             try:
                 if self.stream:
-                    await self._send_stream(inbox, send)
+                    await self._send_stream(inbox, scope, send)
                 else:
                     async for _ in self._events(inbox):
                         pass
@@ -90,24 +105,29 @@ class Reply(Response, ABC):
                 if self.first_token_seconds:
                     self.record.facts["first_token_seconds"] = round(self.first_token_seconds, 3)
 
-    async def _send_stream(self, inbox: Inbox, send: Send) -> None:
+    async def _send_stream(self, inbox: Inbox, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        async for index, event in self._events(inbox):
+        scope["wording"] = self.failure
+        await send_part("".join(event_pieces(self.opening_chunks())).encode(), send)
+        async for index, event in self._events(inbox, idle=partial(self._send_keep_alive, send)):
             pieces = event_pieces(self.chunks(index, event))
             if event.finish_reason or (self.echo and len(self.completions[index].pieces) == 1):
                 await send_pieces(self.job, pieces, send)
             else:  # one token's worth, which takes less time than waking a thread
                 await send_part("".join(pieces).encode(), send)
-        last = "".join(event_pieces(self.closing_chunks())) + "data: [DONE]\n\n" * self.ends_with_done
-        await send({"type": "http.response.body", "body": last.encode()})
+        await send_pieces(self.job, event_pieces(self.closing_chunks()), send)
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n" * self.ends_with_done})
 
-    async def _events(self, inbox: Inbox) -> AsyncIterator[tuple[int, Event]]:
+    async def _send_keep_alive(self, send: Send) -> None:
+        await send_part("".join(event_pieces(self.keep_alive())).encode(), send)
+
+    async def _events(self, inbox: Inbox, idle: Idle | None = None) -> AsyncIterator[tuple[int, Event]]:
         metrics, places = self.service.metrics, {one.request: index for index, one in enumerate(self.completions)}
         previous: dict[int, float] = {}
         while places:
             if not inbox.empty():
                 await asyncio.sleep(0)  # a backlog must not keep the event loop
-            if (event := await inbox.get()).error:
+            if (event := await _next(inbox, idle)).error:
                 status = 400 if event.error_field else 500
                 await self.job.fail(ApiError(status, event.error, event.error_field, "generation_failed"))
             index, elapsed = places[event.request], time.monotonic() - self.record.arrived
@@ -126,3 +146,12 @@ class Reply(Response, ABC):
                 metrics.end_to_end.observe(elapsed)
                 del places[event.request]
             yield index, event
+
+
+async def _next(inbox: Inbox, idle: Idle | None) -> Event:
+    while idle:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(KEEP_ALIVE):
+                return await inbox.get()
+        await idle()
+    return await inbox.get()

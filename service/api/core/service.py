@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
@@ -40,6 +41,7 @@ class Service:
     def __init__(self, options: ServerOptions, engine_options: EngineOptions) -> None:
         self.options, self.engine_options = options, engine_options
         self.model_name = options.served_model_name or engine_options.model
+        self.replica = secrets.token_hex(4)
         self.load, self.metrics = Load(), Metrics(lambda: self.load.intake.pending + self.grammars.lanes.pending)
         self.metrics.held.set_function(lambda: self.load.held)
         self.draining = self.closed = False  # `/ready` says no; and then, new requests are refused too

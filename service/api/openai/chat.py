@@ -10,23 +10,31 @@ from pydantic import BaseModel, ConfigDict
 
 from latentserve.model.chat.channels import reader_for
 from latentserve.model.chat.reader import Piece
+from latentserve.service.api.conversation.chat import Chat
+from latentserve.service.api.conversation.conversation import Conversation, finish_reason
+from latentserve.service.api.conversation.tools import new_id
 from latentserve.service.api.core.fields import QUESTION
 from latentserve.service.api.core.load import ThisJob
+from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.reply import STREAMS, Json
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
-from latentserve.service.api.openai.conversation import Chat, Conversation, finish_reason
-from latentserve.service.api.openai.shared import Choice, Envelope, OpenAIReply
-from latentserve.service.api.openai.tools import new_id
+from latentserve.service.api.openai.shared import UNSUPPORTED, Choice, Envelope, OpenAIBody, OpenAIReply
+from latentserve.service.api.openai.tools import Templating
 from latentserve.service.engine.request import Event, Token
 
 router = APIRouter(tags=["OpenAI"], route_class=Route)
 
 
-class ChatBody(Chat):
+class ChatBody(OpenAIBody, Templating):
     model_config = ConfigDict(json_schema_extra={"examples": [{"messages": QUESTION, "max_tokens": 32}]})  # type: ignore[dict-item]
+    unsupported = UNSUPPORTED | {"prompt": (), "echo": (False,), "functions": ([],), "add_special_tokens": (False,)}
 
+    messages: Messages
     logprobs: bool = False
+
+    def as_chat(self, context: int) -> Chat:
+        return self.chat(self.messages, structure=self.structure(), max_tokens=self.token_ceiling(context))
 
 
 class ChatAlternative(BaseModel):
@@ -94,6 +102,9 @@ class ChatReply(OpenAIReply):
         chunk = self.chunk_of(self.choice(index, finish_reason(completion, reader), tokens, **fields))
         yield chunk | self._prompt_ids() if first else chunk
 
+    def keep_alive(self) -> Iterable[Json]:
+        return [self.chunk_of({"index": 0, "delta": {"content": ""}, "logprobs": None, "finish_reason": None})]
+
     def _prompt_ids(self) -> Json:
         return {"prompt_token_ids": self.completions[0].request.prompt} if self.with_ids else {}
 
@@ -116,7 +127,7 @@ class ChatReply(OpenAIReply):
             if kind == "name":
                 function = {"name": text, "arguments": ""}
                 calls.append(
-                    {"index": self.calls_sent[index], "id": new_id("call"), "type": "function", "function": function}
+                    {"index": self.calls_sent[index], "id": new_id("call_"), "type": "function", "function": function}
                 )
                 self.calls_sent[index] += 1
             elif calls:
@@ -155,4 +166,5 @@ class ChatReply(OpenAIReply):
 async def chat(body: ChatBody, service: Served, job: ThisJob) -> Response:
     """Answer a chat. Tool calls and a `response_format` are enforced token by token."""
     service.check_model(body.model)
-    return await job.prepare(ChatReply, service, body, await Conversation.of(service, job, body))
+    asked = await job.prepare(body.as_chat, service.engine.max_model_len)
+    return await job.prepare(ChatReply, service, body, await Conversation.of(service, job, asked, body))

@@ -1,31 +1,33 @@
 """POST /v1/responses: a chat's answer as a list of items. The whole body is that of a stream's last event."""
 
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from latentserve.model.chat.channels import reader_for
-from latentserve.model.chat.reader import Piece
+from latentserve.service.api.conversation.blocks import Block, BlockReply
+from latentserve.service.api.conversation.conversation import Conversation
+from latentserve.service.api.conversation.tools import INPUT
 from latentserve.service.api.core.encoding import TypedEvent
+from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.load import ThisJob
-from latentserve.service.api.core.reply import STREAMS, Json, Reply
+from latentserve.service.api.core.reply import STREAMS, Json
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
-from latentserve.service.api.openai.conversation import Conversation, finish_reason
 from latentserve.service.api.openai.response_fields import ResponsesBody
-from latentserve.service.api.openai.tools import new_id
-from latentserve.service.engine.request import Event
+from latentserve.service.api.openai.response_store import Resolved, ResponseStore
+from latentserve.service.api.openai.response_tools import flattened
 
 router = APIRouter(tags=["OpenAI"], route_class=Route)
 
-ID_PREFIXES = {"reasoning": "rs", "content": "msg", "name": "fc"}
-STREAMED_AS = {"reasoning": "reasoning_text", "content": "output_text", "name": "function_call_arguments"}
+ID_PREFIXES = {"reasoning": "rs", "content": "msg", "function": "fc", "custom": "ctc"}
+STREAMED_AS = {"reasoning": "reasoning_text", "content": "output_text"}
+STREAMED_AS |= {"function": "function_call_arguments", "custom": "custom_tool_call_input"}
+ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store"}
+ECHOED |= {"text", "tool_choice", "tools"}
 
 
 class ResponseObject(BaseModel):
@@ -40,130 +42,62 @@ class ResponseObject(BaseModel):
     seed: int
 
 
-@dataclass
-class Item:
-    kind: str  # of the piece that began it
-    id: str
-    call: Json
-    status: str = "in_progress"
-    texts: list[str] = field(default_factory=list)
+class ResponsesReply(BlockReply):
+    def __init__(
+        self, service: Service, body: ResponsesBody, asked: Conversation, store: ResponseStore, items: list[Resolved]
+    ) -> None:
+        super().__init__(service, asked, body.stream)
+        self.asked, self.store, self.items = body, store, items
+        self.tools = {tool.name: (namespace, given) for tool, namespace, given in flattened(body.tools)}
+        self.numbers, self.created = count(), int(time.time())
 
-    def part(self) -> Json:
-        notes: Json = {"annotations": [], "logprobs": []} if self.kind == "content" else {}
-        return {"type": STREAMED_AS[self.kind], "text": "".join(self.texts), **notes}
+    def opening_chunks(self) -> Iterable[Json]:
+        return [self._event("created", response=self._response("in_progress")), *self.keep_alive()]
 
-    def described(self) -> Json:
-        common, parts = {"id": self.id, "status": self.status}, [] if self.status == "in_progress" else [self.part()]
-        if self.kind == "name":
-            return {"type": "function_call", **common, **self.call, "arguments": "".join(self.texts)}
-        if self.kind == "reasoning":
-            return {"type": "reasoning", **common, "summary": [], "content": parts}
-        return {"type": "message", **common, "role": "assistant", "content": parts}
+    def keep_alive(self) -> Iterable[Json]:
+        """An event, as some clients' idle timers take no notice of a comment."""
+        return [self._event("in_progress", response=self._response("in_progress"))]
 
+    def opened(self, block: Block) -> Iterator[Json]:
+        yield self._event("output_item.added", output_index=len(self.blocks) - 1, item=self._item(block))
+        if block.kind != "call":
+            yield self._event("content_part.added", **self._place(block), part=self._part(block))
 
-class ResponsesReply(Reply):
-    ends_with_done = False
+    def grown(self, block: Block, text: str) -> Iterable[Json]:
+        return [] if self._kind(block) == "custom" else [self._text_event(block, "delta", delta=text)]
 
-    def __init__(self, service: Service, body: ResponsesBody, conversation: Conversation) -> None:
-        super().__init__(service, [conversation.request], body.stream)
-        self.asked, self.completion, self.reader = body, self.completions[0], reader_for(conversation.form)
-        self.items: list[Item] = []
-        self.numbers, self.created, self.reasoning_tokens = count(), int(time.time()), 0
+    def closed(self, block: Block) -> Iterator[Json]:
+        item, kind = self._item(block), self._kind(block)
+        if kind == "custom":
+            yield self._text_event(block, "delta", delta=item["input"])
+            yield self._text_event(block, "done", input=item["input"])
+        elif kind == "function":
+            yield self._text_event(block, "done", arguments=block.text, name=item["name"])
+        else:
+            yield self._text_event(block, "done", text=block.text)
+            yield self._event("content_part.done", **self._place(block), part=self._part(block))
+        yield self._event("output_item.done", output_index=len(self.blocks) - 1, item=item)
 
-    def whole(self) -> Json:
-        for index, text in enumerate(self.completion.pieces, start=1):
-            deque(self._read(text, last=index == len(self.completion.pieces)), maxlen=0)
-        return self._response(self._status())
+    def closing_chunks(self) -> Iterable[Json]:
+        response = self.finished()
+        return [self._event(response["status"], response=response)]
 
-    def chunks(self, index: int, event: Event) -> Iterable[Json]:
-        if len(self.completion.pieces) == 1:
-            yield self._event("created", response=self._response("in_progress"))
-            yield self._event("in_progress", response=self._response("in_progress"))
-        yield from self._read(event.text, last=bool(event.finish_reason))
-        if event.finish_reason:
-            yield self._event(self._status(), response=self._response(self._status()))
+    def failure(self, error: ApiError) -> Json:
+        """Clients read the code to tell whether to try again."""
+        code = (
+            "rate_limit_exceeded" if error.status == 429 else "invalid_prompt" if error.status < 500 else "server_error"
+        )
+        return self._event(
+            "failed", response=self._response("failed") | {"error": {"code": code, "message": error.told}}
+        )
 
-    def _read(self, text: str, last: bool) -> Iterator[Json]:
-        was_reasoning, pieces = self.reader.is_reasoning, self.reader.read(text, last)
-        self.reasoning_tokens += was_reasoning or self.reader.is_reasoning
-        if last and not pieces and not self.items:
-            pieces = [Piece("content", "")]
-        for kind, piece in pieces:
-            if kind == "name" or not self.items or kind not in ("arguments", self.items[-1].kind):
-                yield from self._close("completed")
-                yield from self._open(kind, piece)
-            if kind != "name" and piece:
-                self.items[-1].texts.append(piece)
-                yield self._text_event("delta", delta=piece)
-        if last:
-            yield from self._close(self._status())
-
-    def _open(self, kind: str, name: str) -> Iterator[Json]:
-        call = {"call_id": new_id("call"), "name": name} if kind == "name" else {}
-        self.items.append(item := Item(kind, new_id(ID_PREFIXES[kind]), call))
-        yield self._event("output_item.added", output_index=len(self.items) - 1, item=item.described())
-        if not call:
-            yield self._event("content_part.added", **self._place(), part=item.part())
-
-    def _close(self, status: str) -> Iterator[Json]:
-        for item in self.items[-1:]:
-            item.status, text = status, "".join(item.texts)
-            yield self._text_event(
-                "done", **{"arguments": text, "name": item.call["name"]} if item.call else {"text": text}
-            )
-            if not item.call:
-                yield self._event("content_part.done", **self._place(), part=item.part())
-            yield self._event("output_item.done", output_index=len(self.items) - 1, item=item.described())
-
-    def _place(self) -> Json:
-        within = {} if self.items[-1].call else {"content_index": 0}
-        return {"item_id": self.items[-1].id, "output_index": len(self.items) - 1, **within}
-
-    def _text_event(self, stage: str, **fields: object) -> Json:
-        kind = self.items[-1].kind
-        logprobs: Json = {"logprobs": []} if kind == "content" else {}
-        return self._event(f"{STREAMED_AS[kind]}.{stage}", **self._place(), **fields, **logprobs)
-
-    def _event(self, name: str, /, **fields: object) -> Json:
-        return TypedEvent(type=f"response.{name}", sequence_number=next(self.numbers), **fields)
-
-    def _status(self) -> str:
-        return "incomplete" if finish_reason(self.completion, self.reader) == "length" else "completed"
-
-    def _response(self, status: str) -> Json:
-        asked, request = self.asked, self.completion.request
-        echoed = {
-            "instructions",
-            "max_output_tokens",
-            "metadata",
-            "parallel_tool_calls",
-            "text",
-            "tool_choice",
-            "tools",
-        }
-        response = {
-            "id": f"resp_{self.record.id}",
-            "object": "response",
-            "created_at": self.created,
-            "status": status,
-            "model": self.service.model_name,
-            "error": None,
-            "store": False,
-            "truncation": "disabled",
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": [item.described() for item in self.items],
-            **asked.model_dump(include=echoed, by_alias=True, exclude_none=True),
-            "temperature": request.sampling.temperature,
-            "top_p": request.sampling.top_p,
-            **self.provenance(),
-        }
-        if status == "in_progress":
-            return response
-        if asked.return_token_ids:
-            response |= {
-                "prompt_token_ids": request.prompt,
-                "token_ids": [token.id for token in self.completion.tokens],
-            }
+    def finished(self) -> Json:
+        response = self._response("incomplete" if self.finish_reason == "length" else "completed")
+        if self.asked.store:
+            self.store.keep(self.job.owner, response["id"], self.items, response["output"])
+        if self.asked.return_token_ids:
+            answer = [token.id for token in self.completion.tokens]
+            response |= {"prompt_token_ids": self.completion.request.prompt, "token_ids": answer}
         read, written, cached = self.usage().values()
         usage = {
             "input_tokens": read,
@@ -173,10 +107,66 @@ class ResponsesReply(Reply):
         }
         return response | {"usage": usage | {"total_tokens": read + written}}
 
+    def _kind(self, block: Block) -> str:
+        return self.tools[block.name][1].type if block.kind == "call" else block.kind
+
+    def _id(self, prefix: str, own: str) -> str:
+        """It names its replica, so that a proxy can send a reference back here."""
+        return f"{prefix}_{self.service.replica}{own}"
+
+    def _part(self, block: Block) -> Json:
+        notes: Json = {"annotations": [], "logprobs": []} if block.kind == "content" else {}
+        return {"type": STREAMED_AS[block.kind], "text": block.text, **notes}
+
+    def _item(self, block: Block) -> Json:
+        status = "in_progress" if not block.closed else "incomplete" if block.cut_short else "completed"
+        common = {"id": self._id(ID_PREFIXES[self._kind(block)], block.id), "status": status}
+        if block.kind != "call":
+            own: Json = {"type": "message", "role": "assistant"} if block.kind == "content" else {"summary": []}
+            return {"type": "reasoning", **common, **own, "content": [self._part(block)] if block.closed else []}
+        namespace, tool = self.tools[block.name]
+        common |= {"call_id": f"call_{block.id}", "name": tool.name} | ({"namespace": namespace} if namespace else {})
+        if tool.type == "custom":
+            return {"type": "custom_tool_call", **common, "input": block.arguments.get(INPUT, "")}
+        return {"type": "function_call", **common, "arguments": block.text}
+
+    def _place(self, block: Block) -> Json:
+        within = {} if block.kind == "call" else {"content_index": 0}
+        item_id = self._id(ID_PREFIXES[self._kind(block)], block.id)
+        return {"item_id": item_id, "output_index": len(self.blocks) - 1, **within}
+
+    def _text_event(self, block: Block, stage: str, **fields: object) -> Json:
+        logprobs: Json = {"logprobs": []} if block.kind == "content" else {}
+        return self._event(f"{STREAMED_AS[self._kind(block)]}.{stage}", **self._place(block), **fields, **logprobs)
+
+    def _event(self, name: str, /, **fields: object) -> Json:
+        return TypedEvent(type=f"response.{name}", sequence_number=next(self.numbers), **fields)
+
+    def _response(self, status: str) -> Json:
+        sampling = self.completion.request.sampling
+        return {
+            "id": self._id("resp", self.record.id),
+            "object": "response",
+            "created_at": self.created,
+            "status": status,
+            "model": self.model_name,
+            "error": None,
+            "truncation": "disabled",
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": list(map(self._item, self.blocks)),
+            **self.asked.model_dump(include=ECHOED, by_alias=True, exclude_none=True),
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            **self.provenance(),
+        }
+
 
 @router.post("/v1/responses", response_model=ResponseObject, responses=STREAMS)
-async def responses(body: ResponsesBody, service: Served, job: ThisJob) -> Response:
-    """OpenAI's Responses API, with nothing stored: send the whole conversation each time."""
+async def responses(body: ResponsesBody, service: Served, job: ThisJob, http: Request) -> Response:
+    """OpenAI's Responses API. Unless `store` is false, later requests may refer to the response and its items."""
     service.check_model(body.model)
-    conversation = await Conversation.of(service, job, await job.prepare(body.as_chat))
-    return ResponsesReply(service, body, conversation)
+    store: ResponseStore = http.app.state.responses
+    items = await job.prepare(store.resolve, job.owner, body.previous_response_id, body.items)
+    job.hold(4 * sum(len(one.data) for one in items))
+    chat = await job.prepare(body.as_chat, [one.item for one in items])
+    return ResponsesReply(service, body, await Conversation.of(service, job, chat, body), store, items)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
-from pydantic.json_schema import SkipJsonSchema
 
 from latentserve.service.api.core.bodies import LenientBody
 from latentserve.service.api.core.fields import Generation
@@ -40,7 +39,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens", "include_reasoning"), (True,)),
     "vllm_xargs": ({},),
     "modalities": (["text"],),
-    "verbosity": ("medium",),
     "function_call": ("none", "auto"),
     "reasoning_format": ("auto", "deepseek"),
 }
@@ -52,6 +50,14 @@ def refuse_unsupported(given: Any, unsupported: dict[str, tuple[Any, ...]]) -> A
             if given.get(name) not in (None, *idle):
                 raise RequestError(name, f"{name} is not supported on this route. Leave it out.")
     return given
+
+
+def formatted(kind: str, schema: dict[str, Any] | None, field: str, schema_field: str) -> Structure | None:
+    if kind == "json_schema" and schema is None:
+        raise RequestError(f"{field}.{schema_field}", f"{field}.{schema_field} is required for its type.")
+    if kind == "text":
+        return None
+    return Structure.of_schema(schema or ({"type": "object"} if kind == "json_object" else {}), field)
 
 
 class StreamOptions(LenientBody):
@@ -66,17 +72,10 @@ class ResponseFormat(LenientBody):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema", description="As llama.cpp's clients send it")
-    field: SkipJsonSchema[Literal["response_format", "text.format"]] = "response_format"  # where the client wrote it
 
     def structure(self) -> Structure | None:
         schema = self.json_schema.schema_ if self.json_schema else self.schema_
-        if self.type == "json_schema" and schema is None:
-            raise RequestError("response_format.json_schema", "response_format.json_schema is required for its type.")
-        if self.type == "text":
-            return None
-        return Structure.of_schema(
-            schema or {"type": "object"} if self.type == "json_object" else schema or {}, self.field
-        )
+        return formatted(self.type, schema, "response_format", "json_schema")
 
 
 class OpenAIBody(Generation):
@@ -100,10 +99,7 @@ class OpenAIBody(Generation):
         return next(value for value in (self.max_completion_tokens, self.max_tokens, default) if value is not None)
 
     def structure(self) -> Structure | None:
-        own, formatted = super().structure(), self.response_format.structure()
-        if own and formatted:
-            raise RequestError(own.field, f"Send {own.field} or {formatted.field}, not both.")
-        return own or formatted
+        return self.either_structure(self.response_format.structure())
 
 
 class PromptDetails(BaseModel):
@@ -180,7 +176,7 @@ class OpenAIReply(Reply):
         return [self._envelope(self.chunk_object, []) | {"usage": self._usage()}] if self.include_usage else []
 
     def _envelope(self, kind: str, choices: Iterable[Json]) -> Json:
-        id, model = f"{self.id_prefix}-{self.record.id}", self.service.model_name
+        id, model = f"{self.id_prefix}-{self.record.id}", self.model_name
         return {
             "id": id,
             "object": kind,

@@ -11,11 +11,10 @@ from latentserve.service.api.core.encoding import JsonAnswer
 from latentserve.service.api.core.fields import check_one_prompt
 from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.messages import Messages
-from latentserve.service.api.core.prompts import MAX_TEXT
+from latentserve.service.api.core.prompts import check_size
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Served, Service
-from latentserve.service.api.openai.conversation import Templating
-from latentserve.service.engine.errors import RequestError
+from latentserve.service.api.openai.tools import Templating
 from latentserve.service.engine.validation import check_token_ids
 
 router = APIRouter(tags=["Tokenizer"], route_class=Route)
@@ -57,9 +56,10 @@ async def tokenize(body: TokenizeBody, service: Served, job: ThisJob) -> Respons
 
 def _tokenized(service: Service, body: TokenizeBody) -> tuple[list[int], dict[str, Any]]:
     """The ids, and the fields for their offsets."""
-    field, text = ("messages", body.render(service, body.messages)) if body.messages else ("prompt", body.prompt or "")
-    if (size := len(text.encode())) > MAX_TEXT:
-        raise RequestError(field, f"{field} has {size} bytes of UTF-8, and the limit is {MAX_TEXT}. Send it in parts.")
+    field, text = (
+        ("messages", body.chat(body.messages).prompt(service)) if body.messages else ("prompt", body.prompt or "")
+    )
+    check_size(text, field)
     tokenizer, quoting = service.tokenizer(field), service.dialect(field).quoting
     framed = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     own = quoting.encode(text)

@@ -1,39 +1,32 @@
-"""The tools that a request offers, and which of them it lets the model call."""
+"""How OpenAI's chats give tools and template settings."""
 
-import re
-import secrets
 from typing import Any, Literal
 
-from pydantic import field_validator
+from pydantic import Field
 
-from latentserve.model.chat.syntaxes import NAME
+from latentserve.service.api.conversation.chat import Chat
+from latentserve.service.api.conversation.tools import MAX_TOOLS, NO_PARAMETERS, Choice, Tool, ToolName
 from latentserve.service.api.core.bodies import LenientBody, List, Text
-from latentserve.service.engine.errors import RequestError
+from latentserve.service.api.core.messages import Message
 
 
 class Named(LenientBody):
     name: Text
 
 
-class Function(Named):
+class Function(LenientBody):
+    name: ToolName
     description: Text | None = None
-    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
+    parameters: dict[str, Any] = NO_PARAMETERS
     strict: bool = False
 
-    @field_validator("name")
-    @classmethod
-    def _can_be_spelled(cls, name: str) -> str:
-        if not re.fullmatch(NAME, name) or name != name.strip():
-            raise ValueError('A name cannot be empty, have spaces at its ends, or hold ", \\, <, [ or a line break')
-        return name
+    def as_tool(self, field: str) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict, field)
 
 
-class Tool(LenientBody):
+class ChatTool(LenientBody):
     type: Literal["function"]
     function: Function
-
-    def for_template(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"function": {"strict"}}, exclude_none=True)
 
 
 class NamedTool(LenientBody):
@@ -51,28 +44,27 @@ class AllowedTools(LenientBody):
     allowed_tools: Allowance
 
 
-ToolChoice = Literal["none", "auto", "required"] | NamedTool | AllowedTools
+class Templating(LenientBody):
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    tools: List[ChatTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
+    parallel_tool_calls: bool = True
+    documents: List[dict[str, Any]] = Field([], description="For a template that reads them")
+    reasoning_effort: Text | None = Field(None, description="none turns thinking off. A template may read others.")
 
+    def chat(self, messages: list[Message], **fields: Any) -> Chat:
+        tools = [tool.function.as_tool(f"tools[{index}]") for index, tool in enumerate(self.tools)]
+        fields |= {"opens_answer": self.add_generation_prompt, "continues": self.continue_final_message}
+        fields |= {"effort": self.reasoning_effort, "documents": self.documents}
+        return Chat(messages, tools, self._choice(), self.chat_template_kwargs, **fields)
 
-def callable_functions(tools: list[Tool], choice: ToolChoice) -> tuple[list[Function], bool]:
-    """Those that may be called, and whether one must be."""
-    offered = {tool.function.name: tool.function for tool in tools}
-    if len(offered) < len(tools):
-        raise RequestError("tools", "Two tools have the same name, so a call could mean either.")
-    if isinstance(choice, str):
-        names, demanded = [] if choice == "none" else list(offered), choice == "required"
-    elif isinstance(choice, NamedTool):
-        names, demanded = [choice.function.name], True
-    else:
+    def _choice(self) -> Choice:
+        choice, several = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, str):
+            return Choice.of(choice, several=several)
+        if isinstance(choice, NamedTool):
+            return Choice.of("required", [choice.function.name], several=False)
         names = [tool.function.name for tool in choice.allowed_tools.tools]
-        demanded = choice.allowed_tools.mode == "required"
-    for name in names:
-        if name not in offered:
-            raise RequestError("tool_choice", f"tool_choice names {name!a}, but tools has no such function.")
-    if demanded and not names:
-        raise RequestError("tool_choice", "tool_choice demands a call, but there is no tool to call.")
-    return [offered[name] for name in dict.fromkeys(names)], demanded
-
-
-def new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"
+        return Choice.of(choice.allowed_tools.mode, names, several=several)

@@ -9,8 +9,8 @@ from statistics import median, median_low
 
 from latentserve.model.sizes import sizes_of
 from latentserve.model.spec import GroupedSpec, LatentSpec, ModelSpec
-from latentserve.service.engine.scheduling.scheduler import Shares
 from latentserve.service.engine.scheduling.sequence import Sequence
+from latentserve.service.engine.scheduling.shares import Shares
 
 STRETCH = 2  # how many times as long as the streams' own step one with a prompt may take. Recording it adds as much.
 BACKLOG_STRETCH = 3  # the same while several prompts are being read, as they wait for each other too

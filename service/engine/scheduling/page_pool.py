@@ -17,6 +17,7 @@ SCORE = np.dtype([("id", "i4"), ("logprob", "f4")])
 class CachedPage:
     page: int
     scores: NDArray | None = None  # [tokens, 1 + KEPT_ALTERNATIVES] SCORE: each token, then its alternatives
+    on_disk: bool = False  # it was read from there or written there, so a file of its name is whole
 
     def keep_scores(self, tokens: Sequence[Token]) -> None:
         self.scores = np.array([[(id, logprob), *top[:KEPT_ALTERNATIVES]] for id, logprob, top in tokens], SCORE)

@@ -3,19 +3,23 @@
 from typing import NamedTuple
 
 from latentserve.service.engine.scheduling.page_pool import KEPT_ALTERNATIVES, CachedPage, PagePool
+from latentserve.service.engine.scheduling.restoring import Disk, Restorer
 from latentserve.service.engine.scheduling.sequence import Sequence
 from latentserve.service.engine.scheduling.snapshots import Snapshots
 from latentserve.service.engine.scheduling.window_pages import WindowPages
 
 
 class Promises(NamedTuple):
-    pages: set[tuple[bytes | None, bool]]  # the one that each sequence will publish next, and whether with scores
+    pages: set[tuple[bytes, bool]]  # the one that each sequence will publish next, and whether with scores
     snapshots: set[bytes]
 
 
 class PrefixCache:
-    def __init__(self, pool: PagePool, enabled: bool, windows: WindowPages | None, snapshots: Snapshots | None) -> None:
-        self.pool, self.enabled, self.windows, self.snapshots = pool, enabled, windows, snapshots
+    def __init__(
+        self, pool: PagePool, enabled: bool, windows: WindowPages | None, snapshots: Snapshots | None, disk: Disk | None
+    ) -> None:
+        self.pool, self.enabled, self.windows, self.snapshots, self.disk = pool, enabled, windows, snapshots, disk
+        self.restorer = disk and Restorer(disk, pool, windows, snapshots)
 
     def _key(self, sequence: Sequence, page: int) -> bytes | None:
         return sequence.page_key(page, self.pool.page_size) if self.enabled else None
@@ -74,6 +78,8 @@ class PrefixCache:
         for page in range(sequence.pages_published, sequence.rows_cached // size):
             if key := self._key(sequence, page):
                 entry = self.pool.publish(key, sequence.pages[page])
+                if self.disk:
+                    self.disk.save("full", self.pool, key)
                 if entry.scores is None and len(sequence.prompt_scores) >= (page + 1) * size - 1:
                     entry.keep_scores(sequence.prompt_scores[max(0, page * size - 1) : (page + 1) * size - 1])
                 if self.windows and page >= sequence.given_back:

@@ -5,7 +5,7 @@ Slots, pages and the budget are shared between groups, such as the choices of on
 
 import itertools
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -14,18 +14,25 @@ from weakref import WeakKeyDictionary
 from latentserve.service.engine.request import Request, Token
 from latentserve.service.engine.scheduling.page_pool import CachedPage, PagePool
 from latentserve.service.engine.scheduling.prefix_cache import PrefixCache
+from latentserve.service.engine.scheduling.restoring import Disk
 from latentserve.service.engine.scheduling.sequence import Sequence
+from latentserve.service.engine.scheduling.shares import (
+    Shares,
+    group_sizes,
+    interleaved,
+    share_out,
+    take_turns,
+    tokens_to_cut,
+    tokens_to_next_cut,
+)
 from latentserve.service.engine.scheduling.snapshots import Snapshots
 from latentserve.service.engine.scheduling.window_pages import WindowPages
 
-Shares: TypeAlias = dict[Sequence, int]  # how many tokens of each
 Predictions: TypeAlias = dict[Sequence, list[Token]]  # the scores of prompt tokens, and then new tokens
 Allowance: TypeAlias = Callable[[list[Sequence], list[Sequence]], int]  # prompt tokens, given the streams and prompts
 
 TENANCIES = itertools.count()
 MAX_OVERTAKEN = 64  # smaller requests that may pass one that is waiting for pages
-CHEAP_GRAMMAR = 0.002  # seconds for a token
-GRAMMAR_BUDGET = 0.02  # seconds in a step, for all the sequences whose grammars cost more
 
 
 @dataclass
@@ -44,10 +51,11 @@ class Scheduler:
         prefix_caching: bool = True,
         windows: WindowPages | None = None,
         snapshots: Snapshots | None = None,
+        disk: Disk | None = None,
     ) -> None:
         self.pool, self.windows, self.snapshots, self.token_budget = pool, windows, snapshots, token_budget
         self.max_sequences = min(max_sequences, token_budget)  # so that each can have a token in every step
-        self.prefixes = PrefixCache(pool, prefix_caching, windows, snapshots)
+        self.prefixes = PrefixCache(pool, prefix_caching, windows, snapshots, disk)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # oldest first
         self.free_seats = list(reversed(range(self.max_sequences)))
@@ -66,6 +74,8 @@ class Scheduler:
         if sequence.seat < 0:
             self.waiting.remove(sequence)
             return
+        if self.prefixes.restorer:
+            self.prefixes.restorer.save_all(sequence)
         self.running.remove(sequence)
         self.ties.pop(sequence, None)
         self.free_seats.append(sequence.seat)
@@ -82,7 +92,7 @@ class Scheduler:
         singles, prompts = list[Sequence](), list[Sequence]()
         for sequence in self.running:
             (singles if len(sequence.token_ids) - sequence.rows_cached == 1 else prompts).append(sequence)
-        shares = dict.fromkeys(_take_turns(singles), 1)
+        shares = dict.fromkeys(take_turns(singles), 1)
         had = self.prompt_tokens_had = Counter({one.group: self.prompt_tokens_had[one.group] for one in prompts})
         if prompts:
             budget = self.token_budget - len(shares)
@@ -90,8 +100,8 @@ class Scheduler:
                 budget = min(budget, allowance(streams, prompts))
             self.prompt_budget = max(1, budget)
             self._set_ties_aside(prompts)
-            fitting = [one for one in prompts if one not in self.ties and _tokens_to_cut(one, self.prompt_budget)]
-            for sequence, tokens in _share(fitting, budget, had).items() if fitting else ():
+            fitting = [one for one in prompts if one not in self.ties and tokens_to_cut(one, self.prompt_budget)]
+            for sequence, tokens in share_out(fitting, budget, had).items() if fitting else ():
                 shares[sequence] = tokens
                 had[sequence.group] += tokens
         if self.windows:
@@ -126,6 +136,8 @@ class Scheduler:
                 self.windows.slide(sequence)
             if self.snapshots:
                 self.snapshots.publish(sequence)
+            if self.prefixes.restorer and 0 <= sequence.rows_cached - len(sequence.request.prompt) < rows:
+                self.prefixes.restorer.save_all(sequence)
 
     @property
     def usage(self) -> float:
@@ -144,20 +156,22 @@ class Scheduler:
             self.windows = WindowPages(self.windows.pool.num_pages, self.pool.page_size, self.windows.window)
         if self.snapshots:
             self.snapshots = Snapshots(self.snapshots.pool.num_pages, self.snapshots.seats, self.pool.page_size)
-        self.prefixes = PrefixCache(self.pool, self.prefixes.enabled, self.windows, self.snapshots)
+        self.prefixes = PrefixCache(self.pool, self.prefixes.enabled, self.windows, self.snapshots, self.prefixes.disk)
         self.holding_back = False
         for sequence in self.waiting:
-            sequence.pages_awaited = 0
+            sequence.pages_awaited, sequence.restoring = 0, None
 
     def audit(self) -> None:
         self.pool.audit(page for sequence in (*self.running, *self.waiting) for page in sequence.pages)
-        for part in filter(None, (self.windows, self.snapshots)):
-            part.audit([*self.running, *self.waiting])
+        if self.windows:
+            self.windows.audit([*self.running, *self.waiting])
+        if self.snapshots:
+            self.snapshots.audit([*self.running, *self.waiting])
 
     def _set_ties_aside(self, prompts: list[Sequence]) -> None:
         """One joins those under way only if it is at most half as long as any, which bounds their memory."""
         for sequence in prompts:
-            tokens = _tokens_to_next_cut(sequence)
+            tokens = tokens_to_next_cut(sequence)
             if tokens > self.prompt_budget and all(2 * tokens <= other for other in self.ties.values()):
                 self.ties[sequence] = tokens
 
@@ -191,18 +205,19 @@ class Scheduler:
             windows.grow(*end)
 
     def _preempt(self) -> Sequence:
-        sizes = _group_sizes(self.running)
+        sizes = group_sizes(self.running)
         self.put_back(youngest := max(reversed(self.running), key=lambda sequence: sizes[sequence.group]))
         self.totals.preemptions += 1
         return youngest
 
     def _admit(self) -> None:
         """Groups with the fewest running go first, and the oldest among equals."""
-        if not self.waiting or not self._has_slot(0, sizes := _group_sizes(self.running)):
+        if not self.waiting or not self._has_slot(0, sizes := group_sizes(self.running)):
             return
         promises, blocked = self.prefixes.promises(self.running), dict[Hashable, Sequence]()
+        restorer, began = self.prefixes.restorer, time.monotonic()
         ready = [sequence for sequence in self.waiting if sequence.begun or not self.holding_back]
-        for sequence in _interleaved(ready, lambda _: 1, sizes):
+        for sequence in interleaved(ready, lambda _: 1, sizes):
             if sequence.group in blocked or not self._has_slot(sizes[sequence.group], sizes):
                 continue
             if self.prefixes.is_promised(sequence, promises):
@@ -210,11 +225,11 @@ class Scheduler:
             found = self.prefixes.match(sequence)
             if (displaced := self._to_displace(sequence, found)) is None:
                 blocked[sequence.group] = sequence
-            else:
+            elif not (restorer and restorer.is_restoring(sequence, began)):
                 for other in displaced:
                     self.put_back(other)
                 self._start(sequence, found)
-                sizes, promises = _group_sizes(self.running), self.prefixes.promises(self.running)
+                sizes, promises = group_sizes(self.running), self.prefixes.promises(self.running)
                 for passed in blocked.values():
                     passed.overtaken += 1
             if blocked and max(next(iter(blocked.values())).overtaken, len(blocked)) >= MAX_OVERTAKEN:
@@ -232,7 +247,7 @@ class Scheduler:
         holders, shared = self.pool.holders, {entry.page for entry in found}
         lacking = self._pages_lacking(sequence) - sum(holders[page] > 0 for page in shared) - self.pool.available
         staying, leaving, released = list(self.running), list[Sequence](), Counter[int]()
-        sizes = _group_sizes(staying)
+        sizes = group_sizes(staying)
         while len(staying) >= self.max_sequences or lacking + len(staying) > 0:
             if max(sizes.values(), default=0) <= sizes[sequence.group] + 1:
                 return None
@@ -251,62 +266,8 @@ class Scheduler:
             other.begun |= other.group == sequence.group
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        sequence.seat, sequence.tenancy = self.free_seats.pop(), next(TENANCIES)
+        sequence.seat, sequence.tenancy, sequence.restoring = self.free_seats.pop(), next(TENANCIES), None
         if sequence.prefix_hit is None:
             sequence.prefix_hit, self.started_at[sequence.request] = sequence.rows_cached, time.monotonic()
             self.totals.prefix_cache_queries += len(sequence.token_ids) if self.prefixes.enabled else 0
             self.totals.prefix_cache_hits += sequence.rows_cached
-
-
-def _group_sizes(sequences: list[Sequence]) -> Counter[Hashable]:
-    return Counter(sequence.group for sequence in sequences)
-
-
-def _interleaved(sequences: list[Sequence], cost: Callable[[Sequence], int], had: Counter[Hashable]) -> list[Sequence]:
-    """Ordered by what each one's group will have had, once it and those before it are served."""
-    totals, ranks = defaultdict(int, had), {}
-    for sequence in sequences:
-        totals[sequence.group] += cost(sequence)
-        ranks[sequence] = totals[sequence.group]
-    return sorted(sequences, key=ranks.__getitem__)
-
-
-def _take_turns(decoding: list[Sequence]) -> list[Sequence]:
-    """Those that run in this step. Sequences with costly grammars take turns, so that they slow only each other."""
-    costs = {one: one.request.grammar.token_seconds for one in decoding if one.request.grammar}
-    if not costs:
-        return decoding
-    costly = sorted((one for one in costs if costs[one] > CHEAP_GRAMMAR), key=lambda one: -one.steps_sat_out)
-    left, resting = GRAMMAR_BUDGET, set()
-    for sequence in costly:
-        if left > 0:
-            left, sequence.steps_sat_out = left - costs[sequence], 0
-        else:
-            sequence.steps_sat_out += 1
-            resting.add(sequence)
-    return [sequence for sequence in decoding if sequence not in resting]
-
-
-def _share(prompts: list[Sequence], budget: int, had: Counter[Hashable]) -> Shares:
-    """Short prompts go first, counting what their groups have had, so that many short ones weigh as a long one.
-
-    The oldest has a quarter of the budget put by, and always gets to its next cut.
-    """
-    oldest, *others = prompts
-    is_first = all(had[oldest.group] + oldest.owed <= had[other.group] + other.owed for other in others)
-    reserved = oldest.owed if is_first else min(oldest.owed, budget // 4)
-    shortest_first = sorted(others, key=lambda sequence: sequence.owed)
-    shares, left = {}, budget - min(max(reserved, 1), budget)
-    for sequence in _interleaved(shortest_first, lambda one: one.owed, had + Counter({oldest.group: reserved})):
-        if tokens := _tokens_to_cut(sequence, left):
-            shares[sequence] = tokens
-            left -= tokens
-    return shares | {oldest: max(_tokens_to_next_cut(oldest), _tokens_to_cut(oldest, budget - sum(shares.values())))}
-
-
-def _tokens_to_next_cut(sequence: Sequence) -> int:
-    return sequence.request.mask.cut_after(sequence.rows_cached + 1) - sequence.rows_cached
-
-
-def _tokens_to_cut(sequence: Sequence, budget: int) -> int:
-    return sequence.request.mask.cut_before(sequence.rows_cached + min(sequence.owed, budget)) - sequence.rows_cached

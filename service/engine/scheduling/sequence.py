@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 from array import array
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -33,6 +34,7 @@ class Sequence:
         self.shared_rows = 0  # rows in pages from the prefix cache, which it may run again but never writes
         self.pages_published = 0
         self.pages_awaited = 0  # while it waits: how many of its pages have turned up in the prefix cache
+        self.restoring: Iterator[bool] | None = None  # while it waits: the reading of its pages from the disk
         self.prefix_hit: int | None = None  # the tokens that it was spared when it first started
         self.begun = False  # it, or another of its group, has started
         self.overtaken = 0

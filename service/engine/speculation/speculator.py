@@ -14,8 +14,9 @@ from statistics import median_low
 from weakref import WeakKeyDictionary
 
 from latentserve.kernels.batch import table_width
-from latentserve.service.engine.scheduling.scheduler import CHEAP_GRAMMAR, Predictions, Scheduler, Shares
+from latentserve.service.engine.scheduling.scheduler import Predictions, Scheduler
 from latentserve.service.engine.scheduling.sequence import Sequence
+from latentserve.service.engine.scheduling.shares import CHEAP_GRAMMAR, Shares
 from latentserve.service.engine.sizing import PAGE_SIZE
 from latentserve.service.engine.speculation.draft import Draft
 from latentserve.service.engine.speculation.guesses import Odds, matched

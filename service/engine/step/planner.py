@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from latentserve.kernels.moves import idle, moves_of
 from latentserve.service.engine.request import Token
-from latentserve.service.engine.scheduling.scheduler import Predictions, Shares
+from latentserve.service.engine.scheduling.scheduler import Predictions
 from latentserve.service.engine.scheduling.sequence import Sequence
+from latentserve.service.engine.scheduling.shares import Shares
 from latentserve.service.engine.step.plan import Plan
 from latentserve.service.engine.step.seating import Seating
 

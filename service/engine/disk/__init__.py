@@ -1,0 +1,1 @@
+"""Cached pages and snapshots that outlive eviction and restarts."""
