@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -57,6 +57,7 @@ class Batch:
     window_slots: Tensor | None = None
     moves: Tensor | None = None  # [T, 3] int32, as in `moves.py`, if a recurrence can honour every mask
     states: int = 0  # that the moves call for
+    adapters: Tensor | None = None  # [T] int32: each token's place in the banks of `low_rank.py`, if any has an adapter
 
     @classmethod
     def build(
@@ -124,8 +125,12 @@ class Batch:
     def tensors(self) -> list[Tensor]:
         biases = [self.bias.values, self.bias.layout] if self.bias else []
         places = [self.cu_seqlens_q, self.cu_seqlens_k, self.page_table, self.slots, self.positions]
-        others = [tensor for tensor in (self.window_table, self.window_slots, self.moves) if tensor is not None]
-        return [*places, *self.visible_rows.values(), *biases, *others]
+        others = self.window_table, self.window_slots, self.moves, self.adapters
+        return [*places, *self.visible_rows.values(), *biases, *(one for one in others if one is not None)]
+
+    def copied(self) -> "Batch":
+        own: dict[str, Any] = {name: part.clone() for name, part in vars(self).items() if isinstance(part, Tensor)}
+        return replace(self, **own, visible_rows={window: rows.clone() for window, rows in self.visible_rows.items()})
 
     def spans(self) -> Iterator[tuple[slice, slice]]:
         """Each sequence's query rows and keys."""
@@ -172,6 +177,7 @@ class Batch:
             bias=bias and replace(bias, values=bias.values[rows.start * self.kv_lens[0] :]),
             window_slots=None if self.window_slots is None else self.window_slots[rows],
             moves=None,
+            adapters=None if self.adapters is None else self.adapters[rows],
         )
 
 

@@ -11,6 +11,7 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.caches import TURNED_PAGE, Int8Cache, PagedCache, TurnedCache
 from latentserve.kernels.contract import KERNELS, Backend, Method, counted
+from latentserve.kernels.low_rank import Bank, ExpertBanks
 from latentserve.kernels.operands import (
     STRIP,
     TAPS,
@@ -99,6 +100,13 @@ class Operands(Shapes):
         self._tensor("residual", residual, "T", weight.outputs)
         self._tensor("out", out, "T", weight.outputs)
 
+    def low_rank(self, x: Tensor, bank: Bank, adapters: Tensor, total: Tensor) -> None:
+        self._fit("bank", bank.shape, "H", "N", "C", "R")
+        rows = ("T", "H") if total.ndim == 3 else ("T",)
+        self._tensor("x", x, *((*rows, "C") if x.is_floating_point() else ("T",)))
+        self._tensor("adapters", adapters, "T")
+        self._tensor("total", total, *rows, "N")
+
     def norm(self, x: Tensor, norm: Norm, *, out: Tensor | None = None) -> None:
         self._tensor("x", x, "T", "C")
         self._norm(norm, "C")
@@ -127,6 +135,9 @@ class Operands(Shapes):
 
     def gate(self, x: Tensor, up: Tensor, gate: Gate, *, out: Tensor | None = None) -> None:
         self._alike(x=x, up=up, out=out)
+
+    def gelu(self, x: Tensor, *, out: Tensor | None = None) -> None:
+        self._alike(x=x, out=out)
 
     def modulate(self, x: Tensor, by: Tensor, *, sigmoid: bool = False, out: Tensor | None = None) -> None:
         self._alike(x=x, out=out)
@@ -271,6 +282,7 @@ class Operands(Shapes):
         down: Shaped,
         residual: Tensor | None,
         *,
+        banks: ExpertBanks | None = None,
         rows_run: Tensor | None = None,
         out: Tensor | None = None,
     ) -> None:
@@ -280,6 +292,10 @@ class Operands(Shapes):
         self._tensor("routing.experts", routing.experts, "T", "top_k")
         self._tensor("routing.weights", routing.weights, "T", "top_k")
         self._tensor("rows_run", rows_run, "experts")
+        if banks:
+            self._tensor("banks.adapters", banks.adapters, "T")
+            for bank, weight in ((banks.gate_up, gate_up), (banks.down, down)):
+                self._fit("a bank", bank.shape[:3] if bank else weight.shape, *weight.shape)
 
     def _cache(self, cache: PagedCache, page_size: str | int) -> None:
         if isinstance(cache, TurnedCache):

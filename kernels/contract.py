@@ -24,6 +24,7 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS
 from latentserve.kernels.blocks import Calibrator
 from latentserve.kernels.caches import PagedCache
+from latentserve.kernels.low_rank import Bank, ExpertBanks
 from latentserve.kernels.memory import Memory, Weight
 from latentserve.kernels.operands import (
     Decay,
@@ -48,6 +49,7 @@ KERNELS = (
     *("embed", "linear", "norm", "log_softmax", "rotate", "scatter", "write_cache", "project_k_thd", "project_v_htr"),
     *("mask_to_bias", "attend", "attend_grouped", "attend_expanded", "select_keys", "route", "experts"),
     *("lay_out", "sample", "scale", "gate", "cap", "scale_by_position", "modulate", "convolve", "delta_rule"),
+    *("gelu", "low_rank"),
 )
 
 
@@ -146,6 +148,13 @@ class Backend(Memory):
         """residual + gate(norm(x) @ weight.T + bias). x [T, C], residual [T, N] -> [T, N]."""
 
     @abstractmethod
+    def low_rank(self, x: Tensor, bank: Bank, adapters: Tensor, total: Tensor) -> Tensor:
+        """Add each token's own adapter's change to a product, where it lies. adapters [T] int32: places in the bank.
+
+        x [T, C], or [T] int32 for an embedding, and total [T, N]; or x [T, H, C] and total [T, H, N]. Both are fp32.
+        """
+
+    @abstractmethod
     def norm(self, x: Tensor, norm: Norm, *, out: Tensor | None = None) -> Tensor:
         """x [T, C] -> [T, C]. `out` may be `x`."""
 
@@ -176,6 +185,10 @@ class Backend(Memory):
     @abstractmethod
     def gate(self, x: Tensor, up: Tensor, gate: Gate, *, out: Tensor | None = None) -> Tensor:
         """As a gated matrix does, where the gates x and the up-projections [T, C] are not of one product."""
+
+    @abstractmethod
+    def gelu(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        """x times the normal distribution's mass below it."""
 
     @abstractmethod
     def modulate(self, x: Tensor, by: Tensor, *, sigmoid: bool = False, out: Tensor | None = None) -> Tensor:
@@ -348,10 +361,12 @@ class Backend(Memory):
         down: Weight,
         residual: Tensor | None,
         *,
+        banks: ExpertBanks | None = None,
         rows_run: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
         """residual + the weighted outputs of each token's experts, in the routing's order. x [T, C] -> [T, C].
 
         Tokens are grouped by expert. `rows_run` [experts] int32 receives the number of rows that each one ran.
+        `banks` change the two products as in `low_rank`, the first before its gate.
         """

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
@@ -50,6 +51,10 @@ class Memory(ABC):
     def pack_heads(self, weight: Tensor) -> Weight:
         """Lay out `w_k` [H, D, R] or `w_v` [H, R, V]."""
         return self.pack_stack(weight.mT, len(weight))
+
+    def opened(self, weight: Weight) -> Weight:
+        """A gated weight, sharing its memory, whose product is the gates and then the up-projections."""
+        return replace(weight, opened=True)
 
     @abstractmethod
     def unpack(self, weight: Weight) -> Matrix:

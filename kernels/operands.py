@@ -32,10 +32,11 @@ class Matrix:
     values: Tensor  # [N, C] from C inputs to N outputs, or a stack [G, N, C]
     bias: Tensor | None = None  # [N] or [G, N]
     gated: Gate | bool = False  # the rows are gates, then up-projections, for N / 2 outputs. True is `SILU`.
+    opened: bool = False  # though gated, it gives all N sums
 
     @property
     def gate(self) -> Gate | None:
-        return SILU if self.gated is True else self.gated or None
+        return None if self.opened else SILU if self.gated is True else self.gated or None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,7 +44,7 @@ class Matrix:
 
     @property
     def outputs(self) -> int:
-        return self.shape[-2] // (2 if self.gated else 1)
+        return self.shape[-2] // (2 if self.gate else 1)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Recordings(Generic[Recording]):
         """The recording of `forward` for this batch's shape, and any `more` that it depends on."""
         # Kernels read the lengths from the batch's tensors. These are all that their launches depend on.
         shape = len(batch.slots), batch.page_table.shape, batch.page_size, batch.query_capacity, batch.bias is None
-        key = getattr(forward, "__func__", None), *shape, batch.moves is None, *more
+        key = getattr(forward, "__func__", None), *shape, batch.moves is None, batch.adapters is None, *more
         kept = self.by_owner.setdefault(getattr(forward, "__self__", forward), OrderedDict())
         if key in kept:
             kept.move_to_end(key)

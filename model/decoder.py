@@ -3,44 +3,56 @@
 Expanded prefill aside, a pass only calls kernels and takes views, so that `Backend.step` can record and replay it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import cast
 
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.contract import Backend
-from latentserve.model.layers.cache import Cache, Pages, TokenBytes, new_cache, token_bytes
+from latentserve.model.adapters.adapting import Adapting, Banks
+from latentserve.model.layers.branch import Flow
+from latentserve.model.layers.cache import Cache, Pages, new_cache
 from latentserve.model.layers.ends import Ends
 from latentserve.model.layers.layer import Layer
 from latentserve.model.layers.rope import Ropes
+from latentserve.model.part import Part
 from latentserve.model.spec import ModelSpec
 
 
 @dataclass(frozen=True, eq=False)
 class Decoder:
     spec: ModelSpec
+    part: Part
     backend: Backend
     ropes: Ropes
     ends: Ends
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer, ...]  # of its part
     expands_prompts: bool
     int8_cache: bool
     weights_digest: str
-
-    @property
-    def token_bytes(self) -> TokenBytes:
-        return token_bytes(self.spec, self.backend.dtype, self.int8_cache)
+    banks: Banks = field(default_factory=dict)
 
     def new_cache(self, pages: int, page_size: int, window_pages: int = 0, states: int = 1) -> Cache:
-        return new_cache(self.backend, self.spec, Pages(pages, window_pages, states), page_size, self.int8_cache)
+        sizes = Pages(pages, window_pages, states), page_size, self.int8_cache
+        return tuple(new_cache(self.backend, self.spec, self.part.layers, *sizes))
 
-    def forward(self, token_ids: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        """token_ids [T] int32 -> [T, C] fp32, before the final norm. `ropes` must cover the positions."""
-        flow = self.ends.embed(self.backend, token_ids)
+    def acting(self, adapters: Tensor | None, backend: Backend | None = None) -> Backend:
+        """Its backend, or a wrapper around that, for rows that have these places in its banks."""
+        backend = backend or self.backend
+        return backend if adapters is None else cast(Backend, Adapting(backend, self.banks, adapters))
+
+    def forward(self, token_ids: Tensor, batch: Batch, cache: Cache, arriving: Flow | None = None) -> Flow:
+        """token_ids [T] int32 -> x [T, C] fp32, before the final norm. `ropes` must cover the positions.
+
+        A later part of a model goes on from what is `arriving` from the one before.
+        """
+        backend = self.acting(batch.adapters)
+        flow = arriving or self.ends.embed(backend, token_ids)
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            flow = layer.forward(self.backend, flow, batch, layer_cache)
-        return flow.x
+            flow = layer.forward(backend, flow, batch, layer_cache)
+        return flow
 
-    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+    def logits(self, hidden: Tensor, adapters: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """hidden [n, C] -> [n, vocabulary]."""
-        return self.ends.logits(self.backend, hidden, out)
+        return self.ends.logits(self.acting(adapters), hidden, out)

@@ -17,6 +17,7 @@ from latentserve.model.layers.ends import Ends
 from latentserve.model.layers.latent import USUAL_FORMS, Forms
 from latentserve.model.layers.layer import Layer
 from latentserve.model.layers.rope import Ropes
+from latentserve.model.part import Part
 from latentserve.model.sources.checkpoint import EMBEDDING, HEAD, Checkpoint
 from latentserve.model.sources.source import Dummy, Source
 from latentserve.model.spec import LatentSpec, ModelSpec
@@ -33,21 +34,24 @@ def load(
     forms: Forms = USUAL_FORMS,
     int8_cache: bool = False,
     calibration: Calibration | None = None,
+    part: Part | None = None,
 ) -> Decoder:
     """Its ropes cover no position yet. Without a `calibration`, a backend that quantises rounds to the nearest step."""
     check_forms(spec, forms)
-    supply = Supply(source, backend, Ropes(spec.max_positions, backend.device))
+    digest = source.digest  # parts whose files differ find out now
+    supply, part = Supply(source, backend, Ropes(spec.max_positions, backend.device)), part or Part.of(spec)
     with doing("Loading the vocabulary"):  # the largest matrices go first, while there is room for their plain copies
-        ends = filled(Ends.needing(spec, _is_tied(spec, source)), partial(_weight, supply, {}))
+        ends = filled(Ends.needing(spec, part, part.predicts and _is_tied(spec, source)), partial(_weight, supply, {}))
     if calibration and backend.calibrator and isinstance(source, Checkpoint) and not source.quantised:
-        rounded = calibration.rounded_layers(spec, source, supply, ends)
+        rounded = calibration.rounded_layers(source, supply, ends)
     else:
-        rounded = _unrounded(spec, source)
+        rounded = _unrounded(part, source)
     layers = tuple(
-        filled(Layer.needing(spec, number, forms), partial(_weight, supply, own)) for number, own in enumerate(rounded)
+        filled(Layer.needing(spec, number, forms), partial(_weight, supply, own))
+        for number, own in zip(part.layers, rounded, strict=True)
     )
     expands = forms.expanded and any(isinstance(mixer, LatentSpec) for mixer in spec.mixers)
-    return Decoder(spec, backend, supply.ropes, ends, layers, expands, int8_cache, source.digest)
+    return Decoder(spec, part, backend, supply.ropes, ends, layers, expands, int8_cache, digest)
 
 
 def check_forms(spec: ModelSpec, forms: Forms) -> None:
@@ -63,11 +67,10 @@ def _weight(supply: Supply, rounded: RoundedLayer, need: Need) -> object:
     )
 
 
-def _unrounded(spec: ModelSpec, source: Source) -> Iterator[RoundedLayer]:
-    for _ in tracked(spec.layers, "Loading the layers"):
+def _unrounded(part: Part, source: Source) -> Iterator[RoundedLayer]:
+    for _ in tracked(part.layers, "Loading the layers"):
         yield {}
-    if isinstance(source, Checkpoint):
-        source.finish()
+    source.finish()
 
 
 def _is_tied(spec: ModelSpec, source: Source) -> bool:

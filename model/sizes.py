@@ -7,6 +7,7 @@ from latentserve.kernels.blocks import OWN_FORMS
 from latentserve.model.layers.ends import Ends
 from latentserve.model.layers.latent import USUAL_FORMS
 from latentserve.model.layers.layer import Layer
+from latentserve.model.part import Part
 from latentserve.model.spec import ExpertsSpec, ModelSpec, SideBySideSpec, StoredBits
 from latentserve.model.weights.needs import Linear, Need, Stack, matrix_values, needs_in
 
@@ -35,9 +36,9 @@ class Sizes(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8)
-def sizes_of(spec: ModelSpec) -> Sizes:
+def sizes_of(spec: ModelSpec, part: Part | None = None) -> Sizes:
     counts, active, largest, seen = {"experts": 0, "any": 0, "8 bits": 0, "exact": 0}, 0, 0, set[str]()
-    for need, share in _needs(spec):
+    for need, share in _needs(spec, part or Part.of(spec)):
         values = matrix_values({name: shape for name, shape in need.tensors.items() if name not in seen})
         seen |= need.tensors.keys()
         counts["experts" if isinstance(need, Stack) else need.precision if isinstance(need, Linear) else "exact"] += (
@@ -48,10 +49,11 @@ def sizes_of(spec: ModelSpec) -> Sizes:
     return Sizes(counts["experts"], counts["any"], counts["8 bits"], counts["exact"], active, largest, spec.stored_bits)
 
 
-def _needs(spec: ModelSpec) -> list[tuple[Need, float]]:
+def _needs(spec: ModelSpec, part: Part) -> list[tuple[Need, float]]:
     """Each with the share of it that a token of a prompt is multiplied by."""
-    needs = [(need, 0.0) for need in needs_in(Ends.needing(spec, spec.tied_head))]
-    for number, layer in enumerate(spec.layers):
+    needs = [(need, 0.0) for need in needs_in(Ends.needing(spec, part, spec.tied_head))]
+    for number in part.layers:
+        layer = spec.layers[number]
         experts = layer.feed_forward.experts if isinstance(layer.feed_forward, SideBySideSpec) else layer.feed_forward
         chosen = experts.top_k / experts.count if isinstance(experts, ExpertsSpec) else 1
         own = needs_in(Layer.needing(spec, number, USUAL_FORMS))

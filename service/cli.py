@@ -51,6 +51,10 @@ def serve(engine: EngineOptions, server: ServerOptions) -> None:
         from latentserve.service.model_commands import dry_run
 
         return dry_run(engine)
+    if engine.node_rank:
+        from latentserve.service.engine.stages.follower import follow
+
+        return follow(engine)
     from latentserve.service.api.server import serve
 
     return serve(engine, replace(server, api_key=server.api_key or _keys_in_environment()))

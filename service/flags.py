@@ -59,6 +59,8 @@ def command(function: Command | None = None, *, positional: str = "") -> Any:
     def run(**values: Any) -> None:
         for name in switches:
             values[name] &= not values.pop(f"no_{name}")
+        if "lora" in values:  # the parser would split a folder's name at its spaces
+            values["lora"] = values["lora"] or [*filter(None, os.environ.get("LATENTSERVE_LORA", "").splitlines())]
         try:
             if positional:
                 flag = values.pop(f"{positional}_flag")

@@ -12,18 +12,19 @@ from latentserve.model.sources import store
 from latentserve.model.sources.fetch import fetch_tokenizer
 from latentserve.model.sources.prepare import prepare
 from latentserve.model.spec import ModelSpec
-from latentserve.service.engine import machine
-from latentserve.service.engine.loading import backend_for, check_fit, runnable
+from latentserve.service.engine.embedder import prepare_encoder, wanted_encoders
+from latentserve.service.engine.loading.start import OnlyEncodes, backend_for, check_fit, runnable
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.engine.sizing import PAGE_SIZE, room_for, weight_bytes
-from latentserve.service.process import load_engine
+from latentserve.service.engine.sizing import PAGE_SIZE, free_memory, room_for, spare_of, weight_bytes
+from latentserve.service.engine.stages.split import split
+from latentserve.service.process import load_engines
 from latentserve.service.tables import print_table
 
 
 def pull(options: EngineOptions) -> None:
     """The model need not fit this machine, unless it is to be calibrated here."""
     if options.quantization == "int4":
-        load_engine(options)
+        load_engines(options)
     else:
         with PROGRESS:
             _prepared(options, weights=options.load_format != "dummy")
@@ -58,30 +59,37 @@ def remove(model: str, shared_too: bool) -> None:
 
 
 def dry_run(options: EngineOptions) -> None:
-    backend, specs = backend_for(options), _prepared(options, weights=False)
-    check_fit(options.model, specs[0], backend)
-    weights, free = sum(weight_bytes(spec, backend) for spec in specs), machine.free_memory(backend.device)
-    room = room_for(specs[0], backend, options, specs[1] if options.draft_model else None, unloaded=weights)
-    tokens = room.pages.full * PAGE_SIZE
-    rows = {"Weights": weights, f"Cache, once its {tokens:,} tokens are in use": room.cache_bytes}
-    rows |= {"States and their snapshots": room.state_bytes} if room.state_bytes else {}
-    rows |= {"Together": (together := sum(rows.values())), f"Free on the {backend.device.type}": free}
-    title = f"{options.model}, with a context of {room.limits.context:,} tokens"
+    """Stages are taken to have equal memory."""
+    backend, (spec, *others) = backend_for(options), _prepared(options, weights=False)
+    parts, free = split(spec, backend, [1] * options.stages), free_memory(backend, options)
+    beside = sum(weight_bytes(other, backend) for other in others)
+    weights = [weight_bytes(spec, backend, part) + beside * part.embeds for part in parts]
+    names = [f"Weights of {part}" if parts[1:] else "Weights" for part in parts]
+    rows, title = dict(zip(names, weights, strict=True)), options.model
+    if max(weights) <= free or not parts[1:]:
+        check_fit(options, spec, backend, parts[0] if parts[1:] else None)
+        spares = [spare_of(spec, part, backend, options, own) for part, own in zip(parts, weights, strict=True)]
+        room = room_for(spec, backend, options, others[0] if options.draft_model else None, spares)
+        rows |= {f"Cache, once its {room.pages.full * PAGE_SIZE:,} tokens are in use": room.cache_bytes}
+        rows |= {"States and their snapshots": room.state_bytes} if room.state_bytes else {}
+        title += f", with a context of {room.limits.context:,} tokens"
+    rows |= {"Together": (together := sum(rows.values())), f"Free on the {backend.device.type}": free * len(parts)}
     print_table(title, ("", "Memory"), ((name, _size(size)) for name, size in rows.items()))
-    if together > free:
+    if together > free * len(parts) or max(weights) > free:
         raise ValueError("That is more than is free. Lower --kv-cache-tokens, or give it more memory.")
 
 
 def _prepared(options: EngineOptions, *, weights: bool) -> list[ModelSpec]:
-    """The model, and any draft."""
-    wanted = [options, *([EngineOptions(options.draft_model)] if options.draft_model else [])]
-    return [
-        runnable(
-            own,
-            prepare(own.model, own.revision, weights=weights, tokenizer=not own.tokenizer, vet=partial(runnable, own)),
-        )
-        for own in wanted
-    ]
+    """The model, any draft, and any encoders."""
+    specs = []
+    for own in (options, *([EngineOptions(options.draft_model)] if options.draft_model else [])):
+        try:
+            vet = partial(runnable, own)
+            specs.append(vet(prepare(own.model, own.revision, weights=weights, tokenizer=not own.tokenizer, vet=vet)))
+        except OnlyEncodes as error:
+            specs.append(prepare_encoder(own.model, error.kind, own.revision, weights=weights)[1].model)
+    wanted = wanted_encoders(options).items()
+    return specs + [prepare_encoder(name, kind, weights=weights)[1].model for kind, name in wanted]
 
 
 def _agrees(question: str) -> bool:

@@ -1,23 +1,13 @@
 """Settings of the whole process. Only the commands change them: the library may be a guest in a trainer."""
 
-import ctypes
-import gc
-import platform
 import signal
-from dataclasses import asdict
 
 import torch
 
-from latentserve.kernels.contract import Backend
 from latentserve.kernels.progress import PROGRESS
 from latentserve.service.engine import machine
-from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.options import EngineOptions
-
-
-def share_cores(backend: Backend) -> None:
-    """torch's idle threads spin, and would take cores from a backend that has threads of its own."""
-    torch.set_num_threads(1 if backend.name in ("cpu", "triton") else backend.threads)
 
 
 def raise_on_interrupt() -> None:
@@ -25,16 +15,11 @@ def raise_on_interrupt() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def load_engine(options: EngineOptions) -> Engine:
+def load_engines(options: EngineOptions) -> Engines:
     torch.set_num_threads(options.threads or machine.usable_cores())  # for packing the weights
     with PROGRESS:
-        engine = Engine.load(**asdict(options))
-    share_cores(engine.decoder.backend)
-    return engine
-
-
-def give_back_memory() -> None:
-    """glibc keeps what loading freed, which may be hundreds of megabytes."""
-    gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        engines = Engines.load(options)
+    machine.share_cores(engines.backend)
+    if options.local_stages > 1:
+        machine.keep_to_share(0, options.local_stages)
+    return engines

@@ -19,7 +19,7 @@ from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request, Sampling
 from latentserve.service.options import AnswerOptions
-from latentserve.service.process import load_engine, raise_on_interrupt
+from latentserve.service.process import load_engines, raise_on_interrupt
 
 THOUGHTS = Console(stderr=True, style="dim", highlight=False)
 
@@ -32,7 +32,10 @@ class Speaker:
 
     @classmethod
     def load(cls, engine_options: EngineOptions, options: AnswerOptions) -> "Speaker":
-        engine = load_engine(engine_options)
+        if any(engine_options.adapters):
+            raise ValueError("Only a server can choose an adapter by its name. Give --lora a bare folder.")
+        if not (engine := load_engines(engine_options).generator):
+            raise ValueError(f"{engine_options.model} generates no text. Use latentserve serve.")
         if engine.tokenizer is None:
             raise ValueError(f"{engine_options.model} has no tokenizer.json, so it cannot read text. Give --tokenizer.")
         return cls(engine, engine.tokenizer, options)

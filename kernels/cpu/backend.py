@@ -18,6 +18,7 @@ from latentserve.kernels.cpu.attention import attend, cache_write, head_groups, 
 from latentserve.kernels.cpu.attention import rope as rope_kernels
 from latentserve.kernels.cpu.products import experts, matmul, packing
 from latentserve.kernels.cpu.products.embed import embed
+from latentserve.kernels.cpu.products.low_rank import low_rank
 from latentserve.kernels.cpu.products.moments import moments
 from latentserve.kernels.cpu.products.packing import Floats, Packed
 from latentserve.kernels.cpu.products.quantize import round_matrix
@@ -25,6 +26,7 @@ from latentserve.kernels.cpu.products.records import Records
 from latentserve.kernels.cpu.runtime import target
 from latentserve.kernels.cpu.runtime.direct import prepared
 from latentserve.kernels.cpu.runtime.launcher import Launcher
+from latentserve.kernels.low_rank import Bank, ExpertBanks
 from latentserve.kernels.operands import (
     Decay,
     Gate,
@@ -114,6 +116,9 @@ class CpuBackend(Backend):
             Operands("pack_heads", self.plain_torch).pack_stack(weight.mT, len(weight)), len(weight), None
         )
 
+    def opened(self, weight: Packed) -> Packed:
+        return weight.opened
+
     def unpack(self, weight: Packed) -> Matrix:
         return packing.unpack(weight)
 
@@ -167,6 +172,10 @@ class CpuBackend(Backend):
         return matmul.matmul(self.launch, x, weight, out, norm=norm, residual=residual)
 
     @checked
+    def low_rank(self, x: Tensor, bank: Bank, adapters: Tensor, total: Tensor) -> Tensor:
+        return low_rank(self.launch, x, bank, adapters, total)
+
+    @checked
     def norm(self, x: Tensor, norm: Norm, *, out: Tensor | None = None) -> Tensor:
         return rows.norm(self.launch, x, norm, self.result(out, x.dtype, *x.shape))
 
@@ -191,6 +200,10 @@ class CpuBackend(Backend):
     @checked
     def gate(self, x: Tensor, up: Tensor, gate: Gate, *, out: Tensor | None = None) -> Tensor:
         return elementwise.gate(self.launch, x, up, gate, self.result(out, x.dtype, *x.shape))
+
+    @checked
+    def gelu(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        return elementwise.gelu(self.launch, x, self.result(out, x.dtype, *x.shape))
 
     @checked
     def modulate(self, x: Tensor, by: Tensor, *, sigmoid: bool = False, out: Tensor | None = None) -> Tensor:
@@ -338,8 +351,9 @@ class CpuBackend(Backend):
         down: Packed,
         residual: Tensor | None,
         *,
+        banks: ExpertBanks | None = None,
         rows_run: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
         out = self.result(out, x.dtype, *x.shape)
-        return experts.experts(self.launch, x, routing, gate_up, down, residual, rows_run, out)
+        return experts.experts(self.launch, x, routing, gate_up, down, residual, banks, rows_run, out)

@@ -8,8 +8,11 @@ from torch import Tensor
 from latentserve.kernels.cpu.runtime.jit import Arguments, inline, optional
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.cpu.simd.pointer import given, row
-from latentserve.kernels.cpu.simd.vector import LANES, Vector, exp, if_less, load, splat, store
+from latentserve.kernels.cpu.simd.vector import LANES, Vector, exp, fma, if_less, load, magnitude, maximum, splat, store
 from latentserve.kernels.operands import Gate
+
+# The normal distribution's tail to within 1e-7, by Abramowitz and Stegun's 7.1.26.
+TAIL_SCALE, TAIL = 0.2316418883, (0.5307027145, -0.7265760135, 0.7107068705, -0.142248368, 0.127414796)
 
 
 def scale_kernel(a: Arguments, token: int, scratch: int) -> None:
@@ -68,6 +71,21 @@ def gate_kernel(a: Arguments, token: int, scratch: int) -> None:
 
 def gate(launch: Launcher, x: Tensor, up: Tensor, gate: Gate, out: Tensor) -> Tensor:
     launch(gate_kernel, len(x), x=x, up=up, out=out, width=x.shape[1], **gate_arguments(gate))
+    return out
+
+
+def gelu_kernel(a: Arguments, token: int, scratch: int) -> None:
+    for c in range(0, a.width, LANES):
+        x = load(row(a.x, token) + c, a.width - c)
+        size = magnitude(x)
+        t, series = 1 / fma(size, TAIL_SCALE, 1), splat(0)
+        for factor in TAIL:
+            series = fma(series, t, factor)
+        store(row(a.out, token) + c, maximum(x, 0) - size * t * series * exp(x * x * -0.5), a.width - c)
+
+
+def gelu(launch: Launcher, x: Tensor, out: Tensor) -> Tensor:
+    launch(gelu_kernel, len(x), x=x, out=out, width=x.shape[1])
     return out
 
 

@@ -14,6 +14,7 @@ from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask, filter_value
 from latentserve.kernels.caches import PagedCache, read_rows, write_rows
 from latentserve.kernels.checks import checked
 from latentserve.kernels.contract import Backend, counted
+from latentserve.kernels.low_rank import Bank, ExpertBanks
 from latentserve.kernels.operands import (
     Decay,
     Gate,
@@ -30,6 +31,7 @@ from latentserve.kernels.operands import (
     TileProbe,
 )
 from latentserve.kernels.reference import attention, layout, recurrence, sampling
+from latentserve.kernels.reference.low_rank import change
 
 
 def wide(x: Tensor) -> Tensor:
@@ -45,8 +47,8 @@ def gated(g: Tensor, up: Tensor, gate: Gate) -> Tensor:
     return g * torch.sigmoid(gate.slope * g + gate.cubic * g**3) * (up + gate.shift)
 
 
-def multiply(x: Tensor, matrix: Matrix) -> Tensor:
-    y = x @ matrix.values.to(x.dtype).T
+def multiply(x: Tensor, matrix: Matrix, added: Tensor | float = 0.0) -> Tensor:
+    y = x @ matrix.values.to(x.dtype).T + added
     if matrix.bias is not None:
         y = y + matrix.bias
     if matrix.gate:
@@ -121,6 +123,14 @@ class ReferenceBackend(Backend):
         return deliver(y if residual is None else residual + y, x, out)
 
     @checked
+    def low_rank(self, x: Tensor, bank: Bank, adapters: Tensor, total: Tensor) -> Tensor:
+        if total.ndim == 2:
+            return total.add_(change(x, bank, adapters))
+        for head in range(total.shape[1]):
+            total[:, head] += change(x[:, head], bank, adapters, head)
+        return total
+
+    @checked
     def norm(self, x: Tensor, norm: Norm, *, out: Tensor | None = None) -> Tensor:
         return deliver(normed(wide(x), norm), x, out)
 
@@ -146,6 +156,10 @@ class ReferenceBackend(Backend):
     @checked
     def gate(self, x: Tensor, up: Tensor, gate: Gate, *, out: Tensor | None = None) -> Tensor:
         return deliver(gated(wide(x), wide(up), gate), x, out)
+
+    @checked
+    def gelu(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        return deliver(wide(x) * (1 + torch.erf(wide(x) / math.sqrt(2))) / 2, x, out)
 
     @checked
     def modulate(self, x: Tensor, by: Tensor, *, sigmoid: bool = False, out: Tensor | None = None) -> Tensor:
@@ -291,15 +305,19 @@ class ReferenceBackend(Backend):
         down: Matrix,
         residual: Tensor | None,
         *,
+        banks: ExpertBanks | None = None,
         rows_run: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
         total = torch.zeros_like(wide(x)) if residual is None else wide(residual).clone()
+        adapters, first, second = banks or (routing.experts, None, None)
         for expert in range(len(down.values)):
             tokens, places = torch.where(routing.experts == expert)
             if len(tokens):
-                inner = multiply(wide(x[tokens]), one_of(gate_up, expert))
-                total[tokens] += multiply(inner, one_of(down, expert)) * routing.weights[tokens, places, None]
+                rows, own = wide(x[tokens]), adapters[tokens]
+                inner = multiply(rows, one_of(gate_up, expert), change(rows, first, own, expert))
+                results = multiply(inner, one_of(down, expert), change(inner, second, own, expert))
+                total[tokens] += results * routing.weights[tokens, places, None]
             if rows_run is not None:
                 rows_run[expert] = len(tokens)
         return deliver(total, x, out)

@@ -14,6 +14,7 @@ from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.checks import Operands, checked
 from latentserve.kernels.contract import Backend, Result, counted
+from latentserve.kernels.low_rank import Bank, ExpertBanks
 from latentserve.kernels.operands import (
     Decay,
     Gate,
@@ -44,6 +45,7 @@ from latentserve.kernels.triton.products import weights
 from latentserve.kernels.triton.products.embed import embed
 from latentserve.kernels.triton.products.experts import run_experts
 from latentserve.kernels.triton.products.linear import linear
+from latentserve.kernels.triton.products.low_rank import low_rank
 from latentserve.kernels.triton.products.project import project
 from latentserve.kernels.triton.products.route import route
 from latentserve.kernels.triton.runtime import policy
@@ -183,6 +185,10 @@ class TritonBackend(Backend):
         return linear(self.launch, x, weight, norm, residual, _output(out, x, weight.outputs))
 
     @checked
+    def low_rank(self, x: Tensor, bank: Bank, adapters: Tensor, total: Tensor) -> Tensor:
+        return low_rank(self.launch, x, bank, adapters, total)
+
+    @checked
     def norm(self, x: Tensor, norm: Norm, *, out: Tensor | None = None) -> Tensor:
         return apply_norm(self.launch, x, norm, _output(out, x))
 
@@ -207,6 +213,10 @@ class TritonBackend(Backend):
     @checked
     def gate(self, x: Tensor, up: Tensor, gate: Gate, *, out: Tensor | None = None) -> Tensor:
         return elementwise.apply(self.launch, x, _output(out, x), gate=gate, up=up)
+
+    @checked
+    def gelu(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+        return elementwise.apply(self.launch, x, _output(out, x), gelu=True)
 
     @checked
     def modulate(self, x: Tensor, by: Tensor, *, sigmoid: bool = False, out: Tensor | None = None) -> Tensor:
@@ -332,8 +342,9 @@ class TritonBackend(Backend):
         down: Matrix,
         residual: Tensor | None,
         *,
+        banks: ExpertBanks | None = None,
         rows_run: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
         counts = self.empty(len(down.values), dtype=torch.int32) if rows_run is None else rows_run
-        return run_experts(self.launch, x, routing, gate_up, down, residual, counts, _output(out, x))
+        return run_experts(self.launch, x, routing, gate_up, down, residual, banks, counts, _output(out, x))

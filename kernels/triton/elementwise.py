@@ -39,6 +39,7 @@ def elementwise_kernel(
     LIMIT: tl.constexpr,
     FACTORS: tl.constexpr,
     SIGMOID: tl.constexpr,
+    GELU: tl.constexpr,
     C: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -51,6 +52,8 @@ def elementwise_kernel(
         x *= tl.load(gains + tl.load(positions + tokens * position_stride, mask=live, other=0) // period)[:, None]
     if LIMIT is not None:
         x = LIMIT - 2 * LIMIT / (1 + tl.exp(x * (2 / LIMIT)))
+    if GELU:
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     if FACTORS is not None:
         by = widen(load_rows(other_ptr + tokens * OTHER_STRIDE, live, columns if FACTORS > 1 else columns * 0, C))
         x *= 1 / (1 + tl.exp(-by)) if SIGMOID else by
@@ -71,6 +74,7 @@ def apply(
     up: Tensor | None = None,
     by: Tensor | None = None,
     sigmoid: bool = False,
+    gelu: bool = False,
     limit: float | None = None,
     gains: Tensor | None = None,
     period: int = 1,
@@ -80,6 +84,6 @@ def apply(
     grid = blocks(tokens, tiles.rows), blocks(width, tiles.columns)
     rows = x, x.stride(0), other, 0 if other is None else other.stride(0), out, out.stride(0)
     scales = float(factor), gains, period, positions, 0 if positions is None else positions.stride(0)
-    steps = gate, limit, None if by is None else by.shape[1], sigmoid
+    steps = gate, limit, None if by is None else by.shape[1], sigmoid, gelu
     launch(elementwise_kernel, grid, tiles, *rows, *scales, tokens, *steps, width, tiles.rows, tiles.columns)
     return out

@@ -23,6 +23,7 @@ PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)))
 }
+Mark = tuple[int | None, int, int]  # which text stands here, or else a special token; and the type
 
 
 class Tokenizer:
@@ -81,6 +82,29 @@ class Tokenizer:
         ids = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
         before, after = self.frame_for(ids) if add_special_tokens else ([], [])
         return before + ids + after
+
+    def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without special tokens."""
+        return [one.ids for one in self._inner.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def framed(self, *texts: Sequence[int]) -> tuple[list[int], list[int]]:
+        """The tokens of a text, or of a pair, among their special tokens; and each token's type."""
+        ids, types = list[int](), list[int]()
+        for text, token, kind in self._frames[len(texts) - 1]:
+            ids += [token] if text is None else texts[text]
+            types += [kind] * (len(ids) - len(types))
+        return ids, types
+
+    @cached_property
+    def _frames(self) -> list[list[Mark]]:
+        """For one text, and for two."""
+
+        def frame(sample: tokenizers.Encoding) -> list[Mark]:
+            parts = zip(sample.sequence_ids, sample.ids, sample.special_tokens_mask, sample.type_ids, strict=True)
+            marked = [(None, token, kind) if added else (text or 0, 0, kind) for text, token, added, kind in parts]
+            return [one for at, one in enumerate(marked) if one[0] is None or marked[at - 1 : at] != [one]]
+
+        return [frame(self._inner.encode("a")), frame(self._inner.encode("a", "a"))]
 
     def encode_sequel(self, text: str, encode: Callable[[str], list[int]] | None = None) -> list[int]:
         """The tokens of a text that follows another, without the space that some tokenizers put before a first word."""

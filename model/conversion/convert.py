@@ -16,30 +16,21 @@ from latentserve.model.sources.checkpoint import Checkpoint
 from latentserve.model.sources.fetch import SIDE_FILES, fetch
 from latentserve.model.sources.unchanged import Unchanged
 from latentserve.model.sources.weight_files import WEIGHTS_FILE
-from latentserve.model.weights.adapter import Adapter
 
 
-def convert(
-    source: str,
-    out: Path,
-    revision: str | None = None,
-    *,
-    weights: bool = True,
-    adapter: Adapter | None = None,
-    durable: bool = True,
-) -> None:
+def convert(source: str, out: Path, revision: str | None = None, *, weights: bool = True) -> None:
     """`source` is a folder or a hub id. Without `weights`, only the config and the tokenizer are written."""
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ModelError(f"{out} exists and is not an empty folder. Remove it, or choose another.")
         folder = fetch(source, revision, weights=weights, vet=LlamaConfig.read)
-        with staged(out.resolve(), durable=durable) as staging, Unchanged(folder):
+        with staged(out.resolve(), durable=True) as staging, Unchanged(folder):
             config = LlamaConfig.read(folder)
             staging.mkdir()
             (staging / "config.json").write_text(json.dumps(mla_config(config), indent=2) + "\n")
             copy_side_files(folder, staging)
             if weights:
-                _write_weights(config, Checkpoint(folder, adapter), staging / WEIGHTS_FILE)
+                _write_weights(config, Checkpoint(folder), staging / WEIGHTS_FILE)
                 shutil.copymode(staging / "config.json", staging / WEIGHTS_FILE)  # safetensors ignores the umask
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot write {out} ({error}). Choose a writable place with room.") from error

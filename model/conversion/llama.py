@@ -125,40 +125,51 @@ def mla_weights(source: LlamaConfig, weights: Source, layer: int) -> dict[str, T
     }
     at = f"model.layers.{layer}"
 
-    def by_head(name: str, heads: int) -> Tensor:
-        return weights.tensor(f"{at}.self_attn.{name}.weight", heads * source.head_width, hidden).view(
-            heads, -1, hidden
-        )
-
-    q, k, v = by_head("q_proj", source.heads), by_head("k_proj", source.groups), by_head("v_proj", source.groups)
+    q, k, v = (
+        weights.tensor(f"{at}.self_attn.{name}_proj.weight", heads * source.head_width, hidden)
+        for name, heads in zip("qkv", (source.heads, source.groups, source.groups), strict=True)
+    )
     tensors = {f"{at}.{name}.weight": weights.tensor(f"{at}.{name}.weight", *size) for name, size in unchanged.items()}
     return tensors | {f"{at}.self_attn.{name}.weight": values for name, values in _attention(source, q, k, v).items()}
 
 
 def _attention(source: LlamaConfig, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Tensor]:
-    """q [H, d, C], k and v [G, d, C]."""
-    heads, _, still, _, width, _ = source.shape
-
-    def turning_and_still(rows: Tensor) -> tuple[Tensor, Tensor]:
-        as_neighbours = rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)  # Llama pairs its two halves
-        return as_neighbours[:, : width - still], as_neighbours[:, width - still :]
-
-    (q_turning, q_still), (k_turning, k_still) = turning_and_still(q), turning_and_still(k)
+    heads, _, still, _, width, _ = shape = source.shape
     head = torch.arange(heads)
-    group = head // (heads // source.groups)
-    q_rope = q.new_zeros(heads, *k_turning.shape)
-    q_rope[head, group] = q_turning
     selector = q.new_zeros(heads, still + width, source.groups, still + width)
-    selector[head, :, group] = torch.eye(still + width, dtype=q.dtype)
-
-    latent = torch.cat([k_still, v], dim=1)
-    if latent.dtype == torch.float16:  # it lacks the range for the shrunken values
-        latent = latent.float()
+    selector[head, :, head // (heads // source.groups)] = torch.eye(still + width, dtype=q.dtype)
     gain = torch.full((source.groups, still + width), math.sqrt(LATENT_NORM_EPS) / SHRINK)
     gain[:, :still] *= source.score_gain
     return {
-        "q_proj": torch.cat([q_still, q_rope.flatten(1, 2)], dim=1).flatten(0, 1),
-        "kv_a_proj_with_mqa": torch.cat([latent.flatten(0, 1) * SHRINK, k_turning.flatten(0, 1)]),
+        "q_proj": query_rows(shape, q),
+        "kv_a_proj_with_mqa": cache_rows(shape, k, v),
         "kv_a_layernorm": gain.flatten(),
         "kv_b_proj": selector.flatten(2).flatten(0, 1),
     }
+
+
+def source_groups(shape: Shape) -> int:
+    """Of the Llama that was converted to this shape."""
+    return shape.rank // (shape.nope_width + shape.value_width)
+
+
+def query_rows(shape: Shape, q: Tensor) -> Tensor:
+    """The source's rows [H * d, C], in their places."""
+    (turning, still), head, groups = _turning_and_still(shape, q), torch.arange(shape.heads), source_groups(shape)
+    rope = q.new_zeros(shape.heads, groups, *turning.shape[1:])
+    rope[head, head // (shape.heads // groups)] = turning
+    return torch.cat([still, rope.flatten(1, 2)], dim=1).flatten(0, 1)
+
+
+def cache_rows(shape: Shape, k: Tensor, v: Tensor) -> Tensor:
+    """The same for those of its keys and values, [G * d, C] each."""
+    turning, still = _turning_and_still(shape, k)
+    latent = torch.cat([still, v.unflatten(0, (len(still), -1))], dim=1)
+    if latent.dtype == torch.float16:  # it lacks the range for the shrunken values
+        latent = latent.float()
+    return torch.cat([latent.flatten(0, 1) * SHRINK, turning.flatten(0, 1)])
+
+
+def _turning_and_still(shape: Shape, rows: Tensor) -> tuple[Tensor, ...]:
+    halves = rows.unflatten(0, (-1, 2, shape.value_width // 2))  # Llama pairs its two halves
+    return halves.transpose(1, 2).flatten(1, 2).tensor_split([shape.value_width - shape.nope_width], dim=1)

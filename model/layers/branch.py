@@ -1,8 +1,10 @@
 """What goes from layer to layer, and the norms around a branch that adds to it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from latentserve.kernels.contract import Backend
@@ -14,6 +16,14 @@ class Flow(NamedTuple):
     x: Tensor  # [T, C] the residual stream
     layer_inputs: Tensor | None = None  # [T, layers, P] if each layer has an embedding of its own
     chosen: Tensor | None = None  # [T, top_k] the keys that the latest indexer chose
+
+    def rows(self, rows: slice) -> "Flow":
+        return Flow(self.x[rows], *(None if part is None else part[rows] for part in self[1:]))
+
+    @staticmethod
+    def joined(flows: Sequence["Flow"]) -> "Flow":
+        parts: list[Any] = [None if own[0] is None else torch.cat(own) for own in zip(*flows, strict=True)]
+        return Flow(*parts)
 
 
 @dataclass(frozen=True, eq=False)

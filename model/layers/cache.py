@@ -5,6 +5,7 @@ state in every recurrence.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -74,7 +75,7 @@ def gate_widths(mixer: DeltaSpec) -> tuple[int, int]:
     return mixer.heads, mixer.key_width if mixer.layout == "low rank" else mixer.heads
 
 
-def new_layer_cache(
+def _new_layer_cache(
     backend: Backend, spec: ModelSpec, mixer: MixerSpec, pages: Pages, page_size: int, int8: bool
 ) -> LayerCache | States:
     """Without pages of their own, layers with a window go by the same page numbers as the others."""
@@ -98,31 +99,41 @@ def new_layer_cache(
     return cache
 
 
-def new_cache(backend: Backend, spec: ModelSpec, pages: Pages, page_size: int, int8: bool) -> Cache:
-    layers: list[LayerCache | States] = []
-    for mixer in spec.mixers:
-        lent_by = lender(mixer)
-        layers.append(
-            new_layer_cache(backend, spec, mixer, pages, page_size, int8) if lent_by is None else layers[lent_by]
-        )
-    return tuple(layers)
+def new_cache(
+    backend: Backend, spec: ModelSpec, layers: range, pages: Pages, page_size: int, int8: bool
+) -> Iterator[LayerCache | States]:
+    """Each layer's is made when it is asked for, so a pass that goes a layer at a time holds few."""
+    lenders, lent = set(map(lender, spec.mixers)), dict[int, LayerCache | States]()
+    for number in layers:
+        lent_by = lender(mixer := spec.layers[number].mixer)
+        cache = _new_layer_cache(backend, spec, mixer, pages, page_size, int8) if lent_by is None else lent[lent_by]
+        if number in lenders:
+            lent[number] = cache
+        yield cache
 
 
-def token_bytes(spec: ModelSpec, dtype: torch.dtype, int8: bool) -> TokenBytes:
+def token_bytes(spec: ModelSpec, dtype: torch.dtype, int8: bool, layers: range | None = None) -> TokenBytes:
     def size(mixer: LatentSpec | GroupedSpec) -> int:
         row = mixer.shape.row_width + 4 * mixer.shape.groups if int8 else mixer.shape.row_width * dtype.itemsize
         return row + _index_width(mixer) * dtype.itemsize
 
-    keeping = [mixer for mixer in spec.attentions if lender(mixer) is None]
+    keeping = [
+        one for one in _mixers(spec, layers) if isinstance(one, LatentSpec | GroupedSpec) and lender(one) is None
+    ]
     return TokenBytes(
         *(sum(size(one) for one in keeping if bool(one.window) == windowed) for windowed in (False, True))
     )
 
 
-def state_bytes(spec: ModelSpec) -> int:
-    """Of one slot, in all the layers."""
-    recurrent = (mixer for mixer in spec.mixers if isinstance(mixer, ConvolutionSpec | DeltaSpec))
+def state_bytes(spec: ModelSpec, layers: range | None = None) -> int:
+    """Of one slot."""
+    recurrent = (mixer for mixer in _mixers(spec, layers) if isinstance(mixer, ConvolutionSpec | DeltaSpec))
     return 4 * sum(math.prod(shape) for mixer in recurrent for shape in _state_shapes(spec, mixer))
+
+
+def _mixers(spec: ModelSpec, layers: range | None) -> list[MixerSpec]:
+    """Of these layers, or of all."""
+    return [spec.layers[number].mixer for number in (spec.numbers if layers is None else layers)]
 
 
 def _state_shapes(spec: ModelSpec, mixer: ConvolutionSpec | DeltaSpec) -> tuple[tuple[int, ...], ...]:

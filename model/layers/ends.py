@@ -10,12 +10,15 @@ from latentserve.kernels.operands import Norm
 from latentserve.model.layers.branch import Flow
 from latentserve.model.layers.layer import root_of
 from latentserve.model.layers.layer_inputs import LayerInputs
+from latentserve.model.part import Part
 from latentserve.model.spec import ModelSpec
 from latentserve.model.weights.needs import Rows
 
 
 @dataclass(frozen=True, eq=False)
 class Ends:
+    """A part of a model has None in the place of the embedding or the head that another holds."""
+
     embedding: Weight
     embedding_scale: float
     layer_inputs: LayerInputs | None
@@ -24,15 +27,17 @@ class Ends:
     logits_cap: float | None
 
     @classmethod
-    def needing(cls, spec: ModelSpec, tied: bool) -> "Ends":
+    def needing(cls, spec: ModelSpec, part: Part, tied: bool) -> "Ends":
         at = root_of(spec)
         embedding = at.linear("embed_tokens", spec.vocab_size, at.hidden, precision="8 bits")
+        head = embedding if tied else replace(embedding, parts=(Rows("lm_head", spec.vocab_size),))
+        inputs = spec.layer_inputs if part.embeds else None
         return cls(
-            embedding=embedding,
+            embedding=embedding if part.embeds else None,
             embedding_scale=spec.embedding_scale,
-            layer_inputs=LayerInputs.needing(spec, spec.layer_inputs.width, at) if spec.layer_inputs else None,
-            final_norm=at.norm("norm", factor=spec.logits_scale),
-            head=embedding if tied else replace(embedding, parts=(Rows("lm_head", spec.vocab_size),)),
+            layer_inputs=LayerInputs.needing(spec, inputs.width, at) if inputs else None,
+            final_norm=at.norm("norm" if part.predicts else None, factor=spec.logits_scale),
+            head=head if part.predicts else None,
             logits_cap=spec.logits_cap,
         )
 

@@ -88,7 +88,7 @@ class LatentAttention:
         batch = batch.for_window(self.spec.window)
         q, chosen = self._queries(backend, self.write(backend, flow.x, batch, cache), flow.chosen, batch, cache)
         turn(backend, q[..., self.spec.shape.nope_width :], self.rope, batch)
-        if self.w_expand is not None and max(batch.q_lens) > 1:
+        if self.w_expand is not None and max(batch.q_lens) > 1 and batch.adapters is None:
             values = self._expand_prompts(backend, q, batch, cache.rows)
         else:
             values = self._absorbed(backend, q, batch, cache.rows, chosen)

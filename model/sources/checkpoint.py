@@ -1,4 +1,4 @@
-"""A folder of weights as transformers saves them, perhaps with an adapter merged in."""
+"""A folder of weights as transformers saves them, or the files of it that hold one part of the model."""
 
 from functools import cached_property
 from pathlib import Path
@@ -11,55 +11,69 @@ from latentserve.model.digest import digest_of, file_digest
 from latentserve.model.families import describe
 from latentserve.model.families.quantization import read_quantization
 from latentserve.model.fields import ModelError
+from latentserve.model.part import ALONE, Part, Peers
 from latentserve.model.sources.quantized import gathered
 from latentserve.model.sources.source import Source
 from latentserve.model.sources.stored import Stored, Values, widened
 from latentserve.model.sources.unchanged import Unchanged
-from latentserve.model.sources.weight_files import FLOATS, check_finite, open_weights, weight_files
-from latentserve.model.weights.adapter import Adapter
+from latentserve.model.sources.weight_files import FLOATS, check_finite, open_weights, shard_names, weight_files
+from latentserve.model.spec import ModelSpec
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Checkpoint(Source):
-    def __init__(self, folder: Path, adapter: Adapter | None = None, *, update: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        spec: ModelSpec | None = None,
+        part: Part | None = None,
+        peers: Peers = ALONE,
+        *,
+        update: bool = False,
+    ) -> None:
         """An `update`, such as one step of a trainer's, must be finite, and leaves nothing in the cache folder."""
-        self.folder, self.adapter, self.update, self.unchanged = folder, adapter, update, Unchanged(folder)
-        spec, quantization = describe(folder), read_quantization(folder)
-        self.naming, self.quantised = spec.naming, any(spec.stored_bits)
+        self.folder, self.peers, self.update, self.unchanged = folder, peers, update, Unchanged(folder)
+        self.spec, quantization = spec or describe(folder), read_quantization(folder)
+        self.part, self.naming = part or Part.of(self.spec), self.spec.naming
+        self.quantised = any(self.spec.stored_bits)
         if quantization and quantization.method == "gguf":
             from latentserve.model.sources.gguf.folder import open_folder  # a bare GPU host lacks its package
 
             self.paths, stored = open_folder(folder)
             self.stored = self.naming.applied(stored)
         else:
-            self.paths = weight_files(folder)
+            self.paths = files_of(self.spec, self.part, folder)
             stored = self._open(self.paths)
             self.stored = gathered(quantization, stored) if quantization else stored
-        self.unread = set(self.stored)
+        self.unread = {name for name in self.stored if self.part.holds(self.spec, name)}
 
     def __contains__(self, name: str) -> bool:
-        return name in self.stored or bool(
-            self.adapter and name == HEAD and any(map(self.adapter.changes, (HEAD, EMBEDDING)))
-        )
+        return name in self.stored
 
     @cached_property
-    def file_digests(self) -> list[str]:
-        return [file_digest(path, passing=self.update) for path in tracked(self.paths, "Hashing the weights")]
+    def file_digests(self) -> dict[str, str]:
+        return {
+            path.name: file_digest(path, passing=self.update) for path in tracked(self.paths, "Hashing the weights")
+        }
 
-    @property
+    @cached_property
     def digest(self) -> str:
-        return digest_of([*self.file_digests, *([self.adapter.digest] if self.adapter else [])])
+        """Of every part's files."""
+        known: dict[str, str] = {}
+        for stage, files in enumerate(self.peers.gather(self.file_digests)):
+            for name, digest in files.items():
+                if known.setdefault(name, digest) != digest:
+                    raise ModelError(f"Stage {stage} has other weights in {name}. Give every stage the same model.")
+        return digest_of(known[name] for name in sorted(known))
 
     def values(self, name: str, *shape: int, index: int | None = None) -> Values:
-        # An adapter changes the head and the embedding apart.
-        untied = self.adapter and name == HEAD and name not in self.stored
-        values = self._read(EMBEDDING if untied else name, shape, index)
+        values = self._read(name, shape, index)
         if isinstance(values, Tensor) and values.dtype not in FLOATS:
             raise ModelError(f"{name} is stored as {values.dtype}, and no quantization_config says how to read that.")
         if self.update:
             check_finite(values.scales if isinstance(values, Blocks) else values, f"{self.folder}: {name}")
-        return self.adapter.merged(name, widened(values)) if self.adapter and self.adapter.changes(name) else values
+        return values
 
     def _open(self, paths: list[Path]) -> dict[str, Stored]:
         stored: dict[str, Stored] = {}
@@ -79,10 +93,7 @@ class Checkpoint(Source):
         return stored.read(index)
 
     def finish(self) -> None:
-        """Call this once all has been read, and before anything made from it is used or kept."""
         self.unchanged.check()
-        if self.adapter:
-            self.adapter.finish()
         # transformers declares such a layer by default, so one must also have the projection that only they do.
         predicting = [f"model.layers.{layer}." for layer in self.naming.predicting]
         skipped = tuple(layer for layer in predicting if f"{layer}eh_proj.weight" in self.stored)
@@ -94,3 +105,11 @@ class Checkpoint(Source):
     def _is_idle_bias(self, name: str) -> bool:
         """AutoGPTQ gave every module one, of zeros."""
         return self.quantised and name.endswith(".bias") and not widened(self.stored[name].read()).any()
+
+
+def files_of(spec: ModelSpec, part: Part, folder: Path) -> list[Path]:
+    """Those that hold a part's tensors. The last part also has any that no part needs, so that all are hashed."""
+    paths, names = weight_files(folder), spec.naming.applied(shard_names(folder))
+    own = {file for name, file in names.items() if part.holds(spec, name)}
+    others = set(names.values()) - own
+    return [path for path in paths if not names or path.name in own or (part.predicts and path.name not in others)]

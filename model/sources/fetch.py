@@ -2,17 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from latentserve.model.chat.tokenizer import MORE_TEMPLATES, TEMPLATE_FILE
 from latentserve.model.fields import Fields, ModelError
 from latentserve.model.sources.hub import Snapshot
-from latentserve.model.weights.adapter import CONFIG_FILE as ADAPTER_FILE
+from latentserve.model.sources.weight_files import Files, weight_files
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", TEMPLATE_FILE)
-SIDE_FILES = ("generation_config.json", *TOKENIZER_FILES)
+ADAPTER_FILE, MODULES_FILE = "adapter_config.json", "modules.json"  # peft's, and sentence-transformers'
+SIDE_FILES = ("generation_config.json", *TOKENIZER_FILES, MODULES_FILE)
 HUB_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 
 Vet = Callable[[Path], object]  # it reads a folder's config, and raises if the model is of no use
@@ -33,7 +34,13 @@ def local_folder(name: str, revision: str | None = None) -> Path | None:
 
 
 def fetch(
-    model: str, revision: str | None = None, *, weights: bool = True, tokenizer: bool = True, vet: Vet = lambda _: None
+    model: str,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    tokenizer: bool = True,
+    vet: Vet = lambda _: None,
+    files: Files = weight_files,
 ) -> Path:
     """The network is used only for files that are missing, and for weights only once `vet` has passed.
 
@@ -50,14 +57,14 @@ def fetch(
         vet(local)
         return local
     copies = (copy.repaired(weights=weights) for copy in Snapshot.cached(model, revision, "config.json"))
-    usable = (copy for copy in copies if not weights or copy.has_weights)
+    usable = (copy for copy in copies if not weights or copy.has_weights(files))
     if not (snapshot := next(usable, None) or Snapshot.begin(model, revision, "config.json")):
         adapter = Snapshot.begin(model, revision, ADAPTER_FILE)
         raise _not_a_model(model, adapter.folder if adapter else None)
     vet(snapshot.folder)
     _get_side_files(snapshot, SIDE_FILES)
-    if weights and not snapshot.has_weights:
-        snapshot.get_weights()
+    if weights and not snapshot.has_weights(files):
+        snapshot.get_weights(files)
     return snapshot.folder
 
 
@@ -94,6 +101,12 @@ def fetch_tokenizer(name: str) -> Path:
         _get_side_files(snapshot.repaired(weights=False), TOKENIZER_FILES)
         return snapshot.folder
     raise ModelError(f"--tokenizer is {name}, which has no {anchor}. Give a folder or a hub id that has one.")
+
+
+def fetch_beside(model: str, folder: Path, names: Iterable[str]) -> None:
+    """More of a model's files, if it has them, into the folder that `fetch` gave."""
+    if not local_folder(model):
+        Snapshot(model, folder).get_optional(names)
 
 
 def _get_side_files(snapshot: Snapshot, names: tuple[str, ...]) -> None:

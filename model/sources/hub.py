@@ -17,7 +17,7 @@ from huggingface_hub.utils import tqdm
 from latentserve.kernels.cache_folder import cache_folder
 from latentserve.kernels.progress import PROGRESS
 from latentserve.model.fields import ModelError
-from latentserve.model.sources.weight_files import FIRST_FILES, is_damaged, weight_files
+from latentserve.model.sources.weight_files import FIRST_FILES, Files, is_damaged, weight_files
 
 PASSING = (408, 429, 500, 502, 503, 504)  # statuses that are worth waiting out
 
@@ -73,9 +73,8 @@ class Snapshot:
             return None
         return cls(repo, _download(repo, anchor, revision, _downloads()).parent)
 
-    @property
-    def has_weights(self) -> bool:
-        return all(path.exists() for path in weight_files(self.folder))
+    def has_weights(self, files: Files = weight_files) -> bool:
+        return all(path.exists() for path in files(self.folder))
 
     def repaired(self, *, weights: bool) -> "Snapshot":
         """Download what is damaged again. Removing it would not do: a file here is only a link to its content."""
@@ -110,13 +109,13 @@ class Snapshot:
             lacking = ", ".join(filter(self._is_unknown, names))
             logger.warning("The copy in %s may be incomplete, as it lacks %s. %s", self.folder, lacking, error)
 
-    def get_weights(self) -> None:
+    def get_weights(self, files: Files) -> None:
         for first in FIRST_FILES:
             if not first.endswith(".json"):
                 if _size(self.repo, first, self.folder.name) is not None:
                     return self._get_large([first])
             elif self.get(first):
-                return self._get_large([path.name for path in weight_files(self.folder) if not path.exists()])
+                return self._get_large([path.name for path in files(self.folder) if not path.exists()])
         raise ModelError(f"{self.repo} has no weights: none of {', '.join(FIRST_FILES)}.")
 
     def _get_large(self, names: list[str]) -> None:

@@ -12,7 +12,7 @@ from latentserve.model.conversion.convert import convert, copy_side_files
 from latentserve.model.fields import ModelError
 from latentserve.model.sources.fetch import Vet, fetch, local_folder
 from latentserve.model.sources.hub import HubError
-from latentserve.model.sources.weight_files import WEIGHTS_FILE, is_damaged
+from latentserve.model.sources.weight_files import WEIGHTS_FILE, Files, is_damaged, weight_files
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "tokenizer.json")
@@ -22,11 +22,17 @@ logger = logging.getLogger("latentserve")
 
 
 def prepare(
-    model: str, revision: str | None = None, *, weights: bool = True, tokenizer: bool = True, vet: Vet = lambda _: None
+    model: str,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    tokenizer: bool = True,
+    vet: Vet = lambda _: None,
+    files: Files = weight_files,
 ) -> Path:
     """Download and convert what is not here yet. Without `weights`, the folder may hold no weights."""
     if model != DEFAULT_MODEL or local_folder(model, revision):
-        return fetch(model, revision, weights=weights, tokenizer=tokenizer, vet=vet)
+        return fetch(model, revision, weights=weights, tokenizer=tokenizer, vet=vet, files=files)
     home = conversions() / model.replace("/", "--")
     candidates = [] if revision else [home / "model"] if weights else [home / "model", home / "config"]
     kept = next(filter(_is_sound, candidates), None)

@@ -32,6 +32,9 @@ class Source(ABC):
     def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
         return widened(self.values(name, *shape, index=index))
 
+    def finish(self) -> None:  # noqa: B027
+        """Call this once all has been read, and before anything made from it is used or kept."""
+
 
 class Dummy(Source):
     """Random bf16 weights, seeded by their names, at sizes that keep activations near 1."""

@@ -5,6 +5,7 @@ import math
 import pickle
 import re
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,6 +70,7 @@ class Unpickled(NamedTuple):
 
 
 Plain = Safetensor | Unpickled
+Files = Callable[[Path], list[Path]]  # which of a folder's weights are wanted
 
 
 def read_bytes(path: Path, start: int, size: int) -> Tensor:
@@ -86,16 +88,23 @@ def read_bytes(path: Path, start: int, size: int) -> Tensor:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that should hold a folder's weights."""
-    first = next((folder / name for name in FIRST_FILES if (folder / name).exists()), None)
-    if first is None:
-        return _unindexed_shards(folder) or [folder / WEIGHTS_FILE]
-    if first.suffix != ".json":
-        return [first]
-    index = Fields.read(first)
-    names = index.section("weight_map").values.values()
-    if not names or any(not isinstance(name, str) or Path(name).name != name for name in names):
+    if first := _first_file(folder):
+        return [folder / name for name in sorted(set(shard_names(folder).values()))] or [first]
+    return _unindexed_shards(folder) or [folder / WEIGHTS_FILE]
+
+
+def shard_names(folder: Path) -> dict[str, str]:
+    """Each tensor's file, if there is an index."""
+    if not (first := _first_file(folder)) or first.suffix != ".json":
+        return {}
+    names = (index := Fields.read(first)).section("weight_map").values
+    if not names or any(not isinstance(name, str) or Path(name).name != name for name in names.values()):
         raise index.refusal("weight_map", "must give each weight the name of a file in the same folder")
-    return [folder / name for name in sorted(set(names))]
+    return names
+
+
+def _first_file(folder: Path) -> Path | None:
+    return next((folder / name for name in FIRST_FILES if (folder / name).exists()), None)
 
 
 def _unindexed_shards(folder: Path) -> list[Path]:

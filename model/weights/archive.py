@@ -1,4 +1,4 @@
-"""A model's rounded matrices in the cache folder: one zip file for each checkpoint folder, with its key as the comment.
+"""Rounded matrices in the cache folder: a zip file for each part of a checkpoint, with its key as the comment.
 
 A new key replaces the file, and files whose checkpoint is gone are removed. One that is missing, damaged or cannot be
 written costs only the time to make it again.
@@ -8,7 +8,7 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TypeAlias
 from zipfile import BadZipFile, ZipFile, ZipInfo
@@ -25,12 +25,17 @@ RoundedLayer: TypeAlias = dict[str, list[Blocks]]  # by a weight's name, its mat
 logger = logging.getLogger("latentserve")
 
 
-def kept(source: Path, key: str, made: Iterator[RoundedLayer]) -> Iterator[RoundedLayer]:
+def has(source: Path, part: str, key: str) -> bool:
+    with _open(_path(source, part), key) or nullcontext() as archive:
+        return archive is not None
+
+
+def kept(source: Path, part: str, key: str, made: Iterator[RoundedLayer], again: bool) -> Iterator[RoundedLayer]:
     """The layers in the archive or, if that is not for this key, those of `made`, which go into a new one."""
-    path = cache_folder() / "int4" / f"{digest_of([str(source.resolve())])[:16]}.zip"
-    if not (archive := _open(path, key)):
+    path = _path(source, part)
+    if again or not (archive := _open(path, key)):
         with turn(path):
-            if not (archive := _open(path, key)):  # another process may have made it meanwhile
+            if again or not (archive := _open(path, key)):  # another process may have made it meanwhile
                 _clear_for(path, source)
                 yield from _keep(path, key, made)
                 return
@@ -47,6 +52,10 @@ def archives() -> Iterator[tuple[Path, list[Path]]]:
     """Each one's checkpoint, which a note beside it names, and its files."""
     for note in (cache_folder() / "int4").glob("*.source"):
         yield Path(os.fsdecode(note.read_bytes())), sorted(note.parent.glob(f"{note.stem}.*"), key=note.__eq__)
+
+
+def _path(source: Path, part: str) -> Path:
+    return cache_folder() / "int4" / f"{digest_of([str(source.resolve()) + part])[:16]}.zip"
 
 
 def _matrix(saved: bytes) -> Blocks:

@@ -16,7 +16,7 @@ from latentserve.kernels.progress import tracked
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.digest import digest_of
 from latentserve.model.layers.branch import Flow
-from latentserve.model.layers.cache import Pages, lender, new_layer_cache
+from latentserve.model.layers.cache import Pages, new_cache
 from latentserve.model.layers.ends import Ends
 from latentserve.model.layers.latent import Forms
 from latentserve.model.layers.layer import Layer
@@ -24,7 +24,8 @@ from latentserve.model.layers.rope import Ropes
 from latentserve.model.release import RELEASE
 from latentserve.model.sources.checkpoint import Checkpoint
 from latentserve.model.spec import ModelSpec
-from latentserve.model.weights.archive import RoundedLayer, kept
+from latentserve.model.weights import archive
+from latentserve.model.weights.archive import RoundedLayer
 from latentserve.model.weights.needs import Matrices, Need, Supply, filled
 from latentserve.model.weights.observer import Observer
 
@@ -38,11 +39,17 @@ class Calibration:
     tokenizer: Tokenizer | None  # without one, bytes stand in for tokens
     home: Path  # the result is kept for as long as this folder is there
 
-    def rounded_layers(self, spec: ModelSpec, source: Checkpoint, supply: Supply, ends: Ends) -> Iterator[RoundedLayer]:
-        passages = self._passages(spec)
+    def rounded_layers(self, source: Checkpoint, supply: Supply, ends: Ends) -> Iterator[RoundedLayer]:
+        """A part of a model needs the results of the parts before it, so if one lacks its archive, all go again."""
+        spec, peers, passages = source.spec, source.peers, self._passages(source.spec)
         settings = spec.layers, spec.norm_eps, spec.norm_offset, spec.embedding_scale, spec.layer_inputs
         key = digest_of([source.digest, passages, settings, RELEASE])
-        return kept(self.home, key, _round_layers(spec, source, supply, ends, passages))
+        place = self.home, "" if peers.count == 1 else str(source.part)
+        again = peers.count > 1 and not all(peers.gather(archive.has(*place, key)))
+        flows = [peers.gather(None)[earlier] for earlier in range(peers.rank * again)][-1:]
+        yield from archive.kept(*place, key, _round_layers(source, supply, ends, passages, flows), again)
+        for turn in range(peers.rank, (peers.count - 1) * again):
+            peers.gather(flows[0] if turn == peers.rank else None)
 
     def _passages(self, spec: ModelSpec) -> list[list[int]]:
         texts = Path(__file__).with_name("text.txt").read_text(encoding="utf-8").split("\n====\n")
@@ -53,28 +60,25 @@ class Calibration:
 
 
 def _round_layers(
-    spec: ModelSpec, source: Checkpoint, supply: Supply, ends: Ends, passages: list[list[int]]
+    source: Checkpoint, supply: Supply, ends: Ends, passages: list[list[int]], flows: list[Flow]
 ) -> Iterator[RoundedLayer]:
+    """`flows` holds any that comes from an earlier part, and is left with this one's."""
     logger.info("Quantising the weights. This takes a while, and later starts will find them in the cache.")
-    calibrator = supply.backend.calibrator
+    spec, numbers, calibrator = source.spec, source.part.layers, supply.backend.calibrator
     assert calibrator
-    plain, lenders, lent = calibrator.plain_backend(), set(map(lender, spec.mixers)), dict[int, object]()
-    pages = Pages(len(passages), states=len(passages))
-    chunks = [Chunk(len(ids), len(ids), [page]) for page, ids in enumerate(passages)]
+    plain, chunks = calibrator.plain_backend(), [Chunk(len(ids), len(ids), [page]) for page, ids in enumerate(passages)]
     batch = Batch.build(plain, chunks, PAGE, spec.windows)
-    tokens = torch.tensor([*chain(*passages)], dtype=torch.int32, device=supply.backend.device)
-    x, layer_inputs, _ = ends.embed(supply.backend, tokens)
-    flow = Flow(x.cpu(), None if layer_inputs is None else layer_inputs.cpu())
+    caches = new_cache(plain, spec, numbers, Pages(len(passages), states=len(passages)), PAGE, int8=False)
+    if not flows:
+        tokens = torch.tensor([*chain(*passages)], dtype=torch.int32, device=supply.backend.device)
+        x, layer_inputs, _ = ends.embed(supply.backend, tokens)
+        flows.append(Flow(x.cpu(), None if layer_inputs is None else layer_inputs.cpu()))
     on_host = Supply(source, plain, Ropes(spec.max_positions, plain.device))
-    for number in tracked(spec.numbers, "Quantising the layers"):
-        mixer, observer = spec.mixers[number], Observer(plain, calibrator, source)
-        lent_by = lender(mixer)
-        cache = new_layer_cache(plain, spec, mixer, pages, PAGE, int8=False) if lent_by is None else lent[lent_by]
-        if number in lenders:
-            lent[number] = cache
+    for number in tracked(numbers, "Quantising the layers"):
+        observer = Observer(plain, calibrator, source)
         layer = filled(Layer.needing(spec, number, Forms()), partial(_unless_rounded, on_host))
         on_host.ropes.cover(PASSAGE_TOKENS)
-        flow = layer.forward(cast(Backend, observer), flow, batch, cache)
+        flows[0] = layer.forward(cast(Backend, observer), flows[0], batch, next(caches))
         yield observer.rounded
     source.finish()
 

@@ -77,7 +77,9 @@ class Rows(NamedTuple):
     runs: int = 1  # the fused outputs are so many equal runs, and these are from `first` in each
 
     def of(self, source: Source, part: str, *inputs: int) -> Values:
-        whole = source.values(f"{self.module}.{part}", self.in_all or self.outputs, *inputs)
+        return self.among(source.values(f"{self.module}.{part}", self.in_all or self.outputs, *inputs))
+
+    def among(self, whole: Values) -> Values:
         own = slice(self.first, self.first + self.outputs // self.runs)
         return rows_of(
             whole, torch.arange(whole.shape[0]).view(self.runs, -1)[:, own].flatten() if self.runs > 1 else own
@@ -166,13 +168,13 @@ class Stack(Matrices):
                 names = (f"{self.at}.{expert}.{part}.weight" for part in self.parts)
                 yield fused([source.values(name, self.outputs, self.inputs) for name in names])
             elif self.transposed:
-                yield self._in_order(source.tensor(self.name, *self.tensors[self.name], index=expert)).mT.contiguous()
+                yield self.in_order(source.tensor(self.name, *self.tensors[self.name], index=expert)).mT.contiguous()
             else:
                 yield source.values(self.name, *self.tensors[self.name], index=expert)
 
     def bias(self, source: Source) -> Tensor | None:
         name = f"{self.name}_bias"
-        return self._in_order(source.tensor(name, *self.tensors[name])) if self.has_bias else None
+        return self.in_order(source.tensor(name, *self.tensors[name])) if self.has_bias else None
 
     def load(self, supply: Supply) -> Weight:
         first, gated, bias = next(values := self.values(supply.source)), self.gate or False, self.bias(supply.source)
@@ -184,7 +186,7 @@ class Stack(Matrices):
             raise ModelError(f"The experts in {self.at} are not all quantised alike. Use another release of the model.")
         return other
 
-    def _in_order(self, outputs: Tensor) -> Tensor:
+    def in_order(self, outputs: Tensor) -> Tensor:
         """Along the last axis, from the parts in turn to one after the other."""
         return outputs.unflatten(-1, (-1, len(self.parts))).mT.flatten(-2) if self.transposed else outputs
 
@@ -298,9 +300,23 @@ def filled(part: Part, weight_for: Callable[[Need], Any]) -> Part:
             return once(own)
         if not is_dataclass(own) or isinstance(own, type):
             return own
-        return replace(own, **{field.name: fill(getattr(own, field.name)) for field in fields(own)})
+        return replace(own, **{name: fill(inner) for name, inner in _fields(own).items()})
 
     return fill(part)
+
+
+def refilled(needing: Any, loaded: Part, weight_for: Callable[[Need, Any], Any]) -> Part:
+    """A part that `filled` made, with whatever weight is given for each need and the one that it has."""
+    if isinstance(needing, Need):
+        return weight_for(needing, loaded)
+    if not is_dataclass(needing):
+        return loaded
+    own = {name: refilled(part, getattr(loaded, name), weight_for) for name, part in _fields(needing).items()}
+    return replace(loaded, **own)  # type: ignore[type-var]
+
+
+def _fields(part: Any) -> dict[str, Any]:
+    return {field.name: getattr(part, field.name) for field in fields(part)}
 
 
 def matrix_values(tensors: Mapping[str, tuple[int, ...]]) -> int:

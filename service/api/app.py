@@ -13,6 +13,7 @@ from latentserve.service.api.core.errors import ErrorBody, handle_errors
 from latentserve.service.api.core.gateway import DOCS_FILES, Gateway
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.diagnostics.routes import add_diagnostics
+from latentserve.service.api.encoders import embeddings, rerank
 from latentserve.service.api.native import generate, probes, score, weights
 from latentserve.service.api.openai import chat, completions, models, responses, tokenizer
 from latentserve.service.api.openai.response_store import ResponseStore
@@ -35,7 +36,19 @@ def create_app(service: Service) -> FastAPI:
     # The gateway checks the key, before it reads the body. This only gives /docs a box for it.
     documented_key = [Security(HTTPBearer(auto_error=False))] if service.options.api_key else []
     optional = [weights] if service.engine_options.enable_weight_updates else []
-    for module in (generate, score, chat, completions, responses, messages, models, tokenizer, *optional):
+    for module in (
+        generate,
+        score,
+        chat,
+        completions,
+        responses,
+        messages,
+        embeddings,
+        rerank,
+        models,
+        tokenizer,
+        *optional,
+    ):
         app.include_router(module.router, dependencies=documented_key)
     app.include_router(probes.router)
     if service.options.diagnostics:

@@ -17,10 +17,10 @@ from latentserve.service.api.batch_files import Batch, Line, succeeded
 from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.reply import Json
 from latentserve.service.api.core.service import Service
-from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.options import ServerOptions
-from latentserve.service.process import load_engine
+from latentserve.service.process import load_engines
 
 SPARE = 2  # lines in flight for each of the engine's seats, so that one is ready whenever a seat is free
 RETRY_SECONDS = 0.5
@@ -36,13 +36,13 @@ def run_batch(source: Path, target: Path, options: EngineOptions, served_model_n
         if output.exists() and not output.is_file():
             raise ValueError(f"The output {target} is not a plain file, which a later run could go on with.")
         with source.open("rb") as given, lock, closing(sqlite3.connect("")) as database:
-            batch, engine = Batch(database, given, output), load_engine(options)
-            batch.check_fingerprint(engine.fingerprint.name)
+            batch, engines = Batch(database, given, output), load_engines(options)
+            batch.check_fingerprint(engines.fingerprint)
             if batch.unmarked:
                 print(f"{batch.unmarked} answers name no request or model, and are kept as they are.", file=sys.stderr)
             with PROGRESS:
-                engine.warm_up()
-                failed = asyncio.run(_run(batch, engine, served_model_name))
+                engines.warm_up()
+                failed = asyncio.run(_run(batch, engines, options, served_model_name))
     except Timeout as error:
         raise ValueError(f"Another run is writing {target}. Wait for it, or choose another output.") from error
     except OSError as error:
@@ -52,16 +52,16 @@ def run_batch(source: Path, target: Path, options: EngineOptions, served_model_n
     return failed
 
 
-async def _run(batch: Batch, engine: Engine, name: str | None) -> int:
-    service = Service(ServerOptions(served_model_name=name, diagnostics=False, stall_timeout=math.inf), engine.options)
+async def _run(batch: Batch, engines: Engines, options: EngineOptions, name: str | None) -> int:
+    service = Service(ServerOptions(served_model_name=name, diagnostics=False, stall_timeout=math.inf), options)
     service.logs_requests = False
-    service.start(engine, Grammars(engine))
+    service.start(engines, Grammars(engines.generator))
     transport, lines = httpx.ASGITransport(create_app(service), raise_app_exceptions=False), batch.lacking()
 
     async def work() -> int:
         failed = 0
         for line in lines:
-            answer = line.answered(None if line.problem else await _post(client, line), engine.fingerprint.name)
+            answer = line.answered(None if line.problem else await _post(client, line), engines.fingerprint)
             output.write(json.dumps(answer).encode() + b"\n")
             output.flush()
             failed += not succeeded(answer)
@@ -71,7 +71,7 @@ async def _run(batch: Batch, engine: Engine, name: str | None) -> int:
     try:
         async with httpx.AsyncClient(transport=transport, base_url="http://batch", trust_env=False) as client:
             with batch.open_output() as output, doing("Answering", batch.count) as task:
-                return sum(await asyncio.gather(*(work() for _ in range(SPARE * engine.scheduler.max_sequences))))
+                return sum(await asyncio.gather(*(work() for _ in range(SPARE * options.max_num_seqs))))
     finally:
         service.stop()
 

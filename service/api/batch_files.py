@@ -17,13 +17,8 @@ from latentserve.service.api.core.body_limits import MAX_BYTES
 from latentserve.service.api.core.reply import Json
 
 ROUTES = (
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/responses",
-    "/v1/messages",
-    "/generate",
-    "/score",
-    "/tokenize",
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate", "/score", "/tokenize"),
+    *("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/rerank"),
 )
 OPENING = b'{"id": "batch_req_'  # of every answer
 

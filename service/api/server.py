@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from types import FrameType
 
 import uvicorn
@@ -19,13 +20,14 @@ from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.protocol import Http, Origins, PlainRequests
 from latentserve.service.engine import machine
-from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.options import ServerOptions
-from latentserve.service.process import give_back_memory, load_engine
+from latentserve.service.process import load_engines
 
 BACKLOG = 4096
 KEEP_ALIVE = 620  # seconds. Pools keep an idle connection for 60 to 600, and it must be they who close it.
+LINGER = 30  # seconds for which probes can tell of a lost stage
 REPORT_EVERY = 5  # seconds, while loading
 GIL_TURN = 0.001  # seconds. A step gives up the GIL many times, and waits this long each time behind a busy thread.
 
@@ -58,18 +60,18 @@ class Server(uvicorn.Server):
 
     def _load(self, options: EngineOptions) -> None:
         try:
-            engine = load_engine(options)
+            engines = load_engines(options)
             logger.info("Warming up. The first start on a machine compiles the kernels.")
             with PROGRESS:
-                engine.warm_up()
-            grammars = Grammars(engine)
+                engines.warm_up()
+            grammars = Grammars(engines.generator)
             self.app.openapi()  # the first request for it would build it on the event loop
         except Exception as error:
             self.failure, self.should_exit = error, True
         else:
-            give_back_memory()
+            machine.give_back_memory()
             gc.freeze()  # a full collection of torch's and Numba's objects would pause every stream
-            self.loop.call_soon_threadsafe(self._start, engine, grammars)
+            self.loop.call_soon_threadsafe(self._start, engines, grammars)
 
     def _report(self) -> None:
         """A terminal shows the bars themselves."""
@@ -77,16 +79,21 @@ class Server(uvicorn.Server):
             logger.info("Still loading. %s", under_way())
             self.loop.call_later(REPORT_EVERY, self._report)
 
-    def _start(self, engine: Engine, grammars: Grammars) -> None:
-        self.service.start(engine, grammars)
-        backend, pool = engine.decoder.backend, engine.scheduler.pool
-        facts = (
-            f"backend={backend.name} threads={backend.threads} max_model_len={engine.max_model_len}",
-            f"kv_cache_tokens={pool.num_pages * pool.page_size}",
-            f"memory_gb={machine.used_memory(backend.device) / 1e9:.2f}",
-            *([str(engine.dialect)] if engine.tokenizer and engine.tokenizer.chat_template else []),
+    def _start(self, engines: Engines, grammars: Grammars) -> None:
+        self.service.start(engines, grammars)
+        backend, facts = engines.backend, list[str]()
+        if engine := engines.generator:
+            if not engine.tokenizer:
+                logger.warning(
+                    "The model has no tokenizer.json, so only token ids are served. --tokenizer supplies one."
+                )
+            pool, has_chat = engine.scheduler.pool, engine.tokenizer and engine.tokenizer.chat_template
+            facts += f"max_model_len={engine.max_model_len}", f"kv_cache_tokens={pool.num_pages * pool.page_size}"
+            facts += [*[f"stages={engine.stages}"] * (engine.stages > 1), *([str(engine.dialect)] if has_chat else [])]
+        memory = f"memory_gb={machine.used_memory(backend.device) / 1e9:.2f}"
+        logger.info(
+            "Ready on %s: backend=%s threads=%d %s", self.url, backend.name, backend.threads, " ".join([*facts, memory])
         )
-        logger.info("Ready on %s: %s", self.url, " ".join(facts))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """SIGTERM drains. Ctrl-C skips the delay, and a second one the timeout too."""
@@ -107,6 +114,8 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Whether to leave. The port stays open until the last answer is out, so that probes can say why."""
+        if (lost := self.service.lost) and time.monotonic() > lost[1] + LINGER:
+            self.failure, self.should_exit = ValueError(f"{lost[0]} Start every stage again."), True
         return await super().on_tick(counter) or (self.service.closed and not self.service.load.admitted)
 
 

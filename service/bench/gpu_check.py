@@ -30,7 +30,8 @@ KERNEL_TESTS = (
     "sampling",
     "triton",
 )
-TEST_FILES = (*(f"kernels/test_{name}" for name in KERNEL_TESTS), "model/test_decoder", "service/test_step")
+TEST_FILES = (*(f"kernels/test_{name}" for name in KERNEL_TESTS), "model/test_decoder")
+TEST_FILES += ("service/test_step", "service/test_encoders", "service/test_stages")  # the last needs two cards
 TEST_SECONDS = 270
 NONE_CHOSEN = 5  # pytest's exit status
 

@@ -30,7 +30,9 @@ class Started:
 @contextmanager
 def started(options: EngineOptions) -> Iterator[Started]:
     settings = {
-        f"LATENTSERVE_{name.upper()}": str(value) for name, value in asdict(options).items() if value is not None
+        f"LATENTSERVE_{name.upper()}": "\n".join(value) if isinstance(value, list) else str(value)
+        for name, value in asdict(options).items()
+        if value is not None
     }
     environment = {name: value for name, value in os.environ.items() if name != "LATENTSERVE_API_KEY"} | settings
     command = [

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from latentserve.kernels.operands import GELU
+from latentserve.service.diagnostics import adapter_cases as adapter
 from latentserve.service.diagnostics import attention_cases as attention
 from latentserve.service.diagnostics import dense_cases as dense
 from latentserve.service.diagnostics import recurrence_cases as recurrence
@@ -57,6 +58,7 @@ CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
     ("route", "softmax, with gains"): dense.route_with_gains,
     ("experts", "grouped"): dense.experts,
     ("experts", "biased, with a clamped gate"): partial(dense.experts, biased=True),
+    ("experts", "with adapters"): adapter.experts,
     ("lay_out", "three kinds of mask"): step.lay_out,
     ("sample", "every setting"): step.sample,
     ("scale", "with a residual"): value.scale,
@@ -69,6 +71,10 @@ CASES: dict[tuple[str, str], Callable[[Inputs], Case]] = {
     ("convolve", "with SiLU"): partial(recurrence.convolve, silu=True),
     ("delta_rule", "a decay for each head"): partial(recurrence.delta_rule, by_row=False),
     ("delta_rule", "a decay for each channel"): partial(recurrence.delta_rule, by_row=True),
+    ("gelu", "values"): value.gelu,
+    ("low_rank", "rows"): partial(adapter.rows, embedding=False),
+    ("low_rank", "an embedding"): partial(adapter.rows, embedding=True),
+    ("low_rank", "heads"): adapter.heads,
 }
 
 

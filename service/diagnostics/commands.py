@@ -21,9 +21,8 @@ from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.inventory import Setting
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements
 from latentserve.service.diagnostics.settings import read_kernels, read_lengths, read_shape
-from latentserve.service.engine.machine import usable_cores
+from latentserve.service.engine.machine import share_cores, usable_cores
 from latentserve.service.options import KernelOptions
-from latentserve.service.process import share_cores
 from latentserve.service.tables import print_table
 
 Item = TypeVar("Item")

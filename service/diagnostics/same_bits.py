@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,12 +12,11 @@ from torch import Tensor
 from latentserve.kernels.backend import get_backend
 from latentserve.model.digest import digest_of
 from latentserve.model.families import describe
-from latentserve.model.load import load, load_folder
+from latentserve.model.load import load
 from latentserve.model.release import DIGESTS
 from latentserve.model.sources.source import Dummy
 from latentserve.model.sources.weight_files import WEIGHTS_FILE
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Completion, Request, Sampling
 
 COMMON = {"vocab_size": 200, "hidden_size": 72, "intermediate_size": 136, "num_hidden_layers": 2}
@@ -64,19 +63,22 @@ def write_model(kind: str, folder: Path) -> None:
     save_file(weights.tensors, folder / WEIGHTS_FILE, {"format": "pt"})
 
 
-def answers(folder: Path, quantization: str | None, threads: int) -> list[Completion]:
+def answers(folder: Path, quantization: str | None, threads: int, stages: int = 1) -> list[Completion]:
     """A greedy one and a sampled one. A quantised model has an int8 cache too."""
-    backend = get_backend("cpu", threads=threads, quantization=quantization)
-    decoder = load_folder(folder, backend, int8_cache=bool(quantization))
+    settings = {"quantization": quantization, "kv_cache_dtype": "int8" if quantization else "auto", "threads": threads}
+    engine = Engine.load(
+        str(folder), attention_backend="cpu", kv_cache_tokens=1024, pipeline_parallel_size=stages, **settings
+    )
     scored = Request(PROMPT, 12, ignore_eos=True, top_logprobs=2, prompt_logprobs=1)
-    engine = Engine(decoder, None, EngineOptions(kv_cache_tokens=1024))
     return engine.generate([scored, Request(PROMPT[:9], 24, SAMPLED, ignore_eos=True)])
 
 
-def agreements(quantization: str | None, threads: int) -> Iterator[Agreement]:
-    for kind in CONFIGS:
+def agreements(
+    quantization: str | None, threads: int, stages: int = 1, kinds: Iterable[str] = CONFIGS
+) -> Iterator[Agreement]:
+    for kind in kinds:
         with tempfile.TemporaryDirectory() as folder:
             write_model(kind, Path(folder))
-            tokens = [(one.prompt_scores, one.tokens) for one in answers(Path(folder), quantization, threads)]
+            tokens = [(one.prompt_scores, one.tokens) for one in answers(Path(folder), quantization, threads, stages)]
         case = f"{kind}, {quantization or 'bfloat16'}"
         yield Agreement(case, digest_of([json.dumps(tokens)])[:16], DIGESTS.get(case, "none"))

@@ -1,6 +1,7 @@
 """Running a prompt through the live model, on a cache of its own, while watching each kernel call."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -30,17 +31,23 @@ class Tap:
 
 
 def watch(decoder: Decoder, request: Request, watcher: Watcher) -> Iterator[None]:
-    """It pauses after each layer, so that the engine can take a step."""
-
-    def tap(layer: int | None = None) -> Backend:
-        return cast(Backend, Tap(decoder.backend, watcher, layer))
+    """Any banks are of one adapter. It pauses after each layer, so that the engine can take a step."""
 
     length, pages = len(request.prompt), -(-len(request.prompt) // PAGE_SIZE)
-    chunk = Chunk(length, length, range(pages), request.mask, request.positions)
-    batch, cache = Batch.build(tap(), [chunk], PAGE_SIZE, decoder.spec.windows), decoder.new_cache(pages, PAGE_SIZE)
+    adapters = torch.ones(length, dtype=torch.int32, device=decoder.backend.device) if decoder.banks else None
+
+    def tap(layer: int | None = None, rows: int = length) -> Backend:
+        own = None if adapters is None else adapters[:rows]
+        return decoder.acting(own, cast(Backend, Tap(decoder.backend, watcher, layer)))
+
+    chunk, cache = (
+        Chunk(length, length, range(pages), request.mask, request.positions),
+        decoder.new_cache(pages, PAGE_SIZE),
+    )
+    batch = replace(Batch.build(tap(), [chunk], PAGE_SIZE, decoder.spec.windows), adapters=adapters)
     decoder.ropes.cover(length if request.positions is None else int(request.positions.max()) + 1)
     flow = decoder.ends.embed(tap(), torch.tensor(request.prompt, dtype=torch.int32, device=decoder.backend.device))
     for number, layer in enumerate(decoder.layers):
         flow = layer.forward(tap(number), flow, batch, cache[number])
         yield
-    tap().log_softmax(decoder.ends.logits(tap(), flow.x[-1:]))
+    tap().log_softmax(decoder.ends.logits(tap(rows=1), flow.x[-1:]))

@@ -18,6 +18,11 @@ def gate(given: Inputs) -> Case:
     return Case(Call.of(given.backend, "gate", x, up, GELU), 3 * size(x), precision="float32")
 
 
+def gelu(given: Inputs) -> Case:
+    x = 3 * given.normal(given.tokens, given.hidden)
+    return Case(Call.of(given.backend, "gelu", x), 2 * size(x), precision="float32")
+
+
 def modulate(given: Inputs, *, one_factor: bool) -> Case:
     x, by = given.normal(2, given.tokens, given.hidden)
     call = Call.of(given.backend, "modulate", x, by[:, :1] if one_factor else by, sigmoid=one_factor)

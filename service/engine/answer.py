@@ -8,8 +8,11 @@ from latentserve.service.engine.text_stream import TextStream
 
 
 class Answer:
-    def __init__(self, sequence: Sequence, tokenizer: Tokenizer | None, end_tokens: frozenset[int]) -> None:
+    def __init__(
+        self, sequence: Sequence, tokenizer: Tokenizer | None, end_tokens: frozenset[int], fingerprint: str
+    ) -> None:
         request: Request = sequence.request
+        self.fingerprint = fingerprint
         self.request, self.sequence, self.tokenizer = request, sequence, tokenizer
         self.text = TextStream(request.stop, request.stop_until)
         self.stop_tokens = {*request.stop_token_ids, *(() if request.ignore_eos else end_tokens)}
@@ -18,7 +21,7 @@ class Answer:
         self.told = 0  # of the answer's tokens
         self.at_opening = request.new_text or bool(tokenizer and tokenizer.special_ids.issuperset(request.prompt))
 
-    def take(self, predicted: list[Token], events: list[Event], fingerprint: str) -> None:
+    def take(self, predicted: list[Token], events: list[Event]) -> None:
         """Add an event for each new token. The sequence has advanced, and the new tokens are the last `predicted`.
 
         Of several, all but the last were guessed.
@@ -26,7 +29,7 @@ class Answer:
         new = len(self.sequence.token_ids) - len(self.request.prompt) - self.told
         for index, token in enumerate(predicted[len(predicted) - new :], start=1):
             try:
-                events.append(event := self._tell(token, index < new, fingerprint))
+                events.append(event := self._tell(token, index < new))
             except AnswerError as error:
                 events.append(event := self.failure(error))
             if event.finish_reason:
@@ -35,12 +38,12 @@ class Answer:
     def failure(self, error: AnswerError) -> Event:
         return Event(self.request, finish_reason="error", error=str(error), error_field=error.field)
 
-    def _tell(self, token: Token, guessed: bool, fingerprint: str) -> Event:
+    def _tell(self, token: Token, guessed: bool) -> Event:
         request, sequence, scores = self.request, self.sequence, None
         if not self.told and (wanted := request.prompt_logprobs) is not None:
             scores = [Token(id, logprob, top[:wanted]) for id, logprob, top in sequence.prompt_scores]
         if not self.max_tokens:
-            return Event(request, None, "", scores, sequence.prefix_hit or 0, "length", fingerprint=fingerprint)
+            return Event(request, None, "", scores, sequence.prefix_hit or 0, "length", fingerprint=self.fingerprint)
         if token.id < 0:
             if sequence.matcher:
                 sequence.matcher.check()
@@ -65,5 +68,5 @@ class Answer:
             text += self.text.flush()
         for name in self.hidden:
             text = text.replace(name, "")
-        facts = opens, guessed, fingerprint, self.text.stopped
+        facts = opens, guessed, self.fingerprint, self.text.stopped
         return Event(request, token, text, scores, sequence.prefix_hit or 0, reason, None, None, *facts)

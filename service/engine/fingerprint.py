@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from latentserve.kernels.contract import Backend
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.model.digest import digest_of
 from latentserve.model.release import RELEASE
-from latentserve.model.spec import Naming, StoredBits
+from latentserve.model.spec import ModelSpec, Naming, StoredBits
 from latentserve.service.engine.options import EngineOptions
 
 
@@ -33,15 +34,7 @@ class Fingerprint:
         defaults: Mapping[str, Any],
         end_tokens: frozenset[int],
     ) -> "Fingerprint":
-        backend, kind = decoder.backend, type(decoder.backend)
-        name = backend.name
-        if kind.__module__ != "latentserve.kernels.cpu.backend":  # only that one's bits are the same on all hardware
-            on_gpu = backend.device.type == "cuda"
-            hardware = torch.cuda.get_device_name(backend.device) if on_gpu else torch.backends.cpu.get_cpu_capability()
-            name = f"{name} ({kind.__module__}:{kind.__qualname__}, torch {torch.__version__}, {hardware})"
         settings = {
-            "dtype": str(backend.dtype).removeprefix("torch."),
-            "quantization": backend.quantization,
             "kv_cache_dtype": "int8" if decoder.int8_cache else "auto",
             "prefill_form": "expanded" if decoder.expands_prompts else "absorbed",
             "tool_call_parser": options.tool_call_parser,
@@ -49,11 +42,23 @@ class Fingerprint:
             "sampling_defaults": dict(sorted(defaults.items())),
             "end_tokens": sorted(end_tokens),  # the engine's, which new weights do not change
         }
-        weights = decoder.weights_digest[:16]
-        config = digest_of(
-            [replace(decoder.spec, eos_token_ids=frozenset(), naming=Naming(), stored_bits=StoredBits())]
-        )[:16]
-        return cls(RELEASE, weights, config, tokenizer.digest[:16] if tokenizer else None, name, settings)
+        return cls.of_model(decoder.weights_digest, decoder.spec, tokenizer, decoder.backend, settings)
+
+    @classmethod
+    def of_model(
+        cls, weights: str, spec: ModelSpec, tokenizer: Tokenizer | None, backend: Backend, settings: dict[str, Any]
+    ) -> "Fingerprint":
+        name, kind = backend.name, type(backend)
+        if kind.__module__ != "latentserve.kernels.cpu.backend":  # only that one's bits are the same on all hardware
+            on_gpu = backend.device.type == "cuda"
+            hardware = torch.cuda.get_device_name(backend.device) if on_gpu else torch.backends.cpu.get_cpu_capability()
+            name = f"{name} ({kind.__module__}:{kind.__qualname__}, torch {torch.__version__}, {hardware})"
+        config = digest_of([replace(spec, eos_token_ids=frozenset(), naming=Naming(), stored_bits=StoredBits())])
+        settings = {"dtype": str(backend.dtype).removeprefix("torch."), "quantization": backend.quantization} | settings
+        return cls(RELEASE, weights[:16], config[:16], tokenizer.digest[:16] if tokenizer else None, name, settings)
+
+    def with_adapter(self, digest: str) -> "Fingerprint":
+        return replace(self, weights=digest_of([self.weights, digest])[:16])
 
     @cached_property
     def name(self) -> str:

@@ -1,5 +1,6 @@
 """The engine's settings. The command line makes a flag and an environment variable of each."""
 
+import os
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -45,16 +46,32 @@ class EngineOptions:
         None, "The most tokens guessed for a stream in a step; 0 for none. By default, as many as pay.", min=0
     )
     draft_model: str | None = option(None, "A smaller model with the same tokenizer, to guess with.")
-    lora: str | None = option(None, "A peft adapter's folder, merged while loading.")
+    lora: list[str] | None = option(
+        None,
+        "NAME=FOLDER: a peft adapter, which requests name as their model. A bare FOLDER adapts MODEL itself. "
+        "Give the flag once for each; LATENTSERVE_LORA has one on each line.",
+        envvar=None,
+    )
+    embedding_model: str | None = option(None, "A sentence-transformers model to serve beside MODEL.")
+    rerank_model: str | None = option(None, "A cross-encoder to serve beside MODEL.")
     enable_weight_updates: bool = option(
-        False, "Keep room for new weights, and serve /update_weights_from_disk, which reads any folder."
+        False, "Keep room for new weights, and serve the routes that load them and adapters from any folder."
     )
     tool_call_parser: str = option("auto", f"One of {', '.join(CALL_SYNTAXES)}. auto goes by the template.")
     reasoning_parser: str = option(
         "auto", f"One of {', '.join(REASONING_SYNTAXES)}, or none. auto goes by the template."
     )
+    pipeline_parallel_size: int = option(1, "Stages: processes that each have some of the layers.", min=1, max=1024)
+    nnodes: int = option(1, "Machines, which share the stages evenly. Each runs the same command.", min=1, max=1024)
+    node_rank: int = option(0, "This machine's place among them. The first serves HTTP.", min=0)
+    master_addr: str | None = option(None, "The first machine's address, on a network that only they can reach.")
+    master_port: int = option(29500, "Where they meet.", min=1, max=65535)
 
     def __post_init__(self) -> None:
+        given = [self.lora] if isinstance(self.lora, str | os.PathLike) else self.lora
+        vars(self)["lora"] = [*map(str, given)] if given else None
+        if len(self.adapters) < len(self.lora or ()):
+            raise ValueError("Two of --lora have the same name, or none. Write each as NAME=FOLDER.")
         for name, known in (
             ("tool_call_parser", [*CALL_SYNTAXES]),
             ("reasoning_parser", [*REASONING_SYNTAXES, "none"]),
@@ -69,6 +86,33 @@ class EngineOptions:
                 raise ValueError(f"{setting.name} is {value!r}. Choose from {', '.join(get_args(setting.type))}.")
             if least is not None and value is not None and not value >= least:
                 raise ValueError(f"{setting.name} is {value}, but must be at least {least}.")
+        self._check_stages()
+
+    def _check_stages(self) -> None:
+        if self.stages % self.nnodes:
+            raise ValueError(f"--pipeline-parallel-size is {self.stages}, which {self.nnodes} machines cannot share.")
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"--node-rank is {self.node_rank}, but must be below --nnodes, which is {self.nnodes}.")
+        if self.nnodes > 1 and not self.master_addr:
+            raise ValueError("--nnodes needs --master-addr, the address of the machine whose --node-rank is 0.")
+        if self.stages > 1 and self.prefix_cache_dir:
+            raise ValueError("--prefix-cache-dir does not work across stages. Leave it out.")
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Each one's folder, by its name. The served model's own has none. A folder's name may hold a `=`."""
+        named = (
+            one if "=" in one and not os.path.isdir(os.path.expanduser(one)) else f"={one}" for one in self.lora or ()
+        )
+        return {name: folder for name, _, folder in (one.partition("=") for one in named)}
+
+    @property
+    def stages(self) -> int:
+        return self.nnodes if self.pipeline_parallel_size == 1 else self.pipeline_parallel_size
+
+    @property
+    def local_stages(self) -> int:
+        return self.stages // self.nnodes
 
     @property
     def forms(self) -> Forms:

@@ -48,6 +48,7 @@ class Request:
     shown: Collection[int] = frozenset()  # special tokens whose text is part of the answer
     stop_until: Sequence[str] = ()  # once one of these has been written, `stop` does not count
     owner: str = ""  # who sent it. Owners share no page, whatever their salts.
+    adapter: str = ""  # the name of one that the engine has loaded
 
     def __post_init__(self) -> None:
         positions = None if self.positions is None else np.asarray(self.positions)

@@ -1,5 +1,6 @@
 """How large a step can be, and how much memory that leaves for the cache."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from latentserve.kernels.contract import Backend
 from latentserve.kernels.triton.runtime.policy import SCRATCH_BYTES
 from latentserve.model.fields import ModelError
 from latentserve.model.layers.cache import Pages, TokenBytes, state_bytes, token_bytes
+from latentserve.model.part import Part
 from latentserve.model.sizes import sizes_of
 from latentserve.model.spec import (
     ConvolutionSpec,
@@ -26,6 +28,7 @@ PAGE_SIZE = 16
 CPU_CACHE_TOKENS = 65_536
 GPU_SHARE = 0.8
 LEAST_ROWS = 64
+LEAST_SHARE = 1e-3
 SNAPSHOT_BYTES, MOST_SNAPSHOTS = 2e9, 4096
 WINDOW_SPARE = 4 * PAGE_SIZE  # tokens beside a sequence's window: the pages at its two ends, and guesses
 
@@ -37,20 +40,53 @@ class Room(NamedTuple):
     state_bytes: int  # of all the seats and snapshots
 
 
-def room_for(
-    spec: ModelSpec, backend: Backend, options: EngineOptions, draft: ModelSpec | None = None, unloaded: int = 0
-) -> Room:
+class Spare(NamedTuple):
+    """What a stage has for its cache."""
+
+    free: int
+    share: float  # of all the layers' cache, that its own take
+
+
+def free_memory(backend: Backend, options: EngineOptions) -> int:
+    """For one stage."""
+    return machine.free_memory(backend.device) // sharers(backend, options)
+
+
+def sharers(backend: Backend, options: EngineOptions) -> int:
+    """How many stages use the same memory."""
+    return options.local_stages if backend.device.type == "cpu" else 1
+
+
+def spare_of(spec: ModelSpec, part: Part, backend: Backend, options: EngineOptions, unloaded: int = 0) -> Spare:
     """`unloaded` bytes of the free memory are for weights."""
+    own, whole = (
+        [*token_bytes(spec, backend.dtype, False, some), state_bytes(spec, some)] for some in (part.layers, None)
+    )
+    free = free_memory(backend, options) - unloaded - update_bytes(spec, backend, part) * options.enable_weight_updates
+    return Spare(free, max(LEAST_SHARE, *(mine / all_ for mine, all_ in zip(own, whole, strict=True) if all_)))
+
+
+def room_for(
+    spec: ModelSpec,
+    backend: Backend,
+    options: EngineOptions,
+    draft: ModelSpec | None = None,
+    spares: Sequence[Spare] = (),
+) -> Room:
+    """Every stage has the same pages, so they are as many as the one with the least to spare can hold."""
+    free, share = min(spares or [spare_of(spec, Part.of(spec), backend, options)], key=lambda one: one.free / one.share)
+    free = int(free / share)
     each = token_bytes(spec, backend.dtype, options.kv_cache_dtype == "int8")
     if draft:  # all its layers go by the pages of those with no window
         each = each._replace(full=each.full + sum(token_bytes(draft, backend.dtype, options.kv_cache_dtype == "int8")))
-    free = machine.free_memory(backend.device) - unloaded - update_bytes(spec, backend) * options.enable_weight_updates
     for_seat = state_bytes(spec) + (2 * state_bytes(draft) if draft else 0)
     if for_seat:
         options = replace(options, max_num_seqs=max(1, min(options.max_num_seqs, free // 4 // for_seat)))
     seats, snapshots = min(options.max_num_seqs, options.max_num_batched_tokens), _snapshots(spec, options, free)
     states = seats * for_seat + snapshots * state_bytes(spec)
-    tokens = options.kv_cache_tokens or _default_tokens(spec, backend, options, draft, each, free - states)
+    tokens = options.kv_cache_tokens or _default_tokens(
+        spec, backend, options, draft, each, Spare(free - states, share)
+    )
     limits = step_limits(backend, options, min(options.max_model_len or spec.max_positions, tokens))
     full, most = -(-tokens // PAGE_SIZE), _most_in_windows(spec, limits)
     pages = Pages(full, 1 + min(full, -(-most // PAGE_SIZE)) if most else 0, seats + snapshots)
@@ -61,13 +97,13 @@ def longest_window(spec: ModelSpec) -> int:
     return max(window or 0 for window in spec.windows)
 
 
-def weight_bytes(spec: ModelSpec, backend: Backend) -> int:
-    return sizes_of(spec).bytes(backend.quantization, backend.bytes_per_weight)
+def weight_bytes(spec: ModelSpec, backend: Backend, part: Part | None = None) -> int:
+    return sizes_of(spec, part).bytes(backend.quantization, backend.bytes_per_weight)
 
 
-def update_bytes(spec: ModelSpec, backend: Backend) -> int:
+def update_bytes(spec: ModelSpec, backend: Backend, part: Part) -> int:
     """A second set of weights, and the largest matrix in fp32 before it is packed."""
-    return weight_bytes(spec, backend) + 4 * sizes_of(spec).largest
+    return weight_bytes(spec, backend, part) + 4 * sizes_of(spec, part).largest
 
 
 def step_limits(backend: Backend, options: EngineOptions, context: int) -> Limits:
@@ -118,12 +154,12 @@ def _snapshots(spec: ModelSpec, options: EngineOptions, free: int) -> int:
 
 
 def _default_tokens(
-    spec: ModelSpec, backend: Backend, options: EngineOptions, draft: ModelSpec | None, each: TokenBytes, free: int
+    spec: ModelSpec, backend: Backend, options: EngineOptions, draft: ModelSpec | None, each: TokenBytes, spare: Spare
 ) -> int:
     limits = step_limits(backend, options, options.max_model_len or spec.max_positions)
-    on_cpu = backend.device.type == "cpu"
+    on_cpu, free = backend.device.type == "cpu", spare.free
     for own in () if on_cpu else (spec, draft) if draft else (spec,):
-        free -= step_bytes(own, limits) + StepInputs.bytes_for(backend, own, limits)
+        free -= int((step_bytes(own, limits) + StepInputs.bytes_for(backend, own, limits)) / spare.share)
     budget, most = free // 4 if on_cpu else int(GPU_SHARE * free), _most_in_windows(spec, limits)
     tokens = budget // sum(each)
     if 0 < most < tokens:  # further tokens cost the layers with a window nothing

@@ -1,4 +1,4 @@
-"""The engine's own thread. Every kernel runs here, so other threads only leave messages."""
+"""The engines' own thread. Every kernel runs here, so other threads only leave messages."""
 
 import logging
 import threading
@@ -9,8 +9,11 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from latentserve.service.engine.embedder import Embedder
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.request import Event, Request
+from latentserve.service.engine.stages.link import StageLost
 
 Result = TypeVar("Result")
 
@@ -18,26 +21,27 @@ logger = logging.getLogger("latentserve")
 
 
 class Worker:
-    def __init__(self, engine: Engine, publish: Callable[[list[Event]], Any], on_death: Callable[[], Any]) -> None:
+    def __init__(self, engines: Engines, publish: Callable[[list[Event]], Any], on_death: Callable[[], Any]) -> None:
         """`publish` is called after each step, and `on_death` if one raises; both on the engine's thread."""
-        self.engine, self.publish, self.on_death = engine, publish, on_death
+        self.engines, self.publish, self.on_death = engines, publish, on_death
+        self.spent: dict[Engine | Embedder, float] = {}  # seconds, by each that has work
         self.inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self.busy_since: float | None = None
         self.dead = False
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.thread.start()
 
-    def add(self, *requests: Request) -> None:
+    def add(self, engine: Engine, *requests: Request) -> None:
         """Together, so that new weights cannot come between the choices of one answer."""
 
         def add() -> None:
             for request in requests:
-                self.engine.add(request)
+                engine.add(request)
 
         self.inbox.put(add)
 
-    def remove(self, request: Request) -> None:
-        self.inbox.put(partial(self.engine.remove, request))
+    def remove(self, engine: Engine, request: Request) -> None:
+        self.inbox.put(partial(engine.remove, request))
 
     def call(self, function: Callable[[], Result]) -> Future[Result]:
         """Run a function between two steps. If it raises, the future has the error, and the engine goes on."""
@@ -65,18 +69,25 @@ class Worker:
     def _run(self) -> None:
         try:
             while self._read_inbox():
-                if self.engine.answers:
-                    self.busy_since = time.monotonic()
-                    if events := self.engine.step():
-                        self.publish(events)
-        except BaseException:  # a panic in a Rust library is no `Exception`
-            logger.exception("The engine has stopped.")
+                self._step()
+        except BaseException as error:  # a panic in a Rust library is no `Exception`
+            logger.error("The engine has stopped. %s", error, exc_info=not isinstance(error, StageLost))
             self.dead = True
             self.on_death()
 
+    def _step(self) -> None:
+        """Those that have work get even shares of the time."""
+        least = min(self.spent.values(), default=0.0)
+        self.spent = {engine: self.spent.get(engine, least) for engine in self.engines.all if engine.busy}
+        if self.spent:
+            engine, self.busy_since = min(self.spent, key=self.spent.__getitem__), (start := time.monotonic())
+            if events := engine.step():
+                self.publish(events)
+            self.spent[engine] += time.monotonic() - start
+
     def _read_inbox(self) -> bool:
         """Handle the messages that are here now, so that a stream of them cannot starve the steps."""
-        for _ in range(self.inbox.qsize() or not self.engine.answers):
+        for _ in range(self.inbox.qsize() or not any(engine.busy for engine in self.engines.all)):
             self.busy_since = None
             if (message := self.inbox.get()) is None:
                 return False

@@ -31,7 +31,8 @@ class Held:
 
     def ready(self):
         wait_until(lambda: self.status("/ready") == 200)
-        self.engine, step = self.server.service.engine, self.server.service.engine.step
+        self.engine = self.server.service.engines.all[0]
+        step = self.engine.step
 
         def held_step():
             self.go.wait()

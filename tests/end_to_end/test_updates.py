@@ -2,6 +2,7 @@ import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
 from safetensors.torch import save_file
 
 from latentserve.service.engine.engine import Engine
@@ -64,6 +65,34 @@ def test_what_cannot_be_trusted_is_a_400_and_changes_nothing(checkpoint, tmp_pat
         patch.setattr("latentserve.service.engine.machine.available_memory", lambda: 1000)
         assert "GB of memory is free" in refused(new)
     shutil.copy(nudged(served, tmp_path / "nan", math.nan) / "model.safetensors", served)
+    save_file({"model.norm.weight": torch.ones(48)}, adapter / "adapter_model.safetensors")
     assert "does not hold them now" in refused(adapter)
     after = server.answer(**BODY)
     assert [after[name] == before[name] for name in ("system_fingerprint", "logprobs")] == [True, True]
+
+
+def test_adapters_are_loaded_chosen_by_name_and_unloaded(checkpoint, tmp_path, start):
+    first, second = (write_adapter(checkpoint("dense"), tmp_path / f"lr={n} b", lora_alpha=n)[0] for n in (8, 16))
+    server = start(engine={"enable_weight_updates": True, "lora": [f"first={first}"]}).running()
+    loaded = server.answer("/v1/load_lora_adapter", lora_name="second", lora_path=str(second))
+    listed = {one["id"]: (one["system_fingerprint"], one["parent"]) for one in server.get("/v1/models").json()["data"]}
+    answers = {name: server.answer(**BODY, model=name) for name in ("tiny", "first", "second")}
+    assert listed == {
+        name: (one["system_fingerprint"], None if name == "tiny" else "tiny") for name, one in answers.items()
+    }
+    assert listed["second"][0] == loaded["system_fingerprint"] and len({*listed.values()}) == 3
+    assert len({str(one["logprobs"]) for one in answers.values()}) == 3
+    assert not any(one["usage"]["cached_tokens"] for one in answers.values())
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    for route in ("/v1/chat/completions", "/v1/messages"):
+        answer = server.answer(route, **chat, model="second")
+        assert (answer["model"], answer["system_fingerprint"]) == ("second", listed["second"][0])
+        assert "name as model" in server.post(route, json=chat | {"lora_path": str(first)}).json()["error"]["message"]
+    scored = server.answer("/score", prompt=BODY["prompt"][:9], candidates=[BODY["prompt"][9:]], model="first")
+    assert scored["scores"][0]["token_logprobs"] == answers["first"]["prompt_logprobs"][9:]
+    for name, path in (("first", second), ("tiny", second), ("third", tmp_path)):
+        assert server.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(path)}).status_code == 400
+    server.answer("/v1/load_lora_adapter", lora_name="first", lora_path=str(second), load_inplace=True)
+    assert server.answer(**BODY, model="first")["logprobs"] == answers["second"]["logprobs"]
+    unloading = [server.post("/v1/unload_lora_adapter", json={"lora_name": "second"}).status_code for _ in range(2)]
+    assert [*unloading, server.post("/generate", json=BODY | {"model": "second"}).status_code] == [200, 404, 404]

@@ -1,10 +1,14 @@
 """What a trainer saves: nudged checkpoints, and adapters in peft's layout."""
 
+import copy
 import json
 import shutil
+import warnings
 
 import torch
 from safetensors.torch import load_file, save_file
+
+from tests.model.checkpoints import load_oracle
 
 
 def changed(source, folder, change):
@@ -40,3 +44,16 @@ def write_adapter(source, folder, rank=4, scale=2, **settings):
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 8, "use_dora": False}
     (adapter / "adapter_config.json").write_text(json.dumps(config | settings))
     return adapter, whole
+
+
+def trained(source, folder, seed=0, spread=0.1, **settings):
+    """Has peft save an adapter whose trainable tensors have all moved, and returns its model."""
+    import peft  # a bare GPU host lacks it
+
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        torch.manual_seed(seed)
+        model = peft.get_peft_model(copy.deepcopy(load_oracle(source)), peft.LoraConfig(**{"r": 4} | settings))
+        for tensor in filter(lambda one: one.requires_grad, model.parameters()):
+            tensor += spread * torch.randn_like(tensor)
+        model.save_pretrained(folder)
+    return model.eval()

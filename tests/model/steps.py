@@ -36,7 +36,7 @@ def run_steps(decoder, sequences, steps=None, mask=None, positions=None):
             token_ids += sequences[index][new]
             done[index] = new.stop
         batch = Batch.build(backend, chunks, PAGE_SIZE, decoder.spec.windows)
-        hidden = decoder.forward(torch.tensor(token_ids, dtype=torch.int32, device=backend.device), batch, cache)
+        hidden = decoder.forward(torch.tensor(token_ids, dtype=torch.int32, device=backend.device), batch, cache).x
         logprobs = decoder.backend.log_softmax(decoder.logits(hidden)).values
         for result, rows in zip(results, logprobs.cpu().split(list(q_lens)), strict=True):
             result.append(rows)

@@ -1,8 +1,10 @@
 """Hub ids, through the hub's own client."""
 
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,9 +15,13 @@ from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.conversion.convert import convert
 from latentserve.model.families import describe
 from latentserve.model.fields import ModelError
+from latentserve.model.load import load
+from latentserve.model.part import Part
+from latentserve.model.sources.checkpoint import Checkpoint, files_of
 from latentserve.model.sources.prepare import DEFAULT_MODEL, prepare
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Request
+from tests.conftest import shared_backend
 from tests.model.adapters import write_adapter
 from tests.model.checkpoints import CHATML, edit_json, load_oracle, write_checkpoint, write_llama, write_tokenizer
 from tests.model.hub import FIRST, SECOND
@@ -134,11 +140,10 @@ def test_an_adapter_is_called_what_it_is(hub, on_hub):
         prepare(REPO if on_hub else str(hub.files))
 
 
-def test_a_tokenizer_may_come_from_elsewhere(hub, tmp_path, caplog):
+def test_a_tokenizer_may_come_from_elsewhere(hub, tmp_path):
     folder = write_checkpoint(tmp_path / "model")
     (folder / "tokenizer.json").unlink()
     assert Engine.load(str(folder), attention_backend="reference").tokenizer is None
-    assert "only token ids are served. --tokenizer supplies one" in caplog.text
     hub.files.mkdir(parents=True)
     write_tokenizer(hub.files)
     for name in (REPO, str(hub.files)):
@@ -207,4 +212,17 @@ def test_the_default_model_knows_its_commit_and_takes_an_adapter_for_its_source(
     )
     ours, theirs = (one.generate([Request([5, 6, 7], 8)])[0].tokens for one in (adapted, expected))
     assert [one.logprob for one in ours] == pytest.approx([one.logprob for one in theirs], abs=1e-4)
-    assert adapted.origin.commit == FIRST
+    assert adapted.stock.origin.commit == FIRST
+
+
+def test_a_part_downloads_only_its_own_shards(hub, tmp_path):
+    load_oracle(write_llama(tmp_path / "whole")).save_pretrained(hub.files, max_shard_size="70KB")
+    spec, shards = (
+        describe(hub.files),
+        json.loads((hub.files / "model.safetensors.index.json").read_text())["weight_map"],
+    )
+    part = Part(range(1, 2), embeds=False, predicts=True)
+    folder = prepare(REPO, files=partial(files_of, spec, part))
+    wanted = {file for name, file in shards.items() if not re.search(r"layers\.0|embed", name)}
+    assert {path.name for path in folder.glob("*.safetensors")} == wanted < set(shards.values())
+    assert len(load(spec, Checkpoint(folder, spec, part), shared_backend("reference"), part=part).layers) == 1

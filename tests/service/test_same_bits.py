@@ -1,11 +1,7 @@
-from dataclasses import replace
 from functools import cache, partial, partialmethod
 from itertools import cycle
 
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from latentserve.kernels import masks
 from latentserve.model.sources.gguf.types import FORMS
@@ -17,6 +13,7 @@ from tests.model.kinds import FAMILIES, HYBRIDS
 from tests.model.test_gguf import WIDE
 from tests.service.requests import MASKS, RECURRENT_MASKS, alone, bits, mixed_requests, request, run, tokens
 from tests.service.test_speculation import eager, guess_from
+from tests.service.traffic import check_random_traffic
 
 NEWER = ["gemma4_text", "gpt_oss", "olmo3", "mistral4", "glm_moe_dsa"]
 
@@ -96,57 +93,11 @@ def test_every_family_quantised_alone_and_together_with_guesses(new_engine, monk
 
 @pytest.mark.parametrize("kind", ["experts", "gemma3_text", "qwen3_next"])
 def test_random_arrivals_and_hang_ups(new_engine, monkeypatch, kind):
-    solitary, texts = new_engine(kind, enable_prefix_caching=False, speculative_tokens=0), []
-    guess_from(monkeypatch, texts, wrong=0.3)
+    def new(budget, pages, sequences):
+        limits = {"max_num_batched_tokens": budget, "kv_cache_tokens": 16 * pages, "max_num_seqs": sequences}
+        return new_engine(kind, snapshot_gb=pages % 7 * 1e-5, **limits)
 
-    class Traffic(RuleBasedStateMachine):
-        @initialize(budget=st.integers(1, 70), pages=st.integers(6, 20), sequences=st.integers(1, 6))
-        def start(self, budget, pages, sequences):
-            limits = {"max_num_batched_tokens": budget, "kv_cache_tokens": 16 * pages, "max_num_seqs": sequences}
-            self.engine, self.open = eager(new_engine(kind, snapshot_gb=pages % 7 * 1e-5, **limits)), {}
-            self.expected = {}
-
-        @rule(
-            length=st.sampled_from([1, 15, 16, 17, 32, 33, 48, 60]),
-            seed=st.integers(0, 1),
-            mask=st.sampled_from(RECURRENT_MASKS if kind in HYBRIDS else list(MASKS)),
-            max_tokens=st.sampled_from([0, 1, 18, 35]),
-            sampling=st.sampled_from([Sampling(), Sampling(1.0, seed=1)]),
-            prompt_logprobs=st.sampled_from([None, 1, 6]),
-            copies=st.integers(1, 3),
-        )
-        def arrive(self, copies, **fields):
-            (expected,) = alone(solitary, [asked := request(**fields)])
-            texts[:] = [*texts[-20:], [*asked.prompt, *(token.id for token in expected[0])]]
-            for copy in map(replace, [asked] * copies):
-                self.expected[copy] = expected
-                self.engine.add(copy)
-                self.open[copy] = Completion(copy)
-
-        @rule(which=st.integers(0, 9))
-        def hang_up(self, which):
-            for gone in list(self.open)[which : which + 1]:
-                self.engine.remove(gone)
-                del self.open[gone]
-
-        @rule(count=st.integers(1, 20))
-        def step(self, count):
-            for _ in range(count):
-                for event in self.engine.step() if self.open else []:
-                    self.open[event.request].add(event)
-                    if event.finish_reason:
-                        assert bits(self.open.pop(event.request)) == self.expected[event.request]
-
-        @invariant()
-        def pages_add_up(self):
-            self.engine.scheduler.audit()
-
-        def teardown(self):
-            if hasattr(self, "engine"):
-                self.step(5000)
-                assert (self.open, self.engine.scheduler.usage) == ({}, 0)
-
-    run_state_machine_as_test(Traffic, settings=settings(max_examples=30, stateful_step_count=14))
+    check_random_traffic(new_engine(kind, enable_prefix_caching=False, speculative_tokens=0), new, monkeypatch)
 
 
 @pytest.mark.parametrize("kind", ["dense", "v32", "window", "qwen3_moe", "gemma4_text", "glm_moe_dsa"])

@@ -85,8 +85,8 @@ def test_a_guess_whose_logits_are_nan_costs_the_state_and_not_the_answer(new_eng
     engine = eager(new_engine(KIND))
     real, spoiled = engine.runner.run, []
 
-    def spoiling(plan):
-        predicted = real(plan)
+    def spoiling(*arguments):
+        predicted = real(*arguments)
         spoiled.extend(one for one in predicted if len(one) > 1)
         return [[token._replace(logprob=math.nan) for token in one] if len(one) > 1 else one for one in predicted]
 

@@ -59,7 +59,7 @@ def test_a_step_is_laid_out_as_batch_build_would(backend, checkpoint):
             )
             for one, end in ends.items()
         ]
-        built = Batch.build(backend, chunks, 16, [8, None])
+        built = replace(Batch.build(backend, chunks, 16, [8, None]), moves=None)
         assert (batch.q_lens, batch.kv_lens, batch.bias is None) == (built.q_lens, built.kv_lens, built.bias is None)
         assert torch.equal(batch.key_slots(), built.key_slots())
         for actual, expected in zip(batch.tensors(), built.tensors(), strict=True):

@@ -4,12 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentserve.kernels.cpu.elementwise import gate
+from latentserve.kernels.cpu.products.low_rank import low_rank
 from latentserve.kernels.cpu.products.matmul import block_rows, matmul
 from latentserve.kernels.cpu.products.packing import Packed
 from latentserve.kernels.cpu.runtime.jit import Arguments, floats, inline, optional
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.cpu.simd.pointer import Pointer, cast, given, row
 from latentserve.kernels.cpu.simd.vector import LANES, exp, fma, load, splat, store
+from latentserve.kernels.low_rank import ExpertBanks
 from latentserve.kernels.operands import Router, Routing
 
 TAKEN, CLOSED = -np.inf, -3e38  # the ranks of an expert that is already chosen, and of one in a closed group
@@ -136,6 +139,7 @@ def experts(
     gate_up: Packed,
     down: Packed,
     residual: Tensor | None,
+    banks: ExpertBanks | None,
     rows_run: Tensor | None,
     out: Tensor,
 ) -> Tensor:
@@ -158,8 +162,17 @@ def experts(
         top_k=top_k,
         count=count,
     )
-    inner = matmul(launch, x, gate_up, launch.empty(pairs, gate_up.outputs), blocks=blocks, gather=gather)
+    first = gate_up.opened if banks and banks.gate_up else gate_up
+    inner = matmul(launch, x, first, launch.empty(pairs, first.outputs), blocks=blocks, gather=gather)
+    if banks and banks.gate_up:
+        each = x[:, None].expand(-1, top_k, -1)
+        low_rank(launch, each, banks.gate_up, banks.adapters, inner, matrices=routing.experts, out_rows=rows)
+        inner, up = inner.chunk(2, dim=1)
+        gate(launch, inner, up, gate_up.gate, inner)
     results = matmul(launch, inner, down, launch.empty(pairs, width), blocks=blocks)
+    if banks and banks.down:
+        places = {"matrices": routing.experts, "x_rows": rows, "out_rows": rows}
+        low_rank(launch, inner, banks.down, banks.adapters, results, **places)
     operands = {"results": results, "rows": rows, "weights": routing.weights, "out": out}
     launch(combine_kernel, tokens, residual=optional(residual), top_k=top_k, width=width, **operands)
     return out

@@ -14,7 +14,7 @@ from latentserve.kernels.cpu.rows import norm_arguments
 from latentserve.kernels.cpu.runtime.jit import Absent, Regions, optional
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.cpu.runtime.target import SLAB
-from latentserve.kernels.operands import SILU, Gate, Norm
+from latentserve.kernels.operands import Norm
 
 BLOCK_ROWS = 192
 STAGED_BYTES = 768 << 10  # a block has fewer rows if they would take more, so that they stay in the L2 cache
@@ -73,7 +73,7 @@ def matmul(
         places=weight.places,
         bias=optional(weight.bias),
         gated=bool(weight.gated),
-        **gate_arguments(weight.gated if isinstance(weight.gated, Gate) else SILU),
+        **gate_arguments(weight.gate),
         blocks=optional(blocks, torch.int32),
         gather=optional(gather, torch.int32),
         rows=rows,

@@ -18,7 +18,7 @@ from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.cpu.products.records import Records
 from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, SLAB
 from latentserve.kernels.cpu.simd.vector import LEAST_FACTOR
-from latentserve.kernels.operands import Gate, Matrix
+from latentserve.kernels.operands import SILU, Gate, Matrix
 
 ELEMENTS_AT_ONCE = 1 << 20  # bounds the copies made while packing
 BLOCK_BYTES = 32 << 20
@@ -97,6 +97,14 @@ class Packed:
     @property
     def outputs(self) -> int:
         return self.shape[-2] // (2 if self.gated else 1)
+
+    @property
+    def gate(self) -> Gate:
+        return self.gated if isinstance(self.gated, Gate) else SILU
+
+    @property
+    def opened(self) -> "Packed":
+        return replace(self, gated=False)
 
 
 def _padded(rows: Tensor, multiple: int) -> Tensor:

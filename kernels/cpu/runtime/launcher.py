@@ -95,7 +95,7 @@ class Launcher:
 
 
 def _pointers_into(program: Program, tensor: Tensor) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    words = np.array(program.addresses)
+    words = np.array(program.addresses, np.int64)
     offsets = program.table[words] - tensor.data_ptr()
     inside = (offsets >= 0) & (offsets < tensor.nbytes)
     return words[inside], offsets[inside]

@@ -4,12 +4,17 @@ A choice is one of a token's `top_k` places, numbered `token * top_k + place`. T
 through the two products in tiles that each belong to one expert, and summed for each token in the routing's order.
 """
 
+from dataclasses import replace
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.kernels.low_rank import ExpertBanks
 from latentserve.kernels.operands import Matrix, Routing
+from latentserve.kernels.triton import elementwise
 from latentserve.kernels.triton.products.linear import multiply, plan_product
+from latentserve.kernels.triton.products.low_rank import low_rank
 from latentserve.kernels.triton.runtime.launch import Launcher, blocks, kernel
 from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, widen
 from latentserve.kernels.triton.runtime.policy import FLAT_TILES, padded, row_tiles
@@ -121,6 +126,7 @@ def run_experts(
     gate_up: Matrix,
     down: Matrix,
     residual: Tensor | None,
+    banks: ExpertBanks | None,
     counts: Tensor,
     out: Tensor,
 ) -> Tensor:
@@ -128,8 +134,17 @@ def run_experts(
     (tokens, width), top_k = out.shape, routing.experts.shape[1]
     chosen, order = routing.experts.contiguous(), counts.new_empty(tokens * top_k)
     launch(group_choices_kernel, (len(counts),), FLAT_TILES, chosen, order, counts, len(order), FLAT_TILES.columns)
-    inner = _expert_product(launch, x, top_k, gate_up, order, counts, launch.dtype)
+    first = replace(gate_up, opened=bool(banks and banks.gate_up))
+    inner = _expert_product(launch, x, top_k, first, order, counts, torch.float32 if banks else launch.dtype)
+    if banks and banks.gate_up:
+        each = x[:, None].expand(-1, top_k, -1)
+        low_rank(launch, each, banks.gate_up, banks.adapters, inner.unflatten(0, chosen.shape), chosen)
+        inner, up = inner.chunk(2, dim=1)
+        elementwise.apply(launch, inner, inner, gate=gate_up.gate, up=up)
     results = _expert_product(launch, inner, 1, down, order, counts, torch.float32)
+    if banks and banks.down:
+        each, total = (one.unflatten(0, chosen.shape) for one in (inner, results))
+        low_rank(launch, each, banks.down, banks.adapters, total, chosen)
 
     tiles = row_tiles(width)
     grid = blocks(tokens, tiles.rows), blocks(width, tiles.columns)

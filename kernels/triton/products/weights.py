@@ -26,7 +26,7 @@ class Coded(Matrix):
 
     def widened(self) -> Matrix:
         matrices = [self.each.with_parts(views(buffer, self.layout, self.each)).values() for buffer in self.values]
-        return Matrix(torch.stack(matrices).view(self.shape), self.bias, self.gated)
+        return Matrix(torch.stack(matrices).view(self.shape), self.bias, self.gated, self.opened)
 
 
 def layout_of(weight: Matrix) -> Layout | None:

@@ -13,6 +13,7 @@ from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.blocks import OWN_FORMS, Blocks, Form
 from latentserve.kernels.caches import Int8Cache
 from latentserve.kernels.contract import Backend
+from latentserve.kernels.low_rank import Bank, Factors
 from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import (
     GELU,
@@ -89,6 +90,7 @@ def rehearsal(
     logits = empty(tokens, VOCABULARY)
     by_group, by_head = empty(tokens, 16, 128), empty(tokens, 32, 128)
     delta = by_group, by_group, by_head, by_head, empty(tokens, 32)
+    bank = Bank.of([Factors(empty(1, 16, hidden), empty(1, 16, 64), integers(hidden // 64 + 1, 3), hidden)])
     return {
         "lay_out": partial(backend.lay_out, seats, integers(len(lengths)), batch),
         "embed": partial(backend.embed, integers(tokens), head),
@@ -127,6 +129,9 @@ def rehearsal(
         "experts, biased": partial(backend.experts, x, routing, biased[0], biased[1], None),
         "scale": partial(backend.scale, x, 0.5, residual=x),
         "gate": partial(backend.gate, x, x, GELU),
+        "gelu": partial(backend.gelu, x),
+        "low_rank": partial(backend.low_rank, x, bank, rows, x),
+        "low_rank, embedding": partial(backend.low_rank, rows, bank, rows, x),
         "modulate": partial(backend.modulate, x, x[:, :1], sigmoid=True),
         "convolve": partial(backend.convolve, x, empty(4, hidden), empty(8, 3, hidden), batch, silu=True),
         "delta_rule": partial(

@@ -17,7 +17,7 @@ FAILURES_KEPT = 64  # so that a client that sends one again is refused at once
 
 
 class Grammars:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine | None) -> None:
         """This holds the GIL while it reads the vocabulary, so call it before the server is ready."""
         self.lanes = Lanes(dict.fromkeys(TRIAL_SECONDS, 1))
         self._trials = [Trial(seconds) for seconds in TRIAL_SECONDS]
@@ -25,7 +25,7 @@ class Grammars:
         self._compiler: GrammarCompiler | None = None
         self._lack = "the model has none"
         try:
-            if engine.tokenizer:
+            if engine and engine.tokenizer:
                 vocab_size, marks = engine.decoder.spec.vocab_size, engine.dialect.marks.values()
                 self._compiler = GrammarCompiler(engine.tokenizer, vocab_size, engine.end_tokens, marks)
         except ValueError as error:

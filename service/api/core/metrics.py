@@ -26,6 +26,7 @@ class Metrics:
 
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.")
         self.generation_tokens = counter("generation_tokens", "Generated tokens.")
+        self.encoded = counter("encoded_texts", "Texts that were embedded, and documents that were ranked.")
         self.successes = counter("request_success", "Answers that finished.", "finished_reason")
         self.responses = counter("http_responses", "Responses, probes aside. 499 is a client that left.", "status")
         self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
@@ -37,9 +38,6 @@ class Metrics:
         self.held = Gauge("latentserve_request_memory_bytes", "Held by open requests and answers.", registry=registry)
         for reason in ("stop", "length"):
             self.successes.labels(reason)
-
-    def watch(self, engine: Engine) -> None:
-        self.engine = engine
 
     def collect(self) -> Iterator[Metric]:
         if self.engine is None:

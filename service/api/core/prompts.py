@@ -103,6 +103,7 @@ def build_request(service: Service, body: Generation, ids: list[int], **fields: 
         "stop": body.stop,
         "stop_token_ids": body.stop_token_ids,
         "cache_salt": body.cache_salt,
+        "adapter": service.check_model(body.model),
         "ignore_eos": body.ignore_eos,
         "top_logprobs": body.top_logprobs,
         "prompt_logprobs": 0 if body.prompt_logprobs else None,

@@ -42,7 +42,8 @@ class Reply(Response, ABC):
         self.service, self.stream, self.tokenizer = service, stream, service.engine.tokenizer
         self.completions = [Completion(request) for request in requests]
         self.first_token_seconds = self.total_seconds = 0.0
-        self.model_name, self.fingerprint = service.model_name, service.engine.fingerprint.name
+        self.model_name = requests[0].adapter or service.model_name
+        self.fingerprint = service.engine.fingerprints.get(requests[0].adapter, service.engine.fingerprint).name
 
     @abstractmethod
     def whole(self) -> Json:

@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
-from latentserve.service.api.core.body_limits import SMALL_BODY, check_structure
+from latentserve.service.api.core.body_limits import MAX_VALUES, SMALL_BODY, check_structure
 from latentserve.service.api.core.errors import ApiError, describe
 from latentserve.service.api.core.load import Job
 
@@ -24,7 +24,7 @@ class Route(APIRoute):
         async def parse_first(request: Request) -> Response:
             service, job = request.app.state.service, request.scope["job"]
             service.admit(job)
-            arguments = model, job, service.engine.max_model_len
+            arguments = model, job, engine.max_model_len if (engine := service.engines.generator) else MAX_VALUES
             body, size = _take(*arguments) if len(job.body) <= SMALL_BODY else await job.prepare(_take, *arguments)
             job.hold(size)
             return await handler(_Parsed(request, body))

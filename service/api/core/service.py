@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import logging
 import secrets
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
@@ -13,12 +15,16 @@ from fastapi import Request as HttpRequest
 from latentserve.kernels.progress import under_way
 from latentserve.model.chat.dialect import Dialect
 from latentserve.model.chat.tokenizer import Tokenizer
+from latentserve.model.encoders.describe import Kind
 from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.load import Job, Load
 from latentserve.service.api.core.metrics import Metrics
+from latentserve.service.engine.embedder import Embedder
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Event, Request
 from latentserve.service.engine.scheduling.page_pool import KEPT_ALTERNATIVES
@@ -33,6 +39,8 @@ SEQUENCE_BYTES, PROMPT_TOKEN_BYTES, TOKEN_BYTES, ALTERNATIVE_BYTES = 4096, 40, 4
 
 Inbox = asyncio.Queue[Event]
 
+logger = logging.getLogger("latentserve")
+
 
 class Service:
     grammars: Grammars  # once it has started
@@ -41,37 +49,49 @@ class Service:
     def __init__(self, options: ServerOptions, engine_options: EngineOptions) -> None:
         self.options, self.engine_options = options, engine_options
         self.model_name = options.served_model_name or engine_options.model
+        if self.model_name in engine_options.adapters:
+            raise ValueError(f"--lora names an adapter {self.model_name}, which is the served model's name.")
         self.replica = secrets.token_hex(4)
         self.load, self.metrics = Load(), Metrics(lambda: self.load.intake.pending + self.grammars.lanes.pending)
         self.metrics.held.set_function(lambda: self.load.held)
         self.draining = self.closed = False  # `/ready` says no; and then, new requests are refused too
         self.updating = asyncio.Lock()
         self.inboxes: dict[Request, tuple[Job, Inbox]] = {}  # until the answer has been sent, so slow readers count too
+        self.lost: tuple[str, float] | None = None  # how a stage was, and when
         self._worker: Worker | None = None
 
     @property
     def started(self) -> bool:
         return self._worker is not None
 
-    def start(self, engine: Engine, grammars: Grammars) -> None:
+    def start(self, engines: Engines, grammars: Grammars) -> None:
         """Call this on the event loop."""
         soon = asyncio.get_running_loop().call_soon_threadsafe
         died = functools.partial(soon, self.abort, STOPPED, "engine_fault")
         self.grammars = grammars
-        self._worker = Worker(engine, lambda events: soon(self._deliver, events), died)
-        self.metrics.watch(engine)
+        self._worker = Worker(engines, lambda events: soon(self._deliver, events), died)
+        self.metrics.engine = engines.generator
+        if link := engines.generator and engines.generator.stage.link:
+            link.ended.add_done_callback(lambda ended: ended.result() and soon(self._lose_stage, ended.result()))
+
+    def _lose_stage(self, fault: str) -> None:
+        logger.error("%s", fault)
+        self.lost = fault, time.monotonic()
+        self.abort(fault, "engine_fault")
 
     def stop(self) -> None:
         if self._worker:
             self.grammars.close()
             self._worker.stop(timeout=2)
+            if self._worker.engines.generator:
+                self._worker.engines.generator.close()
 
     def fault(self) -> str | None:
         """Why the process should be restarted, if it should."""
         if self._worker is None:
             return None
-        if self._worker.dead:
-            return STOPPED
+        if self.lost or self._worker.dead:
+            return self.lost[0] if self.lost else STOPPED
         for name, part in (
             ("The engine", self._worker),
             ("Preparing a request", self.load.intake),
@@ -92,8 +112,46 @@ class Service:
         return self._worker
 
     @property
+    def engines(self) -> Engines:
+        return self.worker.engines
+
+    @property
     def engine(self) -> Engine:
-        return self.worker.engine
+        if engine := self.engines.generator:
+            return engine
+        raise ApiError(
+            404, f"This server has no model that generates. It has {self._listed}.", "model", "model_not_found"
+        )
+
+    @property
+    def encoders(self) -> dict[Kind, tuple[str, Embedder]]:
+        """Each with the name that clients use."""
+        served = None if self.engines.generator else next(iter(self.engines.encoders))
+        return {
+            kind: (self.model_name if kind == served else one.name, one) for kind, one in self.engines.encoders.items()
+        }
+
+    @property
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        """Of every model and adapter, by name."""
+        generating = self.engines.generator.fingerprints if self.engines.generator else {}
+        named = {name or self.model_name: one for name, one in generating.items()}
+        return named | {name: one.fingerprint for name, one in self.encoders.values() if name not in named}
+
+    @property
+    def _listed(self) -> str:
+        return ", ".join(map(repr, self.fingerprints))
+
+    def encoder(self, kind: Kind, name: str | None) -> tuple[str, Embedder]:
+        if not (found := self.encoders.get(kind)):
+            raise ApiError(
+                404, f"This server has no {kind} model. Start it with --{kind}-model.", "model", "model_not_found"
+            )
+        if name not in (None, found[0]):
+            raise ApiError(
+                404, f"This server's {kind} model is {found[0]!r}, not {name!r}.", "model", "model_not_found"
+            )
+        return found
 
     def tokenizer(self, needed_by: str) -> Tokenizer:
         if self.engine.tokenizer is None:
@@ -104,10 +162,14 @@ class Service:
         self.tokenizer(needed_by)
         return self.engine.dialect
 
-    def check_model(self, name: str | None) -> None:
+    def check_model(self, name: str | None) -> str:
+        """Of one that is to generate. Returns its adapter's name, if it is one."""
+        if name and name in self.engine.fingerprints:
+            return name
         if name not in (None, self.model_name):
-            message = f"This server has the model {self.model_name!r}, not {name!r}."
-            raise ApiError(404, message, "model", "model_not_found")
+            names = ", ".join(repr(one or self.model_name) for one in self.engine.fingerprints)
+            raise ApiError(404, f"This server has the model {names}, not {name!r}.", "model", "model_not_found")
+        return ""
 
     def admit(self, job: Job) -> None:
         """Count a request as load from before its body is parsed until its answer has been sent."""
@@ -117,7 +179,10 @@ class Service:
         self.load.admitted.add(job)
 
     def _check_room(self, taken: int) -> None:
-        if taken >= self.engine.scheduler.max_sequences + self.options.max_queued_requests:
+        seats = (
+            engine.scheduler.max_sequences if (engine := self.engines.generator) else self.engine_options.max_num_seqs
+        )
+        if taken >= seats + self.options.max_queued_requests:
             message = f"The queue is full, with {self.options.max_queued_requests} requests waiting. Try again soon."
             raise ApiError(429, message, code="queue_full")
 
@@ -127,16 +192,16 @@ class Service:
         if len(requests) > 1:  # others' many choices never keep a single sequence out
             self._check_room(len(self.inboxes))
         job.hold(sum(map(_prompt_bytes, requests)))
-        worker, inbox = self.worker, Inbox()
+        worker, engine, inbox = self.worker, self.engine, Inbox()
         for request in requests:
             self.inboxes[request] = job, inbox
-        worker.add(*requests)
+        worker.add(engine, *requests)
         try:
             yield inbox
         finally:
             for request in requests:
                 del self.inboxes[request]
-                worker.remove(request)
+                worker.remove(engine, request)
 
     def abort(self, reason: str, code: str) -> None:
         """End every open request with a 503."""

@@ -15,8 +15,11 @@ from latentserve.kernels.backend import get_backend
 from latentserve.kernels.contract import DTYPES, Backend
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.triton.runtime.policy import CARDS
+from latentserve.model.adapters.adapter import with_adapters
+from latentserve.model.decoder import Decoder
 from latentserve.model.spec import Shape
 from latentserve.service.api.core.encoding import JsonAnswer
+from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.fields import Prompted, build_mask
 from latentserve.service.api.core.gateway import PAGE_FILES
 from latentserve.service.api.core.load import ThisJob
@@ -89,8 +92,7 @@ async def page() -> FileResponse:
 @router.get("/kernels")
 def kernels(service: Served) -> Inventory:
     """The device, the versions, and each kernel's launch settings and calls so far."""
-    decoder = service.engine.decoder
-    return inventory(decoder.backend, decoder.spec.shape, len(decoder.layers))
+    return inventory(service.engines.backend, service.engines.spec.shape, len(service.engines.spec.layers))
 
 
 @dataclass(frozen=True)
@@ -106,11 +108,10 @@ class Target:
 
     @classmethod
     def of(cls, service: Service, body: fields.CheckBody) -> "Target":
-        decoder = service.engine.decoder
-        chosen = service.engine.options.attention_backend  # a backend of the user's own is found only by this
-        live = chosen if ":" in chosen else decoder.backend.name
+        chosen = service.engine_options.attention_backend  # a backend of the user's own is found only by this
+        live = chosen if ":" in chosen else service.engines.backend.name
         name = live if body.backend in (None, "auto") else str(body.backend)
-        dtype, shape = body.dtype or service.engine.options.dtype, body.shape_or(decoder.spec.shape)
+        dtype, shape = body.dtype or service.engine_options.dtype, body.shape_or(service.engines.spec.shape)
         return cls(service, name, dtype, shape, read_kernels(body.kernels), body.seed)
 
     @property
@@ -118,9 +119,9 @@ class Target:
         return self.name == "triton" and not torch.cuda.is_available()
 
     def backend(self) -> Backend:
-        live = self.service.engine.decoder.backend
-        is_live = self.name in (live.name, self.service.engine.options.attention_backend)
-        if is_live and self.dtype == self.service.engine.options.dtype:
+        live = self.service.engines.backend
+        is_live = self.name in (live.name, self.service.engine_options.attention_backend)
+        if is_live and self.dtype == self.service.engine_options.dtype:
             return live
         quantization = live.quantization if is_live else None
         return get_backend(self.name, self.dtype, threads=live.threads, quantization=quantization)
@@ -177,7 +178,7 @@ async def benchmark_kernels(body: fields.BenchmarkBody, service: Served, http: R
 @router.post("/mask", response_model=MaskReport)
 async def mask(body: fields.MaskBody, service: Served, job: ThisJob, http: Request) -> Response:
     """A mask's two vectors, and the tiles and key columns that the live attention kernel visits under it."""
-    lengths, backend = read_lengths(body.q_lens, body.kv_lens), service.engine.decoder.backend
+    lengths, backend = read_lengths(body.q_lens, body.kv_lens), service.engines.backend
     within("q_lens", "pairs of a query and a key", fields.check_batch(lengths), fields.MAX_MASK_PAIRS)
     query_tiles = sum(-(-queries // body.q_tile) for queries, _ in lengths)
     within("kv_tile", "tiles", query_tiles * -(-max(keys for _, keys in lengths) // body.kv_tile), fields.MAX_TILES)
@@ -200,10 +201,18 @@ def _prompt(service: Service, body: Prompted) -> engine.Request:
     return laid_out(service, body, ids)
 
 
+def _served(service: Service) -> Decoder:
+    """With its own adapter, if it has one."""
+    if service.engine.stages > 1:
+        raise ApiError(400, "This diagnostic needs the whole model in one process, and this server has stages.")
+    own = service.engine.lineup.adapters.get("")
+    return with_adapters([service.engine.stock.adapters[own.number]]) if own else service.engine.decoder
+
+
 @router.post("/attention", response_model=AttentionReport)
 async def attention(body: fields.AttentionBody, service: Served, job: ThisJob, http: Request) -> Response:
     """One layer's attention weights for a prompt: exp(score - lse), with the live kernel's log-sum-exp."""
-    decoder, request = service.engine.decoder, await job.prepare(_prompt, service, body)
+    decoder, request = _served(service), await job.prepare(_prompt, service, body)
     shape, heads = decoder.spec.shape, body.heads or list(range(decoder.spec.shape.heads))
     for name, values, count in (("layer", [body.layer], len(decoder.layers)), ("heads", heads, shape.heads)):
         if wrong := [value for value in values if not 0 <= value < count]:
@@ -231,7 +240,7 @@ def _listed(row: torch.Tensor) -> list[float | None]:
 async def trace_prompt(body: fields.TraceBody, service: Served, job: ThisJob, http: Request) -> Response:
     """For each layer and kernel: the time, the error against the reference, and the first value that is not finite."""
     request = await job.prepare(_prompt, service, body)
-    work = between_steps(service.worker, trace(service.engine.decoder, request))
+    work = between_steps(service.worker, trace(_served(service), request))
     return JsonAnswer(await http.app.state.heavy.run(work))
 
 
@@ -240,7 +249,7 @@ async def compile_kernels(body: fields.CompileBody, service: Served, http: Reque
     """Compile every Triton kernel for a card, which need not be there, and report what each would use."""
     if body.arch not in CARDS:
         raise engine.RequestError("arch", f"arch is {body.arch}. Choose from {', '.join(map(str, CARDS))}.")
-    shape, dtype = body.shape_or(service.engine.decoder.spec.shape), body.dtype or service.engine.options.dtype
+    shape, dtype = body.shape_or(service.engines.spec.shape), body.dtype or service.engine_options.dtype
     dtype = dtype if dtype in DTYPES else "bfloat16"
     *sizes, groups = shape
     flags = "--arch", body.arch, "--dtype", dtype, "--groups", groups, "--shape", *sizes

@@ -22,7 +22,7 @@ async def ready(service: Served) -> dict[str, str]:
     """200 after loading and warm-up, and 503 again while draining."""
     if service.draining:
         raise ApiError(503, DRAINING, code="draining")
-    return {"status": "ready", "model": service.model_name, "backend": service.engine.decoder.backend.name}
+    return {"status": "ready", "model": service.model_name, "backend": service.engines.backend.name}
 
 
 @router.get("/metrics", response_class=Response)

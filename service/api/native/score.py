@@ -57,7 +57,8 @@ class ScoreReply(Reply):
 
     def __init__(self, service: Service, body: ScoreBody) -> None:
         self.prompt, requests, total = ids_of(service, body), [], 0
-        first = laid_out(service, body, self.prompt, max_tokens=0, prompt_logprobs=1, cache_salt=body.cache_salt)
+        own = {"cache_salt": body.cache_salt, "adapter": service.check_model(body.model)}
+        first = laid_out(service, body, self.prompt, max_tokens=0, prompt_logprobs=1, **own)
         for index, candidate in enumerate(body.candidates):
             check_cancelled()
             ids, field = candidate, f"candidates[{index}]"

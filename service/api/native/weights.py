@@ -1,6 +1,8 @@
-"""POST /update_weights_from_disk."""
+"""POST /update_weights_from_disk, /v1/load_lora_adapter and /v1/unload_lora_adapter."""
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from fastapi import APIRouter
@@ -11,6 +13,7 @@ from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.load import trim_memory
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
+from latentserve.service.engine.loading.stock import Lineup
 
 router = APIRouter(tags=["Weights"], route_class=Route)
 
@@ -34,6 +37,16 @@ class UpdateBody(Body):
     http_worker_ipc: None = None
 
 
+class UnloadBody(Body):
+    lora_name: Text = Field(min_length=1, max_length=256)
+    lora_int_id: int | None = Field(None, description="vLLM's, and not read")
+
+
+class LoadBody(UnloadBody):
+    lora_path: Text = Field(max_length=4096)
+    load_inplace: bool = Field(False, description="Take the place of one that has this name")
+
+
 class Updated(BaseModel):
     success: bool = True
     system_fingerprint: str
@@ -41,19 +54,48 @@ class Updated(BaseModel):
 
 @router.post("/update_weights_from_disk")
 async def update_weights_from_disk(body: UpdateBody, service: Served) -> Updated:
-    """It answers once the new weights are in use. Running requests first finish on the old ones."""
-    # A client that hangs up does not leave an update half done.
-    return Updated(system_fingerprint=await asyncio.shield(_update(service, body.model_path)))
+    """It answers once the new weights are in use. Running requests finish on the old ones."""
+    return await _update(service, partial(service.engine.load_weights, body.model_path), "model_path")
 
 
-async def _update(service: Service, path: str) -> str:
+@router.post("/v1/load_lora_adapter")
+async def load_lora_adapter(body: LoadBody, service: Served) -> Updated:
+    """Requests then choose it by giving its name as their `model`."""
+    engine, name = service.engine, body.lora_name
+
+    def load() -> Lineup:
+        if name in service.fingerprints and not (body.load_inplace and name in engine.lineup.adapters):
+            advice = "Choose another or, to replace an adapter, send load_inplace: true."
+            raise ApiError(400, f"A model already has the name {name!r}. {advice}", "lora_name", "update_refused")
+        return engine.stock.order(None, {name: body.lora_path})
+
+    return await _update(service, load, "lora_path", name)
+
+
+@router.post("/v1/unload_lora_adapter")
+async def unload_lora_adapter(body: UnloadBody, service: Served) -> Updated:
+    """Its requests that are under way finish."""
+    engine, name = service.engine, body.lora_name
+
+    def unload() -> Lineup:
+        if name not in engine.lineup.adapters:
+            raise ApiError(404, f"No adapter is loaded as {name!r}.", "lora_name", "model_not_found")
+        return engine.stock.order(None, {name: None})
+
+    return await _update(service, unload, "lora_name")
+
+
+async def _update(service: Service, load: Callable[[], Lineup], field: str, name: str = "") -> Updated:
     engine, worker = service.engine, service.worker
-    async with service.updating:
-        try:
-            loaded = await asyncio.to_thread(engine.load_weights, path)
-        except (ValueError, OSError) as error:
-            raise ApiError(400, f"The weights were not changed. {error}", "model_path", "update_refused") from None
-        switched = await asyncio.wrap_future(worker.call(lambda: engine.switch_to(*loaded)))
-        fingerprint = await asyncio.wrap_future(switched)
-        await asyncio.to_thread(trim_memory)
-        return fingerprint
+
+    async def update() -> Updated:
+        async with service.updating:
+            try:
+                lineup = await asyncio.to_thread(load)
+            except (ValueError, OSError) as error:
+                raise ApiError(400, f"The weights were not changed. {error}", field, "update_refused") from None
+            await asyncio.wrap_future(await asyncio.wrap_future(worker.call(partial(engine.switch_to, lineup))))
+            await asyncio.to_thread(trim_memory)
+            return Updated(system_fingerprint=engine.fingerprints[name].name)
+
+    return await asyncio.shield(update())  # a client that hangs up does not leave an update half done

@@ -6,6 +6,7 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
+from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.service import Served
 from latentserve.service.engine.fingerprint import Fingerprint
 
@@ -23,6 +24,7 @@ class Model(BaseModel):
     system_fingerprint: str
     fingerprint_of: Fingerprint = Field(description="All that it covers")
     revision: str | None = Field(description="The hub's commit that the server started with")
+    parent: str | None = Field(description="The model that it adapts, if it is an adapter")
 
 
 class Models(BaseModel):
@@ -33,18 +35,23 @@ class Models(BaseModel):
 @router.get("/v1/models/", include_in_schema=False)
 @router.get("/v1/models")
 async def models(service: Served) -> Models:
-    return Models(data=[await model(service.model_name, service)])
+    return Models(data=[await model(name, service) for name in service.fingerprints])
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: Served) -> Model:
-    service.check_model(name)
-    engine = service.engine
-    facts, revision = engine.fingerprint, engine.origin.commit if engine.origin else None
+    if not (facts := service.fingerprints.get(name)):
+        raise ApiError(404, f"This server has no model {name!r}. /v1/models lists them.", "model", "model_not_found")
+    if encoder := dict(service.encoders.values()).get(name):
+        context, revision = encoder.encoder.spec.context, encoder.commit
+    else:
+        origin = service.engine.stock.origin
+        context, revision = service.engine.max_model_len, origin.commit if origin else None
     return Model(
         id=name,
-        max_model_len=engine.max_model_len,
+        max_model_len=context,
         system_fingerprint=facts.name,
         fingerprint_of=facts,
         revision=revision,
+        parent=None if encoder or name == service.model_name else service.model_name,
     )

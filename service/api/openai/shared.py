@@ -34,7 +34,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("mirostat", "dynatemp_range", "xtc_probability", "dry_multiplier"), (0,)),
     **dict.fromkeys(("length_penalty", "typical_p", "tfs_z", "repeat_penalty", "n_cmpl"), (1,)),
     **dict.fromkeys(("n_predict", "top_n_sigma", "t_max_predict_ms", "adaptive_target"), (-1,)),
-    **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors", "lora"), ([],)),
+    **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors"), ([],)),
     **dict.fromkeys(("suffix", "grammar"), ("",)),
     **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens", "include_reasoning"), (True,)),
     "vllm_xargs": ({},),

@@ -18,6 +18,7 @@ from latentserve.service.engine.scheduling.restoring import Disk
 from latentserve.service.engine.scheduling.sequence import Sequence
 from latentserve.service.engine.scheduling.shares import (
     Shares,
+    Turns,
     group_sizes,
     interleaved,
     share_out,
@@ -52,10 +53,12 @@ class Scheduler:
         windows: WindowPages | None = None,
         snapshots: Snapshots | None = None,
         disk: Disk | None = None,
+        stages: int = 1,
     ) -> None:
         self.pool, self.windows, self.snapshots, self.token_budget = pool, windows, snapshots, token_budget
         self.max_sequences = min(max_sequences, token_budget)  # so that each can have a token in every step
         self.prefixes = PrefixCache(pool, prefix_caching, windows, snapshots, disk)
+        self.turns = Turns(stages)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # oldest first
         self.free_seats = list(reversed(range(self.max_sequences)))
@@ -80,7 +83,7 @@ class Scheduler:
         self.ties.pop(sequence, None)
         self.free_seats.append(sequence.seat)
         self.pool.release(sequence.pages)
-        sequence.seat, sequence.pages = -1, []
+        sequence.seat, sequence.pages, sequence.away = -1, [], False
         if self.windows:
             self.windows.release(sequence)
         if self.snapshots:
@@ -90,10 +93,11 @@ class Scheduler:
         self._make_room()
         self._admit()
         singles, prompts = list[Sequence](), list[Sequence]()
-        for sequence in self.running:
+        for sequence in self.turns.next(self.running):
             (singles if len(sequence.token_ids) - sequence.rows_cached == 1 else prompts).append(sequence)
         shares = dict.fromkeys(take_turns(singles), 1)
-        had = self.prompt_tokens_had = Counter({one.group: self.prompt_tokens_had[one.group] for one in prompts})
+        reading = (one.group for one in self.running if len(one.token_ids) - one.rows_cached > 1)
+        had = self.prompt_tokens_had = Counter({group: self.prompt_tokens_had[group] for group in reading})
         if prompts:
             budget = self.token_budget - len(shares)
             if allowance and (streams := [one for one in shares if len(one.token_ids) > len(one.request.prompt)]):

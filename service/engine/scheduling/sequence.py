@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from array import array
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,15 +14,27 @@ from latentserve.service.engine.scheduling.draws import GREEDY_BELOW, hashed_poi
 from latentserve.service.engine.scheduling.page_pool import KEPT_ALTERNATIVES
 
 
+class Tuned(NamedTuple):
+    """An adapter that the stages hold."""
+
+    number: int
+    digest: str
+    apart: bool  # it has weights of its own, so its rows can share a step with no others
+
+
+PLAIN = Tuned(0, "", apart=False)
+
+
 class Sequence:
-    def __init__(self, request: Request, vocab_size: int = FOREVER) -> None:
+    def __init__(self, request: Request, vocab_size: int = FOREVER, adapter: Tuned = PLAIN) -> None:
         sampling = request.sampling
-        self.request = request
+        self.request, self.adapter = request, adapter
         self.group = request if request.group is None else request.group
         self.token_ids = list(request.prompt)
         self.longest = len(request.prompt) + request.max_tokens  # the context may lower it
         self.seat = -1  # while it runs: its row in the device's tables
         self.tenancy = -1  # a number of its own for each time that it takes a seat
+        self.away = False  # in a step that later stages are still running
         self.pages: list[int] = []
         self.window_pages: list[int] = []  # if layers with a window have their own. The first `given_back` are blank.
         self.given_back = 0
@@ -107,4 +120,6 @@ class Sequence:
         return keys[page]
 
     def _first_key(self) -> bytes:
-        return hashlib.sha256(ascii([self.request.owner, self.request.cache_salt]).encode()).digest()
+        return hashlib.sha256(
+            ascii([self.request.owner, self.request.cache_salt, self.adapter.digest]).encode()
+        ).digest()

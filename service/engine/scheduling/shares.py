@@ -12,6 +12,22 @@ CHEAP_GRAMMAR = 0.002  # seconds for a token
 GRAMMAR_BUDGET = 0.02  # seconds in a step, for all the sequences whose grammars cost more
 
 
+class Turns:
+    """Which sequences a step may take. Each stage has a step of its own, and an adapter that is apart has too."""
+
+    def __init__(self, stages: int) -> None:
+        self.stages, self.lane = stages, 0
+
+    def next(self, running: list[Sequence]) -> list[Sequence]:
+        lanes = defaultdict[int, list[Sequence]](list)
+        for sequence in running:
+            if not sequence.away:
+                lanes[sequence.adapter.apart and sequence.adapter.number].append(sequence)
+        self.lane = min(lanes, key=lambda lane: (lane <= self.lane, lane), default=0)
+        ready, most = lanes[self.lane], -(-len(running) // self.stages)
+        return ready if len(ready) <= most else sorted(ready, key=lambda one: one.owed > 1)[:most]
+
+
 def group_sizes(sequences: list[Sequence]) -> Counter[Hashable]:
     return Counter(sequence.group for sequence in sequences)
 

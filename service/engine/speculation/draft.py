@@ -31,7 +31,6 @@ class Draft:
         """`vocab_size` is the served model's. Either vocabulary may be padded further than the other."""
         self.decoder, self.page_size, self.vocab_size = decoder, limits.page_size, vocab_size
         self.context, self.budget = min(limits.context, decoder.spec.max_positions), min(CATCH_UP, limits.tokens)
-        decoder.ropes.cover(self.context)
         self.seats, self.planner = limits.sequences, Planner(limits.sequences, decoder.spec.recurrent)
         self.runner = Runner(decoder, Pages(num_pages, states=2 * self.seats), limits)  # each seat has a snapshot
         self.page_keys: list[bytes | None] = [None] * num_pages  # of the rows that each page of its cache holds

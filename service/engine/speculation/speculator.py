@@ -47,12 +47,12 @@ class Speculator:
         """A step has at most `most` guesses for each stream, and `rows` rows."""
         self.most, self.rows, self.costs, self.draft = COUNTS[-1] if most is None else most, rows, costs, draft
         self.guessers = WeakKeyDictionary[Sequence, Guesser]()
-        self.proposals: dict[Sequence, Proposal] = {}
+        self.proposals: dict[Sequence, Proposal] = {}  # of the latest step
         self.step_seconds, self.draft_seconds = deque[float](maxlen=5), deque[float](maxlen=15)
         self.guessed = self.accepted = 0
 
     def guess(self, shares: Shares, scheduler: Scheduler) -> dict[Sequence, Guesses]:
-        """For a step of streams alone. A step with a prompt has no time to spare."""
+        """For a step of streams alone, as one with a prompt has no time to spare. It leaves its `proposals`."""
         streams, self.proposals = len(shares), {}
         counts = [count for count in COUNTS if count <= min(self.rows - streams, self.most * streams)]
         if not counts or not _only_streams(shares):
@@ -74,14 +74,19 @@ class Speculator:
         }
 
     def verify(
-        self, shares: Shares, guesses: dict[Sequence, Guesses], predictions: Predictions, seconds: float
+        self,
+        shares: Shares,
+        proposals: dict[Sequence, Proposal],
+        guesses: dict[Sequence, Guesses],
+        predictions: Predictions,
+        seconds: float,
     ) -> Shares:
         """The rows whose tokens were right. `predictions` are cut down to theirs."""
-        rows = shares | {sequence: 1 + len(own.token_ids) for sequence, own in guesses.items()}
-        if self.most and _only_streams(shares):
+        rows = {sequence: count + len(guesses.get(sequence, NONE).token_ids) for sequence, count in shares.items()}
+        if self.most and shares and _only_streams(shares):
             self.costs.observe(_shape(rows), len(rows), total := sum(rows.values()), seconds)
             self.step_seconds.append(seconds / self.costs.ratio(total, len(rows)))
-        for sequence, proposal in self.proposals.items():
+        for sequence in filter(shares.__contains__, proposals):
             guessed, predicted, right = guesses.get(sequence, NONE).token_ids, predictions[sequence], 0
             while right < len(guessed) and guessed[right] == predicted[right].id:
                 right += 1
@@ -92,9 +97,8 @@ class Speculator:
                 self.guessers[sequence].barred = True
                 del rows[sequence], predictions[sequence]
                 continue
-            proposal.odds.learn(proposal.guesses, (token.id for token in predicted))
+            proposals[sequence].odds.learn(proposals[sequence].guesses, (token.id for token in predicted))
             self.guessed, self.accepted = self.guessed + len(guessed), self.accepted + right
-        self.proposals = {}
         return rows
 
     def _propose(self, sequence: Sequence, most: int, least_chance: float) -> bool:

@@ -1,5 +1,6 @@
 """A plan, as the tensors of one step. They keep their addresses, and a step writes only a few words for each token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
 from operator import add
@@ -56,10 +57,14 @@ class StepInputs:
         pages, keys = _laid_out_sizes(backend, limits)
         return bytes_for(_layout(backend, spec, limits)) + 8 * pages + 8 * keys * len(spec.windows)
 
-    def prepare(self, plan: Plan) -> Step:
+    def prepare(self, plan: Plan, adapters: Sequence[int] = (), *, may_pad: bool = True) -> Step:
+        """`adapters` are the sequences' places in the banks, if any has one."""
         most, places, tokens = self._write_seats_and_places(plan), len(plan.places), len(plan.token_ids)
-        bucketed = places == tokens <= self.limits.rows and not plan.dense_masks
+        bucketed = may_pad and places == tokens <= self.limits.rows and not plan.dense_masks
         token_ids, batch = self._write_batch(plan, _padding(self.backend, len(plan.seats), tokens) if bucketed else [])
+        if adapters:
+            self.ledger.write("adapters", np.repeat([*adapters, 0], [*plan.counts, len(token_ids) - tokens]))
+            batch = replace(batch, adapters=self.ledger.tensors["adapters"][: len(token_ids)])
         self.ledger.flush()
         self._lay_out(batch)
         if plan.dense_masks:
@@ -156,7 +161,7 @@ def _layout(backend: Backend, spec: ModelSpec, limits: Limits) -> Layout:
     sequences = backend.bucket(limits.sequences + 1) + 1
     return seat_layout(limits.sequences, limits.context, limits.page_size, spec.vocab_size) | {
         **dict.fromkeys(("seated", "cu_seqlens_q", "cu_seqlens_k"), (torch.int32, (sequences,))),
-        **dict.fromkeys(("token_ids", *PER_PLACE), (torch.int32, (limits.tokens,))),
+        **dict.fromkeys(("token_ids", "adapters", *PER_PLACE), (torch.int32, (limits.tokens,))),
         **dict.fromkeys(("positions", "moves"), (torch.int32, (limits.tokens, 3))),
         "point": (torch.int64, (limits.tokens,)),
         "allowed": (torch.int32, (limits.rows, -(-spec.vocab_size // 32))),

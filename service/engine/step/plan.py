@@ -27,6 +27,7 @@ class Plan:
     starts: list[int]  # the tokens that it has in the cache
     counts: list[int] = field(default_factory=list)  # the tokens that it runs, with its guesses
     wanted: list[int] = field(default_factory=list)  # how many of the places are its own
+    adapters: list[int] = field(default_factory=list)  # its adapter's number, or 0
     token_ids: list[int] = field(default_factory=list)  # of them all
     positions: dict[int, Ints] = field(default_factory=dict)  # by a sequence's index, unless they are the places
     dense_masks: dict[int, Mask] = field(default_factory=dict)

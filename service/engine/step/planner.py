@@ -41,6 +41,7 @@ class Planner:
             _add_places(plan, sequence, len(plan.token_ids) - first - 1, last, own)
             plan.token_ids.extend(sequence.token_ids[first : first + count] + own.token_ids)
             plan.counts.append(last - first)
+            plan.adapters.append(sequence.adapter.number)
             plan.wanted.append(len(plan.places) - before)
             if (positions := sequence.positions(first, last)) is not None:
                 plan.positions[index] = positions

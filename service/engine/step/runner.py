@@ -1,21 +1,23 @@
-"""Running a plan through the model. Only tokens and their logprobs come back, and no sequence is changed."""
+"""Running a plan through the model, or a stage's part of it. It sees no sequence."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.operands import LogProbs, Places
+from latentserve.kernels.operands import LogProbs
+from latentserve.model.adapters.adapter import Adapter, with_adapters
 from latentserve.model.decoder import Decoder
 from latentserve.model.fields import ModelError
-from latentserve.model.layers.cache import Cache, Pages, state_bytes
+from latentserve.model.layers.branch import Flow
+from latentserve.model.layers.cache import Cache, Pages, state_bytes, token_bytes
 from latentserve.service.engine.request import Token
 from latentserve.service.engine.step.inputs import Limits, Step, StepInputs
 from latentserve.service.engine.step.plan import Plan
@@ -38,74 +40,116 @@ class Passes:
     decoder: Decoder
     cache: Cache
     logits: Tensor  # [2, rows, vocabulary] with their logprobs. All graphs share them, or each would hold its own.
+    arriving: list[Tensor | None]  # for a later stage, the room that each part of a `Flow` is copied to
 
-    def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        return self.decoder.forward(token_ids, batch, self.cache)
+    def forward(self, token_ids: Tensor, batch: Batch) -> Flow:
+        arriving: list[Any] = [None if room is None else room[: len(token_ids)] for room in self.arriving]
+        return self.decoder.forward(token_ids, batch, self.cache, Flow(*arriving) if arriving else None)
 
-    def head(self, hidden: Tensor) -> Rows:
-        logits = self.decoder.logits(hidden, out=self.logits[0, : len(hidden)])
+    def head(self, hidden: Tensor, adapters: Tensor | None) -> Rows:
+        logits = self.decoder.logits(hidden, adapters, out=self.logits[0, : len(hidden)])
         return Rows(logits, self.decoder.backend.log_softmax(logits, out=self.logits[1, : len(hidden)]))
 
     def whole(self, token_ids: Tensor, batch: Batch) -> Rows:
-        return self.head(self.forward(token_ids, batch))
+        return self.head(self.forward(token_ids, batch).x, batch.adapters)
 
     def recur(self, _: Tensor, batch: Batch) -> None:
         for layer, cache in zip(self.decoder.layers, self.cache, strict=True):
-            layer.recur(self.decoder.backend, batch, cache)
+            layer.recur(self.decoder.acting(batch.adapters), batch, cache)
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pages: Pages, limits: Limits) -> None:
-        self.backend, self.pages = decoder.backend, pages
-        size = limits.page_size * decoder.token_bytes.of(pages.full, pages.windowed or pages.full)
-        size += pages.states * state_bytes(decoder.spec)
-        with _room_for(f"{size / 1e9:.1f} GB of cache", "--kv-cache-tokens"):
-            self.cache = decoder.new_cache(pages.full, limits.page_size, *pages[1:])
+    def __init__(
+        self, decoder: Decoder, pages: Pages, limits: Limits, adapters: dict[int, Adapter] | None = None
+    ) -> None:
+        """`adapters` are by their numbers, and may be added to."""
+        self.backend, self.pages, self.limits, spec, part = decoder.backend, pages, limits, decoder.spec, decoder.part
+        self.adapters = {} if adapters is None else adapters
+        each = token_bytes(spec, self.backend.dtype, decoder.int8_cache, part.layers)
+        size = limits.page_size * each.of(pages.full, pages.windowed or pages.full)
+        size += pages.states * state_bytes(spec, part.layers)
         with _room_for("the largest step", "--max-num-seqs, --max-num-batched-tokens or --max-model-len"):
-            self.passes = Passes(decoder, self.cache, self.backend.empty(2, limits.rows, decoder.spec.vocab_size))
-            self.inputs = StepInputs(self.backend, decoder.spec, limits, windows_apart=bool(pages.windowed))
+            self.logits = self.backend.empty(2, limits.rows * part.predicts, spec.vocab_size)
+            self.inputs = StepInputs(self.backend, spec, limits, windows_apart=bool(pages.windowed))
+        with _room_for(f"{size / 1e9:.1f} GB of cache", "--kv-cache-tokens"):
+            self.use(decoder)
 
     def use(self, decoder: Decoder) -> None:
-        """Other weights. A converted model and its source lay the same room out differently, so the cache is new."""
-        logits = self.passes.logits
-        del self.cache, self.passes
-        self.cache = decoder.new_cache(self.pages.full, self.inputs.limits.page_size, *self.pages[1:])
-        self.passes = Passes(decoder, self.cache, logits)
+        """A converted model and its source lay the same room out differently, so other weights get a new cache."""
+        self._latest: tuple[Passes, Step] | None = None
+        self.forget_adapters()
+        for name in ("cache", "passes"):  # the old goes first, as there may be no room for both
+            vars(self).pop(name, None)
+        decoder.ropes.cover(self.limits.context)
+        self.cache = decoder.new_cache(self.pages.full, self.limits.page_size, *self.pages[1:])
+        self.passes = Passes(decoder, self.cache, self.logits, [])
 
-    def run(self, plan: Plan) -> list[list[Token]]:
-        """What each sequence's places predict."""
-        self.latest = self.inputs.prepare(plan)
-        chosen = self._choose(self.latest)
+    def forget_adapters(self) -> None:
+        self._adapted: dict[Decoder, tuple[Passes, dict[int, int]]] = {}  # with each number's place in the banks
+
+    def prepare(self, plan: Plan, *, may_pad: bool = True) -> tuple[Passes, Step]:
+        passes, places = self._passes_for(plan)
+        for positions in plan.positions.values():
+            passes.decoder.ropes.cover(int(positions.max()) + 1)
+        return passes, self.inputs.prepare(plan, places, may_pad=may_pad)
+
+    def run(self, plan: Plan, arriving: Flow | None = None) -> Any:
+        """What each sequence's places predict or, from any stage but the last, the `Flow` for the next."""
+        passes, step = self._latest = self.prepare(plan)
+        if arriving:
+            self._take(arriving, passes.arriving)
+        predicts = passes.decoder.part.predicts
+        forward: Callable[[Tensor, Batch], Any] = passes.whole if step.batch.bucketed and predicts else passes.forward
+        if passes.decoder.expands_prompts and step.batch.query_capacity > 1:  # it gathers keys with torch
+            result = forward(step.token_ids, step.batch)
+        else:
+            result = self.backend.step(forward, step.token_ids, step.batch)
+        chosen = list(self._sample(passes, step, result)) if predicts else []
         if not chosen:
             self.backend.synchronize()  # so that the step is timed, and its inputs are free to change
         tokens = iter(_tokens(chosen[0] if len(chosen) == 1 else torch.cat(chosen)) if chosen else ())
-        return [list(islice(tokens, count)) for count in plan.wanted]
+        return [list(islice(tokens, count)) for count in plan.wanted] if predicts else result
 
     def catch_up(self, moves: list[list[int]]) -> None:
         """Run the recurrences alone over the rows of the latest plan, with other moves."""
+        assert self._latest
+        passes, step = self._latest
         self.inputs.move(moves)
-        self.backend.step(self.passes.recur, self.latest.token_ids, self.latest.batch)
+        self.backend.step(passes.recur, step.token_ids, step.batch)
 
-    def predict(self, plan: Plan, hidden: Tensor) -> Iterator[list[Token]]:
-        """What a plan's places predict, given its rows' hidden states: some at a time, with other steps between."""
-        step = self.inputs.prepare(plan)
-        rows, places = step.rows.clone(), Places(**{name: own.clone() for name, own in vars(step.places).items()})
-        step = step._replace(rows=rows, places=places)
-        return map(_tokens, self._sample(step, hidden))
+    def predict(self, passes: Passes, step: Step, flow: Flow) -> Iterator[list[Token]]:
+        """What a step's places predict, some at a time."""
+        return map(_tokens, self._sample(passes, step, flow))
 
-    def _choose(self, step: Step) -> list[Tensor]:
-        passes = self.passes
-        forward: Callable[[Tensor, Batch], Rows | Tensor] = passes.whole if step.batch.bucketed else passes.forward
-        if passes.decoder.expands_prompts and step.batch.query_capacity > 1:  # it gathers keys with torch
-            return list(self._sample(step, forward(step.token_ids, step.batch)))
-        return list(self._sample(step, self.backend.step(forward, step.token_ids, step.batch)))
+    def _passes_for(self, plan: Plan) -> tuple[Passes, list[int]]:
+        if not (numbers := set(plan.adapters) - {0}):
+            return self.passes, []
+        decoder = self.adapters[min(numbers)].decoder
+        if decoder not in self._adapted or not numbers <= self._adapted[decoder][1].keys():
+            sharing = {number: one for number, one in self.adapters.copy().items() if one.decoder is decoder}
+            places = {number: place for place, number in enumerate([0, *sharing])}
+            self._adapted[decoder] = replace(self.passes, decoder=with_adapters(list(sharing.values()))), places
+        passes, places = self._adapted[decoder]
+        return passes, [places[number] for number in plan.adapters]
 
-    def _sample(self, step: Step, result: Rows | Tensor) -> Iterator[Tensor]:
+    def _take(self, flow: Flow, rooms: list[Tensor | None]) -> None:
+        """A recording reads it where it read the last."""
+        for part in () if rooms else flow:
+            tokens = self.limits.tokens
+            rooms.append(None if part is None else self.backend.empty(tokens, *part.shape[1:], dtype=part.dtype))
+        for room, part in zip(rooms, flow, strict=True):
+            if room is not None and part is not None:
+                room[: len(part)] = part
+
+    def _sample(self, passes: Passes, step: Step, result: Rows | Flow) -> Iterator[Tensor]:
         """The results of `Backend.sample`, for some of the step's places at a time."""
-        count, at_once = len(step.rows), self.inputs.limits.rows
-        for first in range(0, count, at_once):
-            some = slice(first, min(first + at_once, count))
-            rows = result.first(count) if isinstance(result, Rows) else self.passes.head(result[step.rows[some]])
+        count, adapters = len(step.rows), step.batch.adapters
+        for first in range(0, count, self.limits.rows):
+            some = slice(first, min(first + self.limits.rows, count))
+            if isinstance(result, Rows):
+                rows = result.first(count)
+            else:
+                rows = passes.head(result.x[step.rows[some]], None if adapters is None else adapters[step.rows[some]])
             operands = self.inputs.samplers, step.places.part(some), step.most_alternatives
             yield self.backend.sample(rows.logits, rows.logprobs, *operands)
 

@@ -1,0 +1,1 @@
+"""LoRA adapters. They stay apart from the weights, and each row of a batch applies its own."""

@@ -1,0 +1,1 @@
+"""Models that give a text one vector, or a pair of texts one score."""

@@ -1,0 +1,94 @@
+"""POST /v1/embeddings."""
+
+import base64
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
+
+from latentserve.model.encoders import encoder
+from latentserve.service.api.core.bodies import Index, List, Text
+from latentserve.service.api.core.encoding import JsonAnswer
+from latentserve.service.api.core.load import ThisJob
+from latentserve.service.api.core.route import Route
+from latentserve.service.api.core.service import Served
+from latentserve.service.api.encoders.openai_ids import text_of
+from latentserve.service.api.encoders.shared import MAX_TEXTS, EncoderBody, encoded, tokenized, within_limit
+from latentserve.service.engine.embedder import Embedder
+from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.validation import check_token_ids
+
+router = APIRouter(tags=["Embeddings"], route_class=Route)
+
+
+class EmbeddingsBody(EncoderBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["A river runs through Paris."]}]})
+
+    input: Text | List[Index] | Annotated[List[Text | List[Index]], Field(max_length=MAX_TEXTS)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: StrictInt | None = Field(None, ge=1, description="Keep only the first values")
+    prompt_name: Text = Field("", description="One of the model's own prompts, to put before each text")
+
+    def texts(self, embedder: Embedder) -> Iterator[encoder.Text]:
+        spec, tokenizer, prompts = embedder.encoder.spec, embedder.tokenizer, dict(embedder.encoder.spec.prompts)
+        if (self.dimensions or 0) > spec.model.hidden_size:
+            raise RequestError(
+                "dimensions", f"dimensions is {self.dimensions}, and vectors have {spec.model.hidden_size}."
+            )
+        if (prompt := prompts.get(self.prompt_name)) is None:
+            known = ", ".join(filter(None, prompts)) or "none"
+            raise RequestError("prompt_name", f"prompt_name is {self.prompt_name!a}, and the model has {known}.")
+        before, after = tokenizer.frame_for([])
+        room = self.room(embedder, len(before) + len(after))
+        unpooled = 0 if spec.pools_prompt or not prompt else len(before) + len(next(tokenized(embedder, [prompt], "")))
+        inputs = [_read(one, f"input[{index}]", before, after) for index, one in enumerate(self._inputs)]
+        own = tokenized(embedder, [prompt + one if isinstance(one, str) else "" for one in inputs], "input")
+        for index, (one, ids) in enumerate(zip(inputs, own, strict=True)):
+            ids = ids if isinstance(one, str) else one
+            self.check_fit(f"input[{index}]", len(before) + len(ids) + len(after), embedder)
+            if not (ids := before + ids[:room] + after):
+                raise RequestError(f"input[{index}]", f"input[{index}] is empty. Send at least one token.")
+            check_token_ids(f"input[{index}]", ids, spec.model.vocab_size)
+            yield encoder.Text(ids, unpooled=min(unpooled * isinstance(one, str), len(ids) - 1))
+
+    @property
+    def _inputs(self) -> list[Any]:
+        if not self.input and self.input != "":
+            raise RequestError("input", "input is empty. Send at least one text.")
+        return [self.input] if isinstance(self.input, str) or isinstance(self.input[0], int) else self.input
+
+
+class Embeddings(BaseModel):
+    object: Literal["list"]
+    data: list[dict[str, Any]]
+    model: str
+    usage: dict[str, int]
+    system_fingerprint: str
+
+
+def _read(given: str | list[int], field: str, before: list[int], after: list[int]) -> str | list[int]:
+    """Ids are the model's own if they have its special tokens around them, which are then taken off."""
+    if isinstance(given, str):
+        return given
+    inner = given[len(before) : len(given) - len(after)]
+    return inner if before + inner + after == given else text_of(given, field)
+
+
+@router.post("/v1/embeddings", response_model=Embeddings)
+async def embeddings(body: EmbeddingsBody, service: Served, job: ThisJob, http: Request) -> Response:
+    """OpenAI's. A vector has the same bits in any batch."""
+    name, embedder = service.encoder("embedding", body.model)
+    vectors, tokens = await encoded(
+        service, http, embedder, await job.prepare(within_limit, body.texts(embedder), "input")
+    )
+
+    def entry(index: int, vector: encoder.Vectors) -> dict[str, Any]:
+        if len(own := vector[: body.dimensions]) < len(vector) and embedder.encoder.spec.normalised:
+            own = encoder.at_unit_length(own)
+        values = own.tolist() if body.encoding_format == "float" else base64.b64encode(own.tobytes()).decode()
+        return {"object": "embedding", "index": index, "embedding": values}
+
+    data, usage = (entry(*one) for one in enumerate(vectors)), {"prompt_tokens": tokens, "total_tokens": tokens}
+    facts = {"model": name, "usage": usage, "system_fingerprint": embedder.fingerprint.name}
+    return JsonAnswer({"object": "list", "data": data} | facts)

@@ -1,0 +1,124 @@
+"""An encoder, served: texts wait in a queue, and each step does a little of the work, on the caller's thread."""
+
+import copy
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from latentserve.kernels.contract import Backend
+from latentserve.kernels.progress import doing
+from latentserve.model.chat.tokenizer import Tokenizer
+from latentserve.model.digest import digest_of
+from latentserve.model.encoders.describe import EncoderSpec, Kind, describe_encoder, encoder_kind
+from latentserve.model.encoders.encoder import Encoder, Text, Vectors
+from latentserve.model.fields import ModelError
+from latentserve.model.sizes import sizes_of
+from latentserve.model.sources.checkpoint import Checkpoint
+from latentserve.model.sources.fetch import fetch, fetch_beside
+from latentserve.model.sources.prepare import commit_of
+from latentserve.model.sources.source import Dummy
+from latentserve.service.engine.fingerprint import Fingerprint
+from latentserve.service.engine.options import EngineOptions
+
+PRODUCTS_IN_A_STEP = 4e8  # for each of the backend's free rows: some tens of milliseconds
+LEAST_PIECE, MOST_PIECE = 64, 8192  # tokens
+
+
+@dataclass(eq=False)
+class Texts:
+    """One request's. Cancelling the future drops those that have not begun."""
+
+    texts: Sequence[Text]
+    future: Future[Vectors] = field(default_factory=Future)
+    taken: int = 0
+    vectors: list[Vectors] = field(default_factory=list)
+
+
+class Embedder:
+    def __init__(self, name: str, encoder: Encoder, tokenizer: Tokenizer, weights: str, commit: str | None) -> None:
+        self.name, self.encoder, self.tokenizer, self.commit, spec = name, encoder, tokenizer, commit, encoder.spec
+        settings = {"pooling": spec.pooling, "encoding": digest_of([*vars(spec).values()][1:])[:16]}
+        self.fingerprint = Fingerprint.of_model(weights, spec.model, tokenizer, encoder.backend, settings)
+        in_a_layer = sizes_of(spec.model).active / len(encoder.layers)
+        self.piece = int(np.clip(PRODUCTS_IN_A_STEP * encoder.backend.free_rows / in_a_layer, LEAST_PIECE, MOST_PIECE))
+        self.queue = deque[Texts]()
+        self._work: Generator[float, None, None] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.queue or self._work)
+
+    def step(self) -> None:
+        self._work = self._work or self._batch()
+        if next(self._work, None) is None:
+            self._work = None
+
+    def encode(self, texts: Sequence[Text]) -> Vectors:
+        self.queue.append(own := Texts(texts))
+        while self.busy:
+            self.step()
+        return own.future.result()
+
+    def warm_up(self) -> None:
+        self.encode([Text([0] * min(length, self.encoder.spec.context)) for length in (1, 40)])
+
+    def _batch(self) -> Generator[float, None, None]:
+        """Requests give a text each in turn, so that a query does not wait for a whole index."""
+        owners, texts, tokens = list[Texts](), list[Text](), 0
+        while self.queue:
+            text = self.queue[0].texts[self.queue[0].taken]
+            if texts and tokens + len(text.ids) > self.piece:
+                break
+            if not (own := self.queue.popleft()).future.cancelled():
+                owners.append(own)
+                texts.append(text)
+                own.taken, tokens = own.taken + 1, tokens + len(text.ids)
+                self.queue.extend([own] if own.taken < len(own.texts) else [])
+        if not texts:
+            return
+        work = self.encoder.encode(texts, self.piece)
+        try:
+            while not all(own.future.cancelled() for own in owners):
+                yield next(work)
+        except StopIteration as end:
+            for own, vector in zip(owners, end.value, strict=True):
+                own.vectors.append(vector)
+                if len(own.vectors) == len(own.texts) and own.future.set_running_or_notify_cancel():
+                    own.future.set_result(np.stack(own.vectors))
+
+
+def wanted_encoders(options: EngineOptions) -> dict[Kind, str]:
+    names: dict[Kind, str | None] = {"embedding": options.embedding_model, "rerank": options.rerank_model}
+    return {kind: str(name) for kind, name in names.items() if name}
+
+
+def prepare_encoder(name: str, kind: Kind, revision: str | None = None, *, weights: bool) -> tuple[Path, EncoderSpec]:
+    folder = fetch(name, revision, weights=False)
+    if encoder_kind(folder) != kind:
+        what = {"embedding": "a BERT, an XLM-RoBERTa, or a decoder with sentence-transformers' files"}
+        raise ModelError(f"{name} is not for {kind}. Give {what.get(kind, 'a BERT or XLM-RoBERTa cross-encoder')}.")
+    spec = describe_encoder(folder, partial(fetch_beside, name, folder))
+    return fetch(name, revision, weights=weights), spec
+
+
+def load_encoders(options: EngineOptions, backend: Backend, served: Kind | None = None) -> dict[Kind, Embedder]:
+    """With the model itself first, if it is `served` as one. They share the backend's threads, and keep 8 bits."""
+    encoders, dummy = {}, options.load_format == "dummy"
+    backend = copy.copy(backend)
+    backend.quantization = backend.quantization and "int8"
+    for kind, name in (({served: str(options.model)} if served else {}) | wanted_encoders(options)).items():
+        folder, spec = prepare_encoder(name, kind, options.revision if kind == served else None, weights=not dummy)
+        if not (tokenizer := Tokenizer.load(folder)):
+            raise ModelError(f"{name} has no tokenizer.json. Load its tokenizer in transformers, and save it there.")
+        with doing(f"Loading {name}"):
+            source = Dummy() if dummy else Checkpoint(folder, spec.model)
+            encoders[kind] = Embedder(
+                name, Encoder.load(spec, source, backend), tokenizer, source.digest, commit_of(folder)
+            )
+            source.finish()
+    return encoders

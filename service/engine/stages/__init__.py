@@ -1,0 +1,1 @@
+"""A model's layers, shared out among processes. One process is the case of one stage."""

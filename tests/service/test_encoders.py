@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+
+from latentserve.model.encoders.encoder import Text
+from latentserve.model.fields import ModelError
+from latentserve.service.engine.embedder import Texts, load_encoders
+from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.engines import Engines
+from latentserve.service.engine.options import EngineOptions
+from tests.conftest import shared_backend
+from tests.model.checkpoints import edit_json
+from tests.model.encoders import TEXTS, encoded, oracle_rows, write_encoder
+
+MEAN = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}
+KINDS = [
+    ("bert", MEAN, {}, lambda rows: rows.mean(0)),
+    ("xlm-roberta", {"pooling_mode": "cls"}, {"type_vocab_size": 1}, lambda rows: rows[0]),
+    ("qwen3", {"pooling_mode_lasttoken": True}, {}, lambda rows: rows[-1]),
+    ("qwen3", {"pooling_mode": "max"}, {"is_causal": False}, lambda rows: rows.amax(0)),
+]
+
+
+def embedder(folder, backend):
+    return load_encoders(EngineOptions(embedding_model=str(folder)), backend)["embedding"]
+
+
+def texts_of(folder, texts=TEXTS):
+    return [Text(encoded(folder, text).ids) for text in texts]
+
+
+@pytest.mark.parametrize(("kind", "pooling", "settings", "pooled"), KINDS)
+def test_vectors_match_transformers(backend, tmp_path, kind, pooling, settings, pooled):
+    folder, texts = write_encoder(tmp_path, kind, pooling, **settings), TEXTS[3:4] if backend.interpreted else TEXTS
+    expected = torch.stack([torch.nn.functional.normalize(pooled(oracle_rows(folder, text)), dim=0) for text in texts])
+    np.testing.assert_allclose(embedder(folder, backend).encode(texts_of(folder, texts)), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "quantization"), [("bert", None), ("bert", "int4"), ("qwen3", None)])
+def test_a_vector_has_the_same_bits_alone_together_and_in_pieces(tmp_path, kind, quantization):
+    folder = write_encoder(tmp_path, kind, MEAN)
+    one, other = (embedder(folder, shared_backend("cpu", "auto", threads=n, quantization=quantization)) for n in (1, 3))
+    expected = np.concatenate([one.encode([text]) for text in texts_of(folder)])
+    for other.piece in (1000, 23):
+        assert np.array_equal(other.encode(texts_of(folder)), expected)
+    assert one.fingerprint == other.fingerprint and one.fingerprint.settings["quantization"] == (
+        quantization and "int8"
+    )
+
+
+def test_a_query_passes_an_index_and_a_cancelled_one_is_dropped(tmp_path):
+    own = embedder(write_encoder(tmp_path, "bert", MEAN), shared_backend("cpu"))
+    own.piece, index, query = 20, Texts([Text([5] * 10)] * 100), Texts([Text([6] * 10)])
+    own.queue.extend([index, query])
+    while not query.future.done():
+        own.step()
+    index.future.cancel()
+    own.step()
+    assert (index.taken, own.busy) == (1, False)
+
+
+def test_what_cannot_be_honoured_is_named(checkpoint, tmp_path):
+    folder = write_encoder(tmp_path, "bert", MEAN)
+
+    def refusal(load=Engines.load, **options):
+        with pytest.raises(ModelError) as caught:
+            load(EngineOptions(**{"model": str(folder)} | options))
+        return str(caught.value)
+
+    assert "--embedding-model" in refusal(lambda options: Engine.load(options.model))
+    assert "--lora has no use" in refusal(lora=["a"])
+    assert "is not for rerank" in refusal(rerank_model=str(folder))
+    assert "is not for embedding" in refusal(model=str(checkpoint("dense")), embedding_model=str(checkpoint("qwen3")))
+    edit_json(folder / "1_Pooling" / "config.json", pooling_mode_cls_token=True)
+    assert "mean and cls" in refusal()
+    (folder / "modules.json").write_text('[{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]')
+    assert "Dense module" in refusal()
