@@ -200,9 +200,8 @@ def _slots(chunks: Sequence[Chunk], page_size: int) -> list[int]:
 
 
 def _positions(chunks: Sequence[Chunk]) -> Ints:
-    given = (range(c.cached, c.kv_len) if c.positions is None else c.positions.tolist() for c in chunks)
-    packed = [place if isinstance(place, list) else [place] * 3 for places in given for place in places]
-    return np.array(packed, np.int64).reshape(-1, 3)
+    given = (np.arange(c.cached, c.kv_len) if c.positions is None else np.asarray(c.positions) for c in chunks)
+    return np.concatenate([own if own.ndim == 2 else own[:, None].repeat(3, axis=1) for own in given])
 
 
 def _moves(chunks: Sequence[Chunk]) -> Ints:

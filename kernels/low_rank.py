@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from latentserve.kernels.memory import Memory
+
 COLUMNS, RANKS = 64, 4  # outputs in a strip; a rank is a multiple of the second
 RANK, DOWN, DOWN_STRIDE, UP, UP_STRIDE, SPANS, ENTRY = range(7)  # the words of an entry in a bank's table
 
@@ -26,7 +28,7 @@ class Factors:
     outputs: int
 
     @classmethod
-    def of(cls, down: Tensor, up: Tensor, device: torch.device) -> "Factors":
+    def of(cls, down: Tensor, up: Tensor, memory: Memory) -> "Factors":
         """The change `up @ down`. down [M or 1, R, C], up [M or 1, N, R]."""
         outputs, spare = up.shape[1], -down.shape[1] % RANKS
         strips = functional.pad(up.float(), (0, spare, 0, -outputs % COLUMNS)).unflatten(1, (-1, COLUMNS))
@@ -36,7 +38,7 @@ class Factors:
         counts = kept.sum(dim=1)
         spans = torch.stack([counts.cumsum(0) - counts, (~begun).sum(dim=1), counts], dim=1).int()
         down, up = functional.pad(down.float(), (0, 0, 0, spare)), strips.mT[:, kept]
-        return cls(down.contiguous().to(device), up.contiguous().to(device), spans.to(device), outputs)
+        return cls(memory.keep(down), memory.keep(up), memory.keep(spans), outputs)
 
     @cached_property
     def plain_up(self) -> Tensor:

@@ -52,6 +52,10 @@ class Memory(ABC):
         """Lay out `w_k` [H, D, R] or `w_v` [H, R, V]."""
         return self.pack_stack(weight.mT, len(weight))
 
+    def keep(self, tensor: Tensor) -> Tensor:
+        """Put a plain tensor where weights are."""
+        return tensor.contiguous().to(self.device)
+
     def opened(self, weight: Weight) -> Weight:
         """A gated weight, sharing its memory, whose product is the gates and then the up-projections."""
         return replace(weight, opened=True)

@@ -116,6 +116,9 @@ class CpuBackend(Backend):
             Operands("pack_heads", self.plain_torch).pack_stack(weight.mT, len(weight)), len(weight), None
         )
 
+    def keep(self, tensor: Tensor) -> Tensor:
+        return self.arena.take(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
+
     def opened(self, weight: Packed) -> Packed:
         return weight.opened
 

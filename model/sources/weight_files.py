@@ -139,8 +139,8 @@ def is_damaged(path: Path) -> bool:
     """Of a JSON file, or of one with weights."""
     try:
         (Fields.read if path.suffix == ".json" else open_weights)(path)
-    except DamagedFile:
-        return True
+    except ModelError as error:  # any other is for the file's reader to judge
+        return isinstance(error, DamagedFile)
     return False
 
 

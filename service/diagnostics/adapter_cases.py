@@ -20,7 +20,7 @@ def _bank(given: Inputs, downs: int, ups: int, outputs: int, inputs: int) -> Ban
     for rank in RANKS:
         up = given.matrix(ups, outputs, rank)
         up[:, : outputs // 2, rank // 2 :] = up[:, outputs // 2 :, : rank // 2] = 0
-        each.append(Factors.of(given.matrix(downs, rank, inputs), up, given.backend.device))
+        each.append(Factors.of(given.matrix(downs, rank, inputs), up, given.backend))
     return Bank.of(each)
 
 

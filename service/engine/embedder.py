@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from latentserve.kernels.contract import Backend
 from latentserve.kernels.progress import doing
@@ -27,6 +28,7 @@ from latentserve.service.engine.options import EngineOptions
 
 PRODUCTS_IN_A_STEP = 4e8  # for each of the backend's free rows: some tens of milliseconds
 LEAST_PIECE, MOST_PIECE = 64, 8192  # tokens
+ALONE = 4  # pieces are so many times as large while nothing else wants the threads
 
 
 @dataclass(eq=False)
@@ -53,26 +55,26 @@ class Embedder:
     def busy(self) -> bool:
         return bool(self.queue or self._work)
 
-    def step(self) -> None:
-        self._work = self._work or self._batch()
+    def step(self, alone: bool = False) -> None:
+        self._work = self._work or self._batch(self.piece * (ALONE if alone else 1))
         if next(self._work, None) is None:
             self._work = None
 
     def encode(self, texts: Sequence[Text]) -> Vectors:
         self.queue.append(own := Texts(texts))
         while self.busy:
-            self.step()
+            self.step(alone=True)
         return own.future.result()
 
     def warm_up(self) -> None:
         self.encode([Text([0] * min(length, self.encoder.spec.context)) for length in (1, 40)])
 
-    def _batch(self) -> Generator[float, None, None]:
+    def _batch(self, piece: int) -> Generator[float, None, None]:
         """Requests give a text each in turn, so that a query does not wait for a whole index."""
         owners, texts, tokens = list[Texts](), list[Text](), 0
         while self.queue:
             text = self.queue[0].texts[self.queue[0].taken]
-            if texts and tokens + len(text.ids) > self.piece:
+            if texts and tokens + len(text.ids) > piece:
                 break
             if not (own := self.queue.popleft()).future.cancelled():
                 owners.append(own)
@@ -81,7 +83,7 @@ class Embedder:
                 self.queue.extend([own] if own.taken < len(own.texts) else [])
         if not texts:
             return
-        work = self.encoder.encode(texts, self.piece)
+        work = self.encoder.encode(texts, piece)
         try:
             while not all(own.future.cancelled() for own in owners):
                 yield next(work)
@@ -107,10 +109,8 @@ def prepare_encoder(name: str, kind: Kind, revision: str | None = None, *, weigh
 
 
 def load_encoders(options: EngineOptions, backend: Backend, served: Kind | None = None) -> dict[Kind, Embedder]:
-    """With the model itself first, if it is `served` as one. They share the backend's threads, and keep 8 bits."""
+    """With the model itself first, if it is `served` as one."""
     encoders, dummy = {}, options.load_format == "dummy"
-    backend = copy.copy(backend)
-    backend.quantization = backend.quantization and "int8"
     for kind, name in (({served: str(options.model)} if served else {}) | wanted_encoders(options)).items():
         folder, spec = prepare_encoder(name, kind, options.revision if kind == served else None, weights=not dummy)
         if not (tokenizer := Tokenizer.load(folder)):
@@ -118,7 +118,20 @@ def load_encoders(options: EngineOptions, backend: Backend, served: Kind | None 
         with doing(f"Loading {name}"):
             source = Dummy() if dummy else Checkpoint(folder, spec.model)
             encoders[kind] = Embedder(
-                name, Encoder.load(spec, source, backend), tokenizer, source.digest, commit_of(folder)
+                name,
+                Encoder.load(spec, source, _backend_for(spec, options, backend)),
+                tokenizer,
+                source.digest,
+                commit_of(folder),
             )
             source.finish()
     return encoders
+
+
+def _backend_for(spec: EncoderSpec, options: EngineOptions, shared: Backend) -> Backend:
+    """On the same threads. It keeps 8 bits at least, and on a CPU a BERT keeps all: bf16 would reorder near ties."""
+    backend = copy.copy(shared)
+    backend.quantization = shared.quantization and "int8"
+    if spec.bert and options.dtype == "auto" and shared.name == "cpu" and not shared.quantization:
+        backend.dtype = torch.float32
+    return backend

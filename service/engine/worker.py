@@ -81,7 +81,9 @@ class Worker:
         self.spent = {engine: self.spent.get(engine, least) for engine in self.engines.all if engine.busy}
         if self.spent:
             engine, self.busy_since = min(self.spent, key=self.spent.__getitem__), (start := time.monotonic())
-            if events := engine.step():
+            if isinstance(engine, Embedder):
+                engine.step(alone=len(self.spent) == 1)
+            elif events := engine.step():
                 self.publish(events)
             self.spent[engine] += time.monotonic() - start
 

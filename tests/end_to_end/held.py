@@ -34,10 +34,10 @@ class Held:
         self.engine = self.server.service.engines.all[0]
         step = self.engine.step
 
-        def held_step():
+        def held_step(**options):
             self.go.wait()
             self.steps += 1
-            return step()
+            return step(**options)
 
         self.engine.step = held_step
         return self

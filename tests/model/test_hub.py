@@ -20,10 +20,13 @@ from latentserve.model.part import Part
 from latentserve.model.sources.checkpoint import Checkpoint, files_of
 from latentserve.model.sources.prepare import DEFAULT_MODEL, prepare
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.engines import Engines
+from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
 from tests.model.adapters import write_adapter
 from tests.model.checkpoints import CHATML, edit_json, load_oracle, write_checkpoint, write_llama, write_tokenizer
+from tests.model.encoders import write_encoder
 from tests.model.hub import FIRST, SECOND
 
 REPO = "maker/tiny"
@@ -226,3 +229,11 @@ def test_a_part_downloads_only_its_own_shards(hub, tmp_path):
     wanted = {file for name, file in shards.items() if not re.search(r"layers\.0|embed", name)}
     assert {path.name for path in folder.glob("*.safetensors")} == wanted < set(shards.values())
     assert len(load(spec, Checkpoint(folder, spec, part), shared_backend("reference"), part=part).layers) == 1
+
+
+def test_an_embedder_is_downloaded_with_the_files_that_say_how_to_pool(hub):
+    write_encoder(hub.files, "qwen3", {"pooling_mode": "lasttoken"})
+    for _ in range(2):
+        spec = Engines.load(EngineOptions(REPO, attention_backend="reference")).encoders["embedding"].encoder.spec
+        assert (spec.pooling, spec.normalised) == ("lasttoken", True)
+        hub.go_down()

@@ -10,13 +10,12 @@ from torch import Tensor
 
 from latentserve.kernels.cpu.runtime.jit import Absent, Arguments, floats, inline, optional
 from latentserve.kernels.cpu.runtime.launcher import Launcher
-from latentserve.kernels.cpu.simd.pointer import Pointer, cast, given, prefetch, row
+from latentserve.kernels.cpu.simd.pointer import Pointer, cast, given, prefetch_far, row
 from latentserve.kernels.cpu.simd.vector import LANES, fma, load, splat, store, total
 from latentserve.kernels.low_rank import COLUMNS, DOWN, DOWN_STRIDE, RANK, RANKS, SPANS, UP, UP_STRIDE, Bank
 
-ROWS = 8  # in a task, where there are many
-STRIPS = 8  # in a task
-AHEAD = 512  # values
+ROWS, STRIPS = 8, 8  # in a task, at most
+AHEAD = 2048  # values
 
 
 @inline
@@ -35,7 +34,7 @@ def four_sums(x: Pointer, down: Pointer, width: int, inner: Pointer) -> None:
     for c in range(0, width, LANES):
         left = width - c
         for line in range(RANKS):
-            prefetch(down, RANKS * (width + c) + line * LANES)
+            prefetch_far(down, RANKS * (width + c) + line * LANES)
         values = load(x + c, left)
         first, second = fma(values, load(down + c, left), first), fma(values, load(down + (width + c), left), second)
         third = fma(values, load(down + (2 * width + c), left), third)
@@ -63,7 +62,7 @@ def add_strip(inner: Pointer, up: Pointer, ranks: int, out: Pointer, left: int) 
     for j in range(ranks):
         own = up + j * COLUMNS
         for line in range(0, COLUMNS, LANES):
-            prefetch(own, AHEAD + line)
+            prefetch_far(own, AHEAD + line)
         first, second = fma(load(own), inner[j], first), fma(load(own + LANES), inner[j], second)
         third, fourth = fma(load(own + 2 * LANES), inner[j], third), fma(load(own + 3 * LANES), inner[j], fourth)
     for sums in (first, second, third, fourth):
@@ -99,7 +98,7 @@ def low_rank(
     _, outputs, inputs, rank = bank.shape
     heads = matrices.shape[1] if matrices is not None else out.shape[1] if out.ndim == 3 else 1
     rows = len(adapters) * heads
-    block_rows = ROWS if rows > 4 * ROWS else 1
+    block_rows = max(1, min(ROWS, rows // ROWS))
     blocks, inner = -(-rows // block_rows), launch.empty(rows, rank)
     shared: dict[str, Any] = {"table": bank.table, "adapters": adapters, "matrices": optional(matrices, torch.int32)}
     shared |= {"inner": inner, "rows": rows, "heads": heads, "block_rows": block_rows}

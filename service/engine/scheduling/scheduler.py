@@ -95,7 +95,7 @@ class Scheduler:
         singles, prompts = list[Sequence](), list[Sequence]()
         for sequence in self.turns.next(self.running):
             (singles if len(sequence.token_ids) - sequence.rows_cached == 1 else prompts).append(sequence)
-        shares = dict.fromkeys(take_turns(singles), 1)
+        shares = dict.fromkeys(sorted(take_turns(singles), key=lambda one: one.adapter), 1)  # neighbours share factors
         reading = (one.group for one in self.running if len(one.token_ids) - one.rows_cached > 1)
         had = self.prompt_tokens_had = Counter({group: self.prompt_tokens_had[group] for group in reading})
         if prompts:

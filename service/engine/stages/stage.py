@@ -86,6 +86,6 @@ class Stage:
         """Compile their kernels, so that the first to be loaded holds up no stream."""
         backend = self.runner.backend
         x, places = torch.ones(1, 4, device=backend.device), torch.zeros(1, dtype=torch.int32, device=backend.device)
-        bank = Bank.of([Factors.of(x[None].cpu(), x.T[None].cpu(), backend.device)])
+        bank = Bank.of([Factors.of(x[None], x.T[None], backend)])
         for rows in (backend.norm(x, Norm(x[0], 1.0)), places):
             backend.low_rank(rows, bank, places, backend.gate(x, x, SILU))
