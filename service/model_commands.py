@@ -15,7 +15,7 @@ from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.embedder import prepare_encoder, wanted_encoders
 from latentserve.service.engine.loading.start import OnlyEncodes, backend_for, check_fit, runnable
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.engine.sizing import PAGE_SIZE, free_memory, room_for, spare_of, weight_bytes
+from latentserve.service.engine.sizing import PAGE_SIZE, free_memory, room_for, sharers, spare_of, weight_bytes
 from latentserve.service.engine.stages.split import split
 from latentserve.service.process import load_engines
 from latentserve.service.tables import print_table
@@ -61,7 +61,8 @@ def remove(model: str, shared_too: bool) -> None:
 def dry_run(options: EngineOptions) -> None:
     """Stages are taken to have equal memory."""
     backend, (spec, *others) = backend_for(options), _prepared(options, weights=False)
-    parts, free = split(spec, backend, [1] * options.stages), free_memory(backend, options)
+    parts = split(spec, backend, [1] * options.stages, shared=sharers(backend, options) == options.stages)
+    free = free_memory(backend, options)
     beside = sum(weight_bytes(other, backend) for other in others)
     weights = [weight_bytes(spec, backend, part) + beside * part.embeds for part in parts]
     names = [f"Weights of {part}" if parts[1:] else "Weights" for part in parts]

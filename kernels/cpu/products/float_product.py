@@ -64,16 +64,18 @@ def multiply_panel(p: Panel, rows: int) -> None:
         accumulate(zeros(6, ACROSS), p, 0, 0, soon, step, lines)
     else:
         # The passes over this panel share the work of fetching the next, so that memory is read at an even pace.
-        passes = (rows + 5) // 6 * (SLAB_REGISTERS // ACROSS)
+        tiles = (rows + 5) // 6
+        passes = tiles * (SLAB_REGISTERS // ACROSS)
         ahead, pace = cast(p.w, "int8") + p.depth * step, (step + passes - 1) // passes
-        for first in range(0, rows, 6):
+        for tile in range(tiles):  # they share the rows evenly, as a low one would leave the pipes idle
+            first, end = rows - rows * (tiles - tile) // tiles, rows - rows * (tiles - tile - 1) // tiles
             for column in range(0, SLAB, ACROSS * REGISTER_LANES):
-                if rows - first > 4:
+                if end - first == 6:
                     accumulate(zeros(6, ACROSS), p, first, column, ahead, pace, 1)
-                elif rows - first > 2:
+                elif end - first == 5:
+                    accumulate(zeros(5, ACROSS), p, first, column, ahead, pace, 1)
+                else:  # only the last can have three rows
                     accumulate(zeros(4, ACROSS), p, first, column, ahead, pace, 1)
-                else:
-                    accumulate(zeros(2, ACROSS), p, first, column, ahead, pace, 1)
                 ahead = ahead + p.depth * pace
 
 

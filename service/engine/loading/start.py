@@ -104,7 +104,7 @@ def _prepare_part(options: EngineOptions, backend: Backend, peers: Peers, with_t
     configs, memories, commits = zip(*peers.gather(list(own)), strict=True)
     if len(set(configs)) > 1 or len(set(filter(None, commits))) > 1:
         raise ModelError("The stages have different models, or commits of one. Give each the same, and a --revision.")
-    part = split(spec, backend, memories)[peers.rank]
+    part = split(spec, backend, memories, shared=sharers(backend, options) == peers.count)[peers.rank]
     logger.info("Stage %d has %s.", peers.rank, part)
     check_fit(options, spec, backend, part)
     return prepared(weights=weights, files=partial(files_of, spec, part)), part

@@ -12,15 +12,21 @@ from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.sizing import weight_bytes
 
 
-def split(spec: ModelSpec, backend: Backend, memories: Sequence[int]) -> list[Part]:
-    """So that the fullest stage is as empty as it can be. A layer stays with any whose cache it reads."""
+def split(spec: ModelSpec, backend: Backend, memories: Sequence[int], *, shared: bool = False) -> list[Part]:
+    """So that the fullest stage is as empty as it can be. A layer stays with any whose cache it reads.
+
+    If all have one `shared` memory, only their work counts, and an embedding is none.
+    """
 
     def size(layers: range, embeds: bool = False, predicts: bool = False) -> int:
         return weight_bytes(spec, backend, Part(layers, embeds, predicts))
 
     # The embedding and the head count as layers of their own, so a place is one more than a layer's number.
     layers = (size(range(number, number + 1)) for number in spec.numbers)
-    sizes, lenders = [size(range(0), embeds=True), *layers, size(range(0), predicts=True)], [*map(lender, spec.mixers)]
+    sizes, lenders = (
+        [size(range(0), embeds=not shared), *layers, size(range(0), predicts=True)],
+        [*map(lender, spec.mixers)],
+    )
     before = [0, *accumulate(sizes)]
     cuts = [cut + 1 for cut in range(len(lenders) + 1) if all(one is None or one >= cut for one in lenders[cut:])]
     if len(cuts) + 1 < len(memories):
