@@ -1,6 +1,7 @@
 # docker compose up                        the default model on localhost:8000
 # docker compose up gpu                    the same on a GPU, on localhost:8001
 # docker compose up proxy                  two replicas behind HAProxy, on localhost:8080
+# docker compose up first-stage            one model in two containers, on localhost:8002
 # docker compose --profile monitoring up   adds Prometheus on localhost:9090 and Grafana on localhost:3000
 name: latentserve
 
@@ -9,6 +10,8 @@ x-settings: &settings
   LATENTSERVE_API_KEY:
   LATENTSERVE_API_KEYS:
   LATENTSERVE_QUANTIZATION:
+  LATENTSERVE_EMBEDDING_MODEL:
+  LATENTSERVE_RERANK_MODEL:
   HF_TOKEN:
 
 x-server: &server
@@ -59,6 +62,24 @@ services:
     ports: ["${PUBLISH_ON:-127.0.0.1}:8080:8080"]
     stop_grace_period: 45s
 
+  # The stages' link has a network of its own, and only the first stage has an address there under this name.
+  first-stage:
+    <<: *server
+    profiles: [stages]
+    depends_on: [second-stage]
+    environment: &stage
+      <<: *settings
+      LATENTSERVE_NNODES: 2
+      LATENTSERVE_MASTER_ADDR: first-stage-link
+    networks: { default: {}, link: { aliases: [first-stage-link] } }
+    ports: ["${PUBLISH_ON:-127.0.0.1}:8002:8000"]
+
+  second-stage:
+    <<: *server
+    profiles: [stages]
+    environment: { <<: *stage, LATENTSERVE_NODE_RANK: 1 }
+    networks: [default, link]
+
   prometheus:
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
@@ -76,6 +97,9 @@ services:
       - ./deploy/grafana/datasource.yml:/etc/grafana/provisioning/datasources/prometheus.yml:ro
       - ./deploy/grafana/dashboard.json:/etc/dashboards/latentserve.json:ro
     ports: ["127.0.0.1:3000:3000"]
+
+networks:
+  link: { internal: true }
 
 volumes:
   cache:

@@ -3,6 +3,7 @@
 It asks whichever address the server listens on, as a flag may have chosen that.
 """
 
+import re
 import sys
 from http.client import HTTPConnection
 
@@ -12,7 +13,11 @@ LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def fault(process: psutil.Process) -> str | None:
-    for listener in process.net_connections("tcp"):
+    """A later stage has no HTTP, and exits when it fails. A first stage's port for HTTP is the first that it opens."""
+    flag = re.search(r"--node-rank[ =](\d+)", " ".join(process.cmdline()))
+    if int(flag[1] if flag else process.environ().get("LATENTSERVE_NODE_RANK") or 0):
+        return None
+    for listener in sorted(process.net_connections("tcp"), key=lambda one: one.fd):
         if listener.status == psutil.CONN_LISTEN:
             connection = HTTPConnection(LOOPBACK.get(listener.laddr.ip, listener.laddr.ip), listener.laddr.port)
             connection.request("GET", "/health")

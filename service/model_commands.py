@@ -74,7 +74,8 @@ def dry_run(options: EngineOptions) -> None:
         rows |= {f"Cache, once its {room.pages.full * PAGE_SIZE:,} tokens are in use": room.cache_bytes}
         rows |= {"States and their snapshots": room.state_bytes} if room.state_bytes else {}
         title += f", with a context of {room.limits.context:,} tokens"
-    rows |= {"Together": (together := sum(rows.values())), f"Free on the {backend.device.type}": free * len(parts)}
+    where = f"{options.nnodes} machines like this one" if options.nnodes > 1 else f"the {backend.device.type}"
+    rows |= {"Together": (together := sum(rows.values())), f"Free on {where}": free * len(parts)}
     print_table(title, ("", "Memory"), ((name, _size(size)) for name, size in rows.items()))
     if together > free * len(parts) or max(weights) > free:
         raise ValueError("That is more than is free. Lower --kv-cache-tokens, or give it more memory.")

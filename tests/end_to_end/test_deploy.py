@@ -39,7 +39,10 @@ def test_rules_and_panels_parse_and_name_real_metrics(server, tmp_path):
 
 
 def test_kustomize_asks_for_this_release():
-    assert yaml.safe_load((ROOT / "deploy/kustomization.yaml").read_text())["images"][0]["newTag"] == VERSION
+    tags = [
+        yaml.safe_load(path.read_text())["images"][0]["newTag"] for path in ROOT.glob("deploy/**/kustomization.yaml")
+    ]
+    assert tags == [VERSION] * 2
 
 
 def test_the_images_health_check_finds_the_port_that_a_flag_chose(server):

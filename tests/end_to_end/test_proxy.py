@@ -105,6 +105,7 @@ def test_conversations_return_to_their_cache_and_sigterm_loses_no_request(cluste
     assert len(replicas) == 2
 
     plain = "/metrics", "/diagnostics", "/diagnostics/kernels", "/update_weights_from_disk"
+    plain += "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
     for path in (*plain, "/%6detrics", "//metrics", "/%64iagnostics/%zz"):
         assert proxy.get(proxy.url + path).status_code in (400, 403)
 
