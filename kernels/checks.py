@@ -102,7 +102,7 @@ class Operands(Shapes):
 
     def low_rank(self, x: Tensor, bank: Bank, adapters: Tensor, total: Tensor) -> None:
         self._fit("bank", bank.shape, "H", "N", "C", "R")
-        rows = ("T", "H") if total.ndim == 3 else ("T",)
+        rows = ("T", "H") if x.ndim == 3 else ("T",)
         self._tensor("x", x, *((*rows, "C") if x.is_floating_point() else ("T",)))
         self._tensor("adapters", adapters, "T")
         self._tensor("total", total, *rows, "N")

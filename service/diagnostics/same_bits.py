@@ -59,7 +59,10 @@ class _Noted(Dummy):
 
 def write_model(kind: str, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(CONFIGS[kind]))
-    load(describe(folder), weights := _Noted(), get_backend("reference"))
+    load(spec := describe(folder), weights := _Noted(), get_backend("reference"))
+    for name, weight in weights.tensors.items():
+        if name.endswith("norm.weight") and "linear_attn" not in name:
+            weight -= spec.norm_offset  # a gain of 1, as in the other kinds
     save_file(weights.tensors, folder / WEIGHTS_FILE, {"format": "pt"})
 
 

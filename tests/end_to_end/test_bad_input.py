@@ -7,6 +7,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
+from tests.model.encoders import write_encoder
+from tests.service.test_encoders import MEAN
+
 USER = [{"role": "user", "content": "Hi"}]
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 DEAD_END = {"type": "array", "minItems": 1, "items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"$ref": "#/$defs/a"}}}
@@ -170,7 +173,9 @@ def test_the_key_guards_all_but_probes_and_pages(server):
         refusal(stranger.post("/generate", json={"prompt": "a"}), 401)
 
 
-def test_every_example_in_the_schema_works(server):
+def test_every_example_in_the_schema_works(start, tmp_path_factory):
+    embedding, rerank = (str(write_encoder(tmp_path_factory.mktemp("bert"), "bert", one)) for one in (MEAN, None))
+    server = start(engine={"embedding_model": embedding, "rerank_model": rerank}).running()
     document = server.get("/openapi.json").json()
     for path, methods in document["paths"].items():
         if "post" in methods and path != "/diagnostics/compile":  # test_diagnostics runs that one, which is slow

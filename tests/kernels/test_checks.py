@@ -13,9 +13,12 @@ from tests.kernels.cases import paged_case, randn
 
 # Axes that may have any length.
 FREE = {("cache", 0), ("indices", 1), ("token_ids", 0), ("logits", 0)}
-FREE_IN = {
+FREE_IN = {  # by kernel, or by case
     "log_softmax": {("logits", 1)},
     "cap": {("x", 0), ("x", 1)},
+    "gelu": {("x", 0), ("x", 1)},
+    "by one sigmoid": {("x", 1)},
+    "delta_rule": {("v", 2)},  # states are in whole strips
     "scale_by_position": {("x", 1), ("gains", 0)},
     "rotate": {("x", 1)},
     "norm": {("x", 0)},
@@ -36,7 +39,7 @@ def test_an_operand_that_is_too_short_is_refused(backend, kernel, name):
     tensors = {argument: value for argument, value in call.arguments.items() if torch.is_tensor(value)}
     for argument, value in tensors.items():
         for axis in range(value.ndim):
-            if (argument, axis) not in FREE | FREE_IN.get(kernel, set()):
+            if (argument, axis) not in FREE | FREE_IN.get(name, FREE_IN.get(kernel, set())):
                 short = value.narrow(axis, 0, value.shape[axis] - 1)
                 with pytest.raises(ValueError, match=f"^{kernel}(_grouped)?: "):
                     replace(call, arguments=call.arguments | {argument: short})()

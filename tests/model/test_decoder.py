@@ -11,6 +11,7 @@ from latentserve.kernels import masks
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.contract import KERNELS
 from latentserve.kernels.reference.backend import ReferenceBackend
+from latentserve.model.layers.cache import token_bytes
 from latentserve.model.sources.checkpoint import Checkpoint
 from tests.conftest import shared_backend
 from tests.model.checkpoints import oracle_logprobs, write_checkpoint
@@ -177,7 +178,7 @@ def test_replayed_steps_match_transformers(checkpoint, native, kind, cache_write
     cache, expected = decoder.new_cache(2, 16), oracle_logprobs(checkpoint(kind), tokens)
 
     def forward(token_ids, batch):
-        return native.log_softmax(decoder.logits(decoder.forward(token_ids, batch, cache))).values
+        return native.log_softmax(decoder.logits(decoder.forward(token_ids, batch, cache).x)).values
 
     for place, token in enumerate(tokens):
         batch = Batch.build(native, [Chunk(1, place + 1, [1, 0])], 16, decoder.spec.windows)
@@ -213,12 +214,12 @@ def test_a_pass_does_nothing_between_kernels_but_take_views(checkpoint, kind):
     token_ids, cache = torch.tensor([5, 6, 7], dtype=torch.int32), decoder.new_cache(1, 16)
     batch = Batch.build(backend, [Chunk(3, 3, [0])], 16, decoder.spec.windows)
     with OnlyViews():
-        decoder.logits(decoder.forward(token_ids, batch, cache))
+        decoder.logits(decoder.forward(token_ids, batch, cache).x)
 
 
 @pytest.mark.parametrize(("kind", "size"), [("dense", 288), ("v32", 416), ("llama", 320), ("gemma4_text", 416)])
 def test_cache_size_is_as_reported(checkpoint, reference, kind, size):
     decoder = load_decoder(checkpoint(kind), reference)
-    assert sum(decoder.token_bytes) == size
+    assert sum(token_bytes(decoder.spec, torch.float32, int8=False)) == size
     parts = {part for layer in decoder.new_cache(3, 16) for part in layer if part is not None}
     assert sum(part.nbytes for part in parts) == 48 * size

@@ -106,7 +106,7 @@ def test_nan_logits_fail_their_own_request_alone(new_engine):
 
 def test_scoring_makes_few_rows_of_logits_at_a_time(new_engine, monkeypatch):
     sizes, logits = [], Decoder.logits
-    monkeypatch.setattr(Decoder, "logits", lambda self, x, out: sizes.append(len(x)) or logits(self, x, out))
+    monkeypatch.setattr(Decoder, "logits", lambda *given, out: sizes.append(len(given[1])) or logits(*given, out))
     run(new_engine(), [request(1024, prompt_logprobs=0)])
     assert (sum(sizes), max(sizes)) == (1024, 64)
 

@@ -133,9 +133,9 @@ def rehearsal(
         "low_rank": partial(backend.low_rank, x, bank, rows, x),
         "low_rank, embedding": partial(backend.low_rank, rows, bank, rows, x),
         "modulate": partial(backend.modulate, x, x[:, :1], sigmoid=True),
-        "convolve": partial(backend.convolve, x, empty(4, hidden), empty(8, 3, hidden), batch, silu=True),
+        "convolve": partial(backend.convolve, x, empty(4, hidden), empty(batch.states, 3, hidden), batch, silu=True),
         "delta_rule": partial(
-            backend.delta_rule, *delta, Decay(empty(32), empty(32, 128)), empty(8, 32, 8, 128, 16), batch
+            backend.delta_rule, *delta, Decay(empty(32), empty(32, 128)), empty(batch.states, 32, 8, 128, 16), batch
         ),
         "cap": partial(backend.cap, logits, 30.0),
         "scale_by_position": partial(backend.scale_by_position, x, real, 8192, batch.positions),

@@ -19,7 +19,7 @@ class PrefixCache:
         self, pool: PagePool, enabled: bool, windows: WindowPages | None, snapshots: Snapshots | None, disk: Disk | None
     ) -> None:
         self.pool, self.enabled, self.windows, self.snapshots, self.disk = pool, enabled, windows, snapshots, disk
-        self.restorer = disk and Restorer(disk, pool, windows, snapshots)
+        self.restorer = Restorer(disk, pool, windows, snapshots) if disk else None
 
     def _key(self, sequence: Sequence, page: int) -> bytes | None:
         return sequence.page_key(page, self.pool.page_size) if self.enabled else None
