@@ -1,4 +1,5 @@
 import functools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from latentserve.kernels.backend import BACKENDS, get_backend
+from latentserve.model.sources import store
 from tests.model.checkpoints import write_checkpoint
 
 settings.register_profile(
@@ -18,6 +20,15 @@ torch.set_num_threads(1)
 @functools.cache
 def shared_backend(name, dtype="float32", **options):
     return get_backend(name, dtype, **{"threads": 2} | options)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def leaves_no_models(tmp_path_factory):
+    """Tests share the user's cache folder for its compiled kernels. What they derive from their own models goes."""
+    yield
+    for entry in store.entries():
+        if Path(entry.model).is_relative_to(tmp_path_factory.getbasetemp()):
+            entry.remove()
 
 
 @pytest.fixture(scope="session")

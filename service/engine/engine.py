@@ -38,8 +38,6 @@ from latentserve.service.engine.warming import warm_up, warm_up_apart
 
 
 class Engine(Stepper):
-    close: Callable[[], object]  # of one from `load`: it ends any other stages, as dropping the engine does
-
     def __init__(
         self,
         decoder: Decoder,
@@ -57,6 +55,7 @@ class Engine(Stepper):
         self.end_tokens = decoder.spec.eos_token_ids
         if tokenizer and tokenizer.eos_token_id is not None:
             self.end_tokens |= {tokenizer.eos_token_id}
+        self.close: Callable[[], object] = lambda: None  # it ends any other stages, as dropping the engine does
         self.encoders: dict[Kind, Embedder] = {}
         self.answers: dict[Request, Answer] = {}
         self._refused: list[Event] = []

@@ -1,8 +1,11 @@
 """Anthropic's Messages API, and Responses as coding agents use it, held to their SDKs' types."""
 
+import asyncio
 import json
 import re
+import time
 from itertools import islice
+from types import SimpleNamespace
 
 import anthropic
 import pydantic
@@ -151,6 +154,16 @@ def test_references_stand_for_the_whole_conversation_and_only_for_their_owner(he
         refusals = [stranger.post("/v1/responses", json=body) for body in bodies[1:]]
     refusals.append(hermes.post("/v1/responses", json={"input": more, "previous_response_id": unstored["id"]}))
     assert all(one.status_code == 404 and "Send the whole conversation" in one.text for one in refusals)
+
+
+def test_a_stream_is_kept_alive_while_its_tokens_send_nothing():
+    async def run():
+        inbox, stream, sent = asyncio.Queue(), SimpleNamespace(_quiet_since=time.monotonic() - 11), asyncio.Queue()
+        for token in "ab":
+            inbox.put_nowait(token)
+        return [await reply.Reply._next(stream, inbox, lambda: sent.put("alive")) for _ in "ab"], sent.qsize()
+
+    assert asyncio.run(run()) == (["a", "b"], 1)
 
 
 def test_the_store_keeps_to_its_bound_under_ten_times_as_much(monkeypatch):

@@ -22,7 +22,10 @@ STAGED_BYTES = 768 << 10  # a block has fewer rows if they would take more, so t
 
 def block_rows(weight: Packed) -> int:
     format = weight.format
-    most, each = (BLOCK_ROWS // 2, 1) if isinstance(format, Records) else (BLOCK_ROWS, 2 if format.pairs else 4)
+    if isinstance(format, Records):
+        most, each = BLOCK_ROWS // 2, format.staged_size // format.group
+    else:
+        most, each = BLOCK_ROWS, 2 if format.pairs else 4
     return min(most, max(2, round(STAGED_BYTES / (max(1, weight.shape[-1]) * each) / 6)) * 6)
 
 
@@ -46,7 +49,13 @@ def matmul(
     own: dict[str, Any]
     if isinstance(format, Records):
         kernel, groups = integer_product_kernel, most * depth // format.group
-        parts = {"staged": most * depth // 4, "scales": groups, "starts": groups, "totals": groups, "line": 2 * depth}
+        parts = {
+            "staged": groups * format.staged_size // 4,
+            "scales": groups,
+            "starts": groups,
+            "totals": groups,
+            "line": 2 * depth,
+        }
         scratch = Regions(held=1, sums=most * SLAB, opened=PANEL // format.group * format.open.size // 4, **parts)
         own = {"w": weight.values, "records": format}
         own |= {"balance": optional(weight.balance), "order": optional(weight.order, torch.int32)}

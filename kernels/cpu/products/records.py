@@ -13,6 +13,7 @@ from torch import Tensor
 from latentserve.kernels.blocks import Blocks, Form
 from latentserve.kernels.cpu.runtime.constant import Constant
 from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, REGISTERS, SLAB, VNNI
+from latentserve.kernels.cpu.simd.byte_tile import SHORT_PRODUCTS
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,7 @@ class Records(Constant):
 
     @property
     def most_rows(self) -> Tile:
-        """Without VNNI the magnitude of one factor is taken, so the tile is narrow on that factor's side."""
-        return Tile(6, 4) if REGISTERS == 32 else Tile(4, 2) if self.span[0] == -128 else Tile(2, 4)
+        return Tile(6, 4) if REGISTERS == 32 else Tile(2, 4)
 
     @cached_property
     def open(self) -> "Records":
@@ -64,8 +64,17 @@ class Records(Constant):
     @cached_property
     def span(self) -> tuple[int, int]:
         """The least and the most that a held level can be."""
-        least = min(self.form.levels) + self.raised
-        return max(least, -127) if self.turned else least, max(self.form.levels) + self.raised
+        return min(self.form.levels) + self.raised, max(self.form.levels) + self.raised
+
+    @cached_property
+    def signs_apart(self) -> bool:
+        """Levels too far apart to be raised stay signed, so inputs are staged as magnitudes and then signs."""
+        return SHORT_PRODUCTS and self.span[0] < 0
+
+    @cached_property
+    def staged_size(self) -> int:
+        """Of a group of inputs."""
+        return self.group * (1 + self.signs_apart)
 
     @cached_property
     def in_record(self) -> dict[str, int]:

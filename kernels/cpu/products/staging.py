@@ -10,7 +10,19 @@ from latentserve.kernels.cpu.products.slabs import Block, input_row, inputs_at
 from latentserve.kernels.cpu.rows import norm_statistics
 from latentserve.kernels.cpu.runtime.jit import Arguments, inline
 from latentserve.kernels.cpu.simd.pointer import Pointer, given, row
-from latentserve.kernels.cpu.simd.vector import LANES, lane, load, louder, loudest, maximum, splat, store, total
+from latentserve.kernels.cpu.simd.vector import (
+    LANES,
+    if_less,
+    lane,
+    load,
+    louder,
+    loudest,
+    magnitude,
+    maximum,
+    splat,
+    store,
+    total,
+)
 
 LEAST_PEAK = 1e-30  # a smaller one's inverse might overflow
 
@@ -18,7 +30,7 @@ LEAST_PEAK = 1e-30  # a smaller one's inverse might overflow
 class Staged(NamedTuple):
     """A block's rows. Each part is indexed by [group, row]."""
 
-    steps: Pointer  # a group of int8
+    steps: Pointer  # a group of int8, or of magnitudes and then of signs
     scales: Pointer
     starts: Pointer  # of the integer sums
     totals: Pointer  # of the rounded inputs, which an offset multiplies
@@ -26,7 +38,7 @@ class Staged(NamedTuple):
 
 @inline
 def staged_at(a: Arguments, x: Staged, at: int) -> Staged:
-    return Staged(x.steps + at * a.records.group, x.scales + at, x.starts + at, x.totals + at)
+    return Staged(x.steps + at * a.records.staged_size, x.scales + at, x.starts + at, x.totals + at)
 
 
 @inline
@@ -47,6 +59,18 @@ def arrange(a: Arguments, b: Block, i: int, line: Pointer) -> Pointer:
 
 
 @inline
+def part_signs(steps: Pointer, count: int) -> int:
+    """Returns the sum of the negative ones' magnitudes."""
+    below = splat(0)
+    for c in range(0, count, LANES):
+        values = load(steps + c)
+        store(steps + c, magnitude(values))
+        store(steps + (count + c), if_less(values, 0, -1, 0))
+        below += maximum(0 - values, 0)
+    return int(total(below))
+
+
+@inline
 def stage(a: Arguments, b: Block, i: int, staged: Staged, scratch: Pointer) -> None:
     line, width = arrange(a, b, i, scratch), a.records.group
     for group in range(a.depth // width):
@@ -59,6 +83,8 @@ def stage(a: Arguments, b: Block, i: int, staged: Staged, scratch: Pointer) -> N
             store(own.steps + c, load(values + c) * inverse)
             steps += load(own.steps + c)
         own.scales[0] = lane(peak, 0) / np.float32(127)
+        if a.records.signs_apart:
+            own.starts[0] = part_signs(own.steps, width)
         if a.records.raised:
             own.starts[0] = -a.records.raised * int(total(steps))
         if a.records.has_offsets:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from latentserve.service.api.core.encoding import JsonAnswer, event_pieces, send_part, send_pieces
 from latentserve.service.api.core.errors import ApiError
@@ -106,7 +106,11 @@ class Reply(Response, ABC):
                 if self.first_token_seconds:
                     self.record.facts["first_token_seconds"] = round(self.first_token_seconds, 3)
 
-    async def _send_stream(self, inbox: Inbox, scope: Scope, send: Send) -> None:
+    async def _send_stream(self, inbox: Inbox, scope: Scope, to_client: Send) -> None:
+        async def send(message: Message) -> None:
+            await to_client(message)
+            self._quiet_since = time.monotonic()
+
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         scope["wording"] = self.failure
         await send_part("".join(event_pieces(self.opening_chunks())).encode(), send)
@@ -128,7 +132,7 @@ class Reply(Response, ABC):
         while places:
             if not inbox.empty():
                 await asyncio.sleep(0)  # a backlog must not keep the event loop
-            if (event := await _next(inbox, idle)).error:
+            if (event := await self._next(inbox, idle)).error:
                 status = 400 if event.error_field else 500
                 await self.job.fail(ApiError(status, event.error, event.error_field, "generation_failed"))
             index, elapsed = places[event.request], time.monotonic() - self.record.arrived
@@ -148,11 +152,13 @@ class Reply(Response, ABC):
                 del places[event.request]
             yield index, event
 
-
-async def _next(inbox: Inbox, idle: Idle | None) -> Event:
-    while idle:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(KEEP_ALIVE):
-                return await inbox.get()
-        await idle()
-    return await inbox.get()
+    async def _next(self, inbox: Inbox, idle: Idle | None) -> Event:
+        """Events may come and send nothing, as those of a custom tool's input do, so the wait is from the last sent."""
+        while idle:
+            if (left := self._quiet_since + KEEP_ALIVE - time.monotonic()) > 0:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(left):
+                        return await inbox.get()
+            await idle()
+            self._quiet_since = time.monotonic()
+        return await inbox.get()
