@@ -6,13 +6,12 @@ from torch import Tensor
 from latentserve.kernels.contract import Backend
 from latentserve.kernels.cpu.backend import CpuBackend
 from latentserve.kernels.cpu.runtime.jit import Arguments, floats
-from latentserve.kernels.cpu.runtime.target import REGISTER_LANES
+from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, STREAMS
 from latentserve.kernels.cpu.simd.pointer import prefetch
 from latentserve.kernels.cpu.simd.tile import add_outer, store_tile, zeros
 from latentserve.kernels.cpu.simd.vector import LANES, load, splat, store
 
 BLOCK = 1 << 16  # values that a task reads
-STREAMS = 4  # a core keeps more loads in flight over several streams than over one
 TASKS, STEPS = 16, 1 << 17
 
 

@@ -7,33 +7,36 @@ from latentserve.kernels.blocks import TURN
 from latentserve.kernels.cpu.products.groups import load_group, store_group, times, turn
 from latentserve.kernels.cpu.products.packing import Packed
 from latentserve.kernels.cpu.products.record_tile import open_group
-from latentserve.kernels.cpu.products.records import Records
+from latentserve.kernels.cpu.products.records import STRAND, Records
+from latentserve.kernels.cpu.products.slabs import slab_of
 from latentserve.kernels.cpu.runtime.jit import Arguments, Regions, floats, optional
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, SLAB
 from latentserve.kernels.cpu.simd.pointer import cast, given, row
+from latentserve.kernels.cpu.simd.tile import TWO
 
 
 def embed_kernel(a: Arguments, token: int, scratch: int) -> None:
     slab, column = divmod(a.homes[a.token_ids[token]], SLAB)
-    w, out = row(a.w, 0, slab), row(a.out, token)
+    w, column, out = row(slab_of(a, 0, slab), column // TWO), column % TWO, row(a.out, token)
     for k in range(a.width):
-        at = (k // 2 * SLAB + column) * 2 + 1 - k % 2 if a.pairs else k * SLAB + column
+        at = (k // 2 * TWO + column) * 2 + 1 - k % 2 if a.pairs else k * TWO + column
         out[k] = w[at] if slab < a.stored_slabs else 0
 
 
 def embed_blocks_kernel(a: Arguments, token: int, scratch: int) -> None:
     slab, column = divmod(a.homes[a.token_ids[token]], SLAB)
     out, values, opened, width = row(a.out, token), floats(scratch), floats(scratch) + a.opened_at, a.records.group
-    levels = cast(opened + (SLAB * (1 + a.records.has_offsets) + column), "int8")
+    lane = column % STRAND  # with no stride, `opened` holds one strand's record
+    levels = cast(opened + (STRAND * (1 + a.records.has_offsets) + lane), "int8")
     for c in range(0, a.width, width):
         if slab < a.stored_slabs:
-            open_group(a.records, row(a.w, 0, slab), c // width, column - column % REGISTER_LANES, opened)
+            open_group(a.records, slab_of(a, 0, slab), c // width, column - column % REGISTER_LANES, opened)
         for k in range(width):
-            level = (levels[k // 4 * 4 * SLAB + k % 4] - a.records.raised + 128) % 256 - 128
-            values[k] = opened[column] * level if slab < a.stored_slabs else 0
+            level = (levels[k // 4 * 4 * STRAND + k % 4] - a.records.raised + 128) % 256 - 128
+            values[k] = opened[lane] * level if slab < a.stored_slabs else 0
             if a.records.has_offsets and slab < a.stored_slabs:
-                values[k] += opened[SLAB + column]
+                values[k] += opened[STRAND + lane]
         if a.records.turned:
             store_group(values, times(turn(load_group(values, TURN)), load_group(a.balance + c, a.width - c)))
         for k in range(min(width, a.width - c)):
@@ -41,8 +44,8 @@ def embed_blocks_kernel(a: Arguments, token: int, scratch: int) -> None:
 
 
 def embed(launch: Launcher, token_ids: Tensor, weight: Packed, out: Tensor) -> Tensor:
-    operands = {"token_ids": token_ids, "out": out, "w": weight.values, "homes": weight.homes}
-    sizes = {"stored_slabs": weight.values.shape[1], "width": weight.shape[-1]}
+    operands = {"token_ids": token_ids, "out": out, "w": weight.streams, "homes": weight.homes}
+    sizes = {"stored_slabs": weight.values.shape[2], "width": weight.shape[-1], "strands": weight.format.strands}
     if isinstance(format := weight.format, Records):
         scratch = Regions(values=TURN, opened=format.open.size // 4)
         own = {"records": format, "balance": optional(weight.balance), "order": optional(weight.order, torch.int32)}

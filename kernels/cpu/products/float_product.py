@@ -8,18 +8,20 @@ from latentserve.kernels.cpu.products.slabs import (
     SLAB_REGISTERS,
     clear,
     deliver,
+    fetch_strands,
     find_block,
     input_row,
     inputs_at,
     slab_at,
     slab_count,
+    slab_of,
 )
 from latentserve.kernels.cpu.rows import norm_statistics
 from latentserve.kernels.cpu.runtime.jit import Arguments, floats, inline
-from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, SLAB
-from latentserve.kernels.cpu.simd.pointer import Pointer, cast, holds, itemsize, prefetch_far, row
+from latentserve.kernels.cpu.runtime.target import FETCH_DISTANCE, SLAB
+from latentserve.kernels.cpu.simd.pointer import Pointer, cast, holds, itemsize, prefetch_far, prefetch_stream, row
 from latentserve.kernels.cpu.simd.small_product import FRESH, KEPT, Operand, multiply
-from latentserve.kernels.cpu.simd.tile import ACROSS, Tile, add_outer, load_right, load_tile, store_tile, zeros
+from latentserve.kernels.cpu.simd.tile import ACROSS, TWO, Tile, add_outer, load_right, load_tile, store_tile, zeros
 from latentserve.kernels.cpu.simd.vector import LANES, rounded, store, swap_neighbours
 
 PANEL = 1024  # steps of the depth that all of a block's rows pass over in turn
@@ -33,63 +35,65 @@ class Panel(NamedTuple):
 
     x: Pointer
     stride: int
-    w: Pointer
+    w: Pointer  # in the first strand
+    apart: int  # the strands
     depth: int
     sums: Pointer
 
 
 @inline
-def accumulate(tile: Tile, p: Panel, first: int, column: int, ahead: Pointer, pace: int, lines: int) -> None:
-    """Add to a block of sums, of the shape of `tile`. Each step fetches `lines`, `pace` bytes on from the last."""
-    x, w, sums = p.x + first * p.stride, p.w + column, p.sums + (first * SLAB + column)
+def accumulate(tile: Tile, p: Panel, first: int, strand: int, ahead: int, pace: int, once: bool) -> None:
+    """Add to a block of sums, of the shape of `tile`. Each step fetches `pace` more of its strands, from `ahead`."""
+    x, w, sums = p.x + first * p.stride, row(p.w, strand), p.sums + (first * SLAB + strand * TWO)
     tile = load_tile(tile, sums, SLAB)
     for k in range(p.depth):
-        for line in range(lines):
-            prefetch_far(ahead, k * pace + line * LINE)
-        tile = add_outer(tile, x + k, p.stride, w + k * SLAB)
+        for own in range(len(tile[0]) // 2):
+            for line in range(0, TWO if once else 0, LINE // itemsize(w)):
+                prefetch_stream(row(w, own), ahead + k * pace + line)
+            if not once:
+                prefetch_far(row(w, own), ahead + k * pace)
+        tile = add_outer(tile, x + k, p.stride, w + k * TWO, p.apart)
     store_tile(tile, sums, SLAB)
 
 
 @inline
 def multiply_panel(p: Panel, rows: int) -> None:
-    step = SLAB * itemsize(p.w)
-    soon, lines = cast(p.w, "int8") + AHEAD, (step + LINE - 1) // LINE
+    soon = FETCH_DISTANCE // itemsize(p.w)
     if rows == 1:
-        accumulate(zeros(1, SLAB_REGISTERS), p, 0, 0, soon, step, lines)
+        accumulate(zeros(1, SLAB_REGISTERS), p, 0, 0, soon, TWO, True)
     elif rows == 2:
-        accumulate(zeros(2, SLAB_REGISTERS), p, 0, 0, soon, step, lines)
+        accumulate(zeros(2, SLAB_REGISTERS), p, 0, 0, soon, TWO, True)
     elif rows <= 4 and ACROSS == SLAB_REGISTERS:
-        accumulate(zeros(4, ACROSS), p, 0, 0, soon, step, lines)
+        accumulate(zeros(4, ACROSS), p, 0, 0, soon, TWO, True)
     elif rows <= 6 and ACROSS == SLAB_REGISTERS:
-        accumulate(zeros(6, ACROSS), p, 0, 0, soon, step, lines)
+        accumulate(zeros(6, ACROSS), p, 0, 0, soon, TWO, True)
     else:
         # The passes over this panel share the work of fetching the next, so that memory is read at an even pace.
         tiles = (rows + 5) // 6
-        passes = tiles * (SLAB_REGISTERS // ACROSS)
-        ahead, pace = cast(p.w, "int8") + p.depth * step, (step + passes - 1) // passes
+        ahead, pace = p.depth * TWO, (TWO + tiles - 1) // tiles
         for tile in range(tiles):  # they share the rows evenly, as a low one would leave the pipes idle
             first, end = rows - rows * (tiles - tile) // tiles, rows - rows * (tiles - tile - 1) // tiles
-            for column in range(0, SLAB, ACROSS * REGISTER_LANES):
+            for strand in range(0, SLAB // TWO, ACROSS // 2):
                 if end - first == 6:
-                    accumulate(zeros(6, ACROSS), p, first, column, ahead, pace, 1)
+                    accumulate(zeros(6, ACROSS), p, first, strand, ahead, pace, False)
                 elif end - first == 5:
-                    accumulate(zeros(5, ACROSS), p, first, column, ahead, pace, 1)
+                    accumulate(zeros(5, ACROSS), p, first, strand, ahead, pace, False)
                 else:  # only the last can have three rows
-                    accumulate(zeros(4, ACROSS), p, first, column, ahead, pace, 1)
-                ahead = ahead + p.depth * pace
+                    accumulate(zeros(4, ACROSS), p, first, strand, ahead, pace, False)
+            ahead += p.depth * pace
 
 
 @inline
 def multiply_widened(p: Panel, rows: int, strip: Pointer, out: Operand) -> None:
     """For many rows, each strip of the weights is widened once, and stays in the L1 cache while they pass over it."""
-    step, passes = SLAB * itemsize(p.w), (rows + ROWS_A_PASS - 1) // ROWS_A_PASS
+    passes = (rows + ROWS_A_PASS - 1) // ROWS_A_PASS
     for first in range(0, p.depth, STRIP):
-        w, depth = p.w + first * SLAB, min(STRIP, p.depth - first)
+        w, depth = p.w + first * TWO, min(STRIP, p.depth - first)
         for k in range(depth):
-            store_tile(load_right(zeros(1, SLAB_REGISTERS), w + k * SLAB), strip + k * SLAB, SLAB)
+            store_tile(load_right(zeros(1, SLAB_REGISTERS), w + k * TWO, p.apart), strip + k * SLAB, SLAB)
         for index in range(passes):
-            for line in range(depth * step * index // passes, depth * step * (index + 1) // passes, LINE):
-                prefetch_far(cast(w, "int8") + 2 * AHEAD, line)
+            share = depth * TWO * index // passes, depth * TWO * (index + 1) // passes
+            fetch_strands(w + AHEAD // itemsize(w), SLAB // TWO, share[0], share[1])
             r = index * ROWS_A_PASS
             x, some = (p.x + (r * p.stride + first), p.stride), (out[0] + r * out[1], out[1])
             multiply(x, (strip, SLAB), some, min(ROWS_A_PASS, rows - r), depth, SLAB, strip, KEPT if first else FRESH)
@@ -115,15 +119,18 @@ def float_product_kernel(a: Arguments, task: int, address: int) -> None:
     per_word = 2 if holds(a.w, "int32") else 1
     for index in range(slab_count(a, task)):
         slab = slab_at(a, task, index)
-        span, w = row(a.spans, b.matrix, slab), row(a.w, b.matrix, slab)
+        span, w = row(a.spans, b.matrix, slab), slab_of(a, b.matrix, slab)
         begin, end = span[0] // per_word, span[1] // per_word
         if b.rows < MANY_ROWS * (end - begin > SHALLOW) or per_word == 2 or not 0 < end - begin <= PANEL:
             clear(sums, b.rows)
             for k in range(begin, end, PANEL):
-                multiply_panel(Panel(staged + k, a.stride, w + k * SLAB, min(PANEL, end - k), sums), b.rows)
+                multiply_panel(Panel(staged + k, a.stride, w + k * TWO, a.apart, min(PANEL, end - k), sums), b.rows)
             deliver(a, sums, slab, b)
             continue
-        whole, places = Panel(staged + begin, a.stride, w + begin * SLAB, end - begin, sums), a.places + slab * SLAB
+        whole, places = (
+            Panel(staged + begin, a.stride, w + begin * TWO, a.apart, end - begin, sums),
+            a.places + slab * SLAB,
+        )
         direct = a.plain and whole.depth <= STRIP and places[SLAB - 1] - places[0] == SLAB - 1
         out = cast(row(a.out, b.first, b.head) + places[0], sums), a.out_stride
         multiply_widened(whole, b.rows, scratch + a.strip_at, out if direct else (sums, SLAB))

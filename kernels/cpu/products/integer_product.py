@@ -10,17 +10,18 @@ from latentserve.kernels.cpu.products.record_tile import add_group, open_group
 from latentserve.kernels.cpu.products.records import Records, Tile
 from latentserve.kernels.cpu.products.slabs import (
     AHEAD,
-    LINE,
     clear,
     deliver,
+    fetch_strands,
     find_block,
     slab_at,
     slab_count,
+    slab_of,
 )
 from latentserve.kernels.cpu.products.staging import Staged, stage, staged_at
 from latentserve.kernels.cpu.runtime.jit import Arguments, floats, inline
-from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, SLAB
-from latentserve.kernels.cpu.simd.pointer import Pointer, cast, prefetch_far, row
+from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, SLAB, STREAMS
+from latentserve.kernels.cpu.simd.pointer import Pointer, cast, in_rows, row
 
 PANEL = 256  # inputs that all of a block's rows pass over in turn
 FEW = 6 if REGISTER_LANES == 16 else 2  # rows that one pass over the weights can serve
@@ -42,8 +43,7 @@ def accumulate(a: Arguments, tile: Tile, p: Panel, first: int, ahead: Pointer, p
     """Add to a tile's rows of sums. A group fetches `pace` more bytes of `ahead` or, with none, what follows it."""
     for column in range(0, SLAB, tile.columns):
         for group in range(p.groups):
-            for line in range(group * pace, (group + 1) * pace if column == 0 else 0, LINE):
-                prefetch_far(ahead, line)
+            fetch_strands(ahead, STREAMS, group * pace, (group + 1) * pace if column == 0 else 0)
             x = staged_at(a, p.x, group * p.rows + first)
             add_group(tile, p.records, p.w, group, column, x, p.sums + (first * SLAB + column), not pace)
 
@@ -62,24 +62,22 @@ def multiply_few(a: Arguments, p: Panel) -> None:
 
 
 @inline
-def in_bytes(a: Arguments, p: Panel, opened: Pointer) -> Panel:
-    """Narrower codes are opened once for all the rows."""
-    records = a.records.for_many
-    for group in range(0 if a.records.in_bytes else p.groups):
+def opened_in(a: Arguments, p: Panel, scratch: Pointer) -> Panel:
+    """Codes are opened once for all the rows. Side by side, the streams cannot push each other from the L1 cache."""
+    records = a.records.open
+    opened = in_rows(scratch, p.groups * records.size)
+    for group in range(p.groups):
         for column in range(0, SLAB, REGISTER_LANES):
             open_group(a.records, p.w, group, column, opened + group * records.size)
-    return Panel(records, p.w if a.records.in_bytes else opened, p.groups, p.x, p.rows, p.sums)
+    return Panel(records, opened, p.groups, p.x, p.rows, p.sums)
 
 
 @inline
 def multiply_many(a: Arguments, stored: Panel, opened: Pointer) -> None:
     """The passes over this panel share the work of fetching a later one, so that memory is read at an even pace."""
-    p, most, each = (
-        in_bytes(a, stored, opened),
-        a.records.most_rows,
-        a.records.size * a.records.group // a.records.block,
-    )
-    ahead, pace = stored.w + 2 * AHEAD, max(1, each * most.rows // p.rows + 1)
+    p, most = opened_in(a, stored, opened), a.records.most_rows
+    each = a.records.size * a.records.group // a.records.block
+    ahead, pace = stored.w + AHEAD, max(1, each * most.rows // p.rows + 1)
     for first in range(0, p.rows, most.rows):
         if p.rows - first > most.rows - 2:
             accumulate(a, most, p, first, ahead, pace)
@@ -105,7 +103,7 @@ def integer_product_kernel(a: Arguments, task: int, address: int) -> None:
         span, at_once = row(a.spans, b.matrix, slab), max(1, a.depth) if b.rows <= FEW else PANEL
         clear(sums, b.rows)
         for begin in range(span[0], span[1], at_once):
-            w = row(a.w, b.matrix, slab) + begin // records.block * records.size
+            w = slab_of(a, b.matrix, slab) + begin // records.block * records.size
             x, groups = (
                 staged_at(a, staged, begin // records.group * b.rows),
                 min(at_once, span[1] - begin) // records.group,

@@ -13,7 +13,7 @@ from latentserve.kernels.cpu.products.records import Records
 from latentserve.kernels.cpu.rows import norm_arguments
 from latentserve.kernels.cpu.runtime.jit import Absent, Regions, optional
 from latentserve.kernels.cpu.runtime.launcher import Launcher
-from latentserve.kernels.cpu.runtime.target import SLAB
+from latentserve.kernels.cpu.runtime.target import SLAB, STREAMS
 from latentserve.kernels.operands import Norm
 
 BLOCK_ROWS = 192
@@ -44,7 +44,7 @@ def matmul(
 
     For experts, `blocks` [n, 3] lists (matrix, first row, rows) of `out`, and `gather` names each one's row of `x`.
     """
-    format, inputs, stored = weight.format, weight.shape[-1], weight.values.shape[1]
+    format, inputs, stored = weight.format, weight.shape[-1], weight.values.shape[2]
     depth, most = inputs + -inputs % format.block, block_rows(weight) + 1
     own: dict[str, Any]
     if isinstance(format, Records):
@@ -56,13 +56,15 @@ def matmul(
             "totals": groups,
             "line": 2 * depth,
         }
-        scratch = Regions(held=1, sums=most * SLAB, opened=PANEL // format.group * format.open.size // 4, **parts)
-        own = {"w": weight.values, "records": format}
+        opened = STREAMS * PANEL // format.group * format.open.size // 4
+        scratch = Regions(held=1, sums=most * SLAB, opened=opened, **parts)
+        own = {"w": weight.streams, "records": format}
         own |= {"balance": optional(weight.balance), "order": optional(weight.order, torch.int32)}
     else:
         kernel, stride = float_product_kernel, depth + -depth % 32 + 16  # an odd number of lines: rows do not collide
         scratch = Regions(held=1, sums=most * SLAB, staged=most * stride, strip=STRIP * SLAB)
-        own = {"w": weight.values.view(torch.int32) if format.pairs and inputs else weight.values, "stride": stride}
+        own = {"w": weight.streams.view(torch.int32) if format.pairs and inputs else weight.streams, "stride": stride}
+        own |= {"apart": own["w"].stride(0)}
         own |= {"rounding": Absent(format.inputs), "staging": Absent(torch.bfloat16 if format.pairs else torch.float32)}
         plain = out.dtype == torch.float32 and residual is None and weight.bias is None and not weight.gated
         own |= {"plain": plain, "out_stride": out.stride(0)}  # whether sums may be built where they belong
@@ -78,6 +80,7 @@ def matmul(
         out=out,
         residual=optional(residual),
         **norm_arguments(norm),
+        strands=format.strands,
         spans=weight.spans,
         places=weight.places,
         bias=optional(weight.bias),

@@ -1,4 +1,6 @@
-"""The layout of weights: slabs of output columns, each stored along the depth, so that a product reads one stream.
+"""The layout of weights: slabs of output columns, each stored along the depth.
+
+A slab's columns are a few *strands*. A matrix has a *stream* of memory for each, and a product reads those together.
 
 Zeros cost nothing. Outputs whose weights are all zero move to slabs of their own, which are not stored, and each
 slab notes the part of the depth where it is not zero. A converted model has many of both.
@@ -6,6 +8,7 @@ slab notes the part of the depth where it is not zero. A converted model has man
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -16,12 +19,13 @@ from torch.nn import functional
 
 from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.cpu.products.records import Records
-from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, SLAB
+from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, SLAB, STREAMS
+from latentserve.kernels.cpu.simd.tile import TWO
 from latentserve.kernels.cpu.simd.vector import LEAST_FACTOR
 from latentserve.kernels.operands import SILU, Gate, Matrix
 
 ELEMENTS_AT_ONCE = 1 << 20  # bounds the copies made while packing
-BLOCK_BYTES = 32 << 20
+BLOCK_BYTES, PAGE = 32 << 20, 4096
 
 # Where each column of a slab is stored in bf16: a 32-bit word holds the same lane of two registers.
 WOVEN = torch.arange(SLAB).view(-1, REGISTER_LANES, 2).mT.flatten()
@@ -53,6 +57,8 @@ class Floats:
     inputs: torch.dtype  # what the other operand is rounded to
     pairs: bool = False  # for the bf16 dot: a word holds two steps of the depth, the first in its high half
 
+    strands = SLAB // TWO
+
     @property
     def block(self) -> int:
         """The depth is a multiple of this."""
@@ -71,13 +77,14 @@ class Floats:
         if self.pairs:
             words = piece.view(torch.int32)
             piece = words << 16 | words >> 16 & 0xFFFF
-        slabs.view(piece.dtype).view(piece.mT.shape).copy_(piece.mT)
+        by_strand = piece.unflatten(1, (-1, TWO)).mT
+        slabs.view(piece.dtype).view(by_strand.shape).copy_(by_strand)
         return used
 
     def read(self, slabs: Tensor) -> Tensor:
         """Each stored column, as a row."""
-        words = slabs.view(len(slabs), slabs.shape[1] // SLAB // self.block, SLAB, self.block)
-        return words.transpose(1, 2).flip(3).flatten(2).flatten(0, 1)
+        words = slabs.unflatten(2, (slabs.shape[2] // TWO // self.block, TWO, self.block))
+        return words.transpose(2, 3).flip(4).flatten(3).flatten(0, 2)
 
 
 @dataclass(frozen=True)
@@ -85,7 +92,7 @@ class Packed:
     format: Floats | Records
     shape: tuple[int, ...]  # of the plain matrix, or stack
     gated: Gate | bool  # the first half of each slab is gates, and the second half their up-projections
-    values: Tensor  # [matrices, stored slabs, a slab's elements]
+    values: Tensor  # [matrices, strands, stored slabs, a strand's elements]
     balance: Tensor | None  # [matrices, C], as is the next: those of `Blocks`
     order: Tensor | None
     spans: Tensor  # [matrices, slabs, 2] int32: the part of the depth that is not zero
@@ -98,6 +105,15 @@ class Packed:
     def outputs(self) -> int:
         return self.shape[-2] // (2 if self.gated else 1)
 
+    @cached_property
+    def streams(self) -> Tensor:
+        """Of one matrix after another."""
+        return self.values.flatten(0, 1)
+
+    def slabs(self, matrix: int) -> Tensor:
+        """[stored slabs, strands, elements], as a format fills and reads them."""
+        return self.values[matrix].transpose(0, 1)
+
     @property
     def gate(self) -> Gate:
         return self.gated if isinstance(self.gated, Gate) else SILU
@@ -105,6 +121,14 @@ class Packed:
     @property
     def opened(self) -> "Packed":
         return replace(self, gated=False)
+
+
+def _streams(arena: Arena, count: int, strands: int, slabs: int, size: int, dtype: torch.dtype) -> Tensor:
+    """Long ones start evenly apart within a page, so that they do not meet in the same sets of the L1 cache."""
+    length = slabs * size * dtype.itemsize
+    gap = (PAGE // STREAMS - length) % PAGE if length >= 8 * PAGE else 0
+    taken = arena.take(count, strands, (length + gap) // dtype.itemsize, dtype=dtype)
+    return taken[..., : slabs * size].unflatten(2, (slabs, size))
 
 
 def _padded(rows: Tensor, multiple: int) -> Tensor:
@@ -138,7 +162,7 @@ def pack(
         size, dtype, parts = depth // format.block * format.size, torch.uint8, first.parts
         used = first.scales.any(dim=0) | format.has_offsets
     else:
-        size, dtype, parts, used = SLAB * depth, format.stored, {}, first.any(dim=1)
+        size, dtype, parts, used = TWO * depth, format.stored, {}, first.any(dim=1)
         lanes = WOVEN if dtype == torch.bfloat16 and not format.pairs else lanes
     places, slabs = _places(used | (count is not None), bool(gated))
     columns = (places >= 0).nonzero()[:, 0]
@@ -149,7 +173,7 @@ def pack(
         format=format,
         shape=(outputs, inputs) if count is None else (count, outputs, inputs),
         gated=gated,
-        values=arena.take(count or 1, slabs, size, dtype=dtype),
+        values=_streams(arena, count or 1, format.strands, slabs, size, dtype),
         balance=by_input.get("balance"),
         order=by_input.get("order"),
         spans=torch.zeros(count or 1, len(places) // SLAB, 2, dtype=torch.int32),
@@ -157,13 +181,13 @@ def pack(
         homes=homes.int(),
         bias=None if bias is None else bias.float().view(-1, outputs)[:, places],
     )
-    at_once = max(1, ELEMENTS_AT_ONCE // max(1, size))
+    at_once = max(1, ELEMENTS_AT_ONCE // max(1, format.strands * size))
     for index, matrix in enumerate(chain([first], each) if depth else []):
         for name, rows in by_input.items():
             rows[index] = matrix.parts[name]
         for slab in range(0, slabs, at_once):
             some = slice(slab, min(slab + at_once, slabs))
-            steps = format.fill(packed.values[index, some], matrix, places.view(-1, SLAB)[some, lanes.argsort()]).int()
+            steps = format.fill(packed.slabs(index)[some], matrix, places.view(-1, SLAB)[some, lanes.argsort()]).int()
             span = torch.stack([steps.argmax(dim=1), steps.shape[1] - steps.flip(1).argmax(dim=1)], dim=1)
             packed.spans[index, some] = span * format.block * steps.amax(dim=1, keepdim=True)
     return packed
@@ -172,11 +196,9 @@ def pack(
 def unpack(packed: Packed) -> Matrix:
     def stored_rows(index: int) -> Tensor:
         if isinstance(packed.format, Floats):
-            return packed.format.read(packed.values[index])
+            return packed.format.read(packed.slabs(index))
         balance, order = (None if rows is None else rows[index] for rows in (packed.balance, packed.order))
-        return replace(
-            packed.format.read(packed.values[index], packed.shape[-1]), balance=balance, order=order
-        ).values()
+        return replace(packed.format.read(packed.slabs(index), packed.shape[-1]), balance=balance, order=order).values()
 
     stored = torch.stack([stored_rows(index) for index in range(len(packed.values))])
     rows = functional.pad(stored, (0, 0, 0, len(packed.places) - stored.shape[1]))

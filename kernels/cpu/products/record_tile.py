@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from latentserve.kernels.cpu.products.records import Records
+from latentserve.kernels.cpu.products.records import STRAND, Records
 from latentserve.kernels.cpu.products.slabs import LINE
 from latentserve.kernels.cpu.runtime.target import FETCH_DISTANCE, FETCH_LEVEL, REGISTER_LANES, SLAB
 from latentserve.kernels.cpu.simd.byte_tile import BYTES, Step, add_steps, looked_up
@@ -27,25 +28,31 @@ class Group:
 
     builder: ir.IRBuilder
     records: Records
-    record: ir.Value
+    record: ir.Value  # in the stream that has the first column
     own: ir.Value  # the record, moved on by the earlier groups of its block
-    column: ir.Value
+    apart: ir.Value  # the streams' stride
+    column: ir.Value  # within its strand
 
     @classmethod
     def of(cls, builder: ir.IRBuilder, records: Records, w: ir.Value, number: ir.Value, column: ir.Value) -> "Group":
-        groups = I64(records.block // records.group)
+        groups, apart = I64(records.block // records.group), builder.extract_value(w, 1)
+        first = builder.mul(builder.udiv(column, I64(STRAND)), apart)
         record = builder.gep(
-            builder.extract_value(w, 0), [builder.mul(builder.udiv(number, groups), I64(records.size))]
+            builder.extract_value(w, 0),
+            [builder.add(first, builder.mul(builder.udiv(number, groups), I64(records.size)))],
         )
         own = builder.gep(record, [builder.mul(builder.urem(number, groups), I64(records.group_size))])
-        return cls(builder, records, record, own, column)
+        return cls(builder, records, record, own, apart, builder.urem(column, I64(STRAND)))
+
+    def in_stream(self, start: ir.Value, stream: int) -> ir.Value:
+        return self.builder.gep(start, [self.builder.mul(self.apart, I64(stream))])
 
     def address(self, part: str, j: int, row: int = 0) -> ir.Value:
-        form = self.records.stored
+        form, (stream, column) = self.records.stored, divmod(j * REGISTER_LANES, STRAND)
         dtype = {"scales": form.scales, "offsets": form.offsets, "words": torch.int32}.get(part) or torch.int8
-        start = self.record if part in ("scales", "offsets") else self.own
+        start = self.in_stream(self.record if part in ("scales", "offsets") else self.own, stream)
         start = self.builder.gep(start, [self.builder.mul(self.column, I64(dtype.itemsize))])
-        offset = self.records.in_record[part] + (row * SLAB + j * REGISTER_LANES) * dtype.itemsize
+        offset = self.records.in_record[part] + (row * STRAND + column) * dtype.itemsize
         return _at(self.builder, start, offset, ir.VectorType(ELEMENTS[_name(dtype)], REGISTER_LANES))
 
     def load(self, part: str, j: int, row: int = 0) -> ir.Value:
@@ -74,12 +81,12 @@ class Group:
         high = (builder.lshr if shift > 4 else builder.shl)(words, constant(words, abs(shift - 4)))
         return builder.or_(low, builder.and_(builder.bitcast(high, BYTES), constant(low, 2**form.bits - 16)))
 
-    def fetch_ahead(self, step: int) -> None:
-        """A step's share of what lies ahead. The shares of a block's groups cover its record."""
-        lines = range(0, -(-self.records.size * self.records.group // self.records.block), LINE)
-        steps = self.records.group // 4
-        for line in lines[step * len(lines) // steps : (step + 1) * len(lines) // steps]:
-            ahead = _at(self.builder, self.own, FETCH_DISTANCE + line, I8)
+    def fetch_ahead(self, step: int, streams: int) -> None:
+        """A step's share of what lies ahead. The shares of a block's groups cover its records."""
+        size, steps = -(-self.records.size * self.records.group // self.records.block), self.records.group // 4
+        lines = list(product(range(0, size, LINE), range(streams)))
+        for line, stream in lines[step * len(lines) // steps : (step + 1) * len(lines) // steps]:
+            ahead = _at(self.builder, self.in_stream(self.own, stream), FETCH_DISTANCE + line, I8)
             call(self.builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(4 - FETCH_LEVEL), I32(1))
 
 
@@ -106,7 +113,7 @@ def add_group(
         def steps() -> Iterator[Step]:
             for step in range(own.group // 4):
                 with builder.if_then(args[7]):
-                    weights.fetch_ahead(step)
+                    weights.fetch_ahead(step, shape.value.columns // STRAND)
                 parts = range(4 * step, own.staged_size, own.group)
                 inputs = ([word("steps", i * own.staged_size + at, BYTES) for at in parts] for i in rows)
                 yield [weights.levels(step, j) for j in registers], inputs

@@ -1,4 +1,4 @@
-"""How a slab holds `Blocks`: a *record* for each block of the depth, so that a product reads one stream.
+"""How a slab holds `Blocks`. Each of its strands is a *record* for each block of the depth.
 
 A record is its columns' scales and offsets, and then for each group their factors and their words.
 """
@@ -12,8 +12,10 @@ from torch import Tensor
 
 from latentserve.kernels.blocks import Blocks, Form
 from latentserve.kernels.cpu.runtime.constant import Constant
-from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, REGISTERS, SLAB, VNNI
+from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, REGISTERS, SLAB, STREAMS, VNNI
 from latentserve.kernels.cpu.simd.byte_tile import SHORT_PRODUCTS
+
+STRAND = SLAB // STREAMS  # columns
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Records(Constant):
     form: Form
     opened: bool = False  # for many rows, a record is one group: a byte for each level, and factors multiplied in
 
+    strands = STREAMS
     one_row, two_rows, four_rows = Tile(1, SLAB // REGISTER_LANES), Tile(2, 4), Tile(4, 4 if REGISTERS == 32 else 2)
 
     @property
@@ -44,10 +47,6 @@ class Records(Constant):
     @cached_property
     def open(self) -> "Records":
         return replace(self, opened=True)
-
-    @property
-    def for_many(self) -> "Records":
-        return self if self.in_bytes else self.open
 
     @cached_property
     def stored(self) -> Form:
@@ -84,12 +83,12 @@ class Records(Constant):
         sizes = {"scales": form.scales.itemsize, "offsets": offsets, "factors": form.factors}
         for name, size in (sizes | {"offset_factors": form.factors and bool(offsets), "words": 1}).items():
             places |= {name: at} if size else {}
-            at += SLAB * size
+            at += STRAND * size
         return places
 
     @cached_property
     def size(self) -> int:
-        return round(SLAB * self.block * self.stored.bytes_per_weight)
+        return round(STRAND * self.block * self.stored.bytes_per_weight)
 
     @cached_property
     def group_size(self) -> int:
@@ -104,10 +103,6 @@ class Records(Constant):
         return self.form.group
 
     @property
-    def in_bytes(self) -> bool:
-        return self.stored.bits == 8
-
-    @property
     def has_offsets(self) -> bool:
         return self.form.offsets is not None
 
@@ -120,37 +115,43 @@ class Records(Constant):
         first, last = int(rows[0, 0]), int(rows[-1, -1])
         in_order = last - first + 1 == rows.numel() and rows.flatten().equal(torch.arange(first, last + 1))
         chosen = matrix.rows(slice(first, last + 1) if in_order else rows.flatten().clamp(min=0))
-        used = torch.zeros(len(slabs), len(matrix.scales), dtype=torch.bool)
+        used, rows = torch.zeros(len(slabs), len(matrix.scales), dtype=torch.bool), rows.unflatten(1, (STREAMS, -1))
         for name, view in self._views(slabs).items():
-            view.copy_(chosen.parts[name].unflatten(1, rows.shape).transpose(0, 1).unflatten(1, view.shape[1:-1]))
+            view.copy_(chosen.parts[name].unflatten(1, rows.shape).transpose(0, 1).unflatten(1, view.shape[1:-2]))
             if name in ("scales", "offsets"):
-                used |= view.masked_fill_(rows[:, None] < 0, 0).any(dim=2)
+                used |= view.masked_fill_(rows[:, None] < 0, 0).flatten(2).any(dim=2)
             elif name == "words" and self._flipped:
                 view ^= self._flipped
         return used
 
     def read(self, slabs: Tensor, inputs: int) -> Blocks:
         """Each stored column, as a row."""
-        parts = {name: view.flatten(1, -2).transpose(0, 1).flatten(1) for name, view in self._views(slabs).items()}
+        parts = {name: view.flatten(1, -3).transpose(0, 1).flatten(1) for name, view in self._views(slabs).items()}
         return Blocks(self.form, inputs, **parts | {"words": parts["words"] ^ self._flipped})
 
     @property
     def _flipped(self) -> int:
         """The bits of a word that make its bytes signed."""
-        return 0x80808080 - 2**32 if self.in_bytes and not self.raised else 0
+        return 0x80808080 - 2**32 if self.stored.bits == 8 and not self.raised else 0
 
     def _views(self, slabs: Tensor) -> dict[str, Tensor]:
-        """Each part as [slabs, blocks, ..., SLAB]."""
+        """Each part as [slabs, blocks, ..., STREAMS, STRAND]."""
         form, views = self.form, {}
-        blocks, groups = (slabs.shape[1] // self.size, self.size), (form.block // form.group, self.group_size)
+        blocks, groups = (slabs.shape[2] // self.size, self.size), (form.block // form.group, self.group_size)
         kinds: dict[str, Any] = {
             "scales": (form.scales,),
             "offsets": (form.offsets,),
-            "words": (torch.int32, groups, (form.words, 4 * SLAB)),
+            "words": (torch.int32, groups, (form.words, 4 * STRAND)),
         }
         for name, start in self.in_record.items():
             dtype, *inner = kinds.get(name, (torch.int8, groups))
-            axes = [(len(slabs), slabs.stride(0)), blocks, *inner, (SLAB * dtype.itemsize, 1)]
+            axes = [
+                (len(slabs), slabs.stride(0)),
+                blocks,
+                *inner,
+                (STREAMS, slabs.stride(1)),
+                (STRAND * dtype.itemsize, 1),
+            ]
             sizes, strides = zip(*axes, strict=True)
             views[name] = slabs.as_strided(sizes, strides, slabs.storage_offset() + start).view(dtype)
         return views

@@ -10,11 +10,11 @@ from latentserve.kernels.cpu.elementwise import gated
 from latentserve.kernels.cpu.rows import normed
 from latentserve.kernels.cpu.runtime.jit import Arguments, inline
 from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, SLAB
-from latentserve.kernels.cpu.simd.pointer import Pointer, given, row
+from latentserve.kernels.cpu.simd.pointer import Pointer, given, itemsize, prefetch_far, row
 from latentserve.kernels.cpu.simd.vector import LANES, Vector, lane, load, splat, store
 
 SLAB_REGISTERS = SLAB // REGISTER_LANES
-AHEAD = 16_384  # bytes: how far a single pass over a slab prefetches
+AHEAD = 8192  # bytes: how far many rows' passes over a slab fetch each stream
 LINE = 64
 
 
@@ -64,6 +64,19 @@ def slab_at(a: Arguments, task: int, index: int) -> int:
     """A task has its share of the stored slabs, and then of those that are all zeros."""
     first, stored = share(a, task, a.stored)
     return first + index if index < stored else a.stored + share(a, task, a.zero)[0] + index - stored
+
+
+@inline
+def slab_of(a: Arguments, matrix: int, slab: int) -> Pointer:
+    """Its rows are its strands."""
+    return row(a.w, matrix * a.strands, slab)
+
+
+@inline
+def fetch_strands(w: Pointer, strands: int, first: int, end: int) -> None:
+    for at in range(first, end, LINE // itemsize(w)):
+        for strand in range(strands):
+            prefetch_far(row(w, strand), at)
 
 
 @inline

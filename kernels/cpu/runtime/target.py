@@ -12,5 +12,6 @@ REGISTERS = 16 if TRIPLE.startswith("x86") and "avx512f" not in FEATURES else 32
 BF16_DOT = {"avx512bf16", "sse4a"} <= FEATURES
 VNNI = ("avx512vnni" if REGISTER_LANES == 16 else "avxvnni") in FEATURES
 SLAB = max(4 * REGISTER_LANES, 32)  # the output columns that a product takes together
-# How many bytes ahead one pass over quantised weights fetches, and into which cache. Each was timed on its kind.
-FETCH_DISTANCE, FETCH_LEVEL = (2048, 1) if "sse4a" in FEATURES and REGISTER_LANES < 16 else (16_384, 2)
+STREAMS = 4  # a core reads memory up to a third faster from so many places in turn as from one
+# How many bytes ahead one pass over weights fetches each stream, and into which cache.
+FETCH_DISTANCE, FETCH_LEVEL = (1024, 1) if "sse4a" in FEATURES and REGISTER_LANES < 16 else (4096, 2)

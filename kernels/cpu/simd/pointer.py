@@ -139,6 +139,12 @@ def row(_: Numba, p: Numba, i: Numba, j: Numba = 0) -> Numba:
 
 
 @intrinsic
+def in_rows(_: Numba, p: Numba, stride: Numba) -> Numba:
+    """The same address, as the start of rows that are `stride` apart."""
+    return p(p, types.int64), lambda _, builder, __, args: builder.insert_value(*args, 1)
+
+
+@intrinsic
 def given(_: Numba, p: Numba) -> Numba:
     """Whether an optional tensor is there."""
     return types.boolean(p), lambda _, builder, __, args: cgutils.is_not_null(

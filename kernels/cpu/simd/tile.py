@@ -30,6 +30,7 @@ from latentserve.kernels.cpu.simd.vector import LANES, VectorType, broadcast, fu
 Tile: TypeAlias = Any
 
 ACROSS = 4 if REGISTERS == 32 else 2  # six rows of this many registers leave room for the operands
+TWO = 2 * REGISTER_LANES  # the columns of two registers, which always lie together
 FLOATS, WORDS = ir.VectorType(F32, REGISTER_LANES), ir.VectorType(I32, REGISTER_LANES)
 register = VectorType(REGISTER_LANES)
 
@@ -72,12 +73,14 @@ def _dot(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir
     return fused(builder, a_low, b_low, fused(builder, a_high, b_high, total))
 
 
-def _right_operand(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, columns: int) -> list[ir.Value]:
+def _right_operand(
+    builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, apart: ir.Value, registers: int
+) -> list[ir.Value]:
+    twos = [moved(builder, kind, pointer, builder.mul(apart, I64(two))) for two in range(registers // 2)]
     if kind.format == "bfloat16":  # two registers woven into one, which a shift and a mask take apart
-        sources = (register_at(builder, kind, pointer, j) for j in range(0, columns, 2))
-        woven = [builder.load(builder.bitcast(source, WORDS.as_pointer()), align=1) for source in sources]
-        return [half for words in woven for half in halves(builder, words)]
-    stored = [builder.load(register_at(builder, kind, pointer, j), align=1) for j in range(columns)]
+        sources = (builder.bitcast(register_at(builder, kind, two, 0), WORDS.as_pointer()) for two in twos)
+        return [half for source in sources for half in halves(builder, builder.load(source, align=1))]
+    stored = [builder.load(register_at(builder, kind, two, j), align=1) for two in twos for j in range(2)]
     return stored if kind.format == "int32" else [widen(builder, values, kind.format) for values in stored]
 
 
@@ -101,17 +104,17 @@ def _add_outer(
 
 
 @intrinsic
-def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba) -> Numba:
-    """tile[i, j] + a[i * stride] * b[j].
+def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, apart: Numba = TWO) -> Numba:
+    """tile[i, j] + a[i * stride] * b[j]. Each two registers of `b` start `apart` from the last two.
 
     `b` may be in any float format. int32 stands for pairs of bf16 along the depth, and `a` then holds pairs too.
     """
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
-        right = _right_operand(builder, b, args[3], len(tile[0]))
+        right = _right_operand(builder, b, args[3], args[4], len(tile[0]))
         return _add_outer(builder, tile, a, args, right, _dot if b.format == "int32" else fused)
 
-    return tile(tile, a, types.int64, b), emit
+    return tile(tile, a, types.int64, b, types.int64), emit
 
 
 @intrinsic
@@ -132,14 +135,14 @@ def add_pairs(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, places: 
 
 
 @intrinsic
-def load_right(_: Numba, shape: Numba, b: Numba) -> Numba:
+def load_right(_: Numba, shape: Numba, b: Numba, apart: Numba) -> Numba:
     """One step of a weight in any format but pairs, as a tile of one row."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
-        right = _right_operand(builder, b, args[1], len(shape[0]))
+        right = _right_operand(builder, b, args[1], args[2], len(shape[0]))
         return build(builder, shape, lambda i, j: builder.bitcast(right[j], FLOATS))
 
-    return shape(shape, b), emit
+    return shape(shape, b, types.int64), emit
 
 
 def entry_address(builder: ir.IRBuilder, kind: PointerType, args: Numba, i: int, j: int) -> ir.Value:
