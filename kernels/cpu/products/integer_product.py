@@ -62,20 +62,20 @@ def multiply_few(a: Arguments, p: Panel) -> None:
 
 
 @inline
-def opened_in(a: Arguments, p: Panel, scratch: Pointer) -> Panel:
-    """Codes are opened once for all the rows. Side by side, the streams cannot push each other from the L1 cache."""
-    records = a.records.open
-    opened = in_rows(scratch, p.groups * records.size)
-    for group in range(p.groups):
+def in_bytes(a: Arguments, p: Panel, scratch: Pointer) -> Panel:
+    """Narrower codes are opened once for all the rows."""
+    records = a.records.for_many
+    opened = in_rows(scratch, PANEL // records.group * records.size)
+    for group in range(0 if a.records.in_bytes else p.groups):
         for column in range(0, SLAB, REGISTER_LANES):
             open_group(a.records, p.w, group, column, opened + group * records.size)
-    return Panel(records, opened, p.groups, p.x, p.rows, p.sums)
+    return Panel(records, p.w if a.records.in_bytes else opened, p.groups, p.x, p.rows, p.sums)
 
 
 @inline
 def multiply_many(a: Arguments, stored: Panel, opened: Pointer) -> None:
     """The passes over this panel share the work of fetching a later one, so that memory is read at an even pace."""
-    p, most = opened_in(a, stored, opened), a.records.most_rows
+    p, most = in_bytes(a, stored, opened), a.records.most_rows
     each = a.records.size * a.records.group // a.records.block
     ahead, pace = stored.w + AHEAD, max(1, each * most.rows // p.rows + 1)
     for first in range(0, p.rows, most.rows):

@@ -22,10 +22,7 @@ STAGED_BYTES = 768 << 10  # a block has fewer rows if they would take more, so t
 
 def block_rows(weight: Packed) -> int:
     format = weight.format
-    if isinstance(format, Records):
-        most, each = BLOCK_ROWS // 2, format.staged_size // format.group
-    else:
-        most, each = BLOCK_ROWS, 2 if format.pairs else 4
+    most, each = (BLOCK_ROWS // 2, 1) if isinstance(format, Records) else (BLOCK_ROWS, 2 if format.pairs else 4)
     return min(most, max(2, round(STAGED_BYTES / (max(1, weight.shape[-1]) * each) / 6)) * 6)
 
 
@@ -50,7 +47,7 @@ def matmul(
     if isinstance(format, Records):
         kernel, groups = integer_product_kernel, most * depth // format.group
         parts = {
-            "staged": groups * format.staged_size // 4,
+            "staged": most * depth // 4,
             "scales": groups,
             "starts": groups,
             "totals": groups,

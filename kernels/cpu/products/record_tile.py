@@ -114,12 +114,13 @@ def add_group(
             for step in range(own.group // 4):
                 with builder.if_then(args[7]):
                     weights.fetch_ahead(step, shape.value.columns // STRAND)
-                parts = range(4 * step, own.staged_size, own.group)
-                inputs = ([word("steps", i * own.staged_size + at, BYTES) for at in parts] for i in rows)
+                inputs = (word("steps", i * own.group + 4 * step, BYTES) for i in rows)
                 yield [weights.levels(step, j) for j in registers], inputs
 
-        starts = [word("starts", 4 * i, WORDS) if own.raised or own.signs_apart else WORDS(None) for i in rows]
-        dots = add_steps(builder, {(i, j): starts[i] for i in rows for j in registers}, steps(), *own.span)
+        starts = [word("starts", 4 * i, WORDS) if own.raised else WORDS(None) for i in rows]
+        dots = add_steps(
+            builder, {(i, j): starts[i] for i in rows for j in registers}, steps(), max(own.form.levels) + own.raised
+        )
         # Without this barrier LLVM tries to hold the sums in registers too, and spills both.
         builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
         for j in registers:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from latentserve.kernels.blocks import Blocks, Form
 from latentserve.kernels.cpu.runtime.constant import Constant
-from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, REGISTERS, SLAB, STREAMS, VNNI
-from latentserve.kernels.cpu.simd.byte_tile import SHORT_PRODUCTS
+from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, REGISTERS, SLAB, STREAMS
+from latentserve.kernels.cpu.simd.byte_tile import MULTIPLY_PAIRS
 
 STRAND = SLAB // STREAMS  # columns
 
@@ -48,6 +48,10 @@ class Records(Constant):
     def open(self) -> "Records":
         return replace(self, opened=True)
 
+    @property
+    def for_many(self) -> "Records":
+        return self if self.in_bytes else self.open
+
     @cached_property
     def stored(self) -> Form:
         form = self.form
@@ -57,23 +61,12 @@ class Records(Constant):
     @cached_property
     def raised(self) -> int:
         """x86 multiplies unsigned weights, so levels are held this much higher, and a sum starts as much lower."""
-        levels = self.form.levels
-        return -min(levels) if VNNI or max(levels) - min(levels) < 128 else 0
+        return -min(self.form.levels) if MULTIPLY_PAIRS or not self.wide else 0
 
     @cached_property
-    def span(self) -> tuple[int, int]:
-        """The least and the most that a held level can be."""
-        return min(self.form.levels) + self.raised, max(self.form.levels) + self.raised
-
-    @cached_property
-    def signs_apart(self) -> bool:
-        """Levels too far apart to be raised stay signed, so inputs are staged as magnitudes and then signs."""
-        return SHORT_PRODUCTS and self.span[0] < 0
-
-    @cached_property
-    def staged_size(self) -> int:
-        """Of a group of inputs."""
-        return self.group * (1 + self.signs_apart)
+    def wide(self) -> bool:
+        """Whether two products could pass 16 bits, in which x86 without VNNI adds them."""
+        return max(self.form.levels) - min(self.form.levels) > 128
 
     @cached_property
     def in_record(self) -> dict[str, int]:
@@ -101,6 +94,10 @@ class Records(Constant):
     @property
     def group(self) -> int:
         return self.form.group
+
+    @property
+    def in_bytes(self) -> bool:
+        return self.stored.bits == 8
 
     @property
     def has_offsets(self) -> bool:
@@ -132,7 +129,7 @@ class Records(Constant):
     @property
     def _flipped(self) -> int:
         """The bits of a word that make its bytes signed."""
-        return 0x80808080 - 2**32 if self.stored.bits == 8 and not self.raised else 0
+        return 0x80808080 - 2**32 if self.in_bytes and not self.raised else 0
 
     def _views(self, slabs: Tensor) -> dict[str, Tensor]:
         """Each part as [slabs, blocks, ..., STREAMS, STRAND]."""

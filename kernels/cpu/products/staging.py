@@ -12,15 +12,14 @@ from latentserve.kernels.cpu.runtime.jit import Arguments, inline
 from latentserve.kernels.cpu.simd.pointer import Pointer, given, row
 from latentserve.kernels.cpu.simd.vector import (
     LANES,
-    if_less,
     lane,
     load,
     louder,
     loudest,
-    magnitude,
     maximum,
     splat,
     store,
+    swap_neighbours,
     total,
 )
 
@@ -30,7 +29,7 @@ LEAST_PEAK = 1e-30  # a smaller one's inverse might overflow
 class Staged(NamedTuple):
     """A block's rows. Each part is indexed by [group, row]."""
 
-    steps: Pointer  # a group of int8, or of magnitudes and then of signs
+    steps: Pointer  # a group of int8
     scales: Pointer
     starts: Pointer  # of the integer sums
     totals: Pointer  # of the rounded inputs, which an offset multiplies
@@ -38,7 +37,7 @@ class Staged(NamedTuple):
 
 @inline
 def staged_at(a: Arguments, x: Staged, at: int) -> Staged:
-    return Staged(x.steps + at * a.records.staged_size, x.scales + at, x.starts + at, x.totals + at)
+    return Staged(x.steps + at * a.records.group, x.scales + at, x.starts + at, x.totals + at)
 
 
 @inline
@@ -59,32 +58,20 @@ def arrange(a: Arguments, b: Block, i: int, line: Pointer) -> Pointer:
 
 
 @inline
-def part_signs(steps: Pointer, count: int) -> int:
-    """Returns the sum of the negative ones' magnitudes."""
-    below = splat(0)
-    for c in range(0, count, LANES):
-        values = load(steps + c)
-        store(steps + c, magnitude(values))
-        store(steps + (count + c), if_less(values, 0, -1, 0))
-        below += maximum(0 - values, 0)
-    return int(total(below))
-
-
-@inline
 def stage(a: Arguments, b: Block, i: int, staged: Staged, scratch: Pointer) -> None:
     line, width = arrange(a, b, i, scratch), a.records.group
     for group in range(a.depth // width):
         values, own, peak, steps = line + group * width, staged_at(a, staged, group * b.rows + i), splat(0), splat(0)
         for c in range(0, width, LANES):
             peak = louder(peak, load(values + c))
+            if a.records.wide:  # two neighbours then come to 128 at most, and their products fit 16 bits
+                peak = louder(peak, load(values + c) + swap_neighbours(load(values + c)))
         peak = maximum(loudest(peak), LEAST_PEAK)
         inverse = 127 / peak
         for c in range(0, width, LANES):
             store(own.steps + c, load(values + c) * inverse)
             steps += load(own.steps + c)
         own.scales[0] = lane(peak, 0) / np.float32(127)
-        if a.records.signs_apart:
-            own.starts[0] = part_signs(own.steps, width)
         if a.records.raised:
             own.starts[0] = -a.records.raised * int(total(steps))
         if a.records.has_offsets:

@@ -17,7 +17,7 @@ REGISTER_BYTES = 4 * REGISTER_LANES
 BYTES, SHORTS = ir.VectorType(I8, REGISTER_BYTES), ir.VectorType(I16, REGISTER_BYTES // 2)
 
 Sums: TypeAlias = dict[tuple[int, int], ir.Value]  # by row and register
-Step: TypeAlias = tuple[Sequence[ir.Value], Iterator[Sequence[ir.Value]]]  # the weights' registers, and each row's
+Step: TypeAlias = tuple[Sequence[ir.Value], Iterator[ir.Value]]  # the weights' registers, and each row's inputs
 
 # The intrinsics that look bytes up in a table, multiply them in pairs, and add the pairs.
 X86 = {
@@ -27,22 +27,20 @@ X86 = {
 SHUFFLE, MULTIPLY_PAIRS, ADD_PAIRS = next(
     (names for (lanes, feature), names in X86.items() if lanes == REGISTER_LANES and feature in FEATURES), ("",) * 3
 )
-SHORT_PRODUCTS = bool(MULTIPLY_PAIRS) and not VNNI  # they are made in 16 bits, with one factor unsigned
 
 
-def add_steps(builder: ir.IRBuilder, sums: Sums, steps: Iterator[Step], least: int, most: int) -> Sums:
-    """The weights are from `least` to `most`, and no input is -128."""
-    narrow = SHORT_PRODUCTS and least >= 0
-    chain = 32767 // (2 * 127 * most) if narrow else 0  # the steps whose pairs of products can be added in 16 bits
+def add_steps(builder: ir.IRBuilder, sums: Sums, steps: Iterator[Step], most: int) -> Sums:
+    """No weight is over `most`, and on x86 none is negative. Each two neighbouring products add up within 16 bits."""
+    chain = 32767 // (2 * 127 * most) if MULTIPLY_PAIRS and not VNNI else 0  # the steps that can be added in 16 bits
     sums, pairs = dict(sums), Sums()
     for step, (weights, rows) in enumerate(steps, start=1):
         for i, x in enumerate(rows):
             for j, w in enumerate(weights):
                 if chain:
-                    product = call(builder, f"llvm.x86.{MULTIPLY_PAIRS}", SHORTS, w, *x)
+                    product = call(builder, f"llvm.x86.{MULTIPLY_PAIRS}", SHORTS, w, x)
                     pairs[i, j] = _now(builder, builder.add(pairs[i, j], product) if (i, j) in pairs else product)
                 else:
-                    sums[i, j] = _now(builder, _dot(builder, sums[i, j], w, *x))
+                    sums[i, j] = _now(builder, _dot(builder, sums[i, j], w, x))
         if chain and step % chain == 0:
             sums, pairs = _with_pairs(builder, sums, pairs), {}
     return _with_pairs(builder, sums, pairs)
@@ -59,19 +57,15 @@ def _with_pairs(builder: ir.IRBuilder, sums: Sums, pairs: Sums) -> Sums:
     return sums | {at: builder.add(sums[at], own) for at, own in wide.items()}
 
 
-def _dot(builder: ir.IRBuilder, total: ir.Value, w: ir.Value, x: ir.Value, signs: ir.Value | None = None) -> ir.Value:
-    """total + each lane's four products. With VNNI `w` is unsigned.
-
-    With `signs`, of -1 or 0, `x` holds magnitudes. A weight's bits are flipped where its input is negative, which gives
-    -w - 1, so `total` must start with those inputs' magnitudes. Negating would take one of the multipliers' two pipes.
-    """
+def _dot(builder: ir.IRBuilder, total: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
+    """total + each lane's four products."""
     if VNNI:
         w, x = (builder.bitcast(factor, WORDS) for factor in (w, x))
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{8 * REGISTER_BYTES}", WORDS, total, w, x)
     if "dotprod" in FEATURES:
         return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", WORDS, total, x, w)
-    if signs:
-        pairs = call(builder, f"llvm.x86.{MULTIPLY_PAIRS}", SHORTS, x, builder.xor(w, signs))
+    if MULTIPLY_PAIRS:
+        pairs = call(builder, f"llvm.x86.{MULTIPLY_PAIRS}", SHORTS, w, x)
         return builder.add(total, call(builder, f"llvm.x86.{ADD_PAIRS}", WORDS, pairs, constant(pairs, 1)))
     products = builder.mul(*(builder.sext(factor, ir.VectorType(I32, REGISTER_BYTES)) for factor in (w, x)))
     for step in range(4):
