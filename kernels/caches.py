@@ -50,7 +50,7 @@ class Int8Cache:
 class TurnedCache:
     """Grouped-query attention's, as a CPU reads it.
 
-    A group's part of a page is one block of memory: its values, and then its keys, turned for lanes to run across.
+    A group's part of a page is one block of memory: its keys, turned for lanes to run across, and then its values.
     """
 
     blocks: Tensor  # [pages, G, 16 * (R + E)] bf16
@@ -67,12 +67,12 @@ class TurnedCache:
     @property
     def values(self) -> Tensor:
         """[pages, 16, G, R]."""
-        return self.blocks[..., : TURNED_PAGE * self.rank].unflatten(2, (TURNED_PAGE, -1)).transpose(1, 2)
+        return self.blocks[..., -TURNED_PAGE * self.rank :].unflatten(2, (TURNED_PAGE, -1)).transpose(1, 2)
 
     @property
     def keys(self) -> Tensor:
         """[pages, 16, G, E / 2, 2]. A pair of columns lies beside the same pair of the next key."""
-        return self.blocks[..., TURNED_PAGE * self.rank :].unflatten(2, (-1, TURNED_PAGE, 2)).movedim(3, 1)
+        return self.blocks[..., : -TURNED_PAGE * self.rank].unflatten(2, (-1, TURNED_PAGE, 2)).movedim(3, 1)
 
     def read(self, slots: Tensor) -> Tensor:
         at = slots // TURNED_PAGE, slots % TURNED_PAGE

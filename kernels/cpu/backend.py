@@ -284,7 +284,7 @@ class CpuBackend(Backend):
         if isinstance(cache, Int8Cache):
             options["scales"], cache = cache.scales.flatten(0, 1), cache.steps
         if isinstance(cache, TurnedCache):
-            keys = cache.blocks[..., TURNED_PAGE * rank :].unflatten(2, (TURNED_PAGE, -1)).transpose(1, 2)
+            keys = cache.blocks[..., : TURNED_PAGE * rope_width].unflatten(2, (TURNED_PAGE, -1)).transpose(1, 2)
             values, scored, options["turned"] = cache.values, (0, rope_width), True
         else:
             keys = values = cache.unflatten(2, (groups, width))

@@ -29,7 +29,7 @@ KV_TILE = KEY_BLOCK
 TILES_IN_SPLIT = 6
 ROWS = 96  # (token, head) pairs in a task
 MERGED_ROWS = 4
-BAND = 8  # groups that share the work of finding a tile's keys
+BAND = 32  # groups that share the work of finding a tile's keys
 
 
 @inline

@@ -36,10 +36,11 @@ def scatter_turned_kernel(a: Arguments, token: int, scratch: int) -> None:
     page, within = divmod(a.slots[token], TURNED_PAGE)
     for group in range(a.groups if a.slots[token] >= 0 else 0):
         source, block = row(a.rows, token) + group * a.width, row(a.blocks, page, group)
+        value = block + ((a.width - a.rank) * TURNED_PAGE + within * a.rank)
         for c in range(0, a.rank, LANES):
-            store(block + (within * a.rank + c), load(source + c, a.rank - c), a.rank - c)
+            store(value + c, load(source + c, a.rank - c), a.rank - c)
         for c in range(a.rank, a.width, 2):
-            pair = block + (c * TURNED_PAGE + 2 * within)
+            pair = block + ((c - a.rank) * TURNED_PAGE + 2 * within)
             pair[0], pair[1] = source[c], source[c + 1]
 
 

@@ -30,7 +30,14 @@ from latentserve.kernels.cpu.simd.transpose import KEY_BLOCK, load_pairs
 from latentserve.kernels.cpu.simd.vector import LANES, store
 
 FEW_ROWS = 8
+PAGE_BITS = 2  # a tile has four pages
 ALONE = min(8, KEY_BLOCK // REGISTER_LANES)  # registers, for one row
+
+
+@inline
+def fetch_line(start: Pointer, places: Pointer, number: int) -> None:
+    """A tile's pages take turns, so that memory is read as so many streams."""
+    prefetch_stream(start + (number >> PAGE_BITS) * (LINE // 2), places[(number & (1 << PAGE_BITS) - 1) * LANES])
 
 
 @inline
@@ -39,8 +46,8 @@ def score_rows(a: Arguments, w: Work, t: KeyTile, shape: Tile, r: int, queries: 
     for j in range(0, t.length, across):
         tile = shape
         for c in range(0, w.key_width, 2):
-            for page in range(0, across, LANES):
-                prefetch_stream(row(a.values, 0, w.source) + c * LANES, t.values[j + page])
+            for line in range(across // LANES):
+                fetch_line(row(a.values, 0, w.source), t.values, (j * w.key_width + c * across >> 5) + line)
             tile = add_pairs(tile, own + c, a.key_stride, keys + c * LANES, t.keys + j)
         store_tile(tile, scratch + (a.scores_at + r * a.pitch + j), a.pitch)
 
@@ -85,11 +92,11 @@ def mix_rows(a: Arguments, w: Work, t: KeyTile, shape: Tile, r: int, mixed: Oper
         values, out = row(a.values, 0, w.source) + c, mixed[0] + (r * mixed[1] + c)
         tile = evens_first(scale_rows(load_tile(shape, out, mixed[1]), scratch + (a.fades_at + r)))
         for page in range(0, t.length, LANES):
-            own, ahead = values + t.values[page], next_keys + (next_places[page] + c * LANES)
+            own = values + t.values[page]
             if page + LANES <= t.length:
                 for j in range(LANES):
                     for line in range(0, across, LINE // 2):
-                        prefetch_stream(ahead, j * across + line)
+                        fetch_line(next_keys, next_places, c * KEY_BLOCK + (page + j) * across + line >> 5)
                     tile = add_outer(tile, weights + (page + j), a.pitch, own + j * a.value_row)
             else:
                 for j in range(t.length - page):
