@@ -10,14 +10,14 @@ DIGESTS = {
     "experts, bfloat16": "c142590a0c14ff6a",
     "grouped, bfloat16": "96e8910ae0e29a80",
     "hybrid, bfloat16": "e62300d81f49b273",
-    "dense, int8": "102d5dac78cb6fe7",
-    "experts, int8": "7a0af2b2daaaf51c",
-    "grouped, int8": "1a9256b2bc8663dc",
-    "hybrid, int8": "85d79f0ddfecdc62",
-    "dense, int4": "13e580e1b097783d",
-    "experts, int4": "50034f132125f87c",
-    "grouped, int4": "096362f509e82db0",
-    "hybrid, int4": "55d506633b82998b",
+    "dense, int8": "ccc54f55b3f20773",
+    "experts, int8": "bb09da67f6333115",
+    "grouped, int8": "1a38b9b38e3fe0a8",
+    "hybrid, int8": "6c072e311d57ff33",
+    "dense, int4": "4e8d7ca0369d5b29",
+    "experts, int4": "0d4142b3e0451d78",
+    "grouped, int4": "d90764ec775aba05",
+    "hybrid, int4": "59298aa81174abcc",
 }
 
 RELEASE = f"{VERSION}+{digest_of(sorted(DIGESTS.items()))[:8]}"

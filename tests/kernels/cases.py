@@ -105,3 +105,9 @@ def check(case, **options):
     assert actual.dtype == case.q_rope.dtype
     assert_near(actual, expected, actual.dtype)
     assert_near(lse, expected_lse, actual.dtype)
+
+
+def within_pairs(steps):
+    """Each second step is cut, until it and the one before come to at most 127 either way, as wide weights need."""
+    first, second = steps[..., ::2], steps[..., 1::2]
+    return torch.stack([first, (first + second).clamp(-127, 127) - first], dim=-1).flatten(-2)

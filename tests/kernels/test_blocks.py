@@ -10,7 +10,7 @@ import torch
 from latentserve.kernels.blocks import Blocks, Form
 from latentserve.kernels.operands import Matrix, Norm, Routing
 from tests.conftest import shared_backend
-from tests.kernels.cases import assert_near, randn
+from tests.kernels.cases import assert_near, randn, within_pairs
 
 HALF = torch.float16
 FORMS = {
@@ -51,6 +51,7 @@ def whole_steps(rows, inputs, blocks):
     """Inputs that int8 holds as they are. The first rows give the largest sums."""
     steps = torch.randint(-127, 128, (rows, inputs), generator=torch.Generator().manual_seed(1))
     steps[:, ::16], steps[0], steps[1] = 127, 127, -127
+    steps = within_pairs(steps) if min(blocks.form.levels) < -64 else steps
     x = steps * 2.0 ** -(7 + torch.arange(inputs) // 32 % 3)
     return x if blocks.order is None else x[:, blocks.order.argsort()]
 
@@ -66,6 +67,13 @@ def test_products_are_exact_and_the_same_for_any_number_of_rows(tuned, name):
         assert torch.equal(tuned.linear(x[-rows:], packed), together[-rows:])
     ids = torch.tensor([69, 0, 33], dtype=torch.int32, device=tuned.device)
     assert torch.equal(tuned.embed(ids, packed), kept[ids])
+
+
+def test_two_neighbours_that_both_round_up_do_not_saturate():
+    backend, codes = shared_backend("cpu"), torch.tensor([[255] * 32, [0] * 32], dtype=torch.uint8)
+    packed = backend.pack_blocks([Blocks.of(FORMS["8 bits"], codes, None, scales=torch.ones(2, 1, dtype=HALF))], None)
+    x = torch.tensor([[63.5] * 32, [-63.5] * 32])  # a step is 1, and each becomes 64
+    assert backend.linear(x, packed).tolist() == [[sign * 32 * 64 * w for w in (127, -128)] for sign in (1, -1)]
 
 
 @pytest.mark.parametrize("name", ["4 bits, with offsets and factors", "in another order"])
@@ -111,7 +119,7 @@ def test_a_stack_of_two_forms_is_refused(tuned):
         tuned.pack_blocks([random_blocks(name, 4, 32)[0] for name in ("8 bits", "5 bits")], 2)
 
 
-DIGESTS = dict(zip(FORMS, ["9adfcf65", "8ad7bcfc", "3a4eadec", "e8a5fe40", "ffe36681", "fe7e7741"], strict=True))
+DIGESTS = dict(zip(FORMS, ["c2c6edaf", "8ad7bcfc", "3a4eadec", "e8a5fe40", "8ca887a6", "fe7e7741"], strict=True))
 
 
 @each_form

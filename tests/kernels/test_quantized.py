@@ -7,7 +7,7 @@ from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.caches import Int8Cache, read_rows
 from latentserve.kernels.operands import Matrix
 from tests.conftest import shared_backend
-from tests.kernels.cases import PAGE, assert_near, check, paged_case, randn
+from tests.kernels.cases import PAGE, assert_near, check, paged_case, randn, within_pairs
 
 # Sylvester's matrix, by its closed form.
 TURN = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(64)] for i in range(64)]).double() / 8
@@ -18,11 +18,12 @@ def quantized(request):
     return shared_backend("cpu", quantization=request.param)
 
 
-def on_the_grid(rows, groups, extreme=False):
+def on_the_grid(backend, rows, groups, extreme=False):
     """Inputs that turn into whole steps, so that rounding them loses nothing."""
     steps = torch.randint(-127, 128, (rows, groups, 64), generator=torch.Generator().manual_seed(1)).double()
     steps[..., 0] = 127
     steps = torch.where(steps < 0, -127.0, 127.0).double() if extreme else steps
+    steps = within_pairs(steps) if backend.quantization == "int8" else steps
     return (steps @ TURN * 2.0 ** -(7 + torch.arange(groups)[:, None] % 3)).flatten(1).float()
 
 
@@ -40,7 +41,7 @@ def test_each_group_keeps_its_own_precision(quantization, most):
 
 
 def test_products_are_exact_and_the_same_for_any_number_of_rows(quantized):
-    weight, x = randn(quantized, 150, 640) / 16, on_the_grid(103, 10)
+    weight, x = randn(quantized, 150, 640) / 16, on_the_grid(quantized, 103, 10)
     weight[40:120], weight[:, :64] = 0, 0
     packed = quantized.pack(Matrix(weight))
     kept, together = quantized.unpack(packed).values, quantized.linear(x, packed)
@@ -52,7 +53,7 @@ def test_products_are_exact_and_the_same_for_any_number_of_rows(quantized):
 
 
 def test_the_largest_sums_do_not_saturate(quantized):
-    x = on_the_grid(9, 2, extreme=True)
+    x = on_the_grid(quantized, 9, 2, extreme=True)
     packed = quantized.pack(Matrix(x))
     assert_near(quantized.linear(x, packed), x.double() @ quantized.unpack(packed).values.double().T)
 
