@@ -21,13 +21,13 @@ logger = logging.getLogger("latentserve")
 
 
 class Worker:
-    def __init__(self, engines: Engines, publish: Callable[[list[Event]], Any], on_death: Callable[[], Any]) -> None:
+    def __init__(self, engines: Engines, publish: Callable[[list[Event]], Any], on_death: Callable[[str], Any]) -> None:
         """`publish` is called after each step, and `on_death` if one raises; both on the engine's thread."""
         self.engines, self.publish, self.on_death = engines, publish, on_death
         self.spent: dict[Engine | Embedder, float] = {}  # seconds, by each that has work
         self.inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self.busy_since: float | None = None
-        self.dead = False
+        self.death: str | None = None  # its cause, as far as clients may know it
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.thread.start()
 
@@ -71,9 +71,10 @@ class Worker:
             while self._read_inbox():
                 self._step()
         except BaseException as error:  # a panic in a Rust library is no `Exception`
-            logger.error("The engine has stopped. %s", error, exc_info=not isinstance(error, StageLost))
-            self.dead = True
-            self.on_death()
+            lost = isinstance(error, StageLost)
+            logger.error("The engine has stopped. %s", error, exc_info=not lost)
+            self.death = str(error) if lost else "The engine has stopped. The server's log has the cause."
+            self.on_death(self.death)
 
     def _step(self) -> None:
         """Those that have work get even shares of the time."""

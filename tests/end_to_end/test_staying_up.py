@@ -5,6 +5,7 @@ import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from latentserve.kernels.progress import doing
 from latentserve.model.chat import template as chat
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.stages.link import StageLost
 from latentserve.service.options import ServerOptions
 from tests.end_to_end.held import raw_request
 from tests.end_to_end.servers import wait_until
@@ -86,11 +88,15 @@ def test_a_step_that_hangs_turns_health_503_and_an_idle_engine_does_not(start):
     wait_until(lambda: held.status("/health") == 200)
 
 
-def test_a_dead_engine_ends_its_streams_with_an_error(start):
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [(ZeroDivisionError(), "engine has stopped"), (StageLost("Stage 1 is gone."), "Stage 1 is gone")],
+)
+def test_a_dead_engine_ends_its_streams_with_an_error(start, error, words):
     held = start().ready()
-    held.engine.step = lambda: 1 / 0
+    held.engine.step = Mock(side_effect=error)
     last = held.client.post("/generate", json=LONG | {"stream": True}).text.strip().splitlines()[-1]
-    assert "engine has stopped" in json.loads(last.removeprefix("data: "))["error"]["message"]
+    assert words in json.loads(last.removeprefix("data: "))["error"]["message"]
     assert (held.status("/health"), held.status("/ready")) == (503, 503)
 
 

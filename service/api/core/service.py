@@ -1,7 +1,6 @@
 """What the routes share: the engine's thread, and the way from its events to each open request."""
 
 import asyncio
-import functools
 import logging
 import secrets
 import time
@@ -31,7 +30,6 @@ from latentserve.service.engine.scheduling.page_pool import KEPT_ALTERNATIVES
 from latentserve.service.engine.worker import Worker
 from latentserve.service.options import ServerOptions
 
-STOPPED = "The engine has stopped. The server's log has the cause."
 DRAINING = "The server is shutting down."
 
 # The bytes that the engine and a reply keep for each of these.
@@ -67,9 +65,10 @@ class Service:
     def start(self, engines: Engines, grammars: Grammars) -> None:
         """Call this on the event loop."""
         soon = asyncio.get_running_loop().call_soon_threadsafe
-        died = functools.partial(soon, self.abort, STOPPED, "engine_fault")
         self.grammars = grammars
-        self._worker = Worker(engines, lambda events: soon(self._deliver, events), died)
+        self._worker = Worker(
+            engines, lambda events: soon(self._deliver, events), lambda why: soon(self.abort, why, "engine_fault")
+        )
         self.metrics.engine = engines.generator
         if link := engines.generator and engines.generator.stage.link:
             link.ended.add_done_callback(lambda ended: ended.result() and soon(self._lose_stage, ended.result()))
@@ -90,8 +89,8 @@ class Service:
         """Why the process should be restarted, if it should."""
         if self._worker is None:
             return None
-        if self.lost or self._worker.dead:
-            return self.lost[0] if self.lost else STOPPED
+        if self.lost or self._worker.death:
+            return self.lost[0] if self.lost else self._worker.death
         for name, part in (
             ("The engine", self._worker),
             ("Preparing a request", self.load.intake),
