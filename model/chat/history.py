@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count, groupby
+from operator import itemgetter
 from typing import Any
 
 from latentserve.model.chat.habits import Habits
@@ -24,19 +26,24 @@ AFTER_RESULTS = "Unless you need another tool, write the answer to my question i
 
 
 def tidied(messages: list[Message]) -> list[Message]:
-    """Each call has an id, a type and a function with decoded arguments, and each result its call's id and name."""
-    tidy, unanswered = [], list[tuple[str, str]]()
+    """Each call has an id, a type and a function with decoded arguments, and each result its call's id and name.
+
+    Results come in the order of their calls, as that is all that most templates tell them apart by.
+    """
+    ranked, unanswered, ranks = list[tuple[float, Message]](), list[tuple[int, str, str]](), count()
     for place, message in enumerate(messages):
-        message = {key: value for key, value in message.items() if key != "tool_calls" or value}
+        rank, message = math.inf, {key: value for key, value in message.items() if key != "tool_calls" or value}
         if calls := message.get("tool_calls"):
             message["tool_calls"] = calls = [_tidy_call(call, f"{place} {index}") for index, call in enumerate(calls)]
-            unanswered = [(call["id"], call["function"]["name"]) for call in calls]
+            unanswered = unanswered if place and "tool_calls" in ranked[-1][1] else []
+            unanswered += ((next(ranks), call["id"], call["function"]["name"]) for call in calls)
         elif message["role"] == "tool" and unanswered:
-            ids = [id for id, _ in unanswered]
-            id, name = unanswered.pop(ids.index(given) if (given := message.get("tool_call_id")) in ids else 0)
+            ids = [id for _, id, _ in unanswered]
+            rank, id, name = unanswered.pop(ids.index(given) if (given := message.get("tool_call_id")) in ids else 0)
             message = {"name": name, "tool_call_id": id} | message
-        tidy.append(message)
-    return tidy
+        ranked.append((rank, message))
+    runs = (run for _, run in groupby(ranked, key=lambda entry: entry[1]["role"] == "tool"))
+    return [message for run in runs for _, message in sorted(run, key=itemgetter(0))]
 
 
 def _tidy_call(call: dict[str, Any], place: str) -> dict[str, Any]:

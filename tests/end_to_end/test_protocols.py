@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import re
 import time
 from itertools import islice
@@ -106,6 +107,24 @@ def test_three_protocols_give_the_same_tokens(hermes):
     assert response["tools"] == [flat]
 
 
+@pytest.mark.parametrize("remark", [[], [{"role": "assistant", "content": "And one more."}]])
+def test_results_in_any_order_stay_with_their_calls(hermes, remark):
+    def prompt(*results):
+        first, second = ({"type": "function_call", "call_id": id, "name": "Find", "arguments": "{}"} for id in "ab")
+        outputs = [{"type": "function_call_output", "call_id": id, "output": text} for id, text in results]
+        items = [*QUESTION, {"role": "assistant", "content": "Looking."}, first, *remark, second, *outputs]
+        answer = hermes.answer("/v1/responses", input=items, max_output_tokens=1, return_token_ids=True)
+        return answer["prompt_token_ids"]
+
+    assert prompt("aN", "bS") == prompt("bS", "aN") != prompt("bN", "aS")
+
+
+def test_a_schema_with_pythons_infinity_is_echoed_as_json(hermes):
+    tool = {"type": "function", "name": "a", "parameters": {"properties": {"x": {"default": math.inf}}}}
+    answer = hermes.post("/v1/responses", content=json.dumps({"input": "Go.", "max_output_tokens": 1, "tools": [tool]}))
+    assert answer.json()["tools"][0]["parameters"]["properties"] == {"x": {"default": None}}
+
+
 def test_a_begun_answer_goes_on_and_a_stop_sequence_is_named(server):
     messages = [*QUESTION, {"role": "assistant", "content": "It is"}]
     regex = {"structured_outputs": {"regex": " north; south"}, "return_token_ids": True}
@@ -120,10 +139,18 @@ def test_a_begun_answer_goes_on_and_a_stop_sequence_is_named(server):
 
 def test_its_errors_have_its_own_shape(server):
     image = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
+    begun = [*QUESTION, {"role": "assistant", "content": "{"}]
     for body, headers, kind, words in [
         ({"messages": QUESTION}, {"Authorization": "Bearer wrong"}, "authentication_error", "API key"),
         ({"messages": QUESTION, "model": "other"}, {}, "not_found_error", "'other'"),
-        ({"messages": image}, {}, "invalid_request_error", "image"),
+        ({"messages": image}, {}, "invalid_request_error", "'image' is not supported"),
+        ({"messages": QUESTION, "tools": [FIND]}, {}, "invalid_request_error", "tools[0].type"),
+        (
+            {"messages": begun, "output_format": {"type": "json_schema", "schema": {}}},
+            {},
+            "invalid_request_error",
+            "begun",
+        ),
         ({"messages": QUESTION * 200}, {}, "invalid_request_error", "prompt is too long"),
     ]:
         error = ErrorResponse.model_validate(server.post("/v1/messages", json=body, headers=headers).json()).error
@@ -134,7 +161,8 @@ def test_its_errors_have_its_own_shape(server):
 def test_a_custom_tool_in_a_namespace_follows_its_grammar(hermes, stream):
     custom = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": PATCH}}
     tools = [FLAT, {"type": "namespace", "name": "files", "description": "Files.", "tools": [custom]}]
-    choice, bias = {"type": "custom", "name": "patch", "namespace": "files"}, leaning(hermes, "<think>")
+    choice = {"type": "custom", "name": "patch"} | ({"namespace": "files"} if stream else {})
+    bias = leaning(hermes, "<think>")
     (call,) = responses(hermes, stream, input="Go.", tools=tools, tool_choice=choice, logit_bias=bias, seed=1).output
     assert (call.type, call.namespace, call.name) == ("custom_tool_call", "files", "patch")
     assert re.fullmatch(r'\*{3} Begin\n(\+[a-c"\\]{1,3}\n){2}\*{3} End', call.input)

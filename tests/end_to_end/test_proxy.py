@@ -101,6 +101,13 @@ def test_conversations_return_to_their_cache_and_sigterm_loses_no_request(cluste
         ]
         proxy.answer("/v1/responses", input="And then?", previous_response_id=opening["id"], max_output_tokens=1)
         proxy.answer("/v1/responses", input=referring, max_output_tokens=1)
+        late = json.dumps(
+            {"input": "And?", "max_output_tokens": 1, "unread": "x" * 70_000, "previous_response_id": "ID"}
+        )
+        for id, status in (opening["id"], 200), (opening["id"][:13] + "0" * 24, 404):
+            assert (
+                proxy.post("/v1/responses", content=late.replace("ID", id), follow_redirects=True).status_code == status
+            )
         replicas.add(opening["id"][:13])
     assert len(replicas) == 2
 

@@ -13,6 +13,7 @@ from latentserve.service.engine.disk.folder import Folder
 from latentserve.service.engine.request import Request
 from tests.service.requests import alone, bits, request, run, tokens
 
+MINE = "d" * 40 + ".png"
 ASKED = request(300, max_tokens=20)
 
 
@@ -28,7 +29,7 @@ def restart(new_engine, tmp_path):
 
 
 def files(folder):
-    return sorted((one for one in (folder / "pages").iterdir() if len(one.name) > 9), key=os.path.getmtime)
+    return sorted((one for one in (folder / "latentserve-pages").iterdir() if len(one.name) > 9), key=os.path.getmtime)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,10 @@ def test_another_owner_salt_or_fingerprint_misses(restart, tmp_path):
     restart([ASKED])
     others = restart([replace(ASKED, owner="other"), replace(ASKED, cache_salt="other")]) + restart([ASKED], "yarn")
     assert [one.cached_tokens for one in others] == [0, 0, 0]
-    assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "pages", *(tmp_path / "pages").iterdir()))
+    assert not any(
+        path.stat().st_mode & 0o077
+        for path in (tmp_path / "latentserve-pages", *(tmp_path / "latentserve-pages").iterdir())
+    )
 
 
 @pytest.mark.parametrize("harm", ["flipped", "cut", "emptied", "lengthened", "another's"])
@@ -74,16 +78,16 @@ def test_a_harmed_file_is_a_miss_and_is_written_again(restart, tmp_path, harm):
 
 
 def test_two_servers_keep_one_folder_to_its_size_under_ten_times_as_much(new_engine, tmp_path):
-    (tmp_path / "pages").mkdir()
-    (tmp_path / "pages" / "mine").write_text("kept")
+    (tmp_path / "latentserve-pages").mkdir()
+    (tmp_path / "latentserve-pages" / MINE).write_text("kept")
     engines = [new_engine(prefix_cache_dir=str(tmp_path), prefix_cache_gb=3e-4) for _ in range(2)]
     for seed in range(20):
         run(engines[seed % 2], [request(300, seed)])
         with engines[0].shelf.folder.lock:
-            assert sum(path.stat().st_blocks * 512 for path in (tmp_path / "pages").iterdir()) <= 3e5
+            assert sum(path.stat().st_blocks * 512 for path in (tmp_path / "latentserve-pages").iterdir()) <= 3e5
     for engine in engines:
         engine.shelf.writer.submit(int).result()
-    assert run(engines[0], [request(300, 19)])[0].cached_tokens and (tmp_path / "pages" / "mine").exists()
+    assert run(engines[0], [request(300, 19)])[0].cached_tokens and (tmp_path / "latentserve-pages" / MINE).exists()
 
 
 def test_steps_go_on_while_a_write_hangs_and_a_page_that_was_reused_meanwhile_is_not_written(
@@ -96,6 +100,11 @@ def test_steps_go_on_while_a_write_hangs_and_a_page_that_was_reused_meanwhile_is
     engine.shelf.writer.shutdown()
     (again,) = restart([ASKED])
     assert (again.cached_tokens, bits(again)) == (0, bits(first))
+
+
+def test_a_size_that_holds_no_page_is_refused(restart):
+    with pytest.raises(ValueError, match="--prefix-cache-gb is too small"):
+        restart([], prefix_cache_gb=1e-6)
 
 
 def test_a_full_disk_is_one_line_in_the_log(restart, monkeypatch, caplog):

@@ -15,6 +15,7 @@ from latentserve.service.api.core.structure import Structure
 from latentserve.service.engine.errors import RequestError
 
 EXAMPLE: dict[str, Any] = {"messages": QUESTION, "max_tokens": 32}
+SCHEMA_FIELDS = {"input_schema", "parameters", "function"}  # of a tool, in any protocol
 BILLING_NOTE = "x-anthropic-billing-header:"  # opens a system block that is no instruction, and differs each time
 
 
@@ -73,17 +74,20 @@ class Turn(LenientBody):
 
 
 class GivenTool(LenientBody):
+    type: Literal["custom"] = "custom"
     name: ToolName
     description: Text | None = None
     input_schema: dict[str, Any] = NO_PARAMETERS
     strict: bool = False
 
 
+def _is_hosted(given: Any) -> bool:
+    """Anthropic's own come with no schema that a model could be told. One with a schema is a mistyped tool."""
+    return isinstance(given, dict) and given.get("type") not in (None, "custom") and not given.keys() & SCHEMA_FIELDS
+
+
 def _without_hosted(given: Any) -> Any:
-    """Those whose `type` names one of Anthropic's own come with no schema that a model could be told."""
-    if not isinstance(given, list):
-        return given
-    return [one for one in given if not isinstance(one, dict) or one.get("type") in (None, "custom")]
+    return [one for one in given if not _is_hosted(one)] if isinstance(given, list) else given
 
 
 class ToolChoice(LenientBody):
@@ -97,7 +101,7 @@ class ToolChoice(LenientBody):
 
 
 class Thinking(LenientBody):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 class OutputFormat(LenientBody):
@@ -134,6 +138,8 @@ class CountBody(Generation):
         if not (messages := turns.messages):
             raise RequestError("messages", "messages has no content.")
         continues = messages[-1].role == "assistant" and bool(messages[-1].content) and not messages[-1].tool_calls
+        if continues and format:
+            raise RequestError("messages", "An answer that is begun cannot be held to a format. Leave one out.")
         tools = (
             Tool(one.name, one.description, one.input_schema, one.strict, f"tools[{index}]")
             for index, one in enumerate(self.tools)

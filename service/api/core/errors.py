@@ -42,6 +42,7 @@ class ErrorBody(BaseModel):
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
+        self.headers = dict(HEADERS.get(status, {}))
         kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.status, self.param, self.reason = status, param, code or kind
         self.told = message[:MAX_MESSAGE]
@@ -55,7 +56,7 @@ class ApiError(Exception):
         return scope["wording"](self) if "wording" in scope else self.body
 
     def response(self, scope: Scope, headers: Mapping[str, str] | None = None) -> Response:
-        body, headers = json.dumps(self.worded(scope)), headers or HEADERS.get(self.status)
+        body, headers = json.dumps(self.worded(scope)), headers or self.headers
         return Response(body, self.status, headers, "application/json")
 
 
@@ -64,8 +65,10 @@ Wording = Callable[[ApiError], dict[str, Any]]
 
 def _path(problem: Mapping[str, Any], body: Any) -> str:
     """A problem's place in the body, such as `messages[0].content`, without the names of unions' branches."""
-    path, steps = "", problem["loc"]
+    path, steps, lacking = "", problem["loc"], problem["type"] == "missing" and problem["input"]
     for index, step in enumerate(steps):
+        if index == len(steps) - 2 and isinstance(lacking, dict) and lacking.get("type") == step:
+            continue  # a branch's name, though a field may have it too
         if isinstance(body, list) and isinstance(step, int):
             path, body = f"{path}[{step}]", body[step] if step < len(body) else None
         elif isinstance(body, dict) and (step in body or (problem["type"] == "missing" and index == len(steps) - 1)):
@@ -86,6 +89,8 @@ def describe(problems: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
         reason = "This field is unknown. /docs lists the fields"
     if problem["type"] == "none_required":
         reason = "This field is not supported. Leave it out"
+    if problem["type"] == "union_tag_invalid":
+        reason = "The type {tag!a:.80} is not supported. Those that are: {expected_tags}".format(**problem["ctx"])
     if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):
         return ApiError(400, str(cause), cause.field, cause.code or "invalid_value")
     return ApiError(400, f"{path}: {reason}." if path else f"{reason}.", path or None, problem["type"])

@@ -79,7 +79,7 @@ def render(service: Service, messages: Sequence[Message], tools: list[dict[str, 
         text = service.dialect("messages").render([message.for_template() for message in messages], tools, **options)
         text.encode()  # tools and template variables may hold half a surrogate pair
     except (ChatError, UnicodeEncodeError, RecursionError) as error:
-        raise RequestError("messages", f"messages cannot be rendered: {error}") from error
+        raise RequestError("messages", f"The messages cannot be rendered: {error}") from error
     return text
 
 

@@ -84,7 +84,7 @@ class ResponsesBody(Generation):
         return Chat(
             turns.messages,
             [tool for tool, *_ in flattened(self.tools)],
-            choice_of(self.tool_choice, self.parallel_tool_calls),
+            choice_of(self.tool_choice, self.tools, self.parallel_tool_calls),
             self.chat_template_kwargs,
             effort=self.reasoning.effort,
             structure=self.either_structure(formatted(format.type, format.schema_, "text.format", "schema")),

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -67,6 +68,9 @@ class ResponseStore:
             if (data := self._entries.get((owner, id), b"")).startswith(opening):
                 self._entries.move_to_end((owner, id))
                 return data
-        problem = f"{field} refers to something that this server does not hold: it has expired, or was never stored."
+        problem = f"{field} names nothing that this server holds: it has expired, was never stored, or is elsewhere."
         code = "previous_response_not_found" if field == "previous_response_id" else "item_not_found"
-        raise ApiError(404, f"{problem} Send the whole conversation as input.", field, code)
+        error = ApiError(404, f"{problem} Send the whole conversation as input.", field, code)
+        if named := re.fullmatch("[a-z]+_([0-9a-f]{8})[0-9a-f]{24}", id):
+            error.headers["X-Named-Replica"] = named[1]  # for a proxy that could not see the id
+        raise error

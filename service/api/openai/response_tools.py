@@ -1,5 +1,6 @@
 """The tools of a response: functions, custom tools that take text, and namespaces of either."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -55,7 +56,8 @@ def _is_hosted(given: Any) -> bool:
 
 
 def _without_hosted(given: Any) -> Any:
-    return [tool for tool in given if not _is_hosted(tool)] if isinstance(given, list) else given
+    """No hosted tool has a name, so one that does is a mistyped function, and is left to be refused."""
+    return [tool for tool in given if not _is_hosted(tool) or "name" in tool] if isinstance(given, list) else given
 
 
 Tools = Annotated[
@@ -81,10 +83,14 @@ class ChosenTool(Namespaced):
     type: Literal["function", "custom"]
 
 
+def _only_own(given: Any) -> Any:
+    return [tool for tool in given if not _is_hosted(tool)] if isinstance(given, list) else given
+
+
 class AllowedTools(LenientBody):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[List[ChosenTool], BeforeValidator(_without_hosted)]
+    tools: Annotated[List[ChosenTool], BeforeValidator(_only_own)]
 
 
 def _not_hosted(given: Any) -> Any:
@@ -93,12 +99,21 @@ def _not_hosted(given: Any) -> Any:
     return given
 
 
-ToolChoice = Annotated[Literal["none", "auto", "required"] | ChosenTool | AllowedTools, BeforeValidator(_not_hosted)]
+Chosen = Annotated[ChosenTool | AllowedTools, Field(discriminator="type")]
+ToolChoice = Annotated[Literal["none", "auto", "required"] | Chosen, BeforeValidator(_not_hosted)]
 
 
-def choice_of(given: ToolChoice, several: bool) -> Choice:
+def choice_of(given: ToolChoice, tools: Tools, several: bool) -> Choice:
+    """The SDK has no field for a chosen tool's namespace, so it may be left out where only one has that name."""
+    meant = defaultdict[str, list[str]](list)
+    for tool, _, own in flattened(tools):
+        meant[own.name].append(tool.name)
+
+    def name(chosen: ChosenTool) -> str:
+        return names[0] if len(names := meant[chosen.full_name]) == 1 else chosen.full_name
+
     if isinstance(given, str):
         return Choice.of(given, several=several)
     if isinstance(given, ChosenTool):
-        return Choice.of("required", [given.full_name], several=False)
-    return Choice.of(given.mode, [tool.full_name for tool in given.tools], several=several)
+        return Choice.of("required", [name(given)], several=False)
+    return Choice.of(given.mode, list(map(name, given.tools)), several=several)

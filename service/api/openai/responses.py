@@ -1,5 +1,6 @@
 """POST /v1/responses: a chat's answer as a list of items. The whole body is that of a stream's last event."""
 
+import json
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -20,6 +21,7 @@ from latentserve.service.api.core.service import Served, Service
 from latentserve.service.api.openai.response_fields import ResponsesBody
 from latentserve.service.api.openai.response_store import Resolved, ResponseStore
 from latentserve.service.api.openai.response_tools import flattened
+from latentserve.service.engine.errors import RequestError
 
 router = APIRouter(tags=["OpenAI"], route_class=Route)
 
@@ -49,6 +51,8 @@ class ResponsesReply(BlockReply):
         super().__init__(service, asked, body.stream)
         self.asked, self.store, self.items = body, store, items
         self.tools = {tool.name: (namespace, given) for tool, namespace, given in flattened(body.tools)}
+        echoed = json.dumps(body.model_dump(include=ECHOED, by_alias=True, exclude_none=True))
+        self.echoed = json.loads(echoed, parse_constant=lambda _: None)  # a schema may hold Python's `Infinity`
         self.numbers, self.created = count(), int(time.time())
 
     def opening_chunks(self) -> Iterable[Json]:
@@ -154,7 +158,7 @@ class ResponsesReply(BlockReply):
             "truncation": "disabled",
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "output": list(map(self._item, self.blocks)),
-            **self.asked.model_dump(include=ECHOED, by_alias=True, exclude_none=True),
+            **self.echoed,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             **self.provenance(),
@@ -169,4 +173,8 @@ async def responses(body: ResponsesBody, service: Served, job: ThisJob, http: Re
     items = await job.prepare(store.resolve, job.owner, body.previous_response_id, body.items)
     job.hold(4 * sum(len(one.data) for one in items))
     chat = await job.prepare(body.as_chat, [one.item for one in items])
-    return ResponsesReply(service, body, await Conversation.of(service, job, chat, body), store, items)
+    try:
+        return ResponsesReply(service, body, await Conversation.of(service, job, chat, body), store, items)
+    except RequestError as error:
+        error.field = "input" if error.field == "messages" else error.field
+        raise

@@ -14,7 +14,7 @@ from latentserve.model.fields import ModelError
 CHECK_BYTES = 4
 BLOCK = 4096  # a file is counted in whole blocks, and one more for its name
 KEPT_SHARE = 0.9  # of the size, once files have to go. Finding the oldest takes a look at all of them.
-OURS = re.compile(r"[0-9a-f]{40}")
+OURS = re.compile(r"[0-9a-f]{40}(\..*\.partial)?")
 
 
 class Folder:
@@ -30,6 +30,9 @@ class Folder:
             raise ModelError(
                 f"Cannot keep pages in {path}: {error.strerror}. Choose another --prefix-cache-dir."
             ) from error
+
+    def fits(self, size: int) -> bool:
+        return _counted(size + CHECK_BYTES) <= self.size * KEPT_SHARE
 
     def read(self, name: str, size: int) -> memoryview | None:
         """A file that is cut, damaged or under another's name is a miss, and is removed so as to be written again."""
@@ -52,18 +55,16 @@ class Folder:
         check, size = _check(name, data), _counted(len(data) + CHECK_BYTES)
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self.lock:
-            if self._reserve(size):
-                with staged(self.path / name) as staging, open(staging, "wb", opener=_privately) as file:
-                    file.writelines([data, check])
+            self._reserve(size)
+            with staged(self.path / name) as staging, open(staging, "wb", opener=_privately) as file:
+                file.writelines([data, check])
 
     def trim(self) -> None:
         with self.lock:
             self._reserve(0)
 
-    def _reserve(self, size: int) -> bool:
+    def _reserve(self, size: int) -> None:
         """The tally is raised before a file is written, so it is never too low."""
-        if size > self.size * KEPT_SHARE:
-            return False
         try:
             used = abs(int(self.tally.read_bytes()))
         except (OSError, ValueError):
@@ -72,13 +73,12 @@ class Folder:
             used = self._evict_to(int(self.size * KEPT_SHARE) - size)
         with open(self.tally, "wb", opener=_privately) as file:
             file.write(b"%d" % (used + size))
-        return True
 
     def _evict_to(self, size: int) -> int:
         files = []
         for entry in os.scandir(self.path):
             with suppress(OSError):
-                if OURS.match(entry.name):
+                if OURS.fullmatch(entry.name):
                     files.append((entry.stat().st_mtime_ns, _counted(entry.stat().st_size), entry.path))
         used = sum(own for _, own, _ in files)
         for _, own, path in sorted(files):

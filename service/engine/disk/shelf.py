@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from latentserve.model.fields import ModelError
 from latentserve.model.layers.cache import Cache, Pages
 from latentserve.model.spec import GroupedSpec, LatentSpec, ModelSpec
 from latentserve.service.engine.disk.folder import Folder
@@ -19,7 +20,7 @@ logger = logging.getLogger("latentserve")
 
 class Shelf:
     def __init__(self, path: Path, size: int) -> None:
-        self.folder, self.warned = Folder(path / "pages", size), False
+        self.folder, self.warned = Folder(path / "latentserve-pages", size), False
         self.writer = ThreadPoolExecutor(1, "pages")  # an orderly exit waits for it
         self.writer.submit(self.folder.trim)
         self.queued: dict[str, CachedPage] = {}
@@ -31,6 +32,8 @@ class Shelf:
                 self.tensors["windowed" if mixer.window and pages.windowed else "full"] += layer.tensors
             else:
                 self.tensors["states"] += (tensor for tensor in layer.tensors if tensor.numel())
+        if not all(self.folder.fits(sum(own[0].nbytes for own in tensors)) for tensors in self.tensors.values()):
+            raise ModelError("--prefix-cache-gb is too small for one of this model's pages or snapshots. Raise it.")
         shapes = {kind: [own.shape[1:] for own in tensors] for kind, tensors in self.tensors.items()}
         self.stems = {kind: repr((fingerprint, kind, own)).encode() for kind, own in shapes.items()}
 
