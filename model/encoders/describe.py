@@ -41,6 +41,7 @@ class EncoderSpec:
     bert: BertSpec | None  # otherwise it has a decoder's layers
     both_ways: bool
     context: int
+    width: int  # of a vector, which may have been cut
     pooling: str | None  # a reranker has a classifier in its place
     normalised: bool = False
     pools_prompt: bool = True
@@ -65,6 +66,7 @@ def describe_encoder(folder: Path, get: Callable[[list[str]], object]) -> Encode
     pooling_files = [f"{modules['Pooling']}/config.json"] if "Pooling" in modules else []
     get([*SETTINGS_FILES, *pooling_files] if modules else [])
     own, general = (Fields.read(folder / name, optional=True) for name in SETTINGS_FILES)
+    _check_input_settings(own)
     pooling = Fields.read(folder / pooling_files[0]) if pooling_files else Fields(folder, {})
     model, bert = _bert(config, kind) if config.get("model_type") in BERTS else (_decoder(folder, config), None)
     longest = model.max_positions - (bert.padding + 1 if bert and bert.padding is not None else 0)
@@ -75,12 +77,21 @@ def describe_encoder(folder: Path, get: Callable[[list[str]], object]) -> Encode
         bert=bert,
         both_ways=bool(bert) or not config.flag("is_causal", True),
         context=min(longest, own.integer("max_seq_length", int(usual))),
+        width=min(model.hidden_size, general.integer("truncate_dim", model.hidden_size)),
         pooling=_mode(pooling) if kind == "embedding" else None,
         normalised="Normalize" in modules,
         pools_prompt=pooling.flag("include_prompt", True),
         lower_case=own.flag("do_lower_case"),
         prompts=(*prompts.items(), ("", prompts.get(general.get("default_prompt_name", ""), ""))),
     )
+
+
+def _check_input_settings(own: Fields) -> None:
+    if "message" in own.section("modality_config"):
+        problem = "`message` puts each text in a chat template, which latentserve does not do for an encoder"
+        raise own.refusal("modality_config", f"{problem}. If the model was trained on plain text, remove that entry")
+    for name in filter(own.get, ("processing_kwargs", "query_length", "document_length", "query_expansion")):
+        raise own.refusal(name, "latentserve does not follow it")
 
 
 def _modules(folder: Path) -> dict[str, str]:

@@ -106,7 +106,7 @@ class Encoder:
             vector = rows.sum(axis=0, dtype=np.float64) / len(rows)
         else:
             vector = rows.max(axis=0) if mode == "max" else rows[0 if mode == "cls" else -1]
-        return at_unit_length(vector) if self.spec.normalised else vector
+        return (at_unit_length(vector) if self.spec.normalised else vector)[: self.spec.width]
 
 
 def at_unit_length(vector: NDArray[np.floating]) -> Vectors:

@@ -8,6 +8,7 @@ import pytest
 import tiktoken
 
 from tests.end_to_end.test_bad_input import refusal
+from tests.model.checkpoints import edit_json
 from tests.model.encoders import TEXTS, encoded, oracle_rows, oracle_score, write_encoder
 from tests.service.test_cli import run
 from tests.service.test_encoders import MEAN
@@ -49,6 +50,9 @@ def test_embeddings_beside_a_chat(start, folders):
         field: {"input": "a", field: value}
         for field, value in [("dimensions", 49), ("prompt_name", "x"), ("truncate_prompt_tokens", 2)]
     }
+    others = {"lora_path": "a", "embed_dtype": "float16", "truncation_side": "left", "normalize": False}
+    bad |= {field: {"input": "a", field: value} for field, value in others.items()}
+    bad["input[2]"] = {"input": ["a", "b", None]}
     assert [refusal(server.post(ROUTE, json=body))["param"] for body in bad.values()] == list(bad)
     assert server.post(ROUTE, json={"input": "a", "model": "tiny"}).status_code == 404
     assert "--rerank-model" in server.post("/rerank", json={"query": "a", "documents": ["b"]}).text
@@ -62,6 +66,14 @@ def test_ids_without_the_models_marks_are_openais(start, folders, monkeypatch):
     assert np.array_equal(vectors(server, input=[[*b"Par", 256]]), vectors(server, input="Paris"))
     for ids in ([*b"Paris"], [999], [-1]):
         assert "special tokens" in refusal(server.post(ROUTE, json={"input": ids}))["message"]
+
+
+def test_ids_are_ambiguous_where_a_model_adds_no_marks(start, tmp_path):
+    folder = write_encoder(tmp_path, "bert", MEAN)
+    edit_json(folder / "tokenizer.json", post_processor=None)
+    server, ids = start(folder).running(), encoded(folder, "Paris").ids
+    assert "add_special_tokens: false" in refusal(server.post(ROUTE, json={"input": ids}))["message"]
+    assert np.array_equal(vectors(server, input=ids, add_special_tokens=False), vectors(server, input="Paris"))
 
 
 @pytest.mark.parametrize("kind", ["bert", "xlm-roberta"])
@@ -78,6 +90,7 @@ def test_a_reranker_served_alone(start, folders, kind):
         (result,) = server.answer("/rerank", query=pair[0], documents=pair[1:], truncate_prompt_tokens=64)["results"]
         assert result["relevance_score"] == pytest.approx(oracle_score(folder, *pair, longest=64), abs=1e-5)
     assert refusal(server.post("/rerank", json={"query": query, "documents": [LONG]}))["param"] == "documents[0]"
+    assert refusal(server.post("/rerank", json={"query": LONG, "documents": [query]}))["param"] == "query"
     assert "no model that generates" in server.post("/generate", json={"prompt": "a"}).text
     assert [server.get(path).status_code for path in ("/ready", "/metrics", "/diagnostics/kernels")] == [200] * 3
 

@@ -173,8 +173,11 @@ def test_a_new_checkpoint_keeps_the_named_adapters_or_changes_nothing(checkpoint
     adapter, new = write_adapter(checkpoint("dense"), tmp_path)[0], nudged(checkpoint("dense"), tmp_path / "new")
     engine, fresh = (load(folder, lora=[f"a={adapter}"]) for folder in (checkpoint("dense"), new))
     engine.update_weights(new)
+    edit_json(adapter / "adapter_config.json", lora_alpha=1234)
+    with pytest.raises(ModelError, match=r"adapter 'a' .* now holds another"):
+        engine.update_weights(checkpoint("dense"))
     edit_json(adapter / "adapter_config.json", r=3)
-    with pytest.raises(ModelError, match="gives it rank 3"):
+    with pytest.raises(ModelError, match=r"adapter 'a' .* gives it rank 3"):
         engine.update_weights(checkpoint("dense"))
     assert engine.fingerprints == fresh.fingerprints and torch.equal(*scores(engine, ["a"]), *scores(fresh, ["a"]))
 

@@ -48,6 +48,13 @@ def test_a_vector_has_the_same_bits_alone_together_and_in_pieces(tmp_path, kind,
     )
 
 
+def test_a_saved_truncate_dim_cuts_the_normalised_vector(tmp_path):
+    folder, backend = write_encoder(tmp_path, "bert", MEAN), shared_backend("cpu")
+    whole = embedder(folder, backend).encode(texts_of(folder))
+    (folder / "config_sentence_transformers.json").write_text('{"truncate_dim": 8}')
+    assert np.array_equal(embedder(folder, backend).encode(texts_of(folder)), whole[:, :8])
+
+
 def test_a_query_passes_an_index_and_a_cancelled_one_is_dropped(tmp_path):
     own = embedder(write_encoder(tmp_path, "bert", MEAN), shared_backend("cpu"))
     own.piece, index, query = 20, Texts([Text([5] * 10)] * 100), Texts([Text([6] * 10)])
@@ -73,5 +80,7 @@ def test_what_cannot_be_honoured_is_named(checkpoint, tmp_path):
     assert "is not for embedding" in refusal(model=str(checkpoint("dense")), embedding_model=str(checkpoint("qwen3")))
     edit_json(folder / "1_Pooling" / "config.json", pooling_mode_cls_token=True)
     assert "mean and cls" in refusal()
+    (folder / "sentence_bert_config.json").write_text('{"modality_config": {"text": {}, "message": {}}}')
+    assert "chat template" in refusal()
     (folder / "modules.json").write_text('[{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]')
     assert "Dense module" in refusal()

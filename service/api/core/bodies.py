@@ -1,8 +1,10 @@
 """What every body is built from."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from latentserve.service.engine.errors import RequestError
 
 MAX_FIELDS = 256
 
@@ -24,6 +26,12 @@ def counted(given: Any, limit: int) -> Any:
     return given
 
 
+def refuse_unsupported(given: dict[str, Any], unsupported: dict[str, tuple[Any, ...]]) -> None:
+    for name, idle in unsupported.items():
+        if given.get(name) not in (None, *idle):
+            raise RequestError(name, f"{name} is not supported on this route. Leave it out.")
+
+
 List = Annotated[list[Item], Field(fail_fast=True)]
 Text = Annotated[str, AfterValidator(whole_characters)]
 Index = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]
@@ -31,13 +39,15 @@ Index = Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    # Other servers' fields that would change the answer, each with the values that ask for nothing.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        counted(given, MAX_FIELDS)
+        refuse_unsupported(counted(given, MAX_FIELDS), cls.unsupported)
         known = {field.alias or name for name, field in cls.model_fields.items()}
         return {name: value for name, value in given.items() if value is not None or name not in known}
 

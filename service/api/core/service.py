@@ -19,7 +19,7 @@ from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.load import Job, Load
 from latentserve.service.api.core.metrics import Metrics
-from latentserve.service.engine.embedder import Embedder
+from latentserve.service.engine.embedder import Embedder, wanted_encoders
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.errors import RequestError
@@ -47,8 +47,8 @@ class Service:
     def __init__(self, options: ServerOptions, engine_options: EngineOptions) -> None:
         self.options, self.engine_options = options, engine_options
         self.model_name = options.served_model_name or engine_options.model
-        if self.model_name in engine_options.adapters:
-            raise ValueError(f"--lora names an adapter {self.model_name}, which is the served model's name.")
+        for name in engine_options.adapters.keys() & {self.model_name, *wanted_encoders(engine_options).values()}:
+            raise ValueError(f"--lora names an adapter {name}, which is a served model's name.")
         self.replica = secrets.token_hex(4)
         self.load, self.metrics = Load(), Metrics(lambda: self.load.intake.pending + self.grammars.lanes.pending)
         self.metrics.held.set_function(lambda: self.load.held)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator
 
 from latentserve.model.encoders import encoder
 from latentserve.service.api.core.bodies import Index, List, Text
@@ -13,7 +13,7 @@ from latentserve.service.api.core.encoding import JsonAnswer
 from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served
-from latentserve.service.api.encoders.openai_ids import text_of
+from latentserve.service.api.encoders.openai_ids import ADVICE, text_of
 from latentserve.service.api.encoders.shared import MAX_TEXTS, EncoderBody, encoded, tokenized, within_limit
 from latentserve.service.engine.embedder import Embedder
 from latentserve.service.engine.errors import RequestError
@@ -29,20 +29,29 @@ class EmbeddingsBody(EncoderBody):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: StrictInt | None = Field(None, ge=1, description="Keep only the first values")
     prompt_name: Text = Field("", description="One of the model's own prompts, to put before each text")
+    add_special_tokens: bool = Field(True, description="If false, texts and the model's own ids are taken as they are")
+    normalize: bool | None = Field(None, description="Only what the model does")
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _has_no_null(cls, given: Any) -> Any:
+        if isinstance(given, list) and None in given:
+            raise RequestError(field := f"input[{given.index(None)}]", f"{field} is null. Send a text in its place.")
+        return given
 
     def texts(self, embedder: Embedder) -> Iterator[encoder.Text]:
         spec, tokenizer, prompts = embedder.encoder.spec, embedder.tokenizer, dict(embedder.encoder.spec.prompts)
-        if (self.dimensions or 0) > spec.model.hidden_size:
-            raise RequestError(
-                "dimensions", f"dimensions is {self.dimensions}, and vectors have {spec.model.hidden_size}."
-            )
+        if (self.dimensions or 0) > spec.width:
+            raise RequestError("dimensions", f"dimensions is {self.dimensions}, and vectors have {spec.width}.")
+        if self.normalize not in (None, spec.normalised):
+            raise RequestError("normalize", "normalize differs from what the model does. Leave it out.")
         if (prompt := prompts.get(self.prompt_name)) is None:
             known = ", ".join(filter(None, prompts)) or "none"
             raise RequestError("prompt_name", f"prompt_name is {self.prompt_name!a}, and the model has {known}.")
-        before, after = tokenizer.frame_for([])
+        before, after = tokenizer.frame_for([]) if self.add_special_tokens else ([], [])
         room = self.room(embedder, len(before) + len(after))
         unpooled = 0 if spec.pools_prompt or not prompt else len(before) + len(next(tokenized(embedder, [prompt], "")))
-        inputs = [_read(one, f"input[{index}]", before, after) for index, one in enumerate(self._inputs)]
+        inputs = [self._read(one, f"input[{index}]", before, after) for index, one in enumerate(self._inputs)]
         own = tokenized(embedder, [prompt + one if isinstance(one, str) else "" for one in inputs], "input")
         for index, (one, ids) in enumerate(zip(inputs, own, strict=True)):
             ids = ids if isinstance(one, str) else one
@@ -51,6 +60,16 @@ class EmbeddingsBody(EncoderBody):
                 raise RequestError(f"input[{index}]", f"input[{index}] is empty. Send at least one token.")
             check_token_ids(f"input[{index}]", ids, spec.model.vocab_size)
             yield encoder.Text(ids, unpooled=min(unpooled * isinstance(one, str), len(ids) - 1))
+
+    def _read(self, given: str | list[int], field: str, before: list[int], after: list[int]) -> str | list[int]:
+        """Ids are the model's own if they have its special tokens around them, which are then taken off."""
+        if not given or isinstance(given, str) or not self.add_special_tokens:
+            return given or ""
+        if not before + after:
+            problem = f"{field} could be this model's ids or OpenAI's, as the model adds no special tokens."
+            raise RequestError(field, f"{problem} {ADVICE}")
+        inner = given[len(before) : len(given) - len(after)]
+        return inner if before + inner + after == given else text_of(given, field)
 
     @property
     def _inputs(self) -> list[Any]:
@@ -65,14 +84,6 @@ class Embeddings(BaseModel):
     model: str
     usage: dict[str, int]
     system_fingerprint: str
-
-
-def _read(given: str | list[int], field: str, before: list[int], after: list[int]) -> str | list[int]:
-    """Ids are the model's own if they have its special tokens around them, which are then taken off."""
-    if isinstance(given, str):
-        return given
-    inner = given[len(before) : len(given) - len(after)]
-    return inner if before + inner + after == given else text_of(given, field)
 
 
 @router.post("/v1/embeddings", response_model=Embeddings)

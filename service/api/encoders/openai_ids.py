@@ -9,7 +9,9 @@ import tiktoken
 from latentserve.service.engine.errors import RequestError
 
 PATIENCE = 20  # seconds
-ADVICE = "Send text (in LangChain, check_embedding_ctx_length=False), or the model's own ids with its special tokens."
+ADVICE = (
+    "Send text (in LangChain, check_embedding_ctx_length=False), or the model's ids with add_special_tokens: false."
+)
 
 
 def text_of(ids: list[int], field: str) -> str:

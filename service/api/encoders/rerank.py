@@ -26,6 +26,7 @@ class Document(LenientBody):
 
 class RerankBody(EncoderBody):
     model_config = ConfigDict(json_schema_extra={"examples": [EXAMPLE]})
+    unsupported = EncoderBody.unsupported | {"add_special_tokens": (True,)}
 
     query: Text
     documents: List[Text | Document] = Field(min_length=1, max_length=MAX_TEXTS)
@@ -42,6 +43,8 @@ class RerankBody(EncoderBody):
         marks = len(embedder.tokenizer.framed([], [])[0])
         prompt, room = dict(embedder.encoder.spec.prompts)[""], self.room(embedder, marks)
         (query,) = tokenized(embedder, [prompt + self.query], "query")
+        if not self.max_tokens_per_doc:
+            self.check_fit("query", marks + len(query), embedder)
         for index, whole in enumerate(tokenized(embedder, self.texts, "documents")):
             document = whole[: self.max_tokens_per_doc]
             if not self.max_tokens_per_doc:

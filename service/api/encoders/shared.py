@@ -13,6 +13,7 @@ from pydantic import Field, StrictInt
 from latentserve.model.encoders.encoder import Text, Vectors
 from latentserve.service.api.core.bodies import LenientBody
 from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.core.fields import OTHERS_ADAPTER_FIELDS
 from latentserve.service.api.core.prompts import check_size
 from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Service
 from latentserve.service.engine.embedder import Embedder, Texts
@@ -24,6 +25,14 @@ AT_ONCE = 2**16  # characters that are tokenized in one call
 
 
 class EncoderBody(LenientBody):
+    unsupported = dict.fromkeys((*OTHERS_ADAPTER_FIELDS, "messages"), ()) | {
+        **dict.fromkeys(("activation", "use_activation"), (True,)),
+        "raw_scores": (False,),
+        "truncation_side": ("right",),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+    }
+
     model: str | None = None
     truncate_prompt_tokens: StrictInt | None = Field(
         None, ge=-1, description="Cut each input to so many tokens, or with -1 to what the model takes"

@@ -98,4 +98,6 @@ async def _update(service: Service, load: Callable[[], Lineup], field: str, name
             await asyncio.to_thread(trim_memory)
             return Updated(system_fingerprint=engine.fingerprints[name].name)
 
-    return await asyncio.shield(update())  # a client that hangs up does not leave an update half done
+    updating = asyncio.create_task(update())
+    updating.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be left to read it
+    return await asyncio.shield(updating)  # a client that hangs up does not leave an update half done

@@ -1,8 +1,8 @@
 """The body of POST /v1/responses, and the chat that it stands for."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field
 
 from latentserve.service.api.conversation.chat import Chat
 from latentserve.service.api.conversation.turns import Turns
@@ -11,7 +11,7 @@ from latentserve.service.api.core.fields import Generation
 from latentserve.service.api.core.messages import MAX_MESSAGES
 from latentserve.service.api.openai.response_items import GivenItem, InputMessage, Item
 from latentserve.service.api.openai.response_tools import ToolChoice, Tools, choice_of, flattened
-from latentserve.service.api.openai.shared import UNSUPPORTED, formatted, refuse_unsupported
+from latentserve.service.api.openai.shared import UNSUPPORTED, formatted
 from latentserve.service.engine.errors import RequestError
 
 
@@ -34,10 +34,11 @@ class ResponsesBody(Generation):
     model_config = ConfigDict(
         extra="ignore", json_schema_extra={"examples": [{"input": "Name a river.", "max_output_tokens": 16}]}
     )
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED | {
+    unsupported = UNSUPPORTED | {
         **dict.fromkeys(("messages", "max_tokens", "response_format", "max_tool_calls", "moderation"), ()),
         **dict.fromkeys(("background", "prompt_logprobs", "top_logprobs"), (False,)),
         **dict.fromkeys(("conversation", "prompt"), ()),
+        "best_of": (1,),
         "store": (False, True),
         "truncation": ("disabled",),
         "context_management": ([],),
@@ -58,11 +59,6 @@ class ResponsesBody(Generation):
     metadata: dict[Text, Text] = Field({}, max_length=16)
     chat_template_kwargs: dict[str, Any] = {}
     return_token_ids: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, given: Any) -> Any:
-        return refuse_unsupported(given, cls.unsupported)
 
     @property
     def items(self) -> list[GivenItem]:

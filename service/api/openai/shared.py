@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from latentserve.service.api.core.bodies import LenientBody
+from latentserve.service.api.core.bodies import LenientBody, refuse_unsupported
 from latentserve.service.api.core.fields import Generation
 from latentserve.service.api.core.reply import Json, Reply
 from latentserve.service.api.core.service import Service
@@ -21,7 +21,7 @@ MAX_SEQUENCES = 1024  # prompts times n
 MAX_TOKENS = 2**20  # in all of their prompts
 MAX_SCORED_TOKENS = 2**18  # the same, when they are scored; with more alternatives than a page keeps, a quarter
 
-# Fields of OpenAI's, vLLM's and llama.cpp's that would change the answer, each with the values that ask for nothing.
+# Of OpenAI's, vLLM's and llama.cpp's.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("audio", "prediction", "web_search_options", "truncate_prompt_tokens", "chat_template"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
@@ -42,14 +42,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "reasoning_format": ("auto", "deepseek"),
 }
-
-
-def refuse_unsupported(given: Any, unsupported: dict[str, tuple[Any, ...]]) -> Any:
-    if isinstance(given, dict):
-        for name, idle in (unsupported | {"best_of": (given.get("n") or 1,)}).items():
-            if given.get(name) not in (None, *idle):
-                raise RequestError(name, f"{name} is not supported on this route. Leave it out.")
-    return given
 
 
 def formatted(kind: str, schema: dict[str, Any] | None, field: str, schema_field: str) -> Structure | None:
@@ -80,7 +72,7 @@ class ResponseFormat(LenientBody):
 
 class OpenAIBody(Generation):
     model_config = ConfigDict(extra="ignore")
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED
+    unsupported = UNSUPPORTED
 
     temperature: float = Field(1, ge=0, le=1000)
     max_tokens: int | None = Field(None, ge=0)
@@ -92,8 +84,10 @@ class OpenAIBody(Generation):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unsupported(cls, given: Any) -> Any:
-        return refuse_unsupported(given, cls.unsupported)
+    def _keeps_every_choice(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            refuse_unsupported(given, {"best_of": (given.get("n") or 1,)})
+        return given
 
     def token_ceiling(self, default: int) -> int:
         return next(value for value in (self.max_completion_tokens, self.max_tokens, default) if value is not None)

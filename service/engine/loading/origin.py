@@ -1,5 +1,6 @@
 """Where the served weights came from, and how a trainer's are loaded in their place or beside them."""
 
+import os
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,7 +19,7 @@ from latentserve.model.fields import ModelError
 from latentserve.model.load import load
 from latentserve.model.part import ALONE, Part, Peers
 from latentserve.model.sources.checkpoint import Checkpoint
-from latentserve.model.sources.fetch import fetch, local_folder
+from latentserve.model.sources.fetch import fetch
 from latentserve.model.sources.source import Dummy, Source
 from latentserve.model.sources.unchanged import Unchanged
 from latentserve.model.sources.weight_files import weight_files
@@ -128,6 +129,6 @@ def _difference(theirs: Any, ours: Any, name: str = "") -> tuple[str, Any, Any] 
 
 
 def trainers_folder(name: str) -> Path:
-    if not (folder := local_folder(str(name))):
+    if not name or not (folder := Path(os.path.expanduser(name))).is_dir():
         raise ModelError(f"{name} is not a folder. Give the one that the trainer saved.")
     return folder

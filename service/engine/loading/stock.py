@@ -53,8 +53,9 @@ class Stock:
                 for name, folder in adapters.items():
                     folders.pop(name, None)
                     if folder is not None:
-                        number, folders[name] = number + 1, str(trainers_folder(folder).absolute())
-                        loaded[number] = origin.adapter(folder, decoder)
+                        number, before = number + 1, None if checkpoint is None else self.lineup.adapters[name].digest
+                        loaded[number] = _adapter(origin, folder, decoder, name, before)
+                        folders[name] = str(trainers_folder(folder).absolute())
                         tuned[name] = self._agreed(number, loaded[number], decoder)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise ModelError("Memory ran out while the weights were loaded. Lower --kv-cache-tokens.") from error
@@ -74,3 +75,17 @@ class Stock:
         if len(set(digests)) > 1:
             raise ModelError("The stages have different adapters under one name. Give each machine the same files.")
         return Tuned(number, adapter.digest, any(apart))
+
+
+def _adapter(origin: Origin, folder: str, base: Decoder, name: str, digest: str | None) -> Adapter:
+    """One that is read again, for a new checkpoint, must have the digest that it had."""
+    if digest is None:
+        return origin.adapter(folder, base)
+    problem, advice = f"The adapter {name!r} must be read again from {folder}", "Unload it first, or restore its files."
+    try:
+        adapter = origin.adapter(folder, base)
+    except (ModelError, OSError) as error:
+        raise ModelError(f"{problem}, and cannot be. {advice} {error}") from error
+    if adapter.digest != digest:
+        raise ModelError(f"{problem}, which now holds another. {advice}")
+    return adapter
