@@ -20,7 +20,7 @@ from latentserve.kernels.cpu.rows import norm_statistics
 from latentserve.kernels.cpu.runtime.jit import Arguments, floats, inline
 from latentserve.kernels.cpu.runtime.target import FETCH_DISTANCE, SLAB
 from latentserve.kernels.cpu.simd.pointer import Pointer, cast, holds, itemsize, prefetch_far, prefetch_stream, row
-from latentserve.kernels.cpu.simd.small_product import FRESH, KEPT, Operand, multiply
+from latentserve.kernels.cpu.simd.small_product import FRESH, KEPT, Operand, add_four, multiply
 from latentserve.kernels.cpu.simd.tile import ACROSS, TWO, Tile, add_outer, load_right, load_tile, store_tile, zeros
 from latentserve.kernels.cpu.simd.vector import LANES, rounded, store, swap_neighbours
 
@@ -42,31 +42,42 @@ class Panel(NamedTuple):
 
 
 @inline
-def accumulate(tile: Tile, p: Panel, first: int, strand: int, ahead: int, pace: int, once: bool) -> None:
+def pass_once(tile: Tile, p: Panel) -> None:
+    """Add to all the rows' sums, which have the shape of `tile`. Each step fetches what it will soon come to."""
+    tile = load_tile(tile, p.sums, SLAB)
+    for k in range(p.depth):
+        for strand in range(SLAB // TWO):
+            for line in range(0, TWO, LINE // itemsize(p.w)):
+                prefetch_stream(row(p.w, strand), FETCH_DISTANCE // itemsize(p.w) + k * TWO + line)
+        tile = add_outer(tile, p.x + k, p.stride, p.w + k * TWO, p.apart)
+    store_tile(tile, p.sums, SLAB)
+
+
+@inline
+def accumulate(tile: Tile, p: Panel, first: int, strand: int, ahead: int, pace: int) -> None:
     """Add to a block of sums, of the shape of `tile`. Each step fetches `pace` more of its strands, from `ahead`."""
     x, w, sums = p.x + first * p.stride, row(p.w, strand), p.sums + (first * SLAB + strand * TWO)
     tile = load_tile(tile, sums, SLAB)
-    for k in range(p.depth):
-        for own in range(len(tile[0]) // 2):
-            for line in range(0, TWO if once else 0, LINE // itemsize(w)):
-                prefetch_stream(row(w, own), ahead + k * pace + line)
-            if not once:
-                prefetch_far(row(w, own), ahead + k * pace)
+    for k in range(0, p.depth - 3, 4):
+        for own in range(ACROSS // 2):
+            prefetch_far(row(w, own), ahead + k * pace)
+            prefetch_far(row(w, own), ahead + (k + 2) * pace)
+        tile = add_four(tile, (x + k, p.stride), (w + k * TWO, TWO), p.apart)
+    for k in range(p.depth - p.depth % 4, p.depth):
         tile = add_outer(tile, x + k, p.stride, w + k * TWO, p.apart)
     store_tile(tile, sums, SLAB)
 
 
 @inline
 def multiply_panel(p: Panel, rows: int) -> None:
-    soon = FETCH_DISTANCE // itemsize(p.w)
     if rows == 1:
-        accumulate(zeros(1, SLAB_REGISTERS), p, 0, 0, soon, TWO, True)
+        pass_once(zeros(1, SLAB_REGISTERS), p)
     elif rows == 2:
-        accumulate(zeros(2, SLAB_REGISTERS), p, 0, 0, soon, TWO, True)
+        pass_once(zeros(2, SLAB_REGISTERS), p)
     elif rows <= 4 and ACROSS == SLAB_REGISTERS:
-        accumulate(zeros(4, ACROSS), p, 0, 0, soon, TWO, True)
+        pass_once(zeros(4, ACROSS), p)
     elif rows <= 6 and ACROSS == SLAB_REGISTERS:
-        accumulate(zeros(6, ACROSS), p, 0, 0, soon, TWO, True)
+        pass_once(zeros(6, ACROSS), p)
     else:
         # The passes over this panel share the work of fetching the next, so that memory is read at an even pace.
         tiles = (rows + 5) // 6
@@ -75,11 +86,11 @@ def multiply_panel(p: Panel, rows: int) -> None:
             first, end = rows - rows * (tiles - tile) // tiles, rows - rows * (tiles - tile - 1) // tiles
             for strand in range(0, SLAB // TWO, ACROSS // 2):
                 if end - first == 6:
-                    accumulate(zeros(6, ACROSS), p, first, strand, ahead, pace, False)
+                    accumulate(zeros(6, ACROSS), p, first, strand, ahead, pace)
                 elif end - first == 5:
-                    accumulate(zeros(5, ACROSS), p, first, strand, ahead, pace, False)
+                    accumulate(zeros(5, ACROSS), p, first, strand, ahead, pace)
                 else:  # only the last can have three rows
-                    accumulate(zeros(4, ACROSS), p, first, strand, ahead, pace, False)
+                    accumulate(zeros(4, ACROSS), p, first, strand, ahead, pace)
             ahead += p.depth * pace
 
 

@@ -5,10 +5,17 @@ from typing import TypeAlias
 from latentserve.kernels.cpu.runtime.jit import inline, routine
 from latentserve.kernels.cpu.runtime.target import REGISTER_LANES
 from latentserve.kernels.cpu.simd.pointer import Pointer
-from latentserve.kernels.cpu.simd.tile import ACROSS, Tile, add_outer, load_tile, scale_rows, store_tile, zeros
+from latentserve.kernels.cpu.simd.tile import ACROSS, TWO, Tile, add_outer, load_tile, scale_rows, store_tile, zeros
 
 Operand: TypeAlias = tuple[Pointer, int]  # a matrix, and the stride between its rows
 FRESH, KEPT, FADED = range(3)  # what sums start from: zero, what `out` holds, or that times each row's fade
+
+
+@inline
+def add_four(tile: Tile, a: Operand, b: Operand, apart: int) -> Tile:
+    """Four steps of the depth, which share the work of finding their rows."""
+    tile = add_outer(add_outer(tile, a[0], a[1], b[0], apart), a[0] + 1, a[1], b[0] + b[1], apart)
+    return add_outer(add_outer(tile, a[0] + 2, a[1], b[0] + 2 * b[1], apart), a[0] + 3, a[1], b[0] + 3 * b[1], apart)
 
 
 @inline
@@ -16,10 +23,8 @@ def _block(shape: Tile, a: Operand, b: Operand, out: Operand, depth: int, fades:
     tile = shape if start == FRESH else load_tile(shape, out[0], out[1])
     if start == FADED:
         tile = scale_rows(tile, fades)
-    for k in range(0, depth - 3, 4):  # four steps share the work of finding their rows
-        tile = add_outer(add_outer(tile, a[0] + k, a[1], b[0] + k * b[1]), a[0] + (k + 1), a[1], b[0] + (k + 1) * b[1])
-        tile = add_outer(tile, a[0] + (k + 2), a[1], b[0] + (k + 2) * b[1])
-        tile = add_outer(tile, a[0] + (k + 3), a[1], b[0] + (k + 3) * b[1])
+    for k in range(0, depth - 3, 4):
+        tile = add_four(tile, (a[0] + k, a[1]), (b[0] + k * b[1], b[1]), TWO)
     for k in range(depth - depth % 4, depth):
         tile = add_outer(tile, a[0] + k, a[1], b[0] + k * b[1])
     store_tile(tile, out[0], out[1])
