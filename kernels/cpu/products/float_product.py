@@ -42,15 +42,19 @@ class Panel(NamedTuple):
 
 
 @inline
-def pass_once(tile: Tile, p: Panel) -> None:
-    """Add to all the rows' sums, which have the shape of `tile`. Each step fetches what it will soon come to."""
-    tile = load_tile(tile, p.sums, SLAB)
+def add_once(tile: Tile, p: Panel) -> Tile:
+    """For a tile that has all the rows. Each step fetches what it will soon come to."""
     for k in range(p.depth):
         for strand in range(SLAB // TWO):
             for line in range(0, TWO, LINE // itemsize(p.w)):
                 prefetch_stream(row(p.w, strand), FETCH_DISTANCE // itemsize(p.w) + k * TWO + line)
         tile = add_outer(tile, p.x + k, p.stride, p.w + k * TWO, p.apart)
-    store_tile(tile, p.sums, SLAB)
+    return tile
+
+
+@inline
+def pass_once(shape: Tile, p: Panel) -> None:
+    store_tile(add_once(load_tile(shape, p.sums, SLAB), p), p.sums, SLAB)
 
 
 @inline
@@ -132,18 +136,18 @@ def float_product_kernel(a: Arguments, task: int, address: int) -> None:
         slab = slab_at(a, task, index)
         span, w = row(a.spans, b.matrix, slab), slab_of(a, b.matrix, slab)
         begin, end = span[0] // per_word, span[1] // per_word
-        if b.rows < MANY_ROWS * (end - begin > SHALLOW) or per_word == 2 or not 0 < end - begin <= PANEL:
+        places = a.places + slab * SLAB
+        direct = a.plain and 0 < end - begin <= STRIP and places[SLAB - 1] - places[0] == SLAB - 1
+        out = (cast(row(a.out, b.first, b.head) + places[0], sums), a.out_stride) if direct else (sums, SLAB)
+        whole = Panel(staged + begin, a.stride, w + begin * TWO, a.apart, end - begin, out[0])
+        if direct and b.rows == 1:
+            store_tile(add_once(zeros(1, SLAB_REGISTERS), whole), whole.sums, SLAB)
+        elif b.rows < MANY_ROWS * (end - begin > SHALLOW) or per_word == 2 or not 0 < end - begin <= PANEL:
+            direct = False
             clear(sums, b.rows)
             for k in range(begin, end, PANEL):
                 multiply_panel(Panel(staged + k, a.stride, w + k * TWO, a.apart, min(PANEL, end - k), sums), b.rows)
-            deliver(a, sums, slab, b)
-            continue
-        whole, places = (
-            Panel(staged + begin, a.stride, w + begin * TWO, a.apart, end - begin, sums),
-            a.places + slab * SLAB,
-        )
-        direct = a.plain and whole.depth <= STRIP and places[SLAB - 1] - places[0] == SLAB - 1
-        out = cast(row(a.out, b.first, b.head) + places[0], sums), a.out_stride
-        multiply_widened(whole, b.rows, scratch + a.strip_at, out if direct else (sums, SLAB))
+        else:
+            multiply_widened(whole, b.rows, scratch + a.strip_at, out)
         if not direct:
             deliver(a, sums, slab, b)
