@@ -55,9 +55,8 @@ class ApiError(Exception):
         """As the request's protocol has errors, at this point of its answer."""
         return scope["wording"](self) if "wording" in scope else self.body
 
-    def response(self, scope: Scope, headers: Mapping[str, str] | None = None) -> Response:
-        body, headers = json.dumps(self.worded(scope)), headers or self.headers
-        return Response(body, self.status, headers, "application/json")
+    def response(self, scope: Scope) -> Response:
+        return Response(json.dumps(self.worded(scope)), self.status, self.headers, "application/json")
 
 
 Wording = Callable[[ApiError], dict[str, Any]]
@@ -96,10 +95,10 @@ def describe(problems: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
     return ApiError(400, f"{path}: {reason}." if path else f"{reason}.", path or None, problem["type"])
 
 
-def _refuse(request: Request, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
+def _refuse(request: Request, error: ApiError) -> Response:
     if record := request.scope.get("record"):  # a probe has none
         error.note_in(record)
-    return error.response(request.scope, headers)
+    return error.response(request.scope)
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -114,7 +113,9 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def bad_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}. /docs describes the routes."
-        return _refuse(request, ApiError(error.status_code, message, code="no_such_route"), error.headers)
+        refusal = ApiError(error.status_code, message, code="no_such_route")
+        refusal.headers.update(error.headers or {})
+        return _refuse(request, refusal)
 
     @app.exception_handler(Exception)
     async def our_bug(request: Request, error: Exception) -> Response:
