@@ -12,6 +12,7 @@ from latentserve.model.families import describe
 from latentserve.model.families.quantization import read_quantization
 from latentserve.model.fields import ModelError
 from latentserve.model.part import ALONE, Part, Peers
+from latentserve.model.sources.gguf.folder import open_folder
 from latentserve.model.sources.quantized import gathered
 from latentserve.model.sources.source import Source
 from latentserve.model.sources.stored import Stored, Values, widened
@@ -38,8 +39,6 @@ class Checkpoint(Source):
         self.part, self.naming = part or Part.of(self.spec), self.spec.naming
         self.quantised = any(self.spec.stored_bits)
         if quantization and quantization.method == "gguf":
-            from latentserve.model.sources.gguf.folder import open_folder  # a bare GPU host lacks its package
-
             self.paths, stored = open_folder(folder)
             self.stored = self.naming.applied(stored)
         else:

@@ -1,6 +1,8 @@
 import logging
 import re
 import struct
+import subprocess
+import sys
 
 import gguf
 import pytest
@@ -9,6 +11,7 @@ import torch
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.fields import Fields, ModelError
 from latentserve.model.sources.gguf import types
+from latentserve.model.sources.gguf.ggml import tensor_type
 from latentserve.model.sources.gguf.header import Entry
 from latentserve.model.sources.gguf.vocabulary import Vocabulary
 from latentserve.model.sources.prepare import prepare
@@ -50,7 +53,7 @@ def logprobs(file, backend):
 def entry_for(kind, tmp_path):
     data = random_bytes(kind, 6, 512)
     (tmp_path / "data").write_bytes(data.tobytes())
-    return Entry(tmp_path / "data", "x", kind, (6, 512), 0), torch.from_numpy(gguf.dequantize(data, kind))
+    return Entry(tmp_path / "data", "x", tensor_type(kind), (6, 512), 0), torch.from_numpy(gguf.dequantize(data, kind))
 
 
 @pytest.mark.parametrize("name", types.FORMS)
@@ -171,3 +174,12 @@ def test_a_type_on_the_hub_is_downloaded_alone_and_only_once(hub, llama):
     assert prepare(f"{hub.files}:Q8_0") == prepare(str(hub.files / "tiny.q8_0.gguf"))
     hub.go_down()
     assert prepare("maker/tiny-GGUF:Q4_K_M") == folder
+
+
+def test_only_a_gguf_file_needs_the_gguf_package(llama, tmp_path, monkeypatch):
+    imports = "import latentserve.model.load, latentserve.model.sources.store"
+    subprocess.run([sys.executable, "-c", f"import sys; sys.modules['gguf'] = None; {imports}"], check=True)
+    file, _ = write_gguf(llama, tmp_path / "tiny.gguf")
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(ModelError, match="pip install gguf"):
+        prepare(str(file))

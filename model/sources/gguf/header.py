@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from latentserve.model.fields import DamagedFile, Fields, ModelError
+from latentserve.model.sources.gguf.ggml import TensorType, tensor_type
 
 MOST_BYTES, MOST_VALUES, MOST_TENSORS, MOST_SHARDS = 256 << 20, 1 << 22, 1 << 18, 4096  # in a header
 NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -25,14 +25,13 @@ SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 class Entry(NamedTuple):
     path: Path
     name: str
-    kind: GGMLQuantizationType
+    kind: TensorType
     shape: tuple[int, ...]  # as torch has it
     start: int
 
     @property
     def size(self) -> int:
-        weights, size = GGML_QUANT_SIZES[self.kind]
-        return math.prod(self.shape) // weights * size
+        return math.prod(self.shape) // self.kind.block_weights * self.kind.block_bytes
 
 
 class Header(NamedTuple):
@@ -110,14 +109,16 @@ class _Reader:
         name = self._string()
         if not 0 < (axes := self._number("I")) <= 4:
             raise self._damage(f"{name!a:.80} has {axes} axes")
-        shape, kind, start = [self._number("Q") for _ in range(axes)], self._number("I"), self._number("Q")
-        if kind not in GGML_QUANT_SIZES:
+        shape = [self._number("Q") for _ in range(axes)]
+        number = self._number("I")
+        start = self._number("Q")
+        if not (kind := tensor_type(number)):
             raise ModelError(
-                f"{self.path}: {name!a:.80} has the unknown type {kind}. Choose a file such as Q4_K_M or Q8_0."
+                f"{self.path}: {name!a:.80} has the unknown type {number}. Choose a file such as Q4_K_M or Q8_0."
             )
-        if not all(shape) or shape[0] % GGML_QUANT_SIZES[kind][0]:
+        if not all(shape) or shape[0] % kind.block_weights:
             raise self._damage(f"{name!a:.80} has shape {shape[::-1]}, which is no whole number of blocks")
-        return Entry(self.path, name, GGMLQuantizationType(kind), tuple(reversed(shape)), start)
+        return Entry(self.path, name, kind, tuple(reversed(shape)), start)
 
     def _value(self, kind: int, nested: bool = False) -> Any:
         if kind == STRING:

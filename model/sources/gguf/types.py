@@ -5,13 +5,13 @@ import logging
 import math
 from collections.abc import Callable
 
-import gguf
 import torch
 from torch import Tensor
 
 from latentserve.kernels.blocks import Blocks, Form
 from latentserve.model.fields import ModelError
 from latentserve.model.sources.formats import MXFP4, Q8_0, in_8_bits, mxfp4
+from latentserve.model.sources.gguf.ggml import dequantize
 from latentserve.model.sources.gguf.header import Entry
 from latentserve.model.sources.stored import Values, fields_of
 from latentserve.model.sources.weight_files import read_bytes
@@ -47,7 +47,7 @@ def bits_of(entry: Entry) -> float:
 def check_readable(entry: Entry) -> None:
     if entry.kind.name not in FLOATS and entry.kind.name not in FORMS:
         try:
-            gguf.dequantize(torch.zeros(gguf.GGML_QUANT_SIZES[entry.kind][1], dtype=torch.uint8).numpy(), entry.kind)
+            dequantize(torch.zeros(1, entry.kind.block_bytes, dtype=torch.uint8), entry.kind)
         except NotImplementedError as error:
             advice = "which latentserve does not read. Choose a file such as Q4_K_M or Q8_0"
             raise ModelError(f"{entry.path}: {entry.name!a:.80} is stored as {entry.kind.name}, {advice}.") from error
@@ -59,7 +59,7 @@ def read(entry: Entry, index: int | None = None) -> Values:
     data, name = read_bytes(entry.path, entry.start + (index or 0) * size, size), entry.kind.name
     if name in FLOATS:
         return data.view(FLOATS[name]).view(shape)
-    blocks = data.view(math.prod(shape[:-1]), -1, gguf.GGML_QUANT_SIZES[entry.kind][1])
+    blocks = data.view(math.prod(shape[:-1]), -1, entry.kind.block_bytes)
     first, *rest = (_as_blocks(entry, rows) for rows in blocks.split(max(1, BYTES_AT_ONCE // blocks[0].numel())))
     return first.joined(rest)
 
@@ -68,7 +68,7 @@ def _as_blocks(entry: Entry, blocks: Tensor) -> Blocks:
     if (name := entry.kind.name) in READERS:
         return READERS[name](FORMS[name], blocks)
     _say_widened(name)
-    return in_8_bits(torch.from_numpy(gguf.dequantize(blocks.flatten(1).numpy(), entry.kind)))
+    return in_8_bits(dequantize(blocks.flatten(1), entry.kind))
 
 
 @functools.cache
