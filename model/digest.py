@@ -25,8 +25,9 @@ def file_digest(path: Path, *, passing: bool = False) -> str:
             if (noted := note.read_text()).startswith(stamp) and len(noted) == len(stamp) + 64:
                 return noted.removeprefix(stamp)
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if facts.st_size >= LEAST_NOTED and not passing:
-        with suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(stamp + digest)
+        if facts.st_size >= LEAST_NOTED and not passing:
+            with suppress(OSError):
+                os.fsync(file.fileno())  # else a power cut could lose the file's data, and keep the note of its digest
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.write_text(stamp + digest)
     return digest

@@ -124,7 +124,7 @@ def list_models() -> None:
 @app.command()
 @command
 def rm(
-    model: Annotated[str, typer.Argument(help="As latentserve list names it.")],
+    model: Annotated[str, typer.Argument(help="As latentserve list names it, or OWNER/REPO:TYPE for one GGUF type.")],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove it from the hub's shared cache too.")] = False,
 ) -> None:
     """Remove what latentserve stored for a model. A folder of your own is never touched."""

@@ -35,8 +35,8 @@ def _as_flag(name: str) -> inspect.Parameter:
     return inspect.Parameter(f"{name}_flag", kind, default=None, annotation=Annotated[str | None, flag])
 
 
-def _either(name: str, argument: str, flag: str | None, default: str) -> str:
-    if flag is not None and argument not in (flag, default, os.environ.get(f"LATENTSERVE_{name.upper()}")):
+def _either(name: str, argument: str | None, flag: str | None) -> str | None:
+    if flag is not None and argument not in (flag, None, os.environ.get(f"LATENTSERVE_{name.upper()}")):
         raise ValueError(f"{name.upper()} is {argument}, and --{name} is {flag}. Give one of them.")
     return argument if flag is None else flag
 
@@ -54,7 +54,6 @@ def command(function: Command | None = None, *, positional: str = "") -> Any:
         else:
             parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
     parameters += [*map(_negation, switches), *([_as_flag(positional)] if positional else [])]
-    defaults = {parameter.name: parameter.default for parameter in parameters}
 
     def run(**values: Any) -> None:
         for name in switches:
@@ -64,7 +63,7 @@ def command(function: Command | None = None, *, positional: str = "") -> Any:
         try:
             if positional:
                 flag = values.pop(f"{positional}_flag")
-                values[positional] = _either(positional, values[positional], flag, defaults[positional])
+                values[positional] = _either(positional, values[positional], flag)
             for name, group in groups.items():
                 values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})  # type: ignore[operator]
             function(**values)

@@ -3,14 +3,13 @@
 import sys
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 
 import typer
 
 from latentserve.kernels.progress import PROGRESS
 from latentserve.model.sources import store
-from latentserve.model.sources.fetch import fetch_tokenizer
-from latentserve.model.sources.prepare import prepare
+from latentserve.model.sources.names import DEFAULT_MODEL, DEFAULT_SOURCE
+from latentserve.model.sources.prepare import prepare, prepare_tokenizer
 from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.embedder import prepare_encoder, wanted_encoders
 from latentserve.service.engine.loading.start import OnlyEncodes, backend_for, check_fit, runnable
@@ -29,16 +28,15 @@ def pull(options: EngineOptions) -> None:
         with PROGRESS:
             _prepared(options, weights=options.load_format != "dummy")
             if options.tokenizer:
-                fetch_tokenizer(options.tokenizer)
-    print(f"{options.model} is ready, and will start with no network.")
+                prepare_tokenizer(options.tokenizer)
+    print(f"{options.model_name} is ready, and will start with no network.")
 
 
 def list_models() -> None:
     rows = []
     for model, entries in groupby(store.entries(), key=lambda entry: entry.model):
-        sizes = [(entry.kind, entry.bytes) for entry in entries]
-        parts = ", ".join(f"{kind} {_size(size)}" for kind, size in sizes)
-        rows.append((model, parts, _size(sum(size for _, size in sizes))))
+        stored = list(entries)
+        rows.append((model, ", ".join(map(_described, stored)), _size(sum(entry.bytes for entry in stored))))
     if rows:
         print_table("Models on disk", ("Model", "Stored", "In all"), rows, labels=2)
     else:
@@ -46,8 +44,7 @@ def list_models() -> None:
 
 
 def remove(model: str, shared_too: bool) -> None:
-    names = model.removesuffix("/"), str(Path(model).expanduser().resolve())
-    if not (entries := [entry for entry in store.entries() if entry.model in names]):
+    if not (entries := store.entries_for(model)):
         raise ValueError(f"Nothing is stored for {model}. latentserve list names what is.")
     for entry in entries:
         what = f"the {entry.kind} of {entry.model} ({_size(entry.bytes)})"
@@ -56,6 +53,8 @@ def remove(model: str, shared_too: bool) -> None:
             print(f"Removed {what}.")
         else:
             print(f"Kept {what}. --yes removes it too.")
+    if model == DEFAULT_MODEL and store.entries_for(DEFAULT_SOURCE):
+        print(f"It was converted from {DEFAULT_SOURCE}, which is still stored under that name.")
 
 
 def dry_run(options: EngineOptions) -> None:
@@ -66,7 +65,7 @@ def dry_run(options: EngineOptions) -> None:
     beside = sum(weight_bytes(other, backend) for other in others)
     weights = [weight_bytes(spec, backend, part) + beside * part.embeds for part in parts]
     names = [f"Weights of {part}" if parts[1:] else "Weights" for part in parts]
-    rows, title = dict(zip(names, weights, strict=True)), options.model
+    rows, title = dict(zip(names, weights, strict=True)), options.model_name
     if max(weights) <= free or not parts[1:]:
         check_fit(options, spec, backend, parts[0] if parts[1:] else None)
         spares = [spare_of(spec, part, backend, options, own) for part, own in zip(parts, weights, strict=True)]
@@ -89,9 +88,14 @@ def _prepared(options: EngineOptions, *, weights: bool) -> list[ModelSpec]:
             vet = partial(runnable, own)
             specs.append(vet(prepare(own.model, own.revision, weights=weights, tokenizer=not own.tokenizer, vet=vet)))
         except OnlyEncodes as error:
-            specs.append(prepare_encoder(own.model, error.kind, own.revision, weights=weights)[1].model)
+            specs.append(prepare_encoder(own.model_name, error.kind, own.revision, weights=weights)[1].model)
     wanted = wanted_encoders(options).items()
     return specs + [prepare_encoder(name, kind, weights=weights)[1].model for kind, name in wanted]
+
+
+def _described(entry: store.Entry) -> str:
+    types = f" ({', '.join(entry.gguf_types)})" if entry.gguf_types else ""
+    return f"{entry.kind} {_size(entry.bytes)}{types}"
 
 
 def _agrees(question: str) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ipaddress import ip_network
 from typing import Literal
 
+from latentserve.model.sources.names import DEFAULT_SOURCE
 from latentserve.service.engine.options import Dtype, option
 
 
@@ -12,7 +13,9 @@ from latentserve.service.engine.options import Dtype, option
 class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(8000, "The port to listen on.", min=0, max=65535)
-    served_model_name: str | None = option(None, "The name that clients use. By default, MODEL as typed.")
+    served_model_name: str | None = option(
+        None, f"The name that clients use. By default, MODEL as typed or, with no MODEL, {DEFAULT_SOURCE}."
+    )
     api_key: list[str] | None = option(
         None,
         "Require one of these keys; give the flag once for each. LATENTSERVE_API_KEY holds one, and "

@@ -9,6 +9,7 @@ from pathlib import Path
 from latentserve.model.chat.tokenizer import MORE_TEMPLATES, TEMPLATE_FILE
 from latentserve.model.fields import Fields, ModelError
 from latentserve.model.sources.hub import Snapshot
+from latentserve.model.sources.names import HOW_TO_NAME
 from latentserve.model.sources.weight_files import Files, weight_files
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", TEMPLATE_FILE)
@@ -27,9 +28,7 @@ def local_folder(name: str, revision: str | None = None) -> Path | None:
             raise ModelError(f"--revision is for a model on the hub, and {name} is a folder. Leave it out.")
         return path
     if path.exists() or not re.fullmatch(HUB_ID, name):
-        raise ModelError(
-            f"{name!r} is not a folder, a GGUF file or a hub id. Give the folder that holds the model's files."
-        )
+        raise _not_a_name(name)
     return None
 
 
@@ -56,16 +55,26 @@ def fetch(
             raise _not_a_model(model, local)
         vet(local)
         return local
-    copies = (copy.repaired(weights=weights) for copy in Snapshot.cached(model, revision, "config.json"))
-    usable = (copy for copy in copies if not weights or copy.has_weights(files))
-    if not (snapshot := next(usable, None) or Snapshot.begin(model, revision, "config.json")):
+    snapshot = _cached(model, revision, files if weights else None) or Snapshot.begin(model, revision, "config.json")
+    if not snapshot:
         adapter = Snapshot.begin(model, revision, ADAPTER_FILE)
         raise _not_a_model(model, adapter.folder if adapter else None)
     vet(snapshot.folder)
     _get_side_files(snapshot, SIDE_FILES)
-    if weights and not snapshot.has_weights(files):
-        snapshot.get_weights(files)
+    if weights:
+        if not snapshot.has_weights(files):
+            snapshot.get_weights(files)
+        snapshot.repair(files(snapshot.folder))
     return snapshot.folder
+
+
+def _cached(repo: str, revision: str | None, files: Files | None) -> Snapshot | None:
+    """Return the first local copy of a repository that has its config, and the weights in `files`."""
+    for snapshot in Snapshot.cached(repo, revision, "config.json"):
+        snapshot.repair_small_files()
+        if files is None or snapshot.has_weights(files):
+            return snapshot
+    return None
 
 
 def _gguf_file(model: str, revision: str | None, *, download: bool) -> Path | None:
@@ -78,11 +87,17 @@ def _gguf_file(model: str, revision: str | None, *, download: bool) -> Path | No
         return None
     if not whole.is_dir() and not (where and wanted):
         return None
-    from latentserve.model.sources.gguf import choice
+    from latentserve.model.sources.gguf import choice, header
 
     if folder := local_folder(model if whole.is_dir() else where, revision):
         return choice.in_folder(folder, None if whole.is_dir() else wanted)
-    return choice.from_hub(where, wanted, revision, download=download)
+    if "/" not in where:  # as in Ollama's NAME:TAG
+        raise _not_a_name(model)
+    file = choice.from_hub(where, wanted, revision, download=download)
+    for snapshot in Snapshot.copies(where, revision):
+        if download and file.is_relative_to(snapshot.folder):
+            snapshot.repair(map(file.with_name, header.shard_names(file.name)))
+    return file
 
 
 def _begins_as_gguf(path: Path) -> bool:
@@ -98,7 +113,7 @@ def fetch_tokenizer(name: str) -> Path:
         if (folder / anchor).exists():
             return folder
     elif snapshot := next(iter(Snapshot.cached(name, None, anchor)), None) or Snapshot.begin(name, None, anchor):
-        _get_side_files(snapshot.repaired(weights=False), TOKENIZER_FILES)
+        _get_side_files(snapshot, TOKENIZER_FILES)
         return snapshot.folder
     raise ModelError(f"--tokenizer is {name}, which has no {anchor}. Give a folder or a hub id that has one.")
 
@@ -113,6 +128,11 @@ def _get_side_files(snapshot: Snapshot, names: tuple[str, ...]) -> None:
     snapshot.get_optional(names)
     if (snapshot.folder / TEMPLATE_FILE).exists():  # transformers writes the others only beside it
         snapshot.get_optional([f"{MORE_TEMPLATES}/tool_use.jinja"])
+    snapshot.repair_small_files()
+
+
+def _not_a_name(name: str) -> ModelError:
+    return ModelError(f"{name!r} is not a folder, a GGUF file or a hub id. {HOW_TO_NAME}")
 
 
 def _not_a_model(model: str, folder: Path | None) -> ModelError:
@@ -123,4 +143,4 @@ def _not_a_model(model: str, folder: Path | None) -> ModelError:
         return ModelError(
             f"{model} has no config.json. To choose one of its GGUF files, write {model}:Q4_K_M or the like."
         )
-    return ModelError(f"{model} has no config.json. Check the name, and any --revision, or give a checkpoint's folder.")
+    return ModelError(f"{model} has no config.json. Check the name, and any --revision. {HOW_TO_NAME}")

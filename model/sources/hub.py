@@ -15,11 +15,15 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import tqdm
 
 from latentserve.kernels.cache_folder import cache_folder
-from latentserve.kernels.progress import PROGRESS
+from latentserve.kernels.progress import PROGRESS, doing
+from latentserve.model.digest import file_digest
 from latentserve.model.fields import ModelError
+from latentserve.model.sources.blobs import confirm, differs_from_etag
+from latentserve.model.sources.names import HOW_TO_NAME
 from latentserve.model.sources.weight_files import FIRST_FILES, Files, is_damaged, weight_files
 
 PASSING = (408, 429, 500, 502, 503, 504)  # statuses that are worth waiting out
+REPAIR_ATTEMPTS = 2
 
 logger = logging.getLogger("latentserve")
 
@@ -76,18 +80,39 @@ class Snapshot:
     def has_weights(self, files: Files = weight_files) -> bool:
         return all(path.exists() for path in files(self.folder))
 
-    def repaired(self, *, weights: bool) -> "Snapshot":
-        """Download what is damaged again. Removing it would not do: a file here is only a link to its content."""
+    def repair(self, paths: Iterable[Path]) -> None:
+        """Download again those of the snapshot's `paths` that are here and damaged."""
+        for path in filter(self._is_damaged, filter(Path.exists, paths)):
+            logger.warning("%s is damaged, so it is downloaded again.", path)
+            name = path.relative_to(self.folder).as_posix()
+            for _ in range(REPAIR_ATTEMPTS):
+                previous = file_digest(path)
+                try:
+                    _size(self.repo, name, self.folder.name)  # for its clearer errors
+                    _download(self.repo, name, self.folder.name, self.folder.parents[2], again=True)
+                except HubError as error:
+                    raise HubError(f"{path} is damaged. {error}") from error
+                if not differs_from_etag(path):
+                    break
+                if file_digest(path) == previous:
+                    logger.warning("Two downloads of %s agree, so it is used, though its ETag is not its digest.", name)
+                    confirm(path)
+                    break
+            else:
+                raise HubError(f"Each download of {name} of {self.repo} differs. Check the network and the disk.")
 
-        def repair(paths: Iterable[Path]) -> None:
-            for path in filter(is_damaged, filter(Path.exists, paths)):
-                logger.warning("%s is damaged, so it is downloaded again.", path)
-                _size(self.repo, path.name, self.folder.name)  # for its clearer errors
-                _download(self.repo, path.name, self.folder.name, self.folder.parents[2], again=True)
+    def repair_small_files(self) -> None:
+        """Download again any config, tokenizer or template that is damaged."""
+        self.repair([*self.folder.rglob("*.json"), *self.folder.rglob("*.jinja")])
 
-        repair(self.folder.glob("*.json"))
-        repair(weight_files(self.folder) if weights else [])
-        return self
+    def _is_damaged(self, path: Path) -> bool:
+        if path.suffix not in (".json", ".jinja"):
+            with doing(f"Checking {path.name}"):
+                return differs_from_etag(path) or (path.suffix != ".gguf" and is_damaged(path))
+        # People edit configs and templates in the shared cache, and a download would overwrite their work.
+        if self.folder.is_relative_to(own_downloads()) and differs_from_etag(path):
+            return True
+        return path.suffix == ".json" and is_damaged(path)
 
     def get(self, name: str) -> bool:
         """Whether the commit has the file, which is then here."""
@@ -213,16 +238,18 @@ def _causes_named(repo: str, name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's versions use different HTTP libraries, whose errors share no other base
-        raise HubError(f"Cannot get {name} of {repo}: {_cause(error, revision)}") from error
+        raise HubError(f"Cannot get {name} of {repo}: {_cause(error, repo, revision)}") from error
 
 
-def _cause(error: Exception, revision: str | None) -> str:
+def _cause(error: Exception, repo: str, revision: str | None) -> str:
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE is set. Unset it for one start, or give the folder of a checkpoint."
     if isinstance(error, errors.GatedRepoError):
         return "it is gated. Accept its terms on its page, and set HF_TOKEN."
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403) and "/" not in repo:
+        return f"it is not a folder here, and a hub id has an owner. {HOW_TO_NAME}"
     if isinstance(error, errors.RepositoryNotFoundError):
-        return "it is not a folder here, or an open model on the hub. Check the name, or set HF_TOKEN."
+        return f"it is not a folder here, or an open model on the hub. A private one needs HF_TOKEN. {HOW_TO_NAME}"
     if isinstance(error, errors.RevisionNotFoundError):
         return f"it has no branch, tag or commit {revision!r}. Check --revision."
     if isinstance(error, errors.HfHubHTTPError):

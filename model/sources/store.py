@@ -8,24 +8,40 @@ from typing import NamedTuple
 
 from huggingface_hub import constants
 
+from latentserve.kernels.staging import PARTIAL
 from latentserve.model.families import describe
 from latentserve.model.fields import ModelError
+from latentserve.model.sources.blobs import blob_of
+from latentserve.model.sources.gguf import choice
 from latentserve.model.sources.gguf.folder import folders
+from latentserve.model.sources.gguf.header import shard_names
 from latentserve.model.sources.hub import absences, own_downloads
-from latentserve.model.sources.prepare import conversions
+from latentserve.model.sources.names import DEFAULT_MODEL, DEFAULT_SOURCE
+from latentserve.model.sources.prepare import COMMIT, LOCK, conversions
 from latentserve.model.weights.archive import archives
 
 DOWNLOAD, SHARED = "download", "download in the hub's shared cache"
+CONVERSION_FILES = ("model", "config", f"model{COMMIT}", f"config{COMMIT}", f"*{PARTIAL}", LOCK)
 
 
 class Entry(NamedTuple):
-    model: str  # a hub id, or a folder of the user's
+    """Files that latentserve wrote for one model. They are listed and removed together."""
+
+    model: str  # a hub id, the default model's name, or the path of a user's model
     kind: str
-    paths: list[Path]  # the first holds the weights, and the others only notes
+    paths: list[Path]
+    home: Path | None = None  # the model's folder in the cache, which is removed once it is empty
+    made_from: Path | None = None  # the checkpoint or GGUF file, for files that were derived from one
 
     @property
     def bytes(self) -> int:
-        return sum(own.lstat().st_size for path in self.paths for own in (path, *path.rglob("*")) if own.is_file())
+        files = {file for path in self.paths for file in (path, *path.rglob("*")) if file.is_file()}
+        return sum(file.lstat().st_size for file in files)
+
+    @property
+    def gguf_types(self) -> list[str]:
+        """The types, such as Q8_0, of the GGUF files in a download."""
+        return sorted(set(map(choice.type_of, _gguf_files(self))))
 
     def remove(self) -> None:
         try:
@@ -36,33 +52,92 @@ class Entry(NamedTuple):
                     path.unlink(missing_ok=True)
         except OSError as error:
             raise ModelError(f"Cannot remove {error.filename}: {error.strerror}.") from error
+        if self.home:
+            with suppress(OSError):
+                self.home.rmdir()
 
 
 def entries() -> list[Entry]:
-    """Of the shared cache, only the models that can be served."""
+    """Return all that is stored. Of the hub's shared cache, only the models that can be served are included."""
     found = list(_downloads(own_downloads(), DOWNLOAD))
     if (shared := Path(constants.HF_HUB_CACHE)).resolve() != own_downloads().resolve():
-        found += (entry for entry in _downloads(shared, SHARED) if _can_be_served(entry.paths[0]))
-    found += (Entry(_hub_id(home.name.partition("@")[0]), "conversion", [home]) for home in conversions().glob("*"))
+        found += filter(_can_be_served, _downloads(shared, SHARED))
+    found += _conversions()
+    homes = {entry.home.resolve(): entry.model for entry in found if entry.home}
     derived = [(shard, "config and tokenizer", [folder]) for shard, folder in folders()]
-    for source, kind, paths in derived + [(source, "int4", paths) for source, paths in archives()]:
-        owners = (entry.model for entry in found if source.resolve().is_relative_to(entry.paths[0].resolve()))
-        found.append(Entry(next(owners, str(source.resolve())), kind, paths))
+    derived += [(source, "int4", paths) for source, paths in archives()]
+    for source, kind, paths in derived:
+        source = source.resolve()
+        model = next((homes[parent] for parent in source.parents if parent in homes), str(source))
+        found.append(Entry(model, kind, paths, made_from=source))
     return sorted(found, key=lambda entry: entry.model)
+
+
+def entries_for(model: str) -> list[Entry]:
+    """Return what is stored for one model, under any name by which it can be served."""
+    stored = entries()
+    names = model.removesuffix("/"), str(Path(model).expanduser().resolve())
+    if named := [entry for entry in stored if entry.model in names]:
+        return named
+    where, _, wanted = model.rpartition(":")
+    if not where or not wanted:
+        return []
+    if (folder := Path(where).expanduser()).is_dir():
+        return entries_for(str(choice.in_folder(folder, wanted)))
+    found = []
+    for download in (entry for entry in stored if entry.model == where):
+        if paths := _paths_of_type(download, wanted):
+            found.append(Entry(model, download.kind, paths))
+            targets = {path.resolve() for path in paths}
+            found += (entry._replace(model=model) for entry in stored if entry.made_from in targets)
+    return found
 
 
 def _downloads(cache: Path, kind: str) -> Iterator[Entry]:
     for home in cache.glob("models--*"):
-        notes = [absences(snapshot.name) for snapshot in home.glob("snapshots/*")]
-        yield Entry(_hub_id(home.name.removeprefix("models--")), kind, [home, *notes])
+        if (home / "snapshots").is_dir() or (home / "blobs").is_dir():
+            notes = [absences(snapshot.name) for snapshot in home.glob("snapshots/*")]
+            yield Entry(_hub_id(home.name.removeprefix("models--")), kind, [home, *notes], home)
+
+
+def _conversions() -> Iterator[Entry]:
+    """Yield the conversions that latentserve wrote. Users keep folders of their own beside them, and within them."""
+    for home in conversions().glob("*--*"):
+        source = _hub_id(home.name.partition("@")[0])
+        paths = [path for pattern in CONVERSION_FILES for path in home.glob(pattern)]
+        if paths and (source == DEFAULT_SOURCE or (home / LOCK).is_file()):
+            yield Entry(DEFAULT_MODEL if source == DEFAULT_SOURCE else source, "conversion", paths, home)
+
+
+def _paths_of_type(download: Entry, wanted: str) -> list[Path]:
+    """Return the links and blobs of one GGUF type in a download. A blob that another file shares is left out."""
+    try:
+        name = choice.chosen(download.model, _gguf_files(download), wanted)
+    except ModelError:
+        return []
+    links = {snapshot / shard for snapshot in _snapshots(download) for shard in shard_names(name)}
+    others = {path for snapshot in _snapshots(download) for path in snapshot.rglob("*") if not path.is_dir()} - links
+    if not others:
+        return [*download.paths, *links]
+    blobs = set(map(blob_of, links)) - set(map(blob_of, others))
+    return [*links, *filter(None, blobs)]
+
+
+def _snapshots(entry: Entry) -> list[Path]:
+    return list(entry.home.glob("snapshots/*")) if entry.home else []
+
+
+def _gguf_files(entry: Entry) -> list[str]:
+    names = (path.relative_to(snapshot).as_posix() for snapshot in _snapshots(entry) for path in snapshot.rglob("*"))
+    return choice.models_among(names)
 
 
 def _hub_id(folder_name: str) -> str:
     return folder_name.replace("--", "/")
 
 
-def _can_be_served(home: Path) -> bool:
-    for snapshot in home.glob("snapshots/*"):
+def _can_be_served(download: Entry) -> bool:
+    for snapshot in _snapshots(download):
         with suppress(ModelError):
             return bool(describe(snapshot))
-    return any(home.glob("snapshots/**/*.gguf"))
+    return bool(download.gguf_types)

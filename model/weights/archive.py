@@ -21,6 +21,7 @@ from latentserve.kernels.staging import PARTIAL, staged
 from latentserve.model.digest import digest_of
 
 RoundedLayer: TypeAlias = dict[str, list[Blocks]]  # by a weight's name, its matrices: one, or one for each expert
+NAME_DIGITS = 16
 
 logger = logging.getLogger("latentserve")
 
@@ -50,12 +51,12 @@ def kept(source: Path, part: str, key: str, made: Iterator[RoundedLayer], again:
 
 def archives() -> Iterator[tuple[Path, list[Path]]]:
     """Each one's checkpoint, which a note beside it names, and its files."""
-    for note in (cache_folder() / "int4").glob("*.source"):
+    for note in (cache_folder() / "int4").glob("[0-9a-f]" * NAME_DIGITS + ".source"):
         yield Path(os.fsdecode(note.read_bytes())), sorted(note.parent.glob(f"{note.stem}.*"), key=note.__eq__)
 
 
 def _path(source: Path, part: str) -> Path:
-    return cache_folder() / "int4" / f"{digest_of([str(source.resolve()) + part])[:16]}.zip"
+    return cache_folder() / "int4" / f"{digest_of([str(source.resolve()) + part])[:NAME_DIGITS]}.zip"
 
 
 def _matrix(saved: bytes) -> Blocks:

@@ -50,7 +50,7 @@ class Server(uvicorn.Server):
         self.loop, options = asyncio.get_running_loop(), self.service.engine_options
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        logger.info("Listening on %s, and loading %s.", self.url, options.model)
+        logger.info("Listening on %s, and loading %s.", self.url, options.model_name)
         threading.Thread(target=self._load, args=[options], name="loader", daemon=True).start()
         self.loop.call_later(REPORT_EVERY, self._report)
         await self.serve([listener])

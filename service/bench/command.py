@@ -13,7 +13,7 @@ from latentserve.kernels.backend import get_backend
 from latentserve.kernels.contract import DTYPES
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.sources.fetch import fetch
-from latentserve.model.sources.prepare import prepare
+from latentserve.model.sources.prepare import prepare, source_of
 from latentserve.service.bench import host_step, serving, speculation
 from latentserve.service.bench.client import Endpoint
 from latentserve.service.bench.model_work import ModelWork
@@ -108,7 +108,8 @@ def measure(engine: EngineOptions, options: BenchOptions) -> Json:
             from latentserve.service.bench.transformers_peer import TransformersPeer
 
             say("Timing transformers")
-            baseline = TransformersPeer.fastest(fetch(engine.model, engine.revision), backend.threads, backend.device)
+            source = fetch(source_of(engine.model), engine.revision)
+            baseline = TransformersPeer.fastest(source, backend.threads, backend.device)
             report["transformers"] = serving.compare(WORKLOADS["decode"], ours, baseline, options.rounds, seed)
     if "host" in names:
         say("Timing the host's part in a step")

@@ -111,7 +111,7 @@ def prepare_encoder(name: str, kind: Kind, revision: str | None = None, *, weigh
 def load_encoders(options: EngineOptions, backend: Backend, served: Kind | None = None) -> dict[Kind, Embedder]:
     """With the model itself first, if it is `served` as one."""
     encoders, dummy = {}, options.load_format == "dummy"
-    for kind, name in (({served: str(options.model)} if served else {}) | wanted_encoders(options)).items():
+    for kind, name in (({served: options.model_name} if served else {}) | wanted_encoders(options)).items():
         folder, spec = prepare_encoder(name, kind, options.revision if kind == served else None, weights=not dummy)
         if not (tokenizer := Tokenizer.load(folder)):
             raise ModelError(f"{name} has no tokenizer.json. Load its tokenizer in transformers, and save it there.")

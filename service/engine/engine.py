@@ -16,7 +16,6 @@ from latentserve.model.encoders.describe import Kind
 from latentserve.model.fields import ModelError
 from latentserve.model.part import ALONE
 from latentserve.model.sources.fetch import ADAPTER_FILE
-from latentserve.model.sources.prepare import DEFAULT_MODEL
 from latentserve.service.engine.answer import Answer
 from latentserve.service.engine.embedder import Embedder
 from latentserve.service.engine.errors import AnswerError, RequestError
@@ -64,7 +63,7 @@ class Engine(Stepper):
         self._offer(self.stock.lineup)
 
     @classmethod
-    def load(cls, model: str = DEFAULT_MODEL, **options: Any) -> "Engine":
+    def load(cls, model: str | None = None, **options: Any) -> "Engine":
         """Load a model, by default the default one. The options are the fields of `EngineOptions`."""
         backend = backend_for(chosen := EngineOptions(model, **options))
         if chosen.node_rank:

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES, REASONING_SYNTAXES
 from latentserve.model.layers.latent import Forms
-from latentserve.model.sources.prepare import DEFAULT_MODEL
+from latentserve.model.sources.names import DEFAULT_MODEL
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
@@ -17,7 +17,9 @@ def option(default: Any, help: str, **settings: Any) -> Any:
 
 @dataclass(frozen=True)
 class EngineOptions:
-    model: str = option(DEFAULT_MODEL, "A folder, a hub id, a GGUF file, or OWNER/REPO:TYPE for one on the hub.")
+    model: str | None = option(
+        None, f"A folder, a hub id, a GGUF file, or OWNER/REPO:TYPE for one on the hub. By default, {DEFAULT_MODEL}."
+    )
     attention_backend: str = option(
         "auto", "triton, cpu, reference, or your own as module:Class. auto is triton with a GPU."
     )
@@ -68,6 +70,7 @@ class EngineOptions:
     master_port: int = option(29500, "Where they meet.", min=1, max=65535)
 
     def __post_init__(self) -> None:
+        vars(self)["model"] = None if self.model is None else str(self.model)  # it may be a path
         given = [self.lora] if isinstance(self.lora, str | os.PathLike) else self.lora
         vars(self)["lora"] = [*map(str, given)] if given else None
         if len(self.adapters) < len(self.lora or ()):
@@ -97,6 +100,10 @@ class EngineOptions:
             raise ValueError("--nnodes needs --master-addr, the address of the machine whose --node-rank is 0.")
         if self.stages > 1 and self.prefix_cache_dir:
             raise ValueError("--prefix-cache-dir does not work across stages. Leave it out.")
+
+    @property
+    def model_name(self) -> str:
+        return DEFAULT_MODEL if self.model is None else self.model
 
     @property
     def adapters(self) -> dict[str, str]:

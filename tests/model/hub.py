@@ -13,7 +13,8 @@ FIRST, SECOND = "a" * 40, "b" * 40
 @contextmanager
 def serving_hub(root):
     """A commit's files are in `root / commit`. `before` is called with each file's name, and may return a status."""
-    hub = SimpleNamespace(refs={"main": FIRST}, asked=[], before=lambda name: None)
+    hub = SimpleNamespace(refs={"main": FIRST}, asked=[], downloaded=[], before=lambda name: None)
+    hub.etag = lambda data: hashlib.sha256(data).hexdigest()
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -26,13 +27,14 @@ def serving_hub(root):
             self.send_header("Content-Length", len(data))
             if data:
                 self.send_header("X-Repo-Commit", commit)
-                self.send_header("ETag", hashlib.sha256(data).hexdigest())
+                self.send_header("ETag", hub.etag(data))
             elif not (root / commit).exists():
                 self.send_header("X-Error-Code", "RevisionNotFound")
             self.end_headers()
             return data
 
         def do_GET(self):
+            hub.downloaded.append(self.path.rpartition("/")[2])
             self.wfile.write(self.listing() if "/tree/" in self.path else self.do_HEAD())
 
         def listing(self):

@@ -18,7 +18,8 @@ from latentserve.model.fields import ModelError
 from latentserve.model.load import load
 from latentserve.model.part import Part
 from latentserve.model.sources.checkpoint import Checkpoint, files_of
-from latentserve.model.sources.prepare import DEFAULT_MODEL, prepare
+from latentserve.model.sources.names import DEFAULT_MODEL, DEFAULT_SOURCE
+from latentserve.model.sources.prepare import prepare, source_of
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.options import EngineOptions
@@ -32,7 +33,7 @@ from tests.model.hub import FIRST, SECOND
 REPO = "maker/tiny"
 
 
-@pytest.mark.parametrize(("repo", "model_type"), [(REPO, "llama"), (DEFAULT_MODEL, "deepseek_v3")])
+@pytest.mark.parametrize(("repo", "model_type"), [(DEFAULT_SOURCE, "llama"), (DEFAULT_MODEL, "deepseek_v3")])
 def test_only_the_default_model_is_converted_and_a_second_start_makes_no_network_call(hub, repo, model_type):
     write_llama(hub.files)
     folder = prepare(repo)
@@ -66,7 +67,7 @@ def test_a_download_that_stopped_between_shards_is_finished(hub, checkpoint):
 def test_a_copy_in_the_standard_cache_is_used_and_what_it_lacks_is_named_and_then_fetched(hub, repo, caplog):
     write_llama(hub.files)
     for name in ("config.json", "model.safetensors", "tokenizer.json"):
-        hf_hub_download(repo, name)
+        hf_hub_download(source_of(repo), name)
     hub.asked.clear()
     hub.go_down()
     assert Tokenizer.load(prepare(repo)).chat_template is None

@@ -5,9 +5,11 @@ import re
 import pytest
 from huggingface_hub import hf_hub_download
 
-from latentserve.model.sources.prepare import DEFAULT_MODEL
+from latentserve.model.sources.names import DEFAULT_MODEL, DEFAULT_SOURCE
+from latentserve.model.sources.prepare import prepare
 from latentserve.service.engine import machine
-from tests.model.checkpoints import edit_json, write_llama
+from tests.model.checkpoints import edit_json, write_checkpoint, write_llama
+from tests.model.gguf_files import Type, write_gguf
 from tests.service.test_cli import run
 
 REPO = "maker/tiny"
@@ -17,9 +19,7 @@ def files_in(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-@pytest.mark.parametrize(
-    ("repo", "stored"), [(REPO, "download .*, int4"), (DEFAULT_MODEL, "download .*, conversion .*, int4")]
-)
+@pytest.mark.parametrize(("repo", "stored"), [(REPO, "download .*, int4"), (DEFAULT_MODEL, "conversion .*, int4")])
 def test_a_pulled_model_starts_offline_is_listed_and_is_removed(hub, repo, stored):
     write_llama(hub.files)
     assert "No model is stored" in run("list")[1]
@@ -28,6 +28,8 @@ def test_a_pulled_model_starts_offline_is_listed_and_is_removed(hub, repo, store
     assert run("generate", "Hi", "--model", repo, "--quantization", "int4", "--max-tokens", 1)[0] == 0
     assert re.search(f"{repo} +{stored}", run("list")[1])
     assert run("rm", repo)[0] == 0
+    if repo == DEFAULT_MODEL:
+        assert "Removed the download" in run("rm", DEFAULT_SOURCE)[1]
     assert [path for path in files_in(hub.cache) if path.suffix in (".safetensors", ".zip", ".json")] == []
     status, output = run("rm", repo)
     assert status == 1 and "Nothing is stored" in output
@@ -72,3 +74,46 @@ def test_a_model_that_does_not_fit_is_told_what_would_and_can_still_be_pulled(la
     status, output = run("serve", REPO, "--dry-run")
     assert status == 1 and "Add --quantization int4, for 1.0 GB" in output
     assert run("pull", REPO)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("place", "name"),
+    [
+        ("converted/my-finetune", "my-finetune"),
+        ("converted/me--finetune/model", "me/finetune"),
+        ("downloads/models--me--finetune", "me/finetune"),
+    ],
+)
+def test_rm_leaves_a_folder_that_the_user_keeps_in_the_cache(hub, place, name):
+    before = files_in(own := write_llama(hub.cache / place))
+    assert "No model is stored" in run("list")[1]
+    status, output = run("rm", name, "--yes")
+    assert status == 1 and "Nothing is stored" in output
+    assert files_in(own) == before
+
+
+def test_rm_leaves_what_the_user_put_beside_the_conversion(hub):
+    write_llama(hub.files)
+    conversion = prepare(DEFAULT_MODEL)
+    before = files_in(write_llama(conversion.with_name("my-finetune")))
+    assert f"converted from {DEFAULT_SOURCE}, which is still stored" in run("rm", DEFAULT_MODEL)[1]
+    assert files_in(conversion.parent) == before
+
+
+def test_rm_takes_one_gguf_type_alone(hub, tmp_path):
+    source = write_checkpoint(tmp_path / "source", "llama", rope_parameters={"rope_theta": 500.0})
+    (hub.files / "F32").mkdir(parents=True)
+    write_gguf(source, hub.files / "F32/tiny-F32.gguf", shards=2)
+    write_gguf(source, hub.files / "tiny-F16.gguf", lambda name: Type.F16)
+    removed, kept = prepare(f"{REPO}:F32"), prepare(f"{REPO}:F16")
+    assert re.search(rf"{REPO} +download .* \(F16, F32\)", run("list")[1])
+    assert "Nothing is stored" in run("rm", f"{REPO}:Q8_0")[1]
+    assert f"Removed the download of {REPO}:f32" in run("rm", f"{REPO}:f32")[1]
+    (blob,) = hub.cache.glob("downloads/*/blobs/*")
+    assert blob.read_bytes() == (hub.files / "tiny-F16.gguf").read_bytes() and not removed.exists()
+    hub.go_down()
+    assert prepare(f"{REPO}:F16") == kept
+    assert run("rm", f"{REPO}:F16")[0] == 0 and "No model is stored" in run("list")[1]
+    before, derived = files_in(hub.files), prepare(f"{hub.files}:F16")
+    assert run("rm", f"{hub.files}:F16")[0] == 0
+    assert files_in(hub.files) == before and not derived.exists()

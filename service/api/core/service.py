@@ -15,6 +15,7 @@ from latentserve.kernels.progress import under_way
 from latentserve.model.chat.dialect import Dialect
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.encoders.describe import Kind
+from latentserve.model.sources.names import DEFAULT_SOURCE
 from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.load import Job, Load
@@ -46,7 +47,7 @@ class Service:
 
     def __init__(self, options: ServerOptions, engine_options: EngineOptions) -> None:
         self.options, self.engine_options = options, engine_options
-        self.model_name = options.served_model_name or engine_options.model
+        self.model_name = options.served_model_name or engine_options.model or DEFAULT_SOURCE
         for name in engine_options.adapters.keys() & {self.model_name, *wanted_encoders(engine_options).values()}:
             raise ValueError(f"--lora names an adapter {name}, which is a served model's name.")
         self.replica = secrets.token_hex(4)

@@ -19,9 +19,8 @@ from latentserve.model.load import check_forms
 from latentserve.model.part import ALONE, Part, Peers
 from latentserve.model.sizes import sizes_of
 from latentserve.model.sources.checkpoint import files_of
-from latentserve.model.sources.fetch import fetch_tokenizer, local_folder
 from latentserve.model.sources.generation_config import read_sampling_defaults
-from latentserve.model.sources.prepare import DEFAULT_MODEL, commit_of, prepare
+from latentserve.model.sources.prepare import commit_of, is_default, prepare, prepare_tokenizer
 from latentserve.model.sources.source import Dummy
 from latentserve.model.sources.unchanged import Unchanged
 from latentserve.model.spec import ModelSpec
@@ -68,7 +67,7 @@ def load_model(options: EngineOptions, backend: Backend, peers: Peers = ALONE) -
     with peers.together():
         path = options.chat_template and Path(os.path.expanduser(options.chat_template))
         template = read_text(path) if path else None
-        tokenizer = Tokenizer.load(fetch_tokenizer(str(options.tokenizer)), template) if options.tokenizer else None
+        tokenizer = Tokenizer.load(prepare_tokenizer(str(options.tokenizer)), template) if options.tokenizer else None
         if options.draft_model and (options.speculative_tokens == 0 or options.prefill_form == "expanded"):
             raise ModelError(
                 "--draft-model needs speculation, which --speculative-tokens 0 and expanded prefill turn off."
@@ -83,8 +82,7 @@ def load_model(options: EngineOptions, backend: Backend, peers: Peers = ALONE) -
         with unchanged:
             checkpoint = None if dummy else loader.open(folder)
             decoder = loader(folder, checkpoint or Dummy())
-        converted = options.model == DEFAULT_MODEL and not local_folder(DEFAULT_MODEL)
-        served = folder, checkpoint.file_digests if checkpoint else None, converted
+        served = folder, checkpoint.file_digests if checkpoint else None, is_default(options.model)
         stock = Stock(decoder, Origin(commit_of(folder) or options.revision, decoder.spec, loader, *served), peers)
     stock.load(None, dict(options.adapters))
     with peers.together():
@@ -94,7 +92,7 @@ def load_model(options: EngineOptions, backend: Backend, peers: Peers = ALONE) -
 
 
 def _prepare_part(options: EngineOptions, backend: Backend, peers: Peers, with_tokenizer: bool) -> tuple[Path, Part]:
-    prepared = partial(prepare, str(options.model), options.revision, tokenizer=with_tokenizer)
+    prepared = partial(prepare, options.model, options.revision, tokenizer=with_tokenizer)
     weights = options.load_format != "dummy"
     if peers.count == 1:
         folder = prepared(weights=weights, vet=partial(vet, options, backend))
@@ -122,10 +120,10 @@ def _prepare_draft(options: EngineOptions, backend: Backend, tokenizer: Tokenize
     folder = prepare(own.model, weights=options.load_format != "dummy", vet=partial(vet, own, backend))
     theirs = Tokenizer.load(folder)
     if tokenizer and not theirs:
-        raise ModelError(f"The draft model {own.model} has no tokenizer.json to compare with that of {options.model}.")
+        raise ModelError(f"The draft model {own.model} has no tokenizer.json to compare with {options.model_name}'s.")
     if tokenizer and theirs and (difference := tokenizer.difference(theirs)):
         raise ModelError(
-            f"The draft model {own.model} has another tokenizer than {options.model}: {difference}. "
+            f"The draft model {own.model} has another tokenizer than {options.model_name}: {difference}. "
             "Choose a draft of the same family."
         )
     return folder
@@ -138,7 +136,7 @@ def vet(options: EngineOptions, backend: Backend, folder: Path) -> None:
 
 def runnable(options: EngineOptions, folder: Path) -> ModelSpec:
     if kind := encoder_kind(folder):
-        raise OnlyEncodes(options.model, kind)
+        raise OnlyEncodes(options.model_name, kind)
     spec = describe(folder, options.max_model_len)
     check_forms(spec, options.forms)
     if (options.max_model_len or 0) > spec.max_positions:
@@ -151,7 +149,7 @@ def check_fit(options: EngineOptions, spec: ModelSpec, backend: Backend, part: P
     if size > free:
         fitting = {name: own for name in backend.quantizations if (own := sizes_of(spec, part).bytes(name)) < free}
         advice = [f"Add --quantization {name}, for {own / 1e9:.1f} GB" for name, own in fitting.items()]
-        whose = f"one stage of {options.model}" if part else options.model
+        whose = f"one stage of {options.model_name}" if part else options.model_name
         raise ModelError(
             f"The weights of {whose} take {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB of memory is free. "
             f"{advice[0] if advice else 'Choose a smaller model'}, or give it more memory."
