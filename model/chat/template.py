@@ -15,6 +15,8 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from latentserve.model.cancellation import check_cancelled
+
 Message = dict[str, Any]
 
 MAX_SECONDS = 2  # of processor time
@@ -84,6 +86,7 @@ def _compiled(template: str) -> Template:
 
 
 def _check_time(context: Context) -> None:
+    check_cancelled()
     if time.thread_time() > context[DEADLINE]:
         raise ChatError(f"it takes over {MAX_SECONDS} s. Send fewer messages or tools.")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from latentserve.model.cancellation import check_cancelled
 from latentserve.model.schemas.errors import TooComplex
 
 SECONDS = 2
@@ -24,5 +25,6 @@ def time_limit() -> Iterator[None]:
 
 
 def check_time() -> None:
+    check_cancelled()
     if time.thread_time() > _deadline.get():
         raise TooComplex

@@ -14,9 +14,6 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 
 from latentserve.service.api.core import reply
-from latentserve.service.api.core.errors import ApiError
-from latentserve.service.api.openai import response_store
-from latentserve.service.api.openai.response_items import InputMessage
 from tests.end_to_end.test_agents import EVENT, FIND, FLAT, QUESTION, Find, leaning, responses
 
 THEIR_EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
@@ -192,17 +189,6 @@ def test_a_stream_is_kept_alive_while_its_tokens_send_nothing():
         return [await reply.Reply._next(stream, inbox, lambda: sent.put("alive")) for _ in "ab"], sent.qsize()
 
     assert asyncio.run(run()) == (["a", "b"], 1)
-
-
-def test_the_store_keeps_to_its_bound_under_ten_times_as_much(monkeypatch):
-    monkeypatch.setattr(response_store, "MAX_BYTES", 100_000)
-    store = response_store.ResponseStore()
-    for number in range(100):
-        asked = InputMessage(type="message", role="user", content=f"{number:10000}")
-        store.keep("owner", f"resp_{number}", store.resolve("owner", None, [asked]), [])
-        assert store.resolve("owner", "resp_0", []) and sum(map(len, store._entries.values())) < store.held <= 100_000
-    with pytest.raises(ApiError, match="expired"):
-        store.resolve("owner", "resp_1", [])
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from latentserve.model.chat import template as chat
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.stages.link import StageLost
-from latentserve.service.options import ServerOptions
 from tests.end_to_end.held import raw_request
 from tests.end_to_end.servers import wait_until
 from tests.end_to_end.soak_costly import PATTERNS, SLOW_TO_COMPILE
@@ -177,7 +176,7 @@ def test_compiling_is_load_holds_up_no_other_schema_and_ends_with_its_client(sta
     assert held.client.metric("request_memory_bytes") == 0
 
 
-def test_large_texts_queue_apart_from_small_ones_and_a_stuck_one_turns_health_503(start, monkeypatch):
+def test_large_texts_queue_apart_from_small_ones(start, monkeypatch):
     held, free, begun, encode = start().ready(), threading.Event(), [], Tokenizer.encode
     held.stack.callback(free.set)
 
@@ -195,10 +194,8 @@ def test_large_texts_queue_apart_from_small_ones_and_a_stuck_one_turns_health_50
     for connection in connections:
         connection.close()
     wait_until(lambda: held.client.metric("num_requests_waiting") == 1)
-    held.server.service.options = ServerOptions(stall_timeout=0.01)
-    wait_until(lambda: "Preparing a request" in held.client.get("/health").text)
     free.set()
-    wait_until(lambda: held.status("/health") == 200)
+    wait_until(lambda: not held.client.metric("num_requests_waiting"))
     assert len(begun) == 1
 
 

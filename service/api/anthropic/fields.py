@@ -1,5 +1,6 @@
 """The body of POST /v1/messages, and the chat that it stands for."""
 
+import re
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
@@ -10,19 +11,21 @@ from latentserve.service.api.conversation.tools import MAX_TOOLS, NO_PARAMETERS,
 from latentserve.service.api.conversation.turns import Turns
 from latentserve.service.api.core.bodies import LenientBody, List, Text
 from latentserve.service.api.core.fields import QUESTION, Generation, Stops
-from latentserve.service.api.core.messages import MAX_MESSAGES, TextPart, joined
+from latentserve.service.api.core.messages import MAX_MESSAGES, UNSUPPORTED_IN_MESSAGE, ResultContent, joined
+from latentserve.service.api.core.names import Id, Name
 from latentserve.service.api.core.structure import Structure
 from latentserve.service.engine.errors import RequestError
 
 EXAMPLE: dict[str, Any] = {"messages": QUESTION, "max_tokens": 32}
 SCHEMA_FIELDS = {"input_schema", "parameters", "function"}  # of a tool, in any protocol
-BILLING_NOTE = "x-anthropic-billing-header:"  # opens a system block that is no instruction, and differs each time
+# Claude Code opens a system block with this line. It is no instruction, and differs in each request.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class ToolUse(LenientBody):
     type: Literal["tool_use"]
-    id: Text
-    name: Text
+    id: Id
+    name: Name
     input: dict[str, Any] = {}
 
     def add_to(self, turns: Turns) -> None:
@@ -31,8 +34,8 @@ class ToolUse(LenientBody):
 
 class ToolResult(LenientBody):
     type: Literal["tool_result"]
-    tool_use_id: Text
-    content: Text | List[TextPart] = ""
+    tool_use_id: Id
+    content: ResultContent = ""
     is_error: bool = False
 
     def add_to(self, turns: Turns) -> None:
@@ -61,6 +64,8 @@ InBlocks = BeforeValidator(_in_blocks, json_schema_input_type=str | list[dict[st
 
 
 class Turn(LenientBody):
+    unsupported = UNSUPPORTED_IN_MESSAGE | {"tool_calls": ([],)}
+
     role: Literal["system", "user", "assistant"]
     content: Annotated[List[AnyBlock], InBlocks]
 
@@ -92,7 +97,7 @@ def _without_hosted(given: Any) -> Any:
 
 class ToolChoice(LenientBody):
     type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: Text = ""
+    name: Name = ""
     disable_parallel_tool_use: bool = False
 
     def choice(self) -> Choice:
@@ -110,7 +115,7 @@ class OutputFormat(LenientBody):
 
 
 class OutputConfig(LenientBody):
-    effort: Text | None = None
+    effort: Name | None = None
     format: OutputFormat | None = None
 
 
@@ -131,13 +136,15 @@ class CountBody(Generation):
 
     def as_chat(self) -> Chat:
         turns, format = Turns(), self.output_config.format or self.output_format
-        if system := "\n".join(block.text for block in self.system if not block.text.startswith(BILLING_NOTE)):
+        instructions = (BILLING_LINE.sub("", block.text) for block in self.system)
+        if system := "\n".join(filter(None, instructions)):
             turns.add_text("system", system)
         for turn in self.messages:
             turn.add_to(turns)
         if not (messages := turns.messages):
             raise RequestError("messages", "messages has no content.")
-        continues = messages[-1].role == "assistant" and bool(messages[-1].content) and not messages[-1].tool_calls
+        last = messages[-1]
+        continues = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
         if continues and format:
             raise RequestError("messages", "An answer that is begun cannot be held to a format. Leave one out.")
         tools = (

@@ -126,7 +126,8 @@ def _described(block: Block) -> Json:
 async def messages(body: MessagesBody, service: Served, job: ThisJob) -> Response:
     """Anthropic's Messages API."""
     service.check_model(body.model)
-    return MessagesReply(service, body, await Conversation.of(service, job, await job.prepare(body.as_chat), body))
+    chat = await job.prepare(body.as_chat)
+    return MessagesReply(service, body, await Conversation.of(service, job, chat, body))
 
 
 @router.post(f"{PATH}/count_tokens")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from latentserve.model.chat.template import Message
 from latentserve.service.api.conversation.tools import Choice, Tool
-from latentserve.service.api.core.messages import Message
 from latentserve.service.api.core.prompts import render
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.core.structure import Structure

@@ -51,7 +51,7 @@ def _lay_out(service: Service, chat: Chat) -> tuple[list[int], Form, str | None,
     ids, structure = encode_chat(service, prompt), None if must_call else chat.structure
     dialect, rules, tools = service.dialect("messages"), Rules("t"), {tool.name: tool.parameters for tool in offered}
     form = dialect.form(prompt, tools, not (structure or must_call), chat.continues)
-    known = {call.function.name for message in chat.messages for call in message.tool_calls or ()}
+    known = {call["function"]["name"] for message in chat.messages for call in message.get("tool_calls", ())}
     known |= {tool.name for tool in chat.tools}
     if not (known or structure):
         return ids, form, None, ""

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator
 
 from latentserve.model.chat.syntaxes import NAME
-from latentserve.service.api.core.bodies import Text
+from latentserve.service.api.core.names import Name
 from latentserve.service.engine.errors import RequestError
 
 MAX_TOOLS = 128
@@ -23,7 +23,7 @@ def _can_be_spelled(name: str) -> str:
     return name
 
 
-ToolName = Annotated[Text, AfterValidator(_can_be_spelled)]
+ToolName = Annotated[Name, AfterValidator(_can_be_spelled)]
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,6 @@ class Choice(NamedTuple):
         offered = {tool.name: tool for tool in tools}
         if len(offered) < len(tools):
             raise RequestError("tools", "Two tools have the same name, so a call could mean either.")
-        if len(tools) > MAX_TOOLS:
-            raise RequestError("tools", f"There are {len(tools)} tools, and the limit is {MAX_TOOLS}.")
         names = list(offered) if self.names is None else self.names
         for name in names:
             if name not in offered:

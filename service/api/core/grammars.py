@@ -35,7 +35,7 @@ class Grammars:
         if self._compiler is None:
             raise RequestError(field, f"{field} needs a tokenizer, and {self._lack}.")
         for trial in self._trials:
-            if compiled := await self.lanes.run(trial.seconds, self._attempt, job.owner, trial, source, field):
+            if compiled := await job.run(self.lanes, trial.seconds, self._attempt, job.owner, trial, source, field):
                 grammar, seconds = compiled
                 job.hold(int(seconds * BYTES_PER_SECOND))
                 return grammar

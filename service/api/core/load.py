@@ -6,16 +6,20 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, TypeVar
+from functools import partial
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import anyio
+from anyio.from_thread import check_cancelled
 from fastapi import Depends, Request
 
+from latentserve.model.cancellation import cancellable
 from latentserve.service.api.core.errors import ApiError
 
 MAX_HELD = 512 * 2**20  # bytes, for all open requests
 LANES = {2**15: 2, 2**18: 1, 2**21: 1, math.inf: 1}  # the threads for requests that hold up to so many bytes
 TRIM_AFTER = 32 * 2**20  # bytes that requests have let go of
+MAX_STUCK_THREADS = 8  # that run on after their requests were ended, before the server counts as stalled
 
 # glibc keeps what each thread frees for that thread, so unless it is asked, the peaks of all threads add up.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -23,35 +27,50 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 Result = TypeVar("Result")
 
 
+class Overtime(Exception):
+    """A piece of work has passed its time limit."""
+
+
 class Lanes:
     """Threads for work that is too long for the event loop. Work waits only behind work of about its own size."""
 
     def __init__(self, threads_by_size: dict[float, int]) -> None:
         self._limiters = {size: anyio.CapacityLimiter(threads) for size, threads in threads_by_size.items()}
+        self._threads = anyio.CapacityLimiter(math.inf)
         self._started: dict[object, float] = {}
         self.pending = 0  # queued or running
 
-    async def run(self, size: float, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Cancelling drops queued work. Running work goes on to its next `anyio.from_thread.check_cancelled()`."""
+    async def run(self, size: float, timeout: float, work: Callable[[], Result]) -> Result:
+        """Run `work` on a thread. Cancelling drops it if it is queued, and otherwise stops it at its next check.
+
+        Raises `Overtime` once it has run for `timeout` seconds. Its lane is then free, though its thread may run on.
+        """
 
         def timed() -> Result:
             self._started[key := object()] = time.monotonic()
             try:
-                return function(*arguments)
+                with cancellable(check_cancelled):
+                    return work()
             finally:
                 del self._started[key]
 
         limiter = next(limiter for most, limiter in self._limiters.items() if size <= most)
         self.pending += 1
         try:
-            return await anyio.to_thread.run_sync(timed, limiter=limiter)
+            # asyncio's own timeout is the one that does not wait for anyio's thread.
+            async with limiter, asyncio.timeout(timeout) as deadline:
+                return await anyio.to_thread.run_sync(timed, limiter=self._threads)
+        except TimeoutError:
+            if deadline.expired():
+                raise Overtime from None
+            raise
         finally:
             self.pending -= 1
 
     def stalled_for(self) -> float:
-        """Seconds spent on the oldest piece of work that is running."""
-        now = time.monotonic()
-        return now - min(self._started.copy().values(), default=now)
+        """Seconds for which `MAX_STUCK_THREADS` threads have all been running. Only a restart gets rid of those."""
+        starts = sorted(self._started.copy().values())
+        return time.monotonic() - starts[MAX_STUCK_THREADS - 1] if len(starts) >= MAX_STUCK_THREADS else 0.0
 
 
 class Job:
@@ -65,10 +84,18 @@ class Job:
         self.cause: Exception | None = None
 
     async def prepare(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return await self.load.intake.run(self.held, function, *arguments)
+        return await self.run(self.load.intake, self.held, function, *arguments)
 
     async def encode(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return await self.load.output.run(self.held, function, *arguments)
+        return await self.run(self.load.output, self.held, function, *arguments)
+
+    async def run(self, lanes: Lanes, size: float, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Run a piece of the request's work on a thread. If it takes too long, this request ends and no other."""
+        try:
+            return await lanes.run(size, self.load.work_timeout, partial(function, *arguments))
+        except Overtime:
+            problem = f"A piece of work on this request took over {self.load.work_timeout:g} s."
+            await self.fail(ApiError(400, f"{problem} Send a smaller one.", code="request_too_slow"))
 
     def hold(self, size: int) -> None:
         """Count bytes that stay until the request is over. If there is no room, the request that holds most ends."""
@@ -86,10 +113,11 @@ class Job:
         self.scope.cancel()
         self.release()
 
-    async def fail(self, cause: Exception) -> None:
-        """End the request from within. Unlike raising, this works once its answer has begun. It never returns."""
+    async def fail(self, cause: Exception) -> NoReturn:
+        """End the request from within. Unlike raising, this works once its answer has begun."""
         self.end(cause)
-        await anyio.sleep_forever()
+        while True:
+            await anyio.sleep_forever()
 
     def release(self) -> None:
         self.load.release(self.held)
@@ -97,7 +125,8 @@ class Job:
 
 
 class Load:
-    def __init__(self) -> None:
+    def __init__(self, work_timeout: float = 120) -> None:
+        self.work_timeout = work_timeout  # seconds, for one piece of work on a request
         self.jobs: set[Job] = set()
         self.admitted: set[Job] = set()  # those that count against the queue's limit
         self.held = self._untrimmed = 0

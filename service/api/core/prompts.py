@@ -1,16 +1,15 @@
 """From a body's fields to the engine's requests. It takes time, so routes do it in `Job.prepare`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from anyio.from_thread import check_cancelled
 
-from latentserve.model.chat.template import ChatError
+from latentserve.model.chat.template import ChatError, Message
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.api.core.fields import Generation, Layout, Prompted, build_mask
 from latentserve.service.api.core.load import Job
-from latentserve.service.api.core.messages import Message
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.core.structure import grammar_source
 from latentserve.service.engine.errors import RequestError
@@ -20,6 +19,7 @@ from latentserve.service.engine.validation import check_length
 CUT_SLACK = 64  # cutting a text changes only the last few of its tokens
 MAX_TEXT = 2**20  # bytes of UTF-8. Tokenizing takes up to 300 bytes of memory for each.
 MAX_TOKEN_BYTES = 16  # on average, in a longer prompt
+MAX_HISTORY = 16_384  # messages, tool calls and results together
 
 
 def encode(service: Service, text: str, field: str, tokenize: Callable[[str], list[int]]) -> list[int]:
@@ -74,9 +74,13 @@ def count_chat(service: Service, text: str) -> int:
     return len(service.dialect("messages").quoting.encode(text))
 
 
-def render(service: Service, messages: Sequence[Message], tools: list[dict[str, Any]], **options: Any) -> str:
+def render(service: Service, messages: list[Message], tools: list[dict[str, Any]], **options: Any) -> str:
+    count = len(messages) + sum(len(message.get("tool_calls", ())) for message in messages)
+    if count > MAX_HISTORY:
+        problem = f"The conversation has {count} messages, tool calls and results, and the limit is {MAX_HISTORY}."
+        raise RequestError("messages", f"{problem} Shorten it.", "context_length_exceeded")
     try:
-        text = service.dialect("messages").render([message.for_template() for message in messages], tools, **options)
+        text = service.dialect("messages").render(messages, tools, **options)
         text.encode()  # tools and template variables may hold half a surrogate pair
     except (ChatError, UnicodeEncodeError, RecursionError) as error:
         raise RequestError("messages", f"The messages cannot be rendered: {error}") from error
@@ -86,7 +90,8 @@ def render(service: Service, messages: Sequence[Message], tools: list[dict[str, 
 def ids_of(service: Service, body: Prompted) -> list[int]:
     if body.prompt is not None:
         return prompt_ids(service, body.prompt)
-    return encode_chat(service, render(service, body.messages or [], []))
+    messages = [message.for_template() for message in body.messages or ()]
+    return encode_chat(service, render(service, messages, []))
 
 
 def laid_out(service: Service, body: Layout, ids: list[int], **fields: Any) -> Request:

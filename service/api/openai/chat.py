@@ -121,7 +121,8 @@ class ChatReply(OpenAIReply):
         message: Json = {"content": ""}
         for kind, text in pieces:
             if kind in ("content", "reasoning"):
-                message["content" if kind == "content" else "reasoning_content"] = text
+                name = "content" if kind == "content" else "reasoning_content"
+                message[name] = message.get(name, "") + text
                 continue
             calls = message.setdefault("tool_calls", [])
             if kind == "name":

@@ -9,6 +9,7 @@ from latentserve.service.api.conversation.turns import Turns
 from latentserve.service.api.core.bodies import LenientBody, List, Text
 from latentserve.service.api.core.fields import Generation
 from latentserve.service.api.core.messages import MAX_MESSAGES
+from latentserve.service.api.core.names import Id, Name
 from latentserve.service.api.openai.response_items import GivenItem, InputMessage, Item
 from latentserve.service.api.openai.response_tools import ToolChoice, Tools, choice_of, flattened
 from latentserve.service.api.openai.shared import UNSUPPORTED, formatted
@@ -17,7 +18,7 @@ from latentserve.service.engine.errors import RequestError
 
 class TextFormat(LenientBody):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    name: Text = "answer"
+    name: Name = "answer"
     schema_: dict[str, Any] | None = Field(None, alias="schema")
 
 
@@ -27,7 +28,7 @@ class TextOptions(LenientBody):
 
 
 class ReasoningOptions(LenientBody):
-    effort: Text | None = None
+    effort: Name | None = None
 
 
 class ResponsesBody(Generation):
@@ -45,7 +46,7 @@ class ResponsesBody(Generation):
     }
 
     input: Text | Annotated[List[GivenItem], Field(max_length=MAX_MESSAGES)] = []
-    previous_response_id: Text | None = None
+    previous_response_id: Id | None = None
     store: bool = True
     instructions: Text | None = None
     temperature: float = Field(1, ge=0, le=1000)
@@ -56,7 +57,7 @@ class ResponsesBody(Generation):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     include: List[Text] = []
-    metadata: dict[Text, Text] = Field({}, max_length=16)
+    metadata: dict[Name, Id] = Field({}, max_length=16)
     chat_template_kwargs: dict[str, Any] = {}
     return_token_ids: bool = False
 
@@ -71,7 +72,8 @@ class ResponsesBody(Generation):
         if "message.output_text.logprobs" in self.include:
             raise RequestError("include", "include cannot ask for logprobs. /v1/chat/completions gives them.")
         if not 0 < len(items) <= MAX_MESSAGES:
-            raise RequestError("input", f"input has {len(items)} items in all, and needs from 1 to {MAX_MESSAGES}.")
+            problem = f"input has {len(items)} items in all, and needs from 1 to {MAX_MESSAGES}."
+            raise RequestError("input", problem, "context_length_exceeded" if items else None)
         turns, format = Turns(), self.text.format
         if self.instructions:
             turns.add_text("system", self.instructions)

@@ -2,17 +2,21 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainSerializer
 
 from latentserve.service.api.conversation.tools import INPUT
 from latentserve.service.api.conversation.turns import Turns
 from latentserve.service.api.core.bodies import LenientBody, List, Text
-from latentserve.service.api.core.messages import TextPart, joined
+from latentserve.service.api.core.messages import UNSUPPORTED_IN_MESSAGE, ResultContent, TextPart, joined
+from latentserve.service.api.core.names import Id, Name
+
+# An item is stored with its parts joined, so that reading it back costs no more than its text does.
+AsOneText = PlainSerializer(joined)
 
 
 class Namespaced(LenientBody):
-    name: Text
-    namespace: Text | None = None
+    name: Name
+    namespace: Name | None = None
 
     @property
     def full_name(self) -> str:
@@ -25,9 +29,11 @@ def full_name(namespace: str | None, name: str) -> str:
 
 
 class InputMessage(LenientBody):
+    unsupported = UNSUPPORTED_IN_MESSAGE | {"tool_calls": ([],)}
+
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text | List[TextPart]
+    content: Annotated[Text | List[TextPart], AsOneText]
 
     def add_to(self, turns: Turns) -> None:
         turns.add_text(self.role, joined(self.content))
@@ -35,7 +41,7 @@ class InputMessage(LenientBody):
 
 class FunctionCall(Namespaced):
     type: Literal["function_call"]
-    call_id: Text
+    call_id: Id
     arguments: Text = ""
 
     def add_to(self, turns: Turns) -> None:
@@ -44,7 +50,7 @@ class FunctionCall(Namespaced):
 
 class CustomCall(Namespaced):
     type: Literal["custom_tool_call"]
-    call_id: Text
+    call_id: Id
     input: Text = ""
 
     def add_to(self, turns: Turns) -> None:
@@ -53,8 +59,8 @@ class CustomCall(Namespaced):
 
 class CallOutput(LenientBody):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: Text
-    output: Text | List[TextPart]
+    call_id: Id
+    output: Annotated[ResultContent, AsOneText]
 
     def add_to(self, turns: Turns) -> None:
         turns.add_result(self.call_id, joined(self.output))
@@ -64,18 +70,29 @@ class Thought(LenientBody):
     text: Text
 
 
+def _joined_thoughts(thoughts: list[Thought]) -> str:
+    return "\n".join(thought.text for thought in thoughts)
+
+
+def _as_one_thought(thoughts: list[Thought]) -> list[dict[str, str]]:
+    return [{"text": _joined_thoughts(thoughts)}] if thoughts else []
+
+
+Thoughts = Annotated[List[Thought], PlainSerializer(_as_one_thought)]
+
+
 class Reasoning(LenientBody):
     type: Literal["reasoning"]
-    content: List[Thought] = []
-    summary: List[Thought] = []
+    content: Thoughts = []
+    summary: Thoughts = []
 
     def add_to(self, turns: Turns) -> None:
-        turns.add_reasoning("\n".join(part.text for part in self.content or self.summary))
+        turns.add_reasoning(_joined_thoughts(self.content or self.summary))
 
 
 class Reference(LenientBody):
     type: Literal["item_reference"]
-    id: Text
+    id: Id
 
 
 def _typed(given: Any) -> Any:

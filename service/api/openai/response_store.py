@@ -1,11 +1,12 @@
 """Responses and their items, kept in memory for later requests of the same owner to refer to."""
 
 import hashlib
+import heapq
 import json
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
@@ -17,56 +18,120 @@ from latentserve.service.api.openai.response_items import GivenItem, Item, Refer
 MAX_BYTES = 128 * 2**20
 ENTRY_BYTES = 300  # beside its text
 MAX_REFERRED_BYTES = 16 * 2**20  # by one request, as much as a body may hold
+PARSED_ITEM_BYTES = 1000  # what an item's objects take in memory, beside its text
 
 ITEM = TypeAdapter[Item](Item)
 
 
-class Resolved(NamedTuple):
-    item: Item
+class Stored(NamedTuple):
+    """An item as the store holds it."""
+
     id: str  # one that a client sent whole goes by its digest, so that a conversation is held once
-    data: bytes
+    data: bytes  # JSON
+
+    @property
+    def parsed_bytes(self) -> int:
+        """The memory that a request needs for the item, at up to four bytes for a character."""
+        return 4 * len(self.data) + PARSED_ITEM_BYTES
+
+
+def parse_conversation(entries: Iterable[Stored | Item]) -> tuple[list[Item], list[Stored]]:
+    """Returns every item both parsed and in its stored form, whichever of those it came in."""
+    items, stored = [], []
+    for entry in entries:
+        if isinstance(entry, Stored):
+            items.append(ITEM.validate_json(entry.data))
+            stored.append(entry)
+        else:
+            data = ITEM.dump_json(entry)
+            items.append(entry)
+            stored.append(Stored(hashlib.sha256(data).hexdigest()[:32], data))
+    return items, stored
+
+
+class _OwnerEntries:
+    """One owner's responses and items, from the least recently used."""
+
+    def __init__(self) -> None:
+        self.entries = OrderedDict[str, bytes]()
+        self.held = 0
 
 
 class ResponseStore:
-    """An item is held as JSON, and a response as the ids of its conversation. The least recently used go first."""
+    """An item is held as JSON, and a response as the ids of its conversation.
+
+    When the store is full, the owner that holds most loses its least recently used entry.
+    """
 
     def __init__(self) -> None:
-        self._entries, self._lock = OrderedDict[tuple[str, str], bytes](), threading.Lock()
+        self._owners: dict[str, _OwnerEntries] = {}
+        self._lock = threading.Lock()
         self.held = 0
 
-    def resolve(self, owner: str, previous: str | None, given: list[GivenItem]) -> list[Resolved]:
-        """A whole conversation: that of the previous response, and then the given items."""
-        earlier = [] if previous is None else json.loads(self._get(owner, previous, "previous_response_id", b"["))
-        entries: list[tuple[str | Item, str]] = [(id, "previous_response_id") for id in earlier]
-        entries += ((one.id if isinstance(one, Reference) else one, f"input[{at}].id") for at, one in enumerate(given))
-        resolved, referred = [], 0
-        for entry, field in entries:
+    def look_up(self, owner: str, previous: str | None, given: list[GivenItem]) -> list[Stored | Item]:
+        """The previous response's conversation and then the given items, with each reference replaced by its item.
+
+        Stored items are not parsed here, so that the request can be charged for them first.
+        """
+        entries: list[Stored | Item] = []
+        referred = 0
+        for entry, field in self._with_fields(owner, previous, given):
             if not isinstance(entry, str):
-                data = ITEM.dump_json(entry)
-                resolved.append(Resolved(entry, hashlib.sha256(data).hexdigest()[:32], data))
+                entries.append(entry)
                 continue
             data = self._get(owner, entry, field, b"{")
-            if (referred := referred + len(data)) > MAX_REFERRED_BYTES:
+            referred += len(data)
+            if referred > MAX_REFERRED_BYTES:
                 message = f"The items that this request refers to come to over {MAX_REFERRED_BYTES >> 20} MiB."
                 raise ApiError(400, f"{message} Shorten the conversation.", field, "context_length_exceeded")
-            resolved.append(Resolved(ITEM.validate_json(data), entry, data))
-        return resolved
+            entries.append(Stored(entry, data))
+        return entries
 
-    def keep(self, owner: str, id: str, conversation: Iterable[Resolved], output: Iterable[Json]) -> None:
-        items = [(one.id, one.data) for one in conversation] + [(one["id"], json.dumps(one).encode()) for one in output]
+    def keep(self, owner: str, id: str, conversation: Iterable[Stored], output: Iterable[Json]) -> None:
+        items = [*conversation, *(Stored(item["id"], json.dumps(item).encode()) for item in output)]
+        response = Stored(id, json.dumps([item.id for item in items]).encode())
         with self._lock:
-            for name, data in (*items, (id, json.dumps([name for name, _ in items]).encode())):
-                if (owner, name) not in self._entries:
-                    self._entries[owner, name] = data
-                    self.held += len(data) + ENTRY_BYTES
-                self._entries.move_to_end((owner, name))
-            while self.held > MAX_BYTES:
-                self.held -= len(self._entries.popitem(last=False)[1]) + ENTRY_BYTES
+            owned = self._owners.setdefault(owner, _OwnerEntries())
+            for entry in (*items, response):
+                if entry.id not in owned.entries:
+                    owned.entries[entry.id] = entry.data
+                    self._count(owned, len(entry.data) + ENTRY_BYTES)
+                owned.entries.move_to_end(entry.id)
+            if self.held > MAX_BYTES:
+                self._evict()
+
+    def _with_fields(
+        self, owner: str, previous: str | None, given: list[GivenItem]
+    ) -> Iterator[tuple[str | Item, str]]:
+        """Each item or its id, with the field of the request that it comes from."""
+        if previous is not None:
+            for id in json.loads(self._get(owner, previous, "previous_response_id", b"[")):
+                yield id, "previous_response_id"
+        for index, item in enumerate(given):
+            yield item.id if isinstance(item, Reference) else item, f"input[{index}].id"
+
+    def _evict(self) -> None:
+        largest_first = [(-owned.held, owner) for owner, owned in self._owners.items()]
+        heapq.heapify(largest_first)
+        while self.held > MAX_BYTES:
+            _, owner = heapq.heappop(largest_first)
+            owned = self._owners[owner]
+            _, data = owned.entries.popitem(last=False)
+            self._count(owned, -len(data) - ENTRY_BYTES)
+            if owned.entries:
+                heapq.heappush(largest_first, (-owned.held, owner))
+            else:
+                del self._owners[owner]
+
+    def _count(self, owned: _OwnerEntries, size: int) -> None:
+        owned.held += size
+        self.held += size
 
     def _get(self, owner: str, id: str, field: str, opening: bytes) -> bytes:
         with self._lock:
-            if (data := self._entries.get((owner, id), b"")).startswith(opening):
-                self._entries.move_to_end((owner, id))
+            owned = self._owners.get(owner)
+            if owned and (data := owned.entries.get(id, b"")).startswith(opening):
+                owned.entries.move_to_end(id)
                 return data
         problem = f"{field} names nothing that this server holds: it has expired, was never stored, or is elsewhere."
         code = "previous_response_not_found" if field == "previous_response_id" else "item_not_found"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from latentserve.service.api.conversation.tools import MAX_TOOLS, TEXT_PARAMETERS, Choice, Tool, ToolName
 from latentserve.service.api.core.bodies import LenientBody, List, Text
@@ -60,10 +60,18 @@ def _without_hosted(given: Any) -> Any:
     return [tool for tool in given if not _is_hosted(tool) or "name" in tool] if isinstance(given, list) else given
 
 
+def _within_limit(tools: list[FunctionTool | CustomTool | Namespace]) -> list[FunctionTool | CustomTool | Namespace]:
+    count = sum(len(tool.tools) if isinstance(tool, Namespace) else 1 for tool in tools)
+    if count > MAX_TOOLS:
+        raise ValueError(f"There are {count} tools, with those in namespaces, and the limit is {MAX_TOOLS}")
+    return tools
+
+
 Tools = Annotated[
     List[Annotated[FunctionTool | CustomTool | Namespace, Field(discriminator="type")]],
     Field(max_length=MAX_TOOLS, description="Hosted tools, such as web_search, are left out"),
     BeforeValidator(_without_hosted),
+    AfterValidator(_within_limit),
 ]
 
 

@@ -8,18 +8,19 @@ from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
+from starlette.types import Receive, Scope, Send
 
 from latentserve.service.api.conversation.blocks import Block, BlockReply
 from latentserve.service.api.conversation.conversation import Conversation
 from latentserve.service.api.conversation.tools import INPUT
-from latentserve.service.api.core.encoding import TypedEvent
+from latentserve.service.api.core.encoding import TypedEvent, event_pieces, send_pieces
 from latentserve.service.api.core.errors import ApiError
-from latentserve.service.api.core.load import ThisJob
-from latentserve.service.api.core.reply import STREAMS, Json
+from latentserve.service.api.core.load import Job, ThisJob
+from latentserve.service.api.core.reply import STREAM_HEADERS, STREAMS, Json
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
 from latentserve.service.api.openai.response_fields import ResponsesBody
-from latentserve.service.api.openai.response_store import Resolved, ResponseStore
+from latentserve.service.api.openai.response_store import ResponseStore, Stored, parse_conversation
 from latentserve.service.api.openai.response_tools import flattened
 from latentserve.service.engine.errors import RequestError
 
@@ -30,6 +31,7 @@ STREAMED_AS = {"reasoning": "reasoning_text", "content": "output_text"}
 STREAMED_AS |= {"function": "function_call_arguments", "custom": "custom_tool_call_input"}
 ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store"}
 ECHOED |= {"text", "tool_choice", "tools"}
+TOO_LONG = "context_length_exceeded"
 
 
 class ResponseObject(BaseModel):
@@ -44,16 +46,60 @@ class ResponseObject(BaseModel):
     seed: int
 
 
+def _fixed_fields(body: ResponsesBody, model: str) -> Json:
+    """The fields of a response object that stay the same from its first event to its last."""
+    dumped = json.dumps(body.model_dump(include=ECHOED, by_alias=True, exclude_none=True))
+    echoed = json.loads(dumped, parse_constant=lambda _: None)  # a schema may hold Python's `Infinity`
+    return {"object": "response", "created_at": int(time.time()), "model": model, "truncation": "disabled", **echoed}
+
+
+def _error_object(error: ApiError) -> Json:
+    """Clients read the code to tell whether to try again, or to compact the conversation."""
+    if error.reason == TOO_LONG:
+        code = TOO_LONG
+    elif error.status == 429:
+        code = "rate_limit_exceeded"
+    else:
+        code = "invalid_prompt" if error.status < 500 else "server_error"
+    return {"code": code, "message": error.told}
+
+
+class FailedStream(Response):
+    """A stream whose response is created and fails at once, as OpenAI's does when the prompt is past the context.
+
+    Codex compacts its conversation on that event, and gives up on a 400.
+    """
+
+    def __init__(self, service: Service, body: ResponsesBody, error: ApiError) -> None:
+        super().__init__()
+        self.replica = service.replica
+        self.fixed_fields = _fixed_fields(body, body.model or service.model_name)
+        self.error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record = scope["record"]
+        response: Json = {"id": f"resp_{self.replica}{record.id}", "output": [], "incomplete_details": None}
+        created = response | self.fixed_fields | {"status": "in_progress", "error": None}
+        failed = created | {"status": "failed", "error": _error_object(self.error)}
+        events = [
+            TypedEvent(type="response.created", sequence_number=0, response=created),
+            TypedEvent(type="response.failed", sequence_number=1, response=failed),
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        self.error.note_in(record)
+        await send_pieces(scope["job"], event_pieces(events), send)
+        await send({"type": "http.response.body"})
+
+
 class ResponsesReply(BlockReply):
     def __init__(
-        self, service: Service, body: ResponsesBody, asked: Conversation, store: ResponseStore, items: list[Resolved]
+        self, service: Service, body: ResponsesBody, asked: Conversation, store: ResponseStore, items: list[Stored]
     ) -> None:
         super().__init__(service, asked, body.stream)
         self.asked, self.store, self.items = body, store, items
         self.tools = {tool.name: (namespace, given) for tool, namespace, given in flattened(body.tools)}
-        echoed = json.dumps(body.model_dump(include=ECHOED, by_alias=True, exclude_none=True))
-        self.echoed = json.loads(echoed, parse_constant=lambda _: None)  # a schema may hold Python's `Infinity`
-        self.numbers, self.created = count(), int(time.time())
+        self.fixed_fields = _fixed_fields(body, self.model_name)
+        self.numbers = count()
 
     def opening_chunks(self) -> Iterable[Json]:
         return [self._event("created", response=self._response("in_progress")), *self.keep_alive()]
@@ -87,13 +133,7 @@ class ResponsesReply(BlockReply):
         return [self._event(response["status"], response=response)]
 
     def failure(self, error: ApiError) -> Json:
-        """Clients read the code to tell whether to try again."""
-        code = (
-            "rate_limit_exceeded" if error.status == 429 else "invalid_prompt" if error.status < 500 else "server_error"
-        )
-        return self._event(
-            "failed", response=self._response("failed") | {"error": {"code": code, "message": error.told}}
-        )
+        return self._event("failed", response=self._response("failed") | {"error": _error_object(error)})
 
     def finished(self) -> Json:
         response = self._response("incomplete" if self.finish_reason == "length" else "completed")
@@ -150,15 +190,11 @@ class ResponsesReply(BlockReply):
         sampling = self.completion.request.sampling
         return {
             "id": self._id("resp", self.record.id),
-            "object": "response",
-            "created_at": self.created,
             "status": status,
-            "model": self.model_name,
             "error": None,
-            "truncation": "disabled",
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "output": list(map(self._item, self.blocks)),
-            **self.echoed,
+            **self.fixed_fields,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             **self.provenance(),
@@ -169,12 +205,24 @@ class ResponsesReply(BlockReply):
 async def responses(body: ResponsesBody, service: Served, job: ThisJob, http: Request) -> Response:
     """OpenAI's Responses API. Unless `store` is false, later requests may refer to the response and its items."""
     service.check_model(body.model)
-    store: ResponseStore = http.app.state.responses
-    items = await job.prepare(store.resolve, job.owner, body.previous_response_id, body.items)
-    job.hold(4 * sum(len(one.data) for one in items))
-    chat = await job.prepare(body.as_chat, [one.item for one in items])
     try:
-        return ResponsesReply(service, body, await Conversation.of(service, job, chat, body), store, items)
-    except RequestError as error:
-        error.field = "input" if error.field == "messages" else error.field
-        raise
+        return await _reply(body, service, job, http.app.state.responses)
+    except RequestError as refusal:
+        field = "input" if refusal.field == "messages" else refusal.field
+        error = ApiError(400, str(refusal), field, refusal.code or "invalid_value")
+    except ApiError as refusal:
+        error = refusal
+    if body.stream and error.reason == TOO_LONG:
+        return await job.prepare(FailedStream, service, body, error)
+    raise error
+
+
+async def _reply(body: ResponsesBody, service: Service, job: Job, store: ResponseStore) -> ResponsesReply:
+    entries = await job.prepare(store.look_up, job.owner, body.previous_response_id, body.items)
+    # What a request refers to counts before it is parsed, so that a large conversation waits with large requests.
+    job.hold(sum(entry.parsed_bytes for entry in entries if isinstance(entry, Stored)))
+    items, stored = await job.prepare(parse_conversation, entries)
+    job.hold(sum(len(item.data) for item in stored))
+    chat = await job.prepare(body.as_chat, items)
+    conversation = await Conversation.of(service, job, chat, body)
+    return await job.prepare(ResponsesReply, service, body, conversation, store, stored)

@@ -8,10 +8,11 @@ from latentserve.service.api.conversation.chat import Chat
 from latentserve.service.api.conversation.tools import MAX_TOOLS, NO_PARAMETERS, Choice, Tool, ToolName
 from latentserve.service.api.core.bodies import LenientBody, List, Text
 from latentserve.service.api.core.messages import Message
+from latentserve.service.api.core.names import Name
 
 
 class Named(LenientBody):
-    name: Text
+    name: Name
 
 
 class Function(LenientBody):
@@ -52,13 +53,14 @@ class Templating(LenientBody):
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     documents: List[dict[str, Any]] = Field([], description="For a template that reads them")
-    reasoning_effort: Text | None = Field(None, description="none turns thinking off. A template may read others.")
+    reasoning_effort: Name | None = Field(None, description="none turns thinking off. A template may read others.")
 
     def chat(self, messages: list[Message], **fields: Any) -> Chat:
         tools = [tool.function.as_tool(f"tools[{index}]") for index, tool in enumerate(self.tools)]
         fields |= {"opens_answer": self.add_generation_prompt, "continues": self.continue_final_message}
         fields |= {"effort": self.reasoning_effort, "documents": self.documents}
-        return Chat(messages, tools, self._choice(), self.chat_template_kwargs, **fields)
+        history = [message.for_template() for message in messages]
+        return Chat(history, tools, self._choice(), self.chat_template_kwargs, **fields)
 
     def _choice(self) -> Choice:
         choice, several = self.tool_choice, self.parallel_tool_calls

@@ -1,0 +1,115 @@
+"""A request's work grows with its input, counts against it before it is done, and stops when its client leaves."""
+
+import threading
+
+import pytest
+
+from latentserve.model.chat import template
+from latentserve.model.chat.tokenizer import Tokenizer
+from latentserve.service.api.core import load
+from latentserve.service.api.openai import responses
+from latentserve.service.options import ServerOptions
+from tests.end_to_end.servers import wait_until
+
+USER = {"role": "user", "content": "Hi"}
+LONG_NAME, LONG_ID = "n" * 257, "i" * 16_385
+FUNCTIONS = [{"type": "function", "name": f"f{number}"} for number in range(128)]
+
+
+def namespace(name):
+    return {"type": "namespace", "name": name, "tools": FUNCTIONS}
+
+
+def chat_with(message):
+    return {"messages": [USER, {"content": ""} | message]}
+
+
+def block(**fields):
+    return chat_with({"role": "user", "content": [fields]})
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "words"),
+    [
+        ("/v1/responses", {"input": "Hi", "tools": [namespace("n" * 10**6)]}, "at most 256"),
+        ("/v1/responses", {"input": "Hi", "tools": [namespace("a"), namespace("b")]}, "256 tools"),
+        ("/v1/responses", {"previous_response_id": LONG_ID}, "at most 16384"),
+        ("/v1/responses", {"input": [{"type": "function_call", "call_id": "a", "name": LONG_NAME}]}, "at most 256"),
+        ("/v1/responses", {"input": "Hi", "metadata": {"key": LONG_ID}}, "at most 16384"),
+        ("/v1/chat/completions", chat_with({"role": "user", "name": LONG_NAME}), "at most 256"),
+        ("/v1/chat/completions", chat_with({"role": "tool", "tool_call_id": LONG_ID}), "at most 16384"),
+        ("/v1/chat/completions", {"messages": [USER], "reasoning_effort": LONG_NAME}, "at most 256"),
+        ("/v1/messages", block(type="tool_use", id="a", name=LONG_NAME), "at most 256"),
+        ("/v1/messages", block(type="tool_result", tool_use_id=LONG_ID), "at most 16384"),
+    ],
+)
+def test_every_name_and_id_has_a_limit(server, route, body, words):
+    answer = server.post(route, json=body)
+    assert answer.status_code == 400 and words in answer.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/tokenize", "/generate"])
+def test_calls_count_towards_the_length_of_a_history(server, route):
+    turns = [{"role": "assistant", "tool_calls": [{"name": "f"}] * 4096}] * 5
+    error = server.post(route, json={"messages": [USER, *turns]}).json()["error"]
+    assert "20486 messages, tool calls and results" in error["message"]
+
+
+def test_anthropics_blocks_count_towards_the_length_of_a_history(server):
+    calls = [{"type": "tool_use", "id": "a", "name": "f"}] * 17_000
+    answer = server.post("/v1/messages", json={"messages": [USER, {"role": "assistant", "content": calls}]})
+    assert answer.status_code == 400 and "the limit is 16384" in answer.text
+
+
+def test_a_reference_is_charged_before_it_is_parsed(start, monkeypatch):
+    held, charged, parse = start(), [], responses.parse_conversation
+    client = held.running()
+    # The template has no place for reasoning, so the conversation is large and its prompt small.
+    thought = {"type": "reasoning", "summary": [{"text": "a" * 10**6}]}
+    first = client.answer("/v1/responses", input=[USER, thought, USER], max_output_tokens=1)
+
+    def watched(entries):
+        charged.append(held.server.service.load.held)
+        return parse(entries)
+
+    monkeypatch.setattr(responses, "parse_conversation", watched)
+    client.answer("/v1/responses", previous_response_id=first["id"], input="And?", max_output_tokens=1)
+    assert charged[0] > 4 * 10**6
+
+
+def test_a_template_stops_when_its_client_leaves(start, monkeypatch):
+    held, begun = start().ready(), threading.Event()
+    endless = "{% for a in range(99999) %}{% for b in range(99999) %}{{ begin() or '' }}{% endfor %}{% endfor %}"
+    assert held.engine.dialect
+    monkeypatch.setattr(template, "MAX_SECONDS", 100)
+    monkeypatch.setattr(Tokenizer, "render_chat", lambda *_, **__: template.render(endless, [], {"begin": begun.set}))
+    connection = held.send("/tokenize", messages=[USER])
+    assert begun.wait(60)
+    connection.close()
+    wait_until(lambda: not held.client.metric("num_requests_waiting"), 30)
+
+
+def test_stuck_work_ends_its_own_request_and_only_many_stuck_threads_fail_the_health_check(start, monkeypatch):
+    held, free, encode = start().ready(), threading.Event(), Tokenizer.encode
+    held.stack.callback(free.set)
+    service = held.server.service
+
+    def stuck_on_a_word(tokenizer, text, **options):
+        if text == "stuck":
+            free.wait()
+        return encode(tokenizer, text, **options)
+
+    def refusal():
+        with monkeypatch.context() as patch:
+            patch.setattr(service.load, "work_timeout", 0.2)
+            return held.client.post("/tokenize", json={"prompt": "stuck"}).json()["error"]["code"]
+
+    monkeypatch.setattr(Tokenizer, "encode", stuck_on_a_word)
+    monkeypatch.setattr(load, "MAX_STUCK_THREADS", 4)
+    monkeypatch.setattr(service, "options", ServerOptions(stall_timeout=0.1))
+    assert [refusal(), refusal()] == ["request_too_slow"] * 2  # as many as the lane has threads
+    assert held.status("/health") == 200 and held.client.answer("/tokenize", prompt="a")["count"]
+    assert [refusal(), refusal()] == ["request_too_slow"] * 2
+    assert "Preparing a request" in held.client.get("/health").text
+    free.set()
+    wait_until(lambda: held.status("/health") == 200)
