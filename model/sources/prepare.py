@@ -1,6 +1,7 @@
 """Which folder a model is served from: its own or, for the default model, its conversion to MLA in the cache."""
 
 import logging
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -82,7 +83,7 @@ def conversions() -> Path:
 
 def commit_of(folder: Path) -> str | None:
     """Return the hub's commit that a folder from `prepare` holds, if that is known."""
-    if folder.parent.name == "snapshots":
+    if folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name):
         return folder.name
     noted = folder.is_relative_to(conversions()) and folder.with_suffix(COMMIT).exists()
     return folder.with_suffix(COMMIT).read_text() if noted else None

@@ -82,10 +82,12 @@ def test_a_model_that_does_not_fit_is_told_what_would_and_can_still_be_pulled(la
         ("converted/my-finetune", "my-finetune"),
         ("converted/me--finetune/model", "me/finetune"),
         ("downloads/models--me--finetune", "me/finetune"),
+        ("gguf/mine", "mine"),
     ],
 )
 def test_rm_leaves_a_folder_that_the_user_keeps_in_the_cache(hub, place, name):
-    before = files_in(own := write_llama(hub.cache / place))
+    (write_llama(own := hub.cache / place) / "00000.gguf").touch()
+    before = files_in(own)
     assert "No model is stored" in run("list")[1]
     status, output = run("rm", name, "--yes")
     assert status == 1 and "Nothing is stored" in output

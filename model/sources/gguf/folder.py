@@ -16,8 +16,10 @@ from latentserve.model.sources.gguf.header import Header, read_header
 from latentserve.model.sources.gguf.metadata import Described
 from latentserve.model.sources.gguf.tensors import as_published
 from latentserve.model.sources.gguf.vocabulary import Vocabulary
+from latentserve.model.sources.manifest import matches_manifest, write_manifest
 from latentserve.model.sources.stored import Stored
 
+NAME_DIGITS = 16
 SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 SAMPLING |= {"penalty_repeat": "repetition_penalty"}
 
@@ -28,9 +30,9 @@ def folder_for(path: Path, *, tokenizer: bool = True) -> Path:
     key = digest_of(
         [header.paths, header.digest, tokenizer, *map(file_digest, sorted(Path(__file__).parent.glob("*.py")))]
     )
-    folder = cache_folder() / "gguf" / key[:16]
+    folder = cache_folder() / "gguf" / key[:NAME_DIGITS]
     with turn(folder):
-        if not (folder / "config.json").exists():
+        if not (matches_manifest(folder) and all(map(Path.exists, _links(folder, header)))):
             _write(folder, header, _files(header, tokenizer))
     return folder
 
@@ -46,8 +48,9 @@ def open_folder(folder: Path) -> tuple[list[Path], dict[str, Stored]]:
 
 
 def folders() -> Iterator[tuple[Path, Path]]:
-    """Each one's first shard, and itself."""
-    return ((link.readlink(), link.parent) for link in list(cache_folder().glob("gguf/*/00000.gguf")))
+    """Yield the first shard and the folder, for each folder that `folder_for` has written."""
+    links = list(cache_folder().glob(f"gguf/{'[0-9a-f]' * NAME_DIGITS}/00000.gguf"))
+    return ((link.readlink(), link.parent) for link in links if link.is_symlink())
 
 
 def _files(header: Header, tokenizer: bool) -> dict[str, str]:
@@ -65,6 +68,10 @@ def _files(header: Header, tokenizer: bool) -> dict[str, str]:
         raise ModelError(f"{error} Name the model that it was made from in --tokenizer.") from error
 
 
+def _links(folder: Path, header: Header) -> list[Path]:
+    return [folder / f"{number:05}.gguf" for number in range(len(header.paths))]
+
+
 def _write(folder: Path, header: Header, files: dict[str, str]) -> None:
     try:
         for shard, other in folders():
@@ -75,8 +82,9 @@ def _write(folder: Path, header: Header, files: dict[str, str]) -> None:
             staging.mkdir()
             for name, text in files.items():
                 (staging / name).write_text(text, encoding="utf-8")
-            for number, shard in enumerate(header.paths):
-                (staging / f"{number:05}.gguf").symlink_to(shard)
+            for link, shard in zip(_links(staging, header), header.paths, strict=True):
+                link.symlink_to(shard)
+            write_manifest(staging)
     except OSError as error:
         advice = "Set LATENTSERVE_CACHE_DIR to a writable folder."
         raise ModelError(f"Cannot write to {folder.parent}: {error.strerror}. {advice}") from error
