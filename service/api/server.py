@@ -1,4 +1,4 @@
-"""The server process: open the port, load the model behind it, and drain on SIGTERM."""
+"""The server process: open the port, load the model behind it, and drain on SIGTERM or SIGHUP."""
 
 import asyncio
 import gc
@@ -28,6 +28,7 @@ from latentserve.service.process import load_engines
 BACKLOG = 4096
 KEEP_ALIVE = 620  # seconds. Pools keep an idle connection for 60 to 600, and it must be they who close it.
 LINGER = 30  # seconds for which probes can tell of a lost stage
+LEAST_FLUSH = 0.5  # seconds that queued pages have to reach the disk, even once the shutdown timeout is over
 REPORT_EVERY = 5  # seconds, while loading
 GIL_TURN = 0.001  # seconds. A step gives up the GIL many times, and waits this long each time behind a busy thread.
 
@@ -45,6 +46,7 @@ class Server(uvicorn.Server):
         super().__init__(uvicorn.Config(outermost, **settings, **quiet, **http, **proxies))  # type: ignore[arg-type]
         self.service = service
         self.failure: Exception | None = None
+        self.deadline = 0.0  # when the shutdown timeout ends, by the monotonic clock
 
     async def run_with(self, listener: socket.socket) -> None:
         self.loop, options = asyncio.get_running_loop(), self.service.engine_options
@@ -96,7 +98,7 @@ class Server(uvicorn.Server):
         )
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """SIGTERM drains. Ctrl-C skips the delay, and a second one the timeout too."""
+        """SIGTERM and SIGHUP drain. Ctrl-C skips the delay, and a second one the timeout too."""
         if not self.service.started:
             os._exit(0)  # there is nothing to drain, and an orderly exit aborts if the loader is in native code
         options, interrupted = self.service.options, sig == signal.SIGINT
@@ -109,6 +111,7 @@ class Server(uvicorn.Server):
     def _close(self, timeout: float) -> None:
         logger.info("Shutting down. Open requests have %g s to finish.", timeout)
         self.service.closed = True
+        self.deadline = time.monotonic() + timeout
         reason = "The server shut down before the answer was finished."
         self.loop.call_later(timeout, self.service.abort, reason, "shut_down")
 
@@ -127,4 +130,10 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
         reason = f"Cannot listen on {options.host}:{options.port}: {error.strerror}. Choose another --host or --port."
         raise ValueError(reason) from error
     sys.setswitchinterval(GIL_TURN)
-    uvloop.run(Server(Service(options, engine_options)).run_with(listener))
+    server = Server(Service(options, engine_options))
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, server.handle_exit)
+    uvloop.run(server.run_with(listener))
+    if not server.service.flush_pages(max(LEAST_FLUSH, server.deadline - time.monotonic())):
+        logger.warning("The shutdown timeout is over, so some cached pages were not written to the disk.")
+        os._exit(0)  # an orderly exit would wait for their writer

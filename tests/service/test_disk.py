@@ -7,6 +7,7 @@ import threading
 from dataclasses import replace
 
 import pytest
+from filelock import FileLock
 
 from latentserve.model.fields import ModelError
 from latentserve.service.engine.disk.folder import Folder
@@ -121,3 +122,15 @@ def test_a_folder_that_cannot_be_made_stops_the_start(new_engine, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ModelError, match="Choose another --prefix-cache-dir"):
         new_engine(prefix_cache_dir=str(tmp_path / "file"))
+
+
+def test_a_lock_that_another_process_keeps_is_given_up_on_and_is_tried_again_later(
+    new_engine, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("latentserve.service.engine.disk.folder.LOCK_PATIENCE", 0.1)
+    with FileLock(tmp_path / "latentserve-pages" / "lock"):
+        run(engine := new_engine(prefix_cache_dir=str(tmp_path)), [ASKED])
+        assert engine.shelf.flush(60) and not files(tmp_path)
+    assert caplog.text.count("another process keeps its lock") == 1
+    run(engine, [request(40, seed=1)])
+    assert engine.shelf.flush(60) and files(tmp_path)

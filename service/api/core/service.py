@@ -86,6 +86,11 @@ class Service:
             if self._worker.engines.generator:
                 self._worker.engines.generator.close()
 
+    def flush_pages(self, timeout: float) -> bool:
+        """Wait up to `timeout` seconds for pages to reach `--prefix-cache-dir`. Returns whether none is left."""
+        engine = self._worker.engines.generator if self._worker else None
+        return not engine or not engine.shelf or engine.shelf.flush(timeout)
+
     def fault(self) -> str | None:
         """Why the process should be restarted, if it should."""
         if self._worker is None:

@@ -1,12 +1,14 @@
 """A folder of checked files that keeps to a size. Several processes may share it, and any may be killed."""
 
+import errno
 import os
 import re
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from latentserve.kernels.staging import staged
 from latentserve.model.fields import ModelError
@@ -14,13 +16,14 @@ from latentserve.model.fields import ModelError
 CHECK_BYTES = 4
 BLOCK = 4096  # a file is counted in whole blocks, and one more for its name
 KEPT_SHARE = 0.9  # of the size, once files have to go. Finding the oldest takes a look at all of them.
+LOCK_PATIENCE = 10.0  # seconds
 OURS = re.compile(r"[0-9a-f]{40}(\..*\.partial)?")
 
 
 class Folder:
     def __init__(self, path: Path, size: int) -> None:
         self.path, self.size = path, size
-        self.lock, self.tally = FileLock(path / "lock", mode=0o600), path / "tally"
+        self.lock, self.tally = FileLock(path / "lock", LOCK_PATIENCE, mode=0o600), path / "tally"
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if path.stat().st_uid != os.geteuid():
@@ -54,14 +57,25 @@ class Folder:
     def write(self, name: str, data: memoryview) -> None:
         check, size = _check(name, data), _counted(len(data) + CHECK_BYTES)
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with self.lock:
+        with self._locked():
             self._reserve(size)
             with staged(self.path / name) as staging, open(staging, "wb", opener=_privately) as file:
                 file.writelines([data, check])
 
     def trim(self) -> None:
-        with self.lock:
+        with self._locked():
             self._reserve(0)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Hold the lock. After one wait in vain, later calls fail at once until it is free, so no queue builds up."""
+        try:
+            with self.lock:
+                self.lock.timeout = LOCK_PATIENCE
+                yield
+        except Timeout as error:
+            self.lock.timeout = 0
+            raise OSError(errno.EBUSY, "another process keeps its lock") from error
 
     def _reserve(self, size: int) -> None:
         """The tally is raised before a file is written, so it is never too low."""

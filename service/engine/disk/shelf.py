@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
@@ -56,6 +56,10 @@ class Shelf:
         pool.publish(key, page).on_disk = True
         pool.release([page])
         return True
+
+    def flush(self, timeout: float) -> bool:
+        """Wait up to `timeout` seconds for the queued pages to be written. Returns whether they were."""
+        return bool(wait([self.writer.submit(lambda: None)], timeout).done)
 
     def _name(self, kind: Kind, key: bytes) -> str:
         return hashlib.sha256(self.stems[kind] + key).hexdigest()[:40]
