@@ -59,7 +59,7 @@ def measure(engine: EngineOptions, options: BenchOptions) -> Json:
         server = None if options.url else stack.enter_context(started(plain))
         ours = server.endpoint if server else Endpoint.at(str(options.url), options.api_key)
         facts, context = ours.get("/diagnostics/kernels"), ours.get("/v1/models")["data"][0]["max_model_len"]
-        backend = get_backend(facts["backend"], engine.dtype, threads=facts["threads"])
+        backend = get_backend(facts["backend"], facts["dtype"], threads=facts["threads"])
         ceilings, itemsize = Ceilings.measure(backend), DTYPES[facts["dtype"]].itemsize
         work = ModelWork.read(folder, engine.quantization, 1 if engine.kv_cache_dtype == "int8" else itemsize)
         report: Json = {name: facts[name] for name in ("backend", "device", "threads", "dtype")}

@@ -132,6 +132,7 @@ def _backend_for(spec: EncoderSpec, options: EngineOptions, shared: Backend) -> 
     """On the same threads. It keeps 8 bits at least, and on a CPU a BERT keeps all: bf16 would reorder near ties."""
     backend = copy.copy(shared)
     backend.quantization = shared.quantization and "int8"
-    if spec.bert and options.dtype == "auto" and shared.name == "cpu" and not shared.quantization:
-        backend.dtype = torch.float32
+    if options.dtype == "auto":  # whatever the generating model takes for its updates
+        keeps_all = spec.bert and shared.name == "cpu" and not shared.quantization
+        backend.dtype = torch.float32 if keeps_all else torch.bfloat16
     return backend

@@ -98,7 +98,8 @@ class Engine(Stepper):
 
     def add(self, request: Request) -> None:
         """Queue a request that has passed `check`."""
-        if request.adapter not in self.fingerprints:
+        upcoming = self._switch[0] if self._switch else self.lineup
+        if request.adapter and not (request.adapter in self.lineup.adapters and request.adapter in upcoming.adapters):
             problem = f"The adapter {request.adapter!r} was unloaded before the request began."
             self._refused.append(Event(request, finish_reason="error", error=problem, error_field="model"))
             return
@@ -195,8 +196,17 @@ class Engine(Stepper):
         self._switch = lineup, (switched := self._switch[1] if self._switch else Future[None]())
         self._stocked |= lineup.numbers
         self.scheduler.holding_back = lineup.weights != self.lineup.weights
+        if self.scheduler.holding_back:
+            self._let_orphans_finish(lineup)
         self._switch_if_idle()
         return switched
+
+    def _let_orphans_finish(self, lineup: Lineup) -> None:
+        """Count a queued request as begun if `lineup` lacks its adapter, which exists only for the old weights."""
+        for request, answer in self.answers.items():
+            successor = lineup.adapters.get(request.adapter, PLAIN)
+            if request.adapter and successor.digest != answer.sequence.adapter.digest:
+                answer.sequence.begun = True
 
     def _switch_if_idle(self) -> None:
         if self._switch and not (self.scheduler.holding_back and self.scheduler.has_begun):

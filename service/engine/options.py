@@ -24,7 +24,9 @@ class EngineOptions:
         "auto", "triton, cpu, reference, or your own as module:Class. auto is triton with a GPU."
     )
     threads: int | None = option(None, "By default, the cgroup quota or the affinity.", min=1, max=1024)
-    dtype: Dtype = option("auto", "Of the cache and of products' inputs.")
+    dtype: Dtype = option(
+        "auto", "Of the cache and of products' inputs. auto is bfloat16, or float32 for updates on a CPU."
+    )
     quantization: Literal["int8", "int4"] | None = option(None, "Quantise the weights while loading.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from config.json alone.")
     prefill_form: Literal["absorbed", "expanded"] = option("absorbed", "Only absorbed gives the same bits every time.")

@@ -29,7 +29,9 @@ def test_under_load_each_answer_is_whole_from_the_weights_that_it_names(checkpoi
             return answer["system_fingerprint"], (*answer["prompt_logprobs"], *answer["logprobs"])
 
         quiet = dict(server.answer(ROUTE, model_path=str(folder)) and ask() for folder in folders)
-        assert [*quiet] == [Engine.load(str(folder), kv_cache_tokens=64).fingerprint.name for folder in folders]
+        assert [*quiet] == [
+            Engine.load(folder, dtype="float32", kv_cache_tokens=64).fingerprint.name for folder in folders
+        ]
         seen = set()
         for folder in folders * 3:
             answers = clients.map(ask, range(12))
@@ -96,3 +98,13 @@ def test_adapters_are_loaded_chosen_by_name_and_unloaded(checkpoint, tmp_path, s
     assert server.answer(**BODY, model="first")["logprobs"] == answers["second"]["logprobs"]
     unloading = [server.post("/v1/unload_lora_adapter", json={"lora_name": "second"}).status_code for _ in range(2)]
     assert [*unloading, server.post("/generate", json=BODY | {"model": "second"}).status_code] == [200, 404, 404]
+
+
+def test_the_revision_is_that_of_the_weights_being_served(checkpoint, tmp_path, start):
+    first, second = (shutil.copytree(checkpoint("dense"), tmp_path / "snapshots" / (digit * 40)) for digit in "12")
+    server = start(first, engine={"enable_weight_updates": True}).running()
+    revisions = [server.get("/v1/models/tiny").json()["revision"]]
+    for folder in (nudged(first, tmp_path / "snapshots" / "step-1"), second):
+        server.answer(ROUTE, model_path=str(folder))
+        revisions.append(server.get("/v1/models/tiny").json()["revision"])
+    assert revisions == ["1" * 40, None, "2" * 40]

@@ -19,7 +19,7 @@ REQUESTS = mixed_requests(6)
 
 
 def load(folder, **options):
-    return Engine.load(str(folder), **{"threads": 1, "kv_cache_tokens": 2048} | options)
+    return Engine.load(str(folder), **{"threads": 1, "dtype": "bfloat16", "kv_cache_tokens": 2048} | options)
 
 
 def state(engine):

@@ -23,7 +23,7 @@ class Model(BaseModel):
     max_model_len: int
     system_fingerprint: str
     fingerprint_of: Fingerprint = Field(description="All that it covers")
-    revision: str | None = Field(description="The hub's commit that the server started with")
+    revision: str | None = Field(description="The hub's commit of the weights being served, if they have one")
     parent: str | None = Field(description="The model that it adapts, if it is an adapter")
 
 
@@ -45,8 +45,7 @@ async def model(name: str, service: Served) -> Model:
     if encoder := dict(service.encoders.values()).get(name):
         context, revision = encoder.encoder.spec.context, encoder.commit
     else:
-        origin = service.engine.stock.origin
-        context, revision = service.engine.max_model_len, origin.commit if origin else None
+        context, revision = service.engine.max_model_len, service.engine.lineup.commit
     return Model(
         id=name,
         max_model_len=context,

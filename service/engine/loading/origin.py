@@ -1,5 +1,6 @@
 """Where the served weights came from, and how a trainer's are loaded in their place or beside them."""
 
+import math
 import os
 import tempfile
 from collections.abc import Iterable
@@ -8,6 +9,8 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import starmap
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from latentserve.kernels.contract import Backend
 from latentserve.model.adapters.adapter import Adapter, load_adapter
@@ -20,15 +23,18 @@ from latentserve.model.load import load
 from latentserve.model.part import ALONE, Part, Peers
 from latentserve.model.sources.checkpoint import Checkpoint
 from latentserve.model.sources.fetch import fetch
+from latentserve.model.sources.prepare import commit_of
 from latentserve.model.sources.source import Dummy, Source
+from latentserve.model.sources.stored import Stored
 from latentserve.model.sources.unchanged import Unchanged
-from latentserve.model.sources.weight_files import weight_files
+from latentserve.model.sources.weight_files import Plain, weight_files
 from latentserve.model.spec import ModelSpec, RopeSpec
 from latentserve.model.weights.calibration import Calibration
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.sizing import free_memory, update_bytes
 
 MAY_DIFFER = "eos_token_ids", "tied_head", "naming", "stored_bits"  # the engine keeps its first end tokens
+FINER_THAN_BF16 = torch.float32, torch.float16
 
 
 @dataclass(frozen=True)
@@ -69,8 +75,12 @@ class Origin:
             self._check_shape(fetch(str(folder)))
             pickles = [path for path in weight_files(folder) if path.suffix == ".bin" and self._on_host]  # read whole
             self._check_room(update_bytes(self.spec, self.load.backend, self.load.part) + _size(pickles))
-            decoder = self.load(folder, weights := self.load.open(folder, update=True))
-        return decoder, replace(self, folder=folder.absolute(), file_digests=weights.file_digests, is_default=False)
+            weights = self.load.open(folder, update=True)
+            self._check_precision(weights)
+            decoder = self.load(folder, weights)
+        return decoder, Origin(
+            commit_of(folder.resolve()), self.spec, self.load, folder.absolute(), weights.file_digests
+        )
 
     def adapter(self, name: str, base: Decoder) -> Adapter:
         folder = trainers_folder(name)
@@ -103,12 +113,31 @@ class Origin:
                 "{} has another {} than the served model: {!s:.150}, not {!s:.150}.".format(folder, *difference)
             )
 
+    def _check_precision(self, weights: Checkpoint) -> None:
+        """Refuse to round an update unless a flag asks for it. A small training step would be lost without a sign."""
+        options = self.load.options
+        if options.dtype != "auto" or options.quantization or self.load.backend.dtype != torch.bfloat16:
+            return
+        tensors = weights.stored.values()
+        finer = [tensor for tensor in tensors if isinstance(tensor, Plain) and tensor.dtype in FINER_THAN_BF16]
+        # A bf16 checkpoint may keep its norms and routers in fp32, and those are never rounded.
+        if 2 * _count_values(finer) > _count_values(tensors):
+            raise ModelError(
+                f"{weights.folder} holds {finer[0].dtype} weights, and rounding them to bfloat16 would lose most of a "
+                "small training step. Start with --dtype float32 to keep it, or with --dtype bfloat16 to have them "
+                "rounded, or train an adapter."
+            )
+
     def _check_room(self, needed: int) -> None:
         if needed > (free := free_memory(self.load.backend, self.load.options)):
             raise ModelError(
                 f"New weights take {needed / 1e9:.2f} GB beside the old while they load, and {free / 1e9:.2f} GB of "
                 "memory is free. Give the server more, lower --kv-cache-tokens, or clear any RAM disk that it uses."
             )
+
+
+def _count_values(tensors: Iterable[Stored]) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors)
 
 
 def _size(files: Iterable[Path]) -> int:

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from latentserve.kernels.backend import get_backend
 from latentserve.kernels.contract import Backend
 from latentserve.model.chat.tokenizer import Tokenizer
@@ -53,9 +55,17 @@ class OnlyEncodes(ModelError):
         self.kind = kind
 
 
+def dtype_for(options: EngineOptions) -> str:
+    """Return the backend's dtype. A CPU that takes updates runs in float32, as bf16 loses most of a training step."""
+    on_cpu = options.attention_backend in ("cpu", "reference") or not torch.cuda.is_available()
+    return "float32" if options.dtype == "auto" and options.enable_weight_updates and on_cpu else options.dtype
+
+
 def backend_for(options: EngineOptions) -> Backend:
     threads = options.threads or max(1, machine.usable_cores() // options.local_stages)
-    backend = get_backend(options.attention_backend, options.dtype, threads=threads, quantization=options.quantization)
+    backend = get_backend(
+        options.attention_backend, dtype_for(options), threads=threads, quantization=options.quantization
+    )
     if backend.interpreted:
         logger.warning("There is no GPU, so the Triton kernels run in the interpreter, which is very slow.")
     return backend
@@ -84,7 +94,7 @@ def load_model(options: EngineOptions, backend: Backend, peers: Peers = ALONE) -
             decoder = loader(folder, checkpoint or Dummy())
         served = folder, checkpoint.file_digests if checkpoint else None, is_default(options.model)
         stock = Stock(decoder, Origin(commit_of(folder) or options.revision, decoder.spec, loader, *served), peers)
-    stock.load(None, dict(options.adapters))
+    stock.load(None, dict(options.adapters), starting=True)
     with peers.together():
         spares = peers.gather(spare_of(decoder.spec, part, backend, options))
         own = None if peers.rank else room_for(decoder.spec, backend, options, draft.spec if draft else None, spares)

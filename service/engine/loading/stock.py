@@ -18,50 +18,69 @@ class Lineup(NamedTuple):
 
     weights: int
     adapters: dict[str, Tuned]  # by name. The served model's own has none.
+    commit: str | None = None  # of the weights, on the hub
 
     @property
     def numbers(self) -> set[int]:
         return {self.weights, *(one.number for one in self.adapters.values())}
 
 
+class AdapterFolder(NamedTuple):
+    folder: str
+    digest: str  # of the adapter that was read from it
+
+
 class Stock:
     def __init__(self, decoder: Decoder, origin: Origin | None = None, peers: Peers = ALONE) -> None:
         self.origin, self.peers, self.lock = origin, peers, threading.Lock()
         self.decoders, self.adapters = {0: decoder}, dict[int, Adapter]()
-        self.lineup, self.folders, self.last = Lineup(0, {}), dict[str, str](), 0
+        self.lineup = Lineup(0, {}, origin.commit if origin else None)
+        self.last = 0  # the highest number that has been given out
+        self.reloaded: dict[str, AdapterFolder] = {}  # by name, the adapters that a new checkpoint keeps
 
     def order(self, checkpoint: str | None = None, adapters: dict[str, str | None] | None = None) -> Lineup:
         """Have every stage load what the first one names. Any thread may call this."""
         with self.lock:
             return self.load(*self.peers.gather([checkpoint, adapters])[0])
 
-    def load(self, checkpoint: str | None, adapters: dict[str, str | None]) -> Lineup:
-        """An adapter with no folder is left out. Named ones are loaded again for a new checkpoint.
+    def load(self, checkpoint: str | None, adapters: dict[str, str | None], *, starting: bool = False) -> Lineup:
+        """Load a checkpoint, or else adapters by their folders. An adapter whose folder is None is unloaded.
 
+        A new checkpoint gets the named adapters again, and the bare `--lora` that the engine was `starting` with.
         Nothing is kept unless all succeeds, on every stage.
         """
         if not (origin := self.origin):
             raise ModelError("Only an engine from Engine.load can take new weights.")
-        (weights, tuned), number, loaded = self.lineup, self.last, {}
-        decoder, folders = self.decoders[weights], self.folders.copy()
+        weights, number = self.lineup.weights, self.last
+        decoder = self.decoders[weights]
+        tuned = {name: one for name, one in self.lineup.adapters.items() if name not in adapters}
+        reloaded = {name: saved for name, saved in self.reloaded.items() if not name or name not in adapters}
+        loaded: dict[int, Adapter] = {}
         try:
             with self.peers.together():
-                if checkpoint is not None:
-                    (decoder, origin), weights, number = origin.replaced(checkpoint), number + 1, number + 1
-                    adapters = {**folders, "": None}
-                tuned = {name: one for name, one in tuned.items() if name not in adapters}
-                for name, folder in adapters.items():
-                    folders.pop(name, None)
-                    if folder is not None:
-                        number, before = number + 1, None if checkpoint is None else self.lineup.adapters[name].digest
-                        loaded[number] = _adapter(origin, folder, decoder, name, before)
-                        folders[name] = str(trainers_folder(folder).absolute())
-                        tuned[name] = self._agreed(number, loaded[number], decoder)
+                if checkpoint is None:
+                    fresh = {name: origin.adapter(path, decoder) for name, path in adapters.items() if path is not None}
+                else:
+                    decoder, origin = origin.replaced(checkpoint)
+                    weights = number = number + 1
+                    fresh = {name: _reload(origin, decoder, name, saved) for name, saved in reloaded.items()}
+                    tuned = {}
+                for name, adapter in fresh.items():
+                    number += 1
+                    loaded[number] = adapter
+                    tuned[name] = self._agreed(number, adapter, decoder)
+                    if path := adapters.get(name):
+                        folder = str(trainers_folder(path).absolute())
+                        if name or starting or (name in reloaded and reloaded[name].folder == folder):
+                            reloaded[name] = AdapterFolder(folder, adapter.digest)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise ModelError("Memory ran out while the weights were loaded. Lower --kv-cache-tokens.") from error
         self.decoders[weights] = decoder
         self.adapters.update(loaded)
-        self.origin, self.lineup, self.folders, self.last = origin, Lineup(weights, tuned), folders, number
+        self.origin = origin
+        self.lineup = Lineup(weights, tuned, origin.commit)
+        self.reloaded = reloaded
+        self.last = number
         self.peers.gather(None)  # no step may name them before every stage has them
         return self.lineup
 
@@ -77,15 +96,15 @@ class Stock:
         return Tuned(number, adapter.digest, any(apart))
 
 
-def _adapter(origin: Origin, folder: str, base: Decoder, name: str, digest: str | None) -> Adapter:
-    """One that is read again, for a new checkpoint, must have the digest that it had."""
-    if digest is None:
-        return origin.adapter(folder, base)
-    problem, advice = f"The adapter {name!r} must be read again from {folder}", "Unload it first, or restore its files."
+def _reload(origin: Origin, base: Decoder, name: str, saved: AdapterFolder) -> Adapter:
+    """Read an adapter again for a new checkpoint. It must have the digest that it had."""
+    what = f"The adapter {name!r}" if name else "The adapter of --lora"
+    problem = f"{what} must be read again from {saved.folder}"
+    advice = f"{'Unload it first' if name else 'Start without that flag'}, or restore its files."
     try:
-        adapter = origin.adapter(folder, base)
+        adapter = origin.adapter(saved.folder, base)
     except (ModelError, OSError) as error:
         raise ModelError(f"{problem}, and cannot be. {advice} {error}") from error
-    if adapter.digest != digest:
+    if adapter.digest != saved.digest:
         raise ModelError(f"{problem}, which now holds another. {advice}")
     return adapter
