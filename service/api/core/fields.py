@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_v
 from latentserve.kernels import masks
 from latentserve.kernels.masks import Ints, Mask, MaskError
 from latentserve.service.api.core.bodies import Body, Index, List, Text, counted, whole_characters
+from latentserve.service.api.core.foreign_fields import GENERATION
 from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.structure import Structure, StructuredOutputs
 from latentserve.service.engine.errors import RequestError
@@ -25,16 +26,6 @@ MAX_BIASES = 8192
 MAX_SALT = 1024
 LARGEST_SEED = 2**53  # of those that the server chooses, so that JavaScript reads them exactly
 
-OTHERS_ADAPTER_FIELDS = (
-    "lora",
-    "lora_path",
-    "lora_name",
-    "lora_id",
-    "lora_request",
-    "adapter",
-    "adapter_id",
-    "adapters",
-)
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]  # the routes' example
 
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH), AfterValidator(whole_characters)]
@@ -183,6 +174,8 @@ Salt = Annotated[Text, Field(max_length=MAX_SALT, description="Only requests wit
 class Generation(Layout):
     """How tokens are chosen, and when they end."""
 
+    foreign = GENERATION
+
     model: str | None = Field(None, description="If given, the served model's name, or an adapter's")
     temperature: float = Field(0, ge=0, le=1000)
     top_p: float = Field(1, ge=0, le=1)
@@ -201,14 +194,6 @@ class Generation(Layout):
     stream: bool = False
     structured_outputs: StructuredOutputs | None = None
     cache_salt: Salt = ""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _names_no_adapter(cls, given: Any) -> Any:
-        for name in OTHERS_ADAPTER_FIELDS if isinstance(given, dict) else ():
-            if given.get(name):
-                raise RequestError(name, f"{name} is not supported. Give the adapter's name as model.")
-        return given
 
     def structure(self) -> Structure | None:
         return self.either_structure(None)

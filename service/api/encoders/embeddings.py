@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from latentserve.model.encoders import encoder
-from latentserve.service.api.core.bodies import Index, List, Text
+from latentserve.service.api.core.bodies import WHOLE, Index, List, Text
 from latentserve.service.api.core.encoding import JsonAnswer
 from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.route import Route
@@ -27,7 +27,7 @@ class EmbeddingsBody(EncoderBody):
 
     input: Text | List[Index] | Annotated[List[Text | List[Index]], Field(max_length=MAX_TEXTS)]
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: StrictInt | None = Field(None, ge=1, description="Keep only the first values")
+    dimensions: Annotated[int, Field(ge=1), WHOLE] | None = Field(None, description="Keep only the first values")
     prompt_name: Text = Field("", description="One of the model's own prompts, to put before each text")
     add_special_tokens: bool = Field(True, description="If false, texts and the model's own ids are taken as they are")
     normalize: bool | None = Field(None, description="Only what the model does")

@@ -1,14 +1,14 @@
 """POST /v1/rerank, /v2/rerank and /rerank."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, ConfigDict, Field
 
 from latentserve.model.encoders import encoder
 from latentserve.model.portable_math import exp
-from latentserve.service.api.core.bodies import LenientBody, List, Text
+from latentserve.service.api.core.bodies import WHOLE, LenientBody, List, Text
 from latentserve.service.api.core.encoding import JsonAnswer
 from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.route import Route
@@ -26,13 +26,15 @@ class Document(LenientBody):
 
 class RerankBody(EncoderBody):
     model_config = ConfigDict(json_schema_extra={"examples": [EXAMPLE]})
-    unsupported = EncoderBody.unsupported | {"add_special_tokens": (True,)}
+    unsupported = {"add_special_tokens": (True,)}
 
     query: Text
     documents: List[Text | Document] = Field(min_length=1, max_length=MAX_TEXTS)
-    top_n: StrictInt = Field(0, ge=0, description="By default, all")
+    top_n: Annotated[int, Field(ge=0), WHOLE] = Field(0, description="By default, all")
     return_documents: bool = True
-    max_tokens_per_doc: StrictInt | None = Field(None, ge=1, description="Cut each to this, and to what fits")
+    max_tokens_per_doc: Annotated[int, Field(ge=1), WHOLE] | None = Field(
+        None, description="Cut each to this, and to what fits"
+    )
     rank_fields: None = Field(None, description="Not supported")
 
     @property
@@ -43,14 +45,14 @@ class RerankBody(EncoderBody):
         marks = len(embedder.tokenizer.framed([], [])[0])
         prompt, room = dict(embedder.encoder.spec.prompts)[""], self.room(embedder, marks)
         (query,) = tokenized(embedder, [prompt + self.query], "query")
-        if not self.max_tokens_per_doc:
-            self.check_fit("query", marks + len(query), embedder)
+        self.check_fit("query", marks + len(query) + 1, embedder)  # a document needs one token at least
         for index, whole in enumerate(tokenized(embedder, self.texts, "documents")):
             document = whole[: self.max_tokens_per_doc]
             if not self.max_tokens_per_doc:
                 self.check_fit(f"documents[{index}]", marks + len(query) + len(document), embedder)
-            # The longer of the two is cut first.
-            kept = min(len(query), max(room - len(document), (room + (len(query) > len(document))) // 2))
+            kept = len(query)
+            if self.truncate_prompt_tokens is not None:  # the longer of the two is cut first
+                kept = min(kept, max(room - len(document), (room + (len(query) > len(document))) // 2))
             yield encoder.Text(*embedder.tokenizer.framed(query[:kept], document[: room - kept]))
 
 

@@ -4,16 +4,17 @@ import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Annotated
 
 import numpy as np
 from anyio.from_thread import check_cancelled
 from fastapi import Request
-from pydantic import Field, StrictInt
+from pydantic import Field
 
 from latentserve.model.encoders.encoder import Text, Vectors
-from latentserve.service.api.core.bodies import LenientBody
+from latentserve.service.api.core.bodies import WHOLE, LenientBody
 from latentserve.service.api.core.errors import ApiError
-from latentserve.service.api.core.fields import OTHERS_ADAPTER_FIELDS
+from latentserve.service.api.core.foreign_fields import ENCODING
 from latentserve.service.api.core.prompts import check_size
 from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Service
 from latentserve.service.engine.embedder import Embedder, Texts
@@ -25,17 +26,11 @@ AT_ONCE = 2**16  # characters that are tokenized in one call
 
 
 class EncoderBody(LenientBody):
-    unsupported = dict.fromkeys((*OTHERS_ADAPTER_FIELDS, "messages"), ()) | {
-        **dict.fromkeys(("activation", "use_activation"), (True,)),
-        "raw_scores": (False,),
-        "truncation_side": ("right",),
-        "embed_dtype": ("float32",),
-        "endianness": ("native", "little"),
-    }
+    foreign = ENCODING
 
     model: str | None = None
-    truncate_prompt_tokens: StrictInt | None = Field(
-        None, ge=-1, description="Cut each input to so many tokens, or with -1 to what the model takes"
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1), WHOLE] | None = Field(
+        None, description="Cut each input to so many tokens, or with -1 to what the model takes"
     )
 
     def room(self, embedder: Embedder, marks: int) -> int:

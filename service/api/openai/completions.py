@@ -36,7 +36,7 @@ Many = Field(max_length=MAX_SEQUENCES)
 
 class CompletionBody(OpenAIBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The capital of France is", "max_tokens": 8}]})
-    unsupported = UNSUPPORTED | {"messages": (), "documents": ([],), "tools": ([],), "reasoning_effort": ("none",)}
+    unsupported = UNSUPPORTED | {"reasoning_effort": ("none",)}
 
     prompt: Text | List[Index] | Annotated[List[Text], Many] | Annotated[List[List[Index]], Many]
     echo: bool = False

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from latentserve.service.api.core.bodies import LenientBody, refuse_unsupported
+from latentserve.service.api.core.bodies import LenientBody
 from latentserve.service.api.core.fields import Generation
 from latentserve.service.api.core.reply import Json, Reply
 from latentserve.service.api.core.service import Service
@@ -21,26 +21,12 @@ MAX_SEQUENCES = 1024  # prompts times n
 MAX_TOKENS = 2**20  # in all of their prompts
 MAX_SCORED_TOKENS = 2**18  # the same, when they are scored; with more alternatives than a page keeps, a quarter
 
-# Of OpenAI's, vLLM's and llama.cpp's.
+# OpenAI's own fields. Those of other servers are in core/foreign_fields.py.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("audio", "prediction", "web_search_options", "truncate_prompt_tokens", "chat_template"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
-    **dict.fromkeys(
-        ("guided_whitespace_pattern", "prompt_embeds", "thinking_token_budget", "repetition_detection"), ()
-    ),
-    **dict.fromkeys(("json_schema", "samplers", "reasoning_budget", "logprob_token_ids"), ()),
-    **dict.fromkeys(("store", "use_beam_search", "min_tokens", "include_stop_str_in_output"), (False,)),
-    **dict.fromkeys(("return_tokens_as_token_ids", "post_sampling_probs", "n_probs", "n_indent", "min_keep"), (0,)),
-    **dict.fromkeys(("mirostat", "dynatemp_range", "xtc_probability", "dry_multiplier"), (0,)),
-    **dict.fromkeys(("length_penalty", "typical_p", "tfs_z", "repeat_penalty", "n_cmpl"), (1,)),
-    **dict.fromkeys(("n_predict", "top_n_sigma", "t_max_predict_ms", "adaptive_target"), (-1,)),
-    **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors"), ([],)),
-    **dict.fromkeys(("suffix", "grammar"), ("",)),
-    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens", "include_reasoning"), (True,)),
-    "vllm_xargs": ({},),
+    **dict.fromkeys(("audio", "prediction", "web_search_options"), ()),
+    "store": (False,),
     "modalities": (["text"],),
     "function_call": ("none", "auto"),
-    "reasoning_format": ("auto", "deepseek"),
 }
 
 
@@ -78,16 +64,16 @@ class OpenAIBody(Generation):
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0, description="It wins over max_tokens")
     n: int = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: int | None = Field(None, description="Only the same as n")
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
     return_token_ids: bool = False
 
-    @model_validator(mode="before")
-    @classmethod
-    def _keeps_every_choice(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            refuse_unsupported(given, {"best_of": (given.get("n") or 1,)})
-        return given
+    @model_validator(mode="after")
+    def _keeps_every_choice(self) -> "OpenAIBody":
+        if self.best_of not in (None, self.n):
+            raise RequestError("best_of", "best_of is not supported, unless it equals n. Leave it out.")
+        return self
 
     def token_ceiling(self, default: int) -> int:
         return next(value for value in (self.max_completion_tokens, self.max_tokens, default) if value is not None)

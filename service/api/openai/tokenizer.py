@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from latentserve.service.api.core.bodies import Index, LenientBody, List, Text
 from latentserve.service.api.core.encoding import JsonAnswer
 from latentserve.service.api.core.fields import check_one_prompt
+from latentserve.service.api.core.foreign_fields import MODEL_INPUTS
 from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.prompts import check_size
@@ -24,6 +25,7 @@ MAX_TOKENS = 2**20  # to join
 
 class TokenizeBody(Templating):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Hello, world"}]})
+    foreign = MODEL_INPUTS
 
     model: str | None = None
     prompt: Text | None = None

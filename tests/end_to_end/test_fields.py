@@ -1,0 +1,78 @@
+"""A field is read alike on every route, and one that would change the result is never ignored."""
+
+import pytest
+
+from tests.end_to_end.test_bad_input import refusal
+from tests.model.encoders import TEXTS, oracle_score, write_encoder
+from tests.service.test_encoders import MEAN
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+BODIES = {
+    "/generate": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/chat/completions": CHAT,
+    "/v1/messages": CHAT,
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
+}
+MODEL_INPUTS = {"images": ["aGk="], "attention_mask": [0, 1], "position_ids": [3, 4], "return_hidden_states": True}
+GENERATION = {"regex": "a+", "min_tokens": 5, "options": {"seed": 1}, "max_new_tokens": 5, "enable_thinking": False}
+
+
+@pytest.fixture(scope="module")
+def encoders(tmp_path_factory):
+    embedding = write_encoder(tmp_path_factory.mktemp("embedding"), "bert", MEAN)
+    return {"embedding_model": embedding, "rerank_model": write_encoder(tmp_path_factory.mktemp("rerank"), "bert")}
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_another_servers_field_is_refused_by_name_unless_it_asks_for_nothing(server, route):
+    for name, value in (MODEL_INPUTS | GENERATION).items():
+        error = server.post(route, json=BODIES[route] | {name: value})
+        assert error.status_code == 400 and f"{name} is not supported" in error.json()["error"]["message"]
+    if route != "/generate":
+        assert server.answer(route, **BODIES[route], images=[], regex=None, return_hidden_states=False, user="me")
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        ("/v1/messages", {"stop": ["a"], "n": 2, "response_format": {"type": "json_object"}, "logprobs": True}),
+        ("/v1/chat/completions", {"stop_sequences": ["a"], "system": "Be brief.", "max_output_tokens": 5}),
+        ("/v1/responses", {"n": 2, "reasoning_effort": "high"}),
+    ],
+)
+def test_another_routes_field_is_refused_by_name(server, route, fields):
+    for name, value in fields.items():
+        error = server.post(route, json=BODIES[route] | {name: value})
+        assert error.status_code == 400 and f"{name} is not supported" in error.json()["error"]["message"]
+
+
+def test_a_token_id_may_be_written_with_a_zero_fraction(server):
+    assert server.answer(prompt=[5.0, 6], max_tokens=2.0)["prompt_token_ids"] == [5, 6]
+    for wrong in (5.5, True, "5", 2.0**31):
+        assert refusal(server.post("/generate", json={"prompt": [6, wrong]}))["param"] == "prompt[1]"
+
+
+def test_encoders_read_whole_numbers_and_refuse_foreign_fields(start, encoders):
+    server, ranking = start(engine=encoders).running(), {"query": "Which river?", "documents": TEXTS}
+    whole = {"top_n": 2.0, "max_tokens_per_doc": 9.0, "truncate_prompt_tokens": -1.0}
+    assert len(server.answer("/v1/rerank", **ranking, **whole)["results"]) == 2
+    assert len(server.answer("/v1/embeddings", input="Hi", dimensions=3.0)["data"][0]["embedding"]) == 3
+    for wrong in (2.5, True, -1):
+        assert refusal(server.post("/v1/rerank", json=ranking | {"top_n": wrong}))["param"] == "top_n"
+    for route, body in (("/v1/rerank", ranking), ("/v1/embeddings", {"input": "Hi"}), ("/tokenize", {"prompt": "Hi"})):
+        for name, value in MODEL_INPUTS.items():
+            assert refusal(server.post(route, json=body | {name: value}))["param"] == name
+
+
+def test_max_tokens_per_doc_never_cuts_the_query(start, encoders):
+    folder = encoders["rerank_model"]
+    held = start(folder)
+    server, context = held.running(), held.engine.encoder.spec.context
+    body = {"documents": [" a" * context], "max_tokens_per_doc": context}
+    error = refusal(server.post("/v1/rerank", json=body | {"query": " the" * context}))
+    assert (error["param"], error["code"]) == ("query", "context_length_exceeded")
+    query = " the" * (context - 10)  # with the special tokens, it leaves 7 for the document
+    answer = server.answer("/v1/rerank", **body, query=query)
+    assert answer["usage"]["total_tokens"] == context
+    assert answer["results"][0]["relevance_score"] == pytest.approx(oracle_score(folder, query, " a" * 7), abs=1e-5)
