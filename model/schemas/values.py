@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from llguidance import LLMatcher
-
 from latentserve.model.schemas.branch import BOUNDS, Branch, Schema
 from latentserve.model.schemas.characters import bare, in_json
 from latentserve.model.schemas.document import Document
@@ -122,6 +120,8 @@ class Values:
 
     def _bounded(self, branch: Branch) -> str | None:
         """Digits between bounds are llguidance's own work."""
+        from llguidance import LLMatcher  # here, so that the engine loads on a host without llguidance
+
         kind, bounds = "number" if "number" in branch.kinds else "integer", _bounds(branch)
         rule = "%json " + json.dumps({"x-guidance": {"whitespace_flexible": False}, "type": kind, "allOf": bounds})
         exact = all(abs(bound) <= LARGEST_EXACT for one in bounds for bound in one.values())
