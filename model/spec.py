@@ -64,6 +64,7 @@ class AttentionSpec:
 class LatentSpec(AttentionSpec):
     rope: RopeSpec
     q_lora_rank: int | None
+    norm_eps: float | None = None  # of the norms on the query and key-value latents, if it is not DeepSeek's
     sparse: bool = False  # it reads only the keys that the latest indexer chose
     indexer: IndexerSpec | None = None
 
@@ -175,6 +176,7 @@ class Naming:
     renames: tuple[tuple[str, str], ...] = ()  # each a pattern and its replacement
     skipped: tuple[str, ...] = (r"rotary_emb\.inv_freq$",)  # patterns for those that nothing needs, after renaming
     predicting: range = range(0)  # layers past the last, which predict further tokens and are not run
+    experts_may_be_transposed: bool = False  # a stack's shape tells whether it is [experts, inputs, outputs]
 
     def applied(self, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
         renamed, skipped = {}, re.compile("|".join(self.skipped))

@@ -41,6 +41,10 @@ def side_by_side(pairs: Sequence[Pair | None], outputs: Sequence[int]) -> Pair |
 
 
 def _of_linear(saved: Saved, need: Linear) -> Pair | None:
+    if need.gate:  # the model that was trained may fuse two modules that the served file holds apart
+        mlp = need.parts[0].module.rpartition(".")[0]
+        if pair := saved.pair(f"{mlp}.gate_up_proj", sum(part.outputs for part in need.parts), need.inputs):
+            return pair
     modules = {part.module: part.in_all or part.outputs for part in need.parts}
     each = [saved.pair(module, outputs, need.inputs) for module, outputs in modules.items()]
     if not (joined := side_by_side(each, list(modules.values()))):

@@ -1,4 +1,4 @@
-"""Text to token ids and back, from tokenizer.json and the files beside it."""
+"""Text to token ids and back, from a model's vocabulary and the files beside it."""
 
 import json
 import re
@@ -8,21 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import processors
 
+from latentserve.model.chat.ranked_vocabulary import (
+    BYTE_OF,
+    KIMI_CLASS,
+    TEKKEN_FILE,
+    TEKKEN_ROLES,
+    TIKTOKEN_FILE,
+    read_tekken,
+    read_tiktoken,
+)
 from latentserve.model.chat.template import ChatError, Message, check_template, render, render_unfinished
 from latentserve.model.digest import digest_of
 from latentserve.model.fields import Fields, ModelError, read_text
 
+VOCABULARY_FILES = ("tokenizer.json", TEKKEN_FILE, TIKTOKEN_FILE)  # the first that a folder has is read
 TEMPLATE_FILE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
-# Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
-PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
-    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)))
-}
 Mark = tuple[int | None, int, int]  # which text stands here, or else a special token; and the type
 
 
@@ -45,37 +49,42 @@ class Tokenizer:
         self.eos_token = named_tokens.get("eos_token")
         self.pad_token = named_tokens.get("pad_token")
         self.eos_token_id: int | None = inner.token_to_id(self.eos_token) if self.eos_token else None
+        self._first: list[int] = []  # tokens before a text, beyond the post-processor's
+        self._last: list[int] = []  # and after it
 
     @classmethod
     def load(cls, folder: Path | str, chat_template: str | None = None) -> "Tokenizer | None":
-        """None if the folder has no tokenizer.json. `chat_template` takes the place of all the folder's own."""
-        path = Path(folder, "tokenizer.json")
-        if not path.exists():
+        """None if the folder has no vocabulary. `chat_template` takes the place of all the folder's own."""
+        path = next((path for name in VOCABULARY_FILES if (path := Path(folder, name)).exists()), None)
+        if not path:
             return None
-        text = read_text(path)
-        try:
-            inner = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"{path} is not a valid tokenizer: {error}.") from error
         config = Fields.read(path.with_name("tokenizer_config.json"), optional=True)
+        listed = _listed_tokens(config)
+        if path.name == TEKKEN_FILE:
+            inner, config = read_tekken(path), config.assuming(**TEKKEN_ROLES)
+        elif path.name == TIKTOKEN_FILE:
+            if config.get("tokenizer_class") != KIMI_CLASS:
+                return None
+            inner = read_tiktoken(path, {token_id: token.content for token_id, token in listed.items()})
+        else:
+            inner = _read_json(path)
         older = Fields.read(path.with_name("special_tokens_map.json"), optional=True)
-        inner.add_tokens(_listed_tokens(config))
+        inner.add_tokens(list(listed.values()))
         if chat_template is not None:
             check_template(chat_template)
         templates = _templates(config) if chat_template is None else {"default": chat_template}
         tokenizer = cls(inner, _named_tokens(older) | _named_tokens(config), templates)
-        if config.flag("add_bos_token"):
-            tokenizer._begin_with_bos()
+        tokenizer._complete_frame(bos=config.flag("add_bos_token"), eos=config.flag("add_eos_token"))
         return tokenizer
 
-    def _begin_with_bos(self) -> None:
-        """DeepSeek's tokenizers ask for it in their config alone."""
-        bos = self._inner.token_to_id(self.bos_token) if self.bos_token else None
-        if bos is not None and bos not in self._frame()[0]:
-            first = processors.TemplateProcessing(
-                single="bos $A", special_tokens=[{"id": "bos", "ids": [bos], "tokens": [self.bos_token]}]
-            )
-            self._inner.post_processor = processors.Sequence([*filter(None, [self._inner.post_processor]), first])
+    def _complete_frame(self, *, bos: bool, eos: bool) -> None:
+        """Add the BOS and the EOS that tokenizer_config.json asks for, where the post-processor leaves them out."""
+        before, after = self._frame()
+        bos_id = self._inner.token_to_id(self.bos_token) if self.bos_token else None
+        if bos and bos_id is not None and bos_id not in before:
+            self._first = [bos_id]
+        if eos and self.eos_token_id is not None and self.eos_token_id not in after:
+            self._last = [self.eos_token_id]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch calls let other threads run meanwhile.
@@ -104,7 +113,9 @@ class Tokenizer:
             marked = [(None, token, kind) if added else (text or 0, 0, kind) for text, token, added, kind in parts]
             return [one for at, one in enumerate(marked) if one[0] is None or marked[at - 1 : at] != [one]]
 
-        return [frame(self._inner.encode("a")), frame(self._inner.encode("a", "a"))]
+        first: list[Mark] = [(None, token, 0) for token in self._first]
+        last: list[Mark] = [(None, token, 0) for token in self._last]
+        return [first + frame(self._inner.encode("a")) + last, frame(self._inner.encode("a", "a"))]
 
     def encode_sequel(self, text: str, encode: Callable[[str], list[int]] | None = None) -> list[int]:
         """The tokens of a text that follows another, without the space that some tokenizers put before a first word."""
@@ -124,7 +135,7 @@ class Tokenizer:
     def _frame(self) -> tuple[list[int], list[int]]:
         sample = self._inner.encode("a")
         own = [place for place, added in enumerate(sample.special_tokens_mask) if not added] or [len(sample.ids)]
-        return sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
+        return self._first + sample.ids[: own[0]], sample.ids[own[-1] + 1 :] + self._last
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._inner.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)[0]
@@ -185,27 +196,36 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        return digest_of([self.to_json(), sorted(self._named_tokens.items()), sorted(self.templates.items())])
+        named, templates = sorted(self._named_tokens.items()), sorted(self.templates.items())
+        return digest_of([self.to_json(), named, templates, *self._first, *self._last])
 
     def to_json(self) -> str:
         return self._inner.to_str()
+
+
+def _read_json(path: Path) -> tokenizers.Tokenizer:
+    text = read_text(path)
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"{path} is not a valid tokenizer: {error}.") from error
 
 
 def _step_types(decoder: dict[str, Any]) -> set[str]:
     return {decoder["type"]}.union(*map(_step_types, decoder.get("decoders", [])))
 
 
-def _listed_tokens(config: Fields) -> list[tokenizers.AddedToken]:
+def _listed_tokens(config: Fields) -> dict[int, tokenizers.AddedToken]:
     """tokenizer_config.json may list tokens that tokenizer.json lacks. They take the next ids, in order."""
     listed = config.section("added_tokens_decoder").values
     try:
-        entries = [listed[token_id] for token_id in sorted(listed, key=int)]
-        return [
-            tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in TOKEN_FLAGS if flag in entry})
-            for entry in entries
-        ]
+        return {int(token_id): _added_token(listed[token_id]) for token_id in sorted(listed, key=int)}
     except (TypeError, KeyError, ValueError) as error:
         raise config.refusal("added_tokens_decoder", "must give a token, with its content, for each id") from error
+
+
+def _added_token(entry: dict[str, Any]) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in TOKEN_FLAGS if flag in entry})
 
 
 def _named_tokens(config: Fields) -> dict[str, str]:

@@ -35,12 +35,14 @@ FAMILIES: dict[str, Callable[[Fields], ModelSpec]] = {
     "deepseek_v32": deepseek.deepseek_v32,
     "gemma3_text": gemma3.gemma3_text,
     "gemma4_text": gemma4.gemma4_text,
+    "gemma4_unified_text": gemma4.gemma4_unified_text,
     "glm4_moe": glm.glm4_moe,
     "glm4_moe_lite": glm.glm4_moe_lite,
     "glm_moe_dsa": glm.glm_moe_dsa,
     "gpt_oss": gpt_oss.gpt_oss,
     "granite": granite.granite,
     "granitemoe": granite.granitemoe,
+    "granitemoehybrid": granite.granitemoehybrid,
     "kimi_k2": deepseek.deepseek_v3,
     "kimi_linear": kimi_linear.kimi_linear,
     "lfm2": lfm2.lfm2,
@@ -59,6 +61,7 @@ FAMILIES: dict[str, Callable[[Fields], ModelSpec]] = {
     "qwen3_5_text": qwen_hybrid.qwen3_5_text,
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_next": qwen_hybrid.qwen3_next,
+    "qwen3_vl_moe_text": qwen.qwen3_vl_moe_text,
     "qwen3_vl_text": qwen.qwen3_vl_text,
     "smollm3": smollm3.smollm3,
     "youtu": youtu.youtu,
@@ -75,14 +78,18 @@ class Multimodal(NamedTuple):
 MULTIMODAL = {
     "gemma3": Multimodal("gemma3_text"),
     "gemma4": Multimodal("gemma4_text"),
+    "gemma4_unified": Multimodal("gemma4_unified_text"),
     "kimi_k25": Multimodal("deepseek_v3"),
     "mistral3": Multimodal("mistral"),
     "qwen3_5": Multimodal("qwen3_5_text", tied_head=False),
     "qwen3_5_moe": Multimodal("qwen3_5_moe_text", tied_head=False),
     "qwen3_vl": Multimodal("qwen3_vl_text", tied_head=False),
+    "qwen3_vl_moe": Multimodal("qwen3_vl_moe_text", tied_head=False),
 }
+# These apply to every model. A text model that was saved from a multimodal one keeps its names, and so does an adapter.
 TEXT_NAMES = {r"^(model\.)?language_model\.lm_head\.": "lm_head.", r"^(model\.)?language_model\.(model\.)?": "model."}
-OTHER_TOWERS = r"^(model\.)?(vision_tower|visual|audio_tower|embed_vision|embed_audio|(mm|multi_modal)_projector)\."
+TOWERS = r"vision_(tower|embedder)|visual|audio_tower|embed_(vision|audio)|(mm|multi_modal)_projector"
+OTHER_TOWERS = rf"^(model\.)?({TOWERS})\."
 
 
 def describe(folder: Path | str, context: int | None = None) -> ModelSpec:
@@ -92,9 +99,10 @@ def describe(folder: Path | str, context: int | None = None) -> ModelSpec:
     if multimodal := MULTIMODAL.get(str(config.get("model_type"))):
         spec = _read(config.section("text_config").assuming(model_type=multimodal.text_type), context)
         tied = spec.tied_head or config.flag("tie_word_embeddings", multimodal.tied_head)
-        spec = replace(spec, tied_head=tied).with_names(TEXT_NAMES, [OTHER_TOWERS])
+        spec = replace(spec, tied_head=tied)
     else:
         spec = _read(config, context)
+    spec = spec.with_names(TEXT_NAMES, [OTHER_TOWERS])
     ends = spec.eos_token_ids.union(config.integers("eos_token_id"), generation.integers("eos_token_id"))
     quantization = read_quantization(Path(folder))
     return replace(spec, eos_token_ids=ends, stored_bits=quantization.stored if quantization else StoredBits())

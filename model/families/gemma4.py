@@ -28,6 +28,12 @@ def gemma4_text(config: Fields) -> ModelSpec:
     return replace(spec, layer_inputs=LayerInputsSpec(width, gate_of(config)))
 
 
+def gemma4_unified_text(config: Fields) -> ModelSpec:
+    """Gemma 4 12B, which has neither experts nor an embedding for each layer."""
+    config = config.assuming(sliding_window=1024, max_position_embeddings=262_144)
+    return gemma4_text(config.fixing(hidden_size_per_layer_input=0, enable_moe_block=False))
+
+
 def _with_heads(spec: ModelSpec, config: Fields, types: list[str]) -> ModelSpec:
     full, same = [layer for layer in spec.numbers if types[layer] == FULL], config.flag("attention_k_eq_v")
     wide = {"head_dim": config.get("global_head_dim", 512)}

@@ -19,7 +19,7 @@ def glm4_moe(config: Fields) -> ModelSpec:
 def glm4_moe_lite(config: Fields) -> ModelSpec:
     config = config.assuming(**COMMON, routed_scaling_factor=1.8, rope_interleave=True)
     config = config.fixing(first_k_dense_replace=1, mlp_bias=False)
-    return with_deepseeks_experts(latent(config), config, "sigmoid")
+    return _with_one_epsilon(with_deepseeks_experts(latent(config), config, "sigmoid"))
 
 
 def glm_moe_dsa(config: Fields) -> ModelSpec:
@@ -29,7 +29,13 @@ def glm_moe_dsa(config: Fields) -> ModelSpec:
     if 0 in sharing:
         raise config.refusal("indexer_types", "the first layer has no earlier one to take its keys from")
     unused = (rf"^model\.layers\.{layer}\.self_attn\.indexer\." for layer in sharing)
-    return deepseek_v32(config, indexer_interleaves=True).with_mixers(sharing, indexer=None).with_names({}, unused)
+    spec = _with_one_epsilon(deepseek_v32(config, indexer_interleaves=True))
+    return spec.with_mixers(sharing, indexer=None).with_names({}, unused)
+
+
+def _with_one_epsilon(spec: ModelSpec) -> ModelSpec:
+    """The norms inside MLA take `rms_norm_eps`, as in its makers' trainer and in vLLM. transformers keeps 1e-6."""
+    return spec.with_mixers(norm_eps=spec.norm_eps)
 
 
 def _without_indexer(config: Fields) -> list[int]:

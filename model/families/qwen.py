@@ -1,5 +1,7 @@
 """Qwen2.5, Qwen3 with and without experts, and the text model of Qwen3-VL."""
 
+from dataclasses import replace
+
 from latentserve.model.families.common import grouped, with_deepseeks_experts
 from latentserve.model.families.rope import with_rope
 from latentserve.model.fields import Fields
@@ -31,5 +33,14 @@ def with_qwens_experts(spec: ModelSpec, config: Fields) -> ModelSpec:
 
 
 def qwen3_vl_text(config: Fields) -> ModelSpec:
+    return qwen3(_with_mrope(config))
+
+
+def qwen3_vl_moe_text(config: Fields) -> ModelSpec:
+    spec = qwen3_moe(_with_mrope(config).fixing(norm_topk_prob=True))
+    return replace(spec, naming=replace(spec.naming, experts_may_be_transposed=True))
+
+
+def _with_mrope(config: Fields) -> Fields:
     config = config.assuming(rope_theta=500_000.0, mrope_section=[24, 20, 20]).fixing(sliding_window=None)
-    return qwen3(with_rope(config, mrope_interleaved=True))
+    return with_rope(config, mrope_interleaved=True)

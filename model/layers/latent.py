@@ -26,7 +26,7 @@ from latentserve.model.spec import LatentSpec
 from latentserve.model.weights.fusing import project
 from latentserve.model.weights.needs import Linear, Place
 
-LATENT_NORM_EPS = 1e-6  # of the norms inside attention, whatever rms_norm_eps says
+LATENT_NORM_EPS = 1e-6  # DeepSeek's, for the norms inside attention, whatever rms_norm_eps says
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,14 @@ class LatentAttention:
             of_q_latent.append(at.rows("indexer.wq_b", index.heads * index.width))
         kv_b = at.linear("kv_b_proj", heads * (nope_width + value_width), rank, precision="8 bits")
         halves: Any = Halves(kv_b, Linear((q,), q_rank or at.hidden), spec.shape, spec.rope.interleaved)
+        eps = spec.norm_eps or LATENT_NORM_EPS
         return cls(
             spec=spec,
             norms=norms,
             spliced=forms.spliced,
             w_in=Linear(tuple(of_input), at.hidden),
-            kv_norm=at.norm("kv_a_layernorm", rank, eps=LATENT_NORM_EPS),
-            q_norm=at.norm("q_a_layernorm", q_rank, eps=LATENT_NORM_EPS) if q_rank else None,
+            kv_norm=at.norm("kv_a_layernorm", rank, eps=eps),
+            q_norm=at.norm("q_a_layernorm", q_rank, eps=eps) if q_rank else None,
             w_q=Linear(tuple(of_q_latent), q_rank) if q_rank else None,
             rope=at.by_position(spec.rope),
             growth=at.by_position(spec.query_growth),

@@ -15,9 +15,10 @@ from latentserve.model.part import ALONE, Part, Peers
 from latentserve.model.sources.gguf.folder import open_folder
 from latentserve.model.sources.quantized import gathered
 from latentserve.model.sources.source import Source
-from latentserve.model.sources.stored import Stored, Values, widened
+from latentserve.model.sources.stored import Values, widened
+from latentserve.model.sources.transposed import with_outputs_first
 from latentserve.model.sources.unchanged import Unchanged
-from latentserve.model.sources.weight_files import FLOATS, check_finite, open_weights, shard_names, weight_files
+from latentserve.model.sources.weight_files import FLOATS, Plain, check_finite, open_weights, shard_names, weight_files
 from latentserve.model.spec import ModelSpec
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -43,7 +44,8 @@ class Checkpoint(Source):
             self.stored = self.naming.applied(stored)
         else:
             self.paths = files_of(self.spec, self.part, folder)
-            stored = self._open(self.paths)
+            opened = self._open(self.paths)
+            stored = dict(with_outputs_first(opened) if self.naming.experts_may_be_transposed else opened)
             self.stored = gathered(quantization, stored) if quantization else stored
         self.unread = {name for name in self.stored if self.part.holds(self.spec, name)}
 
@@ -74,8 +76,8 @@ class Checkpoint(Source):
             check_finite(values.scales if isinstance(values, Blocks) else values, f"{self.folder}: {name}")
         return values
 
-    def _open(self, paths: list[Path]) -> dict[str, Stored]:
-        stored: dict[str, Stored] = {}
+    def _open(self, paths: list[Path]) -> dict[str, Plain]:
+        stored: dict[str, Plain] = {}
         for path in paths:
             tensors = self.naming.applied(open_weights(path, may_change=self.update))
             for name in sorted(tensors.keys() & stored.keys()):

@@ -6,6 +6,7 @@ from typing import Any
 from latentserve.model.fields import Fields
 
 LIMITS = {"temperature": (0, 1000), "top_p": (0, 1), "min_p": (0, 1), "repetition_penalty": (0.001, 1000)}
+SUPPRESSING_BIAS = -100.0
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, Any]:
@@ -19,4 +20,6 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
         defaults["top_k"] = max(0, config.integer("top_k", least=-1))
     if "do_sample" in config:
         defaults["temperature"] = defaults.get("temperature", 1.0) if config.flag("do_sample") else 0.0
+    if suppressed := config.integers("suppress_tokens"):
+        defaults["logit_bias"] = dict.fromkeys(suppressed, SUPPRESSING_BIAS)
     return defaults

@@ -15,6 +15,7 @@ ARCHITECTURES = {
     "deepseek_v3": gguf.MODEL_ARCH.DEEPSEEK2,
     "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
     "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
+    "granitemoehybrid": gguf.MODEL_ARCH.GRANITE,
     "lfm2": gguf.MODEL_ARCH.LFM2,
 }
 KEYS = {
@@ -46,6 +47,11 @@ KEYS = {
     "linear_key_head_dim": "ssm_state_size",
     "linear_num_key_heads": "ssm_group_count",
     "linear_num_value_heads": "ssm_time_step_rank",
+    "attention_multiplier": "attention_scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "shared_intermediate_size": "feed_forward_length",
     "conv_L_cache": "shortconv_l_cache",
 }
 OFFSET_NORMS = ("gemma3_text", "qwen3_5_text")
@@ -68,8 +74,11 @@ def random_bytes(kind, *shape, seed=0):
     return blocks.reshape(*shape[:-1], -1)
 
 
-def write_gguf(folder, path, kind_of=lambda name: Type.F32, pre="gpt-2", shards=1):
-    """A tensor that is not to be F32 is drawn afresh. Returns the first shard, and the tensors that it stands for."""
+def write_gguf(folder, path, kind_of=lambda name: Type.F32, pre="gpt-2", shards=1, keys=None, more=None):
+    """A tensor that is not to be F32 is drawn afresh. Returns the first shard, and the tensors that it stands for.
+
+    `keys` change the architecture's own, where None takes one out, and `more` are further tensors.
+    """
     config = json.loads((folder / "config.json").read_text())
     architecture, tensors = ARCHITECTURES[config["model_type"]], dict(converted(folder, config))
     each = -(-len(tensors) // shards) if shards > 1 else 0
@@ -83,7 +92,17 @@ def write_gguf(folder, path, kind_of=lambda name: Type.F32, pre="gpt-2", shards=
         writer.add_ssm_inner_size(config["linear_value_head_dim"] * config["linear_num_value_heads"])
         writer.add_rope_dimension_count(config["head_dim"] // 4)
         writer.add_rope_dimension_sections([*rope["mrope_section"], 0])
+    if "n_routed_experts" in config:
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    if "mamba_n_heads" in config:
+        writer.add_head_count_kv([config["num_key_value_heads"]] * config["num_hidden_layers"])
+    for key, value in (keys or {}).items():
+        writer.kv_data[0].pop(f"{writer.arch}.{key}", None)
+        if value is not None:
+            writer.add_key_value(f"{writer.arch}.{key}", value, gguf.GGUFValueType.get_type(value))
     _add_tokenizer(writer, folder, config["vocab_size"], pre)
+    for name, (data, kind) in (more or {}).items():
+        writer.add_tensor(name, data, raw_dtype=kind)
     names, held = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]), {}
     for seed, (name, values) in enumerate(tensors.items()):
         own = names.get_name(name, (".weight", ".bias"))
@@ -126,7 +145,11 @@ def converted(folder, config):
             yield name.replace("kv_b", "v_b"), halves[1]
         elif "linear_attn" in name:
             yield name.replace("dt_bias", "dt_proj.bias"), _tiled(name, values, config)
-        elif kind == "llama" and re.search("[qk]_proj", name):
+        elif "shared_mlp" in name:
+            parts = ("gate", "up") if "input" in name else ("down",)
+            for part, rows in zip(parts, values.chunk(len(parts)), strict=True):
+                yield re.sub(r"shared_mlp\.\w+", f"mlp.{part}_proj", name), rows
+        elif kind in ("llama", "granitemoehybrid") and re.search("[qk]_proj", name):
             yield name, values.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
         else:
             yield (

@@ -59,6 +59,8 @@ LATENT_FAMILIES = {
 GROUPS = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 10}
 WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 0.6}
+GRANITE4 = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 2}
+GRANITE4 |= {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 56}
 FEW_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 20}
 GEMMA3_ROPES = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
@@ -86,6 +88,7 @@ GROUPED_FAMILIES = {
     "smollm3": {"no_rope_layer_interval": 2},
     "granite": GRANITE,
     "granitemoe": GRANITE | FEW_EXPERTS | {"tie_word_embeddings": True},
+    "granitemoehybrid": GRANITE | GRANITE4,
     "phi3": {"partial_rotary_factor": 0.75, "head_dim": 8},
     "ministral3": {"rope_parameters": GROWING},
     "glm4_moe": EXPERTS | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True},
@@ -104,6 +107,9 @@ QWEN_DELTA = LINEAR | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "
 QWEN_DELTA |= {"linear_key_head_dim": 10, "linear_value_head_dim": 18}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 QWEN3_5 = QWEN_DELTA | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 1]}}
+GROUPED_FAMILIES["qwen3_vl_moe_text"] = GROUPED_FAMILIES["qwen3_vl_text"] | QWEN_EXPERTS
+GROUPED_FAMILIES["gemma4_unified_text"] = WINDOWS | {"global_head_dim": 16, "final_logit_softcapping": 3.0}
+GROUPED_FAMILIES["gemma4_unified_text"] |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 SHARED = {"shared_expert_intermediate_size": 28}
 LFM2 = {"layer_types": ["conv", "full_attention"], "head_dim": 8}
 HYBRIDS = {
@@ -127,14 +133,20 @@ MULTIMODAL = {  # its text model, and its other towers
         {"vision_config": VISION | {"image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4},
     ),
     "gemma4": ("gemma4_text", {"vision_config": VISION | {"num_key_value_heads": 2, "position_embedding_size": 4}}),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {"vision_config": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}},
+    ),
     "kimi_k25": ("kimi_k2", {"vision_config": VISION, "projection_hidden_size": 16}),
     "mistral3": ("ministral3", {"vision_config": VISION | {"model_type": "pixtral", "head_dim": 8}}),
     "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN_VISION | {"num_position_embeddings": 4}}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN_VISION | {"num_position_embeddings": 4}}),
     "qwen3_vl": ("qwen3_vl_text", {"vision_config": QWEN_VISION | {"num_position_embeddings": 4}}),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", {"vision_config": QWEN_VISION | {"num_position_embeddings": 4}}),
 }
 AS_PUBLISHED_INSIDE = {  # transformers' wrappers run their text models only so
     "gemma3": {"final_logit_softcapping": None},
     "gemma4": {"pad_token_id": 0},
+    "gemma4_unified": {"pad_token_id": 0},
     "kimi_k25": {"q_lora_rank": 20},
 }

@@ -16,14 +16,14 @@ from latentserve.model.sources.checkpoint import Checkpoint
 from tests.conftest import shared_backend
 from tests.model.checkpoints import oracle_logprobs, write_checkpoint
 from tests.model.float64 import float64_logprobs
-from tests.model.kinds import FAMILIES, HYBRIDS, KINDS, MULTIMODAL, YARN
+from tests.model.kinds import FAMILIES, FEW_EXPERTS, HYBRIDS, KINDS, MULTIMODAL, YARN
 from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
 
 SEQUENCES = [random_tokens(37, seed=1), random_tokens(18, seed=2), random_tokens(5, seed=3)]
 # Prompts; single tokens; then a mix, with a chunk over a cached prefix, in either order, and a sequence that rests.
 STEPS = [(20, 9, 2), (1, 1, 1), (15, 1, 0), (1, 7, 2)]
 SHORT, SHORT_STEPS = [random_tokens(11), random_tokens(1)], [(8, 0), (3, 1)]
-LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 256}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 256}
 FACTORS = [1.0, 1.5, 2.0, 3.0, 5.0, 8.0]
 MORE_KERNELS = ["gemma4_text", "gemma4_experts", "gpt_oss", "mistral4", "olmo3", "lfm2", "qwen3_next", "kimi_linear"]
 VARIANTS = {
@@ -42,6 +42,7 @@ VARIANTS = {
     "mistral_with_no_window": ("mistral", {"sliding_window": None}),
     "smollm3_with_a_window": ("smollm3", {"use_sliding_window": True, "sliding_window": 7}),
     "phi3_with_a_window": ("phi3", {"sliding_window": 7, "partial_rotary_factor": 1.0}),
+    "granite4_with_experts_and_no_rope": ("granitemoehybrid", FEW_EXPERTS | {"position_embedding_type": "nope"}),
     "olmo3_with_yarn": ("olmo3", {"rope_scaling": YARN}),
     "lfm2_with_listed_layers": (
         "lfm2",

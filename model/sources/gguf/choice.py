@@ -11,13 +11,13 @@ from latentserve.model.sources.hub import Snapshot, listed_files
 TYPE = re.compile(
     r"(?:.*?[-._])??((?:UD-)?(?:I?Q\d|TQ\d|B?F16|F32|FP16|MXFP4)\w*)(?:-\d{5}-of-\d{5})?\.gguf", re.IGNORECASE
 )
-NO_MODEL = ("mmproj", "imatrix", "mtp-")  # begin the names of files that come beside one
+NO_MODEL = re.compile(r"(.*[-._])?mmproj|imatrix|mtp-", re.IGNORECASE)  # begins the name of a file beside one
 
 
 def models_among(names: Iterable[str]) -> list[str]:
     """Their first shards."""
     files = (name for name in names if name.lower().endswith(".gguf"))
-    return sorted({shard_names(name)[0] for name in files if not PurePosixPath(name).name.lower().startswith(NO_MODEL)})
+    return sorted({shard_names(name)[0] for name in files if not NO_MODEL.match(PurePosixPath(name).name)})
 
 
 def type_of(name: str) -> str:
@@ -40,8 +40,18 @@ def _matching(names: list[str], wanted: str) -> list[str]:
     return exact or [name for name in names if type_of(name) == f"UD-{wanted.upper()}"]
 
 
+def models_in(folder: Path) -> list[str]:
+    """The models in a folder and in its subfolders, where publishers keep a type that has several shards."""
+    names = (path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*")))
+    return models_among(name for name in names if not name.startswith("."))
+
+
 def in_folder(folder: Path, wanted: str | None) -> Path:
-    return folder / chosen(str(folder), models_among(path.name for path in folder.iterdir()), wanted)
+    """A file in the folder itself comes before those in its subfolders."""
+    names = models_in(folder)
+    nearest = [name for name in names if "/" not in name]
+    found = _matching(nearest, wanted) if wanted else nearest
+    return folder / chosen(str(folder), nearest if found else names, wanted)
 
 
 def from_hub(repo: str, wanted: str, revision: str | None, *, download: bool) -> Path:

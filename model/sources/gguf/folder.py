@@ -54,11 +54,13 @@ def folders() -> Iterator[tuple[Path, Path]]:
 
 
 def _files(header: Header, tokenizer: bool) -> dict[str, str]:
-    metadata, config = header.metadata, config_of(Described(header))
-    for entry in header.entries.values():
+    metadata, model = header.metadata, Described(header)
+    config = config_of(model)
+    for entry in model.entries.values():
         types.check_readable(entry)
-    vocabulary = Vocabulary(metadata)
+    vocabulary = Vocabulary(metadata, config["vocab_size"])
     sampling = {name: metadata.get(f"general.sampling.{key}") for key, name in SAMPLING.items()}
+    sampling["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
     files: dict[str, Any] = {"config.json": config | {"eos_token_id": vocabulary.end_tokens()}}
     files |= {"generation_config.json": sampling, "tokenizer_config.json": vocabulary.config()}
     texts = {name: json.dumps(values, indent=2) for name, values in files.items()}

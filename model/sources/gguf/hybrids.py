@@ -24,6 +24,7 @@ QWEN_NAMES = {
     "ssm_ba": "linear_attn.in_proj_ba",
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_dt": "linear_attn.dt_bias",  # Ollama's
     "ssm_conv1d": "linear_attn.conv1d",
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
@@ -42,6 +43,7 @@ LFM2_NAMES = {f"shortconv.{part}": f"conv.{part}" for part in ("conv", "in_proj"
 
 def qwen_config(model: Described) -> Config:
     own, heads = model.own, model.own.integer("ssm.time_step_rank")
+    own.choice("ssm.v_head_reordered", model.architecture != "qwen3next")  # Ollama's key: see `_untiled`
     sections = {"mrope_section": own.integers("rope.dimension_sections")[:3] or None}
     turned = (own.integer("rope.dimension_count") + 0.5) / model.head_width
     return {
@@ -61,13 +63,13 @@ def qwen_config(model: Described) -> Config:
 def lfm2_config(model: Described) -> Config:
     return {
         "layer_types": [FULL if attends else "conv" for attends in model.having("attn_output.weight")],
-        "num_key_value_heads": max(model.own.integers("attention.head_count_kv"), default=None),
         "norm_eps": model.own.get("attention.layer_norm_rms_epsilon"),
         "block_auto_adjust_ff_dim": False,
         "conv_L_cache": model.own.get("shortconv.l_cache"),
         "conv_bias": any(model.having("shortconv.conv.bias")),
         "num_experts": model.own.get("expert_count"),
         "num_dense_layers": sum(model.having("ffn_up.weight")),
+        "routed_scaling_factor": model.own.get("expert_weights_scale") or None,
         "use_expert_bias": any(model.having("exp_probs_b.bias")),
     }
 

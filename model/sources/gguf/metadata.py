@@ -10,16 +10,17 @@ from latentserve.model.families.rope import FULL, SLIDING
 from latentserve.model.fields import Fields, ModelError
 from latentserve.model.sources.gguf import types
 from latentserve.model.sources.gguf.header import Entry, Header
+from latentserve.model.sources.gguf.keys import keys_of
 from latentserve.model.sources.stored import widened
 
 Config = dict[str, Any]
 ROPE_TENSORS = ("rope_freqs", "rope_factors_long", "rope_factors_short")
+OTHER_TOWERS = ("v.", "a.", "mm.")  # Ollama keeps vision, audio and their projectors in the model's own file
 KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.q_lora_rank": "q_lora_rank",
     "attention.kv_lora_rank": "kv_lora_rank",
@@ -38,7 +39,6 @@ KEYS = {
 ROPE_KEYS = {
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
-    "attn_factor": "attention_factor",
     "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
@@ -57,12 +57,12 @@ class Described:
     @cached_property
     def own(self) -> Fields:
         """The architecture's keys, without its name."""
-        metadata, stem = self.header.metadata, f"{self.architecture}."
-        return Fields(metadata.path, {key.removeprefix(stem): value for key, value in metadata.values.items()})
+        return keys_of(self.header.metadata, self.architecture)
 
-    @property
+    @cached_property
     def entries(self) -> dict[str, Entry]:
-        return self.header.entries
+        """The text model's tensors."""
+        return {name: entry for name, entry in self.header.entries.items() if not name.startswith(OTHER_TOWERS)}
 
     @cached_property
     def layers(self) -> int:
@@ -74,6 +74,11 @@ class Described:
     def head_width(self) -> int:
         each = self.own.integer("embedding_length") // self.own.integer("attention.head_count")
         return self.own.integer("attention.key_length", each)
+
+    def require(self, *keys: str) -> None:
+        for key in keys:
+            if key not in self.own:
+                raise self.own.refusal(key, f"a {self.architecture} file must give it. Convert the model again")
 
     def having(self, name: str) -> list[bool]:
         """Whether each layer has the tensor."""
@@ -89,10 +94,10 @@ class Described:
         return widened(types.read(entry)).flatten().tolist() if entry and entry.size < 1 << 16 else None
 
     def common(self) -> Config:
-        self.own.choice("attention.causal", True)
         return {name: self.own.get(key) for key, name in KEYS.items() if key in self.own} | {
             "num_hidden_layers": self.layers,
             "vocab_size": self.rows("token_embd.weight"),
+            "num_key_value_heads": self.own.get("attention.head_count_kv", self.own.get("attention.head_count")),
             "head_dim": self.head_width,
             "tie_word_embeddings": "output.weight" not in self.entries,
             "attention_bias": any(self.having("attn_q.bias") + self.having("attn_kv_a_mqa.bias")),
@@ -104,24 +109,33 @@ class Described:
 
     def rope(self, **more: Any) -> Config:
         """Llama 3's scaling is a tensor that slows each frequency, as longrope's factors do."""
-        kind = self.own.choice("rope.scaling.type", "none", "linear", "yarn", "longrope")
-        scaling = {
-            name: self.own.get(f"rope.scaling.{key}")
-            for key, name in ROPE_KEYS.items()
-            if f"rope.scaling.{key}" in self.own
-        }
+        kind = self.own.choice("rope.scaling.type", "linear", "none", "yarn", "longrope")
+        given = {name: self.own.get(f"rope.scaling.{key}") for key, name in ROPE_KEYS.items()}
+        scaling = {name: value for name, value in given.items() if value is not None}
         settings = {"rope_theta": self.own.number("rope.freq_base", 10_000), **more}
         plain, long, short = map(self.numbers, ROPE_TENSORS)
-        if plain and kind == "none":
-            return settings | {"rope_type": "longrope", "long_factor": plain, "short_factor": plain, "factor": 1}
+        factor = 1 if kind == "none" else self.own.number("rope.scaling.factor", 1)
+        if (plain or long) and factor != 1 and kind != "longrope":
+            raise self.own.refusal("rope.scaling.factor", "the file also has a factor for each frequency")
         if long:
+            scaling["attention_factor"] = self.own.number("rope.scaling.attn_factor", 1)
             return settings | scaling | {"rope_type": "longrope", "long_factor": long, "short_factor": short}
-        return settings if kind == "none" else settings | scaling | {"rope_type": kind}
+        self.own.choice("rope.scaling.attn_factor", 1)
+        if plain:
+            return settings | {"rope_type": "longrope", "long_factor": plain, "short_factor": plain, "factor": 1}
+        if kind == "none" or (kind == "linear" and factor == 1):
+            return settings
+        return settings | scaling | {"rope_type": kind, "factor": factor}
 
-    def layer_types(self) -> list[str] | None:
-        if not isinstance(self.own.get(key := "attention.sliding_window_pattern"), list):
-            return None
-        return [SLIDING if windowed else FULL for windowed in self.own.choices(key, self.layers, True, False)]
+    def layer_types(self, period: int = 1) -> list[str]:
+        """One layer in `period` has no window, unless the file gives another period, or lists the layers."""
+        key = "attention.sliding_window_pattern"
+        if isinstance(self.own.get(key), list):
+            windowed = self.own.choices(key, self.layers, True, False)
+        else:
+            period = self.own.integer(key, period, least=0)
+            windowed = [not period or (layer + 1) % period > 0 for layer in range(self.layers)]
+        return [SLIDING if has_window else FULL for has_window in windowed]
 
     def _bits(self) -> dict[str, float]:
         """For each weight, in the parts that are quantised."""
