@@ -169,13 +169,14 @@ def bench_kernels(
     kv_lens: Annotated[str, typer.Option(help="Each sequence's keys. By default, 128 queries over 1,024.")] = "",
     as_json: AsJson = False,
     plot: Plot = None,
+    ceilings: Annotated[str, typer.Option(hidden=True)] = "",  # from the server, which times one kernel at a time
 ) -> None:
     """Time every kernel, beside this machine's ceilings and beside torch."""
     from latentserve.service.bench import plots
     from latentserve.service.diagnostics.commands import run_benchmark
 
     with plots.figure(plot) as figure:
-        report = run_benchmark(options, q_lens, kv_lens, as_json)
+        report = run_benchmark(options, q_lens, kv_lens, as_json, ceilings)
         if figure:
             plots.draw_kernels(figure, report)
 

@@ -58,4 +58,8 @@ def create_app(service: Service) -> FastAPI:
     async def home() -> RedirectResponse:
         return RedirectResponse("docs")
 
+    @app.get("/docs/", include_in_schema=False)
+    async def docs_with_slash() -> RedirectResponse:
+        return RedirectResponse("../docs")  # relative, so that it keeps a proxy's prefix
+
     return app

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 import torch
 
@@ -10,8 +11,10 @@ from latentserve.kernels.contract import Backend
 from latentserve.model.spec import Shape
 from latentserve.service.diagnostics.catalogue import CASES, cases_of
 from latentserve.service.diagnostics.ceilings import Ceilings
+from latentserve.service.diagnostics.check import INTERPRETED_LENGTHS
 from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.inventory import Setting, setting
+from latentserve.service.diagnostics.settings import Lengths
 from latentserve.service.diagnostics.timing import seconds, torch_threads
 
 LENGTHS = ((128, 1024),)
@@ -30,6 +33,8 @@ class Timing:
     seconds: float
     gb_per_s: float
     gflop_per_s: float
+    ceiling: Literal["memory", "arithmetic"]  # whichever of the two bounds this case
+    ceiling_rate: float  # in GB/s for data of this case's size, or in GFLOP/s
     ceiling_share: float  # the least time in which this machine moves those bytes or does those products, over ours
     torch_form: str
     torch_ratio: float  # torch's time over ours, on the same threads
@@ -57,14 +62,31 @@ class Saving:
     ratio: float
 
 
+def default_lengths(interpreted: bool) -> Lengths:
+    """Return the batch that is timed when none is given. Triton's interpreter is too slow for the usual one."""
+    return INTERPRETED_LENGTHS if interpreted else LENGTHS
+
+
 def measure(ceilings: Ceilings, inputs: Inputs, kernel: str, name: str) -> Timing:
     backend, case = inputs.backend, CASES[kernel, name](inputs)
     ours, least = seconds(backend, case.call), ceilings.least_seconds(case.bytes, case.flops)
     form, set_up = case.torch_form or ("the reference", partial(case.call.twin, torch.float32))
     with torch_threads(backend.threads):
         theirs = seconds(backend, set_up())
-    rates = case.bytes / ours / 1e9, case.flops / ours / 1e9
-    return Timing(kernel, name, backend.name, ours, *rates, least / ours, form, theirs / ours)
+    by_memory = ceilings.seconds_to_move(case.bytes) >= least
+    return Timing(
+        kernel=kernel,
+        case=name,
+        backend=backend.name,
+        seconds=ours,
+        gb_per_s=case.bytes / ours / 1e9,
+        gflop_per_s=case.flops / ours / 1e9,
+        ceiling="memory" if by_memory else "arithmetic",
+        ceiling_rate=(case.bytes if by_memory else case.flops) / least / 1e9,
+        ceiling_share=least / ours,
+        torch_form=form,
+        torch_ratio=theirs / ours,
+    )
 
 
 def benchmark(inputs: Inputs, ceilings: Ceilings, kernels: Sequence[str]) -> Iterator[Timing]:

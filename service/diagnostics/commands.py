@@ -16,7 +16,7 @@ from latentserve.model.spec import Shape
 from latentserve.service.diagnostics import benchmark
 from latentserve.service.diagnostics.catalogue import cases_of
 from latentserve.service.diagnostics.ceilings import Ceilings
-from latentserve.service.diagnostics.check import INTERPRETED_LENGTHS, CheckReport, check
+from latentserve.service.diagnostics.check import CheckReport, check
 from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.inventory import Setting
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements
@@ -55,11 +55,15 @@ def run_check(options: KernelOptions, as_json: bool) -> bool:
     return passed
 
 
-def run_benchmark(options: KernelOptions, q_lens: str, kv_lens: str, as_json: bool) -> dict[str, Any]:
+def run_benchmark(
+    options: KernelOptions, q_lens: str, kv_lens: str, as_json: bool, given_ceilings: str = ""
+) -> dict[str, Any]:
+    """`given_ceilings` is an earlier report's, as JSON. Without it they are measured."""
     backend, shape, kernels = _read(options)
-    default = INTERPRETED_LENGTHS if backend.interpreted else benchmark.LENGTHS
+    default = benchmark.default_lengths(backend.interpreted)
     lengths = read_lengths(_integers("--q-lens", q_lens), _integers("--kv-lens", kv_lens), default)
-    inputs, ceilings = Inputs(backend, shape, lengths, options.seed), Ceilings.measure(backend)
+    inputs = Inputs(backend, shape, lengths, options.seed)
+    ceilings = Ceilings(**json.loads(given_ceilings)) if given_ceilings else Ceilings.measure(backend)
     results = _with_progress(benchmark.benchmark(inputs, ceilings, kernels), "Timing", len(cases_of(kernels)))
     report, savings = benchmark.BenchmarkReport.of(inputs, ceilings, results), []
     if "attend" in kernels and lengths is benchmark.LENGTHS:
@@ -68,7 +72,7 @@ def run_benchmark(options: KernelOptions, q_lens: str, kv_lens: str, as_json: bo
     if as_json:
         print(json.dumps(document, indent=2))
         return document
-    headers = "kernel", "case", "torch's form", "ms", "GB/s", "GFLOP/s", "of ceiling", "x torch"
+    headers = "kernel", "case", "torch's form", "ms", "GB/s", "GFLOP/s", "ceiling", "share", "x torch"
     print_table(_title(report), headers, [_timing_row(timing) for timing in results], labels=3)
     print(f"Queries {report.q_lens} over keys {report.kv_lens}.", end=" ")
     print(f"Ceilings: {report.ceilings.gb_per_s:.0f} GB/s from memory, {report.ceilings.gflop_per_s:.0f} GFLOP/s.")
@@ -80,8 +84,9 @@ def run_benchmark(options: KernelOptions, q_lens: str, kv_lens: str, as_json: bo
 
 def _timing_row(timing: benchmark.Timing) -> tuple[str, ...]:
     rates = f"{timing.gb_per_s:.1f}", f"{timing.gflop_per_s:.1f}" if timing.gflop_per_s else ""
+    ceiling = f"{timing.ceiling_rate:.1f} {'GB/s' if timing.ceiling == 'memory' else 'GFLOP/s'}"
     ratios = f"{timing.ceiling_share:.0%}", f"{timing.torch_ratio:.2f}"
-    return timing.kernel, timing.case, timing.torch_form, f"{timing.seconds * 1e3:.3f}", *rates, *ratios
+    return timing.kernel, timing.case, timing.torch_form, f"{timing.seconds * 1e3:.3f}", *rates, ceiling, *ratios
 
 
 def _read(options: KernelOptions) -> tuple[Backend, Shape, tuple[str, ...]]:
@@ -113,7 +118,8 @@ def _with_progress(items: Iterable[Item], label: str, total: int) -> list[Item]:
 def _title(where: Setting) -> str:
     how = "interpreted" if where.interpreted else f"{where.threads} threads"
     shape = f"[H, R, D, E, V] = {where.shape}" + (f" in {where.groups} groups" if where.groups > 1 else "")
-    return f"{where.backend} backend on {where.device}, {how}, {where.dtype}, {shape}"
+    types = f"{where.dtype} with {where.quantization} weights" if where.quantization else where.dtype
+    return f"{where.backend} backend on {where.device}, {how}, {types}, {shape}"
 
 
 def _small(value: float | None) -> str:

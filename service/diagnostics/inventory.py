@@ -21,6 +21,7 @@ class Setting:
     device: str
     interpreted: bool
     dtype: str
+    quantization: str | None
     threads: int
     shape: list[int]  # H, R, D, E and V
     groups: int
@@ -51,14 +52,25 @@ def setting(backend: Backend, shape: Shape) -> dict[str, Any]:
     """The fields of `Setting`."""
     dtype = str(backend.dtype).removeprefix("torch.")
     *sizes, groups = shape
-    return vars(Setting(backend.name, device_name(backend), backend.interpreted, dtype, backend.threads, sizes, groups))
+    return vars(
+        Setting(
+            backend.name,
+            device_name(backend),
+            backend.interpreted,
+            dtype,
+            backend.quantization,
+            backend.threads,
+            sizes,
+            groups,
+        )
+    )
 
 
 def inventory(backend: Backend, shape: Shape, layers: int) -> Inventory:
     versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
     widths = shape.heads // shape.groups, shape.rank, shape.rope_width
-    kernels = [
-        KernelFacts(name, backend.name, backend.launch_settings(name, *widths), backend.calls[name]) for name in KERNELS
-    ]
+    calls = backend.calls.copy()
+    calls["attend_grouped"] = max(0, calls["attend_grouped"] - calls["attend"])  # attend runs by calling it
+    kernels = [KernelFacts(name, backend.name, backend.launch_settings(name, *widths), calls[name]) for name in KERNELS]
     versions["python"] = platform.python_version()
     return Inventory(**setting(backend, shape), layers=layers, versions=versions, kernels=kernels)

@@ -31,6 +31,7 @@ class Tiles:
     full: int
     map: list[list[int]]  # for each query tile, its sequence's key tiles: 0 skipped, 1 partial, 2 full
     hidden: list[tuple[int, int]]  # the places in the map that the kernel visits, though the bias hides all of them
+    partly_hidden: list[tuple[int, int]]  # those that are full by the two vectors, though the bias hides some of them
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,11 @@ def report_mask(backend: Backend, lengths: Lengths, masks: Sequence[Mask], q_til
     widths = [-(-keys // kv_tile) for queries, keys in lengths for _ in range(0, queries, q_tile)]
     kinds = [row[:width] for row, width in zip(clamped.kinds.tolist(), widths, strict=True)]
     skipped, partial, full = (sum(row.count(kind) for row in kinds) for kind in (SKIPPED, PARTIAL, FULL))
-    seen = enumerate(row for chunk in (() if batch.bias is None else chunks) for row in _seen(chunk, q_tile, kv_tile))
-    hidden = [(i, j) for i, row in seen for j, is_seen in enumerate(row) if not is_seen and kinds[i][j] != SKIPPED]
+    hidden, partly_hidden = [], []
+    biased_chunks = [] if batch.bias is None else chunks
+    for i, row in enumerate(row for chunk in biased_chunks for row in _true_kinds(chunk, q_tile, kv_tile)):
+        hidden += [(i, j) for j, kind in enumerate(row) if kind == SKIPPED and kinds[i][j] != SKIPPED]
+        partly_hidden += [(i, j) for j, kind in enumerate(row) if kind == PARTIAL and kinds[i][j] == FULL]
     end, start = batch.visible_rows[None].T.tolist()
     return MaskReport(
         backend=backend.name,
@@ -75,16 +79,20 @@ def report_mask(backend: Backend, lengths: Lengths, masks: Sequence[Mask], q_til
         end=end,
         needs_bias=batch.bias is not None,
         bytes=MaskBytes(8 * len(start), 16 * len(start), sum(queries * keys for queries, keys in lengths)),
-        tiles=Tiles(skipped, partial, full, kinds, hidden),
+        tiles=Tiles(skipped, partial, full, kinds, hidden, partly_hidden),
         key_columns=KeyColumns(int(unclamped.columns.sum()), int(clamped.columns.sum()), clamped.columns.tolist()),
     )
 
 
-def _seen(chunk: Chunk, q_tile: int, kv_tile: int) -> list[list[bool]]:
-    """For each tile, whether any of its queries sees any of its keys."""
+def _true_kinds(chunk: Chunk, q_tile: int, kv_tile: int) -> list[list[int]]:
+    """Class each tile by the whole mask, where the kernel classes it by the two vectors."""
     (visible,) = chunk.mask.visible(chunk.kv_len - chunk.q_len, chunk.kv_len)
-    by_query_tile = np.logical_or.reduceat(visible, range(0, chunk.q_len, q_tile))
-    return np.logical_or.reduceat(by_query_tile, range(0, chunk.kv_len, kv_tile), axis=1).tolist()
+
+    def by_tile(operation: np.ufunc) -> np.ndarray:
+        by_query_tile = operation.reduceat(visible, range(0, chunk.q_len, q_tile))
+        return operation.reduceat(by_query_tile, range(0, chunk.kv_len, kv_tile), axis=1)
+
+    return np.select([by_tile(np.logical_and), by_tile(np.logical_or)], [FULL, PARTIAL], SKIPPED).tolist()
 
 
 def _probe(backend: Backend, batch: Batch, q_tile: int, kv_tile: int, clamp: bool) -> TileProbe:

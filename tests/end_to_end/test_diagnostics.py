@@ -32,7 +32,14 @@ def test_the_clamps_worked_values(server):
 def test_the_causal_example_in_two_by_two_tiles(server):
     report = server.answer("/diagnostics/mask", q_lens=[4, 2], kv_lens=[4, 4], q_tile=2, kv_tile=2)
     assert (report["start"], report["end"]) == ([0, 1, 2, 3, 4, 4, 4, 5], [4, 4, 4, 4, 6, 6, 6, 6])
-    assert report["tiles"] == {"skipped": 1, "partial": 3, "full": 2, "map": [[1, 0], [2, 1], [2, 1]], "hidden": []}
+    assert report["tiles"] == {
+        "skipped": 1,
+        "partial": 3,
+        "full": 2,
+        "map": [[1, 0], [2, 1], [2, 1]],
+        "hidden": [],
+        "partly_hidden": [],
+    }
 
 
 def test_attention_weights_match_transformers(server, checkpoint):

@@ -265,7 +265,7 @@ def test_all_six_masks_are_drawn(page):
         expect(view.figures.first).to_have_text(f"{columns:,}")
     expect(view.result).to_contain_text("a bias on the scores hides the rest")
     view.run("Count", Visible="\n".join(["11000000"] * 2 + ["00000000"] * 4 + ["11000011"] * 2))
-    expect(view.result.locator(".legend").first).to_contain_text("2 of those visited are hidden by the bias")
+    expect(view.result.locator(".legend").first).to_contain_text("2 visited, but hidden by the bias")
     expect(view.result.locator(".tiles path").last).to_have_attribute("d", re.compile(r"^M0 2h[^M]*M0 4h[^M]*$"))
 
 
@@ -296,6 +296,7 @@ def timings(kernel, share, noise=0.0, groups=1):
     """A report on one case, as a real machine cannot be made quiet or noisy."""
     rates = {"gb_per_s": 10, "gflop_per_s": 100}
     result = rates | {"kernel": kernel, "case": "plain", "seconds": 0.001, "ceiling_share": share, "torch_ratio": 1}
+    result |= {"ceiling": "memory", "ceiling_rate": 10 / share}
     setting = {"backend": "cpu", "shape": [3, 24, 10, 12, 14], "groups": groups, "q_lens": [1], "kv_lens": [9]}
     return setting | {"ceilings": rates | {"noise": noise}, "results": [result]}
 
@@ -316,6 +317,7 @@ def test_timings_come_kernel_by_kernel_with_the_furthest_first(page):
     view.press("Stop")
     expect(view.result.locator(".warning")).to_have_text([re.compile(r"Stopped after 3 of \d+ kernels")])
     expect(view.column(1)).to_have_text(["20%", "60%", "90%"])
+    expect(view.column(7)).to_have_text(["50.0 GB/s", "16.7 GB/s", "11.1 GB/s"])
     expect(view.figures.first).to_have_text("linear (plain)")
     expect(view.result).not_to_contain_text("groups")
     assert [one and one["noise"] for one in given[:3]] == [None, 0.01, 0.01]
@@ -348,6 +350,13 @@ def test_a_share_is_of_the_ceilings_that_were_given(server):
     report = server.answer("/diagnostics/benchmark", kernels=["norm"], ceilings=ceilings)
     assert report["ceilings"] == ceilings
     assert [one["ceiling_share"] / one["gb_per_s"] for one in report["results"]] == pytest.approx([0.25, 0.25])
+    assert [(one["ceiling"], one["ceiling_rate"]) for one in report["results"]] == [("memory", pytest.approx(4))] * 2
+    report = server.answer(
+        "/diagnostics/benchmark", kernels=["project_k_thd"], ceilings=ceilings | {"gflop_per_s": 1e-3}
+    )
+    for one in report["results"]:
+        assert (one["ceiling"], one["ceiling_rate"]) == ("arithmetic", pytest.approx(1e-3))
+        assert one["ceiling_share"] == pytest.approx(1000 * one["gflop_per_s"])
 
 
 def test_stop_ends_the_timing_on_the_server(page, server):
@@ -384,3 +393,87 @@ def test_a_weight_shows_beside_the_pointer_with_its_labels_in_view(browser, serv
             for part in (readout, view.result.locator(".rows .current"), view.result.locator(".columns .current")):
                 expect(part).to_be_in_viewport(ratio=0.99)
         assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
+
+
+def test_column_labels_are_upright_and_blank_characters_show(page):
+    view = View(page, "Attention")
+    view.run("Show", Prompt="a\t\N{NO-BREAK SPACE}今")
+    expect(view.result.locator(".columns span")).to_have_text(["a", "→", "U+00A0…", "…U+00A0", "今…", "…今…", "…今"])
+    # Vertical text keeps Chinese characters upright, unless the whole label is turned.
+    for name, value in {"writing-mode": "vertical-rl", "rotate": "none", "transform": "none"}.items():
+        expect(view.result.locator(".columns span").last).to_have_css(name, value)
+
+
+def test_the_dense_examples_legend_counts_what_is_drawn(page):
+    view = View(page, "Mask")
+    view.choose("Mask", "dense")
+    counts = {"skipped": 8, "partial": 5, "full": 2, "visited, but hidden by the bias": 1}
+    expect(view.result.locator(".legend").first.locator("span")).to_have_text([f"{n} {k}" for k, n in counts.items()])
+    drawn = [path.get_attribute("d").count("M") for path in view.result.locator(".tiles path").all()]
+    assert drawn == list(counts.values())
+
+
+def test_the_interpreter_is_timed_at_the_grey_sizes_against_the_given_ceilings(page, server):
+    view = View(page, "Kernels")
+    expect(view.field("Keys")).to_have_attribute("placeholder", "1024")
+    view.choose("Backend", "triton")
+    grey = [view.field(label).get_attribute("placeholder") for label in ("Queries", "Keys")]
+    ceilings = {"gb_per_s": 4.0, "gflop_per_s": 1e9, "noise": 0.0, "gb_per_s_by_size": [4.0] * 10}
+    report = server.answer("/diagnostics/benchmark", backend="triton", kernels=["scale"], ceilings=ceilings)
+    assert grey == [", ".join(map(str, report[name])) for name in ("q_lens", "kv_lens")]
+    assert report["ceilings"] == ceilings
+
+
+def test_an_attention_call_is_counted_once(start):
+    server = start().running()
+
+    def calls():
+        kernels = server.get("/diagnostics/kernels").json()["kernels"]
+        return sum(one["calls"] for one in kernels if one["name"].startswith("attend"))
+
+    before = calls()
+    server.answer(prompt=[5, 6, 7], max_tokens=1)
+    assert calls() - before == 2  # one step, through two layers
+
+
+def test_the_header_names_the_model_and_its_quantisation(browser, start):
+    server = start(engine={"quantization": "int8", "kv_cache_dtype": "int8"}).running()
+    with new_page(browser, server.url) as page:
+        page.goto(f"{server.url}/diagnostics")
+        expect(page.locator("#machine")).to_contain_text("tiny · 2 layers · int8 weights · int8 cache")
+
+
+def test_a_check_has_no_verdict_until_its_end(page, server):
+    report = server.answer("/diagnostics/check", kernels=["norm"])
+    page.route("**/diagnostics/check", lambda route: None)  # the second kernel never ends
+    page.route("**/diagnostics/check", lambda route: route.fulfill(json=report), times=1)
+    view = View(page, "Kernels")
+    view.press("Check")
+    expect(view.result.locator("h3")).to_have_text("2 cases checked so far")
+    view.press("Stop")
+    expect(view.result).to_contain_text("Stopped after 1 of")
+    expect(view.result).not_to_contain_text("agree")
+
+
+def test_a_stopped_answer_is_marked(browser, start):
+    held = start().ready()
+    step, steps = held.engine.step, threading.Semaphore(3)
+    held.engine.step = lambda: steps.acquire() and step()
+    held.go.set()
+    try:
+        with new_page(browser, held.client.url) as page:
+            page.goto(f"{held.client.url}/diagnostics")
+            view = View(page, "Generate")
+            view.press("Generate")
+            expect(page.locator("#answer")).to_be_visible()
+            view.press("Stop")
+            expect(view.result.locator(".warning")).to_have_text("Stopped before the answer was finished.")
+    finally:
+        steps.release(1000)
+
+
+def test_a_trailing_slash_leads_to_the_page_without_a_key(browser, server):
+    with new_page(browser, server.url) as page:
+        for path in ("/docs", "/diagnostics"):
+            assert page.goto(f"{server.url}{path}/").status == 200
+            assert page.url == server.url + path

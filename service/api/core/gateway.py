@@ -16,7 +16,7 @@ from latentserve.service.api.core.record import HUNG_UP, Record
 from latentserve.service.api.core.service import Service
 
 PROBES = ("/health", "/ready", "/metrics")
-OPEN_PATHS = (*PROBES, "/", "/docs", "/openapi.json", "/diagnostics")
+OPEN_PATHS = (*PROBES, "/", "/docs", "/docs/", "/openapi.json", "/diagnostics", "/diagnostics/")
 PAGE_FILES, DOCS_FILES = "/diagnostics/static/", "/docs/static/"
 EVENT_STREAM = (b"content-type", b"text/event-stream")
 CLIENT_TIMEOUT = 60  # seconds to send a body, or to take the next piece of an answer

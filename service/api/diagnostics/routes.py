@@ -1,5 +1,6 @@
 """The routes under /diagnostics."""
 
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,10 +9,10 @@ from typing import Any
 
 import torch
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
-from latentserve.kernels.backend import get_backend
+from latentserve.kernels.backend import BACKENDS, get_backend
 from latentserve.kernels.contract import DTYPES, Backend
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.triton.runtime.policy import CARDS
@@ -38,12 +39,21 @@ from latentserve.service.diagnostics.mask_report import MaskReport, report_mask
 from latentserve.service.diagnostics.settings import read_kernels, read_lengths
 from latentserve.service.diagnostics.trace import TraceReport, trace
 from latentserve.service.engine import request as engine
+from latentserve.service.engine.loading.start import dtype_for
 
 STATIC = Path(__file__).with_name("static")
 PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
 MASKS_AT_ONCE = 4
 
 router = APIRouter(prefix="/diagnostics", tags=["Diagnostics"], route_class=Route)
+
+
+@dataclass(frozen=True)
+class ServerInventory(Inventory):
+    model: str
+    stored_bits: float | None  # for each weight, if the model's files are quantised
+    kv_cache_dtype: str
+    default_lengths: dict[str, list[tuple[int, int]]]  # by backend, the queries and keys that a benchmark runs
 
 
 @dataclass(frozen=True)
@@ -89,10 +99,26 @@ async def page() -> FileResponse:
     return FileResponse(STATIC / "index.html", headers=PAGE_POLICY)
 
 
+@router.get("/", include_in_schema=False)
+async def page_with_slash() -> RedirectResponse:
+    return RedirectResponse("../diagnostics")  # relative, so that it keeps a proxy's prefix
+
+
 @router.get("/kernels")
-def kernels(service: Served) -> Inventory:
-    """The device, the versions, and each kernel's launch settings and calls so far."""
-    return inventory(service.engines.backend, service.engines.spec.shape, len(service.engines.spec.layers))
+def kernels(service: Served) -> ServerInventory:
+    """The model, the device, the versions, and each kernel's launch settings and calls so far."""
+    spec = service.engines.spec
+    return ServerInventory(
+        **vars(inventory(service.engines.backend, spec.shape, len(spec.layers))),
+        model=service.model_name,
+        stored_bits=spec.stored_bits.experts or spec.stored_bits.layers or None,
+        kv_cache_dtype=service.engine_options.kv_cache_dtype,
+        default_lengths={name: list(benchmark.default_lengths(_is_interpreted(name))) for name in BACKENDS},
+    )
+
+
+def _is_interpreted(backend: str) -> bool:
+    return backend == "triton" and not torch.cuda.is_available()
 
 
 @dataclass(frozen=True)
@@ -111,17 +137,18 @@ class Target:
         chosen = service.engine_options.attention_backend  # a backend of the user's own is found only by this
         live = chosen if ":" in chosen else service.engines.backend.name
         name = live if body.backend in (None, "auto") else str(body.backend)
-        dtype, shape = body.dtype or service.engine_options.dtype, body.shape_or(service.engines.spec.shape)
+        dtype = body.dtype or dtype_for(service.engine_options)
+        shape = body.shape_or(service.engines.spec.shape)
         return cls(service, name, dtype, shape, read_kernels(body.kernels), body.seed)
 
     @property
     def interpreted(self) -> bool:
-        return self.name == "triton" and not torch.cuda.is_available()
+        return _is_interpreted(self.name)
 
     def backend(self) -> Backend:
         live = self.service.engines.backend
         is_live = self.name in (live.name, self.service.engine_options.attention_backend)
-        if is_live and self.dtype == self.service.engine_options.dtype:
+        if is_live and self.dtype == dtype_for(self.service.engine_options):
             return live
         quantization = live.quantization if is_live else None
         return get_backend(self.name, self.dtype, threads=live.threads, quantization=quantization)
@@ -155,7 +182,7 @@ async def check_kernels(body: fields.CheckBody, service: Served, http: Request) 
 async def benchmark_kernels(body: fields.BenchmarkBody, service: Served, http: Request) -> Response:
     """Time each kernel on one batch, beside this machine's measured ceilings and beside torch."""
     target = Target.of(service, body)
-    default = check.INTERPRETED_LENGTHS if target.interpreted else benchmark.LENGTHS
+    default = benchmark.default_lengths(target.interpreted)
     lengths = read_lengths(body.q_lens, body.kv_lens, default)
     fields.check_work(target.shape, lengths)
     fields.check_operands(target.shape, lengths, target.kernels, "kv_lens")
@@ -170,7 +197,9 @@ async def benchmark_kernels(body: fields.BenchmarkBody, service: Served, http: R
         yield benchmark.BenchmarkReport.of(inputs, ceilings, results)
 
     q_lens, kv_lens = (",".join(map(str, counts)) for counts in zip(*lengths, strict=True))
-    command = "bench", "kernels", "--q-lens", q_lens, "--kv-lens", kv_lens
+    command = ["bench", "kernels", "--q-lens", q_lens, "--kv-lens", kv_lens]
+    if body.ceilings:
+        command += ["--ceilings", json.dumps(body.ceilings.model_dump())]
     work = target.in_child(*command) if target.interpreted else between_steps(service.worker, pieces())
     return JsonAnswer(await http.app.state.heavy.run(work))
 
@@ -249,7 +278,7 @@ async def compile_kernels(body: fields.CompileBody, service: Served, http: Reque
     """Compile every Triton kernel for a card, which need not be there, and report what each would use."""
     if body.arch not in CARDS:
         raise engine.RequestError("arch", f"arch is {body.arch}. Choose from {', '.join(map(str, CARDS))}.")
-    shape, dtype = body.shape_or(service.engines.spec.shape), body.dtype or service.engine_options.dtype
+    shape, dtype = body.shape_or(service.engines.spec.shape), body.dtype or dtype_for(service.engine_options)
     dtype = dtype if dtype in DTYPES else "bfloat16"
     *sizes, groups = shape
     flags = "--arch", body.arch, "--dtype", dtype, "--groups", groups, "--shape", *sizes

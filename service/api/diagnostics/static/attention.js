@@ -4,12 +4,15 @@ import * as typed from "./typed.js";
 import { view } from "./view.js";
 
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
+const SYMBOLS = { " ": "·", "\n": "↵", "\t": "→", "\r": "←" };
 const CLEARANCE = 14; // pixels between a cell and its readout, so that a finger covers neither
 
 // Most weights are small, so the shade follows the square root.
 const shade = (weight) => `color-mix(in srgb, var(--accent) ${100 * Math.sqrt(weight)}%, transparent)`;
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
-const visible = (token) => token.replaceAll("\n", "↵").replace(/^ /, "·");
+const codePoint = (character) => `U+${character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}`;
+// A character that leaves no ink is shown by a symbol, or else by its number.
+const visible = (token) => token.replace(/[\p{Cc}\p{Cf}\p{Z}]/gu, (character) => SYMBOLS[character] ?? codePoint(character));
 
 function paint(weights) {
   const canvas = element("canvas", { width: weights.length, height: weights.length });

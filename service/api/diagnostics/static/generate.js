@@ -1,4 +1,4 @@
-import { card, element, figures, legend, note } from "./parts.js";
+import { card, element, figures, legend, note, warning } from "./parts.js";
 import { stream } from "./server.js";
 import * as typed from "./typed.js";
 import { view } from "./view.js";
@@ -22,11 +22,14 @@ view("generate", async ({ fields, signal, show }) => {
   const key = note("An underlined token was guessed ahead and then confirmed, so it took no step of its own.");
   const sent = performance.now();
   let [first, tokens, total, unshown, guessed] = [0, 0, 0, 0, 0];
+  let finished = false;
+  signal.addEventListener("abort", () => finished || answer.after(warning("Stopped before the answer was finished.")));
   for await (const event of stream("generate", { ...prompt, ...settings, logprobs: true }, signal)) {
     if (!first) show(speed, card("Answer", answer, shades, key));
     const [now, logprob] = [performance.now(), event.logprobs[0] ?? 0];
     [first, tokens, total, unshown] = [first || now, tokens + event.token_ids.length, total + logprob, unshown + logprob];
     guessed += event.guessed;
+    finished = Boolean(event.finish_reason);
     // A character may take several tokens, and is shaded by all of them.
     if (event.text) {
       answer.append(token(event.text, unshown, event.guessed));

@@ -1,4 +1,4 @@
-import { benchmark } from "./benchmark.js";
+import { benchmark, showDefaultLengths } from "./benchmark.js";
 import { bar, card, code, count, note, small, table, verdict } from "./parts.js";
 import { NAMES, where } from "./report.js";
 import { diagnose } from "./server.js";
@@ -8,7 +8,7 @@ import { view } from "./view.js";
 const inventory = document.querySelector("#inventory");
 const yesOrNo = (fact) => (fact ? "yes" : "no");
 
-function verdicts(reports) {
+function verdicts(reports, finished) {
   const results = reports.flatMap((report) => report.results);
   const wrong = results.filter((row) => !row.passed);
   const columns = {
@@ -19,7 +19,8 @@ function verdicts(reports) {
     ...(wrong.some((row) => row.problem) && { Problem: (row) => row.problem ?? "" }),
   };
   const title = wrong.length ? `${wrong.length} of ${results.length} cases are wrong` : `All ${results.length} cases agree with float64`;
-  return [card(verdict(!wrong.length, title), table([...wrong, ...results.filter((row) => row.passed)], columns), where(reports[0]))];
+  const heading = finished ? verdict(!wrong.length, title) : `${results.length} cases checked so far`;
+  return [card(heading, table([...wrong, ...results.filter((row) => row.passed)], columns), where(reports[0]))];
 }
 
 function check(target, run) {
@@ -54,7 +55,12 @@ for (const name of ["q_lens", "kv_lens"]) {
   });
 }
 
+let latestFacts;
+form.elements.backend.addEventListener("change", () => latestFacts && showDefaultLengths(form.elements, latestFacts));
+
 export function showInventory(facts) {
+  latestFacts = facts;
+  showDefaultLengths(form.elements, facts);
   const menu = form.elements.kernel;
   if (menu.length === 1) menu.append(...facts.kernels.map(({ name }) => new Option(name)));
   const settings = (pairs) => Object.entries(pairs).map((pair) => pair.join(" ")).join(", ");

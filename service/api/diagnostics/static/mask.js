@@ -4,7 +4,9 @@ import * as typed from "./typed.js";
 import { view } from "./view.js";
 
 const KINDS = { skipped: "var(--idle)", partial: "var(--warm)", full: "var(--accent)" };
-const HIDDEN = "var(--soft)";
+// A name and a colour for each kind of tile. The first three are in the order of their numbers in the report.
+const TILES = [...Object.entries(KINDS), ["visited, but hidden by the bias", "var(--soft)"]];
+const [PARTIAL, HIDDEN] = [1, 3];
 
 const MASKS = {
   causal: () => ({}),
@@ -27,11 +29,24 @@ function square(field, keys) {
   return rows.map((row, index) => checkCovers(field, `an entry in row ${index + 1}`, row, keys));
 }
 
-function tileMap({ tiles, q_tile, kv_tile }, queries, keys) {
+// The kernel classes a tile by the two vectors alone. The picture also shows what a bias hides.
+function drawnKinds({ map, partly_hidden, hidden }) {
+  const drawn = structuredClone(map);
+  for (const [i, j] of partly_hidden) drawn[i][j] = PARTIAL;
+  for (const [i, j] of hidden) drawn[i][j] = HIDDEN;
+  return drawn;
+}
+
+function tileCounts(drawn) {
+  const kinds = drawn.flat();
+  const counted = TILES.map(([name, colour], kind) => [kinds.filter((one) => one === kind).length, name, colour]);
+  const shown = counted.filter(([tiles], kind) => tiles || kind !== HIDDEN);
+  return Object.fromEntries(shown.map(([tiles, name, colour]) => [`${count(tiles)} ${name}`, colour]));
+}
+
+function tileMap(drawn, { q_tile, kv_tile }, queries, keys) {
   const gap = Math.min(q_tile, kv_tile) / 16;
-  const outlines = ["", "", "", ""];
-  const drawn = structuredClone(tiles.map);
-  for (const [i, j] of tiles.hidden) drawn[i][j] = 3;
+  const outlines = TILES.map(() => "");
   drawn.forEach((row, i) =>
     row.forEach((kind, j) => {
       const [width, height] = [Math.min(kv_tile, keys - j * kv_tile), Math.min(q_tile, queries - i * q_tile)];
@@ -39,8 +54,8 @@ function tileMap({ tiles, q_tile, kv_tile }, queries, keys) {
       outlines[kind] += `M${j * kv_tile} ${i * q_tile}h${w}v${h}h${-w}z`;
     }),
   );
-  const paths = [...Object.values(KINDS), HIDDEN].map((fill, kind) => shape("path", { d: outlines[kind], fill }));
-  const label = `${tiles.skipped} skipped, ${tiles.partial} partial and ${tiles.full} full tiles`;
+  const paths = TILES.map(([, fill], kind) => shape("path", { d: outlines[kind], fill }));
+  const label = `Tiles: ${Object.keys(tileCounts(drawn)).join("; ")}`;
   // A few queries over many keys would otherwise be a hairline.
   const [width, height] = [keys, Math.max(queries, keys / 12)];
   const stretched = shape("g", { transform: `scale(1 ${height / queries})` }, ...paths);
@@ -92,10 +107,8 @@ async function explore({ fields, show }) {
   const mask = { type: fields.type.value, ...MASKS[fields.type.value](fields, keys) };
   const report = await diagnose("mask", { q_lens: [queries], kv_lens: [keys], mask, q_tile, kv_tile });
   const { clamped, unclamped } = report.key_columns;
-  const counts = Object.entries(KINDS).map(([kind, colour]) => [`${count(report.tiles[kind])} ${kind}`, colour]);
-  const { length: hidden } = report.tiles.hidden;
-  if (hidden) counts.push([`${count(hidden)} of those visited ${hidden === 1 ? "is" : "are"} hidden by the bias`, HIDDEN]);
-  const map = card("Tiles: queries down, keys across", tileMap(report, queries, keys), legend(Object.fromEntries(counts)));
+  const drawn = drawnKinds(report.tiles);
+  const map = card("Tiles: queries down, keys across", tileMap(drawn, report, queries, keys), legend(tileCounts(drawn)));
   show(
     figures({
       "Key columns loaded": count(clamped),

@@ -15,10 +15,18 @@ function showView() {
   if (current.hash === "#kernels") refreshInventory();
 }
 
+// Files that are quantised are served as they are stored, whatever --quantization says.
+function quantisation({ stored_bits, quantization }) {
+  if (stored_bits) return `weights of ${Number(stored_bits.toFixed(1))} bits`;
+  return quantization && `${quantization} weights`;
+}
+
 onConnect((facts) => {
   const how = facts.interpreted ? "interpreted" : `${facts.threads} thread${facts.threads === 1 ? "" : "s"}`;
-  const where = [`${facts.backend} backend`, facts.device, how, facts.dtype, `${facts.layers} layers`];
-  document.querySelector("#machine").textContent = where.join(" · ");
+  const cache = facts.kv_cache_dtype !== "auto" && `${facts.kv_cache_dtype} cache`;
+  const model = [facts.model, `${facts.layers} layers`, quantisation(facts), cache, facts.dtype];
+  const where = [...model, `${facts.backend} backend`, facts.device, how];
+  document.querySelector("#machine").textContent = where.filter(Boolean).join(" · ");
   attentionForm.elements.layer.max = facts.layers - 1;
   attentionForm.elements.heads.max = facts.shape[0] - 1;
   showInventory(facts);
