@@ -26,7 +26,11 @@ class ServerOptions:
     max_queued_requests: int = option(1024, "Requests that may wait. One more gets a 429.", min=0)
     shutdown_delay: float = option(0.0, "Seconds after SIGTERM in which requests are still taken.", min=0, max=86_400)
     shutdown_timeout: float = option(30.0, "Seconds that requests then have to finish.", min=0, max=86_400)
-    stall_timeout: float = option(120.0, "Seconds that one step may take before /health turns 503.", min=0)
+    stall_timeout: float = option(
+        120.0,
+        "Seconds that one step may take before /health turns 503, or work on a request before it is ended.",
+        min=0,
+    )
     diagnostics: bool = option(True, "Serve the diagnostic routes.")
     allowed_origins: str = option("", "Origins whose pages may call the server, with commas between them, or *.")
     root_path: str = option("", "The path prefix that a proxy strips, such as /llm.")

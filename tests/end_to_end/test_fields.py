@@ -76,3 +76,9 @@ def test_max_tokens_per_doc_never_cuts_the_query(start, encoders):
     answer = server.answer("/v1/rerank", **body, query=query)
     assert answer["usage"]["total_tokens"] == context
     assert answer["results"][0]["relevance_score"] == pytest.approx(oracle_score(folder, query, " a" * 7), abs=1e-5)
+
+
+def test_a_models_name_has_a_limit(server):
+    for route, body in (*BODIES.items(), ("/tokenize", {"prompt": "Hi"}), ("/v1/embeddings", {"input": "Hi"})):
+        error = server.post(route, json=body | {"model": "m" * 16_385})
+        assert error.status_code == 400 and "at most 16384 characters" in error.json()["error"]["message"]

@@ -12,6 +12,7 @@ from latentserve.kernels.masks import Ints, Mask, MaskError
 from latentserve.service.api.core.bodies import Body, Index, List, Text, counted, whole_characters
 from latentserve.service.api.core.foreign_fields import GENERATION
 from latentserve.service.api.core.messages import Messages
+from latentserve.service.api.core.names import Id
 from latentserve.service.api.core.structure import Structure, StructuredOutputs
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Sampling
@@ -176,7 +177,7 @@ class Generation(Layout):
 
     foreign = GENERATION
 
-    model: str | None = Field(None, description="If given, the served model's name, or an adapter's")
+    model: Id | None = Field(None, description="If given, the served model's name, or an adapter's")
     temperature: float = Field(0, ge=0, le=1000)
     top_p: float = Field(1, ge=0, le=1)
     top_k: int = Field(0, ge=-1, description="0 and -1 keep every token")

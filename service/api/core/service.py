@@ -51,7 +51,8 @@ class Service:
         for name in engine_options.adapters.keys() & {self.model_name, *wanted_encoders(engine_options).values()}:
             raise ValueError(f"--lora names an adapter {name}, which is a served model's name.")
         self.replica = secrets.token_hex(4)
-        self.load, self.metrics = Load(), Metrics(lambda: self.load.intake.pending + self.grammars.lanes.pending)
+        self.load = Load(options.stall_timeout)
+        self.metrics = Metrics(lambda: self.load.intake.pending + self.grammars.lanes.pending)
         self.metrics.held.set_function(lambda: self.load.held)
         self.draining = self.closed = False  # `/ready` says no; and then, new requests are refused too
         self.updating = asyncio.Lock()

@@ -11,6 +11,7 @@ from latentserve.model.encoders import encoder
 from latentserve.service.api.core.bodies import WHOLE, Index, List, Text
 from latentserve.service.api.core.encoding import JsonAnswer
 from latentserve.service.api.core.load import ThisJob
+from latentserve.service.api.core.names import Name
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served
 from latentserve.service.api.encoders.openai_ids import ADVICE, text_of
@@ -28,7 +29,7 @@ class EmbeddingsBody(EncoderBody):
     input: Text | List[Index] | Annotated[List[Text | List[Index]], Field(max_length=MAX_TEXTS)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1), WHOLE] | None = Field(None, description="Keep only the first values")
-    prompt_name: Text = Field("", description="One of the model's own prompts, to put before each text")
+    prompt_name: Name = Field("", description="One of the model's own prompts, to put before each text")
     add_special_tokens: bool = Field(True, description="If false, texts and the model's own ids are taken as they are")
     normalize: bool | None = Field(None, description="Only what the model does")
 

@@ -15,6 +15,7 @@ from latentserve.model.encoders.encoder import Text, Vectors
 from latentserve.service.api.core.bodies import WHOLE, LenientBody
 from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.foreign_fields import ENCODING
+from latentserve.service.api.core.names import Id
 from latentserve.service.api.core.prompts import check_size
 from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Service
 from latentserve.service.engine.embedder import Embedder, Texts
@@ -28,7 +29,7 @@ AT_ONCE = 2**16  # characters that are tokenized in one call
 class EncoderBody(LenientBody):
     foreign = ENCODING
 
-    model: str | None = None
+    model: Id | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=-1), WHOLE] | None = Field(
         None, description="Cut each input to so many tokens, or with -1 to what the model takes"
     )

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from latentserve.service.api.core.bodies import Index, List, Text
 from latentserve.service.api.core.fields import Prompted, Salt
 from latentserve.service.api.core.load import ThisJob
+from latentserve.service.api.core.names import Id
 from latentserve.service.api.core.prompts import encode, ids_of, laid_out
 from latentserve.service.api.core.reply import Json, Reply
 from latentserve.service.api.core.route import Route
@@ -31,7 +32,7 @@ class ScoreBody(Prompted):
         json_schema_extra={"examples": [{"prompt": "The capital of France is", "candidates": [" Paris", " Rome"]}]}
     )
 
-    model: str | None = None
+    model: Id | None = None
     candidates: List[Text | List[Index]] = Field(min_length=1, max_length=MAX_CANDIDATES)
     cache_salt: Salt = ""
     mask: None = Field(None, description="Not supported")

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from latentserve.service.api.core.bodies import Body, Text
 from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.load import trim_memory
+from latentserve.service.api.core.names import Id, Name
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
 from latentserve.service.engine.loading.stock import Lineup
@@ -31,14 +32,14 @@ class UpdateBody(Body):
     flush_cache: bool = True
     torch_empty_cache: bool = False
     recapture_cuda_graph: bool = False
-    weight_version: Text | None = None
+    weight_version: Id | None = None
     token_step: int = 0
-    rid: Text | None = None
+    rid: Id | None = None
     http_worker_ipc: None = None
 
 
 class UnloadBody(Body):
-    lora_name: Text = Field(min_length=1, max_length=256)
+    lora_name: Name = Field(min_length=1)
     lora_int_id: int | None = Field(None, description="vLLM's, and not read")
 
 

@@ -1,6 +1,6 @@
 """The model's tokenizer, as vLLM offers it."""
 
-import sys
+from collections import Counter
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -12,6 +12,7 @@ from latentserve.service.api.core.fields import check_one_prompt
 from latentserve.service.api.core.foreign_fields import MODEL_INPUTS
 from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.messages import Messages
+from latentserve.service.api.core.names import Id
 from latentserve.service.api.core.prompts import check_size
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Served, Service
@@ -27,7 +28,7 @@ class TokenizeBody(Templating):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Hello, world"}]})
     foreign = MODEL_INPUTS
 
-    model: str | None = None
+    model: Id | None = None
     prompt: Text | None = None
     messages: Messages | None = None
     add_special_tokens: bool | None = Field(None, description="By default, for a prompt but not for messages")
@@ -77,7 +78,7 @@ def _tokenized(service: Service, body: TokenizeBody) -> tuple[list[int], dict[st
 class DetokenizeBody(LenientBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [40, 41, 42]}]})
 
-    model: str | None = None
+    model: Id | None = None
     tokens: List[Index] = Field(max_length=MAX_TOKENS)
 
 
@@ -88,13 +89,18 @@ class Detokenized(BaseModel):
 @router.post("/detokenize", response_model=Detokenized)
 async def detokenize(body: DetokenizeBody, service: Served, job: ThisJob) -> Response:
     service.check_model(body.model)
-    text = await job.prepare(_text, service, body.tokens)
-    job.hold(3 * sys.getsizeof(text))  # with its JSON, and the copy that is being sent
-    return JsonAnswer({"prompt": text})
+    job.hold(3 * await job.prepare(_text_bytes, service, body.tokens))  # with its JSON, and the copy that is sent
+    return JsonAnswer({"prompt": await job.prepare(_text, service, body.tokens)})
+
+
+def _text_bytes(service: Service, ids: list[int]) -> int:
+    """Return the size of the ids' text, without making it."""
+    check_token_ids("tokens", ids, service.engine.decoder.spec.vocab_size)
+    tokenizer = service.tokenizer("tokens")
+    return sum(len(tokenizer.token_bytes(id)) * count for id, count in Counter(ids).items())
 
 
 def _text(service: Service, ids: list[int]) -> str:
-    check_token_ids("tokens", ids, service.engine.decoder.spec.vocab_size)
     return service.tokenizer("tokens").decode(ids, skip_special_tokens=False)
 
 
