@@ -10,13 +10,17 @@ import regex
 from latentserve.model.chat.syntaxes import Tags, heading_pattern, pattern
 from latentserve.model.schemas.branch import Schema
 from latentserve.model.schemas.document import Document
-from latentserve.model.schemas.notation import BARE_KEY, JSON, PYTHONS, Notation
+from latentserve.model.schemas.notation import AFTER_STRING, BARE_KEY, IN_SINGLE_QUOTES, JSON, PYTHONS, Notation
 
 AN_OBJECT = {"type": "object"}
 IN_JSON = {python: own for own, python in PYTHONS.items()}
 SIGNS = {"{": "{", "(": "{", "[": "[", "}": "}", ")": "}", "]": "]", ",": ", ", ":": ": ", "=": ": "}
 KEY, WORD = re.compile(f"{BARE_KEY}(?=[:=])"), re.compile(r"[-+.\w]+(?=[^-+.\w])")
 WITHIN_QUOTES = re.compile(r'(?:[^"\\]|\\.)*', re.DOTALL)
+WITHIN_SINGLE_QUOTES = re.compile(IN_SINGLE_QUOTES)
+CLOSING_QUOTES = re.compile(f"'+(?=[{AFTER_STRING}])")  # all but the last are the string's own
+UNLIKE_JSON = re.compile(r'\\.|["\t\n]')
+RESPELLED = {"\\'": "'", '"': '\\"', "\t": "\\t", "\n": "\\n"}
 
 
 class JsonArguments:
@@ -43,13 +47,19 @@ class NotatedArguments:
 
     def __init__(self, notation: Notation) -> None:
         self.notation, self.brackets, self.done = notation, list[str](), False
-        self.in_string = self.wants_key = False
+        self.quote = ""  # that opened the string which is being read
+        self.wants_key = False
 
     def read(self, text: str) -> tuple[str, str]:
         added, before = [], None
-        while not self.done and before != (len(text), self.in_string):
-            before = len(text), self.in_string
-            word, text = self._string(text) if self.in_string else self._word(text.lstrip())
+        while not self.done and before != (len(text), self.quote):
+            before = len(text), self.quote
+            if not self.quote:
+                word, text = self._word(text.lstrip())
+            elif self.quote == "'":
+                word, text = self._single_quoted(text)
+            else:
+                word, text = self._string(text)
             added.append(word)
         return "".join(added), text
 
@@ -60,14 +70,25 @@ class NotatedArguments:
         else:
             inside = text.partition(quote)[0] if quote in text else text[: -len(quote)]
         rest = text[len(inside) :]
-        self.in_string = not rest.startswith(quote)
+        self.quote = "" if rest.startswith(quote) else quote
         inside = inside if self.notation.escapes else json.dumps(inside, ensure_ascii=False)[1:-1]
-        return (inside, rest) if self.in_string else (inside + '"', rest.removeprefix(quote))
+        return (inside, rest) if self.quote else (inside + '"', rest.removeprefix(quote))
+
+    def _single_quoted(self, text: str) -> tuple[str, str]:
+        end = WITHIN_SINGLE_QUOTES.match(text).end()  # type: ignore[union-attr]
+        inside = UNLIKE_JSON.sub(lambda found: RESPELLED.get(found[0], found[0]), text[:end])
+        closing = CLOSING_QUOTES.match(text, end)
+        if not closing:
+            return inside, text[end:]
+        self.quote = ""
+        return inside + closing[0][:-1] + '"', text[closing.end() :]
 
     def _word(self, text: str) -> tuple[str, str]:
         """Nothing, while it may go on."""
-        if text.startswith(quote := self.notation.quote):
-            self.in_string, self.wants_key = True, False
+        quote = "'" if self.notation.single_quotes and text.startswith("'") else self.notation.quote
+        if text.startswith(quote):
+            self.quote = quote
+            self.wants_key = False
             return '"', text.removeprefix(quote)
         if self.wants_key and (key := KEY.match(text)):
             self.wants_key = False

@@ -86,27 +86,40 @@ def answer_rules(form: Form, content: str | None, arguments: Mapping[str, str], 
     if form.channels:
         return _channel_rules(form, content, arguments)
     ways, rules = ["content"] if content else [], [f"content: {content}"] if content else []
+    more_calls = "(next call)*" if several else ""
     if syntax := form.syntax:
-        ways.append("opening (next call)* last" if several else "opening last")
+        ways.append(f"opening {more_calls} last")
         headed = (
             f"/{literal(name)}{syntax.after_name}{pattern(syntax.between)}/ {own}" for name, own in arguments.items()
         )
-        closed = _closer(syntax)
         rules += [
             f"call: {' | '.join(headed)}",
-            f"next: {_regex(syntax.after_arguments + pattern(syntax.next.removeprefix(closed)))}",
-            f"last: {_regex(syntax.after_arguments + pattern(syntax.last.removeprefix(closed)))}",
+            f"next: {_regex(syntax.after_arguments + pattern(syntax.next.removeprefix(_closer(syntax))))}",
+            f"last: {_regex(_last_pattern(syntax))}",
             *(_bare_opening(arguments) if syntax.bare else _marked_opening(syntax, form)),
         ]
     start = "answer"
     if reasoning := form.reasoning:
         gap, space = ("", r"\s*") if form.free_text else (f"/{GAP}/", "")
-        start = f"thought {gap} answer" if form.thinking else f"(think thought {gap})? answer"
+        start = "reasoned" if form.thinking else "think reasoned | answer"
+        reasoned = f"thought {gap} answer"
         rules += [
             f"think[lazy]: /{space}{literal(reasoning.opener)}/",
             f"thought[lazy]: /{ANYTHING}{literal(reasoning.closer)}/",
         ]
+        if syntax and form.call_opener:
+            # A call's opener ends the reasoning too. The model may still close the reasoning after its calls.
+            reasoned += f" | cut_thought {_regex(pattern(syntax.first))} call {more_calls} (last | last_and_closer)"
+            rules += [
+                f"cut_thought[lazy]: /{ANYTHING}{literal(form.call_opener)}/",
+                f"last_and_closer: /{_last_pattern(syntax)}{GAP}{literal(reasoning.closer)}/",
+            ]
+        rules.append(f"reasoned: {reasoned}")
     return "\n".join([f"start: {start}", f"answer: {' | '.join(ways)}", *rules])
+
+
+def _last_pattern(syntax: CallSyntax) -> str:
+    return syntax.after_arguments + pattern(syntax.last.removeprefix(_closer(syntax)))
 
 
 def _channel_rules(form: Form, content: str | None, arguments: Mapping[str, str]) -> str:

@@ -9,11 +9,12 @@ import re
 import secrets
 from bisect import bisect_right
 from collections.abc import Collection
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
 
+from latentserve.model.chat.template import check_time
 from latentserve.model.chat.tokenizer import Tokenizer
 
 
@@ -27,11 +28,16 @@ class Quoting:
 
     def quoted(self, value: Any, but: Collection[str] = ()) -> Any:
         """Of every string within a JSON value."""
+        check_time()
         if isinstance(value, str):
-            return self.controls.sub(lambda found: found[0] if found[0] in but else self.aliases[found[0]], value)
+            return self.controls.sub(partial(self._alias, but), value)
         if isinstance(value, dict):
             return {self.quoted(key, but): self.quoted(part, but) for key, part in value.items()}
         return [self.quoted(part, but) for part in value] if isinstance(value, list) else value
+
+    def _alias(self, but: Collection[str], found: re.Match[str]) -> str:
+        check_time()
+        return found[0] if found[0] in but else self.aliases[found[0]]
 
     def encode(self, text: str) -> list[int]:
         """A rendered chat, which has any BOS of its own."""

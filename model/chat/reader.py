@@ -37,6 +37,12 @@ class Form:
     free_text: bool = True  # otherwise it is calls or a structured value
     channels: bool = False  # it is messages with headings, as in Harmony
     continues: bool = False  # a message that the prompt has begun
+    answer_tags: tuple[str, str] | None = None  # that the model puts around the content after its reasoning
+
+    @property
+    def call_opener(self) -> str | None:
+        """The mark that opens a call wherever it stands, even in the reasoning."""
+        return self.syntax.opener if self.syntax and not self.syntax.bare else None
 
     @property
     def calls_lead(self) -> bool:
@@ -50,6 +56,7 @@ class Reader:
     def __init__(self, form: Form) -> None:
         self.form, self.held, self.ended = form, "", False
         self.trimming = form.thinking
+        self.answer_closer = ""  # once the content has opened with its tag
         self.arguments: Arguments | None = None  # of the latest call
         self.state: Callable[[], Iterator[Piece]] = self._reasoning if form.thinking else self._opening
 
@@ -80,10 +87,13 @@ class Reader:
         yield from ()
 
     def _reasoning(self) -> Iterator[Piece]:
+        """A model may begin a call without closing its reasoning."""
         assert self.form.reasoning
-        text, closed = self._up_to(self.form.reasoning.closer)
-        if closed:
+        text, mark = self._up_to(self.form.reasoning.closer, self.form.call_opener)
+        if mark == self.form.reasoning.closer:
             self.state, self.trimming = self._closed, True
+        elif mark:
+            self.state = self._name
         yield Piece("reasoning", text)
 
     def _closed(self) -> Iterator[Piece]:
@@ -92,6 +102,14 @@ class Reader:
         while again := self._starts_with(self.form.reasoning.closer):
             self.held = self.held.lstrip()
         if again is not None:
+            self.state, self.trimming = self._answer_tag, True
+        yield from ()
+
+    def _answer_tag(self) -> Iterator[Piece]:
+        opener, closer = self.form.answer_tags or ("", "")
+        opened = self._starts_with(opener)
+        if opened is not None:
+            self.answer_closer = closer if opened else ""
             self.state, self.trimming = self._answer, True
         yield from ()
 
@@ -110,12 +128,17 @@ class Reader:
             yield Piece("name", found[1])
 
     def _content(self) -> Iterator[Piece]:
-        if self.form.syntax and not self.form.calls_lead:
-            text, opened = self._up_to(self.form.syntax.opener)
-            self.state = self._name if opened else self._content
-        else:
-            text, self.held = self.held, ""
+        call_opener = None if self.form.calls_lead else self.form.call_opener
+        text, mark = self._up_to(call_opener, self.answer_closer)
+        if mark:
+            self.state = self._name if mark == call_opener else self._after_answer
         yield Piece("content", text)
+
+    def _after_answer(self) -> Iterator[Piece]:
+        """Space after the answer's closing tag is dropped. Anything else is more of the answer."""
+        if self.held.strip():
+            self.state = self._content
+        yield from ()
 
     def _name(self) -> Iterator[Piece]:
         syntax = self.form.syntax
@@ -140,15 +163,17 @@ class Reader:
             return True
         return None if not self.ended and mark.startswith(text) else False
 
-    def _up_to(self, mark: str) -> tuple[str, bool]:
-        """The text that is surely before the mark and its space, and whether the mark has come."""
-        text, found, rest = self.held.partition(mark)
-        if not found and self.ended:
-            self.held = ""
-            return text, False
-        if not found:
-            begun = max(size for size in range(len(mark)) if text.endswith(mark[:size]))
-            text = text[: len(text) - begun]
-        text = text.rstrip()
-        self.held = rest if found else self.held[len(text) :]
-        return text, bool(found)
+    def _up_to(self, *optional_marks: str | None) -> tuple[str, str | None]:
+        """Take the text that is surely before the first of the marks and its space. Returns it and any such mark."""
+        marks = [mark for mark in optional_marks if mark]
+        found = [(start, mark) for mark in marks if (start := self.held.find(mark)) >= 0]
+        if found:
+            start, mark = min(found)
+            text, self.held = self.held[:start], self.held[start + len(mark) :]
+            return text.rstrip(), mark
+        text = self.held
+        if marks and not self.ended:
+            begun = max(size for mark in marks for size in range(len(mark)) if text.endswith(mark[:size]))
+            text = text[: len(text) - begun].rstrip()
+        self.held = self.held[len(text) :]
+        return text, None

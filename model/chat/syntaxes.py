@@ -49,6 +49,7 @@ class CallSyntax:
     after_name: str = ""  # patterns for an id that the model may add
     after_arguments: str = ""
     hints: tuple[str, ...] = ()  # by which a template that writes no calls asks for these
+    content_before: str = "{}"  # how an answer's text stands before the opener
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -186,7 +187,7 @@ CALL_SYNTAXES = {
         "",
         ", ",
         "]<|tool_call_end|>",
-        arguments=Notation(keywords=True),
+        arguments=Notation(keywords=True, single_quotes=True),
         hints=("<|tool_list_start|>", "List of tools: ["),
     ),
     "granite": CallSyntax("<|tool_call|>", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]", hints=("<|tool_call|>",)),
@@ -197,6 +198,7 @@ CALL_SYNTAXES = {
         "<|channel|>commentary <|constrain|>json<|message|>",
         "<|call|><|start|>assistant to=functions.",
         "",
+        content_before="<|channel|>commentary<|message|>{}<|end|><|start|>assistant",
     ),
     # SmolLM2's, and what a model is asked for if its template shows no other.
     "plain": CallSyntax("<tool_call>", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]</tool_call>"),
@@ -209,6 +211,7 @@ class ReasoningSyntax:
     closer: str
 
 
+ANSWER_TAGS = "<response>", "</response>"  # which Granite 3.3 is asked to put around what follows its reasoning
 _THINK = ReasoningSyntax("<think>", "</think>")
 REASONING_SYNTAXES = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "kimi_k2"), _THINK),

@@ -6,6 +6,8 @@ import json
 import time
 import uuid
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -21,17 +23,55 @@ Message = dict[str, Any]
 
 MAX_SECONDS = 2  # of processor time
 MAX_CHARACTERS = 2**24
-DEADLINE = "the deadline"  # a variable that no template can spell
+CHECK_INTERVAL = 0.005  # seconds between two readings of the processor time, which is slow to read
 
 
 class ChatError(ValueError):
     """There is no chat template, or it rejects the messages."""
 
 
+class TooCostly(ChatError):
+    """Rendering takes too much time or memory, so a plainer form of the chat is not worth a try."""
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self.deadline = time.thread_time() + MAX_SECONDS
+        self.next_check = 0.0
+
+    def check(self) -> None:
+        if time.monotonic() < self.next_check:
+            return
+        check_cancelled()
+        if time.thread_time() > self.deadline:
+            raise TooCostly(f"The chat takes over {MAX_SECONDS} s to render. Send fewer messages or tools.")
+        self.next_check = time.monotonic() + CHECK_INTERVAL
+
+
+_clock: ContextVar[_Clock | None] = ContextVar("rendering_clock", default=None)
+
+
+@contextmanager
+def time_limit() -> Iterator[None]:
+    """All rendering within the block shares `MAX_SECONDS`. Within another such block, it adds no time."""
+    token = _clock.set(_clock.get() or _Clock())
+    try:
+        yield
+    finally:
+        _clock.reset(token)
+
+
+def check_time() -> None:
+    if clock := _clock.get():
+        clock.check()
+
+
 def render(template: str, messages: list[Message], variables: dict[str, Any]) -> str:
     try:
-        own = {"messages": messages, DEADLINE: time.thread_time() + MAX_SECONDS}
-        return _joined(_compiled(template).generate(variables | own))
+        with time_limit():
+            return _joined(_compiled(template).generate(variables | {"messages": messages}))
+    except TooCostly:
+        raise
     except Exception as error:  # a template is a program, and odd messages can make it fail in any way
         raise ChatError(f"The model's chat template cannot render these messages: {error}") from error
 
@@ -45,16 +85,23 @@ def check_template(template: str) -> None:
 
 def render_unfinished(template: str, messages: list[Message], variables: dict[str, Any]) -> str:
     """Stop where the last message's text stops, before whatever the template closes it with."""
-    content = messages[-1].get("content")
-    if not isinstance(content, str):
-        raise ChatError("The last message has no text to continue.")
     mark = uuid.uuid4().hex
     # The space after the mark shows whether the template trims its messages.
-    marked = render(template, [*messages[:-1], messages[-1] | {"content": f"{content}{mark} "}], variables)
+    content = _with_ending(messages[-1].get("content"), f"{mark} ")
+    marked = render(template, [*messages[:-1], messages[-1] | {"content": content}], variables)
     text, found, rest = marked.rpartition(mark)
     if not found:
         raise ChatError("The model's chat template leaves out the last message, so it cannot be continued.")
     return text if rest.startswith(" ") else text.rstrip()
+
+
+def _with_ending(content: Any, ending: str) -> str | list[dict[str, str]]:
+    """Add to a message's text, which may be the last of its parts."""
+    if isinstance(content, str):
+        return content + ending
+    if isinstance(content, list) and content and "text" in content[-1]:
+        return [*content[:-1], content[-1] | {"text": content[-1]["text"] + ending}]
+    raise ChatError("The last message has no text to continue.")
 
 
 class _GenerationTag(Extension):
@@ -69,7 +116,7 @@ class _GenerationTag(Extension):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        _check_time(context)
+        check_time()
         return super().call(context, function, *arguments, **keywords)
 
 
@@ -77,7 +124,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 def _compiled(template: str) -> Template:
     """Every call and every turn of a loop looks at the clock."""
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-    environment.filters |= {"tojson": _to_json, "timed": _timed}
+    environment.filters |= {"tojson": _to_json, "from_json": json.loads, "timed": _timed}
     environment.globals |= {"raise_exception": _reject, "strftime_now": lambda form: datetime.now().strftime(form)}
     tree = environment.parse(template)
     for loop in list(tree.find_all(nodes.For)):
@@ -85,16 +132,10 @@ def _compiled(template: str) -> Template:
     return environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
 
 
-def _check_time(context: Context) -> None:
-    check_cancelled()
-    if time.thread_time() > context[DEADLINE]:
-        raise ChatError(f"it takes over {MAX_SECONDS} s. Send fewer messages or tools.")
-
-
-@pass_context
-def _timed(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+@pass_context  # so that Jinja does not run it on a constant while it compiles
+def _timed(_: Context, items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
-        _check_time(context)
+        check_time()
         yield item
 
 
@@ -102,7 +143,7 @@ def _joined(pieces: Iterable[str]) -> str:
     text = io.StringIO(newline="")
     for piece in pieces:
         if text.tell() + len(piece) > MAX_CHARACTERS:
-            raise ChatError(f"its text has over {MAX_CHARACTERS} characters. Send fewer messages or tools.")
+            raise TooCostly(f"The chat has over {MAX_CHARACTERS} characters. Send fewer messages or tools.")
         text.write(piece)
     return text.getvalue()
 

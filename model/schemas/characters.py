@@ -39,6 +39,15 @@ def in_json(characters: Characters) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
+def in_single_quotes(characters: Characters) -> str:
+    """A regex for one of them in a Python string: as in JSON, and quotes and line breaks as themselves too."""
+    ways = [in_json(characters)]
+    ways += [bare(plain)] if (plain := _within(characters, sum(map(only, '\t\n"'), ()))) else []
+    ways += [r"\\'"] if _within(characters, only("'")) else []
+    return "|".join(ways)
+
+
+@functools.lru_cache(maxsize=1024)
 def matched_by(atom: str, flags: str, wide: bool) -> Characters:
     """Validators differ on whether `\\w` and the like go past ASCII. These match either way or, if `wide`, one way."""
     starts, samples = _samples(every=not atom.isascii() or bool(re.search(r"\\[pPuUx]|\[:", atom)))

@@ -8,6 +8,9 @@ from typing import Any
 
 PYTHONS = {"null": "None", "true": "True", "false": "False"}
 BARE_KEY = r"""[^\s:=<"'\\,)}][^\n:=<"\\]*"""  # any other key is written as a string
+# Templates show a model its past strings without escapes, so a single quote ends one only before what may follow it.
+AFTER_STRING = r",:=)\]} \t\r\n"
+IN_SINGLE_QUOTES = rf"(?:[^'\\]|\\.|'+(?:[^{AFTER_STRING}'\\]|\\.))*"
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,7 @@ class Notation:
     quote: str = '"'  # between any other, a string has no escapes
     bare_keys: bool = False
     keywords: bool = False  # the outermost object is `(key=value, ...)`, and its constants are Python's
+    single_quotes: bool = False  # a string may also stand between these, as in Python
 
     @property
     def escapes(self) -> bool:

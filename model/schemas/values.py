@@ -8,10 +8,10 @@ from functools import partial
 from typing import NamedTuple
 
 from latentserve.model.schemas.branch import BOUNDS, Branch, Schema
-from latentserve.model.schemas.characters import bare, in_json
+from latentserve.model.schemas.characters import bare, in_json, in_single_quotes
 from latentserve.model.schemas.document import Document
 from latentserve.model.schemas.members import Key, Members
-from latentserve.model.schemas.notation import BARE_KEY, JSON, PYTHONS, Notation
+from latentserve.model.schemas.notation import BARE_KEY, IN_SINGLE_QUOTES, JSON, PYTHONS, Notation
 from latentserve.model.schemas.rules import Rules, Spelling, times
 
 INTEGER = "-?(0|[1-9][0-9]*)"
@@ -39,6 +39,7 @@ class Values:
         """No string may match the pattern `barred`, as it is written."""
         self.rules, self.document, self.layout, self.notation, self.barred = rules, document, layout, notation, barred
         self.spelling, self.comma = Spelling(rules, in_json if notation.escapes else bare), f"/,{layout.after_comma}/"
+        self.single_quoted = Spelling(rules, in_single_quotes) if notation.single_quotes else None
         self.members = Members(
             document, self.spelling, self._member, self.comma, rf"/{layout.inside}\}}/", layout.ordered
         )
@@ -90,7 +91,14 @@ class Values:
             yield r"\{", rf"/\{{{inside}/ {members}"
 
     def _strings(self, branch: Branch) -> list[str]:
-        return [self._quoted(Key(text))] if (text := self.spelling.strings(branch)) else []
+        ways = [self._quoted(Key(text))] if (text := self.spelling.strings(branch)) else []
+        if self.single_quoted and (text := self.single_quoted.strings(branch)):
+            ways.append(self._in_single_quotes(Key(text)))
+        return ways
+
+    def _in_single_quotes(self, text: Key) -> str:
+        excluded = f""" & ~("'" ({text.excluded}) "'")""" if text.excluded else ""
+        return self.rules.terminal(f"""("'" ({text.allowed}) "'") & /'{IN_SINGLE_QUOTES}'+/{excluded}""")
 
     def _quoted(self, text: Key) -> str:
         quote = json.dumps(self.notation.quote)
@@ -101,6 +109,8 @@ class Values:
 
     def _member(self, key: Key, schemas: tuple[Schema, ...], keyword: bool = False) -> str | None:
         name = self._quoted(key)
+        if self.single_quoted and not keyword:
+            name = self.rules.terminal(f"{name} | {self._in_single_quotes(key)}")
         if keyword or self.notation.bare_keys:
             unquoted = f"({key.allowed}) & /{BARE_KEY}/" + f" & ~({key.excluded})" * bool(key.excluded)
             name = self.rules.terminal(f"{name} | ({unquoted})")

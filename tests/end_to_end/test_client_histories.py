@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from latentserve.model.chat.reader import Piece
+from latentserve.service.api.openai.chat import ChatReply
+
 USER = {"role": "user", "content": "Hi"}
 CALL = {"id": "a", "name": "look", "arguments": "{}"}
 NOTE = "[The tool returned an image, which you cannot see.]"
@@ -83,3 +86,13 @@ def test_a_stream_past_the_context_fails_with_the_code_on_which_codex_compacts(s
     whole = server.post("/v1/responses", json=body)
     assert (whole.status_code, whole.json()["error"]["code"]) == (400, "context_length_exceeded")
     assert server.post("/v1/responses", json={"input": [], "stream": True}).status_code == 400
+
+
+def test_a_whole_answer_keeps_every_piece_of_its_reasoning_and_text():
+    pieces = [
+        Piece("reasoning", "Hm."),
+        Piece("content", "One."),
+        Piece("reasoning", " So."),
+        Piece("content", " Two."),
+    ]
+    assert ChatReply._message(None, 0, pieces) == {"reasoning_content": "Hm. So.", "content": "One. Two."}

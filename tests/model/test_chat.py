@@ -176,7 +176,7 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(dialect, nam
 def test_text_is_free_until_a_call_opens_and_a_schema_applies_after_reasoning(dialect):
     own = dialect("hermes")
     free = matcher_for(own, own.form("", SCHEMAS, free_text=True))
-    assert accepts(free, own, "<think>I could <tool_call> it</think>No <tool> is {needed}.")
+    assert accepts(free, own, "<think>I could call it</think>No <tool> is {needed}.")
     assert not accepts(free, own, 'So: <tool_call>\n{"name": "lose", "arguments": {}}\n</tool_call>')
     rule = Structure.of_schema(PLACE, "")
     for prompt, good, bad in [
@@ -291,7 +291,7 @@ def test_no_system_turn_and_no_tool_is_lost(folder, template):
 def test_a_template_that_would_drop_a_turn_is_refused(folder):
     own = Dialect(Tokenizer.load(folder("plain"), "{{ messages[-1].content }}"))
     with pytest.raises(ChatError, match="leaves out a user message"):
-        own.render([QUESTION, QUESTION], [])
+        own.render([QUESTION, {"role": "assistant", "content": "Here."}, QUESTION], [])
 
 
 @each_syntax

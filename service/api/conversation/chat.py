@@ -32,10 +32,10 @@ class Chat:
             raise RequestError("chat_template_kwargs", f"chat_template_kwargs cannot set {min(taken)}.")
         if self.documents and "documents" not in dialect.source:
             raise RequestError("documents", "The model's chat template does not read documents. Leave it out.")
-        thinking = False if self.effort == "none" else self.thinking
-        given: dict[str, Any] = {"enable_thinking": thinking, "thinking": thinking, "documents": self.documents or None}
-        given |= {"reasoning_effort": None if self.effort == "none" else self.effort or None}
-        variables = {name: value for name, value in given.items() if value is not None}
+        switch = self.variables.get("enable_thinking", self.variables.get("thinking"))
+        variables = dialect.efforts.variables(switch if isinstance(switch, bool) else self.thinking, self.effort)
+        if self.documents:
+            variables["documents"] = self.documents
         # A model that is told of tools in plain words, or to answer in JSON, would call them whatever the choice.
         hidden = self.choice.names == [] and (dialect.syntax.bare or not dialect.lists_tools)
         tools = [] if hidden else [tool.for_template() for tool in self.tools]

@@ -6,7 +6,7 @@ from typing import Any
 
 from anyio.from_thread import check_cancelled
 
-from latentserve.model.chat.template import ChatError, Message
+from latentserve.model.chat.template import ChatError, Message, TooCostly
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.api.core.fields import Generation, Layout, Prompted, build_mask
 from latentserve.service.api.core.load import Job
@@ -82,7 +82,11 @@ def render(service: Service, messages: list[Message], tools: list[dict[str, Any]
     try:
         text = service.dialect("messages").render(messages, tools, **options)
         text.encode()  # tools and template variables may hold half a surrogate pair
-    except (ChatError, UnicodeEncodeError, RecursionError) as error:
+    except TooCostly as error:  # agents compact their conversation on this code
+        raise RequestError("messages", str(error), "context_length_exceeded") from error
+    except ChatError as error:
+        raise RequestError("messages", str(error)) from error
+    except (UnicodeEncodeError, RecursionError) as error:
         raise RequestError("messages", f"The messages cannot be rendered: {error}") from error
     return text
 

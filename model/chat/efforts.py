@@ -1,0 +1,50 @@
+"""From a client's reasoning effort to the nearest one that a chat template takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from latentserve.model.chat.template import ChatError
+
+OFF, USUAL = "none", "medium"
+LEVELS = "minimal", "low", "medium", "high", "xhigh", "max"
+
+
+class Efforts:
+    def __init__(self, render: Callable[..., str]) -> None:
+        """`render` renders a sample history with the variables that it is given."""
+        self._render = render
+        # Some templates print any word that they are given, so only one that refuses some is known to take `none`.
+        self._checks_words = self._prompt("sample_effort") is None
+        self._levels = [level for level in LEVELS if self._prompt(level) is not None]
+        prompt_when_off = self._prompt(OFF) if self._checks_words else None
+        self._takes_off = prompt_when_off is not None
+        self._is_off_by_default = self._takes_off and prompt_when_off == self._prompt(None)
+
+    def variables(self, thinking: bool | None, effort: str | None) -> dict[str, Any]:
+        """Returns the template's variables for what a client asked. None leaves a setting to the template."""
+        if effort == OFF:
+            thinking = False
+        given = {"enable_thinking": thinking, "thinking": thinking, "reasoning_effort": self._effort(thinking, effort)}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _effort(self, thinking: bool | None, effort: str | None) -> str | None:
+        if thinking is False and self._takes_off:
+            return OFF
+        if effort in LEVELS:
+            return self._nearest(effort)
+        if effort and effort != OFF and (not self._checks_words or self._prompt(effort) is not None):
+            return effort
+        return self._nearest(USUAL) if thinking and self._is_off_by_default else None
+
+    def _nearest(self, level: str) -> str | None:
+        """Of two levels that are equally near, the higher wins."""
+        wanted = LEVELS.index(level)
+        return min(reversed(self._levels), key=lambda taken: abs(LEVELS.index(taken) - wanted), default=None)
+
+    def _prompt(self, effort: str | None) -> str | None:
+        """Returns None if the template refuses the effort."""
+        variables = {} if effort is None else {"reasoning_effort": effort}
+        try:
+            return self._render(enable_thinking=True, thinking=True, **variables)
+        except ChatError:
+            return None

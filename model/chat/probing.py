@@ -1,0 +1,288 @@
+"""Finding a chat template's capabilities, by rendering sample histories and reading what comes out.
+
+A sample is spelled with a letter for each turn:
+
+    S system    U user    A assistant    T a tool's result
+    C a call    D two calls    R a call with reasoning and text before it    X a call that was cut short
+"""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise, product
+from typing import Any
+
+from latentserve.model.chat import channels
+from latentserve.model.chat.capabilities import THINKING_PART, CallCapabilities, Capabilities
+from latentserve.model.chat.history import ASSISTANT, SYSTEM, TOOL, USER, Turn, read_history
+from latentserve.model.chat.reader import Form
+from latentserve.model.chat.rendering import RenderChat, locate_turns, render_turns
+from latentserve.model.chat.syntaxes import CALL_SYNTAXES, CallSyntax
+from latentserve.model.chat.template import ChatError, Message
+
+TOOL_NAME, PURPOSE, REASONING = "sample_tool", "sample_purpose", "sample_reasoning"
+SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "A word"}}, "required": ["word"]}
+SAMPLE_TOOL = {"type": "function", "function": {"name": TOOL_NAME, "description": PURPOSE, "parameters": SCHEMA}}
+ARGUMENTS = {"word": "sample_word"}
+CALL = {"id": "call_with_a_long_id", "function": {"name": TOOL_NAME, "arguments": ARGUMENTS}}
+MESSAGES: dict[str, Message] = {
+    "S": {"role": SYSTEM, "content": "sample_rule"},
+    "U": {"role": USER, "content": "sample_question"},
+    "A": {"role": ASSISTANT, "content": "sample_answer"},
+    "T": {"role": TOOL, "content": "sample_result"},
+    "C": {"role": ASSISTANT, "tool_calls": [CALL]},
+    "D": {"role": ASSISTANT, "tool_calls": [CALL, CALL | {"id": "another_call"}]},
+    "R": {"role": ASSISTANT, "content": "sample_remark", "reasoning_content": REASONING, "tool_calls": [CALL]},
+    "X": {"role": ASSISTANT, "tool_calls": [{"function": {"name": TOOL_NAME, "arguments": '{"word":'}}]},
+}
+REASONING_FIELDS = "reasoning_content", "thinking", "reasoning", THINKING_PART
+THINKING_ON = {"enable_thinking": True, "thinking": True}
+TAG_STARTS = "<[|\uff5c \n"  # what two different tags may begin alike with
+
+
+def find_capabilities(render: RenderChat, tools: list[dict[str, Any]] | None) -> Capabilities:
+    """A template may treat a history differently when there are tools, so `tools` is `[SAMPLE_TOOL]` or None."""
+    probe = _Probe(partial(render, tools=tools))
+    probe.find_content_type()
+    probe.find_delimiters()
+    probe.find_call_syntax()
+    probe.find_results()
+    probe.find_reasoning_field()
+    probe.find_turn_order()
+    probe.find_call_limits()
+    probe.find_system_turns()
+    probe.find_empty_content()
+    probe.find_tool_list()
+    return probe.found
+
+
+class _Probe:
+    """Each `find_` method adds to `found`, and renders its samples with what has been found before it."""
+
+    def __init__(self, render: RenderChat) -> None:
+        self.render = render
+        self.found = Capabilities()
+        # The text that a well-formed prompt has around its turns. Each is empty if the template has none.
+        self.generation_prompt = ""
+        self.assistant_header = ""
+        self.end_of_turn = ""
+        self.end_of_results = ""
+
+    def find_content_type(self) -> None:
+        as_parts = replace(self.found, content_as_parts=True)
+        if not self._gaps("UAU") and self._gaps("UAU", as_parts):
+            self.found = as_parts
+
+    def find_delimiters(self) -> None:
+        gaps = self._gaps("UAU")
+        if not gaps:
+            return
+        _, before_answer, after_answer, ending = gaps
+        closing = common_prefix(ending, self._closing("UAU"))
+        self.generation_prompt = ending[len(closing) :]
+        self.assistant_header = _first_line(common_prefix(before_answer, ending)[len(closing) :])
+        self.end_of_turn = _first_line(common_prefix(before_answer, after_answer))
+
+    def find_call_syntax(self) -> None:
+        for ids, as_text, no_content in product(("short", "numbered"), (False, True), ("", None)):
+            calls = CallCapabilities(as_text, no_content, ids)  # type: ignore[arg-type]
+            text = self._text("UCT", replace(self.found, calls=calls)).rpartition("sample_question")[2]
+            if "sample_word" in text:
+                self.found = replace(self.found, unknown_syntax=True)
+            syntax = next((syntax for syntax in CALL_SYNTAXES.values() if _reads_sample_call(syntax, text)), None)
+            if syntax and "sample_result" in text:
+                self.found = replace(self.found, syntax=syntax, unknown_syntax=False)
+                self._use_calls_if_all_open(replace(calls, ids="numbered") if syntax.numbered else calls, syntax)
+                return
+
+    def _use_calls_if_all_open(self, calls: CallCapabilities, syntax: CallSyntax) -> None:
+        """Some templates write the opener only for the first call of the whole history."""
+        trial = replace(self.found, calls=calls)
+        openers = self._text("UCTAUCTCT", trial).count(syntax.opener) - self._text("UAU").count(syntax.opener)
+        if openers >= 3:
+            self.found = trial
+
+    def find_results(self) -> None:
+        gaps = self._gaps("UCTAU")
+        if not gaps or not (self.found.calls or self._text("UAT") != self._text_with_result_as_user()):
+            return
+        self.end_of_results = _last_tag(common_prefix(gaps[3], self._closing("UCT")))
+        self.found = replace(
+            self.found,
+            results=True,
+            stray_results=self._takes("UT", "UTTAU", "UATAU", "UCTTAU"),
+            user_after_result=self._takes("UCTU", "UCTUCTAU"),
+        )
+
+    def _text_with_result_as_user(self) -> str:
+        *turns, result = self._turns("UAT", self.found)
+        return self._rendered([*turns, Turn(USER, result.content)], self.found)
+
+    def find_reasoning_field(self) -> None:
+        """A template that shows reasoning under no field still gets the usual one, unless it refuses that."""
+        turns = self._turns("UCT" if self.found.results else "UA", self.found)
+        turns[1] = replace(turns[1], reasoning=REASONING)
+        texts = {
+            field: self._rendered(turns, replace(self.found, reasoning_field=field), **THINKING_ON)
+            for field in REASONING_FIELDS
+        }
+        # A template that reads no parts may print the list of them, with its types.
+        shown = [field for field, text in texts.items() if REASONING in text and not _prints_parts(text)]
+        usual = REASONING_FIELDS[0] if texts[REASONING_FIELDS[0]] else None
+        self.found = replace(self.found, reasoning_field=shown[0] if shown else usual)
+
+    def find_turn_order(self) -> None:
+        repeats = {USER: ["UU", "UUAU", "UAUU"], ASSISTANT: ["UAAU", "UAA"]}
+        if self.found.calls:
+            repeats[ASSISTANT] += ["UACTAU", "UCTACT"]
+        repeated = frozenset(role for role, samples in repeats.items() if self._takes(*samples))
+        self.found = replace(self.found, repeated_roles=repeated, assistant_first=self._takes("AU", "AUAU"))
+
+    def find_call_limits(self) -> None:
+        if not (calls := self.found.calls):
+            return
+        if calls.ids == "short" and self._takes_with(replace(calls, ids="any"), "UCT"):
+            calls = replace(calls, ids="any")
+        several = self._takes_with(calls, "UDTT", "UDTTAU")
+        unanswered = ["UC", "UCU", "UCAU", "UCCTT", *(["UDT", "UDTAU"] if several else [])]
+        calls = replace(
+            calls,
+            several=several,
+            unanswered=self._takes_with(calls, *unanswered),
+            unparsed_arguments=self._takes_with(replace(calls, unparsed_arguments=True), "UXT"),
+        )
+        self.found = replace(self.found, calls=self._with_place_for_content(calls))
+
+    def _with_place_for_content(self, calls: CallCapabilities) -> CallCapabilities | None:
+        """Returns None if text beside calls has no place, so that the calls too must become text."""
+        assert self.found.syntax
+        samples = "URT", "URTRTAU"
+        if self._takes_with(calls, *samples):
+            return calls
+        spliced = replace(calls, content="spliced")
+        if not self.found.syntax.bare and self._takes_with(spliced, *samples):  # a bare call must open its turn
+            return spliced
+        return replace(calls, content="own turn") if ASSISTANT in self.found.repeated_roles else None
+
+    def find_system_turns(self) -> None:
+        system = self._takes("SU", "SUA", "SUAU")
+        # A template may take the turn after the first for the user's, whatever its role.
+        several = system and self._takes("SSU", "SSSUAU") and self._gaps("SSU")[1] != self._gaps("SU")[1]
+        histories = {USER: "U", ASSISTANT: "UA"} | ({TOOL: "UCT"} if self.found.results else {})
+        after = frozenset(
+            role
+            for role, history in histories.items()
+            if self._takes(*(history + rest for rest in ("S", "SSU", "SAU")))
+        )
+        no_user = (not system or self._takes("S")) and (not self.found.assistant_first or self._takes("A"))
+        self.found = replace(
+            self.found,
+            system=system,
+            several_systems=several,
+            system_after=after,
+            assistant_after_system=system and self._takes("SAU"),
+            no_user=no_user,
+        )
+
+    def find_empty_content(self) -> None:
+        sample = "S" * self.found.system + ("UCTAU" if self.found.results else "UAU")
+        turns = [replace(turn, content="") for turn in self._turns(sample, self.found)]
+        self.found = replace(
+            self.found, empty_content=bool(self._rendered(turns, replace(self.found, empty_content=True)))
+        )
+
+    def find_tool_list(self) -> None:
+        """Some templates list tools only beside some turns, which would lose them in the middle of a loop."""
+        samples = ["U", "UA", "UAU", *["SU"] * self.found.system, *["UCT"] * self.found.results]
+        if all(PURPOSE in self._text(sample) for sample in samples):
+            no_user = self.found.no_user and PURPOSE in self._text("S" if self.found.system else "A")
+            self.found = replace(self.found, lists_tools=True, no_user=no_user)
+
+    def _takes_with(self, calls: CallCapabilities, *samples: str) -> bool:
+        trial = replace(self.found, calls=calls)
+        return all(self._is_well_formed(sample, trial) for sample in samples)
+
+    def _takes(self, *samples: str) -> bool:
+        return all(self._is_well_formed(sample, self.found) for sample in samples)
+
+    def _is_well_formed(self, sample: str, takes: Capabilities) -> bool:
+        """Whether the prompt has every text in order, and each turn is opened and closed as usual."""
+        gaps = self._gaps(sample, takes)
+        if not gaps:
+            return False
+        roles = [None, *(MESSAGES[letter]["role"] for letter in sample), None]
+        for (before, after), gap in zip(pairwise(roles), gaps, strict=True):
+            needed = []
+            if before == TOOL and after != TOOL:
+                needed.append(self.end_of_results)
+            if after == ASSISTANT and before != TOOL:  # after a result, the assistant's turn may simply go on
+                needed.append(self.assistant_header)
+            if after in (USER, SYSTEM) and before not in (None, SYSTEM):
+                needed.append(self.end_of_turn)
+            if after is None and before in (USER, SYSTEM):
+                needed.append(self.generation_prompt)
+            if not all(text in gap for text in needed):
+                return False
+        return True
+
+    def _gaps(self, sample: str, takes: Capabilities | None = None, **variables: Any) -> list[str]:
+        """What the template writes before, between and after the sample's turns. Empty if it does not keep them."""
+        takes = takes or self.found
+        try:
+            text, spans = locate_turns(partial(self.render, **variables), self._turns(sample, takes), takes)
+        except ChatError:
+            return []
+        starts = [0, *(span.end for span in spans)]
+        ends = [*(span.start for span in spans), len(text)]
+        return [text[start:end] for start, end in zip(starts, ends, strict=True)]
+
+    def _closing(self, sample: str) -> str:
+        """What the template writes after the sample's last text, when no answer is to follow."""
+        return "".join(self._gaps(sample, add_generation_prompt=False)[-1:])
+
+    def _text(self, sample: str, takes: Capabilities | None = None) -> str:
+        takes = takes or self.found
+        return self._rendered(self._turns(sample, takes), takes)
+
+    def _rendered(self, turns: list[Turn], takes: Capabilities, **variables: Any) -> str:
+        """Returns the prompt, or an empty text if the template refuses the turns."""
+        try:
+            return render_turns(partial(self.render, **variables), turns, takes)
+        except ChatError:
+            return ""
+
+    def _turns(self, sample: str, takes: Capabilities) -> list[Turn]:
+        turns = read_history([MESSAGES[letter] for letter in sample])
+        if takes.calls:
+            return turns
+        return [Turn(ASSISTANT, "sample_call") if turn.calls else turn for turn in turns]
+
+
+def common_prefix(first: str, second: str) -> str:
+    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return first[: next(differences, len(second))]
+
+
+def _first_line(text: str) -> str:
+    """Returns the first line of a delimiter, without the beginning of a tag that the text ends in."""
+    return text.strip().partition("\n")[0].rstrip(TAG_STARTS)
+
+
+def _last_tag(text: str) -> str:
+    return "".join(re.findall(r"<[^<>]+>|\[[^][]+\]", text)[-1:])
+
+
+def _prints_parts(text: str) -> bool:
+    return "'thinking'" in text or '"thinking"' in text
+
+
+def _reads_sample_call(syntax: CallSyntax, text: str) -> bool:
+    # Most syntaxes hold JSON that would pass for a bare call, but for the name that they give the arguments.
+    start = -1 if syntax.bare and syntax.between not in text else text.find(syntax.opener)
+    form = Form(syntax=syntax, tools={TOOL_NAME: SCHEMA}, channels=syntax == channels.CALLS)
+    pieces = channels.reader_for(form).read(text[start:]) if start >= 0 else []
+    with suppress(ValueError):
+        return len(pieces) > 1 and (pieces[0].text, json.loads(pieces[1].text)) == (TOOL_NAME, ARGUMENTS)
+    return False

@@ -1,0 +1,133 @@
+"""From fitted turns to a prompt, through the messages that a template reads, and a check that it keeps them all."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from typing import Any, NamedTuple
+
+from latentserve.model.chat.capabilities import THINKING_PART, CallCapabilities, Capabilities
+from latentserve.model.chat.history import TOOL, Call, Turn, short_id
+from latentserve.model.chat.syntaxes import CallSyntax, as_text
+from latentserve.model.chat.template import ChatError, Message
+
+RenderChat = Callable[..., str]  # `Tokenizer.render_chat`, with any of its variables bound
+
+RAW_ARGUMENTS = "raw_arguments"  # the key for arguments that are no JSON object, where a template needs one
+# Placeholders pass through the template and are then taken out of its text. No client can guess them.
+EMPTY, SPLICE = (f"p{secrets.token_hex(8)}" for _ in range(2))
+
+
+def render_turns(render: RenderChat, turns: list[Turn], takes: Capabilities) -> str:
+    splices = takes.calls is not None and takes.calls.content == "spliced"
+    messages, spliced = [], list[str]()
+    for turn in turns:
+        if splices and turn.calls and turn.content:
+            tag = f"{SPLICE}{len(spliced)}x"
+            spliced.append(turn.content)
+            first, *rest = turn.calls
+            turn = replace(turn, content="", calls=(replace(first, name=first.name + tag), *rest))
+        messages.append(_message(turn, takes))
+    text = render(messages).replace(EMPTY, "")
+    return _splice(text, spliced, takes.syntax) if spliced and takes.syntax else text
+
+
+def _splice(text: str, contents: list[str], syntax: CallSyntax) -> str:
+    """Put each content just before the calls whose first name has its tag, which is where the model wrote it."""
+    first, *tagged = text.split(SPLICE)
+    pieces, done = [first], 0
+    for piece in tagged:
+        number, _, rest = piece.partition("x")
+        if int(number) == done:  # the name comes again if the template puts it before the result
+            before, opener, after = pieces[-1].rpartition(syntax.opener)
+            if not opener:
+                raise ChatError("The model's chat template writes a call without its opener.")
+            pieces[-1] = before + syntax.content_before.format(contents[done]) + opener + after
+            done += 1
+        pieces.append(rest)
+    return "".join(pieces)
+
+
+def _message(turn: Turn, takes: Capabilities) -> Message:
+    message: Message = {"role": turn.role, "content": _content(turn, takes)}
+    if turn.name:
+        message["name"] = turn.name
+    if turn.reasoning and takes.reasoning_field and takes.reasoning_field != THINKING_PART:
+        message[takes.reasoning_field] = turn.reasoning
+    if turn.calls and takes.calls:
+        message["tool_calls"] = [_call(call, takes.calls) for call in turn.calls]
+    if turn.role == TOOL:
+        message["tool_call_id"] = _id(turn.call_id, turn.name, turn.call_number, takes.calls)
+    return message
+
+
+def _content(turn: Turn, takes: Capabilities) -> str | list[dict[str, str]] | None:
+    text = turn.content
+    if not (turn.calls or text.strip() or takes.empty_content):
+        text += EMPTY
+    parts = [{"type": "text", "text": text}]
+    if turn.reasoning and takes.reasoning_field == THINKING_PART:
+        return [{"type": "thinking", "thinking": turn.reasoning}, *parts]
+    if takes.content_as_parts:
+        return parts
+    return takes.calls.no_content if takes.calls and turn.calls and not text else text
+
+
+def _call(call: Call, takes: CallCapabilities) -> dict[str, Any]:
+    arguments = call.arguments
+    if isinstance(arguments, str) and not takes.unparsed_arguments:
+        arguments = {RAW_ARGUMENTS: arguments}
+    function = {"name": call.name, "arguments": as_text(arguments) if takes.arguments_as_text else arguments}
+    return {"id": _id(call.id, call.name, call.number, takes), "type": "function", "function": function}
+
+
+def _id(given: str, name: str | None, number: int | None, takes: CallCapabilities | None) -> str:
+    if takes and takes.ids == "numbered" and number is not None:
+        return f"functions.{name}:{number}"
+    return short_id(given) if takes and takes.ids == "short" else given
+
+
+class Span(NamedTuple):
+    """Where a turn's texts start and end in a prompt."""
+
+    start: int
+    end: int
+
+
+class DroppedTurn(ChatError):
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(
+            f"The model's chat template leaves out a {turn.role} message. Give it another --chat-template."
+        )
+
+
+def locate_turns(render: RenderChat, turns: list[Turn], takes: Capabilities) -> tuple[str, list[Span]]:
+    """Render the turns with a marker in the place of each text, and find the markers, in order.
+
+    Returns that prompt and each turn's span in it. Raises `DroppedTurn` if the template drops or moves a text.
+    """
+    markers = (f"kept{number}mark" for number in count())
+    marked, expected = [], []
+    for turn in turns:
+        content = next(markers) if turn.content.strip() else ""
+        calls = [(call, next(markers)) for call in turn.calls]
+        marked_calls = tuple(_with_marker(call, marker) for call, marker in calls)
+        marked.append(replace(turn, content=content, reasoning=turn.reasoning[:1], calls=marked_calls))
+        expected.append([content, *(marker for _, marker in calls)])
+    text = render_turns(render, marked, takes)
+
+    spans, end = [], 0
+    for turn, turn_markers in zip(turns, expected, strict=True):
+        starts = []
+        for marker in filter(None, turn_markers):
+            start = text.find(marker, end)
+            if start < 0:
+                raise DroppedTurn(turn)
+            starts.append(start)
+            end = start + len(marker)
+        spans.append(Span(min(starts, default=end), end))
+    return text, spans
+
+
+def _with_marker(call: Call, marker: str) -> Call:
+    return replace(call, arguments=marker if isinstance(call.arguments, str) else {"word": marker})
