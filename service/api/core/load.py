@@ -125,7 +125,7 @@ class Job:
 
 
 class Load:
-    def __init__(self, work_timeout: float = 120) -> None:
+    def __init__(self, work_timeout: float) -> None:
         self.work_timeout = work_timeout  # seconds, for one piece of work on a request
         self.jobs: set[Job] = set()
         self.admitted: set[Job] = set()  # those that count against the queue's limit
