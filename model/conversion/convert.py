@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from latentserve.kernels.progress import tracked
 from latentserve.kernels.staging import staged
-from latentserve.model.chat.tokenizer import MORE_TEMPLATES
+from latentserve.model.chat.tokenizer import MORE_TEMPLATES, VOCABULARY_FILES
 from latentserve.model.conversion.llama import LlamaConfig, mla_config, mla_weights
 from latentserve.model.fields import ModelError
 from latentserve.model.sources.checkpoint import Checkpoint
@@ -38,7 +38,7 @@ def convert(source: str, out: Path, revision: str | None = None, *, weights: boo
 
 def copy_side_files(source: Path, out: Path) -> None:
     """The tokenizer, the templates and the generation config, where `out` lacks them."""
-    for path in (*map(source.joinpath, SIDE_FILES), *source.glob(f"{MORE_TEMPLATES}/*.jinja")):
+    for path in (*map(source.joinpath, SIDE_FILES + VOCABULARY_FILES), *source.glob(f"{MORE_TEMPLATES}/*.jinja")):
         if path.exists() and not (target := out / path.relative_to(source)).exists():
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, target)

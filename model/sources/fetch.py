@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from latentserve.model.chat.tokenizer import MORE_TEMPLATES, TEMPLATE_FILE
+from latentserve.model.chat.tokenizer import MORE_TEMPLATES, TEMPLATE_FILE, VOCABULARY_FILES
 from latentserve.model.fields import Fields, ModelError
+from latentserve.model.sources.gguf import choice
+from latentserve.model.sources.gguf.folder import folder_for
+from latentserve.model.sources.gguf.header import shard_names
 from latentserve.model.sources.hub import Snapshot
 from latentserve.model.sources.names import HOW_TO_NAME
 from latentserve.model.sources.weight_files import Files, weight_files
@@ -15,6 +18,7 @@ from latentserve.model.sources.weight_files import Files, weight_files
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", TEMPLATE_FILE)
 ADAPTER_FILE, MODULES_FILE = "adapter_config.json", "modules.json"  # peft's, and sentence-transformers'
 SIDE_FILES = ("generation_config.json", *TOKENIZER_FILES, MODULES_FILE)
+MODELOPT_FILE = "hf_quant_config.json"  # it may be all that says that a checkpoint is quantised
 HUB_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 
 Vet = Callable[[Path], object]  # it reads a folder's config, and raises if the model is of no use
@@ -46,8 +50,6 @@ def fetch(
     `tokenizer` says whether the model's own is needed.
     """
     if file := _gguf_file(model, revision, download=weights):
-        from latentserve.model.sources.gguf.folder import folder_for  # a bare GPU host lacks its package
-
         vet(folder := folder_for(file, tokenizer=tokenizer))
         return folder
     if local := local_folder(model, revision):
@@ -59,6 +61,8 @@ def fetch(
     if not snapshot:
         adapter = Snapshot.begin(model, revision, ADAPTER_FILE)
         raise _not_a_model(model, adapter.folder if adapter else None)
+    if not snapshot.has_weights():
+        snapshot.get_optional([MODELOPT_FILE])
     vet(snapshot.folder)
     _get_side_files(snapshot, SIDE_FILES)
     if weights:
@@ -83,12 +87,10 @@ def _gguf_file(model: str, revision: str | None, *, download: bool) -> Path | No
         if revision:
             raise ModelError(f"--revision is for a model on the hub, and {model} is a file. Leave it out.")
         return whole if whole.suffix.lower() == ".gguf" or _begins_as_gguf(whole) else None
-    if whole.is_dir() and ((whole / "config.json").exists() or not any(whole.glob("*.gguf"))):
+    if whole.is_dir() and ((whole / "config.json").exists() or not choice.models_in(whole)):
         return None
     if not whole.is_dir() and not (where and wanted):
         return None
-    from latentserve.model.sources.gguf import choice, header
-
     if folder := local_folder(model if whole.is_dir() else where, revision):
         return choice.in_folder(folder, None if whole.is_dir() else wanted)
     if "/" not in where:  # as in Ollama's NAME:TAG
@@ -96,7 +98,7 @@ def _gguf_file(model: str, revision: str | None, *, download: bool) -> Path | No
     file = choice.from_hub(where, wanted, revision, download=download)
     for snapshot in Snapshot.copies(where, revision):
         if download and file.is_relative_to(snapshot.folder):
-            snapshot.repair(map(file.with_name, header.shard_names(file.name)))
+            snapshot.repair(map(file.with_name, shard_names(file.name)))
     return file
 
 
@@ -108,14 +110,18 @@ def _begins_as_gguf(path: Path) -> bool:
 
 
 def fetch_tokenizer(name: str) -> Path:
-    anchor = TOKENIZER_FILES[0]
+    """Return a folder with the tokenizer of a folder or a hub id, which need hold no model."""
     if folder := local_folder(name):
-        if (folder / anchor).exists():
+        if _has_vocabulary(folder):
             return folder
-    elif snapshot := next(iter(Snapshot.cached(name, None, anchor)), None) or Snapshot.begin(name, None, anchor):
-        _get_side_files(snapshot, TOKENIZER_FILES)
-        return snapshot.folder
-    raise ModelError(f"--tokenizer is {name}, which has no {anchor}. Give a folder or a hub id that has one.")
+    else:
+        cached = (snapshot for anchor in VOCABULARY_FILES for snapshot in Snapshot.cached(name, None, anchor))
+        downloaded = (Snapshot.begin(name, None, anchor) for anchor in VOCABULARY_FILES)
+        if snapshot := next(cached, None) or next(filter(None, downloaded), None):
+            _get_side_files(snapshot, TOKENIZER_FILES)
+            return snapshot.folder
+    wanted = " or ".join(VOCABULARY_FILES)
+    raise ModelError(f"--tokenizer is {name}, which has no {wanted}. Give a folder or a hub id that has one.")
 
 
 def fetch_beside(model: str, folder: Path, names: Iterable[str]) -> None:
@@ -126,9 +132,15 @@ def fetch_beside(model: str, folder: Path, names: Iterable[str]) -> None:
 
 def _get_side_files(snapshot: Snapshot, names: tuple[str, ...]) -> None:
     snapshot.get_optional(names)
+    if not _has_vocabulary(snapshot.folder):
+        snapshot.get_optional(VOCABULARY_FILES[1:])
     if (snapshot.folder / TEMPLATE_FILE).exists():  # transformers writes the others only beside it
         snapshot.get_optional([f"{MORE_TEMPLATES}/tool_use.jinja"])
     snapshot.repair_small_files()
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).exists() for name in VOCABULARY_FILES)
 
 
 def _not_a_name(name: str) -> ModelError:

@@ -24,6 +24,7 @@ from latentserve.model.sources.weight_files import FIRST_FILES, Files, is_damage
 
 PASSING = (408, 429, 500, 502, 503, 504)  # statuses that are worth waiting out
 REPAIR_ATTEMPTS = 2
+SMALL_FILES = (".json", ".jinja", ".model")  # the suffixes of configs, templates and vocabularies
 
 logger = logging.getLogger("latentserve")
 
@@ -103,10 +104,10 @@ class Snapshot:
 
     def repair_small_files(self) -> None:
         """Download again any config, tokenizer or template that is damaged."""
-        self.repair([*self.folder.rglob("*.json"), *self.folder.rglob("*.jinja")])
+        self.repair([path for path in self.folder.rglob("*") if path.suffix in SMALL_FILES])
 
     def _is_damaged(self, path: Path) -> bool:
-        if path.suffix not in (".json", ".jinja"):
+        if path.suffix not in SMALL_FILES:
             with doing(f"Checking {path.name}"):
                 return differs_from_etag(path) or (path.suffix != ".gguf" and is_damaged(path))
         # People edit configs and templates in the shared cache, and a download would overwrite their work.

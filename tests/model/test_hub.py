@@ -19,7 +19,7 @@ from latentserve.model.load import load
 from latentserve.model.part import Part
 from latentserve.model.sources.checkpoint import Checkpoint, files_of
 from latentserve.model.sources.names import DEFAULT_MODEL, DEFAULT_SOURCE
-from latentserve.model.sources.prepare import prepare, source_of
+from latentserve.model.sources.prepare import prepare, prepare_tokenizer, source_of
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.options import EngineOptions
@@ -125,7 +125,7 @@ def test_what_cannot_fit_or_run_is_refused_before_its_weights_are_downloaded(hub
     edit_json(write_checkpoint(hub.files, "experts") / "config.json", **changes)
     with pytest.raises(ModelError, match=cause):
         Engine.load(REPO, attention_backend="reference", **options)
-    assert set(hub.asked) <= {"config.json"}
+    assert set(hub.asked) <= {"config.json", "hf_quant_config.json"}
 
 
 def test_weights_that_the_disk_cannot_hold_are_refused(hub, monkeypatch):
@@ -238,3 +238,19 @@ def test_an_embedder_is_downloaded_with_the_files_that_say_how_to_pool(hub):
         spec = Engines.load(EngineOptions(REPO, attention_backend="reference")).encoders["embedding"].encoder.spec
         assert (spec.pooling, spec.normalised) == ("lasttoken", True)
         hub.go_down()
+
+
+@pytest.mark.parametrize("has_usual", [False, True])
+def test_another_vocabulary_file_is_downloaded_only_in_the_place_of_the_usual_one(hub, has_usual):
+    (write_llama(hub.files) / "tekken.json").write_text("{}")
+    if not has_usual:
+        (hub.files / "tokenizer.json").unlink()
+    for folder in (prepare_tokenizer("maker/other"), prepare(REPO)):
+        assert (folder / "tekken.json").exists() != has_usual
+
+
+def test_modelopts_config_is_here_before_the_model_is_vetted(hub):
+    (write_llama(hub.files) / "hf_quant_config.json").write_text("{}")
+    seen = []
+    prepare(REPO, weights=False, vet=lambda folder: seen.extend(path.name for path in folder.iterdir()))
+    assert sorted(seen) == ["config.json", "hf_quant_config.json"]
