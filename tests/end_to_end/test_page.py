@@ -399,8 +399,7 @@ def test_column_labels_are_upright_and_blank_characters_show(page):
     view = View(page, "Attention")
     view.run("Show", Prompt="a\t\N{NO-BREAK SPACE}今")
     expect(view.result.locator(".columns span")).to_have_text(["a", "→", "U+00A0…", "…U+00A0", "今…", "…今…", "…今"])
-    # Vertical text keeps Chinese characters upright, unless the whole label is turned.
-    for name, value in {"writing-mode": "vertical-rl", "rotate": "none", "transform": "none"}.items():
+    for name, value in {"writing-mode": "horizontal-tb", "rotate": "none", "transform": "none"}.items():
         expect(view.result.locator(".columns span").last).to_have_css(name, value)
 
 

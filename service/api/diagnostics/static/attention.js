@@ -5,6 +5,7 @@ import { view } from "./view.js";
 
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 const SYMBOLS = { " ": "·", "\n": "↵", "\t": "→", "\r": "←" };
+const UPRIGHT = /[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Hangul}\p{Emoji_Presentation}]/u; // never turned in a column
 const CLEARANCE = 14; // pixels between a cell and its readout, so that a finger covers neither
 
 // Most weights are small, so the shade follows the square root.
@@ -44,7 +45,8 @@ function heatMap(tokens, weights, room) {
   const map = element("div", { className: "map", tabIndex: 0, role: "application", ariaLabel: "Attention weights" });
   map.append(paint(weights), cursor);
   map.style.width = map.style.height = `${cell * tokens.length}px`;
-  const labels = (className) => element("div", { className }, ...tokens.map((token) => element("span", {}, visible(token))));
+  const label = (token) => element("span", { className: UPRIGHT.test(token) ? "upright" : "" }, visible(token));
+  const labels = (className) => element("div", { className }, ...tokens.map(label));
   const [rows, columns] = [labels("rows"), labels("columns")];
   const grid = element("div", { className: "heat" }, element("div", { className: "corner" }), columns, rows, map);
   grid.style.setProperty("--cell", `${cell}px`);
@@ -52,9 +54,9 @@ function heatMap(tokens, weights, room) {
 
   let [query, key] = [0, 0];
   function moveTo(...place) {
-    for (const label of grid.querySelectorAll(".current")) label.className = "";
+    for (const one of grid.querySelectorAll(".current")) one.classList.remove("current");
     [query, key] = place.map((index) => clamp(Math.floor(index), 0, tokens.length - 1));
-    rows.children[query].className = columns.children[key].className = "current";
+    for (const one of [rows.children[query], columns.children[key]]) one.classList.add("current");
     [cursor.style.top, cursor.style.left] = [`${cell * query}px`, `${cell * key}px`];
     const [from, to] = [query, key].map((index) => `${index} ${JSON.stringify(tokens[index])}`);
     readout.textContent = `Query ${from} gives ${weights[query][key]?.toFixed(4) ?? "NaN"}\nto key ${to}.`;
