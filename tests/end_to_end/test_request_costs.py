@@ -1,13 +1,21 @@
 """A request's work grows with its input, counts against it before it is done, and stops when its client leaves."""
 
+import asyncio
+import itertools
+import math
 import threading
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from latentserve.model.chat import template
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.service.api.core import load
+from latentserve.model.schemas import deadline
+from latentserve.service.api.core import gbnf, load
+from latentserve.service.api.core.structure import StructuredOutputs
 from latentserve.service.api.openai import responses
+from latentserve.service.engine.errors import RequestError
 from latentserve.service.options import ServerOptions
 from tests.end_to_end.servers import wait_until
 
@@ -113,3 +121,36 @@ def test_stuck_work_ends_its_own_request_and_only_many_stuck_threads_fail_the_he
     assert "Preparing a request" in held.client.get("/health").text
     free.set()
     wait_until(lambda: held.status("/health") == 200)
+
+
+def test_json_within_a_string_is_measured_before_it_is_parsed(server):
+    text = "[" + "[]," * 400_000 + "[]]"
+    schema = server.post("/generate", json={"prompt": "a", "structured_outputs": {"json": text}})
+    assert schema.status_code == 400 and "at most 1048576" in schema.text
+    turn = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": text}]}
+    arguments = server.post("/v1/chat/completions", json={"messages": [USER, turn]})
+    assert arguments.status_code == 400 and "calls have 1200004 characters" in arguments.text
+
+
+def test_telling_lark_from_gbnf_does_not_scan_blank_lines_again_and_again():
+    assert gbnf.LARK_START.search('\n\n  start: "a"')[0] == "  start:"
+    assert 'start: "a"' in gbnf.as_lark("\n" * 65_000 + 'root ::= "a"')
+
+
+def test_a_long_chain_of_gbnf_rules_is_held_to_the_time_limit(monkeypatch):
+    monkeypatch.setattr(deadline, "time", SimpleNamespace(thread_time=itertools.count(0, 0.1).__next__))
+    chain = "".join(f'r{number} ::= "a" r{number + 1}\n' for number in range(100))
+    assert StructuredOutputs(grammar='root ::= r0\nr0 ::= "a"').structure().grammar
+    with pytest.raises(RequestError) as refusal:
+        StructuredOutputs(grammar=f'root ::= r0\n{chain}r100 ::= "a"').structure()
+    assert refusal.value.code == "schema_too_complex"
+
+
+def test_owners_take_turns_in_a_lane():
+    async def run():
+        lanes, order = load.Lanes({math.inf: 1}), []
+        owners = ["busy"] * 5 + ["other"]
+        await asyncio.gather(*(lanes.run(owner, 1, math.inf, partial(order.append, owner)) for owner in owners))
+        return order
+
+    assert asyncio.run(run()) == ["busy", "other", *["busy"] * 4]

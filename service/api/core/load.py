@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Annotated, Any, NoReturn, TypeVar
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio.from_thread import check_cancelled
@@ -32,15 +33,19 @@ class Overtime(Exception):
 
 
 class Lanes:
-    """Threads for work that is too long for the event loop. Work waits only behind work of about its own size."""
+    """Threads for work that is too long for the event loop. Work waits only behind work of about its own size.
+
+    An owner queues for a lane with no more work than the lane has threads, so owners take turns in it.
+    """
 
     def __init__(self, threads_by_size: dict[float, int]) -> None:
         self._limiters = {size: anyio.CapacityLimiter(threads) for size, threads in threads_by_size.items()}
+        self._owner_slots = WeakValueDictionary[tuple[str, float], asyncio.Semaphore]()
         self._threads = anyio.CapacityLimiter(math.inf)
         self._started: dict[object, float] = {}
         self.pending = 0  # queued or running
 
-    async def run(self, size: float, timeout: float, work: Callable[[], Result]) -> Result:
+    async def run(self, owner: str, size: float, timeout: float, work: Callable[[], Result]) -> Result:
         """Run `work` on a thread. Cancelling drops it if it is queued, and otherwise stops it at its next check.
 
         Raises `Overtime` once it has run for `timeout` seconds. Its lane is then free, though its thread may run on.
@@ -54,11 +59,13 @@ class Lanes:
             finally:
                 del self._started[key]
 
-        limiter = next(limiter for most, limiter in self._limiters.items() if size <= most)
+        lane = next(most for most in self._limiters if size <= most)
+        limiter = self._limiters[lane]
+        owner_slots = self._owner_slots.setdefault((owner, lane), asyncio.Semaphore(int(limiter.total_tokens)))
         self.pending += 1
         try:
             # asyncio's own timeout is the one that does not wait for anyio's thread.
-            async with limiter, asyncio.timeout(timeout) as deadline:
+            async with owner_slots, limiter, asyncio.timeout(timeout) as deadline:
                 return await anyio.to_thread.run_sync(timed, limiter=self._threads)
         except TimeoutError:
             if deadline.expired():
@@ -92,7 +99,7 @@ class Job:
     async def run(self, lanes: Lanes, size: float, function: Callable[..., Result], *arguments: Any) -> Result:
         """Run a piece of the request's work on a thread. If it takes too long, this request ends and no other."""
         try:
-            return await lanes.run(size, self.load.work_timeout, partial(function, *arguments))
+            return await lanes.run(self.owner, size, self.load.work_timeout, partial(function, *arguments))
         except Overtime:
             problem = f"A piece of work on this request took over {self.load.work_timeout:g} s."
             await self.fail(ApiError(400, f"{problem} Send a smaller one.", code="request_too_slow"))

@@ -22,10 +22,14 @@ MAX_TOKEN_BYTES = 16  # on average, in a longer prompt
 MAX_HISTORY = 16_384  # messages, tool calls and results together
 
 
+def _max_prompt_bytes(service: Service) -> int:
+    return max(MAX_TEXT, MAX_TOKEN_BYTES * service.engine.max_model_len)
+
+
 def encode(service: Service, text: str, field: str, tokenize: Callable[[str], list[int]]) -> list[int]:
     """Tokenize, giving up as soon as some beginning of the text is too long for the context."""
     limit = service.engine.max_model_len
-    data, most = text.encode(), max(MAX_TEXT, MAX_TOKEN_BYTES * limit)
+    data, most = text.encode(), _max_prompt_bytes(service)
     if len(data) > most:
         message = f"The prompt has {len(data)} bytes, and the limit for a context of {limit} tokens is {most}."
         raise RequestError(field, f"{message} Shorten the prompt.", "context_length_exceeded")
@@ -74,11 +78,22 @@ def count_chat(service: Service, text: str) -> int:
     return len(service.dialect("messages").quoting.encode(text))
 
 
-def render(service: Service, messages: list[Message], tools: list[dict[str, Any]], **options: Any) -> str:
-    count = len(messages) + sum(len(message.get("tool_calls", ())) for message in messages)
+def _check_history(service: Service, messages: list[Message]) -> None:
+    """Refuse a conversation that could not fit the context, before its calls' arguments are parsed."""
+    arguments = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", ())]
+    count = len(messages) + len(arguments)
+    size = sum(len(text) for text in arguments if isinstance(text, str))
     if count > MAX_HISTORY:
         problem = f"The conversation has {count} messages, tool calls and results, and the limit is {MAX_HISTORY}."
-        raise RequestError("messages", f"{problem} Shorten it.", "context_length_exceeded")
+    elif size > (most := _max_prompt_bytes(service)):
+        problem = f"The arguments of the conversation's calls have {size} characters, and the limit is {most}."
+    else:
+        return
+    raise RequestError("messages", f"{problem} Shorten it.", "context_length_exceeded")
+
+
+def render(service: Service, messages: list[Message], tools: list[dict[str, Any]], **options: Any) -> str:
+    _check_history(service, messages)
     try:
         text = service.dialect("messages").render(messages, tools, **options)
         text.encode()  # tools and template variables may hold half a surrogate pair

@@ -113,7 +113,7 @@ class Reply(Response, ABC):
 
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         scope["wording"] = self.failure
-        await send_part("".join(event_pieces(self.opening_chunks())).encode(), send)
+        await self._send_chunks(self.opening_chunks(), send)
         async for index, event in self._events(inbox, idle=partial(self._send_keep_alive, send)):
             pieces = event_pieces(self.chunks(index, event))
             if event.finish_reason or (self.echo and len(self.completions[index].pieces) == 1):
@@ -124,7 +124,12 @@ class Reply(Response, ABC):
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n" * self.ends_with_done})
 
     async def _send_keep_alive(self, send: Send) -> None:
-        await send_part("".join(event_pieces(self.keep_alive())).encode(), send)
+        await self._send_chunks(self.keep_alive(), send)
+
+    async def _send_chunks(self, chunks: Iterable[Json], send: Send) -> None:
+        """They are encoded off the event loop, as they may repeat much of the request."""
+        if listed := list(chunks):
+            await send_pieces(self.job, event_pieces(listed), send)
 
     async def _events(self, inbox: Inbox, idle: Idle | None = None) -> AsyncIterator[tuple[int, Event]]:
         metrics, places = self.service.metrics, {one.request: index for index, one in enumerate(self.completions)}

@@ -3,10 +3,9 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 from pydantic import Field, model_validator
 
 from latentserve.model.schemas.deadline import time_limit
@@ -15,9 +14,11 @@ from latentserve.model.schemas.errors import SchemaError, TooComplex
 from latentserve.model.schemas.rules import Rules
 from latentserve.model.schemas.values import ANSWER, Values
 from latentserve.service.api.core.bodies import Body, List, Text
+from latentserve.service.api.core.gbnf import as_lark
 from latentserve.service.engine.errors import RequestError
 
 MAX_SCHEMA_BYTES = 65_536
+MAX_SCHEMA_TEXT = 2**20  # characters of one that is sent as a string, which the body's limits do not see into
 MAX_CHOICES = 4096
 NOTES = ("title", "description", "$comment")
 # Forcing works out all the text that a grammar dictates, however long, and may spell it with a special token.
@@ -50,7 +51,9 @@ def grammar_source(rules: str, structure: Structure | None) -> str:
 class StructuredOutputs(Body):
     """Exactly one of these."""
 
-    json_: dict[str, Any] | Text | None = Field(None, alias="json", description="A JSON schema")
+    json_: dict[str, Any] | Annotated[Text, Field(max_length=MAX_SCHEMA_TEXT)] | None = Field(
+        None, alias="json", description="A JSON schema"
+    )
     regex: Text | None = Field(None, max_length=MAX_SCHEMA_BYTES)
     choice: List[Text] | None = Field(None, min_length=1, max_length=MAX_CHOICES)
     grammar: Text | None = Field(None, max_length=MAX_SCHEMA_BYTES, description="In Lark or GBNF")
@@ -69,12 +72,13 @@ class StructuredOutputs(Body):
         if self.choice is not None:
             with reading_schema({"enum": self.choice}, field):
                 return Structure(field, " | ".join(json.dumps(one, ensure_ascii=False) for one in self.choice))
+        if self.grammar is not None:
+            with reading_schema({}, field):
+                return Structure(field, "@given", grammar=as_lark(self.grammar))
         try:
-            if self.grammar is not None:
-                return Structure(field, "@given", grammar=any_to_lark(self.grammar))
             schema = json.loads(self.json_) if isinstance(self.json_, str) else self.json_
             schema = {"type": "object"} if self.json_object else schema
-        except Exception as error:  # the reader of GBNF raises nothing narrower
+        except (ValueError, RecursionError) as error:
             raise RequestError(field, f"{field} cannot be read: {error}") from error
         if not isinstance(schema, dict):
             raise RequestError(f"{field}.json", f"{field}.json must be a schema, which is a JSON object.")
