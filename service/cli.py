@@ -41,6 +41,8 @@ def main(_: Annotated[bool, typer.Option("--version", callback=_print_version, h
     """An inference server for MLA and grouped-attention decoders."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=_Stderr())
     logging.getLogger("latentserve").setLevel(logging.INFO)
+    if os.environ.get("LATENTSERVE_PORT", "").startswith("tcp://"):
+        del os.environ["LATENTSERVE_PORT"]  # Kubernetes sets it in every pod, for a Service that is named latentserve
 
 
 @app.command()

@@ -14,7 +14,7 @@ spec:
       labels: { app: latentserve }
       annotations: { prometheus.io/scrape: "true", prometheus.io/port: "8000" }
     spec:
-      enableServiceLinks: false # a Service named latentserve would set LATENTSERVE_PORT=tcp://...
+      enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 45 # longer than the shutdown delay and timeout together
       securityContext:

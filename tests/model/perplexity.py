@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from latentserve.kernels.backend import get_backend
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.sources.fetch import fetch
-from latentserve.model.sources.prepare import prepare
+from latentserve.model.sources.prepare import prepare, source_of
 from latentserve.service.engine.machine import usable_cores
 from tests.model.checkpoints import oracle_logprobs
 from tests.model.steps import load_decoder, run_steps
@@ -38,7 +38,7 @@ def main(text_file, model, *runs):
 def oracle(model, tokens):
     """transformers widens a GGUF file's weights itself."""
     if not model.endswith(".gguf"):
-        return oracle_logprobs(fetch(model), tokens)
+        return oracle_logprobs(fetch(source_of(model)), tokens)
     held = AutoModelForCausalLM.from_pretrained(Path(model).parent, gguf_file=Path(model).name, dtype=torch.float32)
     return held(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
 

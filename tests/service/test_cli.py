@@ -50,7 +50,7 @@ def test_convert_writes_a_model_that_runs(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "env", "words"),
     [
-        ([], {"LATENTSERVE_PORT": "tcp://10.0.0.1:8000"}, "LATENTSERVE_PORT"),
+        ([], {"LATENTSERVE_PORT": "eighty"}, "LATENTSERVE_PORT"),
         (["--api-key", ""], {}, "is empty"),
         ([], {"LATENTSERVE_API_KEY": ""}, "is empty"),
         ([], {"LATENTSERVE_API_KEYS": ","}, "is empty"),
@@ -77,3 +77,10 @@ def test_serve_names_a_port_in_use_and_missing_weights(checkpoint, tmp_path):
     shutil.copy(checkpoint("dense") / "config.json", tmp_path)
     status, output = run("serve", tmp_path, "--port", 0)
     assert status == 1 and "safetensors" in output
+
+
+@pytest.mark.parametrize(("variable", "port"), [("tcp://10.0.0.1:9000", 8000), ("9000", 9000)])
+def test_the_port_that_kubernetes_sets_for_a_service_is_not_ours(monkeypatch, variable, port):
+    served = []
+    monkeypatch.setattr("latentserve.service.api.server.serve", lambda engine, server: served.append(server.port))
+    assert run("serve", LATENTSERVE_PORT=variable)[0] == 0 and served == [port]
