@@ -132,7 +132,8 @@ def _backend_for(spec: EncoderSpec, options: EngineOptions, shared: Backend) -> 
     """On the same threads. It keeps 8 bits at least, and on a CPU a BERT keeps all: bf16 would reorder near ties."""
     backend = copy.copy(shared)
     backend.quantization = shared.quantization and "int8"
-    if options.dtype == "auto":  # whatever the generating model takes for its updates
-        keeps_all = spec.bert and shared.name == "cpu" and not shared.quantization
-        backend.dtype = torch.float32 if keeps_all else torch.bfloat16
+    if spec.bert and options.dtype == "auto" and shared.name == "cpu" and not shared.quantization:
+        backend.dtype = torch.float32
+    elif options.dtype == "auto" and options.enable_weight_updates:
+        backend.dtype = torch.bfloat16  # that flag widens the generating model, and must not change an index's vectors
     return backend

@@ -5,11 +5,13 @@ import copy
 import pytest
 import torch
 
+from latentserve.model.encoders.encoder import Text
 from latentserve.model.fields import ModelError
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Completion, Request
 from tests.model.adapters import changed, nudged, write_adapter
 from tests.model.checkpoints import edit_json, load_oracle
+from tests.model.encoders import write_encoder
 from tests.service.requests import alone, bits, request, run, tokens
 from tests.service.test_updates import load
 
@@ -85,3 +87,13 @@ def test_a_queued_request_keeps_its_adapter_through_an_update(checkpoint, tmp_pa
         for change in changes if count == 0 else ():
             actions[change]()
     assert list(map(bits, completions.values())) == expected
+
+
+def test_taking_updates_leaves_an_embedders_vectors_as_they_are(checkpoint, tmp_path):
+    embedder = write_encoder(tmp_path, "qwen3", {"pooling_mode": "lasttoken"})
+    engines = [
+        load(checkpoint("dense"), dtype="auto", embedding_model=embedder, enable_weight_updates=updates)
+        for updates in (False, True)
+    ]
+    without, with_updates = (engine.encoders["embedding"].encode([Text(IDS[:9])]).tolist() for engine in engines)
+    assert without == with_updates
