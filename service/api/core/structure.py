@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple
 
 from llguidance import regex_to_lark
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from latentserve.model.schemas.deadline import time_limit
 from latentserve.model.schemas.document import Document
 from latentserve.model.schemas.errors import SchemaError, TooComplex
 from latentserve.model.schemas.rules import Rules
 from latentserve.model.schemas.values import ANSWER, Values
-from latentserve.service.api.core.bodies import Body, List, Text
+from latentserve.service.api.core.bodies import Body, List, Text, whole_characters
 from latentserve.service.api.core.gbnf import as_lark
 from latentserve.service.engine.errors import RequestError
 
@@ -23,6 +23,9 @@ MAX_CHOICES = 4096
 NOTES = ("title", "description", "$comment")
 # Forcing works out all the text that a grammar dictates, however long, and may spell it with a special token.
 SETTINGS = '%llguidance {"no_forcing": true}\n'
+
+
+SchemaText = Annotated[str, Field(max_length=MAX_SCHEMA_TEXT), AfterValidator(whole_characters)]
 
 
 class Structure(NamedTuple):
@@ -51,9 +54,7 @@ def grammar_source(rules: str, structure: Structure | None) -> str:
 class StructuredOutputs(Body):
     """Exactly one of these."""
 
-    json_: dict[str, Any] | Annotated[Text, Field(max_length=MAX_SCHEMA_TEXT)] | None = Field(
-        None, alias="json", description="A JSON schema"
-    )
+    json_: dict[str, Any] | SchemaText | None = Field(None, alias="json", description="A JSON schema")
     regex: Text | None = Field(None, max_length=MAX_SCHEMA_BYTES)
     choice: List[Text] | None = Field(None, min_length=1, max_length=MAX_CHOICES)
     grammar: Text | None = Field(None, max_length=MAX_SCHEMA_BYTES, description="In Lark or GBNF")
