@@ -109,9 +109,8 @@ class Backend(Memory):
         """
         return forward(token_ids, batch)
 
-    def bucket(self, count: int) -> int:
-        """How many tokens or sequences a step of `count` is padded to, so that there are few shapes to record."""
-        return count
+    def capture(self, forward: Callable[[Tensor, Batch], Any], token_ids: Tensor, batch: Batch) -> None:
+        """With `graphs`, capture the graph that `step` would replay for this batch's shape, and do not run it."""
 
     @abstractmethod
     def lay_out(self, seats: Seats, seated: Tensor, batch: Batch) -> None:

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from latentserve.kernels.batch import Batch
 
-MAX_RECORDINGS = 128  # for one owner. Each takes about 100 kB for 30 layers.
+MAX_RECORDINGS = 256  # for one owner: more than a GPU's buckets. Each takes about 100 kB for 30 layers.
 ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.new_empty)
 
 Recording = TypeVar("Recording")
@@ -29,7 +29,7 @@ class Recordings(Generic[Recording]):
     def get(self, forward: Callable[..., Any], batch: Batch, record: Callable[[], Recording], *more: int) -> Recording:
         """The recording of `forward` for this batch's shape, and any `more` that it depends on."""
         # Kernels read the lengths from the batch's tensors. These are all that their launches depend on.
-        shape = len(batch.slots), batch.page_table.shape, batch.page_size, batch.query_capacity, batch.bias is None
+        shape = len(batch.slots), batch.page_table.shape, batch.page_size, batch.bias is None
         key = getattr(forward, "__func__", None), *shape, batch.moves is None, batch.adapters is None, *more
         kept = self.by_owner.setdefault(getattr(forward, "__self__", forward), OrderedDict())
         if key in kept:

@@ -103,16 +103,19 @@ class TritonBackend(Backend):
     def bytes_per_weight(self) -> float:
         return super().bytes_per_weight if self.quantization else self.dtype.itemsize
 
-    def bucket(self, count: int) -> int:
-        return policy.bucket(count)
-
     def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
         if not (self.graphs and batch.bucketed):
             return forward(token_ids, batch)
-        capture = partial(self.launch.capture, partial(guarded, forward, token_ids, batch))
-        graph = self.recordings.get(forward, batch, capture, token_ids.data_ptr())
+        graph = self._graph(forward, token_ids, batch)
         graph.replay()
         return graph.result
+
+    def capture(self, forward: Callable[[Tensor, Batch], Any], token_ids: Tensor, batch: Batch) -> None:
+        self._graph(forward, token_ids, batch)
+
+    def _graph(self, forward: Callable[[Tensor, Batch], Any], token_ids: Tensor, batch: Batch) -> Graph:
+        capture = partial(self.launch.capture, partial(guarded, forward, token_ids, batch))
+        return self.recordings.get(forward, batch, capture, token_ids.data_ptr())
 
     def launch_settings(self, kernel: str, heads: int, rank: int, rope_width: int) -> dict[str, Any]:
         if kernel not in ("attend", "attend_grouped"):

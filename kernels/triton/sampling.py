@@ -111,7 +111,8 @@ def adjust(
     logits: tl.tensor, bias: tl.tuple, penalties: tl.tuple, grammar: tl.tuple, N: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
     """Each tuple starts with how many tokens it applies to: N or 0. Returns the first best token."""
-    (biased, biases), (constrained, allowed) = bias, grammar
+    biased, biases = bias
+    constrained, allowed = grammar
     penalised, tallies, repetition, presence, frequency = penalties
     peaks, best = tl.full((STEP,), -float("inf"), tl.float32), tl.arange(0, STEP)
     for first in range(0, N, STEP):

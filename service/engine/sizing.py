@@ -21,6 +21,7 @@ from latentserve.model.spec import (
 )
 from latentserve.service.engine import machine
 from latentserve.service.engine.options import EngineOptions
+from latentserve.service.engine.step.buckets import padded_tokens
 from latentserve.service.engine.step.inputs import Limits, StepInputs
 from latentserve.service.engine.validation import MAX_CUT_DISTANCE
 
@@ -62,7 +63,10 @@ def spare_of(spec: ModelSpec, part: Part, backend: Backend, options: EngineOptio
     own, whole = (
         [*token_bytes(spec, backend.dtype, False, some), state_bytes(spec, some)] for some in (part.layers, None)
     )
-    free = free_memory(backend, options) - unloaded - update_bytes(spec, backend, part) * options.enable_weight_updates
+    free = free_memory(backend, options) - unloaded
+    if options.enable_weight_updates:  # the served weights may themselves grow, with the first update
+        growth = updated_weight_bytes(spec, backend, part) - weight_bytes(spec, backend, part)
+        free -= growth + update_bytes(spec, backend, part)
     return Spare(free, max(LEAST_SHARE, *(mine / all_ for mine, all_ in zip(own, whole, strict=True) if all_)))
 
 
@@ -101,14 +105,23 @@ def weight_bytes(spec: ModelSpec, backend: Backend, part: Part | None = None) ->
     return sizes_of(spec, part).bytes(backend.quantization, backend.bytes_per_weight)
 
 
+def updated_weight_bytes(spec: ModelSpec, backend: Backend, part: Part) -> int:
+    """The most that a trainer's weights take. Under float32, a bf16 checkpoint's are only half as large."""
+    if backend.quantization:
+        return weight_bytes(spec, backend, part)
+    return sizes_of(spec, part).bytes(None, max(backend.bytes_per_weight, backend.dtype.itemsize))
+
+
 def update_bytes(spec: ModelSpec, backend: Backend, part: Part) -> int:
     """A second set of weights, and the largest matrix in fp32 before it is packed."""
-    return weight_bytes(spec, backend, part) + 4 * sizes_of(spec, part).largest
+    return updated_weight_bytes(spec, backend, part) + 4 * sizes_of(spec, part).largest
 
 
 def step_limits(backend: Backend, options: EngineOptions, context: int) -> Limits:
     sequences = min(options.max_num_seqs, options.max_num_batched_tokens)
-    rows = backend.bucket(max(LEAST_ROWS, sequences))
+    rows = max(LEAST_ROWS, sequences)
+    if backend.graphs:
+        rows = padded_tokens(rows)
     # Tokens that a mask ties together are sampled from together, whatever the budget.
     tokens = max(rows, options.max_num_batched_tokens + min(MAX_CUT_DISTANCE, context))
     return Limits(sequences, tokens, context, rows, PAGE_SIZE)
@@ -159,7 +172,7 @@ def _default_tokens(
     limits = step_limits(backend, options, options.max_model_len or spec.max_positions)
     on_cpu, free = backend.device.type == "cpu", spare.free
     for own in () if on_cpu else (spec, draft) if draft else (spec,):
-        free -= int((step_bytes(own, limits) + StepInputs.bytes_for(backend, own, limits)) / spare.share)
+        free -= int((step_bytes(own, limits) + StepInputs.bytes_for(own, limits)) / spare.share)
     budget, most = free // 4 if on_cpu else int(GPU_SHARE * free), _most_in_windows(spec, limits)
     tokens = budget // sum(each)
     if 0 < most < tokens:  # further tokens cost the layers with a window nothing

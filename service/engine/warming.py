@@ -1,4 +1,4 @@
-"""Having every kernel compiled, and CUDA graphs tried, before the first request."""
+"""Having every kernel compiled, and every CUDA graph captured, before the first request."""
 
 import logging
 from dataclasses import replace
@@ -47,7 +47,7 @@ def warm_up_apart(engine: "Engine", decoder: Decoder) -> None:
 
 
 def _try_graphs(engine: "Engine") -> str | None:
-    """Turn graphs on, and say what is wrong with them, if anything. Each is replayed on later batches too."""
+    """Capture every graph, and say what is wrong with them, if anything. Each is replayed on later batches too."""
 
     def answers() -> list[tuple[list[Token], str | None]]:
         prompts = [list(range(length))[: engine.max_model_len] for length in (1, 2, 3)]
@@ -57,6 +57,9 @@ def _try_graphs(engine: "Engine") -> str | None:
     plain = answers()
     engine.stage.obey("set_graphs", True)
     try:
+        engine.stage.obey("capture_graphs")
+        if engine.draft:
+            engine.draft.runner.capture_graphs()
         return None if answers() == plain else "a graph's result differs from the plain step's."
     except RuntimeError as error:
         return f"capturing one failed ({error})."

@@ -1,18 +1,14 @@
 """Steps that are recorded once and replayed: the CPU's, and Triton's graphs or their stand-in."""
 
 import gc
-import weakref
 from dataclasses import replace
-from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
 
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.operands import Matrix, Norm
-from latentserve.kernels.triton.runtime.launch import Launcher
-from latentserve.kernels.triton.runtime.policy import CARDS
-from tests.kernels.cases import randn
+from tests.kernels.cases import paged_case, randn
 
 
 def bucketed(backend):
@@ -47,27 +43,16 @@ def test_a_recording_owns_what_it_points_at(tuned):
     assert torch.equal(tuned.step(forward, ids.fill_(2), batch), expected) and litter
 
 
-def test_a_graph_keeps_its_kernels_when_a_failed_launch_clears_tritons_cache(monkeypatch):
-    class Function:
-        """As Triton's: it holds what it has compiled, whose code is unloaded when nothing does."""
+def test_a_step_is_recorded_after_all_recordings_have_gone_and_a_result_is_left(tuned):
+    """As after a weight update. On a GPU the result keeps the graphs' memory pool from being freed."""
+    backend, case = type(tuned)("float32", threads=1), paged_case(tuned, [(1, 5)])
+    ids, batch = torch.zeros(1, dtype=torch.int32, device=tuned.device), replace(case.batch(), bucketed=True)
 
-        def __init__(self):
-            self.device_caches, self.faults = {}, []
+    def step_with_a_new_owner():
+        return backend.step(
+            lambda _, batch: backend.attend(case.q_latent, case.q_rope, case.cache, batch, 1), ids, batch
+        )
 
-        def __getitem__(self, grid):
-            if self.faults:
-                raise self.faults.pop()
-            return lambda: self.device_caches.setdefault(0, Mock())
-
-    for name in ("CUDAGraph", "graph", "graph_pool_handle", "device", "Stream"):
-        monkeypatch.setattr(torch.cuda, name, MagicMock())
-    launcher, function = Launcher(CARDS[90], torch.bfloat16, torch.device("cpu")), Function()
-    graph = launcher.capture(lambda: launcher.start(function, (1,), (), {}))
-    captured = weakref.ref(function.device_caches[0])
-    function.faults.append(RuntimeError("out of resources"))
-    launcher.start(function, (1,), (), {})
+    first = step_with_a_new_owner()
     gc.collect()
-    assert captured() not in (None, function.device_caches[0])
-    del graph
-    gc.collect()
-    assert captured() is None
+    assert torch.equal(step_with_a_new_owner(), first)

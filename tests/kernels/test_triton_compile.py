@@ -105,13 +105,17 @@ print(len(backend.compile(lambda: backend.log_softmax(backend.empty(2, 50)))))
 """
 
 
-def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
+def test_a_damaged_cache_is_rebuilt_and_a_sound_one_is_used(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     assert python("-c", COMPILE_ONE).stdout == "1\n"
-    for path in (damaged := list(tmp_path.glob("*/log_softmax_kernel.json"))):
-        path.write_text("")
+    (path,) = tmp_path.glob("*/log_softmax_kernel.cubin")
+    sound = path.read_bytes()
+    path.write_bytes(bytes(len(sound)))
     assert python("-c", COMPILE_ONE).stdout == "1\n"
-    assert [path.stat().st_size > 0 for path in damaged] == [True]
+    assert path.read_bytes() == sound
+    written = path.stat().st_mtime_ns
+    assert python("-c", COMPILE_ONE).stdout == "1\n"
+    assert path.stat().st_mtime_ns == written
 
 
 COUNT_VARIANTS = """

@@ -21,6 +21,7 @@ from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request, Sampling, Token
 from latentserve.service.engine.scheduling.draws import hashed_point
 from latentserve.service.engine.sizing import room_for
+from latentserve.service.engine.step.buckets import all_buckets
 from tests.model.checkpoints import load_oracle, oracle_logprobs, write_checkpoint
 from tests.model.steps import load_decoder
 from tests.service.requests import MASKS, alone, bits, request, run, tokens
@@ -175,6 +176,33 @@ def test_triton_warm_up_turns_graphs_off_if_they_are_wrong(one_layer, ordered_tr
     assert ordered_triton.graphs == (fault is None)
     assert [fault in record.message for record in caplog.records] == ([True] if fault else [])
     assert not engine.answers and run(engine, [request(3, max_tokens=1)])[0].finish_reason == "length"
+
+
+def test_buckets_are_few():
+    buckets = all_buckets(max_tokens=200, max_pages=131_072 // 16)
+    assert sorted({bucket.tokens for bucket in buckets}) == [1, 2, 4, 8, 16, 32, 64, 128, 192, 256]
+    assert sorted({bucket.pages for bucket in buckets}) == [64, 256, 1024, 4096, 8192]
+    assert len(buckets) == 50
+
+
+@pytest.mark.parametrize("kind", ["dense", "lfm2"])
+def test_triton_captures_no_graph_after_warm_up(tmp_path, ordered_triton, monkeypatch, kind):
+    def count_capture(run):
+        captures.append(run)
+        return capture(run)
+
+    folder = write_checkpoint(tmp_path, kind, **({"num_hidden_layers": 1} if kind == "dense" else {}))
+    engine = engine_on(ordered_triton, folder, max_model_len=32)
+    capture, captures = ordered_triton.launch.capture, []
+    monkeypatch.setattr(ordered_triton.launch, "capture", count_capture)
+    engine.runner.capture_graphs()
+    assert len(captures) == 7 * (2 if engine.decoder.spec.recurrent else 1)
+    engine.runner.use(load_decoder(folder, ordered_triton))  # new weights
+    captures.clear()
+    decoding = [request(2, seed, max_tokens=2 + seed) for seed in range(3)]
+    scoring = [Request(tokens(length), 0, prompt_logprobs=0) for length in (4, 3)]
+    assert not any(completion.error for asked in (decoding, scoring) for completion in run(engine, asked))
+    assert captures == []
 
 
 def test_a_cards_cache_leaves_room_for_the_largest_step(checkpoint, monkeypatch):

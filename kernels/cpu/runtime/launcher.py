@@ -88,7 +88,7 @@ class Launcher:
             finally:
                 self.recorder, self.pending, self.owned = None, [], []
 
-        recording = self.recordings.get(forward, batch, record)
+        recording = self.recordings.get(forward, batch, record, batch.query_capacity)
         recording.point_at(inputs)
         self.team.run(recording.program)
         return recording.result

@@ -218,7 +218,7 @@ def attend(
             indices=indices,
             indices_stride=0 if indices is None else indices.stride(0),
             top_k=0 if indices is None else indices.shape[1],
-            **tile_walk.mask_arguments(batch, window),
+            **tile_walk.mask_arguments(launch, batch, window),
             **tile_walk.probe_arguments(probe),
             scale=scale,
             query_tiles=query_tiles,

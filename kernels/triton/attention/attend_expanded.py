@@ -129,7 +129,7 @@ def attend_expanded(
         *strided(out),
         lse_out=lse,
         lse_stride=0 if lse is None else lse.stride(0),
-        **tile_walk.mask_arguments(batch, window),
+        **tile_walk.mask_arguments(launch, batch, window),
         **tile_walk.probe_arguments(probe),
         scale=scale,
         query_tiles=query_tiles,

@@ -121,7 +121,7 @@ def select_keys(
     out = grades.new_empty(tokens, top_k)
 
     operands = *strided(queries), head_weights, head_weights.stride(0), whole(cache)
-    places = batch.page_table, batch.page_table.stride(0), *tile_walk.mask_arguments(batch, window).values()
+    places = batch.page_table, batch.page_table.stride(0), *tile_walk.mask_arguments(launch, batch, window).values()
     constants = heads, width, batch.page_size, tiles.rows, tiles.columns, policy.padded(width), TYPES[launch.dtype]
     offsets = batch.cu_seqlens_q, batch.cu_seqlens_k
     for group in list_query_tiles(launch, batch, 1).split(len(grades)):

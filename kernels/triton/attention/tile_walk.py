@@ -7,10 +7,8 @@ Tiles cover places in a sequence's list of keys. A place is the key's own number
 `chosen` points to the token's list.
 """
 
-import functools
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
@@ -18,6 +16,7 @@ from latentserve.kernels import bias, operands
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import TileProbe
 from latentserve.kernels.triton.runtime import policy
+from latentserve.kernels.triton.runtime.launch import Launcher
 
 SPAN = tl.constexpr(policy.TILES_PER_SPAN)
 PARTIAL, FULL = tl.constexpr(operands.PARTIAL), tl.constexpr(operands.FULL)
@@ -26,14 +25,9 @@ SCAN = tl.constexpr(512)  # the keys that the clamp looks at in each step
 FAR = tl.constexpr(2**31 - 1)
 
 
-@functools.cache
-def _no_bias(device: torch.device) -> bias.Bias:
-    return bias.Bias(torch.empty(1, device=device), torch.full((1, 2), -1, device=device))
-
-
-def mask_arguments(batch: Batch, window: int | None) -> dict[str, Any]:
+def mask_arguments(launch: Launcher, batch: Batch, window: int | None) -> dict[str, Any]:
     """A batch with no bias runs the same compiled code as one with, so a neighbour's dense mask changes no bits."""
-    given = batch.bias or _no_bias(batch.slots.device)
+    given = batch.bias or launch.no_bias
     return {
         "cu_seqlens_q": batch.cu_seqlens_q,
         "cu_seqlens_k": batch.cu_seqlens_k,

@@ -10,7 +10,7 @@ from torch import Tensor
 from latentserve.kernels import low_rank as layout
 from latentserve.kernels.low_rank import Bank
 from latentserve.kernels.triton.runtime.launch import Launcher, blocks, kernel
-from latentserve.kernels.triton.runtime.policy import FLAT_TILES
+from latentserve.kernels.triton.runtime.policy import FLAT_TILES, WARP, Tiles
 
 COLUMNS, RANKS, ENTRY = map(tl.constexpr, (layout.COLUMNS, layout.RANKS, layout.ENTRY))
 RANK, DOWN, UP, SPANS = map(tl.constexpr, (layout.RANK, layout.DOWN, layout.UP, layout.SPANS))
@@ -93,5 +93,7 @@ def low_rank(
     grid, strides = (len(inner), rank // layout.RANKS), (*x.stride(), 0)[:2]
     launch(low_rank_down_kernel, grid, FLAT_TILES, x, *strides, *shared, inputs, not x.is_floating_point())
     grid = len(inner), blocks(outputs, layout.COLUMNS)
-    launch(low_rank_up_kernel, grid, FLAT_TILES, out, *out.stride()[:2], *shared, outputs)
+    # It adds to `out` in place, so it has no spare warp, whose reads would race with the others' writes.
+    tiles = Tiles(rows=1, columns=layout.COLUMNS, warps=layout.COLUMNS // WARP)
+    launch(low_rank_up_kernel, grid, tiles, out, *out.stride()[:2], *shared, outputs)
     return out

@@ -13,7 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.kernels.bias import Bias
 from latentserve.kernels.caches import PagedCache
+from latentserve.kernels.triton.runtime.kernel_cache import VerifiedCache
 from latentserve.kernels.triton.runtime.policy import Card, Tiles
 
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -21,6 +23,8 @@ OPTIONS = {
     "enable_fp_fusion": False,  # free to fuse multiplies and adds, the compiler could round one formula in two ways
     "maxnreg": 255,  # the hardware's limit: left to choose, the assembler spills to fit more programs on the card
 }
+
+triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or VerifiedCache
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -37,7 +41,7 @@ def kernel(function: Callable[..., None]) -> Any:
 class Graph(NamedTuple):
     replay: Callable[[], None]
     result: Any
-    owned: list[Any]  # the kernels and tensors that it points at, but for the memory of the graphs' own pool
+    owned: list[Any]  # the tensors that it points at, but for the memory of the graphs' own pool
 
 
 @dataclass
@@ -47,25 +51,37 @@ class Launcher:
     device: torch.device
 
     def __post_init__(self) -> None:
-        # While capturing. Tensors are not held yet, or the step's buffers could not be reused.
-        self.pointed_at: list[weakref.ref] | None = None
-        self.launched: list[Any] = []  # Triton unloads a kernel's code once nothing holds the kernel
+        # What attention reads for a batch with no bias. Made during a capture, it would outlive its graph's pool.
+        self.no_bias = Bias(torch.zeros(1, device=self.device), torch.full((1, 2), -1, device=self.device))
+        self._graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()
+        self._pool: Any = None
+        # While capturing: the launches' tensors. They are held weakly, so that the step can reuse its buffers.
+        self._captured_storages: list[weakref.ref] | None = None
 
     @functools.cached_property
-    def graph_settings(self) -> dict[str, Any]:
-        """Graphs share their buffers, as only one runs at a time."""
-        stream = torch.cuda.Stream(self.device)
-        return {"pool": torch.cuda.graph_pool_handle(), "stream": stream, "capture_error_mode": "thread_local"}
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
 
     def capture(self, run: Callable[[], Any]) -> Graph:
-        """Freeze the launches that `run` makes, with their grids, scalars and addresses. Nothing runs."""
-        graph, self.pointed_at = torch.cuda.CUDAGraph(), []
+        """Capture the launches that `run` makes in a CUDA graph, with their grids, scalars and addresses.
+
+        Nothing runs until the graph is replayed. Graphs share one memory pool, as only one runs at a time.
+        """
+        live_graphs = list(self._graphs)  # held, so that the collector cannot free the pool during the capture
+        if not live_graphs:  # torch refuses a pool whose graphs have all gone, if any of its tensors is left
+            self._pool = torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        self._captured_storages = []
         try:
-            with torch.cuda.device(self.device), torch.cuda.graph(graph, **self.graph_settings):
+            with (
+                torch.cuda.device(self.device),
+                torch.cuda.graph(graph, self._pool, self._capture_stream, capture_error_mode="thread_local"),
+            ):
                 result = run()
-            return Graph(graph.replay, result, [*self.launched, *(storage() for storage in self.pointed_at)])
+            self._graphs.add(graph)
+            return Graph(graph.replay, result, [storage() for storage in self._captured_storages])
         finally:
-            self.pointed_at, self.launched = None, []
+            self._captured_storages = None
 
     def __call__(self, function: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **named: Any) -> None:
         if all(grid):
@@ -73,21 +89,11 @@ class Launcher:
             self.start(function, grid, args, named | schedule | OPTIONS)
 
     def start(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        try:
-            self.run(function, grid, args, options)
-        except Exception:  # a damaged file in Triton's cache fails in many ways, and any other fault comes again
-            function.device_caches.clear()
-            with triton.knobs.compilation.scope():
-                triton.knobs.compilation.always_compile = True
-                self.run(function, grid, args, options)
-
-    def run(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
         with torch.cuda.device(self.device):  # Triton launches on the thread's current one
-            compiled = function[grid](*args, **options)
-        if self.pointed_at is not None:
+            function[grid](*args, **options)
+        if self._captured_storages is not None:
             tensors = (value for value in (*args, *options.values()) if isinstance(value, Tensor))
-            self.pointed_at += [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
-            self.launched.append(compiled)
+            self._captured_storages += [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
 
 
 def blocks(size: int, block: int) -> int:

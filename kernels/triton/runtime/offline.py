@@ -44,7 +44,7 @@ class AbsentDriver:
 class CompilingLauncher(Launcher):
     compiled: list[Any] = field(default_factory=list)
 
-    def run(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    def start(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
         triton.runtime.driver.set_active(AbsentDriver(self.card.arch))
         self.compiled.append(function.warmup(*args, grid=grid, **options))
 

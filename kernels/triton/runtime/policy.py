@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from latentserve.kernels.blocks import TURN
 
+WARP = 32  # threads
 MIN_TILE = 16  # the smallest side of a tensor-core product
 TILES_PER_SPAN = 16  # key tiles are classified this many at a time: their 4-bit numbers fill one 64-bit queue
 FUSED_NORM_WIDTH = 1024  # each program of a product repeats a fused norm, so wider rows get a launch of their own
@@ -90,19 +91,18 @@ def vocabulary_tiles(width: int) -> Tiles:
 
 
 def sampling_tiles(width: int) -> Tiles:
-    """Its sums are of 64 bits, so each thread has half as many."""
-    return Tiles(rows=1, columns=min(padded(width), 2048), warps=8)
+    """The sampler's sums are of 64 bits, so each thread has half as many.
+
+    It rewrites logits in place. A spare warp would hold copies of another's, and could read them already rewritten.
+    """
+    columns = min(padded(width, least=WARP), 2048)
+    return Tiles(rows=1, columns=columns, warps=min(8, columns // WARP))
 
 
 def depth_splits(tiles: Tiles, outputs: int, inputs: int, gated: bool) -> int:
     """Into how many parts a narrow product's depth is cut, so that a decode step has programs to fill the card."""
     most = min(MAX_DEPTH_SPLITS, FULL_CARD // max(1, -(-outputs // tiles.columns)), inputs // (4 * tiles.depth))
     return 1 if gated else max(1, most)
-
-
-def bucket(count: int) -> int:
-    """Powers of two up to 16, and then multiples of it. A product takes 64 rows at a time, so padding costs little."""
-    return padded(count, least=1) if count <= 16 else count + -count % 16
 
 
 def product_tiles(card: Card, itemsize: int, outputs: int, inputs: int, gated: bool) -> Tiles:

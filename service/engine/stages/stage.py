@@ -17,7 +17,7 @@ from latentserve.service.engine.step.runner import Runner
 from latentserve.service.engine.step.tie import Tie
 
 ASKED = ("run", "advance_tie")  # these take what arrives from the stage before, and the last stage answers them
-TOLD = ("catch_up", "begin_tie", "end_tie", "use", "drop", "set_graphs", "rehearse_adapters")
+TOLD = ("catch_up", "begin_tie", "end_tie", "use", "drop", "set_graphs", "capture_graphs", "rehearse_adapters")
 
 
 class Result(NamedTuple):
@@ -81,6 +81,9 @@ class Stage:
 
     def set_graphs(self, on: bool) -> None:
         self.runner.backend.graphs = on
+
+    def capture_graphs(self) -> None:
+        self.runner.capture_graphs()
 
     def rehearse_adapters(self) -> None:
         """Compile their kernels, so that the first to be loaded holds up no stream."""

@@ -16,6 +16,7 @@ from latentserve.kernels.masks import Mask
 from latentserve.kernels.moves import idle
 from latentserve.kernels.operands import Places, Samplers, Seats
 from latentserve.model.spec import ModelSpec
+from latentserve.service.engine.step.buckets import Bucket, bucket_for
 from latentserve.service.engine.step.ledger import Layout, Ledger, bytes_for
 from latentserve.service.engine.step.plan import PER_PLACE, Plan
 from latentserve.service.engine.step.seating import seat_layout
@@ -31,6 +32,11 @@ class Limits:
     rows: int  # of logits at once, so that memory does not grow with tokens times vocabulary
     page_size: int
 
+    @property
+    def pages(self) -> int:
+        """The most pages that one sequence has."""
+        return -(-self.context // self.page_size)
+
 
 class Step(NamedTuple):
     token_ids: Tensor
@@ -44,24 +50,30 @@ class StepInputs:
     def __init__(self, backend: Backend, spec: ModelSpec, limits: Limits, windows_apart: bool) -> None:
         """With `windows_apart`, layers with a window have pages of their own."""
         self.backend, self.limits, self.windows_apart = backend, limits, windows_apart
-        self.ledger = Ledger(_layout(backend, spec, limits), backend.device)
+        self.recurrent = spec.recurrent
+        self.ledger = Ledger(_layout(spec, limits), backend.device)
         self.seats, self.samplers, self.places = map(self._bundle, (Seats, Samplers, Places))
         # `Backend.lay_out` fills these on the device.
-        (pages, keys), tables = _laid_out_sizes(backend, limits), range(1 + windows_apart)
+        (pages, keys), tables = _laid_out_sizes(limits), range(1 + windows_apart)
         self.page_tables = [torch.zeros(pages, dtype=torch.int32, device=backend.device) for _ in tables]
         self.slots = [backend.empty(limits.tokens, dtype=torch.int64) for _ in tables]
         self.visible_rows = {window: backend.empty(keys, 2, dtype=torch.int32) for window in spec.windows}
 
     @staticmethod
-    def bytes_for(backend: Backend, spec: ModelSpec, limits: Limits) -> int:
-        pages, keys = _laid_out_sizes(backend, limits)
-        return bytes_for(_layout(backend, spec, limits)) + 8 * pages + 8 * keys * len(spec.windows)
+    def bytes_for(spec: ModelSpec, limits: Limits) -> int:
+        pages, keys = _laid_out_sizes(limits)
+        return bytes_for(_layout(spec, limits)) + 8 * pages + 8 * keys * len(spec.windows)
 
     def prepare(self, plan: Plan, adapters: Sequence[int] = (), *, may_pad: bool = True) -> Step:
         """`adapters` are the sequences' places in the banks, if any has one."""
         most, places, tokens = self._write_seats_and_places(plan), len(plan.places), len(plan.token_ids)
         bucketed = may_pad and places == tokens <= self.limits.rows and not plan.dense_masks
-        token_ids, batch = self._write_batch(plan, _padding(self.backend, len(plan.seats), tokens) if bucketed else [])
+        pages = -(-max(map(add, plan.starts, plan.counts)) // self.limits.page_size)
+        if bucketed and self.backend.graphs:
+            bucket = bucket_for(tokens, pages, self.limits.pages)
+            token_ids, batch = self._write_batch(plan, _padding(plan, bucket), bucket.pages)
+        else:
+            token_ids, batch = self._write_batch(plan, [], table_width(pages))
         if adapters:
             self.ledger.write("adapters", np.repeat([*adapters, 0], [*plan.counts, len(token_ids) - tokens]))
             batch = replace(batch, adapters=self.ledger.tensors["adapters"][: len(token_ids)])
@@ -74,6 +86,15 @@ class StepInputs:
         return Step(
             token_ids, replace(batch, bucketed=bucketed), self.ledger.tensors["row"][:places], self.places, most
         )
+
+    def empty_step(self, bucket: Bucket, *, adapted: bool) -> tuple[Tensor, Batch]:
+        """Return the token ids and the batch of a step that is all padding, from which to capture a bucket's graph."""
+        plan = Plan([], [])
+        token_ids, batch = self._write_batch(plan, _padding(plan, bucket), bucket.pages)
+        self.ledger.flush()
+        adapters = self.ledger.tensors["adapters"][: bucket.tokens] if adapted else None
+        # The batch's own `visible_rows` are empty, and an empty tensor has no address for a graph to keep.
+        return token_ids, replace(batch, visible_rows=self.visible_rows, adapters=adapters, bucketed=True)
 
     def move(self, moves: list[list[int]]) -> None:
         """Other moves for the step that was last prepared."""
@@ -107,8 +128,8 @@ class StepInputs:
             self.ledger.write(name, values)
         return max(columns["alternatives"])
 
-    def _write_batch(self, plan: Plan, padding: list[int]) -> tuple[Tensor, Batch]:
-        """`padding` has the tokens of sequences with no keys, which fill the step to a bucket's shape."""
+    def _write_batch(self, plan: Plan, padding: list[int], width: int) -> tuple[Tensor, Batch]:
+        """Write a batch whose page table has this width. `padding` has the token counts of sequences with no keys."""
         nothing = [0] * len(padding)
         q_lens, kv_lens = (*plan.counts, *padding), (*map(add, plan.starts, plan.counts), *nothing)
         cu_seqlens_q, cu_seqlens_k = [0, *accumulate(q_lens)], [0, *accumulate(kv_lens)]
@@ -120,12 +141,11 @@ class StepInputs:
         write, tensors = self.ledger.write, self.ledger.tensors
         write("token_ids", plan.token_ids + [0] * sum(padding))
         write("positions", positions)
-        if plan.moves:
+        if self.recurrent:
             write("moves", plan.moves + idle(sum(padding)))
         write("seated", plan.seats + nothing)
         write("cu_seqlens_q", cu_seqlens_q)
         write("cu_seqlens_k", cu_seqlens_k)
-        width = table_width(-(-max(kv_lens) // self.limits.page_size))
         tables = [table[: sequences * width].view(sequences, width) for table in self.page_tables]
         return tensors["token_ids"][:tokens], Batch(
             q_lens=q_lens,
@@ -140,25 +160,23 @@ class StepInputs:
             bias=None,
             window_table=tables[1] if self.windows_apart else None,
             window_slots=self.slots[1][:tokens] if self.windows_apart else None,
-            moves=tensors["moves"][:tokens] if plan.moves else None,
+            moves=tensors["moves"][:tokens] if self.recurrent else None,
         )
 
 
-def _padding(backend: Backend, sequences: int, tokens: int) -> list[int]:
-    """A step of single tokens stays one. In any other, one more sequence takes all the spare tokens."""
-    spare = backend.bucket(tokens) - tokens
-    if tokens == sequences:
-        return [1] * spare
-    return [spare, *[0] * backend.bucket(sequences + 1)][: backend.bucket(sequences + bool(spare)) - sequences]
+def _padding(plan: Plan, bucket: Bucket) -> list[int]:
+    """Return the token counts of the sequences that fill a bucket: one for each spare token, and then empty ones."""
+    tokens = len(plan.token_ids)
+    return [1] * (bucket.tokens - tokens) + [0] * (tokens - len(plan.seats))
 
 
-def _laid_out_sizes(backend: Backend, limits: Limits) -> tuple[int, int]:
-    width = table_width(-(-limits.context // limits.page_size))
-    return backend.bucket(limits.sequences + 1) * width, limits.sequences * limits.context
+def _laid_out_sizes(limits: Limits) -> tuple[int, int]:
+    """Return the most entries in a page table, and the most keys in a batch."""
+    return limits.rows * table_width(limits.pages), limits.sequences * limits.context
 
 
-def _layout(backend: Backend, spec: ModelSpec, limits: Limits) -> Layout:
-    sequences = backend.bucket(limits.sequences + 1) + 1
+def _layout(spec: ModelSpec, limits: Limits) -> Layout:
+    sequences = limits.rows + 1  # a bucket has a sequence for each row, and the cumulative lengths one entry more
     return seat_layout(limits.sequences, limits.context, limits.page_size, spec.vocab_size) | {
         **dict.fromkeys(("seated", "cu_seqlens_q", "cu_seqlens_k"), (torch.int32, (sequences,))),
         **dict.fromkeys(("token_ids", "adapters", *PER_PLACE), (torch.int32, (limits.tokens,))),

@@ -17,8 +17,9 @@ from latentserve.model.adapters.adapter import Adapter, with_adapters
 from latentserve.model.decoder import Decoder
 from latentserve.model.fields import ModelError
 from latentserve.model.layers.branch import Flow
-from latentserve.model.layers.cache import Cache, Pages, state_bytes, token_bytes
+from latentserve.model.layers.cache import KEPT_ROWS, Cache, Pages, state_bytes, token_bytes
 from latentserve.service.engine.request import Token
+from latentserve.service.engine.step.buckets import all_buckets
 from latentserve.service.engine.step.inputs import Limits, Step, StepInputs
 from latentserve.service.engine.step.plan import Plan
 
@@ -64,6 +65,8 @@ class Runner:
     ) -> None:
         """`adapters` are by their numbers, and may be added to."""
         self.backend, self.pages, self.limits, spec, part = decoder.backend, pages, limits, decoder.spec, decoder.part
+        self._arriving: list[Tensor | None] = []
+        self._captures_ahead = False
         self.adapters = {} if adapters is None else adapters
         each = token_bytes(spec, self.backend.dtype, decoder.int8_cache, part.layers)
         size = limits.page_size * each.of(pages.full, pages.windowed or pages.full)
@@ -82,13 +85,30 @@ class Runner:
             vars(self).pop(name, None)
         decoder.ropes.cover(self.limits.context)
         self.cache = decoder.new_cache(self.pages.full, self.limits.page_size, *self.pages[1:])
-        self.passes = Passes(decoder, self.cache, self.logits, [])
+        self.passes = Passes(decoder, self.cache, self.logits, self._arriving)
+        if self._captures_ahead and self.backend.graphs:
+            self._capture(self.passes)
+
+    def capture_graphs(self) -> None:
+        """Capture a graph for every bucket, now and whenever the weights change, so that no request waits for one."""
+        self._captures_ahead = True
+        self._capture(self.passes)
+        for passes in {self._passes_for([number])[0] for number in self.adapters.copy()}:
+            self._capture(passes)
+
+    def _capture(self, passes: Passes) -> None:
+        forward = passes.whole if passes.decoder.part.predicts else passes.forward
+        for bucket in all_buckets(self.limits.rows, self.limits.pages):
+            token_ids, batch = self.inputs.empty_step(bucket, adapted=passes is not self.passes)
+            self.backend.capture(forward, token_ids, batch)
+            if passes.decoder.spec.recurrent and bucket.tokens <= KEPT_ROWS:
+                self.backend.capture(passes.recur, token_ids, batch)
 
     def forget_adapters(self) -> None:
         self._adapted: dict[Decoder, tuple[Passes, dict[int, int]]] = {}  # with each number's place in the banks
 
     def prepare(self, plan: Plan, *, may_pad: bool = True) -> tuple[Passes, Step]:
-        passes, places = self._passes_for(plan)
+        passes, places = self._passes_for(plan.adapters)
         for positions in plan.positions.values():
             passes.decoder.ropes.cover(int(positions.max()) + 1)
         return passes, self.inputs.prepare(plan, places, may_pad=may_pad)
@@ -121,8 +141,9 @@ class Runner:
         """What a step's places predict, some at a time."""
         return map(_tokens, self._sample(passes, step, flow))
 
-    def _passes_for(self, plan: Plan) -> tuple[Passes, list[int]]:
-        if not (numbers := set(plan.adapters) - {0}):
+    def _passes_for(self, adapters: list[int]) -> tuple[Passes, list[int]]:
+        """Return the passes for sequences with these adapters' numbers, and each one's place in the banks."""
+        if not (numbers := set(adapters) - {0}):
             return self.passes, []
         decoder = self.adapters[min(numbers)].decoder
         if decoder not in self._adapted or not numbers <= self._adapted[decoder][1].keys():
@@ -130,7 +151,7 @@ class Runner:
             places = {number: place for place, number in enumerate([0, *sharing])}
             self._adapted[decoder] = replace(self.passes, decoder=with_adapters(list(sharing.values()))), places
         passes, places = self._adapted[decoder]
-        return passes, [places[number] for number in plan.adapters]
+        return passes, [places[number] for number in adapters]
 
     def _take(self, flow: Flow, rooms: list[Tensor | None]) -> None:
         """A recording reads it where it read the last."""
