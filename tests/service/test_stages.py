@@ -2,7 +2,9 @@
 
 import gc
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -13,6 +15,7 @@ from latentserve.model.families import describe
 from latentserve.model.fields import ModelError
 from latentserve.service.diagnostics.same_bits import agreements
 from latentserve.service.engine.request import Request
+from latentserve.service.engine.stages.link import Link
 from latentserve.service.engine.stages.split import split
 from tests.conftest import shared_backend
 from tests.kernels.test_cpu import NARROWER, x86_only
@@ -121,3 +124,16 @@ def test_layers_are_shared_out_by_memory(tmp_path, checkpoint):
     assert parts(1, 3, 2) == ["the embedding and layers 0 to 0", "layers 1 to 6", "layers 7 to 9 and the head"]
     with pytest.raises(ModelError, match="3 stages at most"):  # its last layers read the first ones' keys
         parts(1, 1, 1, 1, folder=checkpoint("gemma4_text"))
+
+
+def test_a_lost_stage_aborts_the_transfers_between_cards():
+    """NCCL needs two cards, so a mock stands for its group. The link's own connections are real."""
+    store = torch.distributed.HashStore()
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda rank: Link(store, rank, 2, "127.0.0.1", torch.device("cpu")), range(2))
+    first._cards = Mock()
+    second._pulse = Mock(**{"recv.side_effect": RuntimeError("connection reset")})
+    assert first.ended.result(timeout=30) == "Stage 1 has stopped, or cannot be reached."
+    first.close()
+    second.close()
+    first._cards.abort.assert_called_once_with()

@@ -64,7 +64,8 @@ def _leave_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all, and the first stage drains
+    for number in (signal.SIGTERM, signal.SIGHUP):  # these go to every stage, and the first one drains
+        signal.signal(number, signal.SIG_IGN)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
     settings, *place = json.loads(sys.stdin.buffer.readline())

@@ -32,6 +32,7 @@ class Link(Peers):
         self.ended = Future[str]()  # with the fault, or with nothing if the first stage has said goodbye
         self._closing = self._failed = False
         self._group, self._pulse = (self._gloo(store, name, address) for name in ("data", "pulse"))
+        self._cards: Any = None  # the NCCL group
         self._outbox = SimpleQueue[tuple[bytes, list[Tensor]] | None]()
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._beat, self._deliver)]
         for thread in self._threads:
@@ -39,9 +40,7 @@ class Link(Peers):
         if device.type == "cuda":
             options = distributed.ProcessGroupNCCL.Options()
             options._timeout = FOREVER
-            self._cards: Any = distributed.ProcessGroupNCCL(
-                distributed.PrefixStore("cards", store), rank, count, options
-            )
+            self._cards = distributed.ProcessGroupNCCL(distributed.PrefixStore("cards", store), rank, count, options)
             self.post(torch.zeros(1, device=device) if rank < count - 1 else None)  # a first transfer connects a pair
             self.take()
 
@@ -139,6 +138,8 @@ class Link(Peers):
         except RuntimeError:
             fault = f"Stage {other} has stopped, or cannot be reached."
         self.ended.set_result(fault)
+        if self._cards:  # a transfer with a stage that has gone would hold its card's stream for ever
+            self._cards.abort()
         for other in set(range(self.count)) - {self.rank}:
             with suppress(RuntimeError):  # a wait that times out closes a group, and so ends every other wait on it
                 self._group.recv([torch.zeros(1)], other, NEVER_SENT).wait(timedelta(milliseconds=1))
