@@ -3,16 +3,17 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
 # The kernels are tuned for this compiler. It goes in by itself, because PyPI's torch asks for an older one.
 INSTALL_TRITON := $(INSTALL) --no-deps 'triton==3.9.0; sys_platform == "linux"'
+# The tests start dozens of processes, and each would compile the source again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: serve test lint compile-all gpu-check arm-check
+.PHONY: serve test lint compile-all ptx-check ptx-model gpu-check arm-check
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: .venv/serve-installed
 	exec $(BIN)/latentserve serve $(ARGS)
 
-# The tests start dozens of processes, and each would compile the source again.
 test: .venv/dev-installed
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # mypy and import-linter cannot follow the packages' renaming in pyproject.toml, so they read them through links.
 lint: .venv/dev-installed
@@ -29,6 +30,18 @@ compile-all: .venv/dev-installed
 # The built-in cases' digests on an emulated Arm processor. It needs Debian 12 with qemu-user.
 arm-check: .venv/serve-installed
 	tests/arm.sh $(BIN)/python $(ARGS)
+
+# The Triton tests on the compiled kernels' PTX, in an emulator. One card alone: make ptx-check ARCHS=90
+ARCHS ?= 90 80
+EMULATED_TESTS := tests/emulator/test_planted_faults.py tests/service/test_adapters.py
+ptx-check: .venv/dev-installed
+	for arch in $(ARCHS); do \
+		EMULATED_ARCH=$$arch $(PYTEST) -p tests.emulator.plugin -k triton @tests/gpu_tests.txt $(EMULATED_TESTS) $(ARGS) || exit; \
+	done
+
+# The default model's trained weights in the same emulator. For Ampere: make ptx-model ARGS="--arch 80"
+ptx-model: .venv/dev-installed
+	$(BIN)/python -m tests.emulator.default_model $(ARGS)
 
 # It installs nothing, so that it runs on an offline host with its own torch and Triton.
 gpu-check:

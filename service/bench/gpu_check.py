@@ -1,79 +1,109 @@
-"""`make gpu-check`: the Triton tests and the GPU's figures, on an offline host, written as JSON."""
+"""`make gpu-check`: the Triton tests and then the GPU's figures, in ten minutes, on a host with few packages.
 
+Time on a GPU is short. So the most important tests and figures go first, the report is rewritten after each result, and
+a figure that crashes or hangs costs only itself.
+"""
+
+import argparse
 import json
+import multiprocessing
+import os
+import re
 import subprocess
 import sys
+import time
 import traceback
-from contextlib import ExitStack
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-import typer
 
 from latentserve.kernels.backend import get_backend
-from latentserve.service.bench.gpu_figures import REAL, TOY, measurements
+from latentserve.service.bench.gpu_figures import FIGURES, measure
 from latentserve.service.diagnostics.inventory import inventory
 from latentserve.service.diagnostics.settings import SHAPES
 
-# Compiling is most of the tests' time, so each file has a process of its own.
-KERNEL_TESTS = (
-    "attention",
-    "blocks",
-    "dense",
-    "experts",
-    "grouped_attention",
-    "masks",
-    "recording",
-    "rope",
-    "sampling",
-    "triton",
-)
-TEST_FILES = (*(f"kernels/test_{name}" for name in KERNEL_TESTS), "model/test_decoder")
-TEST_FILES += ("service/test_step", "service/test_encoders", "service/test_stages")  # the last needs two cards
 TEST_SECONDS = 270
-NONE_CHOSEN = 5  # pytest's exit status
+FIGURE_SECONDS = 90  # for any one figure
+TOTAL_SECONDS = 570
+MAX_TEST_WORKERS = 12  # compiling takes most of the tests' time, and each worker has its own CUDA context
+
+TEST_LIST = Path("tests/gpu_tests.txt")
+TOY_TESTS = "triton and (test_masks.py or test_recording.py)"
+TEST_RESULT = re.compile(r"\] (?P<outcome>PASSED|FAILED|ERROR|SKIPPED) (?P<test>\S.*?)\s*$")
 
 
-def run_tests(files: tuple[str, ...]) -> dict[str, Any]:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", "triton"]
-    limit = ["timeout", "--signal", "INT", "--kill-after", "10", str(TEST_SECONDS)]
-    with ExitStack() as stack:
-        runs = {
-            name: stack.enter_context(subprocess.Popen([*limit, *command, f"tests/{name}.py"], stdout=subprocess.PIPE))
-            for name in files
-        }
-        printed = {name: run.communicate()[0].decode(errors="replace") for name, run in runs.items()}
-    return {
-        name: {"passed": run.returncode in (0, NONE_CHOSEN), "output": printed[name][-8000:]}
-        for name, run in runs.items()
-    }
+def run_tests(log: Path, *, toy: bool) -> Iterator[tuple[str, str]]:
+    """Yield each test's name and outcome as it ends, and then pytest's own. Its whole output goes to `log`."""
+    workers = 1 if toy else min(MAX_TEST_WORKERS, len(os.sched_getaffinity(0)))
+    command = [
+        *("timeout", "--signal", "INT", "--kill-after", "10", str(TEST_SECONDS)),
+        *(sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", "--color=no", "-p", "no:cacheprovider"),
+        *("-n", str(workers), "--maxschedchunk", "1"),  # so that the workers take the tests in order
+        *("--continue-on-collection-errors", "-k", TOY_TESTS if toy else "triton", f"@{TEST_LIST}"),
+    ]
+    with (
+        log.open("w", buffering=1) as log_file,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process,
+    ):
+        for line in process.stdout or ():
+            log_file.write(line)
+            if result := TEST_RESULT.search(line):
+                yield result["test"], result["outcome"].lower()
+    yield "pytest", {0: "passed", 124: "out of time"}.get(process.returncode, "failed")
 
 
-def main(
-    out: Path = Path("gpu-check.json"),
-    toy: Annotated[bool, typer.Option(help="Tiny sizes and one test file, to try this command with no GPU.")] = False,
-) -> None:
+def take_figures(deadline: float, *, toy: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each figure as it is taken. They run in a child process, as a CUDA error spoils its process for good."""
+    remaining = list(FIGURES)
+    while remaining and time.monotonic() < deadline:
+        with multiprocessing.get_context("spawn").Pool(1) as child:
+            while remaining:
+                name = remaining.pop(0)
+                allowed = min(FIGURE_SECONDS, deadline - time.monotonic())
+                try:
+                    yield name, child.apply_async(measure, (name, toy)).get(allowed)
+                except Exception:
+                    yield name, {"error": traceback.format_exc()}
+                    break
+    for name in remaining:
+        yield name, {"error": "There was no time left."}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)  # typer needs pydantic, which the host may lack
+    parser.add_argument("--out", type=Path, default="gpu-check.json", help="the report; the tests' log goes beside it")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes and a few tests, to try this with no GPU")
+    arguments = parser.parse_args()
+    check(arguments.out, toy=arguments.toy)
+
+
+def check(out: Path, *, toy: bool) -> None:
     if not toy and not torch.cuda.is_available():
         sys.exit("There is no GPU. To try the command itself in the interpreter, run: make gpu-check ARGS=--toy")
-    backend = get_backend("triton")
-    facts = asdict(inventory(backend, SHAPES["default"], 0))
+    deadline = time.monotonic() + TOTAL_SECONDS
+    facts = asdict(inventory(get_backend("triton"), SHAPES["default"], 0))
     report = {name: facts[name] for name in ("device", "interpreted", "versions")}
-    report["toy"], report["figures"] = toy, {}
-    report["tests"] = run_tests(("kernels/test_masks",) if toy else TEST_FILES)
-    failed = [name for name, result in report["tests"].items() if not result["passed"]]
-    for name, measure in measurements(backend, TOY if toy else REAL).items():
-        try:
-            report["figures"][name] = measure()
-        except Exception:  # time on a GPU is short, so the other figures are still taken
-            report["figures"][name] = {"error": traceback.format_exc()}
-            failed.append(name)
-        print(name, report["figures"][name], flush=True)
+    report |= {"toy": toy, "failed": [], "tests": {}, "figures": {}}
+
+    def record(section: str, name: str, result: Any, *, failed: bool) -> None:
+        report[section][name] = result
+        if failed:
+            report["failed"].append(name)
         out.write_text(json.dumps(report, indent=2))
-    print(f"Wrote {out}.")
-    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+        if failed or section == "figures":
+            print(f"{name}: {result}", flush=True)
+
+    log = out.with_suffix(".log")
+    for name, outcome in run_tests(log, toy=toy):
+        record("tests", name, outcome, failed=outcome not in ("passed", "skipped"))
+    for name, figures in take_figures(deadline, toy=toy):
+        record("figures", name, figures, failed="error" in figures)
+    print(f"Wrote {out} and {log}.")
+    sys.exit(f"{len(report['failed'])} failed." if report["failed"] else 0)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    main()

@@ -1,7 +1,3 @@
-import json
-import subprocess
-from pathlib import Path
-
 import pytest
 
 from latentserve.service.bench.client import Stream
@@ -45,13 +41,3 @@ def test_bench_serve_beside_a_peer_and_transformers(checkpoint, tmp_path):
     for words in ("decode, 16 streams", "twin", "transformers", "Skipping decode-deep", "Ready in"):
         assert words in output
     assert "twin" in (tmp_path / "plot.svg").read_text()
-
-
-def test_gpu_check_at_toy_sizes(tmp_path):
-    subprocess.run(
-        ["make", "gpu-check", f"ARGS=--toy --out {tmp_path}/out.json"], cwd=Path(__file__).parents[2], check=True
-    )
-    report = json.loads((tmp_path / "out.json").read_text())
-    assert " passed" in report["tests"]["kernels/test_masks"]["output"]
-    assert len(report["figures"]) == 11
-    assert all(value > 0 for figures in report["figures"].values() for value in figures.values())

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from latentserve.model.fields import ModelError
-from latentserve.service.api.core.structure import Structure, grammar_source
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.grammar.matcher import GrammarCompiler
 from latentserve.service.engine.request import Request, Sampling
@@ -62,6 +61,8 @@ def guess_from(monkeypatch, texts, wrong=0.0, wrong_token=None):
 
 
 def grammar_for(engine):
+    from latentserve.service.api.core.structure import Structure, grammar_source  # not on a bare GPU host
+
     compiler = GrammarCompiler(engine.tokenizer, engine.decoder.spec.vocab_size, engine.end_tokens)
     structure = Structure.of_schema(SCHEMA, "")
     return compiler.compile(grammar_source(f"start: {structure.rule}", structure), "schema")

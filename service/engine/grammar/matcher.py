@@ -4,14 +4,16 @@ import re
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.engine.errors import AnswerError, RequestError
+
+if TYPE_CHECKING:  # the engine runs on a host without llguidance, until a grammar is compiled
+    from llguidance import LLMatcher
 
 # llguidance's words for what it lacks, and the part of a schema that they mean.
 UNENFORCEABLE = {
@@ -28,7 +30,7 @@ Allowed: TypeAlias = NDArray[np.int32]  # a bit for each of the model's tokens
 
 @dataclass
 class Grammar:
-    start: LLMatcher
+    start: "LLMatcher"
     field: str  # of the request, where the schema stood
     vocab_size: int
     token_bytes: Callable[[int], bytes]
@@ -39,7 +41,7 @@ class Grammar:
 
 
 class Matcher:
-    def __init__(self, inner: LLMatcher, grammar: Grammar) -> None:
+    def __init__(self, inner: "LLMatcher", grammar: Grammar) -> None:
         self.inner, self.grammar = inner, grammar
         self._mask_seconds = 0.0
         self._allowed: Allowed | None = None
@@ -127,6 +129,8 @@ class GrammarCompiler:
         self, tokenizer: Tokenizer, vocab_size: int, end_tokens: frozenset[int], marks: Collection[int] = ()
     ) -> None:
         """`marks` are special tokens that count as their text, such as one that opens a tool call."""
+        from llguidance import LLTokenizer, TokenizerWrapper
+
         size, ends = max(vocab_size, tokenizer.size), sorted(end_tokens or tokenizer.special_ids)
         if not ends:
             raise ValueError("it has no end token")
@@ -135,6 +139,8 @@ class GrammarCompiler:
 
     def compile(self, source: str, field: str) -> Grammar:
         """Nothing bounds or interrupts this, so put a stranger's grammar through a `Trial` first."""
+        from llguidance import LLMatcher
+
         grammar = Grammar(LLMatcher(self.tokenizer, source, log_level=0), field, self.vocab_size, self.token_bytes)
         first = Matcher(grammar.start, grammar)
         first.allowed()
