@@ -1,9 +1,10 @@
-"""Weights as small whole numbers: the one form that holds a quantised file's own codes and scales, and ours.
+"""Weights as small codes: the one form that holds a quantised file's own codes and scales, and ours.
 
     weight = scale * factor * level[code] + offset * offset_factor
 
 A row is cut into *blocks* of inputs, each with a scale and perhaps an offset, and a block into *groups*, each perhaps
-with its own factors on those two. A format is the choice of these parts: a `Form`.
+with its own factors on those two. A format is the choice of these parts: a `Form`. Levels and factors are whole
+numbers, but for FP8's levels and NVFP4's factors, which are 8-bit floats.
 
 In our own forms each group is first *turned* by a Hadamard matrix, which spreads an outlier over all its values. The
 matrix is its own inverse, so turning a product's inputs alike cancels it.
@@ -20,17 +21,27 @@ from torch.nn import functional
 
 TURN = 64
 BY_OUTPUT = ("words", "scales", "offsets", "factors", "offset_factors")  # the parts whose last axis is N
+# What each byte stands for as an E4M3 float: a sign, four bits of exponent and three of mantissa. No weight may have
+# the codes 127 and 255, which are NaN.
+_E4M3_MAGNITUDES = [(8 + code % 8) * 2.0 ** (code // 8 - 10) if code >= 8 else code * 2.0**-9 for code in range(128)]
+E4M3 = (*_E4M3_MAGNITUDES, *(-magnitude for magnitude in _E4M3_MAGNITUDES))
 
 
 @dataclass(frozen=True)
 class Form:
-    levels: Sequence[int]  # what each code stands for: a range of 16, 32, 64 or 256, or a table of 16
+    levels: Sequence[Any]  # what each code stands for: a range of 16, 32, 64 or 256, a table of 16, or `E4M3`
     block: int = 32  # a power of two, up to 256
     group: int = 32  # the CPU rounds a product's inputs by groups too
     scales: torch.dtype = torch.float16
     offsets: torch.dtype | None = None
     factors: bool = False
     turned: bool = False
+    fp8_factors: bool = False  # a factor's byte is an E4M3 float
+
+    @property
+    def fp8(self) -> bool:
+        """Whether the levels are `E4M3`. Such a form has fp32 scales and no other part."""
+        return self.levels == E4M3
 
     @property
     def bits(self) -> int:
@@ -54,6 +65,12 @@ OWN_FORMS = {
     "int8": Form(range(-128, 128), TURN, TURN, torch.bfloat16, turned=True),  # it never uses the level -128
     "int4": Form(LEVELS, TURN, TURN, torch.bfloat16, turned=True),
 }
+E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the values of 4-bit floats
+NVFP4 = Form(E2M1, 256, 16, torch.float32, factors=True, fp8_factors=True)
+
+
+def fp8_form(block: int) -> Form:
+    return Form(E4M3, block, 16, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -138,7 +155,9 @@ class Blocks:
 
     def _by_group(self, by_block: Tensor, factors: Tensor | None) -> Tensor:
         each = by_block.float().repeat_interleave(self.form.block // self.form.group, dim=0)
-        return (each if factors is None else each * factors).T[..., None]
+        if factors is not None:
+            each = each * (factors.view(torch.float8_e4m3fn).float() if self.form.fp8_factors else factors)
+        return each.T[..., None]
 
     def _by_output(self, part: Callable[[str], Any]) -> "Blocks":
         return self.with_parts({name: part(name) for name in BY_OUTPUT if name in self.parts})

@@ -1,52 +1,100 @@
 """How large a model is, from its spec alone."""
 
 import functools
+import re
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from latentserve.kernels.blocks import OWN_FORMS
+from latentserve.model.fields import ModelError
 from latentserve.model.layers.ends import Ends
 from latentserve.model.layers.latent import USUAL_FORMS
 from latentserve.model.layers.layer import Layer
 from latentserve.model.part import Part
-from latentserve.model.spec import ExpertsSpec, ModelSpec, SideBySideSpec, StoredBits
+from latentserve.model.spec import ExpertsSpec, ModelSpec, Naming, SideBySideSpec, StoredBits
 from latentserve.model.weights.needs import Linear, Need, Stack, matrix_values, needs_in
 
 
-class Sizes(NamedTuple):
-    """Counts of the values in matrices. The first three are in the order of `StoredBits`."""
+class Storage(NamedTuple):
+    """How a matrix may be held."""
 
-    experts: int
-    layers: int
-    vocabulary: int  # with the others that need 8 bits
-    plain: int  # that are never quantised
+    precision: str  # that it needs: "any", "8 bits" or "exact"
+    bits: float | None  # for each weight, if the checkpoint has it quantised
+
+
+class Sizes(NamedTuple):
+    """Counts of the values in matrices."""
+
+    counts: dict[Storage, int]
     active: int  # in the layers, that each token is multiplied by
     largest: int  # in one matrix
     stored: StoredBits
 
     @property
     def total(self) -> int:
-        return self.experts + self.layers + self.vocabulary + self.plain
+        return sum(self.counts.values())
 
     def bytes(self, quantization: str | None, plain_bytes: float = 2) -> int:
-        own = quantization and ("int8" if any(self.stored) else quantization)
-        others = [OWN_FORMS[name].bytes_per_weight if name else plain_bytes for name in (own, own, own and "int8")]
-        parts = zip(self[:3], self.stored, others, strict=True)
-        packed = sum(count * (bits / 8 if bits else other) for count, bits, other in parts)
-        return int(packed + self.plain * (2 if quantization else plain_bytes))
+        return int(sum(count * self._each(kind, quantization, plain_bytes) for kind, count in self.counts.items()))
+
+    def _each(self, kind: Storage, quantization: str | None, plain_bytes: float) -> float:
+        """The bytes that one weight takes."""
+        if kind.bits and (self.stored.keeps_codes or not quantization):
+            return kind.bits / 8
+        if not quantization:
+            return plain_bytes
+        if kind.precision == "exact":
+            return 2
+        needs_8_bits = kind.precision == "8 bits" or self.stored.keeps_codes
+        return OWN_FORMS["int8" if needs_8_bits else quantization].bytes_per_weight
+
+
+class Modules:
+    """The modules that a quantisation config lists: by a part of their names, with `*`, or as `re:PATTERN`."""
+
+    def __init__(self, listed: Iterable[str], naming: Naming) -> None:
+        self.names, self.patterns = set[str](), list[re.Pattern[str]]()
+        for entry in listed:
+            if entry.startswith("re:"):
+                try:
+                    self.patterns.append(re.compile(entry.removeprefix("re:")))
+                except re.error as error:
+                    raise ModelError(f"quantization_config lists {entry!a:.80}, which is no pattern.") from error
+            elif "*" in (name := naming.renamed(f"{entry}.").removesuffix(".")):
+                self.patterns.append(re.compile(re.escape(name).replace(r"\*", ".*") + r"(\.|$)"))
+            else:
+                self.names.add(name)
+
+    def __contains__(self, module: str) -> bool:
+        words = module.split(".")
+        runs = (".".join(words[start:end]) for end in range(len(words) + 1) for start in range(end))
+        return not self.names.isdisjoint(runs) or any(pattern.match(module) for pattern in self.patterns)
 
 
 @functools.lru_cache(maxsize=8)
 def sizes_of(spec: ModelSpec, part: Part | None = None) -> Sizes:
-    counts, active, largest, seen = {"experts": 0, "any": 0, "8 bits": 0, "exact": 0}, 0, 0, set[str]()
+    counts, active, largest, seen = Counter[Storage](), 0, 0, set[str]()
+    listed = [(Modules(names, spec.naming), bits) for names, bits in spec.stored_bits.modules]
     for need, share in _needs(spec, part or Part.of(spec)):
-        values = matrix_values({name: shape for name, shape in need.tensors.items() if name not in seen})
-        seen |= need.tensors.keys()
-        counts["experts" if isinstance(need, Stack) else need.precision if isinstance(need, Linear) else "exact"] += (
-            values
-        )
+        tensors = {name: shape for name, shape in need.tensors.items() if name not in seen}
+        seen |= tensors.keys()
+        for name, shape in tensors.items():
+            counts[_storage(need, name, spec.stored_bits, listed)] += matrix_values({name: shape})
+        values = matrix_values(tensors)
         active += int(values * share)
         largest = max(largest, values // (need.count if isinstance(need, Stack) else 1))
-    return Sizes(counts["experts"], counts["any"], counts["8 bits"], counts["exact"], active, largest, spec.stored_bits)
+    return Sizes(counts, active, largest, spec.stored_bits)
+
+
+def _storage(need: Need, tensor: str, stored: StoredBits, listed: list[tuple[Modules, float | None]]) -> Storage:
+    if not isinstance(need, Linear | Stack) or need.precision == "exact":
+        return Storage("exact", None)
+    if isinstance(need, Stack):  # its first expert stands for all
+        module, usual = f"{need.at}.0.{need.parts[0]}", stored.experts
+    else:
+        module, usual = tensor.removesuffix(".weight"), stored.layers if need.precision == "any" else stored.vocabulary
+    return Storage(need.precision, next((bits for modules, bits in listed if module in modules), usual))
 
 
 def _needs(spec: ModelSpec, part: Part) -> list[tuple[Need, float]]:

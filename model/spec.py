@@ -179,13 +179,14 @@ class Naming:
     experts_may_be_transposed: bool = False  # a stack's shape tells whether it is [experts, inputs, outputs]
 
     def applied(self, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-        renamed, skipped = {}, re.compile("|".join(self.skipped))
-        for name, tensor in tensors.items():
-            for pattern, replacement in self.renames:
-                name = re.sub(pattern, replacement, name)
-            if not skipped.search(name):
-                renamed[name] = tensor
-        return renamed
+        skipped = re.compile("|".join(self.skipped))
+        renamed = {self.renamed(name): tensor for name, tensor in tensors.items()}
+        return {name: tensor for name, tensor in renamed.items() if not skipped.search(name)}
+
+    def renamed(self, name: str) -> str:
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
+        return name
 
 
 class StoredBits(NamedTuple):
@@ -194,6 +195,14 @@ class StoredBits(NamedTuple):
     experts: float | None = None
     layers: float | None = None  # apart from their experts
     vocabulary: float | None = None
+    # Modules that the config names, with their bits, or None if they are not quantised. The first match holds.
+    modules: tuple[tuple[frozenset[str], float | None], ...] = ()
+    fp8: bool = False  # all that is quantised is FP8
+
+    @property
+    def keeps_codes(self) -> bool:
+        """Whether `--quantization` leaves the quantised matrices alone. It rounds an FP8 checkpoint like any floats."""
+        return any(self) and not self.fp8
 
 
 @dataclass(frozen=True)

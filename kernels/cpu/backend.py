@@ -18,6 +18,7 @@ from latentserve.kernels.cpu.attention import attend, cache_write, head_groups, 
 from latentserve.kernels.cpu.attention import rope as rope_kernels
 from latentserve.kernels.cpu.products import experts, matmul, packing
 from latentserve.kernels.cpu.products.embed import embed
+from latentserve.kernels.cpu.products.fp8_product import Fp8Records
 from latentserve.kernels.cpu.products.low_rank import low_rank
 from latentserve.kernels.cpu.products.moments import moments
 from latentserve.kernels.cpu.products.packing import Floats, Packed
@@ -108,7 +109,8 @@ class CpuBackend(Backend):
         self, matrices: Iterable[Blocks], count: int | None, *, gated: Gate | bool = False, bias: Tensor | None = None
     ) -> Packed:
         first = next(matrices := Operands("pack_blocks", self.plain_torch).pack_blocks(matrices, count))
-        return packing.pack(chain([first], matrices), count, Records(first.form), self.arena, gated, bias)
+        format = Fp8Records(first.form, self.dtype, self.pairs) if first.form.fp8 else Records(first.form)
+        return packing.pack(chain([first], matrices), count, format, self.arena, gated, bias)
 
     def pack_heads(self, weight: Tensor) -> Packed:
         # These are a small part of the weights, and every score passes through them, so they are not quantised.

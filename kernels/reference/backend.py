@@ -5,14 +5,17 @@ torch's products change their order with the batch, so this backend is outside t
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask, filter_value
+from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.caches import PagedCache, read_rows, write_rows
-from latentserve.kernels.checks import checked
+from latentserve.kernels.checks import Operands, checked
 from latentserve.kernels.contract import Backend, counted
 from latentserve.kernels.low_rank import Bank, ExpertBanks
 from latentserve.kernels.operands import (
@@ -34,6 +37,20 @@ from latentserve.kernels.reference import attention, layout, recurrence, samplin
 from latentserve.kernels.reference.low_rank import change
 
 
+@dataclass(frozen=True, kw_only=True)
+class InBlocks(Matrix):
+    """A matrix or a stack that is widened each time that it is used. Its `values` have a shape and no memory."""
+
+    matrices: tuple[Blocks, ...]
+
+
+def plain(weight: Matrix) -> Matrix:
+    if not isinstance(weight, InBlocks):
+        return weight
+    values = torch.stack([matrix.values() for matrix in weight.matrices]).view(weight.shape)
+    return Matrix(values, weight.bias, weight.gated, weight.opened)
+
+
 def wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
@@ -48,7 +65,7 @@ def gated(g: Tensor, up: Tensor, gate: Gate) -> Tensor:
 
 
 def multiply(x: Tensor, matrix: Matrix, added: Tensor | float = 0.0) -> Tensor:
-    y = x @ matrix.values.to(x.dtype).T + added
+    y = x @ plain(matrix).values.to(x.dtype).T + added
     if matrix.bias is not None:
         y = y + matrix.bias
     if matrix.gate:
@@ -58,7 +75,8 @@ def multiply(x: Tensor, matrix: Matrix, added: Tensor | float = 0.0) -> Tensor:
 
 
 def one_of(stack: Matrix, index: int) -> Matrix:
-    return Matrix(stack.values[index], None if stack.bias is None else stack.bias[index], stack.gated)
+    values = stack.matrices[index].values() if isinstance(stack, InBlocks) else stack.values[index]
+    return Matrix(values, None if stack.bias is None else stack.bias[index], stack.gated)
 
 
 def normed(x: Tensor, norm: Norm) -> Tensor:
@@ -102,12 +120,28 @@ class ReferenceBackend(Backend):
     ) -> Matrix:
         return self.pack(Matrix(torch.stack(list(matrices)), bias, gated))
 
+    def pack_blocks(
+        self, matrices: Iterable[Blocks], count: int | None, *, gated: Gate | bool = False, bias: Tensor | None = None
+    ) -> Matrix:
+        """FP8 and NVFP4 keep their size, as the largest models come in them. Others are widened once, for speed."""
+        first = next(matrices := Operands("pack_blocks", self.plain_torch).pack_blocks(matrices, count))
+        matrices = chain([first], matrices)
+        if not (first.form.fp8 or first.form.fp8_factors):
+            return super().pack_blocks(matrices, count, gated=gated, bias=bias)
+        kept = (
+            matrix.with_parts({name: self.keep(part) for name, part in matrix.parts.items()}) for matrix in matrices
+        )
+        shape = first.shape if count is None else (count, *first.shape)
+        bias = None if bias is None else self.keep(wide(bias))
+        return InBlocks(torch.empty(shape, device="meta"), bias, gated, matrices=tuple(kept))
+
     def unpack(self, weight: Matrix) -> Matrix:
-        return weight
+        return plain(weight)
 
     @checked
     def embed(self, token_ids: Tensor, weight: Matrix, *, out: Tensor | None = None) -> Tensor:
-        return deliver(weight.values[token_ids], weight.values, out)
+        rows = weight.matrices[0].rows(token_ids).values() if isinstance(weight, InBlocks) else weight.values[token_ids]
+        return deliver(rows, rows, out)
 
     @checked
     def linear(

@@ -38,7 +38,7 @@ class Checkpoint(Source):
         self.folder, self.peers, self.update, self.unchanged = folder, peers, update, Unchanged(folder)
         self.spec, quantization = spec or describe(folder), read_quantization(folder)
         self.part, self.naming = part or Part.of(self.spec), self.spec.naming
-        self.quantised = any(self.spec.stored_bits)
+        self.quantised = self.spec.stored_bits.keeps_codes
         if quantization and quantization.method == "gguf":
             self.paths, stored = open_folder(folder)
             self.stored = self.naming.applied(stored)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from latentserve.kernels.blocks import Blocks, Form
+from latentserve.kernels.blocks import E2M1, Blocks, Form
 
 Q8_0 = Form(range(-128, 128))
-MXFP4 = Form((0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12), scales=torch.bfloat16)  # twice its floats
+MXFP4 = Form(E2M1, scales=torch.bfloat16)
 
 
 def mxfp4(codes: Tensor, exponents: Tensor) -> Blocks:

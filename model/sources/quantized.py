@@ -1,4 +1,4 @@
-"""Quantised safetensors: fp8, AWQ, GPTQ, compressed-tensors and MXFP4.
+"""Quantised safetensors: FP8, NVFP4, MXFP4, AWQ, GPTQ and compressed-tensors.
 
 Each holds a module's weight as several tensors. Here they become the one weight that the module would have had.
 What they say of activations and of the cache is passed over, as those keep more bits here.
@@ -13,16 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from latentserve.kernels.blocks import Blocks, Form
+from latentserve.kernels.blocks import NVFP4, Blocks, Form, fp8_form
 from latentserve.model.families.quantization import Quantization
 from latentserve.model.fields import ModelError
 from latentserve.model.sources.formats import mxfp4
-from latentserve.model.sources.stored import Derived, Stored, fields_of
+from latentserve.model.sources.stored import Derived, Stored, Values, fields_of
 from latentserve.model.sources.weight_files import FLOATS
 
 UNUSED = re.compile(
-    r"\.(input_scale|input_zero_point|input_scale_ub|activation_scale|(k|v|kv|q)_scale)$|_activation_scale$"
+    r"\.(input_(global_)?scale|input_zero_point|input_scale_ub|activation_scale|(k|v|kv|q)_scale)$|_activation_scale$"
 )
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs is
 
@@ -74,8 +75,7 @@ def _integers(
         if not in_order.equal(torch.arange(inputs, dtype=groups.dtype) // size):
             raise module.refusal("", f"has a g_idx that does not give each group {size} inputs")
         codes, order = codes[:, order], order.int()
-    block = math.gcd(256, size) if size < inputs else max(32, math.gcd(256, inputs))
-    if block < 16:
+    if (block := _block_for(size, inputs)) < 16:
         raise module.refusal("", f"has groups of {size} inputs, and they must be a multiple of 16")
     each = torch.arange(0, inputs, block) // size
     parts = {"scales": scales[:, each]}
@@ -83,6 +83,19 @@ def _integers(
         parts["offsets"] = (scales.float() * (middle - zeros.float()))[:, each]
     form = Form(range(-middle, middle), block, min(block, 32), scales.dtype, torch.float32 if len(parts) > 1 else None)
     return Blocks.of(form, codes, order, **parts)
+
+
+def _block_for(size: int, inputs: int) -> int:
+    """The largest block of a `Form` that lies within one scale, where each `size` inputs have their own."""
+    return math.gcd(256, size) if size < inputs else max(32, math.gcd(256, inputs))
+
+
+def _without_nan(module: Module, ending: str, floats: Tensor) -> Tensor:
+    """The bytes of E4M3 floats. The kernels would read a NaN as 480."""
+    codes = floats.view(torch.uint8)
+    if codes.numel() and (codes | 128).max() == 255:
+        raise module.refusal(ending, "holds NaN. Download it again, or use another release of the model")
+    return codes
 
 
 def _unpacked(words: Tensor, bits: int) -> Tensor:
@@ -123,6 +136,10 @@ def _gptq(module: Module, settings: Quantization) -> Found:
 def _packed(module: Module, settings: Quantization) -> Found:
     """compressed-tensors' own. Its codes and its zeros are stored raised by half their range."""
     weight = module.take("_packed", None, None, dtypes=(torch.int32, torch.uint8))
+    if weight.dtype == torch.uint8 and module.has("_global_scale"):
+        inverse = module.take("_global_scale", dtypes=FLOATS)
+        yield _nvfp4(module, weight, inverse, torch.reciprocal)
+        return
     if weight.dtype == torch.uint8:
         exponents = module.take("_scale", weight.shape[0], weight.shape[1] // 16, dtypes=(torch.uint8,))
         shape = weight.shape[0], 2 * weight.shape[1]
@@ -135,6 +152,28 @@ def _packed(module: Module, settings: Quantization) -> Found:
             "_packed", f"has shape {list(weight.shape)}, which is not 4 or 8 bits of {[outputs, inputs]}"
         )
     yield _with_scales(module, lambda: _unpacked(weight.read(), bits)[:, :inputs], (outputs, inputs), bits)
+
+
+def _modelopts_nvfp4(module: Module, settings: Quantization) -> Found:
+    weight = module.take("", None, None, dtypes=(torch.uint8,))
+    yield _nvfp4(module, weight, module.take("_scale_2", dtypes=FLOATS), torch.positive)
+
+
+def _nvfp4(module: Module, weight: Any, whole: Any, as_factor: Callable[[Tensor], Tensor]) -> tuple[str, Stored]:
+    """4-bit floats, with an FP8 scale for each 16 inputs. `as_factor` makes the scale of the `whole` a multiplier."""
+    outputs, inputs = weight.shape[0], 2 * weight.shape[1]
+    scales = module.take("_scale", outputs, -(-inputs // NVFP4.group), dtypes=(torch.float8_e4m3fn,))
+    if math.prod(whole.shape) != 1:
+        raise module.refusal("", f"has a global scale of shape {list(whole.shape)}, which must be one number")
+
+    def make() -> Blocks:
+        blocks = -(-inputs // NVFP4.block)
+        factors = _without_nan(module, "_scale", scales.read()).view(torch.int8)
+        factors = functional.pad(factors, (0, blocks * NVFP4.block // NVFP4.group - factors.shape[1]))
+        scale = as_factor(whole.read().float()).view(1, 1) / 2  # the levels are twice the floats
+        return Blocks.of(NVFP4, _unpacked(weight.read(), 4), scales=scale.expand(outputs, blocks), factors=factors)
+
+    return module.stem, Derived((outputs, inputs), make)
 
 
 def _with_scales(module: Module, codes: Callable[[], Tensor], shape: tuple[int, int], bits: int) -> tuple[str, Stored]:
@@ -161,7 +200,7 @@ def _with_scales(module: Module, codes: Callable[[], Tensor], shape: tuple[int, 
 
 
 def _scaled(module: Module, settings: Quantization) -> Found:
-    """A byte for each weight: int8 is kept, and fp8 is widened."""
+    """A byte for each weight: int8 and E4M3 are kept, and E5M2 is widened."""
     if not module.has("") or module.stored[module.stem].dtype in FLOATS:  # its scale is then one that nothing reads
         return
     weight = module.take("", dtypes=(torch.int8, torch.float8_e4m3fn, torch.float8_e5m2))
@@ -170,21 +209,32 @@ def _scaled(module: Module, settings: Quantization) -> Found:
         return
     ending = "_scale_inv" if module.has("_scale_inv") else "_scale"
     scales = module.take(ending, dtypes=(*FLOATS, torch.uint8, torch.float8_e8m0fnu))
-    *stack, outputs, inputs = weight.shape
-    count, whole = math.prod(scales.shape) // math.prod(stack), (outputs, inputs)
-    rows, columns = whole if count == 1 else settings.tile or (1, inputs)
-    grid = -(-outputs // rows), -(-inputs // columns)
-    if count != math.prod(grid) or (min(grid) > 1 and scales.shape != (*stack, *grid)):
-        raise module.refusal(ending, f"has shape {list(scales.shape)}, which does not fit weight_block_size")
+    outputs, inputs = weight.shape[-2:]
+    rows, columns = _tile_of(module, ending, scales.shape, weight.shape, settings.tile)
+    grid, block = (-(-outputs // rows), -(-inputs // columns)), _block_for(columns, inputs)
 
-    def make(index: int | None = None) -> Tensor:
-        values, each = weight.read(index).float(), scales.read(index)
+    def make(index: int | None = None) -> Values:
+        floats, each = weight.read(index), scales.read(index)
         each = each.view(torch.float8_e8m0fnu) if each.dtype == torch.uint8 else each  # a byte is then an exponent
-        for band, own in zip(values.split(rows), each.float().view(grid), strict=True):
-            band *= own.repeat_interleave(columns)[:inputs]
-        return values
+        by_row = each.float().view(grid)[torch.arange(outputs) // rows]
+        if floats.dtype == torch.float8_e5m2 or block < 16:
+            return floats.float().mul_(by_row[:, torch.arange(inputs) // columns])
+        by_block = by_row[:, torch.arange(0, inputs, block) // columns]
+        return Blocks.of(fp8_form(block), _without_nan(module, "", floats), scales=by_block)
 
     yield module.stem, Derived(weight.shape, make)
+
+
+def _tile_of(
+    module: Module, ending: str, scales: tuple[int, ...], weight: tuple[int, ...], stated: tuple[int, int] | None
+) -> tuple[int, int]:
+    """The rows and columns of an FP8 matrix that share a scale: all of them, the config's tile, or one row."""
+    *stack, outputs, inputs = weight
+    for rows, columns in filter(None, [(outputs, inputs), stated, (1, inputs)]):
+        expected = *stack, -(-outputs // rows), -(-inputs // columns)
+        if [size for size in scales if size != 1] == [size for size in expected if size != 1]:
+            return rows, columns
+    raise module.refusal(ending, f"has shape {list(scales)}, which does not fit weight_block_size")
 
 
 def _mxfp4_stack(module: Module, settings: Quantization) -> Found:
@@ -208,5 +258,6 @@ READERS: dict[str, dict[str, Callable[[Module, Quantization], Found]]] = {  # by
     "awq": {"qweight": _awq},
     "gptq": {"qweight": _gptq},
     "compressed-tensors": {"_packed": _packed, "_scale": _scaled},
+    "modelopt": {"_scale_2": _modelopts_nvfp4, "_scale": _scaled},
     "mxfp4": {"_blocks": _mxfp4_stack},
 }

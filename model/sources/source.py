@@ -12,7 +12,7 @@ from latentserve.model.sources.stored import Values, widened
 
 
 class Source(ABC):
-    quantised = False  # some of its matrices are `Blocks`
+    quantised = False  # some of its matrices are `Blocks` that must not be rounded again
 
     @property
     @abstractmethod
@@ -24,7 +24,7 @@ class Source(ABC):
 
     @abstractmethod
     def values(self, name: str, *shape: int, index: int | None = None) -> Values:
-        """Those of a tensor that must have this shape, as they are stored, or in fp32 if that is fp8.
+        """Those of a tensor that must have this shape, as they are stored.
 
         With `index`, only that entry of its first axis.
         """

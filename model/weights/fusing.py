@@ -38,7 +38,9 @@ def fused(parts: Sequence[Any], groups: int = 1) -> Values:
     """The outputs are each part's first group, then each part's second, and so on."""
     if len(parts) == 1:
         return parts[0]
-    if not can_fuse(parts):
+    if not can_fuse(parts) and all(isinstance(part, Tensor) or part.form.fp8 for part in parts):
+        parts = [widened(part) for part in parts]
+    elif not can_fuse(parts):
         _say_rounded_again()
         parts = [in_8_bits(widened(part)) for part in parts]
     whole = parts[0].joined(parts[1:]) if isinstance(parts[0], Blocks) else torch.cat(list(parts))

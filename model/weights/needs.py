@@ -36,6 +36,10 @@ class Supply(NamedTuple):
     backend: Backend
     ropes: Ropes
 
+    def to_pack(self, values: Values) -> Values:
+        """FP8 is widened for a backend that quantises, unless the source keeps its codes."""
+        return widened(values) if self.backend.quantization and not self.source.quantised else values
+
 
 class Need(ABC):
     @property
@@ -118,7 +122,7 @@ class Linear(Matrices):
         return widened(fused(each, self.groups))
 
     def load(self, supply: Supply) -> Weight:
-        parts = [part.of(supply.source, "weight", self.inputs) for part in self.parts]
+        parts = [supply.to_pack(part.of(supply.source, "weight", self.inputs)) for part in self.parts]
         if self.gate or can_fuse(parts):
             return self._packed(supply, fused(parts, self.groups))
         alone = (replace(self, parts=(rows,))._packed(supply, own) for rows, own in zip(self.parts, parts, strict=True))
@@ -177,7 +181,8 @@ class Stack(Matrices):
         return self.in_order(source.tensor(name, *self.tensors[name])) if self.has_bias else None
 
     def load(self, supply: Supply) -> Weight:
-        first, gated, bias = next(values := self.values(supply.source)), self.gate or False, self.bias(supply.source)
+        values = map(supply.to_pack, self.values(supply.source))
+        first, gated, bias = next(values), self.gate or False, self.bias(supply.source)
         pack: Any = supply.backend.pack_blocks if isinstance(first, Blocks) else supply.backend.pack_stack
         return pack(chain([first], (self._like(first, own) for own in values)), self.count, gated=gated, bias=bias)
 

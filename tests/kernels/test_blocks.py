@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from latentserve.kernels.blocks import Blocks, Form
+from latentserve.kernels.blocks import NVFP4, Blocks, Form, fp8_form
 from latentserve.kernels.operands import Matrix, Norm, Routing
 from tests.conftest import shared_backend
 from tests.kernels.cases import assert_near, randn, within_pairs
 
-HALF = torch.float16
+HALF, FP8 = torch.float16, torch.float8_e4m3fn
 FORMS = {
     "8 bits": Form(range(-128, 128)),
     "4 bits, with offsets and factors": Form(range(16), 256, offsets=HALF, factors=True),
@@ -20,8 +20,15 @@ FORMS = {
     "6 bits, with factors": Form(range(-32, 32), 256, 16, factors=True),
     "a table": Form((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
     "in another order": Form(range(16), 128, offsets=torch.float32),
+    "NVFP4": NVFP4,
+    "FP8": fp8_form(128),
 }
 each_form = pytest.mark.parametrize("name", FORMS)
+
+
+def without_nan(codes):
+    """Bytes as E4M3 floats, with the largest in the place of NaN."""
+    return (codes - (codes % 128 == 127).to(codes.dtype)).byte()
 
 
 def random_blocks(name, outputs, inputs, seed=0):
@@ -30,17 +37,23 @@ def random_blocks(name, outputs, inputs, seed=0):
     blocks, groups = -(-inputs // form.block), -(-inputs // form.block) * form.block // form.group
     codes = torch.randint(len(form.levels), (outputs, inputs), generator=chance, dtype=torch.uint8)
     codes[0], codes[1] = 0, len(form.levels) - 1
+    codes = without_nan(codes) if form.fp8 else codes
     unit = 1 / (max(map(abs, form.levels)) * math.sqrt(inputs) * (32 if form.factors else 1))
     parts = {"scales": (torch.randn(outputs, blocks, generator=chance) * unit).to(form.scales)}
     if form.offsets:
         parts["offsets"] = (torch.randn(outputs, blocks, generator=chance) * unit * 4).to(form.offsets)
     for factors in ("factors", "offset_factors")[: form.factors * len(parts)]:
         parts[factors] = torch.randint(-64, 64, (outputs, groups), generator=chance, dtype=torch.int8)
+    numbers = dict(parts)
+    if form.fp8_factors:
+        parts["factors"] = without_nan(torch.randint(256, (outputs, groups), generator=chance)).view(torch.int8)
+        numbers["factors"] = parts["factors"].view(FP8)
 
     def spread(part, width):
-        return parts[part].double().repeat_interleave(width, 1)[:, :inputs] if part in parts else 1
+        return numbers[part].double().repeat_interleave(width, 1)[:, :inputs] if part in parts else 1
 
-    values = torch.tensor(form.levels)[codes.long()] * spread("scales", form.block) * spread("factors", form.group)
+    levels = codes.view(FP8).double() if form.fp8 else torch.tensor(form.levels)[codes.long()]
+    values = levels * spread("scales", form.block) * spread("factors", form.group)
     values += spread("offsets", form.block) * spread("offset_factors", form.group) if form.offsets else 0
     order = torch.randperm(inputs, generator=chance).int() if "order" in name else None
     values = values if order is None else torch.empty_like(values).index_copy_(1, order.long(), values)
@@ -51,7 +64,7 @@ def whole_steps(rows, inputs, blocks):
     """Inputs that int8 holds as they are. The first rows give the largest sums."""
     steps = torch.randint(-127, 128, (rows, inputs), generator=torch.Generator().manual_seed(1))
     steps[:, ::16], steps[0], steps[1] = 127, 127, -127
-    steps = within_pairs(steps) if min(blocks.form.levels) < -64 else steps
+    steps = within_pairs(steps) if min(blocks.form.levels) < -64 and not blocks.form.fp8 else steps
     x = steps * 2.0 ** -(7 + torch.arange(inputs) // 32 % 3)
     return x if blocks.order is None else x[:, blocks.order.argsort()]
 
@@ -69,6 +82,30 @@ def test_products_are_exact_and_the_same_for_any_number_of_rows(tuned, name):
     assert torch.equal(tuned.embed(ids, packed), kept[ids])
 
 
+@pytest.mark.parametrize("block", [16, 256])
+def test_every_fp8_code_has_torchs_value(backend, block):
+    codes = without_nan(torch.arange(256)).view(8, 32)
+    packed = backend.pack_blocks([Blocks.of(fp8_form(block), codes, scales=torch.ones(8, -(-32 // block)))], None)
+    expected, ids = codes.view(FP8).float(), torch.arange(8, dtype=torch.int32, device=backend.device)
+    assert torch.equal(backend.linear(torch.eye(32, device=backend.device), packed).cpu().T, expected)
+    assert torch.equal(backend.embed(ids, packed).cpu(), expected)
+
+
+def test_fp8_rounds_its_inputs_to_bf16_alike_for_few_rows_and_many():
+    backend, (blocks, values) = shared_backend("cpu", "bfloat16"), random_blocks("FP8", 70, 352)
+    x, packed = randn(backend, 17, 352), backend.pack_blocks([blocks], None)
+    together = backend.linear(x, packed)
+    assert_near(together, x.bfloat16().double() @ values.T)
+    assert torch.equal(torch.cat([backend.linear(rows, packed) for rows in x.split([1, 2, 5, 9])]), together)
+
+
+@pytest.mark.parametrize(("name", "bits"), [("NVFP4", 4.625), ("FP8", 8.25)])
+def test_fp8_and_nvfp4_keep_their_size(backend, name, bits):
+    packed = backend.pack_blocks([random_blocks(name, 64, 512)[0]], None)
+    tensors = packed.matrices[0].parts.values() if backend.name == "reference" else [packed.values]
+    assert sum(tensor.nbytes for tensor in tensors) == 64 * 512 * bits / 8
+
+
 def test_two_neighbours_that_both_round_up_do_not_saturate():
     backend, codes = shared_backend("cpu"), torch.tensor([[255] * 32, [0] * 32], dtype=torch.uint8)
     packed = backend.pack_blocks([Blocks.of(FORMS["8 bits"], codes, None, scales=torch.ones(2, 1, dtype=HALF))], None)
@@ -76,7 +113,7 @@ def test_two_neighbours_that_both_round_up_do_not_saturate():
     assert backend.linear(x, packed).tolist() == [[sign * 32 * 64 * w for w in (127, -128)] for sign in (1, -1)]
 
 
-@pytest.mark.parametrize("name", ["4 bits, with offsets and factors", "in another order"])
+@pytest.mark.parametrize("name", ["4 bits, with offsets and factors", "in another order", "NVFP4", "FP8"])
 def test_experts_with_a_norm_a_gate_and_biases(backend, name):
     def run(own, pack):
         first, second = (bias.to(own.device) for bias in biases)
@@ -119,7 +156,7 @@ def test_a_stack_of_two_forms_is_refused(tuned):
         tuned.pack_blocks([random_blocks(name, 4, 32)[0] for name in ("8 bits", "5 bits")], 2)
 
 
-DIGESTS = dict(zip(FORMS, ["c2c6edaf", "8ad7bcfc", "3a4eadec", "e8a5fe40", "8ca887a6", "fe7e7741"], strict=True))
+DIGESTS = ["c2c6edaf", "8ad7bcfc", "3a4eadec", "e8a5fe40", "8ca887a6", "fe7e7741", "9b6f776a", "c8130ac0"]
 
 
 @each_form
@@ -133,6 +170,8 @@ def test_a_form_has_the_same_bits_on_every_processor(name):
     parts |= {"offsets": parts["scales"].flip(0).to(form.offsets)} if form.offsets else {}
     factors = ("factors", "offset_factors")[: form.factors * len(parts)]
     parts |= {own: drawn(-64, 64, 40, 512 // form.group).to(torch.int8) for own in factors}
-    packed = backend.pack_blocks([Blocks.of(form, drawn(0, len(form.levels), 40, 512).byte(), None, **parts)], None)
+    parts |= {"factors": parts["factors"].abs()} if form.fp8_factors else {}
+    codes = drawn(0, len(form.levels), 40, 512).byte()
+    packed = backend.pack_blocks([Blocks.of(form, without_nan(codes) if form.fp8 else codes, None, **parts)], None)
     result = backend.linear(drawn(-9999, 9999, 9, 512) / 4096, packed)
-    assert hashlib.sha256(result.numpy().tobytes()).hexdigest()[:8] == DIGESTS[name]
+    assert hashlib.sha256(result.numpy().tobytes()).hexdigest()[:8] == dict(zip(FORMS, DIGESTS, strict=True))[name]

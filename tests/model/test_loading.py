@@ -104,7 +104,9 @@ def test_extensions_show_in_the_config(checkpoint):
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, r"quantised \(bitsandbytes\)"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3, "group_size": 128}}, "bits is 3"),
         ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, 'version is "gemv"'),
-        ({"quantization_config": {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}}, "nvfp4"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "format": "marlin-24"}}, "marlin-24"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}}, 'quant_algo is "NVFP4_AWQ"'),
+        ({"quantization_config": {"quant_algo": "NVFP4", "group_size": 32}}, "group_size is 32"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"kv_lora_rank": None}, "kv_lora_rank is missing"),
         ({"hidden_size": "48"}, 'hidden_size is "48"'),
@@ -179,7 +181,7 @@ def test_shards_load_and_a_missing_one_is_named(checkpoint, tmp_path, tensor_for
 
 
 @pytest.mark.parametrize("as_exponents", [False, True])
-def test_fp8_weights_are_widened_by_their_blocks_scales(copy_of, tmp_path, as_exponents):
+def test_fp8_weights_take_their_blocks_scales(copy_of, tmp_path, as_exponents):
     """Blocks of 16 by 32 leave ragged edges, as DeepSeek-V3's do."""
     folder, stored, widened = copy_of("experts"), {}, {}
     for name, weight in load_file(folder / "model.safetensors").items():

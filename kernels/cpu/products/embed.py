@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.blocks import TURN
+from latentserve.kernels.cpu.products.fp8_product import SCALE_BYTES, Fp8Records, record_at
 from latentserve.kernels.cpu.products.groups import load_group, store_group, times, turn
 from latentserve.kernels.cpu.products.packing import Packed
 from latentserve.kernels.cpu.products.record_tile import open_group
@@ -22,6 +23,15 @@ def embed_kernel(a: Arguments, token: int, scratch: int) -> None:
     for k in range(a.width):
         at = (k // 2 * TWO + column) * 2 + 1 - k % 2 if a.pairs else k * TWO + column
         out[k] = w[at] if slab < a.stored_slabs else 0
+
+
+def embed_fp8_kernel(a: Arguments, token: int, scratch: int) -> None:
+    slab, column = divmod(a.homes[a.token_ids[token]], SLAB)
+    strand, column, out = row(slab_of(a, 0, slab), column // TWO), column % TWO, row(a.out, token)
+    for k in range(a.width):
+        record = record_at(a, strand, k)
+        codes = cast(record + SCALE_BYTES, "float8_e4m3fn")
+        out[k] = codes[k % a.block * TWO + column] * cast(record, "float32")[column] if slab < a.stored_slabs else 0
 
 
 def embed_blocks_kernel(a: Arguments, token: int, scratch: int) -> None:
@@ -50,6 +60,8 @@ def embed(launch: Launcher, token_ids: Tensor, weight: Packed, out: Tensor) -> T
         scratch = Regions(values=TURN, opened=format.open.size // 4)
         own = {"records": format, "balance": optional(weight.balance), "order": optional(weight.order, torch.int32)}
         launch(embed_blocks_kernel, len(token_ids), scratch.size, **scratch.starts, **operands, **sizes, **own)
+    elif isinstance(format, Fp8Records):
+        launch(embed_fp8_kernel, len(token_ids), **operands, **sizes, block=format.block)
     else:
         launch(embed_kernel, len(token_ids), **operands, **sizes, pairs=format.pairs)
     return out

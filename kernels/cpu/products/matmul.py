@@ -7,8 +7,9 @@ from torch import Tensor
 
 from latentserve.kernels.cpu.elementwise import gate_arguments
 from latentserve.kernels.cpu.products.float_product import STRIP, float_product_kernel
+from latentserve.kernels.cpu.products.fp8_product import Fp8Records, fp8_product_kernel
 from latentserve.kernels.cpu.products.integer_product import PANEL, integer_product_kernel
-from latentserve.kernels.cpu.products.packing import Packed
+from latentserve.kernels.cpu.products.packing import Floats, Packed
 from latentserve.kernels.cpu.products.records import Records
 from latentserve.kernels.cpu.rows import norm_arguments
 from latentserve.kernels.cpu.runtime.jit import Absent, Regions, optional
@@ -24,6 +25,11 @@ def block_rows(weight: Packed) -> int:
     format = weight.format
     most, each = (BLOCK_ROWS // 2, 1) if isinstance(format, Records) else (BLOCK_ROWS, 2 if format.pairs else 4)
     return min(most, max(2, round(STAGED_BYTES / (max(1, weight.shape[-1]) * each) / 6)) * 6)
+
+
+def _staging(format: Floats | Fp8Records) -> dict[str, Absent]:
+    """The types that a float product's inputs are rounded to, and held in."""
+    return {"rounding": Absent(format.inputs), "staging": Absent(torch.bfloat16 if format.pairs else torch.float32)}
 
 
 def matmul(
@@ -43,6 +49,7 @@ def matmul(
     """
     format, inputs, stored = weight.format, weight.shape[-1], weight.values.shape[2]
     depth, most = inputs + -inputs % format.block, block_rows(weight) + 1
+    stride = depth + -depth % 32 + 16  # of staged floats. It is an odd number of lines, so rows do not collide.
     own: dict[str, Any]
     if isinstance(format, Records):
         kernel, groups = integer_product_kernel, most * depth // format.group
@@ -57,12 +64,17 @@ def matmul(
         scratch = Regions(held=1, sums=most * SLAB, opened=opened, **parts)
         own = {"w": weight.streams, "records": format}
         own |= {"balance": optional(weight.balance), "order": optional(weight.order, torch.int32)}
+    elif isinstance(format, Fp8Records):
+        kernel, sums = fp8_product_kernel, most * SLAB
+        scratch = Regions(held=1, sums=sums, block_sums=sums, scales=SLAB, staged=most * stride, strip=STRIP * SLAB)
+        own = {"w": weight.streams, "apart": weight.streams.stride(0), "stride": stride, "block": format.block}
+        own |= _staging(format)
     else:
-        kernel, stride = float_product_kernel, depth + -depth % 32 + 16  # an odd number of lines: rows do not collide
+        kernel = float_product_kernel
         scratch = Regions(held=1, sums=most * SLAB, staged=most * stride, strip=STRIP * SLAB)
         own = {"w": weight.streams.view(torch.int32) if format.pairs and inputs else weight.streams, "stride": stride}
         own |= {"apart": own["w"].stride(0)}
-        own |= {"rounding": Absent(format.inputs), "staging": Absent(torch.bfloat16 if format.pairs else torch.float32)}
+        own |= _staging(format)
         plain = out.dtype == torch.float32 and residual is None and weight.bias is None and not weight.gated
         own |= {"plain": plain, "out_stride": out.stride(0)}  # whether sums may be built where they belong
     rows = out.shape[0]

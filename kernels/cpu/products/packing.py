@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentserve.kernels.blocks import Blocks
+from latentserve.kernels.cpu.products.fp8_product import Fp8Records
 from latentserve.kernels.cpu.products.records import Records
 from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, SLAB, STREAMS
 from latentserve.kernels.cpu.simd.tile import TWO
@@ -89,7 +90,7 @@ class Floats:
 
 @dataclass(frozen=True)
 class Packed:
-    format: Floats | Records
+    format: Floats | Records | Fp8Records
     shape: tuple[int, ...]  # of the plain matrix, or stack
     gated: Gate | bool  # the first half of each slab is gates, and the second half their up-projections
     values: Tensor  # [matrices, strands, stored slabs, a strand's elements]
@@ -148,17 +149,17 @@ def _places(used: Tensor, gated: bool) -> tuple[Tensor, int]:
 def pack(
     matrices: Iterable[Tensor] | Iterable[Blocks],
     count: int | None,
-    format: Floats | Records,
+    format: Floats | Records | Fp8Records,
     arena: Arena,
     gated: Gate | bool,
     bias: Tensor | None = None,
 ) -> Packed:
-    """Pack a stack of `count` matrices or, without a count, a single one. `Records` take `Blocks`."""
+    """Pack a stack of `count` matrices or, without a count, a single one. Records take `Blocks`."""
     each: Iterator[Any] = iter(matrices)
     first = next(each)
     (outputs, inputs), lanes = first.shape, torch.arange(SLAB)
     depth = inputs + -inputs % format.block
-    if isinstance(format, Records):
+    if not isinstance(format, Floats):
         size, dtype, parts = depth // format.block * format.size, torch.uint8, first.parts
         used = first.scales.any(dim=0) | format.has_offsets
     else:

@@ -62,7 +62,10 @@ class Group:
         """The scales or the offsets, times their factors."""
         builder, form, factors = self.builder, self.records.stored, "factors" if part == "scales" else "offset_factors"
         values = widen(builder, self.load(part, j), _name(getattr(form, part)))
-        return builder.fmul(values, widen(builder, self.load(factors, j), "int8")) if form.factors else values
+        if not form.factors:
+            return values
+        factor_format = "float8_e4m3fn" if form.fp8_factors else "int8"
+        return builder.fmul(values, widen(builder, self.load(factors, j), factor_format))
 
     def levels(self, step: int, j: int) -> ir.Value:
         """As the processor multiplies them."""

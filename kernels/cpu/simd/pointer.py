@@ -22,7 +22,7 @@ Pointer: TypeAlias = Any
 Numba: TypeAlias = Any  # a type, a context or a value inside the compiler
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-FLOATS = {"float32": F32, "bfloat16": I16, "float16": ir.HalfType()}
+FLOATS = {"float32": F32, "bfloat16": I16, "float16": ir.HalfType(), "float8_e4m3fn": I8}  # the last is only read
 ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, and leaves that in the low bits
 ELEMENTS = FLOATS | {"bool": I8, "int8": I8, "uint8": I8, "int32": I32, "int64": I64}
 
@@ -52,6 +52,12 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, format: str) -> ir.Value:
     if format == "bfloat16":
         bits = builder.zext(stored, like(stored, I32))
         return builder.bitcast(builder.shl(bits, constant(bits, 16)), like(stored, F32))
+    if format == "float8_e4m3fn":
+        # Moved into a float16's fields, its bits stand for 1/256 of its value, even if it is subnormal.
+        bits = builder.sext(stored, like(stored, I16))
+        bits = builder.and_(builder.shl(bits, constant(bits, 7)), constant(bits, ~0x4000))
+        value = builder.fpext(builder.bitcast(bits, like(stored, ir.HalfType())), like(stored, F32))
+        return builder.fmul(value, constant(value, 256.0))
     if format in ("bool", "int8"):
         return (builder.uitofp if format == "bool" else builder.sitofp)(stored, like(stored, F32))
     return stored if format == "float32" else builder.fpext(stored, like(stored, F32))

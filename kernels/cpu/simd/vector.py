@@ -37,7 +37,7 @@ F32S, I32S = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 # zero: products and their sums are then multiples of 2 ** -126, which are never subnormal.
 LEAST_FACTOR = 2.0**-56
 
-MANGLED = {"float32": "f32", "bfloat16": "i16", "float16": "f16", "bool": "i8", "int8": "i8"}
+MANGLED = {"float32": "f32", "bfloat16": "i16", "float16": "f16", "bool": "i8", "int8": "i8", "float8_e4m3fn": "i8"}
 
 
 class VectorType(types.Type):

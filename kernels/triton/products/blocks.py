@@ -4,7 +4,7 @@ A matrix is one buffer with its parts end to end, so a kernel takes one pointer 
 typed as the product's inputs are.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -36,6 +36,8 @@ class Layout:
     offset_factors: int | None = None
     balance: int | None = None
     order: int | None = None
+    fp8: bool = False  # a code is an E4M3 float
+    fp8_factors: bool = False  # and so is a factor
 
     @classmethod
     def of(cls, matrix: Blocks) -> "Layout":
@@ -43,10 +45,13 @@ class Layout:
         for name, part in matrix.parts.items():
             places[name], size = size, size + part.nbytes + -part.nbytes % 128
         table = None
-        if not isinstance(form.levels, range):
+        if not isinstance(form.levels, range) and not form.fp8:
             table = tuple(torch.tensor(form.levels, dtype=torch.int8).view(torch.int32).tolist())
         types = TYPES[form.scales], TYPES[form.offsets] if form.offsets else None
-        return cls(form.bits, form.block, form.group, form.levels[0], table, *types, matrix.shape[0], size, **places)
+        layout = cls(
+            form.bits, form.block, form.group, int(form.levels[0]), table, *types, matrix.shape[0], size, **places
+        )
+        return replace(layout, fp8=form.fp8, fp8_factors=form.fp8_factors)
 
 
 def views(buffer: Tensor, layout: Layout, like: Blocks) -> dict[str, Tensor]:
@@ -67,10 +72,20 @@ def load_part(start: tl.tensor, rows: tl.tensor, outputs: tl.tensor, live: tl.te
 
 
 @triton.jit
+def from_e4m3(codes: tl.tensor) -> tl.tensor:
+    """Widen the E4M3 floats in the low bytes of int32 values. Cards before sm_89 have no instruction for it.
+
+    Moved into a float16's fields, a code's bits stand for 1/256 of its value, even if it is subnormal.
+    """
+    bits = (codes & 128) << 8 | (codes & 127) << 7
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
 def load_levels(
     weight_ptr: tl.tensor, eights: tl.tensor, outputs: tl.tensor, live: tl.tensor, L: tl.constexpr
 ) -> tl.tensor:
-    """[eights, 8, outputs] int32, where each of `eights` is that many inputs."""
+    """[eights, 8, outputs] fp32, where each of `eights` is that many inputs."""
     words, within = part(weight_ptr, L.words, tl.int32), eights % (L.group // 8)
     first, lane = eights // (L.group // 8) * (L.group * L.bits // 32), tl.arange(0, 8)[None, :, None]
     byte, half = lane % 4 * 8, lane // 4
@@ -83,11 +98,13 @@ def load_levels(
         bit = 2 * within * (L.bits - 4)
         high = load_part(words, first + L.group // 8 + bit // 8, outputs, live, L)
         codes |= (high >> (byte + (bit % 8)[:, None, None] + half * (L.bits - 4)) & (1 << L.bits - 4) - 1) << 4
-    if L.table is None:
-        levels = codes + L.lowest
+    if L.fp8:
+        levels = from_e4m3(codes)
+    elif L.table is None:
+        levels = (codes + L.lowest).to(tl.float32)
     else:
         low, high = tl.where(codes < 4, L.table[0], L.table[1]), tl.where(codes < 12, L.table[2], L.table[3])
-        levels = tl.where(codes < 8, low, high) << (24 - codes % 4 * 8) >> 24
+        levels = (tl.where(codes < 8, low, high) << (24 - codes % 4 * 8) >> 24).to(tl.float32)
     return levels
 
 
@@ -105,9 +122,11 @@ def load_floats(
     """The scales or the offsets, times their factors."""
     values = widen(load_part(part(weight_ptr, START, TYPE), eights // (L.block // 8), outputs, live, L))
     if FACTORS is not None:
-        values *= load_part(part(weight_ptr, FACTORS, tl.int8), eights // (L.group // 8), outputs, live, L).to(
-            tl.float32
-        )
+        factors = load_part(part(weight_ptr, FACTORS, tl.int8), eights // (L.group // 8), outputs, live, L)
+        if L.fp8_factors:
+            values *= from_e4m3(factors.to(tl.int32))
+        else:
+            values *= factors.to(tl.float32)
     return values
 
 
@@ -118,7 +137,7 @@ def widened(
     """[TURN, outputs] fp32: the weights at so many places of the depth, from `first`."""
     eights, places = first // 8 + tl.arange(0, TURNED // 8), first + tl.arange(0, TURNED)
     live = (8 * eights < (C + L.block - 1) // L.block * L.block)[:, None] & wanted[None, :]
-    levels = load_levels(weight_ptr, eights, outputs, live, L).to(tl.float32)
+    levels = load_levels(weight_ptr, eights, outputs, live, L)
     if L.balance is not None:  # levels and signs are whole numbers that 16 bits hold, so the turn is exact
         signs = tl.arange(0, TURNED)[:, None] & tl.arange(0, TURNED)[None, :]
         signs = 1 - 2 * (0x6996 >> ((signs ^ signs >> 4) & 15) & 1)
