@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from latentserve.kernels.backend import get_backend
 from latentserve.kernels.blocks import NVFP4, Blocks, Form, fp8_form
 from latentserve.kernels.operands import Matrix, Norm, Routing
 from tests.conftest import shared_backend
 from tests.kernels.cases import assert_near, randn, within_pairs
+from tests.kernels.test_cpu import NARROWER, run_for, x86_only
 
 HALF, FP8 = torch.float16, torch.float8_e4m3fn
 FORMS = {
@@ -91,8 +93,9 @@ def test_every_fp8_code_has_torchs_value(backend, block):
     assert torch.equal(backend.embed(ids, packed).cpu(), expected)
 
 
-def test_fp8_rounds_its_inputs_to_bf16_alike_for_few_rows_and_many():
-    backend, (blocks, values) = shared_backend("cpu", "bfloat16"), random_blocks("FP8", 70, 352)
+def test_fp8_rounds_its_inputs_to_bf16_alike_for_few_rows_and_for_many_in_pairs():
+    backend, (blocks, values) = get_backend("cpu", "bfloat16", threads=1), random_blocks("FP8", 70, 352)
+    backend.pairs = True
     x, packed = randn(backend, 17, 352), backend.pack_blocks([blocks], None)
     together = backend.linear(x, packed)
     assert_near(together, x.bfloat16().double() @ values.T)
@@ -175,3 +178,9 @@ def test_a_form_has_the_same_bits_on_every_processor(name):
     packed = backend.pack_blocks([Blocks.of(form, without_nan(codes) if form.fp8 else codes, None, **parts)], None)
     result = backend.linear(drawn(-9999, 9999, 9, 512) / 4096, packed)
     assert hashlib.sha256(result.numpy().tobytes()).hexdigest()[:8] == dict(zip(FORMS, DIGESTS, strict=True))[name]
+
+
+@x86_only
+def test_float16_and_fp8_are_widened_alike_without_f16c():
+    chosen = "every_processor and (FP8 or table)"
+    assert "2 passed" in run_for(*NARROWER[-1], "-m", "pytest", "-p", "no:cacheprovider", "-k", chosen, __file__)

@@ -31,6 +31,7 @@ from latentserve.kernels.cpu.simd.pointer import (
     Pointer,
     cast,
     constant,
+    copy,
     holds,
     in_rows,
     like,
@@ -118,8 +119,8 @@ def in_pairs(p: Panel, scratch: Pointer) -> Panel:
         for pair in range(p.depth // 2):
             prefetch_far(codes, AHEAD + 2 * pair * TWO)
             for column in range(0, TWO, LANES):
-                first = codes + (2 * pair * TWO + column)
-                store(words + (pair * TWO + column), as_pair(load(first), load(first + TWO)))
+                first, count = codes + (2 * pair * TWO + column), TWO - column  # a strand may be under a vector wide
+                store(words + (pair * TWO + column), as_pair(load(first, count), load(first + TWO, count)), count)
     return Panel(p.x, p.stride, in_rows(cast(scratch, "int32"), apart), apart, p.depth // 2, p.sums)
 
 
@@ -127,8 +128,7 @@ def in_pairs(p: Panel, scratch: Pointer) -> Panel:
 def add_scaled(record: Pointer, block_sums: Pointer, sums: Pointer, rows: int, scales: Pointer) -> None:
     """sums += block_sums * the record's scales, which are first put side by side in `scales`."""
     for strand in range(SLAB // TWO):
-        for column in range(0, TWO, LANES):
-            store(scales + (strand * TWO + column), load(cast(row(record, strand), "float32") + column))
+        copy(cast(row(record, strand), "float32"), scales + strand * TWO, TWO)
     for first in range(0, rows * SLAB, SLAB):
         for column in range(0, SLAB, LANES):
             at = first + column

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from latentserve.kernels.cpu.runtime.target import FETCH_LEVEL
+from latentserve.kernels.cpu.runtime.target import FEATURES, FETCH_LEVEL, TRIPLE
 
 # Kernels are annotated with these names. Numba infers the real types.
 Pointer: TypeAlias = Any
@@ -56,11 +56,24 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, format: str) -> ir.Value:
         # Moved into a float16's fields, its bits stand for 1/256 of its value, even if it is subnormal.
         bits = builder.sext(stored, like(stored, I16))
         bits = builder.and_(builder.shl(bits, constant(bits, 7)), constant(bits, ~0x4000))
-        value = builder.fpext(builder.bitcast(bits, like(stored, ir.HalfType())), like(stored, F32))
+        value = _widen_half(builder, bits)
         return builder.fmul(value, constant(value, 256.0))
     if format in ("bool", "int8"):
         return (builder.uitofp if format == "bool" else builder.sitofp)(stored, like(stored, F32))
-    return stored if format == "float32" else builder.fpext(stored, like(stored, F32))
+    return stored if format == "float32" else _widen_half(builder, builder.bitcast(stored, like(stored, I16)))
+
+
+def _widen_half(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    """A float16's bits, as fp32. On x86 without F16C, LLVM would call a library function that is not linked."""
+    if "f16c" in FEATURES or not TRIPLE.startswith("x86"):
+        return builder.fpext(builder.bitcast(bits, like(bits, ir.HalfType())), like(bits, F32))
+    words = builder.sext(bits, like(bits, I32))
+    moved = builder.and_(builder.shl(words, constant(words, 13)), constant(words, ~0x70000000))
+    exponent = builder.and_(words, constant(words, 0x7C00))
+    is_finite = builder.icmp_signed("!=", exponent, constant(words, 0x7C00))
+    moved = builder.select(is_finite, moved, builder.or_(moved, constant(words, 0x7F800000)))
+    value = builder.bitcast(moved, like(bits, F32))
+    return builder.fmul(value, constant(value, 2.0**112))  # the exponents' biases differ by so much
 
 
 def narrow(builder: ir.IRBuilder, value: ir.Value, format: str) -> ir.Value:

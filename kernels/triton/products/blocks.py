@@ -4,7 +4,8 @@ A matrix is one buffer with its parts end to end, so a kernel takes one pointer 
 typed as the product's inputs are.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -41,17 +42,15 @@ class Layout:
 
     @classmethod
     def of(cls, matrix: Blocks) -> "Layout":
-        form, places, size = matrix.form, {}, 0
+        form, places, size = matrix.form, dict[str, Any](), 0
         for name, part in matrix.parts.items():
             places[name], size = size, size + part.nbytes + -part.nbytes % 128
         table = None
         if not isinstance(form.levels, range) and not form.fp8:
             table = tuple(torch.tensor(form.levels, dtype=torch.int8).view(torch.int32).tolist())
         types = TYPES[form.scales], TYPES[form.offsets] if form.offsets else None
-        layout = cls(
-            form.bits, form.block, form.group, int(form.levels[0]), table, *types, matrix.shape[0], size, **places
-        )
-        return replace(layout, fp8=form.fp8, fp8_factors=form.fp8_factors)
+        codes = form.bits, form.block, form.group, int(form.levels[0]), table
+        return cls(*codes, *types, matrix.shape[0], size, **places, fp8=form.fp8, fp8_factors=form.fp8_factors)
 
 
 def views(buffer: Tensor, layout: Layout, like: Blocks) -> dict[str, Tensor]:
