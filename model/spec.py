@@ -196,7 +196,8 @@ class StoredBits(NamedTuple):
     layers: float | None = None  # apart from their experts
     vocabulary: float | None = None
     # Modules that the config names, with their bits, or None if they are not quantised. The first match holds.
-    modules: tuple[tuple[frozenset[str], float | None], ...] = ()
+    # They are not sets, whose order would differ between the stages that compare their specs.
+    modules: tuple[tuple[tuple[str, ...], float | None], ...] = ()
     fp8: bool = False  # all that is quantised is FP8
 
     @property

@@ -50,11 +50,11 @@ def _stored(settings: Fields, targets: dict[str, float]) -> StoredBits:
     """`targets` gives the bits of the modules that each name or pattern stands for."""
     if not targets:
         return StoredBits()
-    by_bits = defaultdict[float, set[str]](set)
+    by_bits = defaultdict[float, list[str]](list)
     for target, bits in targets.items():
-        by_bits[bits].add(target)
-    unquantised = frozenset(name for key in UNQUANTISED_KEYS for name in _names(settings, key))
-    modules = (unquantised, None), *((frozenset(names), bits) for bits, names in by_bits.items())
+        by_bits[bits].append(target)
+    unquantised = tuple(name for key in UNQUANTISED_KEYS for name in _names(settings, key))
+    modules = (unquantised, None), *((tuple(names), bits) for bits, names in by_bits.items())
     usual = targets.get(EVERY_MODULE)
     return StoredBits(experts=usual, layers=usual, modules=modules, fp8=by_bits.keys() == {FP8_BITS})
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -15,11 +16,14 @@ from latentserve.model.families import describe
 from latentserve.model.fields import ModelError
 from latentserve.model.sizes import sizes_of
 from latentserve.model.sources.checkpoint import Checkpoint
+from latentserve.service.engine.engine import Engine
 from tests.conftest import shared_backend
-from tests.model.adapters import changed
+from tests.model.adapters import changed, trained
 from tests.model.checkpoints import edit_json, load_oracle, oracle_logprobs, write_checkpoint
 from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
+from tests.model.test_packaging import assert_adapter_as_in_peft
 from tests.model.test_quantized_files import MLA, SIZES, rewrite
+from tests.service.requests import RECURRENT_MASKS, alone, bits, mixed_requests, run
 
 TOKENS, FP8 = random_tokens(20), torch.float8_e4m3fn
 SCHEME = preset_name_to_scheme("NVFP4A16", ["Linear"])
@@ -162,7 +166,7 @@ MLPS_AND_HEAD = dict.fromkeys(("model.layers.0.mlp", "model.layers.1.mlp", "lm_h
 
 
 @pytest.mark.parametrize(
-    ("settings", "bits"),
+    ("settings", "size"),
     [
         ({"quant_method": "fp8"}, 2 * (ATTENTION + MLP) * 8.25 + 2 * TABLE * 16),
         (
@@ -183,6 +187,20 @@ MLPS_AND_HEAD = dict.fromkeys(("model.layers.0.mlp", "model.layers.1.mlp", "lm_h
         ),
     ],
 )
-def test_a_size_counts_the_modules_that_were_left_in_floats(tmp_path, settings, bits):
+def test_a_size_counts_the_modules_that_were_left_in_floats(tmp_path, settings, size):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"quantization_config": settings}))
-    assert sizes_of(describe(tmp_path)).bytes(None) == bits / 8
+    assert sizes_of(describe(tmp_path)).bytes(None) == size / 8  # from bits
+
+
+def test_answers_have_the_same_bits_alone_and_together(tmp_path):
+    write(tmp_path, "ModelOpt's mix")
+    new = partial(Engine.load, str(tmp_path / "own"), kv_cache_tokens=1024)
+    requests = mixed_requests(6, RECURRENT_MASKS)
+    expected = alone(new(threads=1, enable_prefix_caching=False), requests)
+    assert list(map(bits, run(new(threads=2, max_num_batched_tokens=37), requests))) == expected
+
+
+def test_an_adapter_on_fp8_gives_pefts_logprobs(tmp_path):
+    write(tmp_path, "DeepSeek's FP8")
+    model = trained(tmp_path / "twin", tmp_path / "adapter", target_modules="all-linear")
+    assert_adapter_as_in_peft(tmp_path / "own", tmp_path / "adapter", model)
