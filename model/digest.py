@@ -1,9 +1,10 @@
-"""Digests of files' contents. A large file is read once, and again only if it has changed."""
+"""Digests of values and of files' contents. A large file is read once, and again only if it has changed."""
 
 import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 from latentserve.kernels.cache_folder import cache_folder
@@ -12,7 +13,21 @@ LEAST_NOTED = 1 << 24  # bytes. A smaller file is quick to read.
 
 
 def digest_of(parts: Iterable[object]) -> str:
-    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()
+    """Return a digest of these values. Renaming or moving a class or one of its fields does not change it."""
+    return hashlib.sha256(repr(_without_names(list(parts))).encode()).hexdigest()
+
+
+def _without_names(value: object) -> object:
+    """Turn each dataclass and named tuple into a plain tuple of its fields' values, in their declared order."""
+    if is_dataclass(value):
+        return tuple(_without_names(getattr(value, field.name)) for field in fields(value))
+    if isinstance(value, tuple):
+        return tuple(map(_without_names, value))
+    if isinstance(value, list):
+        return list(map(_without_names, value))
+    if isinstance(value, dict):
+        return {key: _without_names(item) for key, item in value.items()}
+    return value
 
 
 def file_digest(path: Path, *, passing: bool = False) -> str:

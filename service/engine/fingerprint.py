@@ -1,4 +1,8 @@
-"""All that an answer's bits depend on, and a short name for it."""
+"""The `system_fingerprint`: a short name for everything that the bits of an answer depend on.
+
+The engine is batch-invariant, so the batch, the thread count, the cache's size and speculative decoding are not part
+of it.
+"""
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
@@ -7,17 +11,22 @@ from typing import Any
 
 import torch
 
+from latentserve import kernels
 from latentserve.kernels.contract import Backend
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.model.digest import digest_of
 from latentserve.model.release import RELEASE
-from latentserve.model.spec import ModelSpec, Naming, StoredBits
+from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.options import EngineOptions
+
+DIGITS = 16  # that are kept of each digest
 
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """The parts of a fingerprint, which `/v1/models` shows."""
+
     release: str
     weights: str
     config: str
@@ -31,15 +40,16 @@ class Fingerprint:
         decoder: Decoder,
         tokenizer: Tokenizer | None,
         options: EngineOptions,
-        defaults: Mapping[str, Any],
+        sampling_defaults: Mapping[str, Any],
         end_tokens: frozenset[int],
     ) -> "Fingerprint":
+        """Return the fingerprint of a model that generates text."""
         settings = {
             "kv_cache_dtype": "int8" if decoder.int8_cache else "auto",
             "prefill_form": "expanded" if decoder.expands_prompts else "absorbed",
             "tool_call_parser": options.tool_call_parser,
             "reasoning_parser": options.reasoning_parser,
-            "sampling_defaults": dict(sorted(defaults.items())),
+            "sampling_defaults": dict(sorted(sampling_defaults.items())),
             "end_tokens": sorted(end_tokens),  # the engine's, which new weights do not change
         }
         return cls.of_model(decoder.weights_digest, decoder.spec, tokenizer, decoder.backend, settings)
@@ -48,18 +58,43 @@ class Fingerprint:
     def of_model(
         cls, weights: str, spec: ModelSpec, tokenizer: Tokenizer | None, backend: Backend, settings: dict[str, Any]
     ) -> "Fingerprint":
-        name, kind = backend.name, type(backend)
-        if kind.__module__ != "latentserve.kernels.cpu.backend":  # only that one's bits are the same on all hardware
-            on_gpu = backend.device.type == "cuda"
-            hardware = torch.cuda.get_device_name(backend.device) if on_gpu else torch.backends.cpu.get_cpu_capability()
-            name = f"{name} ({kind.__module__}:{kind.__qualname__}, torch {torch.__version__}, {hardware})"
-        config = digest_of([replace(spec, eos_token_ids=frozenset(), naming=Naming(), stored_bits=StoredBits())])
-        settings = {"dtype": str(backend.dtype).removeprefix("torch."), "quantization": backend.quantization} | settings
-        return cls(RELEASE, weights[:16], config[:16], tokenizer.digest[:16] if tokenizer else None, name, settings)
+        """Return the fingerprint of any model, given the digest of its weights and the settings that it depends on."""
+        precision = {"dtype": str(backend.dtype).removeprefix("torch."), "quantization": backend.quantization}
+        return cls(
+            release=RELEASE,
+            weights=weights[:DIGITS],
+            config=_config_digest(spec)[:DIGITS],
+            tokenizer=tokenizer.digest[:DIGITS] if tokenizer else None,
+            backend=_describe_backend(backend),
+            settings=precision | settings,
+        )
 
     def with_adapter(self, digest: str) -> "Fingerprint":
-        return replace(self, weights=digest_of([self.weights, digest])[:16])
+        """Return the fingerprint of these weights under the LoRA adapter that has this digest."""
+        return replace(self, weights=digest_of([self.weights, digest])[:DIGITS])
 
     @cached_property
     def name(self) -> str:
-        return f"fp_{digest_of(astuple(self))[:16]}"
+        return f"fp_{digest_of(astuple(self))[:DIGITS]}"
+
+
+def _config_digest(spec: ModelSpec) -> str:
+    """Digest the spec, without its end tokens and without how the checkpoint names and stores its tensors."""
+    left_out: dict[str, Any] = {"eos_token_ids": None, "naming": None, "stored_bits": None}
+    return digest_of([replace(spec, **left_out)])
+
+
+def _describe_backend(backend: Backend) -> str:
+    """Name a backend and, unless it gives the same bits on all hardware, what it runs on."""
+    backend_class = type(backend)
+    is_built_in = backend_class.__module__.startswith(f"{kernels.__name__}.")
+    if is_built_in and backend.name == "cpu":
+        return backend.name
+    if backend.device.type == "cuda":
+        hardware = torch.cuda.get_device_name(backend.device)
+    else:
+        hardware = torch.backends.cpu.get_cpu_capability()
+    platform = f"torch {torch.__version__}, {hardware}"
+    if is_built_in:
+        return f"{backend.name} ({platform})"
+    return f"{backend.name} ({backend_class.__module__}:{backend_class.__qualname__}, {platform})"

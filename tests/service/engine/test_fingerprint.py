@@ -1,0 +1,58 @@
+"""The fingerprint covers what changes an answer's bits, and does not depend on the names in our code."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import pytest
+
+from latentserve.kernels.backend import get_backend
+from latentserve.model.digest import digest_of
+from latentserve.model.families import describe
+from latentserve.service.diagnostics.same_bits import write_model
+from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.fingerprint import Fingerprint
+
+PINNED = {
+    "dense": "fp_b1a07892d154bb7b",
+    "experts": "fp_83628c0940a9124e",
+    "grouped": "fp_07020d77d4a9599c",
+    "hybrid": "fp_70f59e9164286697",
+}
+
+
+@pytest.mark.parametrize("kind", PINNED)
+def test_only_a_new_release_changes_a_models_fingerprint(tmp_path, kind):
+    """Adding, removing or reordering a field of a spec fails this, and needs a new version."""
+    write_model(kind, tmp_path)
+    fingerprint = Engine.load(tmp_path, attention_backend="cpu", kv_cache_tokens=64).fingerprint
+    assert replace(fingerprint, release="any").name == PINNED[kind]
+
+
+def test_a_digest_reads_values_and_no_class_or_field_name():
+    class Pair(NamedTuple):
+        left: int
+        right: float
+
+    @dataclass
+    class Spec:
+        pairs: list
+
+    @dataclass
+    class Renamed:
+        entries: list
+
+    digest = digest_of([Spec([{"key": Pair(1, 2.0)}])])
+    assert digest == digest_of([Renamed([{"key": (1, 2.0)}])])
+    assert digest != digest_of([Spec([{"key": Pair(1, 3.0)}])])
+
+
+def test_only_a_backend_of_the_users_own_is_named_by_its_class(checkpoint):
+    def describe_backend(backend):
+        return Fingerprint.of_model("", describe(checkpoint("dense")), None, backend, {}).backend
+
+    class Mine(type(get_backend("cpu", threads=1))):
+        pass
+
+    assert describe_backend(get_backend("cpu", threads=1)) == "cpu"
+    assert describe_backend(get_backend("reference")).startswith("reference (torch ")
+    assert describe_backend(Mine(threads=1)).startswith(f"cpu ({__name__}:{Mine.__qualname__}, torch ")
