@@ -88,9 +88,8 @@ class Fp8Records:
     def _views(self, slabs: Tensor) -> tuple[Tensor, Tensor]:
         """The scales [slabs, strands, blocks, TWO], and the codes [slabs, strands, blocks, block, TWO]."""
         records = slabs.unflatten(2, (slabs.shape[2] // self.size, self.size))
-        return records[..., :SCALE_BYTES].view(torch.float32), records[..., SCALE_BYTES:].unflatten(
-            3, (self.block, TWO)
-        )
+        scales, codes = records.tensor_split([SCALE_BYTES], dim=3)
+        return scales.view(torch.float32), codes.unflatten(3, (self.block, TWO))
 
 
 @inline
