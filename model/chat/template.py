@@ -68,8 +68,9 @@ def check_time() -> None:
 
 def render(template: str, messages: list[Message], variables: dict[str, Any]) -> str:
     try:
+        compiled = _compiled(template)
         with time_limit():
-            return _joined(_compiled(template).generate(variables | {"messages": messages}))
+            return _joined(compiled.generate(variables | {"messages": messages}))
     except TooCostly:
         raise
     except Exception as error:  # a template is a program, and odd messages can make it fail in any way
