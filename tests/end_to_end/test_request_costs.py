@@ -154,3 +154,10 @@ def test_owners_take_turns_in_a_lane():
         return order
 
     assert asyncio.run(run()) == ["busy", "other", *["busy"] * 4]
+
+
+def test_a_chat_that_is_too_large_to_render_has_the_code_on_which_agents_compact(start, monkeypatch):
+    client = start().running()
+    monkeypatch.setattr(template, "MAX_CHARACTERS", 100)
+    error = client.post("/v1/chat/completions", json={"messages": [USER] * 20}).json()["error"]
+    assert error["code"] == "context_length_exceeded" and "over 100 characters" in error["message"]
