@@ -6,9 +6,14 @@ import sys
 
 import torch
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.ops import DTYPES as DTYPES
+from latentserve.kernels.ops import Ops
 
 BACKENDS = {"reference": "ReferenceBackend", "cpu": "CpuBackend", "triton": "TritonBackend"}
+
+
+class Backend(Ops):
+    pass
 
 
 def get_backend(

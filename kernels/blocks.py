@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-TURN = 64
+HADAMARD_SIZE = 64
 BY_OUTPUT = ("words", "scales", "offsets", "factors", "offset_factors")  # the parts whose last axis is N
 # What each byte stands for as an E4M3 float: a sign, four bits of exponent and three of mantissa. No weight may have
 # the codes 127 and 255, which are NaN.
@@ -62,8 +62,10 @@ class Form:
 # processor without VNNI add several products in 16 bits.
 LEVELS, LEVELS_SPREAD = (-20, -15, -12, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 12, 15, 20), 7.35
 OWN_FORMS = {
-    "int8": Form(range(-128, 128), TURN, TURN, torch.bfloat16, turned=True),  # it never uses the level -128
-    "int4": Form(LEVELS, TURN, TURN, torch.bfloat16, turned=True),
+    "int8": Form(
+        range(-128, 128), HADAMARD_SIZE, HADAMARD_SIZE, torch.bfloat16, turned=True
+    ),  # it never uses the level -128
+    "int4": Form(LEVELS, HADAMARD_SIZE, HADAMARD_SIZE, torch.bfloat16, turned=True),
 }
 E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the values of 4-bit floats
 NVFP4 = Form(E2M1, 256, 16, torch.float32, factors=True, fp8_factors=True)
@@ -180,6 +182,6 @@ class Calibrator(Protocol):
 @functools.cache
 def hadamard() -> Tensor:
     matrix = torch.ones(1, 1)
-    while len(matrix) < TURN:
+    while len(matrix) < HADAMARD_SIZE:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix / TURN**0.5
+    return matrix / HADAMARD_SIZE**0.5

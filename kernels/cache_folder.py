@@ -15,7 +15,7 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def turn(entry: Path) -> Iterator[None]:
+def entry_lock(entry: Path) -> Iterator[None]:
     """One process at a time makes an entry of the cache. Where none can write, none waits. A kill frees the lock."""
     with ExitStack() as stack:
         with suppress(OSError):

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 HEADROOM = (1 + 2**-8) / 127  # a scale is a part's largest size times this, so that its rounding to bf16 clips nothing
-TURNED_PAGE = 16
+TRANSPOSED_PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
 class Int8Cache:
     """With one scale for each group's latent and another for its rope key."""
 
-    steps: Tensor  # [pages, page_size, G * (R + E)] int8
+    codes: Tensor  # [pages, page_size, G * (R + E)] int8
     scales: Tensor  # [pages, page_size, G, 2] bf16. A step times its scale is exact in fp32.
     rank: int  # R
 
@@ -22,32 +22,32 @@ class Int8Cache:
     def empty(
         cls, pages: int, page_size: int, groups: int, rank: int, rope_width: int, device: torch.device
     ) -> "Int8Cache":
-        steps = torch.empty(pages, page_size, groups * (rank + rope_width), dtype=torch.int8, device=device)
-        return cls(steps, steps.new_empty(pages, page_size, groups, 2, dtype=torch.bfloat16), rank)
+        codes = torch.empty(pages, page_size, groups * (rank + rope_width), dtype=torch.int8, device=device)
+        return cls(codes, codes.new_empty(pages, page_size, groups, 2, dtype=torch.bfloat16), rank)
 
     @property
     def shape(self) -> torch.Size:
-        return self.steps.shape
+        return self.codes.shape
 
     @property
     def groups(self) -> int:
         return self.scales.shape[2]
 
     def read(self, slots: Tensor) -> Tensor:
-        steps = self.steps.flatten(0, 1)[slots].unflatten(1, (self.groups, -1))
-        is_rope = torch.arange(steps.shape[2], device=steps.device) >= self.rank
-        return (steps * self.scales.flatten(0, 1)[slots].float()[..., is_rope.long()]).flatten(1)
+        codes = self.codes.flatten(0, 1)[slots].unflatten(1, (self.groups, -1))
+        is_rope = torch.arange(codes.shape[2], device=codes.device) >= self.rank
+        return (codes * self.scales.flatten(0, 1)[slots].float()[..., is_rope.long()]).flatten(1)
 
     def write(self, rows: Tensor, slots: Tensor) -> None:
         parts = rows.float().unflatten(1, (self.groups, -1)).tensor_split([self.rank], dim=2)
         scales = [(part.abs().amax(dim=2, keepdim=True) * HEADROOM).bfloat16() for part in parts]
-        steps = torch.cat([part / scale for part, scale in zip(parts, scales, strict=True)], dim=2)
-        self.steps.flatten(0, 1)[slots] = steps.nan_to_num(0, 0, 0).round().flatten(1).to(torch.int8)
+        codes = torch.cat([part / scale for part, scale in zip(parts, scales, strict=True)], dim=2)
+        self.codes.flatten(0, 1)[slots] = codes.nan_to_num(0, 0, 0).round().flatten(1).to(torch.int8)
         self.scales.flatten(0, 1)[slots] = torch.cat(scales, dim=2)
 
 
 @dataclass(frozen=True)
-class TurnedCache:
+class TransposedKeyCache:
     """Grouped-query attention's, as a CPU reads it.
 
     A group's part of a page is one block of memory: its keys, turned for lanes to run across, and then its values.
@@ -62,29 +62,39 @@ class TurnedCache:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([len(self.blocks), TURNED_PAGE, self.groups * self.blocks.shape[2] // TURNED_PAGE])
+        return torch.Size(
+            [len(self.blocks), TRANSPOSED_PAGE_SIZE, self.groups * self.blocks.shape[2] // TRANSPOSED_PAGE_SIZE]
+        )
 
     @property
     def values(self) -> Tensor:
         """[pages, 16, G, R]."""
-        return self.blocks[..., -TURNED_PAGE * self.rank :].unflatten(2, (TURNED_PAGE, -1)).transpose(1, 2)
+        return (
+            self.blocks[..., -TRANSPOSED_PAGE_SIZE * self.rank :]
+            .unflatten(2, (TRANSPOSED_PAGE_SIZE, -1))
+            .transpose(1, 2)
+        )
 
     @property
     def keys(self) -> Tensor:
         """[pages, 16, G, E / 2, 2]. A pair of columns lies beside the same pair of the next key."""
-        return self.blocks[..., : -TURNED_PAGE * self.rank].unflatten(2, (-1, TURNED_PAGE, 2)).movedim(3, 1)
+        return (
+            self.blocks[..., : -TRANSPOSED_PAGE_SIZE * self.rank]
+            .unflatten(2, (-1, TRANSPOSED_PAGE_SIZE, 2))
+            .movedim(3, 1)
+        )
 
     def read(self, slots: Tensor) -> Tensor:
-        at = slots // TURNED_PAGE, slots % TURNED_PAGE
+        at = slots // TRANSPOSED_PAGE_SIZE, slots % TRANSPOSED_PAGE_SIZE
         return torch.cat([self.values[at], self.keys[at].flatten(2)], dim=2).flatten(1)
 
     def write(self, rows: Tensor, slots: Tensor) -> None:
-        at = slots // TURNED_PAGE, slots % TURNED_PAGE
+        at = slots // TRANSPOSED_PAGE_SIZE, slots % TRANSPOSED_PAGE_SIZE
         values, keys = rows.bfloat16().unflatten(1, (self.groups, -1)).tensor_split([self.rank], dim=2)
         self.values[at], self.keys[at] = values, keys.unflatten(2, (-1, 2))
 
 
-PagedCache: TypeAlias = Tensor | Int8Cache | TurnedCache
+PagedCache: TypeAlias = Tensor | Int8Cache | TransposedKeyCache
 
 
 def read_rows(cache: PagedCache, slots: Tensor) -> Tensor:

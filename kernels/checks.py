@@ -7,10 +7,10 @@ from typing import Any, Protocol, cast
 
 from torch import Tensor
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.blocks import Blocks
-from latentserve.kernels.caches import TURNED_PAGE, Int8Cache, PagedCache, TurnedCache
-from latentserve.kernels.contract import KERNELS, Backend, Method, counted
+from latentserve.kernels.caches import TRANSPOSED_PAGE_SIZE, Int8Cache, PagedCache, TransposedKeyCache
 from latentserve.kernels.low_rank import Bank, ExpertBanks
 from latentserve.kernels.operands import (
     STRIP,
@@ -29,6 +29,7 @@ from latentserve.kernels.operands import (
     Support,
     TileProbe,
 )
+from latentserve.kernels.ops import KERNELS, Method, counted
 from latentserve.kernels.recording import unguarded
 from latentserve.kernels.shapes import Shapes
 
@@ -205,8 +206,8 @@ class Operands(Shapes):
         self._fit("cache", cache.shape, "pages", batch.page_size, groups * (rank + q_rope.shape[2]))
         if not isinstance(cache, Tensor):
             self._fit("the cache's groups and rank", (cache.groups, cache.rank), groups, rank)
-        if isinstance(cache, TurnedCache):
-            part_pages = options.get("probe") and options["probe"].kv_tile % TURNED_PAGE
+        if isinstance(cache, TransposedKeyCache):
+            part_pages = options.get("probe") and options["probe"].kv_tile % TRANSPOSED_PAGE_SIZE
             if q_latent is not None or indices is not None or support or part_pages:
                 raise self._refusal("a turned cache is read by whole pages, with no q_latent. Use new_cache.")
         if support:
@@ -298,10 +299,10 @@ class Operands(Shapes):
                 self._fit("a bank", bank.shape[:3] if bank else weight.shape, *weight.shape)
 
     def _cache(self, cache: PagedCache, page_size: str | int) -> None:
-        if isinstance(cache, TurnedCache):
+        if isinstance(cache, TransposedKeyCache):
             self._fit("cache", cache.shape, "pages", page_size, "width")
         elif isinstance(cache, Int8Cache):
-            self._tensor("cache", cache.steps, "pages", page_size, "width")
+            self._tensor("cache", cache.codes, "pages", page_size, "width")
             self._tensor("cache.scales", cache.scales, "pages", page_size, "G", 2)
         else:
             self._tensor("cache", cache, "pages", page_size, "width")

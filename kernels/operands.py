@@ -8,6 +8,22 @@ import torch
 from torch import Tensor
 
 
+class Shape(NamedTuple):
+    """Under grouped-query attention D is 0, and R, E and V are all a head's width."""
+
+    heads: int  # H
+    rank: int  # R
+    nope_width: int  # D
+    rope_width: int  # E
+    value_width: int  # V
+    groups: int = 1  # G
+
+    @property
+    def row_width(self) -> int:
+        """Of the cache."""
+        return self.groups * (self.rank + self.rope_width)
+
+
 @dataclass(frozen=True)
 class Gate:
     """How a gate g scales an up-projection u: g * sigmoid(slope * g + cubic * g ** 3) * (u + shift).

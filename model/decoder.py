@@ -8,8 +8,8 @@ from typing import cast
 
 from torch import Tensor
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.contract import Backend
 from latentserve.model.adapters.adapting import Adapting, Banks
 from latentserve.model.layers.branch import Flow
 from latentserve.model.layers.cache import Cache, Pages, new_cache

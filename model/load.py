@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.progress import doing, tracked
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder

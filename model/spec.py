@@ -6,25 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-from latentserve.kernels.operands import SILU, Gate
+from latentserve.kernels.operands import SILU, Gate, Shape
 
 Stored = TypeVar("Stored")
-
-
-class Shape(NamedTuple):
-    """Under grouped-query attention D is 0, and R, E and V are all a head's width."""
-
-    heads: int  # H
-    rank: int  # R
-    nope_width: int  # D
-    rope_width: int  # E
-    value_width: int  # V
-    groups: int = 1  # G
-
-    @property
-    def row_width(self) -> int:
-        """Of the cache."""
-        return self.groups * (self.rank + self.rope_width)
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.kernels.batch import Batch
-from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
+from latentserve.kernels.backend import Backend
+from latentserve.kernels.batch import MAX_PROGRAMS, Batch, broadcast_mask
 from latentserve.kernels.blocks import OWN_FORMS, Blocks
-from latentserve.kernels.caches import TURNED_PAGE, Int8Cache, PagedCache, TurnedCache
+from latentserve.kernels.caches import TRANSPOSED_PAGE_SIZE, Int8Cache, PagedCache, TransposedKeyCache
 from latentserve.kernels.checks import Operands, checked
-from latentserve.kernels.contract import Backend, Result, counted
 from latentserve.kernels.cpu import elementwise, recurrence, rows, sampling
 from latentserve.kernels.cpu.attention import attend, cache_write, head_groups, indexer, layout
 from latentserve.kernels.cpu.attention import rope as rope_kernels
@@ -43,6 +42,7 @@ from latentserve.kernels.operands import (
     Support,
     TileProbe,
 )
+from latentserve.kernels.ops import Result, counted
 
 
 class Rounder:
@@ -133,9 +133,9 @@ class CpuBackend(Backend):
         return super().new_cache(pages, page_size, width + gap)[..., :width]
 
     def new_grouped_cache(self, pages: int, page_size: int, groups: int, rank: int, rope_width: int) -> PagedCache:
-        if self.dtype != torch.bfloat16 or page_size != TURNED_PAGE or rope_width % 4:
+        if self.dtype != torch.bfloat16 or page_size != TRANSPOSED_PAGE_SIZE or rope_width % 4:
             return super().new_grouped_cache(pages, page_size, groups, rank, rope_width)
-        return TurnedCache(torch.empty(pages, groups, page_size * (rank + rope_width), dtype=self.dtype), rank)
+        return TransposedKeyCache(torch.empty(pages, groups, page_size * (rank + rope_width), dtype=self.dtype), rank)
 
     def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
         return self.launch.step(forward, token_ids, batch)
@@ -284,9 +284,13 @@ class CpuBackend(Backend):
         rank = width - rope_width
         scored = (rank, rope_width) if q_latent is None else (0, width)
         if isinstance(cache, Int8Cache):
-            options["scales"], cache = cache.scales.flatten(0, 1), cache.steps
-        if isinstance(cache, TurnedCache):
-            keys = cache.blocks[..., : TURNED_PAGE * rope_width].unflatten(2, (TURNED_PAGE, -1)).transpose(1, 2)
+            options["scales"], cache = cache.scales.flatten(0, 1), cache.codes
+        if isinstance(cache, TransposedKeyCache):
+            keys = (
+                cache.blocks[..., : TRANSPOSED_PAGE_SIZE * rope_width]
+                .unflatten(2, (TRANSPOSED_PAGE_SIZE, -1))
+                .transpose(1, 2)
+            )
             values, scored, options["turned"] = cache.values, (0, rope_width), True
         else:
             keys = values = cache.unflatten(2, (groups, width))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.cpu.backend import CpuBackend
 from latentserve.kernels.cpu.runtime.jit import Arguments, floats
 from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, STREAMS

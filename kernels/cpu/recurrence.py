@@ -15,8 +15,8 @@ from latentserve.kernels.cpu.runtime.jit import Arguments, Regions, floats, inli
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.cpu.simd.pointer import Pointer, copy, given, prefetch_stream, row
 from latentserve.kernels.cpu.simd.vector import LANES, Vector, exp, fma, load, magnitude, maximum, splat, store, total
-from latentserve.kernels.moves import NONE, READ, WRITES, ZEROS
 from latentserve.kernels.operands import STRIP, TAPS, UNIT_EPS, Decay
+from latentserve.kernels.state_indices import NONE, READ, WRITES, ZEROS
 
 CHANNELS = 512  # in a task of the convolution
 BLOCK = 8  # tokens whose factors stay in the L1 cache while each strip of a state takes them

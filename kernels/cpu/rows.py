@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentserve.kernels.bias import filter_value
+from latentserve.kernels.batch import filter_value
 from latentserve.kernels.cpu.runtime.jit import Absent, Arguments, inline, optional
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.cpu.simd.pointer import Pointer, given, row

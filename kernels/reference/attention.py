@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from latentserve.kernels.batch import Batch
-from latentserve.kernels.bias import HIDDEN
+from latentserve.kernels.batch import HIDDEN, Batch
 from latentserve.kernels.operands import FULL, PARTIAL, TileProbe
 
 ROWS_AT_ONCE = 256  # bounds the [H, rows, keys] scores

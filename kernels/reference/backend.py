@@ -11,12 +11,11 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from latentserve.kernels.batch import Batch
-from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask, filter_value
+from latentserve.kernels.backend import Backend
+from latentserve.kernels.batch import MAX_PROGRAMS, Batch, broadcast_mask, filter_value
 from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.caches import PagedCache, read_rows, write_rows
 from latentserve.kernels.checks import Operands, checked
-from latentserve.kernels.contract import Backend, counted
 from latentserve.kernels.low_rank import Bank, ExpertBanks
 from latentserve.kernels.operands import (
     Decay,
@@ -33,6 +32,7 @@ from latentserve.kernels.operands import (
     Support,
     TileProbe,
 )
+from latentserve.kernels.ops import counted
 from latentserve.kernels.reference import attention, layout, recurrence, sampling
 from latentserve.kernels.reference.low_rank import change
 

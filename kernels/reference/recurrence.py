@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.moves import NONE, ZEROS
 from latentserve.kernels.operands import STRIP, UNIT_EPS, Decay
+from latentserve.kernels.state_indices import NONE, ZEROS
 
 
 def _walk(batch: Batch, states: Tensor, out: Tensor, step: Callable[[int, Tensor], tuple[Tensor, Tensor]]) -> Tensor:

@@ -8,12 +8,11 @@ import torch
 import triton
 from torch import Tensor
 
-from latentserve.kernels.batch import Batch
-from latentserve.kernels.bias import MAX_PROGRAMS, broadcast_mask
+from latentserve.kernels.backend import Backend
+from latentserve.kernels.batch import MAX_PROGRAMS, Batch, broadcast_mask
 from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.checks import Operands, checked
-from latentserve.kernels.contract import Backend, Result, counted
 from latentserve.kernels.low_rank import Bank, ExpertBanks
 from latentserve.kernels.operands import (
     Decay,
@@ -30,6 +29,7 @@ from latentserve.kernels.operands import (
     Support,
     TileProbe,
 )
+from latentserve.kernels.ops import Result, counted
 from latentserve.kernels.recording import Recordings, guarded
 from latentserve.kernels.triton import elementwise, recurrence
 from latentserve.kernels.triton.attention.attend import attend

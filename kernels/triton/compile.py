@@ -7,7 +7,7 @@ import argparse
 import json
 import os
 
-from latentserve.kernels.contract import DTYPES
+from latentserve.kernels.backend import DTYPES
 from latentserve.kernels.triton.runtime.policy import CARDS
 
 

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.kernels import moves, operands
+from latentserve.kernels import operands, state_indices
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import Decay
 from latentserve.kernels.triton.runtime.launch import Launcher, blocks, kernel
 from latentserve.kernels.triton.runtime.numerics import narrow, widen
 from latentserve.kernels.triton.runtime.policy import Tiles
 
-NONE, STRIP, UNIT_EPS = map(tl.constexpr, (moves.NONE, operands.STRIP, operands.UNIT_EPS))
+NONE, STRIP, UNIT_EPS = map(tl.constexpr, (state_indices.NONE, operands.STRIP, operands.UNIT_EPS))
 CHANNELS = 128
 
 

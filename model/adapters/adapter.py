@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.low_rank import Bank, Factors
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Gate
+from latentserve.kernels.ops import Weight
 from latentserve.model.adapters.adapting import Target
 from latentserve.model.adapters.converted import ForSource
 from latentserve.model.adapters.factors import changes

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.low_rank import Bank, ExpertBanks
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Gate, Norm, Routing
+from latentserve.kernels.ops import Weight
 
 
 class Target(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch.nn import functional
 
-from latentserve.kernels.memory import Weight
+from latentserve.kernels.ops import Weight
 from latentserve.model.adapters.peft import Pair, Saved
 from latentserve.model.layers.absorbed import Halves
 from latentserve.model.sources.stored import widened

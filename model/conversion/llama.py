@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latentserve.kernels.operands import Shape
 from latentserve.model.families.common import grouped_shape
 from latentserve.model.families.quantization import read_quantization
 from latentserve.model.families.rope import plain_frequencies, rope_settings, rope_theta
@@ -23,7 +24,6 @@ from latentserve.model.fields import Fields, ModelError
 from latentserve.model.layers.latent import LATENT_NORM_EPS
 from latentserve.model.portable_math import power
 from latentserve.model.sources.source import Source
-from latentserve.model.spec import Shape
 
 STILL_ANGLE = 0.35  # radians: a pair that turns less than this over the whole context can do without rope
 SHRINK = 2.0**-24  # puts the latent's mean square far below eps, where RMSNorm is linear

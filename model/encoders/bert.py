@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.contract import Backend
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Norm
+from latentserve.kernels.ops import Ops, Weight
 from latentserve.model.encoders.describe import BertSpec
 from latentserve.model.layers.branch import Flow, Norms
 from latentserve.model.layers.cache import LayerCache
@@ -50,7 +49,7 @@ class Embeddings:
         tables: list[Any] = [Table(name, count, at.hidden) for name, count in zip(names, rows, strict=True)]
         return cls(tables[0], tables[1], tables[2], _layer_norm(at), spec.padding)
 
-    def forward(self, backend: Backend, token_ids: Tensor, types: Tensor, places: Tensor) -> Tensor:
+    def forward(self, backend: Ops, token_ids: Tensor, types: Tensor, places: Tensor) -> Tensor:
         """Each is [T], and a place counts from its text's start."""
         if self.padding is not None:
             counted = (token_ids != self.padding).int()
@@ -85,13 +84,13 @@ class BertLayer:
             after_mlp=_layer_norm(at / "output"),
         )
 
-    def forward(self, backend: Backend, flow: Flow, batch: Batch, cache: LayerCache) -> Flow:
+    def forward(self, backend: Ops, flow: Flow, batch: Batch, cache: LayerCache) -> Flow:
         x = self.attention.forward(backend, flow, batch, cache).x
         inner = backend.linear(backend.norm(x, self.after_attention, out=x), self.up)
         x = backend.linear(backend.gelu(inner, out=inner), self.down, residual=x)
         return Flow(backend.norm(x, self.after_mlp, out=x))
 
-    def write(self, backend: Backend, flow: Flow, batch: Batch, cache: LayerCache) -> None:
+    def write(self, backend: Ops, flow: Flow, batch: Batch, cache: LayerCache) -> None:
         self.attention.write(backend, flow.x, batch, cache)
 
 
@@ -106,7 +105,7 @@ class Classifier:
         sizes = {"pooler.dense": at.hidden, "classifier": 1}
         return cls(*(at.linear(name, n, at.hidden, bias=True, precision="exact") for name, n in sizes.items()))
 
-    def forward(self, backend: Backend, firsts: Tensor) -> Tensor:
+    def forward(self, backend: Ops, firsts: Tensor) -> Tensor:
         """Each text's first row [B, C] -> [B, 1]."""
         return backend.linear(backend.cap(backend.linear(firsts, self.dense), 1.0), self.out)
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from latentserve.kernels.operands import Shape
 from latentserve.model.families import describe
 from latentserve.model.fields import DamagedFile, Fields, ModelError, read_text
 from latentserve.model.sources.fetch import MODULES_FILE
-from latentserve.model.spec import GroupedSpec, LayerSpec, MlpSpec, ModelSpec, Naming, Shape
+from latentserve.model.spec import GroupedSpec, LayerSpec, MlpSpec, ModelSpec, Naming
 
 Kind = Literal["embedding", "rerank"]
 BERTS = ("bert", "roberta", "xlm-roberta")

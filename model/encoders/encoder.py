@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from latentserve.kernels import masks
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
-from latentserve.kernels.caches import TURNED_PAGE
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.caches import TRANSPOSED_PAGE_SIZE
 from latentserve.kernels.operands import Norm
 from latentserve.model.encoders.bert import BertLayer, Classifier, Embeddings
 from latentserve.model.encoders.describe import EncoderSpec
@@ -69,11 +69,11 @@ class Encoder:
         Only a text that is alone may be longer than that.
         """
         backend, model, lengths = self.backend, self.spec.model, [len(text.ids) for text in texts]
-        pages = [0, *accumulate(-(-length // TURNED_PAGE) for length in lengths)]
+        pages = [0, *accumulate(-(-length // TRANSPOSED_PAGE_SIZE) for length in lengths)]
         chunks = [Chunk(n, n, range(*own), self._mask(n)) for n, own in zip(lengths, pairwise(pages), strict=True)]
-        batch = Batch.build(backend, chunks, TURNED_PAGE, model.windows)
+        batch = Batch.build(backend, chunks, TRANSPOSED_PAGE_SIZE, model.windows)
         flow, pieces = self._embed(texts, batch), cut(batch, piece)
-        caches = new_cache(backend, model, model.numbers, Pages(pages[-1]), TURNED_PAGE, int8=False)
+        caches = new_cache(backend, model, model.numbers, Pages(pages[-1]), TRANSPOSED_PAGE_SIZE, int8=False)
         flows, layers = [flow.rows(rows) for rows, _ in pieces], zip(self.layers, caches, strict=True)
         yield from layer_by_layer(layers, [(backend, own) for _, own in pieces], flows)
         x = Flow.joined(flows).x if flows[1:] else flows[0].x

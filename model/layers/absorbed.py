@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from latentserve.kernels.memory import Weight
-from latentserve.kernels.operands import Support
+from latentserve.kernels.operands import Shape, Support
+from latentserve.kernels.ops import Weight
 from latentserve.model.sources.stored import widened
-from latentserve.model.spec import Shape
 from latentserve.model.weights.needs import Linear, Need, Shapes, Supply
 
 

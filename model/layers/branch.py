@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latentserve.kernels.contract import Backend
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Norm
+from latentserve.kernels.ops import Ops, Weight
 
 
 class Flow(NamedTuple):
@@ -31,12 +30,12 @@ class Norms:
     before: Norm | None
     after: Norm | None
 
-    def close(self, backend: Backend, x: Tensor, inner: Tensor, weight: Weight) -> Tensor:
+    def close(self, backend: Ops, x: Tensor, inner: Tensor, weight: Weight) -> Tensor:
         """x + after(inner @ weight.T)."""
         if not self.after:
             return backend.linear(inner, weight, residual=x)
         return self.add(backend, x, backend.linear(inner, weight))
 
-    def add(self, backend: Backend, x: Tensor, result: Tensor) -> Tensor:
+    def add(self, backend: Ops, x: Tensor, result: Tensor) -> Tensor:
         """x + after(result)."""
         return backend.scale(backend.norm(result, self.after) if self.after else result, residual=x)

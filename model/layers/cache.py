@@ -11,9 +11,10 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.caches import Int8Cache, PagedCache, tensors_of
-from latentserve.kernels.contract import Backend
 from latentserve.kernels.operands import STRIP, TAPS
+from latentserve.kernels.ops import Ops
 from latentserve.model.spec import ConvolutionSpec, DeltaSpec, GroupedSpec, LatentSpec, MixerSpec, ModelSpec
 
 BLANK_PAGE = 0  # of the windows' own pages. It is all zeros, and stands for each page that was given back.
@@ -48,7 +49,7 @@ class States(NamedTuple):
         """The first axis of each is the slot."""
         return [self.earlier, self.matrices]
 
-    def inputs_for(self, backend: Backend, tokens: int) -> list[Tensor]:
+    def inputs_for(self, backend: Ops, tokens: int) -> list[Tensor]:
         return [own[:tokens] if tokens <= KEPT_ROWS else backend.empty(tokens, own.shape[1]) for own in self.inputs]
 
 

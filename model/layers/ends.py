@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from latentserve.kernels.contract import Backend
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Norm
+from latentserve.kernels.ops import Ops, Weight
 from latentserve.model.layers.branch import Flow
 from latentserve.model.layers.layer import root_of
 from latentserve.model.layers.layer_inputs import LayerInputs
@@ -41,14 +40,14 @@ class Ends:
             logits_cap=spec.logits_cap,
         )
 
-    def embed(self, backend: Backend, token_ids: Tensor) -> Flow:
+    def embed(self, backend: Ops, token_ids: Tensor) -> Flow:
         """token_ids [T] int32. `backend` is the one that packed the weights, or a wrapper around it."""
         x = backend.embed(token_ids, self.embedding)
         if self.embedding_scale != 1:
             x = backend.scale(x, self.embedding_scale)
         return Flow(x, self.layer_inputs.forward(backend, token_ids, x) if self.layer_inputs else None)
 
-    def logits(self, backend: Backend, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+    def logits(self, backend: Ops, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """hidden [n, C] -> [n, vocabulary]."""
         logits = backend.linear(hidden, self.head, norm=self.final_norm, out=out)
         return backend.cap(logits, self.logits_cap, out=logits) if self.logits_cap else logits

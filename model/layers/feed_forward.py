@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from latentserve.kernels.contract import Backend
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Norm, Router
+from latentserve.kernels.ops import Ops, Weight
 from latentserve.model.layers.branch import Norms
 from latentserve.model.spec import ExpertsSpec, MlpSpec, SideBySideSpec
 from latentserve.model.weights.needs import Linear, Normed, Place, Stack
@@ -26,11 +25,11 @@ class Mlp:
         gate_up = Linear(tuple(at.rows(name, count, spec.bias) for name, count in rows.items()), at.hidden, spec.gate)
         return cls(norms, gate_up, at.linear("down_proj", at.hidden, spec.width, spec.bias))
 
-    def forward(self, backend: Backend, x: Tensor) -> Tensor:
+    def forward(self, backend: Ops, x: Tensor) -> Tensor:
         """x + mlp(norm(x)). x [T, C] -> [T, C]."""
         return self.norms.close(backend, x, self.inner(backend, x), self.down)
 
-    def inner(self, backend: Backend, x: Tensor) -> Tensor:
+    def inner(self, backend: Ops, x: Tensor) -> Tensor:
         return backend.linear(x, self.gate_up, norm=self.norms.before)
 
 
@@ -61,13 +60,13 @@ class Experts:
             w_shared_gate=at.linear("shared_expert_gate", 1, hidden, precision="exact") if spec.shared_gate else None,
         )
 
-    def forward(self, backend: Backend, x: Tensor) -> Tensor:
+    def forward(self, backend: Ops, x: Tensor) -> Tensor:
         """x + shared(norm(x)) + routed(norm(x)). x [T, C] -> [T, C]."""
         normed = backend.norm(x, self.norm)
         routing = backend.route(backend.linear(normed, self.w_router), self.router)
         return backend.experts(normed, routing, self.gate_up, self.down, self._with_shared(backend, x, normed))
 
-    def _with_shared(self, backend: Backend, x: Tensor, normed: Tensor) -> Tensor:
+    def _with_shared(self, backend: Ops, x: Tensor, normed: Tensor) -> Tensor:
         if not self.shared:
             return x
         inner = self.shared.inner(backend, x)
@@ -101,7 +100,7 @@ class SideBySide:
             after_experts=at.norm("post_feedforward_layernorm_2"),
         )
 
-    def forward(self, backend: Backend, x: Tensor) -> Tensor:
+    def forward(self, backend: Ops, x: Tensor) -> Tensor:
         experts = self.experts
         routing = backend.route(backend.linear(x, experts.w_router, norm=self.router_norm), experts.router)
         routed = backend.experts(backend.norm(x, experts.norm), routing, experts.gate_up, experts.down, None)

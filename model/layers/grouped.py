@@ -9,9 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.contract import Backend
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Norm, Rope
+from latentserve.kernels.ops import Ops, Weight
 from latentserve.model.layers.branch import Flow, Norms
 from latentserve.model.layers.cache import LayerCache
 from latentserve.model.layers.rope import Growth, turn
@@ -54,7 +53,7 @@ class GroupedAttention:
             w_o=at.linear("o_proj", at.hidden, heads * width, spec.output_bias),
         )
 
-    def forward(self, backend: Backend, flow: Flow, batch: Batch, cache: LayerCache) -> Flow:
+    def forward(self, backend: Ops, flow: Flow, batch: Batch, cache: LayerCache) -> Flow:
         """x + attention(norm(x))."""
         spec, x, (heads, width, *_, groups) = self.spec, flow.x, self.spec.shape
         batch, each = batch.for_window(spec.window), width * (1 + spec.output_gate)
@@ -69,7 +68,7 @@ class GroupedAttention:
             mixed = backend.modulate(mixed.flatten(0, 1), q.view(-1, each)[:, width:], sigmoid=True)
         return flow._replace(x=self.norms.close(backend, x, mixed.reshape(len(x), heads * width), self.w_o))
 
-    def write(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> None:
+    def write(self, backend: Ops, x: Tensor, batch: Batch, cache: LayerCache) -> None:
         """Leave the tokens' values and keys in the cache, unless an earlier layer has."""
         if self.w_kv is None:
             return
@@ -81,7 +80,7 @@ class GroupedAttention:
             backend.norm(values, self.v_norm, out=values)
         backend.scatter(rows, batch.for_window(self.spec.window).slots, cache.rows)
 
-    def _place(self, backend: Backend, by_head: Tensor, norm: Norm | None, batch: Batch) -> Tensor:
+    def _place(self, backend: Ops, by_head: Tensor, norm: Norm | None, batch: Batch) -> Tensor:
         """Norm and rotate the heads where they lie. by_head [T, H or G, E]."""
         each = by_head.view(-1, by_head.shape[2])
         if norm and self.spec.qk_norm == "each head":

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.caches import PagedCache, read_rows
-from latentserve.kernels.contract import Backend
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Norm, Rope
+from latentserve.kernels.ops import Ops, Weight
 from latentserve.model.layers.absorbed import Absorbed, Halves
 from latentserve.model.layers.branch import Flow, Norms
 from latentserve.model.layers.cache import LayerCache
@@ -84,7 +83,7 @@ class LatentAttention:
             w_o=at.linear("o_proj", at.hidden, heads * value_width, spec.output_bias),
         )
 
-    def forward(self, backend: Backend, flow: Flow, batch: Batch, cache: LayerCache) -> Flow:
+    def forward(self, backend: Ops, flow: Flow, batch: Batch, cache: LayerCache) -> Flow:
         """x + attention(norm(x))."""
         batch = batch.for_window(self.spec.window)
         q, chosen = self._queries(backend, self.write(backend, flow.x, batch, cache), flow.chosen, batch, cache)
@@ -95,7 +94,7 @@ class LatentAttention:
             values = self._absorbed(backend, q, batch, cache.rows, chosen)
         return flow._replace(x=self.norms.close(backend, flow.x, values.flatten(1), self.w_o), chosen=chosen)
 
-    def write(self, backend: Backend, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def write(self, backend: Ops, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """Leave the tokens' keys in the cache. Returns the rest of the input's projections."""
         batch = batch.for_window(self.spec.window)
         projected, width = project(backend, x, self.w_in, self.norms.before), self.spec.shape.row_width
@@ -109,7 +108,7 @@ class LatentAttention:
         return projected[:, width:]
 
     def _queries(
-        self, backend: Backend, q: Tensor, chosen: Tensor | None, batch: Batch, cache: LayerCache
+        self, backend: Ops, q: Tensor, chosen: Tensor | None, batch: Batch, cache: LayerCache
     ) -> tuple[Tensor, Tensor | None]:
         """From the rest of the input's projections: the queries [T, H, D + E], and the keys chosen for them, if any."""
         heads, _, nope_width, rope_width, *_ = self.spec.shape
@@ -123,7 +122,7 @@ class LatentAttention:
             self.growth.scale(backend, q[:, :width], batch)
         return q[:, :width].unflatten(1, (heads, -1)), chosen
 
-    def _absorbed(self, backend: Backend, q: Tensor, batch: Batch, rows: PagedCache, chosen: Tensor | None) -> Tensor:
+    def _absorbed(self, backend: Ops, q: Tensor, batch: Batch, rows: PagedCache, chosen: Tensor | None) -> Tensor:
         """q [T, H, D + E] -> [T, H, V]."""
         spec, (w_k, w_v, support) = self.spec, self.absorbed
         q_nope, q_rope = q[..., : spec.shape.nope_width], q[..., spec.shape.nope_width :]
@@ -133,7 +132,7 @@ class LatentAttention:
         )
         return backend.project_v_htr(mixed, w_v)
 
-    def _expanded(self, backend: Backend, q: Tensor, batch: Batch, rows: PagedCache) -> Tensor:
+    def _expanded(self, backend: Ops, q: Tensor, batch: Batch, rows: PagedCache) -> Tensor:
         """As `_absorbed`, by way of each head's own keys and values."""
         heads, rank, nope_width, rope_width, value_width, _ = self.spec.shape
         latent, k_rope = read_rows(rows, batch.key_slots()).float().split([rank, rope_width], dim=1)
@@ -142,7 +141,7 @@ class LatentAttention:
         keys = torch.cat([k_nope, k_rope[:, None].expand(-1, heads, -1)], dim=2)
         return backend.attend_expanded(q, keys, values, batch, self.spec.scale)
 
-    def _expand_prompts(self, backend: Backend, q: Tensor, batch: Batch, rows: PagedCache) -> Tensor:
+    def _expand_prompts(self, backend: Ops, q: Tensor, batch: Batch, rows: PagedCache) -> Tensor:
         """Prompt chunks go expanded. Single tokens stay absorbed, as one query cannot repay expanding every key."""
         results, first, row = [], 0, 0
         for is_prompt, run in groupby(batch.q_lens, key=lambda q_len: q_len > 1):

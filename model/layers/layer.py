@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.ops import Ops
 from latentserve.model.layers.branch import Flow, Norms
 from latentserve.model.layers.feed_forward import Experts, Mlp, SideBySide
 from latentserve.model.layers.grouped import GroupedAttention
@@ -44,7 +44,7 @@ class Layer:
         scale: Any = Number(f"{at.at}.layer_scalar") if spec.scaled else None
         return cls(mixer, _feed_forward(spec.feed_forward, at, second), own_input, scale)
 
-    def forward(self, backend: Backend, flow: Flow, batch: Batch, cache: Any) -> Flow:
+    def forward(self, backend: Ops, flow: Flow, batch: Batch, cache: Any) -> Flow:
         """`backend` is the one that packed the weights, or a wrapper around it. `cache` is of its mixer's kind."""
         flow = self.mixer.forward(backend, flow, batch, cache)
         x = self.feed_forward.forward(backend, flow.x)
@@ -52,12 +52,12 @@ class Layer:
             x = self.own_input.forward(backend, x, flow.layer_inputs)
         return flow._replace(x=x if self.scale is None else backend.scale(x, self.scale))
 
-    def write(self, backend: Backend, flow: Flow, batch: Batch, cache: Any) -> None:
+    def write(self, backend: Ops, flow: Flow, batch: Batch, cache: Any) -> None:
         """Only leave the tokens' keys in the cache."""
         assert isinstance(self.mixer, LatentAttention | GroupedAttention)
         self.mixer.write(backend, flow.x, batch, cache)
 
-    def recur(self, backend: Backend, batch: Batch, cache: Any) -> None:
+    def recur(self, backend: Ops, batch: Batch, cache: Any) -> None:
         """Only move any states, by the inputs of the step before."""
         if isinstance(self.mixer, GatedConvolution | DeltaNet):
             self.mixer.recur(backend, cache.inputs_for(backend, len(batch.slots)), batch, cache)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from latentserve.kernels.contract import Backend
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Gate, Norm
+from latentserve.kernels.ops import Ops, Weight
 from latentserve.model.layers.branch import Norms
 from latentserve.model.spec import LayerInputsSpec, ModelSpec
 from latentserve.model.weights.needs import Place
@@ -31,7 +30,7 @@ class LayerInputs:
             norm=at.norm("per_layer_projection_norm", width, eps=at.eps * at.hidden, factor=math.sqrt(0.5)),
         )
 
-    def forward(self, backend: Backend, token_ids: Tensor, x: Tensor) -> Tensor:
+    def forward(self, backend: Ops, token_ids: Tensor, x: Tensor) -> Tensor:
         """token_ids [T], and their embeddings x [T, C] -> [T, layers, P]."""
         own = backend.embed(token_ids, self.table)
         projected = backend.linear(x, self.projection, out=backend.empty(*own.shape))
@@ -54,7 +53,7 @@ class InputBranch:
         w_out = at.linear("per_layer_projection", at.hidden, spec.width)
         return cls(layer, spec.gate, Norms(None, at.norm("post_per_layer_input_norm")), w_gate, w_out)
 
-    def forward(self, backend: Backend, x: Tensor, layer_inputs: Tensor | None) -> Tensor:
+    def forward(self, backend: Ops, x: Tensor, layer_inputs: Tensor | None) -> Tensor:
         assert layer_inputs is not None
         inner = backend.gate(backend.linear(x, self.w_gate), layer_inputs[:, self.layer], self.gate)
         return self.norms.close(backend, x, inner, self.w_out)

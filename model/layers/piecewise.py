@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.ops import Ops
 from latentserve.model.layers.branch import Flow
 
 WRITE_SHARE = 0.25  # of a layer's work, roughly
@@ -22,7 +22,7 @@ def cut(batch: Batch, size: int) -> list[tuple[slice, Batch]]:
 
 
 def layer_by_layer(
-    layers: Iterable[tuple[Any, Any]], pieces: Sequence[tuple[Backend, Batch]], flows: list[Flow]
+    layers: Iterable[tuple[Any, Any]], pieces: Sequence[tuple[Ops, Batch]], flows: list[Flow]
 ) -> Iterator[float]:
     """Bring each piece's flow through the layers, with their caches. It yields each turn's work, in rows of a layer."""
     for layer, cache in layers:

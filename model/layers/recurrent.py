@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.contract import Backend
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import SILU, TAPS, Decay, Norm
+from latentserve.kernels.ops import Ops, Weight
 from latentserve.model.layers.branch import Flow, Norms
 from latentserve.model.layers.cache import States, gate_widths
 from latentserve.model.portable_math import exp
@@ -74,14 +73,14 @@ class GatedConvolution:
         )
         return cls(norms, w_in, taps, at.vector("conv.bias", at.hidden) if spec.bias else None, w_out)
 
-    def forward(self, backend: Backend, flow: Flow, batch: Batch, cache: States) -> Flow:
+    def forward(self, backend: Ops, flow: Flow, batch: Batch, cache: States) -> Flow:
         before, after, x = backend.linear(flow.x, self.w_in, norm=self.norms.before).chunk(3, dim=1)
         inputs = cache.inputs_for(backend, len(x))
         backend.modulate(x, before, out=inputs[0])
         mixed = backend.modulate(self.recur(backend, inputs, batch, cache), after)
         return flow._replace(x=self.norms.close(backend, flow.x, mixed, self.w_out))
 
-    def recur(self, backend: Backend, inputs: list[Tensor], batch: Batch, cache: States) -> Tensor:
+    def recur(self, backend: Ops, inputs: list[Tensor], batch: Batch, cache: States) -> Tensor:
         return backend.convolve(inputs[0], self.taps, cache.earlier, batch, bias=self.bias)
 
 
@@ -121,7 +120,7 @@ class DeltaNet:
             w_out=at.linear("o_proj" if kimis else "out_proj", at.hidden, width),
         )
 
-    def forward(self, backend: Backend, flow: Flow, batch: Batch, cache: States) -> Flow:
+    def forward(self, backend: Ops, flow: Flow, batch: Batch, cache: States) -> Flow:
         x, inputs, width = flow.x, cache.inputs_for(backend, len(flow.x)), self.spec.value_width
         for weight, out in zip((self.w_in, self.w_gates), inputs, strict=True):
             project(backend, x, weight, self.norms.before, out)
@@ -133,7 +132,7 @@ class DeltaNet:
             mixed = backend.modulate(mixed, backend.linear(gates, self.w_out_gate_up).view(-1, width), sigmoid=True)
         return flow._replace(x=self.norms.close(backend, x, mixed.view(len(x), self.spec.widths[2]), self.w_out))
 
-    def recur(self, backend: Backend, inputs: list[Tensor], batch: Batch, cache: States) -> Tensor:
+    def recur(self, backend: Ops, inputs: list[Tensor], batch: Batch, cache: States) -> Tensor:
         """[T, H, V]."""
         spec, (write, forget) = self.spec, inputs[1].split(gate_widths(self.spec), dim=1)
         q, k, v = backend.convolve(inputs[0], self.taps, cache.earlier, batch, silu=True).split(spec.widths, dim=1)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.contract import Backend
 from latentserve.kernels.operands import Rope
+from latentserve.kernels.ops import Ops
 from latentserve.model.portable_math import cos_and_sin, log
 from latentserve.model.spec import QueryGrowth, RopeSpec
 
@@ -55,12 +55,12 @@ class Growth:
     gains: Tensor
     period: int
 
-    def scale(self, backend: Backend, queries: Tensor, batch: Batch) -> None:
+    def scale(self, backend: Ops, queries: Tensor, batch: Batch) -> None:
         """Where they lie. queries [T, C]."""
         backend.scale_by_position(queries, self.gains, self.period, batch.positions, out=queries)
 
 
-def turn(backend: Backend, vectors: Tensor, rope: Rope, batch: Batch) -> None:
+def turn(backend: Ops, vectors: Tensor, rope: Rope, batch: Batch) -> None:
     """Rotate the first columns of vectors [T, H, W], where they lie."""
     turning = vectors[..., : 2 * len(rope.axes)]
     backend.rotate(turning, rope, batch.positions, out=turning)

@@ -16,7 +16,7 @@ from zipfile import BadZipFile, ZipFile, ZipInfo
 from safetensors.torch import load, save
 
 from latentserve.kernels.blocks import OWN_FORMS, Blocks
-from latentserve.kernels.cache_folder import cache_folder, turn
+from latentserve.kernels.cache_folder import cache_folder, entry_lock
 from latentserve.kernels.staging import PARTIAL, staged
 from latentserve.model.digest import digest_of
 
@@ -35,7 +35,7 @@ def kept(source: Path, part: str, key: str, made: Iterator[RoundedLayer], again:
     """The layers in the archive or, if that is not for this key, those of `made`, which go into a new one."""
     path = _path(source, part)
     if again or not (archive := _open(path, key)):
-        with turn(path):
+        with entry_lock(path):
             if again or not (archive := _open(path, key)):  # another process may have made it meanwhile
                 _clear_for(path, source)
                 yield from _keep(path, key, made)

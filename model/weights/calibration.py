@@ -10,8 +10,8 @@ from typing import cast
 
 import torch
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
-from latentserve.kernels.contract import Backend
 from latentserve.kernels.progress import tracked
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.digest import digest_of

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.blocks import Blocks
-from latentserve.kernels.contract import Backend
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Norm
+from latentserve.kernels.ops import Ops, Weight
 from latentserve.model.sources.formats import in_8_bits
 from latentserve.model.sources.stored import Values, rows_of, widened
 
@@ -53,7 +52,7 @@ def _say_rounded_again() -> None:
     logger.warning("Some gates are not quantised as their up-projections are, so both are held in int8.")
 
 
-def project(backend: Backend, x: Tensor, weight: Weight, norm: Norm | None, out: Tensor | None = None) -> Tensor:
+def project(backend: Ops, x: Tensor, weight: Weight, norm: Norm | None, out: Tensor | None = None) -> Tensor:
     """`Backend.linear` for a weight that may be `Apart`. x [T, C] -> [T, N], contiguous, as any `out` must be."""
     if not isinstance(weight, Apart):
         return backend.linear(x, weight, norm=norm, out=out)

@@ -14,10 +14,10 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.blocks import Blocks
-from latentserve.kernels.contract import Backend
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Gate, Matrix, Norm
+from latentserve.kernels.ops import Weight
 from latentserve.model.fields import ModelError
 from latentserve.model.layers.rope import Ropes
 from latentserve.model.sources.source import Source

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.blocks import Blocks, Calibrator
-from latentserve.kernels.contract import Backend
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import Matrix, Norm, Routing
+from latentserve.kernels.ops import Weight
 from latentserve.model.sources.source import Source
 from latentserve.model.sources.stored import widened
 from latentserve.model.weights.needs import Matrices

@@ -9,8 +9,7 @@ from importlib.util import find_spec
 
 from rich.console import Console
 
-from latentserve.kernels.backend import get_backend
-from latentserve.kernels.contract import DTYPES
+from latentserve.kernels.backend import DTYPES, get_backend
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.sources.fetch import fetch
 from latentserve.model.sources.prepare import prepare, source_of

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.kernels.bias import HIDDEN
+from latentserve.kernels.batch import HIDDEN
 from latentserve.kernels.caches import read_rows
 from latentserve.kernels.reference.attention import sees, sequence_bias
 from latentserve.model.chat.tokenizer import Tokenizer

@@ -7,8 +7,8 @@ from typing import Literal
 
 import torch
 
-from latentserve.kernels.contract import Backend
-from latentserve.model.spec import Shape
+from latentserve.kernels.backend import Backend
+from latentserve.kernels.operands import Shape
 from latentserve.service.diagnostics.catalogue import CASES, cases_of
 from latentserve.service.diagnostics.ceilings import Ceilings
 from latentserve.service.diagnostics.check import INTERPRETED_LENGTHS

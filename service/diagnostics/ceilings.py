@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 from latentserve.service.diagnostics.timing import seconds
 
 SIZES = [2048 * 4**power for power in range(10)]  # bytes. The last is past the caches.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from latentserve.kernels.contract import Backend
-from latentserve.model.spec import Shape
+from latentserve.kernels.backend import Backend
+from latentserve.kernels.operands import Shape
 from latentserve.service.diagnostics.catalogue import CASES, cases_of
 from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.inventory import Setting, setting

@@ -10,9 +10,8 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from latentserve.kernels.backend import get_backend
-from latentserve.kernels.contract import Backend
-from latentserve.model.spec import Shape
+from latentserve.kernels.backend import Backend, get_backend
+from latentserve.kernels.operands import Shape
 from latentserve.service.diagnostics import benchmark
 from latentserve.service.diagnostics.catalogue import cases_of
 from latentserve.service.diagnostics.ceilings import Ceilings

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.kernels.operands import SILU, Gate, Matrix, Router, Routing
-from latentserve.model.spec import Shape
+from latentserve.kernels.operands import SILU, Gate, Matrix, Router, Routing, Shape
 from latentserve.service.diagnostics.case import Case, size
 from latentserve.service.diagnostics.inputs import Inputs, as_int8
 from latentserve.service.diagnostics.twin import Call

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels import masks
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.caches import Int8Cache, PagedCache, read_rows, tensors_of, write_rows
-from latentserve.kernels.contract import Backend
 from latentserve.kernels.masks import Mask
-from latentserve.kernels.operands import Norm, Rope
-from latentserve.model.spec import Shape
+from latentserve.kernels.operands import Norm, Rope, Shape
 from latentserve.service.diagnostics.settings import Lengths
 
 PAGE = 16

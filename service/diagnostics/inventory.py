@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from latentserve.kernels.contract import KERNELS, Backend
-from latentserve.model.spec import Shape
+from latentserve.kernels.backend import Backend
+from latentserve.kernels.operands import Shape
+from latentserve.kernels.ops import KERNELS
 
 PACKAGES = ("latentserve", "torch", "triton", "numba")
 

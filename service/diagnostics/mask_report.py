@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
-from latentserve.kernels.contract import Backend
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, TileProbe
 from latentserve.service.diagnostics.inventory import device_name

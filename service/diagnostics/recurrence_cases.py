@@ -6,8 +6,8 @@ import torch
 
 from latentserve.kernels import masks
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.moves import moves_of
 from latentserve.kernels.operands import STRIP, TAPS, Decay
+from latentserve.kernels.state_indices import state_indices
 from latentserve.service.diagnostics.case import Case, size
 from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.twin import Call
@@ -19,7 +19,7 @@ def _batch(given: Inputs) -> Batch:
     for number, (queries, keys) in enumerate(given.lengths):
         source, own, snapshot = range(3 * number, 3 * number + 3)
         mask = masks.documents(keys, [keys - queries // 4] if queries > 4 else [])
-        moves += moves_of(range(keys - queries, keys), mask, source, own, {keys - queries // 2: snapshot})
+        moves += state_indices(range(keys - queries, keys), mask, source, own, {keys - queries // 2: snapshot})
     on_device = torch.tensor(moves, dtype=torch.int32, device=given.backend.device)
     return replace(given.batch(), moves=on_device, states=3 * len(given.lengths))
 

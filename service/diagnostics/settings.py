@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from latentserve.kernels.contract import KERNELS
-from latentserve.model.spec import Shape
+from latentserve.kernels.operands import Shape
+from latentserve.kernels.ops import KERNELS
 from latentserve.service.engine.errors import RequestError
 
 Lengths = Sequence[tuple[int, int]]  # each sequence's queries, and its keys

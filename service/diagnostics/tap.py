@@ -6,8 +6,9 @@ from typing import Any, cast
 
 import torch
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
-from latentserve.kernels.contract import KERNELS, Backend
+from latentserve.kernels.ops import KERNELS
 from latentserve.model.decoder import Decoder
 from latentserve.service.diagnostics.twin import Call
 from latentserve.service.engine.request import Request

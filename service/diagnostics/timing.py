@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 
 ROUND = 0.01  # seconds. A shorter call is repeated to fill a round.
 ROUNDS = 7

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.caches import Int8Cache, TurnedCache, read_rows
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.caches import Int8Cache, TransposedKeyCache, read_rows
 from latentserve.kernels.operands import Routing, TileProbe
 from latentserve.kernels.reference.backend import ReferenceBackend
 
@@ -42,7 +42,9 @@ class Call:
                 return self.backend.unpack(value)
             if isinstance(value, TileProbe):
                 return replace(value, visits=torch.zeros_like(value.visits))
-            if isinstance(value, Int8Cache | TurnedCache) or (self.method == "lay_out" and isinstance(value, Batch)):
+            if isinstance(value, Int8Cache | TransposedKeyCache) or (
+                self.method == "lay_out" and isinstance(value, Batch)
+            ):
                 return copy.deepcopy(value)
             if isinstance(value, Tensor):
                 return value.to(dtype if value.is_floating_point() else value.dtype, copy=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.progress import doing
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.digest import digest_of

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 from latentserve.model.digest import digest_of
 from latentserve.model.encoders.describe import Kind
 from latentserve.model.fields import ModelError

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from latentserve import kernels
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.model.digest import digest_of

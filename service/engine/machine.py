@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 
 # In each version: the limit, the use, and what begins the names in memory.stat that count the groups below too.
 MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.triton.runtime.policy import SCRATCH_BYTES
 from latentserve.model.fields import ModelError
 from latentserve.model.layers.cache import Pages, TokenBytes, state_bytes, token_bytes

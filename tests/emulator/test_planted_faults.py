@@ -11,7 +11,7 @@ from latentserve.kernels.triton.attention import merge
 from tests.conftest import shared_backend
 from tests.emulator import is_emulated
 from tests.emulator.memory import Fault
-from tests.kernels.cases import assert_near, check, paged_case, randn
+from tests.kernels.helpers import assert_near, check, paged_case, randn
 
 pytestmark = pytest.mark.skipif(not is_emulated(), reason="it runs under the PTX emulator's plugin")
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from latentserve.kernels.contract import KERNELS
+from latentserve.kernels.ops import KERNELS
 from tests.end_to_end.servers import serving, wait_until
 from tests.end_to_end.test_bad_input import refusal
 from tests.service.requests import tokens

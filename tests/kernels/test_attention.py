@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from latentserve.kernels import masks
 from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, Support
 from tests.conftest import shared_backend
-from tests.kernels.cases import assert_near, check, paged_case, randn
+from tests.kernels.helpers import assert_near, check, paged_case, randn
 
 MIXED = [(1, 1), (15, 15), (0, 9), (1, 16), (3, 17), (1, 70), (9, 40)]
 
@@ -114,13 +114,20 @@ def test_bits_do_not_depend_on_the_batch_the_chunk_or_the_clamp(tuned):
             assert torch.equal(whole.only(slice(row, row + 1), chunk).attend()[0], expected[row])
 
 
-def test_support_changes_no_result_that_matters(tuned):
-    case = paged_case(tuned, [(7, 90), (1, 20)], (4, 20, 6))
-    keys, values = torch.zeros(4, 26, dtype=torch.bool), torch.zeros(4, 20, dtype=torch.bool)
-    keys[:2, 1:4] = keys[:2, 18:23] = keys[2:, 7:19] = values[:2, 3:12] = values[2:, 11:] = True
-    case.q_latent.mul_(keys[:, :20].to(tuned.device))
-    case.q_rope.mul_(keys[:, 20:].to(tuned.device))
-    assert torch.equal(case.attend(support=Support(keys, values)).cpu() * values, case.attend().cpu() * values)
+def test_support_changes_no_result_that_matters(backend):
+    case = paged_case(backend, [(7, 90), (1, 20)], (4, 20, 6))
+    keys = torch.zeros(4, 26, dtype=torch.bool)
+    keys[:2, 1:4] = keys[:2, 18:23] = keys[2:, 7:19] = True
+    values = torch.zeros(4, 20, dtype=torch.bool)
+    values[:2, 3:12] = values[2:, 11:] = True
+    case.q_latent.mul_(keys[:, :20].to(backend.device))
+    case.q_rope.mul_(keys[:, 20:].to(backend.device))
+
+    supported = case.attend(support=Support(keys, values)).cpu()
+    assert_near(supported * values, case.expected()[0] * values)
+    if backend.name == "cpu":  # the only backend that skips columns
+        assert not (supported * ~values).any()
+        assert torch.equal(supported, case.attend() * values)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -11,7 +11,7 @@ from latentserve.kernels.backend import get_backend
 from latentserve.kernels.blocks import NVFP4, Blocks, Form, fp8_form
 from latentserve.kernels.operands import Matrix, Norm, Routing
 from tests.conftest import shared_backend
-from tests.kernels.cases import assert_near, randn, within_pairs
+from tests.kernels.helpers import assert_near, randn, within_pairs
 from tests.kernels.test_cpu import NARROWER, run_for, x86_only
 
 HALF, FP8 = torch.float16, torch.float8_e4m3fn

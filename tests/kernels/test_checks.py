@@ -5,11 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from latentserve.kernels.operands import Matrix, Norm
-from latentserve.model.spec import Shape
+from latentserve.kernels.operands import Matrix, Norm, Shape
 from latentserve.service.diagnostics.catalogue import CASES
 from latentserve.service.diagnostics.inputs import Inputs
-from tests.kernels.cases import paged_case, randn
+from tests.kernels.helpers import paged_case, randn
 
 # Axes that may have any length.
 FREE = {("cache", 0), ("indices", 1), ("token_ids", 0), ("logits", 0)}

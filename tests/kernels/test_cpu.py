@@ -2,14 +2,16 @@ import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from latentserve.kernels.backend import get_backend
+from latentserve.kernels.cpu.runtime.kernel_cache import hashed_sources
 from latentserve.kernels.operands import Matrix
 from tests.conftest import shared_backend
-from tests.kernels.cases import assert_near, randn
+from tests.kernels.helpers import assert_near, randn
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86 processors")
 
@@ -59,6 +61,21 @@ def test_a_damaged_kernel_cache_is_rebuilt_and_an_unwritable_one_is_named(tmp_pa
     assert min(empty.stat().st_size, cut.stat().st_size) > 1000
     (warning,) = run(cut / "under a file")
     assert "Cannot keep the compiled kernels in" in warning
+
+
+IMPORTED_SOURCES = """
+import sys
+import latentserve.kernels.cpu.ceilings
+modules = [module for name, module in sys.modules.items() if name.startswith("latentserve.")]
+print(*(module.__file__ for module in modules if getattr(module, "__file__", None)), sep="\\n")
+"""
+
+
+def test_the_kernel_cache_hashes_every_module_that_the_kernels_import():
+    printed = subprocess.check_output([sys.executable, "-c", IMPORTED_SOURCES], text=True)
+    imported = {Path(line).resolve() for line in printed.splitlines()}
+    assert "masks.py" in {path.name for path in imported}
+    assert imported <= {path.resolve() for path in hashed_sources()}
 
 
 def run_for(processor, features, *arguments):

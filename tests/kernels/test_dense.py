@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from latentserve.kernels.contract import DTYPES
+from latentserve.kernels.backend import DTYPES
 from latentserve.kernels.operands import Matrix, Norm
 from tests.conftest import shared_backend
-from tests.kernels.cases import assert_near, randn
+from tests.kernels.helpers import assert_near, randn
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from latentserve.kernels.operands import Router, Routing
-from tests.kernels.cases import assert_near, randn
+from tests.kernels.helpers import assert_near, randn
 
 
 def route(backend, logits, scoring, bias, **options):

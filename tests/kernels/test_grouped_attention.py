@@ -11,7 +11,7 @@ from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.caches import read_rows
 from latentserve.kernels.reference.backend import ReferenceBackend
 from tests.conftest import shared_backend
-from tests.kernels.cases import PAGE, assert_near, check, paged_case, randn
+from tests.kernels.helpers import PAGE, assert_near, check, paged_case, randn
 
 grouped_case = functools.partial(paged_case, shape=(4, 10, 6), groups=2, latent_is_key=False)
 
@@ -64,19 +64,13 @@ def test_expanded_attention_takes_fewer_key_heads_than_query_heads(name):
         case.backend.attend_expanded(randn(case.backend, 5, 3, 6), rows[..., 10:], rows[..., :10], case.batch(), 1.0)
 
 
-def test_one_override_serves_both_kinds_of_attention_and_attend_alone_is_refused():
+def test_one_override_serves_both_kinds_of_attention():
     class Doubling(ReferenceBackend):
         def attend_grouped(self, *operands, **options):
             return 2 * super().attend_grouped(*operands, **options)
 
-    class Skipped(Doubling):
-        def attend(self, *operands, **options):
-            return super().attend(*operands, **options)
-
     for case in (make(Doubling("float32"), [(3, 9)]) for make in (grouped_case, paged_case)):
         assert_near(case.attend(), 2 * case.expected()[0])
-    with pytest.raises(ValueError, match="Override attend_grouped"):
-        Skipped()
 
 
 @pytest.mark.parametrize(("shape", "groups"), [((10, 64, 64), 10), ((6, 20, 20), 2), ((14, 80, 136), 2)])

@@ -3,8 +3,7 @@ import pytest
 import torch
 
 from latentserve.kernels import masks
-from latentserve.kernels.batch import Batch, Chunk
-from latentserve.kernels.bias import filter_value
+from latentserve.kernels.batch import Batch, Chunk, filter_value
 from tests.conftest import shared_backend
 
 

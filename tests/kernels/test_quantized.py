@@ -7,7 +7,7 @@ from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.caches import Int8Cache, read_rows
 from latentserve.kernels.operands import Matrix
 from tests.conftest import shared_backend
-from tests.kernels.cases import PAGE, assert_near, check, paged_case, randn, within_pairs
+from tests.kernels.helpers import PAGE, assert_near, check, paged_case, randn, within_pairs
 
 # Sylvester's matrix, by its closed form.
 TURN = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(64)] for i in range(64)]).double() / 8
@@ -88,12 +88,12 @@ def test_calibration_lowers_the_error_on_inputs_that_it_did_not_see():
 
 def test_an_int8_row_has_a_scale_for_each_latent_and_rope_key(backend):
     cache = Int8Cache.empty(1, PAGE, 2, 3, 2, backend.device)
-    cache.steps.fill_(9)
+    cache.codes.fill_(9)
     rows = torch.tensor([[126.5, -3.4, 0.6, 0.25, -1.976, 0, 0, 0, math.nan, 1], [1.0] * 10], device=backend.device)
     backend.scatter(rows, torch.tensor([5, -1], device=backend.device), cache)
-    assert cache.steps[0, 5, :8].tolist() == [126, -3, 1, 16, -126, 0, 0, 0]
+    assert cache.codes[0, 5, :8].tolist() == [126, -3, 1, 16, -126, 0, 0, 0]
     assert cache.scales[0, 5].flatten().nan_to_num(-1).tolist() == [1, 1 / 64, 0, -1]
-    assert (cache.steps[0, [4, 6, 15]] == 9).all()
+    assert (cache.codes[0, [4, 6, 15]] == 9).all()
 
 
 @pytest.mark.parametrize(("shape", "groups"), [((3, 20, 6), None), ((2, 130, 40), None), ((4, 24, 24), 2)])

@@ -8,7 +8,7 @@ import torch
 
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.operands import Matrix, Norm
-from tests.kernels.cases import paged_case, randn
+from tests.kernels.helpers import paged_case, randn
 
 
 def bucketed(backend):

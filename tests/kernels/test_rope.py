@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from latentserve.kernels.operands import Norm
 from tests.conftest import shared_backend
-from tests.kernels.cases import assert_near, make_rope, paged_case, randn
+from tests.kernels.helpers import assert_near, make_rope, paged_case, randn
 
 
 def ints(backend, values, dtype=torch.int32):

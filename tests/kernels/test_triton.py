@@ -13,7 +13,7 @@ from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.operands import Matrix, Norm, Router, Routing, TileProbe
 from latentserve.kernels.triton.runtime import policy
 from tests.conftest import shared_backend
-from tests.kernels.cases import PAGE, assert_near, check, paged_case, randn
+from tests.kernels.helpers import PAGE, assert_near, check, paged_case, randn
 
 
 @pytest.fixture

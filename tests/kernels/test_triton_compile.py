@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from latentserve.kernels.contract import DTYPES, KERNELS
+from latentserve.kernels.backend import DTYPES
+from latentserve.kernels.ops import KERNELS
 
 SHAPES = {"v3": (128, 512, 128, 64, 128), "default": (9, 216, 8, 168, 64)}
 GROUPED = {

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from latentserve.kernels import masks
 from latentserve.kernels.batch import Batch, Chunk
-from latentserve.kernels.contract import KERNELS
+from latentserve.kernels.ops import KERNELS
 from latentserve.kernels.reference.backend import ReferenceBackend
 from latentserve.model.layers.cache import token_bytes
 from latentserve.model.sources.checkpoint import Checkpoint

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from latentserve.kernels import masks
-from latentserve.kernels.contract import KERNELS
+from latentserve.kernels.ops import KERNELS
 from latentserve.service.diagnostics.attention_map import attention_weights
 from latentserve.service.diagnostics.catalogue import CASES, cases_of
 from latentserve.service.diagnostics.check import check

@@ -167,7 +167,7 @@ def attend(
     """`queries` meet the first columns of a key, and its last. keys and values are [pages, page_size, G, columns].
 
     Unpaged, each key is a page. An int8 cache has `scales` [cache rows, G, 2]. `turned` keys are those of a
-    `TurnedCache`, with each block's cut into 16 equal runs.
+    `TransposedKeyCache`, with each block's cut into 16 equal runs.
     """
     q_tile, kv_tile = (probe.q_tile, probe.kv_tile) if probe else (ROWS // groups.heads, KV_TILE)
     q_tile = 1 if indices is not None else max(1, min(q_tile, batch.query_capacity))

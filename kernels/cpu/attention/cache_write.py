@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from latentserve.kernels.caches import HEADROOM, TURNED_PAGE, Int8Cache, PagedCache, TurnedCache
+from latentserve.kernels.caches import HEADROOM, TRANSPOSED_PAGE_SIZE, Int8Cache, PagedCache, TransposedKeyCache
 from latentserve.kernels.cpu.attention.rope import angles, rope_arguments, turn
 from latentserve.kernels.cpu.rows import norm_arguments, norm_row
 from latentserve.kernels.cpu.runtime.jit import Arguments, inline
@@ -33,14 +33,14 @@ def scatter_int8_kernel(a: Arguments, token: int, scratch: int) -> None:
 
 
 def scatter_turned_kernel(a: Arguments, token: int, scratch: int) -> None:
-    page, within = divmod(a.slots[token], TURNED_PAGE)
+    page, within = divmod(a.slots[token], TRANSPOSED_PAGE_SIZE)
     for group in range(a.groups if a.slots[token] >= 0 else 0):
         source, block = row(a.rows, token) + group * a.width, row(a.blocks, page, group)
-        value = block + ((a.width - a.rank) * TURNED_PAGE + within * a.rank)
+        value = block + ((a.width - a.rank) * TRANSPOSED_PAGE_SIZE + within * a.rank)
         for c in range(0, a.rank, LANES):
             store(value + c, load(source + c, a.rank - c), a.rank - c)
         for c in range(a.rank, a.width, 2):
-            pair = block + ((c - a.rank) * TURNED_PAGE + 2 * within)
+            pair = block + ((c - a.rank) * TRANSPOSED_PAGE_SIZE + 2 * within)
             pair[0], pair[1] = source[c], source[c + 1]
 
 
@@ -54,10 +54,10 @@ def scatter_kernel(a: Arguments, token: int, scratch: int) -> None:
 def scatter(launch: Launcher, rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
     tokens, width = rows.shape
     if isinstance(cache, Int8Cache):
-        parts = {"steps": cache.steps.view(-1, width), "scales": cache.scales.view(-1, cache.groups, 2)}
+        parts = {"steps": cache.codes.view(-1, width), "scales": cache.scales.view(-1, cache.groups, 2)}
         sizes = {"groups": cache.groups, "width": width // cache.groups, "rank": cache.rank}
         launch(scatter_int8_kernel, tokens, rows=rows, slots=slots, **parts, **sizes)
-    elif isinstance(cache, TurnedCache):
+    elif isinstance(cache, TransposedKeyCache):
         sizes = {"groups": cache.groups, "width": width // cache.groups, "rank": cache.rank}
         launch(scatter_turned_kernel, tokens, rows=rows, slots=slots, blocks=cache.blocks, **sizes)
     else:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from latentserve.kernels.batch import Batch
-from latentserve.kernels.bias import HIDDEN
+from latentserve.kernels.batch import HIDDEN, Batch
 from latentserve.kernels.cpu.attention.sequences import batch_arguments, bias_row, has_bias, query_tiles, slot
 from latentserve.kernels.cpu.ranking import DIGITS, find_cut, is_kept
 from latentserve.kernels.cpu.runtime.jit import Arguments, Regions, floats, inline

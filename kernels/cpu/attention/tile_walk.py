@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentserve.kernels.bias import HIDDEN
+from latentserve.kernels.batch import HIDDEN
 from latentserve.kernels.cpu.attention.sequences import bias_row
 from latentserve.kernels.cpu.runtime.jit import Arguments, inline
 from latentserve.kernels.cpu.simd.pointer import Pointer, given, row

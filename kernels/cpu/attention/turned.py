@@ -1,4 +1,4 @@
-"""Attention's two products over a `TurnedCache`. They are the sums of `key_tile.py`, in the same order.
+"""Attention's two products over a `TransposedKeyCache`. They are the sums of `key_tile.py`, in the same order.
 
 For the few rows of a decode step a strip would cost more to write than to use, so they read the cache directly. While
 they score keys they fetch the values, and while they mix those they fetch the keys that the task reads next.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from latentserve.kernels.blocks import TURN
+from latentserve.kernels.blocks import HADAMARD_SIZE
 from latentserve.kernels.cpu.products.fp8_product import SCALE_BYTES, Fp8Records, record_at
 from latentserve.kernels.cpu.products.groups import load_group, store_group, times, turn
 from latentserve.kernels.cpu.products.packing import Packed
@@ -48,7 +48,7 @@ def embed_blocks_kernel(a: Arguments, token: int, scratch: int) -> None:
             if a.records.has_offsets and slab < a.stored_slabs:
                 values[k] += opened[STRAND + lane]
         if a.records.turned:
-            store_group(values, times(turn(load_group(values, TURN)), load_group(a.balance + c, a.width - c)))
+            store_group(values, times(turn(load_group(values, HADAMARD_SIZE)), load_group(a.balance + c, a.width - c)))
         for k in range(min(width, a.width - c)):
             out[a.order[c + k] if given(a.order) else c + k] = values[k]
 
@@ -57,7 +57,7 @@ def embed(launch: Launcher, token_ids: Tensor, weight: Packed, out: Tensor) -> T
     operands = {"token_ids": token_ids, "out": out, "w": weight.streams, "homes": weight.homes}
     sizes = {"stored_slabs": weight.values.shape[2], "width": weight.shape[-1], "strands": weight.format.strands}
     if isinstance(format := weight.format, Records):
-        scratch = Regions(values=TURN, opened=format.open.size // 4)
+        scratch = Regions(values=HADAMARD_SIZE, opened=format.open.size // 4)
         own = {"records": format, "balance": optional(weight.balance), "order": optional(weight.order, torch.int32)}
         launch(embed_blocks_kernel, len(token_ids), scratch.size, **scratch.starts, **operands, **sizes, **own)
     elif isinstance(format, Fp8Records):

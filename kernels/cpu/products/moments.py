@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentserve.kernels.blocks import TURN
+from latentserve.kernels.blocks import HADAMARD_SIZE
 from latentserve.kernels.cpu import rows
 from latentserve.kernels.cpu.products.groups import load_group, store_group, times, turn
 from latentserve.kernels.cpu.runtime.jit import Arguments, Regions, floats, inline
@@ -51,8 +51,10 @@ def add_moments(a: Arguments, start: int, depth: int, moments: Pointer, scratch:
     for first in range(0, a.count, AT_ONCE):
         count = min(AT_ONCE, a.count - first)
         for t in range(count):
-            for c in range(start, start + depth, TURN):
-                x = times(load_group(row(a.samples, first + t) + c, a.inputs - c), load_group(a.balance + c, TURN))
+            for c in range(start, start + depth, HADAMARD_SIZE):
+                x = times(
+                    load_group(row(a.samples, first + t) + c, a.inputs - c), load_group(a.balance + c, HADAMARD_SIZE)
+                )
                 store_group(staged + (t * STRIDE + c - start), turn(x))
         for t in range(0, count, LANES):
             transpose(staged + t * STRIDE, STRIDE, depth, columns + t, AT_ONCE)
@@ -89,7 +91,7 @@ def moments_kernel(a: Arguments, block: int, scratch: int) -> None:
 def moments(launch: Launcher, samples: Tensor) -> Moments:
     """samples [T, C]. Each is normed first, or the few tokens with huge activations would decide everything."""
     count, inputs = samples.shape
-    depth, blocks = inputs + -inputs % TURN, -(-inputs // BLOCK)
+    depth, blocks = inputs + -inputs % HADAMARD_SIZE, -(-inputs // BLOCK)
     samples = rows.norm(launch, samples, Norm(torch.ones(inputs), 1e-30), torch.empty(count, inputs)).nan_to_num_(
         0, 0, 0
     )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentserve.kernels.blocks import TURN
+from latentserve.kernels.blocks import HADAMARD_SIZE
 from latentserve.kernels.cpu.products.groups import load_group, store_group, times, turn
 from latentserve.kernels.cpu.products.slabs import Block, input_row, inputs_at
 from latentserve.kernels.cpu.rows import norm_statistics
@@ -47,9 +47,9 @@ def arrange(a: Arguments, b: Block, i: int, line: Pointer) -> Pointer:
     mean, factor = norm_statistics(a, x, a.inputs)
     for c in range(0, a.depth, LANES):
         store(line + c, inputs_at(a, x, c, mean, factor))
-    for c in range(0, a.depth if a.records.turned else 0, TURN):
+    for c in range(0, a.depth if a.records.turned else 0, HADAMARD_SIZE):
         balance = load_group(row(a.balance, b.matrix) + c, a.inputs - c)
-        store_group(line + c, turn(times(load_group(line + c, TURN), balance)))
+        store_group(line + c, turn(times(load_group(line + c, HADAMARD_SIZE), balance)))
     if a.records.turned or not given(a.order):
         return line
     for c in range(a.depth):

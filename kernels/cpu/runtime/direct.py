@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from latentserve.kernels.contract import Method
 from latentserve.kernels.cpu.runtime.team import Program
+from latentserve.kernels.ops import Method
 
 MOST_KEPT = 16  # for one weight
 FEW_PRODUCTS = 1 << 16  # are done before a second thread could start

@@ -13,11 +13,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import llvmlite
 import numba
 from numba.core import compiler, serialize
 from numba.core.caching import NullCache
 
-from latentserve.kernels.cache_folder import cache_folder, turn
+from latentserve.kernels.cache_folder import cache_folder, entry_lock
 from latentserve.kernels.cpu.runtime.target import FEATURES, PROCESSOR
 from latentserve.kernels.cpu.simd.pointer import Numba
 from latentserve.kernels.progress import doing
@@ -53,7 +54,7 @@ class KernelFile(NullCache):
     @contextmanager
     def building(self) -> Iterator[None]:
         """Processes that share the cache take turns, so that only the first compiles."""
-        with doing(f"Compiling {self.path.name.partition('_arguments')[0]}"), turn(self.path), _uncollected():
+        with doing(f"Compiling {self.path.name.partition('_arguments')[0]}"), entry_lock(self.path), _uncollected():
             yield
 
 
@@ -69,10 +70,20 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
+def hashed_sources() -> list[Path]:
+    """Return the files that a compiled kernel can depend on.
+
+    Numba freezes every global that a kernel reads, including the constants that it imports from beside `cpu/`.
+    """
+    kernels = Path(__file__).parents[2]
+    return sorted([*kernels.glob("*.py"), *kernels.glob("cpu/**/*.py")])
+
+
 @functools.cache
 def _build_digest() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    build = numba.__version__, sys.version_info[:2], PROCESSOR, sorted(FEATURES)
+    """Return the name of the folder for kernels compiled from these sources, by this compiler, for this processor."""
+    sources = b"".join(path.read_bytes() for path in hashed_sources())
+    build = numba.__version__, llvmlite.__version__, sys.version_info[:2], PROCESSOR, sorted(FEATURES)
     return hashlib.sha256(sources + repr(build).encode()).hexdigest()[:16]
 
 

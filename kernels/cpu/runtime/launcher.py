@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.contract import Result
 from latentserve.kernels.cpu.runtime.jit import Kernel, Launch
 from latentserve.kernels.cpu.runtime.team import Program, Team
+from latentserve.kernels.ops import Result
 from latentserve.kernels.recording import Recordings, guarded, unguarded
 
 

@@ -185,7 +185,7 @@ def attend(
     out: Tensor,
 ) -> Tensor:
     (_, heads, rank), rope_width = out.shape, q_rope.shape[2]
-    stored, scales = (cache.steps, whole(cache.scales)) if isinstance(cache, Int8Cache) else (cache, None)
+    stored, scales = (cache.codes, whole(cache.scales)) if isinstance(cache, Int8Cache) else (cache, None)
     row, together = policy.cover_row(rank, rope_width, latent_is_key=q_latent is not None), heads // groups
     tiles = policy.absorbed_tiles(
         launch.card, launch.dtype.itemsize, together, row, indices is not None, scales is not None

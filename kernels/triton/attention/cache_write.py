@@ -93,7 +93,7 @@ def scatter(launch: Launcher, rows: Tensor, slots: Tensor, cache: PagedCache) ->
     tokens, width = rows.shape
     if isinstance(cache, Int8Cache):
         parts = cache.rank, width // cache.groups - cache.rank
-        stored, columns = (whole(cache.steps), whole(cache.scales)), triton.next_power_of_2(max(parts))
+        stored, columns = (whole(cache.codes), whole(cache.scales)), triton.next_power_of_2(max(parts))
         operands = rows, rows.stride(0), slots, *stored, cache.groups, *parts, columns
         return launch(scatter_int8_kernel, (tokens, 2 * cache.groups), row_tiles(columns), *operands)
     tiles = row_tiles(width)

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.kernels.bias import filter_value
+from latentserve.kernels.batch import filter_value
 from latentserve.kernels.triton.runtime.launch import Launcher, blocks, kernel
 from latentserve.kernels.triton.runtime.numerics import narrow
 from latentserve.kernels.triton.runtime.policy import FLAT_TILES

@@ -12,7 +12,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from latentserve.kernels import bias, operands
+from latentserve.kernels import batch as batch_layout
+from latentserve.kernels import operands
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import TileProbe
 from latentserve.kernels.triton.runtime import policy
@@ -20,7 +21,7 @@ from latentserve.kernels.triton.runtime.launch import Launcher
 
 SPAN = tl.constexpr(policy.TILES_PER_SPAN)
 PARTIAL, FULL = tl.constexpr(operands.PARTIAL), tl.constexpr(operands.FULL)
-HIDDEN = tl.constexpr(bias.HIDDEN)
+HIDDEN = tl.constexpr(batch_layout.HIDDEN)
 SCAN = tl.constexpr(512)  # the keys that the clamp looks at in each step
 FAR = tl.constexpr(2**31 - 1)
 

@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.kernels.blocks import TURN, Blocks
+from latentserve.kernels.blocks import HADAMARD_SIZE, Blocks
 from latentserve.kernels.triton.runtime.launch import TYPES
 from latentserve.kernels.triton.runtime.numerics import dot, widen
 
-TURNED = tl.constexpr(TURN)
+TURNED = tl.constexpr(HADAMARD_SIZE)
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def load_floats(
 def widened(
     weight_ptr: tl.tensor, first: tl.tensor, outputs: tl.tensor, wanted: tl.tensor, C: tl.constexpr, L: tl.constexpr
 ) -> tl.tensor:
-    """[TURN, outputs] fp32: the weights at so many places of the depth, from `first`."""
+    """[HADAMARD_SIZE, outputs] fp32: the weights at so many places of the depth, from `first`."""
     eights, places = first // 8 + tl.arange(0, TURNED // 8), first + tl.arange(0, TURNED)
     live = (8 * eights < (C + L.block - 1) // L.block * L.block)[:, None] & wanted[None, :]
     levels = load_levels(weight_ptr, eights, outputs, live, L)

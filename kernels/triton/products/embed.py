@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.kernels.blocks import TURN
+from latentserve.kernels.blocks import HADAMARD_SIZE
 from latentserve.kernels.operands import Matrix
 from latentserve.kernels.triton.products.blocks import inputs_at, widened
 from latentserve.kernels.triton.products.weights import layout_of
@@ -37,7 +37,7 @@ def embed_kernel(
 
 def embed(launch: Launcher, token_ids: Tensor, table: Matrix, out: Tensor) -> Tensor:
     (tokens, width), layout = out.shape, layout_of(table)
-    tiles = Tiles(MIN_TILE, TURN) if layout else row_tiles(width)
+    tiles = Tiles(MIN_TILE, HADAMARD_SIZE) if layout else row_tiles(width)
     grid, sizes = (blocks(tokens, tiles.rows), blocks(width, tiles.columns)), (width, tiles.rows, tiles.columns)
     launch(embed_kernel, grid, tiles, token_ids, table.values, out, tokens, out.stride(0), *sizes, layout)
     return out

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.kernels.bias import Bias
+from latentserve.kernels.batch import Bias
 from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.triton.runtime.kernel_cache import VerifiedCache
 from latentserve.kernels.triton.runtime.policy import Card, Tiles

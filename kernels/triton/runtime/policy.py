@@ -7,7 +7,7 @@ different order. `itemsize` is the size in bytes of a product's inputs.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from latentserve.kernels.blocks import TURN
+from latentserve.kernels.blocks import HADAMARD_SIZE
 
 WARP = 32  # threads
 MIN_TILE = 16  # the smallest side of a tensor-core product
@@ -116,7 +116,7 @@ def product_tiles(card: Card, itemsize: int, outputs: int, inputs: int, gated: b
 
 def widening_tiles(plain: Tiles) -> Tiles:
     """Weights in blocks pass through registers, a turned group at a time."""
-    return Tiles(plain.rows, min(plain.columns, 64), TURN, warps=8, stages=3)
+    return Tiles(plain.rows, min(plain.columns, 64), HADAMARD_SIZE, warps=8, stages=3)
 
 
 def absorbed_tiles(

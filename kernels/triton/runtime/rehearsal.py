@@ -9,12 +9,11 @@ from functools import partial
 
 import torch
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.blocks import OWN_FORMS, Blocks, Form
 from latentserve.kernels.caches import Int8Cache
-from latentserve.kernels.contract import Backend
 from latentserve.kernels.low_rank import Bank, Factors
-from latentserve.kernels.memory import Weight
 from latentserve.kernels.operands import (
     GELU,
     Decay,
@@ -29,6 +28,7 @@ from latentserve.kernels.operands import (
     Samplers,
     Seats,
 )
+from latentserve.kernels.ops import Weight
 
 PAGE = 16
 VOCABULARY = 129_280

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from latentserve.kernels.cache_folder import cache_folder, turn
+from latentserve.kernels.cache_folder import cache_folder, entry_lock
 from latentserve.kernels.staging import staged
 from latentserve.model.digest import digest_of, file_digest
 from latentserve.model.fields import Fields, ModelError
@@ -31,7 +31,7 @@ def folder_for(path: Path, *, tokenizer: bool = True) -> Path:
         [header.paths, header.digest, tokenizer, *map(file_digest, sorted(Path(__file__).parent.glob("*.py")))]
     )
     folder = cache_folder() / "gguf" / key[:NAME_DIGITS]
-    with turn(folder):
+    with entry_lock(folder):
         if not (matches_manifest(folder) and all(map(Path.exists, _links(folder, header)))):
             _write(folder, header, _files(header, tokenizer))
     return folder

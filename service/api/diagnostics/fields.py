@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from latentserve.model.spec import Shape
+from latentserve.kernels.operands import Shape
 from latentserve.service.api.core.bodies import Body, Index, List
 from latentserve.service.api.core.fields import AnyMask, Prompted
 from latentserve.service.diagnostics.ceilings import SIZES

@@ -12,13 +12,12 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
-from latentserve.kernels.backend import BACKENDS, get_backend
-from latentserve.kernels.contract import DTYPES, Backend
+from latentserve.kernels.backend import BACKENDS, DTYPES, Backend, get_backend
 from latentserve.kernels.masks import Mask
+from latentserve.kernels.operands import Shape
 from latentserve.kernels.triton.runtime.policy import CARDS
 from latentserve.model.adapters.adapter import with_adapters
 from latentserve.model.decoder import Decoder
-from latentserve.model.spec import Shape
 from latentserve.service.api.core.encoding import JsonAnswer
 from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.fields import Prompted, build_mask

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 from latentserve.model.adapters.adapter import Adapter, load_adapter
 from latentserve.model.adapters.peft import WEIGHT_FILES
 from latentserve.model.conversion.convert import convert

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from latentserve.kernels.backend import get_backend
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend, get_backend
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.model.digest import digest_of

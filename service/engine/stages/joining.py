@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.progress import doing
 from latentserve.model.fields import ModelError
 from latentserve.model.release import RELEASE

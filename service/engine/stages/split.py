@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 
-from latentserve.kernels.contract import Backend
+from latentserve.kernels.backend import Backend
 from latentserve.model.fields import ModelError
 from latentserve.model.layers.cache import lender
 from latentserve.model.part import Part

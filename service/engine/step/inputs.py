@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk, build_bias, table_width
-from latentserve.kernels.contract import Backend
 from latentserve.kernels.masks import Mask
-from latentserve.kernels.moves import idle
 from latentserve.kernels.operands import Places, Samplers, Seats
+from latentserve.kernels.state_indices import no_state_indices
 from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.step.buckets import Bucket, bucket_for
 from latentserve.service.engine.step.ledger import Layout, Ledger, bytes_for
@@ -142,7 +142,7 @@ class StepInputs:
         write("token_ids", plan.token_ids + [0] * sum(padding))
         write("positions", positions)
         if self.recurrent:
-            write("moves", plan.moves + idle(sum(padding)))
+            write("moves", plan.moves + no_state_indices(sum(padding)))
         write("seated", plan.seats + nothing)
         write("cu_seqlens_q", cu_seqlens_q)
         write("cu_seqlens_k", cu_seqlens_k)

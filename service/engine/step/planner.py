@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from latentserve.kernels.moves import idle, moves_of
+from latentserve.kernels.state_indices import no_state_indices, state_indices
 from latentserve.service.engine.request import Token
 from latentserve.service.engine.scheduling.scheduler import Predictions
 from latentserve.service.engine.scheduling.sequence import Sequence
@@ -48,7 +48,7 @@ class Planner:
             if sequence.request.mask.dense is not None:
                 plan.dense_masks[index] = sequence.request.mask
             if self.recurrent:
-                plan.moves.extend(_moves(sequence, first, first + count) + idle(len(own.token_ids)))
+                plan.moves.extend(_moves(sequence, first, first + count) + no_state_indices(len(own.token_ids)))
         return plan
 
 
@@ -58,13 +58,13 @@ def catching_up(plan: Plan, shares: Shares, right: Shares) -> list[list[int]]:
     for (sequence, rows), count in zip(shares.items(), plan.counts, strict=True):
         kept = right.get(sequence, rows)
         own = _moves(sequence, sequence.rows_cached + rows, sequence.rows_cached + kept)
-        moves += idle(rows) + own + idle(count - kept)
+        moves += no_state_indices(rows) + own + no_state_indices(count - kept)
     return moves
 
 
 def _moves(sequence: Sequence, first: int, last: int) -> list[list[int]]:
     source = sequence.seat if sequence.resumes is None or first > sequence.rows_cached else sequence.resumes
-    return moves_of(range(first, last), sequence.request.mask, source, sequence.seat, sequence.saving)
+    return state_indices(range(first, last), sequence.request.mask, source, sequence.seat, sequence.saving)
 
 
 def by_sequence(shares: Shares, predicted: list[list[Token]]) -> Predictions:

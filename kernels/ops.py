@@ -20,12 +20,12 @@ from typing import Any, ClassVar, TypeVar, cast
 import torch
 from torch import Tensor
 
-from latentserve.kernels.batch import Batch
-from latentserve.kernels.bias import MAX_PROGRAMS
+from latentserve.kernels.batch import MAX_PROGRAMS, Batch
 from latentserve.kernels.blocks import Calibrator
 from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.low_rank import Bank, ExpertBanks
-from latentserve.kernels.memory import Memory, Weight
+from latentserve.kernels.memory import Memory
+from latentserve.kernels.memory import Weight as Weight
 from latentserve.kernels.operands import (
     Decay,
     Gate,
@@ -57,14 +57,14 @@ def counted(kernel: Method) -> Method:
     """Count a backend method's calls in `Backend.calls`."""
 
     @functools.wraps(kernel)
-    def counting(self: "Backend", *args: Any, **kwargs: Any) -> Any:
+    def counting(self: "Ops", *args: Any, **kwargs: Any) -> Any:
         self.calls[kernel.__name__] += 1
         return kernel(self, *args, **kwargs)
 
     return cast(Method, counting)
 
 
-class Backend(Memory):
+class Ops(Memory):
     name: ClassVar[str]
     quantizations: ClassVar[tuple[str, ...]] = ()
     plain_torch: ClassVar[bool] = False  # its kernels take any strides, and carry gradients
@@ -82,12 +82,6 @@ class Backend(Memory):
         if quantization is not None and quantization not in self.quantizations:
             advice = "The cpu and triton backends have int8 and int4."
             raise ValueError(f"The {self.name} backend has no {quantization} quantization. {advice}")
-        nearest = next(vars(own) for own in type(self).__mro__ if vars(own).keys() & {"attend", "attend_grouped"})
-        if "attend_grouped" not in nearest:
-            raise ValueError(
-                f"{type(self).__name__} overrides attend, which grouped models never call. Override attend_grouped "
-                "in its place: it is the same kernel, with `groups` after `scale`."
-            )
         self.dtype = DTYPES.get(dtype, torch.bfloat16)
         self.threads = threads or torch.get_num_threads()
         self.quantization = quantization
