@@ -32,27 +32,22 @@ from latentserve.kernels.operands import (
 from latentserve.kernels.ops import Result, counted
 from latentserve.kernels.recording import Recordings, guarded
 from latentserve.kernels.triton import elementwise, recurrence
-from latentserve.kernels.triton.attention.attend import attend
-from latentserve.kernels.triton.attention.attend_expanded import attend_expanded
-from latentserve.kernels.triton.attention.cache_write import scatter, write_cache
-from latentserve.kernels.triton.attention.layout import lay_out
-from latentserve.kernels.triton.attention.mask_to_bias import mask_to_bias
-from latentserve.kernels.triton.attention.rope import rotate
-from latentserve.kernels.triton.attention.select_keys import select_keys
-from latentserve.kernels.triton.log_softmax import log_softmax
+from latentserve.kernels.triton import quantization as weights
+from latentserve.kernels.triton.attention.expanded import attend_expanded
+from latentserve.kernels.triton.attention.indexer import select_keys
+from latentserve.kernels.triton.attention.paged import attend
+from latentserve.kernels.triton.batch import lay_out, mask_to_bias
+from latentserve.kernels.triton.gemm import embed, linear, project
+from latentserve.kernels.triton.kv_cache import scatter, write_cache
+from latentserve.kernels.triton.lora import low_rank
+from latentserve.kernels.triton.moe import route, run_experts
 from latentserve.kernels.triton.norm import apply_norm
-from latentserve.kernels.triton.products import weights
-from latentserve.kernels.triton.products.embed import embed
-from latentserve.kernels.triton.products.experts import run_experts
-from latentserve.kernels.triton.products.linear import linear
-from latentserve.kernels.triton.products.low_rank import low_rank
-from latentserve.kernels.triton.products.project import project
-from latentserve.kernels.triton.products.route import route
+from latentserve.kernels.triton.rope import rotate
 from latentserve.kernels.triton.runtime import policy
 from latentserve.kernels.triton.runtime.interpreter import InterpretingLauncher
 from latentserve.kernels.triton.runtime.launch import Graph, Launcher
 from latentserve.kernels.triton.runtime.numerics import INTERPRETED
-from latentserve.kernels.triton.sampling import sample
+from latentserve.kernels.triton.sampler import log_softmax, sample
 
 
 def _output(out: Tensor | None, like: Tensor, width: int | None = None) -> Tensor:
@@ -120,15 +115,15 @@ class TritonBackend(Backend):
     def launch_settings(self, kernel: str, heads: int, rank: int, rope_width: int) -> dict[str, Any]:
         if kernel not in ("attend", "attend_grouped"):
             return {}
-        row = policy.cover_row(rank, rope_width, latent_is_key=kernel == "attend")
-        tiles = policy.absorbed_tiles(self.launch.card, self.dtype.itemsize, heads, row)
+        row = policy.key_blocks(rank, rope_width, latent_is_key=kernel == "attend")
+        tiles = policy.paged_attention_config(self.launch.card, self.dtype.itemsize, heads, row)
         return {
-            "q_tile": policy.tokens_per_tile(tiles, heads),
-            "kv_tile": tiles.columns,
-            "split": policy.TILES_PER_SPAN * tiles.columns,
-            "rows": tiles.rows,
-            "warps": tiles.warps,
-            "stages": tiles.stages,
+            "q_tile": policy.tokens_per_query_tile(tiles, heads),
+            "kv_tile": tiles.block_n,
+            "split": policy.TILES_PER_SPLIT * tiles.block_n,
+            "rows": tiles.block_m,
+            "warps": tiles.num_warps,
+            "stages": tiles.num_stages,
         }
 
     @checked
@@ -168,7 +163,7 @@ class TritonBackend(Backend):
         return self.pack_blocks(rounded, count, gated=gated, bias=bias)
 
     def unpack(self, weight: Matrix) -> Matrix:
-        return weight.widened() if isinstance(weight, weights.Coded) else weight
+        return weight.dequantized() if isinstance(weight, weights.QuantizedMatrix) else weight
 
     @checked
     def embed(self, token_ids: Tensor, weight: Matrix, *, out: Tensor | None = None) -> Tensor:

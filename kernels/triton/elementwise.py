@@ -1,24 +1,31 @@
-"""What works value by value. It is one kernel, which is compiled with only the steps that a call has."""
+"""The elementwise ops: scaling, residuals, gated activations, GELU and soft caps.
+
+They are one kernel, which is compiled with only the steps that a call has.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.operands import Gate
-from latentserve.kernels.triton.runtime.launch import Launcher, blocks, kernel
-from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, widen
-from latentserve.kernels.triton.runtime.policy import row_tiles
+from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, kernel, row_arguments
+from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, to_float32
+from latentserve.kernels.triton.runtime.policy import row_config
 
 UNLIMITED = tl.constexpr(float("inf"))
+SQRT_HALF = tl.constexpr(0.5**0.5)
 
 
 @triton.jit
-def gated(g: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+def gated_activation(gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    """Apply SwiGLU, GeGLU or gpt-oss's clamped form, as the constants of a `Gate` say."""
     if GATE.limit < UNLIMITED:  # `minimum` would drop a NaN
-        g, up = tl.where(g > GATE.limit, GATE.limit, g), tl.where(up > GATE.limit, GATE.limit, up)
+        gate = tl.where(gate > GATE.limit, GATE.limit, gate)
+        up = tl.where(up > GATE.limit, GATE.limit, up)
         up = tl.where(up < -GATE.limit, -GATE.limit, up)
-    slope = GATE.slope + GATE.cubic * g * g if GATE.cubic != 0 else GATE.slope
-    return g / (1 + tl.exp(-g * slope)) * (up + GATE.shift if GATE.shift != 0 else up)
+    slope = GATE.slope + GATE.cubic * gate * gate if GATE.cubic != 0 else GATE.slope
+    activated = gate / (1 + tl.exp(-gate * slope))
+    return activated * (up + GATE.shift if GATE.shift != 0 else up)
 
 
 @kernel
@@ -33,34 +40,37 @@ def elementwise_kernel(
     gains: tl.tensor,
     period: tl.int32,
     positions: tl.tensor,
-    position_stride: tl.int32,
+    positions_stride: tl.int32,
     num_tokens: tl.int32,
     GATE: tl.constexpr,
-    LIMIT: tl.constexpr,
-    FACTORS: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    MULTIPLIERS: tl.constexpr,
     SIGMOID: tl.constexpr,
     GELU: tl.constexpr,
     C: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """The other operand is the up-projections under a GATE, or so many FACTORS for a token, or else a residual."""
-    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns, live = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tokens < num_tokens
-    x = widen(load_rows(x_ptr + tokens * X_STRIDE, live, columns, C)) * factor
+    """`other` is the up projection under a GATE, or so many MULTIPLIERS for each token, or else a residual."""
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    row_mask = tokens < num_tokens
+    x = to_float32(load_rows(x_ptr + tokens * X_STRIDE, row_mask, columns, C)) * factor
     if gains is not None:
-        x *= tl.load(gains + tl.load(positions + tokens * position_stride, mask=live, other=0) // period)[:, None]
-    if LIMIT is not None:
-        x = LIMIT - 2 * LIMIT / (1 + tl.exp(x * (2 / LIMIT)))
+        token_positions = tl.load(positions + tokens * positions_stride, mask=row_mask, other=0)
+        x *= tl.load(gains + token_positions // period)[:, None]
+    if SOFT_CAP is not None:
+        x = SOFT_CAP - 2 * SOFT_CAP / (1 + tl.exp(x * (2 / SOFT_CAP)))
     if GELU:
-        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    if FACTORS is not None:
-        by = widen(load_rows(other_ptr + tokens * OTHER_STRIDE, live, columns if FACTORS > 1 else columns * 0, C))
-        x *= 1 / (1 + tl.exp(-by)) if SIGMOID else by
+        x *= 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
+    if MULTIPLIERS is not None:
+        other_columns = columns if MULTIPLIERS > 1 else columns * 0
+        multipliers = to_float32(load_rows(other_ptr + tokens * OTHER_STRIDE, row_mask, other_columns, C))
+        x *= 1 / (1 + tl.exp(-multipliers)) if SIGMOID else multipliers
     elif other_ptr is not None:
-        other = widen(load_rows(other_ptr + tokens * OTHER_STRIDE, live, columns, C))
-        x = x + other if GATE is None else gated(x, other, GATE)
-    store_rows(out_ptr + tokens * OUT_STRIDE, live, columns, C, x)
+        other = to_float32(load_rows(other_ptr + tokens * OTHER_STRIDE, row_mask, columns, C))
+        x = x + other if GATE is None else gated_activation(x, other, GATE)
+    store_rows(out_ptr + tokens * OUT_STRIDE, row_mask, columns, C, x)
 
 
 def apply(
@@ -80,10 +90,30 @@ def apply(
     period: int = 1,
     positions: Tensor | None = None,
 ) -> Tensor:
-    (tokens, width), other, tiles = x.shape, up if gate else residual if by is None else by, row_tiles(x.shape[1])
-    grid = blocks(tokens, tiles.rows), blocks(width, tiles.columns)
-    rows = x, x.stride(0), other, 0 if other is None else other.stride(0), out, out.stride(0)
-    scales = float(factor), gains, period, positions, 0 if positions is None else positions.stride(0)
-    steps = gate, limit, None if by is None else by.shape[1], sigmoid, gelu
-    launch(elementwise_kernel, grid, tiles, *rows, *scales, tokens, *steps, width, tiles.rows, tiles.columns)
+    """Run the elementwise steps that the keywords name. At most one of `residual`, `up` and `by` is given."""
+    num_tokens, width = x.shape
+    config = row_config(width)
+    other = next((tensor for tensor in (residual, up, by) if tensor is not None), None)
+    launch(
+        elementwise_kernel,
+        (cdiv(num_tokens, config.block_m), cdiv(width, config.block_n)),
+        config,
+        **row_arguments("x", x),
+        **row_arguments("other", other),
+        **row_arguments("out", out),
+        factor=float(factor),
+        gains=gains,
+        period=period,
+        positions=positions,
+        positions_stride=0 if positions is None else positions.stride(0),
+        num_tokens=num_tokens,
+        GATE=gate,
+        SOFT_CAP=limit,
+        MULTIPLIERS=None if by is None else by.shape[1],
+        SIGMOID=sigmoid,
+        GELU=gelu,
+        C=width,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+    )
     return out

@@ -1,79 +1,87 @@
-"""RMSNorm and, with a bias, LayerNorm. The linear and cache kernels call the same two steps."""
+"""RMSNorm and, with a bias, LayerNorm. The GEMM and the KV cache write fuse the same two steps."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.operands import Norm
-from latentserve.kernels.triton.runtime.launch import Launcher, blocks, kernel
-from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, widen
-from latentserve.kernels.triton.runtime.policy import row_tiles
+from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, kernel, row_arguments
+from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, to_float32
+from latentserve.kernels.triton.runtime.policy import row_config
 
 
 @triton.jit
-def sum_rows(x: tl.tensor, IN_PAIRS: tl.constexpr) -> tl.tensor:
-    """Sum each row in the order of its register layout or, IN_PAIRS, as a tree that no layout changes."""
-    if IN_PAIRS and x.shape[1] > 2:
-        total = sum_rows(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2), IN_PAIRS)
+def sum_rows(x: tl.tensor, PAIRWISE: tl.constexpr) -> tl.tensor:
+    """Sum each row in the order of its register layout or, if PAIRWISE, as a tree that no layout changes."""
+    if PAIRWISE and x.shape[1] > 2:
+        total = sum_rows(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2), PAIRWISE)
     else:
         total = tl.sum(x, 1)
     return total
 
 
 @triton.jit
-def measure(
-    rows: tl.tensor,
-    live: tl.tensor,
+def row_statistics(
+    x_rows: tl.tensor,
+    row_mask: tl.tensor,
     eps: tl.tensor,
     CENTRED: tl.constexpr,
     C: tl.constexpr,
-    STEP: tl.constexpr,
-    IN_PAIRS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PAIRWISE: tl.constexpr,
 ) -> tl.tuple:
-    """Each row's mean, or 0 unless CENTRED, and the reciprocal of its spread about that."""
-    mean = tl.full(rows.shape, 0.0, tl.float32)
+    """Return each row's mean, which is 0 unless CENTRED, and the reciprocal of its standard deviation about that."""
+    mean = tl.full(x_rows.shape, 0.0, tl.float32)
     if CENTRED:
-        sums = tl.full((rows.shape[0], STEP), 0.0, tl.float32)
-        for first in range(0, C, STEP):
-            sums += widen(load_rows(rows, live, first + tl.arange(0, STEP), C))
-        mean = sum_rows(sums, IN_PAIRS) / C
-    squares = tl.full((rows.shape[0], STEP), 0.0, tl.float32)
-    for first in range(0, C, STEP):
-        columns = first + tl.arange(0, STEP)
-        x = tl.where(columns[None, :] < C, widen(load_rows(rows, live, columns, C)) - mean[:, None], 0.0)
+        sums = tl.full((x_rows.shape[0], BLOCK_N), 0.0, tl.float32)
+        for first in range(0, C, BLOCK_N):
+            sums += to_float32(load_rows(x_rows, row_mask, first + tl.arange(0, BLOCK_N), C))
+        mean = sum_rows(sums, PAIRWISE) / C
+    squares = tl.full((x_rows.shape[0], BLOCK_N), 0.0, tl.float32)
+    for first in range(0, C, BLOCK_N):
+        columns = first + tl.arange(0, BLOCK_N)
+        x = tl.where(columns[None, :] < C, to_float32(load_rows(x_rows, row_mask, columns, C)) - mean[:, None], 0.0)
         squares += x * x
-    return mean, tl.rsqrt(sum_rows(squares, IN_PAIRS) / C + eps)
+    return mean, tl.rsqrt(sum_rows(squares, PAIRWISE) / C + eps)
 
 
 @triton.jit
 def normalise(
-    x: tl.tensor, spread: tl.tuple, gain_ptr: tl.tensor, shift_ptr: tl.tensor, columns: tl.tensor, C: tl.constexpr
+    x: tl.tensor,
+    statistics: tl.tuple,
+    norm_weight_ptr: tl.tensor,
+    norm_bias_ptr: tl.tensor,
+    columns: tl.tensor,
+    C: tl.constexpr,
 ) -> tl.tensor:
-    """Apply what `measure` found to some columns of the rows."""
-    mean, scale = spread
-    x = (widen(x) - mean[:, None]) * scale[:, None] * tl.load(gain_ptr + columns, mask=columns < C, other=0.0)[None, :]
-    if shift_ptr is not None:
-        x += tl.load(shift_ptr + columns, mask=columns < C, other=0.0)[None, :]
+    """Normalise some columns of the rows whose `row_statistics` are given."""
+    mean, rstd = statistics
+    x = (to_float32(x) - mean[:, None]) * rstd[:, None]
+    x *= tl.load(norm_weight_ptr + columns, mask=columns < C, other=0.0)[None, :]
+    if norm_bias_ptr is not None:
+        x += tl.load(norm_bias_ptr + columns, mask=columns < C, other=0.0)[None, :]
     return x
 
 
 @triton.jit
 def norm_rows(
-    rows: tl.tensor,
+    x_rows: tl.tensor,
     out_rows: tl.tensor,
-    live: tl.tensor,
-    gain_ptr: tl.tensor,
-    shift_ptr: tl.tensor,
+    row_mask: tl.tensor,
+    norm_weight_ptr: tl.tensor,
+    norm_bias_ptr: tl.tensor,
     eps: tl.tensor,
     C: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     # The layout follows the type stored. The fused cache write stores bf16 and the spliced one fp32, yet they agree.
-    spread = measure(rows, live, eps, shift_ptr is not None, C, STEP, IN_PAIRS=True)
-    for first in range(0, C, STEP):
-        columns = first + tl.arange(0, STEP)
-        x = load_rows(rows, live, columns, C)
-        store_rows(out_rows, live, columns, C, normalise(x, spread, gain_ptr, shift_ptr, columns, C))
+    statistics = row_statistics(x_rows, row_mask, eps, norm_bias_ptr is not None, C, BLOCK_N, PAIRWISE=True)
+    for first in range(0, C, BLOCK_N):
+        columns = first + tl.arange(0, BLOCK_N)
+        x = load_rows(x_rows, row_mask, columns, C)
+        store_rows(out_rows, row_mask, columns, C, normalise(x, statistics, norm_weight_ptr, norm_bias_ptr, columns, C))
 
 
 @kernel
@@ -82,27 +90,39 @@ def norm_kernel(
     X_STRIDE: tl.constexpr,
     out_ptr: tl.tensor,
     OUT_STRIDE: tl.constexpr,
-    gain_ptr: tl.tensor,
-    shift_ptr: tl.tensor,
+    norm_weight_ptr: tl.tensor,
+    norm_bias_ptr: tl.tensor,
     eps: tl.float32,
     num_tokens: tl.int32,
     C: tl.constexpr,
-    ROWS: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    rows, out_rows = x_ptr + tokens * X_STRIDE, out_ptr + tokens * OUT_STRIDE
-    norm_rows(rows, out_rows, tokens < num_tokens, gain_ptr, shift_ptr, eps, C, STEP)
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    x_rows = x_ptr + tokens * X_STRIDE
+    out_rows = out_ptr + tokens * OUT_STRIDE
+    norm_rows(x_rows, out_rows, tokens < num_tokens, norm_weight_ptr, norm_bias_ptr, eps, C, BLOCK_N)
 
 
-def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, float]:
-    """`gain_ptr`, `shift_ptr` and `eps`."""
-    return (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
+def norm_arguments(norm: Norm | None) -> dict[str, Any]:
+    if norm is None:
+        return {"norm_weight_ptr": None, "norm_bias_ptr": None, "eps": 0.0}
+    return {"norm_weight_ptr": norm.weight, "norm_bias_ptr": norm.bias, "eps": norm.eps}
 
 
 def apply_norm(launch: Launcher, x: Tensor, norm: Norm, out: Tensor) -> Tensor:
-    tokens, width = x.shape
-    tiles = row_tiles(width)
-    operands = x, x.stride(0), out, out.stride(0), *norm_arguments(norm)
-    launch(norm_kernel, (blocks(tokens, tiles.rows),), tiles, *operands, tokens, width, tiles.rows, tiles.columns)
+    num_tokens, width = x.shape
+    config = row_config(width)
+    launch(
+        norm_kernel,
+        (cdiv(num_tokens, config.block_m),),
+        config,
+        **row_arguments("x", x),
+        **row_arguments("out", out),
+        **norm_arguments(norm),
+        num_tokens=num_tokens,
+        C=width,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+    )
     return out

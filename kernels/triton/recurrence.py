@@ -1,35 +1,44 @@
-"""The short convolution and the gated delta rule. A program keeps part of one sequence's state in its registers."""
+"""The recurrent layers: the short causal convolution, and the gated delta rule of linear attention.
+
+A program keeps part of one sequence's state in its registers, and goes a token at a time. Each token has three state
+indices: one to read the state from before it, and two to write the state to after it.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.kernels import operands, state_indices
+from latentserve.kernels import operands
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import Decay
-from latentserve.kernels.triton.runtime.launch import Launcher, blocks, kernel
-from latentserve.kernels.triton.runtime.numerics import narrow, widen
-from latentserve.kernels.triton.runtime.policy import Tiles
+from latentserve.kernels.state_indices import NONE
+from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, kernel, row_arguments
+from latentserve.kernels.triton.runtime.numerics import round_to, to_float32
+from latentserve.kernels.triton.runtime.policy import TileConfig
 
-NONE, STRIP, UNIT_EPS = map(tl.constexpr, (state_indices.NONE, operands.STRIP, operands.UNIT_EPS))
-CHANNELS = 128
-
-
-@triton.jit
-def read_state(held: tl.tensor, states: tl.tensor, slot: tl.tensor, SIZE: tl.constexpr, live: tl.tensor) -> tl.tensor:
-    if slot >= 0:
-        held = tl.load(states + slot.to(tl.int64) * SIZE, mask=live, other=0.0)
-    elif slot != NONE:
-        held = tl.zeros_like(held)
-    return held
+NO_STATE = tl.constexpr(NONE)
+STRIP = tl.constexpr(operands.STRIP)  # the columns of the delta rule's state that one program has
+L2_NORM_EPS = tl.constexpr(operands.UNIT_EPS)
+CONVOLUTION_CONFIG = TileConfig(block_m=1, block_n=128)
 
 
 @triton.jit
-def write_state(held: tl.tensor, states: tl.tensor, move: tl.tensor, SIZE: tl.constexpr, live: tl.tensor) -> None:
+def read_state(state: tl.tensor, states: tl.tensor, index: tl.tensor, SIZE: tl.constexpr, mask: tl.tensor) -> tl.tensor:
+    """Return the stored state with this index, or zeros, or the running `state` as it is."""
+    if index >= 0:
+        state = tl.load(states + index.to(tl.int64) * SIZE, mask=mask, other=0.0)
+    elif index != NO_STATE:
+        state = tl.zeros_like(state)
+    return state
+
+
+@triton.jit
+def write_state(state: tl.tensor, states: tl.tensor, indices: tl.tensor, SIZE: tl.constexpr, mask: tl.tensor) -> None:
+    """Store the running state wherever the last two of a token's state indices say."""
     for write in tl.static_range(1, 3):
-        slot = tl.load(move + write)
-        if slot >= 0:
-            tl.store(states + slot.to(tl.int64) * SIZE, held, mask=live)
+        index = tl.load(indices + write)
+        if index >= 0:
+            tl.store(states + index.to(tl.int64) * SIZE, state, mask=mask)
 
 
 @kernel
@@ -42,97 +51,144 @@ def convolve_kernel(
     states_ptr: tl.tensor,
     out_ptr: tl.tensor,
     cu_seqlens_q: tl.tensor,
-    all_moves: tl.tensor,
+    state_indices: tl.tensor,
     SILU: tl.constexpr,
     C: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    sequence, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    live, states, taps = columns < C, states_ptr + columns, taps_ptr + columns
-    bias = tl.zeros([COLUMNS], tl.float32) if bias_ptr is None else tl.load(bias_ptr + columns, mask=live)
-    third, second, first = tl.zeros_like(bias), tl.zeros_like(bias), tl.zeros_like(bias)  # tokens back
-    reads = 0
+    """Each program takes some channels of one sequence. Its state is their last three inputs."""
+    sequence = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    mask = columns < C
+    states = states_ptr + columns
+    taps = taps_ptr + columns
+    bias = tl.zeros([BLOCK_N], tl.float32) if bias_ptr is None else tl.load(bias_ptr + columns, mask=mask)
+    three_back = tl.zeros_like(bias)
+    two_back = tl.zeros_like(bias)
+    one_back = tl.zeros_like(bias)
+    num_reads = 0  # the tokens before a sequence's first read give zeros
     for token in range(tl.load(cu_seqlens_q + sequence), tl.load(cu_seqlens_q + sequence + 1)):
-        move, at = all_moves + 3 * token, tl.cast(token, tl.int64)
-        slot, x = tl.load(move), widen(tl.load(x_ptr + at * X_STRIDE + columns, mask=live))
-        reads += (slot != NONE).to(tl.int32)
-        third = read_state(third, states, slot, 3 * C, live)
-        second = read_state(second, states + C, slot, 3 * C, live)
-        first = read_state(first, states + 2 * C, slot, 3 * C, live)
-        y = bias + third * tl.load(taps, mask=live) + second * tl.load(taps + TAPS_STRIDE, mask=live)
-        y = y + first * tl.load(taps + 2 * TAPS_STRIDE, mask=live) + x * tl.load(taps + 3 * TAPS_STRIDE, mask=live)
-        y = y / (1 + tl.exp(-y)) if SILU else y
-        if reads == 0:
+        indices = state_indices + 3 * token
+        row = tl.cast(token, tl.int64)
+        source = tl.load(indices)
+        x = to_float32(tl.load(x_ptr + row * X_STRIDE + columns, mask=mask))
+        num_reads += (source != NO_STATE).to(tl.int32)
+        three_back = read_state(three_back, states, source, 3 * C, mask)
+        two_back = read_state(two_back, states + C, source, 3 * C, mask)
+        one_back = read_state(one_back, states + 2 * C, source, 3 * C, mask)
+
+        y = bias + three_back * tl.load(taps, mask=mask)
+        y += two_back * tl.load(taps + TAPS_STRIDE, mask=mask)
+        y += one_back * tl.load(taps + 2 * TAPS_STRIDE, mask=mask)
+        y += x * tl.load(taps + 3 * TAPS_STRIDE, mask=mask)
+        if SILU:
+            y = y / (1 + tl.exp(-y))
+        if num_reads == 0:
             y = tl.zeros_like(y)
-        tl.store(out_ptr + at * C + columns, narrow(y, out_ptr.dtype.element_ty), mask=live)
-        third, second, first = second, first, x
-        write_state(third, states, move, 3 * C, live)
-        write_state(second, states + C, move, 3 * C, live)
-        write_state(first, states + 2 * C, move, 3 * C, live)
+        tl.store(out_ptr + row * C + columns, round_to(y, out_ptr.dtype.element_ty), mask=mask)
+
+        three_back, two_back, one_back = two_back, one_back, x
+        write_state(three_back, states, indices, 3 * C, mask)
+        write_state(two_back, states + C, indices, 3 * C, mask)
+        write_state(one_back, states + 2 * C, indices, 3 * C, mask)
 
 
 def convolve(
     launch: Launcher, x: Tensor, taps: Tensor, states: Tensor, batch: Batch, bias: Tensor | None, silu: bool
 ) -> Tensor:
-    out, grid = x.new_empty(x.shape), (len(batch.q_lens), blocks(x.shape[1], CHANNELS))
-    tensors = x, x.stride(0), taps, taps.stride(0), bias, states, out, batch.cu_seqlens_q, batch.moves
-    launch(convolve_kernel, grid, Tiles(1, CHANNELS, warps=4, stages=1), *tensors, silu, x.shape[1], CHANNELS)
+    out = x.new_empty(x.shape)
+    channels = x.shape[1]
+    launch(
+        convolve_kernel,
+        (len(batch.q_lens), cdiv(channels, CONVOLUTION_CONFIG.block_n)),
+        CONVOLUTION_CONFIG,
+        **row_arguments("x", x),
+        **row_arguments("taps", taps),
+        bias_ptr=bias,
+        states_ptr=states,
+        out_ptr=out,
+        cu_seqlens_q=batch.cu_seqlens_q,
+        state_indices=batch.moves,
+        SILU=silu,
+        C=channels,
+        BLOCK_N=CONVOLUTION_CONFIG.block_n,
+    )
     return out
 
 
 @triton.jit
-def at_unit_length(places: tl.tensor, live: tl.tensor) -> tl.tensor:
-    x = widen(tl.load(places, mask=live, other=0.0))
-    return x / tl.sqrt(tl.sum(x * x) + UNIT_EPS)
+def load_l2_normalised(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    x = to_float32(tl.load(pointers, mask=mask, other=0.0))
+    return x / tl.sqrt(tl.sum(x * x) + L2_NORM_EPS)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    lost_in_sum = small - ((1 + small) - 1)  # putting it back makes this a log1p
+    return tl.where(x > 0, x, 0.0) + tl.log(1 + small) + lost_in_sum / (1 + small)
 
 
 @kernel
 def delta_rule_kernel(
     q: tl.tensor,
+    Q_STRIDES: tl.constexpr,
     k: tl.tensor,
+    K_STRIDES: tl.constexpr,
     v: tl.tensor,
+    V_STRIDES: tl.constexpr,
     forget: tl.tensor,
+    FORGET_STRIDES: tl.constexpr,
     write: tl.tensor,
-    STRIDES: tl.constexpr,
-    rates: tl.tensor,
-    bias: tl.tensor,
+    WRITE_STRIDES: tl.constexpr,
+    decay_rates: tl.tensor,
+    decay_bias: tl.tensor,
     states_ptr: tl.tensor,
     out_ptr: tl.tensor,
     cu_seqlens_q: tl.tensor,
-    all_moves: tl.tensor,
-    BY_ROW: tl.constexpr,
+    state_indices: tl.tensor,
+    DECAY_BY_CHANNEL: tl.constexpr,
     H: tl.constexpr,
-    EACH: tl.constexpr,
+    HEADS_PER_KEY: tl.constexpr,
     D: tl.constexpr,
     V: tl.constexpr,
-    ROWS: tl.constexpr,
+    PADDED_D: tl.constexpr,
 ) -> None:
-    """STRIDES are those of the first five operands, by token and then by head."""
-    sequence, head, strip = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    rows, columns = tl.arange(0, ROWS), strip * STRIP + tl.arange(0, STRIP)
+    """Each program takes a [D, STRIP] part of one head's state. Strides are by token and then by head."""
     STRIPS: tl.constexpr = (V + STRIP - 1) // STRIP
-    states = states_ptr + ((head * STRIPS + strip) * D + rows[:, None]) * STRIP + tl.arange(0, STRIP)[None, :]
-    live, own = rows < D, rows if BY_ROW else rows * 0
-    rate, shift = tl.load(rates + head), tl.load(bias + head * (D if BY_ROW else 1) + own, mask=live, other=0.0)
-    matrix, reads = tl.zeros([ROWS, STRIP], tl.float32), 0
+    STATE_SIZE: tl.constexpr = H * STRIPS * D * STRIP
+    sequence = tl.program_id(0)
+    head = tl.program_id(1)
+    strip = tl.program_id(2)
+    channels = tl.arange(0, PADDED_D)
+    columns = strip * STRIP + tl.arange(0, STRIP)
+    states = states_ptr + ((head * STRIPS + strip) * D + channels[:, None]) * STRIP + tl.arange(0, STRIP)[None, :]
+    mask = channels < D
+    decay_channels = channels if DECAY_BY_CHANNEL else channels * 0
+    rate = tl.load(decay_rates + head)
+    bias = tl.load(decay_bias + head * (D if DECAY_BY_CHANNEL else 1) + decay_channels, mask=mask, other=0.0)
+    state = tl.zeros([PADDED_D, STRIP], tl.float32)
+    num_reads = 0  # the tokens before a sequence's first read give zeros
     for token in range(tl.load(cu_seqlens_q + sequence), tl.load(cu_seqlens_q + sequence + 1)):
-        move, at = all_moves + 3 * token, tl.cast(token, tl.int64)
-        reads += (tl.load(move) != NONE).to(tl.int32)
-        matrix = read_state(matrix, states, tl.load(move), H * STRIPS * D * STRIP, live[:, None])
-        query = at_unit_length(q + at * STRIDES[0] + head // EACH * STRIDES[1] + rows, live)
-        key = at_unit_length(k + at * STRIDES[2] + head // EACH * STRIDES[3] + rows, live)
-        value = widen(tl.load(v + at * STRIDES[4] + head * STRIDES[5] + columns, mask=columns < V, other=0.0))
-        x = widen(tl.load(forget + at * STRIDES[6] + head * STRIDES[7] + own, mask=live, other=0.0)) + shift
-        u = tl.exp(-tl.abs(x))  # ln(1 + u), with what the sum's rounding loses put back
-        softplus = tl.where(x > 0, x, 0.0) + tl.log(1 + u) + (u - ((1 + u) - 1)) / (1 + u)
-        matrix *= tl.exp(-rate * softplus)[:, None]
-        strength = 1 / (1 + tl.exp(-widen(tl.load(write + at * STRIDES[8] + head * STRIDES[9]))))
-        matrix += key[:, None] * (strength * (value - tl.sum(key[:, None] * matrix, axis=0)))[None, :]
-        result = tl.sum(query[:, None] * matrix, axis=0) * D**-0.5
-        if reads == 0:
-            result = tl.zeros_like(result)
-        tl.store(out_ptr + (at * H + head) * V + columns, narrow(result, out_ptr.dtype.element_ty), mask=columns < V)
-        write_state(matrix, states, move, H * STRIPS * D * STRIP, live[:, None])
+        indices = state_indices + 3 * token
+        row = tl.cast(token, tl.int64)
+        num_reads += (tl.load(indices) != NO_STATE).to(tl.int32)
+        state = read_state(state, states, tl.load(indices), STATE_SIZE, mask[:, None])
+        query = load_l2_normalised(q + row * Q_STRIDES[0] + head // HEADS_PER_KEY * Q_STRIDES[1] + channels, mask)
+        key = load_l2_normalised(k + row * K_STRIDES[0] + head // HEADS_PER_KEY * K_STRIDES[1] + channels, mask)
+        value = to_float32(tl.load(v + row * V_STRIDES[0] + head * V_STRIDES[1] + columns, mask=columns < V, other=0.0))
+
+        forget_ptrs = forget + row * FORGET_STRIDES[0] + head * FORGET_STRIDES[1] + decay_channels
+        forget_gate = softplus(to_float32(tl.load(forget_ptrs, mask=mask, other=0.0)) + bias)
+        state *= tl.exp(-rate * forget_gate)[:, None]
+        beta = 1 / (1 + tl.exp(-to_float32(tl.load(write + row * WRITE_STRIDES[0] + head * WRITE_STRIDES[1]))))
+        state += key[:, None] * (beta * (value - tl.sum(key[:, None] * state, axis=0)))[None, :]
+
+        output = tl.sum(query[:, None] * state, axis=0) * D**-0.5
+        if num_reads == 0:
+            output = tl.zeros_like(output)
+        tl.store(out_ptr + (row * H + head) * V + columns, round_to(output, out_ptr.dtype.element_ty), mask=columns < V)
+        write_state(state, states, indices, STATE_SIZE, mask[:, None])
 
 
 def delta_rule(
@@ -146,10 +202,35 @@ def delta_rule(
     states: Tensor,
     batch: Batch,
 ) -> Tensor:
-    (_, heads, width), depth, inputs, out = v.shape, q.shape[2], (q, k, v, forget, write), q.new_empty(v.shape)
-    rows, strides = triton.next_power_of_2(depth), tuple(stride for one in inputs for stride in one.stride()[:2])
-    tensors = decay.rates, decay.bias.contiguous(), states, out, batch.cu_seqlens_q, batch.moves
-    sizes = forget.shape[2] > 1, heads, heads // q.shape[1], depth, width, rows
-    grid, tiles = (len(batch.q_lens), heads, states.shape[2]), Tiles(rows, operands.STRIP, warps=2, stages=1)
-    launch(delta_rule_kernel, grid, tiles, *inputs, strides, *tensors, *sizes)
+    _, heads, value_width = v.shape
+    _, key_heads, key_width = q.shape
+    config = TileConfig(block_m=triton.next_power_of_2(key_width), block_n=operands.STRIP, num_warps=2)
+    out = q.new_empty(v.shape)
+    launch(
+        delta_rule_kernel,
+        (len(batch.q_lens), heads, states.shape[2]),
+        config,
+        q=q,
+        Q_STRIDES=q.stride()[:2],
+        k=k,
+        K_STRIDES=k.stride()[:2],
+        v=v,
+        V_STRIDES=v.stride()[:2],
+        forget=forget,
+        FORGET_STRIDES=forget.stride()[:2],
+        write=write,
+        WRITE_STRIDES=write.stride()[:2],
+        decay_rates=decay.rates,
+        decay_bias=decay.bias.contiguous(),
+        states_ptr=states,
+        out_ptr=out,
+        cu_seqlens_q=batch.cu_seqlens_q,
+        state_indices=batch.moves,
+        DECAY_BY_CHANNEL=forget.shape[2] > 1,
+        H=heads,
+        HEADS_PER_KEY=heads // key_heads,
+        D=key_width,
+        V=value_width,
+        PADDED_D=config.block_m,
+    )
     return out

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from latentserve.kernels.operands import Matrix, Norm
-from latentserve.kernels.triton.attention import merge
+from latentserve.kernels.triton.attention import softmax
 from tests.conftest import shared_backend
 from tests.emulator import is_emulated
 from tests.emulator.memory import Fault
@@ -50,11 +50,11 @@ def test_triton_without_its_barriers_races_in_shared_memory(triton, remove):
 
 
 def test_triton_without_one_barrier_of_ours_races_in_global_memory(triton, remove):
-    """A prompt's later splits are written to global memory, and then folded into the first by other warps."""
+    """A prompt's later splits are written to global memory, and then merged into the first by other warps."""
     case = paged_case(triton, [(17, 600)], dtype=torch.bfloat16)
     check(case)
-    first_barrier = inspect.getsource(merge).splitlines().index("    tl.debug_barrier()") + 1
-    remove(lambda instruction: (instruction.opcode, instruction.source) == ("bar.sync", f"merge.py:{first_barrier}"))
+    first_barrier = inspect.getsource(softmax).splitlines().index("    tl.debug_barrier()") + 1
+    remove(lambda instruction: (instruction.opcode, instruction.source) == ("bar.sync", f"softmax.py:{first_barrier}"))
     with pytest.raises(Fault, match=r"attend_kernel.*ld\.global.*a race"):
         check(case)
 

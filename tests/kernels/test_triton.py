@@ -139,12 +139,12 @@ def test_triton_may_be_imported_before_the_backend():
 
 def test_a_prompts_scratch_does_not_grow_with_the_depth(triton, monkeypatch):
     scratch = []
-    monkeypatch.setattr(triton.launch, "start", lambda _, __, ___, named: scratch.append(named.get("mixed_ptr")))
+    monkeypatch.setattr(triton.launch, "start", lambda _, __, arguments: scratch.append(arguments.get("acc_ptr")))
     for depth in (600, 60_000):
         batch, queries = Batch.build(triton, [Chunk(40, depth, [0] * depth)], PAGE), randn(triton, 40, 3, 26)
         triton.attend(queries[..., :20], queries[..., 20:], triton.new_cache(1, PAGE, 26), batch, 1.0)
-    shallow, deep = (tensor.nbytes for tensor in scratch if tensor is not None)
-    assert shallow == deep
+    sizes = [tensor.nbytes for tensor in scratch if tensor is not None]
+    assert sizes == sizes[:1] * 4  # attention and its merge, at each depth
 
 
 @pytest.mark.parametrize("groups", [None, 3])

@@ -120,10 +120,9 @@ def test_no_triton_kernel_compiles_after_warm_up(tmp_path, monkeypatch, kind):
             return name, value.dtype, name.endswith("_ptr") and value.data_ptr() % 16 == 0
         return name, type(value) if name.islower() else value
 
-    def start(self, function, grid, args, options):
-        named = dict(zip(function.arg_names, args, strict=False)) | options
-        used.add((function.__name__, *(variant(*pair) for pair in named.items())))
-        run(self, function, grid, args, options)
+    def start(self, function, grid, arguments):
+        used.add((function.__name__, *(variant(*pair) for pair in arguments.items())))
+        run(self, function, grid, arguments)
 
     settings = {"num_attention_heads": 3, "num_key_value_heads": 3, "num_hidden_layers": 1, "first_k_dense_replace": 0}
     engine = Engine.load(str(write_checkpoint(tmp_path, kind, **settings)), attention_backend="triton")

@@ -1,1 +1,1 @@
-"""Attention, and the kernels that place tokens and write the cache for it."""
+"""Attention on the GPU: over the paged KV cache (MLA and GQA), on expanded keys and values, and the sparse indexer."""

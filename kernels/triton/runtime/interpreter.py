@@ -16,11 +16,13 @@ _set_up_and_call = InterpretedFunction.__call__
 
 
 class InterpretingLauncher(Launcher):
-    frozen: list[tuple[Any, ...]] | None = None  # while capturing
+    """Runs each kernel's Python source on the host, one program at a time."""
+
+    captured: list[tuple[Any, ...]] | None = None  # the launches so far, while capturing
 
     def capture(self, run: Callable[[], Any]) -> Graph:
-        """As a CUDA graph would: later batches meet the same grids, scalars and addresses."""
-        launches = self.frozen = []
+        """Stand in for a CUDA graph: a replay on a later batch has the same grids, scalars and addresses."""
+        launches = self.captured = []
 
         def replay() -> None:
             for launch in launches:
@@ -29,19 +31,19 @@ class InterpretingLauncher(Launcher):
         try:
             return Graph(replay, run(), launches)
         finally:
-            self.frozen = None
+            self.captured = None
 
-    def start(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if self.frozen is not None:
-            self.frozen.append((function, grid, args, options))
+    def start(self, function: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+        if self.captured is not None:
+            self.captured.append((function, grid, arguments))
             return
-        ready = set()
+        modules_set_up = set()
 
         def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
             """The interpreter sets the language up at each call of a helper, which is slow. Once a module is enough."""
-            if helper.fn.__module__ in ready:
+            if helper.fn.__module__ in modules_set_up:
                 return _interpreted(helper.fn).rewrite()(*args, **kwargs)
-            ready.add(helper.fn.__module__)
+            modules_set_up.add(helper.fn.__module__)
             return _set_up_and_call(_interpreted(helper.fn), *args, **kwargs)
 
         with (
@@ -51,4 +53,4 @@ class InterpretingLauncher(Launcher):
             # NumPy warns of the infinities in masked lanes, which a GPU computes and drops in silence.
             warnings.catch_warnings(action="ignore", category=RuntimeWarning),
         ):
-            function[grid](*args, **options)
+            function[grid](**arguments)

@@ -1,4 +1,4 @@
-"""How a kernel is declared and started."""
+"""Declaring a Triton kernel, launching it, and capturing launches in a CUDA graph."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ from torch import Tensor
 from latentserve.kernels.batch import Bias
 from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.triton.runtime.kernel_cache import VerifiedCache
-from latentserve.kernels.triton.runtime.policy import Card, Tiles
+from latentserve.kernels.triton.runtime.policy import Card, TileConfig
 
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 OPTIONS = {
@@ -28,7 +28,7 @@ triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or VerifiedC
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, specialised only on constants and on the alignment of the arguments named `*_ptr`.
+    """Declare a kernel that is specialised only on constants, and on the alignment of the arguments named `*_ptr`.
 
     By default Triton compiles again whenever an integer becomes 1 or a multiple of 16, or an index table starts at an
     odd place. Either would let a new length stall a request.
@@ -39,6 +39,8 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 class Graph(NamedTuple):
+    """A captured step. Each replay writes its results to the same tensors."""
+
     replay: Callable[[], None]
     result: Any
     owned: list[Any]  # the tensors that it points at, but for the memory of the graphs' own pool
@@ -46,8 +48,10 @@ class Graph(NamedTuple):
 
 @dataclass
 class Launcher:
+    """Launches kernels on one device. Subclasses run them in the interpreter, or only compile them."""
+
     card: Card
-    dtype: torch.dtype  # of a product's inputs
+    dtype: torch.dtype  # of a GEMM's inputs
     device: torch.device
 
     def __post_init__(self) -> None:
@@ -83,25 +87,27 @@ class Launcher:
         finally:
             self._captured_storages = None
 
-    def __call__(self, function: Any, grid: tuple[int, ...], tiles: Tiles, *args: Any, **named: Any) -> None:
+    def __call__(self, function: Any, grid: tuple[int, ...], config: TileConfig, /, **arguments: Any) -> None:
+        """Launch a kernel, unless its grid is empty."""
         if all(grid):
-            schedule = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-            self.start(function, grid, args, named | schedule | OPTIONS)
+            schedule = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+            self.start(function, grid, arguments | schedule | OPTIONS)
 
-    def start(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    def start(self, function: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
         with torch.cuda.device(self.device):  # Triton launches on the thread's current one
-            function[grid](*args, **options)
+            function[grid](**arguments)
         if self._captured_storages is not None:
-            tensors = (value for value in (*args, *options.values()) if isinstance(value, Tensor))
+            tensors = (value for value in arguments.values() if isinstance(value, Tensor))
             self._captured_storages += [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
 
 
-def blocks(size: int, block: int) -> int:
+def cdiv(size: int, block: int) -> int:
+    """Divide and round up. On the host, `triton.cdiv` takes microseconds."""
     return -(-size // block)
 
 
-def whole(cache: PagedCache) -> Tensor:
-    """Kernels find a cache row from its slot alone, and a copy would lose their writes."""
+def contiguous_cache(cache: PagedCache) -> Tensor:
+    """Check that a KV cache is one contiguous tensor. Kernels find a row by its slot, and a copy would lose writes."""
     if not isinstance(cache, Tensor):
         raise ValueError("The cache is laid out for the cpu backend. Make it with this backend's new_cache.")
     if not cache.is_contiguous():
@@ -109,19 +115,29 @@ def whole(cache: PagedCache) -> Tensor:
     return cache
 
 
-def strided(x: Tensor) -> tuple[Tensor, int, int, int]:
-    """A [T, H, width] view as the four arguments that `head_rows` takes.
+def row_arguments(name: str, rows: Tensor | None) -> dict[str, Any]:
+    """Pass a [T, width] view, or None, as the arguments `name_ptr` and `NAME_STRIDE`."""
+    return {f"{name}_ptr": rows, f"{name.upper()}_STRIDE": 0 if rows is None else rows.stride(0)}
+
+
+def head_arguments(name: str, heads: Tensor) -> dict[str, Any]:
+    """Pass a [T, H, width] view as `name_ptr`, `NAME_STRIDE`, `name_head_units` and `NAME_UNIT`, for `head_row_ptrs`.
 
     In a view of an [H, T, width] buffer the head stride grows with T, so it cannot be a constant. It goes as a
     multiple of a constant unit, from which the compiler still learns that it may use wide loads.
     """
-    unit = math.gcd(8, x.shape[2], x.stride(1))
-    return x, x.stride(0), x.stride(1) // unit, unit
+    unit = math.gcd(8, heads.shape[2], heads.stride(1))
+    return row_arguments(name, heads) | {f"{name}_head_units": heads.stride(1) // unit, f"{name.upper()}_UNIT": unit}
 
 
 @triton.jit
-def head_rows(
-    x_ptr: tl.tensor, STRIDE: tl.constexpr, step: tl.tensor, UNIT: tl.constexpr, tokens: tl.tensor, heads: tl.tensor
+def head_row_ptrs(
+    x_ptr: tl.tensor,
+    STRIDE: tl.constexpr,
+    head_units: tl.tensor,
+    UNIT: tl.constexpr,
+    tokens: tl.tensor,
+    heads: tl.tensor,
 ) -> tl.tensor:
-    """Pointers to the start of x[tokens, heads]."""
-    return x_ptr + tokens.to(tl.int64) * STRIDE + heads.to(tl.int64) * step * UNIT
+    """Return pointers to the start of x[tokens, heads]."""
+    return x_ptr + tokens.to(tl.int64) * STRIDE + heads.to(tl.int64) * head_units * UNIT

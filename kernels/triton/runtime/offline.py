@@ -44,9 +44,9 @@ class AbsentDriver:
 class CompilingLauncher(Launcher):
     compiled: list[Any] = field(default_factory=list)
 
-    def start(self, function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    def start(self, function: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
         triton.runtime.driver.set_active(AbsentDriver(self.card.arch))
-        self.compiled.append(function.warmup(*args, grid=grid, **options))
+        self.compiled.append(function.warmup(grid=grid, **arguments))
 
 
 class OfflineBackend(TritonBackend):

@@ -1,183 +1,204 @@
-"""Tile sizes, warps and pipeline depths.
+"""The choice of tile sizes, warps and pipeline stages for each kernel.
 
-They follow from the model's shape, the dtype and the card, and never from the batch: a different tile could sum in a
-different order. `itemsize` is the size in bytes of a product's inputs.
+For batch invariance, they follow from the model's shape, the dtype and the card, and never from the batch: another tile
+could sum in another order. Throughout, `itemsize` is the size in bytes of a GEMM's inputs.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from latentserve.kernels.blocks import HADAMARD_SIZE
-
 WARP = 32  # threads
-MIN_TILE = 16  # the smallest side of a tensor-core product
-TILES_PER_SPAN = 16  # key tiles are classified this many at a time: their 4-bit numbers fill one 64-bit queue
-FUSED_NORM_WIDTH = 1024  # each program of a product repeats a fused norm, so wider rows get a launch of their own
-FULL_CARD = 128  # programs, about one for each multiprocessor
-MAX_DEPTH_SPLITS = 8
-SHORT_CHUNK = 16  # tokens. Up to so many, attention gives each split of the keys a program of its own.
+MIN_TILE = 16  # the smallest side of a tensor-core tile
+TILES_PER_SPLIT = 16  # key tiles are classified this many at a time: their 4-bit numbers fill one 64-bit queue
+MAX_FUSED_NORM_WIDTH = 1024  # each program of a GEMM repeats a fused norm, so wider rows get a launch of their own
+PROGRAMS_TO_FILL_CARD = 128  # about one for each multiprocessor
+MAX_SPLIT_K = 8
+MAX_SHORT_CHUNK = 16  # tokens. Up to so many, attention gives each split of the keys a program of its own.
 SCRATCH_BYTES = 256 << 20  # a kernel whose scratch grows with the context takes its rows in groups of this size
 
 
 @dataclass(frozen=True)
 class Card:
+    """What the choice of tiles needs to know of a GPU."""
+
     arch: int  # the compute capability, as in sm_90
     shared_memory: int  # the most bytes that one program may use
 
     @property
-    def warp_groups(self) -> bool:
+    def has_wgmma(self) -> bool:
         """Hopper multiplies 64 rows at a time straight from shared memory, which takes one more buffer."""
         return self.arch == 90
 
 
-KIBIBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
-CARDS = {arch: Card(arch, size << 10) for arch, size in KIBIBYTES.items()}
+SHARED_KIBIBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+CARDS = {arch: Card(arch, size << 10) for arch, size in SHARED_KIBIBYTES.items()}
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """One program's share of a problem, and how the compiler spreads it."""
+class TileConfig:
+    """One program's share of a problem, and how the compiler spreads it over warps and pipeline stages."""
 
-    rows: int
-    columns: int  # keys for attention, output channels for a product
-    depth: int = 1  # the input channels that a product takes in each step
-    warps: int = 4
-    stages: int = 1
+    block_m: int  # rows: tokens, or (token, head) pairs
+    block_n: int  # columns: keys for attention, and output channels for a GEMM
+    block_k: int = 1  # the input channels that a GEMM takes in each iteration
+    num_warps: int = 4
+    num_stages: int = 1
 
 
-FLAT_TILES = Tiles(rows=1, columns=512)  # for a walk along one list
+LIST_CONFIG = TileConfig(block_m=1, block_n=512)  # for a walk along one list
 
 
 def padded(width: int, least: int = MIN_TILE) -> int:
-    """The next power of two, as every side of a Triton block must be."""
+    """Round up to a power of two, as every side of a Triton block must be."""
     return max(least, 1 << max(width - 1, 0).bit_length())
 
 
-def cover(width: int, lead_holds: int = 0) -> tuple[int, int]:
-    """Two blocks that cover `width` with less padding than one: a lead, and a tail that is 0 if none is needed."""
-    lead = padded(max(lead_holds, width // 2 + 1))
-    return lead, padded(width - lead) if width > lead else 0
+def rows_within_scratch(count: int, bytes_each: int) -> int:
+    """Return how many of `count` rows to take at once, to keep their scratch within `SCRATCH_BYTES`."""
+    return max(1, min(count, SCRATCH_BYTES // bytes_each))
 
 
-class RowCover(NamedTuple):
-    """The two blocks in which attention holds one group of a cache row. The lead starts at column 0."""
-
-    lead: int
-    tail: int
-    tail_at: int
-    lead_is_key: bool  # as well as the value
+# Kernels that work row by row
 
 
-def cover_row(rank: int, rope_width: int, latent_is_key: bool) -> RowCover:
-    if not latent_is_key:
-        return RowCover(padded(rank), padded(rope_width), rank, False)
-    lead, tail = cover(rank + rope_width, rank)
-    return RowCover(lead, tail, lead, True)
+def row_config(width: int) -> TileConfig:
+    """Choose tiles for a kernel that streams each row once or twice."""
+    return TileConfig(block_m=4, block_n=min(padded(width), 1024))
 
 
-def row_tiles(width: int) -> Tiles:
-    """For kernels that stream each row once or twice."""
-    return Tiles(rows=4, columns=min(padded(width), 1024))
+def rope_config(width: int) -> TileConfig:
+    """Choose tiles for RoPE, whose columns are pairs of channels."""
+    return TileConfig(block_m=16, block_n=padded(width // 2))
 
 
-def rope_tiles(width: int) -> Tiles:
-    """Columns are pairs of channels."""
-    return Tiles(rows=16, columns=padded(width // 2))
+def log_softmax_config(vocab_size: int) -> TileConfig:
+    return TileConfig(block_m=1, block_n=min(padded(vocab_size), 4096), num_warps=8)
 
 
-def vocabulary_tiles(width: int) -> Tiles:
-    """For a reduction over one very long row."""
-    return Tiles(rows=1, columns=min(padded(width), 4096), warps=8)
-
-
-def sampling_tiles(width: int) -> Tiles:
-    """The sampler's sums are of 64 bits, so each thread has half as many.
+def sampler_config(vocab_size: int) -> TileConfig:
+    """Choose tiles for the sampler. Its sums have 64 bits, so each thread has half as many as for log-softmax.
 
     It rewrites logits in place. A spare warp would hold copies of another's, and could read them already rewritten.
     """
-    columns = min(padded(width, least=WARP), 2048)
-    return Tiles(rows=1, columns=columns, warps=min(8, columns // WARP))
+    block_n = min(padded(vocab_size, least=WARP), 2048)
+    return TileConfig(block_m=1, block_n=block_n, num_warps=min(8, block_n // WARP))
 
 
-def depth_splits(tiles: Tiles, outputs: int, inputs: int, gated: bool) -> int:
-    """Into how many parts a narrow product's depth is cut, so that a decode step has programs to fill the card."""
-    most = min(MAX_DEPTH_SPLITS, FULL_CARD // max(1, -(-outputs // tiles.columns)), inputs // (4 * tiles.depth))
-    return 1 if gated else max(1, most)
+def router_config(groups: int, group_size: int) -> TileConfig:
+    """Choose one warp for MoE routing, so that its many small reductions need no barrier."""
+    return TileConfig(block_m=padded(groups, least=1), block_n=padded(group_size, least=1), num_warps=1)
 
 
-def product_tiles(card: Card, itemsize: int, outputs: int, inputs: int, gated: bool) -> Tiles:
+# GEMMs
+
+
+def gemm_config(card: Card, itemsize: int, outputs: int, inputs: int, gated: bool) -> TileConfig:
     if itemsize == 4:
-        return Tiles(rows=32, columns=32, depth=MIN_TILE, stages=3)
+        return TileConfig(block_m=32, block_n=32, block_k=MIN_TILE, num_stages=3)
     # A decode step has one tile of rows, so only narrow tiles spread a small matrix over the card.
-    columns = 32 if outputs < 2048 else 64 if gated or outputs < 8192 else 128
-    stages = 4 if card.shared_memory > 128 << 10 else 3
-    return Tiles(rows=64, columns=columns, depth=min(padded(inputs), 64), warps=4, stages=stages)
-
-
-def widening_tiles(plain: Tiles) -> Tiles:
-    """Weights in blocks pass through registers, a turned group at a time."""
-    return Tiles(plain.rows, min(plain.columns, 64), HADAMARD_SIZE, warps=8, stages=3)
-
-
-def absorbed_tiles(
-    card: Card, itemsize: int, heads: int, row: RowCover, sparse: bool = False, int8: bool = False
-) -> Tiles:
-    """Rows are (token, head) pairs of one group of `heads`, all of which share each key tile."""
-    if itemsize == 4 or row.lead > 512:
-        shapes = [(16, 16)]
-    elif int8 and not card.warp_groups:  # its keys pass through registers to be scaled
-        shapes = [(16, 16)] if row.lead == 512 else [(32, 16)]
-    elif heads <= 16 and row.lead == 512:
-        shapes = [(16, 64), (16, 32), (16, 16)]  # such a decode step waits for memory, so the room goes to keys
+    if outputs < 2048:
+        block_n = 32
+    elif gated or outputs < 8192:
+        block_n = 64
     else:
-        shapes = [(64, 32), (32, 32), (32, 16)] if card.warp_groups else [(32, 32), (32, 16)]
-    # Triton shares the stages among a chain of loads: the cache row, its page and, if sparse, the key's number.
-    chain, row_bytes = 3 if sparse else 2, (row.lead + row.tail) * itemsize
-    for rows, keys in shapes:
-        if _fits(card, rows, keys, row_bytes, row_bytes):
-            return Tiles(rows, keys, warps=8, stages=1 + 2 * chain)
-    return Tiles(MIN_TILE, MIN_TILE, warps=8, stages=1 + chain)
+        block_n = 128
+    num_stages = 4 if card.shared_memory > 128 << 10 else 3
+    return TileConfig(block_m=64, block_n=block_n, block_k=min(padded(inputs), 64), num_stages=num_stages)
 
 
-def expanded_tiles(card: Card, itemsize: int, key_width: int, value_width: int) -> Tiles:
-    """Rows are the tokens of one head. Each warp owns 16 of them, so the softmax needs no barrier."""
-    query_bytes = sum(cover(key_width)) * itemsize
+def quant_gemm_config(unquantized: TileConfig, block_k: int) -> TileConfig:
+    """Adapt a GEMM's tiles to quantised weights, which pass through registers, `block_k` input channels at a time."""
+    return TileConfig(unquantized.block_m, min(unquantized.block_n, 64), block_k, num_warps=8, num_stages=3)
+
+
+def split_k(config: TileConfig, outputs: int, inputs: int, gated: bool) -> int:
+    """Return into how many parts a narrow GEMM's K is cut, so that a decode step has programs to fill the card."""
+    if gated:
+        return 1
+    programs = max(1, -(-outputs // config.block_n))
+    return max(1, min(MAX_SPLIT_K, PROGRAMS_TO_FILL_CARD // programs, inputs // (4 * config.block_k)))
+
+
+# Attention
+
+
+def split_width(width: int, least_lead: int = 0) -> tuple[int, int]:
+    """Cover `width` with two blocks, which pad less than one: a lead, and a tail that is 0 if none is needed."""
+    lead = padded(max(least_lead, width // 2 + 1))
+    tail = padded(width - lead) if width > lead else 0
+    return lead, tail
+
+
+class KeyBlocks(NamedTuple):
+    """The two blocks of columns in which attention holds one KV head of a cache row. The lead starts at column 0."""
+
+    lead: int
+    tail: int
+    tail_start: int
+    lead_is_key: bool  # as well as the value, as in MLA
+
+
+def key_blocks(rank: int, rope_width: int, latent_is_key: bool) -> KeyBlocks:
+    if not latent_is_key:
+        return KeyBlocks(padded(rank), padded(rope_width), tail_start=rank, lead_is_key=False)
+    lead, tail = split_width(rank + rope_width, least_lead=rank)
+    return KeyBlocks(lead, tail, tail_start=lead, lead_is_key=True)
+
+
+def paged_attention_config(
+    card: Card, itemsize: int, heads: int, blocks: KeyBlocks, sparse: bool = False, int8: bool = False
+) -> TileConfig:
+    """Choose tiles whose rows are (token, head) pairs of the `heads` that share a KV head, and so each key tile."""
+    if itemsize == 4 or blocks.lead > 512:
+        candidates = [(16, 16)]
+    elif int8 and not card.has_wgmma:  # its keys pass through registers to be scaled
+        candidates = [(16, 16)] if blocks.lead == 512 else [(32, 16)]
+    elif heads <= 16 and blocks.lead == 512:  # such a decode step waits for memory, so the room goes to keys
+        candidates = [(16, 64), (16, 32), (16, 16)]
+    elif card.has_wgmma:
+        candidates = [(64, 32), (32, 32), (32, 16)]
+    else:
+        candidates = [(32, 32), (32, 16)]
+    # Triton shares the stages among a chain of loads: the cache row, its page and, if sparse, the key's index.
+    chained_loads = 3 if sparse else 2
+    row_bytes = (blocks.lead + blocks.tail) * itemsize
+    for block_m, block_n in candidates:
+        if _fits_shared_memory(card, block_m, block_n, row_bytes, row_bytes):
+            return TileConfig(block_m, block_n, num_warps=8, num_stages=1 + 2 * chained_loads)
+    return TileConfig(MIN_TILE, MIN_TILE, num_warps=8, num_stages=1 + chained_loads)
+
+
+def expanded_attention_config(card: Card, itemsize: int, key_width: int, value_width: int) -> TileConfig:
+    """Choose tiles whose rows are the tokens of one head. Each warp owns 16, so the softmax needs no barrier."""
+    query_bytes = sum(split_width(key_width)) * itemsize
     key_bytes = query_bytes + padded(value_width) * itemsize
-    for rows, keys, warps in [(128, 64, 8), (64, 32, 4)] if itemsize == 2 else [(32, 16, 8)]:
-        if _fits(card, rows, keys, query_bytes, key_bytes):
-            return Tiles(rows, keys, warps=warps, stages=3)
-    return Tiles(MIN_TILE, MIN_TILE, warps=8, stages=2)
+    candidates = [(128, 64, 8), (64, 32, 4)] if itemsize == 2 else [(32, 16, 8)]
+    for block_m, block_n, num_warps in candidates:
+        if _fits_shared_memory(card, block_m, block_n, query_bytes, key_bytes):
+            return TileConfig(block_m, block_n, num_warps=num_warps, num_stages=3)
+    return TileConfig(MIN_TILE, MIN_TILE, num_warps=8, num_stages=2)
 
 
-def _fits(card: Card, rows: int, keys: int, query_bytes: int, key_bytes: int) -> bool:
+def _fits_shared_memory(card: Card, block_m: int, block_n: int, query_bytes: int, key_bytes: int) -> bool:
     """Is there room for the queries, and for enough key tiles to load one while another is in use?"""
-    buffers = 3 if card.warp_groups and rows >= 64 else 2
-    # Beside them: a tile of biases or weights on its way between register layouts, and the page numbers.
-    return rows * query_bytes + buffers * keys * key_bytes + 2 * rows * keys + 4096 <= card.shared_memory
+    key_buffers = 3 if card.has_wgmma and block_m >= 64 else 2
+    # Beside them are a tile of biases or probabilities on its way between register layouts, and the page numbers.
+    others = 2 * block_m * block_n + 4096
+    return block_m * query_bytes + key_buffers * block_n * key_bytes + others <= card.shared_memory
 
 
-def latent_tiles(rank: int) -> Tiles:
-    """Rows are (token, head) pairs, as many as give each thread 16 values."""
-    return Tiles(rows=max(1, 2048 // padded(rank)), columns=padded(rank))
+def head_rows_config(width: int) -> TileConfig:
+    """Choose tiles whose rows are whole (token, head) pairs, as many as give each thread 16 values."""
+    return TileConfig(block_m=max(1, 2048 // padded(width)), block_n=padded(width))
 
 
-def indexer_tiles(itemsize: int, heads: int) -> Tiles:
-    """Rows are the index heads of one token."""
+def indexer_config(itemsize: int, heads: int) -> TileConfig:
+    """Choose tiles whose rows are the index heads of one token."""
     if itemsize == 4:
-        return Tiles(rows=padded(heads), columns=MIN_TILE, warps=8)
-    return Tiles(rows=padded(heads), columns=64, stages=5)
+        return TileConfig(block_m=padded(heads), block_n=MIN_TILE, num_warps=8)
+    return TileConfig(block_m=padded(heads), block_n=64, num_stages=5)
 
 
-def router_tiles(groups: int, group_size: int) -> Tiles:
-    """One warp, so that the many small reductions need no barrier."""
-    return Tiles(rows=padded(groups, least=1), columns=padded(group_size, least=1), warps=1)
-
-
-def tokens_per_tile(tiles: Tiles, heads: int) -> int:
-    """The tokens in a query tile of absorbed attention. With more heads than rows, several programs share one."""
-    return max(1, tiles.rows // heads)
-
-
-def group_size(count: int, bytes_each: int) -> int:
-    """How many of `count` items to take at once, to keep their scratch within `SCRATCH_BYTES`."""
-    return max(1, min(count, SCRATCH_BYTES // bytes_each))
+def tokens_per_query_tile(config: TileConfig, heads: int) -> int:
+    """Return the tokens in a query tile of paged attention. With more heads than rows, several programs share one."""
+    return max(1, config.block_m // heads)

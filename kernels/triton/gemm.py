@@ -1,0 +1,386 @@
+"""The GEMM with its fused norm, bias, gate and residual; MLA's THD and HTR projections; and the embedding lookup.
+
+Weights are [N, C], so the GEMM's K is C. A narrow matrix's K is split by its shape alone. The parts are added in order,
+by one program or by a second launch, so a row's sum does not depend on how many rows there are.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.kernels.operands import Matrix, Norm
+from latentserve.kernels.triton import quantization
+from latentserve.kernels.triton.elementwise import gated_activation
+from latentserve.kernels.triton.norm import apply_norm, norm_arguments, normalise, row_statistics
+from latentserve.kernels.triton.quantization import dequantize_tile, input_channels, layout_of
+from latentserve.kernels.triton.runtime import policy
+from latentserve.kernels.triton.runtime.launch import (
+    Launcher,
+    cdiv,
+    head_arguments,
+    head_row_ptrs,
+    kernel,
+    row_arguments,
+)
+from latentserve.kernels.triton.runtime.numerics import dot, load_rows, round_to, store_rows, to_float32
+
+# The main loop, which the experts share. LAYOUT is None, unless the weights are quantised.
+
+
+@triton.jit
+def load_weights(
+    weight_ptr: tl.tensor,
+    k_start: tl.tensor,
+    outputs: tl.tensor,
+    output_mask: tl.tensor,
+    C: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:
+    """Load a [BLOCK_K, outputs] tile of weights."""
+    if LAYOUT is None:
+        weight_rows = weight_ptr + outputs.to(tl.int64) * C
+        tile = tl.trans(load_rows(weight_rows, output_mask, k_start + tl.arange(0, BLOCK_K), C))
+    else:
+        tile = dequantize_tile(weight_ptr, k_start, outputs, output_mask, C, LAYOUT)
+        tile = round_to(tile, weight_ptr.dtype.element_ty)
+    return tile
+
+
+@triton.jit
+def accumulate(
+    x_rows: tl.tensor,
+    row_mask: tl.tensor,
+    weight_ptr: tl.tensor,
+    outputs: tl.tensor,
+    k_start: tl.tensor,
+    norm: tl.tuple,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    K_SIZE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    GATE: tl.constexpr,
+    norm_weight_ptr: tl.tensor = None,
+    norm_bias_ptr: tl.tensor = None,
+) -> tl.tuple:
+    """Return x @ weight.T over K_SIZE inputs from `k_start`, for some outputs and, under a GATE, their up projections.
+
+    For a fused norm, `norm` has the rows' statistics.
+    """
+    acc = tl.full((x_rows.shape[0], outputs.shape[0]), 0.0, tl.float32)
+    up_acc = acc
+    for offset in range(0, K_SIZE, BLOCK_K):
+        inputs = input_channels(weight_ptr, k_start + offset + tl.arange(0, BLOCK_K), C, LAYOUT)
+        x = load_rows(x_rows, row_mask, inputs, C)
+        if norm_weight_ptr is not None:
+            x = normalise(x, norm, norm_weight_ptr, norm_bias_ptr, inputs, C)
+        x = round_to(x, weight_ptr.dtype.element_ty)
+        weights = load_weights(weight_ptr, k_start + offset, outputs, outputs < N, C, BLOCK_K, LAYOUT)
+        acc = dot(x, weights, acc)
+        if GATE is not None:
+            up_weights = load_weights(weight_ptr, k_start + offset, outputs + N, outputs < N, C, BLOCK_K, LAYOUT)
+            up_acc = dot(x, up_weights, up_acc)
+    return acc, up_acc
+
+
+@triton.jit
+def bias_and_gate(
+    acc: tl.tensor, up_acc: tl.tensor, bias_ptr: tl.tensor, outputs: tl.tensor, N: tl.constexpr, GATE: tl.constexpr
+) -> tl.tensor:
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + outputs, mask=outputs < N)[None, :]
+        if GATE is not None:
+            up_acc += tl.load(bias_ptr + N + outputs, mask=outputs < N)[None, :]
+    if GATE is not None:
+        acc = gated_activation(acc, up_acc, GATE)
+    return acc
+
+
+@triton.jit
+def gemm_tile(
+    x_rows: tl.tensor,
+    row_mask: tl.tensor,
+    weight_ptr: tl.tensor,
+    outputs: tl.tensor,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    GATE: tl.constexpr = None,
+    bias_ptr: tl.tensor = None,
+) -> tl.tensor:
+    """Return gate(x @ weight.T + bias) for some outputs, over the whole of K."""
+    acc, up_acc = accumulate(x_rows, row_mask, weight_ptr, outputs, 0, None, N, C, C, BLOCK_K, LAYOUT, GATE)
+    return bias_and_gate(acc, up_acc, bias_ptr, outputs, N, GATE)
+
+
+def plan_gemm(launch: Launcher, weight: Matrix) -> tuple[policy.TileConfig, dict[str, Any]]:
+    """Choose the tiles for a weight. Returns them, and the constants that describe both to a kernel."""
+    inputs = weight.shape[-1]
+    layout = layout_of(weight)
+    config = policy.gemm_config(launch.card, weight.values.itemsize, weight.outputs, inputs, bool(weight.gated))
+    if layout:
+        config = policy.quant_gemm_config(config, quantization.BLOCK_K.value)
+    tile = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BLOCK_K": config.block_k}
+    return config, {"N": weight.outputs, "C": inputs, "LAYOUT": layout, **tile}
+
+
+# Linear layers
+
+
+@triton.jit
+def add_residual_and_store(
+    y: tl.tensor,
+    tokens: tl.tensor,
+    row_mask: tl.tensor,
+    outputs: tl.tensor,
+    residual_ptr: tl.tensor,
+    RESIDUAL_STRIDE: tl.constexpr,
+    out_ptr: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    if residual_ptr is not None:
+        y += to_float32(load_rows(residual_ptr + tokens * RESIDUAL_STRIDE, row_mask, outputs, N))
+    store_rows(out_ptr + tokens * OUT_STRIDE, row_mask, outputs, N, y)
+
+
+@kernel
+def linear_kernel(
+    x_ptr: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    residual_ptr: tl.tensor,
+    RESIDUAL_STRIDE: tl.constexpr,
+    out_ptr: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    norm_weight_ptr: tl.tensor,
+    norm_bias_ptr: tl.tensor,
+    eps: tl.float32,
+    partials_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    GATE: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> None:
+    """A program takes all splits of K or, where the grid has a third axis, one, which `add_splits_kernel` adds up."""
+    K_SIZE: tl.constexpr = (C + SPLIT_K * BLOCK_K - 1) // (SPLIT_K * BLOCK_K) * BLOCK_K
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    outputs = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    x_rows = x_ptr + tokens * X_STRIDE
+    row_mask = tokens < num_tokens
+    norm = None
+    if norm_weight_ptr is not None:
+        norm = row_statistics(x_rows, row_mask, eps, norm_bias_ptr is not None, C, BLOCK_K, PAIRWISE=False)
+    if SPLIT_K == 1:
+        acc, up_acc = accumulate(
+            x_rows,
+            row_mask,
+            weight_ptr,
+            outputs,
+            0,
+            norm,
+            N,
+            C,
+            C,
+            BLOCK_K,
+            LAYOUT,
+            GATE,
+            norm_weight_ptr,
+            norm_bias_ptr,
+        )
+    else:
+        acc = tl.full((BLOCK_M, BLOCK_N), 0.0, tl.float32)
+        up_acc = acc
+        for split in tl.range(tl.program_id(2), SPLIT_K, tl.num_programs(2), disable_licm=True):
+            partial, _ = accumulate(
+                x_rows,
+                row_mask,
+                weight_ptr,
+                outputs,
+                split * K_SIZE,
+                norm,
+                N,
+                C,
+                K_SIZE,
+                BLOCK_K,
+                LAYOUT,
+                None,
+                norm_weight_ptr,
+                norm_bias_ptr,
+            )
+            acc += partial
+        if tl.num_programs(2) > 1:
+            store_rows(partials_ptr + (tokens * SPLIT_K + tl.program_id(2)) * N, row_mask, outputs, N, acc)
+            return
+    y = bias_and_gate(acc, up_acc, bias_ptr, outputs, N, GATE)
+    add_residual_and_store(y, tokens, row_mask, outputs, residual_ptr, RESIDUAL_STRIDE, out_ptr, OUT_STRIDE, N)
+
+
+@kernel
+def add_splits_kernel(
+    partials_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    RESIDUAL_STRIDE: tl.constexpr,
+    out_ptr: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    bias_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    SPLIT_K: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    outputs = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    row_mask = tokens < num_tokens
+    acc = tl.full((BLOCK_M, BLOCK_N), 0.0, tl.float32)
+    for split in range(SPLIT_K):
+        acc += load_rows(partials_ptr + (tokens * SPLIT_K + split) * N, row_mask, outputs, N)
+    y = bias_and_gate(acc, acc, bias_ptr, outputs, N, None)
+    add_residual_and_store(y, tokens, row_mask, outputs, residual_ptr, RESIDUAL_STRIDE, out_ptr, OUT_STRIDE, N)
+
+
+def linear(
+    launch: Launcher, x: Tensor, weight: Matrix, norm: Norm | None, residual: Tensor | None, out: Tensor
+) -> Tensor:
+    num_tokens, inputs = x.shape
+    outputs = weight.outputs
+    if norm and inputs > policy.MAX_FUSED_NORM_WIDTH:
+        x = apply_norm(launch, x, norm, x.new_empty(x.shape, dtype=weight.values.dtype))
+        norm = None
+    config, constants = plan_gemm(launch, weight)
+    split_k = policy.split_k(config, outputs, inputs, bool(weight.gated))
+    splits_in_parallel = split_k > 1 and num_tokens <= 2 * config.block_m  # more tokens fill the card by themselves
+    partials = None
+    if split_k > 1:  # even if it is empty, so that any number of tokens runs the same compiled kernel
+        partials = x.new_empty((num_tokens if splits_in_parallel else 0, split_k, outputs), dtype=torch.float32)
+    epilogue = {
+        **row_arguments("residual", residual),
+        **row_arguments("out", out),
+        "bias_ptr": weight.bias,
+        "partials_ptr": partials,
+        "num_tokens": num_tokens,
+        "SPLIT_K": split_k,
+    }
+    launch(
+        linear_kernel,
+        (cdiv(num_tokens, config.block_m), cdiv(outputs, config.block_n), split_k if splits_in_parallel else 1),
+        config,
+        **row_arguments("x", x),
+        weight_ptr=weight.values,
+        **norm_arguments(norm),
+        GATE=weight.gate,
+        **epilogue,
+        **constants,
+    )
+    if splits_in_parallel:
+        config = policy.row_config(outputs)
+        grid = cdiv(num_tokens, config.block_m), cdiv(outputs, config.block_n), 1
+        launch(add_splits_kernel, grid, config, **epilogue, N=outputs, BLOCK_M=config.block_m, BLOCK_N=config.block_n)
+    return out
+
+
+# The THD and HTR projections
+
+
+@kernel
+def project_kernel(
+    x_ptr: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    x_head_units: tl.int32,
+    X_UNIT: tl.constexpr,
+    out_ptr: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    out_head_units: tl.int32,
+    OUT_UNIT: tl.constexpr,
+    weight_ptr: tl.tensor,
+    WEIGHT_STRIDE: tl.constexpr,
+    num_tokens: tl.int32,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> None:
+    tokens = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    outputs = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    head = tl.program_id(2)
+    row_mask = tokens < num_tokens
+    x_rows = head_row_ptrs(x_ptr, X_STRIDE, x_head_units, X_UNIT, tokens, head)
+    y = gemm_tile(x_rows, row_mask, weight_ptr + head.to(tl.int64) * WEIGHT_STRIDE, outputs, N, C, BLOCK_K, LAYOUT)
+    store_rows(head_row_ptrs(out_ptr, OUT_STRIDE, out_head_units, OUT_UNIT, tokens, head), row_mask, outputs, N, y)
+
+
+def project(launch: Launcher, x: Tensor, weight: Matrix, out: Tensor) -> Tensor:
+    """Run a GEMM for each head, by strides, with no transpose or copy. x [T, H, C], weight [H, N, C] -> [T, H, N]."""
+    num_tokens, heads, outputs = out.shape
+    config, constants = plan_gemm(launch, weight)
+    launch(
+        project_kernel,
+        (cdiv(num_tokens, config.block_m), cdiv(outputs, config.block_n), heads),
+        config,
+        **head_arguments("x", x),
+        **head_arguments("out", out),
+        **row_arguments("weight", weight.values),
+        num_tokens=num_tokens,
+        **constants,
+    )
+    return out
+
+
+# The embedding
+
+
+@kernel
+def embed_kernel(
+    token_ids: tl.tensor,
+    table_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_tokens: tl.int32,
+    OUT_STRIDE: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> None:
+    tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    row_mask = tokens < num_tokens
+    ids = tl.load(token_ids + tokens, mask=row_mask, other=0).to(tl.int64)
+    if LAYOUT is None:
+        values = load_rows(table_ptr + ids * C, row_mask, columns, C)
+    else:
+        values = tl.trans(dequantize_tile(table_ptr, tl.program_id(1) * BLOCK_N, ids, row_mask, C, LAYOUT))
+    store_rows(out_ptr + tokens * OUT_STRIDE, row_mask, input_channels(table_ptr, columns, C, LAYOUT), C, values)
+
+
+def embed(launch: Launcher, token_ids: Tensor, table: Matrix, out: Tensor) -> Tensor:
+    num_tokens, width = out.shape
+    layout = layout_of(table)
+    config = policy.TileConfig(policy.MIN_TILE, quantization.BLOCK_K.value) if layout else policy.row_config(width)
+    launch(
+        embed_kernel,
+        (cdiv(num_tokens, config.block_m), cdiv(width, config.block_n)),
+        config,
+        token_ids=token_ids,
+        table_ptr=table.values,
+        **row_arguments("out", out),
+        num_tokens=num_tokens,
+        C=width,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        LAYOUT=layout,
+    )
+    return out

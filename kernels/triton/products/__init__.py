@@ -1,1 +1,0 @@
-"""Weights, and every kernel that reads them."""
