@@ -3,14 +3,13 @@
 On a GPU every width is the real one. The emulator keeps the real attention heads, and has narrow layers around them.
 """
 
-import copy
-
 import pytest
 import torch
+import transformers
 
 from tests.conftest import shared_backend
 from tests.emulator import is_emulated
-from tests.model.checkpoints import load_oracle, oracle_logprobs, write_checkpoint
+from tests.model.checkpoints import oracle_logprobs, write_checkpoint
 from tests.model.steps import load_decoder, random_tokens, run_steps
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU, or the PTX emulator")
@@ -56,7 +55,8 @@ def model(request, tmp_path_factory):
 
 def test_triton_is_as_near_to_fp32_as_transformers_bf16_is(model):
     folder, _, sequences, results = model
-    in_bf16 = copy.deepcopy(load_oracle(folder)).to("cpu" if is_emulated() else "cuda", torch.bfloat16)
+    in_bf16 = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    in_bf16.to("cpu" if is_emulated() else "cuda")
     with torch.no_grad():
         logits = [in_bf16(torch.tensor([tokens], device=in_bf16.device)).logits[0] for tokens in sequences]
     theirs = torch.cat(logits).float().log_softmax(dim=-1).cpu()
