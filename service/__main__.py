@@ -15,7 +15,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _leave)
     try:
-        from latentserve.service.cli import app
+        from latentserve.service.cli.main import app
 
         app(prog_name="latentserve")
     except OSError as error:

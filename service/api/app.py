@@ -9,11 +9,11 @@ from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 
 from latentserve.service.api.anthropic import messages
-from latentserve.service.api.core.errors import ErrorBody, handle_errors
-from latentserve.service.api.core.gateway import DOCS_FILES, Gateway
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.diagnostics.routes import add_diagnostics
 from latentserve.service.api.encoders import embeddings, rerank
+from latentserve.service.api.gateway import DOCS_FILES, Gateway
+from latentserve.service.api.http.errors import ErrorBody, handle_errors
 from latentserve.service.api.native import generate, probes, score, weights
 from latentserve.service.api.openai import chat, completions, models, responses, tokenizer
 from latentserve.service.api.openai.response_store import ResponseStore

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from latentserve.kernels.cpu import backend
-from latentserve.service.cli import app
+from latentserve.service.cli.main import app
 from latentserve.service.engine.engine import Engine
 from tests.end_to_end.servers import wait_until
 from tests.service.faults import WrongScale

@@ -7,9 +7,9 @@ import threading
 import uvloop
 
 from latentserve.service.api.core.service import Service
-from latentserve.service.api.server import Server
+from latentserve.service.api.options import ServerOptions
+from latentserve.service.cli.serve import Server
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.options import ServerOptions
 from tests.end_to_end.servers import Client, wait_until
 
 

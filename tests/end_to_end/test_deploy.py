@@ -9,7 +9,7 @@ import yaml
 
 from latentserve.model.release import VERSION
 from latentserve.service import health_check
-from latentserve.service.options import ServerOptions
+from latentserve.service.api.options import ServerOptions
 from tests.end_to_end.servers import program
 from tests.end_to_end.test_proxy import COMPOSE, DELAY, ROOT
 

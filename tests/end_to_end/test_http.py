@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from latentserve.service.options import ServerOptions
+from latentserve.service.api.options import ServerOptions
 from tests.end_to_end.held import raw_request
 from tests.end_to_end.servers import wait_until
 from tests.end_to_end.test_bad_input import USER, refusal

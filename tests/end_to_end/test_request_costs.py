@@ -12,11 +12,12 @@ import pytest
 from latentserve.model.chat import template
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.schemas import deadline
-from latentserve.service.api.core import gbnf, load
-from latentserve.service.api.core.structure import StructuredOutputs
+from latentserve.service.api.core import gbnf
+from latentserve.service.api.core.structured_outputs import StructuredOutputs
+from latentserve.service.api.http import jobs
 from latentserve.service.api.openai import responses
+from latentserve.service.api.options import ServerOptions
 from latentserve.service.engine.errors import RequestError
-from latentserve.service.options import ServerOptions
 from tests.end_to_end.servers import wait_until
 
 USER = {"role": "user", "content": "Hi"}
@@ -113,7 +114,7 @@ def test_stuck_work_ends_its_own_request_and_only_many_stuck_threads_fail_the_he
             return held.client.post("/tokenize", json={"prompt": "stuck"}).json()["error"]["code"]
 
     monkeypatch.setattr(Tokenizer, "encode", stuck_on_a_word)
-    monkeypatch.setattr(load, "MAX_STUCK_THREADS", 4)
+    monkeypatch.setattr(jobs, "MAX_STUCK_THREADS", 4)
     monkeypatch.setattr(service, "options", ServerOptions(stall_timeout=0.1))
     assert [refusal(), refusal()] == ["request_too_slow"] * 2  # as many as the lane has threads
     assert held.status("/health") == 200 and held.client.answer("/tokenize", prompt="a")["count"]
@@ -148,7 +149,7 @@ def test_a_long_chain_of_gbnf_rules_is_held_to_the_time_limit(monkeypatch):
 
 def test_owners_take_turns_in_a_lane():
     async def run():
-        lanes, order = load.Lanes({math.inf: 1}), []
+        lanes, order = jobs.Lanes({math.inf: 1}), []
         owners = ["busy"] * 5 + ["other"]
         await asyncio.gather(*(lanes.run(owner, 1, math.inf, partial(order.append, owner)) for owner in owners))
         return order

@@ -31,7 +31,7 @@ def test_alive_but_not_ready_while_loading_and_says_how_far_it_is(start, monkeyp
 
     loaded = threading.Event()
     monkeypatch.setattr(Engine, "warm_up", warm_up)
-    monkeypatch.setattr("latentserve.service.api.server.REPORT_EVERY", 0.05)
+    monkeypatch.setattr("latentserve.service.cli.serve.REPORT_EVERY", 0.05)
     caplog.set_level("INFO", "latentserve")
     held = start()
     held.stack.callback(loaded.set)
@@ -65,7 +65,7 @@ def test_one_more_than_the_queue_holds_gets_429(start):
 
 
 def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(start, monkeypatch):
-    monkeypatch.setattr("latentserve.service.api.core.gateway.CLIENT_TIMEOUT", 0.5)
+    monkeypatch.setattr("latentserve.service.api.gateway.CLIENT_TIMEOUT", 0.5)
     monkeypatch.setattr(
         "latentserve.service.api.core.reply.Reply.token_text", lambda *_: "x" * 5000
     )  # to fill the buffers
@@ -201,7 +201,7 @@ def test_large_texts_queue_apart_from_small_ones(start, monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_answer_that_outgrows_the_memory_for_requests_ends_with_an_error(start, monkeypatch, stream):
-    monkeypatch.setattr("latentserve.service.api.core.load.MAX_HELD", 100_000)
+    monkeypatch.setattr("latentserve.service.api.http.jobs.MAX_HELD", 100_000)
     held = start().ready()
     held.go.set()
     text = held.client.post("/generate", json=LONG | {"top_logprobs": 20, "stream": stream}).text
@@ -210,7 +210,7 @@ def test_an_answer_that_outgrows_the_memory_for_requests_ends_with_an_error(star
 
 
 def test_when_memory_is_full_the_largest_request_makes_room(start, monkeypatch):
-    monkeypatch.setattr("latentserve.service.api.core.load.MAX_HELD", 100_000)
+    monkeypatch.setattr("latentserve.service.api.http.jobs.MAX_HELD", 100_000)
     held = start().ready()
     large = held.open_request(prompt=[5] * 900, max_tokens=1)
     small = held.send("/generate", prompt=[5] * 200, max_tokens=1)

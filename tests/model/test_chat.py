@@ -17,7 +17,7 @@ from latentserve.model.chat.syntaxes import CALL_SYNTAXES
 from latentserve.model.chat.template import ChatError
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.schemas.rules import Rules
-from latentserve.service.api.core.structure import Structure, grammar_source
+from latentserve.service.api.core.structured_outputs import Structure, grammar_source
 from latentserve.service.engine.grammar.matcher import GrammarCompiler
 from tests.model.checkpoints import CHATML, write_sentencepiece
 from tests.model.templates import TEMPLATES

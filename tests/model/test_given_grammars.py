@@ -6,8 +6,8 @@ from latentserve.model.chat.lark import answer_rules, text_rule
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES
 from latentserve.model.schemas.errors import SchemaError
 from latentserve.model.schemas.rules import Rules
-from latentserve.service.api.conversation.tools import TEXT_PARAMETERS
-from latentserve.service.api.core.structure import grammar_source
+from latentserve.service.api.chat.tools import TEXT_PARAMETERS
+from latentserve.service.api.core.structured_outputs import grammar_source
 from tests.model.templates import TEMPLATES
 from tests.model.test_chat import QUESTION, accepts, compiler_for, decoded, read
 

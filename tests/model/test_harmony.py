@@ -1,6 +1,6 @@
 import pytest
 
-from latentserve.service.api.core.structure import Structure
+from latentserve.service.api.core.structured_outputs import Structure
 from tests.model.test_chat import PLACE, SCHEMAS, accepts, decoded, history, matcher_for, read, text_of
 
 AGAIN, CALL = "<|end|><|start|>assistant", '<|message|>{"text": "<|end|>"}'

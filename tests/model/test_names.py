@@ -5,9 +5,9 @@ import pytest
 from latentserve.model.families import describe
 from latentserve.model.sources.prepare import prepare
 from latentserve.service.api.core.service import Service
+from latentserve.service.api.options import ServerOptions
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.options import ServerOptions
 from tests.model.checkpoints import write_llama
 from tests.service.test_cli import run
 
@@ -21,7 +21,7 @@ DEFAULT, SOURCE = "smollm2-mla", "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_serve_gives_a_named_model_as_it_is_and_keeps_the_bare_name(hub, monkeypatch, arguments, name, model_type):
     write_llama(hub.files)
     served = []
-    monkeypatch.setattr("latentserve.service.api.server.serve", lambda *options: served.extend(options))
+    monkeypatch.setattr("latentserve.service.cli.serve.serve", lambda *options: served.extend(options))
     assert run("serve", *arguments)[0] == 0
     engine_options, server_options = served
     assert Service(server_options, engine_options).model_name == name

@@ -16,7 +16,7 @@ from latentserve.model.chat.syntaxes import as_text
 from latentserve.model.schemas import formats
 from latentserve.model.schemas.errors import SchemaError
 from latentserve.model.schemas.notation import JSON, Notation
-from latentserve.service.api.core.structure import Structure
+from latentserve.service.api.core.structured_outputs import Structure
 from latentserve.service.engine.errors import AnswerError, RequestError
 from tests.model.test_chat import accepts, decoded, each_syntax, matcher_for, read
 

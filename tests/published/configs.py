@@ -21,8 +21,8 @@ import transformers
 
 from latentserve.model.families import FAMILIES, MULTIMODAL
 from latentserve.model.fields import ModelError
+from latentserve.service.cli.models import dry_run
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.model_commands import dry_run
 
 TOLERANCE = 0.08
 OTHER_TOWERS = re.compile("vision|visual|audio|projector")  # which are not loaded

@@ -89,7 +89,7 @@ def test_bad_flags_are_named(flags, words):
 WITHOUT_THE_WEB = """
 import sys
 sys.modules |= dict.fromkeys(["fastapi", "starlette", "uvicorn", "uvloop", "prometheus_client", "psutil"])
-from latentserve.service.cli import app
+from latentserve.service.cli.main import app
 app()
 """
 

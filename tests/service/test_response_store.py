@@ -1,6 +1,6 @@
 import pytest
 
-from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.openai import response_store
 from latentserve.service.api.openai.response_store import ITEM, ResponseStore, parse_conversation
 

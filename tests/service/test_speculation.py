@@ -61,7 +61,7 @@ def guess_from(monkeypatch, texts, wrong=0.0, wrong_token=None):
 
 
 def grammar_for(engine):
-    from latentserve.service.api.core.structure import Structure, grammar_source  # not on a bare GPU host
+    from latentserve.service.api.core.structured_outputs import Structure, grammar_source  # not on a bare GPU host
 
     compiler = GrammarCompiler(engine.tokenizer, engine.decoder.spec.vocab_size, engine.end_tokens)
     structure = Structure.of_schema(SCHEMA, "")

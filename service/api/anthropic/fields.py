@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from latentserve.service.api.conversation.chat import Chat
-from latentserve.service.api.conversation.tools import MAX_TOOLS, NO_PARAMETERS, Choice, Tool, ToolName
-from latentserve.service.api.conversation.turns import Turns
+from latentserve.service.api.chat.chat import Chat
+from latentserve.service.api.chat.tools import MAX_TOOLS, NO_PARAMETERS, Choice, Tool, ToolName
+from latentserve.service.api.chat.turns import Turns
 from latentserve.service.api.core.bodies import LenientBody, List, Text
 from latentserve.service.api.core.fields import QUESTION, Generation, Stops
 from latentserve.service.api.core.messages import MAX_MESSAGES, UNSUPPORTED_IN_MESSAGE, ResultContent, joined
 from latentserve.service.api.core.names import Id, Name
-from latentserve.service.api.core.structure import Structure
+from latentserve.service.api.core.structured_outputs import Structure
 from latentserve.service.engine.errors import RequestError
 
 EXAMPLE: dict[str, Any] = {"messages": QUESTION, "max_tokens": 32}

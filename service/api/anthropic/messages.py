@@ -7,15 +7,15 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
 from latentserve.service.api.anthropic.fields import CountBody, MessagesBody
-from latentserve.service.api.conversation.blocks import Block, BlockReply
-from latentserve.service.api.conversation.conversation import Conversation
-from latentserve.service.api.core.encoding import TypedEvent
-from latentserve.service.api.core.errors import ApiError
-from latentserve.service.api.core.load import ThisJob
+from latentserve.service.api.chat.blocks import Block, BlockReply
+from latentserve.service.api.chat.conversation import Conversation
 from latentserve.service.api.core.prompts import count_chat
 from latentserve.service.api.core.reply import STREAMS, Json
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
+from latentserve.service.api.http.encoding import TypedEvent
+from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.jobs import ThisJob
 
 PATH = "/v1/messages"
 DELTAS = {"reasoning": ("thinking", "thinking"), "content": ("text", "text"), "call": ("input_json", "partial_json")}

@@ -13,7 +13,7 @@ from latentserve.service.api.core.bodies import Body, Index, List, Text, counted
 from latentserve.service.api.core.foreign_fields import GENERATION
 from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.names import Id
-from latentserve.service.api.core.structure import Structure, StructuredOutputs
+from latentserve.service.api.core.structured_outputs import Structure, StructuredOutputs
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Sampling
 from latentserve.service.engine.scheduling.draws import GREEDY_BELOW

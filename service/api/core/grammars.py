@@ -4,7 +4,7 @@ from collections import deque
 
 from anyio.from_thread import check_cancelled
 
-from latentserve.service.api.core.load import Job, Lanes
+from latentserve.service.api.http.jobs import Job, Lanes
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.grammar.matcher import Grammar, GrammarCompiler

@@ -9,9 +9,9 @@ from anyio.from_thread import check_cancelled
 from latentserve.model.chat.template import ChatError, Message, TooCostly
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.api.core.fields import Generation, Layout, Prompted, build_mask
-from latentserve.service.api.core.load import Job
 from latentserve.service.api.core.service import Service
-from latentserve.service.api.core.structure import grammar_source
+from latentserve.service.api.core.structured_outputs import grammar_source
+from latentserve.service.api.http.jobs import Job
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Request
 from latentserve.service.engine.validation import check_length

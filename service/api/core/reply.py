@@ -12,13 +12,12 @@ from typing import Any, TypeAlias
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from latentserve.service.api.core.encoding import JsonAnswer, event_pieces, send_part, send_pieces
-from latentserve.service.api.core.errors import ApiError
-from latentserve.service.api.core.gateway import EVENT_STREAM
-from latentserve.service.api.core.load import Job
 from latentserve.service.api.core.prompts import token_text
-from latentserve.service.api.core.record import Record
 from latentserve.service.api.core.service import Inbox, Service
+from latentserve.service.api.http.encoding import EVENT_STREAM, JsonAnswer, event_pieces, send_part, send_pieces
+from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.jobs import Job
+from latentserve.service.api.http.request_log import Record
 from latentserve.service.engine.request import Completion, Event, Request
 
 Json: TypeAlias = dict[str, Any]

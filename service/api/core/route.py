@@ -8,9 +8,9 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
-from latentserve.service.api.core.body_limits import MAX_VALUES, SMALL_BODY, check_structure
-from latentserve.service.api.core.errors import ApiError, describe
-from latentserve.service.api.core.load import Job
+from latentserve.service.api.http.body import MAX_VALUES, SMALL_BODY, check_structure
+from latentserve.service.api.http.errors import ApiError, describe
+from latentserve.service.api.http.jobs import Job
 
 
 class Route(APIRoute):

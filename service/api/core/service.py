@@ -16,10 +16,11 @@ from latentserve.model.chat.dialect import Dialect
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.encoders.describe import Kind
 from latentserve.model.sources.names import DEFAULT_SOURCE
-from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.grammars import Grammars
-from latentserve.service.api.core.load import Job, Load
 from latentserve.service.api.core.metrics import Metrics
+from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.jobs import Job, Load
+from latentserve.service.api.options import ServerOptions
 from latentserve.service.engine.embedder import Embedder, wanted_encoders
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.engines import Engines
@@ -29,7 +30,6 @@ from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Event, Request
 from latentserve.service.engine.scheduling.page_pool import KEPT_ALTERNATIVES
 from latentserve.service.engine.worker import Worker
-from latentserve.service.options import ServerOptions
 
 DRAINING = "The server is shutting down."
 

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from subprocess import DEVNULL, PIPE
 from typing import Any, TypeVar
 
-from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.http.errors import ApiError
 from latentserve.service.engine.worker import Worker
 
 CHILD_TIMEOUT = 300  # seconds

@@ -18,17 +18,17 @@ from latentserve.kernels.operands import Shape
 from latentserve.kernels.triton.runtime.policy import CARDS
 from latentserve.model.adapters.adapter import with_adapters
 from latentserve.model.decoder import Decoder
-from latentserve.service.api.core.encoding import JsonAnswer
-from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.fields import Prompted, build_mask
-from latentserve.service.api.core.gateway import PAGE_FILES
-from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.prompts import ids_of, laid_out, token_text
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
 from latentserve.service.api.diagnostics import fields
 from latentserve.service.api.diagnostics.fields import within
 from latentserve.service.api.diagnostics.jobs import Gate, between_steps, in_triton_child
+from latentserve.service.api.gateway import PAGE_FILES
+from latentserve.service.api.http.encoding import JsonAnswer
+from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.jobs import ThisJob
 from latentserve.service.diagnostics import benchmark, check
 from latentserve.service.diagnostics.attention_map import attention_weights, token_labels
 from latentserve.service.diagnostics.ceilings import Ceilings

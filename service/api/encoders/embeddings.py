@@ -9,13 +9,13 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from latentserve.model.encoders import encoder
 from latentserve.service.api.core.bodies import WHOLE, Index, List, Text
-from latentserve.service.api.core.encoding import JsonAnswer
-from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.names import Name
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served
 from latentserve.service.api.encoders.openai_ids import ADVICE, text_of
 from latentserve.service.api.encoders.shared import MAX_TEXTS, EncoderBody, encoded, tokenized, within_limit
+from latentserve.service.api.http.encoding import JsonAnswer
+from latentserve.service.api.http.jobs import ThisJob
 from latentserve.service.engine.embedder import Embedder
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.validation import check_token_ids

@@ -9,11 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from latentserve.model.encoders import encoder
 from latentserve.model.portable_math import exp
 from latentserve.service.api.core.bodies import WHOLE, LenientBody, List, Text
-from latentserve.service.api.core.encoding import JsonAnswer
-from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served
 from latentserve.service.api.encoders.shared import MAX_TEXTS, EncoderBody, encoded, tokenized, within_limit
+from latentserve.service.api.http.encoding import JsonAnswer
+from latentserve.service.api.http.jobs import ThisJob
 from latentserve.service.engine.embedder import Embedder
 
 router = APIRouter(tags=["Embeddings"], route_class=Route)

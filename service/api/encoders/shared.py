@@ -13,11 +13,11 @@ from pydantic import Field
 
 from latentserve.model.encoders.encoder import Text, Vectors
 from latentserve.service.api.core.bodies import WHOLE, LenientBody
-from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.foreign_fields import ENCODING
 from latentserve.service.api.core.names import Id
 from latentserve.service.api.core.prompts import check_size
 from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Service
+from latentserve.service.api.http.errors import ApiError
 from latentserve.service.engine.embedder import Embedder, Texts
 from latentserve.service.engine.errors import RequestError
 

@@ -7,11 +7,11 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from latentserve.service.api.core.fields import QUESTION, Generation, Prompted
-from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.prompts import build_request, grammar_fields, ids_of
 from latentserve.service.api.core.reply import STREAMS, Json, Reply
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
+from latentserve.service.api.http.jobs import ThisJob
 from latentserve.service.engine.request import Event, Token
 
 router = APIRouter(tags=["Generate"], route_class=Route)

@@ -3,8 +3,8 @@
 from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
 
-from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.service import DRAINING, Served
+from latentserve.service.api.http.errors import ApiError
 
 router = APIRouter(tags=["Probes"])
 

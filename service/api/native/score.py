@@ -10,12 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from latentserve.service.api.core.bodies import Index, List, Text
 from latentserve.service.api.core.fields import Prompted, Salt
-from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.names import Id
 from latentserve.service.api.core.prompts import encode, ids_of, laid_out
 from latentserve.service.api.core.reply import Json, Reply
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
+from latentserve.service.api.http.jobs import ThisJob
 from latentserve.service.api.native.generate import Usage
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Completion, Event

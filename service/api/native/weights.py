@@ -9,11 +9,11 @@ from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
 from latentserve.service.api.core.bodies import Body, Text
-from latentserve.service.api.core.errors import ApiError
-from latentserve.service.api.core.load import trim_memory
 from latentserve.service.api.core.names import Id, Name
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
+from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.jobs import trim_memory
 from latentserve.service.engine.loading.stock import Lineup
 
 router = APIRouter(tags=["Weights"], route_class=Route)

@@ -10,15 +10,15 @@ from pydantic import BaseModel, ConfigDict
 
 from latentserve.model.chat.channels import reader_for
 from latentserve.model.chat.reader import Piece
-from latentserve.service.api.conversation.chat import Chat
-from latentserve.service.api.conversation.conversation import Conversation, finish_reason
-from latentserve.service.api.conversation.tools import new_id
+from latentserve.service.api.chat.chat import Chat
+from latentserve.service.api.chat.conversation import Conversation, finish_reason
+from latentserve.service.api.chat.tools import new_id
 from latentserve.service.api.core.fields import QUESTION
-from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.reply import STREAMS, Json
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
+from latentserve.service.api.http.jobs import ThisJob
 from latentserve.service.api.openai.shared import UNSUPPORTED, Choice, Envelope, OpenAIBody, OpenAIReply
 from latentserve.service.api.openai.tools import Templating
 from latentserve.service.engine.request import Event, Token

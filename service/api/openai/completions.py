@@ -11,11 +11,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from latentserve.service.api.core.bodies import Index, List, Text
 from latentserve.service.api.core.fields import Alternatives
-from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.prompts import build_request, grammar_fields, prompt_ids
 from latentserve.service.api.core.reply import STREAMS, Json
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
+from latentserve.service.api.http.jobs import ThisJob
 from latentserve.service.api.openai.shared import (
     MAX_SEQUENCES,
     UNSUPPORTED,

@@ -6,8 +6,8 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.service import Served
+from latentserve.service.api.http.errors import ApiError
 from latentserve.service.engine.fingerprint import Fingerprint
 
 router = APIRouter(tags=["OpenAI"])

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from latentserve.service.api.conversation.chat import Chat
-from latentserve.service.api.conversation.turns import Turns
+from latentserve.service.api.chat.chat import Chat
+from latentserve.service.api.chat.turns import Turns
 from latentserve.service.api.core.bodies import LenientBody, List, Text
 from latentserve.service.api.core.fields import Generation
 from latentserve.service.api.core.messages import MAX_MESSAGES

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
-from latentserve.service.api.conversation.tools import INPUT
-from latentserve.service.api.conversation.turns import Turns
+from latentserve.service.api.chat.tools import INPUT
+from latentserve.service.api.chat.turns import Turns
 from latentserve.service.api.core.bodies import LenientBody, List, Text
 from latentserve.service.api.core.messages import UNSUPPORTED_IN_MESSAGE, ResultContent, TextPart, joined
 from latentserve.service.api.core.names import Id, Name

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from latentserve.service.api.core.errors import ApiError
 from latentserve.service.api.core.reply import Json
+from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.openai.response_items import GivenItem, Item, Reference
 
 MAX_BYTES = 128 * 2**20

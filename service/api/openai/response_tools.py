@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from latentserve.service.api.conversation.tools import MAX_TOOLS, TEXT_PARAMETERS, Choice, Tool, ToolName
+from latentserve.service.api.chat.tools import MAX_TOOLS, TEXT_PARAMETERS, Choice, Tool, ToolName
 from latentserve.service.api.core.bodies import LenientBody, List, Text
 from latentserve.service.api.openai.response_items import Namespaced, full_name
 from latentserve.service.api.openai.tools import Function

@@ -10,15 +10,15 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
-from latentserve.service.api.conversation.blocks import Block, BlockReply
-from latentserve.service.api.conversation.conversation import Conversation
-from latentserve.service.api.conversation.tools import INPUT
-from latentserve.service.api.core.encoding import TypedEvent, event_pieces, send_pieces
-from latentserve.service.api.core.errors import ApiError
-from latentserve.service.api.core.load import Job, ThisJob
+from latentserve.service.api.chat.blocks import Block, BlockReply
+from latentserve.service.api.chat.conversation import Conversation
+from latentserve.service.api.chat.tools import INPUT
 from latentserve.service.api.core.reply import STREAM_HEADERS, STREAMS, Json
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
+from latentserve.service.api.http.encoding import TypedEvent, event_pieces, send_pieces
+from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.jobs import Job, ThisJob
 from latentserve.service.api.openai.response_fields import ResponsesBody
 from latentserve.service.api.openai.response_store import ResponseStore, Stored, parse_conversation
 from latentserve.service.api.openai.response_tools import flattened

@@ -11,7 +11,7 @@ from latentserve.service.api.core.bodies import LenientBody
 from latentserve.service.api.core.fields import Generation
 from latentserve.service.api.core.reply import Json, Reply
 from latentserve.service.api.core.service import Service
-from latentserve.service.api.core.structure import Structure
+from latentserve.service.api.core.structured_outputs import Structure
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Request, Token
 from latentserve.service.engine.scheduling.page_pool import KEPT_ALTERNATIVES

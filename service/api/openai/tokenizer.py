@@ -7,15 +7,15 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from latentserve.service.api.core.bodies import Index, LenientBody, List, Text
-from latentserve.service.api.core.encoding import JsonAnswer
 from latentserve.service.api.core.fields import check_one_prompt
 from latentserve.service.api.core.foreign_fields import MODEL_INPUTS
-from latentserve.service.api.core.load import ThisJob
 from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.names import Id
 from latentserve.service.api.core.prompts import check_size
 from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Served, Service
+from latentserve.service.api.http.encoding import JsonAnswer
+from latentserve.service.api.http.jobs import ThisJob
 from latentserve.service.api.openai.tools import Templating
 from latentserve.service.engine.validation import check_token_ids
 

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from latentserve.service.api.conversation.chat import Chat
-from latentserve.service.api.conversation.tools import MAX_TOOLS, NO_PARAMETERS, Choice, Tool, ToolName
+from latentserve.service.api.chat.chat import Chat
+from latentserve.service.api.chat.tools import MAX_TOOLS, NO_PARAMETERS, Choice, Tool, ToolName
 from latentserve.service.api.core.bodies import LenientBody, List, Text
 from latentserve.service.api.core.messages import Message
 from latentserve.service.api.core.names import Name

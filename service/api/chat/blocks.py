@@ -9,8 +9,8 @@ from pydantic_core import from_json
 
 from latentserve.model.chat.channels import reader_for
 from latentserve.model.chat.reader import Piece
-from latentserve.service.api.conversation.conversation import Conversation, finish_reason
-from latentserve.service.api.conversation.tools import new_id
+from latentserve.service.api.chat.conversation import Conversation, finish_reason
+from latentserve.service.api.chat.tools import new_id
 from latentserve.service.api.core.reply import Json, Reply
 from latentserve.service.api.core.service import Service
 from latentserve.service.engine.request import Event

@@ -12,6 +12,8 @@ from rich.progress import track
 
 from latentserve.kernels.backend import Backend, get_backend
 from latentserve.kernels.operands import Shape
+from latentserve.service.cli.options import KernelOptions
+from latentserve.service.cli.tables import print_table
 from latentserve.service.diagnostics import benchmark
 from latentserve.service.diagnostics.catalogue import cases_of
 from latentserve.service.diagnostics.ceilings import Ceilings
@@ -21,8 +23,6 @@ from latentserve.service.diagnostics.inventory import Setting
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements
 from latentserve.service.diagnostics.settings import read_kernels, read_lengths, read_shape
 from latentserve.service.engine.machine import share_cores, usable_cores
-from latentserve.service.options import KernelOptions
-from latentserve.service.tables import print_table
 
 Item = TypeVar("Item")
 

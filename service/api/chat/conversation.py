@@ -8,13 +8,13 @@ from latentserve.model.chat.reader import Form, Reader
 from latentserve.model.chat.syntaxes import CallSyntax
 from latentserve.model.schemas.deadline import time_limit
 from latentserve.model.schemas.rules import Rules
-from latentserve.service.api.conversation.chat import Chat
-from latentserve.service.api.conversation.tools import INPUT, Tool
+from latentserve.service.api.chat.chat import Chat
+from latentserve.service.api.chat.tools import INPUT, Tool
 from latentserve.service.api.core.fields import Generation
-from latentserve.service.api.core.load import Job
 from latentserve.service.api.core.prompts import build_request, encode_chat
 from latentserve.service.api.core.service import Service
-from latentserve.service.api.core.structure import grammar_source, reading_schema
+from latentserve.service.api.core.structured_outputs import grammar_source, reading_schema
+from latentserve.service.api.http.jobs import Job
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Completion, Request
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from latentserve.service.api.core.record import Record
+from latentserve.service.api.http.request_log import Record
 from latentserve.service.engine.errors import RequestError
 
 TYPES = {

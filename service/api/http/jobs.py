@@ -15,7 +15,7 @@ from anyio.from_thread import check_cancelled
 from fastapi import Depends, Request
 
 from latentserve.model.cancellation import cancellable
-from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.http.errors import ApiError
 
 MAX_HELD = 512 * 2**20  # bytes, for all open requests
 LANES = {2**15: 2, 2**18: 1, 2**21: 1, math.inf: 1}  # the threads for requests that hold up to so many bytes

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from latentserve.kernels.staging import staged
-from latentserve.service.api.core.body_limits import MAX_BYTES
 from latentserve.service.api.core.reply import Json
+from latentserve.service.api.http.body import MAX_BYTES
 
 ROUTES = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate", "/score", "/tokenize"),

@@ -14,12 +14,12 @@ from latentserve.model.chat.channels import reader_for
 from latentserve.model.chat.reader import Form
 from latentserve.model.chat.template import Message
 from latentserve.model.chat.tokenizer import Tokenizer
+from latentserve.service.cli.options import AnswerOptions
+from latentserve.service.cli.process import load_engines, raise_on_interrupt
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request, Sampling
-from latentserve.service.options import AnswerOptions
-from latentserve.service.process import load_engines, raise_on_interrupt
 
 THOUGHTS = Console(stderr=True, style="dim", highlight=False)
 

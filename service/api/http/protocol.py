@@ -12,8 +12,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from latentserve.service.api.core.access import origin_refusal
-from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.http.access import origin_refusal
+from latentserve.service.api.http.errors import ApiError
 
 AUTHORITY = re.compile(r"^https?://[^/]*", re.IGNORECASE)
 

@@ -7,18 +7,17 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from latentserve.service.api.core.access import owner_of
-from latentserve.service.api.core.body_limits import SMALL_BODY, check_size
-from latentserve.service.api.core.encoding import event_pieces
-from latentserve.service.api.core.errors import ApiError, Wording
-from latentserve.service.api.core.load import Job
-from latentserve.service.api.core.record import HUNG_UP, Record
 from latentserve.service.api.core.service import Service
+from latentserve.service.api.http.access import owner_of
+from latentserve.service.api.http.body import SMALL_BODY, check_size
+from latentserve.service.api.http.encoding import EVENT_STREAM, event_pieces
+from latentserve.service.api.http.errors import ApiError, Wording
+from latentserve.service.api.http.jobs import Job
+from latentserve.service.api.http.request_log import HUNG_UP, Record
 
 PROBES = ("/health", "/ready", "/metrics")
 OPEN_PATHS = (*PROBES, "/", "/docs", "/docs/", "/openapi.json", "/diagnostics", "/diagnostics/")
 PAGE_FILES, DOCS_FILES = "/diagnostics/static/", "/docs/static/"
-EVENT_STREAM = (b"content-type", b"text/event-stream")
 CLIENT_TIMEOUT = 60  # seconds to send a body, or to take the next piece of an answer
 TURNS_BETWEEN_REQUESTS = 8  # of the event loop, which accepts one connection a turn
 

@@ -19,11 +19,11 @@ from latentserve.service.bench.model_work import ModelWork
 from latentserve.service.bench.ours import started
 from latentserve.service.bench.serving import Json
 from latentserve.service.bench.workloads import SCALING, WORKLOADS
+from latentserve.service.cli.options import BenchOptions
+from latentserve.service.cli.tables import print_table
 from latentserve.service.diagnostics.ceilings import Ceilings
 from latentserve.service.diagnostics.timing import torch_threads
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.options import BenchOptions
-from latentserve.service.tables import print_table
 
 EXTRAS = ("transformers", "cache", "sampling", "evenness", "host", "speculation", "scaling")
 SPECULATION_CONTEXT = 1024

@@ -13,14 +13,14 @@ from filelock import FileLock, Timeout
 
 from latentserve.kernels.progress import PROGRESS, doing
 from latentserve.service.api.app import create_app
-from latentserve.service.api.batch_files import Batch, Line, succeeded
 from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.reply import Json
 from latentserve.service.api.core.service import Service
+from latentserve.service.api.options import ServerOptions
+from latentserve.service.cli.batch_files import Batch, Line, succeeded
+from latentserve.service.cli.process import load_engines
 from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.options import ServerOptions
-from latentserve.service.process import load_engines
 
 SPARE = 2  # lines in flight for each of the engine's seats, so that one is ready whenever a seat is free
 RETRY_SECONDS = 0.5

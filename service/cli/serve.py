@@ -18,12 +18,12 @@ from latentserve.kernels.progress import PROGRESS, under_way
 from latentserve.service.api.app import create_app
 from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.service import Service
-from latentserve.service.api.protocol import Http, Origins, PlainRequests
+from latentserve.service.api.http.protocol import Http, Origins, PlainRequests
+from latentserve.service.api.options import ServerOptions
+from latentserve.service.cli.process import load_engines
 from latentserve.service.engine import machine
 from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.options import ServerOptions
-from latentserve.service.process import load_engines
 
 BACKLOG = 4096
 KEEP_ALIVE = 620  # seconds. Pools keep an idle connection for 60 to 600, and it must be they who close it.

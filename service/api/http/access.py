@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from latentserve.service.api.core.errors import ApiError
-from latentserve.service.options import ServerOptions
+from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.options import ServerOptions
 
 
 def owner_of(scope: Scope, options: ServerOptions) -> str:

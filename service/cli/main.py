@@ -11,9 +11,10 @@ from typing import Annotated
 
 import typer
 
+from latentserve.service.api.options import ServerOptions
+from latentserve.service.cli.flags import command
+from latentserve.service.cli.options import AnswerOptions, BenchOptions, KernelOptions
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.flags import command
-from latentserve.service.options import AnswerOptions, BenchOptions, KernelOptions, ServerOptions
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 bench = typer.Typer(no_args_is_help=True, help="Measure, beside baselines.")
@@ -50,14 +51,14 @@ def main(_: Annotated[bool, typer.Option("--version", callback=_print_version, h
 def serve(engine: EngineOptions, server: ServerOptions) -> None:
     """Run the server."""
     if server.dry_run:
-        from latentserve.service.model_commands import dry_run
+        from latentserve.service.cli.models import dry_run
 
         return dry_run(engine)
     if engine.node_rank:
         from latentserve.service.engine.stages.follower import follow
 
         return follow(engine)
-    from latentserve.service.api.server import serve
+    from latentserve.service.cli.serve import serve
 
     return serve(engine, replace(server, api_key=server.api_key or _keys_in_environment()))
 
@@ -77,7 +78,7 @@ def generate(
     chat: Annotated[bool, typer.Option("--chat/--raw", help="Use the chat template, if there is one.")] = True,
 ) -> None:
     """Stream one answer to the terminal, with no server."""
-    from latentserve.service import terminal
+    from latentserve.service.cli import terminal
 
     terminal.generate(prompt, engine, options, chat)
 
@@ -86,7 +87,7 @@ def generate(
 @command(positional="model")
 def chat(engine: EngineOptions, options: AnswerOptions) -> None:
     """Hold a conversation in the terminal, with no server. Each line, typed or piped, is a turn."""
-    from latentserve.service import terminal
+    from latentserve.service.cli import terminal
 
     terminal.chat(engine, options)
 
@@ -100,7 +101,7 @@ def run_batch(
     served_model_name: Annotated[str | None, typer.Option(help="The name that the lines use.")] = None,
 ) -> None:
     """Answer a file of requests, with no server. Run again, it does what the output lacks, and what failed."""
-    from latentserve.service.api.batch import run_batch
+    from latentserve.service.cli.run_batch import run_batch
 
     raise typer.Exit(1 if run_batch(input_file, output_file, engine, served_model_name) else 0)
 
@@ -109,18 +110,18 @@ def run_batch(
 @command(positional="model")
 def pull(engine: EngineOptions) -> None:
     """Download and prepare a model, so that serve with the same flags needs no network."""
-    from latentserve.service import model_commands
+    from latentserve.service.cli import models
 
-    model_commands.pull(engine)
+    models.pull(engine)
 
 
 @app.command("list")
 @command
 def list_models() -> None:
     """Show the models on disk, and what was derived from them."""
-    from latentserve.service import model_commands
+    from latentserve.service.cli import models
 
-    model_commands.list_models()
+    models.list_models()
 
 
 @app.command()
@@ -130,9 +131,9 @@ def rm(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove it from the hub's shared cache too.")] = False,
 ) -> None:
     """Remove what latentserve stored for a model. A folder of your own is never touched."""
-    from latentserve.service import model_commands
+    from latentserve.service.cli import models
 
-    model_commands.remove(model, yes)
+    models.remove(model, yes)
 
 
 @app.command()
@@ -145,7 +146,7 @@ def convert(
     """Export a Llama checkpoint as a DeepSeek-V3 one, to serve but not to train."""
     from latentserve.kernels.progress import PROGRESS
     from latentserve.model.conversion.convert import convert
-    from latentserve.service.process import raise_on_interrupt
+    from latentserve.service.cli.process import raise_on_interrupt
 
     raise_on_interrupt()
     with PROGRESS:
@@ -158,7 +159,7 @@ def convert(
 @command
 def check(options: KernelOptions, as_json: AsJson = False) -> None:
     """Check every kernel on this machine against float64. Exits 1 if one is wrong."""
-    from latentserve.service.diagnostics.commands import run_check
+    from latentserve.service.cli.kernels import run_check
 
     raise typer.Exit(0 if run_check(options, as_json) else 1)
 
@@ -175,7 +176,7 @@ def bench_kernels(
 ) -> None:
     """Time every kernel, beside this machine's ceilings and beside torch."""
     from latentserve.service.bench import plots
-    from latentserve.service.diagnostics.commands import run_benchmark
+    from latentserve.service.cli.kernels import run_benchmark
 
     with plots.figure(plot) as figure:
         report = run_benchmark(options, q_lens, kv_lens, as_json, ceilings)
@@ -188,7 +189,7 @@ def bench_kernels(
 def bench_serve(engine: EngineOptions, options: BenchOptions, as_json: AsJson = False, plot: Plot = None) -> None:
     """Time the server over HTTP, in turns with a peer and with transformers."""
     from latentserve.service.bench import plots
-    from latentserve.service.bench.command import measure, show
+    from latentserve.service.cli.bench_serve import measure, show
 
     with plots.figure(plot) as figure:
         show(report := measure(engine, options), as_json)

@@ -12,9 +12,10 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from latentserve.service.api.core.load import Job
+from latentserve.service.api.http.jobs import Job
 
 BATCH_BYTES = 2**16
+EVENT_STREAM = (b"content-type", b"text/event-stream")
 
 
 class TypedEvent(dict[str, Any]):

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from latentserve.model.chat.template import Message
-from latentserve.service.api.conversation.tools import Choice, Tool
+from latentserve.service.api.chat.tools import Choice, Tool
 from latentserve.service.api.core.prompts import render
 from latentserve.service.api.core.service import Service
-from latentserve.service.api.core.structure import Structure
+from latentserve.service.api.core.structured_outputs import Structure
 from latentserve.service.engine.errors import RequestError
 
 

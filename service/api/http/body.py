@@ -5,7 +5,7 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from latentserve.service.api.core.errors import ApiError
+from latentserve.service.api.http.errors import ApiError
 from latentserve.service.engine.validation import check_length
 
 SMALL_BODY = 4096  # bytes, which parse in less time than a thread takes to wake

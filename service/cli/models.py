@@ -11,13 +11,13 @@ from latentserve.model.sources import store
 from latentserve.model.sources.names import DEFAULT_MODEL, DEFAULT_SOURCE
 from latentserve.model.sources.prepare import prepare, prepare_tokenizer
 from latentserve.model.spec import ModelSpec
+from latentserve.service.cli.process import load_engines
+from latentserve.service.cli.tables import print_table
 from latentserve.service.engine.embedder import prepare_encoder, wanted_encoders
 from latentserve.service.engine.loading.start import OnlyEncodes, backend_for, check_fit, runnable
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.sizing import PAGE_SIZE, free_memory, room_for, sharers, spare_of, weight_bytes
 from latentserve.service.engine.stages.split import split
-from latentserve.service.process import load_engines
-from latentserve.service.tables import print_table
 
 
 def pull(options: EngineOptions) -> None:
