@@ -8,4 +8,4 @@ configMapGenerator:
 images:
   - name: latentserve
     newName: latentserve # set this to the image in your registry
-    newTag: 0.3.0
+    newTag: 0.4.0

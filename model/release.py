@@ -2,7 +2,7 @@
 
 from latentserve.model.digest import digest_of
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"
 
 # By the model's kind, and its quantisation.
 DIGESTS = {

@@ -5,4 +5,4 @@ resources: [stages.yaml]
 images:
   - name: latentserve
     newName: latentserve # set this to the image in your registry
-    newTag: 0.3.0
+    newTag: 0.4.0
