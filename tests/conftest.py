@@ -1,4 +1,5 @@
 import functools
+import os
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,10 @@ from hypothesis import HealthCheck, settings
 from latentserve.kernels.backend import BACKENDS, get_backend
 from latentserve.model.sources import store
 from tests.model.checkpoints import write_checkpoint
+
+# Tests keep out of the user's cache folder. Workers, child processes and later runs share this one's compiled kernels.
+if not os.environ.get("LATENTSERVE_CACHE_DIR"):
+    os.environ["LATENTSERVE_CACHE_DIR"] = str(Path(__file__).parents[1] / "build" / "test-cache")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -24,7 +29,7 @@ def shared_backend(name, dtype="float32", **options):
 
 @pytest.fixture(scope="session", autouse=True)
 def leaves_no_models(tmp_path_factory):
-    """Tests share the user's cache folder for its compiled kernels. What they derive from their own models goes."""
+    """Remove what the tests derived from their own models, so that only compiled kernels stay in the cache."""
     yield
     for entry in store.entries():
         if Path(entry.model).is_relative_to(tmp_path_factory.getbasetemp()):
