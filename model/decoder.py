@@ -11,30 +11,30 @@ from torch import Tensor
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
 from latentserve.model.adapters.adapting import Adapting, Banks
-from latentserve.model.layers.branch import Flow
-from latentserve.model.layers.cache import Cache, Pages, new_cache
-from latentserve.model.layers.ends import Ends
-from latentserve.model.layers.layer import Layer
-from latentserve.model.layers.rope import Ropes
-from latentserve.model.part import Part
+from latentserve.model.layers.embedding import Ends
+from latentserve.model.layers.kv_cache import CacheSize, KVCache, new_cache
+from latentserve.model.layers.layer import DecoderLayer
+from latentserve.model.layers.residual import HiddenStates
+from latentserve.model.layers.rope import RopeTables
+from latentserve.model.pipeline import ModelPart
 from latentserve.model.spec import ModelSpec
 
 
 @dataclass(frozen=True, eq=False)
 class Decoder:
     spec: ModelSpec
-    part: Part
+    part: ModelPart
     backend: Backend
-    ropes: Ropes
+    ropes: RopeTables
     ends: Ends
-    layers: tuple[Layer, ...]  # of its part
+    layers: tuple[DecoderLayer, ...]  # of its part
     expands_prompts: bool
     int8_cache: bool
     weights_digest: str
     banks: Banks = field(default_factory=dict)
 
-    def new_cache(self, pages: int, page_size: int, window_pages: int = 0, states: int = 1) -> Cache:
-        sizes = Pages(pages, window_pages, states), page_size, self.int8_cache
+    def new_cache(self, pages: int, page_size: int, window_pages: int = 0, states: int = 1) -> KVCache:
+        sizes = CacheSize(pages, window_pages, states), page_size, self.int8_cache
         return tuple(new_cache(self.backend, self.spec, self.part.layers, *sizes))
 
     def acting(self, adapters: Tensor | None, backend: Backend | None = None) -> Backend:
@@ -42,7 +42,9 @@ class Decoder:
         backend = backend or self.backend
         return backend if adapters is None else cast(Backend, Adapting(backend, self.banks, adapters))
 
-    def forward(self, token_ids: Tensor, batch: Batch, cache: Cache, arriving: Flow | None = None) -> Flow:
+    def forward(
+        self, token_ids: Tensor, batch: Batch, cache: KVCache, arriving: HiddenStates | None = None
+    ) -> HiddenStates:
         """token_ids [T] int32 -> x [T, C] fp32, before the final norm. `ropes` must cover the positions.
 
         A later part of a model goes on from what is `arriving` from the one before.

@@ -11,51 +11,56 @@ from latentserve.kernels.backend import Backend
 from latentserve.kernels.progress import doing, tracked
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
-from latentserve.model.families import describe
-from latentserve.model.fields import ModelError
-from latentserve.model.layers.ends import Ends
-from latentserve.model.layers.latent import USUAL_FORMS, Forms
-from latentserve.model.layers.layer import Layer
-from latentserve.model.layers.rope import Ropes
-from latentserve.model.part import Part
-from latentserve.model.sources.checkpoint import EMBEDDING, HEAD, Checkpoint
-from latentserve.model.sources.source import Dummy, Source
-from latentserve.model.spec import LatentSpec, ModelSpec
-from latentserve.model.weights.archive import RoundedLayer
-from latentserve.model.weights.calibration import Calibration
-from latentserve.model.weights.needs import Matrices, Need, Supply, filled
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
+from latentserve.model.layers.embedding import Ends
+from latentserve.model.layers.layer import DecoderLayer
+from latentserve.model.layers.mla import DEFAULT_MLA_OPTIONS, MlaOptions
+from latentserve.model.layers.rope import RopeTables
+from latentserve.model.loader.checkpoint import EMBEDDING, HEAD, Checkpoint
+from latentserve.model.pipeline import ModelPart
+from latentserve.model.quantization.archive import RoundedLayer
+from latentserve.model.quantization.calibration import Calibration
+from latentserve.model.spec import MlaSpec, ModelSpec
+from latentserve.model.weights.source import DummySource, WeightSource
+from latentserve.model.weights.specs import Matrices, Need, Supply, filled
 
 
 def load(
     spec: ModelSpec,
-    source: Source,
+    source: WeightSource,
     backend: Backend,
     *,
-    forms: Forms = USUAL_FORMS,
+    mla_options: MlaOptions = DEFAULT_MLA_OPTIONS,
     int8_cache: bool = False,
     calibration: Calibration | None = None,
-    part: Part | None = None,
+    part: ModelPart | None = None,
 ) -> Decoder:
     """Its ropes cover no position yet. Without a `calibration`, a backend that quantises rounds to the nearest step."""
-    check_forms(spec, forms)
+    check_mla_options(spec, mla_options)
     digest = source.digest  # parts whose files differ find out now
-    supply, part = Supply(source, backend, Ropes(spec.max_positions, backend.device)), part or Part.of(spec)
+    supply, part = (
+        Supply(source, backend, RopeTables(spec.max_positions, backend.device)),
+        part or ModelPart.whole(spec),
+    )
     with doing("Loading the vocabulary"):  # the largest matrices go first, while there is room for their plain copies
-        ends = filled(Ends.needing(spec, part, part.predicts and _is_tied(spec, source)), partial(_weight, supply, {}))
+        ends = filled(
+            Ends.needing(spec, part, part.has_lm_head and _is_tied(spec, source)), partial(_weight, supply, {})
+        )
     if calibration and backend.calibrator and isinstance(source, Checkpoint) and not source.quantised:
         rounded = calibration.rounded_layers(source, supply, ends)
     else:
         rounded = _unrounded(part, source)
     layers = tuple(
-        filled(Layer.needing(spec, number, forms), partial(_weight, supply, own))
+        filled(DecoderLayer.needing(spec, number, mla_options), partial(_weight, supply, own))
         for number, own in zip(part.layers, rounded, strict=True)
     )
-    expands = forms.expanded and any(isinstance(mixer, LatentSpec) for mixer in spec.mixers)
+    expands = mla_options.expanded and any(isinstance(mixer, MlaSpec) for mixer in spec.mixers)
     return Decoder(spec, part, backend, supply.ropes, ends, layers, expands, int8_cache, digest)
 
 
-def check_forms(spec: ModelSpec, forms: Forms) -> None:
-    if spec.sparse and forms.expanded:
+def check_mla_options(spec: ModelSpec, mla_options: MlaOptions) -> None:
+    if spec.sparse and mla_options.expanded:
         raise ModelError("A model with sparse attention has no expanded prefill. Use --prefill-form absorbed.")
 
 
@@ -67,13 +72,13 @@ def _weight(supply: Supply, rounded: RoundedLayer, need: Need) -> object:
     )
 
 
-def _unrounded(part: Part, source: Source) -> Iterator[RoundedLayer]:
+def _unrounded(part: ModelPart, source: WeightSource) -> Iterator[RoundedLayer]:
     for _ in tracked(part.layers, "Loading the layers"):
         yield {}
     source.finish()
 
 
-def _is_tied(spec: ModelSpec, source: Source) -> bool:
+def _is_tied(spec: ModelSpec, source: WeightSource) -> bool:
     """As in transformers, a stored head that differs is used even if it is called tied."""
     shape = spec.vocab_size, spec.hidden_size
     return spec.tied_head and (
@@ -83,8 +88,8 @@ def _is_tied(spec: ModelSpec, source: Source) -> bool:
 
 def load_folder(folder: Path, backend: Backend, *, dummy: bool = False, **options: Any) -> Decoder:
     """With its own tokenizer, and ropes that cover every position. `options` are `load`'s."""
-    spec = describe(folder)
+    spec = read_model_spec(folder)
     calibration = Calibration(Tokenizer.load(folder), folder) if backend.calibrator else None
-    decoder = load(spec, Dummy() if dummy else Checkpoint(folder), backend, calibration=calibration, **options)
+    decoder = load(spec, DummySource() if dummy else Checkpoint(folder), backend, calibration=calibration, **options)
     decoder.ropes.cover(spec.max_positions)
     return decoder

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from latentserve.kernels.blocks import OWN_FORMS
-from latentserve.model.fields import ModelError
-from latentserve.model.layers.ends import Ends
-from latentserve.model.layers.latent import USUAL_FORMS
-from latentserve.model.layers.layer import Layer
-from latentserve.model.part import Part
-from latentserve.model.spec import ExpertsSpec, ModelSpec, Naming, SideBySideSpec, StoredBits
-from latentserve.model.weights.needs import Linear, Need, Stack, matrix_values, needs_in
+from latentserve.model.errors import ModelError
+from latentserve.model.layers.embedding import Ends
+from latentserve.model.layers.layer import DecoderLayer
+from latentserve.model.layers.mla import DEFAULT_MLA_OPTIONS
+from latentserve.model.pipeline import ModelPart
+from latentserve.model.spec import ModelSpec, MoeSpec, Naming, ParallelMoeSpec, StoredBits
+from latentserve.model.weights.specs import Linear, Need, Stack, matrix_values, needs_in
 
 
 class Storage(NamedTuple):
@@ -73,10 +73,10 @@ class Modules:
 
 
 @functools.lru_cache(maxsize=8)
-def sizes_of(spec: ModelSpec, part: Part | None = None) -> Sizes:
+def sizes_of(spec: ModelSpec, part: ModelPart | None = None) -> Sizes:
     counts, active, largest, seen = Counter[Storage](), 0, 0, set[str]()
     listed = [(Modules(names, spec.naming), bits) for names, bits in spec.stored_bits.modules]
-    for need, share in _needs(spec, part or Part.of(spec)):
+    for need, share in _needs(spec, part or ModelPart.whole(spec)):
         tensors = {name: shape for name, shape in need.tensors.items() if name not in seen}
         seen |= tensors.keys()
         for name, shape in tensors.items():
@@ -97,13 +97,13 @@ def _storage(need: Need, tensor: str, stored: StoredBits, listed: list[tuple[Mod
     return Storage(need.precision, next((bits for modules, bits in listed if module in modules), usual))
 
 
-def _needs(spec: ModelSpec, part: Part) -> list[tuple[Need, float]]:
+def _needs(spec: ModelSpec, part: ModelPart) -> list[tuple[Need, float]]:
     """Each with the share of it that a token of a prompt is multiplied by."""
     needs = [(need, 0.0) for need in needs_in(Ends.needing(spec, part, spec.tied_head))]
     for number in part.layers:
         layer = spec.layers[number]
-        experts = layer.feed_forward.experts if isinstance(layer.feed_forward, SideBySideSpec) else layer.feed_forward
-        chosen = experts.top_k / experts.count if isinstance(experts, ExpertsSpec) else 1
-        own = needs_in(Layer.needing(spec, number, USUAL_FORMS))
+        experts = layer.feed_forward.experts if isinstance(layer.feed_forward, ParallelMoeSpec) else layer.feed_forward
+        chosen = experts.top_k / experts.count if isinstance(experts, MoeSpec) else 1
+        own = needs_in(DecoderLayer.needing(spec, number, DEFAULT_MLA_OPTIONS))
         needs += ((need, chosen if isinstance(need, Stack) else 1) for need in own)
     return needs

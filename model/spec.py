@@ -45,7 +45,7 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentSpec(AttentionSpec):
+class MlaSpec(AttentionSpec):
     rope: RopeSpec
     q_lora_rank: int | None
     norm_eps: float | None = None  # of the norms on the query and key-value latents, if it is not DeepSeek's
@@ -54,7 +54,7 @@ class LatentSpec(AttentionSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedSpec(AttentionSpec):
+class GqaSpec(AttentionSpec):
     rope: RopeSpec | None
     qk_norm: Literal["each head", "all heads"] | None = None
     value_norm: bool = False
@@ -73,12 +73,12 @@ class RecurrentSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvolutionSpec(RecurrentSpec):
+class ShortConvSpec(RecurrentSpec):
     bias: bool
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaSpec(RecurrentSpec):
+class DeltaNetSpec(RecurrentSpec):
     heads: int
     groups: int  # of heads that share a query and a key
     key_width: int
@@ -92,7 +92,7 @@ class DeltaSpec(RecurrentSpec):
         return self.groups * self.key_width, self.groups * self.key_width, self.heads * self.value_width
 
 
-MixerSpec: TypeAlias = LatentSpec | GroupedSpec | ConvolutionSpec | DeltaSpec
+MixerSpec: TypeAlias = MlaSpec | GqaSpec | ShortConvSpec | DeltaNetSpec
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class MlpSpec:
 
 
 @dataclass(frozen=True)
-class ExpertsSpec:
+class MoeSpec:
     count: int
     top_k: int
     each: MlpSpec
@@ -120,11 +120,11 @@ class ExpertsSpec:
 
 
 @dataclass(frozen=True)
-class SideBySideSpec:
+class ParallelMoeSpec:
     """An MLP and experts, each between norms of its own."""
 
     mlp: MlpSpec
-    experts: ExpertsSpec
+    experts: MoeSpec
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class NormNames:
 @dataclass(frozen=True)
 class LayerSpec:
     mixer: MixerSpec
-    feed_forward: MlpSpec | ExpertsSpec | SideBySideSpec
+    feed_forward: MlpSpec | MoeSpec | ParallelMoeSpec
     norms: NormNames = field(default_factory=NormNames)
     scaled: bool = False  # its output, by a weight of its own
 
@@ -218,14 +218,14 @@ class ModelSpec:
             changed[number] = replace(changed[number], mixer=replace(changed[number].mixer, **changes))
         return replace(self, layers=tuple(changed))
 
-    def with_recurrent(self, layers: Iterable[int], mixer: ConvolutionSpec | DeltaSpec) -> "ModelSpec":
+    def with_recurrent(self, layers: Iterable[int], mixer: ShortConvSpec | DeltaNetSpec) -> "ModelSpec":
         changed = list(self.layers)
         for number in layers:
             changed[number] = replace(changed[number], mixer=mixer)
         return replace(self, layers=tuple(changed))
 
     def with_feed_forward(
-        self, layers: Iterable[int], feed_forward: MlpSpec | ExpertsSpec | SideBySideSpec
+        self, layers: Iterable[int], feed_forward: MlpSpec | MoeSpec | ParallelMoeSpec
     ) -> "ModelSpec":
         changed = list(self.layers)
         for number in layers:
@@ -235,7 +235,7 @@ class ModelSpec:
     def with_experts(self, **changes: Any) -> "ModelSpec":
         """In the layers that have them."""
         sparse = {
-            number: own for number in self.numbers if isinstance(own := self.layers[number].feed_forward, ExpertsSpec)
+            number: own for number in self.layer_indices if isinstance(own := self.layers[number].feed_forward, MoeSpec)
         }
         return self.with_feed_forward(sparse, replace(sparse[min(sparse)], **changes)) if sparse else self
 
@@ -251,7 +251,7 @@ class ModelSpec:
         return replace(self, naming=naming)
 
     @property
-    def numbers(self) -> range:
+    def layer_indices(self) -> range:
         """Of its layers."""
         return range(len(self.layers))
 
@@ -260,9 +260,9 @@ class ModelSpec:
         return [layer.mixer for layer in self.layers]
 
     @cached_property
-    def attentions(self) -> list[LatentSpec | GroupedSpec]:
+    def attentions(self) -> list[MlaSpec | GqaSpec]:
         """There is at least one."""
-        return [mixer for mixer in self.mixers if isinstance(mixer, LatentSpec | GroupedSpec)]
+        return [mixer for mixer in self.mixers if isinstance(mixer, MlaSpec | GqaSpec)]
 
     @property
     def recurrent(self) -> bool:
@@ -280,7 +280,7 @@ class ModelSpec:
 
     @property
     def sparse(self) -> bool:
-        return any(isinstance(mixer, LatentSpec) and mixer.sparse for mixer in self.mixers)
+        return any(isinstance(mixer, MlaSpec) and mixer.sparse for mixer in self.mixers)
 
     @property
     def has_experts(self) -> bool:

@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from latentserve.kernels.backend import BACKENDS, get_backend
-from latentserve.model.sources import store
+from latentserve.model.loader import store
 from tests.model.checkpoints import write_checkpoint
 
 # Tests keep out of the user's cache folder. Workers, child processes and later runs share this one's compiled kernels.

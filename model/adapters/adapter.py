@@ -16,15 +16,13 @@ from latentserve.model.adapters.converted import ForSource
 from latentserve.model.adapters.factors import changes
 from latentserve.model.adapters.peft import Saved
 from latentserve.model.decoder import Decoder
-from latentserve.model.fields import ModelError
-from latentserve.model.layers.absorbed import Halves
-from latentserve.model.layers.ends import Ends
-from latentserve.model.layers.latent import USUAL_FORMS
-from latentserve.model.layers.layer import Layer
-from latentserve.model.sources.checkpoint import EMBEDDING, HEAD
-from latentserve.model.sources.source import Source
-from latentserve.model.sources.stored import Values
-from latentserve.model.weights.needs import Matrices, Need, Stack, Supply, refilled
+from latentserve.model.errors import ModelError
+from latentserve.model.layers.embedding import Ends
+from latentserve.model.layers.layer import DecoderLayer
+from latentserve.model.layers.mla import DEFAULT_MLA_OPTIONS, Halves
+from latentserve.model.loader.checkpoint import EMBEDDING, HEAD
+from latentserve.model.weights.source import Values, WeightSource
+from latentserve.model.weights.specs import Matrices, Need, Stack, Supply, refilled
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +32,9 @@ class Adapter:
     factors: dict[Target, tuple[Factors, Gate | None]]
 
 
-def load_adapter(folder: Path, base: Decoder, source: Callable[[], Source], *, for_source: bool = False) -> Adapter:
+def load_adapter(
+    folder: Path, base: Decoder, source: Callable[[], WeightSource], *, for_source: bool = False
+) -> Adapter:
     """`for_source`, it was trained on the Llama that the base was converted from."""
     spec, part, source = base.spec, base.part, cache(source)
     is_own = partial(part.holds, replace(spec, tied_head=False))
@@ -57,7 +57,7 @@ def load_adapter(folder: Path, base: Decoder, source: Callable[[], Source], *, f
 
     with saved.unchanged:
         ends = refilled(Ends.needing(spec, part, tied=False), base.ends, adapted)
-        needing = (Layer.needing(spec, number, USUAL_FORMS) for number in part.layers)
+        needing = (DecoderLayer.needing(spec, number, DEFAULT_MLA_OPTIONS) for number in part.layers)
         layers = tuple(map(partial(refilled, weight_for=adapted), needing, base.layers))
         saved.finish()
     return Adapter(saved.digest, replace(base, ends=ends, layers=layers) if any(swapped) else base, factors)
@@ -73,12 +73,12 @@ def with_adapters(adapters: Sequence[Adapter]) -> Decoder:
     return replace(adapters[0].decoder, banks=banks)
 
 
-class _Overlay(Source):
+class _Overlay(WeightSource):
     """The base's tensors, under those of an adapter's that differ from them."""
 
     digest = ""
 
-    def __init__(self, saved: Saved, base: Callable[[], Source]) -> None:
+    def __init__(self, saved: Saved, base: Callable[[], WeightSource]) -> None:
         self.base, self.own = base, dict[str, Tensor]()
         for name, tensor in saved.wholes(base).items():
             try:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from latentserve.model.adapters.factors import side_by_side
 from latentserve.model.adapters.peft import Pair, Saved
-from latentserve.model.conversion.llama import cache_rows, query_rows, source_groups
-from latentserve.model.sources.source import Source
+from latentserve.model.loader.llama_to_mla import cache_rows, query_rows, source_groups
 from latentserve.model.spec import ModelSpec
+from latentserve.model.weights.source import WeightSource
 
 SOURCES = {"q_proj": ("q_proj",), "kv_a_proj_with_mqa": ("k_proj", "v_proj"), "kv_b_proj": ()}
 
@@ -30,7 +30,7 @@ class ForSource(Saved):
         joined = side_by_side(each, sizes)
         return Pair(joined.down, self._moved(*joined.up.split(sizes))) if joined else None
 
-    def wholes(self, base: Callable[[], Source]) -> dict[str, Tensor]:
+    def wholes(self, base: Callable[[], WeightSource]) -> dict[str, Tensor]:
         wholes = super().wholes(base)
         for at in {name.rsplit(".", 2)[0] for name in wholes if name.split(".")[-2] in self.rows}:
             for name, sources in SOURCES.items():

@@ -8,10 +8,9 @@ from torch.nn import functional
 
 from latentserve.kernels.ops import Weight
 from latentserve.model.adapters.peft import Pair, Saved
-from latentserve.model.layers.absorbed import Halves
-from latentserve.model.sources.stored import widened
-from latentserve.model.weights.fusing import Apart, fused
-from latentserve.model.weights.needs import Linear, Need, Stack
+from latentserve.model.layers.mla import Halves
+from latentserve.model.weights.source import dequantized
+from latentserve.model.weights.specs import Apart, Linear, Need, Stack, fused
 
 
 def changes(saved: Saved, need: Need, weight: Weight) -> Iterator[tuple[str, Weight, Pair | None]]:
@@ -50,7 +49,7 @@ def _of_linear(saved: Saved, need: Linear) -> Pair | None:
     if not (joined := side_by_side(each, list(modules.values()))):
         return None
     ups = dict(zip(modules, joined.up.split(list(modules.values())), strict=True))
-    return Pair(joined.down, widened(fused([part.among(ups[part.module]) for part in need.parts], need.groups)))
+    return Pair(joined.down, dequantized(fused([part.among(ups[part.module]) for part in need.parts], need.groups)))
 
 
 def _of_each_expert(saved: Saved, need: Stack) -> Pair | None:

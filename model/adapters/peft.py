@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from latentserve.model.config import Config
 from latentserve.model.digest import digest_of, file_digest
-from latentserve.model.fields import Fields, ModelError
-from latentserve.model.sources.fetch import ADAPTER_FILE
-from latentserve.model.sources.source import Source
-from latentserve.model.sources.unchanged import Unchanged
-from latentserve.model.sources.weight_files import FLOATS, check_finite, open_weights
+from latentserve.model.errors import ModelError
+from latentserve.model.loader.fetch import ADAPTER_FILE
 from latentserve.model.spec import Naming
-from latentserve.model.weights.needs import Stack
+from latentserve.model.weights.files import FLOATS, ChangeGuard, check_finite, open_weights
+from latentserve.model.weights.source import WeightSource
+from latentserve.model.weights.specs import Stack
 
 WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"
 PREFIX = "base_model.model."
@@ -42,7 +42,7 @@ class Pair(NamedTuple):
 class Saved:
     def __init__(self, folder: Path, naming: Naming, is_own: Callable[[str], bool]) -> None:
         """Tensors that are not its own are another part's."""
-        self.unchanged, self.config = Unchanged(folder), Fields.read(folder / ADAPTER_FILE)
+        self.unchanged, self.config = ChangeGuard(folder), Config.read(folder / ADAPTER_FILE)
         self.config.choice("peft_type", "LORA")
         self.config.choice("task_type", "CAUSAL_LM")
         self.config.choice("init_lora_weights", *BASE_KEEPING_STARTS)
@@ -79,7 +79,7 @@ class Saved:
                 return Pair(down, need.in_order(up.mT).mT)
         return None
 
-    def wholes(self, base: Callable[[], Source]) -> dict[str, Tensor]:
+    def wholes(self, base: Callable[[], WeightSource]) -> dict[str, Tensor]:
         """Tensors that take the place of the base's."""
         return {
             name: self._read(name, *self.stored[name].shape) for name in sorted(self.unread) if ".lora_" not in name

@@ -8,9 +8,8 @@ from typing import TypeAlias
 import regex
 
 from latentserve.model.chat.syntaxes import Tags, heading_pattern, pattern
-from latentserve.model.schemas.branch import Schema
-from latentserve.model.schemas.document import Document
-from latentserve.model.schemas.notation import AFTER_STRING, BARE_KEY, IN_SINGLE_QUOTES, JSON, PYTHONS, Notation
+from latentserve.model.grammar.notation import AFTER_STRING, BARE_KEY, IN_SINGLE_QUOTES, JSON, PYTHONS, Notation
+from latentserve.model.grammar.schema import Document, Schema
 
 AN_OBJECT = {"type": "object"}
 IN_JSON = {python: own for own, python in PYTHONS.items()}

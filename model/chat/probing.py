@@ -14,10 +14,10 @@ from functools import partial
 from itertools import pairwise, product
 from typing import Any
 
-from latentserve.model.chat import channels
+from latentserve.model.chat import harmony
 from latentserve.model.chat.capabilities import THINKING_PART, CallCapabilities, Capabilities
 from latentserve.model.chat.history import ASSISTANT, SYSTEM, TOOL, USER, Turn, read_history
-from latentserve.model.chat.reader import Form
+from latentserve.model.chat.reader import AnswerFormat
 from latentserve.model.chat.rendering import RenderChat, locate_turns, render_turns
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES, CallSyntax
 from latentserve.model.chat.template import ChatError, Message
@@ -281,8 +281,8 @@ def _prints_parts(text: str) -> bool:
 def _reads_sample_call(syntax: CallSyntax, text: str) -> bool:
     # Most syntaxes hold JSON that would pass for a bare call, but for the name that they give the arguments.
     start = -1 if syntax.bare and syntax.between not in text else text.find(syntax.opener)
-    form = Form(syntax=syntax, tools={TOOL_NAME: SCHEMA}, channels=syntax == channels.CALLS)
-    pieces = channels.reader_for(form).read(text[start:]) if start >= 0 else []
+    form = AnswerFormat(syntax=syntax, tools={TOOL_NAME: SCHEMA}, channels=syntax == harmony.CALLS)
+    pieces = harmony.reader_for(form).read(text[start:]) if start >= 0 else []
     with suppress(ValueError):
         return len(pieces) > 1 and (pieces[0].text, json.loads(pieces[1].text)) == (TOOL_NAME, ARGUMENTS)
     return False

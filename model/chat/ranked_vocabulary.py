@@ -6,8 +6,9 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from latentserve.model.fields import Fields, ModelError, read_text
-from latentserve.model.sources.gguf.splitting import SPLITTINGS
+from latentserve.model.chat.pretokenizers import SPLITTINGS
+from latentserve.model.config import Config, read_text
+from latentserve.model.errors import ModelError
 
 TEKKEN_FILE, TIKTOKEN_FILE = "tekken.json", "tiktoken.model"
 MOST_TOKEN_LENGTH = 1024  # a longer token gets no merges
@@ -49,7 +50,7 @@ def read_tiktoken(path: Path, named: Mapping[int, str]) -> Tokenizer:
 
 def read_tekken(path: Path) -> Tokenizer:
     """Mistral's tokenizer. The special tokens take the first ids, and the ranks are cut to the model's vocabulary."""
-    file = Fields.read(path)
+    file = Config.read(path)
     config = file.section("config")
     size, first = config.integer("default_vocab_size"), config.integer("default_num_special_tokens")
     if first > MOST_SPECIAL_TOKENS:

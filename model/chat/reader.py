@@ -18,7 +18,7 @@ from latentserve.model.chat.syntaxes import (
     literal,
     pattern,
 )
-from latentserve.model.schemas.branch import Schema
+from latentserve.model.grammar.schema import Schema
 
 
 class Piece(NamedTuple):
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class AnswerFormat:
     """What an answer may hold. Its grammar and its reader are both made from this."""
 
     reasoning: ReasoningSyntax | None = None
@@ -53,7 +53,7 @@ class Form:
 class Reader:
     """The space around reasoning, and before a call, belongs to the syntax and is dropped."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: AnswerFormat) -> None:
         self.form, self.held, self.ended = form, "", False
         self.trimming = form.thinking
         self.answer_closer = ""  # once the content has opened with its tag

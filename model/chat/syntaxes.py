@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from latentserve.model.schemas.notation import JSON, Notation
+from latentserve.model.grammar.notation import JSON, Notation
 
 ANYTHING = "(?s:.*)"
 BARE_TAG = "<|python_tag|>"  # which may come before a bare call

@@ -19,8 +19,9 @@ from latentserve.model.chat.ranked_vocabulary import (
     read_tiktoken,
 )
 from latentserve.model.chat.template import ChatError, Message, check_template, render, render_unfinished
+from latentserve.model.config import Config, read_text
 from latentserve.model.digest import digest_of
-from latentserve.model.fields import Fields, ModelError, read_text
+from latentserve.model.errors import ModelError
 
 VOCABULARY_FILES = ("tokenizer.json", TEKKEN_FILE, TIKTOKEN_FILE)  # the first that a folder has is read
 TEMPLATE_FILE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
@@ -58,7 +59,7 @@ class Tokenizer:
         path = next((path for name in VOCABULARY_FILES if (path := Path(folder, name)).exists()), None)
         if not path:
             return None
-        config = Fields.read(path.with_name("tokenizer_config.json"), optional=True)
+        config = Config.read(path.with_name("tokenizer_config.json"), optional=True)
         listed = _listed_tokens(config)
         if path.name == TEKKEN_FILE:
             inner, config = read_tekken(path), config.assuming(**TEKKEN_ROLES)
@@ -68,7 +69,7 @@ class Tokenizer:
             inner = read_tiktoken(path, {token_id: token.content for token_id, token in listed.items()})
         else:
             inner = _read_json(path)
-        older = Fields.read(path.with_name("special_tokens_map.json"), optional=True)
+        older = Config.read(path.with_name("special_tokens_map.json"), optional=True)
         inner.add_tokens(list(listed.values()))
         if chat_template is not None:
             check_template(chat_template)
@@ -215,7 +216,7 @@ def _step_types(decoder: dict[str, Any]) -> set[str]:
     return {decoder["type"]}.union(*map(_step_types, decoder.get("decoders", [])))
 
 
-def _listed_tokens(config: Fields) -> dict[int, tokenizers.AddedToken]:
+def _listed_tokens(config: Config) -> dict[int, tokenizers.AddedToken]:
     """tokenizer_config.json may list tokens that tokenizer.json lacks. They take the next ids, in order."""
     listed = config.section("added_tokens_decoder").values
     try:
@@ -228,7 +229,7 @@ def _added_token(entry: dict[str, Any]) -> tokenizers.AddedToken:
     return tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in TOKEN_FLAGS if flag in entry})
 
 
-def _named_tokens(config: Fields) -> dict[str, str]:
+def _named_tokens(config: Config) -> dict[str, str]:
     tokens = {}
     for role in filter(config.get, ROLES):
         given = config.get(role)
@@ -239,7 +240,7 @@ def _named_tokens(config: Fields) -> dict[str, str]:
     return tokens
 
 
-def _templates(config: Fields) -> dict[str, str]:
+def _templates(config: Config) -> dict[str, str]:
     """By name. A chat_template.jinja takes the place of whatever tokenizer_config.json holds."""
     more = {path.stem: read_text(path) for path in config.path.with_name(MORE_TEMPLATES).glob("*.jinja")}
     if (path := config.path.with_name(TEMPLATE_FILE)).exists():

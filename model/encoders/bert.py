@@ -9,13 +9,13 @@ from torch import Tensor
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import Norm
 from latentserve.kernels.ops import Ops, Weight
-from latentserve.model.encoders.describe import BertSpec
-from latentserve.model.layers.branch import Flow, Norms
-from latentserve.model.layers.cache import LayerCache
-from latentserve.model.layers.grouped import GroupedAttention
+from latentserve.model.encoders.spec import BertSpec
+from latentserve.model.layers.gqa import GroupedAttention
+from latentserve.model.layers.kv_cache import AttentionCache
 from latentserve.model.layers.layer import root_of
-from latentserve.model.spec import GroupedSpec, MlpSpec, ModelSpec
-from latentserve.model.weights.needs import Need, Place, Shapes, Supply
+from latentserve.model.layers.residual import HiddenStates, Norms
+from latentserve.model.spec import GqaSpec, MlpSpec, ModelSpec
+from latentserve.model.weights.specs import Need, Place, Shapes, Supply
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class BertLayer:
             model.mixers[number],
             model.layers[number].feed_forward,
         )
-        assert isinstance(attention, GroupedSpec) and isinstance(mlp, MlpSpec)
+        assert isinstance(attention, GqaSpec) and isinstance(mlp, MlpSpec)
         return cls(
             attention=GroupedAttention.needing(attention, at / "self_attn", Norms(None, None)),
             after_attention=_layer_norm(at / "attention.output"),
@@ -84,13 +84,13 @@ class BertLayer:
             after_mlp=_layer_norm(at / "output"),
         )
 
-    def forward(self, backend: Ops, flow: Flow, batch: Batch, cache: LayerCache) -> Flow:
+    def forward(self, backend: Ops, flow: HiddenStates, batch: Batch, cache: AttentionCache) -> HiddenStates:
         x = self.attention.forward(backend, flow, batch, cache).x
         inner = backend.linear(backend.norm(x, self.after_attention, out=x), self.up)
         x = backend.linear(backend.gelu(inner, out=inner), self.down, residual=x)
-        return Flow(backend.norm(x, self.after_mlp, out=x))
+        return HiddenStates(backend.norm(x, self.after_mlp, out=x))
 
-    def write(self, backend: Ops, flow: Flow, batch: Batch, cache: LayerCache) -> None:
+    def write(self, backend: Ops, flow: HiddenStates, batch: Batch, cache: AttentionCache) -> None:
         self.attention.write(backend, flow.x, batch, cache)
 
 

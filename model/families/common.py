@@ -6,19 +6,20 @@ from functools import cache
 from typing import Literal
 
 from latentserve.kernels.operands import GELU, SILU, TAPS, Gate
+from latentserve.model.config import Config
+from latentserve.model.errors import ModelError
 from latentserve.model.families.rope import FULL, SLIDING, context_length, read_rope, rope_settings, score_gain
-from latentserve.model.fields import Fields, ModelError
 from latentserve.model.spec import (
-    ConvolutionSpec,
-    DeltaSpec,
-    ExpertsSpec,
-    GroupedSpec,
-    LatentSpec,
+    DeltaNetSpec,
+    GqaSpec,
     LayerSpec,
+    MlaSpec,
     MlpSpec,
     ModelSpec,
+    MoeSpec,
     Naming,
     Shape,
+    ShortConvSpec,
 )
 
 GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU, "gelu_new": GELU}
@@ -26,19 +27,19 @@ CHOICE_METHODS = {"softmax": ("greedy", "group_limited_greedy"), "sigmoid": ("no
 MOST_LAYERS = 4096
 
 
-def grouped(config: Fields, *, partial_rope: bool = False) -> ModelSpec:
+def grouped(config: Config, *, partial_rope: bool = False) -> ModelSpec:
     """Dense layers with grouped-query attention."""
 
     @cache
-    def mixer(layer_type: str) -> GroupedSpec:
+    def mixer(layer_type: str) -> GqaSpec:
         return grouped_mixer(config, layer_type, partial_rope=partial_rope)
 
     return _dense(config, [mixer(one) for one in layer_types(config)])
 
 
-def grouped_mixer(config: Fields, layer_type: str, *, partial_rope: bool = False) -> GroupedSpec:
+def grouped_mixer(config: Config, layer_type: str, *, partial_rope: bool = False) -> GqaSpec:
     shape, bias = grouped_shape(config), config.flag("attention_bias")
-    return GroupedSpec(
+    return GqaSpec(
         shape=shape,
         rope=read_rope(rope_settings(config, layer_type), shape.rope_width, may_be_partial=partial_rope),
         scale=1 / math.sqrt(shape.rope_width),
@@ -48,7 +49,7 @@ def grouped_mixer(config: Fields, layer_type: str, *, partial_rope: bool = False
     )
 
 
-def grouped_shape(config: Fields) -> Shape:
+def grouped_shape(config: Config) -> Shape:
     heads = config.integer("num_attention_heads")
     groups = config.integer("num_key_value_heads", heads)
     width = config.integer("head_dim", config.integer("hidden_size") // heads)
@@ -59,7 +60,7 @@ def grouped_shape(config: Fields) -> Shape:
     return Shape(heads, rank=width, nope_width=0, rope_width=width, value_width=width, groups=groups)
 
 
-def latent(config: Fields, other_layer_types: Sequence[str] = ()) -> ModelSpec:
+def latent(config: Config, other_layer_types: Sequence[str] = ()) -> ModelSpec:
     """Dense layers with MLA."""
     if config.integer("qk_rope_head_dim") % 2:
         raise config.refusal("qk_rope_head_dim", "must be even, as rope turns pairs")
@@ -72,9 +73,9 @@ def latent(config: Fields, other_layer_types: Sequence[str] = ()) -> ModelSpec:
     )
 
     @cache
-    def mixer(layer_type: str) -> LatentSpec:
+    def mixer(layer_type: str) -> MlaSpec:
         settings, bias = rope_settings(config, layer_type), config.flag("attention_bias")
-        return LatentSpec(
+        return MlaSpec(
             shape=shape,
             rope=read_rope(settings, shape.rope_width, interleaved=config.flag("rope_interleave")),
             scale=score_gain(settings) / math.sqrt(shape.nope_width + shape.rope_width),
@@ -87,13 +88,13 @@ def latent(config: Fields, other_layer_types: Sequence[str] = ()) -> ModelSpec:
     return _dense(config, [mixer(one) for one in layer_types(config, *other_layer_types)])
 
 
-def layer_count(config: Fields) -> int:
+def layer_count(config: Config) -> int:
     if config.integer("num_hidden_layers") > MOST_LAYERS:
         raise config.refusal("num_hidden_layers", f"the limit is {MOST_LAYERS}")
     return config.integer("num_hidden_layers")
 
 
-def layer_types(config: Fields, *others: str) -> list[str]:
+def layer_types(config: Config, *others: str) -> list[str]:
     if "layer_types" in config:
         return config.choices("layer_types", layer_count(config), SLIDING, FULL, *others)
     windowed = "sliding_window" in config and config.flag("use_sliding_window", True)
@@ -101,14 +102,14 @@ def layer_types(config: Fields, *others: str) -> list[str]:
     return [SLIDING if windowed and layer >= first else FULL for layer in range(layer_count(config))]
 
 
-def one_full_layer_in(period: int, config: Fields) -> Fields:
+def one_full_layer_in(period: int, config: Config) -> Config:
     """Unless the config lists its layers' types, the others have a window."""
     types = [SLIDING if (layer + 1) % period else FULL for layer in range(layer_count(config))]
     return config.fixing(layer_types=config.get("layer_types", types))
 
 
 def with_recurrent(
-    spec: ModelSpec, config: Fields, kinds: Sequence[str], mixer: ConvolutionSpec | DeltaSpec
+    spec: ModelSpec, config: Config, kinds: Sequence[str], mixer: ShortConvSpec | DeltaNetSpec
 ) -> ModelSpec:
     """In each layer whose kind is not full attention."""
     if FULL not in kinds:
@@ -118,21 +119,21 @@ def with_recurrent(
     return spec.with_recurrent((layer for layer, kind in enumerate(kinds) if kind != FULL), mixer)
 
 
-def gate_of(config: Fields) -> Gate:
+def gate_of(config: Config) -> Gate:
     return GATES[config.choice("hidden_act", *GATES)]
 
 
-def with_deepseeks_experts(spec: ModelSpec, config: Fields, scoring: Literal["sigmoid", "softmax"]) -> ModelSpec:
+def with_deepseeks_experts(spec: ModelSpec, config: Config, scoring: Literal["sigmoid", "softmax"]) -> ModelSpec:
     if "mlp_layer_types" in config:
         kinds = config.choices("mlp_layer_types", len(spec.layers), "dense", "sparse")
         layers = [layer for layer, kind in enumerate(kinds) if kind == "sparse"]
     else:
         first = config.integer("first_k_dense_replace", 0, least=0)
-        layers = list(spec.numbers[first:]) if "n_routed_experts" in config else []
+        layers = list(spec.layer_indices[first:]) if "n_routed_experts" in config else []
     return spec.with_feed_forward(layers, _deepseeks_experts(config, scoring)) if layers else spec
 
 
-def _deepseeks_experts(config: Fields, scoring: Literal["sigmoid", "softmax"]) -> ExpertsSpec:
+def _deepseeks_experts(config: Config, scoring: Literal["sigmoid", "softmax"]) -> MoeSpec:
     config.choice("moe_layer_freq", 1)
     method, count = config.choice("topk_method", *CHOICE_METHODS[scoring]), config.integer("n_routed_experts")
     groups, top_groups = (1, 1) if method == "greedy" else (config.integer("n_group"), config.integer("topk_group"))
@@ -142,7 +143,7 @@ def _deepseeks_experts(config: Fields, scoring: Literal["sigmoid", "softmax"]) -
         raise config.refusal("topk_group", f"there are only {groups} groups")
     each = MlpSpec(config.integer("moe_intermediate_size"), gate=gate_of(config))
     shared = config.integer("n_shared_experts", 0, least=0) * each.width
-    return ExpertsSpec(
+    return MoeSpec(
         count=count,
         top_k=chosen_among(count // groups * top_groups, config),
         each=each,
@@ -156,17 +157,17 @@ def _deepseeks_experts(config: Fields, scoring: Literal["sigmoid", "softmax"]) -
     )
 
 
-def chosen_among(experts: int, config: Fields, name: str = "num_experts_per_tok") -> int:
+def chosen_among(experts: int, config: Config, name: str = "num_experts_per_tok") -> int:
     if config.integer(name) > experts:
         raise config.refusal(name, f"a token has only {experts} to choose from")
     return config.integer(name)
 
 
-def _window(config: Fields, layer_type: str) -> int | None:
+def _window(config: Config, layer_type: str) -> int | None:
     return config.integer("sliding_window") if layer_type == SLIDING else None
 
 
-def _dense(config: Fields, mixers: Sequence[LatentSpec | GroupedSpec]) -> ModelSpec:
+def _dense(config: Config, mixers: Sequence[MlaSpec | GqaSpec]) -> ModelSpec:
     mlp = MlpSpec(config.integer("intermediate_size"), config.flag("mlp_bias"), gate_of(config))
     # transformers knows the layers that predict further tokens by two names.
     name = "num_nextn_predict_layers" if "num_nextn_predict_layers" in config else "num_mtp_layers"

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
+from latentserve.model.config import Config
 from latentserve.model.families.common import grouped, one_full_layer_in
 from latentserve.model.families.rope import with_local_rope
-from latentserve.model.fields import Fields
 from latentserve.model.spec import ModelSpec, NormNames
 
 NORMS = NormNames(
@@ -15,7 +15,7 @@ NORMS = NormNames(
 ASSUMED = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131_072}
 
 
-def gemma3_text(config: Fields) -> ModelSpec:
+def gemma3_text(config: Config) -> ModelSpec:
     config = config.assuming(**ASSUMED, vocab_size=262_208, sliding_window=4096, rope_theta=1e6)
     config.choice("use_bidirectional_attention", False)
     config = one_full_layer_in(config.integer("sliding_window_pattern", 6), config)
@@ -23,7 +23,7 @@ def gemma3_text(config: Fields) -> ModelSpec:
     return replace(spec.with_mixers(scale=1 / math.sqrt(config.number("query_pre_attn_scalar", 256))), norm_offset=1.0)
 
 
-def gemma(config: Fields) -> ModelSpec:
+def gemma(config: Config) -> ModelSpec:
     """What Gemma 4 shares."""
     config.choice("attn_logit_softcapping", None)
     spec = grouped(with_activation(config).assuming(tie_word_embeddings=True).fixing(mlp_bias=False))
@@ -32,5 +32,5 @@ def gemma(config: Fields) -> ModelSpec:
     return spec.with_mixers(qk_norm="each head").with_layers(norms=NORMS)
 
 
-def with_activation(config: Fields) -> Fields:
+def with_activation(config: Config) -> Config:
     return config.fixing(hidden_act=config.get("hidden_activation", "gelu_pytorch_tanh"))

@@ -1,10 +1,10 @@
 """Granite: a Llama with four scales, and perhaps with experts."""
 
+from latentserve.model.config import Config
 from latentserve.model.families.common import chosen_among, gate_of, layer_count
 from latentserve.model.families.llama import llama
 from latentserve.model.families.rope import FULL
-from latentserve.model.fields import Fields
-from latentserve.model.spec import ExpertsSpec, MlpSpec, ModelSpec
+from latentserve.model.spec import MlpSpec, ModelSpec, MoeSpec
 
 EXPERTS_NAMES = {
     r"block_sparse_moe\.router\.(layer\.)?": "mlp.gate.",
@@ -15,7 +15,7 @@ EXPERTS_NAMES = {
 MAMBA = ("mamba", "linear_attention")  # a layer's type, as published and as transformers saves it
 
 
-def granite(config: Fields) -> ModelSpec:
+def granite(config: Config) -> ModelSpec:
     spec = llama(config).with_mixers(scale=config.number("attention_multiplier", 1))
     spec = spec.with_names(_shared_mlp_as("mlp"))  # Granite 4's, whose GGUF files and their adapters come here too
     return spec.with_scales(
@@ -25,14 +25,14 @@ def granite(config: Fields) -> ModelSpec:
     )
 
 
-def granitemoe(config: Fields) -> ModelSpec:
+def granitemoe(config: Config) -> ModelSpec:
     count = config.integer("num_local_experts")
     each = MlpSpec(config.integer("intermediate_size"), gate=gate_of(config))
-    experts = ExpertsSpec(count, chosen_among(count, config), each)
+    experts = MoeSpec(count, chosen_among(count, config), each)
     return granite(config).with_layers(feed_forward=experts).with_names(EXPERTS_NAMES)
 
 
-def granitemoehybrid(config: Fields) -> ModelSpec:
+def granitemoehybrid(config: Config) -> ModelSpec:
     """Granite 4, if every layer is attention. Its MLP is the shared expert of a mixture that may have no others."""
     listed = config.get("layer_types", ["mamba"])
     if isinstance(listed, list) and any(kind in MAMBA for kind in listed):

@@ -1,12 +1,12 @@
 """SmolLM3: a Llama in which some layers have no rope."""
 
+from latentserve.model.config import Config
 from latentserve.model.families.common import grouped, layer_count
 from latentserve.model.families.rope import FULL, SLIDING
-from latentserve.model.fields import Fields
 from latentserve.model.spec import ModelSpec
 
 
-def smollm3(config: Fields) -> ModelSpec:
+def smollm3(config: Config) -> ModelSpec:
     config = config.assuming(rope_theta=2e6, num_key_value_heads=4, tie_word_embeddings=True)
     layers, period = range(layer_count(config)), config.integer("no_rope_layer_interval", 4)
     config = config.fixing(no_rope_layers=config.get("no_rope_layers", [int((one + 1) % period > 0) for one in layers]))

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from latentserve.kernels.operands import Norm, Router
 from latentserve.kernels.ops import Ops, Weight
-from latentserve.model.layers.branch import Norms
-from latentserve.model.spec import ExpertsSpec, MlpSpec, SideBySideSpec
-from latentserve.model.weights.needs import Linear, Normed, Place, Stack
+from latentserve.model.layers.residual import Norms
+from latentserve.model.spec import MlpSpec, MoeSpec, ParallelMoeSpec
+from latentserve.model.weights.specs import Linear, Normed, Place, Stack
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Experts:
     w_shared_gate: Weight | None
 
     @classmethod
-    def needing(cls, spec: ExpertsSpec, at: Place, norm: Norm) -> "Experts":
+    def needing(cls, spec: MoeSpec, at: Place, norm: Norm) -> "Experts":
         each, hidden, stacks = spec.each, at.hidden, (at / "experts").at
         bias = at.vector("gate.e_score_correction_bias" if spec.steered else None, spec.count)
         stored = each.bias, spec.transposed
@@ -86,7 +86,7 @@ class SideBySide:
     after_experts: Norm
 
     @classmethod
-    def needing(cls, spec: SideBySideSpec, at: Place, norms: Norms) -> "SideBySide":
+    def needing(cls, spec: ParallelMoeSpec, at: Place, norms: Norms) -> "SideBySide":
         count, experts = spec.experts.count, Experts.needing(spec.experts, at, at.norm("pre_feedforward_layernorm_2"))
         router = replace(experts.router, gains=at.vector("router.per_expert_scale", count))
         router_norm: Any = Normed(at.vector("router.scale", at.hidden, factor=1 / math.sqrt(at.hidden)), at.eps)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from latentserve.kernels.operands import Gate, Norm
 from latentserve.kernels.ops import Ops, Weight
-from latentserve.model.layers.branch import Norms
+from latentserve.model.layers.residual import Norms
 from latentserve.model.spec import LayerInputsSpec, ModelSpec
-from latentserve.model.weights.needs import Place
+from latentserve.model.weights.specs import Place
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,12 +14,11 @@ from torch.nn import functional
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import SILU, TAPS, Decay, Norm
 from latentserve.kernels.ops import Ops, Weight
-from latentserve.model.layers.branch import Flow, Norms
-from latentserve.model.layers.cache import States, gate_widths
+from latentserve.model.layers.kv_cache import RecurrentCache, gate_widths
+from latentserve.model.layers.residual import HiddenStates, Norms
 from latentserve.model.portable_math import exp
-from latentserve.model.spec import ConvolutionSpec, DeltaSpec
-from latentserve.model.weights.fusing import project
-from latentserve.model.weights.needs import Linear, Need, Normed, Place, Rows, Shapes, Supply
+from latentserve.model.spec import DeltaNetSpec, ShortConvSpec
+from latentserve.model.weights.specs import Linear, Need, Normed, Place, Rows, Shapes, Supply, project
 
 LARGEST_LOG = 80.0  # of a rate that fp32 can hold
 
@@ -66,27 +65,27 @@ class GatedConvolution:
     w_out: Weight
 
     @classmethod
-    def needing(cls, spec: ConvolutionSpec, at: Place, norms: Norms) -> "GatedConvolution":
+    def needing(cls, spec: ShortConvSpec, at: Place, norms: Norms) -> "GatedConvolution":
         taps: Any = Taps((f"{at.at}.conv",), at.hidden, spec.taps)
         w_in, w_out = (
             at.linear(f"{end}_proj", n * at.hidden, at.hidden, spec.bias) for end, n in (("in", 3), ("out", 1))
         )
         return cls(norms, w_in, taps, at.vector("conv.bias", at.hidden) if spec.bias else None, w_out)
 
-    def forward(self, backend: Ops, flow: Flow, batch: Batch, cache: States) -> Flow:
+    def forward(self, backend: Ops, flow: HiddenStates, batch: Batch, cache: RecurrentCache) -> HiddenStates:
         before, after, x = backend.linear(flow.x, self.w_in, norm=self.norms.before).chunk(3, dim=1)
         inputs = cache.inputs_for(backend, len(x))
         backend.modulate(x, before, out=inputs[0])
         mixed = backend.modulate(self.recur(backend, inputs, batch, cache), after)
         return flow._replace(x=self.norms.close(backend, flow.x, mixed, self.w_out))
 
-    def recur(self, backend: Ops, inputs: list[Tensor], batch: Batch, cache: States) -> Tensor:
+    def recur(self, backend: Ops, inputs: list[Tensor], batch: Batch, cache: RecurrentCache) -> Tensor:
         return backend.convolve(inputs[0], self.taps, cache.earlier, batch, bias=self.bias)
 
 
 @dataclass(frozen=True, eq=False)
 class DeltaNet:
-    spec: DeltaSpec
+    spec: DeltaNetSpec
     norms: Norms
     w_in: Weight  # the queries, keys and values
     w_gates: Weight  # the logits of writing, and of forgetting
@@ -99,7 +98,7 @@ class DeltaNet:
     w_out: Weight
 
     @classmethod
-    def needing(cls, spec: DeltaSpec, layer: Place, norms: Norms) -> "DeltaNet":
+    def needing(cls, spec: DeltaNetSpec, layer: Place, norms: Norms) -> "DeltaNet":
         kimis, width = spec.layout == "low rank", spec.widths[2]
         at, (q, k, v, out_gate, write, forget) = _projections(spec, layer)
         modules = ("q_conv1d", "k_conv1d", "v_conv1d") if kimis else ("conv1d",)
@@ -120,7 +119,7 @@ class DeltaNet:
             w_out=at.linear("o_proj" if kimis else "out_proj", at.hidden, width),
         )
 
-    def forward(self, backend: Ops, flow: Flow, batch: Batch, cache: States) -> Flow:
+    def forward(self, backend: Ops, flow: HiddenStates, batch: Batch, cache: RecurrentCache) -> HiddenStates:
         x, inputs, width = flow.x, cache.inputs_for(backend, len(flow.x)), self.spec.value_width
         for weight, out in zip((self.w_in, self.w_gates), inputs, strict=True):
             project(backend, x, weight, self.norms.before, out)
@@ -132,7 +131,7 @@ class DeltaNet:
             mixed = backend.modulate(mixed, backend.linear(gates, self.w_out_gate_up).view(-1, width), sigmoid=True)
         return flow._replace(x=self.norms.close(backend, x, mixed.view(len(x), self.spec.widths[2]), self.w_out))
 
-    def recur(self, backend: Ops, inputs: list[Tensor], batch: Batch, cache: States) -> Tensor:
+    def recur(self, backend: Ops, inputs: list[Tensor], batch: Batch, cache: RecurrentCache) -> Tensor:
         """[T, H, V]."""
         spec, (write, forget) = self.spec, inputs[1].split(gate_widths(self.spec), dim=1)
         q, k, v = backend.convolve(inputs[0], self.taps, cache.earlier, batch, silu=True).split(spec.widths, dim=1)
@@ -143,7 +142,7 @@ class DeltaNet:
         return backend.delta_rule(q, k, v, forget, write, decay, cache.matrices, batch)
 
 
-def _projections(spec: DeltaSpec, layer: Place) -> tuple[Place, list[Rows]]:
+def _projections(spec: DeltaNetSpec, layer: Place) -> tuple[Place, list[Rows]]:
     """The mixer's place, and the rows of its queries, keys, values, output gate, and its two kinds of logits."""
     widths = *spec.widths, spec.widths[2]
     if spec.layout == "low rank":

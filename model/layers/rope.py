@@ -15,7 +15,7 @@ from latentserve.model.spec import QueryGrowth, RopeSpec
 POSITIONS_AT_ONCE = 1024  # keeps the float64 scratch small
 
 
-class Ropes:
+class RopeTables:
     """Rows are worked out only as far as they are needed. The rest is address space, which costs a CPU nothing."""
 
     def __init__(self, max_positions: int, device: torch.device) -> None:

@@ -1,1 +1,1 @@
-"""From a source's tensors to a backend's weights: fusing, adapters and calibration."""
+"""Weights: the files that hold them, the sources that give them by name, and the specs that layers ask with."""

@@ -11,15 +11,14 @@ from latentserve.kernels.backend import Backend
 from latentserve.kernels.blocks import Blocks, Calibrator
 from latentserve.kernels.operands import Matrix, Norm, Routing
 from latentserve.kernels.ops import Weight
-from latentserve.model.sources.source import Source
-from latentserve.model.sources.stored import widened
-from latentserve.model.weights.needs import Matrices
+from latentserve.model.weights.source import WeightSource, dequantized
+from latentserve.model.weights.specs import Matrices
 
 
 class Observer:
     """The layer runs unquantised, once. A weight that is to be rounded is still its need, and is read only now."""
 
-    def __init__(self, plain: Backend, calibrator: Calibrator, source: Source) -> None:
+    def __init__(self, plain: Backend, calibrator: Calibrator, source: WeightSource) -> None:
         self.plain, self.calibrator, self.source = plain, calibrator, source
         self.rounded = defaultdict[str, list[Blocks]](list)
 
@@ -45,7 +44,9 @@ class Observer:
     def _each(self, need: Matrices) -> Iterator[Matrix]:
         bias = need.bias(self.source)
         for index, values in enumerate(need.values(self.source)):
-            yield Matrix(widened(values), bias[index] if need.count and bias is not None else bias, need.gate or False)
+            yield Matrix(
+                dequantized(values), bias[index] if need.count and bias is not None else bias, need.gate or False
+            )
 
     def _multiply(self, x: Tensor, need: Matrices, matrix: Matrix, **options: Any) -> Tensor:
         self.rounded[need.name].append(self.calibrator.round(matrix.values, x))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from ipaddress import ip_network
 
-from latentserve.model.sources.names import DEFAULT_SOURCE
+from latentserve.model.loader.names import DEFAULT_SOURCE
 from latentserve.service.engine.options import option
 
 

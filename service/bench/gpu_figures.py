@@ -19,8 +19,8 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from latentserve.kernels.operands import Matrix, Routing, Shape
 from latentserve.kernels.triton.backend import TritonBackend
-from latentserve.model.conversion.convert import convert
 from latentserve.model.load import load_folder
+from latentserve.model.loader.convert import convert
 from latentserve.service.bench.client import Stream
 from latentserve.service.bench.serving import compare
 from latentserve.service.bench.transformers_peer import Clock, TransformersPeer

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from latentserve.kernels.operands import LogProbs
 from latentserve.kernels.reference.backend import ReferenceBackend
-from latentserve.model.families import describe
+from latentserve.model.families.registry import read_model_spec
 from latentserve.model.load import load
-from latentserve.model.sources.source import Dummy
+from latentserve.model.weights.source import DummySource
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request
@@ -47,7 +47,7 @@ def decoding_engine(backend: Stub, sequences: int, depth: int) -> Engine:
     context = depth + STEPS + PAGE_SIZE
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG | dict.fromkeys(SIZES, 1)))
-        decoder = load(describe(folder), Dummy(), backend)
+        decoder = load(read_model_spec(folder), DummySource(), backend)
     options = EngineOptions(
         max_num_seqs=sequences, speculative_tokens=0, max_model_len=context, kv_cache_tokens=sequences * (context + 32)
     )

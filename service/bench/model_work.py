@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from latentserve.model.families import describe
-from latentserve.model.layers.cache import token_bytes
+from latentserve.model.families.registry import read_model_spec
+from latentserve.model.layers.kv_cache import token_bytes
 from latentserve.model.sizes import sizes_of
 from latentserve.service.bench.workloads import Workload
 
@@ -21,7 +21,7 @@ class ModelWork:
 
     @classmethod
     def read(cls, folder: Path, quantization: str | None, cache_itemsize: int) -> "ModelWork":
-        spec, zeros = describe(folder), 0
+        spec, zeros = read_model_spec(folder), 0
         for path in () if any(spec.stored_bits) else folder.glob("*.safetensors"):
             with safe_open(path, "pt") as file:
                 for name in (

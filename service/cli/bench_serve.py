@@ -11,8 +11,8 @@ from rich.console import Console
 
 from latentserve.kernels.backend import DTYPES, get_backend
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.sources.fetch import fetch
-from latentserve.model.sources.prepare import prepare, source_of
+from latentserve.model.loader.fetch import fetch
+from latentserve.model.loader.prepare import prepare, source_of
 from latentserve.service.bench import host_step, serving, speculation
 from latentserve.service.bench.client import Endpoint
 from latentserve.service.bench.model_work import ModelWork

@@ -145,7 +145,7 @@ def convert(
 ) -> None:
     """Export a Llama checkpoint as a DeepSeek-V3 one, to serve but not to train."""
     from latentserve.kernels.progress import PROGRESS
-    from latentserve.model.conversion.convert import convert
+    from latentserve.model.loader.convert import convert
     from latentserve.service.cli.process import raise_on_interrupt
 
     raise_on_interrupt()

@@ -7,9 +7,9 @@ from itertools import groupby
 import typer
 
 from latentserve.kernels.progress import PROGRESS
-from latentserve.model.sources import store
-from latentserve.model.sources.names import DEFAULT_MODEL, DEFAULT_SOURCE
-from latentserve.model.sources.prepare import prepare, prepare_tokenizer
+from latentserve.model.loader import store
+from latentserve.model.loader.names import DEFAULT_MODEL, DEFAULT_SOURCE
+from latentserve.model.loader.prepare import prepare, prepare_tokenizer
 from latentserve.model.spec import ModelSpec
 from latentserve.service.cli.process import load_engines
 from latentserve.service.cli.tables import print_table
@@ -63,7 +63,7 @@ def dry_run(options: EngineOptions) -> None:
     parts = split(spec, backend, [1] * options.stages, shared=sharers(backend, options) == options.stages)
     free = free_memory(backend, options)
     beside = sum(weight_bytes(other, backend) for other in others)
-    weights = [weight_bytes(spec, backend, part) + beside * part.embeds for part in parts]
+    weights = [weight_bytes(spec, backend, part) + beside * part.has_embedding for part in parts]
     names = [f"Weights of {part}" if parts[1:] else "Weights" for part in parts]
     rows, title = dict(zip(names, weights, strict=True)), options.model_name
     if max(weights) <= free or not parts[1:]:

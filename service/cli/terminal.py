@@ -10,8 +10,8 @@ from typing import Any
 
 from rich.console import Console
 
-from latentserve.model.chat.channels import reader_for
-from latentserve.model.chat.reader import Form
+from latentserve.model.chat.harmony import reader_for
+from latentserve.model.chat.reader import AnswerFormat
 from latentserve.model.chat.template import Message
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.cli.options import AnswerOptions
@@ -48,9 +48,9 @@ class Speaker:
         return self._say(dialect.quoting.encode(prompt), form, new_text=True, shown=shown)
 
     def go_on(self, text: str) -> str:
-        return self._say(self.tokenizer.encode(text), Form())
+        return self._say(self.tokenizer.encode(text), AnswerFormat())
 
-    def _say(self, prompt: list[int], form: Form, **fields: Any) -> str:
+    def _say(self, prompt: list[int], form: AnswerFormat, **fields: Any) -> str:
         given = {name: value for name in ("temperature", "seed") if (value := getattr(self.options, name)) is not None}
         sampling, reader = Sampling(**self.engine.sampling_defaults | given), reader_for(form)
         pieces, thinking = [], False

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from latentserve.kernels.backend import get_backend
 from latentserve.model.digest import digest_of
-from latentserve.model.families import describe
+from latentserve.model.families.registry import read_model_spec
 from latentserve.model.load import load
 from latentserve.model.release import DIGESTS
-from latentserve.model.sources.source import Dummy
-from latentserve.model.sources.weight_files import WEIGHTS_FILE
+from latentserve.model.weights.files import WEIGHTS_FILE
+from latentserve.model.weights.source import DummySource
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Completion, Request, Sampling
 
@@ -49,7 +49,7 @@ class Agreement:
         return self.digest == self.release
 
 
-class _Noted(Dummy):
+class _Noted(DummySource):
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
 
@@ -59,7 +59,7 @@ class _Noted(Dummy):
 
 def write_model(kind: str, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(CONFIGS[kind]))
-    load(spec := describe(folder), weights := _Noted(), get_backend("reference"))
+    load(spec := read_model_spec(folder), weights := _Noted(), get_backend("reference"))
     for name, weight in weights.tensors.items():
         if name.endswith("norm.weight") and "linear_attn" not in name:
             weight -= spec.norm_offset  # a gain of 1, as in the other kinds

@@ -15,14 +15,14 @@ from latentserve.kernels.backend import Backend
 from latentserve.kernels.progress import doing
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.digest import digest_of
-from latentserve.model.encoders.describe import EncoderSpec, Kind, describe_encoder, encoder_kind
-from latentserve.model.encoders.encoder import Encoder, Text, Vectors
-from latentserve.model.fields import ModelError
+from latentserve.model.encoders.encoder import Encoder, EncoderInput, Vectors
+from latentserve.model.encoders.spec import EncoderSpec, EncoderTask, encoder_task, read_encoder_spec
+from latentserve.model.errors import ModelError
+from latentserve.model.loader.checkpoint import Checkpoint
+from latentserve.model.loader.fetch import fetch, fetch_beside
+from latentserve.model.loader.prepare import commit_of
 from latentserve.model.sizes import sizes_of
-from latentserve.model.sources.checkpoint import Checkpoint
-from latentserve.model.sources.fetch import fetch, fetch_beside
-from latentserve.model.sources.prepare import commit_of
-from latentserve.model.sources.source import Dummy
+from latentserve.model.weights.source import DummySource
 from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.options import EngineOptions
 
@@ -35,7 +35,7 @@ ALONE = 4  # pieces are so many times as large while nothing else wants the thre
 class Texts:
     """One request's. Cancelling the future drops those that have not begun."""
 
-    texts: Sequence[Text]
+    texts: Sequence[EncoderInput]
     future: Future[Vectors] = field(default_factory=Future)
     taken: int = 0
     vectors: list[Vectors] = field(default_factory=list)
@@ -60,18 +60,18 @@ class Embedder:
         if next(self._work, None) is None:
             self._work = None
 
-    def encode(self, texts: Sequence[Text]) -> Vectors:
+    def encode(self, texts: Sequence[EncoderInput]) -> Vectors:
         self.queue.append(own := Texts(texts))
         while self.busy:
             self.step(alone=True)
         return own.future.result()
 
     def warm_up(self) -> None:
-        self.encode([Text([0] * min(length, self.encoder.spec.context)) for length in (1, 40)])
+        self.encode([EncoderInput([0] * min(length, self.encoder.spec.context)) for length in (1, 40)])
 
     def _batch(self, piece: int) -> Generator[float, None, None]:
         """Requests give a text each in turn, so that a query does not wait for a whole index."""
-        owners, texts, tokens = list[Texts](), list[Text](), 0
+        owners, texts, tokens = list[Texts](), list[EncoderInput](), 0
         while self.queue:
             text = self.queue[0].texts[self.queue[0].taken]
             if texts and tokens + len(text.ids) > piece:
@@ -94,21 +94,25 @@ class Embedder:
                     own.future.set_result(np.stack(own.vectors))
 
 
-def wanted_encoders(options: EngineOptions) -> dict[Kind, str]:
-    names: dict[Kind, str | None] = {"embedding": options.embedding_model, "rerank": options.rerank_model}
+def wanted_encoders(options: EngineOptions) -> dict[EncoderTask, str]:
+    names: dict[EncoderTask, str | None] = {"embedding": options.embedding_model, "rerank": options.rerank_model}
     return {kind: str(name) for kind, name in names.items() if name}
 
 
-def prepare_encoder(name: str, kind: Kind, revision: str | None = None, *, weights: bool) -> tuple[Path, EncoderSpec]:
+def prepare_encoder(
+    name: str, kind: EncoderTask, revision: str | None = None, *, weights: bool
+) -> tuple[Path, EncoderSpec]:
     folder = fetch(name, revision, weights=False)
-    if encoder_kind(folder) != kind:
+    if encoder_task(folder) != kind:
         what = {"embedding": "a BERT, an XLM-RoBERTa, or a decoder with sentence-transformers' files"}
         raise ModelError(f"{name} is not for {kind}. Give {what.get(kind, 'a BERT or XLM-RoBERTa cross-encoder')}.")
-    spec = describe_encoder(folder, partial(fetch_beside, name, folder))
+    spec = read_encoder_spec(folder, partial(fetch_beside, name, folder))
     return fetch(name, revision, weights=weights), spec
 
 
-def load_encoders(options: EngineOptions, backend: Backend, served: Kind | None = None) -> dict[Kind, Embedder]:
+def load_encoders(
+    options: EngineOptions, backend: Backend, served: EncoderTask | None = None
+) -> dict[EncoderTask, Embedder]:
     """With the model itself first, if it is `served` as one."""
     encoders, dummy = {}, options.load_format == "dummy"
     for kind, name in (({served: options.model_name} if served else {}) | wanted_encoders(options)).items():
@@ -116,7 +120,7 @@ def load_encoders(options: EngineOptions, backend: Backend, served: Kind | None 
         if not (tokenizer := Tokenizer.load(folder)):
             raise ModelError(f"{name} has no tokenizer.json. Load its tokenizer in transformers, and save it there.")
         with doing(f"Loading {name}"):
-            source = Dummy() if dummy else Checkpoint(folder, spec.model)
+            source = DummySource() if dummy else Checkpoint(folder, spec.model)
             encoders[kind] = Embedder(
                 name,
                 Encoder.load(spec, source, _backend_for(spec, options, backend)),

@@ -9,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from latentserve.model.chat.dialect import Dialect
+from latentserve.model.chat.chat_format import ChatFormat
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
-from latentserve.model.encoders.describe import Kind
-from latentserve.model.fields import ModelError
-from latentserve.model.part import ALONE
-from latentserve.model.sources.fetch import ADAPTER_FILE
+from latentserve.model.encoders.spec import EncoderTask
+from latentserve.model.errors import ModelError
+from latentserve.model.loader.fetch import ADAPTER_FILE
+from latentserve.model.pipeline import SINGLE_PROCESS
 from latentserve.service.engine.answer import Answer
 from latentserve.service.engine.embedder import Embedder
 from latentserve.service.engine.errors import AnswerError, RequestError
@@ -55,7 +55,7 @@ class Engine(Stepper):
         if tokenizer and tokenizer.eos_token_id is not None:
             self.end_tokens |= {tokenizer.eos_token_id}
         self.close: Callable[[], object] = lambda: None  # it ends any other stages, as dropping the engine does
-        self.encoders: dict[Kind, Embedder] = {}
+        self.encoders: dict[EncoderTask, Embedder] = {}
         self.answers: dict[Request, Answer] = {}
         self._refused: list[Event] = []
         self._switch: tuple[Lineup, Future[None]] | None = None
@@ -69,16 +69,16 @@ class Engine(Stepper):
         if chosen.node_rank:
             raise ModelError("A machine whose --node-rank is above 0 is only a stage. Run latentserve serve there.")
         with ExitStack() as stack:
-            peers = stack.enter_context(joined(chosen, backend)) if chosen.stages > 1 else ALONE
+            peers = stack.enter_context(joined(chosen, backend)) if chosen.stages > 1 else SINGLE_PROCESS
             stock, room, tokenizer, defaults, draft, encoders = load_model(chosen, backend, peers)
             engine = cls(stock.decoders[0], tokenizer, chosen, defaults, draft, stock, room)
             engine.encoders, engine.close = encoders, weakref.finalize(engine, stack.pop_all().close)
         return engine
 
     @cached_property
-    def dialect(self) -> Dialect:
+    def dialect(self) -> ChatFormat:
         assert self.tokenizer
-        return Dialect(self.tokenizer, self.options.tool_call_parser, self.options.reasoning_parser)
+        return ChatFormat(self.tokenizer, self.options.tool_call_parser, self.options.reasoning_parser)
 
     @property
     def fingerprint(self) -> Fingerprint:

@@ -5,8 +5,8 @@ from functools import cached_property
 
 from latentserve.kernels.backend import Backend
 from latentserve.model.digest import digest_of
-from latentserve.model.encoders.describe import Kind
-from latentserve.model.fields import ModelError
+from latentserve.model.encoders.spec import EncoderTask
+from latentserve.model.errors import ModelError
 from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.embedder import Embedder, load_encoders
 from latentserve.service.engine.engine import Engine
@@ -19,7 +19,7 @@ FOR_GENERATING = ("lora", "draft_model", "enable_weight_updates", "prefix_cache_
 @dataclass(frozen=True)
 class Engines:
     generator: Engine | None
-    encoders: dict[Kind, Embedder]  # with no generator, the first is the served model
+    encoders: dict[EncoderTask, Embedder]  # with no generator, the first is the served model
 
     @classmethod
     def load(cls, options: EngineOptions) -> "Engines":

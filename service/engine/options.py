@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES, REASONING_SYNTAXES
-from latentserve.model.layers.latent import Forms
-from latentserve.model.sources.names import DEFAULT_MODEL
+from latentserve.model.layers.mla import MlaOptions
+from latentserve.model.loader.names import DEFAULT_MODEL
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
@@ -124,5 +124,5 @@ class EngineOptions:
         return self.stages // self.nnodes
 
     @property
-    def forms(self) -> Forms:
-        return Forms(expanded=self.prefill_form == "expanded", spliced=self.cache_write == "spliced")
+    def forms(self) -> MlaOptions:
+        return MlaOptions(expanded=self.prefill_form == "expanded", spliced=self.cache_write == "spliced")

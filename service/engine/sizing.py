@@ -6,19 +6,11 @@ from typing import NamedTuple
 
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.triton.runtime.policy import SCRATCH_BYTES
-from latentserve.model.fields import ModelError
-from latentserve.model.layers.cache import Pages, TokenBytes, state_bytes, token_bytes
-from latentserve.model.part import Part
+from latentserve.model.errors import ModelError
+from latentserve.model.layers.kv_cache import CacheSize, TokenBytes, state_bytes, token_bytes
+from latentserve.model.pipeline import ModelPart
 from latentserve.model.sizes import sizes_of
-from latentserve.model.spec import (
-    ConvolutionSpec,
-    DeltaSpec,
-    ExpertsSpec,
-    LayerSpec,
-    MlpSpec,
-    ModelSpec,
-    SideBySideSpec,
-)
+from latentserve.model.spec import DeltaNetSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, ParallelMoeSpec, ShortConvSpec
 from latentserve.service.engine import machine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.step.buckets import padded_tokens
@@ -36,7 +28,7 @@ WINDOW_SPARE = 4 * PAGE_SIZE  # tokens beside a sequence's window: the pages at 
 
 class Room(NamedTuple):
     limits: Limits
-    pages: Pages
+    pages: CacheSize
     cache_bytes: int  # once every page has been written
     state_bytes: int  # of all the seats and snapshots
 
@@ -58,7 +50,7 @@ def sharers(backend: Backend, options: EngineOptions) -> int:
     return options.local_stages if backend.device.type == "cpu" else 1
 
 
-def spare_of(spec: ModelSpec, part: Part, backend: Backend, options: EngineOptions, unloaded: int = 0) -> Spare:
+def spare_of(spec: ModelSpec, part: ModelPart, backend: Backend, options: EngineOptions, unloaded: int = 0) -> Spare:
     """`unloaded` bytes of the free memory are for weights."""
     own, whole = (
         [*token_bytes(spec, backend.dtype, False, some), state_bytes(spec, some)] for some in (part.layers, None)
@@ -78,7 +70,9 @@ def room_for(
     spares: Sequence[Spare] = (),
 ) -> Room:
     """Every stage has the same pages, so they are as many as the one with the least to spare can hold."""
-    free, share = min(spares or [spare_of(spec, Part.of(spec), backend, options)], key=lambda one: one.free / one.share)
+    free, share = min(
+        spares or [spare_of(spec, ModelPart.whole(spec), backend, options)], key=lambda one: one.free / one.share
+    )
     free = int(free / share)
     each = token_bytes(spec, backend.dtype, options.kv_cache_dtype == "int8")
     if draft:  # all its layers go by the pages of those with no window
@@ -93,7 +87,7 @@ def room_for(
     )
     limits = step_limits(backend, options, min(options.max_model_len or spec.max_positions, tokens))
     full, most = -(-tokens // PAGE_SIZE), _most_in_windows(spec, limits)
-    pages = Pages(full, 1 + min(full, -(-most // PAGE_SIZE)) if most else 0, seats + snapshots)
+    pages = CacheSize(full, 1 + min(full, -(-most // PAGE_SIZE)) if most else 0, seats + snapshots)
     return Room(limits, pages, PAGE_SIZE * each.of(full, pages.windowed or full), states)
 
 
@@ -101,18 +95,18 @@ def longest_window(spec: ModelSpec) -> int:
     return max(window or 0 for window in spec.windows)
 
 
-def weight_bytes(spec: ModelSpec, backend: Backend, part: Part | None = None) -> int:
+def weight_bytes(spec: ModelSpec, backend: Backend, part: ModelPart | None = None) -> int:
     return sizes_of(spec, part).bytes(backend.quantization, backend.bytes_per_weight)
 
 
-def updated_weight_bytes(spec: ModelSpec, backend: Backend, part: Part) -> int:
+def updated_weight_bytes(spec: ModelSpec, backend: Backend, part: ModelPart) -> int:
     """The most that a trainer's weights take. Under float32, a bf16 checkpoint's are only half as large."""
     if backend.quantization:
         return weight_bytes(spec, backend, part)
     return sizes_of(spec, part).bytes(None, max(backend.bytes_per_weight, backend.dtype.itemsize))
 
 
-def update_bytes(spec: ModelSpec, backend: Backend, part: Part) -> int:
+def update_bytes(spec: ModelSpec, backend: Backend, part: ModelPart) -> int:
     """A second set of weights, and the largest matrix in fp32 before it is packed."""
     return updated_weight_bytes(spec, backend, part) + 4 * sizes_of(spec, part).largest
 
@@ -138,15 +132,15 @@ def step_bytes(spec: ModelSpec, limits: Limits) -> int:
 
 
 def _widest(layer: LayerSpec, hidden: int) -> int:
-    def inner(own: MlpSpec | ExpertsSpec | SideBySideSpec | None) -> int:
-        if isinstance(own, SideBySideSpec):
+    def inner(own: MlpSpec | MoeSpec | ParallelMoeSpec | None) -> int:
+        if isinstance(own, ParallelMoeSpec):
             return inner(own.mlp) + inner(own.experts)
-        if isinstance(own, ExpertsSpec):
+        if isinstance(own, MoeSpec):
             return own.top_k * (own.each.width + hidden) + inner(own.shared)
         return own.width if own else 0
 
-    if isinstance(layer.mixer, ConvolutionSpec | DeltaSpec):
-        channels = sum(layer.mixer.widths) if isinstance(layer.mixer, DeltaSpec) else hidden
+    if isinstance(layer.mixer, ShortConvSpec | DeltaNetSpec):
+        channels = sum(layer.mixer.widths) if isinstance(layer.mixer, DeltaNetSpec) else hidden
         return max(6 * channels, inner(layer.feed_forward))
     heads, rank, nope_width, rope_width, value_width, _ = shape = layer.mixer.shape
     attention = heads * (3 * rank + nope_width + 2 * rope_width + value_width) + 2 * shape.row_width

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from latentserve.model.decoder import Decoder
-from latentserve.model.layers.cache import KEPT_ROWS
+from latentserve.model.layers.kv_cache import MAX_REPLAY_TOKENS
 from latentserve.service.engine.disk.shelf import Shelf
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.scheduling.pace import Pace
@@ -73,7 +73,7 @@ class Stepper:
         # Expanded prefill would give a guessed token other bits. With experts, each row brings weights of its own.
         most = 0 if self.decoder.expands_prompts else options.speculative_tokens
         costs = RowCosts(2 if spec.has_experts else 2 * free_rows)
-        self.speculator = Speculator(most, min(rows, KEPT_ROWS) if spec.recurrent else rows, costs, self.draft)
+        self.speculator = Speculator(most, min(rows, MAX_REPLAY_TOKENS) if spec.recurrent else rows, costs, self.draft)
 
     def drop_stale_ties(self) -> None:
         for sequence, (seat, tenancy) in list(self._ties.items()):

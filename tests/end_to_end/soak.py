@@ -21,7 +21,7 @@ from urllib.request import urlopen
 
 import psutil
 
-from latentserve.model.sources.names import DEFAULT_MODEL
+from latentserve.model.loader.names import DEFAULT_MODEL
 from tests.end_to_end.servers import serving, wait_until
 from tests.end_to_end.soak_costly import COSTLY, USER, run_costly
 

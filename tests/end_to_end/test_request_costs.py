@@ -11,7 +11,7 @@ import pytest
 
 from latentserve.model.chat import template
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.schemas import deadline
+from latentserve.model.grammar import deadline
 from latentserve.service.api.core import gbnf
 from latentserve.service.api.core.structured_outputs import StructuredOutputs
 from latentserve.service.api.http import jobs

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from latentserve.model.chat.dialect import Dialect
+from latentserve.model.chat.chat_format import ChatFormat
 from latentserve.model.chat.tokenizer import Tokenizer
 from tests.model.hub import FIRST, serving_hub
 from tests.model.templates import write_chat_tokenizer
@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def dialect(folder):
-    return functools.cache(lambda name: Dialect(Tokenizer.load(folder(name))))
+    return functools.cache(lambda name: ChatFormat(Tokenizer.load(folder(name))))
 
 
 @pytest.fixture

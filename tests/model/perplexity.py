@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from latentserve.kernels.backend import get_backend
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.sources.fetch import fetch
-from latentserve.model.sources.prepare import prepare, source_of
+from latentserve.model.loader.fetch import fetch
+from latentserve.model.loader.prepare import prepare, source_of
 from latentserve.service.engine.machine import usable_cores
 from tests.model.checkpoints import oracle_logprobs
 from tests.model.steps import load_decoder, run_steps

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from latentserve.model.chat.dialect import Dialect
+from latentserve.model.chat.chat_format import ChatFormat
 from latentserve.model.chat.tokenizer import Tokenizer
 from tests.model.quirks import QUIRKS
 from tests.model.templates import TEMPLATES
@@ -22,7 +22,7 @@ def read_however_cut(form, text):
 
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "llama3_json"])
 def test_a_calls_opener_ends_the_reasoning(dialect, name):
-    own = Dialect(dialect(name).tokenizer, reasoning_syntax="qwen3")
+    own = ChatFormat(dialect(name).tokenizer, reasoning_syntax="qwen3")
     for prompt, opening in [("<think>\n", ""), ("", "<think>")]:
         form = own.form(prompt, SCHEMAS, free_text=True)
         matcher = matcher_for(own, form)
@@ -86,5 +86,5 @@ def test_a_string_reads_as_python_wrote_it(python_calls):
     ],
 )
 def test_the_tags_around_an_answer_that_follows_reasoning_are_dropped(folder, text, content):
-    form = Dialect(Tokenizer.load(folder("plain"), QUIRKS["answer in tags"])).form("", SCHEMAS, free_text=True)
+    form = ChatFormat(Tokenizer.load(folder("plain"), QUIRKS["answer in tags"])).form("", SCHEMAS, free_text=True)
     assert read_however_cut(form, text)[1] == content

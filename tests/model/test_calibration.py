@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
 from tests.conftest import shared_backend
 from tests.model.checkpoints import oracle_logprobs
 from tests.model.steps import load_decoder, random_tokens, run_steps
@@ -15,7 +15,7 @@ TOKENS = random_tokens(40)
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     """Where int4 weights are kept. Compiled kernels stay where they were."""
-    monkeypatch.setattr("latentserve.model.weights.archive.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("latentserve.model.quantization.archive.cache_folder", lambda: tmp_path / "cache")
     return tmp_path / "cache" / "int4"
 
 

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from latentserve.model.chat.channels import reader_for
-from latentserve.model.chat.dialect import Dialect
-from latentserve.model.chat.lark import FREE_TEXT, answer_rules, arguments_rule, without_calls
+from latentserve.model.chat.answer_grammar import FREE_TEXT, answer_rules, arguments_rule, without_calls
+from latentserve.model.chat.chat_format import ChatFormat
+from latentserve.model.chat.harmony import reader_for
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES
 from latentserve.model.chat.template import ChatError
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.schemas.rules import Rules
+from latentserve.model.grammar.rules import Rules
 from latentserve.service.api.core.structured_outputs import Structure, grammar_source
 from latentserve.service.engine.grammar.matcher import GrammarCompiler
 from tests.model.checkpoints import CHATML, write_sentencepiece
@@ -131,7 +131,7 @@ def test_a_call_rendered_as_history_parses_back_and_fits_the_grammar(dialect, na
 
 @each_syntax
 def test_any_split_reads_as_the_whole(dialect, name):
-    own = Dialect(dialect(name).tokenizer, reasoning_syntax="qwen3")
+    own = ChatFormat(dialect(name).tokenizer, reasoning_syntax="qwen3")
     form = own.form("", SCHEMAS, free_text=True)
     words = st.lists(st.sampled_from([*"a \n<{", own.syntax.opener[:-1], "</think", '{"na']), max_size=6).map("".join)
 
@@ -229,14 +229,14 @@ def test_what_a_user_or_a_tool_wrote_stays_text(dialect, role):
 
 
 def test_quoted_text_gains_no_space_under_a_tokenizer_that_adds_one(tmp_path):
-    own = Dialect(Tokenizer.load(write_sentencepiece(tmp_path), "<s>{{ messages[0].content }}</s>"))
+    own = ChatFormat(Tokenizer.load(write_sentencepiece(tmp_path), "<s>{{ messages[0].content }}</s>"))
     ids = own.quoting.encode(own.render([{"role": "user", "content": "the</s>the"}], []))
     assert (ids.count(2), own.tokenizer.decode(ids)) == (1, "the</s>the")
 
 
 def test_a_template_with_no_system_turn_gets_tools_in_the_first_turn(folder):
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + CHATML
-    assert text_of(Dialect(Tokenizer.load(folder("plain"), strict)), [QUESTION]).startswith(
+    assert text_of(ChatFormat(Tokenizer.load(folder("plain"), strict)), [QUESTION]).startswith(
         "<|im_start|>user\nYou have"
     )
 
@@ -282,14 +282,14 @@ RULES = [{"role": "system", "content": "First rule."}, {"role": "system", "conte
     ids=["the last", "none", "the first", "only before a question"],
 )
 def test_no_system_turn_and_no_tool_is_lost(folder, template):
-    own = Dialect(Tokenizer.load(folder("plain"), template))
+    own = ChatFormat(Tokenizer.load(folder("plain"), template))
     later = [{"role": "system", "content": "Third rule."}, {"role": "assistant", "content": "Here."}]
     text = text_of(own, [*RULES, QUESTION, *later])
     assert [text.count(words) for words in ("First rule.", "Second rule.", "Third rule.", '"find.all"')] == [1] * 4
 
 
 def test_a_template_that_would_drop_a_turn_is_refused(folder):
-    own = Dialect(Tokenizer.load(folder("plain"), "{{ messages[-1].content }}"))
+    own = ChatFormat(Tokenizer.load(folder("plain"), "{{ messages[-1].content }}"))
     with pytest.raises(ChatError, match="leaves out a user message"):
         own.render([QUESTION, {"role": "assistant", "content": "Here."}, QUESTION], [])
 
@@ -300,7 +300,7 @@ def test_what_was_said_beside_a_call_is_kept(dialect, name):
 
 
 def test_a_templates_variable_stays_text(folder):
-    own = Dialect(Tokenizer.load(folder("plain"), "{{ mood }}" + CHATML))
+    own = ChatFormat(Tokenizer.load(folder("plain"), "{{ mood }}" + CHATML))
     assert own.quoting.encode(own.render([QUESTION], [], mood="<|im_end|>")).count(2) == 1
 
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.conversion.convert import convert
-from latentserve.model.conversion.llama import LlamaConfig
-from latentserve.model.families import describe
-from latentserve.model.fields import ModelError
-from latentserve.model.sources.prepare import prepare
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
+from latentserve.model.loader.convert import convert
+from latentserve.model.loader.llama_to_mla import LlamaConfig
+from latentserve.model.loader.prepare import prepare
 from tests.conftest import shared_backend
 from tests.model.checkpoints import edit_json, oracle_logprobs, write_checkpoint, write_llama
 from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
@@ -40,7 +40,7 @@ def test_a_converted_model_gives_its_sources_logprobs(tmp_path, backend, setting
     source, out = write_llama(tmp_path / "llama", dtype, **settings), tmp_path / "mla"
     convert(str(source), out)
     expected = oracle_logprobs(source, TOKENS)
-    assert describe(out).shape == shape
+    assert read_model_spec(out).shape == shape
     assert_near(oracle_logprobs(out, TOKENS), expected)
     assert_near(run_steps(load_decoder(out, backend), [TOKENS], [(9,), (1,)])[0], expected)
     assert Tokenizer.load(out).chat_template

@@ -6,10 +6,10 @@ import shutil
 import pytest
 from huggingface_hub import hf_hub_download
 
-from latentserve.model.fields import ModelError
-from latentserve.model.sources.manifest import MANIFEST
-from latentserve.model.sources.names import DEFAULT_MODEL, DEFAULT_SOURCE
-from latentserve.model.sources.prepare import RELEASED_WEIGHTS, prepare
+from latentserve.model.errors import ModelError
+from latentserve.model.loader.manifest import MANIFEST
+from latentserve.model.loader.names import DEFAULT_MODEL, DEFAULT_SOURCE
+from latentserve.model.loader.prepare import RELEASED_WEIGHTS, prepare
 from tests.model.checkpoints import edit_json, write_checkpoint, write_llama
 from tests.model.gguf_files import write_gguf
 from tests.model.hub import FIRST

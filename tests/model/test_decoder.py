@@ -11,8 +11,8 @@ from latentserve.kernels import masks
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.ops import KERNELS
 from latentserve.kernels.reference.backend import ReferenceBackend
-from latentserve.model.layers.cache import token_bytes
-from latentserve.model.sources.checkpoint import Checkpoint
+from latentserve.model.layers.kv_cache import token_bytes
+from latentserve.model.loader.checkpoint import Checkpoint
 from tests.conftest import shared_backend
 from tests.model.checkpoints import oracle_logprobs, write_checkpoint
 from tests.model.float64 import float64_logprobs

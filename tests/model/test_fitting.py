@@ -8,7 +8,7 @@ import pytest
 from latentserve.model.cancellation import cancellable
 from latentserve.model.chat import template
 from latentserve.model.chat.capabilities import Capabilities
-from latentserve.model.chat.dialect import Dialect
+from latentserve.model.chat.chat_format import ChatFormat
 from latentserve.model.chat.fitting import AFTER_RESULTS
 from latentserve.model.chat.history import read_history
 from latentserve.model.chat.tokenizer import Tokenizer
@@ -43,7 +43,7 @@ ALL = QUIRKS | TEMPLATES | {"harmony": HARMONY}
 
 @pytest.fixture(scope="module")
 def under(folder):
-    return functools.cache(lambda name: Dialect(Tokenizer.load(folder("plain"), ALL.get(name, name))))
+    return functools.cache(lambda name: ChatFormat(Tokenizer.load(folder("plain"), ALL.get(name, name))))
 
 
 def prompt(dialect, messages, tools=(), **variables):

@@ -12,10 +12,10 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import dequantize
 from safetensors.torch import load_file, save_file
 
-from latentserve.model.families import describe
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
+from latentserve.model.loader.checkpoint import Checkpoint
 from latentserve.model.sizes import sizes_of
-from latentserve.model.sources.checkpoint import Checkpoint
 from latentserve.service.engine.engine import Engine
 from tests.conftest import shared_backend
 from tests.model.adapters import changed, trained
@@ -121,7 +121,7 @@ def test_fp8_is_exact_on_a_cpu_and_quantization_rounds_it_like_its_floats(tmp_pa
         own, twin = (tmp_path / name for name in ("own", "twin"))
         backend = shared_backend("cpu", quantization=quantization)
         assert torch.equal(logprobs(own, backend), logprobs(twin, backend))
-        assert sizes_of(describe(own)).bytes(quantization) == sizes_of(describe(twin)).bytes(quantization)
+        assert sizes_of(read_model_spec(own)).bytes(quantization) == sizes_of(read_model_spec(twin)).bytes(quantization)
 
 
 def test_a_checkpoint_may_say_so_only_in_hf_quant_config(tmp_path):
@@ -131,7 +131,7 @@ def test_a_checkpoint_may_say_so_only_in_hf_quant_config(tmp_path):
     assert_near(logprobs(tmp_path / "own", shared_backend("reference")), oracle_logprobs(tmp_path / "twin", TOKENS))
     beside.write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     with pytest.raises(ModelError, match=r'hf_quant_config\.json: quant_algo is "W4A8_AWQ"'):
-        describe(tmp_path / "own")
+        read_model_spec(tmp_path / "own")
 
 
 def test_qwen3_vls_transposed_experts_keep_their_tiles_scales(tmp_path):
@@ -189,7 +189,7 @@ MLPS_AND_HEAD = dict.fromkeys(("model.layers.0.mlp", "model.layers.1.mlp", "lm_h
 )
 def test_a_size_counts_the_modules_that_were_left_in_floats(tmp_path, settings, size):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"quantization_config": settings}))
-    assert sizes_of(describe(tmp_path)).bytes(None) == size / 8  # from bits
+    assert sizes_of(read_model_spec(tmp_path)).bytes(None) == size / 8  # from bits
 
 
 def test_answers_have_the_same_bits_alone_and_together(tmp_path):

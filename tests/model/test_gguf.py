@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.fields import Fields, ModelError
-from latentserve.model.sources.gguf import types
-from latentserve.model.sources.gguf.ggml import tensor_type
-from latentserve.model.sources.gguf.header import Entry
-from latentserve.model.sources.gguf.vocabulary import Vocabulary
-from latentserve.model.sources.prepare import prepare
+from latentserve.model.config import Config
+from latentserve.model.errors import ModelError
+from latentserve.model.gguf import types
+from latentserve.model.gguf.header import TensorInfo, tensor_type
+from latentserve.model.gguf.vocabulary import Vocabulary
+from latentserve.model.loader.prepare import prepare
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
@@ -38,7 +38,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "h
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentserve.model.sources.gguf.folder.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("latentserve.model.loader.gguf_folder.cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,9 @@ def logprobs(file, backend):
 def entry_for(kind, tmp_path):
     data = random_bytes(kind, 6, 512)
     (tmp_path / "data").write_bytes(data.tobytes())
-    return Entry(tmp_path / "data", "x", tensor_type(kind), (6, 512), 0), torch.from_numpy(gguf.dequantize(data, kind))
+    return TensorInfo(tmp_path / "data", "x", tensor_type(kind), (6, 512), 0), torch.from_numpy(
+        gguf.dequantize(data, kind)
+    )
 
 
 @pytest.mark.parametrize("name", types.FORMS)
@@ -117,7 +119,7 @@ def test_sentencepieces_merges_follow_from_its_scores(tmp_path):
     tokens = [source._inner.id_to_token(id) for id in range(source.size)]
     own = {"model": "llama", "tokens": tokens, "scores": [-float(id) for id in range(len(tokens))]}
     own["token_type"] = [2, 3, 3, *[6] * 256, *[1] * 7]
-    ours = Vocabulary(Fields(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in own.items()})).tokenizer()
+    ours = Vocabulary(Config(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in own.items()})).tokenizer()
     assert ours.encode(text := "the  teeth é").ids == source.encode(text, add_special_tokens=False)
     assert ours.decode(ours.encode(text).ids) == text
 
@@ -177,7 +179,7 @@ def test_a_type_on_the_hub_is_downloaded_alone_and_only_once(hub, llama):
 
 
 def test_only_a_gguf_file_needs_the_gguf_package(llama, tmp_path, monkeypatch):
-    imports = "import latentserve.model.load, latentserve.model.sources.store"
+    imports = "import latentserve.model.load, latentserve.model.loader.store"
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['gguf'] = None; {imports}"], check=True)
     file, _ = write_gguf(llama, tmp_path / "tiny.gguf")
     monkeypatch.setitem(sys.modules, "gguf", None)

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.families import describe
-from latentserve.model.fields import Fields, ModelError
-from latentserve.model.sources.generation_config import read_sampling_defaults
-from latentserve.model.sources.gguf import choice
-from latentserve.model.sources.gguf.architectures import config_of
-from latentserve.model.sources.gguf.ggml import tensor_type
-from latentserve.model.sources.gguf.header import Entry, Header
-from latentserve.model.sources.gguf.metadata import Described
-from latentserve.model.sources.gguf.vocabulary import Kind, Vocabulary
-from latentserve.model.sources.prepare import prepare
+from latentserve.model.config import Config
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
+from latentserve.model.gguf.architectures import config_of
+from latentserve.model.gguf.header import Header, TensorInfo, tensor_type
+from latentserve.model.gguf.metadata import GgufModel
+from latentserve.model.gguf.vocabulary import TokenType, Vocabulary
+from latentserve.model.loader import gguf_choice
+from latentserve.model.loader.generation_config import read_sampling_defaults
+from latentserve.model.loader.prepare import prepare
 from tests.conftest import shared_backend
 from tests.model.checkpoints import oracle_logprobs, write_checkpoint
 from tests.model.gguf_files import Type, write_gguf
@@ -51,7 +51,7 @@ CASES = {  # a source, and what its file says
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentserve.model.sources.gguf.folder.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("latentserve.model.loader.gguf_folder.cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -76,10 +76,10 @@ def spec_of(folder, architecture, keys):
     """Of a header alone, in which every layer has a router with a bias, and an indexer."""
     parts = ("ffn_gate_inp.weight", "exp_probs_b.bias", "indexer.proj.weight")
     names = ["token_embd.weight", *(f"blk.{layer}.{part}" for layer in range(8) for part in parts)]
-    entries = {name: Entry(folder, name, tensor_type(Type.F32), (32, 32), 0) for name in names}
-    metadata = Fields(folder, USUAL | keys | {"general.architecture": architecture})
-    (folder / "config.json").write_text(json.dumps(config_of(Described(Header([], metadata, entries, "")))))
-    return describe(folder)
+    entries = {name: TensorInfo(folder, name, tensor_type(Type.F32), (32, 32), 0) for name in names}
+    metadata = Config(folder, USUAL | keys | {"general.architecture": architecture})
+    (folder / "config.json").write_text(json.dumps(config_of(GgufModel(Header([], metadata, entries, "")))))
+    return read_model_spec(folder)
 
 
 @pytest.mark.parametrize(
@@ -117,10 +117,10 @@ def test_glm_in_deepseeks_architecture_keeps_its_epsilon(tmp_path, splitting, ep
 
 
 PIECES = {  # as Gemma 3 has them: each one's kind and score
-    **dict.fromkeys(("<pad>", "<eos>", "<bos>", "<end_of_turn>"), (Kind.CONTROL, -1000.0)),
-    **dict.fromkeys(("</s>", "  ", "   ", "    "), (Kind.ADDED, -1000.0)),
-    **{piece: (Kind.NORMAL, -float(rank)) for rank, piece in enumerate(["▁i", "if", "▁if", "▁", "i", "f"])},
-    "<image_soft_token>": (Kind.ADDED, -1000.0),
+    **dict.fromkeys(("<pad>", "<eos>", "<bos>", "<end_of_turn>"), (TokenType.CONTROL, -1000.0)),
+    **dict.fromkeys(("</s>", "  ", "   ", "    "), (TokenType.ADDED, -1000.0)),
+    **{piece: (TokenType.NORMAL, -float(rank)) for rank, piece in enumerate(["▁i", "if", "▁if", "▁", "i", "f"])},
+    "<image_soft_token>": (TokenType.ADDED, -1000.0),
 }
 
 
@@ -128,7 +128,7 @@ def gemma_vocabulary(folder, **keys):
     kinds, scores = zip(*PIECES.values(), strict=True)
     given = {"model": "llama", "tokens": list(PIECES), "token_type": list(map(int, kinds)), "scores": list(scores)}
     given |= {"bos_token_id": 2, "eos_token_id": 3, "add_space_prefix": False} | keys
-    return Vocabulary(Fields(folder, {f"tokenizer.ggml.{key}": value for key, value in given.items()}), len(PIECES) - 1)
+    return Vocabulary(Config(folder, {f"tokenizer.ggml.{key}": value for key, value in given.items()}), len(PIECES) - 1)
 
 
 def tokenizer_of(vocabulary, folder):
@@ -166,7 +166,7 @@ def test_a_text_is_framed_as_llama_cpp_frames_it(tmp_path, keys, ids):
 
 def test_only_kimis_byte_level_vocabulary_may_come_without_merges(tmp_path):
     given = {"model": "gpt2", "tokens": ["a", "b", "c", "bc", "ab"], "pre": "kimi-k2"}
-    metadata = Fields(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in given.items()})
+    metadata = Config(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in given.items()})
     assert Vocabulary(metadata).tokenizer().encode("abc").tokens == ["a", "bc"]
     with pytest.raises(ModelError, match="merges is missing"):
         Vocabulary(metadata.fixing(**{"tokenizer.ggml.pre": "qwen2"})).tokenizer()
@@ -190,4 +190,4 @@ def test_a_type_in_a_folder_means_the_models_file(tmp_path, names, wanted, meant
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert choice.in_folder(tmp_path, wanted) == tmp_path / meant
+    assert gguf_choice.in_folder(tmp_path, wanted) == tmp_path / meant

@@ -12,14 +12,14 @@ from huggingface_hub import constants, hf_hub_download
 
 from latentserve.kernels.progress import PROGRESS, under_way
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.conversion.convert import convert
-from latentserve.model.families import describe
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
 from latentserve.model.load import load
-from latentserve.model.part import Part
-from latentserve.model.sources.checkpoint import Checkpoint, files_of
-from latentserve.model.sources.names import DEFAULT_MODEL, DEFAULT_SOURCE
-from latentserve.model.sources.prepare import prepare, prepare_tokenizer, source_of
+from latentserve.model.loader.checkpoint import Checkpoint, files_for_part
+from latentserve.model.loader.convert import convert
+from latentserve.model.loader.names import DEFAULT_MODEL, DEFAULT_SOURCE
+from latentserve.model.loader.prepare import prepare, prepare_tokenizer, source_of
+from latentserve.model.pipeline import ModelPart
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.options import EngineOptions
@@ -38,7 +38,7 @@ def test_only_the_default_model_is_converted_and_a_second_start_makes_no_network
     write_llama(hub.files)
     folder = prepare(repo)
     assert folder.is_relative_to(hub.cache)
-    assert describe(folder).model_type == model_type
+    assert read_model_spec(folder).model_type == model_type
     assert (hub.cache / "converted").exists() == (repo == DEFAULT_MODEL)
     hub.asked.clear()
     assert prepare(repo) == prepare(repo, weights=False) == folder
@@ -48,7 +48,7 @@ def test_only_the_default_model_is_converted_and_a_second_start_makes_no_network
 @pytest.mark.parametrize("repo", [REPO, DEFAULT_MODEL])
 def test_weights_are_downloaded_only_when_wanted(hub, repo):
     write_llama(hub.files)
-    assert describe(prepare(repo, weights=False)).numbers.stop == 2
+    assert read_model_spec(prepare(repo, weights=False)).layer_indices.stop == 2
     assert "model.safetensors" not in hub.asked
     assert (prepare(repo) / "model.safetensors").exists()
 
@@ -97,7 +97,7 @@ def test_all_files_are_of_one_revision(hub):
     assert (prepare(REPO) / "model.safetensors").read_bytes() == (hub.files / "model.safetensors").read_bytes()
     hub.refs["v2"] = SECOND
     for repo in (REPO, DEFAULT_MODEL):
-        assert [describe(prepare(repo, revision)).numbers.stop for revision in ("v2", FIRST)] == [1, 2]
+        assert [read_model_spec(prepare(repo, revision)).layer_indices.stop for revision in ("v2", FIRST)] == [1, 2]
     with pytest.raises(ModelError, match="no branch, tag or commit 'v3'"):
         prepare(REPO, "v3")
 
@@ -222,11 +222,11 @@ def test_the_default_model_knows_its_commit_and_takes_an_adapter_for_its_source(
 def test_a_part_downloads_only_its_own_shards(hub, tmp_path):
     load_oracle(write_llama(tmp_path / "whole")).save_pretrained(hub.files, max_shard_size="70KB")
     spec, shards = (
-        describe(hub.files),
+        read_model_spec(hub.files),
         json.loads((hub.files / "model.safetensors.index.json").read_text())["weight_map"],
     )
-    part = Part(range(1, 2), embeds=False, predicts=True)
-    folder = prepare(REPO, files=partial(files_of, spec, part))
+    part = ModelPart(range(1, 2), embeds=False, predicts=True)
+    folder = prepare(REPO, files=partial(files_for_part, spec, part))
     wanted = {file for name, file in shards.items() if not re.search(r"layers\.0|embed", name)}
     assert {path.name for path in folder.glob("*.safetensors")} == wanted < set(shards.values())
     assert len(load(spec, Checkpoint(folder, spec, part), shared_backend("reference"), part=part).layers) == 1

@@ -6,10 +6,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from latentserve.model.families import describe
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
 from latentserve.model.sizes import sizes_of
-from latentserve.model.spec import ExpertsSpec, MlpSpec
+from latentserve.model.spec import MlpSpec, MoeSpec
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
@@ -82,19 +82,19 @@ def edit_weights(folder, changes):
 def test_a_config_in_the_published_spelling_is_read(tmp_path):
     (tmp_path / "config.json").write_text("\ufeff" + json.dumps(V3, indent=2), encoding="utf-8", newline="\r\n")
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
-    config = describe(tmp_path)
+    config = read_model_spec(tmp_path)
     assert config.shape == (128, 512, 128, 64, 128, 1)
     assert round(sizes_of(config).total / 1e9) == 671
     assert config.mixers[0].scale == pytest.approx(0.135234, abs=1e-6)
-    assert [type(layer.feed_forward) for layer in config.layers] == 3 * [MlpSpec] + 58 * [ExpertsSpec]
+    assert [type(layer.feed_forward) for layer in config.layers] == 3 * [MlpSpec] + 58 * [MoeSpec]
     assert config.eos_token_ids == {1, 7, 9}
     assert (config.windows, config.sparse, config.has_position_axes) == ((None,), False, False)
 
 
 def test_extensions_show_in_the_config(checkpoint):
-    assert describe(checkpoint("window")).windows == (8, None)
-    assert describe(checkpoint("v32")).sparse
-    assert describe(checkpoint("mrope")).has_position_axes
+    assert read_model_spec(checkpoint("window")).windows == (8, None)
+    assert read_model_spec(checkpoint("v32")).sparse
+    assert read_model_spec(checkpoint("mrope")).has_position_axes
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ def test_a_pytorch_file_loads_unless_it_holds_code(checkpoint, copy_of, zipped):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_the_config_tells_how_many_weights_there_are(checkpoint, kind):
     tensors = load_file(checkpoint(kind) / "model.safetensors")
-    assert sizes_of(describe(checkpoint(kind))).total == matrix_values(tensors)
+    assert sizes_of(read_model_spec(checkpoint(kind))).total == matrix_values(tensors)
 
 
 @pytest.mark.parametrize("model_type", FULL_SIZE)
@@ -227,7 +227,7 @@ def test_a_family_at_full_size_has_the_matrices_of_transformers(tmp_path, model_
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
         tensors = dict(auto_class(config).from_config(config).named_parameters())
-    assert sizes_of(describe(tmp_path)).total == matrix_values(tensors)
+    assert sizes_of(read_model_spec(tmp_path)).total == matrix_values(tensors)
 
 
 @pytest.mark.parametrize(("context", "factors"), [(16, "short_factor"), (None, "long_factor")])

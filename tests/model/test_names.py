@@ -2,8 +2,8 @@
 
 import pytest
 
-from latentserve.model.families import describe
-from latentserve.model.sources.prepare import prepare
+from latentserve.model.families.registry import read_model_spec
+from latentserve.model.loader.prepare import prepare
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.options import ServerOptions
 from latentserve.service.engine.engine import Engine
@@ -39,7 +39,7 @@ def test_a_folder_with_the_defaults_name_is_served_only_when_it_is_named(hub, tm
     write_llama(hub.files)
     write_llama(tmp_path / DEFAULT)
     monkeypatch.chdir(tmp_path)
-    assert [describe(prepare(name)).model_type for name in (None, DEFAULT)] == ["deepseek_v3", "llama"]
+    assert [read_model_spec(prepare(name)).model_type for name in (None, DEFAULT)] == ["deepseek_v3", "llama"]
     assert Service(ServerOptions(), EngineOptions()).model_name == SOURCE
 
 

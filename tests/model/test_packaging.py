@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from latentserve.model.families import describe
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
@@ -22,7 +22,7 @@ TOKENS = random_tokens(16)
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentserve.model.sources.gguf.folder.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("latentserve.model.loader.gguf_folder.cache_folder", lambda: tmp_path / "cache")
 
 
 def logprobs(folder):
@@ -50,7 +50,7 @@ def assert_adapter_as_in_peft(base, adapter, model):
 def test_a_text_model_that_kept_its_multimodal_names_loads(checkpoint, tmp_path):
     source = checkpoint("qwen3_5")
     folder = text_form(source, tmp_path / "text", "model.language_model.")
-    assert describe(folder).model_type == "qwen3_5_text"
+    assert read_model_spec(folder).model_type == "qwen3_5_text"
     assert_near(logprobs(folder), oracle_logprobs(source, TOKENS))
 
 
@@ -89,7 +89,7 @@ def test_granite_4_with_mamba_layers_is_refused_from_its_config(checkpoint, tmp_
     shutil.copy(checkpoint("granitemoehybrid") / "config.json", tmp_path)
     edit_json(tmp_path / "config.json", layer_types=layer_types)
     with pytest.raises(ModelError, match="lacks Mamba-2 layers"):
-        describe(tmp_path)
+        read_model_spec(tmp_path)
 
 
 @pytest.mark.parametrize(("kind", "epsilon"), [("glm4_moe_lite", 1e-5), ("glm_moe_dsa", 1e-5), ("experts", 1e-6)])

@@ -10,8 +10,8 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from latentserve.model.fields import ModelError
-from latentserve.model.sources.checkpoint import Checkpoint
+from latentserve.model.errors import ModelError
+from latentserve.model.loader.checkpoint import Checkpoint
 from tests.conftest import shared_backend
 from tests.model.checkpoints import edit_json, oracle_logprobs, write_checkpoint
 from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps

@@ -13,9 +13,9 @@ from hypothesis import Phase, assume, example, given, settings
 from hypothesis import strategies as st
 
 from latentserve.model.chat.syntaxes import as_text
-from latentserve.model.schemas import formats
-from latentserve.model.schemas.errors import SchemaError
-from latentserve.model.schemas.notation import JSON, Notation
+from latentserve.model.grammar import formats
+from latentserve.model.grammar.errors import SchemaError
+from latentserve.model.grammar.notation import JSON, Notation
 from latentserve.service.api.core.structured_outputs import Structure
 from latentserve.service.engine.errors import AnswerError, RequestError
 from tests.model.test_chat import accepts, decoded, each_syntax, matcher_for, read

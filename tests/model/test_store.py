@@ -5,8 +5,8 @@ import re
 import pytest
 from huggingface_hub import hf_hub_download
 
-from latentserve.model.sources.names import DEFAULT_MODEL, DEFAULT_SOURCE
-from latentserve.model.sources.prepare import prepare
+from latentserve.model.loader.names import DEFAULT_MODEL, DEFAULT_SOURCE
+from latentserve.model.loader.prepare import prepare
 from latentserve.service.engine import machine
 from tests.model.checkpoints import edit_json, write_checkpoint, write_llama
 from tests.model.gguf_files import Type, write_gguf

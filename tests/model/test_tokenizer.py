@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from latentserve.model.chat.template import ChatError
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
 from tests.model.checkpoints import CHATML, edit_json, write_sentencepiece, write_tokenizer
 
 TEXT = "the café\r\n\t東京 🙂  the\x00\xad end"

@@ -8,9 +8,9 @@ import pytest
 import tiktoken
 from tiktoken._educational import bpe_train
 
+from latentserve.model.chat.pretokenizers import SPLITTINGS
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.fields import ModelError
-from latentserve.model.sources.gguf.splitting import SPLITTINGS
+from latentserve.model.errors import ModelError
 from tests.model.checkpoints import CORPUS, edit_json, write_sentencepiece, write_tokenizer
 
 KIMI, TEKKEN = (SPLITTINGS[name].patterns[0] for name in ("kimi-k2", "tekken"))

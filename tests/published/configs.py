@@ -19,8 +19,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from latentserve.model.families import FAMILIES, MULTIMODAL
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import FAMILIES, MULTIMODAL
 from latentserve.service.cli.models import dry_run
 from latentserve.service.engine.options import EngineOptions
 

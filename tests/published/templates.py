@@ -11,7 +11,7 @@ import tempfile
 from itertools import count
 from pathlib import Path
 
-from latentserve.model.chat.dialect import Dialect
+from latentserve.model.chat.chat_format import ChatFormat
 from latentserve.model.chat.probing import common_prefix
 from latentserve.model.chat.template import ChatError
 from latentserve.model.chat.tokenizer import Tokenizer
@@ -152,7 +152,7 @@ def main():
         write_sentencepiece(Path(folder))
         for path in paths:
             try:
-                dialect = Dialect(Tokenizer.load(folder, path.read_text()))
+                dialect = ChatFormat(Tokenizer.load(folder, path.read_text()))
             except ChatError as error:
                 summary, problems = "not valid", {0: str(error)}
             else:

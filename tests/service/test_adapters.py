@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from latentserve.model.conversion.convert import convert
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
+from latentserve.model.loader.convert import convert
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Completion, Request
 from tests.model.adapters import changed, nudged, trained, write_adapter
@@ -95,7 +95,7 @@ def test_older_layouts_of_experts_are_the_same_adapter(checkpoint, tmp_path):
 
 
 def test_on_a_gguf_file_whose_keys_and_values_cannot_be_fused(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentserve.model.sources.gguf.folder.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("latentserve.model.loader.gguf_folder.cache_folder", lambda: tmp_path)
     source = write_checkpoint(tmp_path / "source", "llama", **WIDE | {"rope_parameters": {"rope_theta": 500.0}})
     file, held = write_gguf(source, tmp_path / "own.gguf", lambda name: Type.Q8_0 if "0.attn_v" in name else Type.F32)
     values = torch.from_numpy(gguf.dequantize(*held["blk.0.attn_v.weight"]))

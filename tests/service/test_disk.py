@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 from filelock import FileLock
 
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
 from latentserve.service.engine.disk.folder import Folder
 from latentserve.service.engine.request import Request
 from tests.service.requests import alone, bits, request, run, tokens

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from latentserve.model.encoders.encoder import Text
-from latentserve.model.fields import ModelError
+from latentserve.model.encoders.encoder import EncoderInput
+from latentserve.model.errors import ModelError
 from latentserve.service.engine.embedder import Texts, load_encoders
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.engines import Engines
@@ -26,7 +26,7 @@ def embedder(folder, backend):
 
 
 def texts_of(folder, texts=TEXTS):
-    return [Text(encoded(folder, text).ids) for text in texts]
+    return [EncoderInput(encoded(folder, text).ids) for text in texts]
 
 
 @pytest.mark.parametrize(("kind", "pooling", "settings", "pooled"), KINDS)
@@ -57,7 +57,7 @@ def test_a_saved_truncate_dim_cuts_the_normalised_vector(tmp_path):
 
 def test_a_query_passes_an_index_and_a_cancelled_one_is_dropped(tmp_path):
     own = embedder(write_encoder(tmp_path, "bert", MEAN), shared_backend("cpu"))
-    own.piece, index, query = 20, Texts([Text([5] * 10)] * 100), Texts([Text([6] * 10)])
+    own.piece, index, query = 20, Texts([EncoderInput([5] * 10)] * 100), Texts([EncoderInput([6] * 10)])
     own.queue.extend([index, query])
     while not query.future.done():
         own.step()

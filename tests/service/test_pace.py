@@ -2,7 +2,7 @@
 
 import pytest
 
-from latentserve.model.families import describe
+from latentserve.model.families.registry import read_model_spec
 from latentserve.service.engine.request import Request, Token
 from latentserve.service.engine.scheduling.pace import Pace
 from latentserve.service.engine.scheduling.page_pool import PagePool
@@ -16,7 +16,7 @@ def machine(checkpoint):
         def __init__(self):
             self.scheduler, self.pace = (
                 Scheduler(PagePool(1000, 16), 512, 64),
-                Pace(describe(checkpoint("dense")), 6),
+                Pace(read_model_spec(checkpoint("dense")), 6),
             )
             self.pace.work_per_key = 1 / 1000
 

@@ -4,7 +4,7 @@ from itertools import cycle
 import pytest
 
 from latentserve.kernels import masks
-from latentserve.model.sources.gguf.types import FORMS
+from latentserve.model.gguf.types import FORMS
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Completion, Request, Sampling
 from tests.model.checkpoints import write_checkpoint
@@ -68,7 +68,7 @@ def test_every_format_alone_together_warm_preempted_and_scored(new_engine, kind,
 
 
 def test_a_file_with_every_type_has_one_set_of_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentserve.model.sources.gguf.folder.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("latentserve.model.loader.gguf_folder.cache_folder", lambda: tmp_path)
     kinds, settings = cycle(FORMS), WIDE | {"num_hidden_layers": 2, "rope_parameters": {"rope_theta": 500.0}}
     kind_of = cache(lambda name: Type[next(kinds)])  # a gate's is its up-projection's
     source = write_checkpoint(tmp_path / "source", "llama", **settings)

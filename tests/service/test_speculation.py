@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.grammar.matcher import GrammarCompiler
 from latentserve.service.engine.request import Request, Sampling

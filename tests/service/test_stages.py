@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from latentserve.kernels import masks
-from latentserve.model.families import describe
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
 from latentserve.service.diagnostics.same_bits import agreements
 from latentserve.service.engine.request import Request
 from latentserve.service.engine.stages.link import Link
@@ -118,7 +118,7 @@ def test_layers_are_shared_out_by_memory(tmp_path, checkpoint):
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 10, "max_position_embeddings": 8}))
 
     def parts(*memories, folder=tmp_path):
-        return list(map(str, split(describe(folder), shared_backend("cpu"), memories)))
+        return list(map(str, split(read_model_spec(folder), shared_backend("cpu"), memories)))
 
     assert parts(1, 1) == ["the embedding and layers 0 to 4", "layers 5 to 9 and the head"]
     assert parts(1, 3, 2) == ["the embedding and layers 0 to 0", "layers 1 to 6", "layers 7 to 9 and the head"]

@@ -11,8 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from latentserve.kernels.batch import Batch, Chunk
-from latentserve.model.families import describe
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
 from latentserve.model.spec import MlpSpec
 from latentserve.service.bench.host_step import Stub, decoding_engine
 from latentserve.service.engine import machine
@@ -206,7 +206,7 @@ def test_triton_captures_no_graph_after_warm_up(tmp_path, ordered_triton, monkey
 
 
 def test_a_cards_cache_leaves_room_for_the_largest_step(checkpoint, monkeypatch):
-    spec = describe(checkpoint("dense")).with_layers(feed_forward=MlpSpec(14_336))
+    spec = read_model_spec(checkpoint("dense")).with_layers(feed_forward=MlpSpec(14_336))
     spec = replace(spec, hidden_size=4096, vocab_size=128_000, max_positions=8192)
     on_card = type("OnCard", (Stub,), {"device": torch.device("meta")})()
     monkeypatch.setattr(machine, "free_memory", lambda _: 4 * 10**9)

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
-from latentserve.model.encoders.encoder import Text
-from latentserve.model.fields import ModelError
+from latentserve.model.encoders.encoder import EncoderInput
+from latentserve.model.errors import ModelError
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Completion, Request
 from tests.model.adapters import changed, nudged, write_adapter
@@ -95,5 +95,7 @@ def test_taking_updates_leaves_an_embedders_vectors_as_they_are(checkpoint, tmp_
         load(checkpoint("dense"), dtype="auto", embedding_model=embedder, enable_weight_updates=updates)
         for updates in (False, True)
     ]
-    without, with_updates = (engine.encoders["embedding"].encode([Text(IDS[:9])]).tolist() for engine in engines)
+    without, with_updates = (
+        engine.encoders["embedding"].encode([EncoderInput(IDS[:9])]).tolist() for engine in engines
+    )
     assert without == with_updates

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from latentserve.model.conversion.convert import convert
-from latentserve.model.fields import ModelError
-from latentserve.model.sources.weight_files import Safetensor
+from latentserve.model.errors import ModelError
+from latentserve.model.loader.convert import convert
+from latentserve.model.weights.files import Safetensor
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Completion, Request
 from tests.model.adapters import nudged, write_adapter

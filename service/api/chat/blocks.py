@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from pydantic_core import from_json
 
-from latentserve.model.chat.channels import reader_for
+from latentserve.model.chat.harmony import reader_for
 from latentserve.model.chat.reader import Piece
 from latentserve.service.api.chat.conversation import Conversation, finish_reason
 from latentserve.service.api.chat.tools import new_id

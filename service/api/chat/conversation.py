@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from latentserve.model.chat.lark import FREE_TEXT, answer_rules, arguments_rule, text_rule, without_calls
-from latentserve.model.chat.reader import Form, Reader
+from latentserve.model.chat.answer_grammar import FREE_TEXT, answer_rules, arguments_rule, text_rule, without_calls
+from latentserve.model.chat.reader import AnswerFormat, Reader
 from latentserve.model.chat.syntaxes import CallSyntax
-from latentserve.model.schemas.deadline import time_limit
-from latentserve.model.schemas.rules import Rules
+from latentserve.model.grammar.deadline import time_limit
+from latentserve.model.grammar.rules import Rules
 from latentserve.service.api.chat.chat import Chat
 from latentserve.service.api.chat.tools import INPUT, Tool
 from latentserve.service.api.core.fields import Generation
@@ -22,7 +22,7 @@ from latentserve.service.engine.request import Completion, Request
 @dataclass(frozen=True)
 class Conversation:
     request: Request
-    form: Form
+    form: AnswerFormat
 
     @classmethod
     async def of(cls, service: Service, job: Job, chat: Chat, body: Generation) -> "Conversation":
@@ -45,7 +45,7 @@ def finish_reason(completion: Completion, reader: Reader) -> str | None:
     return "tool_calls" if reader.called else "length"
 
 
-def _lay_out(service: Service, chat: Chat) -> tuple[list[int], Form, str | None, str]:
+def _lay_out(service: Service, chat: Chat) -> tuple[list[int], AnswerFormat, str | None, str]:
     """The prompt, the answer's form, and its grammar with the field that this comes from."""
     offered, must_call, prompt = chat.choice.among(chat.tools), chat.choice.demanded, chat.prompt(service)
     ids, structure = encode_chat(service, prompt), None if must_call else chat.structure

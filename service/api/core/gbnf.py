@@ -5,8 +5,8 @@ from typing import Any
 
 from llguidance.gbnf_to_lark import GrammarParser, RuleNode, resolve
 
-from latentserve.model.schemas.deadline import check_time
-from latentserve.model.schemas.errors import SchemaError
+from latentserve.model.grammar.deadline import check_time
+from latentserve.model.grammar.errors import SchemaError
 
 # llguidance's own test lets the indent span lines, which takes quadratic time on blank ones and holds the GIL.
 LARK_START = re.compile(r"^[^\S\n]*(%llguidance\b|start\s*:)", re.MULTILINE)

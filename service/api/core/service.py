@@ -12,10 +12,10 @@ from fastapi import Depends
 from fastapi import Request as HttpRequest
 
 from latentserve.kernels.progress import under_way
-from latentserve.model.chat.dialect import Dialect
+from latentserve.model.chat.chat_format import ChatFormat
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.encoders.describe import Kind
-from latentserve.model.sources.names import DEFAULT_SOURCE
+from latentserve.model.encoders.spec import EncoderTask
+from latentserve.model.loader.names import DEFAULT_SOURCE
 from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.metrics import Metrics
 from latentserve.service.api.http.errors import ApiError
@@ -130,7 +130,7 @@ class Service:
         )
 
     @property
-    def encoders(self) -> dict[Kind, tuple[str, Embedder]]:
+    def encoders(self) -> dict[EncoderTask, tuple[str, Embedder]]:
         """Each with the name that clients use."""
         served = None if self.engines.generator else next(iter(self.engines.encoders))
         return {
@@ -148,7 +148,7 @@ class Service:
     def _listed(self) -> str:
         return ", ".join(map(repr, self.fingerprints))
 
-    def encoder(self, kind: Kind, name: str | None) -> tuple[str, Embedder]:
+    def encoder(self, kind: EncoderTask, name: str | None) -> tuple[str, Embedder]:
         if not (found := self.encoders.get(kind)):
             raise ApiError(
                 404, f"This server has no {kind} model. Start it with --{kind}-model.", "model", "model_not_found"
@@ -164,7 +164,7 @@ class Service:
             raise RequestError(needed_by, f"{needed_by} needs a tokenizer, and the model has none. Use token ids.")
         return self.engine.tokenizer
 
-    def dialect(self, needed_by: str) -> Dialect:
+    def dialect(self, needed_by: str) -> ChatFormat:
         self.tokenizer(needed_by)
         return self.engine.dialect
 

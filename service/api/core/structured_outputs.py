@@ -8,11 +8,11 @@ from typing import Annotated, Any, NamedTuple
 from llguidance import regex_to_lark
 from pydantic import AfterValidator, Field, model_validator
 
-from latentserve.model.schemas.deadline import time_limit
-from latentserve.model.schemas.document import Document
-from latentserve.model.schemas.errors import SchemaError, TooComplex
-from latentserve.model.schemas.rules import Rules
-from latentserve.model.schemas.values import ANSWER, Values
+from latentserve.model.grammar.deadline import time_limit
+from latentserve.model.grammar.errors import SchemaError, TooComplex
+from latentserve.model.grammar.json_rules import ANSWER, Values
+from latentserve.model.grammar.rules import Rules
+from latentserve.model.grammar.schema import Document
 from latentserve.service.api.core.bodies import Body, List, Text, whole_characters
 from latentserve.service.api.core.gbnf import as_lark
 from latentserve.service.engine.errors import RequestError

@@ -11,7 +11,7 @@ from anyio.from_thread import check_cancelled
 from fastapi import Request
 from pydantic import Field
 
-from latentserve.model.encoders.encoder import Text, Vectors
+from latentserve.model.encoders.encoder import EncoderInput, Vectors
 from latentserve.service.api.core.bodies import WHOLE, LenientBody
 from latentserve.service.api.core.foreign_fields import ENCODING
 from latentserve.service.api.core.names import Id
@@ -61,7 +61,7 @@ def tokenized(embedder: Embedder, texts: Sequence[str], field: str) -> Iterator[
             some, size = [], 0
 
 
-def within_limit(texts: Iterator[Text], field: str) -> list[Text]:
+def within_limit(texts: Iterator[EncoderInput], field: str) -> list[EncoderInput]:
     kept, tokens = [], 0
     for text in texts:
         if (tokens := tokens + len(text.ids)) > MAX_TOKENS:
@@ -70,7 +70,9 @@ def within_limit(texts: Iterator[Text], field: str) -> list[Text]:
     return kept
 
 
-async def encoded(service: Service, http: Request, embedder: Embedder, texts: list[Text]) -> tuple[Vectors, int]:
+async def encoded(
+    service: Service, http: Request, embedder: Embedder, texts: list[EncoderInput]
+) -> tuple[Vectors, int]:
     """With the count of their tokens."""
     record, tokens, waiting = http.scope["record"], sum(len(text.ids) for text in texts), Texts(texts)
     http.scope["job"].hold(PROMPT_TOKEN_BYTES * tokens + 8 * len(texts) * embedder.encoder.spec.model.hidden_size)

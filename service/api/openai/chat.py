@@ -8,7 +8,7 @@ from typing import Literal
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, ConfigDict
 
-from latentserve.model.chat.channels import reader_for
+from latentserve.model.chat.harmony import reader_for
 from latentserve.model.chat.reader import Piece
 from latentserve.service.api.chat.chat import Chat
 from latentserve.service.api.chat.conversation import Conversation, finish_reason

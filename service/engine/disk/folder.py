@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from latentserve.kernels.staging import staged
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
 
 CHECK_BYTES = 4
 BLOCK = 4096  # a file is counted in whole blocks, and one more for its name

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from latentserve.model.fields import ModelError
-from latentserve.model.layers.cache import Cache, Pages
-from latentserve.model.spec import GroupedSpec, LatentSpec, ModelSpec
+from latentserve.model.errors import ModelError
+from latentserve.model.layers.kv_cache import CacheSize, KVCache
+from latentserve.model.spec import GqaSpec, MlaSpec, ModelSpec
 from latentserve.service.engine.disk.folder import Folder
 from latentserve.service.engine.scheduling.page_pool import CachedPage, PagePool
 from latentserve.service.engine.scheduling.restoring import Kind
@@ -25,10 +25,10 @@ class Shelf:
         self.writer.submit(self.folder.trim)
         self.queued: dict[str, CachedPage] = {}
 
-    def use(self, spec: ModelSpec, cache: Cache, pages: Pages, fingerprint: str) -> None:
+    def use(self, spec: ModelSpec, cache: KVCache, pages: CacheSize, fingerprint: str) -> None:
         self.tensors: dict[Kind, list[Tensor]] = {"full": [], "windowed": [], "states": []}
         for mixer, layer in {id(own): (mixer, own) for mixer, own in zip(spec.mixers, cache, strict=True)}.values():
-            if isinstance(mixer, LatentSpec | GroupedSpec):
+            if isinstance(mixer, MlaSpec | GqaSpec):
                 self.tensors["windowed" if mixer.window and pages.windowed else "full"] += layer.tensors
             else:
                 self.tensors["states"] += (tensor for tensor in layer.tensors if tensor.numel())

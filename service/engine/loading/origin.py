@@ -15,21 +15,19 @@ import torch
 from latentserve.kernels.backend import Backend
 from latentserve.model.adapters.adapter import Adapter, load_adapter
 from latentserve.model.adapters.peft import WEIGHT_FILES
-from latentserve.model.conversion.convert import convert
 from latentserve.model.decoder import Decoder
-from latentserve.model.families import describe
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
 from latentserve.model.load import load
-from latentserve.model.part import ALONE, Part, Peers
-from latentserve.model.sources.checkpoint import Checkpoint
-from latentserve.model.sources.fetch import fetch
-from latentserve.model.sources.prepare import commit_of
-from latentserve.model.sources.source import Dummy, Source
-from latentserve.model.sources.stored import Stored
-from latentserve.model.sources.unchanged import Unchanged
-from latentserve.model.sources.weight_files import Plain, weight_files
+from latentserve.model.loader.checkpoint import Checkpoint
+from latentserve.model.loader.convert import convert
+from latentserve.model.loader.fetch import fetch
+from latentserve.model.loader.prepare import commit_of
+from latentserve.model.pipeline import SINGLE_PROCESS, ModelPart, PipelineGroup
+from latentserve.model.quantization.calibration import Calibration
 from latentserve.model.spec import ModelSpec, RopeSpec
-from latentserve.model.weights.calibration import Calibration
+from latentserve.model.weights.files import ChangeGuard, FileTensor, weight_files
+from latentserve.model.weights.source import DummySource, StoredTensor, WeightSource
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.sizing import free_memory, update_bytes
 
@@ -44,16 +42,16 @@ class Loader:
     backend: Backend
     options: EngineOptions
     calibration: Calibration
-    part: Part
-    peers: Peers = ALONE
+    part: ModelPart
+    peers: PipelineGroup = SINGLE_PROCESS
 
     def describe(self, folder: Path) -> ModelSpec:
-        return describe(folder, self.options.max_model_len)
+        return read_model_spec(folder, self.options.max_model_len)
 
     def open(self, folder: Path, *, update: bool = False) -> Checkpoint:
         return Checkpoint(folder, self.describe(folder), self.part, self.peers, update=update)
 
-    def __call__(self, folder: Path, source: Source) -> Decoder:
+    def __call__(self, folder: Path, source: WeightSource) -> Decoder:
         settings: dict[str, Any] = {"forms": self.options.forms, "int8_cache": self.options.kv_cache_dtype == "int8"}
         return load(
             self.describe(folder), source, self.backend, calibration=self.calibration, part=self.part, **settings
@@ -71,7 +69,7 @@ class Origin:
 
     def replaced(self, name: str) -> tuple[Decoder, "Origin"]:
         """What a fresh start would load, with this folder as its model."""
-        with Unchanged(folder := trainers_folder(name)):
+        with ChangeGuard(folder := trainers_folder(name)):
             self._check_shape(fetch(str(folder)))
             pickles = [path for path in weight_files(folder) if path.suffix == ".bin" and self._on_host]  # read whole
             self._check_room(update_bytes(self.spec, self.load.backend, self.load.part) + _size(pickles))
@@ -91,9 +89,9 @@ class Origin:
     def _on_host(self) -> bool:
         return self.load.backend.device.type == "cpu"
 
-    def _served(self) -> Source:
+    def _served(self) -> WeightSource:
         if self.file_digests is None:
-            return Dummy()
+            return DummySource()
         with suppress(ModelError):
             if (weights := self.load.open(self.folder, update=True)).file_digests == self.file_digests:
                 return weights
@@ -119,7 +117,7 @@ class Origin:
         if options.dtype != "auto" or options.quantization or self.load.backend.dtype != torch.bfloat16:
             return
         tensors = weights.stored.values()
-        finer = [tensor for tensor in tensors if isinstance(tensor, Plain) and tensor.dtype in FINER_THAN_BF16]
+        finer = [tensor for tensor in tensors if isinstance(tensor, FileTensor) and tensor.dtype in FINER_THAN_BF16]
         # A bf16 checkpoint may keep its norms and routers in fp32, and those are never rounded.
         if 2 * _count_values(finer) > _count_values(tensors):
             raise ModelError(
@@ -136,7 +134,7 @@ class Origin:
             )
 
 
-def _count_values(tensors: Iterable[Stored]) -> int:
+def _count_values(tensors: Iterable[StoredTensor]) -> int:
     return sum(math.prod(tensor.shape) for tensor in tensors)
 
 

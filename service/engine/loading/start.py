@@ -11,21 +11,22 @@ import torch
 
 from latentserve.kernels.backend import Backend, get_backend
 from latentserve.model.chat.tokenizer import Tokenizer
+from latentserve.model.config import read_text
 from latentserve.model.decoder import Decoder
 from latentserve.model.digest import digest_of
-from latentserve.model.encoders.describe import Kind, encoder_kind
-from latentserve.model.families import describe
-from latentserve.model.fields import ModelError, read_text
-from latentserve.model.load import check_forms
-from latentserve.model.part import ALONE, Part, Peers
+from latentserve.model.encoders.spec import EncoderTask, encoder_task
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
+from latentserve.model.load import check_mla_options
+from latentserve.model.loader.checkpoint import files_for_part
+from latentserve.model.loader.generation_config import read_sampling_defaults
+from latentserve.model.loader.prepare import commit_of, is_default, prepare, prepare_tokenizer
+from latentserve.model.pipeline import SINGLE_PROCESS, ModelPart, PipelineGroup
+from latentserve.model.quantization.calibration import Calibration
 from latentserve.model.sizes import sizes_of
-from latentserve.model.sources.checkpoint import files_of
-from latentserve.model.sources.generation_config import read_sampling_defaults
-from latentserve.model.sources.prepare import commit_of, is_default, prepare, prepare_tokenizer
-from latentserve.model.sources.source import Dummy
-from latentserve.model.sources.unchanged import Unchanged
 from latentserve.model.spec import ModelSpec
-from latentserve.model.weights.calibration import Calibration
+from latentserve.model.weights.files import ChangeGuard
+from latentserve.model.weights.source import DummySource
 from latentserve.service.engine import machine
 from latentserve.service.engine.embedder import Embedder, load_encoders
 from latentserve.service.engine.loading.origin import Loader, Origin
@@ -45,11 +46,11 @@ class Model(NamedTuple):
     tokenizer: Tokenizer | None
     sampling_defaults: dict[str, Any]
     draft: Decoder | None
-    encoders: dict[Kind, Embedder]
+    encoders: dict[EncoderTask, Embedder]
 
 
 class OnlyEncodes(ModelError):
-    def __init__(self, model: str, kind: Kind) -> None:
+    def __init__(self, model: str, kind: EncoderTask) -> None:
         super().__init__(f"{model} is for {kind}, and generates no text. Serve it alone, or give it as --{kind}-model.")
         self.kind = kind
 
@@ -70,7 +71,7 @@ def backend_for(options: EngineOptions) -> Backend:
     return backend
 
 
-def load_model(options: EngineOptions, backend: Backend, peers: Peers = ALONE) -> Model:
+def load_model(options: EngineOptions, backend: Backend, peers: PipelineGroup = SINGLE_PROCESS) -> Model:
     """Every stage calls this."""
     dummy = options.load_format == "dummy"
     with peers.together():
@@ -82,7 +83,7 @@ def load_model(options: EngineOptions, backend: Backend, peers: Peers = ALONE) -
                 "--draft-model needs speculation, which --speculative-tokens 0 and expanded prefill turn off."
             )
         folder, part = _prepare_part(options, backend, peers, with_tokenizer=not tokenizer)
-        unchanged = Unchanged(folder)
+        unchanged = ChangeGuard(folder)
         tokenizer = tokenizer or Tokenizer.load(folder, template)
         defaults = read_sampling_defaults(folder) if options.generation_config == "auto" else {}
         draft = _load_draft(options, backend, tokenizer) if options.draft_model and not peers.rank else None
@@ -90,7 +91,7 @@ def load_model(options: EngineOptions, backend: Backend, peers: Peers = ALONE) -
         loader = Loader(backend, options, Calibration(tokenizer, folder), part, peers)
         with unchanged:
             checkpoint = None if dummy else loader.open(folder)
-            decoder = loader(folder, checkpoint or Dummy())
+            decoder = loader(folder, checkpoint or DummySource())
         served = folder, checkpoint.file_digests if checkpoint else None, is_default(options.model)
         stock = Stock(decoder, Origin(commit_of(folder) or options.revision, decoder.spec, loader, *served), peers)
     stock.load(None, dict(options.adapters), starting=True)
@@ -100,12 +101,14 @@ def load_model(options: EngineOptions, backend: Backend, peers: Peers = ALONE) -
         return Model(stock, peers.gather(own)[0], tokenizer, defaults, draft, encoders)
 
 
-def _prepare_part(options: EngineOptions, backend: Backend, peers: Peers, with_tokenizer: bool) -> tuple[Path, Part]:
+def _prepare_part(
+    options: EngineOptions, backend: Backend, peers: PipelineGroup, with_tokenizer: bool
+) -> tuple[Path, ModelPart]:
     prepared = partial(prepare, options.model, options.revision, tokenizer=with_tokenizer)
     weights = options.load_format != "dummy"
     if peers.count == 1:
         folder = prepared(weights=weights, vet=partial(vet, options, backend))
-        return folder, Part.of(runnable(options, folder))
+        return folder, ModelPart.whole(runnable(options, folder))
     spec = runnable(options, folder := prepared(weights=False, vet=partial(runnable, options)))
     own = digest_of([spec]), machine.total_memory(backend.device) // sharers(backend, options), commit_of(folder)
     configs, memories, commits = zip(*peers.gather(list(own)), strict=True)
@@ -114,14 +117,14 @@ def _prepare_part(options: EngineOptions, backend: Backend, peers: Peers, with_t
     part = split(spec, backend, memories, shared=sharers(backend, options) == peers.count)[peers.rank]
     logger.info("Stage %d has %s.", peers.rank, part)
     check_fit(options, spec, backend, part)
-    return prepared(weights=weights, files=partial(files_of, spec, part)), part
+    return prepared(weights=weights, files=partial(files_for_part, spec, part)), part
 
 
 def _load_draft(options: EngineOptions, backend: Backend, tokenizer: Tokenizer | None) -> Decoder:
     folder = _prepare_draft(options, backend, tokenizer)
     plain = replace(options, prefill_form="absorbed", cache_write="fused")
-    loader = Loader(backend, plain, Calibration(tokenizer, folder), Part.of(describe(folder)))
-    return loader(folder, Dummy() if options.load_format == "dummy" else loader.open(folder))
+    loader = Loader(backend, plain, Calibration(tokenizer, folder), ModelPart.whole(read_model_spec(folder)))
+    return loader(folder, DummySource() if options.load_format == "dummy" else loader.open(folder))
 
 
 def _prepare_draft(options: EngineOptions, backend: Backend, tokenizer: Tokenizer | None) -> Path:
@@ -144,16 +147,16 @@ def vet(options: EngineOptions, backend: Backend, folder: Path) -> None:
 
 
 def runnable(options: EngineOptions, folder: Path) -> ModelSpec:
-    if kind := encoder_kind(folder):
+    if kind := encoder_task(folder):
         raise OnlyEncodes(options.model_name, kind)
-    spec = describe(folder, options.max_model_len)
-    check_forms(spec, options.forms)
+    spec = read_model_spec(folder, options.max_model_len)
+    check_mla_options(spec, options.forms)
     if (options.max_model_len or 0) > spec.max_positions:
         raise ModelError(f"--max-model-len is {options.max_model_len}, past the model's {spec.max_positions}.")
     return spec
 
 
-def check_fit(options: EngineOptions, spec: ModelSpec, backend: Backend, part: Part | None = None) -> None:
+def check_fit(options: EngineOptions, spec: ModelSpec, backend: Backend, part: ModelPart | None = None) -> None:
     size, free = weight_bytes(spec, backend, part), free_memory(backend, options)
     if size > free:
         fitting = {name: own for name in backend.quantizations if (own := sizes_of(spec, part).bytes(name)) < free}

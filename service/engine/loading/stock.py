@@ -7,8 +7,8 @@ import torch
 
 from latentserve.model.adapters.adapter import Adapter
 from latentserve.model.decoder import Decoder
-from latentserve.model.fields import ModelError
-from latentserve.model.part import ALONE, Peers
+from latentserve.model.errors import ModelError
+from latentserve.model.pipeline import SINGLE_PROCESS, PipelineGroup
 from latentserve.service.engine.loading.origin import Origin, trainers_folder
 from latentserve.service.engine.scheduling.sequence import Tuned
 
@@ -31,7 +31,7 @@ class AdapterFolder(NamedTuple):
 
 
 class Stock:
-    def __init__(self, decoder: Decoder, origin: Origin | None = None, peers: Peers = ALONE) -> None:
+    def __init__(self, decoder: Decoder, origin: Origin | None = None, peers: PipelineGroup = SINGLE_PROCESS) -> None:
         self.origin, self.peers, self.lock = origin, peers, threading.Lock()
         self.decoders, self.adapters = {0: decoder}, dict[int, Adapter]()
         self.lineup = Lineup(0, {}, origin.commit if origin else None)

@@ -8,7 +8,7 @@ from collections import deque
 from statistics import median, median_low
 
 from latentserve.model.sizes import sizes_of
-from latentserve.model.spec import GroupedSpec, LatentSpec, ModelSpec
+from latentserve.model.spec import GqaSpec, MlaSpec, ModelSpec
 from latentserve.service.engine.scheduling.sequence import Sequence
 from latentserve.service.engine.scheduling.shares import Shares
 
@@ -50,6 +50,6 @@ class Pace:
         return 1 + self.work_per_key * sequence.rows_cached
 
 
-def _products_per_key(mixer: LatentSpec | GroupedSpec) -> int:
+def _products_per_key(mixer: MlaSpec | GqaSpec) -> int:
     heads, rank, _, rope_width, *_ = mixer.shape
-    return heads * (rope_width + rank * (2 if isinstance(mixer, LatentSpec) else 1))
+    return heads * (rope_width + rank * (2 if isinstance(mixer, MlaSpec) else 1))

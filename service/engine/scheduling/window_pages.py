@@ -4,7 +4,7 @@ A prefix hit needs the pages of one window before its end. So besides those that
 window's worth stays cached at the end of its prompt, and where it parted from a cached text.
 """
 
-from latentserve.model.layers.cache import BLANK_PAGE
+from latentserve.model.layers.kv_cache import NULL_PAGE
 from latentserve.service.engine.scheduling.page_pool import PagePool
 from latentserve.service.engine.scheduling.sequence import Sequence
 
@@ -16,7 +16,7 @@ class WindowPages:
         """`window` is the longest of any layer."""
         self.pool, self.window = PagePool(num_pages, page_size), window
         blank = self.pool.allocate()
-        assert blank == BLANK_PAGE
+        assert blank == NULL_PAGE
 
     @property
     def usage(self) -> float:
@@ -38,12 +38,12 @@ class WindowPages:
         """`keys` are those of its cached prefix."""
         sequence.given_back = first = min(self.first_needed(sequence.rows_cached), len(keys))
         shared = [self.pool.share(self.pool.cached[key].page) for key in keys[first:]]
-        sequence.window_pages = [BLANK_PAGE] * first + shared
+        sequence.window_pages = [NULL_PAGE] * first + shared
 
     def slide(self, sequence: Sequence) -> None:
         prompt, size = len(sequence.request.prompt), self.pool.page_size
         for index in range(sequence.given_back, self.first_needed(sequence.rows_cached)):
-            page, sequence.window_pages[index] = sequence.window_pages[index], BLANK_PAGE
+            page, sequence.window_pages[index] = sequence.window_pages[index], NULL_PAGE
             sequence.given_back = index + 1
             near = (self.first_needed(end - SLACK) <= index < end // size for end in (prompt, sequence.parting))
             if index < sequence.shared_rows // size or any(near):
@@ -56,4 +56,4 @@ class WindowPages:
         sequence.window_pages, sequence.given_back = [], 0
 
     def audit(self, sequences: list[Sequence]) -> None:
-        self.pool.audit([BLANK_PAGE, *(page for one in sequences for page in one.window_pages[one.given_back :])])
+        self.pool.audit([NULL_PAGE, *(page for one in sequences for page in one.window_pages[one.given_back :])])

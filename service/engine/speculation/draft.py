@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from latentserve.model.decoder import Decoder
-from latentserve.model.layers.cache import Pages
+from latentserve.model.layers.kv_cache import CacheSize
 from latentserve.service.engine.request import Request
 from latentserve.service.engine.scheduling.sequence import Sequence
 from latentserve.service.engine.speculation.guesses import Guess, drafted
@@ -32,7 +32,7 @@ class Draft:
         self.decoder, self.page_size, self.vocab_size = decoder, limits.page_size, vocab_size
         self.context, self.budget = min(limits.context, decoder.spec.max_positions), min(CATCH_UP, limits.tokens)
         self.seats, self.planner = limits.sequences, Planner(limits.sequences, decoder.spec.recurrent)
-        self.runner = Runner(decoder, Pages(num_pages, states=2 * self.seats), limits)  # each seat has a snapshot
+        self.runner = Runner(decoder, CacheSize(num_pages, states=2 * self.seats), limits)  # each seat has a snapshot
         self.page_keys: list[bytes | None] = [None] * num_pages  # of the rows that each page of its cache holds
         self.shadows = WeakKeyDictionary[Sequence, Shadow]()
 

@@ -20,7 +20,7 @@ from torch import distributed
 
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.progress import doing
-from latentserve.model.fields import ModelError
+from latentserve.model.errors import ModelError
 from latentserve.model.release import RELEASE
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.stages.link import Link

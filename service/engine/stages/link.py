@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from latentserve.model.fields import ModelError
-from latentserve.model.part import Peers
+from latentserve.model.errors import ModelError
+from latentserve.model.pipeline import PipelineGroup
 from latentserve.service.engine.stages.messages import decode, encode
 
 STEPS, LOADS, NEVER_SENT = range(3)  # tags
@@ -25,7 +25,7 @@ class StageLost(ModelError):
     pass
 
 
-class Link(Peers):
+class Link(PipelineGroup):
     def __init__(self, store: Any, rank: int, count: int, address: str, device: torch.device) -> None:
         """It listens on that address alone."""
         self.rank, self.count, self.device = rank, count, device

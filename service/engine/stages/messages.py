@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.masks import Mask
-from latentserve.model.layers.branch import Flow
-from latentserve.model.layers.cache import Pages
+from latentserve.model.layers.kv_cache import CacheSize
+from latentserve.model.layers.residual import HiddenStates
 from latentserve.service.engine.request import Token
 from latentserve.service.engine.sizing import Room, Spare
 from latentserve.service.engine.step.inputs import Limits
 from latentserve.service.engine.step.plan import Plan, Write
 
-KINDS = {kind.__name__: kind for kind in (Plan, Write, Mask, Flow, Token, Room, Limits, Pages, Spare)}
+KINDS = {kind.__name__: kind for kind in (Plan, Write, Mask, HiddenStates, Token, Room, Limits, CacheSize, Spare)}
 DTYPES = {str(one): one for one in (torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)}
 
 

@@ -8,7 +8,7 @@ import torch
 
 from latentserve.kernels.low_rank import Bank, Factors
 from latentserve.kernels.operands import SILU, Norm
-from latentserve.model.layers.branch import Flow
+from latentserve.model.layers.residual import HiddenStates
 from latentserve.service.engine.loading.stock import Stock
 from latentserve.service.engine.sizing import Room
 from latentserve.service.engine.stages.link import Link
@@ -57,7 +57,7 @@ class Stage:
 
     # The orders
 
-    def run(self, plan: Plan, arriving: Flow | None) -> Any:
+    def run(self, plan: Plan, arriving: HiddenStates | None) -> Any:
         return self.runner.run(plan, arriving)
 
     def catch_up(self, moves: list[list[int]]) -> None:
@@ -66,7 +66,7 @@ class Stage:
     def begin_tie(self, seat: int, plan: Plan) -> None:
         self._ties[seat] = Tie(self.runner, plan)
 
-    def advance_tie(self, seat: int, budget: int, arriving: Flow | None) -> Any:
+    def advance_tie(self, seat: int, budget: int, arriving: HiddenStates | None) -> Any:
         return self._ties[seat].advance(budget, arriving)
 
     def end_tie(self, seat: int) -> None:

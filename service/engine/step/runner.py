@@ -15,9 +15,9 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import LogProbs
 from latentserve.model.adapters.adapter import Adapter, with_adapters
 from latentserve.model.decoder import Decoder
-from latentserve.model.fields import ModelError
-from latentserve.model.layers.branch import Flow
-from latentserve.model.layers.cache import KEPT_ROWS, Cache, Pages, state_bytes, token_bytes
+from latentserve.model.errors import ModelError
+from latentserve.model.layers.kv_cache import MAX_REPLAY_TOKENS, CacheSize, KVCache, state_bytes, token_bytes
+from latentserve.model.layers.residual import HiddenStates
 from latentserve.service.engine.request import Token
 from latentserve.service.engine.step.buckets import all_buckets
 from latentserve.service.engine.step.inputs import Limits, Step, StepInputs
@@ -39,13 +39,13 @@ class Passes:
     """What a backend records. Its recordings last as long as this does, so other weights need only a new one."""
 
     decoder: Decoder
-    cache: Cache
+    cache: KVCache
     logits: Tensor  # [2, rows, vocabulary] with their logprobs. All graphs share them, or each would hold its own.
-    arriving: list[Tensor | None]  # for a later stage, the room that each part of a `Flow` is copied to
+    arriving: list[Tensor | None]  # for a later stage, the room that each part of a `HiddenStates` is copied to
 
-    def forward(self, token_ids: Tensor, batch: Batch) -> Flow:
+    def forward(self, token_ids: Tensor, batch: Batch) -> HiddenStates:
         arriving: list[Any] = [None if room is None else room[: len(token_ids)] for room in self.arriving]
-        return self.decoder.forward(token_ids, batch, self.cache, Flow(*arriving) if arriving else None)
+        return self.decoder.forward(token_ids, batch, self.cache, HiddenStates(*arriving) if arriving else None)
 
     def head(self, hidden: Tensor, adapters: Tensor | None) -> Rows:
         logits = self.decoder.logits(hidden, adapters, out=self.logits[0, : len(hidden)])
@@ -61,7 +61,7 @@ class Passes:
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, pages: Pages, limits: Limits, adapters: dict[int, Adapter] | None = None
+        self, decoder: Decoder, pages: CacheSize, limits: Limits, adapters: dict[int, Adapter] | None = None
     ) -> None:
         """`adapters` are by their numbers, and may be added to."""
         self.backend, self.pages, self.limits, spec, part = decoder.backend, pages, limits, decoder.spec, decoder.part
@@ -72,7 +72,7 @@ class Runner:
         size = limits.page_size * each.of(pages.full, pages.windowed or pages.full)
         size += pages.states * state_bytes(spec, part.layers)
         with _room_for("the largest step", "--max-num-seqs, --max-num-batched-tokens or --max-model-len"):
-            self.logits = self.backend.empty(2, limits.rows * part.predicts, spec.vocab_size)
+            self.logits = self.backend.empty(2, limits.rows * part.has_lm_head, spec.vocab_size)
             self.inputs = StepInputs(self.backend, spec, limits, windows_apart=bool(pages.windowed))
         with _room_for(f"{size / 1e9:.1f} GB of cache", "--kv-cache-tokens"):
             self.use(decoder)
@@ -97,11 +97,11 @@ class Runner:
             self._capture(passes)
 
     def _capture(self, passes: Passes) -> None:
-        forward = passes.whole if passes.decoder.part.predicts else passes.forward
+        forward = passes.whole if passes.decoder.part.has_lm_head else passes.forward
         for bucket in all_buckets(self.limits.rows, self.limits.pages):
             token_ids, batch = self.inputs.empty_step(bucket, adapted=passes is not self.passes)
             self.backend.capture(forward, token_ids, batch)
-            if passes.decoder.spec.recurrent and bucket.tokens <= KEPT_ROWS:
+            if passes.decoder.spec.recurrent and bucket.tokens <= MAX_REPLAY_TOKENS:
                 self.backend.capture(passes.recur, token_ids, batch)
 
     def forget_adapters(self) -> None:
@@ -113,12 +113,12 @@ class Runner:
             passes.decoder.ropes.cover(int(positions.max()) + 1)
         return passes, self.inputs.prepare(plan, places, may_pad=may_pad)
 
-    def run(self, plan: Plan, arriving: Flow | None = None) -> Any:
-        """What each sequence's places predict or, from any stage but the last, the `Flow` for the next."""
+    def run(self, plan: Plan, arriving: HiddenStates | None = None) -> Any:
+        """What each sequence's places predict or, from any stage but the last, the `HiddenStates` for the next."""
         passes, step = self._latest = self.prepare(plan)
         if arriving:
             self._take(arriving, passes.arriving)
-        predicts = passes.decoder.part.predicts
+        predicts = passes.decoder.part.has_lm_head
         forward: Callable[[Tensor, Batch], Any] = passes.whole if step.batch.bucketed and predicts else passes.forward
         if passes.decoder.expands_prompts and step.batch.query_capacity > 1:  # it gathers keys with torch
             result = forward(step.token_ids, step.batch)
@@ -137,7 +137,7 @@ class Runner:
         self.inputs.move(moves)
         self.backend.step(passes.recur, step.token_ids, step.batch)
 
-    def predict(self, passes: Passes, step: Step, flow: Flow) -> Iterator[list[Token]]:
+    def predict(self, passes: Passes, step: Step, flow: HiddenStates) -> Iterator[list[Token]]:
         """What a step's places predict, some at a time."""
         return map(_tokens, self._sample(passes, step, flow))
 
@@ -153,7 +153,7 @@ class Runner:
         passes, places = self._adapted[decoder]
         return passes, [places[number] for number in adapters]
 
-    def _take(self, flow: Flow, rooms: list[Tensor | None]) -> None:
+    def _take(self, flow: HiddenStates, rooms: list[Tensor | None]) -> None:
         """A recording reads it where it read the last."""
         for part in () if rooms else flow:
             tokens = self.limits.tokens
@@ -162,7 +162,7 @@ class Runner:
             if room is not None and part is not None:
                 room[: len(part)] = part
 
-    def _sample(self, passes: Passes, step: Step, result: Rows | Flow) -> Iterator[Tensor]:
+    def _sample(self, passes: Passes, step: Step, result: Rows | HiddenStates) -> Iterator[Tensor]:
         """The results of `Backend.sample`, for some of the step's places at a time."""
         count, adapters = len(step.rows), step.batch.adapters
         for first in range(0, count, self.limits.rows):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from latentserve.kernels.masks import FOREVER
-from latentserve.model.layers.cache import BLANK_PAGE
+from latentserve.model.layers.kv_cache import NULL_PAGE
 from latentserve.service.engine.scheduling.draws import GREEDY_BELOW
 from latentserve.service.engine.scheduling.sequence import Sequence
 from latentserve.service.engine.step.ledger import Layout
@@ -62,7 +62,7 @@ class Seating:
             told.pages = len(sequence.pages)
         if sequence.window_pages:
             if (blanks := min(sequence.given_back, told.window_pages) - told.given_back) > 0:
-                writes.append(Write("window_pages", [BLANK_PAGE] * blanks, seat, told.given_back))
+                writes.append(Write("window_pages", [NULL_PAGE] * blanks, seat, told.given_back))
             if told.window_pages < len(sequence.window_pages):
                 writes.append(
                     Write("window_pages", sequence.window_pages[told.window_pages :], seat, told.window_pages)

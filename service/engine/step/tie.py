@@ -3,8 +3,8 @@
 from collections.abc import Generator
 
 from latentserve.kernels.operands import Places
-from latentserve.model.layers.branch import Flow
-from latentserve.model.layers.piecewise import cut, layer_by_layer
+from latentserve.model.layers.layerwise import run_layerwise, split_batch
+from latentserve.model.layers.residual import HiddenStates
 from latentserve.service.engine.request import Token
 from latentserve.service.engine.step.inputs import Step
 from latentserve.service.engine.step.plan import Plan
@@ -19,9 +19,9 @@ class Tie:
         places = Places(**{name: own.clone() for name, own in vars(step.places).items()})
         copies = step.token_ids.clone(), step.batch.copied(), step.rows.clone(), places  # the next step overwrites them
         self.step = Step(*copies, step.most_alternatives)
-        self._work = self._pieces(None) if self.passes.decoder.part.embeds else None
+        self._work = self._pieces(None) if self.passes.decoder.part.has_embedding else None
 
-    def advance(self, budget: float, arriving: Flow | None = None) -> Flow | list[Token] | None:
+    def advance(self, budget: float, arriving: HiddenStates | None = None) -> HiddenStates | list[Token] | None:
         """Do about as much as `budget` prompt tokens take. None, but for once what `Runner.run` gives."""
         self._work = self._pieces(arriving) if arriving else self._work
         try:
@@ -32,18 +32,18 @@ class Tie:
             return end.value
         return None
 
-    def _pieces(self, arriving: Flow | None) -> Generator[float, None, Flow | list[Token]]:
+    def _pieces(self, arriving: HiddenStates | None) -> Generator[float, None, HiddenStates | list[Token]]:
         """After each, its work: in tokens through the whole model."""
         decoder, flows, pieces = self.passes.decoder, [], []
-        for rows, batch in cut(self.step.batch, PIECE * decoder.backend.free_rows):
+        for rows, batch in split_batch(self.step.batch, PIECE * decoder.backend.free_rows):
             pieces.append((backend := decoder.acting(batch.adapters), batch))
             flows.append(arriving.rows(rows) if arriving else decoder.ends.embed(backend, self.step.token_ids[rows]))
-        for work in layer_by_layer(zip(decoder.layers, self.passes.cache, strict=True), pieces, flows):
+        for work in run_layerwise(zip(decoder.layers, self.passes.cache, strict=True), pieces, flows):
             yield work / len(decoder.spec.layers)
-        if not decoder.part.predicts:
-            return Flow.joined(flows)
+        if not decoder.part.has_lm_head:
+            return HiddenStates.joined(flows)
         predicted = []
-        for some in self.runner.predict(self.passes, self.step, Flow.joined(flows)):
+        for some in self.runner.predict(self.passes, self.step, HiddenStates.joined(flows)):
             predicted += some
             yield len(some)
         return predicted

@@ -7,7 +7,7 @@ import pytest
 
 from latentserve.kernels.backend import get_backend
 from latentserve.model.digest import digest_of
-from latentserve.model.families import describe
+from latentserve.model.families.registry import read_model_spec
 from latentserve.service.diagnostics.same_bits import write_model
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.fingerprint import Fingerprint
@@ -48,7 +48,7 @@ def test_a_digest_reads_values_and_no_class_or_field_name():
 
 def test_only_a_backend_of_the_users_own_is_named_by_its_class(checkpoint):
     def describe_backend(backend):
-        return Fingerprint.of_model("", describe(checkpoint("dense")), None, backend, {}).backend
+        return Fingerprint.of_model("", read_model_spec(checkpoint("dense")), None, backend, {}).backend
 
     class Mine(type(get_backend("cpu", threads=1))):
         pass

@@ -1,1 +1,0 @@
-"""Llama checkpoints, rewritten as DeepSeek-V3 ones."""

@@ -1,0 +1,159 @@
+"""From what the user names, a folder, a GGUF file or a hub id, to a folder with a model's files, or a tokenizer's."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from latentserve.model.chat.tokenizer import MORE_TEMPLATES, TEMPLATE_FILE, VOCABULARY_FILES
+from latentserve.model.config import Config
+from latentserve.model.errors import ModelError
+from latentserve.model.gguf.header import shard_names
+from latentserve.model.loader import gguf_choice
+from latentserve.model.loader.gguf_folder import folder_for
+from latentserve.model.loader.hub import Snapshot
+from latentserve.model.loader.names import HOW_TO_NAME
+from latentserve.model.weights.files import FileSelector, weight_files
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", TEMPLATE_FILE)
+ADAPTER_FILE, MODULES_FILE = "adapter_config.json", "modules.json"  # peft's, and sentence-transformers'
+SIDE_FILES = ("generation_config.json", *TOKENIZER_FILES, MODULES_FILE)
+MODELOPT_FILE = "hf_quant_config.json"  # it may be all that says that a checkpoint is quantised
+HUB_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
+
+Vet = Callable[[Path], object]  # it reads a folder's config, and raises if the model is of no use
+
+
+def local_folder(name: str, revision: str | None = None) -> Path | None:
+    """The folder that `name` stands for, or None if it is a hub id."""
+    path = Path(os.path.expanduser(name))
+    if name and path.is_dir():
+        if revision:
+            raise ModelError(f"--revision is for a model on the hub, and {name} is a folder. Leave it out.")
+        return path
+    if path.exists() or not re.fullmatch(HUB_ID, name):
+        raise _not_a_name(name)
+    return None
+
+
+def fetch(
+    model: str,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    tokenizer: bool = True,
+    vet: Vet = lambda _: None,
+    files: FileSelector = weight_files,
+) -> Path:
+    """The network is used only for files that are missing, and for weights only once `vet` has passed.
+
+    `tokenizer` says whether the model's own is needed.
+    """
+    if file := _gguf_file(model, revision, download=weights):
+        vet(folder := folder_for(file, tokenizer=tokenizer))
+        return folder
+    if local := local_folder(model, revision):
+        if not (local / "config.json").exists():
+            raise _not_a_model(model, local)
+        vet(local)
+        return local
+    snapshot = _cached(model, revision, files if weights else None) or Snapshot.begin(model, revision, "config.json")
+    if not snapshot:
+        adapter = Snapshot.begin(model, revision, ADAPTER_FILE)
+        raise _not_a_model(model, adapter.folder if adapter else None)
+    if not snapshot.has_weights():
+        snapshot.get_optional([MODELOPT_FILE])
+    vet(snapshot.folder)
+    _get_side_files(snapshot, SIDE_FILES)
+    if weights:
+        if not snapshot.has_weights(files):
+            snapshot.get_weights(files)
+        snapshot.repair(files(snapshot.folder))
+    return snapshot.folder
+
+
+def _cached(repo: str, revision: str | None, files: FileSelector | None) -> Snapshot | None:
+    """Return the first local copy of a repository that has its config, and the weights in `files`."""
+    for snapshot in Snapshot.cached(repo, revision, "config.json"):
+        snapshot.repair_small_files()
+        if files is None or snapshot.has_weights(files):
+            return snapshot
+    return None
+
+
+def _gguf_file(model: str, revision: str | None, *, download: bool) -> Path | None:
+    whole, (where, _, wanted) = Path(os.path.expanduser(model)), model.rpartition(":")
+    if whole.is_file() or (not where and model.lower().endswith(".gguf") and not whole.exists()):
+        if revision:
+            raise ModelError(f"--revision is for a model on the hub, and {model} is a file. Leave it out.")
+        return whole if whole.suffix.lower() == ".gguf" or _begins_as_gguf(whole) else None
+    if whole.is_dir() and ((whole / "config.json").exists() or not gguf_choice.models_in(whole)):
+        return None
+    if not whole.is_dir() and not (where and wanted):
+        return None
+    if folder := local_folder(model if whole.is_dir() else where, revision):
+        return gguf_choice.in_folder(folder, None if whole.is_dir() else wanted)
+    if "/" not in where:  # as in Ollama's NAME:TAG
+        raise _not_a_name(model)
+    file = gguf_choice.from_hub(where, wanted, revision, download=download)
+    for snapshot in Snapshot.copies(where, revision):
+        if download and file.is_relative_to(snapshot.folder):
+            snapshot.repair(map(file.with_name, shard_names(file.name)))
+    return file
+
+
+def _begins_as_gguf(path: Path) -> bool:
+    """Ollama keeps its files under their digests."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
+
+
+def fetch_tokenizer(name: str) -> Path:
+    """Return a folder with the tokenizer of a folder or a hub id, which need hold no model."""
+    if folder := local_folder(name):
+        if _has_vocabulary(folder):
+            return folder
+    else:
+        cached = (snapshot for anchor in VOCABULARY_FILES for snapshot in Snapshot.cached(name, None, anchor))
+        downloaded = (Snapshot.begin(name, None, anchor) for anchor in VOCABULARY_FILES)
+        if snapshot := next(cached, None) or next(filter(None, downloaded), None):
+            _get_side_files(snapshot, TOKENIZER_FILES)
+            return snapshot.folder
+    wanted = " or ".join(VOCABULARY_FILES)
+    raise ModelError(f"--tokenizer is {name}, which has no {wanted}. Give a folder or a hub id that has one.")
+
+
+def fetch_beside(model: str, folder: Path, names: Iterable[str]) -> None:
+    """More of a model's files, if it has them, into the folder that `fetch` gave."""
+    if not local_folder(model):
+        Snapshot(model, folder).get_optional(names)
+
+
+def _get_side_files(snapshot: Snapshot, names: tuple[str, ...]) -> None:
+    snapshot.get_optional(names)
+    if not _has_vocabulary(snapshot.folder):
+        snapshot.get_optional(VOCABULARY_FILES[1:])
+    if (snapshot.folder / TEMPLATE_FILE).exists():  # transformers writes the others only beside it
+        snapshot.get_optional([f"{MORE_TEMPLATES}/tool_use.jinja"])
+    snapshot.repair_small_files()
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).exists() for name in VOCABULARY_FILES)
+
+
+def _not_a_name(name: str) -> ModelError:
+    return ModelError(f"{name!r} is not a folder, a GGUF file or a hub id. {HOW_TO_NAME}")
+
+
+def _not_a_model(model: str, folder: Path | None) -> ModelError:
+    if folder and (folder / ADAPTER_FILE).exists():
+        base = Config.read(folder / ADAPTER_FILE).get("base_model_name_or_path", "its base model")
+        return ModelError(f"{model} is a peft adapter. Serve {base}, with the adapter's folder as --lora.")
+    if "gguf" in model.lower() and not folder:
+        return ModelError(
+            f"{model} has no config.json. To choose one of its GGUF files, write {model}:Q4_K_M or the like."
+        )
+    return ModelError(f"{model} has no config.json. Check the name, and any --revision. {HOW_TO_NAME}")

@@ -1,0 +1,302 @@
+"""Files from the Hugging Face hub: all of one revision, and each asked for only once."""
+
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import tqdm
+
+from latentserve.kernels.cache_folder import cache_folder
+from latentserve.kernels.progress import PROGRESS, doing
+from latentserve.model.digest import file_digest
+from latentserve.model.errors import ModelError
+from latentserve.model.loader.names import HOW_TO_NAME
+from latentserve.model.weights.files import FIRST_FILES, FileSelector, is_damaged, weight_files
+
+PASSING = (408, 429, 500, 502, 503, 504)  # statuses that are worth waiting out
+REPAIR_ATTEMPTS = 2
+SMALL_FILES = (".json", ".jinja", ".model")  # the suffixes of configs, templates and vocabularies
+
+logger = logging.getLogger("latentserve")
+
+
+class HubError(ModelError):
+    """The hub did not answer, or refused."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository, in a cache of the hub's layout. Some mirrors cannot list files."""
+
+    repo: str
+    folder: Path
+
+    @classmethod
+    def cached(cls, repo: str, revision: str | None, anchor: str) -> list["Snapshot"]:
+        """The copies here that have the file `anchor`: ours first, then the standard cache's."""
+        caches = dict.fromkeys([_downloads(), Path(constants.HF_HUB_CACHE)])
+        try:
+            found = [huggingface_hub.try_to_load_from_cache(repo, anchor, cache, revision) for cache in caches]
+        except errors.HFValidationError as error:
+            raise ModelError(f"{repo!r} is not a folder, a GGUF file or a hub id: {error}") from error
+        return [cls(repo, Path(path).parent) for path in found if isinstance(path, str)]
+
+    @classmethod
+    def copies(cls, repo: str, revision: str | None) -> Iterator["Snapshot"]:
+        """Those here, whatever files they have."""
+        for cache in dict.fromkeys([_downloads(), Path(constants.HF_HUB_CACHE)]):
+            home = cache / f"models--{repo.replace('/', '--')}"
+            named = home / "refs" / (revision or "main")
+            if (folder := home / "snapshots" / (named.read_text() if named.is_file() else revision or "main")).is_dir():
+                yield cls(repo, folder)
+
+    @classmethod
+    def with_files(cls, repo: str, revision: str | None, names: list[str]) -> "Snapshot":
+        """Download these large files. The first resolves the revision."""
+        sizes = [_size(repo, name, revision) for name in names]
+        if None in sizes:
+            raise ModelError(f"{repo} lacks {names[sizes.index(None)]}.")
+        _check_room(repo, sum(filter(None, sizes)), _downloads())
+        snapshot = cls(repo, _download(repo, names[0], revision, _downloads()).parents[names[0].count("/")])
+        for name in names[1:]:
+            snapshot.get(name)
+        return snapshot
+
+    @classmethod
+    def begin(cls, repo: str, revision: str | None, anchor: str) -> "Snapshot | None":
+        """Resolve the revision, by downloading `anchor`. None if it has no such file."""
+        if _size(repo, anchor, revision) is None:
+            return None
+        return cls(repo, _download(repo, anchor, revision, _downloads()).parent)
+
+    def has_weights(self, files: FileSelector = weight_files) -> bool:
+        return all(path.exists() for path in files(self.folder))
+
+    def repair(self, paths: Iterable[Path]) -> None:
+        """Download again those of the snapshot's `paths` that are here and damaged."""
+        for path in filter(self._is_damaged, filter(Path.exists, paths)):
+            logger.warning("%s is damaged, so it is downloaded again.", path)
+            name = path.relative_to(self.folder).as_posix()
+            for _ in range(REPAIR_ATTEMPTS):
+                previous = file_digest(path)
+                try:
+                    _size(self.repo, name, self.folder.name)  # for its clearer errors
+                    _download(self.repo, name, self.folder.name, self.folder.parents[2], again=True)
+                except HubError as error:
+                    raise HubError(f"{path} is damaged. {error}") from error
+                if not differs_from_etag(path):
+                    break
+                if file_digest(path) == previous:
+                    logger.warning("Two downloads of %s agree, so it is used, though its ETag is not its digest.", name)
+                    confirm(path)
+                    break
+            else:
+                raise HubError(f"Each download of {name} of {self.repo} differs. Check the network and the disk.")
+
+    def repair_small_files(self) -> None:
+        """Download again any config, tokenizer or template that is damaged."""
+        self.repair([path for path in self.folder.rglob("*") if path.suffix in SMALL_FILES])
+
+    def _is_damaged(self, path: Path) -> bool:
+        if path.suffix not in SMALL_FILES:
+            with doing(f"Checking {path.name}"):
+                return differs_from_etag(path) or (path.suffix != ".gguf" and is_damaged(path))
+        # People edit configs and templates in the shared cache, and a download would overwrite their work.
+        if self.folder.is_relative_to(own_downloads()) and differs_from_etag(path):
+            return True
+        return path.suffix == ".json" and is_damaged(path)
+
+    def get(self, name: str) -> bool:
+        """Whether the commit has the file, which is then here."""
+        if not (self.folder / name).exists() and _size(self.repo, name, self.folder.name) is not None:
+            _download(self.repo, name, self.folder.name, self.folder.parents[2])
+        return (self.folder / name).exists()
+
+    def get_optional(self, names: Iterable[str]) -> None:
+        """Without the hub, a model that is here still runs. What it may lack is named."""
+        names = list(names)
+        try:
+            for name in filter(self._is_unknown, names):
+                # A mirror may say 404 in passing, and a tokenizer is too much to go without for good.
+                if not self.get(name) and name != "tokenizer.json":
+                    with suppress(OSError):  # with a read-only cache, the next start asks again
+                        self._absence(name).parent.mkdir(parents=True, exist_ok=True)
+                        self._absence(name).touch()
+        except HubError as error:
+            lacking = ", ".join(filter(self._is_unknown, names))
+            logger.warning("The copy in %s may be incomplete, as it lacks %s. %s", self.folder, lacking, error)
+
+    def get_weights(self, files: FileSelector) -> None:
+        for first in FIRST_FILES:
+            if not first.endswith(".json"):
+                if _size(self.repo, first, self.folder.name) is not None:
+                    return self._get_large([first])
+            elif self.get(first):
+                return self._get_large([path.name for path in files(self.folder) if not path.exists()])
+        raise ModelError(f"{self.repo} has no weights: none of {', '.join(FIRST_FILES)}.")
+
+    def _get_large(self, names: list[str]) -> None:
+        _check_room(
+            self.repo, sum(_size(self.repo, name, self.folder.name) or 0 for name in names), self.folder.parents[2]
+        )
+        for name in names:
+            if not self.get(name):
+                raise ModelError(f"{self.repo} lacks {name}, which its index lists.")
+
+    def _absence(self, name: str) -> Path:
+        return absences(self.folder.name) / name
+
+    def _is_unknown(self, name: str) -> bool:
+        noted_by_the_hubs_client = self.folder.parents[1] / ".no_exist" / self.folder.name / name
+        return not any(path.exists() for path in (self.folder / name, self._absence(name), noted_by_the_hubs_client))
+
+
+def listed_files(repo: str, revision: str | None) -> list[str]:
+    with _causes_named(repo, "the list of files", revision):
+        return huggingface_hub.HfApi().list_repo_files(repo, revision=revision)
+
+
+def _check_room(repo: str, size: int, cache: Path) -> None:
+    if size > (free := shutil.disk_usage(next(filter(Path.exists, (cache, *cache.parents)))).free):
+        room = f"{size / 1e9:.1f} GB, and {cache} has {free / 1e9:.1f} GB free"
+        raise ModelError(f"The weights of {repo} take {room}. Make room, or set {_downloads_variable()}.")
+    logger.info("Downloading %s (%.1f GB) to %s", repo, size / 1e9, cache)
+
+
+def absences(commit: str) -> Path:
+    """Where we note the files that a commit lacks."""
+    return cache_folder() / "absent" / commit
+
+
+def own_downloads() -> Path:
+    return cache_folder() / "downloads"
+
+
+def _downloads_variable() -> str:
+    """The variable that decides where downloads go."""
+    return next(filter(os.environ.get, ("HF_HUB_CACHE", "HF_HOME")), "LATENTSERVE_CACHE_DIR")
+
+
+def _downloads() -> Path:
+    return Path(constants.HF_HUB_CACHE) if _downloads_variable().startswith("HF") else own_downloads()
+
+
+def _size(repo: str, name: str, revision: str | None) -> int | None:
+    """None if there is no such file. Unlike a download, this fails with the real cause, and at once with no network."""
+    with _causes_named(repo, name, revision):
+        url = huggingface_hub.hf_hub_url(repo, name, revision=revision)
+        ask = partial(huggingface_hub.get_hf_file_metadata, url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        try:
+            try:
+                return ask().size or 0
+            except errors.HfHubHTTPError as error:
+                if error.response.status_code not in PASSING:
+                    raise
+                return ask(retry_on_errors=True).size or 0
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code == 404:
+                return None
+            raise
+
+
+class _Bar(tqdm):
+    """What the hub's client tells of a download goes to our own progress."""
+
+    def __init__(self, label: str, *, total: int | None = None, initial: int = 0, **_: object) -> None:
+        super().__init__(disable=True)
+        self.task = PROGRESS.add_task(label, total=total, completed=initial)
+
+    def update(self, n: float | None = 1) -> None:
+        PROGRESS.advance(self.task, n or 0)
+
+    def close(self) -> None:
+        if self.task in PROGRESS.task_ids:
+            PROGRESS.remove_task(self.task)
+
+
+def _download(repo: str, name: str, revision: str | None, cache: Path, *, again: bool = False) -> Path:
+    if not os.environ.get("HF_HOME"):  # the hub's transfer library keeps files of its own
+        os.environ.setdefault("HF_XET_CACHE", str(cache_folder() / "xet"))
+    with _causes_named(repo, name, revision):
+        bar: Any = partial(_Bar, f"Downloading {name}")
+        download = partial(huggingface_hub.hf_hub_download, revision=revision, cache_dir=cache, tqdm_class=bar)
+        return Path(download(repo, name, force_download=again))
+
+
+@contextmanager
+def _causes_named(repo: str, name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's versions use different HTTP libraries, whose errors share no other base
+        raise HubError(f"Cannot get {name} of {repo}: {_cause(error, repo, revision)}") from error
+
+
+def _cause(error: Exception, repo: str, revision: str | None) -> str:
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set. Unset it for one start, or give the folder of a checkpoint."
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated. Accept its terms on its page, and set HF_TOKEN."
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403) and "/" not in repo:
+        return f"it is not a folder here, and a hub id has an owner. {HOW_TO_NAME}"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"it is not a folder here, or an open model on the hub. A private one needs HF_TOKEN. {HOW_TO_NAME}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"it has no branch, tag or commit {revision!r}. Check --revision."
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        advice = (
+            "Check HF_TOKEN, and that any mirror or proxy allows the model" if status in (401, 403) else "Try later"
+        )
+        return f"the hub answered with status {status}. {advice}."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Make it writable, with room, or set {_downloads_variable()}."
+    said = " ".join(str(error).split())[:200]
+    return f"{said}. Check the network and the disk, and connect once to download it, or give a checkpoint's folder."
+
+
+SHA1_DIGITS, SHA256_DIGITS = 40, 64
+
+
+def blob_of(path: Path) -> Path | None:
+    """Return the blob that a snapshot's file links to, or None if the file is not such a link."""
+    target = path.resolve()
+    return target if path.is_symlink() and target.parent.name == "blobs" else None
+
+
+def differs_from_etag(path: Path) -> bool:
+    """Return whether a snapshot's file has other content than the hub gave for it."""
+    blob = blob_of(path)
+    if blob is None or len(blob.name) not in (SHA1_DIGITS, SHA256_DIGITS):
+        return False
+    with suppress(OSError):
+        return _confirmation(blob).read_text() != file_digest(blob)
+    return blob.name != (_git_digest(blob) if len(blob.name) == SHA1_DIGITS else file_digest(blob))
+
+
+def confirm(path: Path) -> None:
+    """Take a file's present content as the right one, for a mirror whose ETags are not the hub's digests."""
+    note = _confirmation(path.resolve())
+    with suppress(OSError):  # with a read-only cache folder, the next start downloads it again
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(file_digest(path))
+
+
+def _confirmation(blob: Path) -> Path:
+    return cache_folder() / "digests" / f"etag-{blob.name}"
+
+
+def _git_digest(path: Path) -> str:
+    header = b"blob %d\0" % path.stat().st_size
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.sha1(header, usedforsecurity=False)).hexdigest()

@@ -1,0 +1,142 @@
+"""What is on disk for each model: its download, and what was derived from it."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import constants
+
+from latentserve.kernels.staging import PARTIAL
+from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
+from latentserve.model.gguf.header import shard_names
+from latentserve.model.loader import gguf_choice
+from latentserve.model.loader.gguf_folder import folders
+from latentserve.model.loader.hub import absences, blob_of, own_downloads
+from latentserve.model.loader.names import DEFAULT_MODEL, DEFAULT_SOURCE
+from latentserve.model.loader.prepare import COMMIT, LOCK, conversions
+from latentserve.model.quantization.archive import archives
+
+DOWNLOAD, SHARED = "download", "download in the hub's shared cache"
+CONVERSION_FILES = ("model", "config", f"model{COMMIT}", f"config{COMMIT}", f"*{PARTIAL}", LOCK)
+
+
+class Entry(NamedTuple):
+    """Files that latentserve wrote for one model. They are listed and removed together."""
+
+    model: str  # a hub id, the default model's name, or the path of a user's model
+    kind: str
+    paths: list[Path]
+    home: Path | None = None  # the model's folder in the cache, which is removed once it is empty
+    made_from: Path | None = None  # the checkpoint or GGUF file, for files that were derived from one
+
+    @property
+    def bytes(self) -> int:
+        files = {file for path in self.paths for file in (path, *path.rglob("*")) if file.is_file()}
+        return sum(file.lstat().st_size for file in files)
+
+    @property
+    def gguf_types(self) -> list[str]:
+        """The types, such as Q8_0, of the GGUF files in a download."""
+        return sorted(set(map(gguf_choice.type_of, _gguf_files(self))))
+
+    def remove(self) -> None:
+        try:
+            for path in self.paths:
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
+        except OSError as error:
+            raise ModelError(f"Cannot remove {error.filename}: {error.strerror}.") from error
+        if self.home:
+            with suppress(OSError):
+                self.home.rmdir()
+
+
+def entries() -> list[Entry]:
+    """Return all that is stored. Of the hub's shared cache, only the models that can be served are included."""
+    found = list(_downloads(own_downloads(), DOWNLOAD))
+    if (shared := Path(constants.HF_HUB_CACHE)).resolve() != own_downloads().resolve():
+        found += filter(_can_be_served, _downloads(shared, SHARED))
+    found += _conversions()
+    homes = {entry.home.resolve(): entry.model for entry in found if entry.home}
+    derived = [(shard, "config and tokenizer", [folder]) for shard, folder in folders()]
+    derived += [(source, "int4", paths) for source, paths in archives()]
+    for source, kind, paths in derived:
+        source = source.resolve()
+        model = next((homes[parent] for parent in source.parents if parent in homes), str(source))
+        found.append(Entry(model, kind, paths, made_from=source))
+    return sorted(found, key=lambda entry: entry.model)
+
+
+def entries_for(model: str) -> list[Entry]:
+    """Return what is stored for one model, under any name by which it can be served."""
+    stored = entries()
+    names = model.removesuffix("/"), str(Path(model).expanduser().resolve())
+    if named := [entry for entry in stored if entry.model in names]:
+        return named
+    where, _, wanted = model.rpartition(":")
+    if not where or not wanted:
+        return []
+    if (folder := Path(where).expanduser()).is_dir():
+        return entries_for(str(gguf_choice.in_folder(folder, wanted)))
+    found = []
+    for download in (entry for entry in stored if entry.model == where):
+        if paths := _paths_of_type(download, wanted):
+            found.append(Entry(model, download.kind, paths))
+            targets = {path.resolve() for path in paths}
+            found += (entry._replace(model=model) for entry in stored if entry.made_from in targets)
+    return found
+
+
+def _downloads(cache: Path, kind: str) -> Iterator[Entry]:
+    for home in cache.glob("models--*"):
+        if (home / "snapshots").is_dir() or (home / "blobs").is_dir():
+            notes = [absences(snapshot.name) for snapshot in home.glob("snapshots/*")]
+            yield Entry(_hub_id(home.name.removeprefix("models--")), kind, [home, *notes], home)
+
+
+def _conversions() -> Iterator[Entry]:
+    """Yield the conversions that latentserve wrote. Users keep folders of their own beside them, and within them."""
+    for home in conversions().glob("*--*"):
+        source = _hub_id(home.name.partition("@")[0])
+        paths = [path for pattern in CONVERSION_FILES for path in home.glob(pattern)]
+        if paths and (source == DEFAULT_SOURCE or (home / LOCK).is_file()):
+            yield Entry(DEFAULT_MODEL if source == DEFAULT_SOURCE else source, "conversion", paths, home)
+
+
+def _paths_of_type(download: Entry, wanted: str) -> list[Path]:
+    """Return the links and blobs of one GGUF type in a download. A blob that another file shares is left out."""
+    try:
+        name = gguf_choice.chosen(download.model, _gguf_files(download), wanted)
+    except ModelError:
+        return []
+    links = {snapshot / shard for snapshot in _snapshots(download) for shard in shard_names(name)}
+    others = {path for snapshot in _snapshots(download) for path in snapshot.rglob("*") if not path.is_dir()} - links
+    if not others:
+        return [*download.paths, *links]
+    blobs = set(map(blob_of, links)) - set(map(blob_of, others))
+    return [*links, *filter(None, blobs)]
+
+
+def _snapshots(entry: Entry) -> list[Path]:
+    return list(entry.home.glob("snapshots/*")) if entry.home else []
+
+
+def _gguf_files(entry: Entry) -> list[str]:
+    names = (path.relative_to(snapshot).as_posix() for snapshot in _snapshots(entry) for path in snapshot.rglob("*"))
+    return gguf_choice.models_among(names)
+
+
+def _hub_id(folder_name: str) -> str:
+    return folder_name.replace("--", "/")
+
+
+def _can_be_served(download: Entry) -> bool:
+    for snapshot in _snapshots(download):
+        with suppress(ModelError):
+            return bool(read_model_spec(snapshot))
+    return bool(download.gguf_types)

@@ -1,0 +1,1 @@
+"""Quantised weights: reading checkpoints that are already quantised, and calibrating our own int4."""

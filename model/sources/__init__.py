@@ -1,1 +1,0 @@
-"""Where a model's files and tensors come from: a folder, the hub, or a seed."""
