@@ -40,7 +40,7 @@ class EmbeddingsBody(EncoderBody):
             raise RequestError(field := f"input[{given.index(None)}]", f"{field} is null. Send a text in its place.")
         return given
 
-    def texts(self, embedder: Embedder) -> Iterator[encoder.Text]:
+    def texts(self, embedder: Embedder) -> Iterator[encoder.EncoderInput]:
         spec, tokenizer, prompts = embedder.encoder.spec, embedder.tokenizer, dict(embedder.encoder.spec.prompts)
         if (self.dimensions or 0) > spec.width:
             raise RequestError("dimensions", f"dimensions is {self.dimensions}, and vectors have {spec.width}.")
@@ -60,7 +60,7 @@ class EmbeddingsBody(EncoderBody):
             if not (ids := before + ids[:room] + after):
                 raise RequestError(f"input[{index}]", f"input[{index}] is empty. Send at least one token.")
             check_token_ids(f"input[{index}]", ids, spec.model.vocab_size)
-            yield encoder.Text(ids, unpooled=min(unpooled * isinstance(one, str), len(ids) - 1))
+            yield encoder.EncoderInput(ids, unpooled=min(unpooled * isinstance(one, str), len(ids) - 1))
 
     def _read(self, given: str | list[int], field: str, before: list[int], after: list[int]) -> str | list[int]:
         """Ids are the model's own if they have its special tokens around them, which are then taken off."""

@@ -41,7 +41,7 @@ class RerankBody(EncoderBody):
     def texts(self) -> list[str]:
         return [one if isinstance(one, str) else one.text for one in self.documents]
 
-    def pairs(self, embedder: Embedder) -> Iterator[encoder.Text]:
+    def pairs(self, embedder: Embedder) -> Iterator[encoder.EncoderInput]:
         marks = len(embedder.tokenizer.framed([], [])[0])
         prompt, room = dict(embedder.encoder.spec.prompts)[""], self.room(embedder, marks)
         (query,) = tokenized(embedder, [prompt + self.query], "query")
@@ -53,7 +53,7 @@ class RerankBody(EncoderBody):
             kept = len(query)
             if self.truncate_prompt_tokens is not None:  # the longer of the two is cut first
                 kept = min(kept, max(room - len(document), (room + (len(query) > len(document))) // 2))
-            yield encoder.Text(*embedder.tokenizer.framed(query[:kept], document[: room - kept]))
+            yield encoder.EncoderInput(*embedder.tokenizer.framed(query[:kept], document[: room - kept]))
 
 
 class Result(BaseModel):

@@ -52,7 +52,10 @@ class Loader:
         return Checkpoint(folder, self.describe(folder), self.part, self.peers, update=update)
 
     def __call__(self, folder: Path, source: WeightSource) -> Decoder:
-        settings: dict[str, Any] = {"forms": self.options.forms, "int8_cache": self.options.kv_cache_dtype == "int8"}
+        settings: dict[str, Any] = {
+            "mla_options": self.options.forms,
+            "int8_cache": self.options.kv_cache_dtype == "int8",
+        }
         return load(
             self.describe(folder), source, self.backend, calibration=self.calibration, part=self.part, **settings
         )
