@@ -1,19 +1,21 @@
 """The sampling settings that a checkpoint recommends."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from latentserve.model.config import Config
 
-LIMITS = {"temperature": (0, 1000), "top_p": (0, 1), "min_p": (0, 1), "repetition_penalty": (0.001, 1000)}
+REAL_OPTIONS = ("temperature", "top_p", "min_p", "repetition_penalty")  # that mean in transformers what they do here
 SUPPRESSING_BIAS = -100.0
 
 
-def read_sampling_defaults(folder: Path) -> dict[str, Any]:
+def read_sampling_defaults(folder: Path, ranges: Mapping[str, tuple[float, float]]) -> dict[str, Any]:
+    """Read generation_config.json. `ranges` has the lowest and the highest value of each sampling option."""
     config = Config.read(folder / "generation_config.json", optional=True)
-    defaults = {name: config.get(name) for name in LIMITS if name in config}
+    defaults = {name: config.get(name) for name in REAL_OPTIONS if name in config}
     for name, value in defaults.items():
-        low, high = LIMITS[name]
+        low, high = ranges[name]
         if type(value) not in (int, float) or not low <= value <= high:
             raise config.refusal(name, f"must be a number from {low} to {high}")
     if "top_k" in config:

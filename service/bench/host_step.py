@@ -16,10 +16,10 @@ from latentserve.model.families.registry import read_model_spec
 from latentserve.model.load import load
 from latentserve.model.weights.source import DummySource
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.execution.model_runner import Logits
+from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request
-from latentserve.service.engine.sizing import PAGE_SIZE
-from latentserve.service.engine.step.runner import Rows
 
 SEQUENCES, DEPTHS, STEPS = 128, (4096, 40_960), 320
 SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
@@ -36,7 +36,7 @@ class Stub(ReferenceBackend):
         pass
 
     def step(self, _: Any, token_ids: Tensor, batch: Any) -> Any:
-        return Rows(token_ids, LogProbs(token_ids, token_ids, token_ids))
+        return Logits(token_ids, LogProbs(token_ids, token_ids, token_ids))
 
     def sample(self, logits: Tensor, *_: Any) -> Tensor:
         return logits.new_zeros(len(logits), 1, 2)
@@ -55,7 +55,7 @@ def decoding_engine(backend: Stub, sequences: int, depth: int) -> Engine:
     for index in range(sequences):  # of different lengths, so that they fill their pages in different steps
         engine.add(Request([index] * (depth + index % PAGE_SIZE), max_tokens=STEPS + 2))
     engine.scheduler.schedule()
-    engine.scheduler.record({sequence: sequence.owed - 1 for sequence in engine.scheduler.running}, {})
+    engine.scheduler.update({sequence: sequence.num_uncomputed_tokens - 1 for sequence in engine.scheduler.running}, {})
     engine.step()
     return engine
 

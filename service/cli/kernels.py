@@ -22,7 +22,7 @@ from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.inventory import Setting
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements
 from latentserve.service.diagnostics.settings import read_kernels, read_lengths, read_shape
-from latentserve.service.engine.machine import share_cores, usable_cores
+from latentserve.service.engine.machine import limit_torch_threads, usable_cores
 
 Item = TypeVar("Item")
 
@@ -94,7 +94,7 @@ def _read(options: KernelOptions) -> tuple[Backend, Shape, tuple[str, ...]]:
     kernels = read_kernels(_words(",".join(options.kernels or ())))
     threads = options.threads or usable_cores()
     backend = get_backend(options.backend, options.dtype, threads=threads, quantization=options.quantization)
-    share_cores(backend)
+    limit_torch_threads(backend)
     return backend, shape, kernels
 
 

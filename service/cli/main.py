@@ -55,9 +55,9 @@ def serve(engine: EngineOptions, server: ServerOptions) -> None:
 
         return dry_run(engine)
     if engine.node_rank:
-        from latentserve.service.engine.stages.follower import follow
+        from latentserve.service.engine.pipeline.stage import run_stage
 
-        return follow(engine)
+        return run_stage(engine)
     from latentserve.service.cli.serve import serve
 
     return serve(engine, replace(server, api_key=server.api_key or _keys_in_environment()))

@@ -14,10 +14,17 @@ from latentserve.model.spec import ModelSpec
 from latentserve.service.cli.process import load_engines
 from latentserve.service.cli.tables import print_table
 from latentserve.service.engine.embedder import prepare_encoder, wanted_encoders
-from latentserve.service.engine.loading.start import OnlyEncodes, backend_for, check_fit, runnable
+from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
+from latentserve.service.engine.memory_plan import (
+    free_memory,
+    partition_layers,
+    plan_memory,
+    stage_memory,
+    stages_sharing_memory,
+    weight_bytes,
+)
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.engine.sizing import PAGE_SIZE, free_memory, room_for, sharers, spare_of, weight_bytes
-from latentserve.service.engine.stages.split import split
+from latentserve.service.engine.weights.loading import OnlyEncodes, backend_for, check_fit, runnable_spec
 
 
 def pull(options: EngineOptions) -> None:
@@ -60,7 +67,9 @@ def remove(model: str, shared_too: bool) -> None:
 def dry_run(options: EngineOptions) -> None:
     """Stages are taken to have equal memory."""
     backend, (spec, *others) = backend_for(options), _prepared(options, weights=False)
-    parts = split(spec, backend, [1] * options.stages, shared=sharers(backend, options) == options.stages)
+    parts = partition_layers(
+        spec, backend, [1] * options.stages, shared_memory=stages_sharing_memory(backend, options) == options.stages
+    )
     free = free_memory(backend, options)
     beside = sum(weight_bytes(other, backend) for other in others)
     weights = [weight_bytes(spec, backend, part) + beside * part.has_embedding for part in parts]
@@ -68,11 +77,11 @@ def dry_run(options: EngineOptions) -> None:
     rows, title = dict(zip(names, weights, strict=True)), options.model_name
     if max(weights) <= free or not parts[1:]:
         check_fit(options, spec, backend, parts[0] if parts[1:] else None)
-        spares = [spare_of(spec, part, backend, options, own) for part, own in zip(parts, weights, strict=True)]
-        room = room_for(spec, backend, options, others[0] if options.draft_model else None, spares)
+        spares = [stage_memory(spec, part, backend, options, own) for part, own in zip(parts, weights, strict=True)]
+        room = plan_memory(spec, backend, options, others[0] if options.draft_model else None, spares)
         rows |= {f"Cache, once its {room.pages.full * PAGE_SIZE:,} tokens are in use": room.cache_bytes}
         rows |= {"States and their snapshots": room.state_bytes} if room.state_bytes else {}
-        title += f", with a context of {room.limits.context:,} tokens"
+        title += f", with a context of {room.limits.max_model_len:,} tokens"
     where = f"{options.nnodes} machines like this one" if options.nnodes > 1 else f"the {backend.device.type}"
     rows |= {"Together": (together := sum(rows.values())), f"Free on {where}": free * len(parts)}
     print_table(title, ("", "Memory"), ((name, _size(size)) for name, size in rows.items()))
@@ -85,10 +94,10 @@ def _prepared(options: EngineOptions, *, weights: bool) -> list[ModelSpec]:
     specs = []
     for own in (options, *([EngineOptions(options.draft_model)] if options.draft_model else [])):
         try:
-            vet = partial(runnable, own)
+            vet = partial(runnable_spec, own)
             specs.append(vet(prepare(own.model, own.revision, weights=weights, tokenizer=not own.tokenizer, vet=vet)))
         except OnlyEncodes as error:
-            specs.append(prepare_encoder(own.model_name, error.kind, own.revision, weights=weights)[1].model)
+            specs.append(prepare_encoder(own.model_name, error.task, own.revision, weights=weights)[1].model)
     wanted = wanted_encoders(options).items()
     return specs + [prepare_encoder(name, kind, weights=weights)[1].model for kind, name in wanted]
 

@@ -19,7 +19,7 @@ def load_engines(options: EngineOptions) -> Engines:
     torch.set_num_threads(options.threads or machine.usable_cores())  # for packing the weights
     with PROGRESS:
         engines = Engines.load(options)
-    machine.share_cores(engines.backend)
+    machine.limit_torch_threads(engines.backend)
     if options.local_stages > 1:
-        machine.keep_to_share(0, options.local_stages)
+        machine.pin_to_cores(0, options.local_stages)
     return engines

@@ -23,6 +23,7 @@ from latentserve.service.api.options import ServerOptions
 from latentserve.service.cli.process import load_engines
 from latentserve.service.engine import machine
 from latentserve.service.engine.engines import Engines
+from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.options import EngineOptions
 
 BACKLOG = 4096
@@ -71,7 +72,7 @@ class Server(uvicorn.Server):
         except Exception as error:
             self.failure, self.should_exit = error, True
         else:
-            machine.give_back_memory()
+            machine.trim_memory()
             gc.freeze()  # a full collection of torch's and Numba's objects would pause every stream
             self.loop.call_soon_threadsafe(self._start, engines, grammars)
 
@@ -89,9 +90,12 @@ class Server(uvicorn.Server):
                 logger.warning(
                     "The model has no tokenizer.json, so only token ids are served. --tokenizer supplies one."
                 )
-            pool, has_chat = engine.scheduler.pool, engine.tokenizer and engine.tokenizer.chat_template
-            facts += f"max_model_len={engine.max_model_len}", f"kv_cache_tokens={pool.num_pages * pool.page_size}"
-            facts += [*[f"stages={engine.stages}"] * (engine.stages > 1), *([str(engine.dialect)] if has_chat else [])]
+            pool, has_chat = engine.scheduler.kv_cache.full.pool, engine.tokenizer and engine.tokenizer.chat_template
+            facts += f"max_model_len={engine.max_model_len}", f"kv_cache_tokens={pool.num_pages * PAGE_SIZE}"
+            facts += [
+                *[f"stages={engine.executor.num_stages}"] * (engine.executor.num_stages > 1),
+                *([str(engine.chat_format)] if has_chat else []),
+            ]
         memory = f"memory_gb={machine.used_memory(backend.device) / 1e9:.2f}"
         logger.info(
             "Ready on %s: backend=%s threads=%d %s", self.url, backend.name, backend.threads, " ".join([*facts, memory])

@@ -42,7 +42,7 @@ class Speaker:
 
     def answer(self, messages: list[Message]) -> str:
         """Reasoning goes to standard error, and is no part of the answer."""
-        dialect = self.engine.dialect
+        dialect = self.engine.chat_format
         form = dialect.form(prompt := dialect.render(messages, []), {}, free_text=True)
         shown = frozenset(dialect.marks.values() if form.reasoning else ())
         return self._say(dialect.quoting.encode(prompt), form, new_text=True, shown=shown)

@@ -11,8 +11,8 @@ from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.ops import KERNELS
 from latentserve.model.decoder import Decoder
 from latentserve.service.diagnostics.twin import Call
+from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.request import Request
-from latentserve.service.engine.sizing import PAGE_SIZE
 
 Watcher = Callable[[int | None, Call], Any]  # given the layer, if any, it runs the call and returns its result
 

@@ -1,10 +1,10 @@
-"""An encoder, served: texts wait in a queue, and each step does a little of the work, on the caller's thread."""
+"""The engine for an embedding model or a reranker: texts wait in a queue, and each step does a little of the work."""
 
 import copy
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 
@@ -26,86 +26,117 @@ from latentserve.model.weights.source import DummySource
 from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.options import EngineOptions
 
-PRODUCTS_IN_A_STEP = 4e8  # for each of the backend's free rows: some tens of milliseconds
-LEAST_PIECE, MOST_PIECE = 64, 8192  # tokens
-ALONE = 4  # pieces are so many times as large while nothing else wants the threads
+MULTIPLY_ADDS_PER_STEP = 4e8  # for each of the backend's free rows, which comes to some tens of milliseconds
+MIN_STEP_TOKENS = 64
+MAX_STEP_TOKENS = 8192
+ALONE_FACTOR = 4  # steps are so many times as large while no other engine has work
+
+SUITABLE_MODELS: dict[EncoderTask, str] = {
+    "embedding": "a BERT, an XLM-RoBERTa, or a decoder with sentence-transformers' files",
+    "rerank": "a BERT or XLM-RoBERTa cross-encoder",
+}
 
 
 @dataclass(eq=False)
-class Texts:
-    """One request's. Cancelling the future drops those that have not begun."""
+class EncodeRequest:
+    """The texts of one request. Cancelling its future drops those that have not begun."""
 
     texts: Sequence[EncoderInput]
     future: Future[Vectors] = field(default_factory=Future)
-    taken: int = 0
+    num_started: int = 0
     vectors: list[Vectors] = field(default_factory=list)
 
 
 class Embedder:
+    """Serves one encoder, on the caller's thread. A step takes some tokens through one layer."""
+
     def __init__(self, name: str, encoder: Encoder, tokenizer: Tokenizer, weights: str, commit: str | None) -> None:
-        self.name, self.encoder, self.tokenizer, self.commit, spec = name, encoder, tokenizer, commit, encoder.spec
-        settings = {"pooling": spec.pooling, "encoding": digest_of([*vars(spec).values()][1:])[:16]}
+        """`weights` is the digest of the encoder's weights."""
+        spec = encoder.spec
+        self.name = name
+        self.encoder = encoder
+        self.tokenizer = tokenizer
+        self.commit = commit
+        encoding = [getattr(spec, setting.name) for setting in fields(spec) if setting.name != "model"]
+        settings = {"pooling": spec.pooling, "encoding": digest_of(encoding)[:16]}
         self.fingerprint = Fingerprint.of_model(weights, spec.model, tokenizer, encoder.backend, settings)
-        in_a_layer = sizes_of(spec.model).active / len(encoder.layers)
-        self.piece = int(np.clip(PRODUCTS_IN_A_STEP * encoder.backend.free_rows / in_a_layer, LEAST_PIECE, MOST_PIECE))
-        self.queue = deque[Texts]()
-        self._work: Generator[float, None, None] | None = None
+        weights_per_layer = sizes_of(spec.model).active / len(encoder.layers)
+        step_tokens = MULTIPLY_ADDS_PER_STEP * encoder.backend.free_rows / weights_per_layer
+        self.step_tokens = int(np.clip(step_tokens, MIN_STEP_TOKENS, MAX_STEP_TOKENS))
+        self.queue = deque[EncodeRequest]()
+        self._batch: Generator[float, None, None] | None = None  # the one under way
 
     @property
     def busy(self) -> bool:
-        return bool(self.queue or self._work)
+        return bool(self.queue or self._batch)
 
     def step(self, alone: bool = False) -> None:
-        self._work = self._work or self._batch(self.piece * (ALONE if alone else 1))
-        if next(self._work, None) is None:
-            self._work = None
+        if self._batch is None:
+            self._batch = self._run_batch(self.step_tokens * (ALONE_FACTOR if alone else 1))
+        if next(self._batch, None) is None:
+            self._batch = None
 
     def encode(self, texts: Sequence[EncoderInput]) -> Vectors:
-        self.queue.append(own := Texts(texts))
+        """Encode texts now, after any that are queued."""
+        request = EncodeRequest(texts)
+        self.queue.append(request)
         while self.busy:
             self.step(alone=True)
-        return own.future.result()
+        return request.future.result()
 
     def warm_up(self) -> None:
         self.encode([EncoderInput([0] * min(length, self.encoder.spec.context)) for length in (1, 40)])
 
-    def _batch(self, piece: int) -> Generator[float, None, None]:
-        """Requests give a text each in turn, so that a query does not wait for a whole index."""
-        owners, texts, tokens = list[Texts](), list[EncoderInput](), 0
+    def _take_texts(self, max_tokens: int) -> tuple[list[EncodeRequest], list[EncoderInput]]:
+        """Take a batch's texts, with the request of each. They go round-robin, so a query passes a whole index."""
+        requests: list[EncodeRequest] = []
+        texts: list[EncoderInput] = []
+        num_tokens = 0
         while self.queue:
-            text = self.queue[0].texts[self.queue[0].taken]
-            if texts and tokens + len(text.ids) > piece:
+            request = self.queue[0]
+            text = request.texts[request.num_started]
+            if texts and num_tokens + len(text.ids) > max_tokens:
                 break
-            if not (own := self.queue.popleft()).future.cancelled():
-                owners.append(own)
-                texts.append(text)
-                own.taken, tokens = own.taken + 1, tokens + len(text.ids)
-                self.queue.extend([own] if own.taken < len(own.texts) else [])
+            self.queue.popleft()
+            if request.future.cancelled():
+                continue
+            requests.append(request)
+            texts.append(text)
+            num_tokens += len(text.ids)
+            request.num_started += 1
+            if request.num_started < len(request.texts):
+                self.queue.append(request)
+        return requests, texts
+
+    def _run_batch(self, step_tokens: int) -> Generator[float, None, None]:
+        """Encode one batch, yielding after each step's worth of work."""
+        requests, texts = self._take_texts(step_tokens)
         if not texts:
             return
-        work = self.encoder.encode(texts, piece)
+        steps = self.encoder.encode(texts, step_tokens)
         try:
-            while not all(own.future.cancelled() for own in owners):
-                yield next(work)
-        except StopIteration as end:
-            for own, vector in zip(owners, end.value, strict=True):
-                own.vectors.append(vector)
-                if len(own.vectors) == len(own.texts) and own.future.set_running_or_notify_cancel():
-                    own.future.set_result(np.stack(own.vectors))
+            while not all(request.future.cancelled() for request in requests):
+                yield next(steps)
+        except StopIteration as finished:
+            for request, vector in zip(requests, finished.value, strict=True):
+                request.vectors.append(vector)
+                if len(request.vectors) == len(request.texts) and request.future.set_running_or_notify_cancel():
+                    request.future.set_result(np.stack(request.vectors))
 
 
 def wanted_encoders(options: EngineOptions) -> dict[EncoderTask, str]:
+    """Return the names of the encoders that are to be served beside the main model."""
     names: dict[EncoderTask, str | None] = {"embedding": options.embedding_model, "rerank": options.rerank_model}
-    return {kind: str(name) for kind, name in names.items() if name}
+    return {task: str(name) for task, name in names.items() if name}
 
 
 def prepare_encoder(
-    name: str, kind: EncoderTask, revision: str | None = None, *, weights: bool
+    name: str, task: EncoderTask, revision: str | None = None, *, weights: bool
 ) -> tuple[Path, EncoderSpec]:
+    """Fetch an encoder and read its spec. One that is not for this task is refused before its weights are fetched."""
     folder = fetch(name, revision, weights=False)
-    if encoder_task(folder) != kind:
-        what = {"embedding": "a BERT, an XLM-RoBERTa, or a decoder with sentence-transformers' files"}
-        raise ModelError(f"{name} is not for {kind}. Give {what.get(kind, 'a BERT or XLM-RoBERTa cross-encoder')}.")
+    if encoder_task(folder) != task:
+        raise ModelError(f"{name} is not for {task}. Give {SUITABLE_MODELS[task]}.")
     spec = read_encoder_spec(folder, partial(fetch_beside, name, folder))
     return fetch(name, revision, weights=weights), spec
 
@@ -113,27 +144,28 @@ def prepare_encoder(
 def load_encoders(
     options: EngineOptions, backend: Backend, served: EncoderTask | None = None
 ) -> dict[EncoderTask, Embedder]:
-    """With the model itself first, if it is `served` as one."""
-    encoders, dummy = {}, options.load_format == "dummy"
-    for kind, name in (({served: options.model_name} if served else {}) | wanted_encoders(options)).items():
-        folder, spec = prepare_encoder(name, kind, options.revision if kind == served else None, weights=not dummy)
-        if not (tokenizer := Tokenizer.load(folder)):
+    """Load every encoder. If the main model is one, `served` is its task, and it comes first."""
+    names = ({served: options.model_name} if served else {}) | wanted_encoders(options)
+    dummy = options.load_format == "dummy"
+    embedders = {}
+    for task, name in names.items():
+        folder, spec = prepare_encoder(name, task, options.revision if task == served else None, weights=not dummy)
+        tokenizer = Tokenizer.load(folder)
+        if not tokenizer:
             raise ModelError(f"{name} has no tokenizer.json. Load its tokenizer in transformers, and save it there.")
         with doing(f"Loading {name}"):
             source = DummySource() if dummy else Checkpoint(folder, spec.model)
-            encoders[kind] = Embedder(
-                name,
-                Encoder.load(spec, source, _backend_for(spec, options, backend)),
-                tokenizer,
-                source.digest,
-                commit_of(folder),
-            )
+            encoder = Encoder.load(spec, source, _encoder_backend(spec, options, backend))
+            embedders[task] = Embedder(name, encoder, tokenizer, source.digest, commit_of(folder))
             source.finish()
-    return encoders
+    return embedders
 
 
-def _backend_for(spec: EncoderSpec, options: EngineOptions, shared: Backend) -> Backend:
-    """On the same threads. It keeps 8 bits at least, and on a CPU a BERT keeps all: bf16 would reorder near ties."""
+def _encoder_backend(spec: EncoderSpec, options: EngineOptions, shared: Backend) -> Backend:
+    """Return a backend on the same threads as `shared`, with an encoder's own precision.
+
+    An encoder keeps at least 8 bits. On a CPU a BERT keeps fp32, as bf16 would reorder near ties.
+    """
     backend = copy.copy(shared)
     backend.quantization = shared.quantization and "int8"
     if spec.bert and options.dtype == "auto" and shared.name == "cpu" and not shared.quantization:

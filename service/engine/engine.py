@@ -1,42 +1,65 @@
-"""The engine: requests in, events out, one step at a time, on the caller's thread."""
+"""The engine: requests in, events out, one step at a time, on the caller's thread. `Engine.step` is the main loop."""
 
 import math
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from latentserve.model.chat.chat_format import ChatFormat
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.model.encoders.spec import EncoderTask
 from latentserve.model.errors import ModelError
-from latentserve.model.loader.fetch import ADAPTER_FILE
+from latentserve.model.layers.kv_cache import MAX_REPLAY_TOKENS
 from latentserve.model.pipeline import SINGLE_PROCESS
-from latentserve.service.engine.answer import Answer
+from latentserve.service.engine import warmup
 from latentserve.service.engine.embedder import Embedder
 from latentserve.service.engine.errors import AnswerError, RequestError
+from latentserve.service.engine.execution.plan import (
+    StepPlan,
+    StepPlanner,
+    accepted_state_indices,
+    predictions_by_sequence,
+)
 from latentserve.service.engine.fingerprint import Fingerprint
-from latentserve.service.engine.loading.origin import trainers_folder
-from latentserve.service.engine.loading.start import backend_for, load_model
-from latentserve.service.engine.loading.stock import Lineup, Stock
+from latentserve.service.engine.kv_cache.disk import DiskKVStore
+from latentserve.service.engine.kv_cache.manager import KVCacheManager
+from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
+from latentserve.service.engine.memory_plan import MemoryPlan, plan_memory
 from latentserve.service.engine.options import EngineOptions
+from latentserve.service.engine.output_processor import OutputProcessor
+from latentserve.service.engine.pacing import PrefillPacer
+from latentserve.service.engine.pipeline.executor import create_executor
+from latentserve.service.engine.pipeline.stage import join_pipeline
 from latentserve.service.engine.request import Completion, Event, Request
-from latentserve.service.engine.scheduling.scheduler import Predictions
-from latentserve.service.engine.scheduling.sequence import PLAIN, Sequence
-from latentserve.service.engine.scheduling.shares import Shares
-from latentserve.service.engine.sizing import Room, room_for
-from latentserve.service.engine.stages.joining import joined
-from latentserve.service.engine.stages.stage import Stage
-from latentserve.service.engine.stepper import Stepper
+from latentserve.service.engine.scheduler import Scheduler
+from latentserve.service.engine.sequence import NO_LORA, Predictions, Sequence, TokenCounts
+from latentserve.service.engine.spec_decode.draft_model import DraftModelProposer
+from latentserve.service.engine.spec_decode.speculator import Speculation, Speculator, StepCostModel
 from latentserve.service.engine.validation import check_request
-from latentserve.service.engine.warming import warm_up, warm_up_apart
+from latentserve.service.engine.weights.loading import backend_for, load_model
+from latentserve.service.engine.weights.registry import DEFAULT_ADAPTER, WeightRegistry, WeightSet
+from latentserve.service.engine.weights.switching import WeightSwitcher
 
 
-class Engine(Stepper):
+class Microbatch(NamedTuple):
+    """A step in flight. Under pipeline parallelism there is one for each stage."""
+
+    num_scheduled_tokens: TokenCounts
+    epochs: list[int]  # of its sequences, when it started
+    speculation: Speculation
+    plan: StepPlan
+
+
+class Engine:
+    """Generates text from one model. It is for one thread, but for the methods that say otherwise."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -44,91 +67,95 @@ class Engine(Stepper):
         options: EngineOptions,
         sampling_defaults: Mapping[str, Any] | None = None,
         draft: Decoder | None = None,
-        stock: Stock | None = None,
-        room: Room | None = None,
+        registry: WeightRegistry | None = None,
+        memory: MemoryPlan | None = None,
     ) -> None:
-        room = room or room_for(decoder.spec, decoder.backend, options, draft.spec if draft else None)
-        self.stock, self.tokenizer, self.max_model_len = stock or Stock(decoder), tokenizer, room.limits.context
-        super().__init__(Stage(self.stock, room), options, draft)
+        spec = decoder.spec
+        registry = registry or WeightRegistry(decoder)
+        memory = memory or plan_memory(spec, decoder.backend, options, draft.spec if draft else None)
+        self.decoder = decoder
+        self.tokenizer = tokenizer
+        self.options = options
+        self.max_model_len = memory.limits.max_model_len
         self.sampling_defaults = dict(sampling_defaults or {})  # fields of `Sampling`, for a client that omits them
-        self.end_tokens = decoder.spec.eos_token_ids
+        self.end_tokens = spec.eos_token_ids
         if tokenizer and tokenizer.eos_token_id is not None:
             self.end_tokens |= {tokenizer.eos_token_id}
-        self.close: Callable[[], object] = lambda: None  # it ends any other stages, as dropping the engine does
         self.encoders: dict[EncoderTask, Embedder] = {}
-        self.answers: dict[Request, Answer] = {}
-        self._refused: list[Event] = []
-        self._switch: tuple[Lineup, Future[None]] | None = None
-        self._stocked: set[int] = set()
-        self._offer(self.stock.lineup)
+        self.close: Callable[[], object] = lambda: None  # ends any other pipeline stages, as dropping the engine does
+
+        self.executor = create_executor(registry, memory)
+        self.planner = StepPlanner(memory.limits.max_num_seqs, spec.recurrent)
+        self.draft_model = None
+        if draft:
+            self.draft_model = DraftModelProposer(draft, memory.pages.full, memory.limits, spec.vocab_size)
+        self._fingerprint_of = partial(
+            Fingerprint.of,
+            tokenizer=tokenizer,
+            options=options,
+            sampling_defaults=self.sampling_defaults,
+            end_tokens=self.end_tokens,
+        )
+        self.weights = WeightSwitcher(registry, self.executor, self._fingerprint_of)
+        self.disk_store = None
+        if options.prefix_cache_dir:
+            folder = Path(options.prefix_cache_dir).expanduser()
+            self.disk_store = DiskKVStore(folder, int(1e9 * options.prefix_cache_gb))
+            self._bind_disk_store()
+
+        self.outputs: dict[Request, OutputProcessor] = {}  # of the requests that have not finished
+        self._refusals: list[Event] = []
+        self._in_flight = deque[Microbatch]()
+        self._layerwise_started: dict[Sequence, tuple[int, int]] = {}  # the `req_index` and epoch of each
+        self.reset()
 
     @classmethod
-    def load(cls, model: str | None = None, **options: Any) -> "Engine":
-        """Load a model, by default the default one. The options are the fields of `EngineOptions`."""
-        backend = backend_for(chosen := EngineOptions(model, **options))
-        if chosen.node_rank:
+    def load(cls, model: str | None = None, **flags: Any) -> "Engine":
+        """Load a model, by default the default one. The flags are the fields of `EngineOptions`."""
+        options = EngineOptions(model, **flags)
+        backend = backend_for(options)
+        if options.node_rank:
             raise ModelError("A machine whose --node-rank is above 0 is only a stage. Run latentserve serve there.")
         with ExitStack() as stack:
-            peers = stack.enter_context(joined(chosen, backend)) if chosen.stages > 1 else SINGLE_PROCESS
-            stock, room, tokenizer, defaults, draft, encoders = load_model(chosen, backend, peers)
-            engine = cls(stock.decoders[0], tokenizer, chosen, defaults, draft, stock, room)
-            engine.encoders, engine.close = encoders, weakref.finalize(engine, stack.pop_all().close)
+            pipeline = stack.enter_context(join_pipeline(options, backend)) if options.stages > 1 else SINGLE_PROCESS
+            registry, memory, tokenizer, sampling_defaults, draft, encoders = load_model(options, backend, pipeline)
+            decoder = registry.checkpoints[registry.latest.checkpoint_id]
+            engine = cls(decoder, tokenizer, options, sampling_defaults, draft, registry, memory)
+            engine.encoders = encoders
+            engine.close = weakref.finalize(engine, stack.pop_all().close)
         return engine
 
     @cached_property
-    def dialect(self) -> ChatFormat:
+    def chat_format(self) -> ChatFormat:
         assert self.tokenizer
         return ChatFormat(self.tokenizer, self.options.tool_call_parser, self.options.reasoning_parser)
 
     @property
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        """The fingerprint of each name that a request may give as its `adapter`."""
+        return self.weights.fingerprints
+
+    @property
     def fingerprint(self) -> Fingerprint:
-        return self.fingerprints[""]
+        return self.fingerprints[DEFAULT_ADAPTER]
 
     @property
     def busy(self) -> bool:
-        return bool(self.answers or self._refused)
+        return bool(self.outputs or self._refusals)
 
     # Requests
 
-    def check(self, request: Request) -> None:
-        """Raise `RequestError` if the request cannot be served. Any thread may call this."""
-        check_request(request, self.decoder.spec, self.max_model_len, has_tokenizer=self.tokenizer is not None)
-        if request.adapter not in self.fingerprints:
-            raise RequestError("adapter", f"No adapter is loaded as {request.adapter!r}.")
-
-    def add(self, request: Request) -> None:
-        """Queue a request that has passed `check`."""
-        upcoming = self._switch[0] if self._switch else self.lineup
-        if request.adapter and not (request.adapter in self.lineup.adapters and request.adapter in upcoming.adapters):
-            problem = f"The adapter {request.adapter!r} was unloaded before the request began."
-            self._refused.append(Event(request, finish_reason="error", error=problem, error_field="model"))
-            return
-        room, spec = self.max_model_len - len(request.prompt), self.decoder.spec
-        if request.positions is not None:
-            room = min(room, spec.max_positions - int(request.positions.max()) - 1)
-        sequence = Sequence(request, spec.vocab_size, self.lineup.adapters.get(request.adapter, PLAIN))
-        sequence.longest = math.ceil(min(sequence.longest, len(request.prompt) + room))
-        self.answers[request] = Answer(
-            sequence, self.tokenizer, self.end_tokens, self.fingerprints[request.adapter].name
-        )
-        self.scheduler.add(sequence)
-
-    def remove(self, request: Request) -> None:
-        """Stop a request and free its pages, if it has not finished."""
-        if answer := self.answers.pop(request, None):
-            self.scheduler.remove(answer.sequence)
-            self.drop_stale_ties()
-            self._switch_if_idle()
-
-    def step(self) -> list[Event]:
-        events, self._refused = self._refused, []
-        for shares, predictions in self.advance():
-            events += self._commit(shares, predictions)
-        return events
+    def generate(self, requests: Iterable[Request]) -> list[Completion]:
+        """Run requests together, to their ends."""
+        requests = list(requests)
+        completions = {request: Completion(request) for request in requests}
+        for event in self.stream(requests):
+            completions[event.request].add(event)
+        return [completions[request] for request in requests]
 
     def stream(self, requests: Iterable[Request]) -> Iterator[Event]:
         """Run requests together, and yield their events as they come."""
-        if self.answers:
+        if self.outputs:
             raise RuntimeError("An earlier stream is still open. Finish it or close it first.")
         requests = list(dict.fromkeys(requests))
         for request in requests:
@@ -142,31 +169,138 @@ class Engine(Stepper):
             for request in requests:
                 self.remove(request)
 
-    def generate(self, requests: Iterable[Request]) -> list[Completion]:
-        requests = list(requests)
-        completions = {request: Completion(request) for request in requests}
-        for event in self.stream(requests):
-            completions[event.request].add(event)
-        return [completions[request] for request in requests]
+    def check(self, request: Request) -> None:
+        """Raise `RequestError` if a request cannot be served. Any thread may call this."""
+        check_request(request, self.decoder.spec, self.max_model_len, has_tokenizer=self.tokenizer is not None)
+        if request.adapter not in self.fingerprints:
+            raise RequestError("adapter", f"No adapter is loaded as {request.adapter!r}.")
 
-    def warm_up(self) -> None:
-        warm_up(self)
+    def add(self, request: Request) -> None:
+        """Queue a request that has passed `check`."""
+        if request.adapter and not self.weights.offers(request.adapter):
+            problem = f"The adapter {request.adapter!r} was unloaded before the request began."
+            self._refusals.append(Event(request, finish_reason="error", error=problem, error_field="model"))
+            return
+        spec = self.decoder.spec
+        max_length = self.max_model_len
+        if request.positions is not None:
+            num_positions_left = spec.max_positions - int(request.positions.max()) - 1
+            max_length = min(max_length, len(request.prompt) + num_positions_left)
+        sequence = Sequence(request, spec.vocab_size, self.weights.active.adapters.get(request.adapter, NO_LORA))
+        sequence.max_length = math.ceil(min(sequence.max_length, max_length))
+        fingerprint = self.fingerprints[request.adapter].name
+        self.outputs[request] = OutputProcessor(sequence, self.tokenizer, self.end_tokens, fingerprint)
+        self.scheduler.add(sequence)
 
-    def _commit(self, shares: Shares, predictions: Predictions) -> list[Event]:
+    def remove(self, request: Request) -> None:
+        """Abort a request and free its pages, if it has not finished."""
+        if output := self.outputs.pop(request, None):
+            self.scheduler.remove(output.sequence)
+            self._end_stale_layerwise_prefills()
+            self.weights.poll(self.scheduler, self._restart_on)
+
+    # A step
+
+    def step(self) -> list[Event]:
+        """Schedule, execute and update. Returns the events of whichever steps came back."""
+        events, self._refusals = self._refusals, []
+        num_scheduled_tokens = self.scheduler.schedule(self.pacer.prefill_limit)
+        if num_scheduled_tokens:
+            self._in_flight.append(self._execute(num_scheduled_tokens))
+        for _ in range(self._num_to_wait_for(has_started_one=bool(num_scheduled_tokens))):
+            computed, predictions = self._collect(self._in_flight.popleft())
+            events += self._update(computed, predictions)
+        return events + self._advance_layerwise_prefills()
+
+    def _execute(self, num_scheduled_tokens: TokenCounts) -> Microbatch:
+        """Add draft tokens to the scheduled ones, and start the step."""
+        speculation = self.speculator.propose(num_scheduled_tokens, self.scheduler)
+        plan = self.planner.plan(num_scheduled_tokens, speculation.drafts)
+        self.executor.submit(plan)
+        for sequence in num_scheduled_tokens:
+            sequence.in_flight = True
+        epochs = [sequence.epoch for sequence in num_scheduled_tokens]
+        return Microbatch(num_scheduled_tokens, epochs, speculation, plan)
+
+    def _num_to_wait_for(self, has_started_one: bool) -> int:
+        """Return how many of the steps in flight must come back before the next can start."""
+        num_in_flight = len(self._in_flight)
+        if self.scheduler.layerwise_prefills:
+            return num_in_flight  # a layerwise prefill's result would arrive behind all of theirs
+        if not has_started_one:
+            return min(1, num_in_flight)  # nothing new can start until the oldest returns
+        if self.planner.recurrent and self._in_flight[-1].speculation.drafts:
+            return num_in_flight  # its states advance from inputs that the next step would overwrite
+        return max(0, num_in_flight - (self.executor.num_stages - 1))
+
+    def _collect(self, microbatch: Microbatch) -> tuple[TokenCounts, Predictions]:
+        """Wait for a step, and verify its draft tokens. Sequences that left or were preempted meanwhile are dropped."""
+        sampled, seconds = self.executor.next_result()
+        predictions = predictions_by_sequence(microbatch.num_scheduled_tokens, sampled)
+        surviving: TokenCounts = {}
+        for (sequence, num_tokens), epoch in zip(
+            microbatch.num_scheduled_tokens.items(), microbatch.epochs, strict=True
+        ):
+            if sequence.in_flight and sequence.epoch == epoch:
+                sequence.in_flight = False
+                surviving[sequence] = num_tokens
+            else:
+                predictions.pop(sequence, None)
+        computed = self.speculator.verify(surviving, microbatch.speculation, predictions, seconds)
+        if not microbatch.speculation.drafts:
+            self.pacer.observe(microbatch.num_scheduled_tokens, seconds)
+        elif self.planner.recurrent:
+            self._advance_states(microbatch, surviving, computed)
+        return computed, predictions
+
+    def _advance_states(self, microbatch: Microbatch, surviving: TokenCounts, computed: TokenCounts) -> None:
+        """Draft tokens write no recurrent state, so the recurrences alone run again over those that were accepted."""
+        if any(num_tokens > surviving[sequence] for sequence, num_tokens in computed.items()):
+            self.scheduler.kv_cache.allocate_for_step(computed)  # for any snapshots that fall among them
+            state_indices = accepted_state_indices(microbatch.plan, microbatch.num_scheduled_tokens, computed)
+            self.executor.advance_states(state_indices)
+        for sequence in surviving.keys() - computed.keys():  # its step must run again, but has changed its state
+            self.scheduler.requeue(sequence)
+
+    def _update(self, computed: TokenCounts, predictions: Predictions) -> list[Event]:
+        """Advance the sequences, turn their new tokens into events, and remove those that have finished."""
         events = []
-        for sequence in _not_finite(predictions):  # it ends, and nothing of this step is kept for it
-            place = sequence.rows_cached + shares.pop(sequence) - 1
-            advice = "POST the prompt to /diagnostics/trace to find the layer."
-            error = AnswerError(f"The model's logits are NaN or infinite by token {place}. {advice}")
-            events.append(self.answers[sequence.request].failure(error))
+        for sequence in _with_nan_logits(predictions):  # it ends, and nothing of this step is kept for it
+            index = sequence.num_computed_tokens + computed.pop(sequence) - 1
             del predictions[sequence]
-        self.scheduler.record(shares, predictions)
+            advice = "POST the prompt to /diagnostics/trace to find the layer."
+            error = AnswerError(f"The model's logits are NaN or infinite by token {index}. {advice}")
+            events.append(self.outputs[sequence.request].failure(error))
+        self.scheduler.update(computed, predictions)
         for sequence, predicted in predictions.items():
-            self.answers[sequence.request].take(predicted, events)
+            self.outputs[sequence.request].process(predicted, events)
         for event in events:
             if event.finish_reason:
                 self.remove(event.request)
         return events
+
+    def _advance_layerwise_prefills(self) -> list[Event]:
+        """Give each span that cannot be chunked as much work as the step's prompts could have had."""
+        self._end_stale_layerwise_prefills()
+        events = []
+        for sequence, num_tokens in list(self.scheduler.layerwise_prefills.items()):
+            req_index = sequence.req_index
+            if sequence not in self._layerwise_started:
+                self._layerwise_started[sequence] = (req_index, sequence.epoch)
+                self.executor.start_layerwise_prefill(self.planner.plan({sequence: num_tokens}))
+            predicted = self.executor.advance_layerwise_prefill(req_index, self.scheduler.prefill_budget)
+            if predicted is not None:
+                del self._layerwise_started[sequence]
+                self.executor.end_layerwise_prefill(req_index)
+                events += self._update({sequence: num_tokens}, {sequence: predicted} if predicted else {})
+        return events
+
+    def _end_stale_layerwise_prefills(self) -> None:
+        """Free those whose sequences have been aborted or preempted."""
+        for sequence, (req_index, epoch) in list(self._layerwise_started.items()):
+            if sequence not in self.scheduler.layerwise_prefills or sequence.epoch != epoch:
+                del self._layerwise_started[sequence]
+                self.executor.end_layerwise_prefill(req_index)
 
     # New weights
 
@@ -175,75 +309,87 @@ class Engine(Stepper):
 
         Under an open stream, the requests that have begun first finish on the old weights.
         """
-        self.switch_to(lineup := self.load_weights(path))
-        return self._fingerprints_of(lineup)[""].name
+        weights = self.weights.registry.load_update(str(path))
+        self.switch_to(weights)
+        return self.weights.fingerprints_of(weights)[DEFAULT_ADAPTER].name
 
     def load_adapter(self, name: str, path: str | Path) -> str:
-        """For requests with this name as their `adapter`. It replaces any of that name. Returns its fingerprint."""
-        self.switch_to(lineup := self.stock.order(None, {name: str(path)}))
-        return self._fingerprints_of(lineup)[name].name
+        """Load a LoRA adapter for requests that name it, in place of any of that name. Returns its fingerprint."""
+        weights = self.weights.registry.load_adapter(name, str(path))
+        self.switch_to(weights)
+        return self.weights.fingerprints_of(weights)[name].name
 
     def unload_adapter(self, name: str) -> None:
-        self.switch_to(self.stock.order(None, {name: None}))
+        self.switch_to(self.weights.registry.unload_adapter(name))
 
-    def load_weights(self, path: str | Path) -> Lineup:
-        """Any thread may call this. Nothing changes until `switch_to`."""
-        is_adapter = (trainers_folder(str(path)) / ADAPTER_FILE).exists()
-        return self.stock.order(None, {"": str(path)}) if is_adapter else self.stock.order(str(path), {})
-
-    def switch_to(self, lineup: Lineup) -> Future[None]:
-        """Adapters change at once. For a checkpoint, no new request starts until those that have begun are over."""
-        self._switch = lineup, (switched := self._switch[1] if self._switch else Future[None]())
-        self._stocked |= lineup.numbers
-        self.scheduler.holding_back = lineup.weights != self.lineup.weights
-        if self.scheduler.holding_back:
-            self._let_orphans_finish(lineup)
-        self._switch_if_idle()
+    def switch_to(self, weights: WeightSet) -> Future[None]:
+        """Serve weights that the registry has loaded. The future is done once they are active."""
+        switched = self.weights.request(weights, self.scheduler)
+        self.weights.poll(self.scheduler, self._restart_on)
         return switched
 
-    def _let_orphans_finish(self, lineup: Lineup) -> None:
-        """Count a queued request as begun if `lineup` lacks its adapter, which exists only for the old weights."""
-        for request, answer in self.answers.items():
-            successor = lineup.adapters.get(request.adapter, PLAIN)
-            if request.adapter and successor.digest != answer.sequence.adapter.digest:
-                answer.sequence.begun = True
-
-    def _switch_if_idle(self) -> None:
-        if self._switch and not (self.scheduler.holding_back and self.scheduler.has_begun):
-            (lineup, switched), self._switch = self._switch, None
-            waiting = list(self.answers) if self.scheduler.holding_back else []
-            if self.scheduler.holding_back:
-                self._use(lineup.weights)
-            self._offer(lineup)
-            for request in waiting:
-                self.scheduler.remove(self.answers.pop(request).sequence)
-                self.add(request)
-            switched.set_result(None)
-        unlisted = self._stocked - self.lineup.numbers - (self._switch[0].numbers if self._switch else set())
-        in_use = (answer.sequence.adapter for answer in self.answers.values())
-        if unlisted and (unused := unlisted - {one.number for one in in_use if one is not PLAIN}):
-            self.stage.obey("drop", sorted(unused))
-            self._stocked -= unused
-
-    def _use(self, weights: int) -> None:
-        if (decoder := self.stock.decoders[weights]).spec.shape != self.decoder.spec.shape and not self.stage.link:
-            warm_up_apart(self, decoder)
-        self.stage.obey("use", weights)
+    def _restart_on(self, checkpoint_id: int) -> None:
+        """Move to another checkpoint. No request has started, so each is queued again, with its new fingerprint."""
+        decoder = self.weights.registry.checkpoints[checkpoint_id]
+        if decoder.spec.shape != self.decoder.spec.shape and self.executor.num_stages == 1:
+            self._warm_up_another_model(decoder)
+        self.executor.use_checkpoint(checkpoint_id)
         self.decoder = decoder
-        self.scheduler.start_afresh()
+        self._bind_disk_store()
+        requests = list(self.outputs)
+        for request in requests:
+            self.scheduler.remove(self.outputs.pop(request).sequence)
+        self.scheduler.kv_cache.reset_prefix_cache()
+        for request in requests:
+            self.add(request)
 
-    def _offer(self, lineup: Lineup) -> None:
-        self.lineup, self.fingerprints = lineup, self._fingerprints_of(lineup)
-        self._stocked |= lineup.numbers
-        if self.shelf:  # a page's own key covers any adapter
-            plain = self._fingerprints_of(Lineup(lineup.weights, {}))[""]
-            self.shelf.use(self.decoder.spec, self.runner.cache, self.runner.pages, plain.name)
+    def _bind_disk_store(self) -> None:
+        if self.disk_store:
+            runner = self.executor.runner
+            fingerprint = self._fingerprint_of(self.decoder)  # with no adapter, as a page's own key covers that
+            self.disk_store.bind(self.decoder.spec, runner.cache, runner.pages, fingerprint.name)
 
-    def _fingerprints_of(self, lineup: Lineup) -> dict[str, Fingerprint]:
-        settings = self.tokenizer, self.options, self.sampling_defaults, self.end_tokens
-        plain = Fingerprint.of(self.stock.decoders[lineup.weights], *settings)
-        return {"": plain} | {name: plain.with_adapter(one.digest) for name, one in lineup.adapters.items()}
+    # Starting
+
+    def warm_up(self) -> None:
+        """Compile every kernel and capture every CUDA graph, so that no request waits for one."""
+        if self.decoder.backend.interpreted:
+            return
+        if self.draft_model:
+            self._warm_up_another_model(self.draft_model.decoder)
+        if self.options.enable_weight_updates or self.weights.active.adapters:
+            self.executor.warm_up_lora()
+        self.reset(use_disk=False)
+        warmup.warm_up(self.generate, self.executor, self.draft_model.runner if self.draft_model else None)
+        self.reset()
+
+    def reset(self, *, use_disk: bool = True) -> None:
+        """Start an idle engine again with no cached page, no timing and no statistics."""
+        options = self.options
+        spec = self.decoder.spec
+        pages = self.executor.runner.pages
+        limits = self.executor.runner.limits
+        disk_store = self.disk_store if use_disk else None
+        kv_cache = KVCacheManager.for_model(spec, pages, limits.max_num_seqs, options.enable_prefix_caching, disk_store)
+        self.scheduler = Scheduler(
+            kv_cache, options.max_num_batched_tokens, limits.max_num_seqs, self.executor.num_stages
+        )
+        free_rows = self.decoder.backend.free_rows
+        self.pacer = PrefillPacer(spec, chunk_unit=free_rows)
+
+        # Expanded prefill would give a draft token other bits than a decode step does.
+        max_draft_tokens = 0 if self.decoder.expands_prompts else options.speculative_tokens
+        max_num_rows = min(options.max_num_batched_tokens, limits.max_num_logits)
+        if spec.recurrent:
+            max_num_rows = min(max_num_rows, MAX_REPLAY_TOKENS)
+        costs = StepCostModel(2 if spec.has_experts else 2 * free_rows)  # with experts, each row reads its own weights
+        self.speculator = Speculator(max_draft_tokens, max_num_rows, costs, self.draft_model)
+
+    def _warm_up_another_model(self, decoder: Decoder) -> None:
+        """Compile another model's kernels, in an engine with a small cache of its own."""
+        options = replace(self.options, kv_cache_tokens=4 * PAGE_SIZE, max_model_len=None, prefix_cache_dir=None)
+        Engine(decoder, None, options).warm_up()
 
 
-def _not_finite(predictions: Predictions) -> set[Sequence]:
+def _with_nan_logits(predictions: Predictions) -> set[Sequence]:
     return {sequence for sequence, tokens in predictions.items() for token in tokens if math.isnan(token.logprob)}

@@ -1,7 +1,14 @@
-"""All that one server runs: a model that generates, models that encode, or both."""
+"""All that one server runs (a model that generates, models that encode, or both), and the thread that runs them."""
 
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from latentserve.kernels.backend import Backend
 from latentserve.model.digest import digest_of
@@ -10,14 +17,22 @@ from latentserve.model.errors import ModelError
 from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.embedder import Embedder, load_encoders
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.loading.start import OnlyEncodes, backend_for
 from latentserve.service.engine.options import EngineOptions
+from latentserve.service.engine.pipeline.link import StageLost
+from latentserve.service.engine.request import Event, Request
+from latentserve.service.engine.weights.loading import OnlyEncodes, backend_for
 
-FOR_GENERATING = ("lora", "draft_model", "enable_weight_updates", "prefix_cache_dir", "tokenizer", "chat_template")
+Result = TypeVar("Result")
+
+GENERATION_OPTIONS = ("lora", "draft_model", "enable_weight_updates", "prefix_cache_dir", "tokenizer", "chat_template")
+
+logger = logging.getLogger("latentserve")
 
 
 @dataclass(frozen=True)
 class Engines:
+    """A server's models."""
+
     generator: Engine | None
     encoders: dict[EncoderTask, Embedder]  # with no generator, the first is the served model
 
@@ -26,11 +41,8 @@ class Engines:
         try:
             engine = Engine.load(**asdict(options))
         except OnlyEncodes as error:
-            clashing = [name for name in (*FOR_GENERATING, f"{error.kind}_model") if getattr(options, name)]
-            for name in (*clashing, *["pipeline_parallel_size"] * (options.stages > 1)):
-                problem = f"{options.model} is for {error.kind}, so --{name.replace('_', '-')} has no use."
-                raise ModelError(f"{problem} Leave it out.") from error
-            return cls(None, load_encoders(options, backend_for(options), served=error.kind))
+            _refuse_generation_options(options, error.task)
+            return cls(None, load_encoders(options, backend_for(options), served=error.task))
         return cls(engine, engine.encoders)
 
     @property
@@ -39,25 +51,128 @@ class Engines:
 
     @property
     def backend(self) -> Backend:
-        return self.generator.decoder.backend if self.generator else next(iter(self.encoders.values())).encoder.backend
+        return self.generator.decoder.backend if self.generator else self._first_encoder.encoder.backend
 
     @property
     def spec(self) -> ModelSpec:
-        """The served model's."""
-        return self.generator.decoder.spec if self.generator else next(iter(self.encoders.values())).encoder.spec.model
+        """The served model's spec."""
+        return self.generator.decoder.spec if self.generator else self._first_encoder.encoder.spec.model
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all the models and adapters that it started with. If there is only one, it is that one's."""
-        each = (self.generator.fingerprints if self.generator else {}).items()
-        named = sorted(
-            [
-                *((name, one.name) for name, one in each),
-                *((kind, one.fingerprint.name) for kind, one in self.encoders.items()),
-            ]
-        )
-        return f"fp_{digest_of(named)[:16]}" if named[1:] else named[0][1]
+        """One fingerprint for all the models and adapters that the server started with. A lone model keeps its own."""
+        named = [(str(task), embedder.fingerprint.name) for task, embedder in self.encoders.items()]
+        if self.generator:
+            named += [(name, fingerprint.name) for name, fingerprint in self.generator.fingerprints.items()]
+        if len(named) == 1:
+            return named[0][1]
+        return f"fp_{digest_of(sorted(named))[:16]}"
 
     def warm_up(self) -> None:
         for engine in self.all:
             engine.warm_up()
+
+    @property
+    def _first_encoder(self) -> Embedder:
+        return next(iter(self.encoders.values()))
+
+
+def _refuse_generation_options(options: EngineOptions, task: EncoderTask) -> None:
+    """Refuse the flags that mean nothing when the served model is an encoder."""
+    useless = [name for name in (*GENERATION_OPTIONS, f"{task}_model") if getattr(options, name)]
+    if options.stages > 1:
+        useless.append("pipeline_parallel_size")
+    if useless:
+        flag = f"--{useless[0].replace('_', '-')}"
+        raise ModelError(f"{options.model} is for {task}, so {flag} has no use. Leave it out.")
+
+
+class EngineThread:
+    """Steps the engines on a thread of their own. Every kernel runs there, and other threads only leave messages."""
+
+    def __init__(self, engines: Engines, publish: Callable[[list[Event]], Any], on_death: Callable[[str], Any]) -> None:
+        """`publish` is called after each step, and `on_death` if one raises. Both are called on the engines' thread."""
+        self.engines = engines
+        self.publish = publish
+        self.on_death = on_death
+        self.inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the thread
+        self.busy_since: float | None = None
+        self.death: str | None = None  # its cause, as far as clients may know it
+        self._seconds_used: dict[Engine | Embedder, float] = {}  # by each engine that has work
+        self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self.thread.start()
+
+    def add(self, engine: Engine, *requests: Request) -> None:
+        """Queue requests together, so that new weights cannot come between the choices of one answer."""
+
+        def add_all() -> None:
+            for request in requests:
+                engine.add(request)
+
+        self.inbox.put(add_all)
+
+    def remove(self, engine: Engine, request: Request) -> None:
+        self.inbox.put(partial(engine.remove, request))
+
+    def call(self, function: Callable[[], Result]) -> Future[Result]:
+        """Run a function between two steps. If it raises, the future has the error, and the engines go on."""
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self.inbox.put(run)
+        return future
+
+    def stop(self, timeout: float) -> None:
+        self.inbox.put(None)
+        self.thread.join(timeout)
+
+    def stalled_for(self) -> float:
+        """Return the seconds spent so far on the present step or call, or 0 when idle."""
+        since = self.busy_since
+        return 0 if since is None else time.monotonic() - since
+
+    def _run(self) -> None:
+        try:
+            while self._read_inbox():
+                self._step()
+        except BaseException as error:  # a panic in a Rust library is no `Exception`
+            is_stage_lost = isinstance(error, StageLost)
+            logger.error("The engine has stopped. %s", error, exc_info=not is_stage_lost)
+            self.death = str(error) if is_stage_lost else "The engine has stopped. The server's log has the cause."
+            self.on_death(self.death)
+
+    def _step(self) -> None:
+        """Step the engine that has used the least time, so that those with work share it evenly."""
+        least = min(self._seconds_used.values(), default=0.0)
+        used = {engine: self._seconds_used.get(engine, least) for engine in self.engines.all if engine.busy}
+        self._seconds_used = used
+        if not used:
+            return
+        engine = min(used, key=used.__getitem__)
+        start = time.monotonic()
+        self.busy_since = start
+        if isinstance(engine, Embedder):
+            engine.step(alone=len(used) == 1)
+        elif events := engine.step():
+            self.publish(events)
+        used[engine] += time.monotonic() - start
+
+    def _read_inbox(self) -> bool:
+        """Handle only the messages that are here now, so that they cannot starve the steps. Returns False to stop."""
+        num_messages = self.inbox.qsize()
+        if not num_messages and not any(engine.busy for engine in self.engines.all):
+            num_messages = 1  # with nothing to do, wait for one
+        for _ in range(num_messages):
+            self.busy_since = None
+            message = self.inbox.get()
+            if message is None:
+                return False
+            self.busy_since = time.monotonic()
+            message()
+        return True

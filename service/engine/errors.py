@@ -2,15 +2,16 @@
 
 
 class RequestError(ValueError):
-    """Bad input. `field` names the part of the request at fault."""
+    """A request is refused for bad input. `field` names the part of it that is at fault."""
 
     def __init__(self, field: str, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.field, self.code = field, code
+        self.field = field
+        self.code = code
 
 
 class AnswerError(RuntimeError):
-    """One answer cannot go on. The others are not affected. `field` is the part of the request at fault, if any."""
+    """An answer that has begun cannot go on. `field` names the part of the request that is at fault, if any is."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)

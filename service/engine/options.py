@@ -1,6 +1,7 @@
 """The engine's settings. The command line makes a flag and an environment variable of each."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -12,11 +13,14 @@ Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
 def option(default: Any, help: str, **settings: Any) -> Any:
+    """Declare a setting, with its flag's help and any `min`, `max` or `envvar`."""
     return field(default=default, metadata={"help": help, **settings})
 
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """The flags of `latentserve serve` that concern the engine, which are also the keywords of `Engine.load`."""
+
     model: str | None = option(
         None, f"A folder, a hub id, a GGUF file, or OWNER/REPO:TYPE for one on the hub. By default, {DEFAULT_MODEL}."
     )
@@ -25,16 +29,16 @@ class EngineOptions:
     )
     threads: int | None = option(None, "By default, the cgroup quota or the affinity.", min=1, max=1024)
     dtype: Dtype = option(
-        "auto", "Of the cache and of products' inputs. auto is bfloat16, or float32 for updates on a CPU."
+        "auto", "Of the KV cache and of GEMMs' inputs. auto is bfloat16, or float32 for updates on a CPU."
     )
     quantization: Literal["int8", "int4"] | None = option(None, "Quantise the weights while loading.")
     load_format: Literal["auto", "dummy"] = option("auto", "dummy makes random weights from config.json alone.")
-    prefill_form: Literal["absorbed", "expanded"] = option("absorbed", "Only absorbed gives the same bits every time.")
+    prefill_form: Literal["absorbed", "expanded"] = option("absorbed", "Only absorbed is batch-invariant.")
     cache_write: Literal["fused", "spliced"] = option("fused", "Write the cache in one kernel, or in three.")
     max_model_len: int | None = option(None, "Tokens in a prompt and its answer. By default, the model's.", min=1)
     max_num_seqs: int = option(64, "Sequences in one step.", min=1)
-    max_num_batched_tokens: int = option(512, "Tokens in one step.", min=1)
-    kv_cache_tokens: int | None = option(None, "The size of the page pool. By default, from free memory.", min=1)
+    max_num_batched_tokens: int = option(512, "Tokens in one step, which chunked prefill keeps to.", min=1)
+    kv_cache_tokens: int | None = option(None, "The size of the KV cache. By default, from free memory.", min=1)
     enable_prefix_caching: bool = option(True, "Reuse the pages of earlier requests.")
     prefix_cache_dir: str | None = option(None, "A folder in which cached pages outlive eviction and restarts.")
     prefix_cache_gb: float = option(10.0, "The most that the folder holds.", min=0, max=1e9)
@@ -47,12 +51,12 @@ class EngineOptions:
     generation_config: Literal["none", "auto"] = option("none", "auto takes sampling defaults from the checkpoint.")
     kv_cache_dtype: Literal["auto", "int8"] = option("auto", "int8 halves the cache. auto is --dtype.")
     speculative_tokens: int | None = option(
-        None, "The most tokens guessed for a stream in a step; 0 for none. By default, as many as pay.", min=0
+        None, "Speculative decoding's most draft tokens for a sequence; 0 for none. By default, as many as pay.", min=0
     )
-    draft_model: str | None = option(None, "A smaller model with the same tokenizer, to guess with.")
+    draft_model: str | None = option(None, "A smaller model with the same tokenizer, to propose draft tokens.")
     lora: list[str] | None = option(
         None,
-        "NAME=FOLDER: a peft adapter, which requests name as their model. A bare FOLDER adapts MODEL itself. "
+        "NAME=FOLDER: a LoRA adapter, which requests name as their model. A bare FOLDER adapts MODEL itself. "
         "Give the flag once for each; LATENTSERVE_LORA has one on each line.",
         envvar=None,
     )
@@ -65,32 +69,31 @@ class EngineOptions:
     reasoning_parser: str = option(
         "auto", f"One of {', '.join(REASONING_SYNTAXES)}, or none. auto goes by the template."
     )
-    pipeline_parallel_size: int = option(1, "Stages: processes that each have some of the layers.", min=1, max=1024)
+    pipeline_parallel_size: int = option(1, "Pipeline stages: processes that each have some layers.", min=1, max=1024)
     nnodes: int = option(1, "Machines, which share the stages evenly. Each runs the same command.", min=1, max=1024)
     node_rank: int = option(0, "This machine's place among them. The first serves HTTP.", min=0)
     master_addr: str | None = option(None, "The first machine's address, on a network that only they can reach.")
     master_port: int = option(29500, "Where they meet.", min=1, max=65535)
 
     def __post_init__(self) -> None:
-        vars(self)["model"] = None if self.model is None else str(self.model)  # it may be a path
-        given = [self.lora] if isinstance(self.lora, str | os.PathLike) else self.lora
-        vars(self)["lora"] = [*map(str, given)] if given else None
+        lora = [self.lora] if isinstance(self.lora, str | os.PathLike) else self.lora
+        vars(self).update(  # as the class is frozen. The library's callers may give paths.
+            model=None if self.model is None else str(self.model),
+            lora=[str(entry) for entry in lora] if lora else None,
+        )
         if len(self.adapters) < len(self.lora or ()):
             raise ValueError("Two of --lora have the same name, or none. Write each as NAME=FOLDER.")
-        for name, known in (
-            ("tool_call_parser", [*CALL_SYNTAXES]),
-            ("reasoning_parser", [*REASONING_SYNTAXES, "none"]),
-        ):
-            if getattr(self, name) not in ("auto", *known):
-                raise ValueError(f"{name} is {getattr(self, name)!r}. Choose from auto, {', '.join(known)}.")
+        _check_choice("tool_call_parser", self.tool_call_parser, ["auto", *CALL_SYNTAXES])
+        _check_choice("reasoning_parser", self.reasoning_parser, ["auto", *REASONING_SYNTAXES, "none"])
         if self.prefix_cache_dir and not self.enable_prefix_caching:
             raise ValueError("--prefix-cache-dir needs prefix caching, which is turned off.")
         for setting in fields(self):
-            value, least = getattr(self, setting.name), setting.metadata.get("min")
-            if get_origin(setting.type) is Literal and value not in get_args(setting.type):
-                raise ValueError(f"{setting.name} is {value!r}. Choose from {', '.join(get_args(setting.type))}.")
-            if least is not None and value is not None and not value >= least:
-                raise ValueError(f"{setting.name} is {value}, but must be at least {least}.")
+            value = getattr(self, setting.name)
+            if get_origin(setting.type) is Literal:
+                _check_choice(setting.name, value, get_args(setting.type))
+            minimum = setting.metadata.get("min")
+            if minimum is not None and value is not None and not value >= minimum:
+                raise ValueError(f"{setting.name} is {value}, but must be at least {minimum}.")
         self._check_stages()
 
     def _check_stages(self) -> None:
@@ -109,20 +112,29 @@ class EngineOptions:
 
     @property
     def adapters(self) -> dict[str, str]:
-        """Each one's folder, by its name. The served model's own has none. A folder's name may hold a `=`."""
-        named = (
-            one if "=" in one and not os.path.isdir(os.path.expanduser(one)) else f"={one}" for one in self.lora or ()
-        )
-        return {name: folder for name, _, folder in (one.partition("=") for one in named)}
+        """The folder of each LoRA adapter, by its name. The served model's own has the name ""."""
+        folders = {}
+        for entry in self.lora or ():
+            is_named = "=" in entry and not os.path.isdir(os.path.expanduser(entry))  # a folder's name may hold a =
+            name, folder = entry.split("=", 1) if is_named else ("", entry)
+            folders[name] = folder
+        return folders
 
     @property
     def stages(self) -> int:
+        """The number of pipeline stages, which is one for each machine unless it is given."""
         return self.nnodes if self.pipeline_parallel_size == 1 else self.pipeline_parallel_size
 
     @property
     def local_stages(self) -> int:
+        """The number of pipeline stages on each machine."""
         return self.stages // self.nnodes
 
     @property
-    def forms(self) -> MlaOptions:
+    def mla_options(self) -> MlaOptions:
         return MlaOptions(expanded=self.prefill_form == "expanded", spliced=self.cache_write == "spliced")
+
+
+def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}. Choose from {', '.join(choices)}.")

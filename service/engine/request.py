@@ -1,62 +1,105 @@
-"""What goes into the engine, and what comes out."""
+"""What goes into the engine (`Request` and its `Sampling`), and what comes out (`Event` and `Completion`)."""
 
+import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from latentserve.kernels.masks import Ints, Mask
 from latentserve.service.engine.errors import RequestError as RequestError  # its public home
-
-if TYPE_CHECKING:
-    from latentserve.service.engine.grammar.matcher import Grammar
+from latentserve.service.engine.grammar.matcher import Grammar
 
 FinishReason = Literal["stop", "length", "error"]
+
+GREEDY_BELOW = 1e-5  # a lower temperature counts as 0
+
+
+class SamplingOption(NamedTuple):
+    """A number that steers the sampler, with its range. It is an integer if its default is."""
+
+    default: float
+    low: float
+    high: float
+
+    @property
+    def is_integer(self) -> bool:
+        return isinstance(self.default, int)
+
+
+def _option(default: float, low: float, high: float) -> Any:
+    return field(default=default, metadata={"option": SamplingOption(default, low, high)})
 
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0  # 0 keeps every token
-    min_p: float = 0.0
+    """How a request's tokens are chosen.
+
+    Each `_option` is declared here alone. Validation, the HTTP API's fields and the tensor of the same name that the
+    sampler kernel reads are all made from `SAMPLING_OPTIONS`.
+    """
+
+    temperature: float = _option(0.0, 0, 1000)
+    top_p: float = _option(1.0, 0, 1)
+    top_k: int = _option(0, 0, math.inf)  # 0 keeps every token
+    min_p: float = _option(0.0, 0, 1)
     seed: int | None = None
     choice: int = 0  # tells apart several answers that share a seed
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    repetition_penalty: float = _option(1.0, 0.001, 1000)
+    presence_penalty: float = _option(0.0, -2, 2)
+    frequency_penalty: float = _option(0.0, -2, 2)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW
+
+    @property
+    def has_penalties(self) -> bool:
+        """Whether the sampler needs the tokens so far."""
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+SAMPLING_OPTIONS: dict[str, SamplingOption] = {
+    declared.name: declared.metadata["option"] for declared in fields(Sampling) if declared.metadata
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """One prompt, and how to answer it. Requests compare by identity."""
+
     prompt: Sequence[int]
     max_tokens: int = 256
     sampling: Sampling = field(default_factory=Sampling)
     stop: Sequence[str] = ()
     stop_token_ids: Collection[int] = frozenset()
     ignore_eos: bool = False
-    top_logprobs: int = 0  # alternatives for each generated token
-    prompt_logprobs: int | None = None  # score the prompt too, with this many alternatives for each token
+    top_logprobs: int = 0  # how many of the likeliest tokens come with each generated one
+    prompt_logprobs: int | None = None  # score the prompt too, with this many top logprobs for each token
     mask: Mask = field(default_factory=Mask)
     positions: Ints | None = None  # [prompt tokens] or [prompt tokens, 3]
-    grammar: "Grammar | None" = None
+    grammar: Grammar | None = None
     group: Hashable = None  # requests with the same group get one share of the engine between them
     new_text: bool = False  # the answer is decoded as a text of its own, as in a chat, and not as the prompt's sequel
-    cache_salt: str = ""  # only requests with the same salt share pages
+    cache_salt: str = ""  # only requests with the same salt share cached pages
     shown: Collection[int] = frozenset()  # special tokens whose text is part of the answer
     stop_until: Sequence[str] = ()  # once one of these has been written, `stop` does not count
-    owner: str = ""  # who sent it. Owners share no page, whatever their salts.
-    adapter: str = ""  # the name of one that the engine has loaded
+    owner: str = ""  # who sent it. Owners share no cached page, whatever their salts.
+    adapter: str = ""  # the name of a LoRA adapter that the engine has loaded
 
     def __post_init__(self) -> None:
-        positions = None if self.positions is None else np.asarray(self.positions)
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        vars(self).update(stop=stop, stop_token_ids=frozenset(self.stop_token_ids), positions=positions)
+        vars(self).update(  # as the class is frozen
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
+            stop_token_ids=frozenset(self.stop_token_ids),
+            positions=None if self.positions is None else np.asarray(self.positions),
+        )
 
 
 class Token(NamedTuple):
+    """A token that was sampled or scored."""
+
     id: int
     logprob: float  # the model's own, before temperature and penalties
     top: tuple[tuple[int, float], ...] = ()  # the likeliest (id, logprob), best first
@@ -75,7 +118,7 @@ class Event:
     error: str | None = None
     error_field: str | None = None  # set if the request itself is at fault
     opens_text: bool = False  # its token is the first of a text
-    guessed: bool = False  # its token was guessed, and so needed no step of its own
+    guessed: bool = False  # its token is a draft token that speculative decoding accepted
     fingerprint: str = ""  # of the weights and settings that it came from
     stop: str | None = None  # the stop string that ended the answer
 
@@ -95,12 +138,17 @@ class Completion:
     stop: str | None = None
 
     def add(self, event: Event) -> None:
-        self.tokens += [event.token] if event.token else []
-        self.opener = event.token if event.opens_text else self.opener
+        if event.token:
+            self.tokens.append(event.token)
+        if event.opens_text:
+            self.opener = event.token
+        if event.prompt_scores:
+            self.prompt_scores = event.prompt_scores
         self.pieces.append(event.text)
         self.stop = event.stop
-        self.prompt_scores = event.prompt_scores or self.prompt_scores
-        self.cached_tokens, self.finish_reason, self.error = event.cached_tokens, event.finish_reason, event.error
+        self.cached_tokens = event.cached_tokens
+        self.finish_reason = event.finish_reason
+        self.error = event.error
 
     @property
     def text(self) -> str:
@@ -108,5 +156,5 @@ class Completion:
 
     @property
     def prompt_logprobs(self) -> list[float | None]:
-        """One for each token of a scored prompt. Nothing predicts the first."""
+        """The logprob of each token of a scored prompt. The first is None, as nothing predicts it."""
         return [None, *(token.logprob for token in self.prompt_scores)]

@@ -11,33 +11,28 @@ import numpy as np
 from latentserve.kernels.masks import Ints, Mask
 from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.errors import RequestError
-from latentserve.service.engine.request import Request
+from latentserve.service.engine.request import SAMPLING_OPTIONS, Request, Sampling
 
-MAX_CUT_DISTANCE = 4096  # tokens that must go through each layer together
+MAX_SPAN_TOKENS = 4096  # that a mask may force through each layer together, as they see later tokens
 MAX_BIAS = 1e30  # times any penalty, it stays finite in fp32
-WHOLE = ("top_k", "top_logprobs", "prompt_logprobs")
-RANGES = {
-    **dict.fromkeys(("max_tokens", *WHOLE), (0, math.inf)),
-    **dict.fromkeys(("top_p", "min_p"), (0, 1)),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty"), (-2, 2)),
-    "temperature": (0, 1000),
-    "repetition_penalty": (0.001, 1000),
-}
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def check_request(request: Request, spec: ModelSpec, max_model_len: int, *, has_tokenizer: bool) -> None:
+    """Raise `RequestError` if this model cannot serve the request."""
     check_length(len(request.prompt), max_model_len)
-    _check_ranges(request)
+    _check_number("max_tokens", request.max_tokens, 0, math.inf)
+    _check_number("top_logprobs", request.top_logprobs, 0, math.inf, integer=True)
+    if request.prompt_logprobs is not None:
+        _check_number("prompt_logprobs", request.prompt_logprobs, 0, math.inf, integer=True)
     check_token_ids("prompt", request.prompt, spec.vocab_size)
     check_token_ids("stop_token_ids", request.stop_token_ids, spec.vocab_size)
-    check_token_ids("logit_bias", request.sampling.logit_bias, spec.vocab_size)
-    for token, bias in request.sampling.logit_bias.items():
-        _check_range("logit_bias", f"logit_bias[{token}]", bias, -math.inf, MAX_BIAS)
+    _check_sampling(request.sampling, spec.vocab_size)
     if not all(isinstance(stop, str) and stop for stop in request.stop):
         raise RequestError("stop", "stop must hold strings, none of them empty.")
     if request.stop and not has_tokenizer:
         raise RequestError("stop", "stop needs a tokenizer, and the model has none. Use stop_token_ids.")
-    if not isinstance(request.cache_salt, str) or re.search("[\ud800-\udfff]", request.cache_salt):
+    if not isinstance(request.cache_salt, str) or LONE_SURROGATE.search(request.cache_salt):
         raise RequestError("cache_salt", "cache_salt must be text.")
     _check_mask(request.mask, len(request.prompt), spec)
     if request.positions is not None:
@@ -45,6 +40,7 @@ def check_request(request: Request, spec: ModelSpec, max_model_len: int, *, has_
 
 
 def check_length(tokens: int, max_model_len: int, field: str = "prompt", *, at_least: bool = False) -> None:
+    """Refuse a prompt that is empty or too long. With `at_least`, `tokens` is only a lower bound of its length."""
     if not tokens:
         raise RequestError(field, f"{field} is empty. Send at least one token.")
     if tokens > max_model_len:
@@ -57,26 +53,28 @@ def check_length(tokens: int, max_model_len: int, field: str = "prompt", *, at_l
 
 
 def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
-    if not all(issubclass(kind, Integral) for kind in set(map(type, ids))):
+    if not all(issubclass(id_type, Integral) for id_type in set(map(type, ids))):
         raise RequestError(field, f"{field} must hold token ids, which are integers. The tokenizer makes them of text.")
     for extreme in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= extreme < vocab_size:
             raise RequestError(field, f"{field} has the token id {extreme}, outside 0 to {vocab_size - 1}.")
 
 
-def _check_ranges(request: Request) -> None:
-    values = vars(request) | vars(request.sampling)
-    for name, (low, high) in RANGES.items():
-        if values[name] is None and name == "prompt_logprobs":
-            continue
-        _check_range(name, name, values[name], low, high)
-        if name in WHOLE and not isinstance(values[name], Integral):
-            raise RequestError(name, f"{name} is {values[name]}, but must be an integer.")
+def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
+    for name, option in SAMPLING_OPTIONS.items():
+        _check_number(name, getattr(sampling, name), option.low, option.high, integer=option.is_integer)
+    check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
+    for token_id, bias in sampling.logit_bias.items():
+        _check_number("logit_bias", bias, -math.inf, MAX_BIAS, subscript=f"[{token_id}]")
 
 
-def _check_range(field: str, name: str, value: Any, low: float, high: float) -> None:
+def _check_number(
+    field: str, value: Any, low: float, high: float, *, integer: bool = False, subscript: str = ""
+) -> None:
     if value is None or isinstance(value, str) or not low <= value <= high:
-        raise RequestError(field, f"{name} is {value!r}, outside {low} to {high}.")
+        raise RequestError(field, f"{field}{subscript} is {value!r}, outside {low} to {high}.")
+    if integer and not isinstance(value, Integral):
+        raise RequestError(field, f"{field} is {value}, but must be an integer.")
 
 
 def _check_mask(mask: Mask, length: int, spec: ModelSpec) -> None:
@@ -87,11 +85,12 @@ def _check_mask(mask: Mask, length: int, spec: ModelSpec) -> None:
     if spec.recurrent and mask.document_starts is None:
         problem = "This model has recurrent layers, in which a token follows from all those before it in its document."
         raise RequestError("mask", f"{problem} It can honour only the causal and documents masks.")
-    if (distance := int(np.diff(mask.cuts).max(initial=0))) > MAX_CUT_DISTANCE:
+    longest_span = int(np.diff(mask.cuts).max(initial=0))
+    if longest_span > MAX_SPAN_TOKENS:
         raise RequestError(
             "mask",
-            f"The mask ties {distance} tokens together, and the limit is "
-            f"{MAX_CUT_DISTANCE}. Shorten the span in which tokens see later ones.",
+            f"The mask ties {longest_span} tokens together, and the limit is {MAX_SPAN_TOKENS}. "
+            "Shorten the span in which tokens see later ones.",
         )
     if mask.dense is not None and len(mask.dense) > 1:
         if spec.sparse:
@@ -101,17 +100,19 @@ def _check_mask(mask: Mask, length: int, spec: ModelSpec) -> None:
 
 
 def _check_positions(positions: Ints, length: int, spec: ModelSpec) -> None:
+    def refuse_first(is_wrong: Any, problem: str) -> None:
+        if is_wrong.any():
+            index = int(is_wrong.argmax())
+            raise RequestError(f"positions[{index}]", f"positions[{index}] is {positions[index].tolist()}, {problem}.")
+
     if positions.shape[1:] not in ((), (3,)) or not positions.ndim or not np.issubdtype(positions.dtype, np.integer):
         found = f"shape {list(positions.shape)} and type {positions.dtype}"
         raise RequestError("positions", f"positions has {found}, and needs an integer, or three, for each token.")
     if len(positions) != length:
         raise RequestError("positions", f"positions has {len(positions)} entries, and the prompt {length} tokens.")
     by_axis = positions.reshape(length, -1)
-    for token in np.flatnonzero(((by_axis < 0) | (by_axis >= spec.max_positions)).any(axis=1)):
-        message = f"positions[{token}] is {positions[token].tolist()}, outside 0 to {spec.max_positions - 1}."
-        raise RequestError(f"positions[{token}]", message)
-    for token in [] if spec.has_position_axes else np.flatnonzero((by_axis != by_axis[:, :1]).any(axis=1)):
-        message = (
-            f"positions[{token}] is {positions[token].tolist()}, but the model has no mrope_section to read three axes."
-        )
-        raise RequestError(f"positions[{token}]", message)
+    out_of_range = (by_axis < 0) | (by_axis >= spec.max_positions)
+    refuse_first(out_of_range.any(axis=1), f"outside 0 to {spec.max_positions - 1}")
+    if not spec.has_position_axes:
+        axes_differ = by_axis != by_axis[:, :1]
+        refuse_first(axes_differ.any(axis=1), "but the model has no mrope_section to read three axes")

@@ -89,7 +89,7 @@ def test_a_reference_is_charged_before_it_is_parsed(start, monkeypatch):
 def test_a_template_stops_when_its_client_leaves(start, monkeypatch):
     held, begun = start().ready(), threading.Event()
     endless = "{% for a in range(99999) %}{% for b in range(99999) %}{{ begin() or '' }}{% endfor %}{% endfor %}"
-    assert held.engine.dialect
+    assert held.engine.chat_format
     monkeypatch.setattr(template, "MAX_SECONDS", 100)
     monkeypatch.setattr(Tokenizer, "render_chat", lambda *_, **__: template.render(endless, [], {"begin": begun.set}))
     connection = held.send("/tokenize", messages=[USER])

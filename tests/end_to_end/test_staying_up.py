@@ -14,7 +14,7 @@ from latentserve.kernels.progress import doing
 from latentserve.model.chat import template as chat
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.stages.link import StageLost
+from latentserve.service.engine.pipeline.link import StageLost
 from tests.end_to_end.held import raw_request
 from tests.end_to_end.servers import wait_until
 from tests.end_to_end.soak_costly import PATTERNS, SLOW_TO_COMPILE
@@ -141,7 +141,7 @@ def test_many_choices_share_the_slots_and_keep_their_bits(start):
         shared = pool.submit(held.client.answer, "/v1/completions", **many)
         wait_until(lambda: held.steps == before + 5)
         short = held.open_request(prompt=[6], max_tokens=1)
-        wait_until(lambda: held.server.service.worker.inbox.qsize() or len(held.engine.answers) == 9)
+        wait_until(lambda: held.server.service.worker.inbox.qsize() or len(held.engine.outputs) == 9)
         turns.release(1000)
         assert shared.result()["choices"] == alone
     assert (short.recv(12), finished[0]) == (b"HTTP/1.1 200", 1)

@@ -48,5 +48,5 @@ def assert_near(actual, expected, tolerance=1e-3):
 
 
 def load_decoder(folder, backend, prefill_form="absorbed", cache_write="fused", kv_cache_dtype="auto", dummy=False):
-    forms = EngineOptions(prefill_form=prefill_form, cache_write=cache_write).forms
+    forms = EngineOptions(prefill_form=prefill_form, cache_write=cache_write).mla_options
     return load_folder(Path(folder), backend, mla_options=forms, int8_cache=kv_cache_dtype == "int8", dummy=dummy)

@@ -174,7 +174,7 @@ def test_only_kimis_byte_level_vocabulary_may_come_without_merges(tmp_path):
 
 def test_suppressed_tokens_are_among_the_recommended_settings(tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": [7, 9]}))
-    assert read_sampling_defaults(tmp_path) == {"logit_bias": {7: -100, 9: -100}}
+    assert read_sampling_defaults(tmp_path, {}) == {"logit_bias": {7: -100, 9: -100}}
 
 
 @pytest.mark.parametrize(

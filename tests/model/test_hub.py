@@ -216,7 +216,7 @@ def test_the_default_model_knows_its_commit_and_takes_an_adapter_for_its_source(
     )
     ours, theirs = (one.generate([Request([5, 6, 7], 8)])[0].tokens for one in (adapted, expected))
     assert [one.logprob for one in ours] == pytest.approx([one.logprob for one in theirs], abs=1e-4)
-    assert adapted.stock.origin.commit == FIRST
+    assert adapted.weights.registry.origin.commit == FIRST
 
 
 def test_a_part_downloads_only_its_own_shards(hub, tmp_path):

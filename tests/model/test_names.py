@@ -31,7 +31,7 @@ def test_serve_gives_a_named_model_as_it_is_and_keeps_the_bare_name(hub, monkeyp
 def test_the_defaults_name_is_a_draft_model_and_a_tokenizer(hub):
     write_llama(hub.files)
     engine = Engine.load(SOURCE, draft_model=DEFAULT, tokenizer=DEFAULT, attention_backend="reference")
-    assert engine.draft and engine.tokenizer.chat_template
+    assert engine.draft_model and engine.tokenizer.chat_template
     assert (hub.cache / "converted/HuggingFaceTB--SmolLM2-135M-Instruct/model/model.safetensors").exists()
 
 

@@ -142,7 +142,7 @@ def wander(own, matcher, seed):
     odds = np.array([30.0 if piece in (b'"', b"}", b"]", b",", b"</arg_value>") else 1 for piece in pieces])
     odds[[token for token, piece in enumerate(pieces) if piece in (b"a", b"b", b"1", b"\\", b"[", b"{")]] = 15
     for _ in range(400):
-        allowed = np.unpackbits(matcher.allowed().view(np.uint8), bitorder="little")[:320]
+        allowed = np.unpackbits(matcher.bitmask().view(np.uint8), bitorder="little")[:320]
         matcher.check()
         if allowed[2] and (matcher.complete or allowed.sum() == 1 or chance.random() < 0.5):
             return text.decode()

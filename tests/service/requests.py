@@ -50,7 +50,7 @@ def bits(completion):
 def run(engine, requests):
     completions = engine.generate([replace(one) for one in requests])
     engine.scheduler.audit()
-    assert engine.scheduler.usage == 0
+    assert engine.scheduler.kv_cache.usage == 0
     return completions
 
 

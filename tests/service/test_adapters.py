@@ -110,7 +110,7 @@ def test_a_converted_model_takes_an_adapter_for_its_source(tmp_path):
     source = write_llama(tmp_path / "llama", num_attention_heads=6, num_key_value_heads=2)
     convert(str(source), tmp_path / "converted")
     engine = load(tmp_path / "converted", dtype="float32")
-    engine.stock.origin = replace(engine.stock.origin, is_default=True)
+    engine.weights.registry.origin = replace(engine.weights.registry.origin, is_default=True)
     for settings in (ALL, {"target_modules": ["v_proj"], "modules_to_save": ["k_proj", "q_proj"]}):
         model = trained(source, tmp_path / "adapter", **settings)
         engine.update_weights(tmp_path / "adapter")
@@ -134,7 +134,7 @@ def test_eight_in_a_batch_give_their_own_bits_and_the_base_keeps_its(
     engine = eager(load(model, **options, threads=2, max_num_batched_tokens=23, kv_cache_tokens=512))
     for _ in range(2):
         assert list(map(bits, run(engine, asked))) == expected
-    assert engine.speculator.accepted and engine.scheduler.totals.prefix_cache_hits
+    assert engine.speculator.num_accepted_tokens and engine.scheduler.stats.prefix_cache_hits
 
 
 def test_a_step_too_small_for_bf16_still_moves_the_logprobs(checkpoint, tmp_path):
@@ -164,7 +164,7 @@ def test_requests_keep_the_adapter_that_they_came_to(checkpoint, tmp_path):
         if count == 0:
             engine.load_adapter("a", second)
             engine.unload_adapter("a")
-    assert bits(completion) == expected and not engine.stock.adapters
+    assert bits(completion) == expected and not engine.weights.registry.adapters
     engine.add(asked)
     assert [event.error_field for event in engine.step()] == ["model"]
 

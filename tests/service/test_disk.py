@@ -10,7 +10,7 @@ import pytest
 from filelock import FileLock
 
 from latentserve.model.errors import ModelError
-from latentserve.service.engine.disk.folder import Folder
+from latentserve.service.engine.kv_cache.disk import BoundedFolder
 from latentserve.service.engine.request import Request
 from tests.service.requests import alone, bits, request, run, tokens
 
@@ -23,7 +23,7 @@ def restart(new_engine, tmp_path):
     def answers(requests, kind="dense", **options):
         engine = new_engine(kind, prefix_cache_dir=str(tmp_path), **options)
         completions = run(engine, requests)
-        engine.shelf.writer.shutdown()
+        engine.disk_store.writer.shutdown()
         return completions
 
     return answers
@@ -49,7 +49,7 @@ def test_a_later_turn_hits_after_a_restart_with_the_same_bits(new_engine, restar
 def test_pages_outlive_eviction(new_engine, tmp_path):
     engine = new_engine(prefix_cache_dir=str(tmp_path), kv_cache_tokens=336)
     (first,) = run(engine, [ASKED])
-    engine.shelf.writer.submit(int).result()
+    engine.disk_store.writer.submit(int).result()
     run(engine, [request(320, seed=1)])
     (again,) = run(engine, [ASKED])
     assert (again.cached_tokens, bits(again)) == (288, bits(first))
@@ -84,10 +84,10 @@ def test_two_servers_keep_one_folder_to_its_size_under_ten_times_as_much(new_eng
     engines = [new_engine(prefix_cache_dir=str(tmp_path), prefix_cache_gb=3e-4) for _ in range(2)]
     for seed in range(20):
         run(engines[seed % 2], [request(300, seed)])
-        with engines[0].shelf.folder.lock:
+        with engines[0].disk_store.folder.lock:
             assert sum(path.stat().st_blocks * 512 for path in (tmp_path / "latentserve-pages").iterdir()) <= 3e5
     for engine in engines:
-        engine.shelf.writer.submit(int).result()
+        engine.disk_store.writer.submit(int).result()
     assert run(engines[0], [request(300, 19)])[0].cached_tokens and (tmp_path / "latentserve-pages" / MINE).exists()
 
 
@@ -95,10 +95,10 @@ def test_steps_go_on_while_a_write_hangs_and_a_page_that_was_reused_meanwhile_is
     new_engine, tmp_path, restart
 ):
     engine, stuck = new_engine(prefix_cache_dir=str(tmp_path), kv_cache_tokens=336), threading.Event()
-    engine.shelf.writer.submit(stuck.wait)
+    engine.disk_store.writer.submit(stuck.wait)
     first, _ = run(engine, [ASKED]) + run(engine, [Request(tokens(330, 1), 1)])
     stuck.set()
-    engine.shelf.writer.shutdown()
+    engine.disk_store.writer.shutdown()
     (again,) = restart([ASKED])
     assert (again.cached_tokens, bits(again)) == (0, bits(first))
 
@@ -112,7 +112,7 @@ def test_a_full_disk_is_one_line_in_the_log(restart, monkeypatch, caplog):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(Folder, "write", full)
+    monkeypatch.setattr(BoundedFolder, "write", full)
     with caplog.at_level(logging.WARNING):
         assert restart([ASKED])[0].finish_reason == "length"
     assert caplog.text.count("No space left") == 1
@@ -127,10 +127,10 @@ def test_a_folder_that_cannot_be_made_stops_the_start(new_engine, tmp_path):
 def test_a_lock_that_another_process_keeps_is_given_up_on_and_is_tried_again_later(
     new_engine, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("latentserve.service.engine.disk.folder.LOCK_PATIENCE", 0.1)
+    monkeypatch.setattr("latentserve.service.engine.kv_cache.disk.LOCK_TIMEOUT", 0.1)
     with FileLock(tmp_path / "latentserve-pages" / "lock"):
         run(engine := new_engine(prefix_cache_dir=str(tmp_path)), [ASKED])
-        assert engine.shelf.flush(60) and not files(tmp_path)
+        assert engine.disk_store.flush(60) and not files(tmp_path)
     assert caplog.text.count("another process keeps its lock") == 1
     run(engine, [request(40, seed=1)])
-    assert engine.shelf.flush(60) and files(tmp_path)
+    assert engine.disk_store.flush(60) and files(tmp_path)

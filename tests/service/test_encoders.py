@@ -4,7 +4,7 @@ import torch
 
 from latentserve.model.encoders.encoder import EncoderInput
 from latentserve.model.errors import ModelError
-from latentserve.service.engine.embedder import Texts, load_encoders
+from latentserve.service.engine.embedder import EncodeRequest, load_encoders
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.options import EngineOptions
@@ -41,7 +41,7 @@ def test_a_vector_has_the_same_bits_alone_together_and_in_pieces(tmp_path, kind,
     folder = write_encoder(tmp_path, kind, MEAN)
     one, other = (embedder(folder, shared_backend("cpu", "auto", threads=n, quantization=quantization)) for n in (1, 3))
     expected = np.concatenate([one.encode([text]) for text in texts_of(folder)])
-    for other.piece in (1000, 23):
+    for other.step_tokens in (1000, 23):
         assert np.array_equal(other.encode(texts_of(folder)), expected)
     assert one.fingerprint == other.fingerprint and one.fingerprint.settings["quantization"] == (
         quantization and "int8"
@@ -57,13 +57,17 @@ def test_a_saved_truncate_dim_cuts_the_normalised_vector(tmp_path):
 
 def test_a_query_passes_an_index_and_a_cancelled_one_is_dropped(tmp_path):
     own = embedder(write_encoder(tmp_path, "bert", MEAN), shared_backend("cpu"))
-    own.piece, index, query = 20, Texts([EncoderInput([5] * 10)] * 100), Texts([EncoderInput([6] * 10)])
+    own.step_tokens, index, query = (
+        20,
+        EncodeRequest([EncoderInput([5] * 10)] * 100),
+        EncodeRequest([EncoderInput([6] * 10)]),
+    )
     own.queue.extend([index, query])
     while not query.future.done():
         own.step()
     index.future.cancel()
     own.step()
-    assert (index.taken, own.busy) == (1, False)
+    assert (index.num_started, own.busy) == (1, False)
 
 
 def test_what_cannot_be_honoured_is_named(checkpoint, tmp_path):

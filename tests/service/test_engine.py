@@ -97,8 +97,8 @@ def test_nan_logits_fail_their_own_request_alone(new_engine):
     engine, others = new_engine(), [request(20, 1), request(30, 2)]
     poisoned = request(16)
     run(engine, [poisoned])
-    (entry,) = engine.scheduler.pool.cached.values()
-    engine.runner.cache[0].rows[entry.page] = math.nan
+    (entry,) = engine.scheduler.kv_cache.full.pool.cached.values()
+    engine.executor.runner.cache[0].rows[entry.page] = math.nan
     failed, *rest = run(engine, [request(20), *others])
     assert (failed.finish_reason, "NaN" in failed.error) == ("error", True)
     assert list(map(bits, rest)) == alone(new_engine(), others)

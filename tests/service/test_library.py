@@ -39,7 +39,7 @@ def test_an_engine_loaded_in_inference_mode_runs_outside_it(checkpoint):
 def test_a_dropped_engine_is_freed_at_once_even_if_its_backend_lives_on(new_engine):
     engine = new_engine()
     engine.generate([request(20)])
-    cache = weakref.ref(engine.runner.cache[0].rows)
+    cache = weakref.ref(engine.executor.runner.cache[0].rows)
     gc.disable()
     try:
         del engine

@@ -45,5 +45,7 @@ def test_the_pool_takes_a_quarter_of_what_the_limit_leaves(limited, monkeypatch,
     available = machine.available_memory(limited)
     assert available == 2_000_000
     monkeypatch.setattr(machine, "available_memory", lambda: available)
-    assert new_engine(kv_cache_tokens=None).scheduler.pool.num_pages == 217  # 144 bytes a token, 16 tokens a page
-    assert new_engine(kv_cache_tokens=None, enable_weight_updates=True).scheduler.pool.num_pages < 200
+    assert (
+        new_engine(kv_cache_tokens=None).scheduler.kv_cache.full.pool.num_pages == 217
+    )  # 144 bytes a token, 16 tokens a page
+    assert new_engine(kv_cache_tokens=None, enable_weight_updates=True).scheduler.kv_cache.full.pool.num_pages < 200

@@ -3,11 +3,12 @@
 import pytest
 
 from latentserve.model.families.registry import read_model_spec
+from latentserve.service.engine.kv_cache.groups import FullAttentionGroup
+from latentserve.service.engine.kv_cache.manager import KVCacheManager
+from latentserve.service.engine.pacing import PrefillPacer
 from latentserve.service.engine.request import Request, Token
-from latentserve.service.engine.scheduling.pace import Pace
-from latentserve.service.engine.scheduling.page_pool import PagePool
-from latentserve.service.engine.scheduling.scheduler import Scheduler
-from latentserve.service.engine.scheduling.sequence import Sequence
+from latentserve.service.engine.scheduler import Scheduler
+from latentserve.service.engine.sequence import Sequence
 
 
 @pytest.fixture
@@ -15,8 +16,8 @@ def machine(checkpoint):
     class Machine:
         def __init__(self):
             self.scheduler, self.pace = (
-                Scheduler(PagePool(1000, 16), 512, 64),
-                Pace(read_model_spec(checkpoint("dense")), 6),
+                Scheduler(KVCacheManager(FullAttentionGroup(1000, 16)), 512, 64),
+                PrefillPacer(read_model_spec(checkpoint("dense")), 6),
             )
             self.pace.work_per_key = 1 / 1000
 
@@ -25,10 +26,12 @@ def machine(checkpoint):
             return sequence
 
         def step(self, hiccup=0):
-            plan = self.scheduler.schedule(self.pace.allowance)
-            ms = 10 + 0.5 * sum(count * (1 + one.rows_cached / 1000) for one, count in plan.items())
+            plan = self.scheduler.schedule(self.pace.prefill_limit)
+            ms = 10 + 0.5 * sum(count * (1 + one.num_computed_tokens / 1000) for one, count in plan.items())
             self.pace.observe(plan, (ms + hiccup) / 1000)
-            self.scheduler.record(plan, {one: [Token(0, 0)] for one, count in plan.items() if count == one.owed})
+            self.scheduler.update(
+                plan, {one: [Token(0, 0)] for one, count in plan.items() if count == one.num_uncomputed_tokens}
+            )
             return plan, ms
 
     return Machine()
@@ -46,7 +49,7 @@ def test_streams_wait_a_few_times_their_usual_gap_at_any_depth(machine, streams,
     for _ in range(5):
         machine.step()
     long, gaps = machine.add(3000), []
-    while long.owed > 1:
+    while long.num_uncomputed_tokens > 1:
         gaps.append(machine.step(hiccup=200 * (len(gaps) % 10 == 9))[1])
     assert 1.5 * usual < min(gaps[10:-1]) and max(gaps) < 2.5 * usual
 
@@ -66,7 +69,7 @@ def test_a_new_server_learns_its_pace_in_a_burst(machine):
 
 
 def test_the_flag_stays_the_ceiling(machine):
-    machine.scheduler.token_budget = 10
+    machine.scheduler.max_num_batched_tokens = 10
     stream = machine.add(4)
     machine.step(), machine.step()
     long = machine.add(1500)

@@ -23,12 +23,12 @@ def test_alone_together_warm_and_preempted(new_engine, kind):
     requests = mixed_requests(32)
     expected = alone(new_engine(kind, enable_prefix_caching=False), requests)
     engine, cramped = new_engine(kind), new_engine(kind, kv_cache_tokens=256)
-    cramped.pace.allowance = None  # so that whether it runs out of pages does not depend on the clock
+    cramped.pacer.prefill_limit = None  # so that whether it runs out of pages does not depend on the clock
     together, warm = run(engine, requests), run(engine, requests)
     assert all(completion.cached_tokens for completion in warm[::4])
     for completions in (together, warm, run(cramped, requests)):
         assert list(map(bits, completions)) == expected
-    assert cramped.scheduler.totals.preemptions
+    assert cramped.scheduler.stats.preemptions
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_every_format_alone_together_warm_preempted_and_scored(new_engine, kind,
     requests = [request(760, max_tokens=20, sampling=Sampling(1.0, seed=3), top_logprobs=2), *mixed_requests(12)]
     expected, engine = alone(new(enable_prefix_caching=False), requests), new(threads=5, max_num_batched_tokens=37)
     cramped = new(kv_cache_tokens=800)
-    cramped.pace.allowance = None
+    cramped.pacer.prefill_limit = None
     for completions in (run(engine, requests), run(engine, requests), run(cramped, requests)):
         assert list(map(bits, completions)) == expected
     ids = [*requests[0].prompt, *(token.id for token in completions[0].tokens)]
@@ -88,7 +88,7 @@ def test_every_family_quantised_alone_and_together_with_guesses(new_engine, monk
     guess_from(monkeypatch, texts, wrong=0.3)
     engine = eager(new(threads=2, max_num_batched_tokens=37))
     assert list(map(bits, run(engine, requests))) == expected
-    assert 0 < engine.speculator.accepted < engine.speculator.guessed
+    assert 0 < engine.speculator.num_accepted_tokens < engine.speculator.num_draft_tokens
 
 
 @pytest.mark.parametrize("kind", ["experts", "gemma3_text", "qwen3_next"])
@@ -105,7 +105,7 @@ def test_a_long_span_yields_to_a_stream_and_keeps_the_bits_of_one_step(new_engin
     tied = Request(tokens(1000), 3, mask=masks.bidirectional(1000, [[0, 1000]]), prompt_logprobs=1)
     expected = alone(new_engine(kind, max_num_batched_tokens=1000), [tied])
     engine, stream, answer = new_engine(kind), request(5, max_tokens=1000), Completion(tied)
-    engine.pace.allowance = lambda *_: 8
+    engine.pacer.prefill_limit = lambda *_: 8
     layer, rows = type(engine.decoder.layers[0]), []
     monkeypatch.setattr(layer, "forward", partialmethod(counting, layer.forward, rows))
     engine.add(stream)

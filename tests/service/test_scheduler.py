@@ -1,14 +1,16 @@
 from types import SimpleNamespace
 
 from latentserve.kernels import masks
+from latentserve.service.engine.kv_cache.groups import FullAttentionGroup
+from latentserve.service.engine.kv_cache.manager import KVCacheManager
+from latentserve.service.engine.kv_cache.page_pool import PagePool
 from latentserve.service.engine.request import Request, Token
-from latentserve.service.engine.scheduling.page_pool import PagePool
-from latentserve.service.engine.scheduling.scheduler import MAX_OVERTAKEN, Scheduler
-from latentserve.service.engine.scheduling.sequence import Sequence
+from latentserve.service.engine.scheduler import MAX_OVERTAKEN, Scheduler
+from latentserve.service.engine.sequence import Sequence
 
 
 def scheduler_of(*prompts, pages=100, budget=8, max_sequences=8):
-    scheduler = Scheduler(PagePool(pages, page_size=4), budget, max_sequences)
+    scheduler = Scheduler(KVCacheManager(FullAttentionGroup(pages, page_size=4)), budget, max_sequences)
     return scheduler, *(add(scheduler, prompt) for prompt in prompts)
 
 
@@ -18,8 +20,10 @@ def add(scheduler, prompt, **fields):
 
 
 def step(scheduler):
-    plan = scheduler.schedule() | scheduler.ties
-    scheduler.record(plan, {sequence: [Token(0, 0.0)] for sequence, rows in plan.items() if rows == sequence.owed})
+    plan = scheduler.schedule() | scheduler.layerwise_prefills
+    scheduler.update(
+        plan, {sequence: [Token(0, 0.0)] for sequence, rows in plan.items() if rows == sequence.num_uncomputed_tokens}
+    )
     scheduler.audit()
     return plan
 
@@ -55,13 +59,13 @@ def test_a_chunk_ends_at_a_cut_even_past_the_budget():
 def test_a_second_choice_waits_for_the_first_ones_pages():
     scheduler, first, second = scheduler_of(list(range(14)), list(range(14)))
     assert [step(scheduler) for _ in range(3)] == [{first: 8}, {first: 6}, {first: 1, second: 2}]
-    assert second.pages[:3] == first.pages[:3]
+    assert second.kv.pages[:3] == first.kv.pages[:3]
 
 
 def test_the_youngest_is_preempted_and_comes_back():
     scheduler, old, young = scheduler_of([1] * 4, [2] * 4, pages=4)
     assert [len(step(scheduler)) for _ in range(6)] == [2, 2, 2, 2, 2, 1]
-    assert (scheduler.waiting, scheduler.totals.preemptions) == ([young], 1)
+    assert (scheduler.waiting, scheduler.stats.preemptions) == ([young], 1)
     scheduler.remove(old)
     assert step(scheduler) == {young: 5}  # its first page was still cached
 
@@ -142,12 +146,12 @@ def test_costly_grammars_take_turns_while_the_rest_run_in_every_step():
 
 
 def test_the_least_recently_used_page_is_evicted_first():
-    pool = PagePool(num_pages=3, page_size=4)
+    pool = PagePool(num_pages=3)
     pages = [pool.allocate() for _ in range(3)]
     for key, page in zip((b"a", b"b", b"c"), pages, strict=True):
-        pool.publish(key, page)
-        pool.release([page])
-    pool.release([pool.share(pages[0])])
+        pool.cache(key, page)
+        pool.free([page])
+    pool.free([pool.share(b"a")])
     assert pool.allocate() == pages[1]
     assert set(pool.cached) == {b"a", b"c"}
 
@@ -155,7 +159,7 @@ def test_the_least_recently_used_page_is_evicted_first():
 def test_a_span_past_the_budget_is_set_aside_and_others_go_on():
     scheduler, stream = scheduler_of([1], budget=4)
     long, middling, short = (add(scheduler, [n] * n, mask=masks.bidirectional(n, [[0, n]])) for n in (20, 11, 10))
-    assert (scheduler.schedule(), scheduler.ties) == ({stream: 1}, {long: 20, short: 10})
+    assert (scheduler.schedule(), scheduler.layerwise_prefills) == ({stream: 1}, {long: 20, short: 10})
     scheduler.remove(long)
     scheduler.remove(short)
-    assert (scheduler.schedule(), scheduler.ties) == ({stream: 1}, {middling: 11})
+    assert (scheduler.schedule(), scheduler.layerwise_prefills) == ({stream: 1}, {middling: 11})

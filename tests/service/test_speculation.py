@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
@@ -14,8 +14,8 @@ from latentserve.model.errors import ModelError
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.grammar.matcher import GrammarCompiler
 from latentserve.service.engine.request import Request, Sampling
-from latentserve.service.engine.speculation.lookup import Lookup
-from latentserve.service.engine.speculation.row_costs import RowCosts
+from latentserve.service.engine.spec_decode.ngram import NgramProposer
+from latentserve.service.engine.spec_decode.speculator import StepCostModel
 from tests.model.checkpoints import write_sentencepiece
 from tests.service.requests import MASKS, alone, bits, request, run, tokens
 
@@ -32,19 +32,19 @@ SCHEMA = {
 }
 
 
-class FreeRows(RowCosts):
+class FreeRows(StepCostModel):
     """So that what is guessed does not depend on the clock."""
 
     def ratio(self, rows, plain_rows):
         return 1.0
 
-    def affords(self, shape, gain):
+    def is_worth_recording(self, shape, gain):
         return True
 
 
 def eager(engine):
-    engine.speculator.costs, engine.pace.allowance = FreeRows(1), None
-    engine.speculator._draft_share = lambda: 0.0
+    engine.speculator.costs, engine.pacer.prefill_limit = FreeRows(1), None
+    engine.speculator._draft_model_cost = lambda: 0.0
     return engine
 
 
@@ -57,7 +57,7 @@ def guess_from(monkeypatch, texts, wrong=0.0, wrong_token=None):
         for token in [*text[len(so_far) :], 5, 6, 7]:
             yield (wrong_token or (token + 1) % 300 if chance.random() < wrong else token), 32
 
-    monkeypatch.setattr(Lookup, "continuation", continuation)
+    monkeypatch.setattr(NgramProposer, "propose", continuation)
 
 
 def grammar_for(engine):
@@ -94,6 +94,7 @@ def test_any_guesser_gives_the_plain_answer(new_engine, kind, options):
         return request(length, **fields)
 
     @settings(max_examples=25)
+    @example([request(15, seed, max_tokens=45) for seed in range(3)], 0.2, 7)  # too few pages, so one is preempted
     @given(st.lists(requests(), min_size=1, max_size=4), st.sampled_from([0, 0.2, 1]), st.sampled_from([7, 9, 64]))
     def check(asked, wrong, pages):
         expected = alone(plain, asked)
@@ -106,9 +107,9 @@ def test_any_guesser_gives_the_plain_answer(new_engine, kind, options):
             assert list(map(bits, run(engine, asked))) == expected
             later = run(engine, sequels)
             assert list(map(bits, later)) == alone(plain, sequels)
-        totals["accepted"] += engine.speculator.accepted
-        totals["rejected"] += engine.speculator.guessed - engine.speculator.accepted
-        totals["preempted"] += engine.scheduler.totals.preemptions
+        totals["accepted"] += engine.speculator.num_accepted_tokens
+        totals["rejected"] += engine.speculator.num_draft_tokens - engine.speculator.num_accepted_tokens
+        totals["preempted"] += engine.scheduler.stats.preemptions
         totals["cached"] += sum(completion.cached_tokens for completion in later)
 
     check()
@@ -157,16 +158,16 @@ def test_tokens_that_a_grammar_forces_are_guessed(new_engine):
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, monkeypatch):
-    monkeypatch.setattr(Lookup, "continuation", lambda *_: iter(()))
+    monkeypatch.setattr(NgramProposer, "propose", lambda *_: iter(()))
     plain = Engine.load(checkpoint("llama"), kv_cache_tokens=256, speculative_tokens=0)
     engine = eager(Engine.load(checkpoint("llama"), kv_cache_tokens=256, draft_model=checkpoint("llama")))
     engine.warm_up()
-    engine.draft.runner.cache[0].rows.fill_(math.nan)
+    engine.draft_model.runner.cache[0].rows.fill_(math.nan)
     # Later ones start on cached pages, and on pages that others have used.
     for asked in ([request(40, max_tokens=30)], [request(50 + i, i % 2, max_tokens=40) for i in range(4)]) * 2:
-        before = eager(engine).speculator.guessed
+        before = eager(engine).speculator.num_draft_tokens
         assert list(map(bits, run(engine, asked))) == alone(plain, asked)
-        assert engine.speculator.accepted == engine.speculator.guessed > before + 10
+        assert engine.speculator.num_accepted_tokens == engine.speculator.num_draft_tokens > before + 10
 
 
 def test_a_draft_of_another_family_changes_no_bit(checkpoint):
@@ -174,7 +175,7 @@ def test_a_draft_of_another_family_changes_no_bit(checkpoint):
     asked = [request(20 + 9 * i, i % 2, list(MASKS)[i], 30, sampling=SAMPLINGS[i % 3]) for i in range(6)]
     plain = Engine.load(checkpoint("experts"), kv_cache_tokens=160, speculative_tokens=0)
     assert list(map(bits, run(engine, asked))) == alone(plain, asked)
-    assert engine.speculator.guessed > engine.speculator.accepted
+    assert engine.speculator.num_draft_tokens > engine.speculator.num_accepted_tokens
 
 
 def test_a_draft_with_another_tokenizer_is_refused(checkpoint, tmp_path):
@@ -185,7 +186,7 @@ def test_a_draft_with_another_tokenizer_is_refused(checkpoint, tmp_path):
 
 def test_lookup_takes_the_longest_match_and_then_the_latest():
     def guesses(text):
-        return list(islice(Lookup().continuation(text), 4))
+        return list(islice(NgramProposer().propose(text), 4))
 
     assert guesses([1, 2, 3, 4, 9, 3, 5, 1, 2, 3]) == [(4, 3), (9, 4), (3, 5), (5, 6)]
     assert guesses([3, 4, 3, 5, 3]) == [(5, 1), (3, 2), (5, 3), (3, 4)]
@@ -194,14 +195,14 @@ def test_lookup_takes_the_longest_match_and_then_the_latest():
 
 @pytest.mark.parametrize("step", [1, 7, 300])
 def test_lookup_finds_a_far_match_however_the_tokens_came(step):
-    text, lookup = [*tokens(1000), *tokens(1000, seed=1), *tokens(20)[10:]], Lookup()
+    text, lookup = [*tokens(1000), *tokens(1000, seed=1), *tokens(20)[10:]], NgramProposer()
     for end in range(5, len(text), step):
-        next(lookup.continuation(text[:end]), None)
-    assert next(lookup.continuation(text)) == (tokens(21)[20], 10)
+        next(lookup.propose(text[:end]), None)
+    assert next(lookup.propose(text)) == (tokens(21)[20], 10)
 
 
 def test_row_costs_are_learned_through_drift_and_a_stall():
-    costs, true = RowCosts(12), {1: 1, 2: 1.35, 4: 2.1}
+    costs, true = StepCostModel(12), {1: 1, 2: 1.35, 4: 2.1}
     for step in range(120):
         rows = (1, 2, 1, 4)[step % 4]
         costs.observe(rows, 1, rows, true[rows] * 1.005**step * (30 if step == 50 else 1))
@@ -209,9 +210,9 @@ def test_row_costs_are_learned_through_drift_and_a_stall():
 
 
 def test_a_new_shape_waits_until_it_would_have_paid():
-    costs = RowCosts(12)
-    assert [costs.affords("small", 0.6) for _ in range(3)] == [False, False, True]
-    assert costs.affords("large", 4)
+    costs = StepCostModel(12)
+    assert [costs.is_worth_recording("small", 0.6) for _ in range(3)] == [False, False, True]
+    assert costs.is_worth_recording("large", 4)
 
 
 def test_costly_rows_or_a_run_of_misses_stop_the_guessing(new_engine, monkeypatch):
@@ -220,8 +221,8 @@ def test_costly_rows_or_a_run_of_misses_stop_the_guessing(new_engine, monkeypatc
     missing.speculator.costs.ratio = lambda rows, plain: 1 + 0.2 * (rows - plain)
     costly.speculator.costs.ratio = lambda rows, plain: rows / plain
     run(missing, [asked := request(5, max_tokens=100)])
-    so_far = missing.speculator.guessed
+    so_far = missing.speculator.num_draft_tokens
     run(missing, [replace(asked, max_tokens=300)])
     run(costly, [asked])
-    assert 0 < so_far <= missing.speculator.guessed - so_far < 2 * so_far
-    assert costly.speculator.guessed == 0
+    assert 0 < so_far <= missing.speculator.num_draft_tokens - so_far < 2 * so_far
+    assert costly.speculator.num_draft_tokens == 0

@@ -14,9 +14,9 @@ from latentserve.kernels import masks
 from latentserve.model.errors import ModelError
 from latentserve.model.families.registry import read_model_spec
 from latentserve.service.diagnostics.same_bits import agreements
+from latentserve.service.engine.memory_plan import partition_layers
+from latentserve.service.engine.pipeline.link import Link
 from latentserve.service.engine.request import Request
-from latentserve.service.engine.stages.link import Link
-from latentserve.service.engine.stages.split import split
 from tests.conftest import shared_backend
 from tests.kernels.test_cpu import NARROWER, x86_only
 from tests.model.adapters import changed, nudged, trained
@@ -38,12 +38,12 @@ def test_stages_give_the_releases_digests(stages, kind, quantization):
 
 def check_traffic(folder, stages, monkeypatch):
     engine = load(folder, pipeline_parallel_size=stages, kv_cache_tokens=176, max_num_seqs=6, snapshot_gb=5e-5)
-    flights, land = [], engine._land
-    engine._land = lambda flight: flights.append(len(engine._flights)) or land(flight)
+    flights, land = [], engine._collect
+    engine._collect = lambda flight: flights.append(len(engine._in_flight)) or land(flight)
 
     def again(budget, *_):
         engine.options = replace(engine.options, max_num_batched_tokens=budget)
-        engine.forget(None)
+        engine.reset()
         return engine
 
     solitary = load(folder, enable_prefix_caching=False, speculative_tokens=0)
@@ -80,7 +80,7 @@ def test_ties_schemas_drafts_adapters_and_updates(checkpoint, tmp_path, kind):
         assert list(map(bits, run(staged, asked))) == alone(one, asked)
     with pytest.raises(ModelError, match="NaN"):
         staged.update_weights(nudged(checkpoint(kind), tmp_path / "nan", torch.nan))
-    assert staged.speculator.guessed and alone(staged, asked[:4]) == alone(one, asked[:4])
+    assert staged.speculator.num_draft_tokens and alone(staged, asked[:4]) == alone(one, asked[:4])
     staged.close()
 
 
@@ -118,7 +118,7 @@ def test_layers_are_shared_out_by_memory(tmp_path, checkpoint):
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 10, "max_position_embeddings": 8}))
 
     def parts(*memories, folder=tmp_path):
-        return list(map(str, split(read_model_spec(folder), shared_backend("cpu"), memories)))
+        return list(map(str, partition_layers(read_model_spec(folder), shared_backend("cpu"), memories)))
 
     assert parts(1, 1) == ["the embedding and layers 0 to 4", "layers 5 to 9 and the head"]
     assert parts(1, 3, 2) == ["the embedding and layers 0 to 0", "layers 1 to 6", "layers 7 to 9 and the head"]
@@ -131,9 +131,9 @@ def test_a_lost_stage_aborts_the_transfers_between_cards():
     store = torch.distributed.HashStore()
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda rank: Link(store, rank, 2, "127.0.0.1", torch.device("cpu")), range(2))
-    first._cards = Mock()
-    second._pulse = Mock(**{"recv.side_effect": RuntimeError("connection reset")})
+    first._nccl_group = Mock()
+    second._heartbeat_group = Mock(**{"recv.side_effect": RuntimeError("connection reset")})
     assert first.ended.result(timeout=30) == "Stage 1 has stopped, or cannot be reached."
     first.close()
     second.close()
-    first._cards.abort.assert_called_once_with()
+    first._nccl_group.abort.assert_called_once_with()

@@ -28,10 +28,10 @@ def test_alone_together_warm_preempted_and_a_token_at_a_time(new_engine, kind):
     requests = [*(request(20, seed, max_tokens=60) for seed in (5, 6, 7)), *mixed_requests(16, RECURRENT_MASKS)]
     expected = alone(new_engine(kind, enable_prefix_caching=False), requests)
     engine, cramped = new_engine(kind, threads=2), new_engine(kind, kv_cache_tokens=192)
-    cramped.pace.allowance = None
+    cramped.pacer.prefill_limit = None
     for one in (engine, new_engine(kind, max_num_batched_tokens=1), cramped, engine):
         assert list(map(bits, completions := run(one, requests))) == expected
-    assert cramped.scheduler.totals.preemptions and any(completion.cached_tokens for completion in completions)
+    assert cramped.scheduler.stats.preemptions and any(completion.cached_tokens for completion in completions)
 
 
 @pytest.mark.parametrize("dropped", [0, 60], ids=["whole answers", "template drops reasoning"])
@@ -60,14 +60,14 @@ def test_choices_of_one_prompt_read_it_once(new_engine):
 def test_snapshots_keep_to_their_budget_among_ten_times_as_many_chats(new_engine):
     engine = new_engine(KIND, snapshot_gb=6.5 * STATE_BYTES / 1e9, max_num_seqs=4)
     run(engine, [request(70, seed, max_tokens=20) for seed in range(60)])
-    assert sum(tensor.nbytes for tensor in engine.runner.cache[0].tensors) == (4 + 6) * STATE_BYTES
+    assert sum(tensor.nbytes for tensor in engine.executor.runner.cache[0].tensors) == (4 + 6) * STATE_BYTES
     assert run(engine, [request(70, 59)])[0].cached_tokens == 32
 
 
 def test_seats_are_as_many_as_have_room_for_their_states(new_engine, monkeypatch):
     monkeypatch.setattr("latentserve.service.engine.machine.free_memory", lambda device: 24 * STATE_BYTES)
     engine = new_engine(KIND)
-    assert (engine.scheduler.max_sequences, engine.runner.pages.states) == (6, 6 + 3)
+    assert (engine.scheduler.max_num_seqs, engine.executor.runner.pages.states) == (6, 6 + 3)
 
 
 def test_an_answer_of_guessed_tokens_leaves_a_right_snapshot(new_engine, monkeypatch):
@@ -76,21 +76,24 @@ def test_an_answer_of_guessed_tokens_leaves_a_right_snapshot(new_engine, monkeyp
     guess_from(monkeypatch, [text], wrong=0.1)
     run(engine := eager(new_engine(KIND)), [first])
     (again,) = run(engine, [second := asking([*text, 5, 6])])
-    assert (again.cached_tokens, [bits(again)]) == (96, alone(plain, [second])) and engine.speculator.accepted > 40
+    assert (again.cached_tokens, [bits(again)]) == (
+        96,
+        alone(plain, [second]),
+    ) and engine.speculator.num_accepted_tokens > 40
 
 
 def test_a_guess_whose_logits_are_nan_costs_the_state_and_not_the_answer(new_engine, monkeypatch):
     (expected,) = run(new_engine(KIND, speculative_tokens=0), [asked := request(40, max_tokens=30)])
     guess_from(monkeypatch, [[*asked.prompt, *ids(expected)]])
     engine = eager(new_engine(KIND))
-    real, spoiled = engine.runner.run, []
+    real, spoiled = engine.executor.runner.execute, []
 
     def spoiling(*arguments):
         predicted = real(*arguments)
         spoiled.extend(one for one in predicted if len(one) > 1)
         return [[token._replace(logprob=math.nan) for token in one] if len(one) > 1 else one for one in predicted]
 
-    engine.runner.run = spoiling
+    engine.executor.runner.execute = spoiling
     assert bits(run(engine, [asked])[0]) == bits(expected) and len(spoiled) == 1
 
 
@@ -100,16 +103,16 @@ def test_a_hybrid_draft_goes_back_over_its_wrong_guesses(checkpoint):
     engine, plain = eager(Engine.load(folder, draft_model=folder, **settings)), Engine.load(folder, **settings)
     barred = dict.fromkeys(ids(run(plain, [request(20, max_tokens=200)])[0])[::3], -math.inf)
     asked = request(20, max_tokens=120, sampling=Sampling(logit_bias=barred))
-    (answer,), guess, drafted = run(plain, [asked]), engine.draft.guess, {}
+    (answer,), guess, drafted = run(plain, [asked]), engine.draft_model.propose, {}
 
     def noting(sequences):
         for sequence, own in (guesses := guess(sequences)).items():
-            drafted[tuple(engine.draft.shadows[sequence].own.token_ids[:-1])] = own.token
+            drafted[tuple(engine.draft_model.states[sequence].sequence.token_ids[:-1])] = own.id
         return guesses
 
-    engine.draft.guess = noting
+    engine.draft_model.propose = noting
     assert bits(run(engine, [asked])[0]) == bits(answer)
-    assert 0 < engine.speculator.accepted < engine.speculator.guessed
+    assert 0 < engine.speculator.num_accepted_tokens < engine.speculator.num_draft_tokens
     assert [ids(one)[0] for one in run(plain, [asking(text, 1) for text in drafted])] == list(drafted.values())
 
 

@@ -17,11 +17,11 @@ from latentserve.model.spec import MlpSpec
 from latentserve.service.bench.host_step import Stub, decoding_engine
 from latentserve.service.engine import machine
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.execution.buckets import all_buckets
+from latentserve.service.engine.memory_plan import plan_memory
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request, Sampling, Token
-from latentserve.service.engine.scheduling.draws import hashed_point
-from latentserve.service.engine.sizing import room_for
-from latentserve.service.engine.step.buckets import all_buckets
+from latentserve.service.engine.sequence import hashed_draw
 from tests.model.checkpoints import load_oracle, oracle_logprobs, write_checkpoint
 from tests.model.steps import load_decoder
 from tests.service.requests import MASKS, alone, bits, request, run, tokens
@@ -42,21 +42,21 @@ def test_a_step_is_laid_out_as_batch_build_would(backend, checkpoint):
     for index, mask in enumerate([*MASKS, "causal", "causal"]):
         engine.add(request(30 + index, mask=mask, positions=np.arange(30 + index)[::-1] if index == 2 else None))
     for _ in range(40):
-        if not (plan := engine.scheduler.schedule() | engine.scheduler.ties):
+        if not (plan := engine.scheduler.schedule() | engine.scheduler.layerwise_prefills):
             break
         sent = pickle.dumps(engine.planner.plan(plan))
         assert b"Sequence" not in sent and b"Request" not in sent
-        batch = engine.runner.inputs.prepare(pickle.loads(sent)).batch.part(0, len(plan))
-        ends = {one: one.rows_cached + count for one, count in plan.items()}
+        batch = engine.executor.runner.input_batch.prepare(pickle.loads(sent)).batch.part(0, len(plan))
+        ends = {one: one.num_computed_tokens + count for one, count in plan.items()}
         chunks = [
             Chunk(
                 plan[one],
                 end,
-                one.pages,
+                one.kv.pages,
                 one.request.mask,
-                one.positions(one.rows_cached, end),
-                one.shared_rows,
-                one.window_pages,
+                one.positions(one.num_computed_tokens, end),
+                one.kv.num_shared_tokens,
+                one.kv.window_pages,
             )
             for one, end in ends.items()
         ]
@@ -65,10 +65,10 @@ def test_a_step_is_laid_out_as_batch_build_would(backend, checkpoint):
         assert torch.equal(batch.key_slots(), built.key_slots())
         for actual, expected in zip(batch.tensors(), built.tensors(), strict=True):
             assert actual is batch.page_table or actual is batch.window_table or torch.equal(actual, expected)
-        engine.scheduler.record(plan, {one: [Token(5, 0)] for one, end in ends.items() if end == len(one.token_ids)})
+        engine.scheduler.update(plan, {one: [Token(5, 0)] for one, end in ends.items() if end == len(one.token_ids)})
         for sequence in (one for one in plan if len(one.token_ids) > len(one.request.prompt) + 3):
             engine.remove(sequence.request)
-    assert not engine.answers and engine.scheduler.totals.prefix_cache_hits
+    assert not engine.outputs and engine.scheduler.stats.prefix_cache_hits
 
 
 def test_a_decode_step_uploads_only_its_changes_and_waits_once():
@@ -122,7 +122,7 @@ def test_penalties_follow_the_answer_as_it_grows(new_engine, checkpoint):
 
 def test_draws_are_uniform_and_differ_by_seed_choice_and_position():
     draws = [
-        hashed_point(seed, choice, place) / 2**53 for seed in range(20) for choice in range(10) for place in range(20)
+        hashed_draw(seed, choice, place) / 2**53 for seed in range(20) for choice in range(10) for place in range(20)
     ]
     assert len(set(draws)) == 4000
     assert all(350 < count < 450 for count in np.histogram(draws, 10, (0, 1))[0])
@@ -131,7 +131,7 @@ def test_draws_are_uniform_and_differ_by_seed_choice_and_position():
 def test_other_weights_need_only_new_passes(tuned, one_layer):
     engine, asked = engine_on(tuned, one_layer), [request(2, max_tokens=2)]
     before, other = alone(engine, asked), load_decoder(one_layer, tuned, dummy=True)
-    engine.runner.passes = replace(engine.runner.passes, decoder=other)
+    engine.executor.runner.passes = replace(engine.executor.runner.passes, decoder=other)
     assert before != alone(engine, asked) == alone(Engine(other, None, engine.options), asked)
 
 
@@ -145,7 +145,7 @@ def test_triton_gives_the_same_bits_alone_together_warm_and_preempted(one_layer,
     engine, cramped = engine_on(ordered_triton, one_layer), engine_on(ordered_triton, one_layer, kv_cache_tokens=48)
     for completions in (run(engine, requests), run(engine, requests), run(cramped, requests)):
         assert list(map(bits, completions)) == expected
-    assert engine.scheduler.totals.prefix_cache_hits and cramped.scheduler.totals.preemptions
+    assert engine.scheduler.stats.prefix_cache_hits and cramped.scheduler.stats.preemptions
 
 
 @pytest.mark.parametrize("kind", ["v32", "qwen3_moe"])
@@ -157,7 +157,7 @@ def test_a_triton_graph_serves_later_batches_with_other_places_of_each_sequence(
         for asked, scored in zip(requests, run(engine, requests), strict=True):
             expected = oracle_logprobs(folder, asked.prompt)[range(len(asked.prompt) - 1), asked.prompt[1:]]
             assert scored.prompt_logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
-    assert len(ordered_triton.recordings.by_owner[engine.runner.passes]) == 1
+    assert len(ordered_triton.recordings.by_owner[engine.executor.runner.passes]) == 1
 
 
 @pytest.mark.parametrize("fault", [None, "differs from the plain step's", "capturing one failed"])
@@ -175,7 +175,7 @@ def test_triton_warm_up_turns_graphs_off_if_they_are_wrong(one_layer, ordered_tr
     engine.warm_up()
     assert ordered_triton.graphs == (fault is None)
     assert [fault in record.message for record in caplog.records] == ([True] if fault else [])
-    assert not engine.answers and run(engine, [request(3, max_tokens=1)])[0].finish_reason == "length"
+    assert not engine.outputs and run(engine, [request(3, max_tokens=1)])[0].finish_reason == "length"
 
 
 def test_buckets_are_few():
@@ -195,9 +195,9 @@ def test_triton_captures_no_graph_after_warm_up(tmp_path, ordered_triton, monkey
     engine = engine_on(ordered_triton, folder, max_model_len=32)
     capture, captures = ordered_triton.launch.capture, []
     monkeypatch.setattr(ordered_triton.launch, "capture", count_capture)
-    engine.runner.capture_graphs()
+    engine.executor.runner.capture_graphs()
     assert len(captures) == 7 * (2 if engine.decoder.spec.recurrent else 1)
-    engine.runner.use(load_decoder(folder, ordered_triton))  # new weights
+    engine.executor.runner.use(load_decoder(folder, ordered_triton))  # new weights
     captures.clear()
     decoding = [request(2, seed, max_tokens=2 + seed) for seed in range(3)]
     scoring = [Request(tokens(length), 0, prompt_logprobs=0) for length in (4, 3)]
@@ -211,9 +211,9 @@ def test_a_cards_cache_leaves_room_for_the_largest_step(checkpoint, monkeypatch)
     on_card = type("OnCard", (Stub,), {"device": torch.device("meta")})()
     monkeypatch.setattr(machine, "free_memory", lambda _: 4 * 10**9)
     # 4,608 tokens of 34,816 floats, three sets of 64 rows of logits, 805 MB of scratch and 44 MB of inputs: 1,589 MB.
-    assert room_for(spec, on_card, EngineOptions()).cache_bytes == pytest.approx(0.8 * 2411e6, rel=1e-3)
+    assert plan_memory(spec, on_card, EngineOptions()).cache_bytes == pytest.approx(0.8 * 2411e6, rel=1e-3)
     with pytest.raises(ModelError, match="second set for --enable-weight-updates"):  # the embedding is 1 GB in bf16
-        room_for(spec, on_card, EngineOptions(enable_weight_updates=True))
+        plan_memory(spec, on_card, EngineOptions(enable_weight_updates=True))
     monkeypatch.setattr(machine, "free_memory", lambda _: 15 * 10**8)
     with pytest.raises(ModelError, match="no memory for the cache"):
-        room_for(spec, on_card, EngineOptions())
+        plan_memory(spec, on_card, EngineOptions())

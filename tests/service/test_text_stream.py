@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latentserve.service.engine.text_stream import TextStream
+from latentserve.service.engine.output_processor import TextStream
 
 
 def test_a_character_split_over_tokens_comes_whole():

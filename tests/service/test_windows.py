@@ -19,7 +19,7 @@ def five_in_six(tmp_path_factory):
 
 
 def held(pool):
-    return pool.num_pages - pool.available
+    return pool.num_pages - pool.num_free
 
 
 def test_at_sixteen_windows_a_sequence_holds_under_a_third_of_the_cache(five_in_six):
@@ -27,9 +27,12 @@ def test_at_sixteen_windows_a_sequence_holds_under_a_third_of_the_cache(five_in_
     engine.add(request(16 * WINDOW - 4))
     while not engine.step():
         pass
-    full, windowed = held(engine.scheduler.pool), held(engine.scheduler.windows.pool) - 1
+    full, windowed = held(engine.scheduler.kv_cache.full.pool), held(engine.scheduler.kv_cache.others[0].pool) - 1
     assert full == WINDOW and full + 5 * windowed < 6 * full / 3
-    assert sum(layer.rows.nbytes for layer in engine.runner.cache) < 6 * engine.runner.cache[-1].rows.nbytes / 3
+    assert (
+        sum(layer.rows.nbytes for layer in engine.executor.runner.cache)
+        < 6 * engine.executor.runner.cache[-1].rows.nbytes / 3
+    )
 
 
 @pytest.mark.parametrize("dropped", [0, 25], ids=["whole answer", "template drops the answer's start"])

@@ -58,6 +58,6 @@ def check_random_traffic(solitary, new_engine, monkeypatch, examples=30):
         def teardown(self):
             if hasattr(self, "engine"):
                 self.step(5000)
-                assert (self.open, self.engine.scheduler.usage) == ({}, 0)
+                assert (self.open, self.engine.scheduler.kv_cache.usage) == ({}, 0)
 
     run_state_machine_as_test(Traffic, settings=settings(max_examples=examples, stateful_step_count=14))

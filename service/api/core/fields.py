@@ -15,8 +15,7 @@ from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.names import Id
 from latentserve.service.api.core.structured_outputs import Structure, StructuredOutputs
 from latentserve.service.engine.errors import RequestError
-from latentserve.service.engine.request import Sampling
-from latentserve.service.engine.scheduling.draws import GREEDY_BELOW
+from latentserve.service.engine.request import GREEDY_BELOW, Sampling
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024

@@ -26,7 +26,7 @@ class Grammars:
         self._lack = "the model has none"
         try:
             if engine and engine.tokenizer:
-                vocab_size, marks = engine.decoder.spec.vocab_size, engine.dialect.marks.values()
+                vocab_size, marks = engine.decoder.spec.vocab_size, engine.chat_format.marks.values()
                 self._compiler = GrammarCompiler(engine.tokenizer, vocab_size, engine.end_tokens, marks)
         except ValueError as error:
             self._lack = f"llguidance cannot read the model's: {error}"

@@ -47,11 +47,21 @@ class Metrics:
         for family, name, help, value in (
             (gauge, "num_requests_running", "Sequences that hold pages.", len(scheduler.running)),
             (gauge, "num_requests_waiting", "Sequences in the queue, and requests being prepared.", waiting),
-            (gauge, "kv_cache_usage_perc", "The share of pages held by live requests, 0 to 1.", scheduler.usage),
-            (counter, "prefix_cache_queries", "Prompt tokens looked up.", scheduler.totals.prefix_cache_queries),
-            (counter, "prefix_cache_hits", "Prompt tokens found cached.", scheduler.totals.prefix_cache_hits),
-            (counter, "num_preemptions", "Sequences put back for lack of pages.", scheduler.totals.preemptions),
-            (counter, "spec_decode_num_draft_tokens", "Guessed tokens that were run.", speculator.guessed),
-            (counter, "spec_decode_num_accepted_tokens", "Guessed tokens that were right.", speculator.accepted),
+            (
+                gauge,
+                "kv_cache_usage_perc",
+                "The share of pages held by live requests, 0 to 1.",
+                scheduler.kv_cache.usage,
+            ),
+            (counter, "prefix_cache_queries", "Prompt tokens looked up.", scheduler.stats.prefix_cache_queries),
+            (counter, "prefix_cache_hits", "Prompt tokens found cached.", scheduler.stats.prefix_cache_hits),
+            (counter, "num_preemptions", "Sequences put back for lack of pages.", scheduler.stats.preemptions),
+            (counter, "spec_decode_num_draft_tokens", "Guessed tokens that were run.", speculator.num_draft_tokens),
+            (
+                counter,
+                "spec_decode_num_accepted_tokens",
+                "Guessed tokens that were right.",
+                speculator.num_accepted_tokens,
+            ),
         ):
             yield family(f"latentserve_{name}", help, value)

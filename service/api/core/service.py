@@ -23,13 +23,12 @@ from latentserve.service.api.http.jobs import Job, Load
 from latentserve.service.api.options import ServerOptions
 from latentserve.service.engine.embedder import Embedder, wanted_encoders
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.engines import Engines
+from latentserve.service.engine.engines import Engines, EngineThread
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Event, Request
-from latentserve.service.engine.scheduling.page_pool import KEPT_ALTERNATIVES
-from latentserve.service.engine.worker import Worker
+from latentserve.service.engine.sequence import CACHED_TOP_LOGPROBS
 
 DRAINING = "The server is shutting down."
 
@@ -58,7 +57,7 @@ class Service:
         self.updating = asyncio.Lock()
         self.inboxes: dict[Request, tuple[Job, Inbox]] = {}  # until the answer has been sent, so slow readers count too
         self.lost: tuple[str, float] | None = None  # how a stage was, and when
-        self._worker: Worker | None = None
+        self._worker: EngineThread | None = None
 
     @property
     def started(self) -> bool:
@@ -68,12 +67,12 @@ class Service:
         """Call this on the event loop."""
         soon = asyncio.get_running_loop().call_soon_threadsafe
         self.grammars = grammars
-        self._worker = Worker(
+        self._worker = EngineThread(
             engines, lambda events: soon(self._deliver, events), lambda why: soon(self.abort, why, "engine_fault")
         )
         self.metrics.engine = engines.generator
-        if link := engines.generator and engines.generator.stage.link:
-            link.ended.add_done_callback(lambda ended: ended.result() and soon(self._lose_stage, ended.result()))
+        if engines.generator:
+            engines.generator.executor.on_stage_lost(lambda fault: soon(self._lose_stage, fault))
 
     def _lose_stage(self, fault: str) -> None:
         logger.error("%s", fault)
@@ -90,7 +89,7 @@ class Service:
     def flush_pages(self, timeout: float) -> bool:
         """Wait up to `timeout` seconds for pages to reach `--prefix-cache-dir`. Returns whether none is left."""
         engine = self._worker.engines.generator if self._worker else None
-        return not engine or not engine.shelf or engine.shelf.flush(timeout)
+        return not engine or not engine.disk_store or engine.disk_store.flush(timeout)
 
     def fault(self) -> str | None:
         """Why the process should be restarted, if it should."""
@@ -109,7 +108,7 @@ class Service:
         return None
 
     @property
-    def worker(self) -> Worker:
+    def worker(self) -> EngineThread:
         if self._worker is None:
             message = f"The server is loading its model. {under_way() or '/ready turns 200 when it is done.'}"
             raise ApiError(503, message, code="loading")
@@ -166,7 +165,7 @@ class Service:
 
     def dialect(self, needed_by: str) -> ChatFormat:
         self.tokenizer(needed_by)
-        return self.engine.dialect
+        return self.engine.chat_format
 
     def check_model(self, name: str | None) -> str:
         """Of one that is to generate. Returns its adapter's name, if it is one."""
@@ -186,7 +185,7 @@ class Service:
 
     def _check_room(self, taken: int) -> None:
         seats = (
-            engine.scheduler.max_sequences if (engine := self.engines.generator) else self.engine_options.max_num_seqs
+            engine.scheduler.max_num_seqs if (engine := self.engines.generator) else self.engine_options.max_num_seqs
         )
         if taken >= seats + self.options.max_queued_requests:
             message = f"The queue is full, with {self.options.max_queued_requests} requests waiting. Try again soon."
@@ -223,7 +222,7 @@ class Service:
 
 
 def _prompt_bytes(request: Request) -> int:
-    scores = 0 if request.prompt_logprobs is None else 2 + max(request.prompt_logprobs, KEPT_ALTERNATIVES)
+    scores = 0 if request.prompt_logprobs is None else 2 + max(request.prompt_logprobs, CACHED_TOP_LOGPROBS)
     return SEQUENCE_BYTES + len(request.prompt) * (PROMPT_TOKEN_BYTES + scores * ALTERNATIVE_BYTES)
 
 

@@ -13,7 +13,7 @@ from subprocess import DEVNULL, PIPE
 from typing import Any, TypeVar
 
 from latentserve.service.api.http.errors import ApiError
-from latentserve.service.engine.worker import Worker
+from latentserve.service.engine.engines import EngineThread
 
 CHILD_TIMEOUT = 300  # seconds
 
@@ -39,7 +39,7 @@ class Gate:
             self.room += 1
 
 
-async def between_steps(worker: Worker, pieces: Iterator[Item | None]) -> Item:
+async def between_steps(worker: EngineThread, pieces: Iterator[Item | None]) -> Item:
     """Run a job that yields None wherever the engine may take a step, and at last its result."""
     while (result := await asyncio.wrap_future(worker.call(partial(next, pieces)))) is None:
         pass

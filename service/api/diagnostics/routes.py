@@ -38,7 +38,7 @@ from latentserve.service.diagnostics.mask_report import MaskReport, report_mask
 from latentserve.service.diagnostics.settings import read_kernels, read_lengths
 from latentserve.service.diagnostics.trace import TraceReport, trace
 from latentserve.service.engine import request as engine
-from latentserve.service.engine.loading.start import dtype_for
+from latentserve.service.engine.weights.loading import dtype_for
 
 STATIC = Path(__file__).with_name("static")
 PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
@@ -231,10 +231,10 @@ def _prompt(service: Service, body: Prompted) -> engine.Request:
 
 def _served(service: Service) -> Decoder:
     """With its own adapter, if it has one."""
-    if service.engine.stages > 1:
+    if service.engine.executor.num_stages > 1:
         raise ApiError(400, "This diagnostic needs the whole model in one process, and this server has stages.")
-    own = service.engine.lineup.adapters.get("")
-    return with_adapters([service.engine.stock.adapters[own.number]]) if own else service.engine.decoder
+    own = service.engine.weights.active.adapters.get("")
+    return with_adapters([service.engine.weights.registry.adapters[own.id]]) if own else service.engine.decoder
 
 
 @router.post("/attention", response_model=AttentionReport)

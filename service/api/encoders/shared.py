@@ -18,7 +18,7 @@ from latentserve.service.api.core.names import Id
 from latentserve.service.api.core.prompts import check_size
 from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Service
 from latentserve.service.api.http.errors import ApiError
-from latentserve.service.engine.embedder import Embedder, Texts
+from latentserve.service.engine.embedder import Embedder, EncodeRequest
 from latentserve.service.engine.errors import RequestError
 
 MAX_TEXTS = 2048
@@ -74,7 +74,7 @@ async def encoded(
     service: Service, http: Request, embedder: Embedder, texts: list[EncoderInput]
 ) -> tuple[Vectors, int]:
     """With the count of their tokens."""
-    record, tokens, waiting = http.scope["record"], sum(len(text.ids) for text in texts), Texts(texts)
+    record, tokens, waiting = http.scope["record"], sum(len(text.ids) for text in texts), EncodeRequest(texts)
     http.scope["job"].hold(PROMPT_TOKEN_BYTES * tokens + 8 * len(texts) * embedder.encoder.spec.model.hidden_size)
     record.facts = {"prompt_tokens": tokens}
     service.worker.call(partial(embedder.queue.append, waiting))

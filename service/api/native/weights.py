@@ -14,7 +14,7 @@ from latentserve.service.api.core.route import Route
 from latentserve.service.api.core.service import Served, Service
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import trim_memory
-from latentserve.service.engine.loading.stock import Lineup
+from latentserve.service.engine.weights.registry import WeightSet
 
 router = APIRouter(tags=["Weights"], route_class=Route)
 
@@ -56,7 +56,7 @@ class Updated(BaseModel):
 @router.post("/update_weights_from_disk")
 async def update_weights_from_disk(body: UpdateBody, service: Served) -> Updated:
     """It answers once the new weights are in use. Running requests finish on the old ones."""
-    return await _update(service, partial(service.engine.load_weights, body.model_path), "model_path")
+    return await _update(service, partial(service.engine.weights.registry.load_update, body.model_path), "model_path")
 
 
 @router.post("/v1/load_lora_adapter")
@@ -64,11 +64,11 @@ async def load_lora_adapter(body: LoadBody, service: Served) -> Updated:
     """Requests then choose it by giving its name as their `model`."""
     engine, name = service.engine, body.lora_name
 
-    def load() -> Lineup:
-        if name in service.fingerprints and not (body.load_inplace and name in engine.lineup.adapters):
+    def load() -> WeightSet:
+        if name in service.fingerprints and not (body.load_inplace and name in engine.weights.active.adapters):
             advice = "Choose another or, to replace an adapter, send load_inplace: true."
             raise ApiError(400, f"A model already has the name {name!r}. {advice}", "lora_name", "update_refused")
-        return engine.stock.order(None, {name: body.lora_path})
+        return engine.weights.registry.load_adapter(name, body.lora_path)
 
     return await _update(service, load, "lora_path", name)
 
@@ -78,15 +78,15 @@ async def unload_lora_adapter(body: UnloadBody, service: Served) -> Updated:
     """Its requests that are under way finish."""
     engine, name = service.engine, body.lora_name
 
-    def unload() -> Lineup:
-        if name not in engine.lineup.adapters:
+    def unload() -> WeightSet:
+        if name not in engine.weights.active.adapters:
             raise ApiError(404, f"No adapter is loaded as {name!r}.", "lora_name", "model_not_found")
-        return engine.stock.order(None, {name: None})
+        return engine.weights.registry.unload_adapter(name)
 
     return await _update(service, unload, "lora_name")
 
 
-async def _update(service: Service, load: Callable[[], Lineup], field: str, name: str = "") -> Updated:
+async def _update(service: Service, load: Callable[[], WeightSet], field: str, name: str = "") -> Updated:
     engine, worker = service.engine, service.worker
 
     async def update() -> Updated:

@@ -45,7 +45,7 @@ async def model(name: str, service: Served) -> Model:
     if encoder := dict(service.encoders.values()).get(name):
         context, revision = encoder.encoder.spec.context, encoder.commit
     else:
-        context, revision = service.engine.max_model_len, service.engine.lineup.commit
+        context, revision = service.engine.max_model_len, service.engine.weights.active.commit
     return Model(
         id=name,
         max_model_len=context,

@@ -14,7 +14,7 @@ from latentserve.service.api.core.service import Service
 from latentserve.service.api.core.structured_outputs import Structure
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Request, Token
-from latentserve.service.engine.scheduling.page_pool import KEPT_ALTERNATIVES
+from latentserve.service.engine.sequence import CACHED_TOP_LOGPROBS
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024  # prompts times n
@@ -111,7 +111,9 @@ class Choice(BaseModel):
 
 
 def check_total(tokens: int, alternatives: int | None) -> None:
-    limit = MAX_TOKENS if alternatives is None else MAX_SCORED_TOKENS // (4 if alternatives > KEPT_ALTERNATIVES else 1)
+    limit = (
+        MAX_TOKENS if alternatives is None else MAX_SCORED_TOKENS // (4 if alternatives > CACHED_TOP_LOGPROBS else 1)
+    )
     if tokens > limit:
         message = f"The prompts, times n, have over {limit} tokens{'' if alternatives is None else ' to score'}."
         raise RequestError("prompt", f"{message} Send them in several requests.")

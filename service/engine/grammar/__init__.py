@@ -1,1 +1,1 @@
-"""Following a grammar token by token, once a trial has shown that it compiles."""
+"""Structured output: following a grammar token by token, once a trial has shown that it compiles."""

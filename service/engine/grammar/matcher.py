@@ -1,4 +1,4 @@
-"""Structured output: llguidance says which tokens can continue an answer under a grammar."""
+"""Structured output (constrained decoding): llguidance says which tokens can continue an answer under a grammar."""
 
 import re
 import time
@@ -22,14 +22,16 @@ UNENFORCEABLE = {
     "oneOf constraints": "a oneOf whose branches overlap",
     "look-around|backreferences": "a pattern with look-around or a backreference",
 }
-COST_KEPT = 0.98  # by each mask, so that cheap ones between the costly do not hide them
-MOST_FORCED = 16  # tokens that are beginnings of one
+COST_DECAY = 0.98  # for each token, so that cheap tokens between the costly ones do not hide them
+MAX_FORCED_WORDS = 16  # a bitmask with more words in use is not searched for a forced token
 
-Allowed: TypeAlias = NDArray[np.int32]  # a bit for each of the model's tokens
+Bitmask: TypeAlias = NDArray[np.int32]  # a bit for each of the model's tokens, which is set if the token is allowed
 
 
 @dataclass
 class Grammar:
+    """A compiled grammar. Each sequence follows it with a `Matcher` of its own."""
+
     start: "LLMatcher"
     field: str  # of the request, where the schema stood
     vocab_size: int
@@ -41,109 +43,123 @@ class Grammar:
 
 
 class Matcher:
+    """One sequence's place in a grammar."""
+
     def __init__(self, inner: "LLMatcher", grammar: Grammar) -> None:
-        self.inner, self.grammar = inner, grammar
-        self._mask_seconds = 0.0
-        self._allowed: Allowed | None = None
+        self.inner = inner
+        self.grammar = grammar
+        self._bitmask: Bitmask | None = None
+        self._bitmask_seconds = 0.0
 
     @property
     def complete(self) -> bool:
         return self.inner.is_stopped()
 
-    def allowed(self) -> Allowed:
-        """If the grammar fails here, `check` says so."""
-        if self._allowed is None:
+    def bitmask(self) -> Bitmask:
+        """Return the tokens that may come next. If the grammar fails here, `check` says so."""
+        if self._bitmask is None:
             start = time.thread_time()
-            self._allowed = np.frombuffer(self.inner.compute_bitmask(), np.int32)[: -(-self.grammar.vocab_size // 32)]
-            self._mask_seconds = time.thread_time() - start
-        return self._allowed
+            num_words = -(-self.grammar.vocab_size // 32)
+            self._bitmask = np.frombuffer(self.inner.compute_bitmask(), np.int32)[:num_words]
+            self._bitmask_seconds = time.thread_time() - start
+        return self._bitmask
 
-    def permits(self, token: int) -> bool:
-        return bool(self.allowed()[token // 32] >> token % 32 & 1)
+    def permits(self, token_id: int) -> bool:
+        word, bit = divmod(token_id, 32)
+        return bool(self.bitmask()[word] >> bit & 1)
 
     def forced(self) -> int | None:
-        """The longest allowed token, if every other is a beginning of it, or starts an escape."""
-        words = np.flatnonzero(self.allowed())
-        if not 0 < len(words) <= MOST_FORCED:
+        """Return the longest allowed token, if every other is a prefix of it or starts an escape."""
+        words = np.flatnonzero(self.bitmask())
+        if not 0 < len(words) <= MAX_FORCED_WORDS:
             return None
-        found, bits = np.nonzero(self.allowed()[words, None] >> np.arange(32) & 1)
-        texts = {token: self.grammar.token_bytes(token) for token in (32 * words[found] + bits).tolist()}
-        texts = {token: text for token, text in texts.items() if b"\\" not in text} or texts  # escapes are rare
-        longest = max(texts, key=lambda token: len(texts[token]))
+        word_indices, bits = np.nonzero(self.bitmask()[words, None] >> np.arange(32) & 1)
+        allowed_ids = (32 * words[word_indices] + bits).tolist()
+        texts = {token_id: self.grammar.token_bytes(token_id) for token_id in allowed_ids}
+        texts = {token_id: text for token_id, text in texts.items() if b"\\" not in text} or texts  # escapes are rare
+        longest = max(texts, key=lambda token_id: len(texts[token_id]))
         return longest if all(map(texts[longest].startswith, texts.values())) else None
 
     def fork(self) -> "Matcher":
         return Matcher(self.inner.deep_copy(), self.grammar)
 
-    def goes_on_after(self, token: int) -> bool:
-        """Take a guessed token. Nothing is raised."""
-        self._allowed = None
+    def accept_draft(self, token_id: int) -> bool:
+        """Advance by a draft token, raising nothing. Returns whether the grammar goes on after it."""
+        self._bitmask = None
         return (
-            self.inner.consume_token(token)
+            self.inner.consume_token(token_id)
             and not self.complete
-            and bool(self.allowed().any())
+            and bool(self.bitmask().any())
             and not self.inner.is_error()
         )
 
-    def accept(self, token: int) -> None:
+    def accept(self, token_id: int) -> None:
+        """Advance by a sampled token, and note what it cost."""
         start = time.thread_time()
-        self.inner.consume_token(token)
-        self._allowed = None
-        seconds = self._mask_seconds + time.thread_time() - start
-        self.grammar.token_seconds = max(seconds, COST_KEPT * self.grammar.token_seconds)
+        self.inner.consume_token(token_id)
+        self._bitmask = None
+        seconds = self._bitmask_seconds + time.thread_time() - start
+        self.grammar.token_seconds = max(seconds, COST_DECAY * self.grammar.token_seconds)
         self.check()
 
     def check(self) -> None:
+        """Raise `AnswerError` if the grammar has failed."""
         if self.inner.is_error():
-            error = self.inner.get_error()
-            reason = error.splitlines()[0]
-            for said, keyword in UNENFORCEABLE.items():
-                if found := re.search(said, error):
-                    reason = (
-                        f"{found.expand(keyword)} cannot be enforced token by token. Leave it out, and check it after."
-                    )
-            reason = "no answer fits it" if reason.startswith("NoExtension") else reason
+            reason = _explain(self.inner.get_error())
             raise AnswerError(f"The schema in {self.grammar.field} cannot be followed: {reason}", self.grammar.field)
 
 
+def _explain(error: str) -> str:
+    """Put one of llguidance's errors in the words of the request's schema."""
+    for pattern, keyword in reversed(UNENFORCEABLE.items()):
+        if found := re.search(pattern, error):
+            return f"{found.expand(keyword)} cannot be enforced token by token. Leave it out, and check it after."
+    return "no answer fits it" if error.startswith("NoExtension") else error.splitlines()[0]
+
+
 class Vocabulary:
-    """A tokenizer as llguidance takes one. No grammar's text can be spelled with a control token."""
+    """A tokenizer in the form that llguidance takes. No grammar's text can be spelled with a control token."""
 
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: list[int], marks: Collection[int]) -> None:
-        texts, controls = (
-            list(map(tokenizer.token_bytes, range(size))),
-            {*tokenizer.special_ids, *end_tokens} - {*marks},
-        )
-        self.tokenizer, self.eos_token_id = tokenizer, end_tokens[0]
-        self.special_token_ids = [id for id, text in enumerate(texts) if id in controls or text in (b"", b"\xff")]
-        self.tokens = [text or f"<[{id}]>".encode() for id, text in enumerate(texts)]
+        texts = [tokenizer.token_bytes(token_id) for token_id in range(size)]
+        control_ids = {*tokenizer.special_ids, *end_tokens} - {*marks}
+        self.tokenizer = tokenizer
+        self.eos_token_id = end_tokens[0]
+        self.special_token_ids = [
+            token_id for token_id, text in enumerate(texts) if token_id in control_ids or text in (b"", b"\xff")
+        ]
+        self.tokens = [text or f"<[{token_id}]>".encode() for token_id, text in enumerate(texts)]
 
     def __call__(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
 
 class GrammarCompiler:
+    """Compiles grammars for one model's vocabulary."""
+
     def __init__(
         self, tokenizer: Tokenizer, vocab_size: int, end_tokens: frozenset[int], marks: Collection[int] = ()
     ) -> None:
         """`marks` are special tokens that count as their text, such as one that opens a tool call."""
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        size, ends = max(vocab_size, tokenizer.size), sorted(end_tokens or tokenizer.special_ids)
-        if not ends:
+        end_ids = sorted(end_tokens or tokenizer.special_ids)
+        if not end_ids:
             raise ValueError("it has no end token")
-        self.tokenizer = LLTokenizer(TokenizerWrapper(Vocabulary(tokenizer, size, ends, marks)), eos_token=ends)
-        self.vocab_size, self.token_bytes = vocab_size, tokenizer.token_bytes
+        vocabulary = Vocabulary(tokenizer, max(vocab_size, tokenizer.size), end_ids, marks)
+        self.tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=end_ids)
+        self.vocab_size = vocab_size
+        self.token_bytes = tokenizer.token_bytes
 
     def compile(self, source: str, field: str) -> Grammar:
-        """Nothing bounds or interrupts this, so put a stranger's grammar through a `Trial` first."""
+        """Compile a grammar. Nothing bounds or interrupts this, so put a client's through a `Trial` first."""
         from llguidance import LLMatcher
 
         grammar = Grammar(LLMatcher(self.tokenizer, source, log_level=0), field, self.vocab_size, self.token_bytes)
         first = Matcher(grammar.start, grammar)
-        first.allowed()
+        first.bitmask()
         try:
             first.check()
         except AnswerError as error:

@@ -21,15 +21,18 @@ POLL_SECONDS = 0.02
 
 
 class Trial:
-    """One child, which tries one grammar at a time. It leaves when this process does."""
+    """Keeps one child process, which tries one grammar at a time and ends when this process does."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds  # of processor time, so that a busy machine gives the same verdict
         self._child: subprocess.Popen[bytes] | None = None
 
     def cost(self, source: str, checkpoint: Callable[[], None]) -> float | None:
-        """The seconds that compiling took, or None if it ran out of time or memory. `checkpoint` may raise to stop."""
-        child = self._started()
+        """Return the seconds that compiling took, or None if it ran out of time or memory.
+
+        `checkpoint` is called while this waits, and may raise to stop it.
+        """
+        child = self._running_child()
         assert child.stdin and child.stdout
         try:
             child.stdin.write(json.dumps(source).encode() + b"\n")
@@ -53,22 +56,24 @@ class Trial:
             with suppress(BrokenPipeError), child:
                 child.kill()
 
-    def _started(self) -> subprocess.Popen[bytes]:
+    def _running_child(self) -> subprocess.Popen[bytes]:
         if self._child is None or self._child.poll() is not None:
             self.close()
-            command, pipe = [sys.executable, "-P", __file__, str(self.seconds)], subprocess.PIPE
-            # In a session of its own, Ctrl-C does not reach it.
             self._child = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True
+                [sys.executable, "-P", __file__, str(self.seconds)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # so that Ctrl-C does not reach it
             )
         return self._child
 
 
 def _try_each_line(seconds: float) -> None:
-    """Past a limit, a signal ends the process: SIGPROF for time, and SIGABRT for memory."""
-    for limit, most in ((resource.RLIMIT_DATA, MAX_BYTES), (resource.RLIMIT_CORE, 0)):
+    """Be the child. Past a limit, a signal ends the process: SIGPROF for time, and SIGABRT for memory."""
+    for limit, value in ((resource.RLIMIT_DATA, MAX_BYTES), (resource.RLIMIT_CORE, 0)):
         with suppress(ValueError):  # the limit is lower already
-            resource.setrlimit(limit, (most, most))
+            resource.setrlimit(limit, (value, value))
     for line in sys.stdin:
         start = time.thread_time()
         signal.setitimer(signal.ITIMER_PROF, seconds)

@@ -1,1 +1,0 @@
-"""Cached pages and snapshots that outlive eviction and restarts."""

@@ -1,0 +1,339 @@
+"""The model runner: it takes a plan through the model, or through one pipeline stage's layers, and samples."""
+
+import math
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentserve.kernels.batch import Batch
+from latentserve.kernels.low_rank import Bank, Factors
+from latentserve.kernels.operands import SILU, LogProbs, Norm
+from latentserve.model.adapters.adapter import Adapter, with_adapters
+from latentserve.model.decoder import Decoder
+from latentserve.model.errors import ModelError
+from latentserve.model.layers.kv_cache import MAX_REPLAY_TOKENS, CacheSize, KVCache, state_bytes, token_bytes
+from latentserve.model.layers.layerwise import run_layerwise, split_batch
+from latentserve.model.layers.residual import HiddenStates
+from latentserve.service.engine.execution.buckets import all_buckets
+from latentserve.service.engine.execution.input_batch import InputBatch, StepInputs, StepLimits
+from latentserve.service.engine.execution.plan import StepPlan
+from latentserve.service.engine.request import Token
+
+Sampled: TypeAlias = list[list[Token]]  # for each of a plan's sequences, what its samples gave
+
+LAYERWISE_PIECE = 32  # times the backend's free rows: enough tokens to repay reading a layer's weights
+
+
+class Logits(NamedTuple):
+    """The LM head's output for some of a batch's rows."""
+
+    values: Tensor  # [rows, vocabulary]
+    logprobs: LogProbs
+
+    def first(self, num_rows: int) -> "Logits":
+        if num_rows == len(self.values):
+            return self
+        return Logits(self.values[:num_rows], LogProbs(*(tensor[:num_rows] for tensor in self.logprobs)))
+
+
+@dataclass(frozen=True, eq=False)
+class ForwardPasses:
+    """The functions that a backend records, as CUDA graphs or as lists of launches.
+
+    A recording lasts as long as this object does, so other weights need only a new one.
+    """
+
+    decoder: Decoder
+    cache: KVCache
+    logits_buffer: Tensor  # [2, rows, vocabulary] logits and logprobs. Every graph shares it, or each would have one.
+    hidden_buffers: list[Tensor | None]  # on a later pipeline stage, where the arriving hidden states are copied
+
+    def to_hidden_states(self, token_ids: Tensor, batch: Batch) -> HiddenStates:
+        arrived: list[Any] = [None if buffer is None else buffer[: len(token_ids)] for buffer in self.hidden_buffers]
+        return self.decoder.forward(token_ids, batch, self.cache, HiddenStates(*arrived) if arrived else None)
+
+    def lm_head(self, hidden: Tensor, lora_indices: Tensor | None) -> Logits:
+        logits = self.decoder.logits(hidden, lora_indices, out=self.logits_buffer[0, : len(hidden)])
+        return Logits(logits, self.decoder.backend.log_softmax(logits, out=self.logits_buffer[1, : len(hidden)]))
+
+    def to_logits(self, token_ids: Tensor, batch: Batch) -> Logits:
+        return self.lm_head(self.to_hidden_states(token_ids, batch).x, batch.adapters)
+
+    def recurrences_only(self, _: Tensor, batch: Batch) -> None:
+        for layer, cache in zip(self.decoder.layers, self.cache, strict=True):
+            layer.recur(self.decoder.acting(batch.adapters), batch, cache)
+
+
+class LoRABatch(NamedTuple):
+    """The LoRA adapters that can share a step, and the passes that apply them."""
+
+    passes: ForwardPasses
+    bank_indices: dict[int, int]  # by an adapter's id
+
+
+class ModelRunner:
+    """Owns the KV cache's tensors and the input batch. It sees plans, and no sequence."""
+
+    def __init__(
+        self, decoder: Decoder, pages: CacheSize, limits: StepLimits, adapters: dict[int, Adapter] | None = None
+    ) -> None:
+        """`adapters` are the loaded LoRA adapters by id. Another thread may add to them."""
+        self.backend = decoder.backend
+        self.pages = pages
+        self.limits = limits
+        self.adapters = {} if adapters is None else adapters
+        self._hidden_buffers: list[Tensor | None] = []
+        self._captures_graphs = False
+        self._lora_batches: dict[Decoder, LoRABatch] = {}
+        self._layerwise_prefills: dict[int, LayerwisePrefill] = {}  # by `req_index`
+        self._last_step: tuple[ForwardPasses, StepInputs] | None = None
+
+        num_logits = limits.max_num_logits if decoder.part.has_lm_head else 0
+        cache_size = f"{_cache_bytes(decoder, pages, limits.page_size) / 1e9:.1f} GB of cache"
+        with torch.inference_mode(False):  # steps write to these tensors, in whatever mode they run
+            with _allocating("the largest step", "--max-num-seqs, --max-num-batched-tokens or --max-model-len"):
+                self._logits_buffer = self.backend.empty(2, num_logits, decoder.spec.vocab_size)
+                self.input_batch = InputBatch(self.backend, decoder.spec, limits, bool(pages.windowed))
+            with _allocating(cache_size, "--kv-cache-tokens"):
+                self._allocate_cache(decoder)
+
+    def use(self, decoder: Decoder) -> None:
+        """Run other weights from now on. They get a new cache, as a converted model's is laid out differently."""
+        self._last_step = None
+        self.forget_lora_batches()
+        del self.cache, self.passes  # before the new is allocated, as there may be no room for both
+        self._allocate_cache(decoder)
+        if self._captures_graphs and self.backend.graphs:
+            self._capture(self.passes)
+
+    def execute(self, plan: StepPlan, hidden_states: HiddenStates | None = None) -> Sampled | HiddenStates:
+        """Run one step. Pipeline stages but the first take hidden states, and those but the last return them."""
+        passes, inputs = self._last_step = self._prepare(plan)
+        if hidden_states:
+            self._copy_to_buffers(hidden_states)
+        is_last_stage = passes.decoder.part.has_lm_head
+        forward: Callable[[Tensor, Batch], Any] = passes.to_hidden_states
+        if inputs.batch.bucketed and is_last_stage:  # every row is sampled, so the LM head is recorded too
+            forward = passes.to_logits
+        if passes.decoder.expands_prompts and inputs.batch.query_capacity > 1:
+            output = forward(inputs.token_ids, inputs.batch)  # it gathers keys with torch, which cannot be recorded
+        else:
+            output = self.backend.step(forward, inputs.token_ids, inputs.batch)
+
+        if not (is_last_stage and plan.samples):
+            self.backend.synchronize()  # so that the step is timed, and its inputs are free to change
+            return [[] for _ in plan.num_samples] if is_last_stage else output
+        parts = list(_sample(passes, self.input_batch, inputs, output))
+        tokens = iter(_to_tokens(parts[0] if len(parts) == 1 else torch.cat(parts)))
+        return [list(islice(tokens, count)) for count in plan.num_samples]
+
+    def advance_states(self, state_indices: list[list[int]]) -> None:
+        """Run only the recurrences over the last step's tokens again, with these state indices."""
+        assert self._last_step
+        passes, inputs = self._last_step
+        self.input_batch.set_state_indices(state_indices)
+        self.backend.step(passes.recurrences_only, inputs.token_ids, inputs.batch)
+
+    def _allocate_cache(self, decoder: Decoder) -> None:
+        decoder.ropes.cover(self.limits.max_model_len)
+        self.cache = decoder.new_cache(self.pages.full, self.limits.page_size, self.pages.windowed, self.pages.states)
+        self.passes = ForwardPasses(decoder, self.cache, self._logits_buffer, self._hidden_buffers)
+
+    def _prepare(self, plan: StepPlan, *, may_pad: bool = True) -> tuple[ForwardPasses, StepInputs]:
+        passes, lora_indices = self._passes_for(plan.lora_ids)
+        for positions in plan.positions.values():
+            passes.decoder.ropes.cover(int(positions.max()) + 1)
+        return passes, self.input_batch.prepare(plan, lora_indices, may_pad=may_pad)
+
+    def _copy_to_buffers(self, hidden_states: HiddenStates) -> None:
+        """A recording reads its inputs from the addresses at which it first found them."""
+        if not self._hidden_buffers:
+            self._hidden_buffers += [self._buffer_like(tensor) for tensor in hidden_states]
+        for buffer, tensor in zip(self._hidden_buffers, hidden_states, strict=True):
+            if buffer is not None and tensor is not None:
+                buffer[: len(tensor)] = tensor
+
+    def _buffer_like(self, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        return self.backend.empty(self.limits.max_num_tokens, *tensor.shape[1:], dtype=tensor.dtype)
+
+    # Layerwise prefill
+
+    def start_layerwise_prefill(self, plan: StepPlan) -> None:
+        """Begin on a plan of one sequence."""
+        (req_index,) = plan.req_indices
+        passes, inputs = self._prepare(plan, may_pad=False)
+        self._layerwise_prefills[req_index] = LayerwisePrefill(passes, self.input_batch, inputs.copied())
+
+    def advance_layerwise_prefill(
+        self, req_index: int, budget: int, hidden_states: HiddenStates | None = None
+    ) -> list[Token] | HiddenStates | None:
+        return self._layerwise_prefills[req_index].advance(budget, hidden_states)
+
+    def end_layerwise_prefill(self, req_index: int) -> None:
+        del self._layerwise_prefills[req_index]
+
+    # CUDA graphs
+
+    def capture_graphs(self) -> None:
+        """Capture a graph for every bucket, now and whenever the weights change, so that no request waits for one."""
+        self._captures_graphs = True
+        self._capture(self.passes)
+        for passes in {self._passes_for([lora_id])[0] for lora_id in self.adapters.copy()}:
+            self._capture(passes)
+
+    def _capture(self, passes: ForwardPasses) -> None:
+        forward = passes.to_logits if passes.decoder.part.has_lm_head else passes.to_hidden_states
+        for bucket in all_buckets(self.limits.max_num_logits, self.limits.max_pages_per_seq):
+            token_ids, batch = self.input_batch.dummy_step(bucket, with_lora=passes is not self.passes)
+            self.backend.capture(forward, token_ids, batch)
+            if passes.decoder.spec.recurrent and bucket.tokens <= MAX_REPLAY_TOKENS:
+                self.backend.capture(passes.recurrences_only, token_ids, batch)
+
+    # LoRA
+
+    def forget_lora_batches(self) -> None:
+        """Drop the banks and recordings that hold adapters, so that those which were unloaded are freed."""
+        self._lora_batches = {}
+
+    def warm_up_lora(self) -> None:
+        """Compile the LoRA kernels, so that the first adapter to be loaded holds up no stream."""
+        backend = self.backend
+        x = torch.ones(1, 4, device=backend.device)
+        indices = torch.zeros(1, dtype=torch.int32, device=backend.device)
+        bank = Bank.of([Factors.of(x[None], x.T[None], backend)])
+        for inputs in (backend.norm(x, Norm(x[0], 1.0)), indices):  # a GEMM's activations, and an embedding's token ids
+            backend.low_rank(inputs, bank, indices, backend.gate(x, x, SILU))
+
+    def _passes_for(self, lora_ids: list[int]) -> tuple[ForwardPasses, list[int]]:
+        """Return the passes for sequences with these adapters and, if any has one, their places in the banks."""
+        used_ids = set(lora_ids) - {0}
+        if not used_ids:
+            return self.passes, []
+        base = self.adapters[min(used_ids)].decoder
+        lora_batch = self._lora_batches.get(base)
+        if lora_batch is None or not used_ids <= lora_batch.bank_indices.keys():
+            sharing = {lora_id: adapter for lora_id, adapter in self.adapters.copy().items() if adapter.decoder is base}
+            passes = replace(self.passes, decoder=with_adapters(list(sharing.values())))
+            bank_indices = {lora_id: index for index, lora_id in enumerate([0, *sharing])}
+            lora_batch = self._lora_batches[base] = LoRABatch(passes, bank_indices)
+        return lora_batch.passes, [lora_batch.bank_indices[lora_id] for lora_id in lora_ids]
+
+
+class LayerwisePrefill:
+    """Prefill for a span that cannot be chunked, as its tokens see later ones, and that is past a step's budget.
+
+    It goes through the model a layer at a time, in pieces, and other requests' steps run between the pieces.
+    """
+
+    def __init__(self, passes: ForwardPasses, input_batch: InputBatch, inputs: StepInputs) -> None:
+        self._start = partial(_prefill_in_pieces, passes, input_batch, inputs)
+        self._pieces = self._start(None) if passes.decoder.part.has_embedding else None
+
+    def advance(self, budget: float, hidden_states: HiddenStates | None) -> list[Token] | HiddenStates | None:
+        """Do about as much work as `budget` prompt tokens take. Returns the result after the last piece, else None.
+
+        A later pipeline stage does nothing until the `hidden_states` of the one before arrive.
+        """
+        if hidden_states:
+            self._pieces = self._start(hidden_states)
+        if self._pieces is None:
+            return None
+        try:
+            budget -= next(self._pieces)
+            while budget > 0:
+                budget -= next(self._pieces)
+        except StopIteration as finished:
+            self._pieces = None
+            return finished.value
+        return None
+
+
+def _prefill_in_pieces(
+    passes: ForwardPasses, input_batch: InputBatch, inputs: StepInputs, arrived: HiddenStates | None
+) -> Generator[float, None, list[Token] | HiddenStates]:
+    """Run a layerwise prefill. After each piece it yields that piece's work, in tokens through the whole model."""
+    decoder = passes.decoder
+    pieces = []
+    hidden_states = []
+    for rows, batch in split_batch(inputs.batch, LAYERWISE_PIECE * decoder.backend.free_rows):
+        ops = decoder.acting(batch.adapters)
+        pieces.append((ops, batch))
+        hidden_states.append(arrived.rows(rows) if arrived else decoder.ends.embed(ops, inputs.token_ids[rows]))
+    for num_rows in run_layerwise(zip(decoder.layers, passes.cache, strict=True), pieces, hidden_states):
+        yield num_rows / len(decoder.spec.layers)
+    output = HiddenStates.joined(hidden_states)
+    if not decoder.part.has_lm_head:
+        return output
+    predicted = []
+    for part in _sample(passes, input_batch, inputs, output):
+        predicted += _to_tokens(part)
+        yield len(part)
+    return predicted
+
+
+def _sample(
+    passes: ForwardPasses, input_batch: InputBatch, inputs: StepInputs, output: Logits | HiddenStates
+) -> Iterator[Tensor]:
+    """Yield the results of `Backend.sample`, for as many samples at a time as the logits' buffer holds."""
+    num_samples = len(inputs.logits_indices)
+    max_num_logits = input_batch.limits.max_num_logits
+    lora_indices = inputs.batch.adapters
+    for start in range(0, num_samples, max_num_logits):
+        part = slice(start, min(start + max_num_logits, num_samples))
+        if isinstance(output, Logits):
+            logits = output.first(num_samples)
+        else:
+            rows = inputs.logits_indices[part]
+            logits = passes.lm_head(output.x[rows], None if lora_indices is None else lora_indices[rows])
+        yield input_batch.backend.sample(
+            logits.values,
+            logits.logprobs,
+            input_batch.sampling_rows,
+            inputs.samples.part(part),
+            inputs.max_num_top_logprobs,
+        )
+
+
+def _to_tokens(sampled: Tensor) -> list[Token]:
+    """Read the sampler's [samples, 1 + top logprobs, 2] of ids and logprobs' bits. Unused entries have the id -1."""
+    on_host = sampled.cpu().numpy()
+    ids = on_host[..., 0]
+    logprobs = on_host[..., 1].view(np.float32)
+    chosen_ids = ids[:, 0].tolist()
+    chosen_logprobs = logprobs[:, 0].tolist()
+    if on_host.shape[1] == 1:
+        return list(map(Token, chosen_ids, chosen_logprobs))
+    best_first = np.argsort(np.where(ids < 0, math.nan, -logprobs)[:, 1:], axis=1, kind="stable")
+    top_ids = np.take_along_axis(ids[:, 1:], best_first, 1).tolist()
+    top_logprobs = np.take_along_axis(logprobs[:, 1:], best_first, 1).tolist()
+    counts = (ids[:, 1:] >= 0).sum(axis=1).tolist()
+    tops = (
+        tuple(zip(row_ids[:count], row_logprobs[:count], strict=True))
+        for row_ids, row_logprobs, count in zip(top_ids, top_logprobs, counts, strict=True)
+    )
+    return list(map(Token, chosen_ids, chosen_logprobs, tops))
+
+
+def _cache_bytes(decoder: Decoder, pages: CacheSize, page_size: int) -> int:
+    layers = decoder.part.layers
+    per_token = token_bytes(decoder.spec, decoder.backend.dtype, decoder.int8_cache, layers)
+    attention = page_size * per_token.of(pages.full, pages.windowed or pages.full)
+    return attention + pages.states * state_bytes(decoder.spec, layers)
+
+
+@contextmanager
+def _allocating(what: str, flags: str) -> Iterator[None]:
+    """Turn a failure to allocate into advice on which flags to lower."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:  # torch has nothing narrower for the host's memory
+        raise ModelError(f"There is no room for {what}. Lower {flags}.") from error

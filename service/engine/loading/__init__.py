@@ -1,1 +1,0 @@
-"""From options to weights: those that a stage starts with, and those that come while it serves."""

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: a model's layers are shared out among processes, called stages. The first runs the engine."""

@@ -1,1 +1,0 @@
-"""One step: its plan, its tensors, and running it."""
