@@ -10,7 +10,7 @@ from latentserve.service.api.chat.chat import Chat
 from latentserve.service.api.chat.tools import MAX_TOOLS, NO_PARAMETERS, Choice, Tool, ToolName
 from latentserve.service.api.chat.turns import Turns
 from latentserve.service.api.core.bodies import LenientBody, List, Text
-from latentserve.service.api.core.fields import QUESTION, Generation, Stops
+from latentserve.service.api.core.fields import QUESTION, Generation, Stops, sampling_field
 from latentserve.service.api.core.messages import MAX_MESSAGES, UNSUPPORTED_IN_MESSAGE, ResultContent, joined
 from latentserve.service.api.core.names import Id, Name
 from latentserve.service.api.core.structured_outputs import Structure
@@ -167,7 +167,7 @@ class CountBody(Generation):
 
 
 class MessagesBody(CountBody):
-    temperature: float = Field(1, ge=0, le=1000)
+    temperature: float = sampling_field("temperature", default=1)
     stop: Stops = Field([], alias="stop_sequences")
     top_logprobs: Literal[0] = Field(0, description="Not supported")
     prompt_logprobs: Literal[False] = Field(False, description="Not supported")

@@ -1,11 +1,12 @@
 """The fields that routes share, with their limits."""
 
+import math
 import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, create_model, model_validator
 
 from latentserve.kernels import masks
 from latentserve.kernels.masks import Ints, Mask, MaskError
@@ -15,7 +16,7 @@ from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.names import Id
 from latentserve.service.api.core.structured_outputs import Structure, StructuredOutputs
 from latentserve.service.engine.errors import RequestError
-from latentserve.service.engine.request import GREEDY_BELOW, Sampling
+from latentserve.service.engine.request import GREEDY_BELOW, SAMPLING_OPTIONS, Sampling
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -171,20 +172,33 @@ Stops = Annotated[
 Salt = Annotated[Text, Field(max_length=MAX_SALT, description="Only requests with the same salt share cached pages")]
 
 
-class Generation(Layout):
+def sampling_field(name: str, default: float | None = None) -> Any:
+    """Return the field for a sampling option, with the engine's range and, unless one is given, its default."""
+    option = SAMPLING_OPTIONS[name]
+    high = option.high if math.isfinite(option.high) else None
+    return Field(option.default if default is None else default, ge=option.low, le=high)
+
+
+def _sampling_fields() -> dict[str, Any]:
+    return {
+        name: (int if option.is_integer else float, sampling_field(name)) for name, option in SAMPLING_OPTIONS.items()
+    }
+
+
+if TYPE_CHECKING:  # mypy cannot subclass a model that is made at run time
+    SamplingFields = Layout
+else:
+    SamplingFields = create_model("SamplingFields", __base__=Layout, **_sampling_fields())
+
+
+class Generation(SamplingFields):
     """How tokens are chosen, and when they end."""
 
     foreign = GENERATION
 
     model: Id | None = Field(None, description="If given, the served model's name, or an adapter's")
-    temperature: float = Field(0, ge=0, le=1000)
-    top_p: float = Field(1, ge=0, le=1)
     top_k: int = Field(0, ge=-1, description="0 and -1 keep every token")
-    min_p: float = Field(0, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    repetition_penalty: float = Field(1, ge=0.001, le=1000)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
     logit_bias: Biases = {}
     stop: Stops = []
     stop_token_ids: List[Index] = Field([], max_length=MAX_STOP_TOKENS)
@@ -207,9 +221,8 @@ class Generation(Layout):
 
     def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
         """The server's `defaults` take the place of this route's."""
-        names = ("temperature", "top_p", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty")
-        given = {name: getattr(self, name) for name in names}
-        given |= {"top_k": max(self.top_k, 0), "logit_bias": self.logit_bias}
+        given = {name: getattr(self, name) for name in SAMPLING_OPTIONS}
+        given |= {"top_k": max(self.top_k, 0), "seed": self.seed, "logit_bias": self.logit_bias}
         given |= {name: defaults[name] for name in defaults.keys() - self.model_fields_set}
         if self.seed is None:  # a greedy answer draws nothing, and comes back the same in every field
             given["seed"] = 0 if given["temperature"] < GREEDY_BELOW else secrets.randbelow(LARGEST_SEED - 2**16)

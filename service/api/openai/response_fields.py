@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 from latentserve.service.api.chat.chat import Chat
 from latentserve.service.api.chat.turns import Turns
 from latentserve.service.api.core.bodies import LenientBody, List, Text
-from latentserve.service.api.core.fields import Generation
+from latentserve.service.api.core.fields import Generation, sampling_field
 from latentserve.service.api.core.messages import MAX_MESSAGES
 from latentserve.service.api.core.names import Id, Name
 from latentserve.service.api.openai.response_items import GivenItem, InputMessage, Item
@@ -49,7 +49,7 @@ class ResponsesBody(Generation):
     previous_response_id: Id | None = None
     store: bool = True
     instructions: Text | None = None
-    temperature: float = Field(1, ge=0, le=1000)
+    temperature: float = sampling_field("temperature", default=1)
     max_output_tokens: int | None = Field(None, ge=0)
     tools: Tools = []
     tool_choice: ToolChoice = "auto"

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from latentserve.service.api.core.bodies import LenientBody
-from latentserve.service.api.core.fields import Generation
+from latentserve.service.api.core.fields import Generation, sampling_field
 from latentserve.service.api.core.reply import Json, Reply
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.core.structured_outputs import Structure
@@ -60,7 +60,7 @@ class OpenAIBody(Generation):
     model_config = ConfigDict(extra="ignore")
     unsupported = UNSUPPORTED
 
-    temperature: float = Field(1, ge=0, le=1000)
+    temperature: float = sampling_field("temperature", default=1)
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0, description="It wins over max_tokens")
     n: int = Field(1, ge=1, le=MAX_CHOICES)
