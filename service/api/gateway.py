@@ -1,4 +1,8 @@
-"""What every request passes through: its id, its owner, its body, its end if the client leaves, and the log."""
+"""The middleware that every request but a probe passes through.
+
+It gives the request an id and a `Job`, authenticates it, reads its body, cancels it if the client disconnects, and logs
+it. Routes find the job in `scope["job"]`, and the log entry in `scope["log"]`.
+"""
 
 import asyncio
 import logging
@@ -8,152 +12,175 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from latentserve.service.api.core.service import Service
-from latentserve.service.api.http.access import owner_of
-from latentserve.service.api.http.body import SMALL_BODY, check_size
-from latentserve.service.api.http.encoding import EVENT_STREAM, event_pieces
-from latentserve.service.api.http.errors import ApiError, Wording
+from latentserve.service.api.http.access import authenticate
+from latentserve.service.api.http.body import SMALL_BODY_BYTES, check_body_size
+from latentserve.service.api.http.encoding import EVENT_STREAM, encode_events
+from latentserve.service.api.http.errors import ApiError, ErrorFormat
 from latentserve.service.api.http.jobs import Job
-from latentserve.service.api.http.request_log import HUNG_UP, Record
+from latentserve.service.api.http.request_log import CLIENT_CLOSED, RequestLog
 
 PROBES = ("/health", "/ready", "/metrics")
-OPEN_PATHS = (*PROBES, "/", "/docs", "/docs/", "/openapi.json", "/diagnostics", "/diagnostics/")
-PAGE_FILES, DOCS_FILES = "/diagnostics/static/", "/docs/static/"
-CLIENT_TIMEOUT = 60  # seconds to send a body, or to take the next piece of an answer
-TURNS_BETWEEN_REQUESTS = 8  # of the event loop, which accepts one connection a turn
+PUBLIC_PATHS = ("/", "/docs", "/docs/", "/openapi.json", "/diagnostics", "/diagnostics/")  # these need no key
+PAGE_FILES = "/diagnostics/static/"
+DOCS_FILES = "/docs/static/"
+CLIENT_TIMEOUT = 60  # seconds for a client to send its body, or to take the next write of a response
+LOOP_ITERATIONS_BETWEEN_REQUESTS = 8  # the event loop accepts one connection in each iteration
 
 logger = logging.getLogger("latentserve")
 
 
-class HangUp(Exception):
+class ClientDisconnected(Exception):
     """The client has gone, or has stopped reading."""
 
 
-class Outlet:
-    """The way to one client. It knows how far the answer has got, and so how an error can still be told."""
+class ResponseWriter:
+    """Wraps ASGI's `send`. It tracks how far the response has got, and so how an error can still be reported."""
 
-    def __init__(self, send: Send, record: Record, service: Service) -> None:
-        self._send, self._record, self._service = send, record, service
-        self.started = self.finished = self._streams = self._between_events = False
+    def __init__(self, send: Send, log: RequestLog, service: Service) -> None:
+        self._send = send
+        self._log = log
+        self._service = service
+        self._started = False
+        self._is_stream = False
+        self._between_events = False
+        self.finished = False
 
     async def send(self, message: Message) -> None:
-        if starts := message["type"] == "http.response.start":
-            closing = [(b"connection", b"close")] if self._service.draining else []
-            names = (b"x-request-id", self._record.id.encode()), (b"x-replica", self._service.replica.encode())
-            message["headers"] = [*message["headers"], *names, *closing]
+        is_start = message["type"] == "http.response.start"
+        if is_start:
+            message["headers"] = [*message["headers"], *self._common_headers()]
         try:
             async with asyncio.timeout(CLIENT_TIMEOUT):
                 await self._send(message)
         except TimeoutError as error:
-            raise HangUp from error
-        if starts:
-            self._record.status, self.started = message["status"], True
-            self._streams = self._between_events = EVENT_STREAM in message["headers"]
+            raise ClientDisconnected from error
+        if is_start:
+            self._log.status = message["status"]
+            self._started = True
+            self._is_stream = EVENT_STREAM in message["headers"]
+            self._between_events = self._is_stream
         else:
-            self._between_events = self._streams and message.get("body", b"").endswith(b"\n\n")
+            self._between_events = self._is_stream and message.get("body", b"").endswith(b"\n\n")
             self.finished = not message.get("more_body")
 
-    async def refuse(self, error: ApiError, scope: Scope, receive: Receive) -> None:
-        """In the middle of a JSON value there is no way to say it, and the connection just closes."""
-        error.note_in(self._record)
-        with suppress(HangUp):
-            if not self.started:
+    async def send_error(self, error: ApiError, scope: Scope, receive: Receive) -> None:
+        """Send the error as the response, or as a stream's last event. Within a JSON value, nothing can be sent."""
+        error.add_to_log(self._log)
+        with suppress(ClientDisconnected):
+            if not self._started:
                 await error.response(scope)(scope, receive, self.send)
             elif self._between_events:
-                await self.send(
-                    {"type": "http.response.body", "body": "".join(event_pieces([error.worded(scope)])).encode()}
-                )
+                event = "".join(encode_events([error.formatted(scope)]))
+                await self.send({"type": "http.response.body", "body": event.encode()})
+
+    def _common_headers(self) -> list[tuple[bytes, bytes]]:
+        headers = [(b"x-request-id", self._log.id.encode()), (b"x-replica", self._service.replica.encode())]
+        if self._service.draining:
+            headers.append((b"connection", b"close"))
+        return headers
 
 
-class Turnstile:
-    """Take a burst's connections in faster than they are served, so that a probe behind them is reached soon."""
+class Throttle:
+    """Lets one request start every few iterations of the event loop.
+
+    A burst's connections are then accepted faster than they are served, so a probe behind them is reached soon.
+    """
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
 
-    async def enter(self) -> None:
+    async def wait(self) -> None:
         await self._lock.acquire()
-        self._open_after(TURNS_BETWEEN_REQUESTS)
+        self._release_after(LOOP_ITERATIONS_BETWEEN_REQUESTS)
 
-    def _open_after(self, turns: int) -> None:
-        if turns:
-            asyncio.get_running_loop().call_soon(self._open_after, turns - 1)
+    def _release_after(self, iterations: int) -> None:
+        if iterations:
+            asyncio.get_running_loop().call_soon(self._release_after, iterations - 1)
         else:
             self._lock.release()
 
 
 class Gateway:
-    def __init__(self, app: ASGIApp, service: Service, wordings: dict[str, Wording]) -> None:
-        """`wordings` are for the errors of the paths that start so."""
-        self.app, self.service, self.wordings = app, service, wordings
-        self._small, self._large, self._uploads = Turnstile(), Turnstile(), asyncio.Lock()
+    """The ASGI middleware. `error_formats` gives, by path prefix, the protocols whose errors are not OpenAI's."""
+
+    def __init__(self, app: ASGIApp, service: Service, error_formats: dict[str, ErrorFormat]) -> None:
+        self.app = app
+        self.service = service
+        self.error_formats = error_formats
+        self._small_requests = Throttle()
+        self._large_requests = Throttle()
+        self._upload_lock = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"].removeprefix(scope["root_path"])
         if path in PROBES:
-            return await self.app(scope, receive, send)
+            await self.app(scope, receive, send)
+            return
+        for prefix, error_format in self.error_formats.items():
+            if path.startswith(prefix):
+                scope["error_format"] = error_format
         headers = Headers(scope=scope)
-        scope.update(("wording", wording) for start, wording in self.wordings.items() if path.startswith(start))
-        record = scope["record"] = Record(headers.get("x-request-id"))
-        outlet = Outlet(send, record, self.service)
+        log = scope["log"] = RequestLog(headers.get("x-request-id"))
+        writer = ResponseWriter(send, log, self.service)
         try:
-            with self.service.load.job() as job:
+            with self.service.jobs.new_job() as job:
                 scope["job"] = job
-                await (self._small if _length(headers) <= SMALL_BODY else self._large).enter()
-                if path not in OPEN_PATHS and not path.startswith((PAGE_FILES, DOCS_FILES)):
-                    job.owner = owner_of(scope, self.service.options)
+                is_small = _content_length(headers) <= SMALL_BODY_BYTES
+                await (self._small_requests if is_small else self._large_requests).wait()
+                if path not in PUBLIC_PATHS and not path.startswith((PAGE_FILES, DOCS_FILES)):
+                    job.owner = authenticate(scope, self.service.options)
                 await self._read_body(job, headers, receive)
-                watch = asyncio.create_task(_end_on_hang_up(job, receive, outlet))
+                watcher = asyncio.create_task(_cancel_on_disconnect(job, receive, writer))
                 try:
-                    await self.app(scope, receive, outlet.send)
+                    await self.app(scope, receive, writer.send)
                 finally:
-                    watch.cancel()
+                    watcher.cancel()
         except ApiError as error:
-            await outlet.refuse(error, scope, receive)
-        except HangUp:
-            record.status = HUNG_UP
+            await writer.send_error(error, scope, receive)
+        except ClientDisconnected:
+            log.status = CLIENT_CLOSED
         except Exception:
-            record.status = 500
+            log.status = 500
             raise
         finally:
-            self._log(scope, record)
+            self._write_log(scope, log)
 
     async def _read_body(self, job: Job, headers: Headers, receive: Receive) -> None:
-        if (encoding := headers.get("content-encoding", "")).lower() not in ("", "identity"):
-            raise ApiError(
-                415,
-                f"Content-Encoding {encoding!a} is not supported. Send the body uncompressed.",
-                code="unsupported_encoding",
-            )
-        check_size(_length(headers))
-        more = True
+        encoding = headers.get("content-encoding", "")
+        if encoding.lower() not in ("", "identity"):
+            problem = f"Content-Encoding {encoding!a} is not supported. Send the body uncompressed."
+            raise ApiError(415, problem, code="unsupported_encoding")
+        check_body_size(_content_length(headers))
         try:
             async with asyncio.timeout(CLIENT_TIMEOUT):
-                while more:
+                while True:
                     message = await receive()
                     if message["type"] == "http.disconnect":
-                        raise HangUp
-                    part, more = message.get("body", b""), message.get("more_body", False)
+                        raise ClientDisconnected
+                    part = message.get("body", b"")
                     job.body += part
-                    check_size(len(job.body))
-                    job.hold(len(part))
-                    if more:
-                        async with self._uploads:  # one part in a turn of the event loop, which keeps the turns short
-                            await asyncio.sleep(0)
+                    check_body_size(len(job.body))
+                    job.charge(len(part))
+                    if not message.get("more_body"):
+                        return
+                    # All uploads together read one part in an iteration of the event loop, which keeps those short.
+                    async with self._upload_lock:
+                        await asyncio.sleep(0)
         except TimeoutError as error:
             raise ApiError(408, f"The body did not arrive within {CLIENT_TIMEOUT} s.", code="body_timeout") from error
 
-    def _log(self, scope: Scope, record: Record) -> None:
-        self.service.metrics.responses.labels(str(record.status)).inc()
+    def _write_log(self, scope: Scope, log: RequestLog) -> None:
+        self.service.metrics.http_responses.labels(str(log.status)).inc()
         if self.service.logs_requests:
-            logger.info("%s", record.line(getattr(scope.get("route"), "path", "-")))
+            logger.info("%s", log.line(getattr(scope.get("route"), "path", "-")))
 
 
-def _length(headers: Headers) -> int:
+def _content_length(headers: Headers) -> int:
     return int(headers.get("content-length", 0))
 
 
-async def _end_on_hang_up(job: Job, receive: Receive, outlet: Outlet) -> None:
+async def _cancel_on_disconnect(job: Job, receive: Receive, writer: ResponseWriter) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    if not outlet.finished:  # a finished answer reads as a disconnect too
-        job.end(HangUp())
+    if not writer.finished:  # ASGI reports a finished response as a disconnect too
+        job.cancel(ClientDisconnected())

@@ -10,6 +10,8 @@ from latentserve.service.engine.options import option
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """Each field is a flag of `latentserve serve`, and a `LATENTSERVE_` environment variable."""
+
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(8000, "The port to listen on.", min=0, max=65535)
     served_model_name: str | None = option(
@@ -55,6 +57,6 @@ class ServerOptions:
 
     @property
     def origins(self) -> list[str]:
-        """As browsers spell them."""
+        """The allowed origins as browsers spell them: in lower case, with no default port and no trailing slash."""
         given = self.allowed_origins.lower().replace(",", " ").split()
         return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin.removesuffix("/")) for origin in given]

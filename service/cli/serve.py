@@ -1,4 +1,4 @@
-"""The server process: open the port, load the model behind it, and drain on SIGTERM or SIGHUP."""
+"""`latentserve serve`: open the port, load the model behind it, and drain on SIGTERM or SIGHUP."""
 
 import asyncio
 import gc
@@ -18,7 +18,8 @@ from latentserve.kernels.progress import PROGRESS, under_way
 from latentserve.service.api.app import create_app
 from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.service import Service
-from latentserve.service.api.http.protocol import Http, Origins, PlainRequests
+from latentserve.service.api.http.access import Cors
+from latentserve.service.api.http.protocol import HttpProtocol, NormalizeRequests
 from latentserve.service.api.options import ServerOptions
 from latentserve.service.cli.process import load_engines
 from latentserve.service.engine import machine
@@ -27,103 +28,124 @@ from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.options import EngineOptions
 
 BACKLOG = 4096
-KEEP_ALIVE = 620  # seconds. Pools keep an idle connection for 60 to 600, and it must be they who close it.
-LINGER = 30  # seconds for which probes can tell of a lost stage
-LEAST_FLUSH = 0.5  # seconds that queued pages have to reach the disk, even once the shutdown timeout is over
+KEEP_ALIVE = 620  # seconds. Connection pools keep an idle one for 60 to 600, and it must be they who close it.
+LINGER = 30  # seconds that the server stays up after losing a pipeline stage, so that probes can tell of it
+MIN_FLUSH = 0.5  # seconds that queued pages have to reach the disk, even once the shutdown timeout is over
 REPORT_EVERY = 5  # seconds, while loading
-GIL_TURN = 0.001  # seconds. A step gives up the GIL many times, and waits this long each time behind a busy thread.
+GIL_SWITCH_INTERVAL = 0.001  # seconds. A step gives up the GIL often, and waits this long each time for a busy thread.
 
 logger = logging.getLogger("latentserve")
 
 
 class Server(uvicorn.Server):
+    """uvicorn's server, which answers probes while the model loads and drains before it exits."""
+
     def __init__(self, service: Service) -> None:
-        settings = {"timeout_keep_alive": KEEP_ALIVE, "timeout_graceful_shutdown": 1, "backlog": BACKLOG}
-        quiet = {"log_config": None, "log_level": "warning", "access_log": False, "lifespan": "off"}
-        http = {"http": Http, "ws": "none", "root_path": service.options.root_path.rstrip("/")}
-        proxies = {"forwarded_allow_ips": service.options.proxies}  # left to itself, uvicorn believes the loopback
+        options = service.options
         self.app = create_app(service)
-        outermost = Origins(PlainRequests(self.app), service.options.origins)  # so that a page can read a 500 too
-        super().__init__(uvicorn.Config(outermost, **settings, **quiet, **http, **proxies))  # type: ignore[arg-type]
+        config = uvicorn.Config(
+            Cors(NormalizeRequests(self.app), options.origins),  # outermost, so that a page can read a 500 too
+            http=HttpProtocol,
+            ws="none",
+            lifespan="off",
+            root_path=options.root_path.rstrip("/"),
+            forwarded_allow_ips=options.proxies,  # left to itself, uvicorn trusts the loopback address
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE,
+            timeout_graceful_shutdown=1,
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+        )
+        super().__init__(config)
         self.service = service
         self.failure: Exception | None = None
-        self.deadline = 0.0  # when the shutdown timeout ends, by the monotonic clock
+        self.shutdown_deadline = 0.0  # by the monotonic clock
 
     async def run_with(self, listener: socket.socket) -> None:
-        self.loop, options = asyncio.get_running_loop(), self.service.engine_options
+        """Serve on an open socket until it is time to exit. Raises if loading fails, or a stage is lost."""
+        self.loop = asyncio.get_running_loop()
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        logger.info("Listening on %s, and loading %s.", self.url, options.model_name)
-        threading.Thread(target=self._load, args=[options], name="loader", daemon=True).start()
-        self.loop.call_later(REPORT_EVERY, self._report)
+        logger.info("Listening on %s, and loading %s.", self.url, self.service.engine_options.model_name)
+        threading.Thread(target=self._load, name="loader", daemon=True).start()
+        self.loop.call_later(REPORT_EVERY, self._report_loading)
         await self.serve([listener])
         self.service.stop()
+        gc.unfreeze()  # frozen objects are never collected, and Triton's bindings would report them as leaks at exit
         if self.failure:
             raise self.failure
 
-    def _load(self, options: EngineOptions) -> None:
+    def _load(self) -> None:
         try:
-            engines = load_engines(options)
+            engines = load_engines(self.service.engine_options)
             logger.info("Warming up. The first start on a machine compiles the kernels.")
             with PROGRESS:
                 engines.warm_up()
             grammars = Grammars(engines.generator)
             self.app.openapi()  # the first request for it would build it on the event loop
         except Exception as error:
-            self.failure, self.should_exit = error, True
+            self.failure = error
+            self.should_exit = True
         else:
             machine.trim_memory()
             gc.freeze()  # a full collection of torch's and Numba's objects would pause every stream
-            self.loop.call_soon_threadsafe(self._start, engines, grammars)
+            self.loop.call_soon_threadsafe(self._become_ready, engines, grammars)
 
-    def _report(self) -> None:
-        """A terminal shows the bars themselves."""
+    def _report_loading(self) -> None:
+        """Log how far loading is, unless a terminal is showing the progress bars."""
         if not self.service.started and not PROGRESS.console.is_terminal:
             logger.info("Still loading. %s", under_way())
-            self.loop.call_later(REPORT_EVERY, self._report)
+            self.loop.call_later(REPORT_EVERY, self._report_loading)
 
-    def _start(self, engines: Engines, grammars: Grammars) -> None:
+    def _become_ready(self, engines: Engines, grammars: Grammars) -> None:
         self.service.start(engines, grammars)
-        backend, facts = engines.backend, list[str]()
-        if engine := engines.generator:
-            if not engine.tokenizer:
-                logger.warning(
-                    "The model has no tokenizer.json, so only token ids are served. --tokenizer supplies one."
-                )
-            pool, has_chat = engine.scheduler.kv_cache.full.pool, engine.tokenizer and engine.tokenizer.chat_template
-            facts += f"max_model_len={engine.max_model_len}", f"kv_cache_tokens={pool.num_pages * PAGE_SIZE}"
-            facts += [
-                *[f"stages={engine.executor.num_stages}"] * (engine.executor.num_stages > 1),
-                *([str(engine.chat_format)] if has_chat else []),
-            ]
-        memory = f"memory_gb={machine.used_memory(backend.device) / 1e9:.2f}"
-        logger.info(
-            "Ready on %s: backend=%s threads=%d %s", self.url, backend.name, backend.threads, " ".join([*facts, memory])
-        )
+        if engines.generator and not engines.generator.tokenizer:
+            logger.warning("The model has no tokenizer.json, so only token ids are served. --tokenizer supplies one.")
+        logger.info("Ready on %s: %s", self.url, _summary(engines))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """SIGTERM and SIGHUP drain. Ctrl-C skips the delay, and a second one the timeout too."""
+        """Drain on SIGTERM and SIGHUP. Ctrl-C skips --shutdown-delay, and a second one --shutdown-timeout too."""
         if not self.service.started:
             os._exit(0)  # there is nothing to drain, and an orderly exit aborts if the loader is in native code
-        options, interrupted = self.service.options, sig == signal.SIGINT
+        options = self.service.options
+        interrupted = sig == signal.SIGINT
         if interrupted or not self.service.draining:
             delay = 0 if interrupted else options.shutdown_delay
             timeout = 0 if self.service.draining else options.shutdown_timeout
             self.service.draining = True
-            self.loop.call_soon_threadsafe(self.loop.call_later, delay, self._close, timeout)
+            self.loop.call_soon_threadsafe(self.loop.call_later, delay, self._refuse_new_requests, timeout)
 
-    def _close(self, timeout: float) -> None:
+    def _refuse_new_requests(self, timeout: float) -> None:
         logger.info("Shutting down. Open requests have %g s to finish.", timeout)
         self.service.closed = True
-        self.deadline = time.monotonic() + timeout
+        self.shutdown_deadline = time.monotonic() + timeout
         reason = "The server shut down before the answer was finished."
         self.loop.call_later(timeout, self.service.abort, reason, "shut_down")
 
     async def on_tick(self, counter: int) -> bool:
-        """Whether to leave. The port stays open until the last answer is out, so that probes can say why."""
-        if (lost := self.service.lost) and time.monotonic() > lost[1] + LINGER:
-            self.failure, self.should_exit = ValueError(f"{lost[0]} Start every stage again."), True
-        return await super().on_tick(counter) or (self.service.closed and not self.service.load.admitted)
+        """Tell uvicorn whether to exit. The port stays open until the last answer is out, so probes can say why."""
+        lost = self.service.lost_stage
+        if lost and time.monotonic() > lost.time + LINGER:
+            self.failure = ValueError(f"{lost.reason} Start every stage again.")
+            self.should_exit = True
+        drained = self.service.closed and not self.service.jobs.admitted
+        return await super().on_tick(counter) or drained
+
+
+def _summary(engines: Engines) -> str:
+    """Describe what has been loaded, for the Ready line."""
+    backend = engines.backend
+    facts = [f"backend={backend.name}", f"threads={backend.threads}"]
+    if engine := engines.generator:
+        pool = engine.scheduler.kv_cache.full.pool
+        facts += [f"max_model_len={engine.max_model_len}", f"kv_cache_tokens={pool.num_pages * PAGE_SIZE}"]
+        if engine.executor.num_stages > 1:
+            facts.append(f"stages={engine.executor.num_stages}")
+        if engine.tokenizer and engine.tokenizer.chat_template:
+            facts.append(str(engine.chat_format))
+    facts.append(f"memory_gb={machine.used_memory(backend.device) / 1e9:.2f}")
+    return " ".join(facts)
 
 
 def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
@@ -133,11 +155,11 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     except OSError as error:
         reason = f"Cannot listen on {options.host}:{options.port}: {error.strerror}. Choose another --host or --port."
         raise ValueError(reason) from error
-    sys.setswitchinterval(GIL_TURN)
+    sys.setswitchinterval(GIL_SWITCH_INTERVAL)
     server = Server(Service(options, engine_options))
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored
         signal.signal(signal.SIGHUP, server.handle_exit)
     uvloop.run(server.run_with(listener))
-    if not server.service.flush_pages(max(LEAST_FLUSH, server.deadline - time.monotonic())):
+    if not server.service.flush_pages(max(MIN_FLUSH, server.shutdown_deadline - time.monotonic())):
         logger.warning("The shutdown timeout is over, so some cached pages were not written to the disk.")
         os._exit(0)  # an orderly exit would wait for their writer

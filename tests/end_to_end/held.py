@@ -62,7 +62,7 @@ class Held:
         return connection
 
     def open_count(self):
-        return len(self.server.service.inboxes)
+        return len(self.server.service.open_sequences)
 
     def close(self):
         self.go.set()

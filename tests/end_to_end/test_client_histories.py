@@ -5,7 +5,7 @@ import json
 import pytest
 
 from latentserve.model.chat.reader import Piece
-from latentserve.service.api.openai.chat import ChatReply
+from latentserve.service.api.openai.chat import ChoiceState
 
 USER = {"role": "user", "content": "Hi"}
 CALL = {"id": "a", "name": "look", "arguments": "{}"}
@@ -95,4 +95,4 @@ def test_a_whole_answer_keeps_every_piece_of_its_reasoning_and_text():
         Piece("reasoning", " So."),
         Piece("content", " Two."),
     ]
-    assert ChatReply._message(None, 0, pieces) == {"reasoning_content": "Hm. So.", "content": "One. Two."}
+    assert ChoiceState(parser=None).message_delta(pieces) == {"reasoning_content": "Hm. So.", "content": "One. Two."}

@@ -61,7 +61,7 @@ def test_embeddings_beside_a_chat(start, folders):
 def test_ids_without_the_models_marks_are_openais(start, folders, monkeypatch):
     ranks = {bytes([byte]): byte for byte in range(256)} | {b"is": 256}
     (loaded := Future()).set_result(tiktoken.Encoding("own", pat_str=".+", mergeable_ranks=ranks, special_tokens={}))
-    monkeypatch.setattr("latentserve.service.api.encoders.openai_ids._vocabulary", lambda: loaded)
+    monkeypatch.setattr("latentserve.service.api.encoders.embeddings._openai_vocabulary", lambda: loaded)
     server = start(folders.embedding).running()
     assert np.array_equal(vectors(server, input=[[*b"Par", 256]]), vectors(server, input="Paris"))
     for ids in ([*b"Paris"], [999], [-1]):

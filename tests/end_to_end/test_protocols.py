@@ -183,10 +183,10 @@ def test_references_stand_for_the_whole_conversation_and_only_for_their_owner(he
 
 def test_a_stream_is_kept_alive_while_its_tokens_send_nothing():
     async def run():
-        inbox, stream, sent = asyncio.Queue(), SimpleNamespace(_quiet_since=time.monotonic() - 11), asyncio.Queue()
+        inbox, stream, sent = asyncio.Queue(), SimpleNamespace(_last_send_time=time.monotonic() - 11), asyncio.Queue()
         for token in "ab":
             inbox.put_nowait(token)
-        return [await reply.Reply._next(stream, inbox, lambda: sent.put("alive")) for _ in "ab"], sent.qsize()
+        return [await reply.Reply._next_event(stream, inbox, lambda: sent.put("alive")) for _ in "ab"], sent.qsize()
 
     assert asyncio.run(run()) == (["a", "b"], 1)
 

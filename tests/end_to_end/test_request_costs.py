@@ -12,8 +12,7 @@ import pytest
 from latentserve.model.chat import template
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.grammar import deadline
-from latentserve.service.api.core import gbnf
-from latentserve.service.api.core.structured_outputs import StructuredOutputs
+from latentserve.service.api.core.structured_outputs import LARK_START, StructuredOutputs, as_lark
 from latentserve.service.api.http import jobs
 from latentserve.service.api.openai import responses
 from latentserve.service.api.options import ServerOptions
@@ -78,7 +77,7 @@ def test_a_reference_is_charged_before_it_is_parsed(start, monkeypatch):
     first = client.answer("/v1/responses", input=[USER, thought, USER], max_output_tokens=1)
 
     def watched(entries):
-        charged.append(held.server.service.load.held)
+        charged.append(held.server.service.jobs.charged_bytes)
         return parse(entries)
 
     monkeypatch.setattr(responses, "parse_conversation", watched)
@@ -110,7 +109,7 @@ def test_stuck_work_ends_its_own_request_and_only_many_stuck_threads_fail_the_he
 
     def refusal():
         with monkeypatch.context() as patch:
-            patch.setattr(service.load, "work_timeout", 0.2)
+            patch.setattr(service.jobs, "work_timeout", 0.2)
             return held.client.post("/tokenize", json={"prompt": "stuck"}).json()["error"]["code"]
 
     monkeypatch.setattr(Tokenizer, "encode", stuck_on_a_word)
@@ -134,8 +133,8 @@ def test_json_within_a_string_is_measured_before_it_is_parsed(server):
 
 
 def test_telling_lark_from_gbnf_does_not_scan_blank_lines_again_and_again():
-    assert gbnf.LARK_START.search('\n\n  start: "a"')[0] == "  start:"
-    assert 'start: "a"' in gbnf.as_lark("\n" * 65_000 + 'root ::= "a"')
+    assert LARK_START.search('\n\n  start: "a"')[0] == "  start:"
+    assert 'start: "a"' in as_lark("\n" * 65_000 + 'root ::= "a"')
 
 
 def test_a_long_chain_of_gbnf_rules_is_held_to_the_time_limit(monkeypatch):
@@ -149,7 +148,7 @@ def test_a_long_chain_of_gbnf_rules_is_held_to_the_time_limit(monkeypatch):
 
 def test_owners_take_turns_in_a_lane():
     async def run():
-        lanes, order = jobs.Lanes({math.inf: 1}), []
+        lanes, order = jobs.ThreadLanes({math.inf: 1}), []
         owners = ["busy"] * 5 + ["other"]
         await asyncio.gather(*(lanes.run(owner, 1, math.inf, partial(order.append, owner)) for owner in owners))
         return order

@@ -50,7 +50,7 @@ def test_a_hang_up_stops_the_work_queued_or_running(start, stream):
         connection.close()
     wait_until(lambda: not held.open_count())
     held.go.set()
-    held.server.service.worker.call(lambda: None).result()
+    held.server.service.engine_thread.call(lambda: None).result()
     assert held.steps <= 1
     assert [held.client.metric(name) for name in ("kv_cache_usage_perc", "num_requests_waiting")] == [0, 0]
 
@@ -141,7 +141,7 @@ def test_many_choices_share_the_slots_and_keep_their_bits(start):
         shared = pool.submit(held.client.answer, "/v1/completions", **many)
         wait_until(lambda: held.steps == before + 5)
         short = held.open_request(prompt=[6], max_tokens=1)
-        wait_until(lambda: held.server.service.worker.inbox.qsize() or len(held.engine.outputs) == 9)
+        wait_until(lambda: held.server.service.engine_thread.inbox.qsize() or len(held.engine.outputs) == 9)
         turns.release(1000)
         assert shared.result()["choices"] == alone
     assert (short.recv(12), finished[0]) == (b"HTTP/1.1 200", 1)
@@ -201,7 +201,7 @@ def test_large_texts_queue_apart_from_small_ones(start, monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_answer_that_outgrows_the_memory_for_requests_ends_with_an_error(start, monkeypatch, stream):
-    monkeypatch.setattr("latentserve.service.api.http.jobs.MAX_HELD", 100_000)
+    monkeypatch.setattr("latentserve.service.api.http.jobs.MAX_REQUEST_MEMORY", 100_000)
     held = start().ready()
     held.go.set()
     text = held.client.post("/generate", json=LONG | {"top_logprobs": 20, "stream": stream}).text
@@ -210,7 +210,7 @@ def test_an_answer_that_outgrows_the_memory_for_requests_ends_with_an_error(star
 
 
 def test_when_memory_is_full_the_largest_request_makes_room(start, monkeypatch):
-    monkeypatch.setattr("latentserve.service.api.http.jobs.MAX_HELD", 100_000)
+    monkeypatch.setattr("latentserve.service.api.http.jobs.MAX_REQUEST_MEMORY", 100_000)
     held = start().ready()
     large = held.open_request(prompt=[5] * 900, max_tokens=1)
     small = held.send("/generate", prompt=[5] * 200, max_tokens=1)

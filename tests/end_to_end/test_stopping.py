@@ -1,5 +1,6 @@
 """How a server's process ends."""
 
+import gc
 import signal
 
 from filelock import FileLock
@@ -18,3 +19,11 @@ def test_sighup_drains_and_a_locked_page_folder_does_not_outlast_the_timeout(che
                 assert b'"finish_reason":"length"' in stream.read()
             assert server.process.wait(60) == 0
     assert "Shutting down" in server.log.read_text() and "pages were not written" in server.log.read_text()
+
+
+def test_a_server_that_has_closed_leaves_no_object_frozen(start):
+    held = start()
+    held.running()
+    assert gc.get_freeze_count() > 0
+    held.close()
+    assert gc.get_freeze_count() == 0

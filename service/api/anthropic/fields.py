@@ -1,4 +1,4 @@
-"""The body of POST /v1/messages, and the chat that it stands for."""
+"""The body of POST /v1/messages, and its translation into a `Chat`."""
 
 import re
 from itertools import groupby
@@ -6,20 +6,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from latentserve.service.api.chat.chat import Chat
-from latentserve.service.api.chat.tools import MAX_TOOLS, NO_PARAMETERS, Choice, Tool, ToolName
-from latentserve.service.api.chat.turns import Turns
-from latentserve.service.api.core.bodies import LenientBody, List, Text
-from latentserve.service.api.core.fields import QUESTION, Generation, Stops, sampling_field
-from latentserve.service.api.core.messages import MAX_MESSAGES, UNSUPPORTED_IN_MESSAGE, ResultContent, joined
-from latentserve.service.api.core.names import Id, Name
+from latentserve.service.api.chat.conversation import Chat, MessageBuilder
+from latentserve.service.api.chat.tools import MAX_TOOLS, NO_PARAMETERS, CallPolicy, Tool, ToolName
+from latentserve.service.api.core.bodies import Id, LenientBody, List, Name, Text, example
+from latentserve.service.api.core.fields import EXAMPLE_MESSAGES, GenerationFields, Stops, sampling_field
+from latentserve.service.api.core.messages import MAX_MESSAGES, UNSUPPORTED_IN_MESSAGE, ToolResultContent, join_parts
 from latentserve.service.api.core.structured_outputs import Structure
 from latentserve.service.engine.errors import RequestError
 
-EXAMPLE: dict[str, Any] = {"messages": QUESTION, "max_tokens": 32}
-SCHEMA_FIELDS = {"input_schema", "parameters", "function"}  # of a tool, in any protocol
+SCHEMA_FIELDS = {"input_schema", "parameters", "function"}  # that hold a tool's schema, in any protocol
 # Claude Code opens a system block with this line. It is no instruction, and differs in each request.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+
+
+class TextBlock(LenientBody):
+    type: Literal["text"]
+    text: Text
 
 
 class ToolUse(LenientBody):
@@ -28,71 +30,77 @@ class ToolUse(LenientBody):
     name: Name
     input: dict[str, Any] = {}
 
-    def add_to(self, turns: Turns) -> None:
-        turns.add_call(self.id, self.name, self.input)
+    def add_to(self, builder: MessageBuilder) -> None:
+        builder.add_tool_call(self.id, self.name, self.input)
 
 
 class ToolResult(LenientBody):
     type: Literal["tool_result"]
     tool_use_id: Id
-    content: ResultContent = ""
+    content: ToolResultContent = ""
     is_error: bool = False
 
-    def add_to(self, turns: Turns) -> None:
-        turns.add_result(self.tool_use_id, "Error: " * self.is_error + joined(self.content))
+    def add_to(self, builder: MessageBuilder) -> None:
+        text = join_parts(self.content)
+        builder.add_tool_result(self.tool_use_id, f"Error: {text}" if self.is_error else text)
 
 
 class Thought(LenientBody):
+    """A block of an earlier answer's reasoning."""
+
     type: Literal["thinking", "redacted_thinking"]
     thinking: Text = ""
 
-    def add_to(self, turns: Turns) -> None:
-        turns.add_reasoning(self.thinking)
+    def add_to(self, builder: MessageBuilder) -> None:
+        builder.add_reasoning(self.thinking)
 
 
-class TextBlock(LenientBody):
-    type: Literal["text"]
-    text: Text
-
-
-def _in_blocks(given: Any) -> Any:
-    return [{"type": "text", "text": given}] if isinstance(given, str) else given
+def _string_as_block(raw: Any) -> Any:
+    return [{"type": "text", "text": raw}] if isinstance(raw, str) else raw
 
 
 AnyBlock = Annotated[TextBlock | ToolUse | ToolResult | Thought, Field(discriminator="type")]
-InBlocks = BeforeValidator(_in_blocks, json_schema_input_type=str | list[dict[str, Any]])
+OR_STRING = BeforeValidator(_string_as_block, json_schema_input_type=str | list[dict[str, Any]])
 
 
 class Turn(LenientBody):
+    """One entry of `messages`."""
+
     unsupported = UNSUPPORTED_IN_MESSAGE | {"tool_calls": ([],)}
 
     role: Literal["system", "user", "assistant"]
-    content: Annotated[List[AnyBlock], InBlocks]
+    content: Annotated[List[AnyBlock], OR_STRING]
 
-    def add_to(self, turns: Turns) -> None:
-        for are_texts, run in groupby(self.content, key=lambda block: block.type == "text"):
+    def add_to(self, builder: MessageBuilder) -> None:
+        for is_text, run in groupby(self.content, key=lambda block: block.type == "text"):
             blocks: list[Any] = list(run)
-            if are_texts:
-                turns.add_text(self.role, "\n".join(block.text for block in blocks))
-            for block in () if are_texts else blocks:
-                block.add_to(turns)
+            if is_text:
+                builder.add_text(self.role, "\n".join(block.text for block in blocks))
+            else:
+                for block in blocks:
+                    block.add_to(builder)
 
 
 class GivenTool(LenientBody):
+    """A tool that the client runs."""
+
     type: Literal["custom"] = "custom"
     name: ToolName
     description: Text | None = None
     input_schema: dict[str, Any] = NO_PARAMETERS
     strict: bool = False
 
-
-def _is_hosted(given: Any) -> bool:
-    """Anthropic's own come with no schema that a model could be told. One with a schema is a mistyped tool."""
-    return isinstance(given, dict) and given.get("type") not in (None, "custom") and not given.keys() & SCHEMA_FIELDS
+    def as_tool(self, field: str) -> Tool:
+        return Tool(self.name, self.description, self.input_schema, self.strict, field)
 
 
-def _without_hosted(given: Any) -> Any:
-    return [one for one in given if not _is_hosted(one)] if isinstance(given, list) else given
+def _is_hosted_tool(raw: Any) -> bool:
+    """Whether this is one of Anthropic's own tools, which have no schema. One with a schema has a mistyped `type`."""
+    return isinstance(raw, dict) and raw.get("type") not in (None, "custom") and not raw.keys() & SCHEMA_FIELDS
+
+
+def _drop_hosted_tools(raw: Any) -> Any:
+    return [tool for tool in raw if not _is_hosted_tool(tool)] if isinstance(raw, list) else raw
 
 
 class ToolChoice(LenientBody):
@@ -100,9 +108,11 @@ class ToolChoice(LenientBody):
     name: Name = ""
     disable_parallel_tool_use: bool = False
 
-    def choice(self) -> Choice:
-        mode, named = "required" if self.type in ("any", "tool") else self.type, self.type == "tool"
-        return Choice.of(mode, [self.name] if named else None, several=not (named or self.disable_parallel_tool_use))
+    def call_policy(self) -> CallPolicy:
+        if self.type == "tool":
+            return CallPolicy.forcing(self.name)
+        mode = "required" if self.type == "any" else self.type
+        return CallPolicy.from_mode(mode, parallel=not self.disable_parallel_tool_use)
 
 
 class Thinking(LenientBody):
@@ -119,12 +129,14 @@ class OutputConfig(LenientBody):
     format: OutputFormat | None = None
 
 
-class CountBody(Generation):
-    model_config = ConfigDict(extra="ignore", json_schema_extra={"examples": [EXAMPLE]})
+class CountBody(GenerationFields):
+    """The body of /v1/messages/count_tokens, which has all the fields that shape a prompt."""
+
+    model_config = ConfigDict(extra="ignore") | example(messages=EXAMPLE_MESSAGES, max_tokens=32)
 
     messages: List[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: Annotated[List[TextBlock], InBlocks] = []
-    tools: Annotated[List[GivenTool], Field(max_length=MAX_TOOLS), BeforeValidator(_without_hosted)] = []
+    system: Annotated[List[TextBlock], OR_STRING] = []
+    tools: Annotated[List[GivenTool], Field(max_length=MAX_TOOLS), BeforeValidator(_drop_hosted_tools)] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -135,38 +147,43 @@ class CountBody(Generation):
     mcp_servers: List[Any] = Field([], max_length=0, description="Not supported")
 
     def as_chat(self) -> Chat:
-        turns, format = Turns(), self.output_config.format or self.output_format
-        instructions = (BILLING_LINE.sub("", block.text) for block in self.system)
-        if system := "\n".join(filter(None, instructions)):
-            turns.add_text("system", system)
-        for turn in self.messages:
-            turn.add_to(turns)
-        if not (messages := turns.messages):
-            raise RequestError("messages", "messages has no content.")
+        messages = self._template_messages()
         last = messages[-1]
+        # In this protocol, a last message from the assistant is the beginning of the answer.
         continues = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
-        if continues and format:
+        output_format = self.output_config.format or self.output_format
+        if continues and output_format:
             raise RequestError("messages", "An answer that is begun cannot be held to a format. Leave one out.")
-        tools = (
-            Tool(one.name, one.description, one.input_schema, one.strict, f"tools[{index}]")
-            for index, one in enumerate(self.tools)
-        )
-        formatted = Structure.of_schema(format.schema_, "output_config.format") if format else None
+        structure = Structure.of_schema(output_format.schema_, "output_config.format") if output_format else None
         return Chat(
             messages,
-            list(tools),
-            self.tool_choice.choice(),
+            [tool.as_tool(f"tools[{index}]") for index, tool in enumerate(self.tools)],
+            self.tool_choice.call_policy(),
             self.chat_template_kwargs,
             thinking=self.thinking.type != "disabled" if self.thinking else None,
-            effort=self.output_config.effort,
-            opens_answer=not continues,
-            continues=continues,
-            structure=self.either_structure(formatted),
+            reasoning_effort=self.output_config.effort,
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
+            structure=self.structure_or(structure),
             max_tokens=self.max_tokens,
         )
 
+    def _template_messages(self) -> list[dict[str, Any]]:
+        builder = MessageBuilder()
+        instructions = (BILLING_LINE.sub("", block.text) for block in self.system)
+        if system := "\n".join(filter(None, instructions)):
+            builder.add_text("system", system)
+        for turn in self.messages:
+            turn.add_to(builder)
+        messages = builder.messages
+        if not messages:
+            raise RequestError("messages", "messages has no content.")
+        return messages
+
 
 class MessagesBody(CountBody):
+    """The body of /v1/messages."""
+
     temperature: float = sampling_field("temperature", default=1)
     stop: Stops = Field([], alias="stop_sequences")
     top_logprobs: Literal[0] = Field(0, description="Not supported")

@@ -1,1 +1,1 @@
-"""What the protocols for chats share. Each of those is then only its fields, its events and its errors."""
+"""What the chat protocols share: tools, the conversation, and the answer as content blocks."""

@@ -1,77 +1,180 @@
-"""From a chat to the engine's request, and the form in which its answer is read."""
+"""A chat in the form that all protocols share, and its way to the engine's request.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+A route turns its body into a `Chat`. `prepare_chat` renders and tokenizes the prompt, and compiles the grammar that
+holds the model to well-formed tool calls and to any structured output.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from latentserve.model.chat.answer_grammar import FREE_TEXT, answer_rules, arguments_rule, text_rule, without_calls
 from latentserve.model.chat.reader import AnswerFormat, Reader
 from latentserve.model.chat.syntaxes import CallSyntax
+from latentserve.model.chat.template import Message
 from latentserve.model.grammar.deadline import time_limit
 from latentserve.model.grammar.rules import Rules
-from latentserve.service.api.chat.chat import Chat
-from latentserve.service.api.chat.tools import INPUT, Tool
-from latentserve.service.api.core.fields import Generation
-from latentserve.service.api.core.prompts import build_request, encode_chat
+from latentserve.service.api.chat.tools import TEXT_ARGUMENT, CallPolicy, Tool
+from latentserve.service.api.core.fields import GenerationFields
+from latentserve.service.api.core.prompts import build_generation_request, render_chat, tokenize_chat
 from latentserve.service.api.core.service import Service
-from latentserve.service.api.core.structured_outputs import grammar_source, reading_schema
+from latentserve.service.api.core.structured_outputs import Structure, grammar_source, reading_schema
 from latentserve.service.api.http.jobs import Job
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Completion, Request
 
+# Names that `chat_template_kwargs` cannot set, as the request's other fields or the rendering functions use them.
+RESERVED_VARIABLES = {"add_generation_prompt", "continue_final_message", "tools", "messages", "self", "service"}
+
+
+class MessageBuilder:
+    """Builds chat messages for the protocols in which an assistant's reasoning, text and calls are separate entries."""
+
+    def __init__(self) -> None:
+        self._messages: list[Message] = []
+
+    @property
+    def messages(self) -> list[Message]:
+        return [{"content": ""} | message for message in self._messages]
+
+    def add_text(self, role: str, text: str) -> None:
+        if role == "assistant":
+            self._assistant_message(lacking={"content"})["content"] = text
+        else:
+            self._messages.append({"role": "system" if role == "developer" else role, "content": text})
+
+    def add_reasoning(self, text: str) -> None:
+        self._assistant_message(lacking={"reasoning_content", "content", "tool_calls"})["reasoning_content"] = text
+
+    def add_tool_call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
+        call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
+        self._assistant_message(lacking=set()).setdefault("tool_calls", []).append(call)
+
+    def add_tool_result(self, call_id: str, text: str) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+
+    def _assistant_message(self, lacking: set[str]) -> Message:
+        """Return the last message if it is the assistant's and is `lacking` all these keys. Otherwise start one."""
+        last = self._messages[-1] if self._messages else None
+        if last is None or last["role"] != "assistant" or last.keys() & lacking:
+            self._messages.append({"role": "assistant"})
+        return self._messages[-1]
+
 
 @dataclass(frozen=True)
-class Conversation:
+class Chat:
+    """What a chat request asks for, apart from its sampling options."""
+
+    messages: list[Message]
+    tools: list[Tool]
+    call_policy: CallPolicy
+    template_kwargs: dict[str, Any]
+    thinking: bool | None = None  # None leaves it to the template
+    reasoning_effort: str | None = None  # a hint, for a template that reads one. `none` turns thinking off.
+    documents: list[dict[str, Any]] = field(default_factory=list)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    structure: Structure | None = None
+    max_tokens: int | None = None
+
+    def render(self, service: Service) -> str:
+        """Return the prompt's text."""
+        chat_format = service.chat_format("messages")
+        if reserved := self.template_kwargs.keys() & RESERVED_VARIABLES:
+            raise RequestError("chat_template_kwargs", f"chat_template_kwargs cannot set {min(reserved)}.")
+        if self.documents and "documents" not in chat_format.source:
+            raise RequestError("documents", "The model's chat template does not read documents. Leave it out.")
+
+        thinking = self.template_kwargs.get("enable_thinking", self.template_kwargs.get("thinking"))
+        if not isinstance(thinking, bool):
+            thinking = self.thinking
+        variables = chat_format.efforts.variables(thinking, self.reasoning_effort)
+        if self.documents:
+            variables["documents"] = self.documents
+        variables = variables | self.template_kwargs
+        variables["add_generation_prompt"] = self.add_generation_prompt
+        variables["continue_final_message"] = self.continue_final_message
+
+        # A model that is told of tools in plain words, or to call them in bare JSON, would do so despite `none`.
+        hard_to_forbid = chat_format.syntax.bare or not chat_format.lists_tools
+        hide_tools = self.call_policy.allowed_names == [] and hard_to_forbid
+        tools = [] if hide_tools else [tool.for_template() for tool in self.tools]
+        return render_chat(service, self.messages, tools, **variables)
+
+
+class PreparedChat(NamedTuple):
     request: Request
-    form: AnswerFormat
-
-    @classmethod
-    async def of(cls, service: Service, job: Job, chat: Chat, body: Generation) -> "Conversation":
-        ids, form, source, field = await job.prepare(_lay_out, service, chat)
-        grammar = await service.grammars.compile(job, source, field) if source else None
-        fields = {
-            "max_tokens": service.engine.max_model_len if chat.max_tokens is None else chat.max_tokens,
-            "grammar": grammar,
-            "new_text": chat.opens_answer and not chat.continues,
-            "shown": frozenset(service.dialect("messages").marks.values() if form.reasoning or grammar else ()),
-            "stop_until": form.syntax.openers if form.syntax else (),
-        }
-        return cls(await job.prepare(lambda: build_request(service, body, ids, **fields)), form)
+    form: AnswerFormat  # what the answer may hold, from which its parser is made
 
 
-def finish_reason(completion: Completion, reader: Reader) -> str | None:
-    """A call that a stop token cuts short is no more whole than one that `max_tokens` does."""
-    if completion.finish_reason != "stop" or reader.arguments is None:
-        return completion.finish_reason
-    return "tool_calls" if reader.called else "length"
+class _GrammarSource(NamedTuple):
+    text: str
+    field: str  # the request's fields that it was made from, for errors
 
 
-def _lay_out(service: Service, chat: Chat) -> tuple[list[int], AnswerFormat, str | None, str]:
-    """The prompt, the answer's form, and its grammar with the field that this comes from."""
-    offered, must_call, prompt = chat.choice.among(chat.tools), chat.choice.demanded, chat.prompt(service)
-    ids, structure = encode_chat(service, prompt), None if must_call else chat.structure
-    dialect, rules, tools = service.dialect("messages"), Rules("t"), {tool.name: tool.parameters for tool in offered}
-    form = dialect.form(prompt, tools, not (structure or must_call), chat.continues)
-    known = {call["function"]["name"] for message in chat.messages for call in message.get("tool_calls", ())}
-    known |= {tool.name for tool in chat.tools}
-    if not (known or structure):
-        return ids, form, None, ""
+async def prepare_chat(service: Service, job: Job, chat: Chat, body: GenerationFields) -> PreparedChat:
+    ids, form, source = await job.prepare(_prompt_and_grammar, service, chat)
+    grammar = await service.grammars.compile(job, source.text, source.field) if source else None
+    # The parser finds reasoning and calls by their special tokens, so the text of those must not be skipped.
+    marks = service.chat_format("messages").marks.values() if form.reasoning or grammar else ()
+    fields = {
+        "max_tokens": service.engine.max_model_len if chat.max_tokens is None else chat.max_tokens,
+        "grammar": grammar,
+        "new_text": chat.add_generation_prompt and not chat.continue_final_message,
+        "shown": frozenset(marks),
+        "stop_until": form.syntax.openers if form.syntax else (),
+    }
+    request = await job.prepare(lambda: build_generation_request(service, body, ids, **fields))
+    return PreparedChat(request, form)
+
+
+def _prompt_and_grammar(service: Service, chat: Chat) -> tuple[list[int], AnswerFormat, _GrammarSource | None]:
+    tools = chat.call_policy.callable_tools(chat.tools)
+    prompt = chat.render(service)
+    ids = tokenize_chat(service, prompt)
+    free_text = not (chat.structure or chat.call_policy.required)
+    schemas = {tool.name: tool.parameters for tool in tools}
+    form = service.chat_format("messages").form(prompt, schemas, free_text, chat.continue_final_message)
+    return ids, form, _answer_grammar(chat, tools, form, service.chat_format("messages").syntax)
+
+
+def _answer_grammar(chat: Chat, tools: list[Tool], form: AnswerFormat, syntax: CallSyntax) -> _GrammarSource | None:
+    """Return the grammar of an answer that may call `tools`, or None if the answer is unconstrained."""
+    must_call = chat.call_policy.required
+    structure = None if must_call else chat.structure
+    # A model may imitate the calls in its history, even when it is offered no tool.
+    known_names = {call["function"]["name"] for message in chat.messages for call in message.get("tool_calls", ())}
+    known_names |= {tool.name for tool in chat.tools}
+    if not known_names and not structure:
+        return None
     if structure and form.syntax and form.syntax.bare:
         problem = f"This model's calls are bare JSON, which cannot be told from an answer under {structure.field}."
         raise RequestError(structure.field, f"{problem} Set tool_choice to none or required, or leave one out.")
-    arguments = dict(_argument_rules(rules, dialect.syntax, offered))
-    content = structure.rule if structure else FREE_TEXT if tools else without_calls(rules, dialect.syntax, known)
-    answer = answer_rules(form, None if must_call else content, arguments, chat.choice.several)
-    fields = [*(["tools"] if tools or not structure else []), *([structure.field] if structure else [])]
-    return ids, form, grammar_source(f"{answer}\n{rules}", structure), " or ".join(fields)
 
-
-def _argument_rules(rules: Rules, syntax: CallSyntax, tools: list[Tool]) -> Iterator[tuple[str, str]]:
+    rules = Rules("t")
     with time_limit():
-        for tool in tools:
-            if not syntax.between and (opener := syntax.arguments.opener) in tool.name:
-                raise RequestError(tool.field, f"This model's calls cannot spell a tool's name with {opener}.")
-            with reading_schema({"grammar": tool.grammar} if tool.grammar else tool.parameters, tool.field):
-                if tool.grammar:
-                    yield tool.name, text_rule(rules, syntax, INPUT, *tool.grammar)
-                else:
-                    yield tool.name, arguments_rule(rules, syntax, tool.parameters, tool.strict)
+        arguments = {tool.name: _arguments_rule(rules, syntax, tool) for tool in tools}
+    if structure:
+        content = structure.rule
+        blamed = f"tools or {structure.field}" if tools else structure.field
+    else:
+        content = FREE_TEXT if tools else without_calls(rules, syntax, known_names)
+        blamed = "tools"
+    answer = answer_rules(form, None if must_call else content, arguments, chat.call_policy.parallel)
+    return _GrammarSource(grammar_source(f"{answer}\n{rules}", structure), blamed)
+
+
+def _arguments_rule(rules: Rules, syntax: CallSyntax, tool: Tool) -> str:
+    if not syntax.between and syntax.arguments.opener in tool.name:
+        raise RequestError(tool.field, f"This model's calls cannot spell a tool's name with {syntax.arguments.opener}.")
+    if tool.grammar:
+        with reading_schema({"grammar": tool.grammar}, tool.field):
+            return text_rule(rules, syntax, TEXT_ARGUMENT, *tool.grammar)
+    with reading_schema(tool.parameters, tool.field):
+        return arguments_rule(rules, syntax, tool.parameters, tool.strict)
+
+
+def finish_reason(completion: Completion, parser: Reader) -> str | None:
+    """Return a chat's finish reason. A call that a stop token cuts short is `length`, as if `max_tokens` had."""
+    if completion.finish_reason != "stop" or parser.arguments is None:
+        return completion.finish_reason
+    return "tool_calls" if parser.called else "length"

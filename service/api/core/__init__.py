@@ -1,1 +1,1 @@
-"""What every request passes through."""
+"""What all routes share: request fields, prompts, the `Service` that holds the engine, and the `Reply`."""

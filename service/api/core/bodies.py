@@ -1,19 +1,23 @@
-"""What every body is built from."""
+"""The base classes and field types from which every request body is built."""
 
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetPydanticSchema, model_validator
 from pydantic_core import core_schema
 
-from latentserve.service.api.core.foreign_fields import Foreign, refuse_foreign
+from latentserve.service.api.core.foreign_fields import ForeignField, refuse_foreign
 from latentserve.service.engine.errors import RequestError
 
 MAX_FIELDS = 256
+# A prompt or a response may repeat a name or an id many times, so both have limits.
+MAX_NAME = 256
+MAX_ID = 16_384  # some gateways put a signature of several kilobytes into a tool call's id
 
 Item = TypeVar("Item")
 
 
-def whole_characters(text: str) -> str:
+def check_unicode(text: str) -> str:
+    """Refuse a lone surrogate, which JSON can spell and UTF-8 cannot."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -21,49 +25,58 @@ def whole_characters(text: str) -> str:
     return text
 
 
-def counted(given: Any, limit: int) -> Any:
-    """pydantic would first make an error for each wrong member, and hold the GIL throughout."""
-    if isinstance(given, dict) and len(given) > limit:
-        raise ValueError(f"An object has {len(given)} members, and the limit is {limit}")
-    return given
+def check_num_members(raw: Any, limit: int) -> Any:
+    """Refuse a large object before pydantic sees it, as that makes an error for each wrong member and holds the GIL."""
+    if isinstance(raw, dict) and len(raw) > limit:
+        raise ValueError(f"An object has {len(raw)} members, and the limit is {limit}")
+    return raw
 
 
-def refuse_unsupported(given: dict[str, Any], unsupported: dict[str, tuple[Any, ...]]) -> None:
-    for name, idle in unsupported.items():
-        if given.get(name) not in (None, *idle):
-            raise RequestError(name, f"{name} is not supported on this route. Leave it out.")
+def example(**fields: Any) -> ConfigDict:
+    """Return a body's `model_config`, with an example for /docs."""
+    return ConfigDict(json_schema_extra={"examples": [fields]})
 
 
-List = Annotated[list[Item], Field(fail_fast=True)]
-Text = Annotated[str, AfterValidator(whole_characters)]
 _NUMBER = core_schema.union_schema(
     [core_schema.int_schema(strict=True), core_schema.float_schema(strict=True)], custom_error_type="int_type"
 )
 # Marks an int as a JSON number with no fraction: 2 or 2.0, but neither "2" nor true. Put it after any limits.
-WHOLE = GetPydanticSchema(
+WHOLE_NUMBER = GetPydanticSchema(
     lambda source, handler: core_schema.chain_schema([_NUMBER, handler(source)]),
     lambda schema, handler: handler(schema["steps"][-1]),
 )
-Index = Annotated[int, Field(ge=-(2**31), lt=2**31), WHOLE]
+
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31), WHOLE_NUMBER]
+List = Annotated[list[Item], Field(fail_fast=True)]  # validation stops at the first wrong item
+Text = Annotated[str, AfterValidator(check_unicode)]
+Name = Annotated[str, Field(max_length=MAX_NAME), AfterValidator(check_unicode)]
+Id = Annotated[str, Field(max_length=MAX_ID), AfterValidator(check_unicode)]
 
 
 class Body(BaseModel):
+    """A JSON object in a request. It refuses unknown fields, and takes a null for a field that was left out."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-    # Fields that this route refuses, each with the values that ask for nothing.
+    # The protocol's fields that this route refuses, each with the values that ask for nothing and so are accepted.
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    # Other servers' fields, which it refuses unless it declares them or lists them above.
-    foreign: ClassVar[dict[str, Foreign]] = {}
+    # Other servers' fields, which this route refuses unless it declares them or lists them above.
+    foreign: ClassVar[dict[str, ForeignField]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        refuse_unsupported(counted(given, MAX_FIELDS), cls.unsupported)
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        refuse_foreign(given, cls.foreign, own=known | cls.unsupported.keys())
-        return {name: value for name, value in given.items() if value is not None or name not in known}
+    def _check_fields_and_drop_nulls(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        check_num_members(raw, MAX_FIELDS)
+        for name, harmless in cls.unsupported.items():
+            if raw.get(name) not in (None, *harmless):
+                raise RequestError(name, f"{name} is not supported on this route. Leave it out.")
+        declared = {field.alias or name for name, field in cls.model_fields.items()}
+        refuse_foreign(raw, cls.foreign, known=declared | cls.unsupported.keys())
+        return {name: value for name, value in raw.items() if value is not None or name not in declared}
 
 
 class LenientBody(Body):
+    """A `Body` that ignores unknown fields, as clients of OpenAI's and Anthropic's protocols expect."""
+
     model_config = ConfigDict(extra="ignore")

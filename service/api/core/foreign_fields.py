@@ -10,15 +10,18 @@ from typing import Any, NamedTuple
 from latentserve.service.engine.errors import RequestError
 
 
-class Foreign(NamedTuple):
+class ForeignField(NamedTuple):
+    """How a route treats a field that it does not implement."""
+
     harmless: tuple[Any, ...]  # the values, beside null, that ask for nothing
     advice: str
 
 
-def _fields(names: str, *harmless: Any, advice: str = "Leave it out.") -> dict[str, Foreign]:
-    return dict.fromkeys(names.split(), Foreign(harmless, advice))
+def _fields(names: str, *harmless: Any, advice: str = "Leave it out.") -> dict[str, ForeignField]:
+    return dict.fromkeys(names.split(), ForeignField(harmless, advice))
 
 
+# Inputs and outputs of a model that no route has.
 MODEL_INPUTS = {
     **_fields(
         "lora lora_path lora_name lora_id lora_request adapter adapter_id adapters",
@@ -35,7 +38,7 @@ MODEL_INPUTS = {
     **_fields("return_hidden_states output_hidden_states output_attentions return_logits", False),
 }
 
-# Of vLLM, SGLang, llama.cpp, Ollama and transformers' `generate`, and of OpenAI's and Anthropic's other routes.
+# Fields of vLLM, SGLang, llama.cpp, Ollama and transformers' `generate`, and of OpenAI's and Anthropic's other routes.
 GENERATION = {
     **MODEL_INPUTS,
     # The prompt
@@ -91,7 +94,7 @@ GENERATION = {
     **_fields("logprob_token_ids"),
 }
 
-# Of vLLM, Text Embeddings Inference, Cohere, Jina and Voyage.
+# Fields of vLLM, Text Embeddings Inference, Cohere, Jina and Voyage.
 ENCODING = {
     **MODEL_INPUTS,
     **_fields("messages chat_template pooling pooling_type max_tokens_per_query"),
@@ -105,8 +108,8 @@ ENCODING = {
 }
 
 
-def refuse_foreign(given: Mapping[str, Any], foreign: Mapping[str, Foreign], own: Container[str]) -> None:
-    """Raise for the first field that asks for something, is in `foreign`, and is not among the route's `own`."""
-    for name, value in given.items():
-        if name in foreign and name not in own and value not in (None, *foreign[name].harmless):
+def refuse_foreign(raw: Mapping[str, Any], foreign: Mapping[str, ForeignField], known: Container[str]) -> None:
+    """Raise for the first field of `raw` that is in `foreign`, is not `known` to the route, and asks for something."""
+    for name, value in raw.items():
+        if name in foreign and name not in known and value not in (None, *foreign[name].harmless):
             raise RequestError(name, f"{name} is not supported on this route. {foreign[name].advice}")

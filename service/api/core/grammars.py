@@ -1,43 +1,47 @@
-"""Compiling requests' grammars, each after a trial has shown that it will end."""
+"""Compiling requests' grammars. A `Trial` first compiles each in another process, to show that compiling will end."""
 
 from collections import deque
 
 from anyio.from_thread import check_cancelled
 
-from latentserve.service.api.http.jobs import Job, Lanes
+from latentserve.service.api.http.jobs import Job, ThreadLanes
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.grammar.matcher import Grammar, GrammarCompiler
 from latentserve.service.engine.grammar.trial import MAX_BYTES, Trial
 
-# A grammar has a short try and then a long one, in separate lanes, so ordinary ones never wait for a long try.
+# A grammar has a short trial and then a long one, in separate lanes, so ordinary grammars never wait for a long one.
 TRIAL_SECONDS = (0.05, 1.0)
-BYTES_PER_SECOND = 2**27  # about what a compiled grammar keeps, for the time that compiling took
-FAILURES_KEPT = 64  # so that a client that sends one again is refused at once
+BYTES_PER_SECOND = 2**27  # about the memory that a compiled grammar keeps, for each second that compiling took
+FAILURES_KEPT = 64  # so that a client that sends a failed grammar again is refused at once
 
 
 class Grammars:
+    """The server's grammar compiler. Making it holds the GIL while it reads the vocabulary, so do that before Ready."""
+
     def __init__(self, engine: Engine | None) -> None:
-        """This holds the GIL while it reads the vocabulary, so call it before the server is ready."""
-        self.lanes = Lanes(dict.fromkeys(TRIAL_SECONDS, 1))
+        self.lanes = ThreadLanes(dict.fromkeys(TRIAL_SECONDS, 1))
         self._trials = [Trial(seconds) for seconds in TRIAL_SECONDS]
         self._failures: deque[tuple[str, Trial, str]] = deque(maxlen=FAILURES_KEPT)
         self._compiler: GrammarCompiler | None = None
-        self._lack = "the model has none"
-        try:
-            if engine and engine.tokenizer:
-                vocab_size, marks = engine.decoder.spec.vocab_size, engine.chat_format.marks.values()
+        self._why_no_compiler = "the model has none"
+        if engine and engine.tokenizer:
+            try:
+                vocab_size = engine.decoder.spec.vocab_size
+                marks = engine.chat_format.marks.values()
                 self._compiler = GrammarCompiler(engine.tokenizer, vocab_size, engine.end_tokens, marks)
-        except ValueError as error:
-            self._lack = f"llguidance cannot read the model's: {error}"
+            except ValueError as error:
+                self._why_no_compiler = f"llguidance cannot read the model's: {error}"
 
     async def compile(self, job: Job, source: str, field: str) -> Grammar:
+        """Compile what `grammar_source` returned, and charge the job for it. Errors blame the request's `field`."""
         if self._compiler is None:
-            raise RequestError(field, f"{field} needs a tokenizer, and {self._lack}.")
+            raise RequestError(field, f"{field} needs a tokenizer, and {self._why_no_compiler}.")
         for trial in self._trials:
-            if compiled := await job.run(self.lanes, trial.seconds, self._attempt, job.owner, trial, source, field):
+            compiled = await job.run(self.lanes, trial.seconds, self._try_compile, job.owner, trial, source, field)
+            if compiled:
                 grammar, seconds = compiled
-                job.hold(int(seconds * BYTES_PER_SECOND))
+                job.charge(int(seconds * BYTES_PER_SECOND))
                 return grammar
         raise RequestError(
             field,
@@ -50,11 +54,14 @@ class Grammars:
         for trial in self._trials:
             trial.close()
 
-    def _attempt(self, owner: str, trial: Trial, source: str, field: str) -> tuple[Grammar, float] | None:
+    def _try_compile(self, owner: str, trial: Trial, source: str, field: str) -> tuple[Grammar, float] | None:
+        """Return the grammar and the seconds that its trial took, or None if it passed the trial's limits."""
         assert self._compiler
-        if (owner, trial, source) in self._failures.copy():
+        attempt = (owner, trial, source)
+        if attempt in self._failures.copy():  # the other lane's thread may be appending
             return None
-        if (seconds := trial.cost(source, check_cancelled)) is None:
-            self._failures.append((owner, trial, source))
+        seconds = trial.cost(source, check_cancelled)
+        if seconds is None:
+            self._failures.append(attempt)
             return None
         return self._compiler.compile(source, field), seconds

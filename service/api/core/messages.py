@@ -1,11 +1,10 @@
-"""A chat's messages, in the ways that clients write them."""
+"""Chat messages in OpenAI's format, with the variations that clients write."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from latentserve.service.api.core.bodies import LenientBody, List, Text
-from latentserve.service.api.core.names import Id, Name
+from latentserve.service.api.core.bodies import Id, LenientBody, List, Name, Text
 
 MAX_MESSAGES = 4096
 TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
@@ -27,36 +26,41 @@ UNSUPPORTED_IN_MESSAGE: dict[str, tuple[Any, ...]] = {
 
 
 class TextPart(LenientBody):
+    """One part of a message's content. Only text is accepted."""
+
     type: Literal["text", "input_text", "output_text", "refusal"]
     text: Text = Field(validation_alias=AliasChoices("text", "refusal"))
 
     @model_validator(mode="before")
     @classmethod
-    def _only_text(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("type", "text") not in TEXT_TYPES:
-            raise ValueError(f"A part of type {given['type']!a} cannot be used, as the model reads only text")
-        return given
+    def _refuse_other_types(cls, raw: Any) -> Any:
+        if isinstance(raw, dict) and raw.get("type", "text") not in TEXT_TYPES:
+            raise ValueError(f"A part of type {raw['type']!a} cannot be used, as the model reads only text")
+        return raw
 
 
-def joined(content: str | list[TextPart]) -> str:
+def join_parts(content: str | list[TextPart]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
-def _note_unreadable_parts(content: Any) -> Any:
-    """A tool's result stays in the history, so refusing one would end the conversation for good."""
-    return list(map(_note_if_unreadable, content)) if isinstance(content, list) else content
+def _replace_unreadable_parts(content: Any) -> Any:
+    """Put a note in the place of each part of a tool's result that is not text.
+
+    A tool's result stays in the history, so refusing one would end the conversation for good.
+    """
+    return list(map(_replace_if_unreadable, content)) if isinstance(content, list) else content
 
 
-def _note_if_unreadable(part: Any) -> Any:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if not isinstance(kind, str) or kind not in UNREADABLE_PARTS:
+def _replace_if_unreadable(part: Any) -> Any:
+    part_type = part.get("type") if isinstance(part, dict) else None
+    if not isinstance(part_type, str) or part_type not in UNREADABLE_PARTS:
         return part
-    label = part.get("tool_name") or part.get("title") or part.get("filename")
-    named = f" ({label})" if isinstance(label, str) else ""
-    return {"type": "text", "text": f"[The tool returned {UNREADABLE_PARTS[kind]}{named}, which you cannot see.]"}
+    name = part.get("tool_name") or part.get("title") or part.get("filename")
+    label = f" ({name})" if isinstance(name, str) else ""
+    return {"type": "text", "text": f"[The tool returned {UNREADABLE_PARTS[part_type]}{label}, which you cannot see.]"}
 
 
-ResultContent = Annotated[Text | List[TextPart], BeforeValidator(_note_unreadable_parts)]
+ToolResultContent = Annotated[Text | List[TextPart], BeforeValidator(_replace_unreadable_parts)]
 
 
 class PastFunction(LenientBody):
@@ -65,16 +69,20 @@ class PastFunction(LenientBody):
 
 
 class PastCall(LenientBody):
+    """A tool call in an earlier assistant message. Its name and arguments may also stand outside `function`."""
+
     id: Id | None = None
     function: PastFunction
 
     @model_validator(mode="before")
     @classmethod
-    def _may_be_flat(cls, given: Any) -> Any:
-        return {"function": given} | given if isinstance(given, dict) and "name" in given else given
+    def _nest_flat_call(cls, raw: Any) -> Any:
+        return {"function": raw} | raw if isinstance(raw, dict) and "name" in raw else raw
 
 
 class Message(LenientBody):
+    """One message of a chat."""
+
     unsupported = UNSUPPORTED_IN_MESSAGE
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -91,13 +99,13 @@ class Message(LenientBody):
 
     @model_validator(mode="before")
     @classmethod
-    def _result_may_be_unreadable(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("role") == "tool" and given.get("content"):
-            return given | {"content": _note_unreadable_parts(given["content"])}
-        return given
+    def _make_tool_result_readable(cls, raw: Any) -> Any:
+        if isinstance(raw, dict) and raw.get("role") == "tool" and raw.get("content"):
+            return raw | {"content": _replace_unreadable_parts(raw["content"])}
+        return raw
 
     @model_validator(mode="after")
-    def _fits_its_role(self) -> "Message":
+    def _check_role(self) -> "Message":
         if "content" not in self.model_fields_set and self.role != "assistant":
             raise ValueError(f"A {self.role} message needs content")
         if self.tool_calls and self.role != "assistant":
@@ -105,13 +113,15 @@ class Message(LenientBody):
         return self
 
     def for_template(self) -> dict[str, Any]:
+        """Return the message as chat templates read it."""
         message = self.model_dump(include={"tool_calls", "tool_call_id"}, exclude_none=True)
         if name := self.name or self.tool_name:
             message["name"] = name
         if reasoning := self.reasoning_content or self.reasoning or self.thinking:
             message["reasoning_content"] = reasoning
-        role = "system" if self.role == "developer" else self.role
-        return message | {"role": role, "content": joined(self.content) or self.refusal or ""}
+        message["role"] = "system" if self.role == "developer" else self.role
+        message["content"] = join_parts(self.content) or self.refusal or ""
+        return message
 
 
 Messages = Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]

@@ -1,4 +1,4 @@
-"""The response to a generating route: it runs the requests, and sends their events whole or as a stream."""
+"""The response of a generating route. It runs the requests, and sends their events as one body or as a stream."""
 
 import asyncio
 import time
@@ -6,163 +6,203 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from latentserve.service.api.core.prompts import token_text
-from latentserve.service.api.core.service import Inbox, Service
-from latentserve.service.api.http.encoding import EVENT_STREAM, JsonAnswer, event_pieces, send_part, send_pieces
+from latentserve.service.api.core.service import EventQueue, Service
+from latentserve.service.api.http.encoding import (
+    STREAM_HEADERS,
+    Json,
+    JsonResponse,
+    encode_events,
+    send_bytes,
+    send_fragments,
+)
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import Job
-from latentserve.service.api.http.request_log import Record
+from latentserve.service.api.http.request_log import RequestLog
 from latentserve.service.engine.request import Completion, Event, Request
 
-Json: TypeAlias = dict[str, Any]
-Idle: TypeAlias = Callable[[], Awaitable[None]]
+OnIdle: TypeAlias = Callable[[], Awaitable[None]]
 
-KEEP_ALIVE = 10.0  # seconds
-STREAMS: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}  # for a route's description
-STREAM_HEADERS = [EVENT_STREAM, (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+KEEP_ALIVE = 10.0  # seconds that a stream may be silent
+STREAM_RESPONSES: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}  # for the OpenAPI document
+
+
+class TokenCounts(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int  # of the prompt's, those that came from the prefix cache
 
 
 class Reply(Response, ABC):
-    """In bodies and chunks, a list that grows with the answer is an iterator, which is read while it is sent."""
+    """The base of each protocol's response. A subclass says how completions and events look as JSON.
 
-    record: Record
+    In a body or a chunk, a list that grows with the answer should be an iterator, which is read while it is sent.
+    """
+
+    log: RequestLog  # set when the response starts
     job: Job
     echo = False  # whether a choice's first chunk holds its prompt
-    ends_with_done = True
+    ends_with_done = True  # whether a stream ends with OpenAI's `data: [DONE]`
 
     def __init__(self, service: Service, requests: Sequence[Request], stream: bool) -> None:
         super().__init__()
-        self.service, self.stream, self.tokenizer = service, stream, service.engine.tokenizer
+        engine = service.engine
+        adapter = requests[0].adapter
+        self.service = service
+        self.stream = stream
+        self.tokenizer = engine.tokenizer
+        self.model_name = adapter or service.model_name
+        self.fingerprint = engine.fingerprints.get(adapter, engine.fingerprint).name
         self.completions = [Completion(request) for request in requests]
-        self.first_token_seconds = self.total_seconds = 0.0
-        self.model_name = requests[0].adapter or service.model_name
-        self.fingerprint = service.engine.fingerprints.get(requests[0].adapter, service.engine.fingerprint).name
+        self.first_token_seconds = 0.0
+        self.total_seconds = 0.0
+        self._last_send_time = 0.0
+
+    # What a subclass defines
 
     @abstractmethod
-    def whole(self) -> Json:
-        """The body, once every completion has finished."""
+    def full_body(self) -> Json:
+        """Return the body of a response that is not streamed, once every completion has finished."""
 
     @abstractmethod
-    def chunks(self, index: int, event: Event) -> Iterable[Json]:
-        """Yield what a stream sends for an event, which `completions[index]` already includes."""
+    def event_chunks(self, index: int, event: Event) -> Iterable[Json]:
+        """Return what a stream sends for an event, which `completions[index]` already includes."""
 
     def opening_chunks(self) -> Iterable[Json]:
         return ()
 
-    def keep_alive(self) -> Iterable[Json]:
-        """What a stream sends while it has nothing to say, as when a long prompt is read."""
+    def keep_alive_chunks(self) -> Iterable[Json]:
+        """Return what a stream sends while it has nothing to say, as during a long prefill."""
         return ()
 
     def closing_chunks(self) -> Iterable[Json]:
         return ()
 
-    def failure(self, error: ApiError) -> Json:
-        """The last chunk of a stream that fails."""
+    def error_chunk(self, error: ApiError) -> Json:
+        """Return the last chunk of a stream that fails."""
         return error.body
 
-    def token_bytes(self, token_id: int, opening: bool = False) -> bytes:
-        return self.tokenizer.token_bytes(token_id, opening) if self.tokenizer else b""
+    # What a subclass builds them from
 
-    def token_text(self, token_id: int, opening: bool = False) -> str:
-        return token_text(self.tokenizer, token_id, opening)
+    def token_bytes(self, token_id: int, starts_text: bool = False) -> bytes:
+        return self.tokenizer.token_bytes(token_id, starts_text) if self.tokenizer else b""
+
+    def token_text(self, token_id: int, starts_text: bool = False) -> str:
+        return token_text(self.tokenizer, token_id, starts_text)
 
     def provenance(self) -> Json:
-        """All that it takes to get the answer again. New weights may change it until the first event."""
+        """Return the fields that reproduce the answer. A weight update may change them until the first event."""
         return {"system_fingerprint": self.fingerprint, "seed": self.completions[0].request.sampling.seed}
 
-    def usage(self) -> dict[str, int]:
-        """The choices of a prompt count it once."""
-        firsts = [completion for completion in self.completions if completion.request.sampling.choice == 0]
-        return {
-            "prompt_tokens": sum(len(completion.request.prompt) for completion in firsts),
-            "completion_tokens": sum(len(completion.tokens) for completion in self.completions),
-            "cached_tokens": sum(completion.cached_tokens for completion in firsts),
-        }
+    def token_counts(self) -> TokenCounts:
+        """Count the tokens so far. A prompt with several choices counts once."""
+        first_choices = [completion for completion in self.completions if completion.request.sampling.choice == 0]
+        return TokenCounts(
+            prompt_tokens=sum(len(completion.request.prompt) for completion in first_choices),
+            completion_tokens=sum(len(completion.tokens) for completion in self.completions),
+            cached_tokens=sum(completion.cached_tokens for completion in first_choices),
+        )
+
+    # Running the requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.record, self.job = scope["record"], scope["job"]
+        self.log = scope["log"]
+        self.job = scope["job"]
         for completion in self.completions:
-            completion.request = replace(completion.request, group=self.record.id, owner=self.job.owner)
-        requests, queued = [completion.request for completion in self.completions], time.monotonic()
-        started_at = self.service.engine.scheduler.started_at
-        with self.service.running(self.job, requests) as inbox:
+            completion.request = replace(completion.request, group=self.log.id, owner=self.job.owner)
+        requests = [completion.request for completion in self.completions]
+        queue_time = time.monotonic()
+        start_times = self.service.engine.scheduler.started_at
+        with self.service.running(self.job, requests) as queue:
             try:
                 if self.stream:
-                    await self._send_stream(inbox, scope, send)
+                    await self._send_stream(queue, scope, send)
                 else:
-                    async for _ in self._events(inbox):
+                    async for _ in self._events(queue):
                         pass
-                    await JsonAnswer(self.whole())(scope, receive, send)
+                    await JsonResponse(self.full_body())(scope, receive, send)
             finally:
-                started = min(started_at.get(request, time.monotonic()) for request in requests)
-                self.record.facts = {**self.usage(), "queued_seconds": round(started - queued, 3)}
+                start_time = min(start_times.get(request, time.monotonic()) for request in requests)
+                self.log.stats = {**self.token_counts()._asdict(), "queued_seconds": round(start_time - queue_time, 3)}
                 if self.first_token_seconds:
-                    self.record.facts["first_token_seconds"] = round(self.first_token_seconds, 3)
+                    self.log.stats["first_token_seconds"] = round(self.first_token_seconds, 3)
 
-    async def _send_stream(self, inbox: Inbox, scope: Scope, to_client: Send) -> None:
+    async def _send_stream(self, queue: EventQueue, scope: Scope, send_to_client: Send) -> None:
         async def send(message: Message) -> None:
-            await to_client(message)
-            self._quiet_since = time.monotonic()
+            await send_to_client(message)
+            self._last_send_time = time.monotonic()
+
+        async def send_keep_alive() -> None:
+            await self._send_chunks(self.keep_alive_chunks(), send)
 
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        scope["wording"] = self.failure
+        scope["error_format"] = self.error_chunk
         await self._send_chunks(self.opening_chunks(), send)
-        async for index, event in self._events(inbox, idle=partial(self._send_keep_alive, send)):
-            pieces = event_pieces(self.chunks(index, event))
-            if event.finish_reason or (self.echo and len(self.completions[index].pieces) == 1):
-                await send_pieces(self.job, pieces, send)
-            else:  # one token's worth, which takes less time than waking a thread
-                await send_part("".join(pieces).encode(), send)
-        await send_pieces(self.job, event_pieces(self.closing_chunks()), send)
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n" * self.ends_with_done})
-
-    async def _send_keep_alive(self, send: Send) -> None:
-        await self._send_chunks(self.keep_alive(), send)
+        async for index, event in self._events(queue, on_idle=send_keep_alive):
+            fragments = encode_events(self.event_chunks(index, event))
+            holds_prompt = self.echo and len(self.completions[index].pieces) == 1
+            if event.finish_reason or holds_prompt:
+                await send_fragments(self.job, fragments, send)
+            else:  # encoding one token takes less time than waking a thread
+                await send_bytes("".join(fragments).encode(), send)
+        await send_fragments(self.job, encode_events(self.closing_chunks()), send)
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n" if self.ends_with_done else b""})
 
     async def _send_chunks(self, chunks: Iterable[Json], send: Send) -> None:
-        """They are encoded off the event loop, as they may repeat much of the request."""
-        if listed := list(chunks):
-            await send_pieces(self.job, event_pieces(listed), send)
+        """Send chunks that are encoded off the event loop, as they may repeat much of the request."""
+        chunks = list(chunks)
+        if chunks:
+            await send_fragments(self.job, encode_events(chunks), send)
 
-    async def _events(self, inbox: Inbox, idle: Idle | None = None) -> AsyncIterator[tuple[int, Event]]:
-        metrics, places = self.service.metrics, {one.request: index for index, one in enumerate(self.completions)}
-        previous: dict[int, float] = {}
-        while places:
-            if not inbox.empty():
-                await asyncio.sleep(0)  # a backlog must not keep the event loop
-            if (event := await self._next(inbox, idle)).error:
+    async def _events(self, queue: EventQueue, on_idle: OnIdle | None = None) -> AsyncIterator[tuple[int, Event]]:
+        """Yield each event with its completion's index, after adding it to that completion and to the metrics."""
+        metrics = self.service.metrics
+        unfinished = {completion.request: index for index, completion in enumerate(self.completions)}
+        last_token_seconds: dict[int, float] = {}
+        while unfinished:
+            if not queue.empty():
+                await asyncio.sleep(0)  # a backlog must not keep the event loop from other requests
+            event = await self._next_event(queue, on_idle)
+            if event.error:
                 status = 400 if event.error_field else 500
                 await self.job.fail(ApiError(status, event.error, event.error_field, "generation_failed"))
-            index, elapsed = places[event.request], time.monotonic() - self.record.arrived
+            index = unfinished[event.request]
+            elapsed = time.monotonic() - self.log.arrival_time
             self.completions[index].add(event)
             self.fingerprint = event.fingerprint
-            self.first_token_seconds, self.total_seconds = self.first_token_seconds or elapsed, elapsed
-            if index in previous:
-                metrics.inter_token.observe(elapsed - previous[index])
+            self.first_token_seconds = self.first_token_seconds or elapsed
+            self.total_seconds = elapsed
+            if index in last_token_seconds:
+                metrics.inter_token_latency.observe(elapsed - last_token_seconds[index])
             else:
-                metrics.first_token.observe(elapsed)
+                metrics.time_to_first_token.observe(elapsed)
                 metrics.prompt_tokens.inc(len(event.request.prompt))
-            previous[index] = elapsed
-            metrics.generation_tokens.inc(event.token is not None)
+            last_token_seconds[index] = elapsed
+            if event.token is not None:
+                metrics.generation_tokens.inc()
             if event.finish_reason:
-                metrics.successes.labels(event.finish_reason).inc()
-                metrics.end_to_end.observe(elapsed)
-                del places[event.request]
+                metrics.request_success.labels(event.finish_reason).inc()
+                metrics.e2e_request_latency.observe(elapsed)
+                del unfinished[event.request]
             yield index, event
 
-    async def _next(self, inbox: Inbox, idle: Idle | None) -> Event:
-        """Events may come and send nothing, as those of a custom tool's input do, so the wait is from the last sent."""
-        while idle:
-            if (left := self._quiet_since + KEEP_ALIVE - time.monotonic()) > 0:
+    async def _next_event(self, queue: EventQueue, on_idle: OnIdle | None) -> Event:
+        """Wait for an event, and call `on_idle` whenever nothing has been sent for `KEEP_ALIVE` seconds.
+
+        The wait counts from the last write, since some events send nothing, as those of a custom tool's input do.
+        """
+        if on_idle is None:
+            return await queue.get()
+        while True:
+            seconds_left = self._last_send_time + KEEP_ALIVE - time.monotonic()
+            if seconds_left > 0:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(left):
-                        return await inbox.get()
-            await idle()
-            self._quiet_since = time.monotonic()
-        return await inbox.get()
+                    async with asyncio.timeout(seconds_left):
+                        return await queue.get()
+            await on_idle()
+            self._last_send_time = time.monotonic()

@@ -1,39 +1,66 @@
-"""A route that counts its request as load, and parses the body off the event loop, where FastAPI would do it."""
+"""What a route function is given: its parsed `body`, the `Service`, and the request's `Job`."""
 
-import json
 from collections.abc import Callable, Coroutine
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
-from fastapi import Request, Response
+from fastapi import Depends, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from latentserve.service.api.http.body import MAX_VALUES, SMALL_BODY, check_structure
-from latentserve.service.api.http.errors import ApiError, describe
+from latentserve.service.api.core.service import Service
+from latentserve.service.api.http.body import MAX_VALUES, SMALL_BODY_BYTES, parse_body, parsed_size
 from latentserve.service.api.http.jobs import Job
 
 
-class Route(APIRoute):
-    """An endpoint's body is its parameter `body`."""
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+async def _job(request: Request) -> Job:
+    return request.scope["job"]
+
+
+ServiceDep = Annotated[Service, Depends(_service)]
+JobDep = Annotated[Job, Depends(_job)]
+
+
+class BodyRoute(APIRoute):
+    """A route that admits its request to the queue, and then parses the endpoint's parameter `body`.
+
+    FastAPI would parse a body on the event loop, however large it is. This parses a large one on a thread.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handler, model = super().get_route_handler(), get_type_hints(self.endpoint).get("body")
+        handler = super().get_route_handler()
+        model = get_type_hints(self.endpoint).get("body")
         if model is None:
             return handler
 
-        async def parse_first(request: Request) -> Response:
-            service, job = request.app.state.service, request.scope["job"]
+        async def parse_and_handle(request: Request) -> Response:
+            service = await _service(request)
+            job = await _job(request)
             service.admit(job)
-            arguments = model, job, engine.max_model_len if (engine := service.engines.generator) else MAX_VALUES
-            body, size = _take(*arguments) if len(job.body) <= SMALL_BODY else await job.prepare(_take, *arguments)
-            job.hold(size)
-            return await handler(_Parsed(request, body))
+            engine = service.engines.generator
+            max_model_len = engine.max_model_len if engine else MAX_VALUES
+            if len(job.body) <= SMALL_BODY_BYTES:
+                body, num_bytes = _take_body(job, model, max_model_len)
+            else:
+                body, num_bytes = await job.prepare(_take_body, job, model, max_model_len)
+            job.charge(num_bytes)
+            return await handler(_ParsedRequest(request, body))
 
-        return parse_first
+        return parse_and_handle
 
 
-class _Parsed(Request):
-    """It hands FastAPI a finished model, which pydantic takes as it is."""
+def _take_body(job: Job, model: type[BaseModel], max_model_len: int) -> tuple[BaseModel, int]:
+    """Parse the job's raw body and drop it. Returns the parsed body, and the memory that parsing added."""
+    data = job.body
+    job.body = bytearray()
+    return parse_body(model, data, max_model_len), parsed_size(data)
+
+
+class _ParsedRequest(Request):
+    """A request whose `json` is a finished model, which FastAPI then passes on without validating it again."""
 
     def __init__(self, request: Request, body: BaseModel) -> None:
         # Every body here is JSON, whatever `curl -d` calls it.
@@ -46,28 +73,3 @@ class _Parsed(Request):
 
     async def json(self) -> BaseModel:
         return self._model
-
-
-def _take(model: type[BaseModel], job: Job, context: int) -> tuple[BaseModel, int]:
-    """The parsed body, and about how many more bytes it keeps: a character takes 4, a number 40 and a model 400."""
-    data, job.body = job.body, bytearray()
-    return _parse(model, data, context), 3 * len(data) + 40 * data.count(b",") + 400 * data.count(b"{")
-
-
-def _parse(model: type[BaseModel], data: bytearray, context: int) -> BaseModel:
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise ApiError(400, f"The body cannot be read: {error}.", code="invalid_json") from None
-    check_structure(text, context)
-    try:
-        # The parser holds the GIL, except in hooks that are written in Python.
-        given = json.loads(text or "null", parse_int=lambda word: int(word), parse_float=lambda word: float(word))
-    except ValueError as error:
-        raise ApiError(400, f"The body is not JSON: {error}.", code="invalid_json") from None
-    if not isinstance(given, dict):
-        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        raise describe(error.errors(include_url=False), given) from None

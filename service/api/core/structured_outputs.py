@@ -1,58 +1,64 @@
-"""`structured_outputs`, and what a request's grammar is made from."""
+"""Structured outputs: from a request's JSON schema, regex, choices or grammar to Lark source for llguidance."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import GrammarParser, RuleNode, resolve
 from pydantic import AfterValidator, Field, model_validator
 
-from latentserve.model.grammar.deadline import time_limit
+from latentserve.model.grammar.deadline import check_time, time_limit
 from latentserve.model.grammar.errors import SchemaError, TooComplex
 from latentserve.model.grammar.json_rules import ANSWER, Values
 from latentserve.model.grammar.rules import Rules
 from latentserve.model.grammar.schema import Document
-from latentserve.service.api.core.bodies import Body, List, Text, whole_characters
-from latentserve.service.api.core.gbnf import as_lark
+from latentserve.service.api.core.bodies import Body, List, Text, check_unicode
 from latentserve.service.engine.errors import RequestError
 
 MAX_SCHEMA_BYTES = 65_536
-MAX_SCHEMA_TEXT = 2**20  # characters of one that is sent as a string, which the body's limits do not see into
+MAX_SCHEMA_TEXT = 2**20  # characters of a schema that is sent as a string, which the body's limits do not see into
 MAX_CHOICES = 4096
-NOTES = ("title", "description", "$comment")
+ANNOTATION_KEYWORDS = ("title", "description", "$comment")
 # Forcing works out all the text that a grammar dictates, however long, and may spell it with a special token.
-SETTINGS = '%llguidance {"no_forcing": true}\n'
+LLGUIDANCE_SETTINGS = '%llguidance {"no_forcing": true}\n'
+# llguidance's own test lets the indent span lines, which takes quadratic time on blank ones and holds the GIL.
+LARK_START = re.compile(r"^[^\S\n]*(%llguidance\b|start\s*:)", re.MULTILINE)
 
-
-SchemaText = Annotated[str, Field(max_length=MAX_SCHEMA_TEXT), AfterValidator(whole_characters)]
+SchemaText = Annotated[str, Field(max_length=MAX_SCHEMA_TEXT), AfterValidator(check_unicode)]
 
 
 class Structure(NamedTuple):
-    """What an answer's content is held to."""
+    """The constraint on an answer's content, in Lark."""
 
-    field: str  # of the request
-    rule: str
-    definitions: str = ""  # that the rule refers to
-    grammar: str | None = None  # a whole one, which the rule refers to
+    field: str  # the request's field that asked for it
+    rule: str  # the expression that the content must match
+    definitions: str = ""  # rules that `rule` refers to
+    grammar: str | None = None  # the user's whole grammar, which `rule` refers to as `@given`
 
     @classmethod
     def of_schema(cls, schema: dict[str, Any], field: str) -> "Structure":
+        rules = Rules("s")
         with reading_schema(schema, field):
-            if not (rule := Values(rules := Rules("s"), Document(schema, strict=True), ANSWER).rule(schema)):
+            rule = Values(rules, Document(schema, strict=True), ANSWER).rule(schema)
+            if not rule:
                 raise SchemaError("cannot be followed: no answer fits it.")
         return cls(field, rule, str(rules))
 
 
 def grammar_source(rules: str, structure: Structure | None) -> str:
-    grammars = [{"lark_grammar": f"{SETTINGS}{rules}\n{structure.definitions if structure else ''}"}]
+    """Return llguidance's JSON for Lark `rules`, which have a `start` and may refer to the structure's."""
+    definitions = structure.definitions if structure else ""
+    grammars = [{"lark_grammar": f"{LLGUIDANCE_SETTINGS}{rules}\n{definitions}"}]
     if structure and structure.grammar:
         grammars.append({"name": "given", "lark_grammar": structure.grammar})
     return json.dumps({"grammars": grammars})
 
 
 class StructuredOutputs(Body):
-    """Exactly one of these."""
+    """vLLM's field for constraining an answer. Give exactly one of these."""
 
     json_: dict[str, Any] | SchemaText | None = Field(None, alias="json", description="A JSON schema")
     regex: Text | None = Field(None, max_length=MAX_SCHEMA_BYTES)
@@ -61,8 +67,9 @@ class StructuredOutputs(Body):
     json_object: bool = False
 
     @model_validator(mode="after")
-    def _exactly_one(self) -> "StructuredOutputs":
-        if self.json_object + sum(one is not None for one in (self.json_, self.regex, self.choice, self.grammar)) != 1:
+    def _check_exactly_one(self) -> "StructuredOutputs":
+        num_given = sum(value is not None for value in (self.json_, self.regex, self.choice, self.grammar))
+        if num_given + self.json_object != 1:
             raise ValueError("Give exactly one of json, regex, choice and grammar")
         return self
 
@@ -72,13 +79,14 @@ class StructuredOutputs(Body):
             return Structure(field, f"/{regex_to_lark(self.regex) or '(?:)'}/")
         if self.choice is not None:
             with reading_schema({"enum": self.choice}, field):
-                return Structure(field, " | ".join(json.dumps(one, ensure_ascii=False) for one in self.choice))
+                return Structure(field, " | ".join(json.dumps(text, ensure_ascii=False) for text in self.choice))
         if self.grammar is not None:
             with reading_schema({}, field):
                 return Structure(field, "@given", grammar=as_lark(self.grammar))
+        if self.json_object:
+            return Structure.of_schema({"type": "object"}, field)
         try:
             schema = json.loads(self.json_) if isinstance(self.json_, str) else self.json_
-            schema = {"type": "object"} if self.json_object else schema
         except (ValueError, RecursionError) as error:
             raise RequestError(field, f"{field} cannot be read: {error}") from error
         if not isinstance(schema, dict):
@@ -88,9 +96,9 @@ class StructuredOutputs(Body):
 
 @contextmanager
 def reading_schema(schema: dict[str, Any], field: str) -> Iterator[None]:
-    """Refuse one that is too large, and name the field in what is raised about it."""
+    """Refuse a schema that is too large, run the block under a time limit, and blame `field` for what it raises."""
     try:
-        if len(json.dumps(_without_notes(schema), ensure_ascii=False).encode()) > MAX_SCHEMA_BYTES:
+        if len(json.dumps(_without_annotations(schema), ensure_ascii=False).encode()) > MAX_SCHEMA_BYTES:
             raise SchemaError(f"is over the limit of {MAX_SCHEMA_BYTES} bytes.")
         with time_limit():
             yield
@@ -103,8 +111,36 @@ def reading_schema(schema: dict[str, Any], field: str) -> Iterator[None]:
         raise RequestError(field, f"The schema in {field} {error}", code) from error
 
 
-def _without_notes(part: Any) -> Any:
-    """They cost a grammar nothing."""
-    if isinstance(part, dict):
-        return {key: _without_notes(own) for key, own in part.items() if key not in NOTES or not isinstance(own, str)}
-    return list(map(_without_notes, part)) if isinstance(part, list) else part
+def _without_annotations(schema: Any) -> Any:
+    """Drop titles, descriptions and comments, which cost a grammar nothing and so do not count towards its size."""
+    if isinstance(schema, list):
+        return list(map(_without_annotations, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: _without_annotations(value)
+        for key, value in schema.items()
+        if not (key in ANNOTATION_KEYWORDS and isinstance(value, str))
+    }
+
+
+class _TimedRules(dict[str, RuleNode]):
+    """GBNF rules that check the time limit at each pass over them, as `resolve` may make a pass for every rule."""
+
+    def values(self) -> Any:
+        check_time()
+        return super().values()
+
+
+def as_lark(grammar: str) -> str:
+    """Return a Lark grammar as it is, and convert a GBNF one with llguidance's converter."""
+    if LARK_START.search(grammar):
+        return grammar
+    try:
+        rules = _TimedRules(GrammarParser().parse(grammar))
+        resolve(rules)
+        return "\n".join(["%llguidance {}", *map(str, rules.values())])
+    except SchemaError:
+        raise
+    except Exception as error:  # the converter raises nothing narrower
+        raise SchemaError(f"cannot be read: {error}") from error

@@ -1,65 +1,83 @@
-"""The bodies of the diagnostic routes, with the limits that keep each one short and small."""
+"""The bodies of the diagnostic routes, with the limits that keep each diagnostic short and small."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from latentserve.kernels.operands import Shape
-from latentserve.service.api.core.bodies import Body, Index, List
-from latentserve.service.api.core.fields import AnyMask, Prompted
+from latentserve.service.api.core.bodies import Body, Int32, List, example
+from latentserve.service.api.core.fields import PromptFields
+from latentserve.service.api.core.masks import AnyMask
 from latentserve.service.diagnostics.ceilings import SIZES
 from latentserve.service.diagnostics.settings import SHAPES, Lengths, read_shape
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.options import Dtype
 
-MAX_BATCH = 256
-MAX_QUERIES, MAX_KEYS = 4096, 65_536  # in all of a batch's sequences
+MAX_SEQUENCES = 256
+MAX_QUERIES = 4096  # in all of a batch's sequences
+MAX_KEYS = 65_536  # likewise
 MAX_TILES = 65_536
 MAX_MASK_PAIRS = 2**24
 MAX_SCORES = 2**25  # queries times keys times heads
 MAX_FLOPS = 2**36
-MAX_OPERAND = 3 * 2**24  # values; a check at DeepSeek-V3's shape just fits
+MAX_OPERAND = 3 * 2**24  # values in one tensor; a check at DeepSeek-V3's shape just fits
 MAX_PROMPT = 1024
-MAX_WEIGHTS = 2**20
+MAX_WEIGHTS = 2**20  # attention weights in one response
 
-Counts = Annotated[List[Index], Field(min_length=1, max_length=MAX_BATCH)]
+SequenceLengths = Annotated[List[Int32], Field(min_length=1, max_length=MAX_SEQUENCES)]
 Rate = Annotated[float, Field(ge=1e-9)]
-TileSide = Annotated[int, Field(ge=1, le=256)]
+TileSize = Annotated[int, Field(ge=1, le=256)]
 
 
-def _example(**fields: Any) -> ConfigDict:
-    return ConfigDict(json_schema_extra={"examples": [fields]})
-
-
-def within(field: str, what: str, count: int, limit: int) -> None:
+def check_limit(field: str, what: str, count: int, limit: int) -> None:
     if count > limit:
         raise RequestError(field, f"{field} asks for {count:,} {what}, and the limit is {limit:,}. Ask for less.")
 
 
-def check_batch(lengths: Lengths) -> int:
-    """Returns its (query, key) pairs."""
-    within("q_lens", "queries", sum(queries for queries, _ in lengths), MAX_QUERIES)
-    within("kv_lens", "keys", sum(keys for _, keys in lengths), MAX_KEYS)
-    return sum(queries * keys for queries, keys in lengths)
+def check_batch(lengths: Lengths) -> None:
+    check_limit("q_lens", "queries", sum(q_len for q_len, _ in lengths), MAX_QUERIES)
+    check_limit("kv_lens", "keys", sum(kv_len for _, kv_len in lengths), MAX_KEYS)
 
 
-def check_work(shape: Shape, lengths: Lengths) -> None:
-    pairs, width = check_batch(lengths), 2 * shape.rank + shape.rope_width
-    within("q_lens", "scores (queries x keys x heads)", pairs * max(shape.heads, 4), MAX_SCORES)
-    within("q_lens", "operations in one call", 2 * pairs * shape.heads * width, MAX_FLOPS)
+def _num_pairs(lengths: Lengths) -> int:
+    return sum(q_len * kv_len for q_len, kv_len in lengths)
 
 
-def check_operands(shape: Shape, lengths: Lengths, kernels: Sequence[str], field: str) -> None:
-    heads, rank, nope_width, rope_width, value_width, _ = shape
-    queries, keys = map(sum, zip(*lengths, strict=True))
-    expanded = heads * (nope_width + rope_width + value_width) if "attend_expanded" in kernels else 0
-    within("q_lens", "values in the queries", queries * heads * (rank + rope_width), MAX_OPERAND)
-    within(field, "values in the keys", keys * max(shape.row_width, expanded), MAX_OPERAND)
+def check_attention_work(shape: Shape, lengths: Lengths) -> None:
+    """Limit the memory and the time of one attention call."""
+    check_batch(lengths)
+    num_pairs = _num_pairs(lengths)
+    flops_per_score = 2 * (2 * shape.rank + shape.rope_width)
+    check_limit("q_lens", "scores (queries x keys x heads)", num_pairs * max(shape.heads, 4), MAX_SCORES)
+    check_limit("q_lens", "operations in one call", num_pairs * shape.heads * flops_per_score, MAX_FLOPS)
 
 
-class Shaped(Body):
-    shape: str | Annotated[List[Index], Field(max_length=6)] | None = Field(
+def check_operands(shape: Shape, lengths: Lengths, kernels: Sequence[str], kv_field: str) -> None:
+    """Limit the size of the query and key tensors. Too large a key tensor is blamed on `kv_field`."""
+    num_queries = sum(q_len for q_len, _ in lengths)
+    num_keys = sum(kv_len for _, kv_len in lengths)
+    query_width = shape.heads * (shape.rank + shape.rope_width)
+    key_width = shape.row_width
+    if "attend_expanded" in kernels:
+        key_width = max(key_width, shape.heads * (shape.nope_width + shape.rope_width + shape.value_width))
+    check_limit("q_lens", "values in the queries", num_queries * query_width, MAX_OPERAND)
+    check_limit(kv_field, "values in the keys", num_keys * key_width, MAX_OPERAND)
+
+
+def check_mask_report(lengths: Lengths, q_tile: int, kv_tile: int) -> None:
+    """Limit the size of a mask, and of its table of tiles."""
+    check_batch(lengths)
+    check_limit("q_lens", "pairs of a query and a key", _num_pairs(lengths), MAX_MASK_PAIRS)
+    num_q_tiles = sum(-(-q_len // q_tile) for q_len, _ in lengths)
+    num_kv_tiles = -(-max(kv_len for _, kv_len in lengths) // kv_tile)
+    check_limit("kv_tile", "tiles", num_q_tiles * num_kv_tiles, MAX_TILES)
+
+
+class ShapeFields(Body):
+    """The attention shape and the dtype that kernels are run or compiled for."""
+
+    shape: str | Annotated[List[Int32], Field(max_length=6)] | None = Field(
         None, description=f"{', '.join(SHAPES)}, or [H, R, D, E, V] and any G; else the model's"
     )
     dtype: Dtype | None = Field(None, description="By default, the server's")
@@ -68,8 +86,8 @@ class Shaped(Body):
         return served if self.shape is None else read_shape(self.shape)
 
 
-class CheckBody(Shaped):
-    model_config = _example(kernels=["attend", "project_k_thd"])
+class CheckBody(ShapeFields):
+    model_config = example(kernels=["attend", "project_k_thd"])
 
     kernels: Annotated[List[str], Field(max_length=64)] | None = Field(None, description="By default, all")
     backend: Literal["auto", "triton", "cpu", "reference"] | None = Field(None, description="By default, the live one")
@@ -77,6 +95,8 @@ class CheckBody(Shaped):
 
 
 class GivenCeilings(Body):
+    """The `ceilings` of an earlier benchmark's report."""
+
     gb_per_s: Rate
     gflop_per_s: Rate
     noise: float = Field(ge=0)
@@ -84,35 +104,35 @@ class GivenCeilings(Body):
 
 
 class BenchmarkBody(CheckBody):
-    model_config = _example(kernels=["project_v_htr"], q_lens=[1, 64], kv_lens=[512, 64])
+    model_config = example(kernels=["project_v_htr"], q_lens=[1, 64], kv_lens=[512, 64])
 
-    q_lens: Counts | None = Field(None, description="Each sequence's queries. Alone, they are whole prompts")
-    kv_lens: Counts | None = Field(None, description="Each sequence's keys. Alone, they are decode steps")
+    q_lens: SequenceLengths | None = Field(None, description="Each sequence's queries. Alone, they are whole prompts")
+    kv_lens: SequenceLengths | None = Field(None, description="Each sequence's keys. Alone, they are decode steps")
     ceilings: GivenCeilings | None = Field(None, description="An earlier report's, to share them. Else measured")
 
 
 class MaskBody(Body):
-    model_config = _example(q_lens=[128], kv_lens=[139], q_tile=32)
+    model_config = example(q_lens=[128], kv_lens=[139], q_tile=32)
 
-    q_lens: Counts
-    kv_lens: Counts | None = Field(None, description="By default, q_lens")
+    q_lens: SequenceLengths
+    kv_lens: SequenceLengths | None = Field(None, description="By default, q_lens")
     mask: AnyMask | None = Field(None, description="It covers each sequence's keys, and the queries are the last")
-    q_tile: TileSide = 32
-    kv_tile: TileSide = 32
+    q_tile: TileSize = 32
+    kv_tile: TileSize = 32
 
 
-class TraceBody(Prompted):
-    model_config = _example(prompt="The capital of France is")
+class TraceBody(PromptFields):
+    model_config = example(prompt="The capital of France is")
 
 
-class AttentionBody(Prompted):
-    model_config = _example(prompt="The capital of France is", layer=0, heads=[0])
+class AttentionBody(PromptFields):
+    model_config = example(prompt="The capital of France is", layer=0, heads=[0])
 
-    layer: Index
-    heads: Annotated[List[Index], Field(min_length=1, max_length=1024)] | None = Field(None, description="Else all")
+    layer: Int32
+    heads: Annotated[List[Int32], Field(min_length=1, max_length=1024)] | None = Field(None, description="Else all")
 
 
-class CompileBody(Shaped):
-    model_config = _example(arch=90, shape="deepseek-v3")
+class CompileBody(ShapeFields):
+    model_config = example(arch=90, shape="deepseek-v3")
 
     arch: int = Field(description="The compute capability: 80, 86, 87, 89, 90, 100 or 120")

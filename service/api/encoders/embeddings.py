@@ -1,82 +1,145 @@
-"""POST /v1/embeddings."""
+"""POST /v1/embeddings.
+
+An input is a text or token ids. LangChain sends ids from OpenAI's vocabulary whatever the model, so ids that lack the
+model's own special tokens are decoded with that vocabulary, and then treated as text.
+"""
 
 import base64
+import functools
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
+import tiktoken
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from latentserve.model.encoders import encoder
-from latentserve.service.api.core.bodies import WHOLE, Index, List, Text
-from latentserve.service.api.core.names import Name
-from latentserve.service.api.core.route import Route
-from latentserve.service.api.core.service import Served
-from latentserve.service.api.encoders.openai_ids import ADVICE, text_of
-from latentserve.service.api.encoders.shared import MAX_TEXTS, EncoderBody, encoded, tokenized, within_limit
-from latentserve.service.api.http.encoding import JsonAnswer
-from latentserve.service.api.http.jobs import ThisJob
+from latentserve.service.api.core.bodies import WHOLE_NUMBER, Int32, List, Name, Text, example
+from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
+from latentserve.service.api.encoders.base import MAX_TEXTS, EncoderBody, collect_inputs, run_encoder, tokenize_texts
+from latentserve.service.api.http.encoding import Json, JsonResponse
 from latentserve.service.engine.embedder import Embedder
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.validation import check_token_ids
 
-router = APIRouter(tags=["Embeddings"], route_class=Route)
+router = APIRouter(tags=["Embeddings"], route_class=BodyRoute)
+
+DOWNLOAD_TIMEOUT = 20  # seconds that a request waits for OpenAI's vocabulary
+IDS_ADVICE = (
+    "Send text (in LangChain, check_embedding_ctx_length=False), or the model's ids with add_special_tokens: false."
+)
 
 
 class EmbeddingsBody(EncoderBody):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["A river runs through Paris."]}]})
+    model_config = example(input=["A river runs through Paris."])
 
-    input: Text | List[Index] | Annotated[List[Text | List[Index]], Field(max_length=MAX_TEXTS)]
+    input: Text | List[Int32] | Annotated[List[Text | List[Int32]], Field(max_length=MAX_TEXTS)]
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Annotated[int, Field(ge=1), WHOLE] | None = Field(None, description="Keep only the first values")
+    dimensions: Annotated[int, Field(ge=1), WHOLE_NUMBER] | None = Field(None, description="Keep only the first values")
     prompt_name: Name = Field("", description="One of the model's own prompts, to put before each text")
     add_special_tokens: bool = Field(True, description="If false, texts and the model's own ids are taken as they are")
     normalize: bool | None = Field(None, description="Only what the model does")
 
     @field_validator("input", mode="before")
     @classmethod
-    def _has_no_null(cls, given: Any) -> Any:
-        if isinstance(given, list) and None in given:
-            raise RequestError(field := f"input[{given.index(None)}]", f"{field} is null. Send a text in its place.")
-        return given
+    def _refuse_nulls(cls, raw: Any) -> Any:
+        if isinstance(raw, list) and None in raw:
+            field = f"input[{raw.index(None)}]"
+            raise RequestError(field, f"{field} is null. Send a text in its place.")
+        return raw
 
-    def texts(self, embedder: Embedder) -> Iterator[encoder.EncoderInput]:
-        spec, tokenizer, prompts = embedder.encoder.spec, embedder.tokenizer, dict(embedder.encoder.spec.prompts)
-        if (self.dimensions or 0) > spec.width:
+    def encoder_inputs(self, embedder: Embedder) -> Iterator[encoder.EncoderInput]:
+        """Yield each input as token ids, truncated if the request allows, with the special tokens around it."""
+        spec = embedder.encoder.spec
+        self._check_output_options(embedder)
+        prompt = self._prompt(embedder)
+        prefix, suffix = embedder.tokenizer.frame_for([]) if self.add_special_tokens else ([], [])
+        max_tokens = self.max_text_tokens(embedder, len(prefix) + len(suffix))
+        num_unpooled = 0  # leading tokens that pooling leaves out
+        if prompt and not spec.pools_prompt:
+            num_unpooled = len(prefix) + len(next(tokenize_texts(embedder, [prompt], "")))
+
+        inputs = [
+            self._text_or_bare_ids(given, f"input[{index}]", prefix, suffix)
+            for index, given in enumerate(self._input_list())
+        ]
+        texts = [prompt + given if isinstance(given, str) else "" for given in inputs]
+        for index, (given, text_ids) in enumerate(zip(inputs, tokenize_texts(embedder, texts, "input"), strict=True)):
+            field = f"input[{index}]"
+            ids = text_ids if isinstance(given, str) else given
+            self.check_fit(field, len(prefix) + len(ids) + len(suffix), embedder)
+            ids = prefix + ids[:max_tokens] + suffix
+            if not ids:
+                raise RequestError(field, f"{field} is empty. Send at least one token.")
+            check_token_ids(field, ids, spec.model.vocab_size)
+            yield encoder.EncoderInput(ids, unpooled=min(num_unpooled, len(ids) - 1) if isinstance(given, str) else 0)
+
+    def _check_output_options(self, embedder: Embedder) -> None:
+        spec = embedder.encoder.spec
+        if self.dimensions and self.dimensions > spec.width:
             raise RequestError("dimensions", f"dimensions is {self.dimensions}, and vectors have {spec.width}.")
         if self.normalize not in (None, spec.normalised):
             raise RequestError("normalize", "normalize differs from what the model does. Leave it out.")
-        if (prompt := prompts.get(self.prompt_name)) is None:
+
+    def _prompt(self, embedder: Embedder) -> str:
+        prompts = dict(embedder.encoder.spec.prompts)
+        if self.prompt_name not in prompts:
             known = ", ".join(filter(None, prompts)) or "none"
             raise RequestError("prompt_name", f"prompt_name is {self.prompt_name!a}, and the model has {known}.")
-        before, after = tokenizer.frame_for([]) if self.add_special_tokens else ([], [])
-        room = self.room(embedder, len(before) + len(after))
-        unpooled = 0 if spec.pools_prompt or not prompt else len(before) + len(next(tokenized(embedder, [prompt], "")))
-        inputs = [self._read(one, f"input[{index}]", before, after) for index, one in enumerate(self._inputs)]
-        own = tokenized(embedder, [prompt + one if isinstance(one, str) else "" for one in inputs], "input")
-        for index, (one, ids) in enumerate(zip(inputs, own, strict=True)):
-            ids = ids if isinstance(one, str) else one
-            self.check_fit(f"input[{index}]", len(before) + len(ids) + len(after), embedder)
-            if not (ids := before + ids[:room] + after):
-                raise RequestError(f"input[{index}]", f"input[{index}] is empty. Send at least one token.")
-            check_token_ids(f"input[{index}]", ids, spec.model.vocab_size)
-            yield encoder.EncoderInput(ids, unpooled=min(unpooled * isinstance(one, str), len(ids) - 1))
+        return prompts[self.prompt_name]
 
-    def _read(self, given: str | list[int], field: str, before: list[int], after: list[int]) -> str | list[int]:
-        """Ids are the model's own if they have its special tokens around them, which are then taken off."""
-        if not given or isinstance(given, str) or not self.add_special_tokens:
-            return given or ""
-        if not before + after:
-            problem = f"{field} could be this model's ids or OpenAI's, as the model adds no special tokens."
-            raise RequestError(field, f"{problem} {ADVICE}")
-        inner = given[len(before) : len(given) - len(after)]
-        return inner if before + inner + after == given else text_of(given, field)
-
-    @property
-    def _inputs(self) -> list[Any]:
-        if not self.input and self.input != "":
+    def _input_list(self) -> list[Any]:
+        if self.input == []:
             raise RequestError("input", "input is empty. Send at least one text.")
-        return [self.input] if isinstance(self.input, str) or isinstance(self.input[0], int) else self.input
+        is_single = isinstance(self.input, str) or isinstance(self.input[0], int)
+        return [self.input] if is_single else list(self.input)
+
+    def _text_or_bare_ids(
+        self, given: str | list[int], field: str, prefix: list[int], suffix: list[int]
+    ) -> str | list[int]:
+        """Return an input as text, or as the model's ids without the special tokens that show them to be its own."""
+        if not given:
+            return ""
+        if isinstance(given, str) or not self.add_special_tokens:
+            return given
+        if not prefix and not suffix:
+            problem = f"{field} could be this model's ids or OpenAI's, as the model adds no special tokens."
+            raise RequestError(field, f"{problem} {IDS_ADVICE}")
+        bare = given[len(prefix) : len(given) - len(suffix)]
+        return bare if prefix + bare + suffix == given else _decode_openai_ids(given, field)
+
+
+def _decode_openai_ids(ids: list[int], field: str) -> str:
+    try:
+        vocabulary = _openai_vocabulary().result(DOWNLOAD_TIMEOUT)
+    except (OSError, ValueError) as error:
+        if _openai_vocabulary().done():
+            _openai_vocabulary.cache_clear()  # so that a later request tries again
+        problem = "is taken for ids of OpenAI's cl100k_base, which the server could not download."
+        raise RequestError(field, f"{field} {problem} {IDS_ADVICE}") from error
+    with suppress(KeyError, OverflowError):
+        text = vocabulary.decode(ids)
+        if vocabulary.encode_ordinary(text) == ids:
+            return text
+    raise RequestError(field, f"{field} lacks the model's special tokens, and is no text in OpenAI's ids. {IDS_ADVICE}")
+
+
+@functools.cache
+def _openai_vocabulary() -> Future[tiktoken.Encoding]:
+    """Start loading cl100k_base on a thread, as tiktoken downloads it on first use with no time limit."""
+    future = Future[tiktoken.Encoding]()
+
+    def load() -> None:
+        try:
+            future.set_result(tiktoken.get_encoding("cl100k_base"))
+        except (OSError, ValueError) as error:
+            future.set_exception(error)
+
+    threading.Thread(target=load, daemon=True).start()
+    return future
 
 
 class Embeddings(BaseModel):
@@ -88,19 +151,25 @@ class Embeddings(BaseModel):
 
 
 @router.post("/v1/embeddings", response_model=Embeddings)
-async def embeddings(body: EmbeddingsBody, service: Served, job: ThisJob, http: Request) -> Response:
-    """OpenAI's. A vector has the same bits in any batch."""
+async def embeddings(body: EmbeddingsBody, service: ServiceDep, job: JobDep, http: Request) -> Response:
+    """Embed texts, as OpenAI's route does. A vector has the same bits in any batch."""
     name, embedder = service.encoder("embedding", body.model)
-    vectors, tokens = await encoded(
-        service, http, embedder, await job.prepare(within_limit, body.texts(embedder), "input")
-    )
+    inputs = await job.prepare(collect_inputs, body.encoder_inputs(embedder), "input")
+    vectors, num_tokens = await run_encoder(service, http, embedder, inputs)
 
-    def entry(index: int, vector: encoder.Vectors) -> dict[str, Any]:
-        if len(own := vector[: body.dimensions]) < len(vector) and embedder.encoder.spec.normalised:
-            own = encoder.at_unit_length(own)
-        values = own.tolist() if body.encoding_format == "float" else base64.b64encode(own.tobytes()).decode()
+    def entry(index: int, full_vector: encoder.Vectors) -> Json:
+        vector = full_vector[: body.dimensions]
+        if len(vector) < len(full_vector) and embedder.encoder.spec.normalised:
+            vector = encoder.at_unit_length(vector)
+        values = vector.tolist() if body.encoding_format == "float" else base64.b64encode(vector.tobytes()).decode()
         return {"object": "embedding", "index": index, "embedding": values}
 
-    data, usage = (entry(*one) for one in enumerate(vectors)), {"prompt_tokens": tokens, "total_tokens": tokens}
-    facts = {"model": name, "usage": usage, "system_fingerprint": embedder.fingerprint.name}
-    return JsonAnswer({"object": "list", "data": data} | facts)
+    return JsonResponse(
+        {
+            "object": "list",
+            "data": (entry(index, vector) for index, vector in enumerate(vectors)),
+            "model": name,
+            "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
+            "system_fingerprint": embedder.fingerprint.name,
+        }
+    )

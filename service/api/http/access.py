@@ -1,4 +1,8 @@
-"""Who may use the server, and whose cached pages a request may share."""
+"""Who may use the server: API keys, and CORS for pages on other origins.
+
+Every request has an *owner*: its API key or, on a server without keys, its client's address. Owners share the server's
+threads fairly, and never share cached pages or stored responses.
+"""
 
 import hashlib
 import secrets
@@ -7,39 +11,73 @@ from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.types import Scope
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.types import ASGIApp, Scope
 
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.options import ServerOptions
 
 
-def owner_of(scope: Scope, options: ServerOptions) -> str:
-    """The request's key or, on a server with none, its client's address. It raises if the request may not be served.
-
-    A browser sends a key to another origin only after a preflight, so a request that has one needs no other check.
-    """
+def authenticate(scope: Scope, options: ServerOptions) -> str:
+    """Return the request's owner, or raise if the request may not be served."""
     headers = Headers(scope=scope)
-    scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    for offered in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-        for key in (key.strip().encode() for key in options.api_key or ()):
-            if secrets.compare_digest(offered.strip().encode("latin-1"), key):
-                return f"key {hashlib.sha256(key).hexdigest()}"
+    # A browser sends a key to another origin only after a preflight, so a valid key needs no check of the origin.
+    if key := _valid_key(headers, options.api_key or []):
+        return f"key {hashlib.sha256(key).hexdigest()}"
     origin = headers.get("origin")
-    if not (origin is None or {origin, "*"} & {*options.origins} or _is_our_page(origin, headers.get("host", ""))):
-        raise origin_refusal(origin)
+    if origin is not None:
+        is_allowed = origin in options.origins or "*" in options.origins
+        if not is_allowed and not _is_our_page(origin, headers.get("host", "")):
+            raise _origin_error(origin)
     if options.api_key:
         raise ApiError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
     return f"address {scope['client'][0]}"
 
 
-def origin_refusal(origin: str) -> ApiError:
-    message = f"Pages on {origin!a} may not call this server. Add the origin to --allowed-origins."
-    return ApiError(403, message, code="origin_not_allowed")
+def _valid_key(headers: Headers, api_keys: list[str]) -> bytes | None:
+    """Return the API key that the request has in either header, if it is one of the server's."""
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    bearer = credentials if scheme.lower() == "bearer" else ""
+    for offered in (bearer, headers.get("x-api-key", "")):
+        for api_key in api_keys:
+            key = api_key.strip().encode()
+            if secrets.compare_digest(offered.strip().encode("latin-1"), key):
+                return key
+    return None
 
 
 def _is_our_page(origin: str, host: str) -> bool:
-    """Any name but localhost may be a stranger's, which was pointed at this machine after its page had loaded."""
+    """Whether the origin is this server itself, named by an IP address or as localhost.
+
+    Any other name may be a stranger's, pointed at this machine after its page had loaded (DNS rebinding).
+    """
     with suppress(ValueError):
         page = urlsplit(origin)
         return page.netloc == host.lower() and (page.hostname == "localhost" or bool(ip_address(page.hostname or "")))
     return False
+
+
+def _origin_error(origin: str) -> ApiError:
+    message = f"Pages on {origin!a} may not call this server. Add the origin to --allowed-origins."
+    return ApiError(403, message, code="origin_not_allowed")
+
+
+class Cors(CORSMiddleware):
+    """CORS for `--allowed-origins`. A refused preflight gets an error that names the flag."""
+
+    def __init__(self, app: ASGIApp, origins: list[str]) -> None:
+        super().__init__(
+            app,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After", "X-Request-Id"],
+        )
+
+    def preflight_response(self, request_headers: Headers) -> Response:
+        origin = request_headers["origin"]
+        if self.is_allowed_origin(origin):
+            return super().preflight_response(request_headers)
+        return _origin_error(origin).response({})

@@ -1,105 +1,120 @@
-"""Answers as JSON, a piece at a time.
+"""Incremental JSON encoding, for whole responses and for server-sent events.
 
-One call of the encoder holds the GIL from start to end, and a whole answer can take gigabytes as dicts. So a route
-gives each long list as an iterator, whose items are made, encoded and sent in turn.
+One call of the JSON encoder holds the GIL from start to end, and a whole response can take gigabytes as dicts. So a
+route gives each long list as an iterator, whose items are made, encoded and sent one after another.
 """
 
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from latentserve.service.api.http.jobs import Job
 
-BATCH_BYTES = 2**16
+Json: TypeAlias = dict[str, Any]
+
+WRITE_BYTES = 2**16  # encoded in one call on a thread, and sent in one write
 EVENT_STREAM = (b"content-type", b"text/event-stream")
+STREAM_HEADERS = [EVENT_STREAM, (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
-class TypedEvent(dict[str, Any]):
-    """A chunk whose `type` is also its event's name."""
+class NamedEvent(dict[str, Any]):
+    """A stream's chunk whose `type` is also sent as its server-sent event's name."""
 
 
-class _HoldsIterator(Exception):
-    pass
+class _ContainsIterator(Exception):
+    """The value cannot be encoded in one call."""
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def _dataclass_fields(value: Any) -> Json:
     if isinstance(value, Iterator):
-        raise _HoldsIterator
+        raise _ContainsIterator
     return vars(value)
 
 
-# ASCII only: clients split lines on characters such as U+2028.
-_at_once = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=_fields).encode
+# The output is ASCII, because clients split lines on characters such as U+2028.
+_dumps = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=_dataclass_fields).encode
 
 
-def json_pieces(value: Any) -> Iterator[str]:
+def encode_json(value: Any) -> Iterator[str]:
+    """Yield the JSON text of dicts, lists, dataclasses and iterators. A value without iterators is one fragment."""
     try:
-        yield _at_once(value)
-    except _HoldsIterator:
-        yield from _members(vars(value) if is_dataclass(value) else value)
+        yield _dumps(value)
+    except _ContainsIterator:
+        if is_dataclass(value):
+            yield from _encode_object(vars(value))
+        elif isinstance(value, dict):
+            yield from _encode_object(value)
+        else:
+            yield from _encode_array(value)
 
 
-def _members(value: dict[str, Any] | Iterable[Any]) -> Iterator[str]:
-    if isinstance(value, dict):
-        brackets, members = "{}", ((f"{_at_once(name)}:", member) for name, member in value.items())
-    else:
-        brackets, members = "[]", (("", member) for member in value)
-    yield brackets[0]
-    for index, (label, member) in enumerate(members):
-        yield f",{label}" if index else label
-        yield from json_pieces(member)
-    yield brackets[1]
+def _encode_object(members: Json) -> Iterator[str]:
+    yield "{"
+    for index, (name, member) in enumerate(members.items()):
+        yield f",{_dumps(name)}:" if index else f"{_dumps(name)}:"
+        yield from encode_json(member)
+    yield "}"
 
 
-def event_pieces(chunks: Iterable[Any]) -> Iterator[str]:
-    """A server-sent event for each chunk."""
+def _encode_array(items: Iterable[Any]) -> Iterator[str]:
+    yield "["
+    for index, item in enumerate(items):
+        if index:
+            yield ","
+        yield from encode_json(item)
+    yield "]"
+
+
+def encode_events(chunks: Iterable[Any]) -> Iterator[str]:
+    """Yield the text of a server-sent event for each chunk, in fragments."""
     for chunk in chunks:
-        yield f"event: {chunk['type']}\ndata: " if isinstance(chunk, TypedEvent) else "data: "
-        yield from json_pieces(chunk)
+        yield f"event: {chunk['type']}\ndata: " if isinstance(chunk, NamedEvent) else "data: "
+        yield from encode_json(chunk)
         yield "\n\n"
 
 
-def next_batch(pieces: Iterator[str]) -> bytes:
-    """It is shorter than `BATCH_BYTES` only if it is the last."""
-    batch = bytearray()
-    for piece in pieces:
-        batch += piece.encode()
-        if len(batch) >= BATCH_BYTES:
+def _next_write(fragments: Iterator[str]) -> bytes:
+    """Join the next fragments. The result is shorter than `WRITE_BYTES` only if there are no more."""
+    data = bytearray()
+    for fragment in fragments:
+        data += fragment.encode()
+        if len(data) >= WRITE_BYTES:
             break
-    return bytes(batch)
+    return bytes(data)
 
 
-async def send_pieces(job: Job, pieces: Iterator[str], send: Send) -> None:
-    """Each batch is a turn of its own in the lanes, and is made only when the client has taken the one before."""
-    more = True
-    while more:
-        batch = await job.encode(next_batch, pieces)
-        await send_part(batch, send)
-        more = len(batch) >= BATCH_BYTES
+async def send_fragments(job: Job, fragments: Iterator[str], send: Send) -> None:
+    """Encode on a thread and send, a write at a time. Each is made only when the client has taken the one before."""
+    while True:
+        data = await job.encode(_next_write, fragments)
+        await send_bytes(data, send)
+        if len(data) < WRITE_BYTES:
+            return
 
 
-async def send_part(part: bytes, send: Send) -> None:
-    if part:
-        await send({"type": "http.response.body", "body": part, "more_body": True})
+async def send_bytes(data: bytes, send: Send) -> None:
+    if data:
+        await send({"type": "http.response.body", "body": data, "more_body": True})
 
 
-class JsonAnswer(Response):
-    """Dicts, lists, dataclasses and iterators. An answer of several batches is sent in chunks."""
+class JsonResponse(Response):
+    """A response of anything that `encode_json` takes. One that needs several writes uses chunked transfer."""
 
     def __init__(self, value: Any) -> None:
         super().__init__()
-        self.pieces = json_pieces(value)
+        self.fragments = encode_json(value)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        first = await scope["job"].encode(next_batch, self.pieces)
-        if len(first) < BATCH_BYTES:
+        job = scope["job"]
+        first = await job.encode(_next_write, self.fragments)
+        if len(first) < WRITE_BYTES:
             await Response(first, media_type="application/json")(scope, receive, send)
             return
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
-        await send_part(first, send)
-        await send_pieces(scope["job"], self.pieces, send)
+        await send_bytes(first, send)
+        await send_fragments(job, self.fragments, send)
         await send({"type": "http.response.body"})

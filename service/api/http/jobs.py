@@ -1,4 +1,9 @@
-"""The work and the memory that open requests cause outside the engine, and how they share the room for both."""
+"""Overload control for what requests cost outside the engine: time on threads, and memory.
+
+Each HTTP request is a `Job`. Parsing, templating, tokenizing and JSON encoding are too slow for the event loop, so a
+job runs them in `ThreadLanes`. A job is also charged for the memory that it keeps, and when all jobs together pass a
+limit, the largest is cancelled.
+"""
 
 import asyncio
 import ctypes
@@ -7,176 +12,181 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 from weakref import WeakValueDictionary
 
 import anyio
 from anyio.from_thread import check_cancelled
-from fastapi import Depends, Request
 
 from latentserve.model.cancellation import cancellable
 from latentserve.service.api.http.errors import ApiError
 
-MAX_HELD = 512 * 2**20  # bytes, for all open requests
-LANES = {2**15: 2, 2**18: 1, 2**21: 1, math.inf: 1}  # the threads for requests that hold up to so many bytes
-TRIM_AFTER = 32 * 2**20  # bytes that requests have let go of
-MAX_STUCK_THREADS = 8  # that run on after their requests were ended, before the server counts as stalled
+MAX_REQUEST_MEMORY = 512 * 2**20  # bytes, for all open requests together
+THREADS_BY_REQUEST_BYTES = {2**15: 2, 2**18: 1, 2**21: 1, math.inf: 1}  # for requests of up to so many bytes
+TRIM_AFTER_BYTES = 32 * 2**20  # freed by requests, after which memory is returned to the system
+MAX_STUCK_THREADS = 8  # threads that run on after their requests were cancelled, before the server counts as stalled
 
-# glibc keeps what each thread frees for that thread, so unless it is asked, the peaks of all threads add up.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 Result = TypeVar("Result")
 
 
-class Overtime(Exception):
-    """A piece of work has passed its time limit."""
+class WorkTimeout(Exception):
+    """A call on a thread has passed its time limit."""
 
 
-class Lanes:
-    """Threads for work that is too long for the event loop. Work waits only behind work of about its own size.
+class ThreadLanes:
+    """A thread pool with a lane for each size of work, so that work waits only behind work of about its own size.
 
-    An owner queues for a lane with no more work than the lane has threads, so owners take turns in it.
+    An owner queues no more calls for a lane than the lane has threads, so owners are served round-robin.
     """
 
     def __init__(self, threads_by_size: dict[float, int]) -> None:
-        self._limiters = {size: anyio.CapacityLimiter(threads) for size, threads in threads_by_size.items()}
+        self._lanes = {size: anyio.CapacityLimiter(threads) for size, threads in threads_by_size.items()}
         self._owner_slots = WeakValueDictionary[tuple[str, float], asyncio.Semaphore]()
-        self._threads = anyio.CapacityLimiter(math.inf)
-        self._started: dict[object, float] = {}
-        self.pending = 0  # queued or running
+        self._unlimited = anyio.CapacityLimiter(math.inf)
+        self._start_times: dict[object, float] = {}  # of the calls that are running
+        self.num_pending = 0  # calls that are queued or running
 
     async def run(self, owner: str, size: float, timeout: float, work: Callable[[], Result]) -> Result:
         """Run `work` on a thread. Cancelling drops it if it is queued, and otherwise stops it at its next check.
 
-        Raises `Overtime` once it has run for `timeout` seconds. Its lane is then free, though its thread may run on.
+        Raises `WorkTimeout` once it has run for `timeout` seconds. Its lane is then free, though its thread may run on.
         """
-
-        def timed() -> Result:
-            self._started[key := object()] = time.monotonic()
-            try:
-                with cancellable(check_cancelled):
-                    return work()
-            finally:
-                del self._started[key]
-
-        lane = next(most for most in self._limiters if size <= most)
-        limiter = self._limiters[lane]
-        owner_slots = self._owner_slots.setdefault((owner, lane), asyncio.Semaphore(int(limiter.total_tokens)))
-        self.pending += 1
+        lane_size = next(max_size for max_size in self._lanes if size <= max_size)
+        lane = self._lanes[lane_size]
+        owner_slots = self._owner_slots.setdefault((owner, lane_size), asyncio.Semaphore(int(lane.total_tokens)))
+        self.num_pending += 1
         try:
-            # asyncio's own timeout is the one that does not wait for anyio's thread.
-            async with owner_slots, limiter, asyncio.timeout(timeout) as deadline:
-                return await anyio.to_thread.run_sync(timed, limiter=self._threads)
+            # Unlike anyio's timeouts, asyncio's does not wait for the thread.
+            async with owner_slots, lane, asyncio.timeout(timeout) as deadline:
+                return await anyio.to_thread.run_sync(self._run_tracked, work, limiter=self._unlimited)
         except TimeoutError:
             if deadline.expired():
-                raise Overtime from None
+                raise WorkTimeout from None
             raise
         finally:
-            self.pending -= 1
+            self.num_pending -= 1
 
     def stalled_for(self) -> float:
-        """Seconds for which `MAX_STUCK_THREADS` threads have all been running. Only a restart gets rid of those."""
-        starts = sorted(self._started.copy().values())
-        return time.monotonic() - starts[MAX_STUCK_THREADS - 1] if len(starts) >= MAX_STUCK_THREADS else 0.0
+        """Return the seconds for which `MAX_STUCK_THREADS` threads have all been running. Only a restart ends those."""
+        start_times = sorted(self._start_times.copy().values())
+        if len(start_times) < MAX_STUCK_THREADS:
+            return 0.0
+        return time.monotonic() - start_times[MAX_STUCK_THREADS - 1]
+
+    def _run_tracked(self, work: Callable[[], Result]) -> Result:
+        key = object()
+        self._start_times[key] = time.monotonic()
+        try:
+            with cancellable(check_cancelled):
+                return work()
+        finally:
+            del self._start_times[key]
 
 
 class Job:
-    """One HTTP request's part of the load. Its methods are for the event loop."""
+    """One HTTP request's use of threads and memory. Call its methods on the event loop."""
 
-    def __init__(self, load: "Load") -> None:
-        self.load, self.scope = load, anyio.CancelScope()
-        self.body = bytearray()  # until it has been parsed
+    def __init__(self, tracker: "JobTracker") -> None:
+        self.tracker = tracker
+        self.cancel_scope = anyio.CancelScope()
+        self.body = bytearray()  # the raw body, until it has been parsed
         self.owner = ""
-        self.held = 0
-        self.cause: Exception | None = None
+        self.charged_bytes = 0
+        self.cancel_cause: Exception | None = None
 
     async def prepare(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return await self.run(self.load.intake, self.held, function, *arguments)
+        """Call a function on a thread, as part of turning the body into the engine's requests."""
+        return await self.run(self.tracker.input_lanes, self.charged_bytes, function, *arguments)
 
     async def encode(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return await self.run(self.load.output, self.held, function, *arguments)
+        """Call a function on a thread, as part of writing the response."""
+        return await self.run(self.tracker.output_lanes, self.charged_bytes, function, *arguments)
 
-    async def run(self, lanes: Lanes, size: float, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Run a piece of the request's work on a thread. If it takes too long, this request ends and no other."""
+    async def run(self, lanes: ThreadLanes, size: float, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Call a function in the lane for `size`. If it takes too long, this request ends and no other."""
+        timeout = self.tracker.work_timeout
         try:
-            return await lanes.run(self.owner, size, self.load.work_timeout, partial(function, *arguments))
-        except Overtime:
-            problem = f"A piece of work on this request took over {self.load.work_timeout:g} s."
-            await self.fail(ApiError(400, f"{problem} Send a smaller one.", code="request_too_slow"))
+            return await lanes.run(self.owner, size, timeout, partial(function, *arguments))
+        except WorkTimeout:
+            message = f"A piece of work on this request took over {timeout:g} s. Send a smaller one."
+            await self.fail(ApiError(400, message, code="request_too_slow"))
 
-    def hold(self, size: int) -> None:
-        """Count bytes that stay until the request is over. If there is no room, the request that holds most ends."""
-        if self.cause:
+    def charge(self, num_bytes: int) -> None:
+        """Count memory that stays in use until the request is over. If it does not fit, cancel the largest job."""
+        if self.cancel_cause:
             return
-        self.held += size
-        self.load.held += size
-        if self.load.held > MAX_HELD:
-            largest = max(self.load.jobs, key=lambda job: job.held)
-            largest.end(_out_of_memory(largest.held))
+        self.charged_bytes += num_bytes
+        self.tracker.charged_bytes += num_bytes
+        if self.tracker.charged_bytes > MAX_REQUEST_MEMORY:
+            largest = max(self.tracker.open, key=lambda job: job.charged_bytes)
+            largest.cancel(_memory_error(largest.charged_bytes))
 
-    def end(self, cause: Exception) -> None:
-        """Cancel whatever the request is doing, and have `Load.job` raise the cause."""
-        self.cause = self.cause or cause
-        self.scope.cancel()
-        self.release()
+    def cancel(self, cause: Exception) -> None:
+        """Cancel whatever the request is doing, and have `JobTracker.new_job` raise the cause."""
+        self.cancel_cause = self.cancel_cause or cause
+        self.cancel_scope.cancel()
+        self.release_memory()
 
     async def fail(self, cause: Exception) -> NoReturn:
-        """End the request from within. Unlike raising, this works once its answer has begun."""
-        self.end(cause)
+        """Cancel the request from within its own task. Unlike raising, this works once the response has begun."""
+        self.cancel(cause)
         while True:
             await anyio.sleep_forever()
 
-    def release(self) -> None:
-        self.load.release(self.held)
-        self.held = 0
+    def release_memory(self) -> None:
+        self.tracker.release_memory(self.charged_bytes)
+        self.charged_bytes = 0
 
 
-class Load:
+class JobTracker:
+    """All open jobs, with the threads and the memory budget that they share."""
+
     def __init__(self, work_timeout: float) -> None:
-        self.work_timeout = work_timeout  # seconds, for one piece of work on a request
-        self.jobs: set[Job] = set()
-        self.admitted: set[Job] = set()  # those that count against the queue's limit
-        self.held = self._untrimmed = 0
-        self.intake, self.output = Lanes(LANES), Lanes(LANES)
+        self.work_timeout = work_timeout  # seconds, for one call on a thread
+        self.open: set[Job] = set()
+        self.admitted: set[Job] = set()  # the jobs that count against --max-queued-requests
+        self.input_lanes = ThreadLanes(THREADS_BY_REQUEST_BYTES)
+        self.output_lanes = ThreadLanes(THREADS_BY_REQUEST_BYTES)
+        self.charged_bytes = 0
+        self._freed_since_trim = 0
 
     @contextmanager
-    def job(self) -> Iterator[Job]:
-        self.jobs.add(job := Job(self))
+    def new_job(self) -> Iterator[Job]:
+        """Run the block as a job. If the job is cancelled, this raises the cause."""
+        job = Job(self)
+        self.open.add(job)
         try:
-            with job.scope:
+            with job.cancel_scope:
                 yield job
-            if job.scope.cancelled_caught and job.cause:
-                raise job.cause
+            if job.cancel_scope.cancelled_caught and job.cancel_cause:
+                raise job.cancel_cause
         finally:
-            job.release()
-            job.body = bytearray()  # an error's traceback may keep the job until the next collection
-            self.jobs.remove(job)
+            job.release_memory()
+            job.body = bytearray()  # an error's traceback may keep the job until the next garbage collection
+            self.open.remove(job)
             self.admitted.discard(job)
 
-    def release(self, size: int) -> None:
-        self.held -= size
-        self._untrimmed += size
-        if self._untrimmed > TRIM_AFTER:
-            self._untrimmed = 0
+    def release_memory(self, num_bytes: int) -> None:
+        self.charged_bytes -= num_bytes
+        self._freed_since_trim += num_bytes
+        if self._freed_since_trim > TRIM_AFTER_BYTES:
+            self._freed_since_trim = 0
             asyncio.get_running_loop().run_in_executor(None, trim_memory)
 
 
 def trim_memory() -> None:
+    """Return freed memory to the system. glibc keeps each thread's for that thread, so their peaks would add up."""
     if _malloc_trim:
         _malloc_trim(ctypes.c_size_t(0))
 
 
-def _out_of_memory(held: int) -> ApiError:
-    limit = f"{MAX_HELD // 2**20} MiB"
-    if held > MAX_HELD:
+def _memory_error(charged_bytes: int) -> ApiError:
+    """Return a 400 for a job that could never fit, and a 429 for one that could on a quieter server."""
+    limit = f"{MAX_REQUEST_MEMORY // 2**20} MiB"
+    if charged_bytes > MAX_REQUEST_MEMORY:
         message = f"The request and its answer take over {limit}. Ask for fewer choices, tokens or top_logprobs."
         return ApiError(400, message, code="answer_too_large")
     message = f"Open requests fill their {limit} of memory, and this one is the largest. Try again soon."
     return ApiError(429, message, code="memory_full")
-
-
-async def _job(request: Request) -> Job:
-    return request.scope["job"]
-
-
-ThisJob = Annotated[Job, Depends(_job)]

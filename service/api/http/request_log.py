@@ -1,33 +1,39 @@
-"""A request's line in the log. No prompt or answer goes into it, and what a client chose is quoted."""
+"""A request's line in the log. It holds no prompt or answer, and text that the client chose is quoted."""
 
 import json
 import secrets
 import time
 from dataclasses import dataclass, field
 
-HUNG_UP = 499
-LONGEST = 128  # characters of a client's own
+CLIENT_CLOSED = 499  # nginx's status for a client that left before its response was complete
+MAX_QUOTED = 128  # characters of text that the client chose
 
 
 @dataclass
-class Record:
-    client_id: str | None  # its own x-request-id
+class RequestLog:
+    """What is known about one HTTP request. It is filled in as the request goes, and logged at its end."""
+
+    client_id: str | None  # the client's own X-Request-Id
     id: str = field(default_factory=lambda: secrets.token_hex(12))
-    arrived: float = field(default_factory=time.monotonic)
-    status: int = HUNG_UP
-    facts: dict[str, int | float] = field(default_factory=dict)
-    reason: str | None = None  # of a refusal, whose message may quote the prompt
-    param: str | None = None
+    arrival_time: float = field(default_factory=time.monotonic)
+    status: int = CLIENT_CLOSED
+    stats: dict[str, int | float] = field(default_factory=dict)  # token counts and timings
+    reason: str | None = None  # an error's code. Its message is not logged, as that may quote the prompt.
+    param: str | None = None  # the field that an error blames
 
     def line(self, route: str) -> str:
-        chosen = {"param": self.param, "client_id": self.client_id}
-        parts = {
+        values = {
             "id": self.id,
             "route": route,
             "status": self.status,
-            **self.facts,
-            "seconds": f"{time.monotonic() - self.arrived:.3f}",
+            **self.stats,
+            "seconds": f"{time.monotonic() - self.arrival_time:.3f}",
             "reason": self.reason,
-            **{name: json.dumps(text[:LONGEST]) for name, text in chosen.items() if text},
+            "param": _quoted(self.param),
+            "client_id": _quoted(self.client_id),
         }
-        return " ".join(f"{name}={value}" for name, value in parts.items() if value is not None)
+        return " ".join(f"{name}={value}" for name, value in values.items() if value is not None)
+
+
+def _quoted(text: str | None) -> str | None:
+    return json.dumps(text[:MAX_QUOTED]) if text else None

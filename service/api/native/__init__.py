@@ -1,1 +1,1 @@
-"""Our own routes: /generate and the probes."""
+"""Our own routes: /generate, /score, weight updates, and the probes."""

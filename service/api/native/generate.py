@@ -4,21 +4,22 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-from latentserve.service.api.core.fields import QUESTION, Generation, Prompted
-from latentserve.service.api.core.prompts import build_request, grammar_fields, ids_of
-from latentserve.service.api.core.reply import STREAMS, Json, Reply
-from latentserve.service.api.core.route import Route
-from latentserve.service.api.core.service import Served, Service
-from latentserve.service.api.http.jobs import ThisJob
+from latentserve.service.api.core.bodies import example
+from latentserve.service.api.core.fields import EXAMPLE_MESSAGES, GenerationFields, PromptFields
+from latentserve.service.api.core.prompts import build_generation_request, grammar_fields, prompt_token_ids
+from latentserve.service.api.core.reply import STREAM_RESPONSES, Reply
+from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
+from latentserve.service.api.core.service import Service
+from latentserve.service.api.http.encoding import Json
 from latentserve.service.engine.request import Event, Token
 
-router = APIRouter(tags=["Generate"], route_class=Route)
+router = APIRouter(tags=["Generate"], route_class=BodyRoute)
 
 
-class GenerateBody(Generation, Prompted):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"messages": QUESTION, "max_tokens": 32}]})  # type: ignore[dict-item]
+class GenerateBody(GenerationFields, PromptFields):
+    model_config = example(messages=EXAMPLE_MESSAGES, max_tokens=32)
 
     max_tokens: int = Field(256, ge=0, description="A ceiling. 0 only scores the prompt")
     logprobs: bool = False
@@ -58,51 +59,64 @@ class Generated(BaseModel):
 
 
 class GenerateReply(Reply):
-    def __init__(self, service: Service, body: GenerateBody, fields: Json) -> None:
-        request = build_request(
-            service, body, ids_of(service, body), max_tokens=body.max_tokens, new_text=bool(body.messages), **fields
+    """A stream's chunks each have one token's part of the body, and the last also has the summary."""
+
+    def __init__(self, service: Service, body: GenerateBody, grammar_fields: Json) -> None:
+        ids = prompt_token_ids(service, body)
+        request = build_generation_request(
+            service, body, ids, max_tokens=body.max_tokens, new_text=bool(body.messages), **grammar_fields
         )
         super().__init__(service, [request], body.stream)
-        self.asked, self.completion = body, self.completions[0]
+        self.completion = self.completions[0]
+        self.return_logprobs = body.logprobs or body.top_logprobs > 0
+        self.return_top_logprobs = body.top_logprobs > 0
+        self.return_prompt_logprobs = body.prompt_logprobs
 
-    def whole(self) -> Json:
-        return self._piece(self.completion.text, self.completion.tokens) | self._summary()
+    def full_body(self) -> Json:
+        return self._token_fields(self.completion.text, self.completion.tokens) | self._summary()
 
-    def chunks(self, index: int, event: Event) -> Iterable[Json]:
-        piece = self._piece(event.text, [event.token] if event.token else []) | {"guessed": event.guessed}
-        yield piece | self._summary() if event.finish_reason else piece
+    def event_chunks(self, index: int, event: Event) -> Iterable[Json]:
+        chunk = self._token_fields(event.text, [event.token] if event.token else [])
+        chunk["guessed"] = event.guessed
+        yield chunk | self._summary() if event.finish_reason else chunk
 
-    def _piece(self, text: str, tokens: Sequence[Token]) -> Json:
-        piece: Json = {"text": text, "token_ids": [token.id for token in tokens]}
-        if self.asked.logprobs or self.asked.top_logprobs:
-            piece["logprobs"] = [token.logprob for token in tokens]
-        if self.asked.top_logprobs:
-            piece["top_logprobs"] = map(self._alternatives, tokens)
-        return piece
+    def _token_fields(self, text: str, tokens: Sequence[Token]) -> Json:
+        fields: Json = {"text": text, "token_ids": [token.id for token in tokens]}
+        if self.return_logprobs:
+            fields["logprobs"] = [token.logprob for token in tokens]
+        if self.return_top_logprobs:
+            fields["top_logprobs"] = map(self._top_logprobs, tokens)
+        return fields
 
-    def _alternatives(self, token: Token) -> list[Json]:
-        opening = token is self.completion.opener
-        return [{"token_id": id, "token": self.token_text(id, opening), "logprob": value} for id, value in token.top]
+    def _top_logprobs(self, token: Token) -> list[Json]:
+        starts_text = token is self.completion.opener
+        return [
+            {"token_id": token_id, "token": self.token_text(token_id, starts_text), "logprob": logprob}
+            for token_id, logprob in token.top
+        ]
 
     def _summary(self) -> Json:
-        completion, decoding = self.completion, self.total_seconds - self.first_token_seconds
+        completion = self.completion
+        decode_seconds = self.total_seconds - self.first_token_seconds
         summary = {
-            "id": f"gen-{self.record.id}",
+            "id": f"gen-{self.log.id}",
             "prompt_token_ids": completion.request.prompt,
             "finish_reason": completion.finish_reason,
-            "usage": self.usage(),
+            "usage": self.token_counts()._asdict(),
             **self.provenance(),
             "timings": {
                 "first_token_seconds": self.first_token_seconds,
                 "total_seconds": self.total_seconds,
-                "tokens_per_second": (len(completion.tokens) - 1) / decoding if decoding else None,
+                "tokens_per_second": (len(completion.tokens) - 1) / decode_seconds if decode_seconds else None,
             },
         }
-        return summary | ({"prompt_logprobs": completion.prompt_logprobs} if self.asked.prompt_logprobs else {})
+        if self.return_prompt_logprobs:
+            summary["prompt_logprobs"] = completion.prompt_logprobs
+        return summary
 
 
-@router.post("/generate", response_model=Generated, responses=STREAMS)
-async def generate(body: GenerateBody, service: Served, job: ThisJob) -> Response:
+@router.post("/generate", response_model=Generated, responses=STREAM_RESPONSES)
+async def generate(body: GenerateBody, service: ServiceDep, job: JobDep) -> Response:
     """Continue a prompt or answer a chat, under any mask. With `stream`, the answer comes as server-sent events."""
     service.check_model(body.model)
     return await job.prepare(GenerateReply, service, body, await grammar_fields(service, job, body))

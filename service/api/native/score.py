@@ -1,4 +1,4 @@
-"""POST /score."""
+"""POST /score: the logprobs of candidate continuations of one prompt."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,35 +6,32 @@ from math import fsum
 
 from anyio.from_thread import check_cancelled
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-from latentserve.service.api.core.bodies import Index, List, Text
-from latentserve.service.api.core.fields import Prompted, Salt
-from latentserve.service.api.core.names import Id
-from latentserve.service.api.core.prompts import encode, ids_of, laid_out
-from latentserve.service.api.core.reply import Json, Reply
-from latentserve.service.api.core.route import Route
-from latentserve.service.api.core.service import Served, Service
-from latentserve.service.api.http.jobs import ThisJob
+from latentserve.service.api.core.bodies import Id, Int32, List, Text, example
+from latentserve.service.api.core.fields import CacheSalt, PromptFields
+from latentserve.service.api.core.prompts import build_request, prompt_token_ids, tokenize_within_context
+from latentserve.service.api.core.reply import Reply
+from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
+from latentserve.service.api.core.service import Service
+from latentserve.service.api.http.encoding import Json
 from latentserve.service.api.native.generate import Usage
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Completion, Event
 from latentserve.service.engine.validation import check_token_ids
 
-router = APIRouter(tags=["Generate"], route_class=Route)
+router = APIRouter(tags=["Generate"], route_class=BodyRoute)
 
 MAX_CANDIDATES = 1024
-MAX_TOKENS = 2**18  # the prompt's for each candidate, and their own
+MAX_TOKENS = 2**18  # of all candidates, with the prompt counted once for each
 
 
-class ScoreBody(Prompted):
-    model_config = ConfigDict(
-        json_schema_extra={"examples": [{"prompt": "The capital of France is", "candidates": [" Paris", " Rome"]}]}
-    )
+class ScoreBody(PromptFields):
+    model_config = example(prompt="The capital of France is", candidates=[" Paris", " Rome"])
 
     model: Id | None = None
-    candidates: List[Text | List[Index]] = Field(min_length=1, max_length=MAX_CANDIDATES)
-    cache_salt: Salt = ""
+    candidates: List[Text | List[Int32]] = Field(min_length=1, max_length=MAX_CANDIDATES)
+    cache_salt: CacheSalt = ""
     mask: None = Field(None, description="Not supported")
     positions: None = Field(None, description="Not supported")
 
@@ -53,56 +50,64 @@ class Scores(BaseModel):
     system_fingerprint: str
 
 
+def _candidate_ids(service: Service, body: ScoreBody, index: int, max_tokens: int) -> list[int]:
+    """Return a candidate's token ids, as they would follow the prompt or stand in the chat's answer."""
+    field = f"candidates[{index}]"
+    ids = body.candidates[index]
+    if isinstance(ids, str):
+        tokenize = service.chat_format(field).encode_answer if body.messages else service.tokenizer(field).encode_sequel
+        ids = tokenize_within_context(service, ids, field, tokenize)
+    check_token_ids(field, ids, service.engine.decoder.spec.vocab_size)
+    if not 0 < len(ids) <= max_tokens:
+        problem = f"{field} has {len(ids)} tokens, and needs 1 to {max_tokens}, which the prompt leaves."
+        raise RequestError(field, problem)
+    return ids
+
+
 class ScoreReply(Reply):
-    """Each candidate is a scored prompt. They share the prompt's pages and scores through the prefix cache."""
+    """Each candidate is a request with prompt logprobs. They share the prompt's pages through prefix caching."""
 
     def __init__(self, service: Service, body: ScoreBody) -> None:
-        self.prompt, requests, total = ids_of(service, body), [], 0
-        own = {"cache_salt": body.cache_salt, "adapter": service.check_model(body.model)}
-        first = laid_out(service, body, self.prompt, max_tokens=0, prompt_logprobs=1, **own)
-        for index, candidate in enumerate(body.candidates):
+        self.prompt = prompt_token_ids(service, body)
+        adapter = service.check_model(body.model)
+        prompt_request = build_request(
+            service, body, self.prompt, max_tokens=0, prompt_logprobs=1, cache_salt=body.cache_salt, adapter=adapter
+        )
+        requests = []
+        total_tokens = 0
+        for index in range(len(body.candidates)):
             check_cancelled()
-            ids, field = candidate, f"candidates[{index}]"
-            if isinstance(ids, str):
-                tokenize = (
-                    service.dialect(field).encode_answer if body.messages else service.tokenizer(field).encode_sequel
-                )
-                ids = encode(service, ids, field, tokenize)
-            check_token_ids(field, ids, service.engine.decoder.spec.vocab_size)
-            if not 0 < len(ids) <= (room := service.engine.max_model_len - len(self.prompt)):
-                raise RequestError(
-                    field, f"{field} has {len(ids)} tokens, and needs 1 to {room}, which the prompt leaves."
-                )
-            if (total := total + len(self.prompt) + len(ids)) > MAX_TOKENS:
-                message = f"The candidates, each with the prompt, have over {MAX_TOKENS} tokens."
-                raise RequestError("candidates", f"{message} Send them in several requests.")
-            requests.append(replace(first, prompt=[*self.prompt, *ids]))
+            ids = _candidate_ids(service, body, index, service.engine.max_model_len - len(self.prompt))
+            total_tokens += len(self.prompt) + len(ids)
+            if total_tokens > MAX_TOKENS:
+                problem = f"The candidates, each with the prompt, have over {MAX_TOKENS} tokens."
+                raise RequestError("candidates", f"{problem} Send them in several requests.")
+            requests.append(replace(prompt_request, prompt=[*self.prompt, *ids]))
         super().__init__(service, requests, stream=False)
 
-    def whole(self) -> Json:
-        scores = map(self._score, self.completions)
+    def full_body(self) -> Json:
         return {
-            "scores": scores,
+            "scores": map(self._score, self.completions),
             "prompt_token_ids": self.prompt,
-            "usage": self.usage(),
+            "usage": self.token_counts()._asdict(),
             "system_fingerprint": self.fingerprint,
         }
 
-    def chunks(self, index: int, event: Event) -> Iterable[Json]:
+    def event_chunks(self, index: int, event: Event) -> Iterable[Json]:
         return ()
 
     def _score(self, completion: Completion) -> Json:
-        own = completion.prompt_scores[len(self.prompt) - 1 :]
+        tokens = completion.prompt_scores[len(self.prompt) - 1 :]  # the prompt's first token has no score
         return {
-            "logprob": fsum(token.logprob for token in own),
-            "token_ids": [token.id for token in own],
-            "token_logprobs": [token.logprob for token in own],
-            "is_greedy": all(token.id == token.top[0][0] for token in own),
+            "logprob": fsum(token.logprob for token in tokens),
+            "token_ids": [token.id for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "is_greedy": all(token.id == token.top[0][0] for token in tokens),
         }
 
 
 @router.post("/score", response_model=Scores)
-async def score(body: ScoreBody, service: Served, job: ThisJob) -> Response:
-    """How likely each candidate is after the prompt, or as the answer to a chat."""
+async def score(body: ScoreBody, service: ServiceDep, job: JobDep) -> Response:
+    """Say how likely each candidate is after the prompt, or as the answer to a chat."""
     service.check_model(body.model)
     return await job.prepare(ScoreReply, service, body)

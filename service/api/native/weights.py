@@ -1,4 +1,4 @@
-"""POST /update_weights_from_disk, /v1/load_lora_adapter and /v1/unload_lora_adapter."""
+"""Weight updates and LoRA adapters: SGLang's /update_weights_from_disk, and vLLM's routes to load and unload one."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,21 +8,22 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
-from latentserve.service.api.core.bodies import Body, Text
-from latentserve.service.api.core.names import Id, Name
-from latentserve.service.api.core.route import Route
-from latentserve.service.api.core.service import Served, Service
+from latentserve.service.api.core.bodies import Body, Id, Name, Text
+from latentserve.service.api.core.route import BodyRoute, ServiceDep
+from latentserve.service.api.core.service import Service
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import trim_memory
 from latentserve.service.engine.weights.registry import WeightSet
 
-router = APIRouter(tags=["Weights"], route_class=Route)
+router = APIRouter(tags=["Weights"], route_class=BodyRoute)
+
+MAX_PATH = 4096
 
 
 class UpdateBody(Body):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
 
-    model_path: Text = Field(max_length=4096, description="A checkpoint of the same shape, or a peft adapter")
+    model_path: Text = Field(max_length=MAX_PATH, description="A checkpoint of the same shape, or a peft adapter")
     # SGLang's other fields, at the values that ask for nothing. An update always empties the prefix cache.
     load_format: Literal["auto", "safetensors"] = "auto"
     abort_all_requests: Literal[False] = False
@@ -44,8 +45,8 @@ class UnloadBody(Body):
 
 
 class LoadBody(UnloadBody):
-    lora_path: Text = Field(max_length=4096)
-    load_inplace: bool = Field(False, description="Take the place of one that has this name")
+    lora_path: Text = Field(max_length=MAX_PATH)
+    load_inplace: bool = Field(False, description="Replace the adapter that has this name")
 
 
 class Updated(BaseModel):
@@ -54,51 +55,59 @@ class Updated(BaseModel):
 
 
 @router.post("/update_weights_from_disk")
-async def update_weights_from_disk(body: UpdateBody, service: Served) -> Updated:
-    """It answers once the new weights are in use. Running requests finish on the old ones."""
-    return await _update(service, partial(service.engine.weights.registry.load_update, body.model_path), "model_path")
+async def update_weights_from_disk(body: UpdateBody, service: ServiceDep) -> Updated:
+    """Replace the weights, and answer once the new ones are in use. Running requests finish on the old ones."""
+    return await _load_and_switch(
+        service, partial(service.engine.weights.registry.load_update, body.model_path), "model_path"
+    )
 
 
 @router.post("/v1/load_lora_adapter")
-async def load_lora_adapter(body: LoadBody, service: Served) -> Updated:
-    """Requests then choose it by giving its name as their `model`."""
-    engine, name = service.engine, body.lora_name
+async def load_lora_adapter(body: LoadBody, service: ServiceDep) -> Updated:
+    """Load a LoRA adapter. Requests then choose it by giving its name as their `model`."""
+    engine = service.engine
+    name = body.lora_name
 
     def load() -> WeightSet:
-        if name in service.fingerprints and not (body.load_inplace and name in engine.weights.active.adapters):
+        replaces_adapter = body.load_inplace and name in engine.weights.active.adapters
+        if name in service.fingerprints and not replaces_adapter:
             advice = "Choose another or, to replace an adapter, send load_inplace: true."
             raise ApiError(400, f"A model already has the name {name!r}. {advice}", "lora_name", "update_refused")
         return engine.weights.registry.load_adapter(name, body.lora_path)
 
-    return await _update(service, load, "lora_path", name)
+    return await _load_and_switch(service, load, "lora_path", adapter=name)
 
 
 @router.post("/v1/unload_lora_adapter")
-async def unload_lora_adapter(body: UnloadBody, service: Served) -> Updated:
-    """Its requests that are under way finish."""
-    engine, name = service.engine, body.lora_name
+async def unload_lora_adapter(body: UnloadBody, service: ServiceDep) -> Updated:
+    """Unload a LoRA adapter. Requests that are using it finish first."""
+    engine = service.engine
+    name = body.lora_name
 
     def unload() -> WeightSet:
         if name not in engine.weights.active.adapters:
             raise ApiError(404, f"No adapter is loaded as {name!r}.", "lora_name", "model_not_found")
         return engine.weights.registry.unload_adapter(name)
 
-    return await _update(service, unload, "lora_name")
+    return await _load_and_switch(service, unload, "lora_name")
 
 
-async def _update(service: Service, load: Callable[[], WeightSet], field: str, name: str = "") -> Updated:
-    engine, worker = service.engine, service.worker
+async def _load_and_switch(service: Service, load: Callable[[], WeightSet], field: str, adapter: str = "") -> Updated:
+    """Call `load` on a thread while requests go on, then have the engine switch to its result. Errors blame `field`."""
+    engine = service.engine
+    engine_thread = service.engine_thread
 
     async def update() -> Updated:
-        async with service.updating:
+        async with service.update_lock:
             try:
-                lineup = await asyncio.to_thread(load)
+                weights = await asyncio.to_thread(load)
             except (ValueError, OSError) as error:
                 raise ApiError(400, f"The weights were not changed. {error}", field, "update_refused") from None
-            await asyncio.wrap_future(await asyncio.wrap_future(worker.call(partial(engine.switch_to, lineup))))
+            switched = await asyncio.wrap_future(engine_thread.call(partial(engine.switch_to, weights)))
+            await asyncio.wrap_future(switched)  # done once the running requests have finished
             await asyncio.to_thread(trim_memory)
-            return Updated(system_fingerprint=engine.fingerprints[name].name)
+            return Updated(system_fingerprint=engine.fingerprints[adapter].name)
 
-    updating = asyncio.create_task(update())
-    updating.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be left to read it
-    return await asyncio.shield(updating)  # a client that hangs up does not leave an update half done
+    task = asyncio.create_task(update())
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be left to read its error
+    return await asyncio.shield(task)  # a client that disconnects does not leave an update half done

@@ -6,35 +6,35 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from latentserve.model.chat.harmony import reader_for
-from latentserve.model.chat.reader import Piece
-from latentserve.service.api.chat.chat import Chat
-from latentserve.service.api.chat.conversation import Conversation, finish_reason
+from latentserve.model.chat.reader import Piece, Reader
+from latentserve.service.api.chat.conversation import Chat, PreparedChat, finish_reason, prepare_chat
 from latentserve.service.api.chat.tools import new_id
-from latentserve.service.api.core.fields import QUESTION
+from latentserve.service.api.core.bodies import example
+from latentserve.service.api.core.fields import EXAMPLE_MESSAGES
 from latentserve.service.api.core.messages import Messages
-from latentserve.service.api.core.reply import STREAMS, Json
-from latentserve.service.api.core.route import Route
-from latentserve.service.api.core.service import Served, Service
-from latentserve.service.api.http.jobs import ThisJob
-from latentserve.service.api.openai.shared import UNSUPPORTED, Choice, Envelope, OpenAIBody, OpenAIReply
-from latentserve.service.api.openai.tools import Templating
+from latentserve.service.api.core.reply import STREAM_RESPONSES
+from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
+from latentserve.service.api.core.service import Service
+from latentserve.service.api.http.encoding import Json
+from latentserve.service.api.openai.base import UNSUPPORTED, Choice, Envelope, OpenAIBody, OpenAIReply
+from latentserve.service.api.openai.tools import TemplateFields
 from latentserve.service.engine.request import Event, Token
 
-router = APIRouter(tags=["OpenAI"], route_class=Route)
+router = APIRouter(tags=["OpenAI"], route_class=BodyRoute)
 
 
-class ChatBody(OpenAIBody, Templating):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"messages": QUESTION, "max_tokens": 32}]})  # type: ignore[dict-item]
+class ChatBody(OpenAIBody, TemplateFields):
+    model_config = example(messages=EXAMPLE_MESSAGES, max_tokens=32)
     unsupported = UNSUPPORTED | {"prompt": (), "echo": (False,), "functions": ([],), "add_special_tokens": (False,)}
 
     messages: Messages
     logprobs: bool = False
 
-    def as_chat(self, context: int) -> Chat:
-        return self.chat(self.messages, structure=self.structure(), max_tokens=self.token_ceiling(context))
+    def as_chat(self, max_model_len: int) -> Chat:
+        return self.chat_of(self.messages, self.structure(), self.max_tokens_or(max_model_len))
 
 
 class ChatAlternative(BaseModel):
@@ -69,103 +69,112 @@ class ChatCompletion(Envelope):
 
 
 @dataclass
-class Unsent:
-    tokens: deque[Token] = field(default_factory=deque)
-    room: int = 0  # bytes of text that no sent token accounts for
+class ChoiceState:
+    """How far one choice has been parsed and sent."""
+
+    parser: Reader
+    num_calls: int = 0
+    pending_tokens: deque[Token] = field(default_factory=deque)  # whose logprobs wait for their text
+    unclaimed_bytes: int = 0  # of text that has been sent, and that no sent logprob accounts for
+
+    def message_delta(self, pieces: list[Piece]) -> Json:
+        """Return what the parser's pieces add to the message. All of an answer's pieces give the whole message."""
+        delta: Json = {"content": ""}
+        for kind, piece in pieces:
+            if kind == "content":
+                delta["content"] += piece
+            elif kind == "reasoning":
+                delta["reasoning_content"] = delta.get("reasoning_content", "") + piece
+            elif kind == "name":
+                function = {"name": piece, "arguments": ""}
+                call = {"index": self.num_calls, "id": f"call_{new_id()}", "type": "function", "function": function}
+                delta.setdefault("tool_calls", []).append(call)
+                self.num_calls += 1
+            elif "tool_calls" in delta:
+                delta["tool_calls"][-1]["function"]["arguments"] += piece
+            else:  # more arguments for a call that an earlier chunk began
+                delta["tool_calls"] = [{"index": self.num_calls - 1, "function": {"arguments": piece}}]
+        return delta
 
 
 class ChatReply(OpenAIReply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    body_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, body: ChatBody, conversation: Conversation) -> None:
-        super().__init__(service, body, [conversation.request])
-        self.with_logprobs = body.logprobs or body.top_logprobs > 0
-        self.unsent = [Unsent() for _ in self.completions]
-        self.readers, self.calls_sent = (
-            [reader_for(conversation.form) for _ in self.completions],
-            [0] * len(self.completions),
-        )
+    def __init__(self, service: Service, body: ChatBody, chat: PreparedChat) -> None:
+        super().__init__(service, body, [chat.request])
+        self.return_logprobs = body.logprobs or body.top_logprobs > 0
+        self.states = [ChoiceState(reader_for(chat.form)) for _ in self.completions]
 
-    def whole(self) -> Json:
-        return self.body_of(map(self._finished, range(len(self.completions)))) | self._prompt_ids()
+    def full_body(self) -> Json:
+        return self.body_of(map(self._full_choice, range(len(self.completions)))) | self._prompt_ids()
 
-    def chunks(self, index: int, event: Event) -> Iterable[Json]:
-        completion, reader, tokens = self.completions[index], self.readers[index], [event.token] if event.token else []
-        delta, first = (
-            self._message(index, reader.read(event.text, bool(event.finish_reason))),
-            len(completion.pieces) == 1,
-        )
-        fields = {
-            "delta": ({"role": "assistant"} if first else {}) | delta,
-            "logprobs": self._logprobs(index, event.text, tokens),
-        }
-        chunk = self.chunk_of(self.choice(index, finish_reason(completion, reader), tokens, **fields))
-        yield chunk | self._prompt_ids() if first else chunk
+    def event_chunks(self, index: int, event: Event) -> Iterable[Json]:
+        completion = self.completions[index]
+        state = self.states[index]
+        is_first = len(completion.pieces) == 1
+        tokens = [event.token] if event.token else []
+        delta = state.message_delta(state.parser.read(event.text, last=bool(event.finish_reason)))
+        if is_first:
+            delta = {"role": "assistant"} | delta
+        logprobs = self._logprobs(index, event.text, tokens)
+        choice = self.choice(index, finish_reason(completion, state.parser), tokens, delta=delta, logprobs=logprobs)
+        chunk = self.chunk_of(choice)
+        yield chunk | self._prompt_ids() if is_first else chunk
 
-    def keep_alive(self) -> Iterable[Json]:
+    def keep_alive_chunks(self) -> Iterable[Json]:
         return [self.chunk_of({"index": 0, "delta": {"content": ""}, "logprobs": None, "finish_reason": None})]
 
     def _prompt_ids(self) -> Json:
-        return {"prompt_token_ids": self.completions[0].request.prompt} if self.with_ids else {}
+        return {"prompt_token_ids": self.completions[0].request.prompt} if self.return_token_ids else {}
 
-    def _finished(self, index: int) -> Json:
-        completion, reader = self.completions[index], self.readers[index]
-        message = {"role": "assistant"} | self._message(index, reader.read(completion.text, last=True))
+    def _full_choice(self, index: int) -> Json:
+        completion = self.completions[index]
+        state = self.states[index]
+        message = {"role": "assistant"} | state.message_delta(state.parser.read(completion.text, last=True))
         if "tool_calls" in message:
             message["content"] = message["content"] or None
-        fields = {"message": message, "logprobs": self._logprobs(index, completion.text, completion.tokens)}
-        return self.choice(index, finish_reason(completion, reader), completion.tokens, **fields)
-
-    def _message(self, index: int, pieces: list[Piece]) -> Json:
-        """A whole message, or what one chunk adds to it."""
-        message: Json = {"content": ""}
-        for kind, text in pieces:
-            if kind in ("content", "reasoning"):
-                name = "content" if kind == "content" else "reasoning_content"
-                message[name] = message.get(name, "") + text
-                continue
-            calls = message.setdefault("tool_calls", [])
-            if kind == "name":
-                function = {"name": text, "arguments": ""}
-                calls.append(
-                    {"index": self.calls_sent[index], "id": new_id("call_"), "type": "function", "function": function}
-                )
-                self.calls_sent[index] += 1
-            elif calls:
-                calls[-1]["function"]["arguments"] += text
-            else:
-                calls.append({"index": self.calls_sent[index] - 1, "function": {"arguments": text}})
-        return message
+        logprobs = self._logprobs(index, completion.text, completion.tokens)
+        reason = finish_reason(completion, state.parser)
+        return self.choice(index, reason, completion.tokens, message=message, logprobs=logprobs)
 
     def _logprobs(self, index: int, text: str, tokens: Sequence[Token]) -> Json | None:
-        return {"content": self._entries(index, text, tokens)} if self.with_logprobs else None
+        return {"content": self._token_entries(index, text, tokens)} if self.return_logprobs else None
 
-    def _entries(self, index: int, text: str, tokens: Sequence[Token]) -> Iterator[Json]:
-        """Their bytes join to the text. So a token waits for its text, and a stop string may cut the last one short."""
-        unsent = self.unsent[index]
-        unsent.tokens += (token for token in tokens if token.id not in self.silent)
-        unsent.room += len(text.encode())
-        while unsent.tokens and unsent.room:
-            token, opening = unsent.tokens[0], unsent.tokens[0] is self.completions[index].opener
-            data, entry = self.token_bytes(token.id, opening), self._entry(token.id, token.logprob, opening)
-            entry["top_logprobs"] = [self._entry(id, logprob, opening) for id, logprob in token.top]
-            if len(data) > unsent.room:
-                if not self.completions[index].finish_reason:
+    def _token_entries(self, index: int, text: str, tokens: Sequence[Token]) -> Iterator[Json]:
+        """Yield the entries of `logprobs.content`, whose bytes must join to the text.
+
+        So a token waits until all its text has been sent, and a stop string may cut the last token short.
+        """
+        completion = self.completions[index]
+        state = self.states[index]
+        state.pending_tokens += (token for token in tokens if token.id not in self.textless_ids)
+        state.unclaimed_bytes += len(text.encode())
+        while state.pending_tokens and state.unclaimed_bytes:
+            token = state.pending_tokens[0]
+            starts_text = token is completion.opener
+            data = self.token_bytes(token.id, starts_text)
+            entry = self._entry(token.id, token.logprob, starts_text)
+            entry["top_logprobs"] = [self._entry(token_id, logprob, starts_text) for token_id, logprob in token.top]
+            if len(data) > state.unclaimed_bytes:
+                if not completion.finish_reason:
                     break
-                data = data[: unsent.room]
+                data = data[: state.unclaimed_bytes]
                 entry |= {"token": data.decode(errors="replace"), "bytes": list(data)}
-            unsent.tokens.popleft()
-            unsent.room -= len(data)
+            state.pending_tokens.popleft()
+            state.unclaimed_bytes -= len(data)
             yield entry
 
-    def _entry(self, token_id: int, logprob: float, opening: bool) -> Json:
-        data = self.token_bytes(token_id, opening)
-        return {"token": self.token_text(token_id, opening), "logprob": logprob, "bytes": list(data)}
+    def _entry(self, token_id: int, logprob: float, starts_text: bool) -> Json:
+        data = self.token_bytes(token_id, starts_text)
+        return {"token": self.token_text(token_id, starts_text), "logprob": logprob, "bytes": list(data)}
 
 
-@router.post("/v1/chat/completions", response_model=ChatCompletion, responses=STREAMS)
-async def chat(body: ChatBody, service: Served, job: ThisJob) -> Response:
+@router.post("/v1/chat/completions", response_model=ChatCompletion, responses=STREAM_RESPONSES)
+async def chat(body: ChatBody, service: ServiceDep, job: JobDep) -> Response:
     """Answer a chat. Tool calls and a `response_format` are enforced token by token."""
     service.check_model(body.model)
-    asked = await job.prepare(body.as_chat, service.engine.max_model_len)
-    return await job.prepare(ChatReply, service, body, await Conversation.of(service, job, asked, body))
+    conversation = await job.prepare(body.as_chat, service.engine.max_model_len)
+    prepared = await prepare_chat(service, job, conversation, body)
+    return await job.prepare(ChatReply, service, body, prepared)

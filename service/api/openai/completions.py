@@ -7,40 +7,43 @@ from typing import Annotated, NamedTuple
 
 from anyio.from_thread import check_cancelled
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
-from latentserve.service.api.core.bodies import Index, List, Text
-from latentserve.service.api.core.fields import Alternatives
-from latentserve.service.api.core.prompts import build_request, grammar_fields, prompt_ids
-from latentserve.service.api.core.reply import STREAMS, Json
-from latentserve.service.api.core.route import Route
-from latentserve.service.api.core.service import Served, Service
-from latentserve.service.api.http.jobs import ThisJob
-from latentserve.service.api.openai.shared import (
+from latentserve.service.api.core.bodies import Int32, List, Text, example
+from latentserve.service.api.core.fields import TopLogprobs
+from latentserve.service.api.core.prompts import build_generation_request, grammar_fields, tokenize_prompt
+from latentserve.service.api.core.reply import STREAM_RESPONSES
+from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
+from latentserve.service.api.core.service import Service
+from latentserve.service.api.http.encoding import Json
+from latentserve.service.api.openai.base import (
     MAX_SEQUENCES,
     UNSUPPORTED,
     Choice,
     Envelope,
     OpenAIBody,
     OpenAIReply,
-    check_total,
+    check_total_tokens,
 )
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Event, Request, Token
 from latentserve.service.engine.validation import check_token_ids
 
-router = APIRouter(tags=["OpenAI"], route_class=Route)
+router = APIRouter(tags=["OpenAI"], route_class=BodyRoute)
 
-Many = Field(max_length=MAX_SEQUENCES)
+DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+SeveralTexts = Annotated[List[Text], Field(max_length=MAX_SEQUENCES)]
+SeveralIdLists = Annotated[List[List[Int32]], Field(max_length=MAX_SEQUENCES)]
 
 
 class CompletionBody(OpenAIBody):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The capital of France is", "max_tokens": 8}]})
+    model_config = example(prompt="The capital of France is", max_tokens=8)
     unsupported = UNSUPPORTED | {"reasoning_effort": ("none",)}
 
-    prompt: Text | List[Index] | Annotated[List[Text], Many] | Annotated[List[List[Index]], Many]
+    prompt: Text | List[Int32] | SeveralTexts | SeveralIdLists
     echo: bool = False
-    logprobs: Annotated[Alternatives | None, BeforeValidator(lambda given: None if given is False else given)] = None
+    logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda raw: None if raw is False else raw)] = None
     add_special_tokens: bool = True
 
     def prompts(self) -> Sequence[str | list[int]]:
@@ -66,116 +69,143 @@ class Completions(Envelope):
     choices: list[CompletionChoice]
 
 
-class Placed(NamedTuple):
-    """A token, as it stands in a choice's text."""
+class TextToken(NamedTuple):
+    """A token of an echoed prompt or of an answer, with what its entry in `logprobs` needs."""
 
     id: int
     score: Token | None  # a prompt's first token has none
-    opening: bool
-    shown: bool
+    starts_text: bool
+    has_text: bool  # whether it adds to the choice's text
 
 
-class Offsets:
-    """Where each token starts in a choice's text, in characters."""
+class TextOffsets:
+    """Counts where each token starts in a choice's text, in characters."""
 
     def __init__(self) -> None:
-        self.decoder, self.length = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
+        self.decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self.length = 0
 
     def advance(self, data: bytes) -> int:
+        """Add a token's bytes, and return its offset."""
         start = self.length
         self.length += len(self.decoder.decode(data))
         return start
 
 
-def _requests(service: Service, body: CompletionBody, fields: Json) -> Iterator[Request]:
-    by_length: dict[int, Request] = {}  # a mask depends on nothing else, and can be large
-    prompts, total, drawn = body.prompts(), 0, body.sampling(service.engine.sampling_defaults)
+def _build_requests(service: Service, body: CompletionBody, fields: Json) -> Iterator[Request]:
+    """Yield a request for each prompt."""
+    prompts = body.prompts()
+    sampling = body.sampling(service.engine.sampling_defaults)
+    by_length: dict[int, Request] = {}  # prompts of one length share their mask, which can be large
+    total_tokens = 0
     for index, prompt in enumerate(prompts):
         check_cancelled()
         try:
-            ids = prompt_ids(service, prompt, body.add_special_tokens)
+            ids = tokenize_prompt(service, prompt, body.add_special_tokens)
             if len(ids) not in by_length:
-                by_length[len(ids)] = build_request(service, body, ids, **fields)
+                by_length[len(ids)] = build_generation_request(service, body, ids, **fields)
             check_token_ids("prompt", ids, service.engine.decoder.spec.vocab_size)
         except RequestError as error:
             if len(prompts) == 1 or error.field != "prompt":
                 raise
             raise RequestError(f"prompt[{index}]", f"In prompt[{index}]: {error}", error.code) from error
-        # Without a seed, a prompt that is listed twice must still get two answers.
-        sampling = drawn if body.seed is not None else replace(drawn, seed=(drawn.seed or 0) + index)
-        request, total = replace(by_length[len(ids)], prompt=ids, sampling=sampling), total + body.n * len(ids)
-        check_total(total, request.prompt_logprobs)
+        # Without a seed, a prompt that is listed twice must still get two different answers.
+        seed = body.seed if body.seed is not None else (sampling.seed or 0) + index
+        request = replace(by_length[len(ids)], prompt=ids, sampling=replace(sampling, seed=seed))
+        total_tokens += body.n * len(ids)
+        check_total_tokens(total_tokens, request.prompt_logprobs)
         yield request
 
 
 class CompletionReply(OpenAIReply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    body_object = "text_completion"
+    chunk_object = "text_completion"
 
-    def __init__(self, service: Service, body: CompletionBody, held: Json) -> None:
+    def __init__(self, service: Service, body: CompletionBody, grammar_fields: Json) -> None:
         prompts = body.prompts()
         if len(prompts) * body.n > MAX_SEQUENCES:
             raise RequestError("n", f"{len(prompts)} prompts times n = {body.n} is over the limit of {MAX_SEQUENCES}.")
-        self.echo, self.with_logprobs = body.echo, body.logprobs is not None or body.top_logprobs > 0
-        alternatives = max(body.logprobs or 0, body.top_logprobs)
-        fields = {"max_tokens": body.token_ceiling(16), "top_logprobs": alternatives, **held}
-        if body.echo and self.with_logprobs:
-            fields["prompt_logprobs"] = alternatives
-        super().__init__(service, body, list(_requests(service, body, fields)))
-        self.prompts = [prompt for prompt in prompts for _ in range(body.n)]
-        self.offsets = [Offsets() for _ in self.prompts]
+        self.echo = body.echo
+        self.return_logprobs = body.logprobs is not None or body.top_logprobs > 0
+        top_logprobs = max(body.logprobs or 0, body.top_logprobs)
+        fields = {"max_tokens": body.max_tokens_or(DEFAULT_MAX_TOKENS), "top_logprobs": top_logprobs, **grammar_fields}
+        if self.echo and self.return_logprobs:
+            fields["prompt_logprobs"] = top_logprobs
+        super().__init__(service, body, list(_build_requests(service, body, fields)))
+        self.prompts = [prompt for prompt in prompts for _ in range(body.n)]  # of each choice, as the client sent it
+        self.offsets = [TextOffsets() for _ in self.prompts]
 
-    def whole(self) -> Json:
-        finished = enumerate(self.completions)
-        return self.body_of(self._choice(index, one.text, one.tokens, first=True) for index, one in finished)
+    def full_body(self) -> Json:
+        return self.body_of(
+            self._choice(index, completion.text, completion.tokens, is_first=True)
+            for index, completion in enumerate(self.completions)
+        )
 
-    def chunks(self, index: int, event: Event) -> Iterable[Json]:
-        first = len(self.completions[index].pieces) == 1
-        yield self.chunk_of(self._choice(index, event.text, [event.token] if event.token else [], first))
+    def event_chunks(self, index: int, event: Event) -> Iterable[Json]:
+        is_first = len(self.completions[index].pieces) == 1
+        yield self.chunk_of(self._choice(index, event.text, [event.token] if event.token else [], is_first))
 
-    def _choice(self, index: int, text: str, tokens: Sequence[Token], first: bool) -> Json:
-        completion, prompt = self.completions[index], self.prompts[index]
-        placed = []
-        if first and self.echo:
-            text = (prompt if isinstance(prompt, str) else self._decode(prompt)) + text
-            placed = self._echoed(index) if self.with_logprobs else []
-        logprobs = None
-        if self.with_logprobs:
-            placed += [Placed(one.id, one, one is completion.opener, one.id not in self.silent) for one in tokens]
-            logprobs = self._logprobs(placed, self.offsets[index])
-        own: Json = {"seed": completion.request.sampling.seed}
-        if first and self.with_ids:
-            own["prompt_token_ids"] = completion.request.prompt
-        return self.choice(index, completion.finish_reason, tokens, text=text, logprobs=logprobs, **own)
+    def _choice(self, index: int, text: str, tokens: Sequence[Token], is_first: bool) -> Json:
+        """Return a whole choice, or one chunk's part of it. Only the first part has the prompt."""
+        completion = self.completions[index]
+        echoes = is_first and self.echo
+        fields: Json = {
+            "text": self._prompt_text(index) + text if echoes else text,
+            "logprobs": None,
+            "seed": completion.request.sampling.seed,
+        }
+        if self.return_logprobs:
+            entries = self._prompt_tokens(index) if echoes else []
+            for token in tokens:
+                entries.append(
+                    TextToken(token.id, token, token is completion.opener, token.id not in self.textless_ids)
+                )
+            fields["logprobs"] = self._logprobs(entries, self.offsets[index])
+        if is_first and self.return_token_ids:
+            fields["prompt_token_ids"] = completion.request.prompt
+        return self.choice(index, completion.finish_reason, tokens, **fields)
 
-    def _decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=False) if self.tokenizer else ""
+    def _prompt_text(self, index: int) -> str:
+        prompt = self.prompts[index]
+        if isinstance(prompt, str):
+            return prompt
+        return self.tokenizer.decode(prompt, skip_special_tokens=False) if self.tokenizer else ""
 
-    def _echoed(self, index: int) -> list[Placed]:
-        """A BOS that the tokenizer added to a text is not shown, so the next token opens the text."""
-        prompt, completion = self.prompts[index], self.completions[index]
-        ids, scores = completion.request.prompt, [None, *completion.prompt_scores]
-        spelled = not isinstance(prompt, str) or prompt.encode().startswith(self.token_bytes(ids[0]))
-        first = int(ids[0] in self.silent and not spelled)
-        return [Placed(id, scores[place], place == first, place >= first) for place, id in enumerate(ids)]
+    def _prompt_tokens(self, index: int) -> list[TextToken]:
+        """Return an echoed prompt's tokens. A BOS that the tokenizer added has no text, so the next starts the text."""
+        prompt = self.prompts[index]
+        completion = self.completions[index]
+        ids = completion.request.prompt
+        scores = [None, *completion.prompt_scores]
+        client_sent_first = not isinstance(prompt, str) or prompt.encode().startswith(self.token_bytes(ids[0]))
+        start = 1 if ids[0] in self.textless_ids and not client_sent_first else 0
+        return [
+            TextToken(token_id, scores[position], starts_text=position == start, has_text=position >= start)
+            for position, token_id in enumerate(ids)
+        ]
 
-    def _logprobs(self, placed: list[Placed], offsets: Offsets) -> Json:
-        pieces = (self.token_bytes(one.id, one.opening) if one.shown else b"" for one in placed)
+    def _logprobs(self, tokens: list[TextToken], offsets: TextOffsets) -> Json:
+        token_bytes = (self.token_bytes(token.id, token.starts_text) if token.has_text else b"" for token in tokens)
         return {
-            "tokens": [self.token_text(one.id, one.opening) for one in placed],
-            "token_logprobs": [one.score and one.score.logprob for one in placed],
-            "top_logprobs": (one.score and self._alternatives(one.score, one.opening) for one in placed),
-            "text_offset": list(map(offsets.advance, pieces)),
+            "tokens": [self.token_text(token.id, token.starts_text) for token in tokens],
+            "token_logprobs": [token.score.logprob if token.score else None for token in tokens],
+            "top_logprobs": map(self._top_logprobs, tokens),
+            "text_offset": list(map(offsets.advance, token_bytes)),
         }
 
-    def _alternatives(self, token: Token, opening: bool) -> dict[str, float]:
+    def _top_logprobs(self, token: TextToken) -> dict[str, float] | None:
+        if token.score is None:
+            return None
         by_text: dict[str, float] = {}
-        for id, logprob in (*token.top, (token.id, token.logprob)):  # best first, so of two alike the larger stays
-            by_text.setdefault(self.token_text(id, opening), logprob)
+        # The likeliest come first, so of two tokens with the same text, the likelier one stays.
+        for token_id, logprob in (*token.score.top, (token.score.id, token.score.logprob)):
+            by_text.setdefault(self.token_text(token_id, token.starts_text), logprob)
         return by_text
 
 
-@router.post("/v1/completions", response_model=Completions, responses=STREAMS)
-async def completions(body: CompletionBody, service: Served, job: ThisJob) -> Response:
+@router.post("/v1/completions", response_model=Completions, responses=STREAM_RESPONSES)
+async def completions(body: CompletionBody, service: ServiceDep, job: JobDep) -> Response:
     """Continue one prompt or several. With `echo` and `logprobs`, score them too."""
     service.check_model(body.model)
     return await job.prepare(CompletionReply, service, body, await grammar_fields(service, job, body))

@@ -6,25 +6,25 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from latentserve.service.api.core.service import Served
-from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.core.route import ServiceDep
+from latentserve.service.api.core.service import model_not_found
 from latentserve.service.engine.fingerprint import Fingerprint
 
 router = APIRouter(tags=["OpenAI"])
 
-STARTED = int(time.time())
+START_TIME = int(time.time())
 
 
 class Model(BaseModel):
     id: str
     object: Literal["model"] = "model"
-    created: int = STARTED
+    created: int = START_TIME
     owned_by: str = "latentserve"
     max_model_len: int
     system_fingerprint: str
-    fingerprint_of: Fingerprint = Field(description="All that it covers")
+    fingerprint_of: Fingerprint = Field(description="All that system_fingerprint covers")
     revision: str | None = Field(description="The hub's commit of the weights being served, if they have one")
-    parent: str | None = Field(description="The model that it adapts, if it is an adapter")
+    parent: str | None = Field(description="The model that it adapts, if it is a LoRA adapter")
 
 
 class Models(BaseModel):
@@ -34,23 +34,24 @@ class Models(BaseModel):
 
 @router.get("/v1/models/", include_in_schema=False)
 @router.get("/v1/models")
-async def models(service: Served) -> Models:
+async def models(service: ServiceDep) -> Models:
+    """List the served models and LoRA adapters."""
     return Models(data=[await model(name, service) for name in service.fingerprints])
 
 
 @router.get("/v1/models/{name:path}")
-async def model(name: str, service: Served) -> Model:
-    if not (facts := service.fingerprints.get(name)):
-        raise ApiError(404, f"This server has no model {name!r}. /v1/models lists them.", "model", "model_not_found")
-    if encoder := dict(service.encoders.values()).get(name):
-        context, revision = encoder.encoder.spec.context, encoder.commit
-    else:
-        context, revision = service.engine.max_model_len, service.engine.weights.active.commit
+async def model(name: str, service: ServiceDep) -> Model:
+    """Describe one model or LoRA adapter."""
+    fingerprint = service.fingerprints.get(name)
+    if not fingerprint:
+        raise model_not_found(f"This server has no model {name!r}. /v1/models lists them.")
+    embedder = dict(service.encoders.values()).get(name)
+    is_adapter = not embedder and name != service.model_name
     return Model(
         id=name,
-        max_model_len=context,
-        system_fingerprint=facts.name,
-        fingerprint_of=facts,
-        revision=revision,
-        parent=None if encoder or name == service.model_name else service.model_name,
+        max_model_len=embedder.encoder.spec.context if embedder else service.engine.max_model_len,
+        system_fingerprint=fingerprint.name,
+        fingerprint_of=fingerprint,
+        revision=embedder.commit if embedder else service.engine.weights.active.commit,
+        parent=service.model_name if is_adapter else None,
     )

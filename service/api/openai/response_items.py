@@ -1,31 +1,32 @@
-"""The items that a response's `input` and `output` are lists of."""
+"""The items of the Responses API. A request's `input` and a response's `output` are lists of them."""
 
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
-from latentserve.service.api.chat.tools import INPUT
-from latentserve.service.api.chat.turns import Turns
-from latentserve.service.api.core.bodies import LenientBody, List, Text
-from latentserve.service.api.core.messages import UNSUPPORTED_IN_MESSAGE, ResultContent, TextPart, joined
-from latentserve.service.api.core.names import Id, Name
+from latentserve.service.api.chat.conversation import MessageBuilder
+from latentserve.service.api.chat.tools import TEXT_ARGUMENT
+from latentserve.service.api.core.bodies import Id, LenientBody, List, Name, Text
+from latentserve.service.api.core.messages import UNSUPPORTED_IN_MESSAGE, TextPart, ToolResultContent, join_parts
 
 # An item is stored with its parts joined, so that reading it back costs no more than its text does.
-AsOneText = PlainSerializer(joined)
+STORED_JOINED = PlainSerializer(join_parts)
 
 
-class Namespaced(LenientBody):
+def qualified_name(namespace: str | None, name: str) -> str:
+    """Return the name by which the model knows a tool."""
+    return f"{namespace}.{name}" if namespace else name
+
+
+class ToolReference(LenientBody):
+    """The fields that name a tool, which may be in a namespace."""
+
     name: Name
     namespace: Name | None = None
 
     @property
-    def full_name(self) -> str:
-        return full_name(self.namespace, self.name)
-
-
-def full_name(namespace: str | None, name: str) -> str:
-    """As the model knows a tool."""
-    return f"{namespace}.{name}" if namespace else name
+    def qualified_name(self) -> str:
+        return qualified_name(self.namespace, self.name)
 
 
 class InputMessage(LenientBody):
@@ -33,49 +34,55 @@ class InputMessage(LenientBody):
 
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Text | List[TextPart], AsOneText]
+    content: Annotated[Text | List[TextPart], STORED_JOINED]
 
-    def add_to(self, turns: Turns) -> None:
-        turns.add_text(self.role, joined(self.content))
+    def add_to(self, builder: MessageBuilder) -> None:
+        builder.add_text(self.role, join_parts(self.content))
 
 
-class FunctionCall(Namespaced):
+class FunctionCall(ToolReference):
     type: Literal["function_call"]
     call_id: Id
     arguments: Text = ""
 
-    def add_to(self, turns: Turns) -> None:
-        turns.add_call(self.call_id, self.full_name, self.arguments)
+    def add_to(self, builder: MessageBuilder) -> None:
+        builder.add_tool_call(self.call_id, self.qualified_name, self.arguments)
 
 
-class CustomCall(Namespaced):
+class CustomCall(ToolReference):
+    """An earlier call of a custom tool, whose input is plain text."""
+
     type: Literal["custom_tool_call"]
     call_id: Id
     input: Text = ""
 
-    def add_to(self, turns: Turns) -> None:
-        turns.add_call(self.call_id, self.full_name, {INPUT: self.input})
+    def add_to(self, builder: MessageBuilder) -> None:
+        builder.add_tool_call(self.call_id, self.qualified_name, {TEXT_ARGUMENT: self.input})
 
 
 class CallOutput(LenientBody):
+    """A tool's result."""
+
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: Id
-    output: Annotated[ResultContent, AsOneText]
+    output: Annotated[ToolResultContent, STORED_JOINED]
 
-    def add_to(self, turns: Turns) -> None:
-        turns.add_result(self.call_id, joined(self.output))
+    def add_to(self, builder: MessageBuilder) -> None:
+        builder.add_tool_result(self.call_id, join_parts(self.output))
 
 
 class Thought(LenientBody):
+    """One part of a reasoning item."""
+
     text: Text
 
 
-def _joined_thoughts(thoughts: list[Thought]) -> str:
+def _join_thoughts(thoughts: list[Thought]) -> str:
     return "\n".join(thought.text for thought in thoughts)
 
 
 def _as_one_thought(thoughts: list[Thought]) -> list[dict[str, str]]:
-    return [{"text": _joined_thoughts(thoughts)}] if thoughts else []
+    return [{"text": _join_thoughts(thoughts)}] if thoughts else []
 
 
 Thoughts = Annotated[List[Thought], PlainSerializer(_as_one_thought)]
@@ -86,20 +93,23 @@ class Reasoning(LenientBody):
     content: Thoughts = []
     summary: Thoughts = []
 
-    def add_to(self, turns: Turns) -> None:
-        turns.add_reasoning(_joined_thoughts(self.content or self.summary))
+    def add_to(self, builder: MessageBuilder) -> None:
+        builder.add_reasoning(_join_thoughts(self.content or self.summary))
 
 
 class Reference(LenientBody):
+    """Stands for an item that the server has stored."""
+
     type: Literal["item_reference"]
     id: Id
 
 
-def _typed(given: Any) -> Any:
-    if not isinstance(given, dict) or given.get("type"):
-        return given
-    return given | {"type": "item_reference" if "id" in given and "role" not in given else "message"}
+def _fill_in_type(raw: Any) -> Any:
+    """Messages and references may leave out their `type`."""
+    if not isinstance(raw, dict) or raw.get("type"):
+        return raw
+    return raw | {"type": "item_reference" if "id" in raw and "role" not in raw else "message"}
 
 
 Item: TypeAlias = InputMessage | FunctionCall | CustomCall | CallOutput | Reasoning
-GivenItem = Annotated[Item | Reference, Field(discriminator="type"), BeforeValidator(_typed)]
+InputItem = Annotated[Item | Reference, Field(discriminator="type"), BeforeValidator(_fill_in_type)]

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from latentserve.service.api.core.reply import Json
+from latentserve.service.api.http.encoding import Json
 from latentserve.service.api.http.errors import ApiError
-from latentserve.service.api.openai.response_items import GivenItem, Item, Reference
+from latentserve.service.api.openai.response_items import InputItem, Item, Reference
 
 MAX_BYTES = 128 * 2**20
 ENTRY_BYTES = 300  # beside its text
@@ -36,8 +36,9 @@ class Stored(NamedTuple):
 
 
 def parse_conversation(entries: Iterable[Stored | Item]) -> tuple[list[Item], list[Stored]]:
-    """Returns every item both parsed and in its stored form, whichever of those it came in."""
-    items, stored = [], []
+    """Return every item both parsed and in its stored form, whichever of those it came in."""
+    items = []
+    stored = []
     for entry in entries:
         if isinstance(entry, Stored):
             items.append(ITEM.validate_json(entry.data))
@@ -54,7 +55,7 @@ class _OwnerEntries:
 
     def __init__(self) -> None:
         self.entries = OrderedDict[str, bytes]()
-        self.held = 0
+        self.held = 0  # bytes
 
 
 class ResponseStore:
@@ -66,10 +67,10 @@ class ResponseStore:
     def __init__(self) -> None:
         self._owners: dict[str, _OwnerEntries] = {}
         self._lock = threading.Lock()
-        self.held = 0
+        self.held = 0  # bytes
 
-    def look_up(self, owner: str, previous: str | None, given: list[GivenItem]) -> list[Stored | Item]:
-        """The previous response's conversation and then the given items, with each reference replaced by its item.
+    def look_up(self, owner: str, previous: str | None, given: list[InputItem]) -> list[Stored | Item]:
+        """Return the previous response's conversation and then the given items, with references resolved.
 
         Stored items are not parsed here, so that the request can be charged for them first.
         """
@@ -88,6 +89,7 @@ class ResponseStore:
         return entries
 
     def keep(self, owner: str, id: str, conversation: Iterable[Stored], output: Iterable[Json]) -> None:
+        """Store the response `id`, with the items that it answered and those that it produced."""
         items = [*conversation, *(Stored(item["id"], json.dumps(item).encode()) for item in output)]
         response = Stored(id, json.dumps([item.id for item in items]).encode())
         with self._lock:
@@ -101,9 +103,9 @@ class ResponseStore:
                 self._evict()
 
     def _with_fields(
-        self, owner: str, previous: str | None, given: list[GivenItem]
+        self, owner: str, previous: str | None, given: list[InputItem]
     ) -> Iterator[tuple[str | Item, str]]:
-        """Each item or its id, with the field of the request that it comes from."""
+        """Yield each item or its id, with the field of the request that it comes from."""
         if previous is not None:
             for id in json.loads(self._get(owner, previous, "previous_response_id", b"[")):
                 yield id, "previous_response_id"
@@ -128,6 +130,7 @@ class ResponseStore:
         self.held += size
 
     def _get(self, owner: str, id: str, field: str, opening: bytes) -> bytes:
+        """Return an entry's JSON, or raise a 404. Its `opening` bracket tells an item from a response."""
         with self._lock:
             owned = self._owners.get(owner)
             if owned and (data := owned.entries.get(id, b"")).startswith(opening):

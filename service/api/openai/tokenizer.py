@@ -1,31 +1,28 @@
-"""The model's tokenizer, as vLLM offers it."""
+"""POST /tokenize, POST /detokenize and GET /tokenizer_info, as vLLM has them."""
 
 from collections import Counter
-from typing import Any
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-from latentserve.service.api.core.bodies import Index, LenientBody, List, Text
+from latentserve.service.api.core.bodies import Id, Int32, LenientBody, List, Text, example
 from latentserve.service.api.core.fields import check_one_prompt
 from latentserve.service.api.core.foreign_fields import MODEL_INPUTS
 from latentserve.service.api.core.messages import Messages
-from latentserve.service.api.core.names import Id
-from latentserve.service.api.core.prompts import check_size
-from latentserve.service.api.core.route import Route
-from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Served, Service
-from latentserve.service.api.http.encoding import JsonAnswer
-from latentserve.service.api.http.jobs import ThisJob
-from latentserve.service.api.openai.tools import Templating
+from latentserve.service.api.core.prompts import check_text_size
+from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
+from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Service
+from latentserve.service.api.http.encoding import Json, JsonResponse
+from latentserve.service.api.openai.tools import TemplateFields
 from latentserve.service.engine.validation import check_token_ids
 
-router = APIRouter(tags=["Tokenizer"], route_class=Route)
+router = APIRouter(tags=["Tokenizer"], route_class=BodyRoute)
 
-MAX_TOKENS = 2**20  # to join
+MAX_DETOKENIZED = 2**20  # tokens
 
 
-class TokenizeBody(Templating):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Hello, world"}]})
+class TokenizeBody(TemplateFields):
+    model_config = example(prompt="Hello, world")
     foreign = MODEL_INPUTS
 
     model: Id | None = None
@@ -47,39 +44,50 @@ class Tokenized(BaseModel):
 
 
 @router.post("/tokenize", response_model=Tokenized)
-async def tokenize(body: TokenizeBody, service: Served, job: ThisJob) -> Response:
+async def tokenize(body: TokenizeBody, service: ServiceDep, job: JobDep) -> Response:
+    """Return the token ids of a text, or of a chat after its template."""
     service.check_model(body.model)
     check_one_prompt(body.prompt, body.messages)
-    (ids, placed), tokenizer = await job.prepare(_tokenized, service, body), service.tokenizer("prompt")
-    job.hold(PROMPT_TOKEN_BYTES * len(ids) * (4 if placed else 1))
-    pieces = (tokenizer.token_bytes(id).decode(errors="replace") for id in ids) if body.return_token_strs else None
-    context = service.engine.max_model_len
-    return JsonAnswer({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": pieces} | placed)
-
-
-def _tokenized(service: Service, body: TokenizeBody) -> tuple[list[int], dict[str, Any]]:
-    """The ids, and the fields for their offsets."""
-    field, text = (
-        ("messages", body.chat(body.messages).prompt(service)) if body.messages else ("prompt", body.prompt or "")
+    ids, offset_fields = await job.prepare(_tokenize, service, body)
+    job.charge(PROMPT_TOKEN_BYTES * len(ids) * (4 if body.return_offsets else 1))
+    tokenizer = service.tokenizer("prompt")
+    token_strs = (tokenizer.token_bytes(token_id).decode(errors="replace") for token_id in ids)
+    return JsonResponse(
+        {
+            "count": len(ids),
+            "max_model_len": service.engine.max_model_len,
+            "tokens": ids,
+            "token_strs": token_strs if body.return_token_strs else None,
+            **offset_fields,
+        }
     )
-    check_size(text, field)
-    tokenizer, quoting = service.tokenizer(field), service.dialect(field).quoting
-    framed = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    own = quoting.encode(text)
-    before, after = tokenizer.frame_for(own) if framed else ([], [])
-    ids = [*before, *own, *after]
+
+
+def _tokenize(service: Service, body: TokenizeBody) -> tuple[list[int], Json]:
+    """Return the token ids, and the response's fields for `return_offsets`."""
+    field = "messages" if body.messages else "prompt"
+    text = body.chat_of(body.messages).render(service) if body.messages else body.prompt or ""
+    check_text_size(text, field)
+    quoting = service.chat_format(field).quoting
+    text_ids = quoting.encode(text)
+    add_special_tokens = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    prefix, suffix = service.tokenizer(field).frame_for(text_ids) if add_special_tokens else ([], [])
+    ids = [*prefix, *text_ids, *suffix]
     if not body.return_offsets:
         return ids, {}
-    text, offsets = quoting.offsets(text)
-    placed = {"offsets": iter([*[(0, 0)] * len(before), *offsets, *[(len(text), len(text))] * len(after)])}
-    return ids, placed | ({"text": text} if body.messages else {})
+    text, text_offsets = quoting.offsets(text)
+    offsets = [(0, 0)] * len(prefix) + list(text_offsets) + [(len(text), len(text))] * len(suffix)
+    fields: Json = {"offsets": iter(offsets)}
+    if body.messages:
+        fields["text"] = text
+    return ids, fields
 
 
 class DetokenizeBody(LenientBody):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [40, 41, 42]}]})
+    model_config = example(tokens=[40, 41, 42])
 
     model: Id | None = None
-    tokens: List[Index] = Field(max_length=MAX_TOKENS)
+    tokens: List[Int32] = Field(max_length=MAX_DETOKENIZED)
 
 
 class Detokenized(BaseModel):
@@ -87,20 +95,22 @@ class Detokenized(BaseModel):
 
 
 @router.post("/detokenize", response_model=Detokenized)
-async def detokenize(body: DetokenizeBody, service: Served, job: ThisJob) -> Response:
+async def detokenize(body: DetokenizeBody, service: ServiceDep, job: JobDep) -> Response:
+    """Return the text of token ids, with that of special tokens."""
     service.check_model(body.model)
-    job.hold(3 * await job.prepare(_text_bytes, service, body.tokens))  # with its JSON, and the copy that is sent
-    return JsonAnswer({"prompt": await job.prepare(_text, service, body.tokens)})
+    text_bytes = await job.prepare(_text_bytes, service, body.tokens)
+    job.charge(3 * text_bytes)  # the text, its JSON, and the copy that is sent
+    return JsonResponse({"prompt": await job.prepare(_detokenize, service, body.tokens)})
 
 
 def _text_bytes(service: Service, ids: list[int]) -> int:
     """Return the size of the ids' text, without making it."""
     check_token_ids("tokens", ids, service.engine.decoder.spec.vocab_size)
     tokenizer = service.tokenizer("tokens")
-    return sum(len(tokenizer.token_bytes(id)) * count for id, count in Counter(ids).items())
+    return sum(len(tokenizer.token_bytes(token_id)) * count for token_id, count in Counter(ids).items())
 
 
-def _text(service: Service, ids: list[int]) -> str:
+def _detokenize(service: Service, ids: list[int]) -> str:
     return service.tokenizer("tokens").decode(ids, skip_special_tokens=False)
 
 
@@ -114,7 +124,8 @@ class TokenizerInfo(BaseModel):
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(service: Served) -> TokenizerInfo:
+async def tokenizer_info(service: ServiceDep) -> TokenizerInfo:
+    """Return the special tokens and the chat template."""
     tokenizer = service.tokenizer("/tokenizer_info")
     return TokenizerInfo(
         bos_token=tokenizer.bos_token,

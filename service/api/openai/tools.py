@@ -1,18 +1,14 @@
-"""How OpenAI's chats give tools and template settings."""
+"""The fields with which /v1/chat/completions and /tokenize give tools and set the chat template's variables."""
 
 from typing import Any, Literal
 
 from pydantic import Field
 
-from latentserve.service.api.chat.chat import Chat
-from latentserve.service.api.chat.tools import MAX_TOOLS, NO_PARAMETERS, Choice, Tool, ToolName
-from latentserve.service.api.core.bodies import LenientBody, List, Text
+from latentserve.service.api.chat.conversation import Chat
+from latentserve.service.api.chat.tools import MAX_TOOLS, NO_PARAMETERS, CallPolicy, Tool, ToolName
+from latentserve.service.api.core.bodies import LenientBody, List, Name, Text
 from latentserve.service.api.core.messages import Message
-from latentserve.service.api.core.names import Name
-
-
-class Named(LenientBody):
-    name: Name
+from latentserve.service.api.core.structured_outputs import Structure
 
 
 class Function(LenientBody):
@@ -30,7 +26,13 @@ class ChatTool(LenientBody):
     function: Function
 
 
+class Named(LenientBody):
+    name: Name
+
+
 class NamedTool(LenientBody):
+    """A reference to one of `tools`. As `tool_choice`, it demands a call of that tool."""
+
     type: Literal["function"]
     function: Named
 
@@ -41,11 +43,15 @@ class Allowance(LenientBody):
 
 
 class AllowedTools(LenientBody):
+    """A `tool_choice` that lets the model call only some of `tools`."""
+
     type: Literal["allowed_tools"]
     allowed_tools: Allowance
 
 
-class Templating(LenientBody):
+class TemplateFields(LenientBody):
+    """All that the chat template reads, apart from the messages."""
+
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -55,18 +61,27 @@ class Templating(LenientBody):
     documents: List[dict[str, Any]] = Field([], description="For a template that reads them")
     reasoning_effort: Name | None = Field(None, description="none turns thinking off. A template may read others.")
 
-    def chat(self, messages: list[Message], **fields: Any) -> Chat:
-        tools = [tool.function.as_tool(f"tools[{index}]") for index, tool in enumerate(self.tools)]
-        fields |= {"opens_answer": self.add_generation_prompt, "continues": self.continue_final_message}
-        fields |= {"effort": self.reasoning_effort, "documents": self.documents}
-        history = [message.for_template() for message in messages]
-        return Chat(history, tools, self._choice(), self.chat_template_kwargs, **fields)
+    def chat_of(
+        self, messages: list[Message], structure: Structure | None = None, max_tokens: int | None = None
+    ) -> Chat:
+        return Chat(
+            [message.for_template() for message in messages],
+            [tool.function.as_tool(f"tools[{index}]") for index, tool in enumerate(self.tools)],
+            self._call_policy(),
+            self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+            documents=self.documents,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            structure=structure,
+            max_tokens=max_tokens,
+        )
 
-    def _choice(self) -> Choice:
-        choice, several = self.tool_choice, self.parallel_tool_calls
+    def _call_policy(self) -> CallPolicy:
+        choice = self.tool_choice
         if isinstance(choice, str):
-            return Choice.of(choice, several=several)
+            return CallPolicy.from_mode(choice, parallel=self.parallel_tool_calls)
         if isinstance(choice, NamedTool):
-            return Choice.of("required", [choice.function.name], several=False)
+            return CallPolicy.forcing(choice.function.name)
         names = [tool.function.name for tool in choice.allowed_tools.tools]
-        return Choice.of(choice.allowed_tools.mode, names, several=several)
+        return CallPolicy.from_mode(choice.allowed_tools.mode, names, parallel=self.parallel_tool_calls)
