@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from latentserve.kernels.operands import Samplers
-from latentserve.service.api.core.fields import Generation
+from latentserve.service.api.core.fields import GenerationFields
 from latentserve.service.engine.request import SAMPLING_OPTIONS, Request, RequestError, Sampling
 
 RANGES = {
@@ -25,12 +25,12 @@ def test_the_engine_and_the_api_take_an_options_range_and_nothing_past_it(new_en
     engine = new_engine()
     low, high = RANGES[name]
     for value in (low, high):
-        sampling = Generation(**{name: value}).sampling({})
+        sampling = GenerationFields(**{name: value}).sampling({})
         assert getattr(sampling, name) == value
         engine.check(Request([5], sampling=sampling))
     for value in (math.nextafter(low, -math.inf), math.nextafter(high, math.inf)):
         with pytest.raises(pydantic.ValidationError, match=name):
-            Generation(**{name: value})
+            GenerationFields(**{name: value})
         with pytest.raises(RequestError, match=name):
             engine.check(Request([5], sampling=Sampling(**{name: value})))
 
