@@ -6,14 +6,15 @@ import sys
 from types import FrameType
 
 
-def _leave(number: int, _: FrameType | None) -> None:
-    """At once: unwinding through an import or a compiler prints a traceback, or aborts. A server is meant to stop."""
-    os._exit(0 if sys.argv[1:2] == ["serve"] else 128 + number)
+def _exit_at_once(number: int, _: FrameType | None) -> None:
+    """Exit without unwinding, which prints a traceback or aborts inside an import or a compiler."""
+    is_server = sys.argv[1:2] == ["serve"]  # for which a signal is the normal way to stop
+    os._exit(0 if is_server else 128 + number)
 
 
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _leave)
+        signal.signal(number, _exit_at_once)
     try:
         from latentserve.service.cli.main import app
 

@@ -13,11 +13,13 @@ LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def fault(process: psutil.Process) -> str | None:
-    """A later stage has no HTTP, and exits when it fails. A first stage's port for HTTP is the first that it opens."""
+    """Return what is wrong with a server process, or None if it is healthy."""
     flag = re.search(r"--node-rank[ =](\d+)", " ".join(process.cmdline()))
-    if int(flag[1] if flag else process.environ().get("LATENTSERVE_NODE_RANK") or 0):
-        return None
-    for listener in sorted(process.net_connections("tcp"), key=lambda one: one.fd):
+    node_rank = int(flag[1] if flag else process.environ().get("LATENTSERVE_NODE_RANK") or 0)
+    if node_rank:
+        return None  # a later pipeline stage has no HTTP, and exits when it fails
+    # A first stage listens for the other stages too, but opens its port for HTTP first.
+    for listener in sorted(process.net_connections("tcp"), key=lambda socket: socket.fd):
         if listener.status == psutil.CONN_LISTEN:
             connection = HTTPConnection(LOOPBACK.get(listener.laddr.ip, listener.laddr.ip), listener.laddr.port)
             connection.request("GET", "/health")

@@ -1,0 +1,1 @@
+"""What `latentserve bench serve` and `make gpu-check` measure."""

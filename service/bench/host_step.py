@@ -1,4 +1,4 @@
-"""What a decode step costs the host, apart from its kernels and its text."""
+"""The engine's own overhead in a decode step: scheduling and bookkeeping, with no kernels and no detokenizing."""
 
 import json
 import statistics
@@ -21,13 +21,23 @@ from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request
 
-SEQUENCES, DEPTHS, STEPS = 128, (4096, 40_960), 320
-SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
-CONFIG = {"model_type": "llama", "vocab_size": 1024, "head_dim": 2, "max_position_embeddings": 2**16}
+SEQUENCES = 128
+DEPTHS = (4096, 40_960)  # tokens that each sequence already has
+STEPS = 320
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 1024,
+    "hidden_size": 1,
+    "intermediate_size": 1,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "head_dim": 2,
+    "max_position_embeddings": 2**16,
+}
 
 
 class Stub(ReferenceBackend):
-    """It runs no kernel, holds no cache, and chooses token 0 every time."""
+    """A backend that runs no kernel, holds no KV cache, and samples token 0 every time."""
 
     def new_cache(self, pages: int, page_size: int, width: int) -> Tensor:
         return torch.empty(pages, page_size, width, device="meta")
@@ -43,10 +53,10 @@ class Stub(ReferenceBackend):
 
 
 def decoding_engine(backend: Stub, sequences: int, depth: int) -> Engine:
-    """An engine whose sequences are all at that depth, as if it had read their prompts."""
+    """Return an engine whose sequences are all decoding at about `depth`, as if it had prefilled their prompts."""
     context = depth + STEPS + PAGE_SIZE
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG | dict.fromkeys(SIZES, 1)))
+        Path(folder, "config.json").write_text(json.dumps(CONFIG))
         decoder = load(read_model_spec(folder), DummySource(), backend)
     options = EngineOptions(
         max_num_seqs=sequences, speculative_tokens=0, max_model_len=context, kv_cache_tokens=sequences * (context + 32)
@@ -61,11 +71,14 @@ def decoding_engine(backend: Stub, sequences: int, depth: int) -> Engine:
 
 
 def measure() -> list[dict[str, float]]:
+    """Return the median time of a step at each depth."""
     results = []
     for depth in DEPTHS:
-        engine, times = decoding_engine(Stub(), SEQUENCES, depth), []
+        engine = decoding_engine(Stub(), SEQUENCES, depth)
+        times = []
         for _ in range(STEPS - 1):
-            start, events = time.perf_counter(), engine.step()
+            start = time.perf_counter()
+            events = engine.step()
             times.append(time.perf_counter() - start)
             assert len(events) == SEQUENCES
         results.append({"sequences": SEQUENCES, "keys": depth, "ms": 1e3 * statistics.median(times)})

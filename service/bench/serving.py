@@ -1,4 +1,7 @@
-"""Timing servers on the same work, in turns."""
+"""Timing servers on the same work.
+
+Servers alternate, and each ratio is taken within one round, so that slow drift in the machine's speed cancels.
+"""
 
 import statistics
 import time
@@ -6,98 +9,125 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from latentserve.service.bench.client import Endpoint, Stream
-from latentserve.service.bench.ours import started
+from latentserve.service.bench.client import Endpoint, Stream, start_server
 from latentserve.service.bench.workloads import SCALING, WORKLOADS, Runner, Workload, random_tokens
 from latentserve.service.engine.options import EngineOptions
 
 Json: TypeAlias = dict[str, Any]
+Item = TypeVar("Item")
 
-CACHED_PROMPT, LONG_PROMPT = 1024, 1500
+CACHED_PROMPT = 1024  # tokens, in `prefix_cache`
+LONG_PROMPT = 1500  # tokens, in `evenness`
 SAMPLED = {"temperature": 1, "top_p": 0.95}
 SCORING = {"echo": True, "logprobs": 1}
 
 
-def spread(values: Sequence[float]) -> Json:
-    return {"median": statistics.median(values), "low": min(values), "high": max(values)}
+def in_alternating_order(items: list[Item], round_index: int) -> list[Item]:
+    """Reverse the items in every other round, so that none always goes first."""
+    return items[::-1] if round_index % 2 else items
 
 
-def _milliseconds(seconds: list[float]) -> Json | None:
-    return (
-        dict(zip(("median", "p99"), (1e3 * np.percentile(seconds, [50, 99])).tolist(), strict=True))
-        if seconds
-        else None
-    )
+def ratio_spread(numerators: Sequence[float], denominators: Sequence[float]) -> Json:
+    """Return the median and the range of the ratios, one for each round."""
+    ratios = [numerator / denominator for numerator, denominator in zip(numerators, denominators, strict=True)]
+    return {"median": statistics.median(ratios), "low": min(ratios), "high": max(ratios)}
+
+
+def _latency_ms(seconds: list[float]) -> Json | None:
+    if not seconds:
+        return None
+    median, p99 = (1e3 * np.percentile(seconds, [50, 99])).tolist()
+    return {"median": median, "p99": p99}
 
 
 def _summary(workload: Workload, rounds: list[list[Stream]]) -> Json:
-    streams = [stream for one in rounds for stream in one]
+    streams = [stream for round_streams in rounds for stream in round_streams]
     return {
         "tokens_per_s": statistics.median(map(workload.rate, rounds)),
-        "first_token_ms": _milliseconds([stream.arrivals[0] - stream.sent for stream in streams]),
-        "inter_token_ms": _milliseconds([b - a for stream in streams for a, b in pairwise(stream.arrivals)]),
+        "first_token_ms": _latency_ms([stream.time_to_first_token for stream in streams]),
+        "inter_token_ms": _latency_ms([gap for stream in streams for gap in stream.inter_token_latencies]),
     }
 
 
 def compare(workload: Workload, ours: Runner, peer: Runner | None, rounds: int, seed: str) -> Json:
-    """Who goes first changes with each round. A ratio is taken within a round, so that slow drift cancels."""
-    runners = [ours, peer] if peer else [ours]
-    runs: list[list[list[Stream]]] = [[] for _ in runners]
-    for number in range(rounds):
-        for runner, own in list(zip(runners, runs, strict=True))[:: -1 if number % 2 else 1]:
-            own.append(workload.run(runner, f"{seed} {number}"))
-    result = {"description": workload.description, "ours": _summary(workload, runs[0]), "peer": None, "ratio": None}
+    """Time a workload on our server and on any peer. Both get the same prompts, which are new in each round."""
+    our_rounds: list[list[Stream]] = []
+    peer_rounds: list[list[Stream]] = []
+    sides = [(ours, our_rounds), (peer, peer_rounds)] if peer else [(ours, our_rounds)]
+    for round_index in range(rounds):
+        for runner, results in in_alternating_order(sides, round_index):
+            results.append(workload.run(runner, f"{seed} {round_index}"))
+    result = {"description": workload.description, "ours": _summary(workload, our_rounds), "peer": None, "ratio": None}
     if peer:
-        ratios = [workload.rate(own) / workload.rate(theirs) for own, theirs in zip(*runs, strict=True)]
-        result |= {"peer": _summary(workload, runs[1]), "ratio": spread(ratios)}
+        result["peer"] = _summary(workload, peer_rounds)
+        result["ratio"] = ratio_spread(list(map(workload.rate, our_rounds)), list(map(workload.rate, peer_rounds)))
     return result
 
 
 def prefix_cache(ours: Endpoint, rounds: int, seed: str) -> Json:
-    """The same prompt twice: the time to its first token, cold and then cached."""
+    """Time prefix caching: send each prompt twice, and compare the times to its first token."""
     report = {}
-    for name, fields in (("generating", {}), ("scoring with echo", SCORING)):
-        prompts = [random_tokens(f"{seed} {name} {number}", CACHED_PROMPT) for number in range(rounds)]
-        streams = [replace(ours, fields=fields).run([prompt], 1)[0] for prompt in prompts for _ in range(2)]
-        waits = [1e3 * (stream.arrivals[0] - stream.sent) for stream in streams]
-        cold, cached = waits[::2], waits[1::2]
-        ratio = spread([first / second for first, second in zip(cold, cached, strict=True)])
-        report[name] = {"cold_ms": statistics.median(cold), "cached_ms": statistics.median(cached), "ratio": ratio}
+    for name, extra_body in (("generating", {}), ("scoring with echo", SCORING)):
+        endpoint = replace(ours, extra_body=extra_body)
+        cold_ms: list[float] = []
+        cached_ms: list[float] = []
+        for round_index in range(rounds):
+            prompt = random_tokens(f"{seed} {name} {round_index}", CACHED_PROMPT)
+            for times in (cold_ms, cached_ms):
+                (stream,) = endpoint.run([prompt], 1)
+                times.append(1e3 * stream.time_to_first_token)
+        report[name] = {
+            "cold_ms": statistics.median(cold_ms),
+            "cached_ms": statistics.median(cached_ms),
+            "ratio": ratio_spread(cold_ms, cached_ms),
+        }
     return report
 
 
 def sampling(ours: Endpoint, rounds: int, seed: str) -> Json:
-    """Many streams that sample, in turns with the same that are greedy."""
-    return compare(WORKLOADS["streams"], replace(ours, fields=SAMPLED), ours, rounds, seed)
+    """Compare many streams that sample with the same streams when they are greedy."""
+    return compare(WORKLOADS["streams"], replace(ours, extra_body=SAMPLED), ours, rounds, seed)
 
 
 def evenness(ours: Endpoint, rounds: int, seed: str) -> Json:
-    """One stream's gaps: the usual one, and those while a long prompt is read beside it."""
-    usual, medians, longest = [], [], []
-    for number in range(rounds):
-        (quiet,) = ours.run([random_tokens(seed, 16)], 64)
-        usual.append(statistics.median(b - a for a, b in pairwise(quiet.arrivals)))
+    """Time chunked prefill: how much a stream's inter-token latency grows while a long prompt is prefilled."""
+    short_prompt = random_tokens(seed, 16)
+    usual_gaps = []
+    median_gaps = []
+    longest_gaps = []
+    for round_index in range(rounds):
+        (alone,) = ours.run([short_prompt], 64)
+        usual_gaps.append(statistics.median(alone.inter_token_latencies))
         with ThreadPoolExecutor(1) as pool:
-            running = pool.submit(ours.run, [random_tokens(seed, 16)], 320)
-            time.sleep(quiet.arrivals[16] - quiet.sent)
-            (prompt,), (stream,) = ours.run([random_tokens(f"{seed} {number}", LONG_PROMPT)], 1), running.result()
-        gaps = [b - a for a, b in pairwise(stream.arrivals) if b > prompt.sent and a < prompt.arrivals[0]]
-        medians.append(statistics.median(gaps) / usual[-1])
-        longest.append(max(gaps) / usual[-1])
-    return {"usual_ms": 1e3 * statistics.median(usual), "median": spread(medians), "longest": spread(longest)}
+            decoding = pool.submit(ours.run, [short_prompt], 320)
+            time.sleep(alone.arrivals[16] - alone.sent)  # until the stream is under way
+            (prefill,) = ours.run([random_tokens(f"{seed} {round_index}", LONG_PROMPT)], 1)
+            (stream,) = decoding.result()
+        gaps = [
+            later - earlier
+            for earlier, later in pairwise(stream.arrivals)
+            if later > prefill.sent and earlier < prefill.arrivals[0]
+        ]
+        median_gaps.append(statistics.median(gaps))
+        longest_gaps.append(max(gaps))
+    return {
+        "usual_ms": 1e3 * statistics.median(usual_gaps),
+        "median": ratio_spread(median_gaps, usual_gaps),
+        "longest": ratio_spread(longest_gaps, usual_gaps),
+    }
 
 
 def scaling(options: EngineOptions, name: str) -> Json:
-    """A workload and one ten times its size, each on a new server, with the memory that it adds to an idle one."""
+    """Time a workload and one ten times its size, each on a new server, with the memory that each adds."""
     sizes = []
     for workload in SCALING[name]:
-        with started(options) as server:
-            idle, rate = server.megabytes(), workload.rate(workload.run(server.endpoint, "scaling"))
-            sizes.append(
-                {"description": workload.description, "tokens_per_s": rate, "added_mb": server.megabytes() - idle}
-            )
+        with start_server(options) as server:
+            idle_mb = server.resident_megabytes()
+            rate = workload.rate(workload.run(server.endpoint, "scaling"))
+            added_mb = server.resident_megabytes() - idle_mb
+        sizes.append({"description": workload.description, "tokens_per_s": rate, "added_mb": added_mb})
     return {"name": name, "sizes": sizes}

@@ -1,16 +1,25 @@
-"""The work that servers are timed on, and the rate that each kind is judged by."""
+"""The workloads that servers are timed on, and the least memory traffic and arithmetic that each needs."""
 
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Protocol
 
+import torch
+from safetensors import safe_open
+
+from latentserve.model.families.registry import read_model_spec
+from latentserve.model.layers.kv_cache import token_bytes
+from latentserve.model.sizes import sizes_of
 from latentserve.service.bench.client import Stream
 
-TOKEN_IDS = range(20, 100)  # in any vocabulary
+TOKEN_IDS = range(20, 100)  # every vocabulary has these
 
 
 class Runner(Protocol):
+    """Anything that can be timed: a server, or a model in this process."""
+
     def run(self, prompts: Sequence[list[int]], max_tokens: int) -> list[Stream]: ...
 
 
@@ -20,12 +29,14 @@ def random_tokens(seed: str, count: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Workload:
+    """Some streams that start together, each with a random prompt."""
+
     description: str
-    judged_by: Literal["decode", "prefill", "whole"]
+    judged_by: Literal["decode", "prefill", "whole"]  # see `rate`
     streams: int
     prompt: int  # tokens that no server has seen
     output: int
-    depth: int = 0  # tokens before them, which an untimed request puts in the server's cache
+    depth: int = 0  # tokens before the prompt, which an untimed request puts in the server's prefix cache
 
     @property
     def context(self) -> int:
@@ -39,12 +50,17 @@ class Workload:
         return runner.run(prompts, self.output)
 
     def rate(self, streams: list[Stream]) -> float:
-        """Tokens a second: of the prompt until the first token, after the first token, or of output over all."""
-        sent, end = min(stream.sent for stream in streams), max(stream.arrivals[-1] for stream in streams)
+        """Return the throughput, in tokens a second.
+
+        `prefill` counts prompt tokens, `decode` the output after the first token, and `whole` all output over all time.
+        """
+        sent = min(stream.sent for stream in streams)
+        first_token = min(stream.arrivals[0] for stream in streams)
+        end = max(stream.arrivals[-1] for stream in streams)
         if self.judged_by == "prefill":
             return self.streams * self.prompt / (end - sent)
         if self.judged_by == "decode":
-            return self.streams * (self.output - 1) / (end - min(stream.arrivals[0] for stream in streams))
+            return self.streams * (self.output - 1) / (end - first_token)
         return self.streams * self.output / (end - sent)
 
 
@@ -64,7 +80,7 @@ WORKLOADS = {
     "mixed": Workload("8 streams, 256 in and 64 out", "whole", 8, 256, 64),
 }
 
-# Each pair is ten times apart.
+# In each pair, the second workload is ten times the size of the first.
 SCALING = {
     "prefill": (Workload("800 tokens", "prefill", 1, 800, 1), Workload("8,000 tokens", "prefill", 1, 8000, 1)),
     "decode": (
@@ -73,3 +89,47 @@ SCALING = {
     ),
     "streams": (Workload("16 streams", "whole", 16, 32, 64), Workload("160 streams", "whole", 160, 32, 64)),
 }
+
+
+@dataclass(frozen=True)
+class ModelCost:
+    """What a model must read and multiply, for a roofline. Weights that are zero count for nothing."""
+
+    layer_weights: float  # that one token uses
+    head_weights: float  # in the LM head
+    bytes_per_weight: float
+    kv_bytes_per_token: int
+
+    @classmethod
+    def read(cls, folder: Path, quantization: str | None, kv_itemsize: int) -> "ModelCost":
+        spec = read_model_spec(folder)
+        sizes = sizes_of(spec)
+        num_zeros = 0 if any(spec.stored_bits) else _count_attention_zeros(folder)
+        return cls(
+            layer_weights=sizes.active - num_zeros,
+            head_weights=spec.vocab_size * spec.hidden_size,
+            bytes_per_weight=sizes.bytes(quantization) / sizes.total,
+            kv_bytes_per_token=sum(token_bytes(spec, torch.uint8, int8=False)) * kv_itemsize,
+        )
+
+    def per_token(self, workload: Workload) -> tuple[float, float]:
+        """Return the bytes read and the GEMM FLOPs, for each token that the workload's rate counts."""
+        weight_bytes = (self.layer_weights + self.head_weights) * self.bytes_per_weight
+        if workload.judged_by == "prefill":
+            kv_bytes = workload.context * self.kv_bytes_per_token
+            return (weight_bytes + kv_bytes) / workload.prompt, 2 * self.layer_weights
+        mean_context = workload.context - workload.output / 2
+        bytes_read = weight_bytes / workload.streams + mean_context * self.kv_bytes_per_token
+        tokens_run = 1 + workload.prompt / workload.output if workload.judged_by == "whole" else 1
+        return bytes_read, 2 * (self.layer_weights * tokens_run + self.head_weights)
+
+
+def _count_attention_zeros(folder: Path) -> int:
+    """Count the zeros in the attention weights, which is where converting a model to MLA puts them."""
+    count = 0
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in file.offset_keys():
+                if ".self_attn." in name:
+                    count += int((file.get_tensor(name) == 0).sum())
+    return count

@@ -1,4 +1,8 @@
-"""Command-line flags and environment variables, made from the fields of a dataclass."""
+"""Command-line flags and `LATENTSERVE_` environment variables, made from the fields of dataclasses.
+
+typer reads a command's flags from its function's signature. `command` wraps a function that takes dataclasses such as
+`EngineOptions` in one whose signature has a parameter for each of their fields.
+"""
 
 import dataclasses
 import functools
@@ -13,65 +17,76 @@ import typer
 Command = Callable[..., None]
 
 
-def _parameter(field: dataclasses.Field, positional: bool) -> inspect.Parameter:
-    settings = {"envvar": f"LATENTSERVE_{field.name.upper()}", **field.metadata}
-    flag = typer.Argument(**settings) if positional else typer.Option(**settings)
-    kind = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(field.name, kind, default=field.default, annotation=Annotated[field.type, flag])
-
-
-def _negation(name: str) -> inspect.Parameter:
-    """`--no-x` has a variable of its own too."""
-    flag = typer.Option(f"--without-{name}", envvar=f"LATENTSERVE_NO_{name.upper()}", hidden=True)
-    return inspect.Parameter(
-        f"no_{name}", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, flag]
-    )
-
-
-def _as_flag(name: str) -> inspect.Parameter:
-    """A positional argument may be given as a flag too."""
-    flag = typer.Option(f"--{name}", help=f"The same as {name.upper()}.")
-    kind = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(f"{name}_flag", kind, default=None, annotation=Annotated[str | None, flag])
-
-
-def _either(name: str, argument: str | None, flag: str | None) -> str | None:
-    if flag is not None and argument not in (flag, None, os.environ.get(f"LATENTSERVE_{name.upper()}")):
-        raise ValueError(f"{name.upper()} is {argument}, and --{name} is {flag}. Give one of them.")
-    return argument if flag is None else flag
-
-
 def command(function: Command | None = None, *, positional: str = "") -> Any:
-    """Spread each dataclass parameter into flags, and report bad input as one line with exit status 1."""
+    """Spread each dataclass parameter into flags, and report a `ValueError` as one line with exit status 1.
+
+    `positional` names a field that is a positional argument as well as a flag.
+    """
     if function is None:
         return functools.partial(command, positional=positional)
-    parameters, groups, switches = [], {}, []
+
+    parameters = []
+    dataclass_by_name: dict[str, Any] = {}
+    on_by_default = []
     for name, parameter in inspect.signature(function).parameters.items():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            parameters += [_parameter(field, field.name == positional) for field in dataclasses.fields(groups[name])]
-            switches += [field.name for field in dataclasses.fields(groups[name]) if field.default is True]
-        else:
+        if not dataclasses.is_dataclass(parameter.annotation):
             parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
-    parameters += [*map(_negation, switches), *([_as_flag(positional)] if positional else [])]
+            continue
+        dataclass_by_name[name] = parameter.annotation
+        for field in dataclasses.fields(parameter.annotation):
+            parameters.append(_field_parameter(field, is_positional=field.name == positional))
+            if field.default is True:
+                on_by_default.append(field.name)
+    parameters += map(_negation_parameter, on_by_default)
+    if positional:
+        flag = typer.Option(f"--{positional}", help=f"The same as {positional.upper()}.")
+        parameters.append(_parameter(f"{positional}_flag", Annotated[str | None, flag], default=None))
 
     def run(**values: Any) -> None:
-        for name in switches:
-            values[name] &= not values.pop(f"no_{name}")
-        if "lora" in values:  # the parser would split a folder's name at its spaces
-            values["lora"] = values["lora"] or [*filter(None, os.environ.get("LATENTSERVE_LORA", "").splitlines())]
+        for name in on_by_default:
+            if values.pop(f"no_{name}"):
+                values[name] = False
+        if "lora" in values and not values["lora"]:  # typer would split the variable's folder names at their spaces
+            values["lora"] = [line for line in os.environ.get("LATENTSERVE_LORA", "").splitlines() if line]
         try:
             if positional:
-                flag = values.pop(f"{positional}_flag")
-                values[positional] = _either(positional, values[positional], flag)
-            for name, group in groups.items():
-                values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})  # type: ignore[operator]
+                values[positional] = _argument_or_flag(positional, values[positional], values.pop(f"{positional}_flag"))
+            for name, dataclass in dataclass_by_name.items():
+                fields = {field.name: values.pop(field.name) for field in dataclasses.fields(dataclass)}
+                values[name] = dataclass(**fields)
             function(**values)
         except ValueError as error:
             print(f"Error: {error}", file=sys.stderr)
             raise typer.Exit(1) from error
 
-    run.__name__, run.__doc__ = function.__name__, function.__doc__
+    run.__name__ = function.__name__
+    run.__doc__ = function.__doc__
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _field_parameter(field: dataclasses.Field, is_positional: bool) -> inspect.Parameter:
+    """Return the parameter for a field, whose metadata holds typer's settings, such as `help` and `min`."""
+    settings = {"envvar": f"LATENTSERVE_{field.name.upper()}", **field.metadata}
+    flag = typer.Argument(**settings) if is_positional else typer.Option(**settings)
+    return _parameter(field.name, Annotated[field.type, flag], field.default)
+
+
+def _negation_parameter(name: str) -> inspect.Parameter:
+    """Return a hidden flag, which exists so that `LATENTSERVE_NO_X` does what `--no-x` does."""
+    flag = typer.Option(f"--without-{name}", envvar=f"LATENTSERVE_NO_{name.upper()}", hidden=True)
+    return _parameter(f"no_{name}", Annotated[bool, flag], default=False)
+
+
+def _argument_or_flag(name: str, argument: str | None, flag: str | None) -> str | None:
+    """Return whichever was given. The flag wins over an argument that only came from the environment."""
+    if flag is None:
+        return argument
+    if argument not in (flag, None, os.environ.get(f"LATENTSERVE_{name.upper()}")):
+        raise ValueError(f"{name.upper()} is {argument}, and --{name} is {flag}. Give one of them.")
+    return flag

@@ -25,7 +25,7 @@ Plot = Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw the r
 
 
 class _Stderr:
-    """Whatever it is at the time: while progress is drawn, what is written there goes above the bars."""
+    """A log stream that looks `sys.stderr` up at each write, as rich replaces that while it draws progress bars."""
 
     def write(self, text: str) -> None:
         print(text, end="", file=sys.stderr, flush=True)
@@ -64,9 +64,16 @@ def serve(engine: EngineOptions, server: ServerOptions) -> None:
 
 
 def _keys_in_environment() -> list[str]:
-    """The parser would split a key at its spaces, and take an empty variable for an unset one: an open server."""
-    one, several = (os.environ.get(f"LATENTSERVE_API_{name}") for name in ("KEY", "KEYS"))
-    return [*([] if one is None else [one]), *([] if several is None else re.split(r"[,\s]+", several.strip(", \r\n")))]
+    """Read the API keys' variables.
+
+    typer would split a key at its spaces, and would take an empty variable for an unset one and leave the server open.
+    """
+    keys = []
+    if "LATENTSERVE_API_KEY" in os.environ:
+        keys.append(os.environ["LATENTSERVE_API_KEY"])
+    if "LATENTSERVE_API_KEYS" in os.environ:
+        keys += re.split(r"[,\s]+", os.environ["LATENTSERVE_API_KEYS"].strip(", \r\n"))
+    return keys
 
 
 @app.command()
@@ -103,7 +110,8 @@ def run_batch(
     """Answer a file of requests, with no server. Run again, it does what the output lacks, and what failed."""
     from latentserve.service.cli.run_batch import run_batch
 
-    raise typer.Exit(1 if run_batch(input_file, output_file, engine, served_model_name) else 0)
+    num_failed = run_batch(input_file, output_file, engine, served_model_name)
+    raise typer.Exit(1 if num_failed else 0)
 
 
 @app.command()
@@ -161,7 +169,8 @@ def check(options: KernelOptions, as_json: AsJson = False) -> None:
     """Check every kernel on this machine against float64. Exits 1 if one is wrong."""
     from latentserve.service.cli.kernels import run_check
 
-    raise typer.Exit(0 if run_check(options, as_json) else 1)
+    passed = run_check(options, as_json)
+    raise typer.Exit(0 if passed else 1)
 
 
 @bench.command("kernels")
@@ -178,7 +187,7 @@ def bench_kernels(
     from latentserve.service.bench import plots
     from latentserve.service.cli.kernels import run_benchmark
 
-    with plots.figure(plot) as figure:
+    with plots.saved_figure(plot) as figure:
         report = run_benchmark(options, q_lens, kv_lens, as_json, ceilings)
         if figure:
             plots.draw_kernels(figure, report)
@@ -191,7 +200,8 @@ def bench_serve(engine: EngineOptions, options: BenchOptions, as_json: AsJson = 
     from latentserve.service.bench import plots
     from latentserve.service.cli.bench_serve import measure, show
 
-    with plots.figure(plot) as figure:
-        show(report := measure(engine, options), as_json)
+    with plots.saved_figure(plot) as figure:
+        report = measure(engine, options)
+        show(report, as_json)
         if figure:
             plots.draw_serving(figure, report)

@@ -28,12 +28,12 @@ from latentserve.service.engine.weights.loading import OnlyEncodes, backend_for,
 
 
 def pull(options: EngineOptions) -> None:
-    """The model need not fit this machine, unless it is to be calibrated here."""
+    """Download and prepare a model. It need not fit this machine's memory, unless it is to be calibrated for int4."""
     if options.quantization == "int4":
         load_engines(options)
     else:
         with PROGRESS:
-            _prepared(options, weights=options.load_format != "dummy")
+            _prepare_models(options, weights=options.load_format != "dummy")
             if options.tokenizer:
                 prepare_tokenizer(options.tokenizer)
     print(f"{options.model_name} is ready, and will start with no network.")
@@ -43,7 +43,7 @@ def list_models() -> None:
     rows = []
     for model, entries in groupby(store.entries(), key=lambda entry: entry.model):
         stored = list(entries)
-        rows.append((model, ", ".join(map(_described, stored)), _size(sum(entry.bytes for entry in stored))))
+        rows.append((model, ", ".join(map(_describe_entry, stored)), _size(sum(entry.bytes for entry in stored))))
     if rows:
         print_table("Models on disk", ("Model", "Stored", "In all"), rows, labels=2)
     else:
@@ -51,11 +51,13 @@ def list_models() -> None:
 
 
 def remove(model: str, shared_too: bool) -> None:
-    if not (entries := store.entries_for(model)):
+    """Remove what is stored for a model. Files in the hub's shared cache go only with `shared_too`, or after asking."""
+    entries = store.entries_for(model)
+    if not entries:
         raise ValueError(f"Nothing is stored for {model}. latentserve list names what is.")
     for entry in entries:
         what = f"the {entry.kind} of {entry.model} ({_size(entry.bytes)})"
-        if entry.kind != store.SHARED or shared_too or _agrees(f"Other programs may use {what}. Remove it?"):
+        if entry.kind != store.SHARED or shared_too or _user_confirms(f"Other programs may use {what}. Remove it?"):
             entry.remove()
             print(f"Removed {what}.")
         else:
@@ -65,49 +67,67 @@ def remove(model: str, shared_too: bool) -> None:
 
 
 def dry_run(options: EngineOptions) -> None:
-    """Stages are taken to have equal memory."""
-    backend, (spec, *others) = backend_for(options), _prepared(options, weights=False)
-    parts = partition_layers(
-        spec, backend, [1] * options.stages, shared_memory=stages_sharing_memory(backend, options) == options.stages
-    )
-    free = free_memory(backend, options)
-    beside = sum(weight_bytes(other, backend) for other in others)
-    weights = [weight_bytes(spec, backend, part) + beside * part.has_embedding for part in parts]
-    names = [f"Weights of {part}" if parts[1:] else "Weights" for part in parts]
-    rows, title = dict(zip(names, weights, strict=True)), options.model_name
-    if max(weights) <= free or not parts[1:]:
-        check_fit(options, spec, backend, parts[0] if parts[1:] else None)
-        spares = [stage_memory(spec, part, backend, options, own) for part, own in zip(parts, weights, strict=True)]
-        room = plan_memory(spec, backend, options, others[0] if options.draft_model else None, spares)
-        rows |= {f"Cache, once its {room.pages.full * PAGE_SIZE:,} tokens are in use": room.cache_bytes}
-        rows |= {"States and their snapshots": room.state_bytes} if room.state_bytes else {}
-        title += f", with a context of {room.limits.max_model_len:,} tokens"
+    """Print the memory that serving would take, from the configs alone. Pipeline stages are assumed to be alike."""
+    backend = backend_for(options)
+    spec, *other_specs = _prepare_models(options, weights=False)
+    shared_memory = stages_sharing_memory(backend, options) == options.stages
+    parts = partition_layers(spec, backend, [1] * options.stages, shared_memory=shared_memory)
+    is_pipeline = len(parts) > 1
+    free_per_stage = free_memory(backend, options)
+
+    # The draft model and the encoders are in the first stage, which is the one with the embedding.
+    other_bytes = sum(weight_bytes(other, backend) for other in other_specs)
+    weights = [weight_bytes(spec, backend, part) + (other_bytes if part.has_embedding else 0) for part in parts]
+    weights_fit = max(weights) <= free_per_stage
+    rows = {f"Weights of {part}" if is_pipeline else "Weights": size for part, size in zip(parts, weights, strict=True)}
+    title = options.model_name
+    if weights_fit or not is_pipeline:
+        check_fit(options, spec, backend, parts[0] if is_pipeline else None)
+        stages = [stage_memory(spec, part, backend, options, size) for part, size in zip(parts, weights, strict=True)]
+        plan = plan_memory(spec, backend, options, other_specs[0] if options.draft_model else None, stages)
+        rows[f"Cache, once its {plan.pages.full * PAGE_SIZE:,} tokens are in use"] = plan.cache_bytes
+        if plan.state_bytes:
+            rows["States and their snapshots"] = plan.state_bytes
+        title += f", with a context of {plan.limits.max_model_len:,} tokens"
+
+    total = sum(rows.values())
+    free = free_per_stage * len(parts)
     where = f"{options.nnodes} machines like this one" if options.nnodes > 1 else f"the {backend.device.type}"
-    rows |= {"Together": (together := sum(rows.values())), f"Free on {where}": free * len(parts)}
+    rows |= {"Together": total, f"Free on {where}": free}
     print_table(title, ("", "Memory"), ((name, _size(size)) for name, size in rows.items()))
-    if together > free * len(parts) or max(weights) > free:
+    if total > free or not weights_fit:
         raise ValueError("That is more than is free. Lower --kv-cache-tokens, or give it more memory.")
 
 
-def _prepared(options: EngineOptions, *, weights: bool) -> list[ModelSpec]:
-    """The model, any draft, and any encoders."""
-    specs = []
-    for own in (options, *([EngineOptions(options.draft_model)] if options.draft_model else [])):
-        try:
-            vet = partial(runnable_spec, own)
-            specs.append(vet(prepare(own.model, own.revision, weights=weights, tokenizer=not own.tokenizer, vet=vet)))
-        except OnlyEncodes as error:
-            specs.append(prepare_encoder(own.model_name, error.task, own.revision, weights=weights)[1].model)
-    wanted = wanted_encoders(options).items()
-    return specs + [prepare_encoder(name, kind, weights=weights)[1].model for kind, name in wanted]
+def _prepare_models(options: EngineOptions, *, weights: bool) -> list[ModelSpec]:
+    """Download and prepare the model, any draft model and any encoders, and return their specs in that order."""
+    specs = [_prepare_model(options, weights)]
+    if options.draft_model:
+        specs.append(_prepare_model(EngineOptions(options.draft_model), weights))
+    for task, name in wanted_encoders(options).items():
+        _, encoder_spec = prepare_encoder(name, task, weights=weights)
+        specs.append(encoder_spec.model)
+    return specs
 
 
-def _described(entry: store.Entry) -> str:
+def _prepare_model(options: EngineOptions, weights: bool) -> ModelSpec:
+    read_spec = partial(runnable_spec, options)
+    try:
+        folder = prepare(
+            options.model, options.revision, weights=weights, tokenizer=not options.tokenizer, vet=read_spec
+        )
+        return read_spec(folder)
+    except OnlyEncodes as error:
+        _, encoder_spec = prepare_encoder(options.model_name, error.task, options.revision, weights=weights)
+        return encoder_spec.model
+
+
+def _describe_entry(entry: store.Entry) -> str:
     types = f" ({', '.join(entry.gguf_types)})" if entry.gguf_types else ""
     return f"{entry.kind} {_size(entry.bytes)}{types}"
 
 
-def _agrees(question: str) -> bool:
+def _user_confirms(question: str) -> bool:
     return bool(sys.stdin and sys.stdin.isatty()) and typer.confirm(question)
 
 

@@ -8,6 +8,8 @@ from latentserve.service.engine.options import Dtype, option
 
 @dataclass(frozen=True)
 class AnswerOptions:
+    """The flags of `generate` and `chat`."""
+
     system: str | None = option(None, "A system message.")
     max_tokens: int = option(256, "The most tokens in an answer.", min=0)
     temperature: float | None = option(None, "By default 0, or the checkpoint's under --generation-config auto.", min=0)
@@ -16,10 +18,12 @@ class AnswerOptions:
 
 @dataclass(frozen=True)
 class KernelOptions:
+    """The flags of `check` and `bench kernels`."""
+
     backend: str = option("auto", "triton, cpu, reference, or a backend of your own as module:Class.")
     kernels: list[str] | None = option(None, "Names, with commas between them. By default, all.")
     shape: str = option("default", "A name, such as deepseek-v3 or llama-3-8b, or H,R,D,E,V and any G.")
-    dtype: Dtype = option("auto", "Of the cache and of products' inputs.")
+    dtype: Dtype = option("auto", "Of the KV cache and of GEMMs' inputs.")
     quantization: Literal["int8", "int4"] | None = option(None, "Quantise the weights.")
     threads: int | None = option(None, "By default, the cgroup quota or the affinity.", min=1, max=1024)
     seed: int = option(0, "For the random inputs.", min=0, max=2**63 - 1)
@@ -27,6 +31,8 @@ class KernelOptions:
 
 @dataclass(frozen=True)
 class BenchOptions:
+    """The flags of `bench serve`."""
+
     peer: str | None = option(None, "The URL of an OpenAI-compatible server to take turns with.")
     peer_name: str = option("the peer", "What the table and the plot call it.")
     peer_api_key: str | None = option(None, "The peer's API key.")

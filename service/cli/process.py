@@ -1,4 +1,4 @@
-"""Settings of the whole process. Only the commands change them: the library may be a guest in a trainer."""
+"""Settings of the whole process. Only the commands change them, as the library may be running inside a trainer."""
 
 import signal
 
@@ -11,11 +11,12 @@ from latentserve.service.engine.options import EngineOptions
 
 
 def raise_on_interrupt() -> None:
-    """Ctrl-C ends the program at once, unless a command calls this because it has something to do first."""
+    """Make Ctrl-C raise `KeyboardInterrupt`, for a command that must handle it. Otherwise it exits at once."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def load_engines(options: EngineOptions) -> Engines:
+    """Load the models with progress bars, and set torch's threads and the process's cores to suit them."""
     torch.set_num_threads(options.threads or machine.usable_cores())  # for packing the weights
     with PROGRESS:
         engines = Engines.load(options)

@@ -21,91 +21,112 @@ from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request, Sampling
 
-THOUGHTS = Console(stderr=True, style="dim", highlight=False)
+REASONING_CONSOLE = Console(stderr=True, style="dim", highlight=False)
 
 
 @dataclass(frozen=True)
-class Speaker:
+class TerminalModel:
+    """An engine that prints its answers as it generates them. Reasoning goes to standard error."""
+
     engine: Engine
     tokenizer: Tokenizer
     options: AnswerOptions
 
     @classmethod
-    def load(cls, engine_options: EngineOptions, options: AnswerOptions) -> "Speaker":
+    def load(cls, engine_options: EngineOptions, options: AnswerOptions) -> "TerminalModel":
         if any(engine_options.adapters):
             raise ValueError("Only a server can choose an adapter by its name. Give --lora a bare folder.")
-        if not (engine := load_engines(engine_options).generator):
+        engine = load_engines(engine_options).generator
+        if not engine:
             raise ValueError(f"{engine_options.model} generates no text. Use latentserve serve.")
         if engine.tokenizer is None:
             raise ValueError(f"{engine_options.model} has no tokenizer.json, so it cannot read text. Give --tokenizer.")
         return cls(engine, engine.tokenizer, options)
 
     def answer(self, messages: list[Message]) -> str:
-        """Reasoning goes to standard error, and is no part of the answer."""
-        dialect = self.engine.chat_format
-        form = dialect.form(prompt := dialect.render(messages, []), {}, free_text=True)
-        shown = frozenset(dialect.marks.values() if form.reasoning else ())
-        return self._say(dialect.quoting.encode(prompt), form, new_text=True, shown=shown)
+        """Answer a chat, and return the answer without its reasoning."""
+        chat_format = self.engine.chat_format
+        prompt = chat_format.render(messages, [])
+        form = chat_format.form(prompt, {}, free_text=True)
+        shown = frozenset(chat_format.marks.values() if form.reasoning else ())
+        return self._stream(chat_format.quoting.encode(prompt), form, new_text=True, shown=shown)
 
-    def go_on(self, text: str) -> str:
-        return self._say(self.tokenizer.encode(text), AnswerFormat())
+    def complete(self, text: str) -> str:
+        """Continue a text, with no chat template."""
+        return self._stream(self.tokenizer.encode(text), AnswerFormat())
 
-    def _say(self, prompt: list[int], form: AnswerFormat, **fields: Any) -> str:
-        given = {name: value for name in ("temperature", "seed") if (value := getattr(self.options, name)) is not None}
-        sampling, reader = Sampling(**self.engine.sampling_defaults | given), reader_for(form)
-        pieces, thinking = [], False
-        for event in self.engine.stream([Request(prompt, self.options.max_tokens, sampling, **fields)]):
+    def _sampling(self) -> Sampling:
+        flags: dict[str, Any] = {"temperature": self.options.temperature, "seed": self.options.seed}
+        given = {name: value for name, value in flags.items() if value is not None}
+        return Sampling(**self.engine.sampling_defaults | given)
+
+    def _stream(self, prompt: list[int], form: AnswerFormat, **request_fields: Any) -> str:
+        parser = reader_for(form)
+        content = []
+        after_reasoning = False
+        for event in self.engine.stream([Request(prompt, self.options.max_tokens, self._sampling(), **request_fields)]):
             if event.error:
                 raise ValueError(event.error)
-            for kind, text in reader.read(event.text, last=bool(event.finish_reason)):
+            for kind, text in parser.read(event.text, last=bool(event.finish_reason)):
                 if kind == "reasoning":
-                    THOUGHTS.out(text, end="")
+                    REASONING_CONSOLE.out(text, end="")
                 else:
-                    THOUGHTS.out("\n\n" * thinking, end="")
+                    if after_reasoning:
+                        REASONING_CONSOLE.out("\n\n", end="")
                     print(text, end="", flush=True)
-                    pieces.append(text)
-                thinking = kind == "reasoning"
+                    content.append(text)
+                after_reasoning = kind == "reasoning"
         print()
         if event.finish_reason == "length" and sys.stdout.isatty():
             print("(Cut short by --max-tokens, or by the end of the context.)", file=sys.stderr)
-        return "".join(pieces)
+        return "".join(content)
 
 
-def generate(prompt: str, engine: EngineOptions, options: AnswerOptions, chat: bool) -> None:
-    # Text that is not UTF-8 fails here, with the byte at fault.
-    prompt = _piped().read().removesuffix("\n") if prompt == "-" else os.fsencode(prompt).decode()
-    speaker = Speaker.load(engine, options)
-    if chat and speaker.tokenizer.chat_template is not None:
-        speaker.answer([*_opening(options), {"role": "user", "content": prompt}])
+def generate(prompt: str, engine: EngineOptions, options: AnswerOptions, use_template: bool) -> None:
+    prompt = _piped_input().read().removesuffix("\n") if prompt == "-" else _strict_utf8(prompt)
+    model = TerminalModel.load(engine, options)
+    if use_template and model.tokenizer.chat_template is not None:
+        model.answer([*_system_messages(options), {"role": "user", "content": prompt}])
     elif options.system is None:
-        speaker.go_on(prompt)
+        model.complete(prompt)
     else:
         raise ValueError("--system needs a chat template. Leave it out, or leave out --raw and give --chat-template.")
 
 
 def chat(engine: EngineOptions, options: AnswerOptions) -> None:
-    speaker, messages = Speaker.load(engine, options), _opening(options)
-    if speaker.tokenizer.chat_template is None:
+    model = TerminalModel.load(engine, options)
+    history = _system_messages(options)
+    if model.tokenizer.chat_template is None:
         raise ValueError(f"{engine.model} has no chat template. Give --chat-template, or use latentserve generate.")
     raise_on_interrupt()
-    for line in filter(str.strip, _typed_lines() if sys.stdin and sys.stdin.isatty() else _piped()):
-        if line.strip() == "/new":
-            messages = _opening(options)
+    interactive = bool(sys.stdin and sys.stdin.isatty())
+    for line in map(str.strip, _typed_lines() if interactive else _piped_input()):
+        if not line:
             continue
-        asked = [*messages, {"role": "user", "content": line.strip()}]
+        if line == "/new":
+            history = _system_messages(options)
+            continue
+        question = {"role": "user", "content": line}
         try:
-            messages = [*asked, {"role": "assistant", "content": speaker.answer(asked)}]
+            answer = model.answer([*history, question])
         except (KeyboardInterrupt, RequestError) as error:
-            if not sys.stdin.isatty():
+            if not interactive:
                 raise
             print(f"\n{str(error) or 'Stopped.'} That turn is dropped. /new starts afresh.", file=sys.stderr)
+        else:
+            history += [question, {"role": "assistant", "content": answer}]
 
 
-def _opening(options: AnswerOptions) -> list[Message]:
-    return [] if options.system is None else [{"role": "system", "content": os.fsencode(options.system).decode()}]
+def _strict_utf8(argument: str) -> str:
+    """Return a command-line argument as text. One that is not UTF-8 raises an error that names the byte at fault."""
+    return os.fsencode(argument).decode()
 
 
-def _piped() -> io.TextIOWrapper:
+def _system_messages(options: AnswerOptions) -> list[Message]:
+    return [] if options.system is None else [{"role": "system", "content": _strict_utf8(options.system)}]
+
+
+def _piped_input() -> io.TextIOWrapper:
     if sys.stdin is None:
         raise ValueError("Standard input is closed, so there is nothing to read.")
     return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
