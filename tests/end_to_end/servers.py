@@ -1,4 +1,4 @@
-"""Real server processes on loopback."""
+"""Real server processes on loopback, and a client for them."""
 
 import json
 import os
@@ -13,11 +13,14 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.service.requests import tokens
+
 COMMAND = [sys.executable, "-m", "latentserve.service"]
+GREETING = [{"role": "user", "content": "Hi"}]
 
 
 def program(name):
-    """A system program's path. Without it the test is skipped, except in CI."""
+    """Return a system program's path. Without it the test is skipped, except in CI."""
     path = shutil.which(name)
     if not path and not os.environ.get("LATENTSERVE_TEST_EVERYTHING"):
         pytest.skip(f"{name} is not installed")
@@ -42,11 +45,13 @@ class Client(httpx.Client):
         return Client(self.url, transport=httpx.HTTPTransport(local_address=address))
 
     def answer(self, route="/generate", **body):
+        """Post a request that must succeed, and return its JSON."""
         response = self.post(route, json=body)
         assert response.status_code == 200, response.text
         return response.json()
 
     def events(self, route="/generate", **body):
+        """Post a streaming request, check the stream's framing, and return its chunks."""
         *events, done, rest = self.post(route, json=body | {"stream": True}).content.decode("ascii").split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
         assert all(len(event.splitlines()) == 1 for event in events)
@@ -59,9 +64,23 @@ class Client(httpx.Client):
         )
 
 
+def refusal(response, status=400):
+    """Return the error of a response that must have this status, and be in OpenAI's format."""
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error
+
+
+def cached_tokens(client, **headers):
+    """Send a fixed prompt of 49 tokens, and return how many of them came from the prefix cache."""
+    answer = client.post("/generate", json={"prompt": tokens(49), "max_tokens": 1}, headers=headers).json()
+    return answer["usage"]["cached_tokens"]
+
+
 @contextmanager
 def serving(folder, log, *flags, command=COMMAND):
-    """Yields a client, whose `process` and `log` are the server's."""
+    """Run `latentserve serve`, and yield a client whose `process` and `log` are the server's."""
     with log.open("w") as output:
         arguments = [*command, "serve", str(folder), "--port", "0", "--threads", "1", *map(str, flags)]
         process = subprocess.Popen(arguments, stdout=output, stderr=output)

@@ -4,43 +4,23 @@ import json
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path
-from typing import Literal
 from uuid import UUID
 
 import openai
 import pydantic
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.model.templates import MARKS
+from tests.end_to_end.agents import END, FIND, FLAT, QUESTION, Find, leaning, responses
 from tests.service.requests import tokens
 
-QUESTION = [{"role": "user", "content": "Where is the river that runs through the capital of France?"}]
 CHAT = {"model": "tiny", "messages": QUESTION}
-IDS = {mark: 300 + index for index, mark in enumerate(MARKS)}
-END, EVENT = 2, pydantic.TypeAdapter(ResponseStreamEvent)
-
-
-class Find(pydantic.BaseModel):
-    city: Literal["Paris", "Zürich"]
-    near: bool
-
-
-FIND = openai.pydantic_function_tool(Find)
 WAIT = {"type": "function", "function": {"name": "wait"}}
-FLAT = {"type": "function", **FIND["function"]}
 
 
 @pytest.fixture
 def client(hermes):
     with openai.OpenAI(base_url=f"{hermes.url}/v1", api_key="unused", max_retries=0) as client:
         yield client
-
-
-def leaning(server, *shunned, **towards):
-    """A logit_bias against some marks and towards others, and against every way to spell them letter by letter."""
-    bias = {server.answer("/tokenize", prompt="<")["tokens"][0]: -100} | {IDS[mark]: -100 for mark in shunned}
-    return bias | {END if name == "end" else IDS[name]: amount for name, amount in towards.items()}
 
 
 def calls_of(message):
@@ -84,21 +64,6 @@ def test_an_agents_second_turn_hits_the_prefix_cache(hermes, client):
     result = {"role": "tool", "tool_call_id": turn.tool_calls[0].id, "content": "North"}
     second = client.chat.completions.create(**body, messages=[*QUESTION, turn, result])
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens // 16 * 16 > 100
-
-
-def responses(server, stream, **body):
-    """The final response, after every event and body has been held to the `openai` package's types."""
-    answer = server.post("/v1/responses", json=body | {"stream": stream})
-    assert answer.status_code == 200, answer.text
-    if not stream:
-        return Response.model_validate(answer.json())
-    blocks = [block.splitlines() for block in answer.text.split("\n\n")[:-1]]
-    events = [EVENT.validate_json(data[len("data: ") :]) for _, data in blocks]
-    assert [(f"event: {one.type}", one.sequence_number) for one in events] == [(b[0], i) for i, b in enumerate(blocks)]
-    for index, item in enumerate(events[-1].response.output):
-        deltas = "".join(one.delta for one in events if one.type.endswith("delta") and one.output_index == index)
-        assert deltas == (getattr(item, "arguments", None) or getattr(item, "input", None) or item.content[0].text)
-    return events[-1].response
 
 
 @pytest.mark.parametrize("stream", [False, True])

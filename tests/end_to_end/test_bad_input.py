@@ -7,20 +7,12 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
-from tests.model.encoders import write_encoder
-from tests.service.test_encoders import MEAN
+from tests.end_to_end.servers import GREETING, refusal
+from tests.model.encoders import MEAN, write_encoder
 
-USER = [{"role": "user", "content": "Hi"}]
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 DEAD_END = {"type": "array", "minItems": 1, "items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"$ref": "#/$defs/a"}}}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
-
-
-def refusal(response, status=400):
-    assert response.status_code == status, response.text
-    error = response.json()["error"]
-    assert set(error) == {"message", "type", "param", "code"}
-    return error
 
 
 def schema_format(schema):
@@ -37,7 +29,7 @@ def schema_format(schema):
         ({"prompt": [5, -1]}, "prompt", "-1"),
         ({"prompt": [320]}, "prompt", "0 to 319"),
         ({"prompt": None}, "prompt", "exactly one"),
-        ({"messages": USER}, "prompt", "exactly one"),
+        ({"messages": GREETING}, "prompt", "exactly one"),
         ({"prompt": None, "messages": IMAGE}, "messages[0].content[0]", "image_url"),
         ({"prompt": None, "messages": [{"content": "Hi"}]}, "messages[0].role", "required"),
         ({"prompt": None, "messages": [{"role": "user", "contnet": "Hi"}]}, "messages[0]", "needs content"),
@@ -88,14 +80,14 @@ def test_generate_names_the_field(server, fields, param, words):
         ("/v1/completions", {"prompt": "a", **schema_format({"$ref": "#"})}, "response_format"),
         ("/v1/completions", {"prompt": "a", "max_tokens": 9, **schema_format(DEAD_END)}, "response_format"),
         ("/v1/completions", {"prompt": "a", **schema_format(None)}, "response_format.json_schema.schema"),
-        ("/tokenize", {"messages": USER, "chat_template": "x"}, "chat_template"),
+        ("/tokenize", {"messages": GREETING, "chat_template": "x"}, "chat_template"),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
         ("/v1/completions", {"prompt": "a", "best_of": 3}, "best_of"),
-        ("/v1/chat/completions", {"messages": USER, "audio": {"voice": "x"}}, "audio"),
-        ("/v1/chat/completions", {"messages": USER, "tool_choice": "required"}, "tool_choice"),
-        ("/v1/chat/completions", {"messages": USER, "tools": TOOLS * 2}, "tools"),
-        ("/v1/chat/completions", {"messages": USER, "documents": [{"text": "a"}]}, "documents"),
-        ("/v1/chat/completions", {"messages": USER, "repeat_penalty": 1.2}, "repeat_penalty"),
+        ("/v1/chat/completions", {"messages": GREETING, "audio": {"voice": "x"}}, "audio"),
+        ("/v1/chat/completions", {"messages": GREETING, "tool_choice": "required"}, "tool_choice"),
+        ("/v1/chat/completions", {"messages": GREETING, "tools": TOOLS * 2}, "tools"),
+        ("/v1/chat/completions", {"messages": GREETING, "documents": [{"text": "a"}]}, "documents"),
+        ("/v1/chat/completions", {"messages": GREETING, "repeat_penalty": 1.2}, "repeat_penalty"),
         ("/v1/completions", {"prompt": "a", "structured_outputs": {"regex": "("}}, "structured_outputs"),
         ("/generate", {"prompt": "a", "structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
         ("/v1/responses", {"input": "a", "conversation": "conv_1"}, "conversation"),
@@ -104,11 +96,15 @@ def test_generate_names_the_field(server, fields, param, words):
         ("/v1/responses", {"input": "a", "tools": TOOLS}, "tools[0].name"),
         ("/v1/responses", {"input": "a", "tools": [{"type": "fuction", "name": "a"}]}, "tools[0]"),
         ("/v1/responses", {"input": "Z" * 1025}, "input"),
-        ("/v1/chat/completions", {"messages": USER, "tools": [TOOLS[0] | {"function": {}}]}, "tools[0].function.name"),
+        (
+            "/v1/chat/completions",
+            {"messages": GREETING, "tools": [TOOLS[0] | {"function": {}}]},
+            "tools[0].function.name",
+        ),
         ("/score", {"prompt": "a", "candidates": ["b", ""]}, "candidates[1]"),
         ("/score", {"prompt": "a", "candidates": [[999]]}, "candidates[0]"),
-        ("/v1/chat/completions", {"messages": USER, **schema_format({"type": "nothing"})}, "response_format"),
-        ("/v1/chat/completions", {"messages": USER, **schema_format({"const": "x" * 70_000})}, "response_format"),
+        ("/v1/chat/completions", {"messages": GREETING, **schema_format({"type": "nothing"})}, "response_format"),
+        ("/v1/chat/completions", {"messages": GREETING, **schema_format({"const": "x" * 70_000})}, "response_format"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
         ("/tokenize", {"prompt": "a" * (2**20 + 1)}, "prompt"),
         ("/tokenize", {"prompt": "😀" * (2**18 + 1)}, "prompt"),

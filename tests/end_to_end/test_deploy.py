@@ -10,8 +10,8 @@ import yaml
 from latentserve.model.release import VERSION
 from latentserve.service import health_check
 from latentserve.service.api.options import ServerOptions
+from tests.end_to_end.repository import COMPOSE, ROOT, SHUTDOWN_DELAY
 from tests.end_to_end.servers import program
-from tests.end_to_end.test_proxy import COMPOSE, DELAY, ROOT
 
 
 def test_the_delay_outlasts_the_proxys_checks_and_the_grace_period_outlasts_the_drain():
@@ -19,10 +19,10 @@ def test_the_delay_outlasts_the_proxys_checks_and_the_grace_period_outlasts_the_
         int, re.search(r"inter (\d+)s fall (\d+)", (ROOT / "deploy/haproxy.cfg").read_text()).groups()
     )
     pod = next(yaml.safe_load_all((ROOT / "deploy/kubernetes/replicas.yaml").read_text()))["spec"]["template"]["spec"]
-    assert {"name": "LATENTSERVE_SHUTDOWN_DELAY", "value": str(DELAY)} in pod["containers"][0]["env"]
-    assert every * (failures + 1) < DELAY
+    assert {"name": "LATENTSERVE_SHUTDOWN_DELAY", "value": str(SHUTDOWN_DELAY)} in pod["containers"][0]["env"]
+    assert every * (failures + 1) < SHUTDOWN_DELAY
     for grace in (pod["terminationGracePeriodSeconds"], int(COMPOSE["services"]["replica"]["stop_grace_period"][:-1])):
-        assert grace > DELAY + ServerOptions().shutdown_timeout
+        assert grace > SHUTDOWN_DELAY + ServerOptions().shutdown_timeout
     assert pod["enableServiceLinks"] is False
 
 

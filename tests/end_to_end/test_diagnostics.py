@@ -7,8 +7,7 @@ import torch
 import transformers
 
 from latentserve.kernels.ops import KERNELS
-from tests.end_to_end.servers import serving, wait_until
-from tests.end_to_end.test_bad_input import refusal
+from tests.end_to_end.servers import refusal, serving, wait_until
 from tests.service.requests import tokens
 
 

@@ -4,15 +4,13 @@ import functools
 import json
 import re
 import sys
-from pathlib import Path
 from types import ModuleType
 
 import pytest
 
 from latentserve.service.engine.engine import Engine
-from tests.service.test_cli import run
-
-ROOT = Path(__file__).parents[2]
+from tests.end_to_end.repository import ROOT
+from tests.service.command_line import run
 
 
 def blocks(page, language):

@@ -7,11 +7,10 @@ import openai
 import pytest
 import tiktoken
 
-from tests.end_to_end.test_bad_input import refusal
+from tests.end_to_end.servers import refusal
 from tests.model.checkpoints import edit_json
-from tests.model.encoders import TEXTS, encoded, oracle_rows, oracle_score, write_encoder
-from tests.service.test_cli import run
-from tests.service.test_encoders import MEAN
+from tests.model.encoders import MEAN, TEXTS, encoded, oracle_rows, oracle_score, write_encoder
+from tests.service.command_line import run
 
 ROUTE, LONG = "/v1/embeddings", "river " * 400
 

@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.end_to_end.test_bad_input import refusal
-from tests.model.encoders import TEXTS, oracle_score, write_encoder
-from tests.service.test_encoders import MEAN
+from tests.end_to_end.servers import refusal
+from tests.model.encoders import MEAN, TEXTS, oracle_score, write_encoder
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 BODIES = {

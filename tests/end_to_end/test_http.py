@@ -12,10 +12,9 @@ import pytest
 
 from latentserve.service.api.options import ServerOptions
 from tests.end_to_end.held import raw_request
-from tests.end_to_end.servers import wait_until
-from tests.end_to_end.test_bad_input import USER, refusal
+from tests.end_to_end.servers import GREETING, refusal, wait_until
 
-CHAT = json.dumps({"messages": USER, "max_tokens": 3, "stream": True})
+CHAT = json.dumps({"messages": GREETING, "max_tokens": 3, "stream": True})
 JAVAS_OFFER = "Connection: Upgrade, HTTP2-Settings\r\nHTTP2-Settings: AAEAAEAAAAIAAAAB\r\nUpgrade: h2c\r\n"
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
 

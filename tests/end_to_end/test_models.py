@@ -2,19 +2,18 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
 from latentserve.kernels.reference.backend import ReferenceBackend
+from tests.end_to_end.repository import RELEASED
 from tests.end_to_end.servers import serving
 from tests.model.checkpoints import edit_json, oracle_logprobs, write_checkpoint, write_sentencepiece
 from tests.model.steps import assert_near
 from tests.service.requests import tokens
 
-RELEASED = Path(__file__).parents[1] / "released"
 CHAT = [{"role": "user", "content": "the"}]
 THE = 265  # "▁the"
 SAYS_THE = {"logit_bias": {THE: 100}, "max_tokens": 3}

@@ -14,7 +14,7 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 
 from latentserve.service.api.core import reply
-from tests.end_to_end.test_agents import EVENT, FIND, FLAT, QUESTION, Find, leaning, responses
+from tests.end_to_end.agents import EVENT, FIND, FLAT, QUESTION, Find, leaning, responses
 
 THEIR_EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 THEIR_FIND = {"name": "Find", "input_schema": FIND["function"]["parameters"], "strict": True}

@@ -7,18 +7,13 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import httpx
 import pytest
-import yaml
 
-from tests.end_to_end.servers import Client, program, serving, wait_until
-from tests.end_to_end.test_access import hits
+from tests.end_to_end.repository import COMPOSE, ROOT, SHUTDOWN_DELAY
+from tests.end_to_end.servers import Client, cached_tokens, program, serving, wait_until
 
-ROOT = Path(__file__).parents[2]
-COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
-DELAY = COMPOSE["services"]["replica"]["environment"]["LATENTSERVE_SHUTDOWN_DELAY"]
 BELIEVED = COMPOSE["services"]["replica"]["environment"]["LATENTSERVE_FORWARDED_ALLOW_IPS"]
 CLIENTS = 4
 
@@ -27,7 +22,7 @@ CLIENTS = 4
 def cluster(checkpoint, tmp_path):
     haproxy, flags = (
         program("haproxy"),
-        ("--dtype", "float32", "--shutdown-delay", DELAY, "--forwarded-allow-ips", BELIEVED),
+        ("--dtype", "float32", "--shutdown-delay", SHUTDOWN_DELAY, "--forwarded-allow-ips", BELIEVED),
     )
     with ExitStack() as stack:
         replicas = [stack.enter_context(serving(checkpoint("dense"), tmp_path / name, *flags)) for name in "ab"]
@@ -90,7 +85,11 @@ def test_conversations_return_to_their_cache_and_sigterm_loses_no_request(cluste
     assert first.metric("request_success_total") and second.metric("request_success_total")
 
     with proxy.from_address("127.0.0.2") as other:
-        assert [hits(proxy), hits(other, **{"X-Forwarded-For": "127.0.0.1"}), hits(proxy)] == [0, 0, 48]
+        assert [
+            cached_tokens(proxy),
+            cached_tokens(other, **{"X-Forwarded-For": "127.0.0.1"}),
+            cached_tokens(proxy),
+        ] == [0, 0, 48]
 
     replicas = set()
     for number in range(12):

@@ -16,10 +16,9 @@ from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.pipeline.link import StageLost
 from tests.end_to_end.held import raw_request
-from tests.end_to_end.servers import wait_until
+from tests.end_to_end.servers import refusal, wait_until
 from tests.end_to_end.soak_costly import PATTERNS, SLOW_TO_COMPILE
 from tests.end_to_end.soak_costly import chat as chat_fitting
-from tests.end_to_end.test_bad_input import refusal
 
 LONG = {"prompt": [5], "max_tokens": 1000, "ignore_eos": True}
 

@@ -6,8 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from latentserve.service.engine.engine import Engine
-from tests.end_to_end.servers import serving
-from tests.end_to_end.test_bad_input import refusal
+from tests.end_to_end.servers import refusal, serving
 from tests.model.adapters import nudged, write_adapter
 from tests.model.checkpoints import edit_json, write_checkpoint
 from tests.service.requests import tokens

@@ -9,6 +9,7 @@ from tokenizers import processors
 
 from tests.model.checkpoints import _trained_tokenizer, load_oracle, write_checkpoint
 
+MEAN = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}
 SIZES = {
     "vocab_size": 320,
     "hidden_size": 48,

@@ -21,7 +21,7 @@ from tests.conftest import shared_backend
 from tests.model.checkpoints import CORPUS, oracle_logprobs, write_checkpoint, write_sentencepiece
 from tests.model.gguf_files import Type, random_bytes, widened_copy, write_gguf
 from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
-from tests.service.test_cli import run
+from tests.service.command_line import run
 
 TOKENS = random_tokens(20)
 PLAIN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}

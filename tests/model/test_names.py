@@ -9,7 +9,7 @@ from latentserve.service.api.options import ServerOptions
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from tests.model.checkpoints import write_llama
-from tests.service.test_cli import run
+from tests.service.command_line import run
 
 DEFAULT, SOURCE = "smollm2-mla", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

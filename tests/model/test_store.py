@@ -10,7 +10,7 @@ from latentserve.model.loader.prepare import prepare
 from latentserve.service.engine import machine
 from tests.model.checkpoints import edit_json, write_checkpoint, write_llama
 from tests.model.gguf_files import Type, write_gguf
-from tests.service.test_cli import run
+from tests.service.command_line import run
 
 REPO = "maker/tiny"
 

@@ -10,9 +10,8 @@ from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.options import EngineOptions
 from tests.conftest import shared_backend
 from tests.model.checkpoints import edit_json
-from tests.model.encoders import TEXTS, encoded, oracle_rows, write_encoder
+from tests.model.encoders import MEAN, TEXTS, encoded, oracle_rows, write_encoder
 
-MEAN = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}
 KINDS = [
     ("bert", MEAN, {}, lambda rows: rows.mean(0)),
     ("xlm-roberta", {"pooling_mode": "cls"}, {"type_vocab_size": 1}, lambda rows: rows[0]),

@@ -17,7 +17,7 @@ from tests.conftest import shared_backend
 from tests.kernels.test_cpu import NARROWER, run_for, x86_only
 from tests.model.checkpoints import oracle_logprobs
 from tests.model.steps import load_decoder
-from tests.service.test_cli import run
+from tests.service.command_line import run
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])

@@ -2,18 +2,10 @@ import shutil
 import socket
 
 import pytest
-from typer.testing import CliRunner
 
-from latentserve.service.cli.main import app
 from latentserve.service.engine.request import Request
 from tests.model.checkpoints import write_llama
-
-
-def run(*arguments, input=None, **env):
-    result = CliRunner().invoke(
-        app, list(map(str, arguments)), input, env=env | {"COLUMNS": "200"}, catch_exceptions=False
-    )
-    return result.exit_code, result.output
+from tests.service.command_line import run
 
 
 def test_generate_prints_the_engines_answer(checkpoint, new_engine):

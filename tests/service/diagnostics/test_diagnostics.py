@@ -19,8 +19,8 @@ from latentserve.service.diagnostics.trace import trace
 from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
 from tests.model.steps import load_decoder
+from tests.service.command_line import run
 from tests.service.requests import tokens
-from tests.service.test_cli import run
 
 
 def last(pieces):

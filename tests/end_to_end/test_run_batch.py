@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
+from tests.end_to_end.repository import RELEASED
 from tests.end_to_end.servers import COMMAND, wait_until
-from tests.end_to_end.test_models import RELEASED
-from tests.service.test_cli import run
+from tests.service.command_line import run
 
 
 def line(number, **body):

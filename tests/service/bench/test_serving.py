@@ -4,7 +4,7 @@ from latentserve.service.bench.client import Stream
 from latentserve.service.bench.serving import compare
 from latentserve.service.bench.workloads import Workload
 from tests.end_to_end.servers import serving
-from tests.service.test_cli import run
+from tests.service.command_line import run
 
 
 @pytest.mark.parametrize(("judged_by", "rate"), [("decode", 2 * 2 / 4), ("prefill", 2 * 10 / 5), ("whole", 2 * 3 / 5)])
