@@ -1,4 +1,4 @@
-"""One packed step: where each sequence's queries, keys and pages are, and who sees whom."""
+"""The attention metadata of one packed step: where each sequence's queries, keys and pages are, and who sees whom."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,11 +13,11 @@ from torch import Tensor
 from latentserve.kernels.masks import Ints, Mask
 from latentserve.kernels.state_indices import state_indices
 
-MAX_PROGRAMS = 65_535  # the default cap on the grid that turns a mask into a bias
+MAX_PROGRAMS = 65_535  # the default cap on the grid of `mask_to_bias`
 
 
 def filter_value(dtype: torch.dtype) -> float:
-    """The bias of a hidden key. Half the lowest value stays finite when it is scaled by log2(e) for exp2."""
+    """Return the bias of a hidden key. Half the lowest value stays finite when it is scaled by log2(e) for exp2."""
     return torch.finfo(dtype).min / 2
 
 
@@ -39,7 +39,7 @@ def broadcast_mask(visible: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
 
 @dataclass(frozen=True)
 class Bias:
-    """The biases of a batch, each at its own size.
+    """A batch's additive attention biases, for the masks that the 2-vec form cannot express. Each has its own size.
 
     For sequence b, with `offset, head_stride = layout[b]`, the bias of head h, its query i and its key j is
     `values[offset + h * head_stride + i * kv_len + j]`.
@@ -47,11 +47,11 @@ class Bias:
 
     values: Tensor  # [sum of sizes] fp32
     layout: Tensor  # [B, 2] int64; the offset is -1 where a sequence has no bias, the stride 0 where heads share one
-    heads: frozenset[int] = frozenset()  # how many there are in the biases that differ by head
+    heads: frozenset[int] = frozenset()  # the head counts of the biases that differ by head
 
 
 class Device(Protocol):
-    """What a batch needs of a backend."""
+    """What building a batch needs of a backend."""
 
     device: torch.device
 
@@ -60,39 +60,42 @@ class Device(Protocol):
 
 @dataclass(frozen=True)
 class Chunk:
-    """A sequence's part in a step: its last `q_len` tokens out of `kv_len` so far."""
+    """One sequence's part in a step: the last `q_len` of its `kv_len` tokens so far."""
 
     q_len: int
     kv_len: int
     pages: Sequence[int]
     mask: Mask = field(default_factory=Mask)
-    positions: Ints | None = None  # [q_len] or [q_len, 3]; by default, the tokens' places in the sequence
+    positions: Ints | None = None  # [q_len] or [q_len, 3]; by default, the tokens' indices in the sequence
     read_only: int = 0  # the tokens before this one are in shared pages, and are not written again
-    window_pages: Sequence[int] | None = None  # if layers with a window have pages of their own
+    window_pages: Sequence[int] | None = None  # set if sliding-window layers have pages of their own
 
     @property
     def cached(self) -> int:
+        """The number of tokens that were computed before this step."""
         return self.kv_len - self.q_len
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Sequences packed one after another, with no padding. Their query tokens are the batch's T rows."""
+
     q_lens: tuple[int, ...]  # on the host, so that no launch waits for the device
     kv_lens: tuple[int, ...]
     page_size: int
     cu_seqlens_q: Tensor  # [B + 1] int32: where each sequence's queries start; ends with T
     cu_seqlens_k: Tensor  # [B + 1] int32: the same for keys; ends with K
-    page_table: Tensor  # [B, M] int32: each sequence's pages in order
-    slots: Tensor  # [T] int64: the cache row that each token writes, or -1 for none
+    page_table: Tensor  # [B, M] int32: each sequence's pages in order (vLLM's block table)
+    slots: Tensor  # [T] int64: the cache row that each token writes, or -1 for none (vLLM's slot mapping)
     positions: Tensor  # [T, 3] int32
-    visible_rows: dict[int | None, Tensor]  # by a layer's window, [K, 2] int32: the (end, start) of a key's rows
+    visible_rows: dict[int | None, Tensor]  # the 2-vec mask by layer window, [K, 2] int32: each key's (end, start)
     bias: Bias | None
-    bucketed: bool = False  # later batches of its shape will have the same addresses, and there are few such shapes
-    window_table: Tensor | None = None  # `page_table` and `slots` for layers with a window, if they have their own
+    bucketed: bool = False  # whether later batches of its shape have the same addresses, as a CUDA graph needs
+    window_table: Tensor | None = None  # `page_table` and `slots` for sliding-window layers, if they have their own
     window_slots: Tensor | None = None
-    moves: Tensor | None = None  # [T, 3] int32, as in `moves.py`, if a recurrence can honour every mask
-    states: int = 0  # that the moves call for
-    adapters: Tensor | None = None  # [T] int32: each token's place in the banks of `low_rank.py`, if any has an adapter
+    moves: Tensor | None = None  # [T, 3] int32 state indices (`state_indices.py`), if a recurrence can honour the masks
+    states: int = 0  # how many recurrent states those indices need
+    adapters: Tensor | None = None  # [T] int32: each token's index in the LoRA banks, if any token has an adapter
 
     @classmethod
     def build(
@@ -100,25 +103,20 @@ class Batch:
     ) -> "Batch":
         """Pack `chunks` on the backend's device, with one mask for each of the layers' `windows`.
 
-        In a recurrence, each has the state whose slot is its place in the list.
+        In recurrent layers, chunk i reads and writes state i.
         """
         for chunk in chunks:
-            if not 0 <= chunk.q_len <= chunk.kv_len <= len(chunk.pages) * page_size:
-                raise ValueError(
-                    f"A chunk needs q_len <= kv_len <= the room in its pages, "
-                    f"but has {chunk.q_len}, {chunk.kv_len} and {len(chunk.pages) * page_size}."
-                )
-            if chunk.positions is not None and chunk.positions.shape not in ((chunk.q_len,), (chunk.q_len, 3)):
-                raise ValueError(f"A chunk of {chunk.q_len} tokens has positions of shape {chunk.positions.shape}.")
-
+            _check_chunk(chunk, page_size)
         on_gpu = backend.device.type != "cpu"
 
         def on_device(values: ArrayLike, dtype: type = np.int32) -> Tensor:
             tensor = torch.from_numpy(np.asarray(values, dtype))
             return tensor.to(backend.device, non_blocking=True) if on_gpu else tensor
 
-        q_lens, kv_lens = tuple(chunk.q_len for chunk in chunks), tuple(chunk.kv_len for chunk in chunks)
-        windowed = [replace(one, pages=one.window_pages) for one in chunks if one.window_pages is not None]
+        q_lens = tuple(chunk.q_len for chunk in chunks)
+        kv_lens = tuple(chunk.kv_len for chunk in chunks)
+        windowed = [replace(chunk, pages=chunk.window_pages) for chunk in chunks if chunk.window_pages is not None]
+        suits_recurrence = all(chunk.mask.document_starts for chunk in chunks)
         return cls(
             q_lens=q_lens,
             kv_lens=kv_lens,
@@ -132,56 +130,65 @@ class Batch:
             bias=build_bias(backend, chunks),
             window_table=on_device(_page_table(windowed)) if windowed else None,
             window_slots=on_device(_slots(windowed, page_size), np.int64) if windowed else None,
-            moves=on_device(_moves(chunks)) if all(chunk.mask.document_starts for chunk in chunks) else None,
+            moves=on_device(_state_indices(chunks)) if suits_recurrence else None,
             states=len(chunks),
         )
 
     def for_window(self, window: int | None) -> "Batch":
-        """With the pages of a layer that has this window."""
+        """Return the batch with the page table and slots of a layer that has this sliding window."""
         if window is None or self.window_table is None or self.window_slots is None:
             return self
         return replace(
             self, page_table=self.window_table, slots=self.window_slots, window_table=None, window_slots=None
         )
 
+    # These three bounds also hold for every later batch that replays this one's recorded step.
+
     @property
     def key_capacity(self) -> int:
-        """A bound on any sequence's keys. Like the next two, it holds for every batch that replays this one's step."""
+        """An upper bound on any sequence's keys."""
         return self.page_table.shape[1] * self.page_size
 
     @property
     def query_capacity(self) -> int:
+        """An upper bound on any sequence's queries: the next power of two."""
         return 1 << (max(1, *self.q_lens) - 1).bit_length()
 
     def query_tile_capacity(self, q_tile: int) -> int:
+        """Return an upper bound on the number of query tiles, which never cross sequences."""
         tokens = len(self.slots)
         return min(tokens, (tokens + len(self.q_lens) * (q_tile - 1)) // q_tile)
 
     def tensors(self) -> list[Tensor]:
+        """List all its tensors, in an order that is the same for every batch of its shape."""
+        required = [self.cu_seqlens_q, self.cu_seqlens_k, self.page_table, self.slots, self.positions]
         biases = [self.bias.values, self.bias.layout] if self.bias else []
-        places = [self.cu_seqlens_q, self.cu_seqlens_k, self.page_table, self.slots, self.positions]
-        others = self.window_table, self.window_slots, self.moves, self.adapters
-        return [*places, *self.visible_rows.values(), *biases, *(one for one in others if one is not None)]
+        optional = self.window_table, self.window_slots, self.moves, self.adapters
+        present = [tensor for tensor in optional if tensor is not None]
+        return [*required, *self.visible_rows.values(), *biases, *present]
 
     def copied(self) -> "Batch":
-        own: dict[str, Any] = {name: part.clone() for name, part in vars(self).items() if isinstance(part, Tensor)}
-        return replace(self, **own, visible_rows={window: rows.clone() for window, rows in self.visible_rows.items()})
+        """Return a copy that stays as it is when the engine reuses this batch's buffers."""
+        copies: dict[str, Any] = {name: item.clone() for name, item in vars(self).items() if isinstance(item, Tensor)}
+        visible_rows = {window: rows.clone() for window, rows in self.visible_rows.items()}
+        return replace(self, **copies, visible_rows=visible_rows)
 
     def spans(self) -> Iterator[tuple[slice, slice]]:
-        """Each sequence's query rows and keys."""
+        """Yield each sequence's query rows and keys."""
         row = key = 0
         for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True):
             yield slice(row, row + q_len), slice(key, key + kv_len)
-            row, key = row + q_len, key + kv_len
+            row += q_len
+            key += kv_len
 
     def key_slots(self) -> Tensor:
-        """[K] int64: the cache row of every key."""
-        within = torch.arange(self.page_size, device=self.page_table.device)
-        slots = (self.page_table.long()[:, :, None] * self.page_size + within).flatten(1)
+        """Return the cache row of every key, [K] int64."""
+        within_page = torch.arange(self.page_size, device=self.page_table.device)
+        slots = (self.page_table.long()[:, :, None] * self.page_size + within_page).flatten(1)
         return torch.cat([slots[index, :length] for index, length in enumerate(self.kv_lens)])
 
     def part(self, first: int, last: int) -> "Batch":
-        """The batch of the sequences from `first` up to `last`."""
+        """Return the batch of the sequences from `first` up to, but not including, `last`."""
         rows = slice(sum(self.q_lens[:first]), sum(self.q_lens[:last]))
         keys = slice(sum(self.kv_lens[:first]), sum(self.kv_lens[:last]))
         return Batch(
@@ -200,16 +207,16 @@ class Batch:
         )
 
     def rows(self, rows: slice) -> "Batch":
-        """Of a batch of one sequence: only these queries, over all of its keys."""
-        count, bias = rows.stop - rows.start, self.bias
+        """Narrow a batch of one sequence to these queries, which still attend over all its keys."""
+        q_len = rows.stop - rows.start
         return replace(
             self,
-            q_lens=(count,),
-            cu_seqlens_q=self.cu_seqlens_q.clamp(max=count),
+            q_lens=(q_len,),
+            cu_seqlens_q=self.cu_seqlens_q.clamp(max=q_len),
             slots=self.slots[rows],
             positions=self.positions[rows],
-            visible_rows={window: (own - rows.start).clamp(0, count) for window, own in self.visible_rows.items()},
-            bias=bias and replace(bias, values=bias.values[rows.start * self.kv_lens[0] :]),
+            visible_rows={window: (mask - rows.start).clamp(0, q_len) for window, mask in self.visible_rows.items()},
+            bias=self.bias and replace(self.bias, values=self.bias.values[rows.start * self.kv_lens[0] :]),
             window_slots=None if self.window_slots is None else self.window_slots[rows],
             moves=None,
             adapters=None if self.adapters is None else self.adapters[rows],
@@ -217,8 +224,36 @@ class Batch:
 
 
 def table_width(pages: int) -> int:
-    """A power of two keeps a page table's shape, and so a recorded step, the same for many steps."""
+    """Round a page table's width up to a power of two, so that one recorded step serves many steps."""
     return max(16, 1 << (pages - 1).bit_length())
+
+
+def build_bias(backend: Device, chunks: Sequence[Chunk]) -> Bias | None:
+    """Build the biases of the chunks that have a dense mask. Returns None if none has."""
+    layout = [(-1, 0)] * len(chunks)
+    biases = []
+    offset = 0
+    for index, chunk in enumerate(chunks):
+        if chunk.mask.dense is not None and chunk.q_len:
+            visible = torch.from_numpy(chunk.mask.visible(chunk.cached, chunk.kv_len)).to(backend.device)
+            biases.append(backend.mask_to_bias(visible, (1, len(visible), chunk.q_len, chunk.kv_len)).flatten())
+            head_stride = chunk.q_len * chunk.kv_len if len(visible) > 1 else 0
+            layout[index] = offset, head_stride
+            offset += visible.numel()
+    if not biases:
+        return None
+    heads = frozenset(len(chunk.mask.dense) for chunk in chunks if chunk.mask.dense is not None) - {1}
+    return Bias(torch.cat(biases), torch.tensor(layout, device=backend.device), heads)
+
+
+def _check_chunk(chunk: Chunk, page_size: int) -> None:
+    if not 0 <= chunk.q_len <= chunk.kv_len <= len(chunk.pages) * page_size:
+        raise ValueError(
+            f"A chunk needs q_len <= kv_len <= the room in its pages, "
+            f"but has {chunk.q_len}, {chunk.kv_len} and {len(chunk.pages) * page_size}."
+        )
+    if chunk.positions is not None and chunk.positions.shape not in ((chunk.q_len,), (chunk.q_len, 3)):
+        raise ValueError(f"A chunk of {chunk.q_len} tokens has positions of shape {chunk.positions.shape}.")
 
 
 def _page_table(chunks: Sequence[Chunk]) -> list[list[int]]:
@@ -235,36 +270,29 @@ def _slots(chunks: Sequence[Chunk], page_size: int) -> list[int]:
 
 
 def _positions(chunks: Sequence[Chunk]) -> Ints:
-    given = (np.arange(c.cached, c.kv_len) if c.positions is None else np.asarray(c.positions) for c in chunks)
-    return np.concatenate([own if own.ndim == 2 else own[:, None].repeat(3, axis=1) for own in given])
+    parts = []
+    for chunk in chunks:
+        positions = np.arange(chunk.cached, chunk.kv_len) if chunk.positions is None else np.asarray(chunk.positions)
+        parts.append(positions if positions.ndim == 2 else positions[:, None].repeat(3, axis=1))
+    return np.concatenate(parts)
 
 
-def _moves(chunks: Sequence[Chunk]) -> Ints:
-    each = (state_indices(range(one.cached, one.kv_len), one.mask, slot, slot, {}) for slot, one in enumerate(chunks))
-    return np.array([move for moves in each for move in moves], np.int64).reshape(-1, 3)
+def _state_indices(chunks: Sequence[Chunk]) -> Ints:
+    indices = []
+    for state, chunk in enumerate(chunks):
+        indices += state_indices(range(chunk.cached, chunk.kv_len), chunk.mask, state, state, {})
+    return np.array(indices, np.int64).reshape(-1, 3)
 
 
 def _visible_rows(chunks: Sequence[Chunk], window: int | None) -> Ints:
-    """Turn each mask's token numbers into rows of the packed batch, which also keeps the sequences apart."""
-    parts, row = [], 0
+    """Convert each mask's token indices to rows of the packed batch, which also keeps the sequences apart."""
+    parts = []
+    first_row = 0
     for chunk in chunks:
         start, end = chunk.mask.rows(chunk.kv_len)
         if window is not None:
             end = np.minimum(end, np.arange(chunk.kv_len) + window)
-        bounds = np.empty((chunk.kv_len, 2), np.int64)
-        bounds[:, 0], bounds[:, 1] = end, start
-        parts.append(np.minimum(np.maximum(bounds, chunk.cached), chunk.kv_len) + (row - chunk.cached))
-        row += chunk.q_len
+        tokens = np.stack([end, start], axis=1).clip(chunk.cached, chunk.kv_len)
+        parts.append(tokens + (first_row - chunk.cached))
+        first_row += chunk.q_len
     return np.concatenate(parts)
-
-
-def build_bias(backend: Device, chunks: Sequence[Chunk]) -> Bias | None:
-    layout, biases, offset = [(-1, 0)] * len(chunks), [], 0
-    for index, chunk in enumerate(chunks):
-        if chunk.mask.dense is not None and chunk.q_len:
-            visible = torch.from_numpy(chunk.mask.visible(chunk.cached, chunk.kv_len)).to(backend.device)
-            biases.append(backend.mask_to_bias(visible, (1, len(visible), chunk.q_len, chunk.kv_len)).flatten())
-            layout[index] = offset, chunk.q_len * chunk.kv_len if len(visible) > 1 else 0
-            offset += visible.numel()
-    heads = frozenset(len(chunk.mask.dense) for chunk in chunks if chunk.mask.dense is not None) - {1}
-    return Bias(torch.cat(biases), torch.tensor(layout, device=backend.device), heads) if biases else None

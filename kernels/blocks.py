@@ -1,13 +1,13 @@
-"""Weights as small codes: the one form that holds a quantised file's own codes and scales, and ours.
+"""Block-quantised weights: one representation that holds any quantised file's own codes and scales, and ours.
 
     weight = scale * factor * level[code] + offset * offset_factor
 
-A row is cut into *blocks* of inputs, each with a scale and perhaps an offset, and a block into *groups*, each perhaps
-with its own factors on those two. A format is the choice of these parts: a `Form`. Levels and factors are whole
-numbers, but for FP8's levels and NVFP4's factors, which are 8-bit floats.
+A row is cut into *blocks* of inputs, each with a scale and perhaps an offset. A block is cut into *groups*, each
+perhaps with its own factors on those two. (llama.cpp's K-quants call them super-blocks and blocks.) A `Form` says which
+of these parts a format has. Levels and factors are integers, except FP8's levels and NVFP4's factors, which are E4M3.
 
-In our own forms each group is first *turned* by a Hadamard matrix, which spreads an outlier over all its values. The
-matrix is its own inverse, so turning a product's inputs alike cancels it.
+Our own int8 and int4 first multiply each group by a Hadamard matrix, which spreads an outlier over all its values. The
+matrix is its own inverse, so applying it to a GEMM's inputs as well cancels it.
 """
 
 import functools
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-HADAMARD_SIZE = 64
+HADAMARD_SIZE = 64  # also the block and the group of our own forms
 BY_OUTPUT = ("words", "scales", "offsets", "factors", "offset_factors")  # the parts whose last axis is N
 # What each byte stands for as an E4M3 float: a sign, four bits of exponent and three of mantissa. No weight may have
 # the codes 127 and 255, which are NaN.
@@ -29,13 +29,15 @@ E4M3 = (*_E4M3_MAGNITUDES, *(-magnitude for magnitude in _E4M3_MAGNITUDES))
 
 @dataclass(frozen=True)
 class Form:
+    """A quantisation format: which parts its `Blocks` have, and their sizes and types."""
+
     levels: Sequence[Any]  # what each code stands for: a range of 16, 32, 64 or 256, a table of 16, or `E4M3`
     block: int = 32  # a power of two, up to 256
-    group: int = 32  # the CPU rounds a product's inputs by groups too
+    group: int = 32  # the CPU quantises a GEMM's inputs by the same groups
     scales: torch.dtype = torch.float16
     offsets: torch.dtype | None = None
     factors: bool = False
-    turned: bool = False
+    turned: bool = False  # whether each group was multiplied by the Hadamard matrix
     fp8_factors: bool = False  # a factor's byte is an E4M3 float
 
     @property
@@ -49,18 +51,20 @@ class Form:
 
     @property
     def words(self) -> int:
-        """Of a group's codes."""
+        """The 32-bit words that hold a group's codes."""
         return self.group * self.bits // 32
 
     @property
     def bytes_per_weight(self) -> float:
-        floats = self.scales.itemsize + (self.offsets.itemsize if self.offsets else 0)
-        return self.bits / 8 + floats / self.block + self.factors * (2 if self.offsets else 1) / self.group
+        block_bytes = self.scales.itemsize + (self.offsets.itemsize if self.offsets else 0)
+        group_bytes = self.factors * (2 if self.offsets else 1)
+        return self.bits / 8 + block_bytes / self.block + group_bytes / self.group
 
 
-# They round a normal distribution of this spread with 2% more error than the best 16 values. Being small, they let a
-# processor without VNNI add several products in 16 bits.
-LEVELS, LEVELS_SPREAD = (-20, -15, -12, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 12, 15, 20), 7.35
+# The levels of our int4. They quantise a normal distribution of this standard deviation with 2% more error than the
+# best 16 values would. Being small, they let a processor without VNNI add several products in 16 bits.
+LEVELS = (-20, -15, -12, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 12, 15, 20)
+LEVELS_STD = 7.35
 OWN_FORMS = {
     "int8": Form(
         range(-128, 128), HADAMARD_SIZE, HADAMARD_SIZE, torch.bfloat16, turned=True
@@ -72,39 +76,41 @@ NVFP4 = Form(E2M1, 256, 16, torch.float32, factors=True, fp8_factors=True)
 
 
 def fp8_form(block: int) -> Form:
+    """Return the form of FP8 weights that have one scale for every `block` inputs."""
     return Form(E4M3, block, 16, torch.float32)
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """A matrix [N, C]. The depth is C, padded to whole blocks.
+    """A quantised matrix [N, C], whose inputs are padded to whole blocks.
 
-    A byte of a word holds a code for one of four neighbouring inputs, which make a *step*. With 8 bits a word is one
-    step. Otherwise it is two: one in the bytes' low halves, then one in the high halves. A group's words are followed
-    by those with its codes' fifth and sixth bits, a step after another from each byte's lowest bit.
+    Four neighbouring inputs make a *quad*, and each byte of a word holds the code of one of them. With 8 bits, a word
+    is one quad. With fewer it is two: one in the bytes' low nibbles, then one in the high nibbles. A group's words are
+    followed by those that hold its codes' fifth and sixth bits, one quad after another from each byte's lowest bit.
     """
 
     form: Form
     inputs: int
-    words: Tensor  # [depth * bits / 32, N] int32
+    words: Tensor  # [padded C * bits / 32, N] int32
     scales: Tensor  # [blocks, N]
     offsets: Tensor | None = None  # [blocks, N]
     factors: Tensor | None = None  # [groups, N] int8
     offset_factors: Tensor | None = None  # [groups, N] int8
-    balance: Tensor | None = None  # [C] fp32, if it is turned: the weights were divided by this before the turn
-    order: Tensor | None = None  # [C] int32: the input that each place of the depth stands for, if not its own
+    balance: Tensor | None = None  # [C] fp32, if `turned`: the weights were divided by this before the Hadamard
+    order: Tensor | None = None  # [C] int32: the input that each column stands for, as after GPTQ's act-order
 
     @classmethod
     def of(cls, form: Form, codes: Tensor, order: Tensor | None = None, **parts: Tensor) -> "Blocks":
-        """From codes [N, C] uint8, and the other parts as [N, blocks] or [N, groups]."""
-        padded = functional.pad(codes, (0, -codes.shape[1] % form.block)) if codes.shape[1] % form.block else codes
-        words = steps = padded.contiguous().view(torch.int32).unflatten(1, (-1, form.group // 4))
+        """Pack codes [N, C] uint8, with the other parts given as [N, blocks] or [N, groups]."""
+        padding = -codes.shape[1] % form.block
+        padded = functional.pad(codes, (0, padding)) if padding else codes
+        words = quads = padded.contiguous().view(torch.int32).unflatten(1, (-1, form.group // 4))
         if extra := form.bits % 4:
-            high = (steps >> 4 & _in_each_byte(2**extra - 1)).unflatten(2, (-1, 8 // extra))
+            high = (quads >> 4 & _in_each_byte(2**extra - 1)).unflatten(2, (-1, 8 // extra))
             high = functools.reduce(Tensor.bitwise_or, (high[..., i] << i * extra for i in range(8 // extra)))
-            steps = steps & _in_each_byte(15)
+            quads = quads & _in_each_byte(15)
         if form.bits < 8:
-            pairs = steps.view(torch.int64)
+            pairs = quads.view(torch.int64)
             words = (pairs | pairs >> 28).int()
             words = torch.cat([words, high], dim=2) if extra else words
         transposed = {name: part.T.contiguous() for name, part in parts.items()}
@@ -122,19 +128,21 @@ class Blocks:
         return replace(self, **parts)
 
     def rows(self, chosen: slice | Tensor) -> "Blocks":
+        """Select some of the N outputs."""
         return self._by_output(lambda name: self.parts[name][:, chosen])
 
     def joins(self, other: "Blocks") -> bool:
-        """Whether the two could be one matrix's rows."""
+        """Return whether the two could be rows of one matrix."""
         shared = [(self.parts.get(name), other.parts.get(name)) for name in ("balance", "order")]
         alike = (a is b or (a is not None and b is not None and a.equal(b)) for a, b in shared)
         return self.form == other.form and all(alike)
 
     def joined(self, others: Sequence["Blocks"]) -> "Blocks":
-        return self._by_output(lambda name: torch.cat([one.parts[name] for one in (self, *others)], dim=1))
+        """Concatenate the outputs of this matrix and of others that it `joins`."""
+        return self._by_output(lambda name: torch.cat([matrix.parts[name] for matrix in (self, *others)], dim=1))
 
     def values(self) -> Tensor:
-        """[N, C] fp32: the matrix that it stands for."""
+        """Dequantise the matrix, to [N, C] fp32."""
         levels = torch.tensor(self.form.levels, dtype=torch.float32, device=self.words.device)[self._codes().int()]
         values = levels @ hadamard().to(levels.device) if self.form.turned else levels
         values *= self._by_group(self.scales, self.factors)
@@ -145,10 +153,11 @@ class Blocks:
         return values if self.order is None else values[:, self.order.argsort()]
 
     def _codes(self) -> Tensor:
-        """[N, groups, group] uint8."""
-        form, words = self.form, self.words.T.unflatten(1, (-1, self.form.words))
+        """Unpack the codes, to [N, groups, group] uint8."""
+        form = self.form
+        words = self.words.T.unflatten(1, (-1, form.words))
         if form.bits < 8:
-            low, high = words[..., : form.group // 8], words[..., form.group // 8 :]
+            low, high = words.tensor_split([form.group // 8], dim=2)
             words = torch.stack([low, low >> 4], dim=3).flatten(2) & _in_each_byte(15)
         if extra := form.bits % 4:
             shifted = torch.stack([high >> shift for shift in range(0, 8, extra)], dim=3).flatten(2)
@@ -156,10 +165,11 @@ class Blocks:
         return words.contiguous().view(torch.uint8)
 
     def _by_group(self, by_block: Tensor, factors: Tensor | None) -> Tensor:
-        each = by_block.float().repeat_interleave(self.form.block // self.form.group, dim=0)
+        """Expand the blocks' scales or offsets to [N, groups, 1], times the groups' factors."""
+        by_group = by_block.float().repeat_interleave(self.form.block // self.form.group, dim=0)
         if factors is not None:
-            each = each * (factors.view(torch.float8_e4m3fn).float() if self.form.fp8_factors else factors)
-        return each.T[..., None]
+            by_group = by_group * (factors.view(torch.float8_e4m3fn).float() if self.form.fp8_factors else factors)
+        return by_group.T[..., None]
 
     def _by_output(self, part: Callable[[str], Any]) -> "Blocks":
         return self.with_parts({name: part(name) for name in BY_OUTPUT if name in self.parts})
@@ -170,17 +180,18 @@ def _in_each_byte(bits: int) -> int:
 
 
 class Calibrator(Protocol):
-    """What a backend offers if its rounding gains from seeing a matrix's inputs. It works on the host."""
+    """What a backend offers if its quantisation gains from seeing a matrix's inputs (GPTQ). It works on the host."""
 
     def plain_backend(self) -> Any:
-        """A `Backend` that does not quantise, and gives the same bits everywhere, to find those inputs with."""
+        """Return an unquantised `Backend` that gives the same bits everywhere, with which to find those inputs."""
 
     def round(self, values: Tensor, samples: Tensor) -> Blocks:
-        """values [N, C], and any number of its inputs [T, C] fp32."""
+        """Quantise values [N, C], given any number of samples of its inputs, [T, C] fp32."""
 
 
 @functools.cache
 def hadamard() -> Tensor:
+    """Return Sylvester's Hadamard matrix, scaled to be orthonormal."""
     matrix = torch.ones(1, 1)
     while len(matrix) < HADAMARD_SIZE:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)

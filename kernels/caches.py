@@ -1,4 +1,4 @@
-"""The kinds of paged cache. Each stands for rows [pages, page_size, G * (R + E)], which is all that a plain one is."""
+"""The layouts of a paged KV cache. Each stands for rows [pages, page_size, G * (R + E)], which a plain tensor is."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -6,16 +6,16 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-HEADROOM = (1 + 2**-8) / 127  # a scale is a part's largest size times this, so that its rounding to bf16 clips nothing
+HEADROOM = (1 + 2**-8) / 127  # a scale is the absmax times this, so that its rounding to bf16 clips nothing
 TRANSPOSED_PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
 class Int8Cache:
-    """With one scale for each group's latent and another for its rope key."""
+    """An int8 KV cache. Each token has one scale for each group's latent, and another for its rope key."""
 
     codes: Tensor  # [pages, page_size, G * (R + E)] int8
-    scales: Tensor  # [pages, page_size, G, 2] bf16. A step times its scale is exact in fp32.
+    scales: Tensor  # [pages, page_size, G, 2] bf16. A code times its scale is exact in fp32.
     rank: int  # R
 
     @classmethod
@@ -48,9 +48,10 @@ class Int8Cache:
 
 @dataclass(frozen=True)
 class TransposedKeyCache:
-    """Grouped-query attention's, as a CPU reads it.
+    """The CPU's cache for grouped-query attention (GQA), which a decode step can read without transposing it.
 
-    A group's part of a page is one block of memory: its keys, turned for lanes to run across, and then its values.
+    A group's part of a page is one block of memory: its keys, transposed so that SIMD lanes run across
+    tokens, and then its values.
     """
 
     blocks: Tensor  # [pages, G, 16 * (R + E)] bf16
@@ -68,7 +69,7 @@ class TransposedKeyCache:
 
     @property
     def values(self) -> Tensor:
-        """[pages, 16, G, R]."""
+        """A view of the values, [pages, 16, G, R]."""
         return (
             self.blocks[..., -TRANSPOSED_PAGE_SIZE * self.rank :]
             .unflatten(2, (TRANSPOSED_PAGE_SIZE, -1))
@@ -77,7 +78,7 @@ class TransposedKeyCache:
 
     @property
     def keys(self) -> Tensor:
-        """[pages, 16, G, E / 2, 2]. A pair of columns lies beside the same pair of the next key."""
+        """A view of the keys, [pages, 16, G, E / 2, 2]. A pair of columns lies beside the same pair of the next key."""
         return (
             self.blocks[..., : -TRANSPOSED_PAGE_SIZE * self.rank]
             .unflatten(2, (-1, TRANSPOSED_PAGE_SIZE, 2))
@@ -91,14 +92,15 @@ class TransposedKeyCache:
     def write(self, rows: Tensor, slots: Tensor) -> None:
         at = slots // TRANSPOSED_PAGE_SIZE, slots % TRANSPOSED_PAGE_SIZE
         values, keys = rows.bfloat16().unflatten(1, (self.groups, -1)).tensor_split([self.rank], dim=2)
-        self.values[at], self.keys[at] = values, keys.unflatten(2, (-1, 2))
+        self.values[at] = values
+        self.keys[at] = keys.unflatten(2, (-1, 2))
 
 
 PagedCache: TypeAlias = Tensor | Int8Cache | TransposedKeyCache
 
 
 def read_rows(cache: PagedCache, slots: Tensor) -> Tensor:
-    """[slots, width], in plain torch."""
+    """Read the rows at these slots, [slots, width], in plain torch."""
     return cache.flatten(0, 1)[slots] if isinstance(cache, Tensor) else cache.read(slots)
 
 
@@ -111,5 +113,5 @@ def write_rows(rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
 
 
 def tensors_of(cache: PagedCache) -> list[Tensor]:
-    """All that it holds. The first axis of each is the page."""
+    """List the tensors that a cache is made of. The first axis of each is the page."""
     return [cache] if isinstance(cache, Tensor) else [part for part in vars(cache).values() if isinstance(part, Tensor)]

@@ -1,7 +1,8 @@
-"""Masks over one sequence: building them, checking them, and converting them to two vectors.
+"""Attention masks over one sequence: building them, checking them, and converting them to the 2-vec form.
 
-Token `i` sees token `j` when `start[j] <= i < end[j]`. A mask is given for a prompt and goes on by itself: a later
-token sees what the prompt's last token sees and the tokens since, except that a window keeps sliding.
+The 2-vec form is FlashMask's: token `i` sees token `j` when `start[j] <= i < end[j]`. A mask is given for a prompt, and
+extends to generated tokens by itself. Each sees what the prompt's last token sees and the tokens since, except that a
+window keeps sliding.
 """
 
 import hashlib
@@ -29,23 +30,27 @@ class MaskError(ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Mask:
+    """One sequence's mask. The default is causal, and the functions of this module build the others."""
+
     start: Ints = field(default_factory=lambda: np.arange(0))  # [n] for the first n keys; later keys are causal
     end: Ints = field(default_factory=lambda: np.arange(0))  # [n]
     window: int | None = None
     sinks: int = 0
-    dense: NDArray[np.bool_] | None = None  # [H or 1, n, n], only where two vectors cannot say it
+    dense: NDArray[np.bool_] | None = None  # [H or 1, n, n], only if the 2-vec form cannot express it
 
     def rows(self, num_keys: int) -> tuple[Ints, Ints]:
-        """`start` and `end` of the first `num_keys` keys. Under a dense mask they enclose the rows that see a key."""
-        start, end = np.arange(num_keys), np.full(num_keys, FOREVER)
+        """Return `start` and `end` for `num_keys` keys. Under a dense mask they enclose the rows that see a key."""
+        start = np.arange(num_keys)
+        end = np.full(num_keys, FOREVER)
         if self.window is not None:
             end[self.sinks :] = start[self.sinks :] + self.window
         given = min(len(self.start), num_keys)
-        start[:given], end[:given] = self.start[:given], self.end[:given]
+        start[:given] = self.start[:given]
+        end[:given] = self.end[:given]
         return start, end
 
     def visible(self, first_row: int, num_keys: int) -> NDArray[np.bool_]:
-        """[H or 1, rows, num_keys]: what the tokens from `first_row` up to `num_keys` see."""
+        """Write out what the tokens from `first_row` up to `num_keys` see, as booleans [H or 1, rows, num_keys]."""
         start, end = self.rows(num_keys)
         tokens = np.arange(first_row, num_keys)
         seen = ((start <= tokens[:, None]) & (tokens[:, None] < end))[None]
@@ -57,28 +62,34 @@ class Mask:
 
     @cached_property
     def cuts(self) -> Ints:
-        """The points in the prompt, its two ends included, that no earlier token sees past."""
+        """Where chunked prefill may cut the prompt: the points, both ends included, that no earlier token sees past."""
         earliest = np.minimum.accumulate(np.append(self.start, len(self.start))[::-1])[::-1]
         return np.flatnonzero(earliest >= np.arange(len(earliest)))
 
     @cached_property
     def document_starts(self) -> frozenset[int] | None:
-        """Where a recurrence starts afresh, or None if the mask is neither causal nor one of packed documents."""
+        """The tokens at which a recurrent state restarts, or None if the mask is neither causal nor of documents."""
+        if self.window is not None or self.dense is not None:
+            return None
         ends = np.unique(self.end)
-        tokens, later = np.arange(len(self.start)), np.append(ends, FOREVER)
-        packed = (self.start == tokens).all() and (self.end == later[np.searchsorted(ends, tokens, "right")]).all()
-        return frozenset([0, *ends.tolist()]) if packed and self.window is None and self.dense is None else None
+        tokens = np.arange(len(self.start))
+        next_end = np.append(ends, FOREVER)[np.searchsorted(ends, tokens, "right")]
+        is_packed = (self.start == tokens).all() and (self.end == next_end).all()
+        return frozenset([0, *ends.tolist()]) if is_packed else None
 
     def cut_before(self, point: int) -> int:
-        """The last cut at or before `point`."""
+        """Return the last cut at or before `point`."""
         return point if point >= len(self.start) else int(self.cuts[np.searchsorted(self.cuts, point, "right") - 1])
 
     def cut_after(self, point: int) -> int:
-        """The first cut at or after `point`."""
+        """Return the first cut at or after `point`."""
         return point if point >= len(self.start) else int(self.cuts[np.searchsorted(self.cuts, point)])
 
     def departures(self, first_row: int, last_row: int) -> bytes:
-        """How the rows between two cuts depart from causal, given the rows before them. Empty if they do not."""
+        """Describe, for prefix caching's hash, how the rows between two cuts differ from causal ones.
+
+        The description takes the rows before them as known. It is empty if they do not differ.
+        """
         if self.dense is not None:
             return self._dense_digest
         if self.window is None and not len(self.start):
@@ -97,6 +108,7 @@ class Mask:
 
 
 def causal() -> Mask:
+    """Each token sees itself and the tokens before it."""
     return Mask()
 
 
@@ -110,7 +122,7 @@ def window(size: int, sinks: int = 0) -> Mask:
 
 
 def bidirectional(length: int, spans: Sequence[Sequence[int]]) -> Mask:
-    """Causal, and the tokens within each `[begin, end)` all see each other."""
+    """The mask is causal, except that the tokens within each `[begin, end)` all see each other."""
     if len(spans) > (most := max(length, 64)):
         raise MaskError("spans", f"has {len(spans)} entries. The limit for {length} tokens is {most}.")
     start = np.full(length, FOREVER)
@@ -123,7 +135,7 @@ def bidirectional(length: int, spans: Sequence[Sequence[int]]) -> Mask:
 
 
 def documents(length: int, starts: Sequence[int]) -> Mask:
-    """Causal within each document, and nothing across. The first document starts at 0, listed or not."""
+    """Each token sees causally within its own document. The first document starts at 0, listed or not."""
     for index, (previous, begin) in enumerate(pairwise([-1, *starts])):
         if not previous < begin < length:
             raise MaskError(f"starts[{index}]", f"is {begin}, but starts must rise, from 0 to at most {length - 1}.")
@@ -133,11 +145,12 @@ def documents(length: int, starts: Sequence[int]) -> Mask:
 
 
 def rows(start: Sequence[int] | Ints, end: Sequence[int] | Ints) -> Mask:
-    """The 2-vec form itself, over as many tokens as there are entries."""
+    """Build a mask from the 2-vec form itself, over as many tokens as there are entries."""
     length = len(start)
     if len(end) != length:
         raise MaskError("end", f"has {len(end)} entries and start has {length}.")
-    first, last = np.asarray(start), np.asarray(end)
+    first = np.asarray(start)
+    last = np.asarray(end)
     for name, values in (("start", first), ("end", last)):
         if length and values.dtype.kind not in "iu":
             raise MaskError(name, f"holds values of type {values.dtype}, and needs integers.")
@@ -150,7 +163,7 @@ def rows(start: Sequence[int] | Ints, end: Sequence[int] | Ints) -> Mask:
 
 
 def dense(visible: ArrayLike) -> Mask:
-    """Any `[query, key]` or `[head, query, key]` mask. It becomes two vectors if they can say it.
+    """Build a mask from any `[query, key]` or `[head, query, key]` array. It takes the 2-vec form if it can.
 
     It holds true and false, or 1 and 0, or is additive: 0 where a key is visible, and minus infinity where not.
     """

@@ -1,4 +1,4 @@
-"""The small bundles of constants that kernels take beside their tensors."""
+"""The small bundles of tensors and constants that ops take and return, in the legend of `ops.py`."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Shape(NamedTuple):
-    """Under grouped-query attention D is 0, and R, E and V are all a head's width."""
+    """The widths of an attention layer. Under grouped-query attention (GQA), D is 0 and R, E and V are head_dim."""
 
     heads: int  # H
     rank: int  # R
@@ -20,15 +20,15 @@ class Shape(NamedTuple):
 
     @property
     def row_width(self) -> int:
-        """Of the cache."""
+        """The values that one token leaves in the KV cache."""
         return self.groups * (self.rank + self.rope_width)
 
 
 @dataclass(frozen=True)
 class Gate:
-    """How a gate g scales an up-projection u: g * sigmoid(slope * g + cubic * g ** 3) * (u + shift).
+    """A gated activation of a gate g and an up-projection u: g * sigmoid(slope * g + cubic * g ** 3) * (u + shift).
 
-    Before that, g is cut to at most `limit`, and u to within it.
+    First g is clamped to at most `limit`, and u to within plus or minus `limit`.
     """
 
     slope: float = 1.0
@@ -37,8 +37,8 @@ class Gate:
     shift: float = 0.0
 
 
-SILU = Gate()
-GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))  # its tanh form
+SILU = Gate()  # SwiGLU
+GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))  # GeGLU, in its tanh form
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,14 @@ class Matrix:
     values: Tensor  # [N, C] from C inputs to N outputs, or a stack [G, N, C]
     bias: Tensor | None = None  # [N] or [G, N]
     gated: Gate | bool = False  # the rows are gates, then up-projections, for N / 2 outputs. True is `SILU`.
-    opened: bool = False  # though gated, it gives all N sums
+    opened: bool = False  # the activation is left out, so that the GEMM gives all N outputs
 
     @property
     def gate(self) -> Gate | None:
-        return None if self.opened else SILU if self.gated is True else self.gated or None
+        """The activation that follows the GEMM, if any."""
+        if self.opened or not self.gated:
+            return None
+        return SILU if self.gated is True else self.gated
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,6 +63,7 @@ class Matrix:
 
     @property
     def outputs(self) -> int:
+        """The width of the result, after any gate."""
         return self.shape[-2] // (2 if self.gate else 1)
 
 
@@ -74,14 +78,16 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rope:
+    """The tables of a rotary position embedding (RoPE), including the 3-D form (M-RoPE)."""
+
     table: Tensor  # [positions, 2, E / 2] fp32: the cosine, then the sine, of each frequency
     axes: Tensor  # [E / 2] int32: which of a 3-D position's (t, h, w) each frequency reads
-    interleaved: bool  # a pair is two neighbours, not the same place in the two halves
+    interleaved: bool  # whether a pair is two neighbours (GPT-J style), or one value from each half (NeoX style)
 
 
 @dataclass(frozen=True)
 class Router:
-    """How a token chooses its experts. Ties go to the lower index."""
+    """How a MoE layer chooses a token's experts. Ties go to the lower index."""
 
     scoring: Literal["sigmoid", "softmax"]  # a sigmoid group ranks by its two best experts, a softmax group by its best
     top_k: int
@@ -90,7 +96,7 @@ class Router:
     normalize: bool  # the chosen weights sum to 1, before `scale`
     scale: float
     bias: Tensor  # [experts] fp32: added to the scores for the choice, but not to the weights
-    gains: Tensor | None = None  # [experts] fp32: on the weights, after all else
+    gains: Tensor | None = None  # [experts] fp32: multiplies the weights, last of all
 
 
 @dataclass(frozen=True)
@@ -101,18 +107,23 @@ class Decay:
     bias: Tensor  # [H, 1 or D] fp32
 
 
-TAPS, STRIP = 4, 16  # of a convolution; the columns in a strip of a delta rule's state
-UNIT_EPS = 1e-6  # under the root, when a delta rule brings a vector to unit length
+TAPS = 4  # the width of the short convolution
+STRIP = 16  # the columns in a strip of a delta rule's state
+UNIT_EPS = 1e-6  # the epsilon of the L2 norm that a delta rule applies to q and k
 
 
 class Routing(NamedTuple):
+    """The result of `route`: vLLM's `topk_ids` and `topk_weights`."""
+
     experts: Tensor  # [T, top_k] int32, best first
     weights: Tensor  # [T, top_k] fp32
 
 
 class LogProbs(NamedTuple):
+    """The result of `log_softmax`."""
+
     values: Tensor  # [T, vocabulary] fp32; a row with a NaN or +inf logit is all NaN
-    best: Tensor  # [T] int32: the first largest logit
+    best: Tensor  # [T] int32: the argmax, with ties to the lower id
     best_values: Tensor  # [T] fp32: its entry in `values`
 
 
@@ -128,12 +139,12 @@ class Support:
     values: Tensor  # [H, R] bool, on the host
 
 
-SKIPPED, PARTIAL, FULL = 0, 1, 2
+SKIPPED, PARTIAL, FULL = range(3)  # what the mask shows of a tile: none of it, some, or all
 
 
 @dataclass(frozen=True)
 class TileProbe:
-    """Has attention use these tile sizes, and note what it does with each tile.
+    """A probe makes attention use these tile sizes, and record what it does with each tile.
 
     Query tiles are numbered through the batch; key tiles from each sequence's key 0. Under sparse attention a
     query tile is one token, and key tiles walk its list of chosen keys.
@@ -147,38 +158,45 @@ class TileProbe:
     def covering(
         cls, q_lens: tuple[int, ...], kv_lens: tuple[int, ...], q_tile: int, kv_tile: int, device: torch.device
     ) -> "TileProbe":
-        shape = sum(-(-length // q_tile) for length in q_lens), -(-max(kv_lens) // kv_tile), 2
-        return cls(q_tile, kv_tile, torch.zeros(shape, dtype=torch.int32, device=device))
+        """Make a probe with room for every tile of a batch that has these lengths."""
+        num_q_tiles = sum(-(-length // q_tile) for length in q_lens)
+        num_kv_tiles = -(-max(kv_lens) // kv_tile)
+        return cls(q_tile, kv_tile, torch.zeros(num_q_tiles, num_kv_tiles, 2, dtype=torch.int32, device=device))
 
     @property
     def kinds(self) -> Tensor:
+        """Each tile's kind, [query tiles, key tiles]: SKIPPED, PARTIAL or FULL."""
         return self.visits[..., 0]
 
     @property
     def columns(self) -> Tensor:
-        """[query tiles] the key columns that each loaded."""
+        """The key columns that each query tile loaded, [query tiles]."""
         return self.visits[..., 1].sum(dim=1)
 
 
 @dataclass(frozen=True)
 class Seats:
-    """What stays on the device about each running sequence, in the row of its seat. All are int32."""
+    """The pages and mask of each running sequence, kept on the device as in vLLM's `InputBatch`. All are int32.
+
+    A sequence's row, or *seat*, is its `req_index`.
+    """
 
     pages: Tensor  # [seats, M]
     read_only: Tensor  # [seats] the tokens before this one are in shared pages, and are not written again
-    window: Tensor  # [seats] of its own mask
-    sinks: Tensor  # [seats]
+    window: Tensor  # [seats] the sliding window of the request's own mask
+    sinks: Tensor  # [seats] how many first keys stay visible outside that window
     mask_length: Tensor  # [seats] how many of its first keys have their rows in `mask_rows`
     mask_rows: Tensor  # [seats, keys, 2] the (end, start) of the tokens that see each
 
 
-MASS_UNIT = 2.0**40  # a token's weight is cut to a whole number of 1 / MASS_UNIT, so its sums are exact in any order
-POINT_UNIT = 2.0**53
+# The sampler is batch-invariant because it works in integers, whose sums are exact in any order.
+MASS_UNIT = 2.0**40  # a token's mass is its unnormalised probability times this, rounded down
+POINT_UNIT = 2.0**53  # a row's random point is a uniform integer below this
 
 
 @dataclass(frozen=True)
 class Samplers:
-    """How the sequence in each seat chooses its tokens."""
+    """The sampling parameters of each running sequence, by its `req_index` (its seat)."""
 
     temperature: Tensor  # [seats] fp32, as are the next five. 0 is greedy.
     top_p: Tensor
@@ -196,15 +214,16 @@ class Samplers:
 
 @dataclass(frozen=True)
 class Places:
-    """Rows of logits, each of which predicts one token of a sequence. A sequence may have several."""
+    """What the sampler knows about each row of logits. A sequence with draft tokens or prompt logprobs has several."""
 
-    seat: Tensor  # [T] int32, as are the next four
-    length: Tensor  # of the history before that token
+    seat: Tensor  # [T] int32, as are the next four: the `req_index` of the row's sequence
+    length: Tensor  # the length of the history before the token that the row predicts
     given: Tensor  # the token, if it is only to be scored, else -1
-    alternatives: Tensor  # how many of the likeliest tokens to return
+    alternatives: Tensor  # how many top logprobs to return
     grammar: Tensor  # a row of `allowed`, or -1
     point: Tensor  # [T] int64: the draw, below POINT_UNIT
-    allowed: Tensor  # [rows, ceil(N / 32)] int32: a bit for each token, lowest first
+    allowed: Tensor  # [rows, ceil(N / 32)] int32: grammar bitmasks, with a bit for each token, lowest first
 
     def part(self, rows: slice) -> "Places":
+        """Return only these rows."""
         return Places(**{name: tensor if name == "allowed" else tensor[rows] for name, tensor in vars(self).items()})

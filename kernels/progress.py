@@ -1,4 +1,4 @@
-"""What slow work is under way. A command draws it on a terminal, and the server tells its log and its clients."""
+"""Progress of slow work. A command draws it on a terminal, and the server reports it to its log and its clients."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -15,6 +15,7 @@ PROGRESS = Progress(console=_console, transient=True, redirect_stdout=False, dis
 
 @contextmanager
 def doing(label: str, total: float | None = None) -> Iterator[TaskID]:
+    """Show a task for as long as the block runs."""
     task = PROGRESS.add_task(label, total=total)
     try:
         yield task
@@ -23,6 +24,7 @@ def doing(label: str, total: float | None = None) -> Iterator[TaskID]:
 
 
 def tracked(items: Collection[Item], label: str) -> Iterator[Item]:
+    """Yield the items, and show how many are done."""
     with doing(label, len(items)) as task:
         for item in items:
             yield item
@@ -30,7 +32,7 @@ def tracked(items: Collection[Item], label: str) -> Iterator[Item]:
 
 
 def under_way() -> str:
-    """Such as `Warming up: 25%. Compiling attention_kernel.`, or nothing."""
+    """Describe the running tasks, as in `Warming up: 25%. Compiling attention_kernel.`, or return an empty string."""
     return " ".join(
         f"{task.description}: {task.percentage:.0f}%." if task.total else f"{task.description}."
         for task in PROGRESS.tasks

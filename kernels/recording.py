@@ -1,4 +1,7 @@
-"""What the backends that record steps share: when a recording may be replayed, and what may be recorded."""
+"""Record and replay, as the CPU's launch lists and Triton's CUDA graphs share it.
+
+This module decides when a recorded step may be replayed, and stops a step from recording what it could not replay.
+"""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
@@ -19,31 +22,38 @@ Recording = TypeVar("Recording")
 
 
 class Recordings(Generic[Recording]):
-    """A recording owns the tensors that it points at, so it is kept only as long as its function's owner lives."""
+    """An LRU cache of recorded steps, by forward function and batch shape.
+
+    A recording keeps alive the tensors that it points at, so it is dropped with the object whose method it recorded.
+    """
 
     def __init__(self, calls: Counter[str]) -> None:
-        self.calls = calls
+        self.calls = calls  # the backend's counts, to which each replay adds the ops that it recorded
         self.by_owner: WeakKeyDictionary[Any, OrderedDict[Hashable, tuple[Recording, Counter[str]]]]
         self.by_owner = WeakKeyDictionary()
 
     def get(self, forward: Callable[..., Any], batch: Batch, record: Callable[[], Recording], *more: int) -> Recording:
-        """The recording of `forward` for this batch's shape, and any `more` that it depends on."""
+        """Return the recording of `forward` for this batch's shape and for `more`, or make it with `record`."""
         # Kernels read the lengths from the batch's tensors. These are all that their launches depend on.
         shape = len(batch.slots), batch.page_table.shape, batch.page_size, batch.bias is None
         key = getattr(forward, "__func__", None), *shape, batch.moves is None, batch.adapters is None, *more
-        kept = self.by_owner.setdefault(getattr(forward, "__self__", forward), OrderedDict())
-        if key in kept:
-            kept.move_to_end(key)
-            self.calls.update(kept[key][1])
-        else:
-            before = self.calls.copy()
-            kept[key] = record(), self.calls - before
-            if len(kept) > MAX_RECORDINGS:
-                kept.popitem(last=False)
-        return kept[key][0]
+        recordings = self.by_owner.setdefault(getattr(forward, "__self__", forward), OrderedDict())
+        if key in recordings:
+            recordings.move_to_end(key)
+            recording, recorded_calls = recordings[key]
+            self.calls.update(recorded_calls)
+            return recording
+        calls_before = self.calls.copy()
+        recording = record()
+        recordings[key] = recording, self.calls - calls_before
+        if len(recordings) > MAX_RECORDINGS:
+            recordings.popitem(last=False)
+        return recording
 
 
 class _OnlyViews(TorchDispatchMode):
+    """Raises at any torch operation that computes something."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch would import its compiler, which takes seconds
@@ -58,11 +68,11 @@ class _OnlyViews(TorchDispatchMode):
 
 
 def guarded(forward: Callable[[Tensor, Batch], Any], token_ids: Tensor, batch: Batch) -> Any:
-    """Run `forward`, and raise at any torch operation that is not a view."""
+    """Run `forward`, and raise at any torch operation that is not a view or an allocation."""
     with _OnlyViews():
         return forward(token_ids, batch)
 
 
 def unguarded() -> AbstractContextManager[None]:
-    """For a kernel's own launcher, which may build constants."""
+    """Lift that guard for a kernel's own launcher, which may build constants with torch."""
     return torch._C._DisableTorchDispatch()

@@ -12,14 +12,15 @@ PARTIAL = ".partial"  # ends the name of what is still being written, or was whe
 
 @contextmanager
 def staged(target: Path, *, durable: bool = False) -> Iterator[Path]:
-    """A free path beside `target`. What is put there takes that name at the end and, if `durable`, is on the disk."""
+    """Yield a free path beside `target`, and at the end rename it to `target`. If `durable`, fsync its files first."""
     staging = target.with_name(f"{target.name}.{uuid.uuid4().hex}{PARTIAL}")
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield staging
-        for path in filter(Path.is_file, (staging, *staging.rglob("*")) if durable else ()):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+        if durable:
+            for path in filter(Path.is_file, (staging, *staging.rglob("*"))):
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
         staging.replace(target)
     finally:
         shutil.rmtree(staging, ignore_errors=True)

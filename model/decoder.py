@@ -4,13 +4,13 @@ Expanded prefill aside, a pass only calls kernels and takes views, so that `Back
 """
 
 from dataclasses import dataclass, field
-from typing import cast
 
 from torch import Tensor
 
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
-from latentserve.model.adapters.adapting import Adapting, Banks
+from latentserve.kernels.ops import Ops
+from latentserve.model.adapters.adapting import Banks, LoRAInterceptor
 from latentserve.model.layers.embedding import Ends
 from latentserve.model.layers.kv_cache import CacheSize, KVCache, new_cache
 from latentserve.model.layers.layer import DecoderLayer
@@ -37,10 +37,10 @@ class Decoder:
         sizes = CacheSize(pages, window_pages, states), page_size, self.int8_cache
         return tuple(new_cache(self.backend, self.spec, self.part.layers, *sizes))
 
-    def acting(self, adapters: Tensor | None, backend: Backend | None = None) -> Backend:
+    def acting(self, adapters: Tensor | None, backend: Ops | None = None) -> Ops:
         """Its backend, or a wrapper around that, for rows that have these places in its banks."""
         backend = backend or self.backend
-        return backend if adapters is None else cast(Backend, Adapting(backend, self.banks, adapters))
+        return backend if adapters is None else LoRAInterceptor(backend, self.backend.opened, self.banks, adapters)
 
     def forward(
         self, token_ids: Tensor, batch: Batch, cache: KVCache, arriving: HiddenStates | None = None

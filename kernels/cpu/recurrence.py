@@ -63,9 +63,16 @@ def convolve_kernel(a: Arguments, task: int, scratch: int) -> None:
 
 
 def convolve(
-    launch: Launcher, x: Tensor, taps: Tensor, states: Tensor, batch: Batch, bias: Tensor | None, silu: bool
+    launch: Launcher,
+    x: Tensor,
+    taps: Tensor,
+    states: Tensor,
+    batch: Batch,
+    bias: Tensor | None,
+    silu: bool,
+    out: Tensor,
 ) -> Tensor:
-    out, parts = launch.empty(*x.shape, dtype=x.dtype), -(-x.shape[1] // CHANNELS)
+    parts = -(-x.shape[1] // CHANNELS)
     operands = {"x": x, "taps": taps, "bias": optional(bias), "states": states, "out": out, "silu": silu}
     places = {"cu_seqlens_q": batch.cu_seqlens_q, "moves": batch.moves, "width": x.shape[1], "parts": parts}
     launch(convolve_kernel, len(batch.q_lens) * parts, TAPS * CHANNELS, **operands, **places)
@@ -156,8 +163,9 @@ def delta_rule(
     decay: Decay,
     states: Tensor,
     batch: Batch,
+    out: Tensor,
 ) -> Tensor:
-    (_, heads, width), depth, out = v.shape, q.shape[2], launch.empty(*v.shape, dtype=q.dtype)
+    (_, heads, width), depth = v.shape, q.shape[2]
     pitch, state_size = depth + -depth % LANES, math.prod(states.shape[2:])
     scratch = Regions(factors=BLOCK * 4 * pitch, working=state_size)
     operands = {"q": q, "k": k, "v": v, "forget": forget, "write": write, "states": states, "out": out, **vars(decay)}

@@ -112,8 +112,8 @@ def log_softmax_kernel(a: Arguments, token: int, scratch: int) -> None:
     a.best_values[token] = out[best]
 
 
-def log_softmax(launch: Launcher, logits: Tensor, out: Tensor) -> LogProbs:
-    best, best_values = launch.empty(len(logits), dtype=torch.int32), launch.empty(len(logits))
+def log_softmax(launch: Launcher, logits: Tensor, result: LogProbs) -> LogProbs:
+    out, best, best_values = result
     launch(
         log_softmax_kernel,
         len(logits),
@@ -139,10 +139,10 @@ def bias_kernel(a: Arguments, program: int, scratch: int) -> None:
                 out[key] = np.float32(0) if visible[key * a.key_stride] else a.hidden
 
 
-def mask_to_bias(launch: Launcher, visible: Tensor, dtype: torch.dtype, max_programs: int) -> Tensor:
+def mask_to_bias(launch: Launcher, visible: Tensor, dtype: torch.dtype, max_programs: int, out: Tensor) -> Tensor:
     """visible [B, H, Tq, Tk], with any strides."""
     batch, heads, queries, keys = visible.shape
-    out, lines = launch.empty(*visible.shape, dtype=dtype), batch * heads * queries
+    lines = batch * heads * queries
     programs = min(lines, max_programs)
     launch(
         bias_kernel,

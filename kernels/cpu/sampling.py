@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from latentserve.kernels.cpu.ranking import DIGITS, Cut, find_cut, is_kept, shortlist
@@ -146,10 +145,9 @@ def sample_kernel(a: Arguments, r: int, address: int) -> None:
 
 
 def sample(
-    launch: Launcher, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int
+    launch: Launcher, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int, out: Tensor
 ) -> Tensor:
     rows, width = logits.shape
-    out = launch.empty(rows, 1 + most, 2, dtype=torch.int32)
     scratch = Regions(candidates=width, masses=2 * width, bins=2 * DIGITS)
     launch(
         sample_kernel,

@@ -1,4 +1,4 @@
-"""Attention in plain torch, one sequence at a time."""
+"""Reference kernels for attention, its masks and the KV cache, one sequence at a time."""
 
 import math
 from collections.abc import Iterator
@@ -6,14 +6,19 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from latentserve.kernels.batch import HIDDEN, Batch
-from latentserve.kernels.operands import FULL, PARTIAL, TileProbe
+from latentserve.kernels.batch import HIDDEN, Batch, broadcast_mask, filter_value
+from latentserve.kernels.caches import PagedCache, read_rows, write_rows
+from latentserve.kernels.dispatch import implements
+from latentserve.kernels.masks import FOREVER
+from latentserve.kernels.operands import FULL, PARTIAL, Norm, Rope, Seats, Support, TileProbe
+from latentserve.kernels.ops import Ops
+from latentserve.kernels.reference.elementwise import normed, rotated, wide
 
 ROWS_AT_ONCE = 256  # bounds the [H, rows, keys] scores
 
 
 def sequence_bias(batch: Batch, index: int, heads: int) -> Tensor:
-    """[H, Tq, Tk] the bias of one sequence: zeros if it has none."""
+    """Return one sequence's bias, [H, Tq, Tk]. It is zeros if the sequence has none."""
     shape = heads, batch.q_lens[index], batch.kv_lens[index]
     if batch.bias is None or batch.bias.layout[index, 0] < 0:
         return torch.zeros((), device=batch.slots.device).expand(shape)
@@ -21,63 +26,23 @@ def sequence_bias(batch: Batch, index: int, heads: int) -> Tensor:
     return batch.bias.values[offset:].as_strided(shape, (head_stride, shape[2], 1))
 
 
-def row_numbers(rows: slice, like: Tensor) -> Tensor:
-    return torch.arange(rows.start, rows.stop, device=like.device)
-
-
 def sees(rows: slice, visible_rows: Tensor) -> Tensor:
-    """[rows, keys] the 2-vec mask written out."""
+    """Write out the 2-vec mask for these rows, as booleans [rows, keys]."""
     end, start = visible_rows.unbind(-1)
-    row = row_numbers(rows, visible_rows)[:, None]
+    row = torch.arange(rows.start, rows.stop, device=visible_rows.device)[:, None]
     return (start <= row) & (row < end)
 
 
-def tiles(span: slice, size: int) -> Iterator[slice]:
+def _tiles(span: slice, size: int) -> Iterator[slice]:
     return (slice(first, min(first + size, span.stop)) for first in range(span.start, span.stop, size))
 
 
-def attend(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    batch: Batch,
-    scale: float,
-    window: int | None,
-    indices: Tensor | None,
-    probe: TileProbe | None,
-    clamp: bool,
-) -> tuple[Tensor, Tensor]:
-    """queries [T, H, W], keys [K, G, W], values [K, G, V] -> [T, H, V], and the log-sum-exp [T, H]."""
-    tokens, heads, _ = queries.shape
-    out, lse = queries.new_empty(tokens, heads, values.shape[-1]), queries.new_empty(tokens, heads)
-    q_tile = 1 if indices is not None else probe.q_tile if probe else ROWS_AT_ONCE
-    tile_number = 0
-    for index, (all_rows, all_keys) in enumerate(batch.spans()):
-        visible_rows, biases = batch.visible_rows[window][all_keys], sequence_bias(batch, index, heads)
-        for rows in tiles(all_rows, q_tile):
-            read = torch.arange(len(visible_rows), device=keys.device) if indices is None else indices[rows.start]
-            read = read[read >= 0].long()
-            if probe:
-                read = read[visit_tiles(rows, visible_rows[read], probe.kv_tile, probe.visits[tile_number], clamp)]
-            bias = biases[:, rows.start - all_rows.start : rows.stop - all_rows.start, read]
-            by_group = queries[rows].unflatten(1, (keys.shape[1], -1))
-            scores = torch.einsum("tghw,kgw->ghtk", by_group, keys[all_keys][read]).flatten(0, 1) * scale + bias
-            scores = scores.masked_fill(~sees(rows, visible_rows[read]) | (bias <= HIDDEN), -math.inf)
-            totals = scores.logsumexp(dim=-1, keepdim=True)
-            weights = (scores - totals.masked_fill(totals == -math.inf, 0)).exp()
-            weights = weights.unflatten(0, (values.shape[1], -1))
-            out[rows] = torch.einsum("ghtk,kgv->tghv", weights, values[all_keys][read]).flatten(1, 2)
-            lse[rows] = totals[..., 0].T
-            tile_number += 1
-    return out, lse
-
-
-def visit_tiles(rows: slice, visible_rows: Tensor, kv_tile: int, visits: Tensor, clamp: bool) -> Tensor:
-    """[keys] bool: the keys that a query tile loads, after skipping and the clamp. Notes each tile in `visits`."""
+def _visit_tiles(rows: slice, visible_rows: Tensor, kv_tile: int, visits: Tensor, clamp: bool) -> Tensor:
+    """Return which keys a query tile loads after tile skipping and the causal clamp, and note each tile in `visits`."""
     seen = sees(rows, visible_rows).any(dim=0).nonzero()
     limit = int(seen[-1]) + 1 if len(seen) else 0
     loaded = torch.zeros(len(visible_rows), dtype=torch.bool, device=visible_rows.device)
-    for number, tile in enumerate(tiles(slice(0, len(visible_rows)), kv_tile)):
+    for number, tile in enumerate(_tiles(slice(0, len(visible_rows)), kv_tile)):
         end, start = visible_rows[tile].unbind(-1)
         if clamp and (tile.start >= limit or rows.start >= end.max() or rows.stop <= start.min()):
             continue
@@ -88,18 +53,155 @@ def visit_tiles(rows: slice, visible_rows: Tensor, kv_tile: int, visits: Tensor,
     return loaded
 
 
+def _attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    indices: Tensor | None,
+    probe: TileProbe | None,
+    clamp: bool,
+) -> tuple[Tensor, Tensor]:
+    """Attend with queries [T, H, W], keys [K, G, W] and values [K, G, V]. Returns [T, H, V], and the lse [T, H]."""
+    tokens, heads, _ = queries.shape
+    groups = keys.shape[1]
+    out = queries.new_empty(tokens, heads, values.shape[-1])
+    lse = queries.new_empty(tokens, heads)
+    q_tile = probe.q_tile if probe else ROWS_AT_ONCE
+    if indices is not None:
+        q_tile = 1
+    tile_number = 0
+    for index, (all_rows, all_keys) in enumerate(batch.spans()):
+        visible_rows = batch.visible_rows[window][all_keys]
+        biases = sequence_bias(batch, index, heads)
+        for rows in _tiles(all_rows, q_tile):
+            read = torch.arange(len(visible_rows), device=keys.device) if indices is None else indices[rows.start]
+            read = read[read >= 0].long()
+            if probe:
+                read = read[_visit_tiles(rows, visible_rows[read], probe.kv_tile, probe.visits[tile_number], clamp)]
+            bias = biases[:, rows.start - all_rows.start : rows.stop - all_rows.start, read]
+            by_group = queries[rows].unflatten(1, (groups, -1))
+            scores = torch.einsum("tghw,kgw->ghtk", by_group, keys[all_keys][read]).flatten(0, 1) * scale + bias
+            scores = scores.masked_fill(~sees(rows, visible_rows[read]) | (bias <= HIDDEN), -math.inf)
+            row_lse = scores.logsumexp(dim=-1, keepdim=True)
+            probs = (scores - row_lse.masked_fill(row_lse == -math.inf, 0)).exp().unflatten(0, (groups, -1))
+            out[rows] = torch.einsum("ghtk,kgv->tghv", probs, values[all_keys][read]).flatten(1, 2)
+            lse[rows] = row_lse[..., 0].T
+            tile_number += 1
+    return out, lse
+
+
+@implements(Ops.attend_grouped)
+def attend_grouped(
+    q_latent: Tensor | None,
+    q_rope: Tensor,
+    cache: PagedCache,
+    batch: Batch,
+    scale: float,
+    groups: int,
+    window: int | None,
+    indices: Tensor | None,
+    support: Support | None,
+    sink_logits: Tensor | None,
+    lse: Tensor | None,
+    probe: TileProbe | None,
+    clamp: bool,
+    out: Tensor,
+) -> None:
+    queries = wide(q_rope if q_latent is None else torch.cat([q_latent, q_rope], dim=-1))
+    rows = read_rows(cache, batch.key_slots()).unflatten(1, (groups, -1)).to(queries.dtype)
+    keys = rows[..., -queries.shape[-1] :]
+    values = rows[..., : -q_rope.shape[-1]]
+    result, row_lse = _attend(queries, keys, values, batch, scale, window, indices, probe, clamp)
+    if sink_logits is not None:
+        result = result * torch.sigmoid(row_lse - sink_logits)[..., None]
+        row_lse = row_lse.logaddexp(sink_logits)
+    if lse is not None:
+        lse.copy_(row_lse)
+    out.copy_(result)
+
+
+@implements(Ops.attend_expanded)
+def attend_expanded(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    lse: Tensor | None,
+    probe: TileProbe | None,
+    clamp: bool,
+    out: Tensor,
+) -> None:
+    queries = wide(queries)
+    result, row_lse = _attend(queries, keys.to(queries), values.to(queries), batch, scale, window, None, probe, clamp)
+    if lse is not None:
+        lse.copy_(row_lse)
+    out.copy_(result)
+
+
+@implements(Ops.select_keys)
 def select_keys(
-    queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, top_k: int, window: int | None
-) -> Tensor:
-    """queries [T, Hi, Di], head_weights [T, Hi], keys [K, Di] -> [T, top_k]."""
-    tokens, heads, width = queries.shape
-    chosen = torch.full((tokens, top_k), -1, dtype=torch.int32, device=queries.device)
-    for index, (rows, own_keys) in enumerate(batch.spans()):
-        visible = sees(rows, batch.visible_rows[window][own_keys]) & (sequence_bias(batch, index, 1)[0] > HIDDEN)
+    queries: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, top_k: int, window: int | None, out: Tensor
+) -> None:
+    _, heads, width = queries.shape
+    queries = wide(queries)
+    head_weights = head_weights.to(queries)
+    keys = cache.flatten(0, 1)[batch.key_slots()].to(queries)
+    out.fill_(-1)
+    for index, (rows, all_keys) in enumerate(batch.spans()):
+        visible = sees(rows, batch.visible_rows[window][all_keys]) & (sequence_bias(batch, index, 1)[0] > HIDDEN)
         for row, seen in zip(range(rows.start, rows.stop), visible, strict=True):
             candidates = seen.nonzero()[:, 0]
-            by_head = (queries[row] @ keys[own_keys][candidates].T * width**-0.5).relu()
+            by_head = (queries[row] @ keys[all_keys][candidates].T * width**-0.5).relu()
             scores = head_weights[row] * heads**-0.5 @ by_head
             best = candidates[scores.argsort(descending=True, stable=True)[:top_k]]
-            chosen[row, : len(best)] = best.sort().values
-    return chosen
+            out[row, : len(best)] = best.sort().values
+
+
+@implements(Ops.mask_to_bias)
+def mask_to_bias(
+    visible: Tensor, shape: tuple[int, int, int, int], dtype: torch.dtype, max_programs: int, out: Tensor
+) -> None:
+    out.zero_().masked_fill_(~broadcast_mask(visible, shape), filter_value(dtype))
+
+
+@implements(Ops.scatter)
+def scatter(rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
+    written = slots >= 0
+    write_rows(rows[written], slots[written], cache)
+
+
+@implements(Ops.write_cache)
+def write_cache(kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
+    latent, k_rope = wide(kv).tensor_split([len(norm.weight)], dim=-1)
+    k_rope = rotated(k_rope[:, None], rope, positions)[:, 0]
+    scatter(torch.cat([normed(latent, norm), k_rope], dim=-1), slots, cache)
+
+
+@implements(Ops.lay_out)
+def lay_out(seats: Seats, seated: Tensor, batch: Batch) -> None:
+    page_size = batch.page_size
+    for index, (req_index, (rows, keys)) in enumerate(zip(seated.tolist(), batch.spans(), strict=True)):
+        kv_len = batch.kv_lens[index]
+        num_computed_tokens = kv_len - batch.q_lens[index]
+        pages = seats.pages[req_index]
+        num_pages = -(-kv_len // page_size)
+        batch.page_table[index, :num_pages] = pages[:num_pages]
+
+        tokens = torch.arange(num_computed_tokens, kv_len, device=seated.device)  # negative in a padding sequence
+        slots = pages[tokens.clamp(min=0) // page_size].long() * page_size + tokens % page_size
+        batch.slots[rows] = slots.masked_fill(tokens < seats.read_only[req_index], -1)
+
+        key = torch.arange(kv_len, device=seated.device)
+        window_end = torch.where(key < seats.sinks[req_index], FOREVER, key + seats.window[req_index])
+        bounds = torch.stack([window_end, key], dim=1)
+        mask_length = min(int(seats.mask_length[req_index]), kv_len)
+        bounds[:mask_length] = seats.mask_rows[req_index, :mask_length]
+        for window, visible_rows in batch.visible_rows.items():
+            end = bounds[:, 0].minimum(key + (window or FOREVER))
+            in_this_step = torch.stack([end, bounds[:, 1]], dim=1).clamp(num_computed_tokens, kv_len)
+            visible_rows[keys] = in_this_step + rows.stop - kv_len

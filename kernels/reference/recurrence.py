@@ -1,4 +1,4 @@
-"""The short convolution and the gated delta rule, a token at a time in plain torch."""
+"""Reference kernels for recurrent layers: the short convolution and the gated delta rule, a token at a time."""
 
 from collections.abc import Callable
 
@@ -7,46 +7,77 @@ from torch import Tensor
 from torch.nn import functional
 
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import STRIP, UNIT_EPS, Decay
+from latentserve.kernels.ops import Ops
+from latentserve.kernels.reference.elementwise import wide
 from latentserve.kernels.state_indices import NONE, ZEROS
 
 
-def _walk(batch: Batch, states: Tensor, out: Tensor, step: Callable[[int, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
-    """`step` takes a token and the state before it, and gives its result and the state after it."""
+def _scan(batch: Batch, states: Tensor, like: Tensor, step: Callable[[int, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+    """Run a recurrence by the batch's state indices, and return results of the shape and type of `like`.
+
+    `step` takes a token and the state before it, and returns the token's result and the state after it.
+    """
     assert batch.moves is not None
+    results = like.new_zeros(like.shape)
     for rows, _ in batch.spans():
         state = None
         for token, (read, *writes) in enumerate(batch.moves[rows].tolist(), rows.start):
-            if read != NONE:
-                state = out.new_zeros(states.shape[1:]) if read == ZEROS else states[read].to(out.dtype, copy=True)
+            if read == ZEROS:
+                state = like.new_zeros(states.shape[1:])
+            elif read != NONE:
+                state = states[read].to(like.dtype, copy=True)
             if state is not None:
-                out[token], state = step(token, state)
-                for slot in set(writes) - {NONE}:
-                    states[slot] = state.detach()
-    return out
+                results[token], state = step(token, state)
+                for index in set(writes) - {NONE}:
+                    states[index] = state.detach()
+    return results
 
 
-def convolve(x: Tensor, taps: Tensor, states: Tensor, batch: Batch, bias: Tensor | None, silu: bool) -> Tensor:
+@implements(Ops.convolve)
+def convolve(
+    x: Tensor, taps: Tensor, states: Tensor, batch: Batch, bias: Tensor | None, silu: bool, out: Tensor
+) -> None:
+    x = wide(x)
+
     def step(token: int, earlier: Tensor) -> tuple[Tensor, Tensor]:
         latest = torch.cat([earlier, x[token, None]])
         y = (latest * taps).sum(dim=0) + (0 if bias is None else bias)
         return functional.silu(y) if silu else y, latest[1:]
 
-    return _walk(batch, states, torch.zeros_like(x), step)
+    out.copy_(_scan(batch, states, x, step))
 
 
+def _l2_normed(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + UNIT_EPS).rsqrt()
+
+
+@implements(Ops.delta_rule)
 def delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, decay: Decay, states: Tensor, batch: Batch
-) -> Tensor:
-    width, each = v.shape[2], v.shape[1] // q.shape[1]
-    q, k = ((x * (x.square().sum(-1, keepdim=True) + UNIT_EPS).rsqrt()).repeat_interleave(each, dim=1) for x in (q, k))
-    kept = torch.exp(-decay.rates[:, None] * functional.softplus(forget + decay.bias))
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    forget: Tensor,
+    write: Tensor,
+    decay: Decay,
+    states: Tensor,
+    batch: Batch,
+    out: Tensor,
+) -> None:
+    _, heads, value_width = v.shape
+    heads_per_group = heads // q.shape[1]
+    q = _l2_normed(wide(q)).repeat_interleave(heads_per_group, dim=1)
+    k = _l2_normed(wide(k)).repeat_interleave(heads_per_group, dim=1)
+    v = wide(v)
+    alpha = torch.exp(-decay.rates[:, None] * functional.softplus(wide(forget) + decay.bias))
+    beta = wide(write).sigmoid()
 
     def step(token: int, strips: Tensor) -> tuple[Tensor, Tensor]:
-        matrix = strips.transpose(1, 2).flatten(2)[..., :width] * kept[token, :, :, None]
-        news = write[token, :, None].sigmoid() * (v[token] - torch.einsum("hd,hdv->hv", k[token], matrix))
-        matrix = matrix + k[token, :, :, None] * news[:, None]
-        strips = functional.pad(matrix, (0, -width % STRIP)).unflatten(2, (-1, STRIP)).transpose(1, 2)
+        matrix = strips.transpose(1, 2).flatten(2)[..., :value_width] * alpha[token, :, :, None]
+        delta = beta[token, :, None] * (v[token] - torch.einsum("hd,hdv->hv", k[token], matrix))
+        matrix = matrix + k[token, :, :, None] * delta[:, None]
+        strips = functional.pad(matrix, (0, -value_width % STRIP)).unflatten(2, (-1, STRIP)).transpose(1, 2)
         return torch.einsum("hd,hdv->hv", q[token], matrix) * q.shape[2] ** -0.5, strips
 
-    return _walk(batch, states, v.new_zeros(v.shape), step)
+    out.copy_(_scan(batch, states, v, step))

@@ -5,8 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels import masks
-from latentserve.kernels.batch import Batch, filter_value
+from latentserve.kernels.batch import Batch, broadcast_mask, filter_value
+from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import Seats
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, kernel
 from latentserve.kernels.triton.runtime.numerics import round_to
 from latentserve.kernels.triton.runtime.policy import LIST_CONFIG
@@ -64,16 +66,17 @@ def lay_out_kernel(
     tl.store(bounds + 1, tl.maximum(first_row, tl.minimum(start + to_row, end_row)).to(tl.int32), mask=key_mask)
 
 
-def lay_out(launch: Launcher, requests: Seats, req_indices: Tensor, batch: Batch) -> None:
+@implements(Ops.lay_out)
+def lay_out(launch: Launcher, seats: Seats, seated: Tensor, batch: Batch) -> None:
     for window, visible_rows in batch.visible_rows.items():
         launch(
             lay_out_kernel,
-            (len(req_indices), cdiv(max(*batch.kv_lens, *batch.q_lens), LIST_CONFIG.block_n)),
+            (len(seated), cdiv(max(*batch.kv_lens, *batch.q_lens), LIST_CONFIG.block_n)),
             LIST_CONFIG,
-            **vars(requests),
-            pages_stride=requests.pages.stride(0),
-            mask_rows_stride=requests.mask_rows.stride(0),
-            req_indices=req_indices,
+            **vars(seats),
+            pages_stride=seats.pages.stride(0),
+            mask_rows_stride=seats.mask_rows.stride(0),
+            req_indices=seated,
             cu_seqlens_q=batch.cu_seqlens_q,
             cu_seqlens_k=batch.cu_seqlens_k,
             page_table=batch.page_table,
@@ -116,8 +119,16 @@ def mask_to_bias_kernel(
         first += tl.num_programs(0).to(tl.int64) * BLOCK
 
 
-def mask_to_bias(launch: Launcher, visible: Tensor, out: Tensor, max_programs: int) -> Tensor:
-    """Turn a boolean mask into a bias. visible [B, H, Tq, Tk] has a stride of 0 on each axis that is broadcast."""
+@implements(Ops.mask_to_bias)
+def mask_to_bias(
+    launch: Launcher,
+    visible: Tensor,
+    shape: tuple[int, int, int, int],
+    dtype: torch.dtype,
+    max_programs: int,
+    out: Tensor,
+) -> None:
+    visible = broadcast_mask(visible, shape)  # with a stride of 0 on each axis that is broadcast
     batch_stride, head_stride, query_stride, key_stride = visible.stride()
     _, num_heads, num_queries, num_keys = out.shape
     launch(
@@ -137,4 +148,3 @@ def mask_to_bias(launch: Launcher, visible: Tensor, out: Tensor, max_programs: i
         FILTER=filter_value(out.dtype),
         BLOCK=LIST_CONFIG.block_n,
     )
-    return out

@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import Gate
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, kernel, row_arguments
 from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, to_float32
 from latentserve.kernels.triton.runtime.policy import row_config
@@ -117,3 +119,33 @@ def apply(
         BLOCK_N=config.block_n,
     )
     return out
+
+
+@implements(Ops.scale)
+def scale(launch: Launcher, x: Tensor, factor: float, residual: Tensor | None, out: Tensor) -> None:
+    apply(launch, x, out, factor=factor, residual=residual)
+
+
+@implements(Ops.gate)
+def gate(launch: Launcher, x: Tensor, up: Tensor, gate: Gate, out: Tensor) -> None:
+    apply(launch, x, out, gate=gate, up=up)
+
+
+@implements(Ops.gelu)
+def gelu(launch: Launcher, x: Tensor, out: Tensor) -> None:
+    apply(launch, x, out, gelu=True)
+
+
+@implements(Ops.modulate)
+def modulate(launch: Launcher, x: Tensor, by: Tensor, sigmoid: bool, out: Tensor) -> None:
+    apply(launch, x, out, by=by, sigmoid=sigmoid)
+
+
+@implements(Ops.cap)
+def cap(launch: Launcher, x: Tensor, limit: float, out: Tensor) -> None:
+    apply(launch, x, out, limit=limit)
+
+
+@implements(Ops.scale_by_position)
+def scale_by_position(launch: Launcher, x: Tensor, gains: Tensor, period: int, positions: Tensor, out: Tensor) -> None:
+    apply(launch, x, out, gains=gains, period=period, positions=positions)

@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import Matrix, Norm
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton import quantization
 from latentserve.kernels.triton.elementwise import gated_activation
 from latentserve.kernels.triton.norm import apply_norm, norm_arguments, normalise, row_statistics
@@ -251,9 +253,10 @@ def add_splits_kernel(
     add_residual_and_store(y, tokens, row_mask, outputs, residual_ptr, RESIDUAL_STRIDE, out_ptr, OUT_STRIDE, N)
 
 
+@implements(Ops.linear)
 def linear(
     launch: Launcher, x: Tensor, weight: Matrix, norm: Norm | None, residual: Tensor | None, out: Tensor
-) -> Tensor:
+) -> None:
     num_tokens, inputs = x.shape
     outputs = weight.outputs
     if norm and inputs > policy.MAX_FUSED_NORM_WIDTH:
@@ -288,7 +291,6 @@ def linear(
         config = policy.row_config(outputs)
         grid = cdiv(num_tokens, config.block_m), cdiv(outputs, config.block_n), 1
         launch(add_splits_kernel, grid, config, **epilogue, N=outputs, BLOCK_M=config.block_m, BLOCK_N=config.block_n)
-    return out
 
 
 # The THD and HTR projections
@@ -366,16 +368,17 @@ def embed_kernel(
     store_rows(out_ptr + tokens * OUT_STRIDE, row_mask, input_channels(table_ptr, columns, C, LAYOUT), C, values)
 
 
-def embed(launch: Launcher, token_ids: Tensor, table: Matrix, out: Tensor) -> Tensor:
+@implements(Ops.embed)
+def embed(launch: Launcher, token_ids: Tensor, weight: Matrix, out: Tensor) -> None:
     num_tokens, width = out.shape
-    layout = layout_of(table)
+    layout = layout_of(weight)
     config = policy.TileConfig(policy.MIN_TILE, quantization.BLOCK_K.value) if layout else policy.row_config(width)
     launch(
         embed_kernel,
         (cdiv(num_tokens, config.block_m), cdiv(width, config.block_n)),
         config,
         token_ids=token_ids,
-        table_ptr=table.values,
+        table_ptr=weight.values,
         **row_arguments("out", out),
         num_tokens=num_tokens,
         C=width,
@@ -383,4 +386,13 @@ def embed(launch: Launcher, token_ids: Tensor, table: Matrix, out: Tensor) -> Te
         BLOCK_N=config.block_n,
         LAYOUT=layout,
     )
-    return out
+
+
+@implements(Ops.project_k_thd)
+def project_k_thd(launch: Launcher, q_nope: Tensor, w_k: Matrix, out: Tensor) -> None:
+    project(launch, q_nope, w_k, out)
+
+
+@implements(Ops.project_v_htr)
+def project_v_htr(launch: Launcher, mixed: Tensor, w_v: Matrix, out: Tensor) -> None:
+    project(launch, mixed, w_v, out)

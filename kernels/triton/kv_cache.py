@@ -8,7 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.caches import HEADROOM, Int8Cache, PagedCache
+from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import Norm, Rope
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.norm import norm_arguments, norm_rows
 from latentserve.kernels.triton.rope import rope_arguments, rotate_rows
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, contiguous_cache, kernel, row_arguments
@@ -67,6 +69,7 @@ def scatter_int8_kernel(
     tl.store(scales_ptr + slot * 2 * G + tl.program_id(1), scale, mask=slot >= 0)
 
 
+@implements(Ops.scatter)
 def scatter(launch: Launcher, rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
     if isinstance(cache, Int8Cache):
         _scatter_int8(launch, rows, slots, cache)
@@ -138,6 +141,7 @@ def write_cache_kernel(
     rotate_rows(kv_rows + R, cache_rows + R, row_mask, position_ptrs, table_ptr, axes_ptr, INTERLEAVED, E, PAIRS)
 
 
+@implements(Ops.write_cache)
 def write_cache(
     launch: Launcher, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor
 ) -> None:

@@ -9,7 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels import low_rank as layout
+from latentserve.kernels.dispatch import implements
 from latentserve.kernels.low_rank import Bank
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, kernel
 from latentserve.kernels.triton.runtime.policy import LIST_CONFIG, WARP, TileConfig
 
@@ -96,7 +98,7 @@ def low_rank_up_kernel(
     tl.store(out_ptrs, tl.load(out_ptrs, mask=outputs < width) + acc, mask=outputs < width)
 
 
-def low_rank(
+def add_lora(
     launch: Launcher, x: Tensor, bank: Bank, lora_indices: Tensor, out: Tensor, experts: Tensor | None = None
 ) -> Tensor:
     """Add each row's LoRA term to `out`. For an MoE layer, `experts` [T, top_k] names each row's expert."""
@@ -133,3 +135,8 @@ def low_rank(
         width=outputs,
     )
     return out
+
+
+@implements(Ops.low_rank)
+def low_rank(launch: Launcher, x: Tensor, bank: Bank, adapters: Tensor, total: Tensor) -> None:
+    add_lora(launch, x, bank, adapters, total)

@@ -12,11 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.kernels.dispatch import implements
 from latentserve.kernels.low_rank import ExpertBanks
 from latentserve.kernels.operands import Matrix, Router, Routing
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton import elementwise
 from latentserve.kernels.triton.gemm import gemm_tile, plan_gemm
-from latentserve.kernels.triton.lora import low_rank
+from latentserve.kernels.triton.lora import add_lora
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, kernel, row_arguments
 from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, to_float32
 from latentserve.kernels.triton.runtime.policy import LIST_CONFIG, padded, router_config, row_config
@@ -93,11 +95,11 @@ def route_kernel(
     tl.store(weights_ptr + token * TOP_K + ranks, weights * scale * gains, mask=ranks < TOP_K)
 
 
-def route(launch: Launcher, logits: Tensor, router: Router) -> Routing:
+@implements(Ops.route)
+def route(launch: Launcher, logits: Tensor, router: Router, out: Routing) -> None:
     num_tokens, num_experts = logits.shape
     group_size = num_experts // router.groups
-    experts = logits.new_empty((num_tokens, router.top_k), dtype=torch.int32)
-    weights = logits.new_empty(num_tokens, router.top_k)
+    experts, weights = out
     config = router_config(router.groups, group_size)
     launch(
         route_kernel,
@@ -119,7 +121,6 @@ def route(launch: Launcher, logits: Tensor, router: Router) -> Routing:
         BLOCK_N=config.block_n,
         PADDED_TOP_K=padded(router.top_k),
     )
-    return Routing(experts, weights)
 
 
 # The experts
@@ -250,7 +251,8 @@ def _grouped_gemm(
     return out
 
 
-def run_experts(
+@implements(Ops.experts)
+def experts(
     launch: Launcher,
     x: Tensor,
     routing: Routing,
@@ -258,10 +260,10 @@ def run_experts(
     down: Matrix,
     residual: Tensor | None,
     banks: ExpertBanks | None,
-    counts: Tensor,
+    rows_run: Tensor | None,
     out: Tensor,
-) -> Tensor:
-    """Run `Backend.experts`. `counts` [experts] receives the number of assignments that each expert has."""
+) -> None:
+    counts = x.new_empty(len(down.values), dtype=torch.int32) if rows_run is None else rows_run
     num_tokens, width = out.shape
     topk_ids = routing.experts.contiguous()
     top_k = topk_ids.shape[1]
@@ -283,13 +285,13 @@ def run_experts(
     hidden = _grouped_gemm(launch, x, top_k, first_weight, sorted_assignments, counts, hidden_dtype)
     if banks and banks.gate_up:
         repeated = x[:, None].expand(-1, top_k, -1)
-        low_rank(launch, repeated, banks.gate_up, banks.adapters, hidden.unflatten(0, topk_ids.shape), topk_ids)
+        add_lora(launch, repeated, banks.gate_up, banks.adapters, hidden.unflatten(0, topk_ids.shape), topk_ids)
         hidden, up = hidden.chunk(2, dim=1)
         elementwise.apply(launch, hidden, hidden, gate=gate_up.gate, up=up)
     results = _grouped_gemm(launch, hidden, 1, down, sorted_assignments, counts, torch.float32)
     if banks and banks.down:
         by_token = hidden.unflatten(0, topk_ids.shape)
-        low_rank(launch, by_token, banks.down, banks.adapters, results.unflatten(0, topk_ids.shape), topk_ids)
+        add_lora(launch, by_token, banks.down, banks.adapters, results.unflatten(0, topk_ids.shape), topk_ids)
 
     config = row_config(width)
     launch(
@@ -306,4 +308,3 @@ def run_experts(
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
     )
-    return out

@@ -6,7 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import Norm
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, kernel, row_arguments
 from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, to_float32
 from latentserve.kernels.triton.runtime.policy import row_config
@@ -126,3 +128,8 @@ def apply_norm(launch: Launcher, x: Tensor, norm: Norm, out: Tensor) -> Tensor:
         BLOCK_N=config.block_n,
     )
     return out
+
+
+@implements(Ops.norm)
+def norm(launch: Launcher, x: Tensor, norm: Norm, out: Tensor) -> None:
+    apply_norm(launch, x, norm, out)

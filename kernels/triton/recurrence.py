@@ -10,7 +10,9 @@ from torch import Tensor
 
 from latentserve.kernels import operands
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import Decay
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.state_indices import NONE
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, kernel, row_arguments
 from latentserve.kernels.triton.runtime.numerics import round_to, to_float32
@@ -93,10 +95,17 @@ def convolve_kernel(
         write_state(one_back, states + 2 * C, indices, 3 * C, mask)
 
 
+@implements(Ops.convolve)
 def convolve(
-    launch: Launcher, x: Tensor, taps: Tensor, states: Tensor, batch: Batch, bias: Tensor | None, silu: bool
-) -> Tensor:
-    out = x.new_empty(x.shape)
+    launch: Launcher,
+    x: Tensor,
+    taps: Tensor,
+    states: Tensor,
+    batch: Batch,
+    bias: Tensor | None,
+    silu: bool,
+    out: Tensor,
+) -> None:
     channels = x.shape[1]
     launch(
         convolve_kernel,
@@ -113,7 +122,6 @@ def convolve(
         C=channels,
         BLOCK_N=CONVOLUTION_CONFIG.block_n,
     )
-    return out
 
 
 @triton.jit
@@ -191,6 +199,7 @@ def delta_rule_kernel(
         write_state(state, states, indices, STATE_SIZE, mask[:, None])
 
 
+@implements(Ops.delta_rule)
 def delta_rule(
     launch: Launcher,
     q: Tensor,
@@ -201,11 +210,11 @@ def delta_rule(
     decay: Decay,
     states: Tensor,
     batch: Batch,
-) -> Tensor:
+    out: Tensor,
+) -> None:
     _, heads, value_width = v.shape
     _, key_heads, key_width = q.shape
     config = TileConfig(block_m=triton.next_power_of_2(key_width), block_n=operands.STRIP, num_warps=2)
-    out = q.new_empty(v.shape)
     launch(
         delta_rule_kernel,
         (len(batch.q_lens), heads, states.shape[2]),
@@ -233,4 +242,3 @@ def delta_rule(
         V=value_width,
         PADDED_D=config.block_m,
     )
-    return out

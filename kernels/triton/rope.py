@@ -6,7 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import Rope
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, head_arguments, head_row_ptrs, kernel
 from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, to_float32
 from latentserve.kernels.triton.runtime.policy import rope_config
@@ -88,7 +90,8 @@ def rope_arguments(rope: Rope, positions: Tensor) -> dict[str, Any]:
     }
 
 
-def rotate(launch: Launcher, x: Tensor, rope: Rope, positions: Tensor, out: Tensor) -> Tensor:
+@implements(Ops.rotate)
+def rotate(launch: Launcher, x: Tensor, rope: Rope, positions: Tensor, out: Tensor) -> None:
     num_tokens, heads, width = x.shape
     config = rope_config(width)
     launch(
@@ -104,4 +107,3 @@ def rotate(launch: Launcher, x: Tensor, rope: Rope, positions: Tensor, out: Tens
         BLOCK_M=config.block_m,
         PAIRS=config.block_n,
     )
-    return out

@@ -8,13 +8,14 @@ A filter is a tuple that says which tokens count, and for how much: the highest 
 and token id, and the least mass. Under a temperature of 0, each token has a mass of 1.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels import operands
+from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import LogProbs, Places, Samplers
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.runtime.launch import Launcher, kernel, row_arguments
 from latentserve.kernels.triton.runtime.numerics import sort_key
 from latentserve.kernels.triton.runtime.policy import log_softmax_config, sampler_config
@@ -61,23 +62,22 @@ def log_softmax_kernel(
         tl.store(out_ptr + row * OUT_STRIDE + first + lanes, logits - row_max - log_sum, mask=first + lanes < N)
 
 
-def log_softmax(launch: Launcher, logits: Tensor, out: Tensor) -> LogProbs:
+@implements(Ops.log_softmax)
+def log_softmax(launch: Launcher, logits: Tensor, out: LogProbs) -> None:
     num_rows, vocab_size = logits.shape
     config = log_softmax_config(vocab_size)
-    best = logits.new_empty(num_rows, dtype=torch.int32)
-    best_values = logits.new_empty(num_rows)
+    logprobs, best, best_values = out
     launch(
         log_softmax_kernel,
         (num_rows,),
         config,
         **row_arguments("logits", logits),
-        **row_arguments("out", out),
+        **row_arguments("out", logprobs),
         best_ptr=best,
         best_values_ptr=best_values,
         N=vocab_size,
         BLOCK=config.block_n,
     )
-    return LogProbs(out, best, best_values)
 
 
 # Filters and cutoffs
@@ -332,12 +332,12 @@ def sample_kernel(
         tl.store(out + unused, unused % 2 - 1, mask=unused < 2 * (1 + max_logprobs))  # (-1, 0) for each
 
 
+@implements(Ops.sample)
 def sample(
-    launch: Launcher, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, max_logprobs: int
-) -> Tensor:
+    launch: Launcher, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int, out: Tensor
+) -> None:
     num_rows, vocab_size = logits.shape
     config = sampler_config(vocab_size)
-    out = logits.new_empty((num_rows, 1 + max_logprobs, 2), dtype=torch.int32)
     launch(
         sample_kernel,
         (num_rows,),
@@ -353,8 +353,7 @@ def sample(
         allowed_stride=places.allowed.stride(0),
         token_counts_ptr=out.new_empty(num_rows, vocab_size),
         out_ptr=out,
-        max_logprobs=max_logprobs,
+        max_logprobs=most,
         N=vocab_size,
         BLOCK=config.block_n,
     )
-    return out

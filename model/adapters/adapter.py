@@ -52,7 +52,7 @@ def load_adapter(
             if pair and pair.down.numel() and pair.up.any():
                 down, up = (one if one.ndim == 3 else one[None] for one in pair)
                 gate = need.gate if isinstance(need, Matrices) else None
-                factors[Target(kernel, id(own))] = Factors.of(down, up, base.backend), gate
+                factors[Target(kernel, own)] = Factors.of(down, up, base.backend), gate
         return weight
 
     with saved.unchanged:

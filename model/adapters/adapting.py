@@ -1,54 +1,89 @@
-"""A stand-in for a backend, which adds each row's own adapter to every product. The layers know nothing of it."""
+"""Applying LoRA adapters: an interceptor adds each token's own delta to every GEMM. The layers know nothing of it."""
 
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from latentserve.kernels.backend import Backend
+from latentserve.kernels.dispatch import OPS
+from latentserve.kernels.interceptor import Call, Interceptor
 from latentserve.kernels.low_rank import Bank, ExpertBanks
-from latentserve.kernels.operands import Gate, Norm, Routing
-from latentserve.kernels.ops import Weight
+from latentserve.kernels.operands import Gate
+from latentserve.kernels.ops import Ops, Weight
 
 
-class Target(NamedTuple):
-    kernel: str  # a tied weight is changed apart for `embed` and for `linear`
-    weight: int  # its `id`
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A weight as one op reads it. A tied weight has one delta for `embed`, and another for `linear`.
+
+    Weights are compared by identity, as a backend's need not be hashable. Holding the weight keeps that identity from
+    passing to another object.
+    """
+
+    kernel: str
+    weight: Weight
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Target) and self.kernel == other.kernel and self.weight is other.weight
+
+    def __hash__(self) -> int:
+        return hash((self.kernel, id(self.weight)))
 
 
-Banks: TypeAlias = dict[Target, tuple[Bank, Gate | None]]
+Banks: TypeAlias = dict[Target, tuple[Bank, Gate | None]]  # each target's adapters, and its weight's activation
 
 
-class Adapting:
-    def __init__(self, backend: Backend, banks: Banks, adapters: Tensor) -> None:
-        self.backend, self.banks, self.adapters = backend, banks, adapters
+class LoRAInterceptor(Interceptor):
+    """Follows each op that reads an adapted weight with `low_rank`."""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.backend, name)
+    def __init__(self, inner: Ops, opened: Callable[[Weight], Weight], banks: Banks, adapters: Tensor) -> None:
+        """`opened` is the backend's method of that name. adapters [T] int32 are the tokens' indices in the banks."""
+        super().__init__(inner)
+        self.opened = opened
+        self.banks = banks
+        self.adapters = adapters
 
-    def embed(self, token_ids: Tensor, weight: Weight) -> Tensor:
-        return self._added("embed", token_ids, weight)
+    def intercept(self, call: Call) -> Any:
+        if not call.weights:
+            return call()
+        if call.method not in _RULES:
+            raise NotImplementedError(f"{call.method} reads a weight, and has no rule for adding a LoRA delta to it.")
+        found = [self.banks.get(Target(call.method, weight), (None, None)) for weight in call.weights]
+        if not any(bank for bank, _ in found):
+            return call()
+        return _RULES[call.method](self, call, *found)
 
-    def project_k_thd(self, q_nope: Tensor, w_k: Weight) -> Tensor:
-        return self._added("project_k_thd", q_nope, w_k)
+    def _after(self, call: Call, found: tuple[Bank, Gate | None]) -> Tensor:
+        """Add the delta of an op that only multiplies its first operand by its weight."""
+        x = call.arguments[OPS[call.method].parameters[0]]
+        bank, _ = found
+        return self.inner.low_rank(x, bank, self.adapters, call())
 
-    def project_v_htr(self, mixed: Tensor, w_v: Weight) -> Tensor:
-        return self._added("project_v_htr", mixed, w_v)
+    def _linear(self, call: Call, found: tuple[Bank, Gate | None]) -> Tensor:
+        """Add the delta between the GEMM and its activation, which then has to be a separate op."""
+        bank, gate = found
+        if gate:
+            call = call.replacing(weight=self.opened(call.arguments["weight"]))
+        total = call()
+        x = call.arguments["x"]
+        if norm := call.arguments.get("norm"):
+            x = self.inner.norm(x, norm)
+        self.inner.low_rank(x, bank, self.adapters, total)
+        if not gate:
+            return total
+        half = total.shape[1] // 2
+        return self.inner.gate(total[:, :half], total[:, half:], gate)
 
-    def linear(self, x: Tensor, weight: Weight, *, norm: Norm | None = None, **options: Any) -> Tensor:
-        backend, (bank, gate) = self.backend, self._bank("linear", weight)
-        total = backend.linear(x, backend.opened(weight) if gate else weight, norm=norm, **options)
-        if bank:
-            backend.low_rank(backend.norm(x, norm) if norm else x, bank, self.adapters, total)
-        return backend.gate(total[:, : total.shape[1] // 2], total[:, total.shape[1] // 2 :], gate) if gate else total
+    def _experts(self, call: Call, gate_up: tuple[Bank | None, Any], down: tuple[Bank | None, Any]) -> Tensor:
+        """Hand the banks to the op, which adds the deltas while its rows are sorted by expert."""
+        return call.replacing(banks=ExpertBanks(self.adapters, gate_up[0], down[0]))()
 
-    def experts(self, x: Tensor, routing: Routing, gate_up: Weight, down: Weight, residual: Tensor | None) -> Tensor:
-        first, second = (self._bank("experts", weight)[0] for weight in (gate_up, down))
-        options: dict[str, Any] = {"banks": ExpertBanks(self.adapters, first, second)} if first or second else {}
-        return self.backend.experts(x, routing, gate_up, down, residual, **options)
 
-    def _bank(self, kernel: str, weight: Weight) -> tuple[Bank | None, Gate | None]:
-        return self.banks.get(Target(kernel, id(weight)), (None, None))
-
-    def _added(self, kernel: str, x: Tensor, weight: Weight) -> Tensor:
-        total, (bank, _) = getattr(self.backend, kernel)(x, weight), self._bank(kernel, weight)
-        return self.backend.low_rank(x, bank, self.adapters, total) if bank else total
+_RULES: dict[str, Callable[..., Tensor]] = {
+    "embed": LoRAInterceptor._after,
+    "project_k_thd": LoRAInterceptor._after,
+    "project_v_htr": LoRAInterceptor._after,
+    "linear": LoRAInterceptor._linear,
+    "experts": LoRAInterceptor._experts,
+}

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import cast
 
 import torch
 
-from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.progress import tracked
 from latentserve.model.chat.tokenizer import Tokenizer
@@ -78,7 +76,7 @@ def _round_layers(
         observer = Observer(plain, calibrator, source)
         layer = filled(DecoderLayer.needing(spec, number, MlaOptions()), partial(_unless_rounded, on_host))
         on_host.ropes.cover(PASSAGE_TOKENS)
-        flows[0] = layer.forward(cast(Backend, observer), flows[0], batch, next(caches))
+        flows[0] = layer.forward(observer, flows[0], batch, next(caches))
         yield observer.rounded
     source.finish()
 

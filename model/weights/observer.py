@@ -1,4 +1,4 @@
-"""A stand-in for a backend, which rounds each of a layer's matrices as that matrix's inputs pass through it."""
+"""Calibrating int4: an interceptor quantises each of a layer's matrices as that matrix's inputs pass through it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,45 +9,56 @@ from torch import Tensor
 
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.blocks import Blocks, Calibrator
+from latentserve.kernels.interceptor import Call, Interceptor
 from latentserve.kernels.operands import Matrix, Norm, Routing
-from latentserve.kernels.ops import Weight
 from latentserve.model.weights.source import WeightSource, dequantized
 from latentserve.model.weights.specs import Matrices
 
 
-class Observer:
-    """The layer runs unquantised, once. A weight that is to be rounded is still its need, and is read only now."""
+class Observer(Interceptor):
+    """Runs a layer once, unquantised. A weight that is to be quantised is still its spec, and is read only now."""
 
     def __init__(self, plain: Backend, calibrator: Calibrator, source: WeightSource) -> None:
-        self.plain, self.calibrator, self.source = plain, calibrator, source
-        self.rounded = defaultdict[str, list[Blocks]](list)
+        super().__init__(plain)
+        self.plain = plain
+        self.calibrator = calibrator
+        self.source = source
+        self.rounded = defaultdict[str, list[Blocks]](list)  # by a weight's name: its matrix, or each expert's
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.plain, name)
+    def intercept(self, call: Call) -> Any:
+        if not any(isinstance(weight, Matrices) for weight in call.weights):
+            return call()
+        if call.method == "linear":
+            return self._linear(**call.arguments)
+        if call.method == "experts":
+            return self._experts(**call.arguments)
+        raise NotImplementedError(f"{call.method} reads a weight that is to be quantised, and cannot be calibrated.")
 
-    def linear(self, x: Tensor, weight: Weight, *, norm: Norm | None = None, **options: Any) -> Tensor:
-        if not isinstance(weight, Matrices):
-            return self.plain.linear(x, weight, norm=norm, **options)
-        return self._multiply(self.plain.norm(x, norm) if norm else x, weight, next(self._each(weight)), **options)
+    def _linear(self, x: Tensor, weight: Matrices, *, norm: Norm | None = None, **options: Any) -> Tensor:
+        if norm:
+            x = self.plain.norm(x, norm)
+        return self._quantize_and_run(x, weight, next(self._read(weight)), **options)
 
-    def experts(
+    def _experts(
         self, x: Tensor, routing: Routing, gate_up: Matrices, down: Matrices, residual: Tensor | None
     ) -> Tensor:
-        """An expert is rounded for the tokens that chose it."""
+        """Quantise each expert for the tokens that chose it."""
         total = torch.zeros_like(x) if residual is None else residual.clone()
-        for expert, (first, second) in enumerate(zip(self._each(gate_up), self._each(down), strict=True)):
-            tokens, places = torch.where(routing.experts == expert)
-            result = self._multiply(self._multiply(x[tokens], gate_up, first), down, second)
-            total[tokens] += result * routing.weights[tokens, places, None]
+        matrices = zip(self._read(gate_up), self._read(down), strict=True)
+        for expert, (gate_up_matrix, down_matrix) in enumerate(matrices):
+            tokens, choices = torch.where(routing.experts == expert)
+            activations = self._quantize_and_run(x[tokens], gate_up, gate_up_matrix)
+            result = self._quantize_and_run(activations, down, down_matrix)
+            total[tokens] += result * routing.weights[tokens, choices, None]
         return total
 
-    def _each(self, need: Matrices) -> Iterator[Matrix]:
-        bias = need.bias(self.source)
-        for index, values in enumerate(need.values(self.source)):
-            yield Matrix(
-                dequantized(values), bias[index] if need.count and bias is not None else bias, need.gate or False
-            )
+    def _read(self, spec: Matrices) -> Iterator[Matrix]:
+        """Read a weight's matrix, or its experts' one at a time."""
+        biases = spec.bias(self.source)
+        for index, values in enumerate(spec.values(self.source)):
+            bias = biases[index] if spec.count and biases is not None else biases
+            yield Matrix(dequantized(values), bias, spec.gate or False)
 
-    def _multiply(self, x: Tensor, need: Matrices, matrix: Matrix, **options: Any) -> Tensor:
-        self.rounded[need.name].append(self.calibrator.round(matrix.values, x))
+    def _quantize_and_run(self, x: Tensor, spec: Matrices, matrix: Matrix, **options: Any) -> Tensor:
+        self.rounded[spec.name].append(self.calibrator.round(matrix.values, x))
         return self.plain.linear(x, self.plain.pack(matrix), **options)

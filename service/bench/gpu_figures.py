@@ -17,6 +17,9 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import linear, scaled_dot_product_attention
 
+from latentserve.kernels.cases.case import Case, Inputs, size
+from latentserve.kernels.cases.catalogue import CASES
+from latentserve.kernels.interceptor import Call
 from latentserve.kernels.operands import Matrix, Routing, Shape
 from latentserve.kernels.triton.backend import TritonBackend
 from latentserve.model.load import load_folder
@@ -25,13 +28,9 @@ from latentserve.service.bench.client import Stream
 from latentserve.service.bench.serving import compare
 from latentserve.service.bench.transformers_peer import Clock, TransformersPeer
 from latentserve.service.bench.workloads import Workload
-from latentserve.service.diagnostics.case import Case, size
-from latentserve.service.diagnostics.catalogue import CASES
 from latentserve.service.diagnostics.ceilings import Ceilings
-from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.settings import SHAPES, Lengths
 from latentserve.service.diagnostics.timing import seconds
-from latentserve.service.diagnostics.twin import Call
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request

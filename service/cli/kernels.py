@@ -11,14 +11,14 @@ from rich.console import Console
 from rich.progress import track
 
 from latentserve.kernels.backend import Backend, get_backend
+from latentserve.kernels.cases.case import Inputs
+from latentserve.kernels.cases.catalogue import cases_of
 from latentserve.kernels.operands import Shape
 from latentserve.service.cli.options import KernelOptions
 from latentserve.service.cli.tables import print_table
 from latentserve.service.diagnostics import benchmark
-from latentserve.service.diagnostics.catalogue import cases_of
 from latentserve.service.diagnostics.ceilings import Ceilings
 from latentserve.service.diagnostics.check import CheckReport, check
-from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.inventory import Setting
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements
 from latentserve.service.diagnostics.settings import read_kernels, read_lengths, read_shape

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,11 +10,11 @@ from torch import Tensor
 
 from latentserve.kernels.batch import HIDDEN
 from latentserve.kernels.caches import read_rows
+from latentserve.kernels.interceptor import Call
 from latentserve.kernels.reference.attention import sees, sequence_bias
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
-from latentserve.service.diagnostics.tap import watch
-from latentserve.service.diagnostics.twin import Call
+from latentserve.service.diagnostics.tracer import watch
 from latentserve.service.engine.request import Request
 
 
@@ -27,7 +26,7 @@ def attention_weights(decoder: Decoder, request: Request, layer: int, heads: Seq
         if number != layer or not call.method.startswith("attend"):
             return call()
         lse = call.backend.empty(len(request.prompt), decoder.spec.shape.heads)
-        result = replace(call, arguments=call.arguments | {"lse": lse})()
+        result = call.replacing(lse=lse)()
         found.append(_weights(call.arguments, lse, list(heads)))
         return result
 

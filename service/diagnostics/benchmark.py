@@ -8,13 +8,13 @@ from typing import Literal
 import torch
 
 from latentserve.kernels.backend import Backend
+from latentserve.kernels.cases.case import Inputs, Lengths
+from latentserve.kernels.cases.catalogue import CASES, cases_of
+from latentserve.kernels.cases.compare import reference_call
 from latentserve.kernels.operands import Shape
-from latentserve.service.diagnostics.catalogue import CASES, cases_of
 from latentserve.service.diagnostics.ceilings import Ceilings
 from latentserve.service.diagnostics.check import INTERPRETED_LENGTHS
-from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.inventory import Setting, setting
-from latentserve.service.diagnostics.settings import Lengths
 from latentserve.service.diagnostics.timing import seconds, torch_threads
 
 LENGTHS = ((128, 1024),)
@@ -70,7 +70,7 @@ def default_lengths(interpreted: bool) -> Lengths:
 def measure(ceilings: Ceilings, inputs: Inputs, kernel: str, name: str) -> Timing:
     backend, case = inputs.backend, CASES[kernel, name](inputs)
     ours, least = seconds(backend, case.call), ceilings.least_seconds(case.bytes, case.flops)
-    form, set_up = case.torch_form or ("the reference", partial(case.call.twin, torch.float32))
+    form, set_up = case.torch_form or ("the reference", partial(reference_call, backend, case.call, torch.float32))
     with torch_threads(backend.threads):
         theirs = seconds(backend, set_up())
     by_memory = ceilings.seconds_to_move(case.bytes) >= least

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
+from latentserve.kernels.cases.case import Lengths
 from latentserve.kernels.operands import Shape
 from latentserve.kernels.ops import KERNELS
 from latentserve.service.engine.errors import RequestError
-
-Lengths = Sequence[tuple[int, int]]  # each sequence's queries, and its keys
 
 SHAPES = {
     "default": Shape(9, 216, 8, 168, 64),

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from latentserve.kernels.cases.compare import compare, outputs
+from latentserve.kernels.interceptor import Call
 from latentserve.model.decoder import Decoder
 from latentserve.service.diagnostics.inventory import Setting, setting
-from latentserve.service.diagnostics.tap import watch
-from latentserve.service.diagnostics.twin import Call, compare
+from latentserve.service.diagnostics.tracer import watch
 from latentserve.service.engine.request import Request
 
 
@@ -45,13 +46,13 @@ def trace(decoder: Decoder, request: Request) -> Iterator[TraceReport | None]:
         clock = []
 
         def timed(call: Call) -> Any:
-            call.backend.synchronize()
+            decoder.backend.synchronize()
             start, result = time.perf_counter(), call()
-            call.backend.synchronize()
+            decoder.backend.synchronize()
             clock.append(time.perf_counter() - start)
             return result
 
-        result, difference = compare(call, timed)
+        result, difference = compare(decoder.backend, call, timed)
         errors = difference.error, difference.magnitude, difference.wrong_integers
         entries.append(TraceEntry(layer, call.method, clock[0], *errors, _first_non_finite(call, result)))
         return result
@@ -69,7 +70,7 @@ def trace(decoder: Decoder, request: Request) -> Iterator[TraceReport | None]:
 
 
 def _first_non_finite(call: Call, result: Any) -> NonFinite | None:
-    output = call.outputs(result)[0]
+    output = outputs(call, result)[0]
     if (finite := output.isfinite()).all():
         return None
     index = (~finite).nonzero()[0].tolist()

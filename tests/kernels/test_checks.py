@@ -1,13 +1,11 @@
-"""A kernel is right, or raises. Each case of the diagnostics is spoiled here, one operand and one axis at a time."""
-
-from dataclasses import replace
+"""A kernel is right, or raises. Each case is spoiled here, one operand and one axis at a time."""
 
 import pytest
 import torch
 
+from latentserve.kernels.cases.case import Inputs
+from latentserve.kernels.cases.catalogue import CASES
 from latentserve.kernels.operands import Matrix, Norm, Shape
-from latentserve.service.diagnostics.catalogue import CASES
-from latentserve.service.diagnostics.inputs import Inputs
 from tests.kernels.helpers import paged_case, randn
 
 # Axes that may have any length.
@@ -41,9 +39,9 @@ def test_an_operand_that_is_too_short_is_refused(backend, kernel, name):
             if (argument, axis) not in FREE | FREE_IN.get(name, FREE_IN.get(kernel, set())):
                 short = value.narrow(axis, 0, value.shape[axis] - 1)
                 with pytest.raises(ValueError, match=f"^{kernel}(_grouped)?: "):
-                    replace(call, arguments=call.arguments | {argument: short})()
+                    call.replacing(**{argument: short})()
         with pytest.raises(ValueError, match=f"^{kernel}(_grouped)?: {argument} has shape"):
-            replace(call, arguments=call.arguments | {argument: value[None, None]})()
+            call.replacing(**{argument: value[None, None]})()
 
 
 def test_the_message_gives_the_shape_that_would_fit(backend):

@@ -123,7 +123,7 @@ class Allocations(TorchDispatchMode):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_projections_allocate_only_their_output(tuned, dtype, monkeypatch):
-    monkeypatch.setattr("latentserve.kernels.checks.unguarded", nullcontext)  # or a kernel hides from dispatch modes
+    monkeypatch.setattr("latentserve.kernels.backend.unguarded", nullcontext)  # or a kernel hides from dispatch modes
     backend = shared_backend(tuned.name, dtype)
     q_nope, mixed = randn(backend, 5, 3, 14)[..., :8], randn(backend, 3, 5, 20).transpose(0, 1)
     w_k, w_v = backend.pack_heads(randn(backend, 3, 8, 20)), backend.pack_heads(randn(backend, 3, 20, 6))

@@ -87,5 +87,5 @@ def test_a_turned_cache_has_the_bits_of_a_plain_one_for_few_rows_and_for_many(sh
         return backend.attend_grouped(None, case.q_rope[-count:].float(), cache, batch, 0.1, groups)
 
     assert all(torch.equal(last(count, turned), last(40, case.cache)[-count:]) for count in (1, 2, 40))
-    with pytest.raises(ValueError, match="a turned cache is read by whole pages"):
+    with pytest.raises(ValueError, match="a transposed cache is read by whole pages"):
         replace(case, cache=turned).attend(probe=case.probe(8, 24))

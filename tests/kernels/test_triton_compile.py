@@ -76,11 +76,11 @@ COMPILE_GROUPED = """
 import json, sys
 from latentserve.kernels.triton.runtime.offline import OfflineBackend, resources
 from latentserve.kernels.triton.runtime.policy import CARDS
-from latentserve.kernels.triton.runtime.rehearsal import rehearsal
+from latentserve.kernels.cases.catalogue import compile_call
 
 backend, found = OfflineBackend(CARDS[int(sys.argv[1])], "bfloat16"), []
 for heads, groups, width in json.loads(sys.argv[2]):
-    call = rehearsal(backend, (heads, width, 0, width, width, groups))["attend_grouped"]
+    call = compile_call(backend, "attend_grouped", (heads, width, 0, width, width, groups))
     found.append([resources(compiled, backend.card) for compiled in backend.compile(call)[:4]])
 print(json.dumps(found))
 """
@@ -122,11 +122,12 @@ def test_a_damaged_cache_is_rebuilt_and_a_sound_one_is_used(tmp_path, monkeypatc
 COUNT_VARIANTS = """
 from latentserve.kernels.triton.runtime.offline import OfflineBackend
 from latentserve.kernels.triton.runtime.policy import CARDS
-from latentserve.kernels.triton.runtime.rehearsal import rehearsal
+from latentserve.kernels.cases.catalogue import COMPILED, compile_call
 
 backend, variants = OfflineBackend(CARDS[90], "bfloat16"), set()
 for lengths in [(1, 700), (40, 40)], [(1, 1)], [(16, 16)], [(3, 17), (0, 5)], [(1, 4096)] * 32, [(2048, 100_000)]:
-    for call in rehearsal(backend, (9, 216, 8, 168, 64, 1), lengths).values():
+    for label in COMPILED:
+        call = compile_call(backend, label, (9, 216, 8, 168, 64, 1), lengths)
         variants |= {compiled.hash for compiled in backend.compile(call)}
     print(len(variants))
 """

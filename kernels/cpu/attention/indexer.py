@@ -1,6 +1,5 @@
 """The sparse-attention indexer: each task scores one token's visible keys, and keeps the best."""
 
-import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import HIDDEN, Batch
@@ -68,10 +67,17 @@ def select_keys_kernel(a: Arguments, token: int, scratch: int) -> None:
 
 
 def select_keys(
-    launch: Launcher, queries: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, top_k: int, window: int | None
+    launch: Launcher,
+    queries: Tensor,
+    head_weights: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    top_k: int,
+    window: int | None,
+    chosen: Tensor,
 ) -> Tensor:
     tokens, heads, width = queries.shape
-    chosen, stride = launch.empty(tokens, top_k, dtype=torch.int32), staged_stride(width)
+    stride = staged_stride(width)
     scratch = Regions(
         candidates=batch.key_capacity,
         scores=batch.key_capacity + KEY_BLOCK,

@@ -73,9 +73,8 @@ def route_kernel(a: Arguments, token: int, scratch: int) -> None:
             weights[place] *= a.gains[chosen[place]]
 
 
-def route(launch: Launcher, logits: Tensor, router: Router) -> Routing:
+def route(launch: Launcher, logits: Tensor, router: Router, routing: Routing) -> Routing:
     tokens, count = logits.shape
-    routing = Routing(launch.empty(tokens, router.top_k, dtype=torch.int32), launch.empty(tokens, router.top_k))
     launch(
         route_kernel,
         tokens,

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 from torch import Tensor
 
-from latentserve.kernels.blocks import HADAMARD_SIZE, LEVELS, LEVELS_SPREAD, Blocks, Form
+from latentserve.kernels.blocks import HADAMARD_SIZE, LEVELS, LEVELS_STD, Blocks, Form
 from latentserve.kernels.cpu.products.groups import load_group, store_group, times, turn
 from latentserve.kernels.cpu.products.moments import BLOCK, STRIDE, Moments
 from latentserve.kernels.cpu.runtime.jit import Absent, Arguments, Regions, floats, inline
@@ -87,7 +87,7 @@ def fit_scale(a: Arguments, weights: Pointer, aims: Pointer) -> Vector:
     squares, own = splat(0), splat(0)
     for k in range(0, HADAMARD_SIZE * ROWS, ROWS):
         squares, own = fma(load(aims + k), load(aims + k), squares), own + magnitude(load(weights + k))
-    spread = if_less(own, 1e-37, 0, root(squares / HADAMARD_SIZE) / LEVELS_SPREAD)
+    spread = if_less(own, 1e-37, 0, root(squares / HADAMARD_SIZE) / LEVELS_STD)
     best, least = rounded(spread, a.scales), splat(3e38)
     for stretch in range(len(STRETCHES) if given(a.feedback) else 0):
         scale, error = rounded(spread * STRETCHES[stretch], a.scales), splat(0)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.cpu.runtime.team import Program
-from latentserve.kernels.ops import Method
+from latentserve.kernels.dispatch import Function as Method
 
 MOST_KEPT = 16  # for one weight
 FEW_PRODUCTS = 1 << 16  # are done before a second thread could start

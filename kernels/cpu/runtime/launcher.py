@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from latentserve.kernels.backend import Result
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.cpu.runtime.jit import Kernel, Launch
 from latentserve.kernels.cpu.runtime.team import Program, Team
-from latentserve.kernels.ops import Result
 from latentserve.kernels.recording import Recordings, guarded, unguarded
 
 

@@ -4,7 +4,9 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import TileProbe
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.attention import softmax, tiles
 from latentserve.kernels.triton.runtime import policy
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, head_arguments, head_row_ptrs, kernel
@@ -107,6 +109,7 @@ def attend_expanded_kernel(
         tl.store(lse_out + tokens * lse_stride + head, lse, mask=row_mask)
 
 
+@implements(Ops.attend_expanded)
 def attend_expanded(
     launch: Launcher,
     queries: Tensor,
@@ -114,13 +117,12 @@ def attend_expanded(
     values: Tensor,
     batch: Batch,
     scale: float,
-    *,
     window: int | None,
     lse: Tensor | None,
     probe: TileProbe | None,
     clamp: bool,
     out: Tensor,
-) -> Tensor:
+) -> None:
     _, heads, key_width = queries.shape
     value_width = values.shape[2]
     config = policy.expanded_attention_config(launch.card, launch.dtype.itemsize, key_width, value_width)
@@ -156,4 +158,3 @@ def attend_expanded(
         BLOCK_N=config.block_n,
         CLAMP=clamp,
     )
-    return out

@@ -8,6 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
+from latentserve.kernels.dispatch import implements
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.attention import tiles
 from latentserve.kernels.triton.runtime import policy
 from latentserve.kernels.triton.runtime.launch import (
@@ -131,15 +133,22 @@ def top_keys_kernel(
         tl.store(out_ptr + first + lanes, -1, mask=first + lanes < top_k)
 
 
+@implements(Ops.select_keys)
 def select_keys(
-    launch: Launcher, queries: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, top_k: int, window: int | None
-) -> Tensor:
+    launch: Launcher,
+    queries: Tensor,
+    head_weights: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    top_k: int,
+    window: int | None,
+    out: Tensor,
+) -> None:
     num_tokens, heads, width = queries.shape
     max_keys = batch.key_capacity if batch.bucketed else max(1, *batch.kv_lens)
     config = policy.indexer_config(launch.dtype.itemsize, heads)
     num_splits = cdiv(max_keys, policy.TILES_PER_SPLIT * config.block_n)
     scores = queries.new_empty((policy.rows_within_scratch(num_tokens, 4 * max_keys), max_keys), dtype=torch.int32)
-    out = scores.new_empty(num_tokens, top_k)
     for query_tiles in tiles.list_query_tiles(launch, batch, 1).split(len(scores)):
         scratch = {"query_tiles": query_tiles, "scores_ptr": scores, "scores_stride": max_keys}
         launch(
@@ -173,4 +182,3 @@ def select_keys(
             top_k=top_k,
             BLOCK=policy.LIST_CONFIG.block_n,
         )
-    return out

@@ -23,7 +23,9 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.caches import Int8Cache, PagedCache
-from latentserve.kernels.operands import TileProbe
+from latentserve.kernels.dispatch import implements
+from latentserve.kernels.operands import Support, TileProbe
+from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.attention import softmax, tiles
 from latentserve.kernels.triton.runtime import policy
 from latentserve.kernels.triton.runtime.launch import (
@@ -248,7 +250,8 @@ def attend_kernel(
             state_offset = tl.full((), Q_TILE * H, tl.int32)
 
 
-def attend(
+@implements(Ops.attend_grouped)
+def attend_grouped(
     launch: Launcher,
     q_latent: Tensor | None,
     q_rope: Tensor,
@@ -256,16 +259,19 @@ def attend(
     batch: Batch,
     scale: float,
     groups: int,
-    *,
     window: int | None,
     indices: Tensor | None,
+    support: Support | None,
     sink_logits: Tensor | None,
     lse: Tensor | None,
     probe: TileProbe | None,
     clamp: bool,
     out: Tensor,
-) -> Tensor:
-    """Run `Backend.attend_grouped`. With no `q_latent`, the cache's latent is only the value, as in GQA."""
+) -> None:
+    """Run paged attention. With no `q_latent`, the cache's latent is only the value, as in GQA.
+
+    `support` goes unused: the heads of a block share each key tile, so no column can be left out for one of them.
+    """
     _, heads, rank = out.shape
     rope_width = q_rope.shape[2]
     heads_per_group = heads // groups
@@ -335,7 +341,6 @@ def attend(
         )
         launched_tiles = query_tiles[launched.start : launched.stop]
         softmax.merge_splits(launch, acc, stats, programs, groups, launched_tiles, batch, sink_logits, lse, out)
-    return out
 
 
 def _plan_launches(num_tiles: int, num_short: int, num_splits: int, state_bytes: int) -> Iterator[tuple[range, int]]:

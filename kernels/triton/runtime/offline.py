@@ -1,4 +1,4 @@
-"""The Triton backend on a card that is not there: each launch is compiled, and nothing runs.
+"""Offline compilation: the Triton backend for a GPU that is not there. Launches are compiled, and nothing runs.
 
 The launches come from the backend's own methods and go through Triton's own argument handling, so what is compiled
 here is what a real card would be given. The process must have imported Triton with its interpreter off.
@@ -15,10 +15,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from latentserve.kernels.cases.catalogue import COMPILED, compile_call
 from latentserve.kernels.triton.backend import TritonBackend
 from latentserve.kernels.triton.runtime.launch import Launcher
 from latentserve.kernels.triton.runtime.policy import Card
-from latentserve.kernels.triton.runtime.rehearsal import rehearsal
 
 # Two or more buffers for one tile. With a single buffer a copy may be asynchronous and still overlap with nothing.
 RING_OF_TILES = re.compile(r"local_alloc : \(\) -> !ttg\.memdesc<[2-9]x\d+x\d+x")
@@ -26,7 +26,7 @@ RING_OF_TILES = re.compile(r"local_alloc : \(\) -> !ttg\.memdesc<[2-9]x\d+x\d+x"
 
 @dataclass(frozen=True)
 class AbsentDriver:
-    """The three questions that Triton asks a driver before it compiles."""
+    """A stand-in for the CUDA driver, which answers the three questions that Triton asks before it compiles."""
 
     arch: int
 
@@ -42,6 +42,8 @@ class AbsentDriver:
 
 @dataclass
 class CompilingLauncher(Launcher):
+    """Compiles each kernel that it is asked to start, and collects the results."""
+
     compiled: list[Any] = field(default_factory=list)
 
     def start(self, function: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
@@ -50,6 +52,8 @@ class CompilingLauncher(Launcher):
 
 
 class OfflineBackend(TritonBackend):
+    """A Triton backend whose ops only compile their kernels, for the given card."""
+
     device = torch.device("meta")  # tensors with a shape and no memory
     launch: CompilingLauncher
 
@@ -61,13 +65,14 @@ class OfflineBackend(TritonBackend):
         return CompilingLauncher(self.card, self.dtype, self.device)
 
     def compile(self, call: Callable[[], object]) -> list[Any]:
-        """The compiled kernels that a call of one of this backend's methods launches, in order."""
+        """Make a call of one of this backend's ops, and return the compiled kernels that it launches, in order."""
         self.launch.compiled.clear()
         call()
         return list(self.launch.compiled)
 
 
 def resources(compiled: Any, card: Card) -> dict[str, Any]:
+    """Read what a compiled kernel uses of the card, from its binary, its PTX and its IR."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
@@ -84,10 +89,14 @@ def resources(compiled: Any, card: Card) -> dict[str, Any]:
 
 
 def report(card: Card, shape: Sequence[int], dtype: str) -> list[dict[str, Any]]:
-    """What each kernel would use. Where a call makes several launches, those not named for it are `call/launch`."""
-    backend, entries = OfflineBackend(card, dtype), {}
-    for name, call in rehearsal(backend, shape).items():
-        launches = dict.fromkeys(backend.compile(call))
+    """Compile every op at this shape, (H, R, D, E, V, G), and list the `resources` of each kernel.
+
+    Where a case makes several launches, those that are not named for it are labelled `case/launch`.
+    """
+    backend = OfflineBackend(card, dtype)
+    entries = {}
+    for name in COMPILED:
+        launches = dict.fromkeys(backend.compile(compile_call(backend, name, shape)))
         for compiled in launches:
             part = compiled.name.removesuffix("_kernel")
             label = name if len(launches) == 1 or name.startswith(part) else f"{name}/{part}"

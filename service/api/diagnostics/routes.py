@@ -13,6 +13,7 @@ from fastapi.responses import FileResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
 from latentserve.kernels.backend import BACKENDS, DTYPES, Backend, get_backend
+from latentserve.kernels.cases.case import Inputs
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import Shape
 from latentserve.kernels.triton.runtime.policy import CARDS
@@ -31,7 +32,6 @@ from latentserve.service.api.http.errors import ApiError
 from latentserve.service.diagnostics import benchmark, check
 from latentserve.service.diagnostics.attention_map import attention_weights, token_labels
 from latentserve.service.diagnostics.ceilings import Ceilings
-from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.inventory import Inventory, Setting, inventory, setting
 from latentserve.service.diagnostics.mask_report import MaskReport, report_mask
 from latentserve.service.diagnostics.settings import read_kernels, read_lengths

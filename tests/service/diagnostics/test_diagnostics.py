@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from latentserve.kernels import masks
+from latentserve.kernels.cases.case import Inputs
+from latentserve.kernels.cases.catalogue import CASES, cases_of
 from latentserve.kernels.ops import KERNELS
 from latentserve.service.diagnostics.attention_map import attention_weights
-from latentserve.service.diagnostics.catalogue import CASES, cases_of
 from latentserve.service.diagnostics.check import check
-from latentserve.service.diagnostics.inputs import Inputs
 from latentserve.service.diagnostics.settings import SHAPES, read_shape
 from latentserve.service.diagnostics.trace import trace
 from latentserve.service.engine.request import Request

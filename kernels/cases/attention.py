@@ -1,0 +1,214 @@
+"""Cases for each attention path, and for the ops that build its masks."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from latentserve.kernels import masks
+from latentserve.kernels.batch import Batch
+from latentserve.kernels.cases.case import PAGE_SIZE, Case, Inputs, as_int8, case, size, total
+from latentserve.kernels.masks import FOREVER, Mask
+from latentserve.kernels.operands import Seats, TileProbe
+from latentserve.kernels.reference.attention import sees
+
+DOCUMENTS = 8
+MAX_DENSE_TOKENS = 1024
+
+
+def causal(length: int) -> Mask:
+    return masks.causal()
+
+
+def documents(length: int) -> Mask:
+    return masks.documents(length, range(0, length, -(-length // DOCUMENTS)))
+
+
+def bidirectional(length: int) -> Mask:
+    return masks.bidirectional(length, [(length * 3 // 4, length)])
+
+
+def checkerboard(length: int) -> Mask:
+    """Make a mask that the 2-vec form cannot express. A sequence that is too long for a dense mask stays causal."""
+    if length > MAX_DENSE_TOKENS:
+        return masks.causal()
+    return masks.dense(np.tril(np.add.outer(np.arange(length), np.arange(length)) % 2 == 0))
+
+
+def _quarter_of_longest(given: Inputs) -> int:
+    return max(1, max(kv_len for _, kv_len in given.lengths) // 4)
+
+
+def _index_top_k(given: Inputs) -> int:
+    return given.sizes.index_top_k or _quarter_of_longest(given)
+
+
+def _visible_work(batch: Batch, window: int | None) -> tuple[int, int]:
+    """Count the (query, key) pairs that the 2-vec mask shows, and the keys among them."""
+    end, start = batch.visible_rows[window].unbind(-1)
+    return total((end - start).clamp(min=0)), total(end > start)
+
+
+def _sdpa(given: Inputs, batch: Batch, window: int | None, *operands: Tensor) -> Callable[[], Any]:
+    """Set up torch's attention over [T, H, width] and [K, G, width], with the keys gathered and the mask dense."""
+    queries, keys, values = (operand.to(given.torch_dtype).transpose(0, 1)[None] for operand in operands)
+    groups = keys.shape[1]
+    calls = []
+    for rows, key_span in batch.spans():
+        # Heads that share their keys are rows of one GEMM.
+        q = queries[:, :, rows].unflatten(1, (groups, -1)).flatten(2, 3)
+        seen = sees(rows, batch.visible_rows[window][key_span]).repeat(queries.shape[1] // groups, 1)
+        calls.append(partial(scaled_dot_product_attention, q, keys[:, :, key_span], values[:, :, key_span], seen))
+    return lambda: [call() for call in calls]
+
+
+@case("attend", "causal", compiled_as="attend")
+@case("attend", "2-vec documents", mask=documents)
+@case("attend", "2-vec bidirectional", mask=bidirectional)
+@case("attend", "bias", mask=checkerboard)
+@case("attend", "sliding window", windowed=True)
+def absorbed(given: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool = False) -> Case:
+    heads, rank, _, rope_width, *_ = given.shape
+    width = rank + rope_width
+    window = _quarter_of_longest(given) if windowed else None
+    batch = given.batch(mask, window)
+    queries = given.normal(given.tokens, heads, width)
+    rows = given.stored(given.keys, width)
+    operands = queries[..., :rank], queries[..., rank:], given.cache(batch, rows), batch, width**-0.5
+    call = given.call("attend", *operands, window=window, lse=given.normal(given.tokens, heads))
+    pairs, keys = _visible_work(batch, window)
+    sdpa = partial(_sdpa, given, batch, window, queries, rows[:, None], rows[:, None, :rank])
+    moved = size(queries, queries[..., :rank], rows[:keys])
+    return Case(call, moved, 2 * pairs * heads * (width + rank), torch_form=("SDPA", sdpa))
+
+
+@case("attend_grouped", "causal", compiled_as="attend_grouped")
+@case("attend_grouped", "2-vec documents", mask=documents)
+@case("attend_grouped", "bias", mask=checkerboard)
+@case("attend_grouped", "sliding window", windowed=True)
+def gqa(given: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool = False) -> Case:
+    heads, rank, _, rope_width, _, groups = given.gqa_shape
+    window = _quarter_of_longest(given) if windowed else None
+    batch = given.batch(mask, window)
+    queries = given.normal(given.tokens, heads, rope_width)
+    rows = given.stored(given.keys, groups, rank + rope_width)
+    operands = None, queries, given.grouped_cache(batch, rows, rank), batch, rope_width**-0.5, groups
+    call = given.call("attend_grouped", *operands, window=window, lse=given.normal(given.tokens, heads))
+    pairs, keys = _visible_work(batch, window)
+    sdpa = partial(_sdpa, given, batch, window, queries, rows[..., rank:], rows[..., :rank])
+    moved = size(queries, rows[:keys]) + 4 * given.tokens * heads * rank
+    return Case(call, moved, 2 * pairs * heads * (rope_width + rank), torch_form=("SDPA", sdpa))
+
+
+@case("attend", "causal, clamp counted", path=absorbed)
+@case("attend_grouped", "causal, clamp counted", path=gqa)
+def counted_tiles(given: Inputs, path: Callable[[Inputs], Case]) -> Case:
+    """The kernel's own count of the tiles and key columns that it visits must equal the reference's."""
+    base = path(given)
+    batch = base.call.arguments["batch"]
+    return base.replacing(probe=TileProbe.covering(batch.q_lens, batch.kv_lens, 16, 32, given.device))
+
+
+@case("attend", "causal, clamp off")
+def unclamped(given: Inputs) -> Case:
+    backend = copy.copy(given.backend)
+    backend.clamp = False
+    return absorbed(replace(given, backend=backend))
+
+
+@case("attend", "sparse", compiled_as="attend, sparse")
+def sparse(given: Inputs) -> Case:
+    """Each token's chosen keys are spread evenly over those that it sees."""
+    base = absorbed(given)
+    top_k = _index_top_k(given)
+    chosen = []
+    for q_len, kv_len in given.lengths:
+        num_visible = torch.arange(kv_len - q_len + 1, kv_len + 1)[:, None]
+        spread = torch.arange(top_k) * num_visible.clamp(min=top_k) // top_k
+        chosen.append(spread.masked_fill(spread >= num_visible, -1))
+    indices = torch.cat(chosen)
+    call = base.call.replacing(indices=indices.to(given.device, torch.int32))
+    heads, rank, _, rope_width, *_ = given.shape
+    pairs = total(indices >= 0)
+    unread_bytes = max(0, given.keys - pairs) * (rank + rope_width) * given.backend.dtype.itemsize
+    return Case(call, base.bytes - unread_bytes, 2 * pairs * heads * (2 * rank + rope_width))
+
+
+@case("attend_grouped", "sink logits", compiled_as="attend_grouped, sinks")
+def with_sink_logits(given: Inputs) -> Case:
+    return gqa(given).replacing(sink_logits=3 * given.normal(given.gqa_shape.heads))
+
+
+@case("attend", "int8 cache", compiled_as="attend, int8", path=absorbed)
+@case("attend_grouped", "int8 cache", path=gqa)
+def on_int8_cache(given: Inputs, path: Callable[[Inputs], Case]) -> Case:
+    base = path(given)
+    arguments = base.call.arguments
+    width = arguments["cache"].shape[2]
+    groups = arguments.get("groups", 1)
+    cache = as_int8(arguments["cache"], groups, width // groups - arguments["q_rope"].shape[2])
+    saved_bytes = given.keys * (width * (given.backend.dtype.itemsize - 1) - 4 * groups)
+    return replace(base.replacing(cache=cache), bytes=base.bytes - saved_bytes)
+
+
+@case("attend_expanded", "causal", compiled_as="attend_expanded")
+@case("attend_expanded", "2-vec documents", mask=documents)
+def expanded(given: Inputs, mask: Callable[[int], Mask] = causal) -> Case:
+    heads, _, nope_width, rope_width, value_width, _ = given.shape
+    width = nope_width + rope_width
+    batch = given.batch(mask)
+    queries = given.stored(given.tokens, heads, width)
+    keys = given.stored(given.keys, heads, width)
+    values = given.stored(given.keys, heads, value_width)
+    call = given.call("attend_expanded", queries, keys, values, batch, width**-0.5)
+    pairs, seen = _visible_work(batch, None)
+    moved = size(queries, keys[:seen], values[:seen], values[: given.tokens])
+    sdpa = partial(_sdpa, given, batch, None, queries, keys, values)
+    return Case(call, moved, 2 * pairs * heads * (width + value_width), torch_form=("SDPA", sdpa))
+
+
+@case("select_keys", "with ties", compiled_as="select_keys")
+def select_keys(given: Inputs) -> Case:
+    heads = given.sizes.index_heads
+    width = given.sizes.index_width
+    batch = given.batch()
+    rows = given.integers(-2, 3, given.keys, width).to(given.backend.dtype)
+    queries = given.integers(-2, 3, given.tokens, heads, width).float()
+    head_weights = given.integers(-2, 3, given.tokens, heads).float()
+    call = given.call("select_keys", queries, head_weights, given.cache(batch, rows), batch, _index_top_k(given))
+    pairs, _ = _visible_work(batch, None)
+    return Case(call, size(queries, rows), 2 * pairs * heads * width, "exact")
+
+
+@case("mask_to_bias", "broadcast", compiled_as="mask_to_bias")
+def mask_to_bias(given: Inputs) -> Case:
+    """A mask [Tq, Tk] is broadcast over two sequences and two heads."""
+    q_len, kv_len = max(given.lengths)
+    visible = given.integers(0, 2, q_len, kv_len).bool()
+    call = given.call("mask_to_bias", visible, (2, 2, q_len, kv_len), given.backend.dtype)
+    return Case(call, visible.numel() * (1 + 4 * given.backend.dtype.itemsize), precision="exact")
+
+
+@case("lay_out", "three kinds of mask", compiled_as="lay_out")
+def lay_out(given: Inputs) -> Case:
+    """Under a layer's window, the sequences take turns to have explicit rows or a window of their own."""
+    batch = given.batch(window=37)
+    count = len(given.lengths)
+    longest = max(batch.kv_lens)
+    req_indices = torch.arange(count, device=given.device).int()
+    has_window = req_indices % 3 == 1
+    seats = Seats(
+        pages=given.integers(0, 1000, count, -(-longest // PAGE_SIZE)),
+        read_only=given.integers(0, longest + 1, count),
+        window=torch.where(has_window, 9, FOREVER).int(),
+        sinks=2 * has_window.int(),
+        mask_length=longest // 2 * (~has_window).int(),
+        mask_rows=given.integers(0, longest + 1, count, longest, 2),
+    )
+    return Case(given.call("lay_out", seats, req_indices.flip(0), batch), size(*batch.tensors()), precision="exact")

@@ -1,0 +1,226 @@
+"""Cases for the ops that read weights: the embedding, GEMMs, the mixture of experts, and LoRA."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.blocks import OWN_FORMS, Blocks, Form
+from latentserve.kernels.cases.case import Case, Inputs, case, size, total
+from latentserve.kernels.low_rank import Bank, ExpertBanks, Factors
+from latentserve.kernels.operands import GELU, SILU, Gate, Matrix, Router, Routing
+from latentserve.kernels.ops import Weight
+
+CLAMPED = Gate(slope=1.702, limit=1.0, shift=1.0)  # gpt-oss's, with a limit that normal values reach
+Q4_K = Form(range(16), 256, offsets=torch.float16, factors=True)
+Q6_K = Form(range(-32, 32), 256, 16, factors=True)
+LORA_RANKS = 3, 8, 16
+
+
+def _weight_bytes(given: Inputs, *matrices: Tensor) -> float:
+    if not given.backend.quantization:
+        return size(*matrices)
+    return sum(matrix.numel() for matrix in matrices) * given.backend.bytes_per_weight
+
+
+def _quantized_weight(given: Inputs, form: Form, outputs: int, gated: bool = False) -> Weight:
+    """Pack a matrix [outputs, hidden] of random codes in this form."""
+    num_blocks = -(-given.hidden // form.block)
+    num_groups = num_blocks * form.block // form.group
+    largest = max(map(abs, form.levels)) * (8 if form.factors else 1)
+    parts = {"scales": (given.normal(outputs, num_blocks) / (largest * given.hidden**0.5)).to(form.scales)}
+    if form.factors:
+        parts["factors"] = given.integers(-8, 8, outputs, num_groups).to(torch.int8)
+    if form.offsets:
+        parts["offsets"] = -parts["scales"].to(form.offsets)
+        parts["offset_factors"] = given.integers(-8, 8, outputs, num_groups).to(torch.int8)
+    codes = given.integers(0, len(form.levels), outputs, num_blocks * form.block).byte()
+    blocks = replace(Blocks.of(form, codes, None, **parts), inputs=given.hidden)
+    if form.turned:
+        blocks = blocks.with_parts({"balance": 1 + given.normal(given.hidden) / 8})
+    return given.backend.pack_blocks([blocks], None, gated=gated)
+
+
+@case("embed", "rows", compiled_as="embed")
+def embed(given: Inputs) -> Case:
+    table = given.stored(given.sizes.embedding_rows, given.hidden)
+    call = given.call("embed", given.integers(0, len(table), given.tokens), given.backend.pack(Matrix(table)))
+    return Case(call, given.tokens * given.hidden * (4 + table.element_size()), precision="exact")
+
+
+@case("embed", "Q6_K", compiled_as="embed, Q6_K", diagnostic=False)
+def quantized_embed(given: Inputs) -> Case:
+    rows = given.sizes.embedding_rows
+    call = given.call("embed", given.integers(0, rows, given.tokens), _quantized_weight(given, Q6_K, rows))
+    return Case(call, given.tokens * given.hidden * (4 + Q6_K.bytes_per_weight), precision="exact")
+
+
+@case("linear", "plain")
+def linear(given: Inputs) -> Case:
+    x = given.normal(given.tokens, given.hidden)
+    matrix = given.matrix(2 * given.hidden, given.hidden)
+
+    def baseline() -> Callable[[], Any]:
+        return partial(torch.nn.functional.linear, x.to(given.torch_dtype), matrix.to(given.torch_dtype))
+
+    call = given.call("linear", x, given.backend.pack(Matrix(matrix)))
+    moved = 3 * size(x) + _weight_bytes(given, matrix)
+    return Case(call, moved, 2 * given.tokens * matrix.numel(), "weights", ("linear", baseline))
+
+
+@case("linear", "norm, bias, gate and residual", gate=SILU)
+@case("linear", "GELU gate", gate=GELU)
+def fused_linear(given: Inputs, gate: Gate) -> Case:
+    x = given.normal(given.tokens, given.hidden)
+    matrix = given.matrix(2 * given.hidden, given.hidden)
+    weight = given.backend.pack(Matrix(matrix, given.normal(len(matrix)), gate))
+    call = given.call("linear", x, weight, norm=given.norm(given.hidden), residual=x)
+    return Case(call, 2 * size(x) + _weight_bytes(given, matrix), 2 * given.tokens * matrix.numel(), "weights")
+
+
+@case("linear", "o_proj", compiled_as="linear", diagnostic=False, layer="o_proj")
+@case("linear", "kv_a_proj", compiled_as="linear, narrow", diagnostic=False, layer="kv_a_proj")
+@case("linear", "gate_up_proj", compiled_as="linear, gated", diagnostic=False, layer="gate_up_proj")
+@case("linear", "lm_head", compiled_as="linear, output head", diagnostic=False, layer="lm_head")
+@case("linear", "router", compiled_as="linear, exact", diagnostic=False, layer="router")
+@case("linear", "int4", compiled_as="linear, int4", diagnostic=False, layer="gate_up_proj", form=OWN_FORMS["int4"])
+@case("linear", "Q4_K", compiled_as="linear, Q4_K", diagnostic=False, layer="o_proj", form=Q4_K)
+@case("linear", "Q6_K", compiled_as="linear, Q6_K", diagnostic=False, layer="lm_head", form=Q6_K)
+def model_linear(given: Inputs, layer: str, form: Form | None = None) -> Case:
+    """Call a GEMM as a model's `layer` does. A GPU's tiles, and so the compiled kernel, depend on its width."""
+    outputs = {
+        "o_proj": given.hidden,
+        "kv_a_proj": given.shape.rank + given.shape.rope_width,
+        "gate_up_proj": 8 * given.hidden,
+        "lm_head": given.sizes.vocabulary,
+        "router": given.sizes.experts,
+    }[layer]
+    gated = layer == "gate_up_proj"
+    if form:
+        weight = _quantized_weight(given, form, outputs, gated)
+    else:
+        weight = given.backend.pack(Matrix(given.matrix(outputs, given.hidden), gated=gated), exact=layer == "router")
+    x = given.normal(given.tokens, given.hidden)
+    call = given.call("linear", x, weight)
+    if layer == "o_proj":
+        call = call.replacing(residual=x)
+    elif layer != "router" and not form:
+        call = call.replacing(norm=given.norm(given.hidden))
+    num_weights = outputs * given.hidden
+    moved = size(x) + num_weights * (form or given.backend).bytes_per_weight
+    return Case(call, moved, 2 * given.tokens * num_weights, "int8" if form else "weights")
+
+
+def _projection(given: Inputs, method: str, x: Tensor, weight: Tensor) -> Case:
+    def baseline() -> Callable[[], Any]:
+        left = x.to(given.torch_dtype).contiguous()
+        right = weight.to(given.torch_dtype).contiguous()
+        return lambda: torch.bmm(left.transpose(0, 1), right).transpose(0, 1).contiguous()
+
+    call = given.call(method, x, given.backend.pack_heads(weight))
+    moved = size(x, weight) + 4 * given.tokens * given.shape.heads * weight.shape[2]
+    return Case(call, moved, 2 * given.tokens * weight.numel(), torch_form=("transpose, bmm, transpose", baseline))
+
+
+@case("project_k_thd", "strided", compiled_as="project_k_thd")
+def project_k_thd(given: Inputs) -> Case:
+    """The input is a slice of the query, as in the model."""
+    heads, rank, nope_width, rope_width, *_ = given.shape
+    q_nope = given.normal(given.tokens, heads, nope_width + rope_width)[..., :nope_width]
+    return _projection(given, "project_k_thd", q_nope, given.matrix(heads, rank, nope_width).mT)
+
+
+@case("project_v_htr", "strided", compiled_as="project_v_htr")
+def project_v_htr(given: Inputs) -> Case:
+    """The input is a view of an [H, T, R] buffer."""
+    heads, rank, *_, value_width, _ = given.shape
+    mixed = given.normal(heads, given.tokens, rank).transpose(0, 1)
+    return _projection(given, "project_v_htr", mixed, given.matrix(heads, value_width, rank).mT)
+
+
+@case("route", "sigmoid", compiled_as="route", softmax=False)
+@case("route", "softmax, with gains", softmax=True)
+def route(given: Inputs, softmax: bool) -> Case:
+    """The scores are spaced out, so that no rounding can change the choice."""
+    num_experts, top_k, groups, top_groups = given.sizes.router
+    ranks = given.normal(given.tokens, num_experts).argsort(dim=1, stable=True)
+    bias = torch.zeros(num_experts, device=given.device)
+    router = Router("sigmoid", top_k, groups, top_groups, normalize=True, scale=2.5, bias=bias)
+    if softmax:
+        router = replace(router, scoring="softmax", gains=given.normal(num_experts))
+    return Case(given.call("route", ranks / 16 - 2, router), 4 * ranks.numel(), precision="float32")
+
+
+@case("experts", "grouped", compiled_as="experts", biased=False)
+@case("experts", "biased, with a clamped gate", compiled_as="experts, biased", biased=True)
+def experts(given: Inputs, biased: bool) -> Case:
+    count = given.sizes.experts
+    x = given.normal(given.tokens, given.hidden)
+    gate_up = given.matrix(count, 2 * given.sizes.expert_width, given.hidden)
+    down = given.matrix(count, given.hidden, given.sizes.expert_width)
+    weights, chosen = given.normal(given.tokens, count).softmax(dim=1).topk(given.sizes.experts_chosen)
+    gate_up_bias = given.normal(*gate_up.shape[:2]) if biased else None
+    down_bias = given.normal(*down.shape[:2]) if biased else None
+    call = given.call(
+        "experts",
+        x,
+        Routing(chosen.int(), weights),
+        given.backend.pack_stack(gate_up, count, gated=CLAMPED if biased else SILU, bias=gate_up_bias),
+        given.backend.pack_stack(down, count, bias=down_bias),
+        residual=None if biased else x,
+        rows_run=given.integers(0, 1, count),
+    )
+    is_used = (chosen.reshape(-1, 1) == torch.arange(count, device=given.device)).any(dim=0)
+    moved = 2 * size(x) + total(is_used) * _weight_bytes(given, gate_up[0], down[0])
+    return Case(call, moved, 2 * chosen.numel() * (gate_up[0].numel() + down[0].numel()), "weights")
+
+
+def _lora_bank(given: Inputs, downs: int, ups: int, outputs: int, inputs: int) -> Bank:
+    """Make a bank as for two fused modules, each of which has half of the outputs and half of the ranks."""
+    generator = torch.Generator().manual_seed(given.seed)  # on the host, as `Factors.of` reads the values
+    factors: list[Factors | None] = [None]
+    for rank in LORA_RANKS:
+        down = torch.randn(downs, rank, inputs, generator=generator) * inputs**-0.5
+        up = torch.randn(ups, outputs, rank, generator=generator) * rank**-0.5
+        up[:, : outputs // 2, rank // 2 :] = 0
+        up[:, outputs // 2 :, : rank // 2] = 0
+        factors.append(Factors.of(down, up, given.backend))
+    return Bank.of(factors)
+
+
+def _adapter_indices(given: Inputs) -> Tensor:
+    """The tokens take each adapter in turn, and then none."""
+    return (torch.arange(given.tokens, device=given.device).int() + 1) % (len(LORA_RANKS) + 1)
+
+
+def _low_rank(given: Inputs, x: Tensor, bank: Bank, base: Tensor) -> Case:
+    factor_bytes = sum(size(factors.down, factors.up) for factors in bank.factors if factors)
+    call = given.call("low_rank", x, bank, _adapter_indices(given), base)
+    return Case(call, size(x, base, base) + factor_bytes, precision="float32")
+
+
+@case("low_rank", "rows", compiled_as="low_rank", embedding=False)
+@case("low_rank", "an embedding", compiled_as="low_rank, embedding", embedding=True)
+def lora_rows(given: Inputs, embedding: bool) -> Case:
+    x, base = given.normal(2, given.tokens, given.hidden)
+    if embedding:
+        x = given.integers(0, given.hidden, given.tokens)
+    return _low_rank(given, x, _lora_bank(given, 1, 1, given.hidden, given.hidden), base)
+
+
+@case("low_rank", "heads")
+def lora_heads(given: Inputs) -> Case:
+    heads, rank, *_, value_width, _ = given.shape
+    x = given.normal(given.tokens, heads, rank)
+    base = given.normal(given.tokens, heads, value_width)
+    return _low_rank(given, x, _lora_bank(given, 1, heads, value_width, rank), base)
+
+
+@case("experts", "with adapters")
+def lora_experts(given: Inputs) -> Case:
+    base = experts(given, biased=True)
+    gate_up, down = (_lora_bank(given, weight.shape[0], *weight.shape) for weight in base.call.weights)
+    return base.replacing(banks=ExpertBanks(_adapter_indices(given), gate_up, down))
