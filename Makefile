@@ -33,7 +33,7 @@ arm-check: .venv/serve-installed
 
 # The Triton tests on the compiled kernels' PTX, in an emulator. One card alone: make ptx-check ARCHS=90
 ARCHS ?= 90 80
-EMULATED_TESTS := tests/emulator/test_planted_faults.py tests/service/test_adapters.py
+EMULATED_TESTS := tests/emulator/test_planted_faults.py tests/service/engine/test_lora.py
 ptx-check: .venv/dev-installed
 	for arch in $(ARCHS); do \
 		EMULATED_ARCH=$$arch $(PYTEST) -p tests.emulator.plugin -k triton @tests/gpu_tests.txt $(EMULATED_TESTS) $(ARGS) || exit; \

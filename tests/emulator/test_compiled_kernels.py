@@ -13,7 +13,7 @@ TESTS = {
         "tests/emulator/test_planted_faults.py",
         "tests/kernels/test_recording.py",
         "tests/kernels/test_attention.py::test_half_precision",
-        "tests/service/test_step.py::test_a_triton_graph_serves_later_batches_with_other_places_of_each_sequence[v32]",
+        "tests/service/engine/test_execution.py::test_a_triton_graph_serves_later_batches_of_other_lengths[v32]",
     ],
     80: [
         "tests/emulator/test_planted_faults.py",

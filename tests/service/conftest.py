@@ -11,7 +11,7 @@ from tests.model.steps import load_decoder
 
 @pytest.fixture(scope="session")
 def new_engine(checkpoint):
-    """Makes an engine with an empty cache, on the cpu backend."""
+    """A function that makes an engine with an empty cache, on the cpu backend. Engines share their weights."""
 
     @functools.cache
     def load(kind, dtype, threads, clamp, quantization, kv_cache_dtype):
@@ -19,9 +19,7 @@ def new_engine(checkpoint):
         return load_decoder(checkpoint(kind), backend, kv_cache_dtype=kv_cache_dtype), Tokenizer.load(checkpoint(kind))
 
     def make(kind="dense", *, dtype="auto", threads=1, clamp=True, quantization=None, kv_cache_dtype="auto", **options):
-        return Engine(
-            *load(kind, dtype, threads, clamp, quantization, kv_cache_dtype),
-            EngineOptions(**{"kv_cache_tokens": 4096} | options),
-        )
+        decoder, tokenizer = load(kind, dtype, threads, clamp, quantization, kv_cache_dtype)
+        return Engine(decoder, tokenizer, EngineOptions(**{"kv_cache_tokens": 4096} | options))
 
     return make

@@ -1,10 +1,12 @@
-"""Requests of every kind, for the tiny checkpoints."""
+"""Requests of every kind for the tiny checkpoints, and running them on an engine."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from latentserve.kernels import masks
+from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Request, Sampling
 
 MASKS = {
@@ -18,8 +20,17 @@ MASKS = {
 RECURRENT_MASKS = ("causal", "documents")
 
 
+class Bits(NamedTuple):
+    """All of an answer that must be the same however it was computed."""
+
+    tokens: list
+    prompt_scores: list
+    text: str
+    finish_reason: str
+
+
 def tokens(length, seed=0):
-    """Those of one seed are prefixes of each other."""
+    """Return random token ids. Those of one seed are prefixes of each other."""
     return np.random.default_rng(seed).integers(3, 300, 1024)[:length].tolist()
 
 
@@ -27,13 +38,14 @@ def request(length, seed=0, mask="causal", max_tokens=6, **fields):
     return Request(tokens(length, seed), max_tokens, mask=MASKS[mask](length), ignore_eos=True, **fields)
 
 
-def mixed_requests(count, kinds=tuple(MASKS)):
+def mixed_requests(count, mask_names=tuple(MASKS)):
+    """Return requests that differ in their lengths, masks, sampling and logprobs, and share some prefixes."""
     samplings = [Sampling(), Sampling(1.0, seed=5), Sampling(0.8, top_p=0.9, top_k=40, seed=6, presence_penalty=1)]
     return [
         request(
             20 + 13 * (i % 7),
             seed=i % 3,
-            mask=kinds[i // 2 % len(kinds)],
+            mask=mask_names[i // 2 % len(mask_names)],
             max_tokens=5 + 6 * (i % 5),
             sampling=samplings[i % 3],
             top_logprobs=i % 3,
@@ -43,16 +55,36 @@ def mixed_requests(count, kinds=tuple(MASKS)):
     ]
 
 
-def bits(completion):
-    return completion.tokens, list(completion.prompt_scores), completion.text, completion.finish_reason
+def load_engine(folder, **options):
+    return Engine.load(str(folder), **{"threads": 1, "dtype": "bfloat16", "kv_cache_tokens": 2048} | options)
 
 
 def run(engine, requests):
-    completions = engine.generate([replace(one) for one in requests])
+    """Run copies of the requests in one batch, and check that they leave no page held."""
+    completions = engine.generate(map(replace, requests))
     engine.scheduler.audit()
     assert engine.scheduler.kv_cache.usage == 0
     return completions
 
 
+def bits(completion):
+    return Bits(completion.tokens, list(completion.prompt_scores), completion.text, completion.finish_reason)
+
+
+def together(engine, requests):
+    """Return the bits of each answer, with the requests run in one batch."""
+    return [bits(completion) for completion in run(engine, requests)]
+
+
 def alone(engine, requests):
-    return [bits(run(engine, [one])[0]) for one in requests]
+    """Return the bits of each answer, with the requests run one after another."""
+    return [together(engine, [single])[0] for single in requests]
+
+
+def output_ids(answer):
+    return [token.id for token in answer.tokens]
+
+
+def whole_texts(requests, answers):
+    """Return the token ids of each prompt, followed by those of its answer."""
+    return [[*asked.prompt, *output_ids(answer)] for asked, answer in zip(requests, answers, strict=True)]

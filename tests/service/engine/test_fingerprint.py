@@ -1,5 +1,6 @@
 """The fingerprint covers what changes an answer's bits, and does not depend on the names in our code."""
 
+import shutil
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -56,3 +57,15 @@ def test_only_a_backend_of_the_users_own_is_named_by_its_class(checkpoint):
     assert describe_backend(get_backend("cpu", threads=1)) == "cpu"
     assert describe_backend(get_backend("reference")).startswith("reference (torch ")
     assert describe_backend(Mine(threads=1)).startswith(f"cpu ({__name__}:{Mine.__qualname__}, torch ")
+
+
+def test_the_fingerprint_covers_what_changes_bits_and_nothing_else(checkpoint, tmp_path):
+    def name(folder=None, **options):
+        return Engine.load(str(folder or checkpoint("dense")), **{"kv_cache_tokens": 64} | options).fingerprint.name
+
+    harmless = {"threads": 3, "max_num_seqs": 2, "speculative_tokens": 0, "kv_cache_tokens": 128, "dtype": "bfloat16"}
+    assert name(shutil.copytree(checkpoint("dense"), tmp_path / "elsewhere"), **harmless) == name()
+    changes = {"dtype": "float32", "quantization": "int8", "kv_cache_dtype": "int8", "prefill_form": "expanded"}
+    changes |= {"attention_backend": "reference", "load_format": "dummy"}
+    names = [name(), name(checkpoint("yarn")), *(name(**{flag: value}) for flag, value in changes.items())]
+    assert len(set(names)) == len(names)

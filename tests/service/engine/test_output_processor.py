@@ -1,3 +1,5 @@
+"""Incremental detokenization and stop strings."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,7 +20,8 @@ def test_text_is_held_back_until_the_match_fails():
 
 @given(st.lists(st.text("abé", min_size=1, max_size=4)), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))
 def test_the_text_ends_before_the_first_stop_however_it_is_cut(pieces, stops):
-    whole = expected = "".join(pieces)
+    whole = "".join(pieces)
+    expected = whole
     for end in range(len(whole), 0, -1):
         for stop in sorted(stops, key=len):
             if whole[:end].endswith(stop):

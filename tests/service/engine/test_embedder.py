@@ -1,3 +1,5 @@
+"""Embedding models: their vectors, their batch invariance, their queue, and what they refuse."""
+
 import numpy as np
 import pytest
 import torch
@@ -20,53 +22,55 @@ KINDS = [
 ]
 
 
-def embedder(folder, backend):
+def load_embedder(folder, backend):
     return load_encoders(EngineOptions(embedding_model=str(folder)), backend)["embedding"]
 
 
-def texts_of(folder, texts=TEXTS):
+def inputs_for(folder, texts=TEXTS):
     return [EncoderInput(encoded(folder, text).ids) for text in texts]
 
 
-@pytest.mark.parametrize(("kind", "pooling", "settings", "pooled"), KINDS)
-def test_vectors_match_transformers(backend, tmp_path, kind, pooling, settings, pooled):
-    folder, texts = write_encoder(tmp_path, kind, pooling, **settings), TEXTS[3:4] if backend.interpreted else TEXTS
-    expected = torch.stack([torch.nn.functional.normalize(pooled(oracle_rows(folder, text)), dim=0) for text in texts])
-    np.testing.assert_allclose(embedder(folder, backend).encode(texts_of(folder, texts)), expected, atol=1e-5, rtol=0)
+@pytest.mark.parametrize(("kind", "pooling", "settings", "pool"), KINDS)
+def test_vectors_match_transformers(backend, tmp_path, kind, pooling, settings, pool):
+    folder = write_encoder(tmp_path, kind, pooling, **settings)
+    texts = TEXTS[3:4] if backend.interpreted else TEXTS
+    expected = torch.stack([torch.nn.functional.normalize(pool(oracle_rows(folder, text)), dim=0) for text in texts])
+    actual = load_embedder(folder, backend).encode(inputs_for(folder, texts))
+    np.testing.assert_allclose(actual, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(("kind", "quantization"), [("bert", None), ("bert", "int4"), ("qwen3", None)])
 def test_a_vector_has_the_same_bits_alone_together_and_in_pieces(tmp_path, kind, quantization):
     folder = write_encoder(tmp_path, kind, MEAN)
-    one, other = (embedder(folder, shared_backend("cpu", "auto", threads=n, quantization=quantization)) for n in (1, 3))
-    expected = np.concatenate([one.encode([text]) for text in texts_of(folder)])
-    for other.step_tokens in (1000, 23):
-        assert np.array_equal(other.encode(texts_of(folder)), expected)
-    assert one.fingerprint == other.fingerprint and one.fingerprint.settings["quantization"] == (
-        quantization and "int8"
-    )
+    serial = load_embedder(folder, shared_backend("cpu", "auto", threads=1, quantization=quantization))
+    threaded = load_embedder(folder, shared_backend("cpu", "auto", threads=3, quantization=quantization))
+    expected = np.concatenate([serial.encode([text]) for text in inputs_for(folder)])
+    for step_tokens in (1000, 23):
+        threaded.step_tokens = step_tokens
+        assert np.array_equal(threaded.encode(inputs_for(folder)), expected)
+    assert serial.fingerprint == threaded.fingerprint
+    assert serial.fingerprint.settings["quantization"] == ("int8" if quantization else None)
 
 
 def test_a_saved_truncate_dim_cuts_the_normalised_vector(tmp_path):
-    folder, backend = write_encoder(tmp_path, "bert", MEAN), shared_backend("cpu")
-    whole = embedder(folder, backend).encode(texts_of(folder))
+    folder = write_encoder(tmp_path, "bert", MEAN)
+    whole = load_embedder(folder, shared_backend("cpu")).encode(inputs_for(folder))
     (folder / "config_sentence_transformers.json").write_text('{"truncate_dim": 8}')
-    assert np.array_equal(embedder(folder, backend).encode(texts_of(folder)), whole[:, :8])
+    assert np.array_equal(load_embedder(folder, shared_backend("cpu")).encode(inputs_for(folder)), whole[:, :8])
 
 
 def test_a_query_passes_an_index_and_a_cancelled_one_is_dropped(tmp_path):
-    own = embedder(write_encoder(tmp_path, "bert", MEAN), shared_backend("cpu"))
-    own.step_tokens, index, query = (
-        20,
-        EncodeRequest([EncoderInput([5] * 10)] * 100),
-        EncodeRequest([EncoderInput([6] * 10)]),
-    )
-    own.queue.extend([index, query])
+    embedder = load_embedder(write_encoder(tmp_path, "bert", MEAN), shared_backend("cpu"))
+    embedder.step_tokens = 20
+    index = EncodeRequest([EncoderInput([5] * 10)] * 100)
+    query = EncodeRequest([EncoderInput([6] * 10)])
+    embedder.queue.extend([index, query])
     while not query.future.done():
-        own.step()
+        embedder.step()
     index.future.cancel()
-    own.step()
-    assert (index.num_started, own.busy) == (1, False)
+    embedder.step()
+    assert index.num_started == 1
+    assert not embedder.busy
 
 
 def test_what_cannot_be_honoured_is_named(checkpoint, tmp_path):

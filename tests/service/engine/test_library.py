@@ -1,7 +1,6 @@
-"""The engine as a guest in another program, and what a start must leave ready."""
+"""The engine as a guest in another program, and what warm-up must leave ready."""
 
 import gc
-import math
 import os
 import subprocess
 import sys
@@ -17,7 +16,6 @@ from latentserve.kernels.triton.runtime.interpreter import InterpretingLauncher
 from latentserve.model.layers.rope import POSITIONS_AT_ONCE
 from latentserve.service.diagnostics.timing import torch_threads
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Request, Sampling
 from tests.model.checkpoints import oracle_logprobs, write_checkpoint
 from tests.service.requests import MASKS, request, tokens
@@ -48,42 +46,19 @@ def test_a_dropped_engine_is_freed_at_once_even_if_its_backend_lives_on(new_engi
         gc.enable()
 
 
-@pytest.mark.parametrize(
-    ("fields", "field"),
-    [
-        ({"positions": [[0, 0], [1, 1]]}, "positions"),
-        ({"positions": [0.5, 1.5]}, "positions"),
-        ({"sampling": Sampling(logit_bias={5: math.inf})}, "logit_bias"),
-        ({"sampling": Sampling(logit_bias={5: math.nan})}, "logit_bias"),
-        ({"sampling": Sampling(1.0, top_k=2.5)}, "top_k"),
-        ({"sampling": Sampling(temperature=None)}, "temperature"),
-        ({"prompt_logprobs": math.inf}, "prompt_logprobs"),
-        ({"stop": [""]}, "stop"),
-        ({"mask": np.ones((2, 2), bool)}, "mask"),
-    ],
-)
-def test_the_engine_checks_what_the_routes_do(new_engine, fields, field):
-    with pytest.raises(RequestError) as refusal:
-        new_engine().generate([Request([5, 6], **fields)])
-    assert refusal.value.field == field
-
-
-def test_a_bias_that_forbids_every_token_fails_only_its_own_request(new_engine):
-    nothing = Sampling(1.0, logit_bias=dict.fromkeys(range(320), -math.inf))
-    failed, served = new_engine().generate([request(5, sampling=nothing), request(5)])
-    assert (failed.finish_reason, served.finish_reason) == ("error", "length")
-
-
 def test_the_rope_table_is_worked_out_only_as_far_as_requests_reach(tmp_path):
     folder = write_checkpoint(tmp_path, max_position_embeddings=131_072)
-    engine, ids, far = Engine.load(str(folder), dtype="float32", max_model_len=64), tokens(3), [0, 2000, 2001]
+    engine = Engine.load(str(folder), dtype="float32", max_model_len=64)
+    ids = tokens(3)
+    far = [0, 2000, 2001]
     assert engine.decoder.ropes.filled == POSITIONS_AT_ONCE
     (scored,) = engine.generate([Request(ids, 0, prompt_logprobs=0, positions=far)])
     expected = oracle_logprobs(folder, ids, np.tri(3), far)[[0, 1], ids[1:]]
     assert scored.prompt_logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-def traffic(lengths):
+def varied_batches(lengths):
+    """Yield batches of requests: single prompts of these lengths, and then every kind of mask."""
     by_head = masks.dense(np.random.default_rng(0).random((3, 9, 9)) < 0.7)
     sampled = {"sampling": Sampling(1.0, top_p=0.9, presence_penalty=1), "top_logprobs": 2, "max_tokens": 2}
     yield from ([request(length, length, max_tokens=2)] for length in lengths)
@@ -102,38 +77,42 @@ def traffic(lengths):
 )
 def test_no_cpu_kernel_compiles_after_warm_up(tmp_path, monkeypatch, kind, options):
     engine = Engine.load(str(write_checkpoint(tmp_path, kind, num_attention_heads=3, num_key_value_heads=3)), **options)
-    build, used = jit.build, set()
+    build = jit.build
+    used = set()
     monkeypatch.setattr(jit, "build", lambda *key: used.add(key) or build(*key))
     engine.warm_up()
     warmed = set(used)
-    for requests in traffic([1, 2, 257, 900]):
+    for requests in varied_batches([1, 2, 257, 900]):
         engine.generate(requests)
-    assert used == warmed and len(warmed) > 5
+    assert used == warmed
+    assert len(warmed) > 5
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it watches the interpreter")
 @pytest.mark.parametrize("kind", ["experts", "qwen3"])
 def test_no_triton_kernel_compiles_after_warm_up(tmp_path, monkeypatch, kind):
     def variant(name, value):
-        """What Triton compiles anew for: a constant, an argument's type, or a pointer's alignment."""
+        """Return what Triton compiles anew for: a constant, an argument's type, or a pointer's alignment."""
         if torch.is_tensor(value):
             return name, value.dtype, name.endswith("_ptr") and value.data_ptr() % 16 == 0
         return name, type(value) if name.islower() else value
 
     def start(self, function, grid, arguments):
         used.add((function.__name__, *(variant(*pair) for pair in arguments.items())))
-        run(self, function, grid, arguments)
+        original_start(self, function, grid, arguments)
 
     settings = {"num_attention_heads": 3, "num_key_value_heads": 3, "num_hidden_layers": 1, "first_k_dense_replace": 0}
     engine = Engine.load(str(write_checkpoint(tmp_path, kind, **settings)), attention_backend="triton")
-    run, used = InterpretingLauncher.start, set()
+    original_start = InterpretingLauncher.start
+    used = set()
     monkeypatch.setattr(InterpretingLauncher, "start", start)
     engine.decoder.backend.interpreted = False
     engine.warm_up()
     warmed = set(used)
-    for requests in traffic([1, 17]):
+    for requests in varied_batches([1, 17]):
         engine.generate(requests)
-    assert used == warmed and len(warmed) > 5
+    assert used == warmed
+    assert len(warmed) > 5
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -141,4 +120,5 @@ def test_the_gpu_images_settings_refuse_to_start_with_no_card(checkpoint):
     command = [sys.executable, "-m", "latentserve.service", "serve", checkpoint("dense"), "--port", "0"]
     settings = {"LATENTSERVE_ATTENTION_BACKEND": "triton", "TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith("Error: The triton backend found no usable")
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("Error: The triton backend found no usable")

@@ -1,7 +1,6 @@
-"""One set of bits on every processor, and the fingerprint that names what else they depend on."""
+"""The release's digests: one set of bits on every processor, which are near transformers' values."""
 
 import math
-import shutil
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ from latentserve.kernels.cpu.products.packing import Packed
 from latentserve.model import portable_math
 from latentserve.model.release import DIGESTS
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements, answers, write_model
-from latentserve.service.engine.engine import Engine
 from tests.conftest import shared_backend
 from tests.kernels.test_cpu import NARROWER, run_for, x86_only
 from tests.model.checkpoints import oracle_logprobs
@@ -22,7 +20,7 @@ from tests.service.command_line import run
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_the_hosts_build_gives_the_releases_digests(quantization):
-    found = {one.case: one.digest for one in agreements(quantization, threads=2)}
+    found = {agreement.case: agreement.digest for agreement in agreements(quantization, threads=2)}
     assert found == {case: digest for case, digest in DIGESTS.items() if case.endswith(quantization or "bfloat16")}
 
 
@@ -33,6 +31,7 @@ def test_an_avx2_build_gives_them_too():
 
 
 def packed_in(part):
+    """Yield every packed weight inside a part of a decoder."""
     if isinstance(part, Packed):
         yield part
     elif isinstance(part, tuple) or type(part).__module__.startswith("latentserve.model"):
@@ -42,11 +41,11 @@ def packed_in(part):
 
 def round_as(decoder, folder):
     """Put in a checkpoint the decoder's own rounding of each row of its layers, found as the nearest that it holds."""
-    held = [decoder.backend.unpack(one).values.float().flatten(0, -2) for one in packed_in(decoder.layers)]
+    unpacked = [decoder.backend.unpack(weight).values.float().flatten(0, -2) for weight in packed_in(decoder.layers)]
     tensors = load_file(folder / "model.safetensors")
     for name, weight in tensors.items():
         if name.endswith(("_proj.weight", "_mqa.weight", "_qkvz.weight", "_ba.weight")) and "kv_b" not in name:
-            rows = torch.cat([some for some in held if some.shape[1] == weight.shape[1]])
+            rows = torch.cat([matrix for matrix in unpacked if matrix.shape[1] == weight.shape[1]])
             tensors[name] = rows[torch.cdist(weight.float(), rows).argmin(dim=1)]
             assert (tensors[name] - weight).norm() < 0.25 * weight.norm()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -55,15 +54,15 @@ def round_as(decoder, folder):
 @pytest.mark.parametrize("kind", CONFIGS)
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_what_the_digests_stand_for_is_near_transformers(tmp_path, kind, quantization):
-    """On the same rounded weights, so that what is left is the rounding of activations and of the cache."""
+    """Both have the same rounded weights, so what is left is the rounding of activations and of the cache."""
     write_model(kind, tmp_path)
     completions = answers(tmp_path, quantization, threads=1)
     round_as(load_decoder(tmp_path, shared_backend("cpu", "auto", quantization=quantization)), tmp_path)
     for answer in completions:
-        ids = [*answer.request.prompt, *(one.id for one in answer.tokens)]
-        told = torch.tensor([one.logprob for one in (*answer.prompt_scores, *answer.tokens)])
-        expected = oracle_logprobs(tmp_path, ids)[range(len(ids) - 1), ids[1:]][-len(told) :]
-        assert (told - expected).abs().mean() < (0.06 if quantization else 0.01)
+        ids = [*answer.request.prompt, *(token.id for token in answer.tokens)]
+        actual = torch.tensor([token.logprob for token in (*answer.prompt_scores, *answer.tokens)])
+        expected = oracle_logprobs(tmp_path, ids)[range(len(ids) - 1), ids[1:]][-len(actual) :]
+        assert (actual - expected).abs().mean() < (0.06 if quantization else 0.01)
 
 
 def test_check_fails_on_other_bits(monkeypatch):
@@ -76,15 +75,3 @@ def test_portable_functions_agree_with_the_systems():
     angles = np.random.default_rng(0).uniform(-1, 1, 10_000) * np.logspace(-3, 8, 10_000)
     np.testing.assert_allclose(portable_math.cos_and_sin(angles), (np.cos(angles), np.sin(angles)), rtol=0, atol=1e-14)
     assert (portable_math.power(16, -0.25), portable_math.log(math.e)) == (0.5, 1)
-
-
-def test_the_fingerprint_covers_what_changes_bits_and_nothing_else(checkpoint, tmp_path):
-    def name(folder=None, **options):
-        return Engine.load(str(folder or checkpoint("dense")), **{"kv_cache_tokens": 64} | options).fingerprint.name
-
-    idle = {"threads": 3, "max_num_seqs": 2, "speculative_tokens": 0, "kv_cache_tokens": 128, "dtype": "bfloat16"}
-    assert name(shutil.copytree(checkpoint("dense"), tmp_path / "elsewhere"), **idle) == name()
-    changes = {"dtype": "float32", "quantization": "int8", "kv_cache_dtype": "int8", "prefill_form": "expanded"}
-    changes |= {"attention_backend": "reference", "load_format": "dummy"}
-    names = [name(), name(checkpoint("yarn")), *(name(**{key: value}) for key, value in changes.items())]
-    assert len(set(names)) == len(names)

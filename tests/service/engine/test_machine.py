@@ -1,3 +1,5 @@
+"""Cores and memory under cgroups, read from made-up file trees."""
+
 import pytest
 
 from latentserve.service.engine import machine
@@ -8,6 +10,7 @@ V1 |= {"sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n"}
 
 
 def host(root, files):
+    """Write these files under a folder that stands for a machine's root."""
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
@@ -32,7 +35,7 @@ def test_threads_follow_the_quota(tmp_path, monkeypatch, files, cores):
 
 @pytest.fixture(params=[1, 2])
 def limited(request, tmp_path):
-    """A group with a limit of 3 MB. All in it take 1.5 MB, of which 0.5 MB are cached files."""
+    """A cgroup with a limit of 3 MB. All in it take 1.5 MB, of which 0.5 MB are cached files."""
     stat = "shmem 400000\n{0}active_file 200000\n{0}inactive_file 300000\n"
     files = {"memory.max": "3000000", "memory.current": "1500000", "memory.stat": stat.format("")}
     if request.param == 2:
@@ -41,7 +44,7 @@ def limited(request, tmp_path):
     return host(tmp_path, V1 | {f"sys/fs/cgroup/memory/memory.{name}": text for name, text in files.items()})
 
 
-def test_the_pool_takes_a_quarter_of_what_the_limit_leaves(limited, monkeypatch, new_engine):
+def test_the_kv_cache_takes_a_quarter_of_what_the_limit_leaves(limited, monkeypatch, new_engine):
     available = machine.available_memory(limited)
     assert available == 2_000_000
     monkeypatch.setattr(machine, "available_memory", lambda: available)

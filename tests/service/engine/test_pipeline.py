@@ -1,4 +1,4 @@
-"""A model in several processes gives one process's bits."""
+"""Pipeline parallelism: a model in several processes gives one process's bits."""
 
 import gc
 import json
@@ -21,10 +21,9 @@ from tests.conftest import shared_backend
 from tests.kernels.test_cpu import NARROWER, x86_only
 from tests.model.adapters import changed, nudged, trained
 from tests.model.checkpoints import write_checkpoint
-from tests.service.requests import alone, bits, mixed_requests, request, run, tokens
-from tests.service.test_speculation import eager, grammar_for
-from tests.service.test_updates import load
-from tests.service.traffic import check_random_traffic
+from tests.service.engine.speculation import always_speculating, grammar_for
+from tests.service.engine.traffic import check_random_traffic
+from tests.service.requests import alone, load_engine, mixed_requests, request, together, tokens
 
 
 @pytest.mark.parametrize(
@@ -37,18 +36,25 @@ def test_stages_give_the_releases_digests(stages, kind, quantization):
 
 
 def check_traffic(folder, stages, monkeypatch):
-    engine = load(folder, pipeline_parallel_size=stages, kv_cache_tokens=176, max_num_seqs=6, snapshot_gb=5e-5)
-    flights, land = [], engine._collect
-    engine._collect = lambda flight: flights.append(len(engine._in_flight)) or land(flight)
+    """Check random traffic on a pipeline, and that every stage had a step at some time."""
+    engine = load_engine(folder, pipeline_parallel_size=stages, kv_cache_tokens=176, max_num_seqs=6, snapshot_gb=5e-5)
+    next_result = engine.executor.next_result
+    others_in_flight = []
 
-    def again(budget, *_):
+    def count_and_wait():
+        others_in_flight.append(len(engine._in_flight))
+        return next_result()
+
+    def reset_with_budget(budget, *_):
         engine.options = replace(engine.options, max_num_batched_tokens=budget)
         engine.reset()
         return engine
 
-    solitary = load(folder, enable_prefix_caching=False, speculative_tokens=0)
-    check_random_traffic(solitary, again, monkeypatch, examples=15)
-    assert (max(flights), engine.fingerprint) == (stages - 1, solitary.fingerprint)
+    engine.executor.next_result = count_and_wait
+    plain = load_engine(folder, enable_prefix_caching=False, speculative_tokens=0)
+    check_random_traffic(plain, reset_with_budget, monkeypatch, examples=15)
+    assert max(others_in_flight) == stages - 1
+    assert engine.fingerprint == plain.fingerprint
     engine.close()
 
 
@@ -58,52 +64,65 @@ def test_random_arrivals_and_hang_ups(tmp_path, monkeypatch, stages, kind):
 
 
 @x86_only
-def test_the_same_with_a_stage_that_is_built_for_avx2(checkpoint, monkeypatch):
+def test_random_traffic_with_a_stage_that_is_built_for_avx2(checkpoint, monkeypatch):
     shared_backend("cpu")  # this process keeps its own build
-    monkeypatch.setenv("NUMBA_CPU_NAME", NARROWER[0][0])
-    monkeypatch.setenv("NUMBA_CPU_FEATURES", NARROWER[0][1])
+    processor, features = NARROWER[0]
+    monkeypatch.setenv("NUMBA_CPU_NAME", processor)
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", features)
     check_traffic(checkpoint("glm_moe_dsa"), 2, monkeypatch)
 
 
 @pytest.mark.parametrize("kind", ["experts", "gemma4_text"])
-def test_ties_schemas_drafts_adapters_and_updates(checkpoint, tmp_path, kind):
+def test_layerwise_prefill_grammars_a_draft_model_lora_and_updates(checkpoint, tmp_path, kind):
     trained(checkpoint(kind), tmp_path / "a", target_modules="all-linear")
     trained(checkpoint(kind), tmp_path / "b", target_modules=["embed_tokens"], modules_to_save=["lm_head"])
     options = {"lora": [f"a={tmp_path / 'a'}"], "draft_model": str(checkpoint("dense")), "max_num_batched_tokens": 64}
-    one, staged = engines = [eager(load(checkpoint(kind), pipeline_parallel_size=n, **options)) for n in (1, 2)]
-    tied = Request(tokens(500), 3, mask=masks.bidirectional(500, [[0, 500]]), prompt_logprobs=1)
-    asked = [tied, tied, request(9, max_tokens=30, grammar=grammar_for(one)), *mixed_requests(9)]
-    asked = [replace(own, adapter=["", "a", "b"][index % 3]) for index, own in enumerate(asked)]
+    single = always_speculating(load_engine(checkpoint(kind), **options))
+    staged = always_speculating(load_engine(checkpoint(kind), pipeline_parallel_size=2, **options))
+    spanned = Request(tokens(500), 3, mask=masks.bidirectional(500, [[0, 500]]), prompt_logprobs=1)
+    requests = [spanned, spanned, request(9, max_tokens=30, grammar=grammar_for(single)), *mixed_requests(9)]
+    requests = [replace(asked, adapter=["", "a", "b"][index % 3]) for index, asked in enumerate(requests)]
+
+    assert staged.load_adapter("b", tmp_path / "b") == single.load_adapter("b", tmp_path / "b")
+    assert together(staged, requests) == alone(single, requests)
     new = nudged(checkpoint(kind), tmp_path / "new")
-    for change in (lambda own: own.load_adapter("b", tmp_path / "b"), lambda own: own.update_weights(new)):
-        assert len(set(map(change, engines))) == 1
-        assert list(map(bits, run(staged, asked))) == alone(one, asked)
+    assert staged.update_weights(new) == single.update_weights(new)
+    assert together(staged, requests) == alone(single, requests)
     with pytest.raises(ModelError, match="NaN"):
         staged.update_weights(nudged(checkpoint(kind), tmp_path / "nan", torch.nan))
-    assert staged.speculator.num_draft_tokens and alone(staged, asked[:4]) == alone(one, asked[:4])
+    assert alone(staged, requests[:4]) == alone(single, requests[:4])
+    assert staged.speculator.num_draft_tokens
     staged.close()
 
 
 def test_a_fault_on_a_later_stage_changes_nothing_and_a_dropped_engine_leaves_no_process(checkpoint, tmp_path):
-    before = set(psutil.Process().children())
-    engine, asked = load(checkpoint("dense"), pipeline_parallel_size=2), mixed_requests(2)
-    expected, folder = alone(engine, asked), tmp_path / "new"
-    changed(checkpoint("dense"), folder, lambda name, own: own * (torch.nan if name == "model.norm.weight" else 1))
+    children_before = set(psutil.Process().children())
+    engine = load_engine(checkpoint("dense"), pipeline_parallel_size=2)
+    requests = mixed_requests(2)
+    expected = alone(engine, requests)
+    broken = changed(
+        checkpoint("dense"),
+        tmp_path / "new",
+        lambda name, tensor: tensor * torch.nan if name == "model.norm.weight" else tensor,
+    )
     with pytest.raises(ModelError, match=r"Stage 1: .*norm.weight holds NaN"):
-        engine.update_weights(folder)
-    assert alone(engine, asked) == expected and set(psutil.Process().children()) > before
+        engine.update_weights(broken)
+    assert alone(engine, requests) == expected
+    assert set(psutil.Process().children()) > children_before
     del engine
     gc.collect()
-    assert set(psutil.Process().children()) <= before
+    assert set(psutil.Process().children()) <= children_before
 
 
 def test_triton_on_two_cards(checkpoint):
     if torch.cuda.device_count() < 2:
         pytest.skip("it needs two cards")
-    one, two = (load(checkpoint("experts"), pipeline_parallel_size=n, attention_backend="triton") for n in (1, 2))
-    two.warm_up()
-    assert list(map(bits, run(two, asked := mixed_requests(12)))) == alone(one, asked)
-    two.close()
+    single = load_engine(checkpoint("experts"), attention_backend="triton")
+    staged = load_engine(checkpoint("experts"), attention_backend="triton", pipeline_parallel_size=2)
+    staged.warm_up()
+    requests = mixed_requests(12)
+    assert together(staged, requests) == alone(single, requests)
+    staged.close()
 
 
 def test_layers_are_shared_out_by_memory(tmp_path, checkpoint):
@@ -114,8 +133,10 @@ def test_layers_are_shared_out_by_memory(tmp_path, checkpoint):
         "num_attention_heads": 1,
         "intermediate_size": 16,
         "vocab_size": 56,
+        "num_hidden_layers": 10,
+        "max_position_embeddings": 8,
     }
-    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 10, "max_position_embeddings": 8}))
+    (tmp_path / "config.json").write_text(json.dumps(config))
 
     def parts(*memories, folder=tmp_path):
         return list(map(str, partition_layers(read_model_spec(folder), shared_backend("cpu"), memories)))
