@@ -1,3 +1,5 @@
+"""The servers that the end-to-end tests share."""
+
 import shutil
 from contextlib import ExitStack
 

@@ -18,13 +18,13 @@ class Held:
 
     def __init__(self, stack, folder, max_num_seqs=64, engine=None, **options):
         listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
-        self.address, self.stack, self.steps = listener.getsockname(), stack, 0
+        self.address = listener.getsockname()
+        self.stack = stack
+        self.steps = 0
         engine = EngineOptions(str(folder), dtype="float32", threads=1, max_num_seqs=max_num_seqs, **engine or {})
         self.server = Server(Service(ServerOptions(served_model_name="tiny", **options), engine))
-        self.go, self.thread = (
-            threading.Event(),
-            threading.Thread(target=uvloop.run, args=[self.server.run_with(listener)]),
-        )
+        self.go = threading.Event()
+        self.thread = threading.Thread(target=uvloop.run, args=[self.server.run_with(listener)])
         self.thread.start()
         stack.callback(self.close)
         self.client = stack.enter_context(Client(f"http://127.0.0.1:{self.address[1]}"))
@@ -52,7 +52,8 @@ class Held:
 
     def open_request(self, route="/generate", **body):
         """A request whose answer nobody reads."""
-        count, connection = self.open_count(), self.send(route, **body)
+        count = self.open_count()
+        connection = self.send(route, **body)
         wait_until(lambda: self.open_count() > count)
         return connection
 

@@ -21,7 +21,9 @@ def chromium():
 def new_page(browser, root, **options):
     """A page that must throw nothing, run no script of a user's, and ask for nothing outside `root`."""
     with browser.new_context(**options) as context:
-        page, faults, urls = context.new_page(), [], []
+        page = context.new_page()
+        faults = []
+        urls = []
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: urls.append(request.url))
         yield page
@@ -44,7 +46,8 @@ class View:
     def __init__(self, page, name):
         page.get_by_role("link", name=name).press("Enter")
         self.section = page.locator(f"[data-view={name.lower()}]")
-        self.alert, self.result = self.section.locator("[role=alert]"), self.section.locator(".result")
+        self.alert = self.section.locator("[role=alert]")
+        self.result = self.section.locator(".result")
         self.figures = self.result.locator("dd")
         expect(self.section).to_be_visible()
 

@@ -91,7 +91,8 @@ def serving(folder, log, *flags, command=COMMAND):
 
     try:
         with Client(wait_until(ready, 300)[1]) as client:
-            client.process, client.log = process, log
+            client.process = process
+            client.log = log
             yield client
     finally:
         process.kill()

@@ -76,7 +76,8 @@ def probe(url, over, slowest):
 @contextmanager
 def probed(url):
     """Times /health on new connections, from a process that the other clients do not hold up."""
-    over, slowest = multiprocessing.Event(), multiprocessing.Value("d")
+    over = multiprocessing.Event()
+    slowest = multiprocessing.Value("d")
     prober = multiprocessing.Process(target=probe, args=(url, over, slowest))
     prober.start()
     try:
@@ -117,7 +118,8 @@ def misuse(draw):
 
 
 async def soak(server, minutes):
-    statuses, end = Counter(), time.monotonic() + 60 * minutes
+    statuses = Counter()
+    end = time.monotonic() + 60 * minutes
 
     async def client(draw):
         while time.monotonic() < end:

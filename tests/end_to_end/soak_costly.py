@@ -81,7 +81,8 @@ async def send_all(url, path, body, copies):
 
 async def short_requests(url, over):
     """For each, the steps that ended before the one that ran it, and its seconds. A second stream counts the steps."""
-    steps, waits = 0, []
+    steps = 0
+    waits = []
 
     async def stream(body):
         return await post(url, "/generate", json.dumps(body | {"stream": True}).encode())
@@ -100,7 +101,8 @@ async def short_requests(url, over):
         await asyncio.sleep(0.01)
     while not waits or not over.is_set():
         reader, writer = await stream({"prompt": "The capital of France is", "max_tokens": 2})
-        before, start = steps, time.monotonic()
+        before = steps
+        start = time.monotonic()
         while not (line := await reader.readline()).startswith(b'data: {"text"'):
             assert line, "a short request was refused"
         waits.append((max(0, steps - before - 1), time.monotonic() - start))
@@ -116,7 +118,8 @@ def other_client(url, over, results):
 
 def memory(pid):
     """Of the server and its children."""
-    total, server = 0, psutil.Process(pid)
+    total = 0
+    server = psutil.Process(pid)
     for process in (server, *server.children()):
         with suppress(psutil.NoSuchProcess):
             total += process.memory_info().rss
@@ -124,7 +127,8 @@ def memory(pid):
 
 
 async def with_peak_memory(pid, work):
-    task, peak = asyncio.create_task(work), 0
+    task = asyncio.create_task(work)
+    peak = 0
     while not task.done():
         peak = max(peak, memory(pid))
         await asyncio.wait([task], timeout=0.05)
@@ -134,10 +138,12 @@ async def with_peak_memory(pid, work):
 def run_costly(server, name, scale):
     """Returns the peak of memory, and the most steps that another client waited."""
     path, body, copies = COSTLY[name]
-    over, results = multiprocessing.Event(), multiprocessing.Queue()
+    over = multiprocessing.Event()
+    results = multiprocessing.Queue()
     other = multiprocessing.Process(target=other_client, args=(server.url, over, results))
     other.start()
-    start, work = time.monotonic(), send_all(server.url, path, body, copies * scale)
+    start = time.monotonic()
+    work = send_all(server.url, path, body, copies * scale)
     statuses, peak = uvloop.run(with_peak_memory(server.process.pid, work))
     print(f"{name}, x{scale}: {statuses} in {time.monotonic() - start:.1f} s, with at most {peak / 1e6:.0f} MB")
     over.set()

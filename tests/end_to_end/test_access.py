@@ -26,7 +26,8 @@ def test_a_strange_page_is_refused_before_any_work(start):
 
 
 def test_our_own_page_needs_the_key_only_under_a_name_that_could_be_rebound(start, server):
-    client, hosts = start().running(), ("localhost:8000", "10.1.2.3", "[::1]:8000", "rebound.example:8000")
+    client = start().running()
+    hosts = ("localhost:8000", "10.1.2.3", "[::1]:8000", "rebound.example:8000")
     assert [from_page(client, f"http://{host}", Host=host).status_code for host in hosts] == [200, 200, 200, 403]
     assert from_page(server, "http://rebound.example", Host="rebound.example").status_code == 200
 

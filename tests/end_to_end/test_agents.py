@@ -193,7 +193,7 @@ def test_no_call_can_open_under_tool_choice_none(hermes, client):
     ]
     body = {"model": "tiny", "messages": messages, "tools": [WAIT], "max_tokens": 60, "parallel_tool_calls": False}
     body["logit_bias"] = leaning(hermes, "<think>", **{"<tool_call>": 100})
-    free, barred = (client.chat.completions.create(**body, tool_choice=one).choices[0] for one in ("auto", "none"))
+    free, barred = (client.chat.completions.create(**body, tool_choice=mode).choices[0] for mode in ("auto", "none"))
     assert free.message.tool_calls and not barred.message.tool_calls and "<tool_call>" not in barred.message.content
 
 

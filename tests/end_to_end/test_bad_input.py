@@ -1,3 +1,5 @@
+"""Bad requests get an error that names the field at fault, and the server goes on."""
+
 import json
 
 import httpx
@@ -175,7 +177,9 @@ def test_the_key_guards_all_but_probes_and_pages(server):
 
 
 def test_every_example_in_the_schema_works(start, tmp_path_factory):
-    embedding, rerank = (str(write_encoder(tmp_path_factory.mktemp("bert"), "bert", one)) for one in (MEAN, None))
+    embedding, rerank = (
+        str(write_encoder(tmp_path_factory.mktemp("bert"), "bert", pooling)) for pooling in (MEAN, None)
+    )
     server = start(engine={"embedding_model": embedding, "rerank_model": rerank}).running()
     document = server.get("/openapi.json").json()
     for path, methods in document["paths"].items():

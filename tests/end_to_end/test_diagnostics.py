@@ -1,3 +1,5 @@
+"""The routes under /diagnostics."""
+
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -55,7 +57,7 @@ def test_check_takes_the_served_shape_or_another(server):
     report = server.answer("/diagnostics/check")
     assert (report["passed"], report["shape"], report["interpreted"]) == (True, [3, 24, 10, 12, 14], False)
     other = server.answer("/diagnostics/check", shape="minicpm3", backend="reference", kernels=["norm"])
-    assert (other["passed"], other["shape"][0], [one["backend"] for one in other["results"]]) == (
+    assert (other["passed"], other["shape"][0], [result["backend"] for result in other["results"]]) == (
         True,
         40,
         ["reference"] * 2,

@@ -34,9 +34,9 @@ def test_scoring_answers_in_one_pass(server, monkeypatch):
     monkeypatch.setattr("httpx.Client", lambda base_url: server)
     exec(*blocks("masks.md", "python"), names := {})
     for answer, score in names["scores"].items():
-        own = names["tokens"](answer)
-        alone = server.answer(prompt=[*names["shared"], names["last"], *own], max_tokens=0, prompt_logprobs=True)
-        assert score == pytest.approx(sum(alone["prompt_logprobs"][-len(own) :]), abs=1e-4)
+        answer_ids = names["tokens"](answer)
+        alone = server.answer(prompt=[*names["shared"], names["last"], *answer_ids], max_tokens=0, prompt_logprobs=True)
+        assert score == pytest.approx(sum(alone["prompt_logprobs"][-len(answer_ids) :]), abs=1e-4)
 
 
 def test_the_python_page(checkpoint, monkeypatch, capsys):

@@ -1,3 +1,5 @@
+"""The routes for embeddings and reranking."""
+
 import json
 from concurrent.futures import Future
 from types import SimpleNamespace
@@ -12,7 +14,8 @@ from tests.model.checkpoints import edit_json
 from tests.model.encoders import MEAN, TEXTS, encoded, oracle_rows, oracle_score, write_encoder
 from tests.service.command_line import run
 
-ROUTE, LONG = "/v1/embeddings", "river " * 400
+ROUTE = "/v1/embeddings"
+LONG = "river " * 400
 
 
 @pytest.fixture(scope="module")
@@ -24,15 +27,16 @@ def folders(tmp_path_factory):
 
 
 def vectors(server, **body):
-    return np.array([one["embedding"] for one in server.answer(ROUTE, **body)["data"]])
+    return np.array([item["embedding"] for item in server.answer(ROUTE, **body)["data"]])
 
 
 def test_embeddings_beside_a_chat(start, folders):
     name = str(folders.embedding)
     server = start(engine={"embedding_model": name}).running()
-    plain, ids = vectors(server, input=TEXTS), [encoded(folders.embedding, text).ids for text in TEXTS]
+    plain = vectors(server, input=TEXTS)
+    ids = [encoded(folders.embedding, text).ids for text in TEXTS]
     answer = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").embeddings.create(model=name, input=TEXTS)
-    assert [one.embedding for one in answer.data] == plain.tolist() == vectors(server, input=ids).tolist()
+    assert [item.embedding for item in answer.data] == plain.tolist() == vectors(server, input=ids).tolist()
     assert answer.usage.total_tokens == sum(map(len, ids)) and server.metric("encoded_texts_total") == 15
     assert vectors(server, input=TEXTS[0]).tolist() == vectors(server, input=ids[0]).tolist() == plain[:1].tolist()
     short = plain[:, :8] / np.linalg.norm(plain[:, :8], axis=1, keepdims=True)
@@ -43,7 +47,7 @@ def test_embeddings_beside_a_chat(start, folders):
     np.testing.assert_allclose(
         vectors(server, input="\nParis", prompt_name="query")[0], pooled / pooled.norm(), atol=1e-5
     )
-    assert [one["id"] for one in server.get("/v1/models").json()["data"]] == ["tiny", name]
+    assert [model["id"] for model in server.get("/v1/models").json()["data"]] == ["tiny", name]
     bad = {"input[1]": {"input": ["a", LONG]}, "input[0]": {"input": [1, 999, 2]}, "input": {"input": []}}
     bad |= {
         field: {"input": "a", field: value}
@@ -70,21 +74,26 @@ def test_ids_without_the_models_marks_are_openais(start, folders, monkeypatch):
 def test_ids_are_ambiguous_where_a_model_adds_no_marks(start, tmp_path):
     folder = write_encoder(tmp_path, "bert", MEAN)
     edit_json(folder / "tokenizer.json", post_processor=None)
-    server, ids = start(folder).running(), encoded(folder, "Paris").ids
+    server = start(folder).running()
+    ids = encoded(folder, "Paris").ids
     assert "add_special_tokens: false" in refusal(server.post(ROUTE, json={"input": ids}))["message"]
     assert np.array_equal(vectors(server, input=ids, add_special_tokens=False), vectors(server, input="Paris"))
 
 
 @pytest.mark.parametrize("kind", ["bert", "xlm-roberta"])
 def test_a_reranker_served_alone(start, folders, kind):
-    server, folder, query = start(folders.rerank[kind]).running(), folders.rerank[kind], "Which river is it?"
+    server = start(folders.rerank[kind]).running()
+    folder = folders.rerank[kind]
+    query = "Which river is it?"
     expected = sorted(((oracle_score(folder, query, text), index) for index, text in enumerate(TEXTS)), reverse=True)
     for route, documents in (("/v1/rerank", TEXTS), ("/v2/rerank", [{"text": text} for text in TEXTS])):
         results = server.answer(route, model="tiny", query=query, documents=documents, top_n=4)["results"]
-        assert [(one["index"], one["document"]["text"]) for one in results] == [
+        assert [(result["index"], result["document"]["text"]) for result in results] == [
             (at, TEXTS[at]) for _, at in expected[:4]
         ]
-        assert [one["relevance_score"] for one in results] == pytest.approx([own for own, _ in expected[:4]], abs=1e-5)
+        assert [result["relevance_score"] for result in results] == pytest.approx(
+            [score for score, _ in expected[:4]], abs=1e-5
+        )
     for pair in ((query, LONG), (LONG, query), (LONG, LONG + "a"), (LONG + "a", LONG)):
         (result,) = server.answer("/rerank", query=pair[0], documents=pair[1:], truncate_prompt_tokens=64)["results"]
         assert result["relevance_score"] == pytest.approx(oracle_score(folder, *pair, longest=64), abs=1e-5)

@@ -1,3 +1,5 @@
+"""What evaluation harnesses use: /score, returned token ids, and token offsets."""
+
 import math
 
 import pytest

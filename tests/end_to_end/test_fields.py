@@ -53,7 +53,8 @@ def test_a_token_id_may_be_written_with_a_zero_fraction(server):
 
 
 def test_encoders_read_whole_numbers_and_refuse_foreign_fields(start, encoders):
-    server, ranking = start(engine=encoders).running(), {"query": "Which river?", "documents": TEXTS}
+    server = start(engine=encoders).running()
+    ranking = {"query": "Which river?", "documents": TEXTS}
     whole = {"top_n": 2.0, "max_tokens_per_doc": 9.0, "truncate_prompt_tokens": -1.0}
     assert len(server.answer("/v1/rerank", **ranking, **whole)["results"]) == 2
     assert len(server.answer("/v1/embeddings", input="Hi", dimensions=3.0)["data"][0]["embedding"]) == 3
@@ -67,7 +68,8 @@ def test_encoders_read_whole_numbers_and_refuse_foreign_fields(start, encoders):
 def test_max_tokens_per_doc_never_cuts_the_query(start, encoders):
     folder = encoders["rerank_model"]
     held = start(folder)
-    server, context = held.running(), held.engine.encoder.spec.context
+    server = held.running()
+    context = held.engine.encoder.spec.context
     body = {"documents": [" a" * context], "max_tokens_per_doc": context}
     error = refusal(server.post("/v1/rerank", json=body | {"query": " the" * context}))
     assert (error["param"], error["code"]) == ("query", "context_length_exceeded")

@@ -1,3 +1,5 @@
+"""POST /generate, whose logprobs are held to transformers' under every mask."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,8 +12,10 @@ from tests.model.checkpoints import oracle_logprobs
 from tests.model.float64 import float64_logprobs
 from tests.service.requests import tokens
 
-LENGTH, NEW = 70, 4
-QUERY, KEY = np.arange(LENGTH)[:, None], np.arange(LENGTH)
+LENGTH = 70
+NEW = 4
+QUERY = np.arange(LENGTH)[:, None]
+KEY = np.arange(LENGTH)
 CAUSAL = KEY <= QUERY
 HOLES = (np.random.default_rng(0).random((3, LENGTH, LENGTH)) < 0.5) | (KEY == QUERY)
 ENDS = np.where(KEY % 3, LENGTH, np.minimum(KEY + 5, LENGTH))
@@ -40,7 +44,8 @@ def check(answer, oracle):
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
 def test_each_backend_gives_transformers_logprobs_in_mixed_batches(checkpoint, tmp_path, backend):
-    folder, flags = checkpoint("low_rank"), ["--dtype", "float32", "--max-num-batched-tokens", 12]
+    folder = checkpoint("low_rank")
+    flags = ["--dtype", "float32", "--max-num-batched-tokens", 12]
     with (
         serving(folder, tmp_path / "log", "--attention-backend", backend, *flags) as server,
         ThreadPoolExecutor() as pool,
@@ -54,12 +59,14 @@ def test_each_backend_gives_transformers_logprobs_in_mixed_batches(checkpoint, t
 def test_each_mask_gives_transformers_logprobs(server, checkpoint, name):
     mask, visible = MASKS[name]
     whole = np.tril(np.ones((3, LENGTH + NEW, LENGTH + NEW), bool))
-    whole[:, :LENGTH, :LENGTH], whole[:, LENGTH:, :LENGTH] = visible, visible[..., -1:, :]
+    whole[:, :LENGTH, :LENGTH] = visible
+    whole[:, LENGTH:, :LENGTH] = visible[..., -1:, :]
     check(scored(server, tokens(LENGTH), mask=mask), lambda ids: oracle_logprobs(checkpoint("dense"), ids, whole))
 
 
 def test_a_window_keeps_sliding(server, checkpoint):
-    query, key = np.arange(LENGTH + NEW)[:, None], np.arange(LENGTH + NEW)
+    query = np.arange(LENGTH + NEW)[:, None]
+    key = np.arange(LENGTH + NEW)
     visible = (key <= query) & ((query - key < 6) | (key < 2))
     answer = scored(server, tokens(LENGTH), mask={"type": "window", "size": 6, "sinks": 2})
     check(answer, lambda ids: oracle_logprobs(checkpoint("dense"), ids, visible))
@@ -90,7 +97,8 @@ def test_answers_scored_in_one_pass_match_separate_requests(server):
 
 def test_a_stream_adds_up_to_the_plain_answer(server):
     body = {"prompt": "The", "max_tokens": 300, "ignore_eos": True, "temperature": 3, "seed": 1, "top_logprobs": 2}
-    whole, events = server.answer(**body), server.events(**body)
+    whole = server.answer(**body)
+    events = server.events(**body)
     assert "".join(event["text"] for event in events) == whole["text"]
     for name in ("token_ids", "logprobs", "top_logprobs"):
         assert [entry for event in events for entry in event[name]] == whole[name]

@@ -25,8 +25,8 @@ def exchange(server):
     with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as connection:
 
         def send(line, headers="", body=""):
-            own = f"Host: x\r\nAuthorization: Bearer secret\r\nContent-Length: {len(body)}\r\n"
-            connection.sendall(f"{line} HTTP/1.1\r\n{own}{headers}\r\n{body}".encode())
+            common_headers = f"Host: x\r\nAuthorization: Bearer secret\r\nContent-Length: {len(body)}\r\n"
+            connection.sendall(f"{line} HTTP/1.1\r\n{common_headers}{headers}\r\n{body}".encode())
             response = HTTPResponse(connection, method=line.split()[0])
             response.begin()
             return response.status, response.read().decode()
@@ -62,7 +62,9 @@ def test_a_page_on_an_allowed_origin_needs_no_key_to_ask_and_can_read_errors(ser
         refused = page.post("/v1/chat/completions", content=CHAT)
         served = page.post("/v1/chat/completions", content=CHAT, headers={"Authorization": "Bearer secret"})
     assert [response.status_code for response in (asked, refused, served)] == [200, 401, 200]
-    assert {one.headers["Access-Control-Allow-Origin"] for one in (asked, refused, served)} == {"https://app.example"}
+    assert {response.headers["Access-Control-Allow-Origin"] for response in (asked, refused, served)} == {
+        "https://app.example"
+    }
     assert asked.headers["Access-Control-Allow-Headers"] == "authorization,x-stainless-os"
 
 

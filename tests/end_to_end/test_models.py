@@ -22,12 +22,14 @@ SAYS_THE = {"logit_bias": {THE: 100}, "max_tokens": 3}
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     home = tmp_path_factory.mktemp("qwen")
-    folder, tokenizer = write_checkpoint(home / "model", "qwen3"), write_sentencepiece(home)
+    folder = write_checkpoint(home / "model", "qwen3")
+    tokenizer = write_sentencepiece(home)
     edit_json(folder / "generation_config.json", do_sample=True, temperature=0.7, top_k=5)
     (home / "mine.jinja").write_text("{{ bos_token }}[{{ messages[0].content }}]", encoding="utf-8-sig")
     flags = "--tokenizer", tokenizer, "--chat-template", home / "mine.jinja", "--generation-config", "auto"
     with serving(f"--model={folder}", home / "log", *flags, "--dtype", "float32") as client:
-        client.folder, client.tokenizer = folder, AutoTokenizer.from_pretrained(tokenizer)
+        client.folder = folder
+        client.tokenizer = AutoTokenizer.from_pretrained(tokenizer)
         yield client
 
 
@@ -72,7 +74,8 @@ def test_the_diagnostics_show_grouped_attention(qwen):
 
 
 def test_a_checkpoint_that_the_first_release_converted_gives_its_logprobs(start):
-    then, now = json.loads((RELEASED / "format-1.json").read_text()), start(RELEASED / "format-1").running()
+    then = json.loads((RELEASED / "format-1.json").read_text())
+    now = start(RELEASED / "format-1").running()
     answer = now.answer(prompt=then["prompt"], prompt_logprobs=True, max_tokens=6, ignore_eos=True)
     assert now.get("/ready").json()["backend"] == "cpu"
     assert now.answer("/diagnostics/check", shape="odd")["passed"]
@@ -85,10 +88,8 @@ class Mine(ReferenceBackend):
 
 
 def test_a_backend_of_ones_own_serves_a_grouped_model(checkpoint, start):
-    ids, server = (
-        [5, 80, 200, 7, 9],
-        start(checkpoint("qwen3"), engine={"attention_backend": f"{__name__}:Mine"}).running(),
-    )
+    ids = [5, 80, 200, 7, 9]
+    server = start(checkpoint("qwen3"), engine={"attention_backend": f"{__name__}:Mine"}).running()
     scores = server.answer(prompt=ids, prompt_logprobs=True, max_tokens=2)["prompt_logprobs"]
     assert_near(torch.tensor(scores[1:]), oracle_logprobs(checkpoint("qwen3"), ids)[range(4), ids[1:]])
     assert server.get("/ready").json()["backend"] == "mine"
@@ -96,7 +97,8 @@ def test_a_backend_of_ones_own_serves_a_grouped_model(checkpoint, start):
 
 
 def test_yarn_added_as_qwen_documents_it_serves_the_longer_context(tmp_path, start):
-    folder, ids = write_checkpoint(tmp_path, "qwen3", max_position_embeddings=32), tokens(128)
+    folder = write_checkpoint(tmp_path, "qwen3", max_position_embeddings=32)
+    ids = tokens(128)
     edit_json(
         folder / "config.json", rope_scaling={"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
     )
@@ -106,10 +108,8 @@ def test_yarn_added_as_qwen_documents_it_serves_the_longer_context(tmp_path, sta
 
 
 def test_a_bos_that_only_the_tokenizers_config_asks_for_comes_once(checkpoint, tmp_path, start):
-    folder, template = (
-        shutil.copytree(checkpoint("dense"), tmp_path / "model"),
-        "{{ bos_token }}{{ messages[0].content }}",
-    )
+    folder = shutil.copytree(checkpoint("dense"), tmp_path / "model")
+    template = "{{ bos_token }}{{ messages[0].content }}"
     edit_json(folder / "tokenizer_config.json", add_bos_token=True, bos_token="<|im_start|>", chat_template=template)
     server = start(folder).running()
     for body in ({"prompt": "the"}, {"prompt": "<|im_start|>the"}, {"messages": CHAT}):

@@ -1,3 +1,5 @@
+"""OpenAI's completions and chat routes."""
+
 import asyncio
 from typing import Literal
 
@@ -82,7 +84,7 @@ def test_characters_of_several_tokens_and_line_breaks(server):
     choices = [chunk["choices"][0] for chunk in chunks]
     assert "".join(choice["delta"]["content"] for choice in choices) == f'"{text}"'
     assert (
-        bytes(b for one in choices for entry in one["logprobs"]["content"] for b in entry["bytes"]).decode()
+        bytes(b for choice in choices for entry in choice["logprobs"]["content"] for b in entry["bytes"]).decode()
         == f'"{text}"'
     )
 
@@ -105,13 +107,12 @@ def test_json_object_is_enforced(client, server):
 def test_lm_evals_call_cold_and_cached(client, server, max_tokens):
     prompts = [tokens(50, 50 + max_tokens), tokens(3)]
     body = {"model": "tiny", "prompt": prompts, "echo": True, "logprobs": 1, "temperature": 0, "max_tokens": max_tokens}
-    cold, cached = client.completions.create(**body), client.completions.create(**body)
+    cold = client.completions.create(**body)
+    cached = client.completions.create(**body)
     assert (cold.choices, cached.usage.prompt_tokens_details.cached_tokens) == (cached.choices, 47)
     for choice, prompt in zip(cold.choices, prompts, strict=True):
-        logprobs, native = (
-            choice.logprobs,
-            server.answer(prompt=prompt, max_tokens=max_tokens, logprobs=True, prompt_logprobs=True),
-        )
+        logprobs = choice.logprobs
+        native = server.answer(prompt=prompt, max_tokens=max_tokens, logprobs=True, prompt_logprobs=True)
         assert logprobs.token_logprobs == native["prompt_logprobs"] + native["logprobs"]
         assert [
             top[token] for top, token in zip(logprobs.top_logprobs[1:], logprobs.tokens[1:], strict=True)

@@ -1,3 +1,5 @@
+"""The diagnostics page, in a real browser."""
+
 import itertools
 import json
 import re
@@ -73,7 +75,8 @@ def test_every_view_from_the_keyboard(page, server):
 
 
 def test_behind_a_path_prefix_and_under_its_own_policy(browser, server):
-    root, complaints = f"{server.url}/prefix", []
+    root = f"{server.url}/prefix"
+    complaints = []
     with new_page(browser, root) as page:
         page.on("console", lambda message: complaints.append(message.text))
         page.route(f"{root}/**", lambda route: route.continue_(url=route.request.url.replace(root, server.url)))
@@ -271,7 +274,7 @@ def test_all_six_masks_are_drawn(page):
 
 def test_the_calls_are_current_when_the_kernels_are_opened(page, server):
     View(page, "Generate").run("Generate", Most_tokens="3")
-    calls = {one["name"]: one["calls"] for one in server.get("/diagnostics/kernels").json()["kernels"]}
+    calls = {kernel["name"]: kernel["calls"] for kernel in server.get("/diagnostics/kernels").json()["kernels"]}
     View(page, "Kernels")
     expect(page.locator("#inventory tr", has_text="embed").locator(".number")).to_have_text(f"{calls['embed']:,}")
 
@@ -302,7 +305,8 @@ def timings(kernel, share, noise=0.0, groups=1):
 
 
 def test_timings_come_kernel_by_kernel_with_the_furthest_first(page):
-    shares, given = [0.6, 0.2, 0.9], []
+    shares = [0.6, 0.2, 0.9]
+    given = []
 
     def answer(route):
         given.append(route.request.post_data_json.get("ceilings"))
@@ -320,7 +324,7 @@ def test_timings_come_kernel_by_kernel_with_the_furthest_first(page):
     expect(view.column(7)).to_have_text(["50.0 GB/s", "16.7 GB/s", "11.1 GB/s"])
     expect(view.figures.first).to_have_text("linear (plain)")
     expect(view.result).not_to_contain_text("groups")
-    assert [one and one["noise"] for one in given[:3]] == [None, 0.01, 0.01]
+    assert [ceilings and ceilings["noise"] for ceilings in given[:3]] == [None, 0.01, 0.01]
     expect(view.alert).to_be_hidden()
 
 
@@ -349,18 +353,21 @@ def test_a_share_is_of_the_ceilings_that_were_given(server):
     ceilings = {"gb_per_s": 4.0, "gflop_per_s": 1e9, "noise": 0.0, "gb_per_s_by_size": [4.0] * 10}
     report = server.answer("/diagnostics/benchmark", kernels=["norm"], ceilings=ceilings)
     assert report["ceilings"] == ceilings
-    assert [one["ceiling_share"] / one["gb_per_s"] for one in report["results"]] == pytest.approx([0.25, 0.25])
-    assert [(one["ceiling"], one["ceiling_rate"]) for one in report["results"]] == [("memory", pytest.approx(4))] * 2
+    assert [result["ceiling_share"] / result["gb_per_s"] for result in report["results"]] == pytest.approx([0.25, 0.25])
+    assert [(result["ceiling"], result["ceiling_rate"]) for result in report["results"]] == [
+        ("memory", pytest.approx(4))
+    ] * 2
     report = server.answer(
         "/diagnostics/benchmark", kernels=["project_k_thd"], ceilings=ceilings | {"gflop_per_s": 1e-3}
     )
-    for one in report["results"]:
-        assert (one["ceiling"], one["ceiling_rate"]) == ("arithmetic", pytest.approx(1e-3))
-        assert one["ceiling_share"] == pytest.approx(1000 * one["gflop_per_s"])
+    for result in report["results"]:
+        assert (result["ceiling"], result["ceiling_rate"]) == ("arithmetic", pytest.approx(1e-3))
+        assert result["ceiling_share"] == pytest.approx(1000 * result["gflop_per_s"])
 
 
 def test_stop_ends_the_timing_on_the_server(page, server):
-    view, hang_ups = View(page, "Kernels"), r'responses_total{status="499"} (\S+)'
+    view = View(page, "Kernels")
+    hang_ups = r'responses_total{status="499"} (\S+)'
     before = re.findall(hang_ups, server.get("/metrics").text)
     view.choose("Kernel", "attend")
     view.press("Time")
@@ -377,13 +384,16 @@ def test_a_weight_shows_beside_the_pointer_with_its_labels_in_view(browser, serv
         sign_in(page, server.url)
         view = View(page, "Attention")
         view.run("Show", Prompt="0123456789" * 15)
-        pane, readout = view.result.locator(".scroll"), page.locator("#weight")
+        pane = view.result.locator(".scroll")
+        readout = page.locator("#weight")
         pane.evaluate("pane => { pane.scrollTo(700, 1400); pane.scrollIntoView() }")
-        frame, corner = pane.bounding_box(), view.result.get_by_role("application").bounding_box()
+        frame = pane.bounding_box()
+        corner = view.result.get_by_role("application").bounding_box()
         for across, down in ((0.2, 0.1), (0.9, 0.9)):
             key = int((frame["x"] + across * frame["width"] - corner["x"]) / 14)
             query = int((frame["y"] + down * frame["height"] - corner["y"]) / 14)
-            x, y = corner["x"] + 14 * key + 7, corner["y"] + 14 * query + 7
+            x = corner["x"] + 14 * key + 7
+            y = corner["y"] + 14 * query + 7
             (page.touchscreen.tap if device else page.mouse.move)(x, y)
             expect(readout).to_have_text(re.compile(rf'Query {query} "{query % 10}" gives 0\.\d+\sto key {key} '))
             expect(readout).to_be_visible()
@@ -428,7 +438,7 @@ def test_an_attention_call_is_counted_once(start):
 
     def calls():
         kernels = server.get("/diagnostics/kernels").json()["kernels"]
-        return sum(one["calls"] for one in kernels if one["name"].startswith("attend"))
+        return sum(kernel["calls"] for kernel in kernels if kernel["name"].startswith("attend"))
 
     before = calls()
     server.answer(prompt=[5, 6, 7], max_tokens=1)
@@ -456,7 +466,8 @@ def test_a_check_has_no_verdict_until_its_end(page, server):
 
 def test_a_stopped_answer_is_marked(browser, start):
     held = start().ready()
-    step, steps = held.engine.step, threading.Semaphore(3)
+    step = held.engine.step
+    steps = threading.Semaphore(3)
     held.engine.step = lambda: steps.acquire() and step()
     held.go.set()
     try:

@@ -19,7 +19,10 @@ class Faulty:
     """A server that keeps its port from one start to the next, and is loading until `loaded` exists."""
 
     def __init__(self, folder):
-        self.folder, self.log, self.loaded, self.port = folder, folder / "log", folder / "loaded", "0"
+        self.folder = folder
+        self.log = folder / "log"
+        self.loaded = folder / "loaded"
+        self.port = "0"
 
     def start(self):
         self.loaded.unlink(missing_ok=True)
@@ -96,7 +99,8 @@ def test_a_nan_is_traced_to_its_call_and_shown_in_the_next_layer(page):
 
 
 def test_the_page_follows_a_stop_and_a_restart(page, browser, faulty):
-    status, view = page.locator("#status"), View(page, "Kernels")
+    status = page.locator("#status")
+    view = View(page, "Kernels")
     view.choose("Kernel", "norm")
     view.run("Check")
     trace = View(page, "Trace")

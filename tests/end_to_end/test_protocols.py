@@ -40,9 +40,9 @@ def test_the_sdk_makes_a_call_and_sends_its_result_whole_and_streamed(hermes, cl
     whole = Message.model_validate(hermes.answer("/v1/messages", **body, **extra))
     with claude.messages.stream(**body, extra_body=extra) as stream:
         streamed = stream.get_final_message()
-    for one in (whole, streamed):
-        thought, call = one.content
-        assert (one.stop_reason, thought.thinking, call.input) == (
+    for answer in (whole, streamed):
+        thought, call = answer.content
+        assert (answer.stop_reason, thought.thinking, call.input) == (
             "tool_use",
             whole.content[0].thinking,
             whole.content[1].input,
@@ -58,8 +58,10 @@ def test_the_sdk_makes_a_call_and_sends_its_result_whole_and_streamed(hermes, cl
 
 
 def test_three_protocols_give_the_same_tokens(hermes):
-    arguments, flat = {"city": "Paris", "near": True}, {"type": "function", "name": "Find", "strict": True}
-    flat["parameters"], text = THEIR_FIND["input_schema"], json.dumps(arguments)
+    arguments = {"city": "Paris", "near": True}
+    flat = {"type": "function", "name": "Find", "strict": True}
+    flat["parameters"] = THEIR_FIND["input_schema"]
+    text = json.dumps(arguments)
     shared = {"seed": 3, "return_token_ids": True, "temperature": 0.8}
     call = {"id": "a", "type": "function", "function": {"name": "Find", "arguments": text}}
     turn = {"role": "assistant", "reasoning_content": "Hm.", "content": "Looking.", "tool_calls": [call]}
@@ -100,7 +102,7 @@ def test_three_protocols_give_the_same_tokens(hermes):
         "/v1/messages", system=system, messages=QUESTION + turns, tools=tools, max_tokens=30, **shared
     )
     expected = chat["prompt_token_ids"], chat["choices"][0]["token_ids"]
-    assert [(one["prompt_token_ids"], one["token_ids"]) for one in (response, message)] == [expected] * 2
+    assert [(answer["prompt_token_ids"], answer["token_ids"]) for answer in (response, message)] == [expected] * 2
     assert response["tools"] == [flat]
 
 
@@ -169,21 +171,24 @@ def test_a_custom_tool_in_a_namespace_follows_its_grammar(hermes, stream):
 
 def test_references_stand_for_the_whole_conversation_and_only_for_their_owner(hermes):
     ids = {"return_token_ids": True, "max_output_tokens": 20, "seed": 1}
-    first, more = responses(hermes, True, input=QUESTION, **ids), [{"role": "user", "content": "And?"}]
+    first = responses(hermes, True, input=QUESTION, **ids)
+    more = [{"role": "user", "content": "And?"}]
     whole = [*QUESTION, *(item.model_dump() for item in first.output), *more]
     referring = [*QUESTION, *({"type": "item_reference", "id": item.id} for item in first.output), *more]
     bodies = [{"input": whole, "store": False}, {"input": referring}, {"input": more, "previous_response_id": first.id}]
     unstored, *others = (hermes.answer("/v1/responses", **body, **ids) for body in bodies)
-    assert [one["prompt_token_ids"] for one in others] == [unstored["prompt_token_ids"]] * 2
+    assert [other["prompt_token_ids"] for other in others] == [unstored["prompt_token_ids"]] * 2
     with hermes.from_address("127.0.0.2") as stranger:
         refusals = [stranger.post("/v1/responses", json=body) for body in bodies[1:]]
     refusals.append(hermes.post("/v1/responses", json={"input": more, "previous_response_id": unstored["id"]}))
-    assert all(one.status_code == 404 and "Send the whole conversation" in one.text for one in refusals)
+    assert all(refused.status_code == 404 and "Send the whole conversation" in refused.text for refused in refusals)
 
 
 def test_a_stream_is_kept_alive_while_its_tokens_send_nothing():
     async def run():
-        inbox, stream, sent = asyncio.Queue(), SimpleNamespace(_last_send_time=time.monotonic() - 11), asyncio.Queue()
+        inbox = asyncio.Queue()
+        stream = SimpleNamespace(_last_send_time=time.monotonic() - 11)
+        sent = asyncio.Queue()
         for token in "ab":
             inbox.put_nowait(token)
         return [await reply.Reply._next_event(stream, inbox, lambda: sent.put("alive")) for _ in "ab"], sent.qsize()

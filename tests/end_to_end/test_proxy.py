@@ -20,14 +20,12 @@ CLIENTS = 4
 
 @pytest.fixture
 def cluster(checkpoint, tmp_path):
-    haproxy, flags = (
-        program("haproxy"),
-        ("--dtype", "float32", "--shutdown-delay", SHUTDOWN_DELAY, "--forwarded-allow-ips", BELIEVED),
-    )
+    haproxy = program("haproxy")
+    flags = ("--dtype", "float32", "--shutdown-delay", SHUTDOWN_DELAY, "--forwarded-allow-ips", BELIEVED)
     with ExitStack() as stack:
         replicas = [stack.enter_context(serving(checkpoint("dense"), tmp_path / name, *flags)) for name in "ab"]
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        settings = {f"REPLICA_{i}": one.url.removeprefix("http://") for i, one in enumerate(replicas, 1)}
+        settings = {f"REPLICA_{i}": replica.url.removeprefix("http://") for i, replica in enumerate(replicas, 1)}
         process = subprocess.Popen(
             [haproxy, "-db", "-f", ROOT / "deploy/haproxy.cfg"],
             env=os.environ | settings | {"PROXY_ADDRESS": f"fd@{listener.fileno()}"},
@@ -48,7 +46,10 @@ class Load:
         bodies = [{"prompt": [5 + i] * 30, "max_tokens": 30, "logprobs": True} for i in range(24)]
         self.expected = [direct.answer(**body)["logprobs"] for body in bodies]
         self.bodies = [json.dumps(body) + " " * (0 if i % 3 else 100 << 10) for i, body in enumerate(bodies)]
-        self.proxy, self.outcomes, self.stopping, self.pool = proxy, [], threading.Event(), ThreadPoolExecutor(CLIENTS)
+        self.proxy = proxy
+        self.outcomes = []
+        self.stopping = threading.Event()
+        self.pool = ThreadPoolExecutor(CLIENTS)
 
     def __enter__(self):
         self.clients = [self.pool.submit(self.ask, 6 * client) for client in range(CLIENTS)]
@@ -62,7 +63,8 @@ class Load:
 
     def ask(self, index):
         while not self.stopping.is_set():
-            index, right = (index + 1) % len(self.bodies), False
+            index = (index + 1) % len(self.bodies)
+            right = False
             with suppress(httpx.TransportError):
                 response = self.proxy.post("/generate", content=self.bodies[index])
                 right = response.status_code == 200 and response.json()["logprobs"] == self.expected[index]

@@ -20,7 +20,8 @@ from latentserve.service.engine.errors import RequestError
 from tests.end_to_end.servers import wait_until
 
 USER = {"role": "user", "content": "Hi"}
-LONG_NAME, LONG_ID = "n" * 257, "i" * 16_385
+LONG_NAME = "n" * 257
+LONG_ID = "i" * 16_385
 FUNCTIONS = [{"type": "function", "name": f"f{number}"} for number in range(128)]
 
 
@@ -70,7 +71,9 @@ def test_anthropics_blocks_count_towards_the_length_of_a_history(server):
 
 
 def test_a_reference_is_charged_before_it_is_parsed(start, monkeypatch):
-    held, charged, parse = start(), [], responses.parse_conversation
+    held = start()
+    charged = []
+    parse = responses.parse_conversation
     client = held.running()
     # The template has no place for reasoning, so the conversation is large and its prompt small.
     thought = {"type": "reasoning", "summary": [{"text": "a" * 10**6}]}
@@ -86,7 +89,8 @@ def test_a_reference_is_charged_before_it_is_parsed(start, monkeypatch):
 
 
 def test_a_template_stops_when_its_client_leaves(start, monkeypatch):
-    held, begun = start().ready(), threading.Event()
+    held = start().ready()
+    begun = threading.Event()
     endless = "{% for a in range(99999) %}{% for b in range(99999) %}{{ begin() or '' }}{% endfor %}{% endfor %}"
     assert held.engine.chat_format
     monkeypatch.setattr(template, "MAX_SECONDS", 100)
@@ -98,7 +102,9 @@ def test_a_template_stops_when_its_client_leaves(start, monkeypatch):
 
 
 def test_stuck_work_ends_its_own_request_and_only_many_stuck_threads_fail_the_health_check(start, monkeypatch):
-    held, free, encode = start().ready(), threading.Event(), Tokenizer.encode
+    held = start().ready()
+    free = threading.Event()
+    encode = Tokenizer.encode
     held.stack.callback(free.set)
     service = held.server.service
 
@@ -148,7 +154,8 @@ def test_a_long_chain_of_gbnf_rules_is_held_to_the_time_limit(monkeypatch):
 
 def test_owners_take_turns_in_a_lane():
     async def run():
-        lanes, order = jobs.ThreadLanes({math.inf: 1}), []
+        lanes = jobs.ThreadLanes({math.inf: 1})
+        order = []
         owners = ["busy"] * 5 + ["other"]
         await asyncio.gather(*(lanes.run(owner, 1, math.inf, partial(order.append, owner)) for owner in owners))
         return order

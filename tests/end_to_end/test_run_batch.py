@@ -1,3 +1,5 @@
+"""`latentserve run-batch`: its input, its output, and resuming a run."""
+
 import json
 import shutil
 import subprocess
@@ -19,7 +21,9 @@ def answers(path):
 
 
 def tokens(path):
-    return sorted((one["custom_id"], one["response"]["body"]["choices"][0]["token_ids"]) for one in answers(path))
+    return sorted(
+        (result["custom_id"], result["response"]["body"]["choices"][0]["token_ids"]) for result in answers(path)
+    )
 
 
 @pytest.fixture
@@ -47,8 +51,8 @@ def test_a_file_as_people_save_it_and_bad_lines_once_each(flags, tmp_path):
         status, printed = run(*flags, tmp_path / "out")
         assert status == 1 and f"Answered {count} lines, 4 of them with an error" in printed
     written = answers(tmp_path / "out")
-    assert sorted(one["error"]["line"] for one in written if one["error"]) == [3, 4, 6]
-    assert {one["custom_id"]: one["response"]["status_code"] for one in written if one["response"]} == {
+    assert sorted(result["error"]["line"] for result in written if result["error"]) == [3, 4, 6]
+    assert {result["custom_id"]: result["response"]["status_code"] for result in written if result["response"]} == {
         "n0": 200,
         "n1": 400,
     }
@@ -63,7 +67,8 @@ def test_an_output_that_holds_something_else_is_left_alone(flags, tmp_path):
 
 
 def test_a_whole_answer_with_no_newline_is_kept(flags, tmp_path):
-    source, output = tmp_path / "in", tmp_path / "out"
+    source = tmp_path / "in"
+    output = tmp_path / "out"
     source.write_text(line(0))
     run(*flags, output)
     output.write_text(first := output.read_text().rstrip())
@@ -73,7 +78,8 @@ def test_a_whole_answer_with_no_newline_is_kept(flags, tmp_path):
 
 
 def test_another_request_or_model_stops_the_run_and_a_respelled_line_does_not(flags, tmp_path):
-    source, output = tmp_path / "in", tmp_path / "out"
+    source = tmp_path / "in"
+    output = tmp_path / "out"
     source.write_text(line(0))
     run(*flags, output)
     before = output.read_text()
@@ -100,8 +106,8 @@ def test_a_failed_line_is_tried_again_once_its_cause_is_mended(flags, tmp_path):
 def test_an_output_of_the_first_format_resumes(flags, tmp_path):
     output = shutil.copy(RELEASED / "batch-1/answers.jsonl", tmp_path / "out")
     requests = (RELEASED / "batch-1/requests.jsonl").read_text()
-    good = [one for one in answers(output) if one["custom_id"] != "refused"]
+    good = [result for result in answers(output) if result["custom_id"] != "refused"]
     (tmp_path / "in").write_text(requests.replace('"max_tokens": -1', '"max_tokens": 1') + line(0))
     status, printed = run(*flags, output)
     assert status == 0 and "Answered 2 lines" in printed
-    assert answers(output)[:2] == good and {one["custom_id"] for one in answers(output)[2:]} == {"refused", "n0"}
+    assert answers(output)[:2] == good and {result["custom_id"] for result in answers(output)[2:]} == {"refused", "n0"}

@@ -32,8 +32,8 @@ def node(folder, *flags):
 
 
 def listening(*processes):
-    sockets = (one for process in processes for one in psutil.Process(process.pid).net_connections())
-    return {one.laddr.ip for one in sockets if one.status == "LISTEN"}
+    sockets = (connection for process in processes for connection in psutil.Process(process.pid).net_connections())
+    return {connection.laddr.ip for connection in sockets if connection.status == "LISTEN"}
 
 
 def assert_ends_a_stream_and_health(server, harm):
@@ -47,7 +47,7 @@ def assert_ends_a_stream_and_health(server, harm):
 
 def test_one_command_keeps_to_loopback_and_a_killed_stage_leaves_no_other(checkpoint, tmp_path):
     with serving(checkpoint("dense"), tmp_path / "log", "--pipeline-parallel-size", 3) as server:
-        first, second = stages = sorted(psutil.Process(server.process.pid).children(), key=lambda one: one.pid)
+        first, second = stages = sorted(psutil.Process(server.process.pid).children(), key=lambda child: child.pid)
         assert listening(server.process, *stages) == {"127.0.0.1"}
         assert "has stages" in server.post("/diagnostics/trace", json={"prompt": [5]}).text
         assert_ends_a_stream_and_health(server, first.kill)
@@ -63,7 +63,7 @@ def test_two_commands_join_on_the_given_address_and_notice_silence(checkpoint, t
         serving(checkpoint("dense"), tmp_path / "log", *flags) as server,
     ):
         assert listening(server.process, other) == {"127.0.0.1", "127.0.0.2"}
-        assert [health_check.fault(psutil.Process(one.pid)) for one in (server.process, other)] == [None, None]
+        assert [health_check.fault(psutil.Process(stage.pid)) for stage in (server.process, other)] == [None, None]
         assert_ends_a_stream_and_health(server, lambda: other.send_signal(signal.SIGSTOP))
         other.send_signal(signal.SIGCONT)
         assert other.wait(20) == 1
@@ -71,10 +71,11 @@ def test_two_commands_join_on_the_given_address_and_notice_silence(checkpoint, t
 
 @pytest.mark.parametrize("words", ["--dtype", "other weights"])
 def test_stages_that_differ_refuse_to_join(checkpoint, tmp_path, words):
-    flags, folder = meeting(), checkpoint("dense")
-    own = (folder, "--dtype", "float32") if words == "--dtype" else (nudged(folder, tmp_path / "other"),)
-    with node(folder, *flags, "--port", 0) as first, node(*own, *flags, "--node-rank", 1) as second:
-        assert [(words in one.communicate(timeout=120)[1], one.returncode) for one in (first, second)] == [
+    flags = meeting()
+    folder = checkpoint("dense")
+    mismatched = (folder, "--dtype", "float32") if words == "--dtype" else (nudged(folder, tmp_path / "other"),)
+    with node(folder, *flags, "--port", 0) as first, node(*mismatched, *flags, "--node-rank", 1) as second:
+        assert [(words in stage.communicate(timeout=120)[1], stage.returncode) for stage in (first, second)] == [
             (True, 1)
         ] * 2
 

@@ -127,7 +127,9 @@ def test_many_choices_share_the_slots_and_keep_their_bits(start):
     many = {"prompt": [5] * 20, "n": 8, "max_tokens": 30, "ignore_eos": True, "seed": 1, "logprobs": 0}
     held.go.set()
     alone = held.client.answer("/v1/completions", **many)["choices"]
-    step, turns, finished = held.engine.step, threading.Semaphore(5), []
+    step = held.engine.step
+    turns = threading.Semaphore(5)
+    finished = []
 
     def rationed_step():
         turns.acquire()
@@ -135,7 +137,8 @@ def test_many_choices_share_the_slots_and_keep_their_bits(start):
         finished.extend(event.request.max_tokens for event in events if event.finish_reason)
         return events
 
-    held.engine.step, before = rationed_step, held.steps
+    held.engine.step = rationed_step
+    before = held.steps
     with ThreadPoolExecutor() as pool:
         shared = pool.submit(held.client.answer, "/v1/completions", **many)
         wait_until(lambda: held.steps == before + 5)
@@ -176,7 +179,10 @@ def test_compiling_is_load_holds_up_no_other_schema_and_ends_with_its_client(sta
 
 
 def test_large_texts_queue_apart_from_small_ones(start, monkeypatch):
-    held, free, begun, encode = start().ready(), threading.Event(), [], Tokenizer.encode
+    held = start().ready()
+    free = threading.Event()
+    begun = []
+    encode = Tokenizer.encode
     held.stack.callback(free.set)
 
     def stuck_if_large(tokenizer, text, **options):

@@ -1,3 +1,5 @@
+"""Weight updates and LoRA adapters, through their routes."""
+
 import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -50,7 +52,8 @@ def test_sglangs_body_is_taken_unless_it_asks_for_more(checkpoint, start):
 
 def test_what_cannot_be_trusted_is_a_400_and_changes_nothing(checkpoint, tmp_path, start, monkeypatch):
     served = shutil.copytree(checkpoint("dense"), tmp_path / "served")
-    server, new = start(served, engine={"enable_weight_updates": True}).running(), nudged(served, tmp_path / "new")
+    server = start(served, engine={"enable_weight_updates": True}).running()
+    new = nudged(served, tmp_path / "new")
     before = server.answer(**BODY)
 
     def refused(folder):
@@ -76,14 +79,16 @@ def test_adapters_are_loaded_chosen_by_name_and_unloaded(checkpoint, tmp_path, s
     first, second = (write_adapter(checkpoint("dense"), tmp_path / f"lr={n} b", lora_alpha=n)[0] for n in (8, 16))
     server = start(engine={"enable_weight_updates": True, "lora": [f"first={first}"]}).running()
     loaded = server.answer("/v1/load_lora_adapter", lora_name="second", lora_path=str(second))
-    listed = {one["id"]: (one["system_fingerprint"], one["parent"]) for one in server.get("/v1/models").json()["data"]}
+    listed = {
+        model["id"]: (model["system_fingerprint"], model["parent"]) for model in server.get("/v1/models").json()["data"]
+    }
     answers = {name: server.answer(**BODY, model=name) for name in ("tiny", "first", "second")}
     assert listed == {
-        name: (one["system_fingerprint"], None if name == "tiny" else "tiny") for name, one in answers.items()
+        name: (answer["system_fingerprint"], None if name == "tiny" else "tiny") for name, answer in answers.items()
     }
     assert listed["second"][0] == loaded["system_fingerprint"] and len({*listed.values()}) == 3
-    assert len({str(one["logprobs"]) for one in answers.values()}) == 3
-    assert not any(one["usage"]["cached_tokens"] for one in answers.values())
+    assert len({str(answer["logprobs"]) for answer in answers.values()}) == 3
+    assert not any(answer["usage"]["cached_tokens"] for answer in answers.values())
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     for route in ("/v1/chat/completions", "/v1/messages"):
         answer = server.answer(route, **chat, model="second")

@@ -1,3 +1,5 @@
+"""The Responses API's store keeps to its memory limit, and shares it fairly between owners."""
+
 import pytest
 
 from latentserve.service.api.http.errors import ApiError

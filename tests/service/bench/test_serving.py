@@ -1,3 +1,5 @@
+"""The serving benchmark: its rates, its alternating order, and a whole run."""
+
 import pytest
 
 from latentserve.service.bench.client import Stream
@@ -18,7 +20,8 @@ def test_servers_take_turns_on_the_same_new_prompts():
 
     class Fake:
         def __init__(self, name, *gaps):
-            self.name, self.gaps = name, iter(gaps)
+            self.name = name
+            self.gaps = iter(gaps)
 
         def run(self, prompts, max_tokens):
             log.append((self.name, tuple(prompts[0])))

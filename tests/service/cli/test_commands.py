@@ -1,3 +1,5 @@
+"""The commands `generate`, `chat` and `convert`, and the flags of `serve`."""
+
 import shutil
 import socket
 
@@ -22,12 +24,14 @@ def test_generate_reads_a_pipe_as_people_fill_it(checkpoint):
 
 
 def test_chat_answers_each_line_with_the_turns_before_it(checkpoint, new_engine):
-    engine, messages = new_engine(), [{"role": "system", "content": "Be brief"}]
+    engine = new_engine()
+    messages = [{"role": "system", "content": "Be brief"}]
     for question in ("The user asks", "And?"):
         messages.append({"role": "user", "content": question})
         (answer,) = engine.generate([Request(engine.tokenizer.encode(engine.tokenizer.render_chat(messages)), 5)])
         messages.append({"role": "assistant", "content": answer.text})
-    first, second = messages[2]["content"], messages[4]["content"]
+    first = messages[2]["content"]
+    second = messages[4]["content"]
     flags = "--model", checkpoint("dense"), "--max-tokens", 5, "--system", "Be brief"
     typed = "The user asks\n\nAnd?\n/new\nThe user asks"
     assert run("chat", *flags, input=typed) == (0, f"{first}\n{second}\n{first}\n".replace("\r\n", "\n"))
