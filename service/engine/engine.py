@@ -52,7 +52,7 @@ class Microbatch(NamedTuple):
     """A step in flight. Under pipeline parallelism there is one for each stage."""
 
     num_scheduled_tokens: TokenCounts
-    epochs: list[int]  # of its sequences, when it started
+    epochs: list[int]  # of its sequences, in order, when it started
     speculation: Speculation
     plan: StepPlan
 
@@ -203,7 +203,8 @@ class Engine:
 
     def step(self) -> list[Event]:
         """Schedule, execute and update. Returns the events of whichever steps came back."""
-        events, self._refusals = self._refusals, []
+        events = self._refusals
+        self._refusals = []
         num_scheduled_tokens = self.scheduler.schedule(self.pacer.prefill_limit)
         if num_scheduled_tokens:
             self._in_flight.append(self._execute(num_scheduled_tokens))
@@ -236,11 +237,10 @@ class Engine:
     def _collect(self, microbatch: Microbatch) -> tuple[TokenCounts, Predictions]:
         """Wait for a step, and verify its draft tokens. Sequences that left or were preempted meanwhile are dropped."""
         sampled, seconds = self.executor.next_result()
-        predictions = predictions_by_sequence(microbatch.num_scheduled_tokens, sampled)
+        scheduled = microbatch.num_scheduled_tokens
+        predictions = predictions_by_sequence(scheduled, sampled)
         surviving: TokenCounts = {}
-        for (sequence, num_tokens), epoch in zip(
-            microbatch.num_scheduled_tokens.items(), microbatch.epochs, strict=True
-        ):
+        for (sequence, num_tokens), epoch in zip(scheduled.items(), microbatch.epochs, strict=True):
             if sequence.in_flight and sequence.epoch == epoch:
                 sequence.in_flight = False
                 surviving[sequence] = num_tokens
@@ -248,7 +248,7 @@ class Engine:
                 predictions.pop(sequence, None)
         computed = self.speculator.verify(surviving, microbatch.speculation, predictions, seconds)
         if not microbatch.speculation.drafts:
-            self.pacer.observe(microbatch.num_scheduled_tokens, seconds)
+            self.pacer.observe(scheduled, seconds)
         elif self.planner.recurrent:
             self._advance_states(microbatch, surviving, computed)
         return computed, predictions

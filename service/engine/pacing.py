@@ -19,6 +19,8 @@ NUM_SAMPLES = 7  # their median ignores a step that was being recorded, or that 
 
 
 class Timing(NamedTuple):
+    """What one decode step took."""
+
     seconds: float
     work: float
 

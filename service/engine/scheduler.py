@@ -31,6 +31,8 @@ _epochs = itertools.count()
 
 @dataclass
 class SchedulerStats:
+    """Running totals, for the metrics."""
+
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
     preemptions: int = 0

@@ -9,11 +9,13 @@ from typing import NamedTuple
 from latentserve.kernels.batch import table_width
 
 GEMM_ROWS = 64  # in a tile, so padding up to a multiple of this costs little
-LEAST_PAGES = 64
+MIN_PAGES = 64
 PAGES_GROWTH = 4
 
 
 class Bucket(NamedTuple):
+    """The padded shape of a step."""
+
     tokens: int
     pages: int  # the width of the page table
 
@@ -27,7 +29,7 @@ def padded_tokens(tokens: int) -> int:
 
 def bucket_for(tokens: int, pages: int, max_pages: int) -> Bucket:
     """Return the smallest bucket for a step whose longest sequence has `pages` of the context's `max_pages`."""
-    width = LEAST_PAGES
+    width = MIN_PAGES
     while width < pages:
         width *= PAGES_GROWTH
     return Bucket(padded_tokens(tokens), min(width, table_width(max_pages)))

@@ -13,6 +13,8 @@ from latentserve.service.engine.request import Token
 
 
 class StepResult(NamedTuple):
+    """What comes back from a step."""
+
     sampled: Sampled
     seconds: float  # of work, on all the stages
 

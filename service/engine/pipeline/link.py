@@ -45,6 +45,8 @@ class StageLost(ModelError):
 
 
 class Message(NamedTuple):
+    """An encoded value: its JSON, and the tensors that the JSON has placeholders for."""
+
     text: bytes
     tensors: list[Tensor]
 

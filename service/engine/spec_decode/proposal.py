@@ -23,6 +23,8 @@ class Category(NamedTuple):
 
 
 class DraftToken(NamedTuple):
+    """A proposed token."""
+
     id: int
     category: Category
 

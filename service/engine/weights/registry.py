@@ -54,6 +54,8 @@ class WeightSet(NamedTuple):
 
 
 class AdapterFolder(NamedTuple):
+    """Where an adapter can be read again."""
+
     path: str
     digest: str  # of the adapter that was read from it
 

@@ -10,8 +10,11 @@ from latentserve.kernels.backend import get_backend
 from latentserve.model.digest import digest_of
 from latentserve.model.families.registry import read_model_spec
 from latentserve.service.diagnostics.same_bits import write_model
+from latentserve.service.engine.embedder import load_encoders
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.fingerprint import Fingerprint
+from latentserve.service.engine.options import EngineOptions
+from tests.model.encoders import MEAN, write_encoder
 
 PINNED = {
     "dense": "fp_b1a07892d154bb7b",
@@ -69,3 +72,9 @@ def test_the_fingerprint_covers_what_changes_bits_and_nothing_else(checkpoint, t
     changes |= {"attention_backend": "reference", "load_format": "dummy"}
     names = [name(), name(checkpoint("yarn")), *(name(**{flag: value}) for flag, value in changes.items())]
     assert len(set(names)) == len(names)
+
+
+def test_only_a_new_release_changes_the_digests_of_an_encoders_spec(tmp_path):
+    options = EngineOptions(embedding_model=str(write_encoder(tmp_path, "bert", MEAN)))
+    fingerprint = load_encoders(options, get_backend("cpu", threads=1))["embedding"].fingerprint
+    assert (fingerprint.config, fingerprint.settings["encoding"]) == ("1d7c91a45df5d974", "c4451c73fb4110a1")
