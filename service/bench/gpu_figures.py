@@ -28,9 +28,8 @@ from latentserve.service.bench.client import Stream
 from latentserve.service.bench.serving import compare
 from latentserve.service.bench.transformers_peer import Clock, TransformersPeer
 from latentserve.service.bench.workloads import Workload
-from latentserve.service.diagnostics.ceilings import Ceilings
 from latentserve.service.diagnostics.settings import SHAPES, Lengths
-from latentserve.service.diagnostics.timing import seconds
+from latentserve.service.diagnostics.timing import Ceilings, seconds
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request

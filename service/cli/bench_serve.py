@@ -20,8 +20,7 @@ from latentserve.service.bench.serving import Json
 from latentserve.service.bench.workloads import SCALING, WORKLOADS, ModelCost
 from latentserve.service.cli.options import BenchOptions
 from latentserve.service.cli.tables import print_table
-from latentserve.service.diagnostics.ceilings import Ceilings
-from latentserve.service.diagnostics.timing import torch_threads
+from latentserve.service.diagnostics.timing import Ceilings, torch_threads
 from latentserve.service.engine.options import EngineOptions
 
 DEFAULT_EXTRAS = ("cache", "sampling", "evenness", "host", "speculation")

@@ -1,0 +1,1 @@
+"""What the routes under /diagnostics, `latentserve check` and `latentserve bench kernels` do."""

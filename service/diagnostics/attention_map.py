@@ -1,4 +1,8 @@
-"""A layer's attention weights: exp(score - lse), with the log-sum-exp that the live kernel returns."""
+"""One layer's attention weights for a prompt.
+
+A fused attention kernel never stores its weights. They are rebuilt here as exp(score - lse), from scores in float64 and
+the log-sum-exp that the live kernel returns, so an error in that shows as rows that do not add up to 1.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -19,47 +23,62 @@ from latentserve.service.engine.request import Request
 
 
 def attention_weights(decoder: Decoder, request: Request, layer: int, heads: Sequence[int]) -> Iterator[Tensor | None]:
-    """None after each earlier layer, and at last [head, query, key]."""
-    found = []
+    """Run the prompt a layer at a time. Yields None after each earlier layer, and then weights [head, query, key]."""
+    weights = None
 
-    def watcher(number: int | None, call: Call) -> Any:
-        if number != layer or not call.method.startswith("attend"):
+    def watcher(current_layer: int | None, call: Call) -> Any:
+        nonlocal weights
+        if current_layer != layer or not call.method.startswith("attend"):
             return call()
         lse = call.backend.empty(len(request.prompt), decoder.spec.shape.heads)
         result = call.replacing(lse=lse)()
-        found.append(_weights(call.arguments, lse, list(heads)))
+        weights = _weights(call.arguments, lse, list(heads))
         return result
 
     for _ in watch(decoder, request, watcher):
-        yield found[0] if found else None
+        yield weights
 
 
-def _weights(given: dict[str, Any], lse: Tensor, heads: list[int]) -> Tensor:
-    batch, (tokens, all_heads) = given["batch"], lse.shape
-    if "cache" in given:
-        queries = torch.cat([part for part in (given["q_latent"], given["q_rope"]) if part is not None], dim=2)
-        rows = read_rows(given["cache"], batch.key_slots()).unflatten(1, (given.get("groups", 1), -1))
-        keys = rows[..., -queries.shape[2] :]
-    else:
-        queries, keys = given["queries"], given["keys"]
-    if keys.shape[1] > 1:
-        keys = keys[:, [head * keys.shape[1] // all_heads for head in heads]]
-    scores = torch.einsum("thw,khw->htk", queries[:, heads].double(), keys.double()) * given["scale"]
-    seen = sees(slice(0, tokens), batch.visible_rows[given.get("window")])
-    if (indices := given.get("indices")) is not None:
-        chosen = seen.new_zeros(tokens, tokens + 1).scatter(1, indices.long() % (tokens + 1), True)
-        seen &= chosen[:, :tokens]
-    seen = seen & (sequence_bias(batch, 0, all_heads)[heads] > HIDDEN)
-    return (scores - lse.T[heads, :, None]).exp().masked_fill(~seen, 0).cpu()
+def _weights(arguments: dict[str, Any], lse: Tensor, heads: list[int]) -> Tensor:
+    """Return the weights of an attention op's call. lse [T, H] -> [len(heads), T, T]."""
+    num_tokens, num_heads = lse.shape
+    queries, keys = _queries_and_keys(arguments)
+    num_kv_heads = keys.shape[1]
+    if num_kv_heads > 1:  # GQA, or expanded MLA: pick each head's own keys
+        keys = keys[:, [head * num_kv_heads // num_heads for head in heads]]
+    scores = torch.einsum("thw,khw->htk", queries[:, heads].double(), keys.double()) * arguments["scale"]
+
+    batch = arguments["batch"]
+    visible = sees(slice(0, num_tokens), batch.visible_rows[arguments.get("window")])
+    indices = arguments.get("indices")
+    if indices is not None:  # sparse attention. Its padding, -1, lands in an extra column.
+        selected = visible.new_zeros(num_tokens, num_tokens + 1).scatter(1, indices.long() % (num_tokens + 1), True)
+        visible &= selected[:, :num_tokens]
+    visible = visible & (sequence_bias(batch, 0, num_heads)[heads] > HIDDEN)
+    return (scores - lse.T[heads, :, None]).exp().masked_fill(~visible, 0).cpu()
+
+
+def _queries_and_keys(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Return an attention call's queries [T, H, W] and keys [T, KV heads, W], reading the KV cache if it has one."""
+    if "cache" not in arguments:
+        return arguments["queries"], arguments["keys"]
+    queries = torch.cat([part for part in (arguments["q_latent"], arguments["q_rope"]) if part is not None], dim=2)
+    rows = read_rows(arguments["cache"], arguments["batch"].key_slots())
+    groups = rows.unflatten(1, (arguments.get("groups", 1), -1))
+    return queries, groups[..., -queries.shape[2] :]
 
 
 def token_labels(tokenizer: Tokenizer, token_ids: Sequence[int]) -> list[str]:
-    """Each token's characters, whole. Where another token has the rest of one, … stands on that side."""
-    pieces = [tokenizer.token_bytes(id) or f"token_id:{id}".encode() for id in token_ids]
-    text = b"".join(pieces)
-    starts = [0, *(place for place, byte in enumerate(text) if byte >> 6 != 0b10), len(text)]  # of characters
+    """Label each token with whole characters. Where another token has the rest of one, … stands on that side."""
+    token_bytes = [tokenizer.token_bytes(token_id) or f"token_id:{token_id}".encode() for token_id in token_ids]
+    text = b"".join(token_bytes)
+    # In UTF-8, every byte but 0b10xxxxxx starts a character.
+    boundaries = [0, *(offset for offset, byte in enumerate(text) if byte >> 6 != 0b10), len(text)]
     labels = []
-    for begin, end in pairwise(accumulate(map(len, pieces), initial=0)):
-        first, last = starts[bisect_right(starts, begin) - 1], starts[bisect_left(starts, end)]
-        labels.append("…" * (first < begin) + text[first:last].decode(errors="replace") + "…" * (end < last))
+    for token_start, token_end in pairwise(accumulate(map(len, token_bytes), initial=0)):
+        start = boundaries[bisect_right(boundaries, token_start) - 1]
+        end = boundaries[bisect_left(boundaries, token_end)]
+        before = "…" if start < token_start else ""
+        after = "…" if token_end < end else ""
+        labels.append(before + text[start:end].decode(errors="replace") + after)
     return labels

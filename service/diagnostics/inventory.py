@@ -15,12 +15,12 @@ PACKAGES = ("latentserve", "torch", "triton", "numba")
 
 
 @dataclass(frozen=True)
-class Setting:
-    """Where a diagnostic ran."""
+class RunInfo:
+    """Where a diagnostic ran, and at what attention shape. Most reports begin with these fields."""
 
     backend: str
     device: str
-    interpreted: bool
+    interpreted: bool  # whether the kernels ran in Triton's interpreter
     dtype: str
     quantization: str | None
     threads: int
@@ -37,7 +37,7 @@ class KernelFacts:
 
 
 @dataclass(frozen=True)
-class Inventory(Setting):
+class Inventory(RunInfo):
     layers: int
     versions: dict[str, str]
     kernels: list[KernelFacts]
@@ -49,29 +49,29 @@ def device_name(backend: Backend) -> str:
     return f"cpu ({torch.cpu.get_capabilities().get('cpu_name', platform.machine())})"
 
 
-def setting(backend: Backend, shape: Shape) -> dict[str, Any]:
-    """The fields of `Setting`."""
-    dtype = str(backend.dtype).removeprefix("torch.")
+def run_info(backend: Backend, shape: Shape) -> dict[str, Any]:
+    """Return the fields of `RunInfo`, with which to make a report that extends it."""
     *sizes, groups = shape
-    return vars(
-        Setting(
-            backend.name,
-            device_name(backend),
-            backend.interpreted,
-            dtype,
-            backend.quantization,
-            backend.threads,
-            sizes,
-            groups,
-        )
+    info = RunInfo(
+        backend=backend.name,
+        device=device_name(backend),
+        interpreted=backend.interpreted,
+        dtype=str(backend.dtype).removeprefix("torch."),
+        quantization=backend.quantization,
+        threads=backend.threads,
+        shape=sizes,
+        groups=groups,
     )
+    return vars(info)
 
 
 def inventory(backend: Backend, shape: Shape, layers: int) -> Inventory:
-    versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
-    widths = shape.heads // shape.groups, shape.rank, shape.rope_width
-    calls = backend.calls.copy()
-    calls["attend_grouped"] = max(0, calls["attend_grouped"] - calls["attend"])  # attend runs by calling it
-    kernels = [KernelFacts(name, backend.name, backend.launch_settings(name, *widths), calls[name]) for name in KERNELS]
+    versions = {name: installed.version for name in PACKAGES for installed in distributions(name=name)}
     versions["python"] = platform.python_version()
-    return Inventory(**setting(backend, shape), layers=layers, versions=versions, kernels=kernels)
+    calls = backend.calls.copy()
+    calls["attend_grouped"] = max(0, calls["attend_grouped"] - calls["attend"])  # `attend` runs by calling it
+    kernels = []
+    for name in KERNELS:
+        launch = backend.launch_settings(name, shape.heads // shape.groups, shape.rank, shape.rope_width)
+        kernels.append(KernelFacts(name, backend.name, launch, calls[name]))
+    return Inventory(**run_info(backend, shape), layers=layers, versions=versions, kernels=kernels)

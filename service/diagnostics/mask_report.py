@@ -1,6 +1,7 @@
 """What a mask is as two vectors, and what it makes the attention kernel skip, by the kernel's own count."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,16 +10,20 @@ import torch
 
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.cases.case import Lengths
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, TileProbe
 from latentserve.service.diagnostics.inventory import device_name
-from latentserve.service.diagnostics.settings import Lengths
 
-PAGE = WIDTH = 16  # the counts depend on neither
+# The counts depend on neither of these.
+PAGE_SIZE = 16
+WIDTH = 16
 
 
 @dataclass(frozen=True)
 class MaskBytes:
+    """The memory that the mask takes as two vectors, as four, and as a matrix."""
+
     two_vec: int
     four_vec: int
     dense: int  # a byte for each query and key of each sequence
@@ -36,6 +41,8 @@ class Tiles:
 
 @dataclass(frozen=True)
 class KeyColumns:
+    """The keys that query tiles walk over, without the causal clamp and with it."""
+
     unclamped: int
     clamped: int
     per_query_tile: list[int]
@@ -57,17 +64,20 @@ class MaskReport:
 
 
 def report_mask(backend: Backend, lengths: Lengths, masks: Sequence[Mask], q_tile: int, kv_tile: int) -> MaskReport:
-    chunks = [Chunk(q, keys, [0] * -(-keys // PAGE), mask) for (q, keys), mask in zip(lengths, masks, strict=True)]
-    batch = Batch.build(backend, chunks, PAGE)
-    clamped, unclamped = (_probe(backend, batch, q_tile, kv_tile, clamp) for clamp in (True, False))
-    widths = [-(-keys // kv_tile) for queries, keys in lengths for _ in range(0, queries, q_tile)]
-    kinds = [row[:width] for row, width in zip(clamped.kinds.tolist(), widths, strict=True)]
-    skipped, partial, full = (sum(row.count(kind) for row in kinds) for kind in (SKIPPED, PARTIAL, FULL))
-    hidden, partly_hidden = [], []
-    biased_chunks = [] if batch.bias is None else chunks
-    for i, row in enumerate(row for chunk in biased_chunks for row in _true_kinds(chunk, q_tile, kv_tile)):
-        hidden += [(i, j) for j, kind in enumerate(row) if kind == SKIPPED and kinds[i][j] != SKIPPED]
-        partly_hidden += [(i, j) for j, kind in enumerate(row) if kind == PARTIAL and kinds[i][j] == FULL]
+    """Describe a batch in which each sequence has its (queries, keys) from `lengths`, and its mask from `masks`."""
+    chunks = [
+        Chunk(q_len, kv_len, [0] * -(-kv_len // PAGE_SIZE), mask)
+        for (q_len, kv_len), mask in zip(lengths, masks, strict=True)
+    ]
+    batch = Batch.build(backend, chunks, PAGE_SIZE)
+    clamped = _probe(backend, batch, q_tile, kv_tile, clamp=True)
+    unclamped = _probe(backend, batch, q_tile, kv_tile, clamp=False)
+    # The probe's rows are as long as the longest sequence needs. Cut each to its own sequence's key tiles.
+    row_lengths = [-(-kv_len // kv_tile) for q_len, kv_len in lengths for _ in range(0, q_len, q_tile)]
+    kinds = [row[:length] for row, length in zip(clamped.kinds.tolist(), row_lengths, strict=True)]
+    exact_kinds = []
+    if batch.bias is not None:
+        exact_kinds = [row for chunk in chunks for row in _exact_kinds(chunk, q_tile, kv_tile)]
     end, start = batch.visible_rows[None].T.tolist()
     return MaskReport(
         backend=backend.name,
@@ -79,12 +89,26 @@ def report_mask(backend: Backend, lengths: Lengths, masks: Sequence[Mask], q_til
         end=end,
         needs_bias=batch.bias is not None,
         bytes=MaskBytes(8 * len(start), 16 * len(start), sum(queries * keys for queries, keys in lengths)),
-        tiles=Tiles(skipped, partial, full, kinds, hidden, partly_hidden),
+        tiles=_count_tiles(kinds, exact_kinds),
         key_columns=KeyColumns(int(unclamped.columns.sum()), int(clamped.columns.sum()), clamped.columns.tolist()),
     )
 
 
-def _true_kinds(chunk: Chunk, q_tile: int, kv_tile: int) -> list[list[int]]:
+def _count_tiles(kinds: list[list[int]], exact_kinds: list[list[int]]) -> Tiles:
+    """Count the kernel's tiles. `exact_kinds` is empty, unless a bias hides more than the two vectors do."""
+    hidden = []
+    partly_hidden = []
+    for row, exact_row in enumerate(exact_kinds):
+        for column, exact in enumerate(exact_row):
+            if exact == SKIPPED and kinds[row][column] != SKIPPED:
+                hidden.append((row, column))
+            elif exact == PARTIAL and kinds[row][column] == FULL:
+                partly_hidden.append((row, column))
+    counts = Counter(kind for row_kinds in kinds for kind in row_kinds)
+    return Tiles(counts[SKIPPED], counts[PARTIAL], counts[FULL], kinds, hidden, partly_hidden)
+
+
+def _exact_kinds(chunk: Chunk, q_tile: int, kv_tile: int) -> list[list[int]]:
     """Class each tile by the whole mask, where the kernel classes it by the two vectors."""
     (visible,) = chunk.mask.visible(chunk.kv_len - chunk.q_len, chunk.kv_len)
 
@@ -96,9 +120,10 @@ def _true_kinds(chunk: Chunk, q_tile: int, kv_tile: int) -> list[list[int]]:
 
 
 def _probe(backend: Backend, batch: Batch, q_tile: int, kv_tile: int, clamp: bool) -> TileProbe:
+    """Run the attention kernel on zeros, and have it record which tiles and key columns it visits."""
     backend = copy.copy(backend)
     backend.clamp = clamp
     probe = TileProbe.covering(batch.q_lens, batch.kv_lens, q_tile, kv_tile, backend.device)
     queries = torch.zeros(sum(batch.q_lens), 1, WIDTH, device=backend.device)
-    backend.attend(queries, queries, backend.new_cache(1, PAGE, 2 * WIDTH).zero_(), batch, 1.0, probe=probe)
+    backend.attend(queries, queries, backend.new_cache(1, PAGE_SIZE, 2 * WIDTH).zero_(), batch, 1.0, probe=probe)
     return probe

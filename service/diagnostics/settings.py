@@ -16,10 +16,12 @@ SHAPES = {
     "smollm2-1.7b": Shape(32, 64, 0, 64, 64, groups=32),
     "odd": Shape(3, 20, 5, 6, 9),
 }
+SMALLEST_SHAPE = Shape(1, 1, 0, 2, 1, 1)
 LARGEST_SHAPE = Shape(128, 1024, 256, 1024, 256, 128)
 
 
 def read_shape(given: str | Sequence[int]) -> Shape:
+    """Read an attention shape: a name from `SHAPES`, or the sizes H, R, D, E and V, and then any G."""
     if isinstance(given, str):
         if given.lower() not in SHAPES:
             raise RequestError("shape", f"shape is {given!a}. Choose {', '.join(SHAPES)}, or give H, R, D, E and V.")
@@ -27,18 +29,18 @@ def read_shape(given: str | Sequence[int]) -> Shape:
     if len(given) not in (5, 6):
         raise RequestError("shape", f"shape has {len(given)} entries, and needs five: H, R, D, E and V. G may follow.")
     shape = Shape(*given)
-    for letter, size, least, most in zip("HRDEVG", shape, (1, 1, 0, 2, 1, 1), LARGEST_SHAPE, strict=True):
+    for letter, size, least, most in zip("HRDEVG", shape, SMALLEST_SHAPE, LARGEST_SHAPE, strict=True):
         if not least <= size <= most:
             raise RequestError("shape", f"shape has {letter} = {size}, outside {least} to {most}.")
-    if given[3] % 2:
-        raise RequestError("shape", f"shape has E = {given[3]}, but rope turns pairs, so E must be even.")
+    if shape.rope_width % 2:
+        raise RequestError("shape", f"shape has E = {shape.rope_width}, but RoPE rotates pairs, so E must be even.")
     if shape.heads % shape.groups:
         raise RequestError("shape", f"shape has G = {shape.groups}, which does not divide its {shape.heads} heads.")
     return shape
 
 
 def read_kernels(given: Sequence[str] | None) -> tuple[str, ...]:
-    """None, or an empty list, means all of them."""
+    """Return the named kernels in their declared order. None, or an empty list, means all of them."""
     for name in given or ():
         if name not in KERNELS:
             raise RequestError("kernels", f"There is no kernel {name!a}. Choose from {', '.join(KERNELS)}.")
@@ -46,7 +48,7 @@ def read_kernels(given: Sequence[str] | None) -> tuple[str, ...]:
 
 
 def read_lengths(q_lens: Sequence[int] | None, kv_lens: Sequence[int] | None, default: Lengths = ()) -> Lengths:
-    """Queries alone are whole prompts, and keys alone are decode steps."""
+    """Return each sequence's (queries, keys). Queries alone are whole prompts, and keys alone are decode steps."""
     if not q_lens and not kv_lens:
         return default
     kv_lens = kv_lens or q_lens or ()

@@ -9,7 +9,7 @@ from typing import Any
 from latentserve.kernels.cases.compare import compare, outputs
 from latentserve.kernels.interceptor import Call
 from latentserve.model.decoder import Decoder
-from latentserve.service.diagnostics.inventory import Setting, setting
+from latentserve.service.diagnostics.inventory import RunInfo, run_info
 from latentserve.service.diagnostics.tracer import watch
 from latentserve.service.engine.request import Request
 
@@ -22,7 +22,9 @@ class NonFinite:
 
 @dataclass(frozen=True)
 class TraceEntry:
-    layer: int | None  # None for the embedding and the head
+    """One call of a kernel."""
+
+    layer: int | None  # None for the embedding and the LM head
     kernel: str
     seconds: float
     max_abs_error: float | None  # against the reference in float64, on the same input
@@ -32,29 +34,40 @@ class TraceEntry:
 
 
 @dataclass(frozen=True)
-class TraceReport(Setting):
+class TraceReport(RunInfo):
     first_non_finite: TraceEntry | None
     seconds_by_kernel: dict[str, float]
     results: list[TraceEntry]
 
 
 def trace(decoder: Decoder, request: Request) -> Iterator[TraceReport | None]:
-    """None after each layer, and at last the report."""
+    """Run the prompt a layer at a time. Yields None after each layer, and then the report."""
+    backend = decoder.backend
     entries: list[TraceEntry] = []
 
     def watcher(layer: int | None, call: Call) -> Any:
-        clock = []
+        seconds = 0.0
 
-        def timed(call: Call) -> Any:
-            decoder.backend.synchronize()
-            start, result = time.perf_counter(), call()
-            decoder.backend.synchronize()
-            clock.append(time.perf_counter() - start)
+        def run_timed(call: Call) -> Any:
+            nonlocal seconds
+            backend.synchronize()
+            start = time.perf_counter()
+            result = call()
+            backend.synchronize()
+            seconds = time.perf_counter() - start
             return result
 
-        result, difference = compare(decoder.backend, call, timed)
-        errors = difference.error, difference.magnitude, difference.wrong_integers
-        entries.append(TraceEntry(layer, call.method, clock[0], *errors, _first_non_finite(call, result)))
+        result, difference = compare(backend, call, run_timed)
+        entry = TraceEntry(
+            layer=layer,
+            kernel=call.method,
+            seconds=seconds,
+            max_abs_error=difference.error,
+            max_abs_value=difference.magnitude,
+            wrong_integers=difference.wrong_integers,
+            non_finite=_first_non_finite(call, result),
+        )
+        entries.append(entry)
         return result
 
     yield from watch(decoder, request, watcher)
@@ -62,7 +75,7 @@ def trace(decoder: Decoder, request: Request) -> Iterator[TraceReport | None]:
     for entry in entries:
         totals[entry.kernel] += entry.seconds
     yield TraceReport(
-        **setting(decoder.backend, decoder.spec.shape),
+        **run_info(backend, decoder.spec.shape),
         first_non_finite=next((entry for entry in entries if entry.non_finite), None),
         seconds_by_kernel=dict(sorted(totals.items(), key=lambda total: -total[1])),
         results=entries,
@@ -71,7 +84,8 @@ def trace(decoder: Decoder, request: Request) -> Iterator[TraceReport | None]:
 
 def _first_non_finite(call: Call, result: Any) -> NonFinite | None:
     output = outputs(call, result)[0]
-    if (finite := output.isfinite()).all():
+    finite = output.isfinite()
+    if finite.all():
         return None
     index = (~finite).nonzero()[0].tolist()
     return NonFinite(index, str(float(output[tuple(index)])))

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from latentserve.service.diagnostics import timing
-from latentserve.service.diagnostics.ceilings import Ceilings
+from latentserve.service.diagnostics.timing import Ceilings
 from tests.conftest import shared_backend
 from tests.end_to_end.pages import PHONE, View, chromium, new_page, sign_in, use_key
 from tests.end_to_end.servers import wait_until

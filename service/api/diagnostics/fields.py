@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from latentserve.kernels.cases.case import Lengths
 from latentserve.kernels.operands import Shape
 from latentserve.service.api.core.bodies import Body, Int32, List, example
 from latentserve.service.api.core.fields import PromptFields
 from latentserve.service.api.core.masks import AnyMask
-from latentserve.service.diagnostics.ceilings import SIZES
-from latentserve.service.diagnostics.settings import SHAPES, Lengths, read_shape
+from latentserve.service.diagnostics.settings import SHAPES, read_shape
+from latentserve.service.diagnostics.timing import BUFFER_SIZES
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.options import Dtype
 
@@ -100,7 +101,7 @@ class GivenCeilings(Body):
     gb_per_s: Rate
     gflop_per_s: Rate
     noise: float = Field(ge=0)
-    gb_per_s_by_size: List[Rate] = Field(min_length=len(SIZES), max_length=len(SIZES))
+    gb_per_s_by_size: List[Rate] = Field(min_length=len(BUFFER_SIZES), max_length=len(BUFFER_SIZES))
 
 
 class BenchmarkBody(CheckBody):

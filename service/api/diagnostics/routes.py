@@ -31,10 +31,10 @@ from latentserve.service.api.http.encoding import JsonResponse
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.diagnostics import benchmark, check
 from latentserve.service.diagnostics.attention_map import attention_weights, token_labels
-from latentserve.service.diagnostics.ceilings import Ceilings
-from latentserve.service.diagnostics.inventory import Inventory, Setting, inventory, setting
+from latentserve.service.diagnostics.inventory import Inventory, RunInfo, inventory, run_info
 from latentserve.service.diagnostics.mask_report import MaskReport, report_mask
 from latentserve.service.diagnostics.settings import read_kernels, read_lengths
+from latentserve.service.diagnostics.timing import Ceilings
 from latentserve.service.diagnostics.trace import TraceReport, trace
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Request as EngineRequest
@@ -56,7 +56,7 @@ class ServerInventory(Inventory):
 
 
 @dataclass(frozen=True)
-class AttentionReport(Setting):
+class AttentionReport(RunInfo):
     layer: int
     heads: list[int]
     tokens: list[str]
@@ -273,7 +273,7 @@ async def attention(body: fields.AttentionBody, service: ServiceDep, job: JobDep
         "labels": token_labels(tokenizer, request.prompt) if tokenizer else tokens,
         "weights": (map(_json_row, head) for head in weights),
     }
-    return JsonResponse(setting(decoder.backend, shape) | report)
+    return JsonResponse(run_info(decoder.backend, shape) | report)
 
 
 def _check_layer_and_heads(decoder: Decoder, layer: int, heads: list[int]) -> None:

@@ -1,3 +1,5 @@
+"""The kernel check, the benchmark, the trace and the attention map, on right kernels and on planted faults."""
+
 import json
 import math
 import shutil
