@@ -1,60 +1,83 @@
 """The decoder: token ids to hidden states, and hidden states to logits.
 
-Expanded prefill aside, a pass only calls kernels and takes views, so that `Backend.step` can record and replay it.
+Apart from expanded prefill, a forward pass only calls ops and takes views, so `Backend.step` can record and replay it.
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import cast
 
 from torch import Tensor
 
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.ops import Ops
-from latentserve.model.adapters.adapting import Banks, LoRAInterceptor
-from latentserve.model.layers.embedding import Ends
-from latentserve.model.layers.kv_cache import CacheSize, KVCache, new_cache
+from latentserve.model.layers.embedding import Embedding, LMHead
+from latentserve.model.layers.kv_cache import CacheSize, KVCache, allocate_caches
 from latentserve.model.layers.layer import DecoderLayer
+from latentserve.model.layers.mla import MlaOptions
 from latentserve.model.layers.residual import HiddenStates
 from latentserve.model.layers.rope import RopeTables
+from latentserve.model.lora.interceptor import Adapting, Banks
 from latentserve.model.pipeline import ModelPart
-from latentserve.model.spec import ModelSpec
+from latentserve.model.spec import MlaSpec, ModelSpec
+from latentserve.model.weights.specs import LoadedWeights
 
 
 @dataclass(frozen=True, eq=False)
 class Decoder:
+    """A loaded model or, under pipeline parallelism, the part of it that this process holds. `load.py` makes one."""
+
     spec: ModelSpec
     part: ModelPart
     backend: Backend
     ropes: RopeTables
-    ends: Ends
-    layers: tuple[DecoderLayer, ...]  # of its part
-    expands_prompts: bool
+    embedding: Embedding | None
+    layers: tuple[DecoderLayer, ...]
+    lm_head: LMHead | None
+    mla_options: MlaOptions
     int8_cache: bool
+    weights: LoadedWeights  # every weight that the modules above hold, by its spec
     weights_digest: str
-    banks: Banks = field(default_factory=dict)
+    banks: Banks = field(default_factory=dict)  # the LoRA adapters that a batch may name
+
+    @cached_property
+    def expands_prompts(self) -> bool:
+        """Whether prompt chunks take MLA's expanded form, in which case their steps cannot be recorded."""
+        return self.mla_options.expanded and any(isinstance(mixer, MlaSpec) for mixer in self.spec.mixers)
 
     def new_cache(self, pages: int, page_size: int, window_pages: int = 0, states: int = 1) -> KVCache:
-        sizes = CacheSize(pages, window_pages, states), page_size, self.int8_cache
-        return tuple(new_cache(self.backend, self.spec, self.part.layers, *sizes))
+        """Allocate a KV cache for the layers that this decoder holds. `CacheSize` explains the counts."""
+        size = CacheSize(pages, window_pages, states)
+        return tuple(allocate_caches(self.backend, self.spec, self.part.layers, size, page_size, self.int8_cache))
 
-    def acting(self, adapters: Tensor | None, backend: Ops | None = None) -> Ops:
+    def acting(self, adapters: Tensor | None, backend: Backend | None = None) -> Backend:
         """Its backend, or a wrapper around that, for rows that have these places in its banks."""
         backend = backend or self.backend
-        return backend if adapters is None else LoRAInterceptor(backend, self.backend.opened, self.banks, adapters)
+        return backend if adapters is None else cast(Backend, Adapting(backend, self.banks, adapters))
 
     def forward(
-        self, token_ids: Tensor, batch: Batch, cache: KVCache, arriving: HiddenStates | None = None
+        self, token_ids: Tensor, batch: Batch, cache: KVCache, hidden: HiddenStates | None = None
     ) -> HiddenStates:
-        """token_ids [T] int32 -> x [T, C] fp32, before the final norm. `ropes` must cover the positions.
+        """Run the layers, and return the hidden states before the final norm. token_ids [T] int32.
 
-        A later part of a model goes on from what is `arriving` from the one before.
+        A later pipeline stage passes the `hidden` states of the stage before. `ropes` must cover the positions.
         """
-        backend = self.acting(batch.adapters)
-        flow = arriving or self.ends.embed(backend, token_ids)
+        ops = self.acting(batch.adapters)
+        if hidden is None:
+            hidden = self.embed(ops, token_ids)
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            flow = layer.forward(backend, flow, batch, layer_cache)
-        return flow
+            hidden = layer.forward(ops, hidden, batch, layer_cache)
+        return hidden
 
-    def logits(self, hidden: Tensor, adapters: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        """hidden [n, C] -> [n, vocabulary]."""
-        return self.ends.logits(self.acting(adapters), hidden, out)
+    def logits(self, x: Tensor, adapters: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """Compute logits, with each row's LoRA adapter. x [n, C] -> [n, vocabulary]."""
+        return self.apply_lm_head(self.acting(adapters), x, out)
+
+    def embed(self, ops: Ops, token_ids: Tensor) -> HiddenStates:
+        assert self.embedding, "only the first pipeline stage has the embedding"
+        return self.embedding.forward(ops, token_ids)
+
+    def apply_lm_head(self, ops: Ops, x: Tensor, out: Tensor | None = None) -> Tensor:
+        assert self.lm_head, "only the last pipeline stage has the LM head"
+        return self.lm_head.forward(ops, x, out)

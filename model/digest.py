@@ -1,4 +1,4 @@
-"""Digests of values and of files' contents. A large file is read once, and again only if it has changed."""
+"""SHA-256 digests of values and of files. A large file's digest is cached until the file changes."""
 
 import hashlib
 import os
@@ -9,12 +9,32 @@ from pathlib import Path
 
 from latentserve.kernels.cache_folder import cache_folder
 
-LEAST_NOTED = 1 << 24  # bytes. A smaller file is quick to read.
+MIN_CACHED_BYTES = 1 << 24  # a smaller file is quick to read
+SHA256_DIGITS = 64
 
 
 def digest_of(parts: Iterable[object]) -> str:
     """Return a digest of these values. Renaming or moving a class or one of its fields does not change it."""
     return hashlib.sha256(repr(_without_names(list(parts))).encode()).hexdigest()
+
+
+def file_digest(path: Path, *, remember: bool = True) -> str:
+    """Return the digest of a file's content. Pass `remember=False` for a file that will not be read again."""
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
+        cache_entry = cache_folder() / "digests" / digest_of([str(path.resolve())])[:16]
+        with suppress(OSError, ValueError):
+            cached = cache_entry.read_text()
+            if cached.startswith(stamp) and len(cached) == len(stamp) + SHA256_DIGITS:
+                return cached.removeprefix(stamp)
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if remember and status.st_size >= MIN_CACHED_BYTES:
+            with suppress(OSError):
+                os.fsync(file.fileno())  # or a power cut could lose the file's data, and keep its cached digest
+                cache_entry.parent.mkdir(parents=True, exist_ok=True)
+                cache_entry.write_text(stamp + digest)
+    return digest
 
 
 def _without_names(value: object) -> object:
@@ -28,21 +48,3 @@ def _without_names(value: object) -> object:
     if isinstance(value, dict):
         return {key: _without_names(item) for key, item in value.items()}
     return value
-
-
-def file_digest(path: Path, *, passing: bool = False) -> str:
-    """A `passing` file will not be read again, so no note of it is left in the cache folder."""
-    with path.open("rb") as file:
-        facts = os.fstat(file.fileno())
-        stamp = f"{facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns} "
-        note = cache_folder() / "digests" / digest_of([str(path.resolve())])[:16]
-        with suppress(OSError, ValueError):
-            if (noted := note.read_text()).startswith(stamp) and len(noted) == len(stamp) + 64:
-                return noted.removeprefix(stamp)
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if facts.st_size >= LEAST_NOTED and not passing:
-            with suppress(OSError):
-                os.fsync(file.fileno())  # else a power cut could lose the file's data, and keep the note of its digest
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.write_text(stamp + digest)
-    return digest

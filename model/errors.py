@@ -2,8 +2,8 @@
 
 
 class ModelError(ValueError):
-    """A model that cannot be served. The message names the cause."""
+    """A model cannot be served. The message names the cause."""
 
 
 class DamagedFile(ModelError):
-    """A file that another download or copy may put right."""
+    """A model's file is damaged, and another download or copy may put it right."""

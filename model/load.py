@@ -1,4 +1,4 @@
-"""Loading: a spec says what each layer needs, a source has the tensors, and a backend packs them."""
+"""Loading a decoder: each layer asks for its weights by spec, a source has the tensors, and a backend packs them."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -13,17 +13,18 @@ from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.model.errors import ModelError
 from latentserve.model.families.registry import read_model_spec
-from latentserve.model.layers.embedding import Ends
+from latentserve.model.layers.embedding import Embedding, LMHead
 from latentserve.model.layers.layer import DecoderLayer
 from latentserve.model.layers.mla import DEFAULT_MLA_OPTIONS, MlaOptions
 from latentserve.model.layers.rope import RopeTables
-from latentserve.model.loader.checkpoint import EMBEDDING, HEAD, Checkpoint
+from latentserve.model.loader.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from latentserve.model.pipeline import ModelPart
-from latentserve.model.quantization.archive import RoundedLayer
+from latentserve.model.quantization.archive import QuantizedLayer
 from latentserve.model.quantization.calibration import Calibration
-from latentserve.model.spec import MlaSpec, ModelSpec
+from latentserve.model.spec import ModelSpec
+from latentserve.model.weights.scope import WeightScope
 from latentserve.model.weights.source import DummySource, WeightSource
-from latentserve.model.weights.specs import Matrices, Need, Supply, filled
+from latentserve.model.weights.specs import LoadedWeights, MatrixSpec, WeightSpec
 
 
 def load(
@@ -36,60 +37,69 @@ def load(
     calibration: Calibration | None = None,
     part: ModelPart | None = None,
 ) -> Decoder:
-    """Its ropes cover no position yet. Without a `calibration`, a backend that quantises rounds to the nearest step."""
+    """Load a model, or one pipeline stage's part of it. The decoder's RoPE tables cover no position yet.
+
+    Without a `calibration`, a backend that quantises rounds each weight to the nearest level.
+    """
     check_mla_options(spec, mla_options)
-    digest = source.digest  # parts whose files differ find out now
-    supply, part = (
-        Supply(source, backend, RopeTables(spec.max_positions, backend.device)),
-        part or ModelPart.whole(spec),
-    )
-    with doing("Loading the vocabulary"):  # the largest matrices go first, while there is room for their plain copies
-        ends = filled(
-            Ends.needing(spec, part, part.has_lm_head and _is_tied(spec, source)), partial(_weight, supply, {})
-        )
+    weights_digest = source.digest  # first, so that stages whose files differ find out before they load them
+    part = part or ModelPart.whole(spec)
+    ropes = RopeTables(spec.max_positions, backend.device)
+    loaded: LoadedWeights = {}
+
+    # The largest matrices go first, while there is still room for their unpacked copies.
+    with doing("Loading the vocabulary"):
+        weights = WeightScope.root(spec, partial(_load_weight, source, backend, {}), loaded)
+        tied = part.has_lm_head and _is_tied(spec, source)
+        embedding = Embedding(spec, weights) if part.has_embedding else None
+        lm_head = LMHead(spec, weights, tied=tied) if part.has_lm_head else None
+
     if calibration and backend.calibrator and isinstance(source, Checkpoint) and not source.quantised:
-        rounded = calibration.rounded_layers(source, supply, ends)
+        quantized_layers = calibration.quantize_layers(spec, source, backend, embedding, part, source.peers)
     else:
-        rounded = _unrounded(part, source)
-    layers = tuple(
-        filled(DecoderLayer.needing(spec, number, mla_options), partial(_weight, supply, own))
-        for number, own in zip(part.layers, rounded, strict=True)
+        quantized_layers = _without_calibration(part, source)
+    layers = []
+    for index, quantized in zip(part.layers, quantized_layers, strict=True):
+        weights = WeightScope.root(spec, partial(_load_weight, source, backend, quantized), loaded)
+        layers.append(DecoderLayer(spec, index, weights, ropes, mla_options))
+
+    return Decoder(
+        spec, part, backend, ropes, embedding, tuple(layers), lm_head, mla_options, int8_cache, loaded, weights_digest
     )
-    expands = mla_options.expanded and any(isinstance(mixer, MlaSpec) for mixer in spec.mixers)
-    return Decoder(spec, part, backend, supply.ropes, ends, layers, expands, int8_cache, digest)
 
 
-def check_mla_options(spec: ModelSpec, mla_options: MlaOptions) -> None:
-    if spec.sparse and mla_options.expanded:
+def load_folder(folder: Path, backend: Backend, *, dummy: bool = False, **options: Any) -> Decoder:
+    """Load a whole checkpoint, with RoPE tables that cover every position. `options` go to `load`."""
+    spec = read_model_spec(folder)
+    calibration = Calibration(Tokenizer.load(folder), folder) if backend.calibrator else None
+    source = DummySource() if dummy else Checkpoint(folder)
+    decoder = load(spec, source, backend, calibration=calibration, **options)
+    decoder.ropes.cover(spec.max_positions)
+    return decoder
+
+
+def check_mla_options(spec: ModelSpec, options: MlaOptions) -> None:
+    if spec.sparse and options.expanded:
         raise ModelError("A model with sparse attention has no expanded prefill. Use --prefill-form absorbed.")
 
 
-def _weight(supply: Supply, rounded: RoundedLayer, need: Need) -> object:
-    if not (isinstance(need, Matrices) and need.name in rounded):
-        return need.load(supply)
-    return supply.backend.pack_blocks(
-        rounded[need.name], need.count, gated=need.gate or False, bias=need.bias(supply.source)
-    )
+def _load_weight(source: WeightSource, backend: Backend, quantized: QuantizedLayer, spec: WeightSpec[Any]) -> Any:
+    """Pack a matrix that calibration has quantised, or else load the weight from the source."""
+    if isinstance(spec, MatrixSpec) and spec.name in quantized:
+        return backend.pack_blocks(quantized[spec.name], spec.count, gated=spec.gate or False, bias=spec.bias(source))
+    return spec.load(source, backend)
 
 
-def _unrounded(part: ModelPart, source: WeightSource) -> Iterator[RoundedLayer]:
+def _without_calibration(part: ModelPart, source: WeightSource) -> Iterator[QuantizedLayer]:
+    """Yield no quantised matrices for each layer, and finish the source once the last has been loaded."""
     for _ in tracked(part.layers, "Loading the layers"):
         yield {}
     source.finish()
 
 
 def _is_tied(spec: ModelSpec, source: WeightSource) -> bool:
-    """As in transformers, a stored head that differs is used even if it is called tied."""
+    """Return whether the LM head is the embedding. As in transformers, a stored head that differs is always used."""
+    if not spec.tied_head or LM_HEAD not in source:
+        return spec.tied_head
     shape = spec.vocab_size, spec.hidden_size
-    return spec.tied_head and (
-        HEAD not in source or torch.equal(*(source.tensor(one, *shape) for one in (HEAD, EMBEDDING)))
-    )
-
-
-def load_folder(folder: Path, backend: Backend, *, dummy: bool = False, **options: Any) -> Decoder:
-    """With its own tokenizer, and ropes that cover every position. `options` are `load`'s."""
-    spec = read_model_spec(folder)
-    calibration = Calibration(Tokenizer.load(folder), folder) if backend.calibrator else None
-    decoder = load(spec, DummySource() if dummy else Checkpoint(folder), backend, calibration=calibration, **options)
-    decoder.ropes.cover(spec.max_positions)
-    return decoder
+    return torch.equal(source.tensor(LM_HEAD, *shape), source.tensor(EMBEDDING, *shape))

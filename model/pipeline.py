@@ -1,4 +1,4 @@
-"""The part of a model that one process holds, and the other processes that hold the rest."""
+"""The model's side of pipeline parallelism: the part that one stage holds, and the stages that load the rest."""
 
 import re
 from collections.abc import Iterator
@@ -8,45 +8,56 @@ from typing import Any
 
 from latentserve.model.spec import ModelSpec
 
-LAYER = re.compile(r"model\.layers\.(\d+)\.")
+LAYER_PREFIX = re.compile(r"model\.layers\.(\d+)\.")
 
 
 @dataclass(frozen=True)
 class ModelPart:
+    """The layers that one pipeline stage holds. The first stage also has the embedding, and the last the LM head."""
+
     layers: range
     has_embedding: bool
     has_lm_head: bool
 
     @classmethod
     def whole(cls, spec: ModelSpec) -> "ModelPart":
-        """The whole."""
         return cls(spec.layer_indices, has_embedding=True, has_lm_head=True)
 
     def __str__(self) -> str:
-        layers = [f"layers {self.layers[0]} to {self.layers[-1]}"] if self.layers else []
-        return " and ".join([*["the embedding"] * self.has_embedding, *layers, *["the head"] * self.has_lm_head])
+        """Describe the part, for messages and for the name of its int4 archive."""
+        contents = []
+        if self.has_embedding:
+            contents.append("the embedding")
+        if self.layers:
+            contents.append(f"layers {self.layers[0]} to {self.layers[-1]}")
+        if self.has_lm_head:
+            contents.append("the head")
+        return " and ".join(contents)
 
     def holds(self, spec: ModelSpec, name: str) -> bool:
-        """Whether a tensor of this name is its to use, or to refuse."""
-        if found := LAYER.match(name):
-            return min(int(found[1]), len(spec.layers) - 1) in self.layers
+        """Return whether this part answers for the tensor `name`: it must either use the tensor or refuse it."""
+        if match := LAYER_PREFIX.match(name):
+            return min(int(match[1]), len(spec.layers) - 1) in self.layers  # layers past the last go with the last
         if name.startswith("model.embed_tokens."):
             return self.has_embedding or (self.has_lm_head and spec.tied_head)
-        return self.has_lm_head if name.startswith(("model.norm.", "lm_head.")) else self.has_embedding
+        if name.startswith(("model.norm.", "lm_head.")):
+            return self.has_lm_head
+        return self.has_embedding
 
 
 class PipelineGroup:
-    """The processes that load a model between them, each through the same calls. This one is alone."""
+    """The stages that load a model together, each making the same calls. This base class is a group of one."""
 
-    rank, count = 0, 1
+    rank = 0
+    count = 1
 
     def gather(self, value: Any) -> list[Any]:
-        """Every one's value, by rank."""
+        """All-gather: return every stage's `value`, by rank."""
         return [value]
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """What fails on one, in this block, fails on all."""
+        """Make an error on any stage within the block an error on all."""
         yield
 
 

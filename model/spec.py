@@ -1,4 +1,8 @@
-"""A model as plain data. A family reads one from a config, and nothing after that knows which family it was."""
+"""A model's architecture as plain data. A family reads a `ModelSpec` from a config, and no later code knows the family.
+
+Fingerprints and the int4 archive's key hash these dataclasses' values in their declared order. A field may be renamed
+freely, but adding, removing or reordering one, or changing one of the strings, needs a new release.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,19 +12,27 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from latentserve.kernels.operands import SILU, Gate, Shape
 
-Stored = TypeVar("Stored")
+T = TypeVar("T")
+
+MAX_LAYERS = 4096
+FULL_ATTENTION = "full_attention"  # this and the next two are entries of a config's `layer_types`
+SLIDING_ATTENTION = "sliding_attention"
+LINEAR_ATTENTION = "linear_attention"
+MLA_NORM_EPS = 1e-6  # DeepSeek's epsilon for the norms inside MLA, whatever `rms_norm_eps` says
 
 
 @dataclass(frozen=True)
 class RopeSpec:
-    frequencies: tuple[float, ...]  # radians for each position. They turn the first columns of a key, a pair for each.
-    attention_factor: float  # on the cosines and sines
-    axes: tuple[int, ...] | None  # which of (t, h, w) each frequency reads, if positions may be 3-D
-    interleaved: bool
+    """A rotary position embedding, with any scaling such as YaRN already applied to its frequencies."""
+
+    frequencies: tuple[float, ...]  # radians a position. Each rotates one pair among the first columns of a key.
+    attention_factor: float  # multiplies the cosines and sines
+    axes: tuple[int, ...] | None  # under M-RoPE, which of a position's (t, h, w) each frequency reads
+    interleaved: bool  # a pair is two neighbouring columns, and not one column from each half
 
 
-class QueryGrowth(NamedTuple):
-    """A query is scaled by 1 + rate * ln(1 + position // period)."""
+class QueryScalingSpec(NamedTuple):
+    """Llama 4's attention temperature: a query is multiplied by 1 + rate * ln(1 + position // period)."""
 
     rate: float
     period: int
@@ -28,6 +40,8 @@ class QueryGrowth(NamedTuple):
 
 @dataclass(frozen=True)
 class IndexerSpec:
+    """The indexer of DeepSeek sparse attention, which picks the `top_k` keys that each query reads."""
+
     heads: int
     width: int
     top_k: int
@@ -36,100 +50,124 @@ class IndexerSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
+    """The settings that MLA and GQA share."""
+
     shape: Shape
-    scale: float  # of the scores
-    window: int | None = None
-    query_growth: QueryGrowth | None = None
+    scale: float  # the softmax scale
+    window: int | None = None  # the length of a sliding window
+    query_scaling: QueryScalingSpec | None = None
     input_bias: bool = False
     output_bias: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class MlaSpec(AttentionSpec):
+    """Multi-head latent attention."""
+
     rope: RopeSpec
     q_lora_rank: int | None
-    norm_eps: float | None = None  # of the norms on the query and key-value latents, if it is not DeepSeek's
-    sparse: bool = False  # it reads only the keys that the latest indexer chose
-    indexer: IndexerSpec | None = None
+    norm_eps: float | None = None  # for the norms of the query and KV latents, if it is not MLA_NORM_EPS
+    sparse: bool = False  # the layer reads only the keys that the latest indexer picked
+    indexer: IndexerSpec | None = None  # a sparse layer without one reuses an earlier layer's picks
 
 
 @dataclass(frozen=True, kw_only=True)
 class GqaSpec(AttentionSpec):
+    """Grouped-query attention, which includes multi-head and multi-query attention."""
+
     rope: RopeSpec | None
     qk_norm: Literal["each head", "all heads"] | None = None
     value_norm: bool = False
-    keys_as_values: bool = False  # one projection makes both
-    sink_logits: bool = False
-    fused: bool = False  # q, k and v are one tensor
-    borrows: int | None = None  # the earlier layer whose keys and values it reads, in place of its own
-    output_gate: bool = False  # after each head's query come the logits of a gate on its result
+    k_eq_v: bool = False  # `k_proj` makes the values as well as the keys
+    sink_logits: bool = False  # each head has a learned attention sink
+    fused_qkv: bool = False  # the checkpoint has one `qkv_proj`
+    kv_source_layer: int | None = None  # under KV sharing, the earlier layer whose KV cache this one reads
+    output_gate: bool = False  # each head's query is followed by the logits of a gate on that head's output
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecurrentSpec:
-    """A mixer that keeps one state for each sequence. It starts with a short convolution."""
+    """A mixer that keeps one state for each sequence. It starts with a short causal convolution."""
 
-    taps: int
+    conv_kernel_size: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShortConvSpec(RecurrentSpec):
+    """LFM2's gated short convolution."""
+
     bias: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNetSpec(RecurrentSpec):
-    heads: int
-    groups: int  # of heads that share a query and a key
+    """Gated DeltaNet, the linear attention of Qwen3-Next, Qwen3.5 and Kimi Linear."""
+
+    heads: int  # value heads
+    groups: int  # key heads. The value heads of a group share a query and a key.
     key_width: int
     value_width: int
-    # Qwen3.5's modules; Qwen3-Next's, which fuses them group by group; or Kimi's, whose rows each decay on their own.
+    # "apart": Qwen3.5 has separate input projections. "by group": Qwen3-Next fuses them, a group after another.
+    # "low rank": Kimi's gates are low-rank projections, and each row of its state has a decay of its own.
     layout: Literal["apart", "by group", "low rank"]
 
     @property
-    def widths(self) -> tuple[int, int, int]:
-        """Of a token's queries, keys and values."""
+    def qkv_widths(self) -> tuple[int, int, int]:
+        """The widths of a token's queries, keys and values, over all heads."""
         return self.groups * self.key_width, self.groups * self.key_width, self.heads * self.value_width
 
+    @property
+    def gate_widths(self) -> tuple[int, int]:
+        """The widths of a token's write-gate (beta) logits, and of the input to its forget gate."""
+        return self.heads, self.key_width if self.layout == "low rank" else self.heads
 
+
+# A mixer is the half of a layer that mixes tokens: attention, or a recurrence in its place.
 MixerSpec: TypeAlias = MlaSpec | GqaSpec | ShortConvSpec | DeltaNetSpec
 
 
 @dataclass(frozen=True)
 class MlpSpec:
-    width: int
+    """A gated MLP, such as SwiGLU."""
+
+    width: int  # the intermediate size
     bias: bool = False
     gate: Gate = SILU
-    fused: bool = False  # the gate and the up-projection are one tensor
+    fused: bool = False  # the checkpoint has one `gate_up_proj`
 
 
 @dataclass(frozen=True)
 class MoeSpec:
-    count: int
+    """A mixture of experts."""
+
+    num_experts: int
     top_k: int
-    each: MlpSpec
+    expert: MlpSpec
     scoring: Literal["sigmoid", "softmax"] = "softmax"
-    groups: int = 1
+    groups: int = 1  # under group-limited routing, a token picks experts only from its best `top_groups` of these
     top_groups: int = 1
-    normalize: bool = True
-    scale: float = 1.0
-    shared: MlpSpec | None = None  # which every token uses
-    shared_gate: bool = False  # a logit for each token scales that
-    steered: bool = False  # a bias takes part in the choice
-    transposed: bool = False  # a stack is [experts, inputs, outputs], with gates and up-projections in turn
+    normalize: bool = True  # the chosen experts' weights are made to sum to 1
+    scale: float = 1.0  # the routed scaling factor
+    shared: MlpSpec | None = None  # the shared expert, which every token uses
+    shared_gate: bool = False  # a sigmoid gate scales the shared expert's output
+    score_bias: bool = False  # `e_score_correction_bias` takes part in the choice of experts
+    transposed: bool = False  # a stack is [experts, inputs, outputs], with gate and up outputs interleaved
 
 
 @dataclass(frozen=True)
 class ParallelMoeSpec:
-    """An MLP and experts, each between norms of its own."""
+    """Gemma 4's feed-forward: a dense MLP beside a mixture of experts, each between norms of its own."""
 
     mlp: MlpSpec
     experts: MoeSpec
 
 
+FeedForwardSpec: TypeAlias = MlpSpec | MoeSpec | ParallelMoeSpec
+
+
 @dataclass(frozen=True)
 class NormNames:
-    """Of the norms around a layer's two branches, where it has them."""
+    """The module names of the norms around a layer's two branches. None means that there is no such norm."""
 
     before_mixer: str | None = "input_layernorm"
     after_mixer: str | None = None
@@ -139,50 +177,53 @@ class NormNames:
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """One decoder layer."""
+
     mixer: MixerSpec
-    feed_forward: MlpSpec | MoeSpec | ParallelMoeSpec
+    feed_forward: FeedForwardSpec
     norms: NormNames = field(default_factory=NormNames)
-    scaled: bool = False  # its output, by a weight of its own
+    has_output_scale: bool = False  # the layer's output is multiplied by its `layer_scalar`
 
 
 @dataclass(frozen=True)
-class LayerInputsSpec:
-    """Each layer has an embedding of its own, which a third branch lets in through a gate."""
+class PerLayerEmbeddingSpec:
+    """Gemma 4's per-layer embeddings, which a third branch of each layer adds through a gate."""
 
     width: int
     gate: Gate
 
 
 @dataclass(frozen=True)
-class Naming:
-    """How a checkpoint's tensors depart from the names that the layers ask for, which are Llama's and DeepSeek's."""
+class TensorNaming:
+    """How a checkpoint's tensor names differ from those that the layers ask for, which are Llama's and DeepSeek's."""
 
-    renames: tuple[tuple[str, str], ...] = ()  # each a pattern and its replacement
-    skipped: tuple[str, ...] = (r"rotary_emb\.inv_freq$",)  # patterns for those that nothing needs, after renaming
-    predicting: range = range(0)  # layers past the last, which predict further tokens and are not run
-    experts_may_be_transposed: bool = False  # a stack's shape tells whether it is [experts, inputs, outputs]
+    renames: tuple[tuple[str, str], ...] = ()  # regular expressions and their replacements, applied in order
+    skipped: tuple[str, ...] = (r"rotary_emb\.inv_freq$",)  # patterns for unused tensors, matched after renaming
+    mtp_layers: range = range(0)  # multi-token prediction layers, which follow the last layer and are not run
+    experts_may_be_transposed: bool = False  # only a stack's shape tells whether it is [experts, inputs, outputs]
 
-    def applied(self, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    def apply(self, tensors: Mapping[str, T]) -> dict[str, T]:
+        """Return the same entries under our names, without the skipped ones."""
         skipped = re.compile("|".join(self.skipped))
-        renamed = {self.renamed(name): tensor for name, tensor in tensors.items()}
+        renamed = {self.rename(name): tensor for name, tensor in tensors.items()}
         return {name: tensor for name, tensor in renamed.items() if not skipped.search(name)}
 
-    def renamed(self, name: str) -> str:
+    def rename(self, name: str) -> str:
         for pattern, replacement in self.renames:
             name = re.sub(pattern, replacement, name)
         return name
 
 
 class StoredBits(NamedTuple):
-    """For each weight, in the parts of a checkpoint that are quantised."""
+    """The bits a weight in each quantised part of a checkpoint. None means that the part is not quantised."""
 
     experts: float | None = None
-    layers: float | None = None  # apart from their experts
-    vocabulary: float | None = None
-    # Modules that the config names, with their bits, or None if they are not quantised. The first match holds.
-    # They are not sets, whose order would differ between the stages that compare their specs.
+    layers: float | None = None  # the layers' matrices other than experts
+    vocabulary: float | None = None  # the embedding and the LM head
+    # Lists of modules that the config names, each with its bits. The first list that matches a module holds.
+    # They are tuples because a set's order would differ between pipeline stages, which compare their specs.
     modules: tuple[tuple[tuple[str, ...], float | None], ...] = ()
-    fp8: bool = False  # all that is quantised is FP8
+    fp8: bool = False  # everything that is quantised is FP8
 
     @property
     def keeps_codes(self) -> bool:
@@ -192,6 +233,8 @@ class StoredBits(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A whole model. Families start from a plain one, and use the `with_` methods to say how they differ."""
+
     model_type: str
     vocab_size: int
     hidden_size: int
@@ -199,60 +242,17 @@ class ModelSpec:
     eos_token_ids: frozenset[int]
     layers: tuple[LayerSpec, ...]
     norm_eps: float
-    tied_head: bool
-    naming: Naming
-    norm_offset: float = 0.0  # added to the weights of norms
+    tied_head: bool  # the LM head is the embedding's matrix
+    naming: TensorNaming
+    norm_offset: float = 0.0  # added to the norms' stored weights, as in Gemma's 1 + weight
     embedding_scale: float = 1.0
     logits_scale: float = 1.0
-    logits_cap: float | None = None
-    layer_inputs: LayerInputsSpec | None = None
+    logits_cap: float | None = None  # the limit of logit soft-capping
+    per_layer_embedding: PerLayerEmbeddingSpec | None = None
     stored_bits: StoredBits = field(default_factory=StoredBits)
-
-    def with_layers(self, **changes: Any) -> "ModelSpec":
-        return replace(self, layers=tuple(replace(layer, **changes) for layer in self.layers))
-
-    def with_mixers(self, layers: Iterable[int] | None = None, **changes: Any) -> "ModelSpec":
-        """In these layers, or in all."""
-        changed = list(self.layers)
-        for number in range(len(changed)) if layers is None else layers:
-            changed[number] = replace(changed[number], mixer=replace(changed[number].mixer, **changes))
-        return replace(self, layers=tuple(changed))
-
-    def with_recurrent(self, layers: Iterable[int], mixer: ShortConvSpec | DeltaNetSpec) -> "ModelSpec":
-        changed = list(self.layers)
-        for number in layers:
-            changed[number] = replace(changed[number], mixer=mixer)
-        return replace(self, layers=tuple(changed))
-
-    def with_feed_forward(
-        self, layers: Iterable[int], feed_forward: MlpSpec | MoeSpec | ParallelMoeSpec
-    ) -> "ModelSpec":
-        changed = list(self.layers)
-        for number in layers:
-            changed[number] = replace(changed[number], feed_forward=feed_forward)
-        return replace(self, layers=tuple(changed))
-
-    def with_experts(self, **changes: Any) -> "ModelSpec":
-        """In the layers that have them."""
-        sparse = {
-            number: own for number in self.layer_indices if isinstance(own := self.layers[number].feed_forward, MoeSpec)
-        }
-        return self.with_feed_forward(sparse, replace(sparse[min(sparse)], **changes)) if sparse else self
-
-    def with_scales(self, *, embedding: float, branches: float, logits: float) -> "ModelSpec":
-        """The residual stream is held divided by its branches' scale, so that they add to it as they are."""
-        eps = self.norm_eps / (branches * branches)
-        return replace(self, norm_eps=eps, embedding_scale=embedding / branches, logits_scale=logits)
-
-    def with_names(self, renames: dict[str, str], skipped: Iterable[str] = ()) -> "ModelSpec":
-        """The renames come before any that it has."""
-        own = self.naming
-        naming = replace(own, renames=(*renames.items(), *own.renames), skipped=(*skipped, *own.skipped))
-        return replace(self, naming=naming)
 
     @property
     def layer_indices(self) -> range:
-        """Of its layers."""
         return range(len(self.layers))
 
     @property
@@ -261,25 +261,27 @@ class ModelSpec:
 
     @cached_property
     def attentions(self) -> list[MlaSpec | GqaSpec]:
-        """There is at least one."""
+        """The mixers that are attention. Every model has at least one."""
         return [mixer for mixer in self.mixers if isinstance(mixer, MlaSpec | GqaSpec)]
 
     @property
     def recurrent(self) -> bool:
+        """Whether the model is a hybrid, with recurrent layers beside its attention."""
         return len(self.attentions) < len(self.layers)
 
     @property
     def shape(self) -> Shape:
-        """The first attention's. Others have as many heads."""
+        """The shape of the first attention layer. The others have as many heads, but perhaps other widths."""
         return self.attentions[0].shape
 
     @property
     def windows(self) -> tuple[int | None, ...]:
-        """The distinct windows of the layers, where None is no window. A batch needs a mask for each."""
+        """The layers' distinct sliding windows, where None is full attention. A batch needs a mask for each."""
         return tuple(dict.fromkeys(mixer.window for mixer in self.attentions))
 
     @property
     def sparse(self) -> bool:
+        """Whether any layer has DeepSeek sparse attention."""
         return any(isinstance(mixer, MlaSpec) and mixer.sparse for mixer in self.mixers)
 
     @property
@@ -288,4 +290,45 @@ class ModelSpec:
 
     @property
     def has_position_axes(self) -> bool:
+        """Whether the model has M-RoPE, so that a request may give 3-D positions."""
         return any(mixer.rope and mixer.rope.axes for mixer in self.attentions)
+
+    def with_layers(self, indices: Iterable[int] | None = None, **changes: Any) -> "ModelSpec":
+        """Return a copy with these fields of `LayerSpec` changed in the given layers, or in all."""
+        layers = list(self.layers)
+        for index in self.layer_indices if indices is None else indices:
+            layers[index] = replace(layers[index], **changes)
+        return replace(self, layers=tuple(layers))
+
+    def with_mixers(self, indices: Iterable[int] | None = None, **changes: Any) -> "ModelSpec":
+        """Return a copy with these fields of the mixer changed in the given layers, or in all."""
+        layers = list(self.layers)
+        for index in self.layer_indices if indices is None else indices:
+            layers[index] = replace(layers[index], mixer=replace(layers[index].mixer, **changes))
+        return replace(self, layers=tuple(layers))
+
+    def with_experts(self, **changes: Any) -> "ModelSpec":
+        """Return a copy with these fields of `MoeSpec` changed in every layer that has one."""
+        layers = list(self.layers)
+        for index, layer in enumerate(layers):
+            if isinstance(layer.feed_forward, MoeSpec):
+                layers[index] = replace(layer, feed_forward=replace(layer.feed_forward, **changes))
+        return replace(self, layers=tuple(layers))
+
+    def with_scales(self, *, embedding: float, branches: float, logits: float) -> "ModelSpec":
+        """Return a copy with muP's multipliers on the embedding, on each residual branch and on the logits.
+
+        The residual stream is held divided by the branches' multiplier, so that they add to it unscaled. An RMSNorm
+        gives the same result on that stream once its epsilon is divided by the multiplier's square.
+        """
+        norm_eps = self.norm_eps / (branches * branches)
+        return replace(self, norm_eps=norm_eps, embedding_scale=embedding / branches, logits_scale=logits)
+
+    def with_names(self, renames: dict[str, str] | None = None, skipped: Iterable[str] = ()) -> "ModelSpec":
+        """Return a copy with more renames and skipped tensors. The new renames apply before those that it has."""
+        naming = replace(
+            self.naming,
+            renames=(*(renames or {}).items(), *self.naming.renames),
+            skipped=(*skipped, *self.naming.skipped),
+        )
+        return replace(self, naming=naming)

@@ -54,9 +54,9 @@ def read_tekken(path: Path) -> Tokenizer:
     config = file.section("config")
     size, first = config.integer("default_vocab_size"), config.integer("default_num_special_tokens")
     if first > MOST_SPECIAL_TOKENS:
-        raise config.refusal("default_num_special_tokens", f"the limit is {MOST_SPECIAL_TOKENS}")
+        raise config.error("default_num_special_tokens", f"the limit is {MOST_SPECIAL_TOKENS}")
     if not isinstance(pattern := config.get("pattern"), str):
-        raise config.refusal("pattern", "must be the regular expression that splits text")
+        raise config.error("pattern", "must be the regular expression that splits text")
     try:
         ranks = {_spelled(entry["token_bytes"]): first + entry["rank"] for entry in file.get("vocab")[: size - first]}
         named = {entry["rank"]: entry["token_str"] for entry in file.get("special_tokens", [])}

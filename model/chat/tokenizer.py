@@ -62,7 +62,7 @@ class Tokenizer:
         config = Config.read(path.with_name("tokenizer_config.json"), optional=True)
         listed = _listed_tokens(config)
         if path.name == TEKKEN_FILE:
-            inner, config = read_tekken(path), config.assuming(**TEKKEN_ROLES)
+            inner, config = read_tekken(path), config.with_defaults(**TEKKEN_ROLES)
         elif path.name == TIKTOKEN_FILE:
             if config.get("tokenizer_class") != KIMI_CLASS:
                 return None
@@ -222,7 +222,7 @@ def _listed_tokens(config: Config) -> dict[int, tokenizers.AddedToken]:
     try:
         return {int(token_id): _added_token(listed[token_id]) for token_id in sorted(listed, key=int)}
     except (TypeError, KeyError, ValueError) as error:
-        raise config.refusal("added_tokens_decoder", "must give a token, with its content, for each id") from error
+        raise config.error("added_tokens_decoder", "must give a token, with its content, for each id") from error
 
 
 def _added_token(entry: dict[str, Any]) -> tokenizers.AddedToken:
@@ -235,7 +235,7 @@ def _named_tokens(config: Config) -> dict[str, str]:
         given = config.get(role)
         text = given.get("content") if isinstance(given, dict) else given
         if not isinstance(text, str):
-            raise config.refusal(role, "must be a token's text")
+            raise config.error(role, "must be a token's text")
         tokens[role] = text
     return tokens
 
@@ -251,4 +251,4 @@ def _templates(config: Config) -> dict[str, str]:
     try:
         return {entry["name"]: entry["template"] for entry in given} | more
     except (TypeError, KeyError) as error:
-        raise config.refusal("chat_template", "must be a template or a list of named ones") from error
+        raise config.error("chat_template", "must be a template or a list of named ones") from error

@@ -1,1 +1,1 @@
-"""Models that give a text one vector, or a pair of texts one score."""
+"""Embedding models, which give a text one vector, and rerankers, which give a pair of texts one score."""

@@ -1,114 +1,103 @@
-"""BERT's layers. Its attention is the decoder's grouped one, with no rope, and each norm follows its branch."""
+"""BERT's modules. Its attention is the decoder's GQA with no RoPE, and each LayerNorm follows its residual branch."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.operands import Norm
-from latentserve.kernels.ops import Ops, Weight
+from latentserve.kernels.ops import Ops
 from latentserve.model.encoders.spec import BertSpec
-from latentserve.model.layers.gqa import GroupedAttention
+from latentserve.model.layers.gqa import GqaAttention
 from latentserve.model.layers.kv_cache import AttentionCache
-from latentserve.model.layers.layer import root_of
-from latentserve.model.layers.residual import HiddenStates, Norms
+from latentserve.model.layers.residual import BranchNorms, HiddenStates
+from latentserve.model.layers.rope import RopeTables
 from latentserve.model.spec import GqaSpec, MlpSpec, ModelSpec
-from latentserve.model.weights.specs import Need, Place, Shapes, Supply
+from latentserve.model.weights.scope import WeightScope
+from latentserve.model.weights.source import WeightSource
+from latentserve.model.weights.specs import TensorShapes, WeightSpec
 
 
 @dataclass(frozen=True)
-class Table(Need):
-    """As it is stored. Nothing is multiplied by it, so it is not packed."""
+class TableSpec(WeightSpec[Tensor]):
+    """An embedding table as it is stored. No GEMM reads it, so it is not packed."""
 
     name: str
     rows: int
     width: int
 
     @property
-    def tensors(self) -> Shapes:
+    def tensors(self) -> TensorShapes:
         return {self.name: (self.rows, self.width)}
 
-    def load(self, supply: Supply) -> Tensor:
-        return supply.source.tensor(self.name, self.rows, self.width).to(supply.backend.device)
+    def load(self, source: WeightSource, backend: Backend) -> Tensor:
+        return source.tensor(self.name, self.rows, self.width).to(backend.device)
 
 
-@dataclass(frozen=True, eq=False)
-class Embeddings:
-    words: Tensor
-    types: Tensor
-    places: Tensor
-    norm: Norm
-    padding: int | None
+class BertEmbedding:
+    """The normed sum of a token's word, token-type and position embeddings."""
 
-    @classmethod
-    def needing(cls, model: ModelSpec, spec: BertSpec) -> "Embeddings":
-        at, rows = root_of(model) / "embeddings", (model.vocab_size, spec.token_types, model.max_positions)
-        names = (f"{at.at}.{name}_embeddings.weight" for name in ("word", "token_type", "position"))
-        tables: list[Any] = [Table(name, count, at.hidden) for name, count in zip(names, rows, strict=True)]
-        return cls(tables[0], tables[1], tables[2], _layer_norm(at), spec.padding)
+    def __init__(self, model: ModelSpec, spec: BertSpec, weights: WeightScope) -> None:
+        def table(kind: str, rows: int) -> Tensor:
+            return weights.load(
+                TableSpec(weights.name(f"embeddings.{kind}_embeddings.weight"), rows, model.hidden_size)
+            )
 
-    def forward(self, backend: Ops, token_ids: Tensor, types: Tensor, places: Tensor) -> Tensor:
-        """Each is [T], and a place counts from its text's start."""
-        if self.padding is not None:
-            counted = (token_ids != self.padding).int()
-            counts, first = counted.cumsum(0), torch.arange(len(places), device=places.device) - places
-            places = (counts - counts[first] + counted[first]) * counted + self.padding
+        self.words = table("word", model.vocab_size)
+        self.token_types = table("token_type", spec.token_types)
+        self.positions = table("position", model.max_positions)
+        self.norm = weights.norm("embeddings.LayerNorm", bias=True)
+        self.pad_token_id = spec.pad_token_id
+
+    def forward(self, ops: Ops, token_ids: Tensor, token_types: Tensor, positions: Tensor) -> Tensor:
+        """Each argument is [T], over packed texts, and positions count from each text's start. Returns [T, C]."""
+        if self.pad_token_id is not None:
+            # RoBERTa counts a text's tokens other than padding, from pad_token_id + 1. Padding is at pad_token_id.
+            counted = (token_ids != self.pad_token_id).int()
+            counts = counted.cumsum(0)
+            text_start = torch.arange(len(positions), device=positions.device) - positions
+            positions = (counts - counts[text_start] + counted[text_start]) * counted + self.pad_token_id
         x = self.words.index_select(0, token_ids).float()
-        x += self.types.index_select(0, types.clamp(max=len(self.types) - 1))
-        return backend.norm(x.add_(self.places.index_select(0, places)), self.norm, out=x)
+        x += self.token_types.index_select(0, token_types.clamp(max=len(self.token_types) - 1))
+        x += self.positions.index_select(0, positions)
+        return ops.norm(x, self.norm, out=x)
 
 
-@dataclass(frozen=True, eq=False)
 class BertLayer:
-    attention: GroupedAttention
-    after_attention: Norm
-    up: Weight
-    down: Weight
-    after_mlp: Norm
+    """One post-norm transformer layer, with a GELU MLP."""
 
-    @classmethod
-    def needing(cls, model: ModelSpec, number: int) -> "BertLayer":
-        at, attention, mlp = (
-            root_of(model) / f"layers.{number}",
-            model.mixers[number],
-            model.layers[number].feed_forward,
-        )
+    def __init__(self, model: ModelSpec, index: int, weights: WeightScope, ropes: RopeTables) -> None:
+        attention = model.layers[index].mixer
+        mlp = model.layers[index].feed_forward
         assert isinstance(attention, GqaSpec) and isinstance(mlp, MlpSpec)
-        return cls(
-            attention=GroupedAttention.needing(attention, at / "self_attn", Norms(None, None)),
-            after_attention=_layer_norm(at / "attention.output"),
-            up=at.linear("intermediate.dense", mlp.width, at.hidden, bias=True),
-            down=at.linear("output.dense", at.hidden, mlp.width, bias=True),
-            after_mlp=_layer_norm(at / "output"),
-        )
+        weights = weights / f"layers.{index}"
+        self.attention = GqaAttention(attention, weights / "self_attn", BranchNorms(), ropes)
+        self.attention_norm = weights.norm("attention.output.LayerNorm", bias=True)
+        self.up = weights.linear("intermediate.dense", mlp.width, model.hidden_size, bias=True)
+        self.down = weights.linear("output.dense", model.hidden_size, mlp.width, bias=True)
+        self.mlp_norm = weights.norm("output.LayerNorm", bias=True)
 
-    def forward(self, backend: Ops, flow: HiddenStates, batch: Batch, cache: AttentionCache) -> HiddenStates:
-        x = self.attention.forward(backend, flow, batch, cache).x
-        inner = backend.linear(backend.norm(x, self.after_attention, out=x), self.up)
-        x = backend.linear(backend.gelu(inner, out=inner), self.down, residual=x)
-        return HiddenStates(backend.norm(x, self.after_mlp, out=x))
+    def forward(self, ops: Ops, hidden: HiddenStates, batch: Batch, cache: AttentionCache) -> HiddenStates:
+        x = self.attention.forward(ops, hidden, batch, cache).x
+        x = ops.norm(x, self.attention_norm, out=x)
+        activations = ops.linear(x, self.up)
+        x = ops.linear(ops.gelu(activations, out=activations), self.down, residual=x)
+        return HiddenStates(ops.norm(x, self.mlp_norm, out=x))
 
-    def write(self, backend: Ops, flow: HiddenStates, batch: Batch, cache: AttentionCache) -> None:
-        self.attention.write(backend, flow.x, batch, cache)
+    def write_kv(self, ops: Ops, hidden: HiddenStates, batch: Batch, cache: AttentionCache) -> None:
+        self.attention.write_kv(ops, hidden.x, batch, cache)
 
 
-@dataclass(frozen=True, eq=False)
 class Classifier:
-    dense: Weight
-    out: Weight
+    """A reranker's head: a dense layer, tanh, and one logit."""
 
-    @classmethod
-    def needing(cls, model: ModelSpec) -> "Classifier":
-        at = root_of(model)
-        sizes = {"pooler.dense": at.hidden, "classifier": 1}
-        return cls(*(at.linear(name, n, at.hidden, bias=True, precision="exact") for name, n in sizes.items()))
+    def __init__(self, weights: WeightScope) -> None:
+        hidden_size = weights.hidden_size
+        self.dense = weights.linear("pooler.dense", hidden_size, hidden_size, bias=True, precision="exact")
+        self.out = weights.linear("classifier", 1, hidden_size, bias=True, precision="exact")
 
-    def forward(self, backend: Ops, firsts: Tensor) -> Tensor:
-        """Each text's first row [B, C] -> [B, 1]."""
-        return backend.linear(backend.cap(backend.linear(firsts, self.dense), 1.0), self.out)
-
-
-def _layer_norm(at: Place) -> Any:
-    return replace(at.norm("LayerNorm"), bias=at.vector("LayerNorm.bias", at.hidden))
+    def forward(self, ops: Ops, cls_states: Tensor) -> Tensor:
+        """The hidden state of each text's first token [B, C] -> [B, 1]."""
+        pooled = ops.cap(ops.linear(cls_states, self.dense), 1.0)  # a soft cap at 1 is tanh
+        return ops.linear(pooled, self.out)

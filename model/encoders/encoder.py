@@ -1,10 +1,10 @@
-"""An encoder's pass over packed texts. Nothing is padded, and only one layer's keys are held at a time."""
+"""An encoder's forward pass over packed texts. Nothing is padded, and only one layer's keys are held at a time."""
 
 import math
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,102 +16,118 @@ from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.caches import TRANSPOSED_PAGE_SIZE
 from latentserve.kernels.operands import Norm
-from latentserve.model.encoders.bert import BertLayer, Classifier, Embeddings
+from latentserve.model.encoders.bert import BertEmbedding, BertLayer, Classifier
 from latentserve.model.encoders.spec import EncoderSpec
-from latentserve.model.layers.embedding import Ends
-from latentserve.model.layers.kv_cache import CacheSize, new_cache
-from latentserve.model.layers.layer import DecoderLayer, root_of
+from latentserve.model.layers.embedding import Embedding
+from latentserve.model.layers.kv_cache import CacheSize, allocate_caches
+from latentserve.model.layers.layer import DecoderLayer
 from latentserve.model.layers.layerwise import run_layerwise, split_batch
-from latentserve.model.layers.mla import DEFAULT_MLA_OPTIONS
 from latentserve.model.layers.residual import HiddenStates
 from latentserve.model.layers.rope import RopeTables
-from latentserve.model.pipeline import ModelPart
+from latentserve.model.weights.scope import WeightScope
 from latentserve.model.weights.source import WeightSource
-from latentserve.model.weights.specs import Supply, filled
 
 Vectors = NDArray[np.float32]
 
 
 class EncoderInput(NamedTuple):
+    """One text to embed, or one query and document to score."""
+
     ids: Sequence[int]
-    types: Sequence[int] = ()  # of a pair's tokens
-    unpooled: int = 0  # how many of the first tokens are left out of its vector
+    types: Sequence[int] = ()  # the token types of a pair. Without them, all are 0.
+    unpooled: int = 0  # how many of the first tokens are left out of pooling
 
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
+    """A loaded embedding model or reranker: a BERT, or a decoder's layers with no LM head."""
+
     spec: EncoderSpec
     backend: Backend
-    start: Embeddings | Ends
+    embedding: BertEmbedding | Embedding
     layers: tuple[BertLayer | DecoderLayer, ...]
     final_norm: Norm | None
     classifier: Classifier | None
 
     @classmethod
     def load(cls, spec: EncoderSpec, source: WeightSource, backend: Backend) -> "Encoder":
-        model, bert = spec.model, spec.bert
-        supply = Supply(source, backend, RopeTables(model.max_positions, backend.device))
-
-        def loaded(part: Any) -> Any:
-            return filled(part, lambda need: need.load(supply))
-
-        headless = replace(ModelPart.whole(model), has_lm_head=False)
-        start = loaded(Embeddings.needing(model, bert) if bert else Ends.needing(model, headless, tied=False))
-        layers = (
-            BertLayer.needing(model, n) if bert else DecoderLayer.needing(model, n, DEFAULT_MLA_OPTIONS)
-            for n in model.layer_indices
+        model = spec.model
+        weights = WeightScope.root(model, lambda weight: weight.load(source, backend))
+        ropes = RopeTables(model.max_positions, backend.device)
+        ropes.cover(spec.context)
+        layer_class = BertLayer if spec.bert else DecoderLayer
+        return cls(
+            spec=spec,
+            backend=backend,
+            embedding=BertEmbedding(model, spec.bert, weights) if spec.bert else Embedding(model, weights),
+            layers=tuple(layer_class(model, index, weights, ropes) for index in model.layer_indices),
+            final_norm=None if spec.bert else weights.norm("norm"),
+            classifier=None if spec.pooling else Classifier(weights),
         )
-        ends = None if bert else root_of(model).norm("norm"), None if spec.pooling else Classifier.needing(model)
-        encoder = cls(spec, backend, start, tuple(map(loaded, layers)), *map(loaded, ends))
-        supply.ropes.cover(spec.context)
-        return encoder
 
-    def encode(self, texts: Sequence[EncoderInput], piece: int) -> Generator[float, None, Vectors]:
-        """A vector for each text or, from a reranker, a logit. It pauses after each layer of `piece` tokens.
+    def encode(self, texts: Sequence[EncoderInput], chunk_size: int) -> Generator[float, None, Vectors]:
+        """Return a vector for each text or, from a reranker, a logit.
 
-        Only a text that is alone may be longer than that.
+        The pass is a layerwise prefill, which yields its cost after each layer of each chunk. The texts must fit in
+        one chunk, unless there is only one.
         """
-        backend, model, lengths = self.backend, self.spec.model, [len(text.ids) for text in texts]
-        pages = [0, *accumulate(-(-length // TRANSPOSED_PAGE_SIZE) for length in lengths)]
-        chunks = [Chunk(n, n, range(*own), self._mask(n)) for n, own in zip(lengths, pairwise(pages), strict=True)]
-        batch = Batch.build(backend, chunks, TRANSPOSED_PAGE_SIZE, model.windows)
-        flow, pieces = self._embed(texts, batch), split_batch(batch, piece)
-        caches = new_cache(backend, model, model.layer_indices, CacheSize(pages[-1]), TRANSPOSED_PAGE_SIZE, int8=False)
-        flows, layers = [flow.rows(rows) for rows, _ in pieces], zip(self.layers, caches, strict=True)
-        yield from run_layerwise(layers, [(backend, own) for _, own in pieces], flows)
-        x = HiddenStates.joined(flows).x if flows[1:] else flows[0].x
+        backend = self.backend
+        model = self.spec.model
+        lengths = [len(text.ids) for text in texts]
+        page_bounds = [0, *accumulate(-(-length // TRANSPOSED_PAGE_SIZE) for length in lengths)]
+        sequences = [
+            Chunk(length, length, range(first_page, end_page), self._mask(length))
+            for length, (first_page, end_page) in zip(lengths, pairwise(page_bounds), strict=True)
+        ]
+        batch = Batch.build(backend, sequences, TRANSPOSED_PAGE_SIZE, model.windows)
+        cache_size = CacheSize(page_bounds[-1])
+        caches = allocate_caches(backend, model, model.layer_indices, cache_size, TRANSPOSED_PAGE_SIZE, int8=False)
+
+        embedded = self._embed(texts, batch)
+        chunks = split_batch(batch, chunk_size)
+        hidden = [embedded.rows(rows) for rows, _ in chunks]
+        layers = zip(self.layers, caches, strict=True)
+        yield from run_layerwise(layers, [(backend, chunk) for _, chunk in chunks], hidden)
+        x = HiddenStates.joined(hidden).x if len(hidden) > 1 else hidden[0].x
+
         if self.classifier:
             return self.classifier.forward(backend, x[batch.cu_seqlens_q[:-1]]).cpu().numpy()
-        each = np.split((backend.norm(x, self.final_norm) if self.final_norm else x).cpu().numpy(), np.cumsum(lengths))
-        return np.array(
-            [self._pooled(rows[text.unpooled :]) for text, rows in zip(texts, each, strict=False)], np.float32
-        )
+        if self.final_norm:
+            x = backend.norm(x, self.final_norm)
+        rows_by_text = np.split(x.cpu().numpy(), np.cumsum(lengths)[:-1])
+        vectors = [self._pool(rows[text.unpooled :]) for text, rows in zip(texts, rows_by_text, strict=True)]
+        return np.array(vectors, np.float32)
 
     def _mask(self, length: int) -> masks.Mask:
-        return (
-            masks.Mask(np.zeros(length, np.int64), np.full(length, length)) if self.spec.both_ways else masks.causal()
-        )
+        if not self.spec.bidirectional:
+            return masks.causal()
+        return masks.Mask(np.zeros(length, np.int64), np.full(length, length))
 
     def _embed(self, texts: Sequence[EncoderInput], batch: Batch) -> HiddenStates:
-        def packed(each: Any) -> Tensor:
-            return torch.from_numpy(np.fromiter(chain.from_iterable(each), np.int32)).to(self.backend.device)
+        token_ids = self._concatenate(text.ids for text in texts)
+        if isinstance(self.embedding, Embedding):
+            return self.embedding.forward(self.backend, token_ids)
+        token_types = self._concatenate(text.types or [0] * len(text.ids) for text in texts)
+        return HiddenStates(self.embedding.forward(self.backend, token_ids, token_types, batch.positions[:, 0]))
 
-        token_ids = packed(text.ids for text in texts)
-        if isinstance(self.start, Ends):
-            return self.start.embed(self.backend, token_ids)
-        types = packed(text.types or [0] * len(text.ids) for text in texts)
-        return HiddenStates(self.start.forward(self.backend, token_ids, types, batch.positions[:, 0]))
+    def _concatenate(self, lists: Iterable[Sequence[int]]) -> Tensor:
+        return torch.from_numpy(np.fromiter(chain.from_iterable(lists), np.int32)).to(self.backend.device)
 
-    def _pooled(self, rows: Vectors) -> NDArray[np.floating]:
-        """numpy adds the rows in their order, so this too has the same bits on every processor."""
-        mode = self.spec.pooling
-        if mode == "mean":
+    def _pool(self, rows: Vectors) -> NDArray[np.floating]:
+        """Pool one text's hidden states. numpy adds rows in their order, so the bits are the same on any processor."""
+        if self.spec.pooling == "mean":
             vector = rows.sum(axis=0, dtype=np.float64) / len(rows)
+        elif self.spec.pooling == "max":
+            vector = rows.max(axis=0)
         else:
-            vector = rows.max(axis=0) if mode == "max" else rows[0 if mode == "cls" else -1]
-        return (at_unit_length(vector) if self.spec.normalised else vector)[: self.spec.width]
+            vector = rows[0 if self.spec.pooling == "cls" else -1]
+        if self.spec.normalised:
+            vector = l2_normalize(vector)
+        return vector[: self.spec.width]
 
 
-def at_unit_length(vector: NDArray[np.floating]) -> Vectors:
+def l2_normalize(vector: NDArray[np.floating]) -> Vectors:
+    """Scale a vector to unit length. The sum of squares is exact, so its order does not matter."""
     wide = vector.astype(np.float64)
-    return (wide / max(math.sqrt(math.fsum((wide * wide).tolist())), 1e-12)).astype(np.float32)
+    length = math.sqrt(math.fsum((wide * wide).tolist()))
+    return (wide / max(length, 1e-12)).astype(np.float32)

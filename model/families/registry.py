@@ -1,4 +1,4 @@
-"""The families of models. Each is a function from a config to a `ModelSpec`, and refuses what it cannot honour."""
+"""The registry of model families: from a checkpoint's config.json to its spec, and from a GGUF file to that config."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,8 +8,7 @@ from typing import NamedTuple
 from latentserve.model.config import Config
 from latentserve.model.families import (
     deepseek,
-    gemma3,
-    gemma4,
+    gemma,
     glm,
     gpt_oss,
     granite,
@@ -23,53 +22,39 @@ from latentserve.model.families import (
     qwen,
     qwen_hybrid,
     smollm3,
-    youtu,
 )
 from latentserve.model.families.rope import SERVED_CONTEXT
+from latentserve.model.gguf.metadata import Architecture, GgufModel
 from latentserve.model.quantization.config import read_quantization
 from latentserve.model.spec import ModelSpec, StoredBits
 
+_FAMILY_FILES = (
+    deepseek,
+    gemma,
+    glm,
+    gpt_oss,
+    granite,
+    kimi_linear,
+    lfm2,
+    llama,
+    minicpm,
+    mistral,
+    olmo,
+    phi,
+    qwen,
+    qwen_hybrid,
+    smollm3,
+)
 FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
-    "deepseek_v2": deepseek.deepseek_v2,
-    "deepseek_v3": deepseek.deepseek_v3,
-    "deepseek_v32": deepseek.deepseek_v32,
-    "gemma3_text": gemma3.gemma3_text,
-    "gemma4_text": gemma4.gemma4_text,
-    "gemma4_unified_text": gemma4.gemma4_unified_text,
-    "glm4_moe": glm.glm4_moe,
-    "glm4_moe_lite": glm.glm4_moe_lite,
-    "glm_moe_dsa": glm.glm_moe_dsa,
-    "gpt_oss": gpt_oss.gpt_oss,
-    "granite": granite.granite,
-    "granitemoe": granite.granitemoe,
-    "granitemoehybrid": granite.granitemoehybrid,
-    "kimi_k2": deepseek.deepseek_v3,
-    "kimi_linear": kimi_linear.kimi_linear,
-    "lfm2": lfm2.lfm2,
-    "lfm2_moe": lfm2.lfm2_moe,
-    "llama": llama.llama,
-    "minicpm3": minicpm.minicpm3,
-    "ministral3": mistral.ministral3,
-    "mistral": mistral.mistral,
-    "mistral4": mistral.mistral4,
-    "olmo2": olmo.olmo2,
-    "olmo3": olmo.olmo3,
-    "phi3": phi.phi3,
-    "qwen2": qwen.qwen2,
-    "qwen3": qwen.qwen3,
-    "qwen3_5_moe_text": qwen_hybrid.qwen3_5_moe_text,
-    "qwen3_5_text": qwen_hybrid.qwen3_5_text,
-    "qwen3_moe": qwen.qwen3_moe,
-    "qwen3_next": qwen_hybrid.qwen3_next,
-    "qwen3_vl_moe_text": qwen.qwen3_vl_moe_text,
-    "qwen3_vl_text": qwen.qwen3_vl_text,
-    "smollm3": smollm3.smollm3,
-    "youtu": youtu.youtu,
+    model_type: read for file in _FAMILY_FILES for model_type, read in file.MODEL_TYPES.items()
+}
+GGUF_ARCHITECTURES: dict[str, Architecture] = {
+    name: architecture for file in _FAMILY_FILES for name, architecture in file.GGUF_ARCHITECTURES.items()
 }
 
 
 class Multimodal(NamedTuple):
-    """A checkpoint whose text model is served alone. These are what transformers takes where its config is silent."""
+    """A multimodal checkpoint, whose text model is served alone. The fields are transformers' defaults for it."""
 
     text_type: str
     tied_head: bool = True
@@ -92,23 +77,35 @@ TOWERS = r"vision_(tower|embedder)|visual|audio_tower|embed_(vision|audio)|(mm|m
 OTHER_TOWERS = rf"^(model\.)?({TOWERS})\."
 
 
-def read_model_spec(folder: Path | str, context: int | None = None) -> ModelSpec:
-    """The model in a folder, to be served with at most `context` tokens."""
+def read_model_spec(folder: Path | str, max_model_len: int | None = None) -> ModelSpec:
+    """Read the spec of the model in a folder. `max_model_len` chooses between LongRoPE's two sets of factors."""
     config = Config.read(Path(folder, "config.json"))
     generation = Config.read(Path(folder, "generation_config.json"), optional=True)
     if multimodal := MULTIMODAL.get(str(config.get("model_type"))):
-        spec = _read(config.section("text_config").assuming(model_type=multimodal.text_type), context)
-        tied = spec.tied_head or config.flag("tie_word_embeddings", multimodal.tied_head)
-        spec = replace(spec, tied_head=tied)
+        text_config = config.section("text_config").with_defaults(model_type=multimodal.text_type)
+        spec = _read_family(text_config, max_model_len)
+        spec = replace(spec, tied_head=spec.tied_head or config.flag("tie_word_embeddings", multimodal.tied_head))
     else:
-        spec = _read(config, context)
-    spec = spec.with_names(TEXT_NAMES, [OTHER_TOWERS])
-    ends = spec.eos_token_ids.union(config.integers("eos_token_id"), generation.integers("eos_token_id"))
+        spec = _read_family(config, max_model_len)
+    eos_token_ids = spec.eos_token_ids.union(config.integers("eos_token_id"), generation.integers("eos_token_id"))
     quantization = read_quantization(Path(folder))
-    return replace(spec, eos_token_ids=ends, stored_bits=quantization.stored if quantization else StoredBits())
+    return replace(
+        spec.with_names(TEXT_NAMES, skipped=[OTHER_TOWERS]),
+        eos_token_ids=eos_token_ids,
+        stored_bits=quantization.stored if quantization else StoredBits(),
+    )
 
 
-def _read(config: Config, context: int | None) -> ModelSpec:
-    if not (family := FAMILIES.get(str(config.get("model_type")))):
-        raise config.refusal("model_type", f"latentserve runs only {', '.join(sorted({*FAMILIES, *MULTIMODAL}))}")
-    return family(config.fixing(**{SERVED_CONTEXT: context}))
+def gguf_architecture(model: GgufModel) -> Architecture:
+    """Look up a GGUF file's `general.architecture`."""
+    if model.architecture not in GGUF_ARCHITECTURES:
+        known = ", ".join(sorted(GGUF_ARCHITECTURES))
+        raise model.header.metadata.error("general.architecture", f"latentserve reads only {known}")
+    return GGUF_ARCHITECTURES[model.architecture]
+
+
+def _read_family(config: Config, max_model_len: int | None) -> ModelSpec:
+    read = FAMILIES.get(str(config.get("model_type")))
+    if not read:
+        raise config.error("model_type", f"latentserve runs only {', '.join(sorted({*FAMILIES, *MULTIMODAL}))}")
+    return read(config.with_overrides(**{SERVED_CONTEXT: max_model_len}))

@@ -1,47 +1,68 @@
 """A GGUF file's header: its metadata, and where its tensors are. Every size is checked before it is believed.
 
-The `gguf` package's reader makes several arrays for each string, which takes many seconds on a large vocabulary.
+We parse it ourselves because the `gguf` package's reader makes several arrays for each string, which takes many seconds
+on a large vocabulary. That package still supplies ggml's table of tensor types, and its dequantiser. It is imported
+only when a GGUF file is read, so safetensors load without it.
 """
 
 import hashlib
 import math
 import re
 import struct
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from latentserve.model.config import Config
 from latentserve.model.errors import DamagedFile, ModelError
 
+MAX_HEADER_BYTES = 256 << 20
+MAX_ARRAY_VALUES = 1 << 22  # in all of a header's arrays together
+MAX_TENSORS = 1 << 18  # and the most keys
+MAX_SHARDS = 4096
+# GGUF's types of metadata value. Those of numbers are given with their `struct` formats.
+NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING = 8
+ARRAY = 9
+SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+
 
 class TensorType(NamedTuple):
+    """One of ggml's tensor types, such as Q4_K."""
+
     number: int
     name: str
     block_weights: int
     block_bytes: int
 
 
-def tensor_type(number: int) -> TensorType | None:
-    """The type that a file's header means by this number, if ggml has one."""
-    gguf = _package()
-    if number not in gguf.GGML_QUANT_SIZES:
-        return None
-    return TensorType(number, gguf.GGMLQuantizationType(number).name, *gguf.GGML_QUANT_SIZES[number])
+class TensorInfo(NamedTuple):
+    """Where a tensor is, and what it holds."""
+
+    path: Path
+    name: str
+    type: TensorType
+    shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
+    offset: int
+
+    @property
+    def size(self) -> int:
+        """The tensor's bytes in the file."""
+        return math.prod(self.shape) // self.type.block_weights * self.type.block_bytes
 
 
-def dequantize(rows: Tensor, kind: TensorType) -> Tensor:
-    """Widen whole blocks. rows [N, bytes] uint8 -> [N, C] fp32. Raises NotImplementedError for a type that it lacks."""
-    gguf = _package()
-    return torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType(kind.number)))
+class Header(NamedTuple):
+    """The headers of all a model's shards, as one."""
+
+    paths: list[Path]
+    metadata: Config
+    tensors: dict[str, TensorInfo]
+    digest: str
 
 
-def _package() -> ModuleType:
+def gguf_package() -> ModuleType:
     try:
         import gguf
     except ImportError as error:
@@ -49,141 +70,130 @@ def _package() -> ModuleType:
     return gguf
 
 
-MOST_BYTES, MOST_VALUES, MOST_TENSORS, MOST_SHARDS = 256 << 20, 1 << 22, 1 << 18, 4096  # in a header
-NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-STRING, ARRAY = 8, 9
-SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-
-
-class TensorInfo(NamedTuple):
-    path: Path
-    name: str
-    kind: TensorType
-    shape: tuple[int, ...]  # as torch has it
-    start: int
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) // self.kind.block_weights * self.kind.block_bytes
-
-
-class Header(NamedTuple):
-    """Of all a model's shards."""
-
-    paths: list[Path]
-    metadata: Config
-    entries: dict[str, TensorInfo]
-    digest: str
+def tensor_type(number: int) -> TensorType | None:
+    """Return the type that a header means by this number, if ggml has one."""
+    gguf = gguf_package()
+    if number not in gguf.GGML_QUANT_SIZES:
+        return None
+    return TensorType(number, gguf.GGMLQuantizationType(number).name, *gguf.GGML_QUANT_SIZES[number])
 
 
 def shard_names(name: str) -> list[str]:
-    """From that of any one."""
-    if not (found := SHARD.fullmatch(name)) or not 0 < int(found[3]) <= MOST_SHARDS:
+    """Return the names of all a model's shards, from the name of any one."""
+    match = SHARD_NAME.fullmatch(name)
+    if not match or not 0 < int(match["count"]) <= MAX_SHARDS:
         return [name]
-    return [f"{found[1]}-{number:05}-of-{found[3]}{found[4]}" for number in range(1, int(found[3]) + 1)]
+    numbers = range(1, int(match["count"]) + 1)
+    return [f"{match['stem']}-{number:05}-of-{match['count']}{match['suffix']}" for number in numbers]
 
 
 def read_header(path: Path) -> Header:
-    paths, digest, entries = (
-        [path.with_name(name) for name in shard_names(path.name)],
-        hashlib.sha256(),
-        dict[str, TensorInfo](),
-    )
-    metadata = []
-    for number, shard in enumerate(paths):
+    """Read the header of a file, and of any other shards of its model."""
+    paths = [path.with_name(name) for name in shard_names(path.name)]
+    digest = hashlib.sha256()
+    metadata_by_shard = []
+    tensors: dict[str, TensorInfo] = {}
+    for index, shard in enumerate(paths):
         try:
             with shard.open("rb") as file:
-                own, tensors = _Reader(shard, file, digest).header()
+                metadata, infos = _HeaderReader(shard, file, digest).read()
         except OSError as error:
             raise ModelError(f"Cannot read {shard}: {error.strerror}.") from error
-        metadata.append(own)
-        if (own.get("split.no", 0), own.get("split.count") or 1) != (number, len(paths)):
-            problem = f"is shard {own.integer('split.no', 0, least=0) + 1} of {own.get('split.count', 1)}"
+        if metadata.get("split.no", 0) != index or (metadata.get("split.count") or 1) != len(paths):
+            problem = f"is shard {metadata.integer('split.no', 0, least=0) + 1} of {metadata.get('split.count', 1)}"
             raise ModelError(f"{shard} {problem}. Keep all the shards together, under the names that they came with.")
-        for entry in tensors:
-            if entries.setdefault(entry.name, entry) is not entry:
-                raise ModelError(f"{shard} holds {entry.name!a:.80} a second time.")
-    return Header(paths, metadata[0], entries, digest.hexdigest())
+        metadata_by_shard.append(metadata)
+        for info in infos:
+            if info.name in tensors:
+                raise ModelError(f"{shard} holds {info.name!a:.80} a second time.")
+            tensors[info.name] = info
+    return Header(paths, metadata_by_shard[0], tensors, digest.hexdigest())
 
 
-@dataclass
-class _Reader:
-    path: Path
-    file: BinaryIO
-    digest: Any
-    at: int = 0
-    values: int = 0
-    size: int = field(init=False)
+class _HeaderReader:
+    """Parses one shard's header, and feeds its bytes to `digest`."""
 
-    def __post_init__(self) -> None:
-        self.size = self.path.stat().st_size
+    def __init__(self, path: Path, file: BinaryIO, digest: "hashlib._Hash") -> None:
+        self.path = path
+        self.file = file
+        self.digest = digest
+        self.file_size = path.stat().st_size
+        self.position = 0
+        self.array_values = 0
 
-    def header(self) -> tuple[Config, list[TensorInfo]]:
-        if self.size < 4 or self._bytes(4) != b"GGUF":
-            raise DamagedFile(
-                f"{self.path} is not a GGUF file. If it is a web page or a Git LFS pointer, download the file."
-            )
-        if (version := self._number("I")) not in (2, 3):
+    def read(self) -> tuple[Config, list[TensorInfo]]:
+        if self.file_size < 4 or self._bytes(4) != b"GGUF":
+            advice = "If it is a web page or a Git LFS pointer, download the file."
+            raise DamagedFile(f"{self.path} is not a GGUF file. {advice}")
+        version = self._number("I")
+        if version not in (2, 3):
             raise ModelError(f"{self.path} is GGUF version {version}, and latentserve reads little-endian 2 and 3.")
-        tensors, keys = self._count(MOST_TENSORS, "tensors"), self._count(MOST_TENSORS, "keys")
-        metadata = Config(self.path, {self._string(): self._value(self._number("I")) for _ in range(keys)})
-        entries = [self._entry() for _ in range(tensors)]
-        start = self.at + -self.at % metadata.integer("general.alignment", 32)
+        num_tensors = self._count(MAX_TENSORS, "tensors")
+        num_keys = self._count(MAX_TENSORS, "keys")
+        metadata = Config(self.path, {self._string(): self._value(self._number("I")) for _ in range(num_keys)})
+        infos = [self._tensor_info() for _ in range(num_tensors)]
+
+        data_start = self.position + -self.position % metadata.integer("general.alignment", 32)
         end = 0
-        for entry in sorted(entries, key=lambda entry: entry.start):
-            if entry.start < end:
-                raise self._damage(f"{entry.name!a:.80} lies over another tensor")
-            end = entry.start + entry.size
-        if entries and start + end > self.size:
-            raise self._damage(f"its tensors need {start + end:,} bytes, and it has {self.size:,}")
-        return metadata, [entry._replace(start=start + entry.start) for entry in entries]
+        for info in sorted(infos, key=lambda info: info.offset):
+            if info.offset < end:
+                raise self._damaged(f"{info.name!a:.80} lies over another tensor")
+            end = info.offset + info.size
+        if infos and data_start + end > self.file_size:
+            raise self._damaged(f"its tensors need {data_start + end:,} bytes, and it has {self.file_size:,}")
+        return metadata, [info._replace(offset=data_start + info.offset) for info in infos]
 
-    def _entry(self) -> TensorInfo:
+    def _tensor_info(self) -> TensorInfo:
         name = self._string()
-        if not 0 < (axes := self._number("I")) <= 4:
-            raise self._damage(f"{name!a:.80} has {axes} axes")
-        shape = [self._number("Q") for _ in range(axes)]
-        number = self._number("I")
-        start = self._number("Q")
-        if not (kind := tensor_type(number)):
-            raise ModelError(
-                f"{self.path}: {name!a:.80} has the unknown type {number}. Choose a file such as Q4_K_M or Q8_0."
-            )
-        if not all(shape) or shape[0] % kind.block_weights:
-            raise self._damage(f"{name!a:.80} has shape {shape[::-1]}, which is no whole number of blocks")
-        return TensorInfo(self.path, name, kind, tuple(reversed(shape)), start)
+        ndim = self._number("I")
+        if not 0 < ndim <= 4:
+            raise self._damaged(f"{name!a:.80} has {ndim} axes")
+        shape = [self._number("Q") for _ in range(ndim)][::-1]
+        type_number = self._number("I")
+        offset = self._number("Q")
+        ggml_type = tensor_type(type_number)
+        if not ggml_type:
+            advice = "Choose a file such as Q4_K_M or Q8_0."
+            raise ModelError(f"{self.path}: {name!a:.80} has the unknown type {type_number}. {advice}")
+        if not all(shape) or shape[-1] % ggml_type.block_weights:
+            raise self._damaged(f"{name!a:.80} has shape {shape}, which is no whole number of blocks")
+        return TensorInfo(self.path, name, ggml_type, tuple(shape), offset)
 
-    def _value(self, kind: int, nested: bool = False) -> Any:
-        if kind == STRING:
+    def _value(self, value_type: int, nested: bool = False) -> Any:
+        if value_type == STRING:
             return self._string()
-        if kind in NUMBERS:
-            number = self._number(NUMBERS[kind])
-            return float(str(np.float32(number))) if NUMBERS[kind] == "f" else number  # 1e-05, as the config had it
-        if kind != ARRAY or nested:
-            raise self._damage(f"a value has the type {kind}")
-        kind, count = self._number("I"), self._count(MOST_VALUES - self.values, "values")
-        self.values += count
-        if kind in NUMBERS:
-            return np.frombuffer(self._bytes(count * struct.calcsize(NUMBERS[kind])), f"<{NUMBERS[kind]}").tolist()
-        return [self._value(kind, nested=True) for _ in range(count)]
+        if number_format := NUMBER_FORMATS.get(value_type):
+            number = self._number(number_format)
+            return float(str(np.float32(number))) if number_format == "f" else number  # 1e-05, as the config had it
+        if value_type != ARRAY or nested:
+            raise self._damaged(f"a value has the type {value_type}")
+        item_type = self._number("I")
+        count = self._count(MAX_ARRAY_VALUES - self.array_values, "values")
+        self.array_values += count
+        if item_format := NUMBER_FORMATS.get(item_type):
+            return np.frombuffer(self._bytes(count * struct.calcsize(item_format)), f"<{item_format}").tolist()
+        return [self._value(item_type, nested=True) for _ in range(count)]
 
     def _string(self) -> str:
         return self._bytes(self._number("Q")).decode(errors="replace")
 
-    def _count(self, most: int, things: str) -> int:
-        if (count := self._number("Q")) > min(most, self.size):
-            raise self._damage(f"it declares {count:,} {things}, and can have {min(most, self.size):,}")
+    def _count(self, limit: int, things: str) -> int:
+        count = self._number("Q")
+        limit = min(limit, self.file_size)
+        if count > limit:
+            raise self._damaged(f"it declares {count:,} {things}, and can have {limit:,}")
         return count
 
-    def _number(self, format: str) -> Any:
-        return struct.unpack(f"<{format}", self._bytes(struct.calcsize(format)))[0]
+    def _number(self, number_format: str) -> Any:
+        return struct.unpack(f"<{number_format}", self._bytes(struct.calcsize(number_format)))[0]
 
     def _bytes(self, count: int) -> bytes:
-        self.at += count
-        if self.at > min(self.size, MOST_BYTES) or len(data := self.file.read(count)) < count:
-            raise self._damage(f"its header runs to byte {self.at:,}, and can have {min(self.size, MOST_BYTES):,}")
+        self.position += count
+        limit = min(self.file_size, MAX_HEADER_BYTES)
+        if self.position > limit or len(data := self.file.read(count)) < count:
+            raise self._damaged(f"its header runs to byte {self.position:,}, and can have {limit:,}")
         self.digest.update(data)
         return data
 
-    def _damage(self, problem: str) -> DamagedFile:
+    def _damaged(self, problem: str) -> DamagedFile:
         return DamagedFile(f"{self.path} is cut short or damaged: {problem}. Download or copy it again.")

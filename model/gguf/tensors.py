@@ -1,21 +1,24 @@
 """A GGUF file's tensors under the names, and in the layouts, that they had before llama.cpp's converter."""
 
+import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from latentserve.kernels.blocks import Blocks
 from latentserve.model.errors import ModelError
-from latentserve.model.gguf import hybrids, types
-from latentserve.model.gguf.architectures import architecture_of
+from latentserve.model.gguf import types
 from latentserve.model.gguf.header import TensorInfo
-from latentserve.model.gguf.metadata import ROPE_TENSORS, GgufModel
+from latentserve.model.gguf.metadata import ROPE_TENSORS, Architecture, GgufModel
+from latentserve.model.portable_math import log
 from latentserve.model.weights.source import LazyTensor, StoredTensor, Values, dequantized, select_rows
 
-MLP = {f"ffn_{part}": f"{part}_proj" for part in ("gate", "up", "down")}
-AT_THE_ENDS = {
+MLP_NAMES = {f"ffn_{part}": f"{part}_proj" for part in ("gate", "up", "down")}
+TOP_LEVEL_NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "token_embd_norm": "model.norm",
@@ -24,12 +27,13 @@ AT_THE_ENDS = {
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
-IN_A_LAYER = {  # a module's name, or a whole tensor's
+# A key here, or in `Architecture.names`, is the name of a layer's module, or the whole name of one of its tensors.
+LAYER_NAMES = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv", "q_a", "q_b", "kv_b")},
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
     **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in ("q_a", "kv_a")},
-    **{name: f"mlp.{own}" for name, own in MLP.items()},
-    **{f"{name}_shexp": f"mlp.shared_experts.{own}" for name, own in MLP.items()},
+    **{name: f"mlp.{module}" for name, module in MLP_NAMES.items()},
+    **{f"{name}_shexp": f"mlp.shared_experts.{module}" for name, module in MLP_NAMES.items()},
     "attn_norm": "input_layernorm",
     "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
     "attn_output": "self_attn.o_proj",
@@ -46,76 +50,122 @@ IN_A_LAYER = {  # a module's name, or a whole tensor's
     "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
     "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
 }
-MERGED = ("attn_v_b.weight", "ffn_up_exps.bias")  # into the tensor of their other half
+# The converter splits each of these tensors in two. The key is the first half, and the value the second.
+SECOND_HALVES = {"attn_k_b.weight": "attn_v_b.weight", "ffn_gate_exps.bias": "ffn_up_exps.bias"}
 
 
-def as_published(model: GgufModel) -> dict[str, StoredTensor]:
+def published_tensors(model: GgufModel, architecture: Architecture) -> dict[str, StoredTensor]:
+    """Return the file's tensors as transformers would have saved them. Nothing is read yet."""
     tensors: dict[str, StoredTensor] = {}
-    for name, entry in model.entries.items():
-        module, _, part = name.rpartition(".")
-        if found := re.fullmatch(r"blk\.(\d{1,9})\.(.*)", name):
-            if int(found[1]) < model.layers:  # later ones predict further tokens
-                for named in _in_layer(model, entry, found[2]):
-                    tensors |= {
-                        f"model.layers.{found[1]}.{own}": one for own, one in hybrids.restored(model, *named).items()
-                    }
-        elif module not in ROPE_TENSORS:
-            tensors[f"{AT_THE_ENDS.get(module, module)}.{part}"] = _restored(model, entry, module)
+    for gguf_name, info in model.tensors.items():
+        in_layer = re.fullmatch(r"blk\.(\d{1,9})\.(.*)", gguf_name)
+        if not in_layer:
+            module, _, suffix = gguf_name.rpartition(".")
+            if module not in ROPE_TENSORS:
+                tensors[f"{TOP_LEVEL_NAMES.get(module, module)}.{suffix}"] = _restore(model, architecture, info, module)
+        elif int(in_layer[1]) < model.num_layers:  # later layers are for multi-token prediction
+            for name, tensor in _layer_tensors(model, architecture, info, in_layer[2]):
+                restore = architecture.restore_tensor
+                restored = restore(model, name, tensor) if restore else {name: tensor}
+                tensors |= {f"model.layers.{in_layer[1]}.{key}": value for key, value in restored.items()}
     return tensors
 
 
-def _in_layer(model: GgufModel, entry: TensorInfo, name: str) -> Iterator[tuple[str, StoredTensor]]:
-    names, (module, _, part) = IN_A_LAYER | architecture_of(model).names, name.rpartition(".")
+def reshaped(tensor: StoredTensor, *shape: int) -> StoredTensor:
+    return LazyTensor(shape, lambda: dequantized(tensor.read()).reshape(shape))
+
+
+def with_rows(tensor: StoredTensor, rows: Tensor) -> StoredTensor:
+    """Return these rows of a tensor, which stays quantised."""
+    return LazyTensor((len(rows), *tensor.shape[1:]), lambda: select_rows(tensor.read(), rows))
+
+
+def with_columns(tensor: StoredTensor, order: Tensor) -> StoredTensor:
+    """Return a matrix with its columns in this order. A quantised one keeps its blocks, and notes the order."""
+
+    def read() -> Values:
+        values = tensor.read()
+        return replace(values, order=order.argsort().int()) if isinstance(values, Blocks) else values[:, order]
+
+    return LazyTensor(tensor.shape, read)
+
+
+def as_conv_weight(tensor: StoredTensor) -> StoredTensor:
+    """Give a depthwise convolution's weight its shape in torch, [channels, 1, kernel size]."""
+    return reshaped(tensor, math.prod(tensor.shape[:-1]), 1, tensor.shape[-1])
+
+
+def as_a_log(tensor: StoredTensor) -> StoredTensor:
+    """Recover a DeltaNet's `A_log`. The converter stores -exp(A_log)."""
+
+    def read() -> Tensor:
+        rates = -dequantized(tensor.read())
+        logs = [log(rate) if rate >= 0 else math.nan for rate in rates.flatten().tolist()]
+        return torch.tensor(logs).view(rates.shape)
+
+    return LazyTensor(tensor.shape, read)
+
+
+def _layer_tensors(
+    model: GgufModel, architecture: Architecture, info: TensorInfo, name: str
+) -> Iterator[tuple[str, StoredTensor]]:
+    """Yield the published tensors that one tensor of a layer holds. Both kinds of name are relative to the layer."""
+    names = LAYER_NAMES | architecture.names
+    module, _, suffix = name.rpartition(".")
     experts = names["ffn_gate_up_exps.weight"].rpartition(".")[0]
-
-    def other_half(own: str) -> TensorInfo:
-        if (found := model.entries.get(entry.name.removesuffix(name) + own)) is None:
-            raise ModelError(f"{entry.path} holds {entry.name}, but lacks the {own} that goes with it.")
-        return found
-
+    mlp_module = MLP_NAMES.get(module.removesuffix("_exps"))
     if name == "attn_k_b.weight":
-        yield "self_attn.kv_b_proj.weight", _kv_b(entry, other_half("attn_v_b.weight"))
+        yield "self_attn.kv_b_proj.weight", _join_kv_b(info, _second_half(model, info, name))
     elif name == "ffn_gate_exps.bias":
-        yield f"{experts}.gate_up_proj_bias", _in_turn(entry, other_half("ffn_up_exps.bias"))
+        yield f"{experts}.gate_up_proj_bias", _interleave(info, _second_half(model, info, name))
     elif name in names:
-        yield names[name], _restored(model, entry, module)
-    elif module.removesuffix("_exps") in MLP and part == "weight" and len(entry.shape) == 3:
-        for expert in range(min(entry.shape[0], model.own.integer("expert_count"))):
-            own = f"{experts}.{expert}.{MLP[module.removesuffix('_exps')]}.weight"
-            yield own, LazyTensor(entry.shape[1:], partial(types.read, entry, expert))
-    elif name not in MERGED:
-        yield f"{names.get(module, module)}.{part}", _restored(model, entry, module)
+        yield names[name], _restore(model, architecture, info, module)
+    elif mlp_module and suffix == "weight" and len(info.shape) == 3:
+        for expert in range(min(info.shape[0], model.keys.integer("expert_count"))):
+            matrix = LazyTensor(info.shape[1:], partial(types.read, info, expert))
+            yield f"{experts}.{expert}.{mlp_module}.weight", matrix
+    elif name not in SECOND_HALVES.values():
+        yield f"{names.get(module, module)}.{suffix}", _restore(model, architecture, info, module)
 
 
-def _restored(model: GgufModel, entry: TensorInfo, module: str) -> StoredTensor:
-    architecture = architecture_of(model)
-    if architecture.paired_rope and module in ("attn_q", "attn_k"):
-        return LazyTensor(entry.shape, partial(_in_halves, entry, model.head_width))
+def _second_half(model: GgufModel, first: TensorInfo, name: str) -> TensorInfo:
+    second = model.tensors.get(first.name.removesuffix(name) + SECOND_HALVES[name])
+    if second is None:
+        raise ModelError(f"{first.path} holds {first.name}, but lacks the {SECOND_HALVES[name]} that goes with it.")
+    return second
+
+
+def _restore(model: GgufModel, architecture: Architecture, info: TensorInfo, module: str) -> StoredTensor:
+    """Undo the converter's permutation of q and k, and the offset that it adds to norms."""
+    if architecture.permuted_qk and module in ("attn_q", "attn_k"):
+        return LazyTensor(info.shape, partial(_unpermute, info, model.head_dim))
     if architecture.norm_offset and module.endswith("norm") and module != "ssm_norm":
-        return LazyTensor(entry.shape, lambda: _plain(entry).float() - architecture.norm_offset)
-    return LazyTensor(entry.shape, partial(_plain if len(entry.shape) == 1 else types.read, entry))
+        return LazyTensor(info.shape, lambda: _read_floats(info).float() - architecture.norm_offset)
+    return LazyTensor(info.shape, partial(_read_floats if len(info.shape) == 1 else types.read, info))
 
 
-def _plain(entry: TensorInfo) -> Tensor:
-    return dequantized(types.read(entry)).reshape(entry.shape)
+def _read_floats(info: TensorInfo) -> Tensor:
+    return dequantized(types.read(info)).reshape(info.shape)
 
 
-def _in_halves(entry: TensorInfo, width: int) -> Values:
-    """The converter sets the two rows that rope turns together side by side."""
-    return select_rows(types.read(entry), torch.arange(entry.shape[0]).view(-1, width // 2, 2).mT.flatten())
+def _unpermute(info: TensorInfo, head_dim: int) -> Values:
+    """Move each head's rows from neighbouring RoPE pairs back to two halves."""
+    order = torch.arange(info.shape[0]).view(-1, head_dim // 2, 2).mT
+    return select_rows(types.read(info), order.flatten())
 
 
-def _kv_b(keys: TensorInfo, values: TensorInfo) -> StoredTensor:
-    """From [H, R, D] and [H, V, R]."""
-    if len(keys.shape) != 3 or values.shape[::2] != keys.shape[:2]:
-        raise ModelError(f"{keys.path}: {keys.name} and {values.name} are not halves of one matrix.")
-    heads, rank, width = keys.shape
-    shape = heads * (width + values.shape[1]), rank
-    return LazyTensor(shape, lambda: torch.cat([_plain(keys).mT, _plain(values)], dim=1).flatten(0, 1))
+def _join_kv_b(k_b: TensorInfo, v_b: TensorInfo) -> StoredTensor:
+    """Rebuild MLA's `kv_b_proj` [H * (D + V), R] from k_b [H, R, D] and v_b [H, V, R]."""
+    if len(k_b.shape) != 3 or v_b.shape[::2] != k_b.shape[:2]:
+        raise ModelError(f"{k_b.path}: {k_b.name} and {v_b.name} are not halves of one matrix.")
+    heads, rank, nope_width = k_b.shape
+    shape = heads * (nope_width + v_b.shape[1]), rank
+    return LazyTensor(shape, lambda: torch.cat([_read_floats(k_b).mT, _read_floats(v_b)], dim=1).flatten(0, 1))
 
 
-def _in_turn(gates: TensorInfo, ups: TensorInfo) -> StoredTensor:
-    if gates.shape != ups.shape:
-        raise ModelError(f"{gates.path}: {gates.name} and {ups.name} differ in shape.")
-    shape = *gates.shape[:-1], 2 * gates.shape[-1]
-    return LazyTensor(shape, lambda: torch.stack([_plain(gates), _plain(ups)], dim=-1).flatten(-2))
+def _interleave(gate: TensorInfo, up: TensorInfo) -> StoredTensor:
+    """Rebuild gpt-oss's expert biases, in which gates and up-projections alternate."""
+    if gate.shape != up.shape:
+        raise ModelError(f"{gate.path}: {gate.name} and {up.name} differ in shape.")
+    shape = *gate.shape[:-1], 2 * gate.shape[-1]
+    return LazyTensor(shape, lambda: torch.stack([_read_floats(gate), _read_floats(up)], dim=-1).flatten(-2))

@@ -42,12 +42,12 @@ class Vocabulary:
         tokens = self._list(metadata, "tokens", str)
         kinds = self._list(metadata, "token_type", int) or [TokenType.NORMAL] * len(tokens)
         if len(kinds) != len(tokens):
-            raise metadata.refusal("tokenizer.ggml.token_type", f"must have {len(tokens)} entries")
+            raise metadata.error("tokenizer.ggml.token_type", f"must have {len(tokens)} entries")
         self.tokens, self.kinds = tokens[:size], kinds[:size]
         self.is_gemma4 = "gemma4" in (metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre"))
         self.is_sentencepiece = metadata.get("tokenizer.ggml.model") == "llama" and not self.is_gemma4
         usual = SENTENCEPIECE_IDS if self.is_sentencepiece else {}
-        self.metadata = metadata.assuming(**{f"tokenizer.ggml.{role}_token_id": id for role, id in usual.items()})
+        self.metadata = metadata.with_defaults(**{f"tokenizer.ggml.{role}_token_id": id for role, id in usual.items()})
 
     def end_tokens(self) -> list[int]:
         keys = ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
@@ -74,7 +74,7 @@ class Vocabulary:
         return config | {"chat_template": named}
 
     def tokenizer(self) -> Tokenizer:
-        kind = self.metadata.assuming(**{"tokenizer.ggml.model": "none"}).choice(
+        kind = self.metadata.with_defaults(**{"tokenizer.ggml.model": "none"}).choice(
             "tokenizer.ggml.model", "gpt2", "llama", "gemma4"
         )
         self.metadata.choice("tokenizer.ggml.normalizer.lowercase", False)
@@ -114,11 +114,11 @@ class Vocabulary:
 
     def _byte_level(self, ids: dict[str, int]) -> Tokenizer:
         if not (splitting := SPLITTINGS.get(str(self.metadata.get("tokenizer.ggml.pre")))):
-            raise self.metadata.refusal("tokenizer.ggml.pre", "latentserve does not know that way to split text")
+            raise self.metadata.error("tokenizer.ggml.pre", "latentserve does not know that way to split text")
         self.metadata.choice("tokenizer.ggml.add_space_prefix", False)
         if not (merges := self._merges()):
             if self.metadata.get("tokenizer.ggml.pre") != "kimi-k2":  # whose ids are tiktoken's ranks
-                raise self.metadata.refusal("tokenizer.ggml.merges", "byte-level BPE needs them")
+                raise self.metadata.error("tokenizer.ggml.merges", "byte-level BPE needs them")
             merges = merges_of(
                 (token for id, token in enumerate(self.tokens) if self.kinds[id] == TokenType.NORMAL), ids
             )
@@ -160,5 +160,5 @@ class Vocabulary:
     def _list(metadata: Config, name: str, kind: type) -> list[Any]:
         values = metadata.get(key := f"tokenizer.ggml.{name}", [])
         if not isinstance(values, list) or not all(type(value) is kind for value in values[:1]):
-            raise metadata.refusal(key, f"must be a list of {kind.__name__}")
+            raise metadata.error(key, f"must be a list of {kind.__name__}")
         return values

@@ -1,53 +1,91 @@
-"""What comes before the layers and after them: the embedding, and the head."""
+"""What comes before the layers and after them: the token embedding, Gemma 4's per-layer embeddings, and the LM head."""
 
-from dataclasses import dataclass, replace
+import math
 
 from torch import Tensor
 
-from latentserve.kernels.operands import Norm
-from latentserve.kernels.ops import Ops, Weight
-from latentserve.model.layers.layer import root_of
-from latentserve.model.layers.layer_inputs import LayerInputs
-from latentserve.model.layers.residual import HiddenStates
-from latentserve.model.pipeline import ModelPart
-from latentserve.model.spec import ModelSpec
-from latentserve.model.weights.specs import Rows
+from latentserve.kernels.ops import Ops
+from latentserve.model.layers.residual import BranchNorms, HiddenStates
+from latentserve.model.spec import ModelSpec, PerLayerEmbeddingSpec
+from latentserve.model.weights.scope import WeightScope
+from latentserve.model.weights.specs import LinearSpec, Rows
 
 
-@dataclass(frozen=True, eq=False)
-class Ends:
-    """A part of a model has None in the place of the embedding or the head that another holds."""
+def vocabulary_matrix(spec: ModelSpec, module: str) -> LinearSpec:
+    """Return the weight spec of "model.embed_tokens" or "lm_head"."""
+    return LinearSpec((Rows(module, spec.vocab_size),), spec.hidden_size, precision="8 bits")
 
-    embedding: Weight
-    embedding_scale: float
-    layer_inputs: LayerInputs | None
-    final_norm: Norm
-    head: Weight
-    logits_cap: float | None
 
-    @classmethod
-    def needing(cls, spec: ModelSpec, part: ModelPart, tied: bool) -> "Ends":
-        at = root_of(spec)
-        embedding = at.linear("embed_tokens", spec.vocab_size, at.hidden, precision="8 bits")
-        head = embedding if tied else replace(embedding, parts=(Rows("lm_head", spec.vocab_size),))
-        inputs = spec.layer_inputs if part.has_embedding else None
-        return cls(
-            embedding=embedding if part.has_embedding else None,
-            embedding_scale=spec.embedding_scale,
-            layer_inputs=LayerInputs.needing(spec, inputs.width, at) if inputs else None,
-            final_norm=at.norm("norm" if part.has_lm_head else None, factor=spec.logits_scale),
-            head=head if part.has_lm_head else None,
-            logits_cap=spec.logits_cap,
+class Embedding:
+    """Turns token ids into the first layer's hidden states."""
+
+    def __init__(self, spec: ModelSpec, weights: WeightScope) -> None:
+        self.weight = weights.load(vocabulary_matrix(spec, "model.embed_tokens"))
+        self.scale = spec.embedding_scale
+        self.per_layer = None
+        if spec.per_layer_embedding:
+            self.per_layer = PerLayerEmbedding(spec, spec.per_layer_embedding.width, weights)
+
+    def forward(self, ops: Ops, token_ids: Tensor) -> HiddenStates:
+        """token_ids [T] int32 -> x [T, C]."""
+        x = ops.embed(token_ids, self.weight)
+        if self.scale != 1:
+            x = ops.scale(x, self.scale)
+        return HiddenStates(x, self.per_layer.forward(ops, token_ids, x) if self.per_layer else None)
+
+
+class LMHead:
+    """The final norm and the projection to logits. A `tied` head shares the embedding's packed matrix."""
+
+    def __init__(self, spec: ModelSpec, weights: WeightScope, *, tied: bool) -> None:
+        self.norm = weights.norm("norm", factor=spec.logits_scale)
+        self.weight = weights.load(vocabulary_matrix(spec, "model.embed_tokens" if tied else "lm_head"))
+        self.logits_cap = spec.logits_cap
+
+    def forward(self, ops: Ops, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """x [n, C] -> logits [n, vocabulary]."""
+        logits = ops.linear(x, self.weight, norm=self.norm, out=out)
+        return ops.cap(logits, self.logits_cap, out=logits) if self.logits_cap else logits
+
+
+class PerLayerEmbedding:
+    """Gemma 4's extra input of width P for each layer.
+
+    It is (norm(x @ projection.T / sqrt(C)) + sqrt(P) * table[token]) / sqrt(2). The first division is folded into the
+    norm's epsilon, and the last into the norm's weight and the table's scale.
+    """
+
+    def __init__(self, spec: ModelSpec, width: int, weights: WeightScope) -> None:
+        all_layers = len(spec.layers) * width
+        self.width = width
+        self.table = weights.linear("embed_tokens_per_layer", spec.vocab_size, all_layers, precision="8 bits")
+        self.projection = weights.linear("per_layer_model_projection", all_layers, spec.hidden_size, precision="8 bits")
+        self.norm = weights.norm(
+            "per_layer_projection_norm", width, eps=spec.norm_eps * spec.hidden_size, factor=math.sqrt(0.5)
         )
 
-    def embed(self, backend: Ops, token_ids: Tensor) -> HiddenStates:
-        """token_ids [T] int32. `backend` is the one that packed the weights, or a wrapper around it."""
-        x = backend.embed(token_ids, self.embedding)
-        if self.embedding_scale != 1:
-            x = backend.scale(x, self.embedding_scale)
-        return HiddenStates(x, self.layer_inputs.forward(backend, token_ids, x) if self.layer_inputs else None)
+    def forward(self, ops: Ops, token_ids: Tensor, x: Tensor) -> Tensor:
+        """token_ids [T] and their embeddings x [T, C] -> [T, layers, P]."""
+        looked_up = ops.embed(token_ids, self.table)
+        projected = ops.linear(x, self.projection, out=ops.empty(*looked_up.shape))
+        by_layer = projected.view(-1, self.width)
+        ops.norm(by_layer, self.norm, out=by_layer)
+        total = ops.scale(looked_up, math.sqrt(self.width / 2), residual=projected)
+        return total.unflatten(1, (-1, self.width))
 
-    def logits(self, backend: Ops, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        """hidden [n, C] -> [n, vocabulary]."""
-        logits = backend.linear(hidden, self.head, norm=self.final_norm, out=out)
-        return backend.cap(logits, self.logits_cap, out=logits) if self.logits_cap else logits
+
+class PerLayerInputBranch:
+    """The third residual branch of a Gemma 4 layer, which gates that layer's own embedding into the stream."""
+
+    def __init__(self, spec: PerLayerEmbeddingSpec, weights: WeightScope, layer_index: int) -> None:
+        self.layer_index = layer_index
+        self.gate = spec.gate
+        self.norms = BranchNorms(post=weights.norm("post_per_layer_input_norm"))
+        self.w_gate = weights.linear("per_layer_input_gate", spec.width, weights.hidden_size)
+        self.w_out = weights.linear("per_layer_projection", weights.hidden_size, spec.width)
+
+    def forward(self, ops: Ops, x: Tensor, per_layer_inputs: Tensor | None) -> Tensor:
+        """x [T, C] and per_layer_inputs [T, layers, P] -> [T, C]."""
+        assert per_layer_inputs is not None
+        activations = ops.gate(ops.linear(x, self.w_gate), per_layer_inputs[:, self.layer_index], self.gate)
+        return self.norms.project_and_add(ops, x, activations, self.w_out)

@@ -1,102 +1,112 @@
-"""Grouped-query attention: latent attention with several groups in a cache row, and no `w_k` or `w_v`.
+"""Grouped-query attention (GQA), as in Llama. Multi-head and multi-query attention are its two extremes.
 
-A group's latent is its value, and its rope key is its whole key.
+It runs on MLA's attention kernel, as latent attention with no `w_k` or `w_v`. A token's cache row has a group for each
+KV head, in which the value takes the place of the latent, and the whole key takes that of the RoPE key:
+
+    v_0 k_0 | v_1 k_1 | ... | v_G-1 k_G-1
 """
-
-from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.operands import Norm, Rope
-from latentserve.kernels.ops import Ops, Weight
+from latentserve.kernels.operands import Norm
+from latentserve.kernels.ops import Ops
 from latentserve.model.layers.kv_cache import AttentionCache
-from latentserve.model.layers.residual import HiddenStates, Norms
-from latentserve.model.layers.rope import Growth, turn
+from latentserve.model.layers.residual import BranchNorms, HiddenStates
+from latentserve.model.layers.rope import RopeTables, apply_rope
 from latentserve.model.spec import GqaSpec
-from latentserve.model.weights.specs import Linear, Normed, Place, Rows, project
+from latentserve.model.weights.scope import WeightScope
+from latentserve.model.weights.specs import LinearSpec, NormSpec, Rows, VectorSpec, merged_linear
 
 
-@dataclass(frozen=True, eq=False)
-class GroupedAttention:
-    spec: GqaSpec
-    norms: Norms
-    w_q: Weight
-    w_kv: Weight | None  # its outputs are a cache row: each group's value, and then its key
-    q_norm: Norm | None
-    k_norm: Norm | None
-    v_norm: Norm | None
-    rope: Rope | None
-    growth: Growth | None
-    sink_logits: Tensor | None
-    w_o: Weight
+class GqaAttention:
+    """One layer's GQA, with its input norm and its residual connection."""
 
-    @classmethod
-    def needing(cls, spec: GqaSpec, at: Place, norms: Norms) -> "GroupedAttention":
-        (heads, width, *_, groups), writes = spec.shape, spec.borrows is None
-        q, k, v = _projections(spec, at)
-        across, normed = spec.qk_norm == "all heads", spec.qk_norm is not None
-        unweighted: Any = Normed(at.vector(None, width, offset=1.0), at.eps)
-        return cls(
-            spec=spec,
-            norms=norms,
-            w_q=Linear((q,), at.hidden),
-            w_kv=Linear((v, k), at.hidden, groups=groups) if writes else None,
-            q_norm=at.norm("q_norm", q.outputs if across else width) if normed else None,
-            k_norm=at.norm("k_norm", k.outputs if across else width) if normed and writes else None,
-            v_norm=unweighted if spec.value_norm else None,
-            rope=at.by_position(spec.rope),
-            growth=at.by_position(spec.query_growth),
-            sink_logits=at.vector("sinks", heads) if spec.sink_logits else None,
-            w_o=at.linear("o_proj", at.hidden, heads * width, spec.output_bias),
+    def __init__(self, spec: GqaSpec, weights: WeightScope, norms: BranchNorms, ropes: RopeTables) -> None:
+        self.spec = spec
+        self.norms = norms
+        self.heads = spec.shape.heads
+        self.kv_heads = spec.shape.groups
+        self.head_dim = spec.shape.value_width
+        self.q_head_width = self.head_dim * (2 if spec.output_gate else 1)  # a gate's logits follow each query
+        hidden_size = weights.hidden_size
+        has_kv = spec.kv_source_layer is None
+
+        q, k, v = self._qkv_rows(weights)
+        self.w_q = weights.merged([q], hidden_size)
+        self.w_kv = weights.load(LinearSpec((v, k), hidden_size, groups=self.kv_heads)) if has_kv else None
+
+        across_heads = spec.qk_norm == "all heads"
+        self.q_norm = self.k_norm = self.v_norm = None
+        if spec.qk_norm:
+            self.q_norm = weights.norm("q_norm", q.outputs if across_heads else self.head_dim)
+        if spec.qk_norm and has_kv:
+            self.k_norm = weights.norm("k_norm", k.outputs if across_heads else self.head_dim)
+        if spec.value_norm:  # it has no learned weight
+            self.v_norm = weights.load(NormSpec(VectorSpec(None, self.head_dim, offset=1.0), weights.model.norm_eps))
+
+        self.rope = ropes.rope(spec.rope) if spec.rope else None
+        self.query_scaling = ropes.query_scaling(spec.query_scaling) if spec.query_scaling else None
+        self.sink_logits = weights.vector("sinks", self.heads) if spec.sink_logits else None
+        self.w_o = weights.linear("o_proj", hidden_size, self.heads * self.head_dim, spec.output_bias)
+
+    def forward(self, ops: Ops, hidden: HiddenStates, batch: Batch, cache: AttentionCache) -> HiddenStates:
+        """Compute x + attention(norm(x)). New tokens read their own keys back from the cache, like any others."""
+        spec = self.spec
+        x = hidden.x
+        batch = batch.for_window(spec.window)
+        self.write_kv(ops, x, batch, cache)
+
+        projected = ops.empty(len(x), self.heads * self.q_head_width)
+        projected = ops.linear(x, self.w_q, norm=self.norms.pre, out=projected)
+        if self.query_scaling:
+            self.query_scaling.apply(ops, projected, batch)
+        q = projected.unflatten(1, (self.heads, self.q_head_width))[..., : self.head_dim]
+        self._norm_and_rotate(ops, q, self.q_norm, batch)
+
+        out = ops.attend_grouped(
+            None, q, cache.rows, batch, spec.scale, self.kv_heads, window=spec.window, sink_logits=self.sink_logits
         )
-
-    def forward(self, backend: Ops, flow: HiddenStates, batch: Batch, cache: AttentionCache) -> HiddenStates:
-        """x + attention(norm(x))."""
-        spec, x, (heads, width, *_, groups) = self.spec, flow.x, self.spec.shape
-        batch, each = batch.for_window(spec.window), width * (1 + spec.output_gate)
-        self.write(backend, x, batch, cache)
-        q = backend.linear(x, self.w_q, norm=self.norms.before, out=backend.empty(len(x), heads * each))
-        if self.growth:
-            self.growth.scale(backend, q, batch)
-        placed = self._place(backend, q.unflatten(1, (heads, each))[..., :width], self.q_norm, batch)
-        options: dict[str, Any] = {"window": spec.window, "sink_logits": self.sink_logits}
-        mixed = backend.attend_grouped(None, placed, cache.rows, batch, spec.scale, groups, **options)
         if spec.output_gate:
-            mixed = backend.modulate(mixed.flatten(0, 1), q.view(-1, each)[:, width:], sigmoid=True)
-        return flow._replace(x=self.norms.close(backend, x, mixed.reshape(len(x), heads * width), self.w_o))
+            gate_logits = projected.view(-1, self.q_head_width)[:, self.head_dim :]
+            out = ops.modulate(out.flatten(0, 1), gate_logits, sigmoid=True)
+        out = out.reshape(len(x), self.heads * self.head_dim)
+        return hidden._replace(x=self.norms.project_and_add(ops, x, out, self.w_o))
 
-    def write(self, backend: Ops, x: Tensor, batch: Batch, cache: AttentionCache) -> None:
-        """Leave the tokens' values and keys in the cache, unless an earlier layer has."""
+    def write_kv(self, ops: Ops, x: Tensor, batch: Batch, cache: AttentionCache) -> None:
+        """Write the keys and values of x [T, C] to the KV cache, unless this layer shares an earlier layer's."""
         if self.w_kv is None:
             return
-        _, width, *_, groups = self.spec.shape
-        rows = project(backend, x, self.w_kv, self.norms.before)
-        self._place(backend, rows.unflatten(1, (groups, -1))[..., width:], self.k_norm, batch)
+        rows = merged_linear(ops, x, self.w_kv, self.norms.pre)
+        k = rows.unflatten(1, (self.kv_heads, -1))[..., self.head_dim :]
+        self._norm_and_rotate(ops, k, self.k_norm, batch)
         if self.v_norm:
-            values = rows.view(-1, 2 * width)[:, :width]
-            backend.norm(values, self.v_norm, out=values)
-        backend.scatter(rows, batch.for_window(self.spec.window).slots, cache.rows)
+            v = rows.view(-1, 2 * self.head_dim)[:, : self.head_dim]
+            ops.norm(v, self.v_norm, out=v)
+        ops.scatter(rows, batch.for_window(self.spec.window).slots, cache.rows)
 
-    def _place(self, backend: Ops, by_head: Tensor, norm: Norm | None, batch: Batch) -> Tensor:
-        """Norm and rotate the heads where they lie. by_head [T, H or G, E]."""
-        each = by_head.view(-1, by_head.shape[2])
+    def _norm_and_rotate(self, ops: Ops, by_head: Tensor, norm: Norm | None, batch: Batch) -> None:
+        """Apply any QK norm and RoPE, in place, to queries [T, H, E] or keys [T, G, E]."""
+        vectors = by_head.view(-1, self.head_dim)
         if norm and self.spec.qk_norm == "each head":
-            backend.norm(each, norm, out=each)
-        elif norm:  # a token's keys have its values between them, so they are first set side by side
-            together = backend.scale(each, out=backend.empty(*each.shape)).view(len(by_head), len(norm.weight))
-            backend.scale(backend.norm(together, norm, out=together).view(each.shape), out=each)
+            ops.norm(vectors, norm, out=vectors)
+        elif norm:
+            # A token's keys have its values between them, so they are copied together, normed, and copied back.
+            copy = ops.scale(vectors, out=ops.empty(*vectors.shape))
+            by_token = copy.view(len(by_head), len(norm.weight))
+            ops.scale(ops.norm(by_token, norm, out=by_token).view(vectors.shape), out=vectors)
         if self.rope:
-            turn(backend, by_head, self.rope, batch)
-        return by_head
+            apply_rope(ops, by_head, self.rope, batch)
 
-
-def _projections(spec: GqaSpec, at: Place) -> list[Rows]:
-    """Of the queries, the keys and the values."""
-    heads, width, *_, groups = spec.shape
-    counts = heads * width * (1 + spec.output_gate), groups * width, groups * width
-    if spec.fused:
-        return at.parts("qkv_proj", counts, spec.input_bias)
-    names = "qkk" if spec.keys_as_values else "qkv"
-    return [at.rows(f"{name}_proj", count, spec.input_bias) for name, count in zip(names, counts, strict=True)]
+    def _qkv_rows(self, weights: WeightScope) -> list[Rows]:
+        """Return where the checkpoint has the projections of the queries, the keys and the values."""
+        q_width = self.heads * self.q_head_width
+        kv_width = self.kv_heads * self.head_dim
+        bias = self.spec.input_bias
+        if self.spec.fused_qkv:
+            return weights.split_rows("qkv_proj", (q_width, kv_width, kv_width), bias)
+        return [
+            weights.rows("q_proj", q_width, bias),
+            weights.rows("k_proj", kv_width, bias),
+            weights.rows("k_proj" if self.spec.k_eq_v else "v_proj", kv_width, bias),
+        ]

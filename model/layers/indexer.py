@@ -1,46 +1,40 @@
-"""DeepSeek-V3.2's indexer: a light attention that picks the keys which the real one reads."""
-
-from dataclasses import dataclass, replace
+"""DeepSeek sparse attention's lightning indexer (V3.2): a cheap attention that picks the keys which MLA reads."""
 
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.operands import Norm, Rope
 from latentserve.kernels.ops import Ops
 from latentserve.model.layers.kv_cache import AttentionCache
-from latentserve.model.layers.rope import turn
+from latentserve.model.layers.rope import RopeTables, apply_rope
 from latentserve.model.spec import IndexerSpec
-from latentserve.model.weights.specs import Place
+from latentserve.model.weights.scope import WeightScope
 
-NORM_EPS = 1e-6
+KEY_NORM_EPS = 1e-6
 
 
-@dataclass(frozen=True, eq=False)
 class Indexer:
-    """Its projections share their inputs with attention's, so they are rows of attention's matrices."""
+    """An indexer of Hi heads of width Di. Its projections share MLA's inputs, so `MlaAttention`'s GEMMs compute them.
 
-    spec: IndexerSpec
-    key_norm: Norm
-    rope: Rope
-    window: int | None
+    Both methods take `projected` [T, Di + Hi]: each token's one index key, and then its weight for each head.
+    """
 
-    @classmethod
-    def needing(cls, spec: IndexerSpec, at: Place, window: int | None) -> "Indexer":
-        key_norm = replace(at.norm("k_norm", spec.width, eps=NORM_EPS), bias=at.vector("k_norm.bias", spec.width))
-        return cls(spec, key_norm, at.by_position(spec.rope), window)
+    def __init__(self, spec: IndexerSpec, weights: WeightScope, ropes: RopeTables, window: int | None) -> None:
+        self.spec = spec
+        self.window = window
+        self.key_norm = weights.norm("k_norm", spec.width, eps=KEY_NORM_EPS, bias=True)
+        self.rope = ropes.rope(spec.rope)
 
-    def write(self, backend: Ops, key_and_weights: Tensor, batch: Batch, cache: AttentionCache) -> None:
-        """key_and_weights [T, Di + Hi]."""
+    def write_keys(self, ops: Ops, projected: Tensor, batch: Batch, cache: AttentionCache) -> None:
+        """Norm and rotate the tokens' index keys, and write them to the cache."""
         assert cache.index_keys is not None
-        keys = backend.norm(key_and_weights[:, : self.spec.width], self.key_norm)
-        turn(backend, keys[:, None], self.rope, batch)
-        backend.scatter(keys, batch.slots, cache.index_keys)
+        keys = ops.norm(projected[:, : self.spec.width], self.key_norm)
+        apply_rope(ops, keys[:, None], self.rope, batch)
+        ops.scatter(keys, batch.slots, cache.index_keys)
 
-    def select(
-        self, backend: Ops, queries: Tensor, key_and_weights: Tensor, batch: Batch, cache: AttentionCache
-    ) -> Tensor:
-        """queries [T, Hi * Di] -> [T, top_k]."""
+    def select(self, ops: Ops, q: Tensor, projected: Tensor, batch: Batch, cache: AttentionCache) -> Tensor:
+        """Pick each token's best keys. q [T, Hi * Di] -> their indices [T, top_k]."""
         assert cache.index_keys is not None
-        queries, head_weights = queries.unflatten(1, (self.spec.heads, -1)), key_and_weights[:, self.spec.width :]
-        turn(backend, queries, self.rope, batch)
-        return backend.select_keys(queries, head_weights, cache.index_keys, batch, self.spec.top_k, window=self.window)
+        q = q.unflatten(1, (self.spec.heads, -1))
+        apply_rope(ops, q, self.rope, batch)
+        head_weights = projected[:, self.spec.width :]
+        return ops.select_keys(q, head_weights, cache.index_keys, batch, self.spec.top_k, window=self.window)

@@ -1,7 +1,8 @@
-"""What layers keep: pages of rows for attention, and states for recurrences.
+"""The tensors of the KV cache: pages of rows for attention layers, and states for recurrent ones.
 
-A page number means the same tokens in every layer with no window, and in every layer with one. A slot means the same
-state in every recurrence.
+A page index means the same tokens in every full-attention layer. Sliding-window layers may have a pool of pages of
+their own, with its own indices. A state index means the same state in every recurrent layer. The engine's KV cache
+manager decides which request holds which.
 """
 
 import math
@@ -17,133 +18,157 @@ from latentserve.kernels.operands import STRIP, TAPS
 from latentserve.kernels.ops import Ops
 from latentserve.model.spec import DeltaNetSpec, GqaSpec, MixerSpec, MlaSpec, ModelSpec, ShortConvSpec
 
-NULL_PAGE = 0  # of the windows' own pages. It is all zeros, and stands for each page that was given back.
-MAX_REPLAY_TOKENS = 64  # a step with guesses for a recurrence has no more
+NULL_PAGE = 0  # in the sliding-window pool. It is all zeros, and stands for each page that a window has left behind.
+MAX_REPLAY_TOKENS = 64  # the most tokens in a step of speculative decoding for a model with recurrent layers
 
 
 class CacheSize(NamedTuple):
-    """How many the cache has."""
+    """How many pages and states a KV cache has."""
 
-    full: int
-    windowed: int = 0  # if layers with a window have their own
+    full: int  # pages for full attention
+    windowed: int = 0  # pages for sliding windows. With none, those layers use the same page indices as the others.
     states: int = 1
 
 
 class AttentionCache(NamedTuple):
-    rows: PagedCache  # [pages, page_size, G * (R + E)] for each group, a token's latent and then its rotated key
-    index_keys: Tensor | None  # [pages, page_size, Di] in a layer with an indexer
+    """One attention layer's pages."""
+
+    rows: PagedCache  # [pages, page_size, G * (R + E)]: for each group, a token's latent and then its rotated key
+    index_keys: Tensor | None  # [pages, page_size, Di], in a layer with a sparse-attention indexer
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The first axis of each is the page."""
+        """All the layer's tensors. The first axis of each is the page."""
         return [*tensors_of(self.rows), *([] if self.index_keys is None else [self.index_keys])]
 
 
 class RecurrentCache(NamedTuple):
-    earlier: Tensor  # [slots, 3, C] the convolution's last inputs
-    matrices: Tensor  # [slots, H, strips, D, 16] of a delta rule. Without one, H is 0.
-    inputs: list[Tensor]  # [MAX_REPLAY_TOKENS, width] each: the recurrence's, in the latest step that had so few tokens
+    """One recurrent layer's states."""
+
+    conv_states: Tensor  # [states, 3, channels]: the convolution's last inputs
+    delta_states: Tensor  # [states, H, strips, D, 16]: the delta rule's matrices. Without that rule, it is empty.
+    saved_inputs: list[Tensor]  # [MAX_REPLAY_TOKENS, width] each: the recurrence's inputs in the last step that fitted
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The first axis of each is the slot."""
-        return [self.earlier, self.matrices]
+        """The tensors that make up a state. The first axis of each is the state index."""
+        return [self.conv_states, self.delta_states]
 
-    def inputs_for(self, backend: Ops, tokens: int) -> list[Tensor]:
-        return [
-            own[:tokens] if tokens <= MAX_REPLAY_TOKENS else backend.empty(tokens, own.shape[1]) for own in self.inputs
-        ]
+    def input_buffers(self, ops: Ops, num_tokens: int) -> list[Tensor]:
+        """Return where a step puts the recurrence's inputs. They outlive a step that is small enough to be replayed."""
+        if num_tokens <= MAX_REPLAY_TOKENS:
+            return [saved[:num_tokens] for saved in self.saved_inputs]
+        return [ops.empty(num_tokens, saved.shape[1]) for saved in self.saved_inputs]
 
 
-KVCache: TypeAlias = tuple[AttentionCache | RecurrentCache, ...]
+LayerCache: TypeAlias = AttentionCache | RecurrentCache
+KVCache: TypeAlias = tuple[LayerCache, ...]
 
 
 class TokenBytes(NamedTuple):
-    """What a token leaves in the layers with no window, and in those with one."""
+    """The bytes that one token takes in the KV cache, over the full-attention and the sliding-window layers."""
 
     full: int
     windowed: int
 
     def of(self, tokens: int, windowed_tokens: int) -> int:
+        """Return the bytes of a cache whose two pools hold this many tokens."""
         return self.full * tokens + self.windowed * windowed_tokens
 
 
 def kv_source_layer(mixer: MixerSpec) -> int | None:
-    """The layer whose cache this one reads, if it has none of its own."""
-    return mixer.borrows if isinstance(mixer, GqaSpec) else None
+    """Return the earlier layer whose KV cache this mixer shares, or None if it has its own."""
+    return mixer.kv_source_layer if isinstance(mixer, GqaSpec) else None
 
 
-def gate_widths(mixer: DeltaNetSpec) -> tuple[int, int]:
-    """Of a token's logits of writing, and of what those of forgetting are made from."""
-    return mixer.heads, mixer.key_width if mixer.layout == "low rank" else mixer.heads
-
-
-def _new_layer_cache(
-    backend: Backend, spec: ModelSpec, mixer: MixerSpec, pages: CacheSize, page_size: int, int8: bool
-) -> AttentionCache | RecurrentCache:
-    """Without pages of their own, layers with a window go by the same page numbers as the others."""
-    if isinstance(mixer, ShortConvSpec | DeltaNetSpec):
-        earlier, matrices = (backend.empty(pages.states, *shape) for shape in _state_shapes(spec, mixer))
-        widths = earlier.shape[2], *([sum(gate_widths(mixer))] if isinstance(mixer, DeltaNetSpec) else [])
-        return RecurrentCache(earlier, matrices, [backend.empty(MAX_REPLAY_TOKENS, width) for width in widths])
-    shape, index_width, apart = mixer.shape, _index_width(mixer), mixer.window and pages.windowed
-    count = pages.windowed if apart else pages.full
-    rows: PagedCache
-    sizes = count, page_size, shape.groups, shape.rank, shape.rope_width
-    if int8:
-        rows = Int8Cache.empty(*sizes, backend.device)
-    elif isinstance(mixer, GqaSpec):
-        rows = backend.new_grouped_cache(*sizes)
-    else:
-        rows = backend.new_cache(count, page_size, shape.row_width)
-    cache = AttentionCache(rows, backend.new_cache(count, page_size, index_width) if index_width else None)
-    for tensor in cache.tensors if apart else ():
-        tensor[NULL_PAGE] = 0
-    return cache
-
-
-def new_cache(
-    backend: Backend, spec: ModelSpec, layers: range, pages: CacheSize, page_size: int, int8: bool
-) -> Iterator[AttentionCache | RecurrentCache]:
-    """Each layer's is made when it is asked for, so a pass that goes a layer at a time holds few."""
-    lenders, lent = set(map(kv_source_layer, spec.mixers)), dict[int, AttentionCache | RecurrentCache]()
-    for number in layers:
-        lent_by = kv_source_layer(mixer := spec.layers[number].mixer)
-        cache = _new_layer_cache(backend, spec, mixer, pages, page_size, int8) if lent_by is None else lent[lent_by]
-        if number in lenders:
-            lent[number] = cache
+def allocate_caches(
+    backend: Backend, spec: ModelSpec, layers: range, size: CacheSize, page_size: int, int8: bool
+) -> Iterator[LayerCache]:
+    """Yield each layer's cache, allocating it only then, so that a pass that goes a layer at a time holds few."""
+    source_layers = set(map(kv_source_layer, spec.mixers))
+    shared: dict[int, LayerCache] = {}
+    for index in layers:
+        mixer = spec.layers[index].mixer
+        if (source := kv_source_layer(mixer)) is not None:
+            cache = shared[source]
+        elif isinstance(mixer, MlaSpec | GqaSpec):
+            cache = _allocate_pages(backend, mixer, size, page_size, int8)
+        else:
+            cache = _allocate_states(backend, spec, mixer, size.states)
+        if index in source_layers:
+            shared[index] = cache
         yield cache
 
 
 def token_bytes(spec: ModelSpec, dtype: torch.dtype, int8: bool, layers: range | None = None) -> TokenBytes:
-    def size(mixer: MlaSpec | GqaSpec) -> int:
-        row = mixer.shape.row_width + 4 * mixer.shape.groups if int8 else mixer.shape.row_width * dtype.itemsize
-        return row + _index_width(mixer) * dtype.itemsize
-
-    keeping = [
-        one for one in _mixers(spec, layers) if isinstance(one, MlaSpec | GqaSpec) and kv_source_layer(one) is None
-    ]
-    return TokenBytes(
-        *(sum(size(one) for one in keeping if bool(one.window) == windowed) for windowed in (False, True))
-    )
+    """Return what one token takes in these layers, or in all."""
+    full = 0
+    windowed = 0
+    for mixer in _mixers(spec, layers):
+        if not isinstance(mixer, MlaSpec | GqaSpec) or kv_source_layer(mixer) is not None:
+            continue
+        shape = mixer.shape
+        row_bytes = shape.row_width + 4 * shape.groups if int8 else shape.row_width * dtype.itemsize  # int8 has scales
+        layer_bytes = row_bytes + _index_key_width(mixer) * dtype.itemsize
+        if mixer.window:
+            windowed += layer_bytes
+        else:
+            full += layer_bytes
+    return TokenBytes(full, windowed)
 
 
 def state_bytes(spec: ModelSpec, layers: range | None = None) -> int:
-    """Of one slot."""
+    """Return what one recurrent state takes in these layers, or in all."""
     recurrent = (mixer for mixer in _mixers(spec, layers) if isinstance(mixer, ShortConvSpec | DeltaNetSpec))
-    return 4 * sum(math.prod(shape) for mixer in recurrent for shape in _state_shapes(spec, mixer))
+    return torch.float32.itemsize * sum(math.prod(shape) for mixer in recurrent for shape in _state_shapes(spec, mixer))
+
+
+def _allocate_pages(
+    backend: Backend, mixer: MlaSpec | GqaSpec, size: CacheSize, page_size: int, int8: bool
+) -> AttentionCache:
+    in_window_pool = bool(mixer.window and size.windowed)
+    pages = size.windowed if in_window_pool else size.full
+    shape = mixer.shape
+    rows: PagedCache
+    if int8:
+        rows = Int8Cache.empty(pages, page_size, shape.groups, shape.rank, shape.rope_width, backend.device)
+    elif isinstance(mixer, GqaSpec):
+        rows = backend.new_grouped_cache(pages, page_size, shape.groups, shape.rank, shape.rope_width)
+    else:
+        rows = backend.new_cache(pages, page_size, shape.row_width)
+    index_width = _index_key_width(mixer)
+    cache = AttentionCache(rows, backend.new_cache(pages, page_size, index_width) if index_width else None)
+    if in_window_pool:
+        for tensor in cache.tensors:
+            tensor[NULL_PAGE] = 0
+    return cache
+
+
+def _allocate_states(
+    backend: Backend, spec: ModelSpec, mixer: ShortConvSpec | DeltaNetSpec, states: int
+) -> RecurrentCache:
+    conv_shape, delta_shape = _state_shapes(spec, mixer)
+    input_widths = [conv_shape[1]]
+    if isinstance(mixer, DeltaNetSpec):
+        input_widths.append(sum(mixer.gate_widths))
+    return RecurrentCache(
+        conv_states=backend.empty(states, *conv_shape),
+        delta_states=backend.empty(states, *delta_shape),
+        saved_inputs=[backend.empty(MAX_REPLAY_TOKENS, width) for width in input_widths],
+    )
+
+
+def _state_shapes(spec: ModelSpec, mixer: ShortConvSpec | DeltaNetSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the shapes of one sequence's convolution state and delta-rule state."""
+    if isinstance(mixer, ShortConvSpec):
+        return (TAPS - 1, spec.hidden_size), (0,)
+    strips = -(-mixer.value_width // STRIP)
+    return (TAPS - 1, sum(mixer.qkv_widths)), (mixer.heads, strips, mixer.key_width, STRIP)
 
 
 def _mixers(spec: ModelSpec, layers: range | None) -> list[MixerSpec]:
-    """Of these layers, or of all."""
-    return [spec.layers[number].mixer for number in (spec.layer_indices if layers is None else layers)]
+    return [spec.layers[index].mixer for index in (spec.layer_indices if layers is None else layers)]
 
 
-def _state_shapes(spec: ModelSpec, mixer: ShortConvSpec | DeltaNetSpec) -> tuple[tuple[int, ...], ...]:
-    if isinstance(mixer, ShortConvSpec):
-        return (TAPS - 1, spec.hidden_size), (0,)
-    return (TAPS - 1, sum(mixer.widths)), (mixer.heads, -(-mixer.value_width // STRIP), mixer.key_width, STRIP)
-
-
-def _index_width(mixer: MlaSpec | GqaSpec) -> int:
+def _index_key_width(mixer: MlaSpec | GqaSpec) -> int:
     return mixer.indexer.width if isinstance(mixer, MlaSpec) and mixer.indexer else 0

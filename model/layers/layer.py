@@ -1,86 +1,85 @@
-"""One layer of the decoder."""
+"""One decoder layer: a mixer, which is attention or a recurrence, and then a feed-forward block."""
 
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.ops import Ops
-from latentserve.model.layers.feed_forward import Experts, Mlp, SideBySide
-from latentserve.model.layers.gqa import GroupedAttention
-from latentserve.model.layers.layer_inputs import InputBranch
-from latentserve.model.layers.mla import LatentAttention, MlaOptions
-from latentserve.model.layers.recurrent import DeltaNet, GatedConvolution
-from latentserve.model.layers.residual import HiddenStates, Norms
-from latentserve.model.spec import (
-    DeltaNetSpec,
-    GqaSpec,
-    MixerSpec,
-    MlaSpec,
-    MlpSpec,
-    ModelSpec,
-    MoeSpec,
-    ParallelMoeSpec,
-)
-from latentserve.model.weights.specs import Number, Place
+from latentserve.model.layers.embedding import PerLayerInputBranch
+from latentserve.model.layers.feed_forward import Mlp, Moe, ParallelMoe
+from latentserve.model.layers.gqa import GqaAttention
+from latentserve.model.layers.mla import DEFAULT_MLA_OPTIONS, MlaAttention, MlaOptions
+from latentserve.model.layers.recurrent import GatedDeltaNet, ShortConv
+from latentserve.model.layers.residual import BranchNorms, HiddenStates
+from latentserve.model.layers.rope import RopeTables
+from latentserve.model.spec import DeltaNetSpec, GqaSpec, LayerSpec, MlaSpec, MlpSpec, ModelSpec, ParallelMoeSpec
+from latentserve.model.weights.scope import WeightScope
+from latentserve.model.weights.specs import ScalarSpec
 
-Mixer: TypeAlias = LatentAttention | GroupedAttention | GatedConvolution | DeltaNet
+Mixer: TypeAlias = MlaAttention | GqaAttention | ShortConv | GatedDeltaNet
 
 
-@dataclass(frozen=True, eq=False)
 class DecoderLayer:
-    mixer: Mixer
-    feed_forward: Mlp | Experts | SideBySide
-    own_input: InputBranch | None
-    scale: float | None
+    """Layer `index` of a model. Its methods take the layer's own cache, which is of its mixer's kind."""
 
-    @classmethod
-    def needing(cls, model: ModelSpec, number: int, forms: MlaOptions) -> "DecoderLayer":
-        """With needs in the place of its weights."""
-        spec, at = model.layers[number], root_of(model) / f"layers.{number}"
-        first = Norms(at.norm(spec.norms.before_mixer), at.norm(spec.norms.after_mixer))
-        second = Norms(at.norm(spec.norms.before_feed_forward), at.norm(spec.norms.after_feed_forward))
-        mixer = _mixer(spec.mixer, at, first, forms)
-        own_input = InputBranch.needing(model.layer_inputs, at, number) if model.layer_inputs else None
-        scale: Any = Number(f"{at.at}.layer_scalar") if spec.scaled else None
-        return cls(mixer, _feed_forward(spec.feed_forward, at, second), own_input, scale)
+    def __init__(
+        self,
+        model: ModelSpec,
+        index: int,
+        weights: WeightScope,
+        ropes: RopeTables,
+        mla_options: MlaOptions = DEFAULT_MLA_OPTIONS,
+    ) -> None:
+        spec = model.layers[index]
+        weights = weights / f"layers.{index}"
+        self.mixer = _build_mixer(spec, weights, ropes, mla_options)
+        self.feed_forward = _build_feed_forward(spec, weights)
+        self.per_layer_input = None
+        if model.per_layer_embedding:
+            self.per_layer_input = PerLayerInputBranch(model.per_layer_embedding, weights, index)
+        self.output_scale = weights.load(ScalarSpec(weights.name("layer_scalar"))) if spec.has_output_scale else None
 
-    def forward(self, backend: Ops, flow: HiddenStates, batch: Batch, cache: Any) -> HiddenStates:
-        """`backend` is the one that packed the weights, or a wrapper around it. `cache` is of its mixer's kind."""
-        flow = self.mixer.forward(backend, flow, batch, cache)
-        x = self.feed_forward.forward(backend, flow.x)
-        if self.own_input:
-            x = self.own_input.forward(backend, x, flow.layer_inputs)
-        return flow._replace(x=x if self.scale is None else backend.scale(x, self.scale))
+    def forward(self, ops: Ops, hidden: HiddenStates, batch: Batch, cache: Any) -> HiddenStates:
+        hidden = self.mixer.forward(ops, hidden, batch, cache)
+        x = self.feed_forward.forward(ops, hidden.x)
+        if self.per_layer_input:
+            x = self.per_layer_input.forward(ops, x, hidden.per_layer_inputs)
+        if self.output_scale is not None:
+            x = ops.scale(x, self.output_scale)
+        return hidden._replace(x=x)
 
-    def write(self, backend: Ops, flow: HiddenStates, batch: Batch, cache: Any) -> None:
-        """Only leave the tokens' keys in the cache."""
-        assert isinstance(self.mixer, LatentAttention | GroupedAttention)
-        self.mixer.write(backend, flow.x, batch, cache)
+    def write_kv(self, ops: Ops, hidden: HiddenStates, batch: Batch, cache: Any) -> None:
+        """Write the tokens' keys and values to the KV cache and do nothing else, for layerwise prefill."""
+        assert isinstance(self.mixer, MlaAttention | GqaAttention)
+        self.mixer.write_kv(ops, hidden.x, batch, cache)
 
-    def recur(self, backend: Ops, batch: Batch, cache: Any) -> None:
-        """Only move any states, by the inputs of the step before."""
-        if isinstance(self.mixer, GatedConvolution | DeltaNet):
-            self.mixer.recur(backend, cache.inputs_for(backend, len(batch.slots)), batch, cache)
-
-
-def root_of(model: ModelSpec) -> Place:
-    return Place("model", model.hidden_size, model.norm_eps, model.norm_offset)
+    def replay_recurrence(self, ops: Ops, batch: Batch, cache: Any) -> None:
+        """Advance a recurrent state over the accepted draft tokens, from the inputs that the last step saved."""
+        if isinstance(self.mixer, ShortConv | GatedDeltaNet):
+            self.mixer.recurrence(ops, cache.input_buffers(ops, len(batch.slots)), batch, cache)
 
 
-def _mixer(spec: MixerSpec, at: Place, norms: Norms, forms: MlaOptions) -> Mixer:
+def _build_mixer(layer: LayerSpec, weights: WeightScope, ropes: RopeTables, mla_options: MlaOptions) -> Mixer:
+    spec = layer.mixer
+    norms = _load_norms(weights, layer.norms.before_mixer, layer.norms.after_mixer)
     if isinstance(spec, MlaSpec):
-        return LatentAttention.needing(spec, at / "self_attn", norms, forms)
+        return MlaAttention(spec, weights / "self_attn", norms, ropes, mla_options)
     if isinstance(spec, GqaSpec):
-        return GroupedAttention.needing(spec, at / "self_attn", norms)
+        return GqaAttention(spec, weights / "self_attn", norms, ropes)
     if isinstance(spec, DeltaNetSpec):
-        return DeltaNet.needing(spec, at, norms)
-    return GatedConvolution.needing(spec, at / "conv", norms)
+        return GatedDeltaNet(spec, weights / ("self_attn" if spec.layout == "low rank" else "linear_attn"), norms)
+    return ShortConv(spec, weights / "conv", norms)
 
 
-def _feed_forward(spec: MlpSpec | MoeSpec | ParallelMoeSpec, at: Place, norms: Norms) -> Mlp | Experts | SideBySide:
+def _build_feed_forward(layer: LayerSpec, weights: WeightScope) -> Mlp | Moe | ParallelMoe:
+    spec = layer.feed_forward
+    norms = _load_norms(weights, layer.norms.before_feed_forward, layer.norms.after_feed_forward)
     if isinstance(spec, MlpSpec):
-        return Mlp.needing(spec, at / "mlp", norms)
+        return Mlp(spec, weights / "mlp", norms)
     if isinstance(spec, ParallelMoeSpec):
-        return SideBySide.needing(spec, at, norms)
-    assert norms.before and not norms.after
-    return Experts.needing(spec, at / "mlp", norms.before)
+        return ParallelMoe(spec, weights, norms)
+    assert layer.norms.before_feed_forward and not layer.norms.after_feed_forward, "a MoE has only an input norm"
+    return Moe(spec, weights / "mlp", weights.norm(layer.norms.before_feed_forward))
+
+
+def _load_norms(weights: WeightScope, pre: str | None, post: str | None) -> BranchNorms:
+    return BranchNorms(weights.norm(pre) if pre else None, weights.norm(post) if post else None)

@@ -1,158 +1,181 @@
-"""Mixers that keep one state for each sequence, in the place of a row for each token.
+"""The recurrent mixers of hybrid models. They keep one state for each sequence, in place of a cache row for each token.
 
-A step's guessed tokens may be wrong, so they leave no mark on a state. The recurrence's inputs are kept instead, and
-`recur` runs again over those that were right.
+Under speculative decoding a draft token may be rejected, so it must leave no mark on a state. The step saves the
+recurrence's inputs instead, and `recurrence` runs again over the tokens that were accepted.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.operands import SILU, TAPS, Decay, Norm
-from latentserve.kernels.ops import Ops, Weight
-from latentserve.model.layers.kv_cache import RecurrentCache, gate_widths
-from latentserve.model.layers.residual import HiddenStates, Norms
+from latentserve.kernels.operands import SILU, TAPS, Decay
+from latentserve.kernels.ops import Ops
+from latentserve.model.layers.kv_cache import RecurrentCache
+from latentserve.model.layers.residual import BranchNorms, HiddenStates
 from latentserve.model.portable_math import exp
 from latentserve.model.spec import DeltaNetSpec, ShortConvSpec
-from latentserve.model.weights.specs import Linear, Need, Normed, Place, Rows, Shapes, Supply, project
+from latentserve.model.weights.scope import WeightScope
+from latentserve.model.weights.source import WeightSource
+from latentserve.model.weights.specs import NormSpec, Rows, TensorShapes, VectorSpec, WeightSpec, merged_linear
 
-LARGEST_LOG = 80.0  # of a rate that fp32 can hold
+MAX_LOG_RATE = 80.0  # fp32 can still hold its exponential
+
+
+class ShortConv:
+    """LFM2's mixer: a short causal convolution, with a gate on its input and another on its output."""
+
+    def __init__(self, spec: ShortConvSpec, weights: WeightScope, norms: BranchNorms) -> None:
+        hidden_size = weights.hidden_size
+        self.norms = norms
+        self.w_in = weights.linear("in_proj", 3 * hidden_size, hidden_size, spec.bias)
+        self.conv_weight = weights.load(ConvWeightSpec((weights.name("conv"),), hidden_size, spec.conv_kernel_size))
+        self.conv_bias = weights.vector("conv.bias", hidden_size) if spec.bias else None
+        self.w_out = weights.linear("out_proj", hidden_size, hidden_size, spec.bias)
+
+    def forward(self, ops: Ops, hidden: HiddenStates, batch: Batch, cache: RecurrentCache) -> HiddenStates:
+        """Compute x + mixer(norm(x))."""
+        input_gate, output_gate, values = ops.linear(hidden.x, self.w_in, norm=self.norms.pre).chunk(3, dim=1)
+        inputs = cache.input_buffers(ops, len(values))
+        ops.modulate(values, input_gate, out=inputs[0])
+        out = ops.modulate(self.recurrence(ops, inputs, batch, cache), output_gate)
+        return hidden._replace(x=self.norms.project_and_add(ops, hidden.x, out, self.w_out))
+
+    def recurrence(self, ops: Ops, inputs: list[Tensor], batch: Batch, cache: RecurrentCache) -> Tensor:
+        """Run the part that reads and writes states. The one input is [T, C], and so is the result."""
+        return ops.convolve(inputs[0], self.conv_weight, cache.conv_states, batch, bias=self.conv_bias)
+
+
+class GatedDeltaNet:
+    """Linear attention by the gated delta rule, after a short convolution over the queries, keys and values.
+
+    In Kimi Delta Attention, the "low rank" layout, the forget gate and the output gate each take a second projection,
+    and the output gate is a sigmoid where Qwen's is SiLU.
+    """
+
+    def __init__(self, spec: DeltaNetSpec, weights: WeightScope, norms: BranchNorms) -> None:
+        is_kimi = spec.layout == "low rank"
+        hidden_size = weights.hidden_size
+        v_width = spec.qkv_widths[2]
+        self.spec = spec
+        self.norms = norms
+
+        q, k, v, output_gate, beta, forget = _input_projections(spec, weights)
+        self.w_qkv = weights.merged([q, k, v], hidden_size)
+        self.w_beta_forget = weights.merged([beta, forget], hidden_size, precision="8 bits")
+        self.w_output_gate = weights.merged([output_gate], hidden_size, precision="8 bits" if is_kimi else "any")
+        self.w_forget_up = self.w_output_gate_up = None
+        if is_kimi:
+            self.w_forget_up = weights.linear("f_b_proj", v_width, spec.key_width, precision="8 bits")
+            self.w_output_gate_up = weights.linear("g_b_proj", v_width, spec.key_width, precision="8 bits")
+
+        convs = tuple(map(weights.name, ("q_conv1d", "k_conv1d", "v_conv1d") if is_kimi else ("conv1d",)))
+        channels = sum(spec.qkv_widths) // len(convs)
+        self.conv_weight = weights.load(ConvWeightSpec(convs, channels, spec.conv_kernel_size))
+        a_log_shape = (1, 1, spec.heads, 1) if is_kimi else (spec.heads,)
+        self.decay_rates = weights.load(DecayRatesSpec(weights.name("A_log"), a_log_shape))
+        self.dt_bias = weights.vector("dt_bias", v_width if is_kimi else spec.heads)
+
+        # Unlike the model's other norms, this one's weight is stored with no offset.
+        norm_weight = VectorSpec(weights.name("o_norm.weight" if is_kimi else "norm.weight"), spec.value_width)
+        self.out_norm = weights.load(NormSpec(norm_weight, weights.model.norm_eps))
+        self.w_out = weights.linear("o_proj" if is_kimi else "out_proj", hidden_size, v_width)
+
+    def forward(self, ops: Ops, hidden: HiddenStates, batch: Batch, cache: RecurrentCache) -> HiddenStates:
+        """Compute x + mixer(norm(x))."""
+        x = hidden.x
+        head_width = self.spec.value_width
+        inputs = cache.input_buffers(ops, len(x))
+        merged_linear(ops, x, self.w_qkv, self.norms.pre, out=inputs[0])
+        merged_linear(ops, x, self.w_beta_forget, self.norms.pre, out=inputs[1])
+        out = ops.norm(self.recurrence(ops, inputs, batch, cache).flatten(0, 1), self.out_norm)
+
+        gate = ops.linear(x, self.w_output_gate, norm=self.norms.pre)
+        if self.w_output_gate_up is None:
+            out = ops.gate(gate.view(-1, head_width), out, SILU)
+        else:
+            out = ops.modulate(out, ops.linear(gate, self.w_output_gate_up).view(-1, head_width), sigmoid=True)
+        out = out.view(len(x), self.spec.heads * head_width)
+        return hidden._replace(x=self.norms.project_and_add(ops, x, out, self.w_out))
+
+    def recurrence(self, ops: Ops, inputs: list[Tensor], batch: Batch, cache: RecurrentCache) -> Tensor:
+        """Run the part that reads and writes states. The outputs of `w_qkv` and `w_beta_forget` -> [T, H, V]."""
+        spec = self.spec
+        qkv, beta_forget = inputs
+        qkv = ops.convolve(qkv, self.conv_weight, cache.conv_states, batch, silu=True)
+        q, k, v = qkv.split(spec.qkv_widths, dim=1)
+        beta, forget = beta_forget.split(spec.gate_widths, dim=1)
+        if self.w_forget_up is not None:
+            forget = ops.linear(forget, self.w_forget_up)
+        return ops.delta_rule(
+            q.unflatten(1, (spec.groups, -1)),
+            k.unflatten(1, (spec.groups, -1)),
+            v.unflatten(1, (spec.heads, -1)),
+            forget.unflatten(1, (spec.heads, -1)),
+            beta,
+            Decay(self.decay_rates, self.dt_bias.view(spec.heads, -1)),
+            cache.delta_states,
+            batch,
+        )
+
+
+def _input_projections(spec: DeltaNetSpec, weights: WeightScope) -> list[Rows]:
+    """Return where the checkpoint has q, k, v, the output gate (z), beta (b) and the forget gate (a)."""
+    q_width, k_width, v_width = spec.qkv_widths
+    beta_width, forget_width = spec.gate_widths
+    if spec.layout == "low rank":
+        return [
+            weights.rows("q_proj", q_width),
+            weights.rows("k_proj", k_width),
+            weights.rows("v_proj", v_width),
+            weights.rows("g_a_proj", spec.key_width),
+            weights.rows("b_proj", beta_width),
+            weights.rows("f_a_proj", forget_width),
+        ]
+    if spec.layout == "by group":
+        return [
+            *weights.split_rows("in_proj_qkvz", (q_width, k_width, v_width, v_width), runs=spec.groups),
+            *weights.split_rows("in_proj_ba", (beta_width, forget_width), runs=spec.groups),
+        ]
+    return [
+        *weights.split_rows("in_proj_qkv", (q_width, k_width, v_width)),
+        weights.rows("in_proj_z", v_width),
+        weights.rows("in_proj_b", beta_width),
+        weights.rows("in_proj_a", forget_width),
+    ]
 
 
 @dataclass(frozen=True)
-class Taps(Need):
-    """Depthwise convolutions side by side, as [4, C]. Shorter ones start with zeros."""
+class ConvWeightSpec(WeightSpec[Tensor]):
+    """Depthwise convolutions side by side, as one [4, channels] tensor. A shorter kernel is padded with zeros."""
 
     modules: tuple[str, ...]
-    channels: int  # of each
-    taps: int
+    channels: int  # of each module
+    kernel_size: int
 
     @property
-    def tensors(self) -> Shapes:
-        return {f"{module}.weight": (self.channels, 1, self.taps) for module in self.modules}
+    def tensors(self) -> TensorShapes:
+        return {f"{module}.weight": (self.channels, 1, self.kernel_size) for module in self.modules}
 
-    def load(self, supply: Supply) -> Tensor:
-        taps = torch.cat([supply.source.tensor(name, *shape)[:, 0].float() for name, shape in self.tensors.items()])
-        return functional.pad(taps, (TAPS - self.taps, 0)).T.contiguous().to(supply.backend.device)
+    def load(self, source: WeightSource, backend: Backend) -> Tensor:
+        weight = torch.cat([source.tensor(name, *shape)[:, 0].float() for name, shape in self.tensors.items()])
+        return functional.pad(weight, (TAPS - self.kernel_size, 0)).T.contiguous().to(backend.device)
 
 
 @dataclass(frozen=True)
-class Rates(Need):
-    """They are stored as logarithms."""
+class DecayRatesSpec(WeightSpec[Tensor]):
+    """Each head's decay rate [H], which is exp(`A_log`)."""
 
     name: str
     shape: tuple[int, ...]
 
     @property
-    def tensors(self) -> Shapes:
+    def tensors(self) -> TensorShapes:
         return {self.name: self.shape}
 
-    def load(self, supply: Supply) -> Tensor:
-        logs = supply.source.tensor(self.name, *self.shape).flatten().clamp(max=LARGEST_LOG).tolist()
-        return torch.tensor([exp(one) for one in logs], device=supply.backend.device)
-
-
-@dataclass(frozen=True, eq=False)
-class GatedConvolution:
-    norms: Norms
-    w_in: Weight  # a gate on the convolution's input, a gate on its output, and then the input
-    taps: Tensor
-    bias: Tensor | None
-    w_out: Weight
-
-    @classmethod
-    def needing(cls, spec: ShortConvSpec, at: Place, norms: Norms) -> "GatedConvolution":
-        taps: Any = Taps((f"{at.at}.conv",), at.hidden, spec.taps)
-        w_in, w_out = (
-            at.linear(f"{end}_proj", n * at.hidden, at.hidden, spec.bias) for end, n in (("in", 3), ("out", 1))
-        )
-        return cls(norms, w_in, taps, at.vector("conv.bias", at.hidden) if spec.bias else None, w_out)
-
-    def forward(self, backend: Ops, flow: HiddenStates, batch: Batch, cache: RecurrentCache) -> HiddenStates:
-        before, after, x = backend.linear(flow.x, self.w_in, norm=self.norms.before).chunk(3, dim=1)
-        inputs = cache.inputs_for(backend, len(x))
-        backend.modulate(x, before, out=inputs[0])
-        mixed = backend.modulate(self.recur(backend, inputs, batch, cache), after)
-        return flow._replace(x=self.norms.close(backend, flow.x, mixed, self.w_out))
-
-    def recur(self, backend: Ops, inputs: list[Tensor], batch: Batch, cache: RecurrentCache) -> Tensor:
-        return backend.convolve(inputs[0], self.taps, cache.earlier, batch, bias=self.bias)
-
-
-@dataclass(frozen=True, eq=False)
-class DeltaNet:
-    spec: DeltaNetSpec
-    norms: Norms
-    w_in: Weight  # the queries, keys and values
-    w_gates: Weight  # the logits of writing, and of forgetting
-    w_forget: Weight | None  # if those of forgetting have a low rank
-    taps: Tensor
-    decay: Decay
-    out_norm: Norm
-    w_out_gate: Weight
-    w_out_gate_up: Weight | None  # if that has a low rank. The gate is then a sigmoid, and otherwise SiLU.
-    w_out: Weight
-
-    @classmethod
-    def needing(cls, spec: DeltaNetSpec, layer: Place, norms: Norms) -> "DeltaNet":
-        kimis, width = spec.layout == "low rank", spec.widths[2]
-        at, (q, k, v, out_gate, write, forget) = _projections(spec, layer)
-        modules = ("q_conv1d", "k_conv1d", "v_conv1d") if kimis else ("conv1d",)
-        taps: Any = Taps(tuple(f"{at.at}.{module}" for module in modules), sum(spec.widths) // len(modules), spec.taps)
-        rates: Any = Rates(f"{at.at}.A_log", (1, 1, spec.heads, 1) if kimis else (spec.heads,))
-        out_norm: Any = Normed(at.vector("o_norm.weight" if kimis else "norm.weight", spec.value_width), at.eps)
-        return cls(
-            spec=spec,
-            norms=norms,
-            w_in=Linear((q, k, v), at.hidden),
-            w_gates=Linear((write, forget), at.hidden, precision="8 bits"),
-            w_forget=at.linear("f_b_proj", width, spec.key_width, precision="8 bits") if kimis else None,
-            taps=taps,
-            decay=Decay(rates, at.vector("dt_bias", width if kimis else spec.heads)),
-            out_norm=out_norm,
-            w_out_gate=Linear((out_gate,), at.hidden, precision="8 bits" if kimis else "any"),
-            w_out_gate_up=at.linear("g_b_proj", width, spec.key_width, precision="8 bits") if kimis else None,
-            w_out=at.linear("o_proj" if kimis else "out_proj", at.hidden, width),
-        )
-
-    def forward(self, backend: Ops, flow: HiddenStates, batch: Batch, cache: RecurrentCache) -> HiddenStates:
-        x, inputs, width = flow.x, cache.inputs_for(backend, len(flow.x)), self.spec.value_width
-        for weight, out in zip((self.w_in, self.w_gates), inputs, strict=True):
-            project(backend, x, weight, self.norms.before, out)
-        mixed = backend.norm(self.recur(backend, inputs, batch, cache).flatten(0, 1), self.out_norm)
-        gates = backend.linear(x, self.w_out_gate, norm=self.norms.before)
-        if self.w_out_gate_up is None:
-            mixed = backend.gate(gates.view(-1, width), mixed, SILU)
-        else:
-            mixed = backend.modulate(mixed, backend.linear(gates, self.w_out_gate_up).view(-1, width), sigmoid=True)
-        return flow._replace(x=self.norms.close(backend, x, mixed.view(len(x), self.spec.widths[2]), self.w_out))
-
-    def recur(self, backend: Ops, inputs: list[Tensor], batch: Batch, cache: RecurrentCache) -> Tensor:
-        """[T, H, V]."""
-        spec, (write, forget) = self.spec, inputs[1].split(gate_widths(self.spec), dim=1)
-        q, k, v = backend.convolve(inputs[0], self.taps, cache.earlier, batch, silu=True).split(spec.widths, dim=1)
-        forget = forget if self.w_forget is None else backend.linear(forget, self.w_forget)
-        q, k = (one.unflatten(1, (spec.groups, -1)) for one in (q, k))
-        v, forget = (one.unflatten(1, (spec.heads, -1)) for one in (v, forget))
-        decay = Decay(self.decay.rates, self.decay.bias.view(spec.heads, -1))
-        return backend.delta_rule(q, k, v, forget, write, decay, cache.matrices, batch)
-
-
-def _projections(spec: DeltaNetSpec, layer: Place) -> tuple[Place, list[Rows]]:
-    """The mixer's place, and the rows of its queries, keys, values, output gate, and its two kinds of logits."""
-    widths = *spec.widths, spec.widths[2]
-    if spec.layout == "low rank":
-        at, counts = layer / "self_attn", (*spec.widths, spec.key_width, *gate_widths(spec))
-        return at, [
-            at.rows(f"{name}_proj", n) for name, n in zip(("q", "k", "v", "g_a", "b", "f_a"), counts, strict=True)
-        ]
-    at = layer / "linear_attn"
-    if spec.layout == "by group":
-        gates = at.parts("in_proj_ba", gate_widths(spec), runs=spec.groups)
-        return at, at.parts("in_proj_qkvz", widths, runs=spec.groups) + gates
-    others = (at.rows(f"in_proj_{name}", n) for name, n in zip("zba", (widths[3], *gate_widths(spec)), strict=True))
-    return at, [*at.parts("in_proj_qkv", spec.widths), *others]
+    def load(self, source: WeightSource, backend: Backend) -> Tensor:
+        logs = source.tensor(self.name, *self.shape).flatten().clamp(max=MAX_LOG_RATE)
+        return torch.tensor([exp(value) for value in logs.tolist()], device=backend.device)

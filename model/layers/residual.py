@@ -1,4 +1,4 @@
-"""What goes from layer to layer, and the norms around a branch that adds to it."""
+"""The residual stream that goes from layer to layer, and the norms around a branch that adds to it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,30 +12,36 @@ from latentserve.kernels.ops import Ops, Weight
 
 
 class HiddenStates(NamedTuple):
-    x: Tensor  # [T, C] the residual stream
-    layer_inputs: Tensor | None = None  # [T, layers, P] if each layer has an embedding of its own
-    chosen: Tensor | None = None  # [T, top_k] the keys that the latest indexer chose
+    """All that one layer hands to the next, and so all that one pipeline stage sends to the next."""
+
+    x: Tensor  # [T, C] fp32: the residual stream
+    per_layer_inputs: Tensor | None = None  # [T, layers, P]: Gemma 4's per-layer embeddings
+    topk_indices: Tensor | None = None  # [T, top_k]: the keys that the latest sparse-attention indexer picked
 
     def rows(self, rows: slice) -> "HiddenStates":
-        return HiddenStates(self.x[rows], *(None if part is None else part[rows] for part in self[1:]))
+        """Return the states of some of the tokens."""
+        return HiddenStates(self.x[rows], *(None if tensor is None else tensor[rows] for tensor in self[1:]))
 
     @staticmethod
-    def joined(flows: Sequence["HiddenStates"]) -> "HiddenStates":
-        parts: list[Any] = [None if own[0] is None else torch.cat(own) for own in zip(*flows, strict=True)]
-        return HiddenStates(*parts)
+    def joined(chunks: Sequence["HiddenStates"]) -> "HiddenStates":
+        """Concatenate the states of consecutive chunks of tokens."""
+        fields: list[Any] = [None if field[0] is None else torch.cat(field) for field in zip(*chunks, strict=True)]
+        return HiddenStates(*fields)
 
 
 @dataclass(frozen=True, eq=False)
-class Norms:
-    before: Norm | None
-    after: Norm | None
+class BranchNorms:
+    """The norms of a residual branch, x + post(f(pre(x))). Llama has only `pre`, OLMo only `post`, and Gemma both."""
 
-    def close(self, backend: Ops, x: Tensor, inner: Tensor, weight: Weight) -> Tensor:
-        """x + after(inner @ weight.T)."""
-        if not self.after:
-            return backend.linear(inner, weight, residual=x)
-        return self.add(backend, x, backend.linear(inner, weight))
+    pre: Norm | None = None
+    post: Norm | None = None
 
-    def add(self, backend: Ops, x: Tensor, result: Tensor) -> Tensor:
-        """x + after(result)."""
-        return backend.scale(backend.norm(result, self.after) if self.after else result, residual=x)
+    def project_and_add(self, ops: Ops, residual: Tensor, activations: Tensor, weight: Weight) -> Tensor:
+        """End a branch with its output projection: residual + post(activations @ weight.T)."""
+        if not self.post:
+            return ops.linear(activations, weight, residual=residual)
+        return self.add(ops, residual, ops.linear(activations, weight))
+
+    def add(self, ops: Ops, residual: Tensor, output: Tensor) -> Tensor:
+        """End a branch whose output is already projected: residual + post(output)."""
+        return ops.scale(ops.norm(output, self.post) if self.post else output, residual=residual)

@@ -1,4 +1,7 @@
-"""The cosines and sines of a model's ropes, and the scales of its queries, by position."""
+"""Rotary position embeddings (RoPE) at run time: their tables, and the scaling of queries by position.
+
+`families/rope.py` works out the frequencies from a config.
+"""
 
 from dataclasses import dataclass
 
@@ -10,57 +13,70 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import Rope
 from latentserve.kernels.ops import Ops
 from latentserve.model.portable_math import cos_and_sin, log
-from latentserve.model.spec import QueryGrowth, RopeSpec
+from latentserve.model.spec import QueryScalingSpec, RopeSpec
 
 POSITIONS_AT_ONCE = 1024  # keeps the float64 scratch small
 
 
+@dataclass(frozen=True, eq=False)
+class QueryScaling:
+    """A `QueryScalingSpec` as a table of gains, one for each `period` positions."""
+
+    gains: Tensor
+    period: int
+
+    def apply(self, ops: Ops, q: Tensor, batch: Batch) -> None:
+        """Scale queries [T, width] in place."""
+        ops.scale_by_position(q, self.gains, self.period, batch.positions, out=q)
+
+
 class RopeTables:
-    """Rows are worked out only as far as they are needed. The rest is address space, which costs a CPU nothing."""
+    """The tables by position that a model's layers share.
+
+    Cosines and sines are computed only as far as `cover` asks. The rest is address space, which costs a CPU nothing.
+    """
 
     def __init__(self, max_positions: int, device: torch.device) -> None:
-        self.max_positions, self.device, self.filled = max_positions, device, 0
+        self.max_positions = max_positions
+        self.device = device
+        self.filled = 0  # positions
         self._ropes: dict[RopeSpec, Rope] = {}
+        self._query_scalings: dict[QueryScalingSpec, QueryScaling] = {}
 
-    def __getitem__(self, spec: RopeSpec) -> Rope:
+    def rope(self, spec: RopeSpec) -> Rope:
         if spec not in self._ropes:
             pairs = len(spec.frequencies)
             axes = torch.tensor(spec.axes or [0] * pairs, dtype=torch.int32, device=self.device)
-            with torch.inference_mode(False):  # or it could not be added to outside that mode
+            with torch.inference_mode(False):  # or `cover` could not write to it outside that mode
                 table = torch.empty(self.max_positions, 2, pairs, device=self.device)
             self._ropes[spec] = Rope(table, axes, spec.interleaved)
             self._fill(spec, 0, self.filled)
         return self._ropes[spec]
 
+    def query_scaling(self, spec: QueryScalingSpec) -> QueryScaling:
+        if spec not in self._query_scalings:
+            periods = range(-(-self.max_positions // spec.period))
+            gains = torch.tensor([1 + spec.rate * log(1 + period) for period in periods], device=self.device)
+            self._query_scalings[spec] = QueryScaling(gains, spec.period)
+        return self._query_scalings[spec]
+
     def cover(self, positions: int) -> None:
-        """Make every table hold at least so many positions."""
-        wanted = min(positions + -positions % POSITIONS_AT_ONCE, self.max_positions)
+        """Fill every table for at least this many positions."""
+        rounded_up = positions + -positions % POSITIONS_AT_ONCE
+        end = min(rounded_up, self.max_positions)
         for spec in self._ropes:
-            self._fill(spec, self.filled, wanted)
-        self.filled = max(self.filled, wanted)
+            self._fill(spec, self.filled, end)
+        self.filled = max(self.filled, end)
 
     def _fill(self, spec: RopeSpec, begin: int, end: int) -> None:
-        for first in range(begin, end, POSITIONS_AT_ONCE):
-            last = min(first + POSITIONS_AT_ONCE, end)
-            turns = np.stack(cos_and_sin(np.arange(first, last)[:, None] * np.array(spec.frequencies)), 1)
-            self._ropes[spec].table[first:last] = torch.from_numpy(turns * spec.attention_factor)
-
-    def growth(self, spec: QueryGrowth) -> "Growth":
-        gains = [1 + spec.rate * log(1 + periods) for periods in range(-(-self.max_positions // spec.period))]
-        return Growth(torch.tensor(gains, device=self.device), spec.period)
+        for start in range(begin, end, POSITIONS_AT_ONCE):
+            stop = min(start + POSITIONS_AT_ONCE, end)
+            angles = np.arange(start, stop)[:, None] * np.array(spec.frequencies)
+            rows = np.stack(cos_and_sin(angles), axis=1) * spec.attention_factor
+            self._ropes[spec].table[start:stop] = torch.from_numpy(rows)
 
 
-@dataclass(frozen=True, eq=False)
-class Growth:
-    gains: Tensor
-    period: int
-
-    def scale(self, backend: Ops, queries: Tensor, batch: Batch) -> None:
-        """Where they lie. queries [T, C]."""
-        backend.scale_by_position(queries, self.gains, self.period, batch.positions, out=queries)
-
-
-def turn(backend: Ops, vectors: Tensor, rope: Rope, batch: Batch) -> None:
-    """Rotate the first columns of vectors [T, H, W], where they lie."""
-    turning = vectors[..., : 2 * len(rope.axes)]
-    backend.rotate(turning, rope, batch.positions, out=turning)
+def apply_rope(ops: Ops, vectors: Tensor, rope: Rope, batch: Batch) -> None:
+    """Rotate vectors [T, H, width] in place. Under partial RoPE, only their first columns rotate."""
+    rotated = vectors[..., : 2 * len(rope.axes)]
+    ops.rotate(rotated, rope, batch.positions, out=rotated)

@@ -13,7 +13,7 @@ from latentserve.kernels.progress import tracked
 from latentserve.model.digest import digest_of, file_digest
 from latentserve.model.errors import ModelError
 from latentserve.model.families.registry import read_model_spec
-from latentserve.model.loader.gguf_folder import open_folder
+from latentserve.model.loader.gguf import open_folder
 from latentserve.model.pipeline import SINGLE_PROCESS, ModelPart, PipelineGroup
 from latentserve.model.quantization.checkpoints import gathered
 from latentserve.model.quantization.config import read_quantization
@@ -70,7 +70,7 @@ def _has_inputs_first(tensors: Mapping[str, FileTensor], module: str) -> bool:
     return tensors[module + GATE_UP].shape == (count, hidden, 2 * width)
 
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Checkpoint(WeightSource):
@@ -90,7 +90,7 @@ class Checkpoint(WeightSource):
         self.quantised = self.spec.stored_bits.keeps_codes
         if quantization and quantization.method == "gguf":
             self.paths, stored = open_folder(folder)
-            self.stored = self.naming.applied(stored)
+            self.stored = self.naming.apply(stored)
         else:
             self.paths = files_for_part(self.spec, self.part, folder)
             opened = self._open(self.paths)
@@ -104,7 +104,8 @@ class Checkpoint(WeightSource):
     @cached_property
     def file_digests(self) -> dict[str, str]:
         return {
-            path.name: file_digest(path, passing=self.update) for path in tracked(self.paths, "Hashing the weights")
+            path.name: file_digest(path, remember=not self.update)
+            for path in tracked(self.paths, "Hashing the weights")
         }
 
     @cached_property
@@ -128,7 +129,7 @@ class Checkpoint(WeightSource):
     def _open(self, paths: list[Path]) -> dict[str, FileTensor]:
         stored: dict[str, FileTensor] = {}
         for path in paths:
-            tensors = self.naming.applied(open_weights(path, may_change=self.update))
+            tensors = self.naming.apply(open_weights(path, may_change=self.update))
             for name in sorted(tensors.keys() & stored.keys()):
                 raise ModelError(f"{path} holds {name}, and so does another shard. They are not of one checkpoint.")
             stored |= tensors
@@ -145,7 +146,7 @@ class Checkpoint(WeightSource):
     def finish(self) -> None:
         self.unchanged.check()
         # transformers declares such a layer by default, so one must also have the projection that only they do.
-        predicting = [f"model.layers.{layer}." for layer in self.naming.predicting]
+        predicting = [f"model.layers.{layer}." for layer in self.naming.mtp_layers]
         skipped = tuple(layer for layer in predicting if f"{layer}eh_proj.weight" in self.stored)
         # A weight that nothing asked for belongs to a feature that would otherwise be left out in silence.
         for name in sorted(self.unread):
@@ -159,7 +160,7 @@ class Checkpoint(WeightSource):
 
 def files_for_part(spec: ModelSpec, part: ModelPart, folder: Path) -> list[Path]:
     """Those that hold a part's tensors. The last part also has any that no part needs, so that all are hashed."""
-    paths, names = weight_files(folder), spec.naming.applied(shard_names(folder))
+    paths, names = weight_files(folder), spec.naming.apply(shard_names(folder))
     own = {file for name, file in names.items() if part.holds(spec, name)}
     others = set(names.values()) - own
     return [path for path in paths if not names or path.name in own or (part.has_lm_head and path.name not in others)]

@@ -10,8 +10,8 @@ from latentserve.model.chat.tokenizer import MORE_TEMPLATES, TEMPLATE_FILE, VOCA
 from latentserve.model.config import Config
 from latentserve.model.errors import ModelError
 from latentserve.model.gguf.header import shard_names
-from latentserve.model.loader import gguf_choice
-from latentserve.model.loader.gguf_folder import folder_for
+from latentserve.model.loader import gguf
+from latentserve.model.loader.gguf import folder_for
 from latentserve.model.loader.hub import Snapshot
 from latentserve.model.loader.names import HOW_TO_NAME
 from latentserve.model.weights.files import FileSelector, weight_files
@@ -88,16 +88,16 @@ def _gguf_file(model: str, revision: str | None, *, download: bool) -> Path | No
         if revision:
             raise ModelError(f"--revision is for a model on the hub, and {model} is a file. Leave it out.")
         return whole if whole.suffix.lower() == ".gguf" or _begins_as_gguf(whole) else None
-    if whole.is_dir() and ((whole / "config.json").exists() or not gguf_choice.models_in(whole)):
+    if whole.is_dir() and ((whole / "config.json").exists() or not gguf.models_in(whole)):
         return None
     if not whole.is_dir() and not (where and wanted):
         return None
     if folder := local_folder(model if whole.is_dir() else where, revision):
-        return gguf_choice.in_folder(folder, None if whole.is_dir() else wanted)
+        return gguf.choose_in_folder(folder, None if whole.is_dir() else wanted)
     if "/" not in where:  # as in Ollama's NAME:TAG
         raise _not_a_name(model)
-    file = gguf_choice.from_hub(where, wanted, revision, download=download)
-    for snapshot in Snapshot.copies(where, revision):
+    file = gguf.choose_on_hub(where, wanted, revision, download=download)
+    for snapshot in Snapshot.local_copies(where, revision):
         if download and file.is_relative_to(snapshot.folder):
             snapshot.repair(map(file.with_name, shard_names(file.name)))
     return file

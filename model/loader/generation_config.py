@@ -17,7 +17,7 @@ def read_sampling_defaults(folder: Path, ranges: Mapping[str, tuple[float, float
     for name, value in defaults.items():
         low, high = ranges[name]
         if type(value) not in (int, float) or not low <= value <= high:
-            raise config.refusal(name, f"must be a number from {low} to {high}")
+            raise config.error(name, f"must be a number from {low} to {high}")
     if "top_k" in config:
         defaults["top_k"] = max(0, config.integer("top_k", least=-1))
     if "do_sample" in config:

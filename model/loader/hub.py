@@ -51,7 +51,7 @@ class Snapshot:
         return [cls(repo, Path(path).parent) for path in found if isinstance(path, str)]
 
     @classmethod
-    def copies(cls, repo: str, revision: str | None) -> Iterator["Snapshot"]:
+    def local_copies(cls, repo: str, revision: str | None) -> Iterator["Snapshot"]:
         """Those here, whatever files they have."""
         for cache in dict.fromkeys([_downloads(), Path(constants.HF_HUB_CACHE)]):
             home = cache / f"models--{repo.replace('/', '--')}"
@@ -160,7 +160,7 @@ class Snapshot:
         return not any(path.exists() for path in (self.folder / name, self._absence(name), noted_by_the_hubs_client))
 
 
-def listed_files(repo: str, revision: str | None) -> list[str]:
+def list_files(repo: str, revision: str | None) -> list[str]:
     with _causes_named(repo, "the list of files", revision):
         return huggingface_hub.HfApi().list_repo_files(repo, revision=revision)
 

@@ -19,11 +19,11 @@ from torch import Tensor
 from latentserve.kernels.operands import Shape
 from latentserve.model.config import Config
 from latentserve.model.errors import ModelError
-from latentserve.model.families.common import grouped_shape
-from latentserve.model.families.rope import plain_frequencies, rope_settings, rope_theta
-from latentserve.model.layers.mla import LATENT_NORM_EPS
+from latentserve.model.families.common import gqa_shape
+from latentserve.model.families.rope import rope_settings, rope_theta, unscaled_frequencies
 from latentserve.model.portable_math import power
 from latentserve.model.quantization.config import read_quantization
+from latentserve.model.spec import MLA_NORM_EPS
 from latentserve.model.weights.source import WeightSource
 
 STILL_ANGLE = 0.35  # radians: a pair that turns less than this over the whole context can do without rope
@@ -46,23 +46,25 @@ class LlamaConfig:
     def read(cls, folder: Path) -> "LlamaConfig":
         config = Config.read(folder / "config.json")
         if config.get("model_type") != "llama":
-            raise config.refusal("model_type", 'only "llama" can be converted')
+            raise config.error("model_type", 'only "llama" can be converted')
         if read_quantization(folder):
-            raise config.refusal("quantization_config", "only 16-bit and 32-bit weights can be converted")
+            raise config.error("quantization_config", "only 16-bit and 32-bit weights can be converted")
         config.choice("hidden_act", "silu", "swish")
         config.choice("attention_bias", False)
         config.choice("mlp_bias", False)
         rope = rope_settings(config)
         rope.choice("rope_type", "default")
         rope.choice("partial_rotary_factor", 1)
-        hidden, (heads, width, *_, groups) = config.integer("hidden_size"), grouped_shape(config)
+        hidden, (heads, width, *_, groups) = config.integer("hidden_size"), gqa_shape(config)
         if 2 * groups * width > MAX_ROW_WIDTH:
             raise ModelError(
                 f"{config.path}: {groups} key-value heads of width {width} make a cache row of {2 * groups * width} "
                 f"values, and conversion allows {MAX_ROW_WIDTH}. Choose a model with fewer num_key_value_heads."
             )
         context = config.integer("max_position_embeddings")
-        turning = tuple(frequency for frequency in plain_frequencies(rope, width) if frequency * context > STILL_ANGLE)
+        turning = tuple(
+            frequency for frequency in unscaled_frequencies(rope, width) if frequency * context > STILL_ANGLE
+        )
         return cls(config, hidden, config.integer("num_hidden_layers"), heads, groups, width, rope_theta(rope), turning)
 
     @property
@@ -139,7 +141,7 @@ def _attention(source: LlamaConfig, q: Tensor, k: Tensor, v: Tensor) -> dict[str
     head = torch.arange(heads)
     selector = q.new_zeros(heads, still + width, source.groups, still + width)
     selector[head, :, head // (heads // source.groups)] = torch.eye(still + width, dtype=q.dtype)
-    gain = torch.full((source.groups, still + width), math.sqrt(LATENT_NORM_EPS) / SHRINK)
+    gain = torch.full((source.groups, still + width), math.sqrt(MLA_NORM_EPS) / SHRINK)
     gain[:, :still] *= source.score_gain
     return {
         "q_proj": query_rows(shape, q),

@@ -12,8 +12,8 @@ from latentserve.kernels.staging import PARTIAL
 from latentserve.model.errors import ModelError
 from latentserve.model.families.registry import read_model_spec
 from latentserve.model.gguf.header import shard_names
-from latentserve.model.loader import gguf_choice
-from latentserve.model.loader.gguf_folder import folders
+from latentserve.model.loader import gguf
+from latentserve.model.loader.gguf import folders
 from latentserve.model.loader.hub import absences, blob_of, own_downloads
 from latentserve.model.loader.names import DEFAULT_MODEL, DEFAULT_SOURCE
 from latentserve.model.loader.prepare import COMMIT, LOCK, conversions
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
     @property
     def gguf_types(self) -> list[str]:
         """The types, such as Q8_0, of the GGUF files in a download."""
-        return sorted(set(map(gguf_choice.type_of, _gguf_files(self))))
+        return sorted(set(map(gguf.type_of, _gguf_files(self))))
 
     def remove(self) -> None:
         try:
@@ -82,7 +82,7 @@ def entries_for(model: str) -> list[Entry]:
     if not where or not wanted:
         return []
     if (folder := Path(where).expanduser()).is_dir():
-        return entries_for(str(gguf_choice.in_folder(folder, wanted)))
+        return entries_for(str(gguf.choose_in_folder(folder, wanted)))
     found = []
     for download in (entry for entry in stored if entry.model == where):
         if paths := _paths_of_type(download, wanted):
@@ -111,7 +111,7 @@ def _conversions() -> Iterator[Entry]:
 def _paths_of_type(download: Entry, wanted: str) -> list[Path]:
     """Return the links and blobs of one GGUF type in a download. A blob that another file shares is left out."""
     try:
-        name = gguf_choice.chosen(download.model, _gguf_files(download), wanted)
+        name = gguf.choose(download.model, _gguf_files(download), wanted)
     except ModelError:
         return []
     links = {snapshot / shard for snapshot in _snapshots(download) for shard in shard_names(name)}
@@ -128,7 +128,7 @@ def _snapshots(entry: Entry) -> list[Path]:
 
 def _gguf_files(entry: Entry) -> list[str]:
     names = (path.relative_to(snapshot).as_posix() for snapshot in _snapshots(entry) for path in snapshot.rglob("*"))
-    return gguf_choice.models_among(names)
+    return gguf.models_among(names)
 
 
 def _hub_id(folder_name: str) -> str:

@@ -18,9 +18,9 @@ from torch.nn import functional
 from latentserve.kernels.blocks import NVFP4, Blocks, Form, fp8_form
 from latentserve.model.errors import ModelError
 from latentserve.model.quantization.config import Quantization
-from latentserve.model.quantization.formats import mxfp4
 from latentserve.model.weights.files import FLOATS
-from latentserve.model.weights.source import LazyTensor, StoredTensor, Values, unpack_bits
+from latentserve.model.weights.formats import mxfp4, unpack_bits
+from latentserve.model.weights.source import LazyTensor, StoredTensor, Values
 
 UNUSED = re.compile(
     r"\.(input_(global_)?scale|input_zero_point|input_scale_ub|activation_scale|(k|v|kv|q)_scale)$|_activation_scale$"
@@ -45,12 +45,12 @@ class Module:
         found = self.stored.pop(self.stem + ending)
         fits = len(shape) == len(found.shape) and all(a in (None, b) for a, b in zip(shape, found.shape, strict=True))
         if shape and not fits:
-            raise self.refusal(ending, f"has shape {list(found.shape)}, which does not fit quantization_config")
+            raise self.error(ending, f"has shape {list(found.shape)}, which does not fit quantization_config")
         if found.dtype not in dtypes:
-            raise self.refusal(ending, f"is stored as {found.dtype}, and must be {' or '.join(map(str, dtypes))}")
+            raise self.error(ending, f"is stored as {found.dtype}, and must be {' or '.join(map(str, dtypes))}")
         return found
 
-    def refusal(self, ending: str, problem: str) -> ModelError:
+    def error(self, ending: str, problem: str) -> ModelError:
         return ModelError(f"{self.stem}{ending} {problem}.")
 
 
@@ -73,10 +73,10 @@ def _integers(
     if groups is not None:
         in_order, order = groups.sort(stable=True)
         if not in_order.equal(torch.arange(inputs, dtype=groups.dtype) // size):
-            raise module.refusal("", f"has a g_idx that does not give each group {size} inputs")
+            raise module.error("", f"has a g_idx that does not give each group {size} inputs")
         codes, order = codes[:, order], order.int()
     if (block := _block_for(size, inputs)) < 16:
-        raise module.refusal("", f"has groups of {size} inputs, and they must be a multiple of 16")
+        raise module.error("", f"has groups of {size} inputs, and they must be a multiple of 16")
     each = torch.arange(0, inputs, block) // size
     parts = {"scales": scales[:, each]}
     if zeros is not None and (zeros != middle).any():
@@ -94,7 +94,7 @@ def _without_nan(module: Module, ending: str, floats: Tensor) -> Tensor:
     """The bytes of E4M3 floats. The kernels would read a NaN as 480."""
     codes = floats.view(torch.uint8)
     if codes.numel() and (codes | 128).max() == 255:
-        raise module.refusal(ending, "holds NaN. Download it again, or use another release of the model")
+        raise module.error(ending, "holds NaN. Download it again, or use another release of the model")
     return codes
 
 
@@ -148,7 +148,7 @@ def _packed(module: Module, settings: Quantization) -> Found:
     outputs, inputs = module.take("_shape", 2, dtypes=(torch.int32, torch.int64)).read().tolist()
     bits = 4 if weight.shape[1] == -(-inputs // 8) else 8
     if weight.shape != (outputs, -(-inputs * bits // 32)):
-        raise module.refusal(
+        raise module.error(
             "_packed", f"has shape {list(weight.shape)}, which is not 4 or 8 bits of {[outputs, inputs]}"
         )
     yield _with_scales(module, lambda: _unpacked(weight.read(), bits)[:, :inputs], (outputs, inputs), bits)
@@ -164,7 +164,7 @@ def _nvfp4(module: Module, weight: Any, whole: Any, as_factor: Callable[[Tensor]
     outputs, inputs = weight.shape[0], 2 * weight.shape[1]
     scales = module.take("_scale", outputs, -(-inputs // NVFP4.group), dtypes=(torch.float8_e4m3fn,))
     if math.prod(whole.shape) != 1:
-        raise module.refusal("", f"has a global scale of shape {list(whole.shape)}, which must be one number")
+        raise module.error("", f"has a global scale of shape {list(whole.shape)}, which must be one number")
 
     def make() -> Blocks:
         blocks = -(-inputs // NVFP4.block)
@@ -184,9 +184,9 @@ def _with_scales(
     groups = module.take("_g_idx", inputs) if module.has("_g_idx") else None
     rows, count = scales.shape if len(scales.shape) == 2 else (math.prod(scales.shape), 1)
     if rows not in (1, outputs) or not count or inputs % count:
-        raise module.refusal("_scale", f"has shape {list(scales.shape)}, which does not divide {[outputs, inputs]}")
+        raise module.error("_scale", f"has shape {list(scales.shape)}, which does not divide {[outputs, inputs]}")
     if zeros and zeros.shape != (scales.shape if zeros.dtype == torch.int8 else (-(-rows * bits // 32), count)):
-        raise module.refusal("_zero_point", f"has shape {list(zeros.shape)}, which does not fit its scales")
+        raise module.error("_zero_point", f"has shape {list(zeros.shape)}, which does not fit its scales")
 
     def make() -> Blocks:
         points = zeros and zeros.read()
@@ -236,7 +236,7 @@ def _tile_of(
         expected = *stack, -(-outputs // rows), -(-inputs // columns)
         if [size for size in scales if size != 1] == [size for size in expected if size != 1]:
             return rows, columns
-    raise module.refusal(ending, f"has shape {list(scales)}, which does not fit weight_block_size")
+    raise module.error(ending, f"has shape {list(scales)}, which does not fit weight_block_size")
 
 
 def _mxfp4_stack(module: Module, settings: Quantization) -> Found:

@@ -63,7 +63,7 @@ def _stored(settings: Config, targets: dict[str, float]) -> StoredBits:
 def _names(settings: Config, key: str, *default: str) -> list[str]:
     names = settings.get(key, list(default))
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise settings.refusal(key, "must list the names of modules")
+        raise settings.error(key, "must list the names of modules")
     return names
 
 
@@ -88,7 +88,7 @@ def _modelopt(settings: Config) -> Quantization:
     """NVIDIA's Model Optimizer. With no `quant_algo`, it quantised only the cache."""
     if settings.get("quant_algo") == "MIXED_PRECISION":
         if not (layers := settings.section("quantized_layers")).values:
-            raise settings.refusal("quantized_layers", "must say how each module is quantised")
+            raise settings.error("quantized_layers", "must say how each module is quantised")
         schemes = {name: layers.section(name) for name in layers.values}
     else:
         schemes = {EVERY_MODULE: settings} if "quant_algo" in settings else {}
@@ -100,7 +100,7 @@ def _modelopt(settings: Config) -> Quantization:
 
 
 def _awq(settings: Config) -> Quantization:
-    settings.fixing(version=str(settings.get("format", settings.get("version", "gemm"))).lower()).choice(
+    settings.with_overrides(version=str(settings.get("format", settings.get("version", "gemm"))).lower()).choice(
         "version", "gemm"
     )
     settings.choice("zero_point", True)

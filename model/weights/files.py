@@ -101,7 +101,7 @@ def shard_names(folder: Path) -> dict[str, str]:
         return {}
     names = (index := Config.read(first)).section("weight_map").values
     if not names or any(not isinstance(name, str) or Path(name).name != name for name in names.values()):
-        raise index.refusal("weight_map", "must give each weight the name of a file in the same folder")
+        raise index.error("weight_map", "must give each weight the name of a file in the same folder")
     return names
 
 

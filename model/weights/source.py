@@ -1,4 +1,4 @@
-"""A model's tensors by name, one at a time."""
+"""Weight sources, which give a model's tensors one at a time, under their Hugging Face names."""
 
 import math
 import zlib
@@ -12,68 +12,64 @@ from torch import Tensor
 
 from latentserve.kernels.blocks import Blocks
 
-Values: TypeAlias = Tensor | Blocks
-
-
-class StoredTensor(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def read(self, index: int | None = None) -> Values:
-        """With `index`, only that entry of the first axis."""
-
-
-class LazyTensor(NamedTuple):
-    """One that is made from others, or from a part of one."""
-
-    shape: tuple[int, ...]
-    make: Callable[..., Values]
-
-    def read(self, index: int | None = None) -> Values:
-        return self.make() if index is None else self.make(index)
+Values: TypeAlias = Tensor | Blocks  # a tensor's values as they are stored: as floats, or block-quantised
 
 
 def dequantized(values: Values) -> Tensor:
     return values.values() if isinstance(values, Blocks) else values
 
 
-def select_rows(values: Values, chosen: slice | Tensor) -> Values:
-    return values.rows(chosen) if isinstance(values, Blocks) else values[chosen]
+def select_rows(values: Values, rows: slice | Tensor) -> Values:
+    return values.rows(rows) if isinstance(values, Blocks) else values[rows]
 
 
-def unpack_bits(packed: Tensor, bits: int) -> Tensor:
-    """[..., bytes] -> [..., bytes, 8 / bits] uint8: each byte's fields, lowest first."""
-    data = packed.contiguous().view(torch.uint8)
-    return torch.stack([data >> shift & 2**bits - 1 for shift in range(0, 8, bits)], dim=-1)
+class StoredTensor(Protocol):
+    """A tensor in a file, before it is read."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, index: int | None = None) -> Values:
+        """Read the tensor or, with `index`, only that entry of its first axis."""
+
+
+class LazyTensor(NamedTuple):
+    """A `StoredTensor` that is computed, when it is read, from one or more others."""
+
+    shape: tuple[int, ...]
+    compute: Callable[..., Values]  # takes the index, if the tensor is ever read with one
+
+    def read(self, index: int | None = None) -> Values:
+        return self.compute() if index is None else self.compute(index)
 
 
 class WeightSource(ABC):
-    quantised = False  # some of its matrices are `Blocks` that must not be rounded again
+    """Where weight specs get their tensors. `loader/checkpoint.py` has the usual one."""
+
+    quantised = False  # some matrices are `Blocks` whose codes must be kept, and not quantised again
 
     @property
     @abstractmethod
     def digest(self) -> str:
-        """Of all the values."""
+        """A digest of all the weights, for the fingerprint and for cache keys."""
 
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
 
     @abstractmethod
     def values(self, name: str, *shape: int, index: int | None = None) -> Values:
-        """Those of a tensor that must have this shape, as they are stored.
-
-        With `index`, only that entry of its first axis.
-        """
+        """Read a tensor that must have this shape, as it is stored. `index` picks one entry of its first axis."""
 
     def tensor(self, name: str, *shape: int, index: int | None = None) -> Tensor:
+        """Read a tensor as `values` does, and dequantise it."""
         return dequantized(self.values(name, *shape, index=index))
 
     def finish(self) -> None:  # noqa: B027
-        """Call this once all has been read, and before anything made from it is used or kept."""
+        """Run the checks that need all reads to be over. Call it before anything that was read is used or kept."""
 
 
 class DummySource(WeightSource):
-    """Random bf16 weights, seeded by their names, at sizes that keep activations near 1."""
+    """Random bf16 weights for `--load-format dummy`, seeded by their names and scaled to keep activations near 1."""
 
     digest = "dummy"
 
@@ -83,8 +79,10 @@ class DummySource(WeightSource):
     def values(self, name: str, *shape: int, index: int | None = None) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape)
-        shape = shape if index is None else shape[1:]
-        # Raw bits and one product are the same on every processor, and torch's distributions are not.
-        bits = np.random.PCG64(zlib.crc32(f"{name} {index}".encode())).random_raw(-(-math.prod(shape) // 8))
-        steps = torch.from_numpy(bits.view(np.int8)[: math.prod(shape)]).view(shape)
-        return steps.bfloat16().add_(0.5).mul_(math.sqrt(3 / shape[-1]) / 128)
+        if index is not None:
+            shape = shape[1:]
+        count = math.prod(shape)
+        # Raw bits and one multiplication are the same on every processor, and torch's distributions are not.
+        words = np.random.PCG64(zlib.crc32(f"{name} {index}".encode())).random_raw(-(-count // 8))
+        levels = torch.from_numpy(words.view(np.int8)[:count]).view(shape)
+        return levels.bfloat16().add_(0.5).mul_(math.sqrt(3 / shape[-1]) / 128)

@@ -173,8 +173,8 @@ def _default_cache_tokens(
 def _gpu_step_bytes(spec: ModelSpec, limits: StepLimits) -> int:
     """Return a bound on the buffers of the largest step on a GPU, with every activation taken as fp32."""
     per_token = 5 * spec.hidden_size + max(_activation_width(layer, spec.hidden_size) for layer in set(spec.layers))
-    if spec.layer_inputs:
-        per_token += 2 * len(spec.layers) * spec.layer_inputs.width
+    if spec.per_layer_embedding:
+        per_token += 2 * len(spec.layers) * spec.per_layer_embedding.width
     logits = 3 * limits.max_num_logits * spec.vocab_size  # with their logprobs, and the penalties' counts
     activation_bytes = 4 * (limits.max_num_tokens * per_token + logits)
     return activation_bytes + 3 * SCRATCH_BYTES + InputBatch.size_in_bytes(spec, limits)
@@ -184,7 +184,7 @@ def _activation_width(layer: LayerSpec, hidden_size: int) -> int:
     """Return the most values that a token has inside a layer, beside its hidden state."""
     mixer = layer.mixer
     if isinstance(mixer, DeltaNetSpec):
-        mixer_width = 6 * sum(mixer.widths)
+        mixer_width = 6 * sum(mixer.qkv_widths)
     elif isinstance(mixer, ShortConvSpec):
         mixer_width = 6 * hidden_size
     else:
@@ -198,7 +198,7 @@ def _feed_forward_width(spec: MlpSpec | MoeSpec | ParallelMoeSpec | None, hidden
     if isinstance(spec, ParallelMoeSpec):
         return _feed_forward_width(spec.mlp, hidden_size) + _feed_forward_width(spec.experts, hidden_size)
     if isinstance(spec, MoeSpec):
-        return spec.top_k * (spec.each.width + hidden_size) + _feed_forward_width(spec.shared, hidden_size)
+        return spec.top_k * (spec.expert.width + hidden_size) + _feed_forward_width(spec.shared, hidden_size)
     return spec.width if spec else 0
 
 

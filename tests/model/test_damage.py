@@ -27,7 +27,7 @@ def zero_some(path):
 
 @pytest.mark.parametrize("model", [REPO, DEFAULT_MODEL])
 def test_zeros_inside_stored_weights_are_repaired(hub, monkeypatch, model):
-    monkeypatch.setattr("latentserve.model.digest.LEAST_NOTED", 0)
+    monkeypatch.setattr("latentserve.model.digest.MIN_CACHED_BYTES", 0)
     write_llama(hub.files)
     whole = zero_some(prepare(model) / WEIGHTS)
     assert (prepare(model) / WEIGHTS).read_bytes() == whole
@@ -93,22 +93,22 @@ def test_a_mirror_whose_etags_are_not_digests_is_asked_twice_and_later_damage_is
 
 
 @pytest.fixture
-def gguf_folder(hub, tmp_path):
+def gguf(hub, tmp_path):
     (hub.files / "F32").mkdir(parents=True)
     source = write_checkpoint(tmp_path / "source", "llama", rope_parameters={"rope_theta": 500.0})
     write_gguf(source, hub.files / "F32/tiny-F32.gguf", shards=2)
     return prepare(f"{REPO}:F32")
 
 
-def test_zeros_inside_a_downloaded_gguf_shard_are_repaired(gguf_folder):
-    whole = zero_some(shard := gguf_folder / "00001.gguf")
+def test_zeros_inside_a_downloaded_gguf_shard_are_repaired(gguf):
+    whole = zero_some(shard := gguf / "00001.gguf")
     assert prepare(f"{REPO}:F32") and shard.read_bytes() == whole
 
 
-def test_a_cut_or_missing_file_that_was_derived_from_a_gguf_is_made_again(gguf_folder):
-    whole = {path: path.read_bytes() for path in gguf_folder.iterdir()}
+def test_a_cut_or_missing_file_that_was_derived_from_a_gguf_is_made_again(gguf):
+    whole = {path: path.read_bytes() for path in gguf.iterdir()}
     for name in ("config.json", "tokenizer.json", MANIFEST, "00000.gguf"):
-        (path := gguf_folder / name).unlink()
+        (path := gguf / name).unlink()
         if path.suffix != ".gguf":
             path.write_bytes(whole[path][:-9])
         assert {path: path.read_bytes() for path in prepare(f"{REPO}:F32").iterdir()} == whole

@@ -38,7 +38,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "h
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentserve.model.loader.gguf_folder.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("latentserve.model.loader.gguf.cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.fixture(scope="module")

@@ -8,12 +8,11 @@ import pytest
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.config import Config
 from latentserve.model.errors import ModelError
-from latentserve.model.families.registry import read_model_spec
-from latentserve.model.gguf.architectures import config_of
+from latentserve.model.families.registry import gguf_architecture, read_model_spec
 from latentserve.model.gguf.header import Header, TensorInfo, tensor_type
-from latentserve.model.gguf.metadata import GgufModel
+from latentserve.model.gguf.metadata import GgufModel, to_config
 from latentserve.model.gguf.vocabulary import TokenType, Vocabulary
-from latentserve.model.loader import gguf_choice
+from latentserve.model.loader import gguf
 from latentserve.model.loader.generation_config import read_sampling_defaults
 from latentserve.model.loader.prepare import prepare
 from tests.conftest import shared_backend
@@ -51,7 +50,7 @@ CASES = {  # a source, and what its file says
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentserve.model.loader.gguf_folder.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("latentserve.model.loader.gguf.cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -78,7 +77,8 @@ def spec_of(folder, architecture, keys):
     names = ["token_embd.weight", *(f"blk.{layer}.{part}" for layer in range(8) for part in parts)]
     entries = {name: TensorInfo(folder, name, tensor_type(Type.F32), (32, 32), 0) for name in names}
     metadata = Config(folder, USUAL | keys | {"general.architecture": architecture})
-    (folder / "config.json").write_text(json.dumps(config_of(GgufModel(Header([], metadata, entries, "")))))
+    model = GgufModel(Header([], metadata, entries, ""))
+    (folder / "config.json").write_text(json.dumps(to_config(model, gguf_architecture(model))))
     return read_model_spec(folder)
 
 
@@ -169,7 +169,7 @@ def test_only_kimis_byte_level_vocabulary_may_come_without_merges(tmp_path):
     metadata = Config(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in given.items()})
     assert Vocabulary(metadata).tokenizer().encode("abc").tokens == ["a", "bc"]
     with pytest.raises(ModelError, match="merges is missing"):
-        Vocabulary(metadata.fixing(**{"tokenizer.ggml.pre": "qwen2"})).tokenizer()
+        Vocabulary(metadata.with_overrides(**{"tokenizer.ggml.pre": "qwen2"})).tokenizer()
 
 
 def test_suppressed_tokens_are_among_the_recommended_settings(tmp_path):
@@ -190,4 +190,4 @@ def test_a_type_in_a_folder_means_the_models_file(tmp_path, names, wanted, meant
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert gguf_choice.in_folder(tmp_path, wanted) == tmp_path / meant
+    assert gguf.choose_in_folder(tmp_path, wanted) == tmp_path / meant

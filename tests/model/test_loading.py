@@ -256,7 +256,7 @@ def test_a_tied_head_is_packed_once_even_if_stored_twice(copy_of):
     folder = copy_of("dense")
     edit_weights(folder, {"lm_head.weight": load_file(folder / "model.safetensors")["model.embed_tokens.weight"]})
     decoder = load(folder)
-    assert decoder.ends.head is decoder.ends.embedding
+    assert decoder.lm_head.weight is decoder.embedding.weight
 
 
 def test_dummy_weights_need_only_the_config_and_repeat(checkpoint, tmp_path):

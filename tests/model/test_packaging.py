@@ -22,7 +22,7 @@ TOKENS = random_tokens(16)
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentserve.model.loader.gguf_folder.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("latentserve.model.loader.gguf.cache_folder", lambda: tmp_path / "cache")
 
 
 def logprobs(folder):

@@ -17,8 +17,8 @@ from latentserve.kernels.cases.case import Inputs
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import Shape
 from latentserve.kernels.triton.runtime.policy import CARDS
-from latentserve.model.adapters.adapter import with_adapters
 from latentserve.model.decoder import Decoder
+from latentserve.model.lora.adapter import with_adapters
 from latentserve.service.api.core.fields import PromptFields
 from latentserve.service.api.core.masks import build_mask
 from latentserve.service.api.core.prompts import build_request, prompt_token_ids, token_text

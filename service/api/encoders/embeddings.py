@@ -160,7 +160,7 @@ async def embeddings(body: EmbeddingsBody, service: ServiceDep, job: JobDep, htt
     def entry(index: int, full_vector: encoder.Vectors) -> Json:
         vector = full_vector[: body.dimensions]
         if len(vector) < len(full_vector) and embedder.encoder.spec.normalised:
-            vector = encoder.at_unit_length(vector)
+            vector = encoder.l2_normalize(vector)
         values = vector.tolist() if body.encoding_format == "float" else base64.b64encode(vector.tobytes()).decode()
         return {"object": "embedding", "index": index, "embedding": values}
 

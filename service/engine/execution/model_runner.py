@@ -15,12 +15,12 @@ from torch import Tensor
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.low_rank import Bank, Factors
 from latentserve.kernels.operands import SILU, LogProbs, Norm
-from latentserve.model.adapters.adapter import Adapter, with_adapters
 from latentserve.model.decoder import Decoder
 from latentserve.model.errors import ModelError
 from latentserve.model.layers.kv_cache import MAX_REPLAY_TOKENS, CacheSize, KVCache, state_bytes, token_bytes
 from latentserve.model.layers.layerwise import run_layerwise, split_batch
 from latentserve.model.layers.residual import HiddenStates
+from latentserve.model.lora.adapter import LoRAAdapter, with_adapters
 from latentserve.service.engine.execution.buckets import all_buckets
 from latentserve.service.engine.execution.input_batch import InputBatch, StepInputs, StepLimits
 from latentserve.service.engine.execution.plan import StepPlan
@@ -68,7 +68,7 @@ class ForwardPasses:
 
     def recurrences_only(self, _: Tensor, batch: Batch) -> None:
         for layer, cache in zip(self.decoder.layers, self.cache, strict=True):
-            layer.recur(self.decoder.acting(batch.adapters), batch, cache)
+            layer.replay_recurrence(self.decoder.acting(batch.adapters), batch, cache)
 
 
 class LoRABatch(NamedTuple):
@@ -82,7 +82,7 @@ class ModelRunner:
     """Owns the KV cache's tensors and the input batch. It sees plans, and no sequence."""
 
     def __init__(
-        self, decoder: Decoder, pages: CacheSize, limits: StepLimits, adapters: dict[int, Adapter] | None = None
+        self, decoder: Decoder, pages: CacheSize, limits: StepLimits, adapters: dict[int, LoRAAdapter] | None = None
     ) -> None:
         """`adapters` are the loaded LoRA adapters by id. Another thread may add to them."""
         self.backend = decoder.backend
@@ -267,7 +267,7 @@ def _prefill_in_pieces(
     for rows, batch in split_batch(inputs.batch, LAYERWISE_PIECE * decoder.backend.free_rows):
         ops = decoder.acting(batch.adapters)
         pieces.append((ops, batch))
-        hidden_states.append(arrived.rows(rows) if arrived else decoder.ends.embed(ops, inputs.token_ids[rows]))
+        hidden_states.append(arrived.rows(rows) if arrived else decoder.embed(ops, inputs.token_ids[rows]))
     for num_rows in run_layerwise(zip(decoder.layers, passes.cache, strict=True), pieces, hidden_states):
         yield num_rows / len(decoder.spec.layers)
     output = HiddenStates.joined(hidden_states)

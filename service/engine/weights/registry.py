@@ -17,8 +17,6 @@ from typing import Any, NamedTuple
 import torch
 
 from latentserve.kernels.backend import Backend
-from latentserve.model.adapters.adapter import Adapter, load_adapter
-from latentserve.model.adapters.peft import WEIGHT_FILES
 from latentserve.model.decoder import Decoder
 from latentserve.model.errors import ModelError
 from latentserve.model.families.registry import read_model_spec
@@ -27,6 +25,8 @@ from latentserve.model.loader.checkpoint import Checkpoint
 from latentserve.model.loader.convert import convert
 from latentserve.model.loader.fetch import ADAPTER_FILE, fetch
 from latentserve.model.loader.prepare import commit_of
+from latentserve.model.lora.adapter import LoRAAdapter, load_adapter
+from latentserve.model.lora.peft import WEIGHT_FILES
 from latentserve.model.pipeline import SINGLE_PROCESS, ModelPart, PipelineGroup
 from latentserve.model.quantization.calibration import Calibration
 from latentserve.model.spec import ModelSpec, RopeSpec
@@ -114,7 +114,7 @@ class CheckpointOrigin:
         commit = commit_of(folder.resolve())
         return decoder, CheckpointOrigin(self.loader, self.spec, folder.absolute(), commit, checkpoint.file_digests)
 
-    def load_adapter(self, path: str, base: Decoder) -> Adapter:
+    def load_adapter(self, path: str, base: Decoder) -> LoRAAdapter:
         folder = _local_folder(path)
         self._check_memory(2 * _total_size(folder / name for name in WEIGHT_FILES))
         return load_adapter(folder, base, self._reopen, for_source=self.is_default)
@@ -177,7 +177,7 @@ class WeightRegistry:
         self.origin = origin  # of the latest checkpoint
         self.pipeline = pipeline
         self.checkpoints = {0: decoder}  # by id, until the executor releases them
-        self.adapters: dict[int, Adapter] = {}  # likewise
+        self.adapters: dict[int, LoRAAdapter] = {}  # likewise
         self.latest = WeightSet(0, {}, origin.commit if origin else None)
         self._last_id = 0
         self._persistent: dict[str, AdapterFolder] = {}  # by name, the adapters that a new checkpoint gets again
@@ -219,7 +219,7 @@ class WeightRegistry:
         last_id = self._last_id
         checkpoint_id = self.latest.checkpoint_id
         decoder = self.checkpoints[checkpoint_id]
-        new_adapters: dict[int, Adapter] = {}
+        new_adapters: dict[int, LoRAAdapter] = {}
         try:
             with self.pipeline.together():
                 if checkpoint_path is None:
@@ -263,7 +263,7 @@ class WeightRegistry:
                 persistent.pop(name, None)
         return persistent
 
-    def _agree_on(self, lora_id: int, adapter: Adapter, base: Decoder) -> LoRARef:
+    def _agree_on(self, lora_id: int, adapter: LoRAAdapter, base: Decoder) -> LoRARef:
         """Check that every stage has loaded the same adapter."""
         replaces_tensors = adapter.decoder is not base
         digests, replacing = zip(*self.pipeline.gather([adapter.digest, replaces_tensors]), strict=True)
@@ -272,7 +272,7 @@ class WeightRegistry:
         return LoRARef(lora_id, adapter.digest, needs_own_batch=any(replacing))
 
 
-def _reload(origin: CheckpointOrigin, base: Decoder, name: str, saved: AdapterFolder) -> Adapter:
+def _reload(origin: CheckpointOrigin, base: Decoder, name: str, saved: AdapterFolder) -> LoRAAdapter:
     """Read an adapter again for a new checkpoint. It must have the digest that it had."""
     what = f"The adapter {name!r}" if name else "The adapter of --lora"
     problem = f"{what} must be read again from {saved.path}"

@@ -12,7 +12,7 @@ from latentserve.kernels.blocks import Blocks, Calibrator
 from latentserve.kernels.interceptor import Call, Interceptor
 from latentserve.kernels.operands import Matrix, Norm, Routing
 from latentserve.model.weights.source import WeightSource, dequantized
-from latentserve.model.weights.specs import Matrices
+from latentserve.model.weights.specs import MatrixSpec
 
 
 class Observer(Interceptor):
@@ -26,7 +26,7 @@ class Observer(Interceptor):
         self.rounded = defaultdict[str, list[Blocks]](list)  # by a weight's name: its matrix, or each expert's
 
     def intercept(self, call: Call) -> Any:
-        if not any(isinstance(weight, Matrices) for weight in call.weights):
+        if not any(isinstance(weight, MatrixSpec) for weight in call.weights):
             return call()
         if call.method == "linear":
             return self._linear(**call.arguments)
@@ -34,13 +34,13 @@ class Observer(Interceptor):
             return self._experts(**call.arguments)
         raise NotImplementedError(f"{call.method} reads a weight that is to be quantised, and cannot be calibrated.")
 
-    def _linear(self, x: Tensor, weight: Matrices, *, norm: Norm | None = None, **options: Any) -> Tensor:
+    def _linear(self, x: Tensor, weight: MatrixSpec, *, norm: Norm | None = None, **options: Any) -> Tensor:
         if norm:
             x = self.plain.norm(x, norm)
         return self._quantize_and_run(x, weight, next(self._read(weight)), **options)
 
     def _experts(
-        self, x: Tensor, routing: Routing, gate_up: Matrices, down: Matrices, residual: Tensor | None
+        self, x: Tensor, routing: Routing, gate_up: MatrixSpec, down: MatrixSpec, residual: Tensor | None
     ) -> Tensor:
         """Quantise each expert for the tokens that chose it."""
         total = torch.zeros_like(x) if residual is None else residual.clone()
@@ -52,13 +52,13 @@ class Observer(Interceptor):
             total[tokens] += result * routing.weights[tokens, choices, None]
         return total
 
-    def _read(self, spec: Matrices) -> Iterator[Matrix]:
+    def _read(self, spec: MatrixSpec) -> Iterator[Matrix]:
         """Read a weight's matrix, or its experts' one at a time."""
         biases = spec.bias(self.source)
         for index, values in enumerate(spec.values(self.source)):
             bias = biases[index] if spec.count and biases is not None else biases
             yield Matrix(dequantized(values), bias, spec.gate or False)
 
-    def _quantize_and_run(self, x: Tensor, spec: Matrices, matrix: Matrix, **options: Any) -> Tensor:
+    def _quantize_and_run(self, x: Tensor, spec: MatrixSpec, matrix: Matrix, **options: Any) -> Tensor:
         self.rounded[spec.name].append(self.calibrator.round(matrix.values, x))
         return self.plain.linear(x, self.plain.pack(matrix), **options)

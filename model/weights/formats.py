@@ -1,0 +1,32 @@
+"""The block formats, and the bit unpacking, that GGUF files and quantised safetensors have in common."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from latentserve.kernels.blocks import E2M1, Blocks, Form
+
+Q8_0 = Form(range(-128, 128))
+MXFP4 = Form(E2M1, scales=torch.bfloat16)
+
+
+def unpack_bits(packed: Tensor, bits: int) -> Tensor:
+    """Split each byte into fields of `bits` bits, lowest first. [..., bytes] -> [..., bytes, 8 / bits] uint8."""
+    data = packed.contiguous().view(torch.uint8)
+    mask = 2**bits - 1
+    return torch.stack([(data >> shift) & mask for shift in range(0, 8, bits)], dim=-1)
+
+
+def mxfp4(codes: Tensor, exponents: Tensor) -> Blocks:
+    """Build an MXFP4 matrix from codes [N, C], and a byte for each 32 of them that stands for 2 ** (byte - 127)."""
+    scales = exponents.view(torch.float8_e8m0fnu).float() / 2  # E2M1's levels are twice the floats
+    return Blocks.of(MXFP4, codes, scales=scales.bfloat16())
+
+
+def requantize_int8(values: Tensor) -> Blocks:
+    """Quantise a matrix that no `Form` can hold as it is stored. int8 is far finer than what it was rounded to."""
+    inputs = values.shape[1]
+    groups = functional.pad(values.float(), (0, -inputs % 32)).unflatten(1, (-1, 32))
+    scales = (groups.abs().amax(dim=2) * ((1 + 2**-8) / 127)).bfloat16()  # with a margin for rounding to bf16
+    codes = (groups / scales[..., None]).nan_to_num(0).round().clamp(-127, 127).add(128).byte()
+    return Blocks.of(Form(Q8_0.levels, scales=torch.bfloat16), codes.flatten(1)[:, :inputs], scales=scales)
