@@ -1,4 +1,4 @@
-"""From what the user names, a folder, a GGUF file or a hub id, to a folder with a model's files, or a tokenizer's."""
+"""Resolving the name of a model or a tokenizer, be it a folder, a GGUF file or a hub id, to a local folder."""
 
 import os
 import re
@@ -11,22 +11,22 @@ from latentserve.model.config import Config
 from latentserve.model.errors import ModelError
 from latentserve.model.gguf.header import shard_names
 from latentserve.model.loader import gguf
-from latentserve.model.loader.gguf import folder_for
 from latentserve.model.loader.hub import Snapshot
 from latentserve.model.loader.names import HOW_TO_NAME
+from latentserve.model.quantization.config import MODELOPT_FILE
 from latentserve.model.weights.files import FileSelector, weight_files
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", TEMPLATE_FILE)
-ADAPTER_FILE, MODULES_FILE = "adapter_config.json", "modules.json"  # peft's, and sentence-transformers'
+ADAPTER_FILE = "adapter_config.json"  # peft's
+MODULES_FILE = "modules.json"  # sentence-transformers'
 SIDE_FILES = ("generation_config.json", *TOKENIZER_FILES, MODULES_FILE)
-MODELOPT_FILE = "hf_quant_config.json"  # it may be all that says that a checkpoint is quantised
 HUB_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 
-Vet = Callable[[Path], object]  # it reads a folder's config, and raises if the model is of no use
+Vet = Callable[[Path], object]  # reads a folder's config, and raises if the model cannot be served
 
 
 def local_folder(name: str, revision: str | None = None) -> Path | None:
-    """The folder that `name` stands for, or None if it is a hub id."""
+    """Return the folder that `name` stands for, or None if it is a hub id."""
     path = Path(os.path.expanduser(name))
     if name and path.is_dir():
         if revision:
@@ -46,12 +46,14 @@ def fetch(
     vet: Vet = lambda _: None,
     files: FileSelector = weight_files,
 ) -> Path:
-    """The network is used only for files that are missing, and for weights only once `vet` has passed.
+    """Return a folder with the model's files, downloading only those that are missing.
 
-    `tokenizer` says whether the model's own is needed.
+    The weights, or those that `files` selects, are downloaded only once `vet` has passed the config. `tokenizer` says
+    whether the model's own tokenizer is needed.
     """
     if file := _gguf_file(model, revision, download=weights):
-        vet(folder := folder_for(file, tokenizer=tokenizer))
+        folder = gguf.folder_for(file, tokenizer=tokenizer)
+        vet(folder)
         return folder
     if local := local_folder(model, revision):
         if not (local / "config.json").exists():
@@ -83,17 +85,22 @@ def _cached(repo: str, revision: str | None, files: FileSelector | None) -> Snap
 
 
 def _gguf_file(model: str, revision: str | None, *, download: bool) -> Path | None:
-    whole, (where, _, wanted) = Path(os.path.expanduser(model)), model.rpartition(":")
-    if whole.is_file() or (not where and model.lower().endswith(".gguf") and not whole.exists()):
+    """Return the GGUF file that `model` means, as FILE, FOLDER, FOLDER:TYPE or OWNER/REPO:TYPE, if it means one."""
+    path = Path(os.path.expanduser(model))
+    where, _, wanted = model.rpartition(":")
+    is_missing_file = not where and model.lower().endswith(".gguf") and not path.exists()
+    if path.is_file() or is_missing_file:
         if revision:
             raise ModelError(f"--revision is for a model on the hub, and {model} is a file. Leave it out.")
-        return whole if whole.suffix.lower() == ".gguf" or _begins_as_gguf(whole) else None
-    if whole.is_dir() and ((whole / "config.json").exists() or not gguf.models_in(whole)):
+        return path if path.suffix.lower() == ".gguf" or _has_gguf_magic(path) else None
+    if path.is_dir():
+        if (path / "config.json").exists() or not gguf.models_in(path):
+            return None
+        return gguf.choose_in_folder(local_folder(model, revision) or path, None)
+    if not where or not wanted:
         return None
-    if not whole.is_dir() and not (where and wanted):
-        return None
-    if folder := local_folder(model if whole.is_dir() else where, revision):
-        return gguf.choose_in_folder(folder, None if whole.is_dir() else wanted)
+    if folder := local_folder(where, revision):
+        return gguf.choose_in_folder(folder, wanted)
     if "/" not in where:  # as in Ollama's NAME:TAG
         raise _not_a_name(model)
     file = gguf.choose_on_hub(where, wanted, revision, download=download)
@@ -103,8 +110,8 @@ def _gguf_file(model: str, revision: str | None, *, download: bool) -> Path | No
     return file
 
 
-def _begins_as_gguf(path: Path) -> bool:
-    """Ollama keeps its files under their digests."""
+def _has_gguf_magic(path: Path) -> bool:
+    """Return whether a file starts as a GGUF file does. Ollama names its files by their digests, with no suffix."""
     with suppress(OSError), path.open("rb") as file:
         return file.read(4) == b"GGUF"
     return False
@@ -126,7 +133,7 @@ def fetch_tokenizer(name: str) -> Path:
 
 
 def fetch_beside(model: str, folder: Path, names: Iterable[str]) -> None:
-    """More of a model's files, if it has them, into the folder that `fetch` gave."""
+    """Download more of a model's files, if it has them, into the folder that `fetch` returned."""
     if not local_folder(model):
         Snapshot(model, folder).get_optional(names)
 

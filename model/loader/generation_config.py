@@ -1,4 +1,4 @@
-"""The sampling settings that a checkpoint recommends."""
+"""Reading the default sampling parameters that a checkpoint recommends in its generation_config.json."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Which folder a model is served from: its own or, for the default model, its conversion to MLA in the cache."""
+"""Preparing the folder that a model is served from: its own or, for the default model, its conversion to MLA."""
 
 import logging
 import re
@@ -54,22 +54,24 @@ def prepare(
     if not is_default(model):
         return fetch(source_of(model), revision, weights=weights, tokenizer=tokenizer, vet=vet, files=files)
     home = conversions() / DEFAULT_SOURCE.replace("/", "--")
+    # A conversion is in `model`, or in `config` if it has no weights. With a revision, the hub must name the commit.
     candidates = [] if revision else [home / "model"] if weights else [home / "model", home / "config"]
-    kept = next(filter(_verify, candidates), None)
-    lacking = [name for name in USUAL_FILES if kept and not (kept / name).exists()]
-    if not kept or lacking:
+    existing = next(filter(_verify, candidates), None)
+    missing = [name for name in USUAL_FILES if existing and not (existing / name).exists()]
+    if not existing or missing:
         try:
-            source = fetch(DEFAULT_SOURCE, revision, weights=weights and not kept, vet=vet)
+            source = fetch(DEFAULT_SOURCE, revision, weights=weights and not existing, vet=vet)
         except HubError as error:
-            if not kept:
+            if not existing:
                 damaged = "".join(f"The conversion in {path} is damaged. " for path in candidates if path.exists())
                 raise HubError(f"{damaged}{error}") from error
-            logger.warning("The conversion in %s lacks %s. %s", kept, ", ".join(lacking), error)
+            logger.warning("The conversion in %s lacks %s. %s", existing, ", ".join(missing), error)
         else:
-            home = home.with_name(f"{home.name}@{source.name}") if revision else home
-            return _converted(source, kept or home / ("model" if weights else "config"))
-    vet(kept)
-    return kept
+            if revision:
+                home = home.with_name(f"{home.name}@{source.name}")
+            return _convert_or_complete(source, existing or home / ("model" if weights else "config"))
+    vet(existing)
+    return existing
 
 
 def prepare_tokenizer(name: str) -> Path:
@@ -85,8 +87,8 @@ def commit_of(folder: Path) -> str | None:
     """Return the hub's commit that a folder from `prepare` holds, if that is known."""
     if folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name):
         return folder.name
-    noted = folder.is_relative_to(conversions()) and folder.with_suffix(COMMIT).exists()
-    return folder.with_suffix(COMMIT).read_text() if noted else None
+    commit_file = folder.with_suffix(COMMIT) if folder.is_relative_to(conversions()) else None
+    return commit_file.read_text() if commit_file and commit_file.exists() else None
 
 
 def _verify(conversion: Path) -> bool:
@@ -105,7 +107,8 @@ def _verify(conversion: Path) -> bool:
     return True
 
 
-def _converted(source: Path, out: Path) -> Path:
+def _convert_or_complete(source: Path, out: Path) -> Path:
+    """Convert `source` into `out` or, if an undamaged conversion is there, give it the side files that it lacks."""
     try:
         with FileLock(out.parent / LOCK):
             if _verify(out):
@@ -114,8 +117,8 @@ def _converted(source: Path, out: Path) -> Path:
                 return out
             if out.exists():
                 logger.warning("The conversion in %s is damaged, so it is made again.", out)
-            for useless in (out, *out.parent.glob(f"*{PARTIAL}")):
-                shutil.rmtree(useless, ignore_errors=True)
+            for stale in (out, *out.parent.glob(f"*{PARTIAL}")):
+                shutil.rmtree(stale, ignore_errors=True)
             convert(str(source), out, weights=out.name == "model")
             out.with_suffix(COMMIT).write_text(source.name)
             write_manifest(out)

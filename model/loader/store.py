@@ -1,4 +1,4 @@
-"""What is on disk for each model: its download, and what was derived from it."""
+"""Listing and removing what is on disk for each model: its download, and what was derived from it."""
 
 import shutil
 from collections.abc import Iterator
@@ -14,12 +14,13 @@ from latentserve.model.families.registry import read_model_spec
 from latentserve.model.gguf.header import shard_names
 from latentserve.model.loader import gguf
 from latentserve.model.loader.gguf import folders
-from latentserve.model.loader.hub import absences, blob_of, own_downloads
+from latentserve.model.loader.hub import absent_files_folder, blob_of, own_downloads
 from latentserve.model.loader.names import DEFAULT_MODEL, DEFAULT_SOURCE
 from latentserve.model.loader.prepare import COMMIT, LOCK, conversions
 from latentserve.model.quantization.archive import archives
 
-DOWNLOAD, SHARED = "download", "download in the hub's shared cache"
+DOWNLOAD = "download"  # this and the next are kinds of entry
+SHARED = "download in the hub's shared cache"
 CONVERSION_FILES = ("model", "config", f"model{COMMIT}", f"config{COMMIT}", f"*{PARTIAL}", LOCK)
 
 
@@ -95,7 +96,7 @@ def entries_for(model: str) -> list[Entry]:
 def _downloads(cache: Path, kind: str) -> Iterator[Entry]:
     for home in cache.glob("models--*"):
         if (home / "snapshots").is_dir() or (home / "blobs").is_dir():
-            notes = [absences(snapshot.name) for snapshot in home.glob("snapshots/*")]
+            notes = [absent_files_folder(snapshot.name) for snapshot in home.glob("snapshots/*")]
             yield Entry(_hub_id(home.name.removeprefix("models--")), kind, [home, *notes], home)
 
 

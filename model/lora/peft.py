@@ -12,8 +12,8 @@ from torch import Tensor
 from latentserve.model.config import Config
 from latentserve.model.digest import digest_of, file_digest
 from latentserve.model.errors import ModelError
+from latentserve.model.loader.convert import cache_rows, llama_kv_heads, query_rows
 from latentserve.model.loader.fetch import ADAPTER_FILE
-from latentserve.model.loader.llama_to_mla import cache_rows, query_rows, source_groups
 from latentserve.model.spec import ModelSpec, TensorNaming
 from latentserve.model.weights.files import FLOATS, ChangeGuard, check_finite, open_weights
 from latentserve.model.weights.source import WeightSource
@@ -172,7 +172,7 @@ class PeftAdapterForLlama(PeftAdapter):
         super().__init__(folder, spec.naming, in_this_part)
         self.spec = spec
         head_dim = spec.shape.value_width
-        kv_width = source_groups(spec.shape) * head_dim
+        kv_width = llama_kv_heads(spec.shape) * head_dim
         self.llama_outputs = {"q_proj": spec.shape.heads * head_dim, "k_proj": kv_width, "v_proj": kv_width}
 
     def pair(self, module: str, outputs: int, inputs: int, op: str = "linear") -> LoRAPair | None:

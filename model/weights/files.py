@@ -1,4 +1,4 @@
-"""The files that hold a checkpoint's weights: which they are, and reading one tensor from them."""
+"""The files that hold a checkpoint's weights: finding them, reading a tensor from them, and noticing if they change."""
 
 import json
 import math
@@ -18,10 +18,12 @@ from latentserve.model.config import Config
 from latentserve.model.errors import DamagedFile, ModelError
 
 WEIGHTS_FILE = "model.safetensors"
-FIRST_FILES = (WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-SHARD = re.compile(r"(model|pytorch_model)-\d{5}-of-(\d{5})\.(safetensors|bin)")
+# A checkpoint has one of these, which holds its weights or lists its shards. The first that exists is used.
+ENTRY_FILES = (WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+SHARD_NAME = re.compile(r"(model|pytorch_model)-\d{5}-of-(\d{5})\.(safetensors|bin)")
+GUARDED_FILES = ("*config.json", "tokenizer.json", "*.index.json", "*.safetensors", "*model*.bin", "*.gguf")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-TYPES = {
+SAFETENSORS_DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -38,25 +40,30 @@ TYPES = {
 
 
 class Safetensor(NamedTuple):
+    """A tensor in a safetensors file."""
+
     path: Path
     name: str
-    kind: str
+    dtype_name: str
     shape: tuple[int, ...]
-    start: int
+    offset: int
 
     @property
     def dtype(self) -> torch.dtype:
-        if self.kind not in TYPES:
-            raise ModelError(f"{self.path}: {self.name} is stored as {self.kind}, which latentserve does not read.")
-        return TYPES[self.kind]
+        if self.dtype_name not in SAFETENSORS_DTYPES:
+            problem = f"{self.name} is stored as {self.dtype_name}, which latentserve does not read"
+            raise ModelError(f"{self.path}: {problem}.")
+        return SAFETENSORS_DTYPES[self.dtype_name]
 
     def read(self, index: int | None = None) -> Tensor:
         shape = self.shape if index is None else self.shape[1:]
         size = math.prod(shape) * self.dtype.itemsize
-        return read_bytes(self.path, self.start + (index or 0) * size, size).view(self.dtype).view(shape)
+        return read_bytes(self.path, self.offset + (index or 0) * size, size).view(self.dtype).view(shape)
 
 
-class Unpickled(NamedTuple):
+class PickledTensor(NamedTuple):
+    """A tensor of a `.bin` file, which torch has mapped or read."""
+
     tensor: Tensor
 
     @property
@@ -71,113 +78,18 @@ class Unpickled(NamedTuple):
         return (self.tensor if index is None else self.tensor[index]).detach().clone()
 
 
-FileTensor = Safetensor | Unpickled
-FileSelector = Callable[[Path], list[Path]]  # which of a folder's weights are wanted
-
-
-def read_bytes(path: Path, start: int, size: int) -> Tensor:
-    """They are read, not mapped: if a trainer cut a mapped file short, the process would be killed."""
-    data = torch.empty(size, dtype=torch.uint8)
-    try:
-        with path.open("rb") as file:
-            file.seek(start)
-            if file.readinto(data.numpy().data) < size:
-                raise DamagedFile(f"{path} was cut short while it was being read.")
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    return data
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The files that should hold a folder's weights."""
-    if first := _first_file(folder):
-        return [folder / name for name in sorted(set(shard_names(folder).values()))] or [first]
-    return _unindexed_shards(folder) or [folder / WEIGHTS_FILE]
-
-
-def shard_names(folder: Path) -> dict[str, str]:
-    """Each tensor's file, if there is an index."""
-    if not (first := _first_file(folder)) or first.suffix != ".json":
-        return {}
-    names = (index := Config.read(first)).section("weight_map").values
-    if not names or any(not isinstance(name, str) or Path(name).name != name for name in names.values()):
-        raise index.error("weight_map", "must give each weight the name of a file in the same folder")
-    return names
-
-
-def _first_file(folder: Path) -> Path | None:
-    return next((folder / name for name in FIRST_FILES if (folder / name).exists()), None)
-
-
-def _unindexed_shards(folder: Path) -> list[Path]:
-    """A shard's name says how many there are."""
-    sets = {found.groups() for path in folder.glob("*-of-*") if (found := SHARD.fullmatch(path.name))}
-    sets = {one for one in sets if one[2] == "safetensors"} or sets
-    if len(sets) > 1:
-        raise ModelError(f"{folder} holds shards of several checkpoints, and no index. Remove all but one's.")
-    return [
-        folder / f"{stem}-{number:05}-of-{count}.{suffix}"
-        for stem, count, suffix in sets
-        for number in range(1, int(count) + 1)
-    ]
-
-
-def open_weights(path: Path, *, may_change: bool = False) -> dict[str, FileTensor]:
-    """A file's tensors, by name. A pickle can only be mapped or read whole, and one that `may_change` is read."""
-    if not path.is_file():
-        raise ModelError(f"{path.parent} lacks {path.name}. Download or copy it there.")
-    try:
-        return _unpickled(path, may_change) if path.suffix == ".bin" else _safetensors(path)
-    except pickle.UnpicklingError as error:
-        raise ModelError(f"{path} holds more than tensors, and no code from a checkpoint is run.") from error
-    except PermissionError as error:
-        raise ModelError(f"Cannot read {path}: permission is denied.") from error
-    except (SafetensorError, OSError, RuntimeError, EOFError, ValueError, KeyError) as error:
-        problem = f"{path} is cut short or damaged ({' '.join(str(error).split())[:120]})"
-        raise DamagedFile(f"{problem}. Remove it, and download, copy or convert it again.") from error
-
-
-def is_damaged(path: Path) -> bool:
-    """Of a JSON file, or of one with weights."""
-    try:
-        (Config.read if path.suffix == ".json" else open_weights)(path)
-    except ModelError as error:  # any other is for the file's reader to judge
-        return isinstance(error, DamagedFile)
-    return False
-
-
-def check_finite(values: Tensor, name: str) -> None:
-    """A training run that has diverged must not replace weights that work."""
-    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
-        raise ModelError(f"{name} holds NaN or infinity. Give weights from before training diverged.")
-
-
-def _safetensors(path: Path) -> dict[str, FileTensor]:
-    """The library checks the header against the file, but reads a whole tensor for any slice that it does not map."""
-    with path.open("rb") as file, safe_open(path, framework="pt", backend="pread") as checked:
-        header, names = json.loads(file.read(int.from_bytes(file.read(8), "little"))), checked.keys()
-        entries = ((name, header[name]) for name in names)
-        return {
-            name: Safetensor(path, name, entry["dtype"], tuple(entry["shape"]), file.tell() + entry["data_offsets"][0])
-            for name, entry in entries
-        }
-
-
-def _unpickled(path: Path, whole: bool) -> dict[str, FileTensor]:
-    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path) and not whole)
-    if not isinstance(tensors, dict) or not all(isinstance(one, Tensor) for one in tensors.values()):
-        raise pickle.UnpicklingError
-    return {name: Unpickled(tensor) for name, tensor in tensors.items()}
-
-
-READ = ("*config.json", "tokenizer.json", "*.index.json", "*.safetensors", "*model*.bin", "*.gguf")
+FileTensor = Safetensor | PickledTensor
+FileSelector = Callable[[Path], list[Path]]  # from a checkpoint's folder to those of its weight files that are wanted
 
 
 class ChangeGuard(AbstractContextManager["ChangeGuard"]):
-    """Make it before reading. As a context, it checks at the end, and names a change in place of any error it made."""
+    """Notices if a folder's files change while they are read, as a trainer may save over them at any time.
+
+    Make it before reading. As a context manager it checks on exit, and names a change in place of any error it caused.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.stamps = {path: _stamp(path) for pattern in READ for path in folder.glob(pattern)}
+        self.stamps = {path: _stamp(path) for pattern in GUARDED_FILES for path in folder.glob(pattern)}
 
     def check(self) -> None:
         for path, stamp in self.stamps.items():
@@ -188,9 +100,113 @@ class ChangeGuard(AbstractContextManager["ChangeGuard"]):
         self.check()
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """Return the files that should hold a folder's weights, whether or not they exist."""
+    if entry_file := _entry_file(folder):
+        return [folder / name for name in sorted(set(read_weight_map(folder).values()))] or [entry_file]
+    return _unindexed_shards(folder) or [folder / WEIGHTS_FILE]
+
+
+def read_weight_map(folder: Path) -> dict[str, str]:
+    """Return the name of each tensor's shard, or nothing if the checkpoint has no index."""
+    entry_file = _entry_file(folder)
+    if not entry_file or entry_file.suffix != ".json":
+        return {}
+    index = Config.read(entry_file)
+    shards = index.section("weight_map").values
+    if not shards or any(not isinstance(name, str) or Path(name).name != name for name in shards.values()):
+        raise index.error("weight_map", "must give each weight the name of a file in the same folder")
+    return shards
+
+
+def open_weights(path: Path, *, may_change: bool = False) -> dict[str, FileTensor]:
+    """Return a file's tensors by name. A pickle can only be mapped or read whole, and one that `may_change` is read."""
+    if not path.is_file():
+        raise ModelError(f"{path.parent} lacks {path.name}. Download or copy it there.")
+    try:
+        return _open_pickle(path, may_change) if path.suffix == ".bin" else _open_safetensors(path)
+    except pickle.UnpicklingError as error:
+        raise ModelError(f"{path} holds more than tensors, and no code from a checkpoint is run.") from error
+    except PermissionError as error:
+        raise ModelError(f"Cannot read {path}: permission is denied.") from error
+    except (SafetensorError, OSError, RuntimeError, EOFError, ValueError, KeyError) as error:
+        problem = f"{path} is cut short or damaged ({' '.join(str(error).split())[:120]})"
+        raise DamagedFile(f"{problem}. Remove it, and download, copy or convert it again.") from error
+
+
+def read_bytes(path: Path, offset: int, size: int) -> Tensor:
+    """Read part of a file. It is not mapped, because the process would be killed if a trainer then cut it short."""
+    data = torch.empty(size, dtype=torch.uint8)
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(data.numpy().data) < size:
+                raise DamagedFile(f"{path} was cut short while it was being read.")
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    return data
+
+
+def is_damaged(path: Path) -> bool:
+    """Return whether a JSON file or a file of weights cannot be parsed."""
+    try:
+        if path.suffix == ".json":
+            Config.read(path)
+        else:
+            open_weights(path)
+    except ModelError as error:  # any other fault is for the file's reader to judge
+        return isinstance(error, DamagedFile)
+    return False
+
+
+def check_finite(values: Tensor, name: str) -> None:
+    """Refuse NaN and infinity, so that a training run that has diverged cannot replace weights that work."""
+    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+        raise ModelError(f"{name} holds NaN or infinity. Give weights from before training diverged.")
+
+
+def _entry_file(folder: Path) -> Path | None:
+    return next((folder / name for name in ENTRY_FILES if (folder / name).exists()), None)
+
+
+def _unindexed_shards(folder: Path) -> list[Path]:
+    """Return the shards of a checkpoint that has no index. The name of any one says how many there are."""
+    series = {match.groups() for path in folder.glob("*-of-*") if (match := SHARD_NAME.fullmatch(path.name))}
+    series = {(stem, count, suffix) for stem, count, suffix in series if suffix == "safetensors"} or series
+    if not series:
+        return []
+    if len(series) > 1:
+        raise ModelError(f"{folder} holds shards of several checkpoints, and no index. Remove all but one's.")
+    stem, count, suffix = series.pop()
+    return [folder / f"{stem}-{number:05}-of-{count}.{suffix}" for number in range(1, int(count) + 1)]
+
+
+def _open_safetensors(path: Path) -> dict[str, FileTensor]:
+    """The library only checks the header here, as it reads a whole tensor for any slice that it does not map."""
+    with path.open("rb") as file, safe_open(path, framework="pt", backend="pread") as checked:
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_size))
+        data_start = file.tell()
+        names = checked.keys()
+    tensors: dict[str, FileTensor] = {}
+    for name in names:
+        entry = header[name]
+        offset = data_start + entry["data_offsets"][0]
+        tensors[name] = Safetensor(path, name, entry["dtype"], tuple(entry["shape"]), offset)
+    return tensors
+
+
+def _open_pickle(path: Path, read_whole: bool) -> dict[str, FileTensor]:
+    mapped = zipfile.is_zipfile(path) and not read_whole
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise pickle.UnpicklingError
+    return {name: PickledTensor(tensor) for name, tensor in tensors.items()}
+
+
 def _stamp(path: Path) -> tuple[int, ...] | None:
-    """A rename moves the time of the last change too, so a file that left and came back shows."""
+    """Return what changes when a file does. A rename moves its ctime, so a file that left and came back shows too."""
     with suppress(OSError):
-        facts = path.stat()
-        return facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return None
