@@ -5,7 +5,6 @@ Apart from expanded prefill, a forward pass only calls ops and takes views, so `
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import cast
 
 from torch import Tensor
 
@@ -18,7 +17,7 @@ from latentserve.model.layers.layer import DecoderLayer
 from latentserve.model.layers.mla import MlaOptions
 from latentserve.model.layers.residual import HiddenStates
 from latentserve.model.layers.rope import RopeTables
-from latentserve.model.lora.interceptor import Adapting, Banks
+from latentserve.model.lora.interceptor import Banks, LoRAInterceptor
 from latentserve.model.pipeline import ModelPart
 from latentserve.model.spec import MlaSpec, ModelSpec
 from latentserve.model.weights.specs import LoadedWeights
@@ -51,10 +50,10 @@ class Decoder:
         size = CacheSize(pages, window_pages, states)
         return tuple(allocate_caches(self.backend, self.spec, self.part.layers, size, page_size, self.int8_cache))
 
-    def acting(self, adapters: Tensor | None, backend: Backend | None = None) -> Backend:
-        """Its backend, or a wrapper around that, for rows that have these places in its banks."""
-        backend = backend or self.backend
-        return backend if adapters is None else cast(Backend, Adapting(backend, self.banks, adapters))
+    def ops_for(self, adapters: Tensor | None, inner: Ops | None = None) -> Ops:
+        """Return the ops for rows with these LoRA indices [T] in `banks`, on top of `inner` or else of the backend."""
+        inner = inner or self.backend
+        return inner if adapters is None else LoRAInterceptor(inner, self.backend.opened, self.banks, adapters)
 
     def forward(
         self, token_ids: Tensor, batch: Batch, cache: KVCache, hidden: HiddenStates | None = None
@@ -63,7 +62,7 @@ class Decoder:
 
         A later pipeline stage passes the `hidden` states of the stage before. `ropes` must cover the positions.
         """
-        ops = self.acting(batch.adapters)
+        ops = self.ops_for(batch.adapters)
         if hidden is None:
             hidden = self.embed(ops, token_ids)
         for layer, layer_cache in zip(self.layers, cache, strict=True):
@@ -72,7 +71,7 @@ class Decoder:
 
     def logits(self, x: Tensor, adapters: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Compute logits, with each row's LoRA adapter. x [n, C] -> [n, vocabulary]."""
-        return self.apply_lm_head(self.acting(adapters), x, out)
+        return self.apply_lm_head(self.ops_for(adapters), x, out)
 
     def embed(self, ops: Ops, token_ids: Tensor) -> HiddenStates:
         assert self.embedding, "only the first pipeline stage has the embedding"

@@ -74,7 +74,7 @@ def load_adapter(
         for op, operand, pair in _pairs_for(peft, weight_spec, weight):
             if pair and pair.down.numel() and pair.up.any():
                 down, up = (factor if factor.ndim == 3 else factor[None] for factor in pair)
-                factors[Target(op, id(operand))] = Factors.of(down, up, base.backend), gate
+                factors[Target(op, operand)] = Factors.of(down, up, base.backend), gate
         return weight
 
     weights = WeightScope.root(spec, adapt)

@@ -213,9 +213,9 @@ def _fp8_or_int8(module: QuantizedModule, config: QuantizationConfig) -> Weights
 def _mxfp4_experts(module: QuantizedModule, config: QuantizationConfig) -> Weights:
     """gpt-oss's stacks, in which gates and up-projections alternate. They become a weight for each expert's module."""
     codes = module.take("_blocks", None, None, None, 16, dtypes=(torch.uint8,))
-    num_experts, outputs, num_blocks, _ = codes.shape
+    num_experts, outputs, num_blocks = codes.shape[:3]
     exponents = module.take("_scales", num_experts, outputs, num_blocks, dtypes=(torch.uint8,))
-    prefix, stack = module.stem.rsplit(".", 1)
+    prefix, _, stack = module.stem.rpartition(".")
     parts = ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,)
     shape = outputs // len(parts), 32 * num_blocks
 

@@ -39,14 +39,14 @@ def watch(decoder: Decoder, request: Request, watcher: Watcher) -> Iterator[None
     adapters = torch.ones(length, dtype=torch.int32, device=device) if decoder.banks else None
 
     def traced(layer: int | None = None, rows: int = length) -> Ops:
-        return decoder.acting(None if adapters is None else adapters[:rows], Tracer(decoder.backend, watcher, layer))
+        return decoder.ops_for(None if adapters is None else adapters[:rows], Tracer(decoder.backend, watcher, layer))
 
     chunk = Chunk(length, length, range(num_pages), request.mask, request.positions)
     cache = decoder.new_cache(num_pages, PAGE_SIZE)
     batch = replace(Batch.build(traced(), [chunk], PAGE_SIZE, decoder.spec.windows), adapters=adapters)
     decoder.ropes.cover(length if request.positions is None else int(request.positions.max()) + 1)
-    flow = decoder.ends.embed(traced(), torch.tensor(request.prompt, dtype=torch.int32, device=device))
+    flow = decoder.embed(traced(), torch.tensor(request.prompt, dtype=torch.int32, device=device))
     for number, layer in enumerate(decoder.layers):
         flow = layer.forward(traced(number), flow, batch, cache[number])
         yield
-    traced().log_softmax(decoder.ends.logits(traced(rows=1), flow.x[-1:]))
+    traced().log_softmax(decoder.apply_lm_head(traced(rows=1), flow.x[-1:]))

@@ -12,7 +12,7 @@ from latentserve.kernels.dispatch import implements, op
 from latentserve.kernels.interceptor import Interceptor
 from latentserve.kernels.operands import Shape
 from latentserve.kernels.ops import KERNELS, Ops, Weight
-from latentserve.model.adapters.adapting import LoRAInterceptor
+from latentserve.model.lora.interceptor import LoRAInterceptor
 from tests.conftest import shared_backend
 
 SHAPE = Shape(3, 20, 5, 6, 9)

@@ -68,7 +68,7 @@ class ForwardPasses:
 
     def recurrences_only(self, _: Tensor, batch: Batch) -> None:
         for layer, cache in zip(self.decoder.layers, self.cache, strict=True):
-            layer.replay_recurrence(self.decoder.acting(batch.adapters), batch, cache)
+            layer.replay_recurrence(self.decoder.ops_for(batch.adapters), batch, cache)
 
 
 class LoRABatch(NamedTuple):
@@ -265,7 +265,7 @@ def _prefill_in_pieces(
     pieces = []
     hidden_states = []
     for rows, batch in split_batch(inputs.batch, LAYERWISE_PIECE * decoder.backend.free_rows):
-        ops = decoder.acting(batch.adapters)
+        ops = decoder.ops_for(batch.adapters)
         pieces.append((ops, batch))
         hidden_states.append(arrived.rows(rows) if arrived else decoder.embed(ops, inputs.token_ids[rows]))
     for num_rows in run_layerwise(zip(decoder.layers, passes.cache, strict=True), pieces, hidden_states):
