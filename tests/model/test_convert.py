@@ -7,7 +7,7 @@ from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.errors import ModelError
 from latentserve.model.families.registry import read_model_spec
 from latentserve.model.loader.convert import convert
-from latentserve.model.loader.llama_to_mla import LlamaConfig
+from latentserve.model.loader.convert import LlamaConfig
 from latentserve.model.loader.prepare import prepare
 from tests.conftest import shared_backend
 from tests.model.checkpoints import edit_json, oracle_logprobs, write_checkpoint, write_llama
@@ -59,7 +59,7 @@ def test_the_default_model_has_four_still_pairs(tmp_path):
     config = {"model_type": "llama", "hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
     config |= {"num_hidden_layers": 30, "rope_theta": 100000, "rope_scaling": None, "max_position_embeddings": 8192}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert LlamaConfig.read(tmp_path).shape == (9, 216, 8, 168, 64, 1)
+    assert LlamaConfig.read(tmp_path).mla_shape == (9, 216, 8, 168, 64, 1)
 
 
 def test_a_converted_model_refuses_float16(tmp_path):

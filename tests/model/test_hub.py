@@ -225,7 +225,7 @@ def test_a_part_downloads_only_its_own_shards(hub, tmp_path):
         read_model_spec(hub.files),
         json.loads((hub.files / "model.safetensors.index.json").read_text())["weight_map"],
     )
-    part = ModelPart(range(1, 2), embeds=False, predicts=True)
+    part = ModelPart(range(1, 2), has_embedding=False, has_lm_head=True)
     folder = prepare(REPO, files=partial(files_for_part, spec, part))
     wanted = {file for name, file in shards.items() if not re.search(r"layers\.0|embed", name)}
     assert {path.name for path in folder.glob("*.safetensors")} == wanted < set(shards.values())
