@@ -6,8 +6,7 @@ import torch
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.errors import ModelError
 from latentserve.model.families.registry import read_model_spec
-from latentserve.model.loader.convert import convert
-from latentserve.model.loader.convert import LlamaConfig
+from latentserve.model.loader.convert import LlamaConfig, convert
 from latentserve.model.loader.prepare import prepare
 from tests.conftest import shared_backend
 from tests.model.checkpoints import edit_json, oracle_logprobs, write_checkpoint, write_llama

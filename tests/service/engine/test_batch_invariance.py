@@ -85,7 +85,7 @@ def test_every_format_alone_together_cached_preempted_and_scored(new_engine, kin
 
 
 def test_a_gguf_file_with_every_type_has_one_set_of_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentserve.model.loader.gguf_folder.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("latentserve.model.loader.gguf.cache_folder", lambda: tmp_path)
     settings = WIDE | {"num_hidden_layers": 2, "rope_parameters": {"rope_theta": 500.0}}
     source = write_checkpoint(tmp_path / "source", "llama", **settings)
     type_names = cycle(FORMS)

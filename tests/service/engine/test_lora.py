@@ -114,7 +114,7 @@ def test_older_layouts_of_experts_are_the_same_adapter(checkpoint, tmp_path):
 
 
 def test_an_adapter_on_a_gguf_file_whose_keys_and_values_cannot_be_fused(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentserve.model.loader.gguf_folder.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("latentserve.model.loader.gguf.cache_folder", lambda: tmp_path)
     source = write_checkpoint(tmp_path / "source", "llama", **WIDE | {"rope_parameters": {"rope_theta": 500.0}})
     file, written = write_gguf(source, tmp_path / "a.gguf", lambda name: Type.Q8_0 if "0.attn_v" in name else Type.F32)
     values = torch.from_numpy(gguf.dequantize(*written["blk.0.attn_v.weight"]))

@@ -83,7 +83,7 @@ def test_running_requests_finish_on_the_old_weights_and_waiting_ones_start_on_th
 
 def test_updates_leave_nothing_in_the_cache_folder(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr("latentserve.model.digest.cache_folder", lambda: tmp_path / "cache")
-    monkeypatch.setattr("latentserve.model.digest.LEAST_NOTED", 0)
+    monkeypatch.setattr("latentserve.model.digest.MIN_CACHED_BYTES", 0)
     engine = load_engine(checkpoint("dense"))
     before = set((tmp_path / "cache").rglob("*"))
     engine.update_weights(nudged(checkpoint("dense"), tmp_path / "new"))
