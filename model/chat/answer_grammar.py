@@ -1,221 +1,263 @@
-"""The grammar of an answer with reasoning and calls, in llguidance's Lark. It allows only what `Reader` can read."""
+"""The Lark grammar of an answer with reasoning and tool calls. It allows only what `AnswerParser` can parse."""
 
 from collections.abc import Collection, Mapping
 
 from latentserve.model.chat import harmony
 from latentserve.model.chat.arguments import AN_OBJECT
-from latentserve.model.chat.reader import AnswerFormat
+from latentserve.model.chat.parser import AnswerFormat
 from latentserve.model.chat.syntaxes import (
     ANYTHING,
     BARE_MIDDLE,
     BARE_TAG,
     SPACE,
+    ArgumentTags,
     CallSyntax,
-    Tags,
     bare_opening,
     heading_pattern,
     literal,
-    pattern,
+    loose,
 )
-from latentserve.model.grammar.characters import bare, in_json
-from latentserve.model.grammar.custom_lark import spelled, whole_match
-from latentserve.model.grammar.errors import SchemaError
-from latentserve.model.grammar.json_rules import CALL, Key, Members, Values
-from latentserve.model.grammar.rules import Rules, Spelling
-from latentserve.model.grammar.schema import Branch, Document, Schema
+from latentserve.model.grammar.characters import in_json, unescaped
+from latentserve.model.grammar.custom_lark import embed_grammar, whole_match
+from latentserve.model.grammar.json_rules import CALL_STYLE, Compound, JsonRules, ObjectRules, TextSet
+from latentserve.model.grammar.limits import SchemaError
+from latentserve.model.grammar.rules import Rules, StringRules
+from latentserve.model.grammar.schema import Branch, Schema, SchemaDocument
 
 FREE_TEXT = f"/{ANYTHING}/"
 GAP = r"[ \n]{0,4}"
 
 
+def answer_rules(answer: AnswerFormat, content: str | None, arguments: Mapping[str, str], parallel: bool) -> str:
+    """Return the rules from `start` down, around rules that the caller has defined.
+
+    `content` is the rule for an answer that makes no call, if it may make none. `arguments` has the rule for each
+    tool's arguments, by the tool's name. `parallel` allows several calls.
+    """
+    if answer.harmony:
+        return _harmony_rules(answer, content, arguments)
+    alternatives = []
+    rules = []
+    if content:
+        alternatives.append("content")
+        rules.append(f"content: {content}")
+    more_calls = "(next call)*" if parallel else ""
+    if syntax := answer.syntax:
+        alternatives.append(f"opening {more_calls} last")
+        after_name = syntax.after_name + loose(syntax.between)
+        calls = (f"/{literal(name)}{after_name}/ {rule}" for name, rule in arguments.items())
+        rules += [
+            f"call: {' | '.join(calls)}",
+            f"next: {_regex(_after_arguments(syntax, syntax.next))}",
+            f"last: {_regex(_after_arguments(syntax, syntax.last))}",
+            *(_bare_opening(arguments) if syntax.bare else _marked_opening(syntax, answer.free_text)),
+        ]
+    start = "answer"
+    if answer.reasoning:
+        start = "reasoned" if answer.thinking else "think reasoned | answer"
+        rules += _reasoning_rules(answer, more_calls)
+    return "\n".join([f"start: {start}", f"answer: {' | '.join(alternatives)}", *rules])
+
+
 def arguments_rule(rules: Rules, syntax: CallSyntax, schema: Schema, strict: bool) -> str:
-    document = Document(schema, strict=strict)
-    if isinstance(form := syntax.arguments, Tags):
-        rule = TaggedRules(rules, document, form).rule(_objects(document, schema), _closer(syntax))
-    elif form.keywords:
-        rule = Values(rules, document, CALL, form).keywords(_objects(document, schema))
+    """Return the rule for a tool's arguments. Unless it is `strict`, a schema that no object fits allows any."""
+    document = SchemaDocument(schema, strict=strict)
+    notation = syntax.arguments
+    if isinstance(notation, ArgumentTags):
+        rule = _TaggedArgumentRules(rules, document, notation).rule(_objects(document, schema), _closer(syntax))
+    elif notation.keywords:
+        rule = JsonRules(rules, document, CALL_STYLE, notation).keyword_arguments(_objects(document, schema))
     else:
-        rule = Values(rules, document, CALL, form).rule(schema, AN_OBJECT)
+        rule = JsonRules(rules, document, CALL_STYLE, notation).rule(schema, AN_OBJECT)
     if strict and not rule:
         raise SchemaError("fits no object, so the tool could never be called.")
     return rule or arguments_rule(rules, syntax, {}, strict)
 
 
 def text_rule(rules: Rules, syntax: CallSyntax, key: str, kind: str, definition: str) -> str:
-    """For one argument, a string that a grammar of this kind allows: `lark` or `regex`."""
-    form, mark = syntax.arguments, "the text"
-    if isinstance(form, Tags):
-        before, end = pattern(form.key) + literal(key) + heading_pattern(form.value), literal(form.end)
-        escapes, after = False, rf"\n?{literal(_closer(syntax))}"
+    """Return the rule for arguments that are one string, under `key`, which a "lark" or "regex" grammar allows."""
+    notation = syntax.arguments
+    if isinstance(notation, ArgumentTags):
+        escapes = False
+        before = loose(notation.key) + literal(key) + heading_pattern(notation.value)
+        end = literal(notation.end)
+        after = rf"\n?{literal(_closer(syntax))}"
     else:
-        opening, closing = form.write({key: mark}, outermost=True).split(mark + form.quote)
-        escapes, before, end, after = form.escapes, pattern(opening), literal(form.quote), literal(closing)
-    spelling = Spelling(rules, in_json if escapes else bare)
-    text = spelled(spelling, definition) if kind == "lark" else whole_match(spelling, definition)
-    if not text.isupper():
+        placeholder = "the text"
+        opening, closing = notation.write({key: placeholder}, outermost=True).split(placeholder + notation.quote)
+        escapes = notation.escapes
+        before = loose(opening)
+        end = literal(notation.quote)
+        after = literal(closing)
+    strings = StringRules(rules, in_json if escapes else unescaped)
+    text = embed_grammar(strings, definition) if kind == "lark" else whole_match(strings, definition)
+    if not text.isupper():  # it is a rule, and so cannot be part of a terminal
         return rules.rule(f"/{before}/ {text} /{end}/ /{after}/")
-    ended = rules.terminal(f"{text} /{end}/" if escapes else f"({text} & ~/{ANYTHING}{end}{ANYTHING}/) /{end}/")
-    return rules.rule(f"/{before}/ {rules.rule(ended, '[lazy]')} /{after}/")
-
-
-def _objects(document: Document, schema: Schema) -> list[Branch]:
-    """For a syntax that takes the arguments one by one."""
-    objects = document.branches(schema, AN_OBJECT)
-    if any(one.listed is not None for one in objects):
-        document.lacks("a list of whole objects as a tool's arguments")
-    return objects
-
-
-def _closer(syntax: CallSyntax) -> str:
-    """What the rule for the arguments takes of the text that follows them."""
-    return syntax.last.partition("\n")[0] if isinstance(syntax.arguments, Tags) else ""
+    with_end = rules.terminal(f"{text} /{end}/" if escapes else f"({text} & ~/{ANYTHING}{end}{ANYTHING}/) /{end}/")
+    return rules.rule(f"/{before}/ {rules.rule(with_end, '[lazy]')} /{after}/")
 
 
 def without_calls(rules: Rules, syntax: CallSyntax, names: Collection[str]) -> str:
-    """A rule for text in which no call opens. A mark is stopped short of its end, or a misspelt one would follow."""
-    opening = (
-        f"{SPACE}{literal(BARE_TAG)}|{bare_opening(names)}" if syntax.bare else ANYTHING + literal(syntax.opener[:-1])
-    )
+    """Return a terminal for text in which no call opens."""
+    if syntax.bare:
+        opening = f"{SPACE}{literal(BARE_TAG)}|{bare_opening(names)}"
+    else:
+        opening = ANYTHING + literal(syntax.opener[:-1])  # stopped short of its end, or a misspelt one would follow
     return rules.terminal(f"{FREE_TEXT} & ~/({opening}){ANYTHING}/")
 
 
-def answer_rules(form: AnswerFormat, content: str | None, arguments: Mapping[str, str], several: bool) -> str:
-    """`content` is the rule for an answer that makes no call, if it may. `arguments` has each tool's rule."""
-    if form.channels:
-        return _channel_rules(form, content, arguments)
-    ways, rules = ["content"] if content else [], [f"content: {content}"] if content else []
-    more_calls = "(next call)*" if several else ""
-    if syntax := form.syntax:
-        ways.append(f"opening {more_calls} last")
-        headed = (
-            f"/{literal(name)}{syntax.after_name}{pattern(syntax.between)}/ {own}" for name, own in arguments.items()
-        )
+def _reasoning_rules(answer: AnswerFormat, more_calls: str) -> list[str]:
+    """Define `think`, which opens the reasoning, and `reasoned`, which is all that follows."""
+    assert answer.reasoning
+    closer = literal(answer.reasoning.closer)
+    leading_space = r"\s*" if answer.free_text else ""
+    gap = "" if answer.free_text else f"/{GAP}/"
+    reasoned = f"thought {gap} answer"
+    rules = [
+        f"think[lazy]: /{leading_space}{literal(answer.reasoning.opener)}/",
+        f"thought[lazy]: /{ANYTHING}{closer}/",
+    ]
+    if answer.syntax and answer.call_opener:
+        # A call's opener ends the reasoning too. The model may still close the reasoning after its calls.
+        reasoned += f" | cut_thought {_regex(loose(answer.syntax.first))} call {more_calls} (last | last_and_closer)"
         rules += [
-            f"call: {' | '.join(headed)}",
-            f"next: {_regex(syntax.after_arguments + pattern(syntax.next.removeprefix(_closer(syntax))))}",
-            f"last: {_regex(_last_pattern(syntax))}",
-            *(_bare_opening(arguments) if syntax.bare else _marked_opening(syntax, form)),
+            f"cut_thought[lazy]: /{ANYTHING}{literal(answer.call_opener)}/",
+            f"last_and_closer: /{_after_arguments(answer.syntax, answer.syntax.last)}{GAP}{closer}/",
         ]
-    start = "answer"
-    if reasoning := form.reasoning:
-        gap, space = ("", r"\s*") if form.free_text else (f"/{GAP}/", "")
-        start = "reasoned" if form.thinking else "think reasoned | answer"
-        reasoned = f"thought {gap} answer"
-        rules += [
-            f"think[lazy]: /{space}{literal(reasoning.opener)}/",
-            f"thought[lazy]: /{ANYTHING}{literal(reasoning.closer)}/",
-        ]
-        if syntax and form.call_opener:
-            # A call's opener ends the reasoning too. The model may still close the reasoning after its calls.
-            reasoned += f" | cut_thought {_regex(pattern(syntax.first))} call {more_calls} (last | last_and_closer)"
-            rules += [
-                f"cut_thought[lazy]: /{ANYTHING}{literal(form.call_opener)}/",
-                f"last_and_closer: /{_last_pattern(syntax)}{GAP}{literal(reasoning.closer)}/",
-            ]
-        rules.append(f"reasoned: {reasoned}")
-    return "\n".join([f"start: {start}", f"answer: {' | '.join(ways)}", *rules])
+    return [*rules, f"reasoned: {reasoned}"]
 
 
-def _last_pattern(syntax: CallSyntax) -> str:
-    return syntax.after_arguments + pattern(syntax.last.removeprefix(_closer(syntax)))
-
-
-def _channel_rules(form: AnswerFormat, content: str | None, arguments: Mapping[str, str]) -> str:
-    """Messages that the model sends to itself or says in passing, and then the answer or one call."""
-    channel, message, kind = map(literal, (harmony.CHANNEL, harmony.MESSAGE, harmony.CONSTRAIN))
-    ending, as_json = f"{ANYTHING}{literal(harmony.END)}", f"(?: ?(?:{kind})? ?json)?{message}"
-    ways = [f"/{channel}final{as_json}/ ({content})"] if content else []
-    for name, own in arguments.items():
+def _harmony_rules(answer: AnswerFormat, content: str | None, arguments: Mapping[str, str]) -> str:
+    """Allow any number of messages of analysis or commentary, and then the final answer or one call."""
+    channel, message, constrain = map(literal, (harmony.CHANNEL, harmony.MESSAGE, harmony.CONSTRAIN))
+    up_to_end = f"{ANYTHING}{literal(harmony.END)}"
+    header_end = f"(?: ?(?:{constrain})? ?json)?{message}"
+    alternatives = [f"/{channel}final{header_end}/ ({content})"] if content else []
+    for name, rule in arguments.items():
         recipient = literal(harmony.RECIPIENT + name)
-        ways.append(f"/({recipient}{channel}commentary|{channel}(commentary|analysis){recipient}){as_json}/ {own}")
-    start = f"(aside again)* ({' | '.join(ways)})"
-    if form.continues:
-        start = f"rest again {start}" if form.thinking or not content else content
-    return "\n".join(
-        [
-            f"start: {start}",
-            f"aside[lazy]: /{channel}(analysis{'|commentary' * form.free_text}){message}{ending}/",
-            f"rest[lazy]: /{ending}/",
-            f"again: /{literal(harmony.START)}/",
-        ]
-    )
+        header = f"({recipient}{channel}commentary|{channel}(commentary|analysis){recipient})"
+        alternatives.append(f"/{header}{header_end}/ {rule}")
+    start = f"(aside again)* ({' | '.join(alternatives)})"
+    if answer.continues:
+        start = f"rest again {start}" if answer.thinking or not content else content
+    aside_channels = "analysis|commentary" if answer.free_text else "analysis"
+    rules = [
+        f"start: {start}",
+        f"aside[lazy]: /{channel}({aside_channels}){message}{up_to_end}/",
+        f"rest[lazy]: /{up_to_end}/",
+        f"again: /{literal(harmony.START)}/",
+    ]
+    return "\n".join(rules)
 
 
-def _marked_opening(syntax: CallSyntax, form: AnswerFormat) -> list[str]:
+def _marked_opening(syntax: CallSyntax, after_text: bool) -> list[str]:
     return [
-        f"opening: opener {_regex(pattern(syntax.first))} call",
-        f"opener[lazy]: /{ANYTHING * form.free_text}{literal(syntax.opener)}/",
+        f"opening: opener {_regex(loose(syntax.first))} call",
+        f"opener[lazy]: /{ANYTHING if after_text else ''}{literal(syntax.opener)}/",
     ]
 
 
 def _bare_opening(arguments: Mapping[str, str]) -> list[str]:
-    """Until a heading is whole, the answer may still be text."""
-    ways = (f"heading{index} /{SPACE}/ {own}" for index, own in enumerate(arguments.values()))
+    """Give each tool's heading one lexeme, because until a heading is whole the answer may still be text."""
+    calls = (f"heading{index} /{SPACE}/ {rule}" for index, rule in enumerate(arguments.values()))
     headings = (f"heading{index}[lazy]: /{bare_opening([name])}{BARE_MIDDLE}/" for index, name in enumerate(arguments))
-    return [f"opening: {' | '.join(ways)}", *headings]
+    return [f"opening: {' | '.join(calls)}", *headings]
 
 
-def _regex(text: str) -> str:
-    return f"/{text}/" if text else '""'
+def _objects(document: SchemaDocument, schema: Schema) -> list[Branch]:
+    """Return a schema's object branches, for a syntax that writes the arguments one by one."""
+    objects = document.branches(schema, AN_OBJECT)
+    if any(branch.enum is not None for branch in objects):
+        document.cannot_enforce("a list of whole objects as a tool's arguments")
+    return objects
 
 
-class TaggedRules:
-    def __init__(self, rules: Rules, document: Document, tags: Tags) -> None:
-        self.rules, self.document, self.tags, self.end = rules, document, tags, literal(tags.end)
-        self.holds_end = f"{ANYTHING}{self.end}{ANYTHING}"
-        self.spelling, self.json = Spelling(rules, bare), Values(rules, document, CALL, barred=self.holds_end)
+def _closer(syntax: CallSyntax) -> str:
+    """Return the text that ends tagged arguments, which their rule takes in as a JSON object's takes its brace."""
+    return syntax.last.partition("\n")[0] if isinstance(syntax.arguments, ArgumentTags) else ""
+
+
+def _after_arguments(syntax: CallSyntax, following: str) -> str:
+    """Return a pattern for what is left of `next` or `last` once the arguments' rule has ended."""
+    return syntax.after_arguments + loose(following.removeprefix(_closer(syntax)))
+
+
+def _regex(pattern: str) -> str:
+    return f"/{pattern}/" if pattern else '""'
+
+
+class _TaggedArgumentRules:
+    """Rules for arguments that each have tags of their own. A string is unquoted, and runs up to its end tag."""
+
+    def __init__(self, rules: Rules, document: SchemaDocument, tags: ArgumentTags) -> None:
+        self.rules = rules
+        self.document = document
+        self.tags = tags
+        self.end = literal(tags.end)
+        self.contains_end = f"{ANYTHING}{self.end}{ANYTHING}"
+        self.strings = StringRules(rules, unescaped)
+        self.json = JsonRules(rules, document, CALL_STYLE, forbidden=self.contains_end)
 
     def rule(self, objects: list[Branch], closer: str) -> str | None:
-        if not self.tags.not_string:
-            self._check_readable(objects)
-        members = Members(self.document, self.spelling, self._argument, "", f"/{literal(closer)}/", ordered=False)
-        ways = list(filter(None, map(members.rule, objects)))
-        return self.rules.rule(" | ".join(ways)) if ways else None
+        """Return the rule for the arguments of one of these objects, and then `closer`."""
+        if not self.tags.not_string and len(objects) > 1:
+            self._check_unambiguous(objects)
+        members = ObjectRules(self.document, self.strings, self._argument, "", f"/{literal(closer)}/", ordered=False)
+        alternatives = list(filter(None, map(members.rule, objects)))
+        return self.rules.rule(" | ".join(alternatives)) if alternatives else None
 
-    def _check_readable(self, objects: list[Branch]) -> None:
-        """A reader does not know which of several objects a call is, so `1` must be a string in all or in none."""
-        for name in {name for one in objects[1:] and objects for named in one.all("properties") for name in named}:
-            kinds = (
-                {kind for way in self.document.branches(*one.member(name)) for kind in way.kinds} for one in objects
-            )
-            if len(distinct := {frozenset(own) for own in kinds if own}) > 1 and any(
-                "string" in own for own in distinct
-            ):
-                self.document.lacks(f"alternatives that disagree on whether {name!a} is a string")
+    def _check_unambiguous(self, objects: list[Branch]) -> None:
+        """The parser does not know which object a call is, so a value such as `1` must be a string in all or none."""
+        for name in {name for branch in objects for properties in branch.all("properties") for name in properties}:
+            type_sets = set()
+            for branch in objects:
+                values = self.document.branches(*branch.property_schemas(name))
+                if types := frozenset(json_type for value in values for json_type in value.types):
+                    type_sets.add(types)
+            if len(type_sets) > 1 and any("string" in types for types in type_sets):
+                self.document.cannot_enforce(f"alternatives that disagree on whether {name!a} is a string")
 
-    def _argument(self, key: Key, schemas: tuple[Schema, ...]) -> str | None:
-        tags, branches = self.tags, self.document.branches(*schemas)
+    def _argument(self, key: TextSet, schemas: tuple[Schema, ...]) -> str | None:
+        """Return the rule for one argument, from its opening tag to its end tag, or None if no value fits."""
+        tags = self.tags
+        branches = self.document.branches(*schemas)
         compounds = [compound for branch in branches for compound in self.json.compounds(branch)]
-        scalars = [scalar for branch in branches for scalar in self.json.scalars(branch, tags.pythons_too)]
+        scalars = [scalar for branch in branches for scalar in self.json.scalars(branch, tags.python_constants)]
         if tags.not_string:
-            ways = {
-                tags.value: self._ways(self._strings(branches, []), []),
-                tags.not_string: self._ways(scalars, compounds),
+            values_after = {
+                tags.value: self._values(self._strings(branches, []), []),
+                tags.not_string: self._values(scalars, compounds),
             }
         else:
-            ways = {tags.value: self._ways(scalars + self._strings(branches, compounds), compounds)}
-        endings = "|".join(map(heading_pattern, ways))
-        name = f"({key.allowed}) & ~/{ANYTHING}({endings}){ANYTHING}/" + f" & ~({key.excluded})" * bool(key.excluded)
-        headed = [
-            self.rules.terminal(f"/{pattern(tags.key)}/ ({name}) /{heading_pattern(ending)}/") + f" ({' | '.join(own)})"
-            for ending, own in ways.items()
-            if own
-        ]
-        return rf"({' | '.join(headed)}) /\n/?" if headed else None
+            values_after = {tags.value: self._values(scalars + self._strings(branches, compounds), compounds)}
+        any_heading = "|".join(map(heading_pattern, values_after))
+        name = f"({key.allowed}) & ~/{ANYTHING}({any_heading}){ANYTHING}/"
+        if key.excluded:
+            name += f" & ~({key.excluded})"
+        alternatives = []
+        for heading, values in values_after.items():
+            if values:
+                opening = self.rules.terminal(f"/{loose(tags.key)}/ ({name}) /{heading_pattern(heading)}/")
+                alternatives.append(f"{opening} ({' | '.join(values)})")
+        return rf"({' | '.join(alternatives)}) /\n/?" if alternatives else None
 
-    def _strings(self, branches: list[Branch], compounds: list[tuple[str, str]]) -> list[str]:
+    def _strings(self, branches: list[Branch], compounds: list[Compound]) -> list[str]:
         """The lexer does not go back, so a value's first character must tell a free string from a list or the like."""
-        lookalike = rf"/\s*({'|'.join(first for first, _ in compounds)}){ANYTHING}/"
-        exact, texts = self.document.strict and all(branch.parts for branch in branches), []
+        like_compound = rf"/\s*({'|'.join(compound.first_character for compound in compounds)}){ANYTHING}/"
+        exact = self.document.strict and all(branch.parts for branch in branches)
+        texts = []
         for branch in branches:
-            if (text := self.spelling.strings(branch)) and compounds and branch.listed is None:
-                text = f"{text} & ~{lookalike}" if exact else f"{text} | {lookalike}"
-            texts += [text] if text else []
+            text = self.strings.allowed_by(branch)
+            if text and compounds and branch.enum is None:
+                text = f"{text} & ~{like_compound}" if exact else f"{text} | {like_compound}"
+            if text:
+                texts.append(text)
         return texts
 
-    def _ways(self, texts: list[str], compounds: list[tuple[str, str]]) -> list[str]:
-        ways = [f"{rule} /{self.end}/" for _, rule in compounds]
-        if texts:
-            whole = self.rules.terminal(f"(({' | '.join(texts)}) & ~/{self.holds_end}/) /{self.end}/")
-            ways.append(self.rules.rule(whole, "[lazy]"))
-        return ways
+    def _values(self, lexemes: list[str], compounds: list[Compound]) -> list[str]:
+        """Return the alternatives for a value and its end tag."""
+        alternatives = [f"{compound.rule} /{self.end}/" for compound in compounds]
+        if lexemes:
+            with_end = self.rules.terminal(f"(({' | '.join(lexemes)}) & ~/{self.contains_end}/) /{self.end}/")
+            alternatives.append(self.rules.rule(with_end, "[lazy]"))
+        return alternatives

@@ -1,4 +1,8 @@
-"""Reading a call's arguments as they are written, a piece at a time, into the text of a JSON object."""
+"""Streaming parsers that turn a tool call's arguments, in any family's notation, into the text of a JSON object.
+
+Each parser's `read` takes the text so far. It returns the JSON that this adds, and the text that it has not consumed.
+Its `done` says that the arguments have ended.
+"""
 
 import json
 import re
@@ -7,28 +11,41 @@ from typing import TypeAlias
 
 import regex
 
-from latentserve.model.chat.syntaxes import Tags, heading_pattern, pattern
-from latentserve.model.grammar.notation import AFTER_STRING, BARE_KEY, IN_SINGLE_QUOTES, JSON, PYTHONS, Notation
-from latentserve.model.grammar.schema import Document, Schema
+from latentserve.model.chat.syntaxes import ArgumentTags, heading_pattern, loose
+from latentserve.model.grammar.notation import (
+    AFTER_STRING,
+    BARE_KEY,
+    IN_SINGLE_QUOTES,
+    JSON,
+    PYTHON_CONSTANTS,
+    Notation,
+)
+from latentserve.model.grammar.schema import Schema, SchemaDocument
 
 AN_OBJECT = {"type": "object"}
-IN_JSON = {python: own for own, python in PYTHONS.items()}
-SIGNS = {"{": "{", "(": "{", "[": "[", "}": "}", ")": "}", "]": "]", ",": ", ", ":": ": ", "=": ": "}
-KEY, WORD = re.compile(f"{BARE_KEY}(?=[:=])"), re.compile(r"[-+.\w]+(?=[^-+.\w])")
+JSON_CONSTANTS = {python: as_json for as_json, python in PYTHON_CONSTANTS.items()}
+JSON_PUNCTUATION = {"{": "{", "(": "{", "[": "[", "}": "}", ")": "}", "]": "]", ",": ", ", ":": ": ", "=": ": "}
+KEY = re.compile(f"{BARE_KEY}(?=[:=])")
+WORD = re.compile(r"[-+.\w]+(?=[^-+.\w])")  # a number or a constant, once it is known to have ended
 WITHIN_QUOTES = re.compile(r'(?:[^"\\]|\\.)*', re.DOTALL)
 WITHIN_SINGLE_QUOTES = re.compile(IN_SINGLE_QUOTES)
 CLOSING_QUOTES = re.compile(f"'+(?=[{AFTER_STRING}])")  # all but the last are the string's own
+# What a single-quoted string may write otherwise than JSON does, and JSON's way for each.
 UNLIKE_JSON = re.compile(r'\\.|["\t\n]')
-RESPELLED = {"\\'": "'", '"': '\\"', "\t": "\\t", "\n": "\\n"}
+AS_IN_JSON = {"\\'": "'", '"': '\\"', "\t": "\\t", "\n": "\\n"}
 
 
 class JsonArguments:
+    """Passes JSON through unchanged, and finds where the object ends."""
+
     def __init__(self) -> None:
-        self.depth, self.in_string, self.escaped, self.done = 0, False, False, False
+        self.depth = 0
+        self.in_string = False
+        self.escaped = False
+        self.done = False
 
     def read(self, text: str) -> tuple[str, str]:
-        """What it adds to the arguments, and the text that is left."""
-        for at, character in enumerate(text):
+        for index, character in enumerate(text):
             if self.in_string:
                 self.in_string = self.escaped or character != '"'
                 self.escaped = not self.escaped and character == "\\"
@@ -37,122 +54,153 @@ class JsonArguments:
             self.depth += (character in "{[") - (character in "}]")
             if not self.depth:
                 self.done = True
-                return text[: at + 1], text[at + 1 :]
+                return text[: index + 1], text[index + 1 :]
         return text, ""
 
 
 class NotatedArguments:
-    """Those in a notation that is like JSON, word for word."""
+    """Translates a `Notation` that is like JSON, such as a Python call, a lexeme at a time."""
 
     def __init__(self, notation: Notation) -> None:
-        self.notation, self.brackets, self.done = notation, list[str](), False
-        self.quote = ""  # that opened the string which is being read
-        self.wants_key = False
+        self.notation = notation
+        self.open_brackets: list[str] = []
+        self.open_quote = ""  # of the string that is being read
+        self.expects_key = False
+        self.done = False
 
     def read(self, text: str) -> tuple[str, str]:
-        added, before = [], None
-        while not self.done and before != (len(text), self.quote):
-            before = len(text), self.quote
-            if not self.quote:
-                word, text = self._word(text.lstrip())
-            elif self.quote == "'":
-                word, text = self._single_quoted(text)
+        translated = []
+        previous = None
+        while not self.done and previous != (len(text), self.open_quote):  # until a step gets no further
+            previous = len(text), self.open_quote
+            if not self.open_quote:
+                piece, text = self._lexeme(text.lstrip())
+            elif self.open_quote == "'":
+                piece, text = self._single_quoted(text)
             else:
-                word, text = self._string(text)
-            added.append(word)
-        return "".join(added), text
+                piece, text = self._quoted(text)
+            translated.append(piece)
+        return "".join(translated), text
 
-    def _string(self, text: str) -> tuple[str, str]:
+    def _quoted(self, text: str) -> tuple[str, str]:
         quote = self.notation.quote
         if self.notation.escapes:
-            inside = text[: WITHIN_QUOTES.match(text).end()]  # type: ignore[union-attr]
-        else:
+            inside = text[: _prefix_length(WITHIN_QUOTES, text)]
+        else:  # the end of the text may be the start of a closing quote
             inside = text.partition(quote)[0] if quote in text else text[: -len(quote)]
         rest = text[len(inside) :]
-        self.quote = "" if rest.startswith(quote) else quote
-        inside = inside if self.notation.escapes else json.dumps(inside, ensure_ascii=False)[1:-1]
-        return (inside, rest) if self.quote else (inside + '"', rest.removeprefix(quote))
+        if not self.notation.escapes:
+            inside = json.dumps(inside, ensure_ascii=False)[1:-1]
+        if not rest.startswith(quote):
+            return inside, rest
+        self.open_quote = ""
+        return inside + '"', rest.removeprefix(quote)
 
     def _single_quoted(self, text: str) -> tuple[str, str]:
-        end = WITHIN_SINGLE_QUOTES.match(text).end()  # type: ignore[union-attr]
-        inside = UNLIKE_JSON.sub(lambda found: RESPELLED.get(found[0], found[0]), text[:end])
+        end = _prefix_length(WITHIN_SINGLE_QUOTES, text)
+        inside = UNLIKE_JSON.sub(lambda match: AS_IN_JSON.get(match[0], match[0]), text[:end])
         closing = CLOSING_QUOTES.match(text, end)
         if not closing:
             return inside, text[end:]
-        self.quote = ""
+        self.open_quote = ""
         return inside + closing[0][:-1] + '"', text[closing.end() :]
 
-    def _word(self, text: str) -> tuple[str, str]:
-        """Nothing, while it may go on."""
+    def _lexeme(self, text: str) -> tuple[str, str]:
+        """Translate one opening quote, key, word or punctuation mark, or nothing while that may still go on."""
         quote = "'" if self.notation.single_quotes and text.startswith("'") else self.notation.quote
         if text.startswith(quote):
-            self.quote = quote
-            self.wants_key = False
+            self.open_quote = quote
+            self.expects_key = False
             return '"', text.removeprefix(quote)
-        if self.wants_key and (key := KEY.match(text)):
-            self.wants_key = False
+        if self.expects_key and (key := KEY.match(text)):
+            self.expects_key = False
             return json.dumps(key[0], ensure_ascii=False), text[key.end() :]
-        if not self.wants_key and (word := WORD.match(text)):
-            return IN_JSON.get(word[0], word[0]), text[word.end() :]
-        if (sign := text[:1]) not in (("}", ")") if self.wants_key else SIGNS):
+        if not self.expects_key and (word := WORD.match(text)):
+            return JSON_CONSTANTS.get(word[0], word[0]), text[word.end() :]
+        mark = text[:1]
+        if mark not in (("}", ")") if self.expects_key else JSON_PUNCTUATION):
             return "", text
-        self.brackets = [*self.brackets, sign] if sign in "{[(" else self.brackets[: -1 if sign in "}])" else None]
-        self.done, self.wants_key = not self.brackets, sign in "{(," and self.brackets[-1:] != ["["]
-        return SIGNS[sign], text[1:]
+        if mark in "{[(":
+            self.open_brackets.append(mark)
+        elif mark in "}])":
+            del self.open_brackets[-1:]
+        self.done = not self.open_brackets
+        self.expects_key = mark in "{(," and self.open_brackets[-1:] != ["["]
+        return JSON_PUNCTUATION[mark], text[1:]
 
 
 class TaggedArguments:
-    def __init__(self, tags: Tags, schema: Schema) -> None:
-        self.tags, self.schema, self.done = tags, schema, False
-        endings = "|".join(heading_pattern(one) for one in (tags.value, tags.not_string) if one)
-        self.headings = re.compile(rf"\s*{pattern(tags.key)}(.*?)({endings})", re.DOTALL)
-        self.heading: re.Match[str] | None = None
-        self.value: list[str] = []
-        self.opening = "{"
+    """Translates arguments that each have tags of their own. It gives out each one when its end tag comes."""
+
+    def __init__(self, tags: ArgumentTags, schema: Schema) -> None:
+        self.tags = tags
+        self.schema = schema
+        before_value = "|".join(heading_pattern(tag) for tag in (tags.value, tags.not_string) if tag)
+        self.heading_regex = re.compile(rf"\s*{loose(tags.key)}(?P<key>.*?)(?P<tag>{before_value})", re.DOTALL)
+        self.heading: re.Match[str] | None = None  # of the argument that is being read
+        self.value_pieces: list[str] = []
+        self.has_members = False
+        self.done = False
 
     def read(self, text: str) -> tuple[str, str]:
-        added, end = "", self.tags.end
+        translated = ""
+        end = self.tags.end
         while not self.done:
             if self.heading:
-                value, found, rest = text.partition(end)
-                if not found:
-                    self.value.append(text[: -len(end)])
-                    return added, text[-len(end) :]
-                member = {self.heading[1]: self._meant(self.heading, "".join([*self.value, value]))}
-                added += self.opening + json.dumps(member, ensure_ascii=False)[1:-1]
-                text, self.heading, self.value, self.opening = rest, None, [], ", "
-            elif heading := self.headings.match(text):
-                text, self.heading = text[heading.end() :], heading
-            elif regex.match(rf"\s*{pattern(self.tags.key)}", text, partial=True):
+                last_piece, found, rest = text.partition(end)
+                if not found:  # the end of the text may be the start of the end tag
+                    self.value_pieces.append(text[: -len(end)])
+                    return translated, text[-len(end) :]
+                value = self._typed(self.heading, "".join([*self.value_pieces, last_piece]))
+                translated += ", " if self.has_members else "{"
+                translated += json.dumps({self.heading["key"]: value}, ensure_ascii=False)[1:-1]
+                text = rest
+                self.heading = None
+                self.value_pieces = []
+                self.has_members = True
+            elif heading := self.heading_regex.match(text):
+                text = text[heading.end() :]
+                self.heading = heading
+            elif regex.match(rf"\s*{loose(self.tags.key)}", text, partial=True):
                 break
             else:
-                added, self.done = added + ("{}" if self.opening == "{" else "}"), True
-        return added, text
+                translated += "}" if self.has_members else "{}"
+                self.done = True
+        return translated, text
 
-    def _meant(self, heading: re.Match[str], text: str) -> object:
+    def _typed(self, heading: re.Match[str], text: str) -> object:
+        """Return the value that an argument's text means. Its tag says whether it is a string, or else the schema."""
         if self.tags.not_string:
-            return _parsed(text) if "false" in heading[2] else text
-        document = Document(self.schema, strict=False)
+            return _parse_json(text) if "false" in heading["tag"] else text
+        document = SchemaDocument(self.schema, strict=False)
         objects = document.branches(self.schema, AN_OBJECT)
-        choices = [way for one in objects for way in document.branches(*one.member(heading[1]))]
-        value = _parsed(IN_JSON.get(text, text) if self.tags.pythons_too else text)
-        if isinstance(value, str) or any(text in (choice.listed or ()) for choice in choices):
+        branches = [
+            branch for owner in objects for branch in document.branches(*owner.property_schemas(heading["key"]))
+        ]
+        value = _parse_json(JSON_CONSTANTS.get(text, text) if self.tags.python_constants else text)
+        if isinstance(value, str) or any(text in (branch.enum or ()) for branch in branches):
             return text
-        return value if any(choice.admits(value) for choice in choices) else text
+        return value if any(branch.admits(value) for branch in branches) else text
 
 
-Arguments: TypeAlias = JsonArguments | NotatedArguments | TaggedArguments
+ArgumentsParser: TypeAlias = JsonArguments | NotatedArguments | TaggedArguments
 
 
-def arguments_reader(form: Notation | Tags, schema: Schema) -> Arguments:
-    if isinstance(form, Tags):
-        return TaggedArguments(form, schema)
-    return JsonArguments() if form == JSON else NotatedArguments(form)
+def arguments_parser(notation: Notation | ArgumentTags, schema: Schema) -> ArgumentsParser:
+    if isinstance(notation, ArgumentTags):
+        return TaggedArguments(notation, schema)
+    return JsonArguments() if notation == JSON else NotatedArguments(notation)
 
 
-def _parsed(text: str) -> object:
-    """The text itself, if it is not JSON that can be sent on."""
+def _prefix_length(pattern: re.Pattern[str], text: str) -> int:
+    match = pattern.match(text)
+    return match.end() if match else 0
+
+
+def _parse_json(text: str) -> object:
+    """Return the value that the text spells, or the text itself if it is not JSON that can be sent on."""
     with suppress(ValueError, RecursionError):
-        json.dumps(value := json.loads(text), allow_nan=False, ensure_ascii=False).encode()
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # fails on NaN, and on half a surrogate pair
         return value
     return text

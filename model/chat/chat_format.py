@@ -1,4 +1,4 @@
-"""One model's way with chats: from messages and tools to a prompt, and from that prompt to the form of its answer."""
+"""A model's chat format: from messages and tools to a prompt, and from that prompt to the format of its answer."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,46 +10,52 @@ from latentserve.model.chat.capabilities import Capabilities
 from latentserve.model.chat.efforts import Efforts
 from latentserve.model.chat.fitting import fit_history
 from latentserve.model.chat.history import ASSISTANT, SYSTEM, USER, Turn, read_history
+from latentserve.model.chat.parser import AnswerFormat
 from latentserve.model.chat.probing import PURPOSE, SAMPLE_TOOL, find_capabilities
 from latentserve.model.chat.quoting import Quoting
-from latentserve.model.chat.reader import AnswerFormat
 from latentserve.model.chat.rendering import locate_turns, render_turns
-from latentserve.model.chat.syntaxes import ANSWER_TAGS, CALL_SYNTAXES, REASONING_SYNTAXES, CallSyntax
+from latentserve.model.chat.syntaxes import ANSWER_TAGS, CALL_SYNTAXES, REASONING_SYNTAXES, CallSyntax, ReasoningSyntax
 from latentserve.model.chat.template import ChatError, Message, TooCostly, time_limit
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.chat.tool_list import Tool, fit_tools, list_tools_in_system_turn
 from latentserve.model.grammar.schema import Schema
 
-MARK_STARTS = "<[\uff5c"
+MARKER_STARTS = "<[\uff5c"  # an added token that starts otherwise is taken for a plain word
 
 
 class ChatFormat:
+    """What a model's chat template can take, and how the model writes calls and reasoning, found by probing."""
+
     def __init__(self, tokenizer: Tokenizer, call_syntax: str = "auto", reasoning_syntax: str = "auto") -> None:
-        self.tokenizer, self.source = tokenizer, "\n".join(tokenizer.templates.values())
+        self.tokenizer = tokenizer
+        self.source = "\n".join(tokenizer.templates.values())
         self.with_tools = find_capabilities(tokenizer.render_chat, [SAMPLE_TOOL])
         self.without_tools = find_capabilities(tokenizer.render_chat, None)
         self.efforts = Efforts(self._render_question)
-        shown = self.with_tools.syntax or self._asked_for()
-        self.syntax = CALL_SYNTAXES.get(call_syntax) or shown or CALL_SYNTAXES["plain"]
-        self.lists_tools = self.with_tools.lists_tools and (shown == self.syntax or call_syntax != "auto")
-        spelled = (one for one in REASONING_SYNTAXES.values() if one.opener in self.source or one.closer in self.source)
-        self.reasoning = next(spelled, None) if reasoning_syntax == "auto" else REASONING_SYNTAXES.get(reasoning_syntax)
-        self.answer_tags = ANSWER_TAGS if all(tag in self.source for tag in ANSWER_TAGS) else None
-        self.channels = self.syntax == harmony.CALLS or self.reasoning == harmony.REASONING
 
-        parts = "\n".join([*self.syntax.parts, *(vars(self.reasoning).values() if self.reasoning else ())])
+        detected = self.with_tools.syntax or self._hinted_syntax()
+        self.syntax = CALL_SYNTAXES.get(call_syntax) or detected or CALL_SYNTAXES["plain"]
+        # The template's own list of tools is of use only if we know the syntax that it asks for.
+        self.lists_tools = self.with_tools.lists_tools and (detected == self.syntax or call_syntax != "auto")
+        is_auto = reasoning_syntax == "auto"
+        self.reasoning = self._detect_reasoning() if is_auto else REASONING_SYNTAXES.get(reasoning_syntax)
+        self.answer_tags = ANSWER_TAGS if all(tag in self.source for tag in ANSWER_TAGS) else None
+        self.is_harmony = self.syntax == harmony.CALLS or self.reasoning == harmony.REASONING
+
+        reasoning_markers = (self.reasoning.opener, self.reasoning.closer) if self.reasoning else ()
+        syntax_text = "\n".join([*self.syntax.parts, *reasoning_markers])
         added = {text: id for text, id in tokenizer.added_tokens.items() if text.strip()}
-        self.marks = {
-            text: id for text, id in added.items() if text[0] in MARK_STARTS and text in parts
-        }  # of the syntaxes
         special = {text for text, id in added.items() if id in tokenizer.special_ids}
-        spelled_out = {text for text in added if text[0] in MARK_STARTS and text in self.source}
-        self.quoting = Quoting(tokenizer, sorted({*special, *spelled_out, *self.marks}))
-        self.structure = {*self.marks, *(spelled_out - special)}  # which the system and the assistant may mean
+        in_template = {text for text in added if text[0] in MARKER_STARTS and text in self.source}
+        # The added tokens that the two syntaxes are written with, and their ids. A parser must be shown them.
+        self.marks = {text: id for text, id in added.items() if text[0] in MARKER_STARTS and text in syntax_text}
+        self.quoting = Quoting(tokenizer, sorted({*special, *in_template, *self.marks}))
+        # The tokens that the system's and the assistant's messages may spell and mean, so that they are not quoted.
+        self.trusted_tokens = {*self.marks, *(in_template - special)}
 
     def __str__(self) -> str:
-        calls = next(name for name, own in CALL_SYNTAXES.items() if own == self.syntax)
-        reasoning = next((name for name, own in REASONING_SYNTAXES.items() if own == self.reasoning), "none")
+        calls = next(name for name, syntax in CALL_SYNTAXES.items() if syntax == self.syntax)
+        reasoning = next((name for name, syntax in REASONING_SYNTAXES.items() if syntax == self.reasoning), "none")
         return f"tool_call_parser={calls} reasoning_parser={reasoning}"
 
     def render(self, messages: list[Message], tools: list[Tool], **variables: Any) -> str:
@@ -69,63 +75,81 @@ class ChatFormat:
                 name: value if name.endswith("_token") else self.quoting.quoted(value)
                 for name, value in variables.items()
             }
-            takes = self._capabilities(has_tools=bool(tools))
+            capabilities = self._capabilities(has_tools=bool(tools))
             try:
-                return self._render(turns, tools, takes, variables)
+                return self._render(turns, tools, capabilities, variables)
             except TooCostly:
                 raise
             except ChatError:
-                return self._render(turns, tools, takes.plainest(), variables)
+                return self._render(turns, tools, capabilities.plainest(), variables)
 
     def _capabilities(self, has_tools: bool) -> Capabilities:
-        takes = self.with_tools if has_tools and self.lists_tools else self.without_tools
+        capabilities = self.with_tools if has_tools and self.lists_tools else self.without_tools
         # A template that prints any role takes results too, but its model may never have seen one.
-        knows_results = self.lists_tools or takes.syntax is not None
-        return takes if knows_results else replace(takes, results=False)
+        knows_results = self.lists_tools or capabilities.syntax is not None
+        return capabilities if knows_results else replace(capabilities, results=False)
 
-    def _render(self, turns: list[Turn], tools: list[Tool], takes: Capabilities, variables: dict[str, Any]) -> str:
-        if tools and takes.lists_tools:
-            tools = fit_tools(tools, lambda some: self._render_question(tools=some))
+    def _render(
+        self, turns: list[Turn], tools: list[Tool], capabilities: Capabilities, variables: dict[str, Any]
+    ) -> str:
+        if tools and capabilities.lists_tools:
+            tools = fit_tools(tools, lambda subset: self._render_question(tools=subset))
         elif tools:
             turns = list_tools_in_system_turn(turns, tools, self.syntax)
             tools = []
         opens_answer = variables.get("add_generation_prompt", True) and not variables.get("continue_final_message")
-        turns = fit_history(turns, takes, self.syntax, opens_answer)
+        turns = fit_history(turns, capabilities, self.syntax, opens_answer)
         render = partial(self.tokenizer.render_chat, **variables)
-        outline, _ = locate_turns(partial(render, tools=[SAMPLE_TOOL] if tools else None), turns, takes)
+        outline, _ = locate_turns(partial(render, tools=[SAMPLE_TOOL] if tools else None), turns, capabilities)
         if tools and PURPOSE not in outline:
             raise ChatError("The model's chat template leaves out the tools.")
-        return render_turns(partial(render, tools=tools or None), turns, takes)
+        return render_turns(partial(render, tools=tools or None), turns, capabilities)
 
     def _render_question(self, **variables: Any) -> str:
         render = partial(self.tokenizer.render_chat, **variables)
         return render_turns(render, [Turn(USER, "Why?")], self.without_tools)
 
     def encode_answer(self, text: str) -> list[int]:
-        """As it would stand in an assistant's message."""
-        return self.tokenizer.encode_sequel(self.quoting.quoted(text, but=self.structure), self.quoting.encode)
+        """Tokenize a text as it would stand in an assistant's message."""
+        return self.tokenizer.encode_sequel(self.quoting.quoted(text, keep=self.trusted_tokens), self.quoting.encode)
 
     def form(self, prompt: str, tools: Mapping[str, Schema], free_text: bool, continues: bool = False) -> AnswerFormat:
-        form = partial(AnswerFormat, syntax=self.syntax if tools else None, tools=tools, free_text=free_text)
-        if free_text:
-            form = partial(form, answer_tags=self.answer_tags)
-        if self.channels:
+        """Return the format of the answer to a rendered prompt, whose end may have opened or closed the reasoning."""
+        answer = AnswerFormat(
+            syntax=self.syntax if tools else None,
+            tools=tools,
+            free_text=free_text,
+            answer_tags=self.answer_tags if free_text else None,
+        )
+        if self.is_harmony:
             thinking = continues and prompt.rpartition(harmony.CHANNEL)[2].startswith("analysis")
-            return form(reasoning=harmony.REASONING, thinking=thinking, channels=True, continues=continues)
-        if (reasoning := self.reasoning) is None:
-            return form()
+            return replace(answer, reasoning=harmony.REASONING, thinking=thinking, harmony=True, continues=continues)
+        reasoning = self.reasoning
+        if reasoning is None:
+            return answer
         if continues:
             thinking = prompt.rfind(reasoning.opener) > prompt.rfind(reasoning.closer)
-            return form(reasoning=reasoning if thinking else None, thinking=thinking)
+            return replace(answer, reasoning=reasoning if thinking else None, thinking=thinking)
         ending = prompt[-64:].rstrip()
-        may_reason = None if ending.endswith(reasoning.closer) else reasoning
-        return form(reasoning=may_reason, thinking=ending.endswith(reasoning.opener))
+        is_closed = ending.endswith(reasoning.closer)
+        return replace(answer, reasoning=None if is_closed else reasoning, thinking=ending.endswith(reasoning.opener))
 
-    def _asked_for(self) -> CallSyntax | None:
-        """By a template that lists tools, but shows no past call that can be read. Many share Hermes' tag."""
-        hinted = (one for one in CALL_SYNTAXES.values() if any(hint in self.source for hint in one.hints))
-        trusted = (one for one in hinted if not (self.with_tools.unknown_syntax and one == CALL_SYNTAXES["hermes"]))
-        return next(trusted, None) if self.with_tools.lists_tools else None
+    def _detect_reasoning(self) -> ReasoningSyntax | None:
+        for syntax in REASONING_SYNTAXES.values():
+            if syntax.opener in self.source or syntax.closer in self.source:
+                return syntax
+        return None
+
+    def _hinted_syntax(self) -> CallSyntax | None:
+        """Return the syntax that a template asks for in its list of tools, for one that writes no known past call."""
+        if not self.with_tools.lists_tools:
+            return None
+        for syntax in CALL_SYNTAXES.values():
+            if self.with_tools.unknown_syntax and syntax == CALL_SYNTAXES["hermes"]:
+                continue  # many other syntaxes share its tag
+            if any(hint in self.source for hint in syntax.hints):
+                return syntax
+        return None
 
     def _quoted(self, turn: Turn) -> Turn:
         quoted = self.quoting.quoted
@@ -135,7 +159,7 @@ class ChatFormat:
         )
         return replace(
             turn,
-            content=quoted(turn.content, but=self.structure if turn.role in (SYSTEM, ASSISTANT) else ()),
+            content=quoted(turn.content, keep=self.trusted_tokens if turn.role in (SYSTEM, ASSISTANT) else ()),
             reasoning=quoted(turn.reasoning),
             calls=calls,
             name=quoted(turn.name),

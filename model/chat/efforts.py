@@ -5,11 +5,14 @@ from typing import Any
 
 from latentserve.model.chat.template import ChatError
 
-OFF, USUAL = "none", "medium"
+OFF = "none"
+USUAL = "medium"
 LEVELS = "minimal", "low", "medium", "high", "xhigh", "max"
 
 
 class Efforts:
+    """The values of `reasoning_effort` that a template takes, found by rendering a sample with each."""
+
     def __init__(self, render: Callable[..., str]) -> None:
         """`render` renders a sample history with the variables that it is given."""
         self._render = render

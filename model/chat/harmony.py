@@ -1,62 +1,75 @@
-"""Harmony, in which gpt-oss answers: messages, each under a heading that names its channel and perhaps a tool."""
+"""Parsing Harmony, gpt-oss's format: an answer is messages, each under a header that names its channel and any tool."""
 
 import re
 from collections.abc import Iterator
 from typing import Literal
 
 from latentserve.model.chat.arguments import JsonArguments
-from latentserve.model.chat.reader import AnswerFormat, Piece, Reader
+from latentserve.model.chat.parser import AnswerFormat, AnswerParser, Piece
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES, REASONING_SYNTAXES, literal
 
-CALLS, REASONING = CALL_SYNTAXES["openai"], REASONING_SYNTAXES["openai_gptoss"]
-START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>assistant", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+CALLS = CALL_SYNTAXES["openai"]
+REASONING = REASONING_SYNTAXES["openai_gptoss"]
+START = "<|start|>assistant"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
 RECIPIENT = CALLS.opener
 
 
-def reader_for(form: AnswerFormat) -> Reader:
-    return ChannelReader(form) if form.channels else Reader(form)
+def parser_for(answer: AnswerFormat) -> AnswerParser:
+    """Return a new parser for an answer of any format."""
+    return HarmonyParser(answer) if answer.harmony else AnswerParser(answer)
 
 
-class ChannelReader(Reader):
-    def __init__(self, form: AnswerFormat) -> None:
-        super().__init__(form)
-        self.kind: Literal["reasoning", "content"] = "reasoning" if form.thinking else "content"
-        self.state = self._heading if not form.continues else self._body
-        self.trimming, self.said = False, set[str]()
+class HarmonyParser(AnswerParser):
+    """Analysis is reasoning, and commentary and the final message are content. An answer has one call at most."""
+
+    def __init__(self, answer: AnswerFormat) -> None:
+        super().__init__(answer)
+        self.kind: Literal["reasoning", "content"] = "reasoning" if answer.thinking else "content"
+        self.kinds_begun: set[str] = set()  # a later message of such a kind starts a new paragraph
+        self.skips_space = False
+        self.state = self._in_message if answer.continues else self._at_header
 
     @property
     def is_reasoning(self) -> bool:
-        return self.kind == "reasoning" and self.state == self._body
+        return self.kind == "reasoning" and self.state == self._in_message
 
-    def _heading(self) -> Iterator[Piece]:
-        heading, found, rest = self.held.partition(MESSAGE)
-        if not any(one.startswith(heading[: len(one)]) for one in (START, CHANNEL, " to=")):
-            self.state = self._rest
-        elif found and (name := self._called(heading)):
-            self.held, self.arguments, self.state = rest, JsonArguments(), self._arguments
-            yield Piece("name", name)
-        elif found:
-            to_itself = f"{CHANNEL}analysis" in heading or " to=" in heading
-            self.held, self.kind = rest, "reasoning" if to_itself else "content"
-            self.state = self._rest if f"{CHANNEL}final" in heading else self._body
-            yield Piece(self.kind, "\n\n" * (self.kind in self.said))
+    def _at_header(self) -> Iterator[Piece]:
+        header, is_whole, rest = self.buffer.partition(MESSAGE)
+        if not any(start.startswith(header[: len(start)]) for start in (START, CHANNEL, " to=")):
+            self.state = self._in_final  # the model wrote no header
+        elif is_whole and (name := self._called_tool(header)):
+            yield self._begin_call(name, JsonArguments(), rest)
+        elif is_whole:
+            is_private = f"{CHANNEL}analysis" in header or " to=" in header
+            self.buffer = rest
+            self.kind = "reasoning" if is_private else "content"
+            self.state = self._in_final if f"{CHANNEL}final" in header else self._in_message
+            if self.kind in self.kinds_begun:
+                yield Piece(self.kind, "\n\n")
 
-    def _called(self, heading: str) -> str | None:
-        """The longest name that fits, as one may end with "json"."""
-        recipient = heading.partition(RECIPIENT)[2]
-        names = (name for name in self.form.tools if re.match(f"{literal(name)}( ?json)?( ?<|$)", recipient))
+    def _called_tool(self, header: str) -> str | None:
+        """Return the tool that a header names. The longest name that fits wins, as one may end with "json"."""
+        recipient = header.partition(RECIPIENT)[2]
+        names = (name for name in self.answer.tools if re.match(f"{literal(name)}( ?json)?( ?<|$)", recipient))
         return max(names, key=len, default=None)
 
-    def _body(self) -> Iterator[Piece]:
-        text, closed = self._up_to(END)
-        self.said |= {self.kind} if text else set()
-        self.state = self._heading if closed else self._body
+    def _in_message(self) -> Iterator[Piece]:
+        text, ended = self._take_until(END)
+        if text:
+            self.kinds_begun.add(self.kind)
+        if ended:
+            self.state = self._at_header
         yield Piece(self.kind, text)
 
-    def _rest(self) -> Iterator[Piece]:
-        text, self.held = self.held, ""
+    def _in_final(self) -> Iterator[Piece]:
+        text = self.buffer
+        self.buffer = ""
         yield Piece("content", text)
 
-    def _name(self) -> Iterator[Piece]:
+    def _at_name(self) -> Iterator[Piece]:
         """Nothing follows a call."""
         yield from ()

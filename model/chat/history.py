@@ -13,11 +13,16 @@ from typing import Any
 from latentserve.model.chat.syntaxes import as_text
 from latentserve.model.chat.template import Message
 
-SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
+SYSTEM = "system"
+USER = "user"
+ASSISTANT = "assistant"
+TOOL = "tool"
 
 
 @dataclass(frozen=True)
 class Call:
+    """A tool call that the assistant made."""
+
     number: int  # among all the calls of the history
     id: str
     name: str
@@ -26,6 +31,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Turn:
+    """One message of a chat, in the one form that fitting and rendering work on."""
+
     role: str
     content: str = ""
     reasoning: str = ""

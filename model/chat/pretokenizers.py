@@ -1,60 +1,70 @@
-"""How text is split before byte-level BPE. A GGUF file holds only the name of its way."""
+"""Pre-tokenizers, which split text before byte-level BPE. A GGUF file holds only the name of its own."""
 
 from typing import NamedTuple
 
 
-class Splitting(NamedTuple):
+class PreTokenizer(NamedTuple):
+    """The regular expressions of a tokenizer.json, and the two settings that go with them."""
+
     patterns: tuple[str, ...]  # applied in turn
-    whole_words: bool = False  # a piece that is a token is not built from merges
-    composed: bool = False  # text is first put in Unicode's form C
+    ignore_merges: bool = False  # a piece that is a token is not built from merges
+    nfc: bool = False  # text is first put in Unicode's form C
 
 
-ENDING, LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
-SPACES, SIGNS = r"\s*[\r\n]+|\s+(?!\S)|\s+", r" ?[^\s\p{L}\p{N}]+"
-DIGIT, DIGITS = r"\p{N}", r"\p{N}{1,3}"
+CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+PUNCTUATION = r" ?[^\s\p{L}\p{N}]+"
+DIGIT = r"\p{N}"
+DIGITS = r"\p{N}{1,3}"
 HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def _words(number: str) -> str:
-    return rf"{ENDING}|{LEAD}\p{{L}}+|{number}|{SIGNS}[\r\n]*|{SPACES}"
+    """Return GPT-4's pattern, with this one for numbers."""
+    return rf"{CONTRACTION}|{WORD_PREFIX}\p{{L}}+|{number}|{PUNCTUATION}[\r\n]*|{SPACES}"
 
 
-def _cased_words(number: str, ending: str = f"{ENDING}?", but: str = "", trailing: str = "/") -> str:
-    upper, lower = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]", rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
-    words = f"{LEAD}{upper}*{lower}+{ending}|{LEAD}{upper}+{lower}*{ending}"
-    return rf"{words}|{number}|{SIGNS}[\r\n{trailing}]*|{SPACES}"
+def _cased_words(number: str, contraction: str = f"{CONTRACTION}?", excluded: str = "", trailing: str = "/") -> str:
+    """Return GPT-4o's pattern, which also splits a word where its case changes."""
+    upper = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{excluded}]"
+    lower = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{excluded}]"
+    words = f"{WORD_PREFIX}{upper}*{lower}+{contraction}|{WORD_PREFIX}{upper}+{lower}*{contraction}"
+    return rf"{words}|{number}|{PUNCTUATION}[\r\n{trailing}]*|{SPACES}"
 
 
-MARKED_WORDS = rf"{ENDING}|{LEAD}[\p{{L}}\p{{M}}]+|{DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
+MARKED_WORDS = rf"{CONTRACTION}|{WORD_PREFIX}[\p{{L}}\p{{M}}]+|{DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
 DEEPSEEKS_WORDS = (
     rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{SPACES}"
 )
 # DeepSeek lists the letters that have a case, less a few blocks.
 CASED = r"[\p{Lu}\p{Ll}\p{Lt}&&[^\u10c7-\u10ff\u2d00-\u2d2f\ua790-\uab6f\x{10570}-\x{105bc}\x{16e40}-\x{1df2a}]]"
-CJK_RUNS, FULL_SIGNS = (
-    "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
-    "\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002",
-)
-YOUTUS_SIGNS = "[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f]+"
-YOUTUS_RUNS = f"[\uac00-\ud7a3\u3131-\u318e]+|{YOUTUS_SIGNS}|[\u3105-\u312f]+|{HAN_AND_KANA}"
+CJK_RUNS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+FULL_WIDTH_PUNCTUATION = "\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002"
+YOUTUS_PUNCTUATION = "[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f]+"
+YOUTUS_RUNS = f"[\uac00-\ud7a3\u3131-\u318e]+|{YOUTUS_PUNCTUATION}|[\u3105-\u312f]+|{HAN_AND_KANA}"
 
-_NAMED = {
-    ("gpt-2", "phi-2"): Splitting((GPT2,)),
-    ("olmo", "mpt"): Splitting((GPT2,), composed=True),
-    ("smollm", "starcoder", "refact"): Splitting((DIGIT, GPT2)),
-    ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "falcon3", "lfm2", "glm4", "glm5"): Splitting(
-        (_words(DIGITS),), True
+_NAMED = {  # by the values of `tokenizer.ggml.pre`
+    ("gpt-2", "phi-2"): PreTokenizer((GPT2,)),
+    ("olmo", "mpt"): PreTokenizer((GPT2,), nfc=True),
+    ("smollm", "starcoder", "refact"): PreTokenizer((DIGIT, GPT2)),
+    ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "falcon3", "lfm2", "glm4", "glm5"): PreTokenizer(
+        (_words(DIGITS),), ignore_merges=True
     ),
-    ("dbrx", "chatglm-bpe"): Splitting((_words(DIGITS),)),
-    ("qwen2", "deepseek-r1-qwen"): Splitting((_words(DIGIT),), composed=True),
-    ("qwen35",): Splitting((MARKED_WORDS,), composed=True),
-    ("tekken", "pixtral"): Splitting((_cased_words(DIGIT, ending=""),), True),
-    ("gpt-4o", "llama4"): Splitting((_cased_words(DIGITS),), True),
-    ("kimi-k2",): Splitting((r"\p{Han}+|" + _cased_words(DIGITS, but=r"&&[^\p{Han}]", trailing=""),), True),
-    ("youtu",): Splitting((YOUTUS_RUNS, _cased_words(DIGIT)), True),
-    ("deepseek-v3",): Splitting((DIGITS, HAN_AND_KANA, DEEPSEEKS_WORDS)),
-    ("deepseek-llm",): Splitting((r"[\r\n]", rf"\s?{CASED}+", rf"\s?[!-/:-~{FULL_SIGNS}]+", r"\s+$", CJK_RUNS, DIGIT)),
-    ("deepseek-coder",): Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", CJK_RUNS, DIGIT)),
+    ("dbrx", "chatglm-bpe"): PreTokenizer((_words(DIGITS),)),
+    ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_words(DIGIT),), nfc=True),
+    ("qwen35",): PreTokenizer((MARKED_WORDS,), nfc=True),
+    ("tekken", "pixtral"): PreTokenizer((_cased_words(DIGIT, contraction=""),), ignore_merges=True),
+    ("gpt-4o", "llama4"): PreTokenizer((_cased_words(DIGITS),), ignore_merges=True),
+    ("kimi-k2",): PreTokenizer(
+        (r"\p{Han}+|" + _cased_words(DIGITS, excluded=r"&&[^\p{Han}]", trailing=""),), ignore_merges=True
+    ),
+    ("youtu",): PreTokenizer((YOUTUS_RUNS, _cased_words(DIGIT)), ignore_merges=True),
+    ("deepseek-v3",): PreTokenizer((DIGITS, HAN_AND_KANA, DEEPSEEKS_WORDS)),
+    ("deepseek-llm",): PreTokenizer(
+        (r"[\r\n]", rf"\s?{CASED}+", rf"\s?[!-/:-~{FULL_WIDTH_PUNCTUATION}]+", r"\s+$", CJK_RUNS, DIGIT)
+    ),
+    ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", CJK_RUNS, DIGIT)),
 }
-SPLITTINGS = {name: splitting for names, splitting in _NAMED.items() for name in names}
+PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _NAMED.items() for name in names}

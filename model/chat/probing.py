@@ -17,12 +17,14 @@ from typing import Any
 from latentserve.model.chat import harmony
 from latentserve.model.chat.capabilities import THINKING_PART, CallCapabilities, Capabilities
 from latentserve.model.chat.history import ASSISTANT, SYSTEM, TOOL, USER, Turn, read_history
-from latentserve.model.chat.reader import AnswerFormat
+from latentserve.model.chat.parser import AnswerFormat
 from latentserve.model.chat.rendering import RenderChat, locate_turns, render_turns
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES, CallSyntax
 from latentserve.model.chat.template import ChatError, Message
 
-TOOL_NAME, PURPOSE, REASONING = "sample_tool", "sample_purpose", "sample_reasoning"
+TOOL_NAME = "sample_tool"
+PURPOSE = "sample_purpose"
+REASONING = "sample_reasoning"
 SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "A word"}}, "required": ["word"]}
 SAMPLE_TOOL = {"type": "function", "function": {"name": TOOL_NAME, "description": PURPOSE, "parameters": SCHEMA}}
 ARGUMENTS = {"word": "sample_word"}
@@ -261,7 +263,7 @@ class _Probe:
 
 
 def common_prefix(first: str, second: str) -> str:
-    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return first[: next(differences, len(second))]
 
 
@@ -281,8 +283,8 @@ def _prints_parts(text: str) -> bool:
 def _reads_sample_call(syntax: CallSyntax, text: str) -> bool:
     # Most syntaxes hold JSON that would pass for a bare call, but for the name that they give the arguments.
     start = -1 if syntax.bare and syntax.between not in text else text.find(syntax.opener)
-    form = AnswerFormat(syntax=syntax, tools={TOOL_NAME: SCHEMA}, channels=syntax == harmony.CALLS)
-    pieces = harmony.reader_for(form).read(text[start:]) if start >= 0 else []
+    form = AnswerFormat(syntax=syntax, tools={TOOL_NAME: SCHEMA}, harmony=syntax == harmony.CALLS)
+    pieces = harmony.parser_for(form).read(text[start:]) if start >= 0 else []
     with suppress(ValueError):
         return len(pieces) > 1 and (pieces[0].text, json.loads(pieces[1].text)) == (TOOL_NAME, ARGUMENTS)
     return False

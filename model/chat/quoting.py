@@ -1,7 +1,7 @@
-"""Keeping text that spells a control token from becoming that token.
+"""Guarding against prompt injection by special tokens: a message that spells one must not become that token.
 
-Such text is swapped for a secret word while the template runs. A second tokenizer, in which the control tokens have
-those secret names, then reads the prompt with the two swapped back. A prompt with no such text never meets it.
+Such text is swapped for a secret alias while the template runs. A second tokenizer, in which the special tokens have
+those aliases as their names, then reads the prompt with the two swapped. A prompt with no such text never meets it.
 """
 
 import json
@@ -19,69 +19,80 @@ from latentserve.model.chat.tokenizer import Tokenizer
 
 
 class Quoting:
+    """Quotes the `controls`, which are the texts of the tokens that give a prompt its structure."""
+
     def __init__(self, tokenizer: Tokenizer, controls: Collection[str]) -> None:
-        self.tokenizer, self.secret = tokenizer, f"q{secrets.token_hex(8)}"
+        self.tokenizer = tokenizer
+        self.secret = f"q{secrets.token_hex(8)}"
         self.aliases = {control: f"{self.secret}{index}q" for index, control in enumerate(controls)}
         self.swaps = self.aliases | {alias: control for control, alias in self.aliases.items()}
-        self.controls, self.alias = _any_of(controls), re.compile(rf"{self.secret}\d+q")
-        self.either = re.compile(f"{self.alias.pattern}|{self.controls.pattern}")
+        self.control_regex = _any_of(controls)
+        self.alias_regex = re.compile(rf"{self.secret}\d+q")
+        self.either_regex = re.compile(f"{self.alias_regex.pattern}|{self.control_regex.pattern}")
 
-    def quoted(self, value: Any, but: Collection[str] = ()) -> Any:
-        """Of every string within a JSON value."""
+    def quoted(self, value: Any, keep: Collection[str] = ()) -> Any:
+        """Return a JSON value with an alias for each control in any of its strings, apart from those to `keep`."""
         check_time()
         if isinstance(value, str):
-            return self.controls.sub(partial(self._alias, but), value)
+            return self.control_regex.sub(partial(self._alias, keep), value)
         if isinstance(value, dict):
-            return {self.quoted(key, but): self.quoted(part, but) for key, part in value.items()}
-        return [self.quoted(part, but) for part in value] if isinstance(value, list) else value
-
-    def _alias(self, but: Collection[str], found: re.Match[str]) -> str:
-        check_time()
-        return found[0] if found[0] in but else self.aliases[found[0]]
+            return {self.quoted(key, keep): self.quoted(item, keep) for key, item in value.items()}
+        return [self.quoted(item, keep) for item in value] if isinstance(value, list) else value
 
     def encode(self, text: str) -> list[int]:
-        """A rendered chat, which has any BOS of its own."""
+        """Tokenize a rendered chat, which already has any BOS. What was quoted becomes plain text."""
         if self.secret not in text:
             return self.tokenizer.encode(text, add_special_tokens=False)
-        renamed, true_ids = self._renamed
-        encoded = renamed.encode_batch_fast([self._swapped(text)], add_special_tokens=False)[0]
-        return [true_ids.get(id, id) for id in encoded.ids]
+        renamed, true_ids = self._renamed_tokenizer
+        encoded = renamed.encode_batch_fast([self._swap(text)], add_special_tokens=False)[0]
+        return [true_ids.get(token_id, token_id) for token_id in encoded.ids]
 
     def offsets(self, text: str) -> tuple[str, list[tuple[int, int]]]:
-        """The text as it reads, and where each of `encode`'s tokens stands in that."""
+        """Return a rendered chat without its aliases, and where each of `encode`'s tokens stands in that text."""
         if self.secret not in text:
             return text, self.tokenizer.offsets(text)
-        swapped, ends, shifts = self._swapped(text), [0], [0]
-        for found in self.alias.finditer(swapped):
-            ends.append(found.end())
-            shifts.append(shifts[-1] + len(found[0]) - len(self.swaps[found[0]]))
-        spans = self._renamed[0].encode_batch([swapped], add_special_tokens=False)[0].offsets
-        moved = [
-            (start - shifts[bisect_right(ends, start) - 1], end - shifts[bisect_right(ends, end) - 1])
-            for start, end in spans
-        ]
-        return self.alias.sub(lambda found: self.swaps[found[0]], text), moved
+        swapped = self._swap(text)
+        alias_ends = [0]
+        shifts = [0]  # how much longer the swapped text is, up to each of those ends
+        for match in self.alias_regex.finditer(swapped):
+            alias_ends.append(match.end())
+            shifts.append(shifts[-1] + len(match[0]) - len(self.swaps[match[0]]))
 
-    def _swapped(self, text: str) -> str:
-        return self.either.sub(lambda found: self.swaps.get(found[0], found[0]), text)
+        def unshift(offset: int) -> int:
+            return offset - shifts[bisect_right(alias_ends, offset) - 1]
+
+        renamed, _ = self._renamed_tokenizer
+        spans = renamed.encode_batch([swapped], add_special_tokens=False)[0].offsets
+        plain = self.alias_regex.sub(lambda match: self.swaps[match[0]], text)
+        return plain, [(unshift(start), unshift(end)) for start, end in spans]
+
+    def _alias(self, keep: Collection[str], match: re.Match[str]) -> str:
+        check_time()
+        return match[0] if match[0] in keep else self.aliases[match[0]]
+
+    def _swap(self, text: str) -> str:
+        """Turn the template's controls into aliases, and the quoted aliases back into their text."""
+        return self.either_regex.sub(lambda match: self.swaps.get(match[0], match[0]), text)
 
     @cached_property
-    def _renamed(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """Added tokens are numbered afresh there."""
-        described = json.loads(self.tokenizer.to_json())
-        for token in described["added_tokens"]:
+    def _renamed_tokenizer(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """The second tokenizer, and the true id of each of its added tokens, which it numbers afresh."""
+        saved = json.loads(self.tokenizer.to_json())
+        for token in saved["added_tokens"]:
             token["content"] = self.aliases.get(token["content"], token["content"])
-        renamed = tokenizers.Tokenizer.from_str(json.dumps(described))
-        true_ids = {token["content"]: token["id"] for token in described["added_tokens"]}
+        renamed = tokenizers.Tokenizer.from_str(json.dumps(saved))
+        true_ids = {token["content"]: token["id"] for token in saved["added_tokens"]}
         return renamed, {id: true_ids[token.content] for id, token in renamed.get_added_tokens_decoder().items()}
 
 
 def _any_of(words: Collection[str]) -> re.Pattern[str]:
-    """As a tree of their beginnings, so that a thousand words cost no more than a few. The longest wins."""
+    """Compile a regex for the longest of these words, as a trie, so that a thousand cost no more than a few."""
 
-    def tree(endings: list[str]) -> str:
-        firsts = dict.fromkeys(ending[0] for ending in endings if ending)
-        ways = [re.escape(first) + tree([one[1:] for one in endings if one[:1] == first]) for first in firsts]
-        return f"(?:{'|'.join(ways)}){'?' * ('' in endings)}" if len(ways) + ("" in endings) > 1 else "".join(ways)
+    def trie(suffixes: list[str]) -> str:
+        firsts = dict.fromkeys(suffix[0] for suffix in suffixes if suffix)
+        branches = [re.escape(first) + trie([rest[1:] for rest in suffixes if rest[:1] == first]) for first in firsts]
+        if branches and "" in suffixes:
+            return f"(?:{'|'.join(branches)})?"
+        return f"(?:{'|'.join(branches)})" if len(branches) > 1 else "".join(branches)
 
-    return re.compile(tree(list(words)) or "(?!)")
+    return re.compile(trie(list(words)) or "(?!)")

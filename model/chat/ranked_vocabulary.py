@@ -6,13 +6,14 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from latentserve.model.chat.pretokenizers import SPLITTINGS
+from latentserve.model.chat.pretokenizers import PRE_TOKENIZERS
 from latentserve.model.config import Config, read_text
 from latentserve.model.errors import ModelError
 
-TEKKEN_FILE, TIKTOKEN_FILE = "tekken.json", "tiktoken.model"
-MOST_TOKEN_LENGTH = 1024  # a longer token gets no merges
-MOST_SPECIAL_TOKENS = 1 << 16
+TEKKEN_FILE = "tekken.json"
+TIKTOKEN_FILE = "tiktoken.model"
+MAX_TOKEN_LENGTH = 1024  # a longer token gets no merges
+MAX_SPECIAL_TOKENS = 1 << 16
 
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
 PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -33,32 +34,35 @@ TEKKEN_FIRST_SPECIALS = (
 
 
 def read_tiktoken(path: Path, named: Mapping[int, str]) -> Tokenizer:
-    """Kimi's tokenizer. `named` holds tokenizer_config.json's added tokens, which the caller must add."""
+    """Read Kimi's tokenizer. `named` holds tokenizer_config.json's added tokens, which the caller must add."""
     try:
         lines = [line.split() for line in read_text(path).splitlines() if line]
-        ranks = {_spelled(token): int(rank) for token, rank in lines}
+        ranks = {_from_base64(token): int(rank) for token, rank in lines}
     except ValueError as error:
         raise ModelError(f"{path} is not a tiktoken vocabulary: {error}.") from error
     if sorted(ranks.values()) != list(range(len(ranks))):
         raise ModelError(f"{path} is not a tiktoken vocabulary: its ranks do not count up from 0.")
     reserved = range(len(ranks), len(ranks) + KIMI_RESERVED)
     specials = {named.get(token_id, f"<|reserved_token_{token_id}|>"): token_id for token_id in reserved}
-    tokenizer = _tokenizer(path, ranks, specials, SPLITTINGS["kimi-k2"].patterns)
+    tokenizer = _tokenizer(path, ranks, specials, PRE_TOKENIZERS["kimi-k2"].patterns)
     tokenizer.add_special_tokens([token for token, token_id in specials.items() if token_id not in named])
     return tokenizer
 
 
 def read_tekken(path: Path) -> Tokenizer:
-    """Mistral's tokenizer. The special tokens take the first ids, and the ranks are cut to the model's vocabulary."""
+    """Read Mistral's tokenizer. The special tokens take the first ids, and the ranks are cut to the vocabulary."""
     file = Config.read(path)
     config = file.section("config")
-    size, first = config.integer("default_vocab_size"), config.integer("default_num_special_tokens")
-    if first > MOST_SPECIAL_TOKENS:
-        raise config.error("default_num_special_tokens", f"the limit is {MOST_SPECIAL_TOKENS}")
+    size = config.integer("default_vocab_size")
+    first = config.integer("default_num_special_tokens")  # the id of the first ranked token
+    if first > MAX_SPECIAL_TOKENS:
+        raise config.error("default_num_special_tokens", f"the limit is {MAX_SPECIAL_TOKENS}")
     if not isinstance(pattern := config.get("pattern"), str):
         raise config.error("pattern", "must be the regular expression that splits text")
     try:
-        ranks = {_spelled(entry["token_bytes"]): first + entry["rank"] for entry in file.get("vocab")[: size - first]}
+        ranks = {
+            _from_base64(entry["token_bytes"]): first + entry["rank"] for entry in file.get("vocab")[: size - first]
+        }
         named = {entry["rank"]: entry["token_str"] for entry in file.get("special_tokens", [])}
     except (TypeError, KeyError, ValueError) as error:
         raise ModelError(f"{path} is not a Tekken vocabulary: {error!r}.") from error
@@ -72,18 +76,18 @@ def read_tekken(path: Path) -> Tokenizer:
 
 
 def merges_of(best_first: Iterable[str], vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
-    """BPE merges for these tokens, in their order: every way to cut one into two tokens of the vocabulary."""
+    """Return the BPE merges for these tokens, in their order: every way to cut one into two known tokens."""
     return [
         (token[:cut], token[cut:])
         for token in best_first
-        if len(token) <= MOST_TOKEN_LENGTH
+        if len(token) <= MAX_TOKEN_LENGTH
         for cut in range(len(token) - 1, 0, -1)
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
 
 
 def byte_level(bpe: models.BPE, patterns: Sequence[str]) -> Tokenizer:
-    """A tokenizer that splits text by each pattern in turn, and merges the bytes of each piece."""
+    """Build a tokenizer that splits text by each pattern in turn, and merges the bytes of each piece."""
     tokenizer = Tokenizer(bpe)
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
@@ -101,6 +105,6 @@ def _tokenizer(path: Path, ranks: dict[str, int], specials: dict[str, int], patt
         raise ModelError(f"{path} is not a valid tokenizer: {error}.") from error
 
 
-def _spelled(encoded: str) -> str:
-    """A token's bytes, from base64 to the characters of byte-level BPE."""
+def _from_base64(encoded: str) -> str:
+    """Turn a token's bytes from base64 to the characters of byte-level BPE."""
     return base64.b64decode(encoded, validate=True).decode("latin-1").translate(CHARACTER_OF)

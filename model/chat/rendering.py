@@ -19,8 +19,10 @@ EMPTY, SPLICE = (f"p{secrets.token_hex(8)}" for _ in range(2))
 
 
 def render_turns(render: RenderChat, turns: list[Turn], takes: Capabilities) -> str:
+    """Render turns that `fit_history` has fitted to the capabilities `takes`."""
     splices = takes.calls is not None and takes.calls.content == "spliced"
-    messages, spliced = [], list[str]()
+    messages = []
+    spliced: list[str] = []
     for turn in turns:
         if splices and turn.calls and turn.content:
             tag = f"{SPLICE}{len(spliced)}x"
@@ -35,7 +37,8 @@ def render_turns(render: RenderChat, turns: list[Turn], takes: Capabilities) -> 
 def _splice(text: str, contents: list[str], syntax: CallSyntax) -> str:
     """Put each content just before the calls whose first name has its tag, which is where the model wrote it."""
     first, *tagged = text.split(SPLICE)
-    pieces, done = [first], 0
+    pieces = [first]
+    done = 0
     for piece in tagged:
         number, _, rest = piece.partition("x")
         if int(number) == done:  # the name comes again if the template puts it before the result
@@ -107,7 +110,8 @@ def locate_turns(render: RenderChat, turns: list[Turn], takes: Capabilities) -> 
     Returns that prompt and each turn's span in it. Raises `DroppedTurn` if the template drops or moves a text.
     """
     markers = (f"kept{number}mark" for number in count())
-    marked, expected = [], []
+    marked = []
+    expected = []
     for turn in turns:
         content = next(markers) if turn.content.strip() else ""
         calls = [(call, next(markers)) for call in turn.calls]
@@ -116,7 +120,8 @@ def locate_turns(render: RenderChat, turns: list[Turn], takes: Capabilities) -> 
         expected.append([content, *(marker for _, marker in calls)])
     text = render_turns(render, marked, takes)
 
-    spans, end = [], 0
+    spans = []
+    end = 0
     for turn, turn_markers in zip(turns, expected, strict=True):
         starts = []
         for marker in filter(None, turn_markers):

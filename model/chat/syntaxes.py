@@ -1,4 +1,4 @@
-"""How each family writes its tool calls and its reasoning.
+"""How each family writes its tool calls and its reasoning: what `--tool-call-parser` and `--reasoning-parser` choose.
 
 An answer's calls are `opener`, `first`, a name, `between`, the arguments, and then either `next` and another name, or
 `last`. Each space and line break in those parts may be left out, as one family's templates differ in them.
@@ -19,86 +19,96 @@ NAME = r'[^\s"\\<\[\x00-\x1f][^"\\<\[\x00-\x1f]*'  # what no syntax could mistak
 
 
 @dataclass(frozen=True)
-class Tags:
-    """An argument is `key`, its key, `value`, its value and `end`. A string stands bare, and other values are JSON."""
+class ArgumentTags:
+    """XML-like arguments. Each is written as `key`, its name, `value`, its value, and `end`.
+
+    A string has no quotes or escapes, and any other value is JSON.
+    """
 
     key: str
     value: str
     end: str
-    not_string: str | None = None  # in the place of `value`. Without it, the tool's schema must tell.
-    pythons_too: bool = False  # a whole value may be True, False or None
+    not_string: str | None = None  # replaces `value` before other values. Without it, the tool's schema must tell.
+    python_constants: bool = False  # a whole value may be True, False or None
     opener = "<"
 
     def write(self, arguments: Mapping[str, Any]) -> str:
         def heading(value: Any) -> str:
             return self.value if isinstance(value, str) else self.not_string or self.value
 
-        return "".join(f"{self.key}{key}{heading(own)}{as_text(own)}{self.end}\n" for key, own in arguments.items())
+        return "".join(
+            f"{self.key}{name}{heading(value)}{as_text(value)}{self.end}\n" for name, value in arguments.items()
+        )
 
 
 @dataclass(frozen=True)
 class CallSyntax:
+    """One family's tool calls. The module's docstring says how the first five fields fit together."""
+
     opener: str
     first: str
     between: str
     next: str
     last: str
     bare: bool = False  # a call is plain JSON, so it is one only if it opens the answer and names a tool
-    arguments: Notation | Tags = JSON
+    arguments: Notation | ArgumentTags = JSON
     numbered: bool = False  # a name is followed by a colon and a number, and with `functions.` is the call's id
     after_name: str = ""  # patterns for an id that the model may add
     after_arguments: str = ""
-    hints: tuple[str, ...] = ()  # by which a template that writes no calls asks for these
+    hints: tuple[str, ...] = ()  # texts by which a template that writes no past calls asks for this syntax
     content_before: str = "{}"  # how an answer's text stands before the opener
 
     @property
     def openers(self) -> tuple[str, ...]:
-        """Once one is written, a call may be under way."""
+        """The texts after which a call may be under way."""
         return ('"parameters"', '"arguments"') if self.bare else (self.opener,)
 
     @property
     def parts(self) -> tuple[str, ...]:
-        inner = [own for own in vars(self.arguments).values() if isinstance(own, str)]
-        between_calls = self.opener, self.first, self.between, self.next, self.last
-        return *between_calls, *inner, self.after_name.replace("\\", ""), BARE_TAG * self.bare
+        """All the fixed texts of the syntax, in which any of its special tokens can be found."""
+        in_arguments = [text for text in vars(self.arguments).values() if isinstance(text, str)]
+        around_calls = self.opener, self.first, self.between, self.next, self.last
+        return *around_calls, *in_arguments, self.after_name.replace("\\", ""), BARE_TAG if self.bare else ""
 
     def write(self, calls: Iterable[tuple[str, Any]]) -> str:
-        """From each call's name and arguments."""
-        written = (
-            name + f":{number}" * self.numbered + self.between + self._arguments(arguments)
-            for number, (name, arguments) in enumerate(calls)
-        )
+        """Write calls, each given as its name and its arguments."""
+        written = []
+        for number, (name, arguments) in enumerate(calls):
+            heading = f"{name}:{number}" if self.numbered else name
+            written.append(heading + self.between + self._arguments(arguments))
         return self.opener + self.first + self.next.join(written) + self.last
 
     def _arguments(self, arguments: Any) -> str:
         if not isinstance(arguments, Mapping):
             return as_text(arguments)
-        if isinstance(self.arguments, Tags):
+        if isinstance(self.arguments, ArgumentTags):
             return self.arguments.write(arguments)
         return self.arguments.write(arguments, outermost=True)
 
 
 def as_text(value: Any) -> str:
+    """Return a string as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def literal(text: str) -> str:
-    """A pattern for the text, which Python and llguidance read alike."""
+    """Return a pattern for exactly this text, which Python and llguidance read alike."""
     return re.sub(r"[\\.+*?()|\[\]{}^$/]", r"\\\g<0>", text).replace("\n", r"\n")
 
 
-def pattern(part: str) -> str:
-    """The same, with each space and line break optional."""
-    return "".join(literal(character) + "?" * character.isspace() for character in part)
+def loose(text: str) -> str:
+    """Return a pattern for the text in which each space and line break is optional."""
+    return "".join(literal(character) + ("?" if character.isspace() else "") for character in text)
 
 
-def heading_pattern(part: str) -> str:
-    """The same again, for what a bare value follows. A space at its end must be there, or it would be the value's."""
-    return pattern(part.rstrip()) + literal(part[len(part.rstrip()) :])
+def heading_pattern(text: str) -> str:
+    """Return `loose` for a tag before an unquoted value. Whitespace at its end is needed, or it is the value's."""
+    stripped = text.rstrip()
+    return loose(stripped) + literal(text[len(stripped) :])
 
 
 def bare_opening(names: Iterable[str]) -> str:
-    """A pattern for a bare call, up to the end of its name, which is its only group."""
+    """Return a pattern for a bare call, up to the end of its name, which is its only group."""
     kind = f'(?:"type"{SPACE}:{SPACE}"function"{SPACE},{SPACE})?'
     name = f'"name"{SPACE}:{SPACE}"({"|".join(map(literal, names))})"'
     return rf"{SPACE}(?:{literal(BARE_TAG)}{SPACE})?\{{{SPACE}{kind}{name}"
@@ -106,14 +116,18 @@ def bare_opening(names: Iterable[str]) -> str:
 
 BARE_MIDDLE = f'{SPACE},{SPACE}"(?:parameters|arguments)"{SPACE}:'  # from there on to its arguments
 
-_NAME, _ARGUMENTS, _ID = '{"name": "', '", "arguments": ', "[a-zA-Z0-9]{9}"
+_NAME = '{"name": "'
+_ARGUMENTS = '", "arguments": '
+_ID = "[a-zA-Z0-9]{9}"  # Mistral's
+# DeepSeek's special tokens.
 _CALLS, _CALL, _SEPARATOR, _CALL_END, _CALLS_END = (
     f"<\uff5ctool\u2581{name}\uff5c>".replace(" ", "\u2581")
     for name in ("calls begin", "call begin", "sep", "call end", "calls end")
 )
 
 _DSML = "\uff5cDSML\uff5c"
-_INVOKE, _KIMIS_CALL = f'\n<{_DSML}invoke name="', "<|tool_call_begin|>functions."
+_INVOKE = f'\n<{_DSML}invoke name="'
+_KIMIS_CALL = "<|tool_call_begin|>functions."
 
 CALL_SYNTAXES = {
     "hermes": CallSyntax(
@@ -145,7 +159,7 @@ CALL_SYNTAXES = {
         "\n",
         "</tool_call>\n<tool_call>",
         "</tool_call>",
-        arguments=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>"),
+        arguments=ArgumentTags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>"),
     ),
     "qwen3_coder": CallSyntax(
         "<tool_call>",
@@ -153,7 +167,7 @@ CALL_SYNTAXES = {
         ">\n",
         "</function>\n</tool_call>\n<tool_call>\n<function=",
         "</function>\n</tool_call>",
-        arguments=Tags("<parameter=", ">\n", "\n</parameter>", pythons_too=True),
+        arguments=ArgumentTags("<parameter=", ">\n", "\n</parameter>", python_constants=True),
     ),
     "deepseek_v32": CallSyntax(
         f"<{_DSML}function_calls>",
@@ -161,7 +175,9 @@ CALL_SYNTAXES = {
         '">\n',
         f"</{_DSML}invoke>{_INVOKE}",
         f"</{_DSML}invoke>\n</{_DSML}function_calls>",
-        arguments=Tags(f'<{_DSML}parameter name="', '" string="true">', f"</{_DSML}parameter>", '" string="false">'),
+        arguments=ArgumentTags(
+            f'<{_DSML}parameter name="', '" string="true">', f"</{_DSML}parameter>", '" string="false">'
+        ),
     ),
     "kimi_k2": CallSyntax(
         "<|tool_calls_section_begin|>",
@@ -191,7 +207,7 @@ CALL_SYNTAXES = {
         hints=("<|tool_list_start|>", "List of tools: ["),
     ),
     "granite": CallSyntax("<|tool_call|>", f"[{_NAME}", _ARGUMENTS, f"}}, {_NAME}", "}]", hints=("<|tool_call|>",)),
-    # Harmony's. An answer in it is read by channels.py, and has one call at most.
+    # Harmony's. An answer in it is parsed by harmony.py, and has one call at most.
     "openai": CallSyntax(
         " to=functions.",
         "",
@@ -207,6 +223,8 @@ CALL_SYNTAXES = {
 
 @dataclass(frozen=True)
 class ReasoningSyntax:
+    """The markers around a model's reasoning."""
+
     opener: str
     closer: str
 

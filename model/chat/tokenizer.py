@@ -1,11 +1,11 @@
-"""Text to token ids and back, from a model's vocabulary and the files beside it."""
+"""The tokenizer: text to token ids and back, from a model's vocabulary and the files beside it."""
 
 import json
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -24,14 +24,26 @@ from latentserve.model.digest import digest_of
 from latentserve.model.errors import ModelError
 
 VOCABULARY_FILES = ("tokenizer.json", TEKKEN_FILE, TIKTOKEN_FILE)  # the first that a folder has is read
-TEMPLATE_FILE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+TEMPLATE_FILE = "chat_template.jinja"
+MORE_TEMPLATES = "additional_chat_templates"  # a folder
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
-Mark = tuple[int | None, int, int]  # which text stands here, or else a special token; and the type
+
+class _Slot(NamedTuple):
+    """One place in the post-processor's template, such as `[CLS] A [SEP] B [SEP]`: a text, or a special token."""
+
+    text: int | None  # which text, or None for a special token
+    token_id: int
+    token_type: int
 
 
 class Tokenizer:
+    """A `tokenizers.Tokenizer`, with the special tokens and the chat templates that transformers would give it.
+
+    A text's *frame* is the special tokens that go before and after it, such as BOS.
+    """
+
     def __init__(self, inner: tokenizers.Tokenizer, named_tokens: dict[str, str], templates: dict[str, str]) -> None:
         inner.no_truncation()
         inner.no_padding()
@@ -39,7 +51,9 @@ class Tokenizer:
         inner.add_special_tokens(
             [token for token in named_tokens.values() if token not in added and inner.token_to_id(token) is not None]
         )
-        self._inner, self._named_tokens, self.templates = inner, named_tokens, templates
+        self._inner = inner
+        self._named_tokens = named_tokens
+        self.templates = templates
         self._added = inner.get_added_tokens_decoder()
         self._decoders = _step_types(json.loads(inner.decoder.__getstate__())) if inner.decoder else set()
         self.size = max(inner.get_vocab().values(), default=-1) + 1
@@ -55,14 +69,15 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path | str, chat_template: str | None = None) -> "Tokenizer | None":
-        """None if the folder has no vocabulary. `chat_template` takes the place of all the folder's own."""
+        """Load a folder's tokenizer, or return None if it has none. `chat_template` replaces all its own."""
         path = next((path for name in VOCABULARY_FILES if (path := Path(folder, name)).exists()), None)
         if not path:
             return None
         config = Config.read(path.with_name("tokenizer_config.json"), optional=True)
         listed = _listed_tokens(config)
         if path.name == TEKKEN_FILE:
-            inner, config = read_tekken(path), config.with_defaults(**TEKKEN_ROLES)
+            inner = read_tekken(path)
+            config = config.with_defaults(**TEKKEN_ROLES)
         elif path.name == TIKTOKEN_FILE:
             if config.get("tokenizer_class") != KIMI_CLASS:
                 return None
@@ -94,55 +109,52 @@ class Tokenizer:
         return before + ids + after
 
     def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without special tokens."""
-        return [one.ids for one in self._inner.encode_batch_fast(list(texts), add_special_tokens=False)]
-
-    def framed(self, *texts: Sequence[int]) -> tuple[list[int], list[int]]:
-        """The tokens of a text, or of a pair, among their special tokens; and each token's type."""
-        ids, types = list[int](), list[int]()
-        for text, token, kind in self._frames[len(texts) - 1]:
-            ids += [token] if text is None else texts[text]
-            types += [kind] * (len(ids) - len(types))
-        return ids, types
-
-    @cached_property
-    def _frames(self) -> list[list[Mark]]:
-        """For one text, and for two."""
-
-        def frame(sample: tokenizers.Encoding) -> list[Mark]:
-            parts = zip(sample.sequence_ids, sample.ids, sample.special_tokens_mask, sample.type_ids, strict=True)
-            marked = [(None, token, kind) if added else (text or 0, 0, kind) for text, token, added, kind in parts]
-            return [one for at, one in enumerate(marked) if one[0] is None or marked[at - 1 : at] != [one]]
-
-        first: list[Mark] = [(None, token, 0) for token in self._first]
-        last: list[Mark] = [(None, token, 0) for token in self._last]
-        return [first + frame(self._inner.encode("a")) + last, frame(self._inner.encode("a", "a"))]
+        """Tokenize several texts at once, without special tokens."""
+        return [encoding.ids for encoding in self._inner.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def encode_sequel(self, text: str, encode: Callable[[str], list[int]] | None = None) -> list[int]:
-        """The tokens of a text that follows another, without the space that some tokenizers put before a first word."""
+        """Tokenize a text that follows another, without the space that some tokenizers put before a first word."""
         encode = encode or partial(self.encode, add_special_tokens=False)
-        lead, whole = encode("\x01"), encode(f"\x01{text}")
-        return whole[len(lead) :] if whole[: len(lead)] == lead else encode(text)
+        prefix = encode("\x01")
+        with_prefix = encode(f"\x01{text}")
+        return with_prefix[len(prefix) :] if with_prefix[: len(prefix)] == prefix else encode(text)
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """Return where each of the text's own tokens starts and ends, in characters."""
+        return self._inner.encode_batch([text], add_special_tokens=False)[0].offsets
 
     def frame_for(self, ids: list[int]) -> tuple[list[int], list[int]]:
-        """What `add_special_tokens` puts around a text's own tokens. One that spells its BOS gets no second."""
+        """Return what `add_special_tokens` puts before and after these tokens. A spelled-out BOS gets no second."""
         before, after = self._frame()
         return [] if ids[: len(before)] == before else before, after
 
-    def offsets(self, text: str) -> list[tuple[int, int]]:
-        """Where each of the text's own tokens starts and ends, in characters."""
-        return self._inner.encode_batch([text], add_special_tokens=False)[0].offsets
+    def framed(self, *texts: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Put the tokens of a text, or of a pair, among their special tokens. Returns the ids and the token types."""
+        ids: list[int] = []
+        types: list[int] = []
+        for slot in self._slots[len(texts) - 1]:
+            ids += [slot.token_id] if slot.text is None else texts[slot.text]
+            types += [slot.token_type] * (len(ids) - len(types))
+        return ids, types
 
     def _frame(self) -> tuple[list[int], list[int]]:
         sample = self._inner.encode("a")
-        own = [place for place, added in enumerate(sample.special_tokens_mask) if not added] or [len(sample.ids)]
-        return self._first + sample.ids[: own[0]], sample.ids[own[-1] + 1 :] + self._last
+        in_text = [index for index, is_special in enumerate(sample.special_tokens_mask) if not is_special]
+        in_text = in_text or [len(sample.ids)]
+        return self._first + sample.ids[: in_text[0]], sample.ids[in_text[-1] + 1 :] + self._last
+
+    @cached_property
+    def _slots(self) -> tuple[list[_Slot], list[_Slot]]:
+        """The post-processor's templates for one text and for a pair, as samples show them."""
+        first = [_Slot(None, token_id, 0) for token_id in self._first]
+        last = [_Slot(None, token_id, 0) for token_id in self._last]
+        return first + _slots_of(self._inner.encode("a")) + last, _slots_of(self._inner.encode("a", "a"))
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._inner.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)[0]
 
     def token_bytes(self, token_id: int, opening: bool = False) -> bytes:
-        """What a token adds to a text, which may be part of a character. `opening` the text, it may lose a space."""
+        """Return a token's bytes, which may be part of a character. If it is `opening` a text, it may lose a space."""
         data = self._bytes_within(token_id)
         if opening and data.startswith(b" "):
             alone = self.decode([token_id], skip_special_tokens=False)
@@ -171,7 +183,7 @@ class Tokenizer:
         tools: list[dict[str, Any]] | None = None,
         **variables: Any,
     ) -> str:
-        """The template writes any BOS itself, so encode the result without special tokens.
+        """Apply the chat template. It writes any BOS itself, so encode the result without special tokens.
 
         `continue_final_message` leaves the last message open, and overrides `add_generation_prompt`.
         """
@@ -185,11 +197,13 @@ class Tokenizer:
         return (render_unfinished if continue_final_message else render)(template, messages, variables)
 
     def difference(self, other: "Tokenizer") -> str | None:
-        """The first id that is another token there, in words. Added tokens may differ, as in one family's models."""
-        ours, theirs = (one._inner.get_vocab(with_added_tokens=False) for one in (self, other))
+        """Describe the first id that `other` has another token for. Added tokens may differ, as within one family."""
+        ours = self._inner.get_vocab(with_added_tokens=False)
+        theirs = other._inner.get_vocab(with_added_tokens=False)
         # One tokenizer may list an added token in its vocabulary, and another only beside it.
-        apart = (self._added.keys() | other._added.keys()) - (set(ours.values()) & set(theirs.values()))
-        ours, theirs = ({token: id for token, id in own.items() if id not in apart} for own in (ours, theirs))
+        ignored = (self._added.keys() | other._added.keys()) - (set(ours.values()) & set(theirs.values()))
+        ours = {token: id for token, id in ours.items() if id not in ignored}
+        theirs = {token: id for token, id in theirs.items() if id not in ignored}
         if ours == theirs:
             return None
         token_id = min(token_id for _, token_id in ours.items() ^ theirs.items())
@@ -197,11 +211,23 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        named, templates = sorted(self._named_tokens.items()), sorted(self.templates.items())
+        """A digest of all that decides a prompt's tokens, for the fingerprint."""
+        named = sorted(self._named_tokens.items())
+        templates = sorted(self.templates.items())
         return digest_of([self.to_json(), named, templates, *self._first, *self._last])
 
     def to_json(self) -> str:
         return self._inner.to_str()
+
+
+def _slots_of(sample: tokenizers.Encoding) -> list[_Slot]:
+    slots: list[_Slot] = []
+    columns = sample.sequence_ids, sample.ids, sample.special_tokens_mask, sample.type_ids
+    for text, token_id, is_special, token_type in zip(*columns, strict=True):
+        slot = _Slot(None, token_id, token_type) if is_special else _Slot(text or 0, 0, token_type)
+        if is_special or slots[-1:] != [slot]:  # the sample's text may be several tokens
+            slots.append(slot)
+    return slots
 
 
 def _read_json(path: Path) -> tokenizers.Tokenizer:
@@ -241,7 +267,7 @@ def _named_tokens(config: Config) -> dict[str, str]:
 
 
 def _templates(config: Config) -> dict[str, str]:
-    """By name. A chat_template.jinja takes the place of whatever tokenizer_config.json holds."""
+    """Return the templates by name. A chat_template.jinja takes the place of whatever tokenizer_config.json holds."""
     more = {path.stem: read_text(path) for path in config.path.with_name(MORE_TEMPLATES).glob("*.jinja")}
     if (path := config.path.with_name(TEMPLATE_FILE)).exists():
         return {"default": read_text(path)} | more

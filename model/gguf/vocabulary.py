@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
-from latentserve.model.chat.pretokenizers import SPLITTINGS
+from latentserve.model.chat.pretokenizers import PRE_TOKENIZERS
 from latentserve.model.chat.ranked_vocabulary import byte_level, merges_of
 from latentserve.model.config import Config
 from latentserve.model.errors import ModelError
@@ -123,7 +123,7 @@ class Vocabulary:
         return (self.is_sentencepiece or self.is_gemma4) and not self._adds_space_prefix
 
     def _byte_level(self, ids: dict[str, int]) -> Tokenizer:
-        if not (splitting := SPLITTINGS.get(str(self.metadata.get("tokenizer.ggml.pre")))):
+        if not (pre_tokenizer := PRE_TOKENIZERS.get(str(self.metadata.get("tokenizer.ggml.pre")))):
             raise self.metadata.error("tokenizer.ggml.pre", "latentserve does not know that way to split text")
         self.metadata.choice("tokenizer.ggml.add_space_prefix", False)
         if not (merges := self._merges()):
@@ -132,8 +132,10 @@ class Vocabulary:
             merges = merges_of(
                 (token for id, token in enumerate(self.tokens) if self.types[id] == TokenType.NORMAL), ids
             )
-        tokenizer = byte_level(models.BPE(ids, merges, ignore_merges=splitting.whole_words), splitting.patterns)
-        if self.metadata.flag("tokenizer.ggml.normalizer.nfc", splitting.composed):
+        tokenizer = byte_level(
+            models.BPE(ids, merges, ignore_merges=pre_tokenizer.ignore_merges), pre_tokenizer.patterns
+        )
+        if self.metadata.flag("tokenizer.ggml.normalizer.nfc", pre_tokenizer.nfc):
             tokenizer.normalizer = normalizers.NFC()
         return tokenizer
 

@@ -1,4 +1,4 @@
-"""A client's own Lark grammar, with its text spelled as a string's inside must be.
+"""Embedding a client's own Lark grammar in ours, so that it constrains the inside of a string, escapes and all.
 
 The lexer does not go back, and every escape starts alike. So whatever is not recursive becomes part of one terminal.
 """
@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from latentserve.model.grammar.errors import SchemaError
-from latentserve.model.grammar.rules import Spelling
+from latentserve.model.grammar.limits import SchemaError
+from latentserve.model.grammar.rules import StringRules
 
 STRING = r'"(?:[^"\\\n]|\\.)*"'
 TOKEN = re.compile(
     rf"""(?P<skipped>(?://|\#).* | ->[ ]*\w+ | (?m:^)[ \t]*[?!](?=\w) | \s)
-    | %import[ ]+common(?:\.(?P<one>\w+)(?:[ ]*->[ ]*(?P<alias>\w+))? | [ ]*\((?P<several>[\w, ]+)\))
+    | %import[ ]+common(?:\.(?P<single>\w+)(?:[ ]*->[ ]*(?P<alias>\w+))? | [ ]*\((?P<several>[\w, ]+)\))
     | (?P<defined>\w+)(?:\.-?\d+)?[ ]*:
     | (?P<first>{STRING})\.\.(?P<last>{STRING})
     | (?P<string>{STRING})(?P<any_case>i\b)?
@@ -24,12 +24,13 @@ TOKEN = re.compile(
     | (?P<unknown>.{{1,20}})""",
     re.VERBOSE,
 )
-_DECIMAL, _EXPONENT = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)", "[eE][+-]?[0-9]+"
+_DECIMAL = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
+_EXPONENT = "[eE][+-]?[0-9]+"
 _FLOAT = f"(?:[0-9]+{_EXPONENT}|{_DECIMAL}(?:{_EXPONENT})?)"
 _NUMBERS = {"INT": "[0-9]+", "FLOAT": _FLOAT, "NUMBER": f"(?:{_FLOAT}|[0-9]+)"}
 COMMON = {  # what Lark's own terminals match
     **_NUMBERS,
-    **{f"SIGNED_{name}": f"[+-]?{own}" for name, own in _NUMBERS.items()},
+    **{f"SIGNED_{name}": f"[+-]?{pattern}" for name, pattern in _NUMBERS.items()},
     "DIGIT": "[0-9]",
     "HEXDIGIT": "[0-9a-fA-F]",
     "DECIMAL": _DECIMAL,
@@ -48,66 +49,75 @@ COMMON = {  # what Lark's own terminals match
 
 
 class _Name(str):
-    """One that the client's grammar defines."""
+    """A reference to a rule or a terminal that the client's grammar defines."""
 
 
-def whole_match(spelling: Spelling, pattern: str, flags: str = "") -> str:
-    return spelling.found(f"^(?{flags}:{pattern})$")
+def whole_match(strings: StringRules, pattern: str, flags: str = "") -> str:
+    """Return a terminal for the texts that the pattern matches from start to end."""
+    return strings.containing(f"^(?{flags}:{pattern})$")
 
 
-def spelled(spelling: Spelling, grammar: str) -> str:
-    """The name of its start: a terminal or, if the grammar is recursive, a rule."""
+def embed_grammar(strings: StringRules, grammar: str) -> str:
+    """Add a client's grammar under new names, and return that of its start: a terminal or, if it recurses, a rule."""
+    rules = strings.rules
+    bodies = _read_definitions(strings, grammar)
+    uses = {name: {part for part in body if isinstance(part, _Name)} for name, body in bodies.items()}
+    if undefined := {"start"}.union(*uses.values()) - bodies.keys():
+        raise SchemaError(f"does not define {min(undefined)}.")
+    new_names: dict[str, str] = {}
+    # A definition that uses only terminals becomes one itself. Those that are left are recursive, or use one that is.
+    while regular := [name for name in bodies if name not in new_names and uses[name] <= new_names.keys()]:
+        new_names |= {name: rules.new_name().upper() for name in regular}
+        for name in regular:
+            rules.add(_definition(name, bodies[name], new_names))
+    recursive = {name: rules.new_name() for name in bodies if name not in new_names}
+    new_names |= recursive
+    for name in recursive:
+        rules.add(_definition(name, bodies[name], new_names))
+    return new_names["start"]
+
+
+def _read_definitions(strings: StringRules, grammar: str) -> dict[str, list[str]]:
+    """Return the parts of each definition's body, by its name."""
     bodies: dict[str, list[str]] = {}
     body: list[str] = []
-    for defined, part in _parts(spelling, grammar):
+    for defined, part in _parts(strings, grammar):
         if defined in bodies:
             raise SchemaError(f"defines {defined} twice.")
-        body = bodies.setdefault(defined, []) if defined else body
+        if defined:
+            body = bodies[defined] = []
         body.append(part)
-    used = {name: {part for part in own if isinstance(part, _Name)} for name, own in bodies.items()}
-    for name in sorted({"start"}.union(*used.values()) - bodies.keys()):
-        raise SchemaError(f"does not define {name}.")
-    names: dict[str, str] = {}
-    while regular := [name for name in bodies if name not in names and used[name] <= names.keys()]:
-        names |= {name: spelling.rules.new_name().upper() for name in regular}
-        for name in regular:
-            spelling.rules.add(_definition(name, bodies[name], names))
-    recursive = {name: spelling.rules.new_name() for name in bodies if name not in names}
-    names |= recursive
-    for name in recursive:
-        spelling.rules.add(_definition(name, bodies[name], names))
-    return names["start"]
+    return bodies
 
 
-def _definition(name: str, body: list[str], names: dict[str, str]) -> str:
-    parts = " ".join(names[part] if isinstance(part, _Name) else part for part in body).strip()
-    return f"{names[name]}: " + (parts or '""')
+def _definition(name: str, body: list[str], new_names: dict[str, str]) -> str:
+    parts = " ".join(new_names[part] if isinstance(part, _Name) else part for part in body).strip()
+    return f"{new_names[name]}: " + (parts or '""')
 
 
-def _parts(spelling: Spelling, grammar: str) -> Iterator[tuple[str | None, str]]:
-    """Each with the name that it starts to define, if any."""
+def _parts(strings: StringRules, grammar: str) -> Iterator[tuple[str | None, str]]:
+    """Yield each part of the grammar's bodies, after the name whose definition it begins, if it begins one."""
     for token in TOKEN.finditer(grammar):
         if token["unknown"]:
             raise SchemaError(f"has {token['unknown']!a}, which is not plain Lark, or cannot be enforced.")
-        if imported := token["one"] or token["several"]:
+        if imported := token["single"] or token["several"]:
             for name in imported.replace(",", " ").split():
                 if name not in COMMON:
                     raise SchemaError(f"imports {name}. Choose from {', '.join(COMMON)}.")
-                yield token["alias"] or name, whole_match(spelling, COMMON[name])
+                yield token["alias"] or name, whole_match(strings, COMMON[name])
         elif token["first"]:
-            yield (
-                None,
-                whole_match(spelling, "[{}-{}]".format(*(re.escape(_text(token[end])) for end in ("first", "last")))),
-            )
+            first, last = (re.escape(_unquote(token[end])) for end in ("first", "last"))
+            yield None, whole_match(strings, f"[{first}-{last}]")
         elif token["string"]:
-            yield None, whole_match(spelling, re.escape(_text(token["string"])), "i" if token["any_case"] else "")
+            yield None, whole_match(strings, re.escape(_unquote(token["string"])), "i" if token["any_case"] else "")
         elif token["regex"]:
-            yield None, whole_match(spelling, token["regex"], token["flags"])
+            yield None, whole_match(strings, token["regex"], token["flags"])
         elif not token["skipped"]:
             yield token["defined"], _Name(token["name"]) if token["name"] else token["sign"] or ""
 
 
-def _text(literal: str) -> str:
+def _unquote(literal: str) -> str:
+    """Return the text of a Lark string, which has JSON's escapes, and one for a byte too."""
     with suppress(ValueError):
         return json.loads(re.sub(r"\\\\|\\x", lambda escape: escape[0].replace("x", "u00"), literal), strict=False)
     raise SchemaError(f"has the string {literal!a:.40}, with an unknown escape.")

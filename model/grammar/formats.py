@@ -1,4 +1,4 @@
-"""Each `format` as a pattern. All that one allows is valid, though a rare valid form may be left out."""
+"""A pattern for each of JSON Schema's string formats. It allows only valid strings, but may leave out a rare form."""
 
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -7,14 +7,19 @@ _HOUR = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_HOUR}:[0-5]\d(\.\d+)?(Z|[+-]{_HOUR})"
 _HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
-_HOST, _WORD = rf"{_LABEL}(\.{_LABEL})*", r"[\w!#$%&'*+/=?^`{|}~-]+"
-_BYTE, _HEX = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)", "[0-9a-fA-F]"
-_IPV4, _GROUP = rf"{_BYTE}(\.{_BYTE}){{3}}", f"{_HEX}{{1,4}}"
+_HOST = rf"{_LABEL}(\.{_LABEL})*"
+_WORD = r"[\w!#$%&'*+/=?^`{|}~-]+"
+_BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HEX = "[0-9a-fA-F]"
+_IPV4 = rf"{_BYTE}(\.{_BYTE}){{3}}"
+_GROUP = f"{_HEX}{{1,4}}"
 _IN_URI = rf"([\w.~!$&'()*+,;=-]|%{_HEX}{{2}})"
-_SEGMENT, _QUERY = f"({_IN_URI}|[:@])", f"({_IN_URI}|[:@/?])*"
+_SEGMENT = f"({_IN_URI}|[:@])"
+_QUERY = f"({_IN_URI}|[:@/?])*"
 
 
 def _groups(most: int) -> str:
+    """Return a pattern for up to this many groups of an IPv6 address."""
     return f"({_GROUP}(:{_GROUP}){{0,{most - 1}}})?" if most else ""
 
 

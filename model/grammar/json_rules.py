@@ -1,4 +1,4 @@
-"""The rules for JSON values."""
+"""The Lark rules for the JSON values that a schema allows, in JSON itself or in a family's notation for it."""
 
 import json
 import math
@@ -7,241 +7,323 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from latentserve.model.grammar.characters import bare, in_json, in_single_quotes
-from latentserve.model.grammar.notation import BARE_KEY, IN_SINGLE_QUOTES, JSON, PYTHONS, Notation
-from latentserve.model.grammar.rules import Rules, Spelling, times
-from latentserve.model.grammar.schema import BOUNDS, Branch, Document, Schema
+from latentserve.model.grammar.characters import in_json, in_single_quotes, unescaped
+from latentserve.model.grammar.notation import BARE_KEY, IN_SINGLE_QUOTES, JSON, PYTHON_CONSTANTS, Notation
+from latentserve.model.grammar.rules import Rules, StringRules, repetition
+from latentserve.model.grammar.schema import NUMBER_BOUNDS, Branch, Schema, SchemaDocument
 
-# The parameter has a bit for each of so many keys, then counts the other required keys, and then all the rest.
-BITS, IN_TURN, EXTRA, MOST_COUNTED = 40, "[40:52]", "[52:64]", 4095
+INTEGER = "-?(0|[1-9][0-9]*)"
+NUMBER = INTEGER + r"(\.[0-9]+)?([eE](-[0-9]{1,3}|\+?([0-2]?[0-9]{1,2}|30[0-8])))?"
+LARGEST_EXACT = 2**53  # llguidance holds a bound as a double
+ANY_TEXT = "/(?s:.*)/"
+NO_TEXT = "/a/ & /b/"
+LINE_BREAK = r"( |\n[ \t]{0,32})?"  # it is bounded, or a small model fills its whole answer with whitespace
+
+# An object's rule has a 64-bit parameter, which remembers the keys that have been written. These are its fields.
+NUM_KEY_BITS = 40  # bits 0 to 39: one for each of so many keys that may come in any order
+ORDERED_COUNT = "[40:52]"  # how many of the required keys that come in order have been written
+OTHER_COUNT = "[52:64]"  # how many other keys have been
+MAX_COUNT = 4095
 
 
-class Key(NamedTuple):
-    """A terminal's parts."""
+class JsonStyle(NamedTuple):
+    """How freely JSON may be laid out. Each field but the first is a pattern for whitespace."""
+
+    ordered: bool  # required keys come in the schema's order. Optional ones may come anywhere.
+    inside_brackets: str
+    after_comma: str
+    after_colon: str
+
+
+# The author of an answer's schema put its keys in the order in which the model is to think. A call is the model's own.
+ANSWER_STYLE = JsonStyle(ordered=True, inside_brackets="", after_comma=" ", after_colon=" ")
+CALL_STYLE = JsonStyle(ordered=False, inside_brackets=LINE_BREAK, after_comma=LINE_BREAK, after_colon=" ?")
+
+
+class TextSet(NamedTuple):
+    """The texts that match `allowed` and not `excluded`. Each is the body of a terminal, without any quotes."""
 
     allowed: str
     excluded: str | None = None
 
 
+class Compound(NamedTuple):
+    """A value that takes a rule, and not just a terminal: an array, an object, or a number with bounds."""
+
+    first_character: str  # a pattern
+    rule: str
+
+
+class JsonRules:
+    """Adds the rules for values of one schema document to a grammar."""
+
+    def __init__(
+        self,
+        rules: Rules,
+        document: SchemaDocument,
+        style: JsonStyle,
+        notation: Notation = JSON,
+        forbidden: str | None = None,
+    ) -> None:
+        """No string may match the pattern `forbidden`, as it is written."""
+        self.rules = rules
+        self.document = document
+        self.style = style
+        self.notation = notation
+        self.forbidden = forbidden
+        self.comma = f"/,{style.after_comma}/"
+        self.strings = StringRules(rules, in_json if notation.escapes else unescaped)
+        self.single_quoted_strings = StringRules(rules, in_single_quotes) if notation.single_quotes else None
+        closer = rf"/{style.inside_brackets}\}}/"
+        self.objects = ObjectRules(document, self.strings, self._member, self.comma, closer, style.ordered)
+        self._rule_names: dict[tuple[int, ...], str | None] = {}  # by the ids of the schemas
+        self._kept_alive: list[tuple[Schema, ...]] = []  # so that those ids are not reused
+
+    def rule(self, *schemas: Schema) -> str | None:
+        """Return the rule for a value that fits all these schemas, or None if no value does."""
+        key = tuple(sorted({id(schema) for schema in schemas if schema is not True}))
+        if key in self._rule_names:
+            return self._rule_names[key]
+        self._kept_alive.append(schemas)
+        name = self.rules.new_name()
+        self._rule_names[key] = name  # before the rule is built, as a part of it may refer back to it
+        branches = self.document.branches(*schemas)
+        lexemes = [lexeme for branch in branches for lexeme in (*self._strings(branch), *self.scalars(branch))]
+        alternatives = [self.rules.terminal(" | ".join(lexemes))] if lexemes else []
+        alternatives += (compound.rule for branch in branches for compound in self.compounds(branch))
+        self.rules.add(f"{name}: {' | '.join(alternatives) or self.rules.terminal(NO_TEXT)}")
+        self._rule_names[key] = name if alternatives else None
+        return self._rule_names[key]
+
+    def keyword_arguments(self, objects: list[Branch]) -> str | None:
+        """Return the rule for one of these objects, written as the arguments of a call in Python."""
+        arguments = replace(self.objects, member=partial(self._member, as_keyword=True), closer=r"/\)/")
+        alternatives = list(filter(None, map(arguments.rule, objects)))
+        return self.rules.rule(rf"/\(/ ({' | '.join(alternatives)})") if alternatives else None
+
+    def scalars(self, branch: Branch, python_constants: bool = False) -> Iterator[str]:
+        """Yield a lexeme for each of a branch's null, booleans and unbounded numbers, or for each that it lists."""
+        values = branch.enum
+        if values is None:
+            values = [None] if "null" in branch.types else []
+            if "boolean" in branch.types:
+                values += [True, False]
+            if "integer" in branch.types and not _bounds(branch):
+                yield f"/{NUMBER if 'number' in branch.types else INTEGER}/"
+        for value in values:
+            if isinstance(value, str) or (isinstance(value, float) and not math.isfinite(value)):
+                continue
+            as_json = json.dumps(value)
+            yield json.dumps(as_json)
+            if as_json in PYTHON_CONSTANTS and (python_constants or self.notation != JSON):
+                yield json.dumps(PYTHON_CONSTANTS[as_json])
+
+    def compounds(self, branch: Branch) -> Iterator[Compound]:
+        """Yield a branch's values other than strings and `scalars`."""
+        if branch.enum is not None:
+            return
+        space = self.style.inside_brackets
+        if "integer" in branch.types and _bounds(branch) and (number := self._bounded_number(branch)):
+            yield Compound("[-0-9]", number)
+        if "array" in branch.types and (items := self._items(branch)):
+            yield Compound(r"\[", rf"/\[{space}/ {items} /{space}\]/")
+        if "object" in branch.types and (members := self.objects.rule(branch)):
+            yield Compound(r"\{", rf"/\{{{space}/ {members}")
+
+    def _strings(self, branch: Branch) -> list[str]:
+        terminals = []
+        if text := self.strings.allowed_by(branch):
+            terminals.append(self._quoted(TextSet(text)))
+        if self.single_quoted_strings and (text := self.single_quoted_strings.allowed_by(branch)):
+            terminals.append(self._single_quoted(TextSet(text)))
+        return terminals
+
+    def _quoted(self, text: TextSet) -> str:
+        quote = json.dumps(self.notation.quote)
+        excluded = []
+        if text.excluded:
+            excluded.append(f"{quote} ({text.excluded}) {quote}")
+        if self.forbidden:
+            excluded.append(f"/{self.forbidden}/")
+        if not self.notation.escapes:  # so a string cannot hold its own quote
+            excluded.append(f"{quote} {ANY_TEXT} {quote} {ANY_TEXT} {quote}")
+        return self.rules.terminal(
+            f"({quote} ({text.allowed}) {quote})" + "".join(f" & ~({body})" for body in excluded)
+        )
+
+    def _single_quoted(self, text: TextSet) -> str:
+        excluded = f""" & ~("'" ({text.excluded}) "'")""" if text.excluded else ""
+        return self.rules.terminal(f"""("'" ({text.allowed}) "'") & /'{IN_SINGLE_QUOTES}'+/{excluded}""")
+
+    def _member(self, key: TextSet, schemas: tuple[Schema, ...], as_keyword: bool = False) -> str | None:
+        """Return the rule for `"key": value` or, `as_keyword`, for `key=value`. None if no value fits."""
+        name = self._quoted(key)
+        if self.single_quoted_strings and not as_keyword:
+            name = self.rules.terminal(f"{name} | {self._single_quoted(key)}")
+        if as_keyword or self.notation.bare_keys:
+            excluded = f" & ~({key.excluded})" if key.excluded else ""
+            name = self.rules.terminal(f"{name} | (({key.allowed}) & /{BARE_KEY}/{excluded})")
+        value = self.rule(*schemas)
+        sign = "=" if as_keyword else ":"
+        return f"{name} /{sign}{self.style.after_colon}/ {value}" if value else None
+
+    def _items(self, branch: Branch) -> str | None:
+        """Return the rule for what stands between an array's brackets, or None if no array fits."""
+        min_items, max_items = branch.size_range("Items")
+        prefix_length = max([1, *map(len, branch.all("prefixItems"))])  # the first item has no comma before it
+        item_rules = [self.rule(*branch.item_schemas(index)) for index in range(prefix_length + 1)]
+        if None in item_rules:
+            max_items = min(max_items, item_rules.index(None))
+        if min_items > max_items:
+            return None
+        tail = '""'
+        if max_items > prefix_length:
+            times = repetition(max(min_items - prefix_length, 0), max_items - prefix_length)
+            tail = f"({self.comma} {item_rules[-1]}){times}"
+        for index in reversed(range(int(min(prefix_length, max_items)))):
+            comma = self.comma if index else ""
+            optional = "?" if index >= min_items else ""
+            tail = self.rules.rule(f"({comma} {item_rules[index]} {tail}){optional}")
+        return tail
+
+    def _bounded_number(self, branch: Branch) -> str | None:
+        """Return the rule for a number between bounds, which llguidance's own compiler builds."""
+        from llguidance import LLMatcher  # here, so that the engine loads on a host without llguidance
+
+        number_type = "number" if "number" in branch.types else "integer"
+        bounds = _bounds(branch)
+        schema = {"x-guidance": {"whitespace_flexible": False}, "type": number_type, "allOf": bounds}
+        rule = f"%json {json.dumps(schema)}"
+        if all(abs(value) <= LARGEST_EXACT for bound in bounds for value in bound.values()):
+            problem = LLMatcher.validate_grammar(f"start: {rule}")
+            if not problem:
+                return self.rules.rule(rule)
+            if self.document.strict and "Unsatisfiable" in problem:
+                return None
+        self.document.cannot_enforce(f"a number with {json.dumps(bounds):.80}")
+        return f"/{NUMBER if number_type == 'number' else INTEGER}/"
+
+
+def _bounds(branch: Branch) -> list[dict[str, float]]:
+    """Return a schema for each bound. One past what a double holds exactly, as a 64-bit integer's are, is drawn in."""
+    bounds = []
+    for keyword in NUMBER_BOUNDS:
+        for value in branch.all(keyword):
+            if keyword in ("minimum", "exclusiveMinimum"):
+                value = max(value, -LARGEST_EXACT)
+            elif keyword in ("maximum", "exclusiveMaximum"):
+                value = min(value, LARGEST_EXACT)
+            bounds.append({keyword: value})
+    return bounds
+
+
 @dataclass(frozen=True)
-class Members:
-    document: Document
-    spelling: Spelling  # of keys
-    member: Callable[[Key, tuple[Schema, ...]], str | None]  # the rule for a key and its value, if any value fits
+class ObjectRules:
+    """Builds the rule for an object's members, in any order, with llguidance's parametric rules."""
+
+    document: SchemaDocument
+    strings: StringRules  # for the keys
+    member: Callable[[TextSet, tuple[Schema, ...]], str | None]  # the rule for a key and its value, if any value fits
     separator: str
     closer: str
     ordered: bool  # required keys come in the schema's order
 
     def rule(self, branch: Branch) -> str | None:
-        """Up to the end of the closer. None if no object fits."""
-        required, key_rules = set(branch.required), self.document.branches(*branch.all("propertyNames"))
-        named = dict(self._named(branch, key_rules))
-        if None in (named[name] for name in required):
+        """Return the rule for the members and the closer, or None if no object fits."""
+        required_names = set(branch.required)
+        key_branches = self.document.branches(*branch.all("propertyNames"))
+        named = dict(self._named_members(branch, key_branches))
+        if any(named[name] is None for name in required_names):
             return None
-        needed = [rule for name, rule in named.items() if rule and name in required]
-        optional = [rule for name, rule in named.items() if rule and name not in required]
-        free = list(self._free(branch, key_rules, list(named)))
-        least, most = (count - len(needed) for count in branch.span("Properties"))
-        in_turn = needed if self.ordered or len(needed) > BITS else []
-        tracked = [] if in_turn else needed
-        if least > 1 and (free or len(tracked) + len(optional) > BITS):  # a key that came twice would count twice
-            self.document.lacks("minProperties, beside keys that it does not name")
-            least = 1
-        if least > most or most < 0 or least > len(optional) + len(free):
+        required = [rule for name, rule in named.items() if rule and name in required_names]
+        optional = [rule for name, rule in named.items() if rule and name not in required_names]
+        unnamed = list(self._unnamed_members(branch, key_branches, list(named)))
+        min_extra, max_extra = (count - len(required) for count in branch.size_range("Properties"))
+        in_order = required if self.ordered or len(required) > NUM_KEY_BITS else []
+        any_order = [] if in_order else required
+        # A key that has no bit may come twice, and would then count twice.
+        if min_extra > 1 and (unnamed or len(any_order) + len(optional) > NUM_KEY_BITS):
+            self.document.cannot_enforce("minProperties, beside keys that it does not name")
+            min_extra = 1
+        if min_extra > max_extra or max_extra < 0 or min_extra > len(optional) + len(unnamed):
             return None
 
-        name, whole = self.spelling.rules.new_name(), f"eq({IN_TURN}, {len(in_turn)})"
-        whole = f"and({whole}, is_ones([0:{len(tracked)}]))" if tracked else whole
-        bits = range(len(tracked), min(len(tracked) + len(optional), BITS))
-        room = _fewer(int(most), bits) if most < math.inf else "true"
-        # A schema that names its keys, and is silent on others, hardly wants those first.
-        eager = not named or branch.all("additionalProperties") or branch.key_patterns
-        ways = [f"{rule} {name}_on::incr({IN_TURN}) %if eq({IN_TURN}, {at})" for at, rule in enumerate(in_turn)]
-        ways += (f"{rule} {name}_on::set_bit({at}) %if bit_clear({at})" for at, rule in enumerate(tracked))
-        for at, rule in zip(bits, optional, strict=False):
-            ways.append(f"{rule} {name}_on::set_bit({at}) %if and(bit_clear({at}), {room})")
-        ways += (f"{rule} {name}_on::incr({EXTRA}) %if {room}" for rule in optional[len(bits) :])
-        ways += (f"{rule} {name}_on::incr({EXTRA}) %if and({'true' if eager else whole}, {room})" for rule in free)
-        # llguidance mishandles a parameter's change in a rule that may be empty, or in a way that holds nothing else.
-        end = f"{self.closer} %if " + (f"and({whole}, not({_fewer(int(least), bits)}))" if least > 0 else whole)
-        self.spelling.rules.add(f"{name}::_: {' | '.join([end, *ways])}")
-        self.spelling.rules.add(f"{name}_on::_: {' | '.join([end, *(f'{self.separator} {way}' for way in ways)])}")
-        return f"{name}::0"
+        # The conditions on the parameter.
+        optional_bits = range(len(any_order), min(len(any_order) + len(optional), NUM_KEY_BITS))
+        has_required = f"eq({ORDERED_COUNT}, {len(in_order)})"
+        if any_order:
+            has_required = f"and({has_required}, is_ones([0:{len(any_order)}]))"
+        has_room = _fewer_extra_keys(int(max_extra), optional_bits) if max_extra < math.inf else "true"
+        # A schema that names its keys, and is silent on others, hardly wants those others first.
+        invites_unnamed = not named or branch.all("additionalProperties") or branch.key_patterns
+        allows_unnamed = "true" if invites_unnamed else has_required
+        may_close = has_required
+        if min_extra > 0:
+            may_close = f"and({has_required}, not({_fewer_extra_keys(int(min_extra), optional_bits)}))"
 
-    def _named(self, branch: Branch, key_rules: list[Branch]) -> Iterator[tuple[str, str | None]]:
-        listed = (name for rule in key_rules for name in rule.listed or () if isinstance(name, str))
+        # Each alternative is a member, then the rule for the rest with the parameter changed, then its condition.
+        first = self.strings.rules.new_name()
+        rest = f"{first}_on"
+        alternatives = []
+        for index, rule in enumerate(in_order):
+            alternatives.append(f"{rule} {rest}::incr({ORDERED_COUNT}) %if eq({ORDERED_COUNT}, {index})")
+        for bit, rule in enumerate(any_order):
+            alternatives.append(f"{rule} {rest}::set_bit({bit}) %if bit_clear({bit})")
+        for bit, rule in zip(optional_bits, optional, strict=False):
+            alternatives.append(f"{rule} {rest}::set_bit({bit}) %if and(bit_clear({bit}), {has_room})")
+        for rule in optional[len(optional_bits) :]:
+            alternatives.append(f"{rule} {rest}::incr({OTHER_COUNT}) %if {has_room}")
+        for rule in unnamed:
+            alternatives.append(f"{rule} {rest}::incr({OTHER_COUNT}) %if and({allows_unnamed}, {has_room})")
+        # The closer is part of these rules, because llguidance mishandles a parameter's change in a rule that may be
+        # empty, or in an alternative that holds nothing else.
+        close = f"{self.closer} %if {may_close}"
+        separated = (f"{self.separator} {alternative}" for alternative in alternatives)
+        self.strings.rules.add(f"{first}::_: {' | '.join([close, *alternatives])}")
+        self.strings.rules.add(f"{rest}::_: {' | '.join([close, *separated])}")
+        return f"{first}::0"
+
+    def _named_members(self, branch: Branch, key_branches: list[Branch]) -> Iterator[tuple[str, str | None]]:
+        """Yield each key that the schema names, with the rule for that member, or None if it cannot be written."""
+        declared = (name for properties in branch.all("properties") for name in properties)
+        enumerated = (name for keys in key_branches for name in keys.enum or () if isinstance(name, str))
         required = set(branch.required)
-        for name in dict.fromkeys(
-            [*(key for own in branch.all("properties") for key in own), *branch.required, *listed]
-        ):
-            key, rule = Key(self.spelling.one_of([name])), None
-            if any(one.admits(name) for one in key_rules):
-                rule = self.member(key, tuple(branch.member(name)))
-            yield name, self.member(key, ()) if not rule and name in required and not self.document.strict else rule
+        for name in dict.fromkeys([*declared, *branch.required, *enumerated]):
+            key = TextSet(self.strings.one_of([name]))
+            rule = None
+            if any(keys.admits(name) for keys in key_branches):
+                rule = self.member(key, tuple(branch.property_schemas(name)))
+            if not rule and name in required and not self.document.strict:
+                rule = self.member(key, ())  # a lax schema takes any value for a key that it needs and forbids
+            yield name, rule
 
-    def _free(self, branch: Branch, key_rules: list[Branch], names: list[str]) -> Iterator[str]:
-        """Keys that are not named. Each is found by one of the patterns, or by none."""
-        spelling, patterns = self.spelling, branch.key_patterns
-        if not (texts := [text for one in key_rules if one.listed is None and (text := spelling.strings(one))]):
+    def _unnamed_members(self, branch: Branch, key_branches: list[Branch], names: list[str]) -> Iterator[str]:
+        """Yield the rules for other keys: those that match just one of the key patterns, and those that match none."""
+        free_keys = [text for keys in key_branches if keys.enum is None and (text := self.strings.allowed_by(keys))]
+        if not free_keys:
             return
-        found, taken = (
-            {one: spelling.found(one, wide=True) for one in patterns},
-            [spelling.one_of(names)] if names else [],
-        )
-        for own in [*([one] for one in patterns), []]:
-            allowed = " & ".join([f"({' | '.join(texts)})", *map(spelling.found, own)])
-            excluded = " | ".join([*taken, *(found[one] for one in patterns if one not in own)])
-            if rule := self.member(Key(allowed, excluded or None), tuple(branch.matching(own))):
+        key_patterns = branch.key_patterns
+        may_match = {pattern: self.strings.containing(pattern, wide=True) for pattern in key_patterns}
+        named = [self.strings.one_of(names)] if names else []
+        for matching in [*([pattern] for pattern in key_patterns), []]:
+            allowed = " & ".join([f"({' | '.join(free_keys)})", *map(self.strings.containing, matching)])
+            excluded = " | ".join(
+                [*named, *(may_match[pattern] for pattern in key_patterns if pattern not in matching)]
+            )
+            if rule := self.member(TextSet(allowed, excluded or None), tuple(branch.schemas_for_key(matching))):
                 yield rule
 
 
-def _fewer(count: int, bits: range) -> str:
-    """The condition that there are fewer optional keys so far than `count`: those that have a bit, and the rest."""
-    rest = [f"lt({EXTRA}, {min(count - own, MOST_COUNTED)})" for own in range(min(len(bits), count - 1) + 1)]
-    if bits:
-        rest = [f"and(bit_count_le([{bits.start}:{bits.stop}], {own}), {one})" for own, one in enumerate(rest)]
-    return _any(rest or ["not(true)"])
+def _fewer_extra_keys(limit: int, bits: range) -> str:
+    """Return the condition that fewer than `limit` keys that are not required have come: with a bit, or counted."""
+    cases = []
+    for with_bit in range(min(len(bits), limit - 1) + 1):
+        case = f"lt({OTHER_COUNT}, {min(limit - with_bit, MAX_COUNT)})"
+        cases.append(f"and(bit_count_le([{bits.start}:{bits.stop}], {with_bit}), {case})" if bits else case)
+    return _any_of(cases or ["not(true)"])
 
 
-def _any(conditions: list[str]) -> str:
+def _any_of(conditions: list[str]) -> str:
+    """Join conditions in a balanced tree, as llguidance's `or` takes two."""
     half = len(conditions) // 2
-    return f"or({_any(conditions[:half])}, {_any(conditions[half:])})" if half else conditions[0]
-
-
-INTEGER = "-?(0|[1-9][0-9]*)"
-NUMBER = INTEGER + r"(\.[0-9]+)?([eE](-[0-9]{1,3}|\+?([0-2]?[0-9]{1,2}|30[0-8])))?"
-LARGEST_EXACT = 2**53  # llguidance holds a bound as a double
-ANYTHING = "/(?s:.*)/"
-BREAK = r"( |\n[ \t]{0,32})?"  # bounded, or a small model fills its whole answer with it
-
-
-class Layout(NamedTuple):
-    ordered: bool  # required keys come in the schema's order. Optional ones come anywhere.
-    inside: str  # patterns for the space within brackets, after a comma and after a colon
-    after_comma: str
-    after_colon: str
-
-
-# An answer's author put its keys in the order in which the model is to think. A call is the model's own.
-ANSWER, CALL = Layout(True, "", " ", " "), Layout(False, BREAK, BREAK, " ?")
-
-
-class Values:
-    def __init__(
-        self, rules: Rules, document: Document, layout: Layout, notation: Notation = JSON, barred: str | None = None
-    ) -> None:
-        """No string may match the pattern `barred`, as it is written."""
-        self.rules, self.document, self.layout, self.notation, self.barred = rules, document, layout, notation, barred
-        self.spelling, self.comma = Spelling(rules, in_json if notation.escapes else bare), f"/,{layout.after_comma}/"
-        self.single_quoted = Spelling(rules, in_single_quotes) if notation.single_quotes else None
-        self.members = Members(
-            document, self.spelling, self._member, self.comma, rf"/{layout.inside}\}}/", layout.ordered
-        )
-        self._known: dict[tuple[int, ...], str | None] = {}
-        self._held: list[tuple[Schema, ...]] = []
-
-    def rule(self, *schemas: Schema) -> str | None:
-        """For a value that fits them all. None if there is none."""
-        key = tuple(sorted({id(schema) for schema in schemas if schema is not True}))
-        if key not in self._known:
-            self._held.append(schemas)
-            name = self._known[key] = self.rules.new_name()  # a part may refer back to it
-            branches = self.document.branches(*schemas)
-            lexemes = [one for branch in branches for one in (*self._strings(branch), *self.scalars(branch))]
-            ways = [self.rules.terminal(" | ".join(lexemes))] if lexemes else []
-            ways += (way for branch in branches for _, way in self.compounds(branch))
-            self.rules.add(f"{name}: {' | '.join(ways) or self.rules.terminal('/a/ & /b/')}")
-            self._known[key] = name if ways else None
-        return self._known[key]
-
-    def keywords(self, objects: list[Branch]) -> str | None:
-        """For one of these, as the arguments of a call in Python."""
-        members = replace(self.members, member=partial(self._member, keyword=True), closer=r"/\)/")
-        ways = list(filter(None, map(members.rule, objects)))
-        return self.rules.rule(rf"/\(/ ({' | '.join(ways)})") if ways else None
-
-    def scalars(self, branch: Branch, pythons_too: bool = False) -> Iterator[str]:
-        """Terminals for its null, its booleans and its plain numbers, and for any other value that it lists."""
-        values = branch.listed
-        if values is None:
-            values = [None] * ("null" in branch.kinds) + [True, False] * ("boolean" in branch.kinds)
-            if "integer" in branch.kinds and not _bounds(branch):
-                yield f"/{NUMBER if 'number' in branch.kinds else INTEGER}/"
-        for value in values:
-            if not isinstance(value, str) and (not isinstance(value, float) or math.isfinite(value)):
-                ways = [json.dumps(value)] if self.notation == JSON else [self.notation.write(value)]
-                if (pythons_too or self.notation != JSON) and (as_json := json.dumps(value)) in PYTHONS:
-                    ways = [as_json, PYTHONS[as_json]]
-                yield from map(json.dumps, ways)
-
-    def compounds(self, branch: Branch) -> Iterator[tuple[str, str]]:
-        """Rules for the rest but strings, each with a pattern for its first character."""
-        kinds, inside = branch.kinds if branch.listed is None else (), self.layout.inside
-        if "integer" in kinds and _bounds(branch) and (number := self._bounded(branch)):
-            yield "[-0-9]", number
-        if "array" in kinds and (items := self._items(branch)):
-            yield r"\[", rf"/\[{inside}/ {items} /{inside}\]/"
-        if "object" in kinds and (members := self.members.rule(branch)):
-            yield r"\{", rf"/\{{{inside}/ {members}"
-
-    def _strings(self, branch: Branch) -> list[str]:
-        ways = [self._quoted(Key(text))] if (text := self.spelling.strings(branch)) else []
-        if self.single_quoted and (text := self.single_quoted.strings(branch)):
-            ways.append(self._in_single_quotes(Key(text)))
-        return ways
-
-    def _in_single_quotes(self, text: Key) -> str:
-        excluded = f""" & ~("'" ({text.excluded}) "'")""" if text.excluded else ""
-        return self.rules.terminal(f"""("'" ({text.allowed}) "'") & /'{IN_SINGLE_QUOTES}'+/{excluded}""")
-
-    def _quoted(self, text: Key) -> str:
-        quote = json.dumps(self.notation.quote)
-        excluded = [f"{quote} ({text.excluded}) {quote}"] if text.excluded else []
-        excluded += [f"/{self.barred}/"] if self.barred else []
-        excluded += [] if self.notation.escapes else [f"{quote} {ANYTHING} {quote} {ANYTHING} {quote}"]
-        return self.rules.terminal(" & ~".join(f"({one})" for one in (f"{quote} ({text.allowed}) {quote}", *excluded)))
-
-    def _member(self, key: Key, schemas: tuple[Schema, ...], keyword: bool = False) -> str | None:
-        name = self._quoted(key)
-        if self.single_quoted and not keyword:
-            name = self.rules.terminal(f"{name} | {self._in_single_quotes(key)}")
-        if keyword or self.notation.bare_keys:
-            unquoted = f"({key.allowed}) & /{BARE_KEY}/" + f" & ~({key.excluded})" * bool(key.excluded)
-            name = self.rules.terminal(f"{name} | ({unquoted})")
-        return (value := self.rule(*schemas)) and f"{name} /{'=' if keyword else ':'}{self.layout.after_colon}/ {value}"
-
-    def _items(self, branch: Branch) -> str | None:
-        least, most = branch.span("Items")
-        count = max([1, *map(len, branch.all("prefixItems"))])
-        *first, rest = items = [self.rule(*branch.item(index)) for index in range(count + 1)]
-        most = min(most, items.index(None)) if None in items else most
-        if least > most:
-            return None
-        tail = f"({self.comma} {rest}){times(max(least - count, 0), most - count)}" if most > count else '""'
-        for index in reversed(range(int(min(count, most)))):
-            tail = self.rules.rule(f"({self.comma * bool(index)} {first[index]} {tail}){'?' * (index >= least)}")
-        return tail
-
-    def _bounded(self, branch: Branch) -> str | None:
-        """Digits between bounds are llguidance's own work."""
-        from llguidance import LLMatcher  # here, so that the engine loads on a host without llguidance
-
-        kind, bounds = "number" if "number" in branch.kinds else "integer", _bounds(branch)
-        rule = "%json " + json.dumps({"x-guidance": {"whitespace_flexible": False}, "type": kind, "allOf": bounds})
-        exact = all(abs(bound) <= LARGEST_EXACT for one in bounds for bound in one.values())
-        if exact and not (problem := LLMatcher.validate_grammar(f"start: {rule}")):
-            return self.rules.rule(rule)
-        if self.document.strict and exact and "Unsatisfiable" in problem:
-            return None
-        self.document.lacks(f"a number with {json.dumps(bounds):.80}")
-        return f"/{NUMBER if kind == 'number' else INTEGER}/"
-
-
-def _bounds(branch: Branch) -> list[dict[str, float]]:
-    """One that lies past what a double holds exactly is drawn in, as those of a 64-bit integer are."""
-    drawn_in = {"minimum": lambda bound: max(bound, -LARGEST_EXACT), "maximum": lambda bound: min(bound, LARGEST_EXACT)}
-    return [
-        {keyword: drawn_in.get(keyword[-7:].lower(), lambda unit: unit)(bound)}
-        for keyword in BOUNDS
-        for bound in branch.all(keyword)
-    ]
+    return f"or({_any_of(conditions[:half])}, {_any_of(conditions[half:])})" if half else conditions[0]

@@ -1,4 +1,4 @@
-"""How a family writes a JSON value, where that is not as JSON."""
+"""Notations in which some families write a tool call's arguments in place of JSON, such as a Python call."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-PYTHONS = {"null": "None", "true": "True", "false": "False"}
+PYTHON_CONSTANTS = {"null": "None", "true": "True", "false": "False"}
 BARE_KEY = r"""[^\s:=<"'\\,)}][^\n:=<"\\]*"""  # any other key is written as a string
 # Templates show a model its past strings without escapes, so a single quote ends one only before what may follow it.
 AFTER_STRING = r",:=)\]} \t\r\n"
@@ -15,8 +15,10 @@ IN_SINGLE_QUOTES = rf"(?:[^'\\]|\\.|'+(?:[^{AFTER_STRING}'\\]|\\.))*"
 
 @dataclass(frozen=True)
 class Notation:
-    quote: str = '"'  # between any other, a string has no escapes
-    bare_keys: bool = False
+    """How a notation differs from JSON."""
+
+    quote: str = '"'  # between any other quotes, a string has no escapes
+    bare_keys: bool = False  # keys have no quotes, and no space follows a comma or a colon
     keywords: bool = False  # the outermost object is `(key=value, ...)`, and its constants are Python's
     single_quotes: bool = False  # a string may also stand between these, as in Python
 
@@ -29,19 +31,22 @@ class Notation:
         return "(" if self.keywords else "{"
 
     def write(self, value: Any, outermost: bool = False) -> str:
-        as_json, comma = json.dumps(value, ensure_ascii=False), "," if self.bare_keys else ", "
+        """Write a JSON value in this notation. `outermost` says that it is a call's whole arguments."""
+        as_json = json.dumps(value, ensure_ascii=False)
         if self == JSON:
             return as_json
+        space = "" if self.bare_keys else " "
         if isinstance(value, str):
             return as_json if self.escapes else self.quote + value + self.quote
         if isinstance(value, list):
-            return f"[{comma.join(map(self.write, value))}]"
+            return "[" + f",{space}".join(map(self.write, value)) + "]"
         if not isinstance(value, Mapping):
-            return PYTHONS.get(as_json, as_json) if self.keywords else as_json
-        called = outermost and self.keywords
-        sign, bare = "=" if called else comma.replace(",", ":"), called or self.bare_keys
-        members = comma.join(self._key(key, bare) + sign + self.write(own) for key, own in value.items())
-        return f"({members})" if called else f"{{{members}}}"
+            return PYTHON_CONSTANTS.get(as_json, as_json) if self.keywords else as_json
+        is_call = outermost and self.keywords
+        sign = "=" if is_call else f":{space}"
+        members = (self._key(key, is_call or self.bare_keys) + sign + self.write(item) for key, item in value.items())
+        inside = f",{space}".join(members)
+        return f"({inside})" if is_call else f"{{{inside}}}"
 
     def _key(self, key: str, bare: bool) -> str:
         return key if bare and re.fullmatch(BARE_KEY, key) and key.isprintable() else self.write(key)

@@ -1,4 +1,4 @@
-"""A schema's `pattern` as a Lark terminal, in which the caller says how each set of characters is spelled."""
+"""Turning a schema's regular expression into a Lark terminal, in which each character may be written escaped."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,34 +7,42 @@ from typing import NamedTuple
 import regex
 
 from latentserve.model.grammar.characters import ANY, Characters, matched_by
-from latentserve.model.grammar.deadline import check_time
-from latentserve.model.grammar.errors import TooComplex, Unenforceable
+from latentserve.model.grammar.limits import TooComplex, Unenforceable, check_time
 
 TOKEN = regex.compile(
     r"""(?P<flags>\(\?[is]+\)) | (?P<open>\((?:\?[is]*:|\?P?<\w+>|(?!\?))) | (?P<close>\)) | (?P<bar>\|)
-    | (?P<start>\^|\\A) | (?P<end>\$|\\[zZ]) | (?P<times>[*+?]|\{\d+,?\d*\}|\{,\d+\})\??
-    | (?P<lacking>\(\?|\\[bBk1-9])
+    | (?P<start>\^|\\A) | (?P<end>\$|\\[zZ]) | (?P<quantifier>[*+?]|\{\d+,?\d*\}|\{,\d+\})\??
+    | (?P<unsupported>\(\?|\\[bBk1-9])
     | (?P<atom>\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*\] | \\[pPux]\{[^}]*\} | \\u\w{4} | \\x\w\w | \\[pP]\w | \\. | .)""",
     regex.VERBOSE | regex.DOTALL,
 )
 MATCH_SECONDS = 0.1
 
 
-class Item(NamedTuple):
-    part: "Characters | list[list[Item]] | str"  # one character, a group's alternatives, or "start" or "end"
-    times: str = ""
+class Node(NamedTuple):
+    """A node of a parsed pattern."""
+
+    body: "Characters | list[list[Node]] | str"  # one character, a group's alternatives, or the anchor "start" or "end"
+    quantifier: str = ""
 
 
-def parse(pattern: str, wide: bool = False) -> Item:
-    """`wide` is for a pattern whose texts are to be kept out."""
+def parse(pattern: str, wide: bool = False) -> Node:
+    """Parse a pattern. Where validators disagree on a character, it matches only if `wide`, which suits exclusions."""
     try:
-        regex.compile(regex.sub(r"(?<!\\)\{[\d,]+\}", "{1}", _for_python(pattern)))  # a count would be written out
-        return Item(_alternatives(TOKEN.finditer(pattern), "", wide))
+        # This checks the syntax. The counts are taken out first, as the library would write each repeat out.
+        regex.compile(regex.sub(r"(?<!\\)\{[\d,]+\}", "{1}", _for_python(pattern)))
+        return Node(_parse_alternatives(TOKEN.finditer(pattern), "", wide))
     except (regex.error, re.error, OverflowError) as error:
         raise Unenforceable(f"a pattern that cannot be read ({error})") from error
 
 
+def check(pattern: str) -> None:
+    """Raise `Unenforceable` for a pattern that cannot become a terminal."""
+    to_terminal(parse(pattern), lambda characters: "")
+
+
 def matches(pattern: str, text: str) -> bool:
+    """Return whether a search finds the pattern in the text, within a time limit."""
     check_time()
     try:
         return bool(regex.search(_for_python(pattern), text, concurrent=False, timeout=MATCH_SECONDS))
@@ -42,67 +50,80 @@ def matches(pattern: str, text: str) -> bool:
         raise TooComplex from error
 
 
-def terminal(pattern: Item, spell: Callable[[Characters], str]) -> str:
-    """For the texts in which the pattern is found."""
+def to_terminal(pattern: Node, character: Callable[[Characters], str]) -> str:
+    """Return a terminal's body for the texts in which a search finds the pattern. `character` matches one of a set.
 
-    def one(item: Item, before: str | None, after: str | None) -> str:
-        """`before` is what may come between the text's start and the item, or None if other items do."""
-        if isinstance(item.part, str):
+    A search allows any text around the match, unless an anchor forbids it. So `before` and `after` are handed down to
+    the nodes at the pattern's two edges. They are None for a node that has others on that side.
+    """
+
+    def convert(node: Node, before: str | None, after: str | None) -> str:
+        if isinstance(node.body, str):
             raise Unenforceable("a pattern with an anchor in its middle")
-        if isinstance(item.part, tuple):
-            own = spell(item.part)
+        if isinstance(node.body, tuple):
+            body = character(node.body)
+        elif node.quantifier:
+            body = f"({' | '.join(convert_sequence(nodes, None, None) for nodes in node.body)})"
         else:
-            edges = (None, None) if item.times else (before, after)
-            own = f"({' | '.join(row(items, *edges) for items in item.part)})"
-            if not item.times:
-                return own
-        return f"{before or ''} {own}{item.times} {after or ''}"
+            return f"({' | '.join(convert_sequence(nodes, before, after) for nodes in node.body)})"
+        return f"{before or ''} {body}{node.quantifier} {after or ''}"
 
-    def row(items: list[Item], before: str | None, after: str | None) -> str:
-        if items and items[0] == Item("start") and before is not None:
-            return row(items[1:], "", after)
-        if items and items[-1] == Item("end") and after is not None:
-            return row(items[:-1], before, "")
-        last = len(items) - 1
-        parts = [one(item, None if at else before, after if at == last else None) for at, item in enumerate(items)]
+    def convert_sequence(nodes: list[Node], before: str | None, after: str | None) -> str:
+        if nodes and nodes[0] == Node("start") and before is not None:
+            return convert_sequence(nodes[1:], "", after)
+        if nodes and nodes[-1] == Node("end") and after is not None:
+            return convert_sequence(nodes[:-1], before, "")
+        parts = [
+            convert(node, before if index == 0 else None, after if index == len(nodes) - 1 else None)
+            for index, node in enumerate(nodes)
+        ]
         return " ".join(parts) or before or after or '""'
 
-    return one(pattern, anything := f"{spell(ANY)}*", anything)
+    any_text = f"{character(ANY)}*"
+    return convert(pattern, any_text, any_text)
 
 
-def _alternatives(tokens: Iterator[regex.Match], flags: str, wide: bool) -> list[list[Item]]:
-    rows: list[list[Item]] = [[]]
+def _parse_alternatives(tokens: Iterator[regex.Match], flags: str, wide: bool) -> list[list[Node]]:
+    """Parse up to the end of a group, or of the whole pattern."""
+    alternatives: list[list[Node]] = [[]]
     for token in tokens:
         check_time()
-        kind, text = token.lastgroup, token[token.lastgroup]
+        kind = token.lastgroup
+        text = token[kind]
+        nodes = alternatives[-1]
         if kind == "close":
             break
-        if kind == "lacking" or (kind == "times" and (not rows[-1] or rows[-1][-1].times)):
+        if kind == "unsupported" or (kind == "quantifier" and (not nodes or nodes[-1].quantifier)):
             raise Unenforceable("a pattern with look-around, a backreference or the like")
         if kind == "flags":
             flags += text[2:-1]
         elif kind == "bar":
-            rows.append([])
-        elif kind == "times" and regex.fullmatch(r"\{0*,?0+\}", text):
-            rows[-1].pop()
-        elif kind == "times":
-            rows[-1][-1] = rows[-1][-1]._replace(times=regex.sub(r"\{(\d+)\}", r"{\1,\1}", text).replace("{,", "{0,"))
+            alternatives.append([])
+        elif kind == "quantifier" and regex.fullmatch(r"\{0*,?0+\}", text):  # no times at all
+            nodes.pop()
+        elif kind == "quantifier":
+            with_both_bounds = regex.sub(r"\{(\d+)\}", r"{\1,\1}", text).replace("{,", "{0,")
+            nodes[-1] = nodes[-1]._replace(quantifier=with_both_bounds)
         elif kind == "open":
-            rows[-1].append(Item(_alternatives(tokens, flags + text[2:-1] * text.endswith(":"), wide)))
+            group_flags = text[2:-1] if text.endswith(":") else ""
+            nodes.append(Node(_parse_alternatives(tokens, flags + group_flags, wide)))
         else:
-            rows[-1].append(Item(_characters(text, flags, wide) if kind == "atom" else kind))
-    return rows
+            nodes.append(Node(_characters(text, flags, wide) if kind == "atom" else kind))
+    return alternatives
 
 
 def _characters(atom: str, flags: str, wide: bool) -> Characters:
-    if len(atom) == 1 and atom != "." and not ("i" in flags and atom.isascii()):
-        return tuple(
-            (ord(one), ord(one)) for one in sorted({atom, atom.swapcase() if "i" in flags else atom}) if not one[1:]
-        )
-    if not (characters := matched_by(_for_python(atom), flags, wide)):
+    """Return the characters that one atom, such as `a`, `.`, `\\d` or `[^x]`, matches."""
+    ignores_case = "i" in flags
+    if len(atom) == 1 and atom != "." and not (ignores_case and atom.isascii()):
+        cases = sorted({atom, atom.swapcase() if ignores_case else atom})
+        return tuple((ord(case), ord(case)) for case in cases if len(case) == 1)
+    characters = matched_by(_for_python(atom), flags, wide)
+    if not characters:
         raise Unenforceable(f"a pattern with {atom!a}, a set of no whole character")
     return characters
 
 
 def _for_python(pattern: str) -> str:
-    return regex.sub(r"\\\\|\\[ux]\{(\w{1,8})\}", lambda found: rf"\U{found[1]:0>8}" if found[1] else found[0], pattern)
+    """Rewrite the escapes `\\u{...}` and `\\x{...}`, which Python lacks."""
+    return regex.sub(r"\\\\|\\[ux]\{(\w{1,8})\}", lambda match: rf"\U{match[1]:0>8}" if match[1] else match[0], pattern)

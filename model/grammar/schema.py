@@ -1,8 +1,8 @@
-"""A schema as a client wrote it, read into branches: a value must fit one of them."""
+"""Reading a JSON schema into *branches*, which have no references or unions left. A value must fit one of them."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -11,75 +11,74 @@ from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote, urldefrag, urljoin
 
 from latentserve.model.grammar import formats, patterns
-from latentserve.model.grammar.deadline import check_time
-from latentserve.model.grammar.errors import TooComplex, Unenforceable
+from latentserve.model.grammar.limits import TooComplex, Unenforceable, check_time
 from latentserve.model.grammar.patterns import matches
 
-Schema: TypeAlias = Any  # an object, or true or false; and from a client, anything
+Schema: TypeAlias = Any  # an object, true or false; but from a client, anything
 
-KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
-KINDS |= {dict: "object"}
-BOUNDS = {
+MAX_BRANCHES = 8192
+JSON_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+NUMBER_BOUNDS = {
     "minimum": lambda value, bound: value >= bound,
     "maximum": lambda value, bound: value <= bound,
     "exclusiveMinimum": lambda value, bound: value > bound,
     "exclusiveMaximum": lambda value, bound: value < bound,
     "multipleOf": lambda value, unit: not Fraction(str(value)) % Fraction(str(unit)),
 }
+SIZE_KEYWORDS = [f"{end}{size}" for end in ("min", "max") for size in ("Length", "Items", "Properties")]
+UNSUPPORTED_KEYWORDS = {
+    *("contains", "not", "if", "dependentRequired", "dependentSchemas", "dependencies", "uniqueItems"),
+    *("unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef"),
+}
 
 
-def kind_of(value: Any) -> str:
-    return "integer" if isinstance(value, float) and value.is_integer() else KINDS[type(value)]
+def json_type(value: Any) -> str:
+    """Return a value's type. As in JSON Schema, 1.0 is an integer."""
+    return "integer" if isinstance(value, float) and value.is_integer() else JSON_TYPES[type(value)]
 
 
 @dataclass(frozen=True)
 class Branch:
-    parts: tuple[dict[str, Any], ...] = ()  # as `Document` tidies them
+    """The conjunction of some schemas that have no reference or union, as they apply to one value."""
+
+    parts: tuple[dict[str, Any], ...] = ()  # each is the `keywords` of a `_Normalized`
 
     def all(self, keyword: str) -> list[Any]:
+        """Return the keyword's value in each part that has it."""
         return [part[keyword] for part in self.parts if keyword in part]
 
-    def span(self, of: str) -> tuple[int, float]:
-        """The least and the most `Length`, `Items` or `Properties`."""
-        return max(self.all(f"min{of}"), default=0), min(self.all(f"max{of}"), default=math.inf)
+    def size_range(self, size: str) -> tuple[int, float]:
+        """Return the least and the most "Length", "Items" or "Properties"."""
+        return max(self.all(f"min{size}"), default=0), min(self.all(f"max{size}"), default=math.inf)
 
     @cached_property
-    def kinds(self) -> set[str]:
-        """A number that may be whole is an integer too."""
-        return set(KINDS.values()).intersection(*self.all("type"))
+    def types(self) -> set[str]:
+        """The types that the value may have. Wherever "number" is allowed, so is "integer"."""
+        return set(JSON_TYPES.values()).intersection(*self.all("type"))
 
     @cached_property
-    def listed(self) -> list[Any] | None:
-        """Its only values, if it names them. None is an array or an object."""
-        lists = self.all("enum")
-        return [value for value in lists[0].values() if self.admits(value)] if lists else None
+    def enum(self) -> list[Any] | None:
+        """The only values allowed, if the branch lists them. They are never arrays or objects."""
+        enums = self.all("enum")
+        return [value for value in enums[0].values() if self.admits(value)] if enums else None
 
     @property
     def is_empty(self) -> bool:
-        return not self.kinds or self.listed == []
-
-    def admits(self, value: Any) -> bool:
-        """Of an array or an object, only its kind is looked at."""
-        if (kind := kind_of(value)) not in self.kinds:
-            return False
-        if kind in ("array", "object"):
-            return not self.all("enum")
-        if not all((kind, value) in listed for listed in self.all("enum")):
-            return False
-        if kind == "string":
-            least, most = self.span("Length")
-            return least <= len(value) <= most and all(matches(pattern, value) for pattern in self.patterns)
-        bounds = BOUNDS.items() if kind in ("integer", "number") else ()
-        return all(holds(value, bound) for keyword, holds in bounds for bound in self.all(keyword))
+        """Whether it is plain that no value fits."""
+        return not self.types or self.enum == []
 
     @property
     def patterns(self) -> list[str]:
+        """The regular expressions that a string must match."""
         return self.all("pattern") + self.all("format")
-
-    def item(self, index: int) -> Iterator[Schema]:
-        for part in self.parts:
-            prefix = part.get("prefixItems", ())
-            yield prefix[index] if index < len(prefix) else part.get("items", True)
 
     @property
     def required(self) -> list[str]:
@@ -87,23 +86,42 @@ class Branch:
 
     @property
     def key_patterns(self) -> list[str]:
-        return list(dict.fromkeys(pattern for patterns in self.all("patternProperties") for pattern in patterns))
+        return list(dict.fromkeys(pattern for by_pattern in self.all("patternProperties") for pattern in by_pattern))
 
-    def member(self, name: str) -> Iterator[Schema]:
-        return self.matching([pattern for pattern in self.key_patterns if matches(pattern, name)], name)
+    def admits(self, value: Any) -> bool:
+        """Return whether a value fits. Of an array or an object, only the type is checked."""
+        value_type = json_type(value)
+        if value_type not in self.types:
+            return False
+        if value_type in ("array", "object"):
+            return not self.all("enum")
+        if not all((value_type, value) in enum for enum in self.all("enum")):
+            return False
+        if value_type == "string":
+            min_length, max_length = self.size_range("Length")
+            return min_length <= len(value) <= max_length and all(matches(pattern, value) for pattern in self.patterns)
+        if value_type in ("integer", "number"):
+            return all(holds(value, bound) for keyword, holds in NUMBER_BOUNDS.items() for bound in self.all(keyword))
+        return True
 
-    def matching(self, patterns: list[str], name: str | None = None) -> Iterator[Schema]:
-        """The schemas of a value whose key is found by these of the `key_patterns`."""
+    def item_schemas(self, index: int) -> Iterator[Schema]:
+        """Yield the schemas that an array's item at `index` must fit."""
         for part in self.parts:
-            by_name, by_pattern = part.get("properties", {}), part.get("patternProperties", {})
-            own = [by_name[name]] if name in by_name else []
-            own += [by_pattern[pattern] for pattern in patterns if pattern in by_pattern]
-            yield from own or [part.get("additionalProperties", True)]
+            prefix = part.get("prefixItems", ())
+            yield prefix[index] if index < len(prefix) else part.get("items", True)
 
+    def property_schemas(self, name: str) -> Iterator[Schema]:
+        """Yield the schemas that the value of an object's key `name` must fit."""
+        return self.schemas_for_key([pattern for pattern in self.key_patterns if matches(pattern, name)], name)
 
-MOST_BRANCHES = 8192
-LACKING = {"contains", "not", "if", "dependentRequired", "dependentSchemas", "dependencies", "uniqueItems"}
-LACKING |= {"unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef"}
+    def schemas_for_key(self, matching: list[str], name: str | None = None) -> Iterator[Schema]:
+        """Yield the schemas for the value of a key that matches just these of the `key_patterns`."""
+        for part in self.parts:
+            by_name = part.get("properties", {})
+            by_pattern = part.get("patternProperties", {})
+            schemas = [by_name[name]] if name in by_name else []
+            schemas += [by_pattern[pattern] for pattern in matching if pattern in by_pattern]
+            yield from schemas or [part.get("additionalProperties", True)]
 
 
 def _is_schema(value: Any) -> bool:
@@ -114,189 +132,219 @@ def _is_number(value: Any) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
-def _list_of(holds: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda given: isinstance(given, list) and all(map(holds, given))
+def _is_list_of(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(check, value))
 
 
+# The keywords that are enforced, each with a check of its value's form.
 WELL_FORMED: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(("anyOf", "oneOf", "allOf", "prefixItems"), _list_of(_is_schema)),
+    **dict.fromkeys(("anyOf", "oneOf", "allOf", "prefixItems"), _is_list_of(_is_schema)),
     **dict.fromkeys(
         ("properties", "patternProperties"),
-        lambda given: isinstance(given, dict) and all(map(_is_schema, given.values())),
+        lambda value: isinstance(value, dict) and all(map(_is_schema, value.values())),
     ),
     **dict.fromkeys(("items", "additionalProperties", "propertyNames"), _is_schema),
     **dict.fromkeys(("$ref", "pattern", "format"), lambda value: isinstance(value, str)),
-    **dict.fromkeys(BOUNDS, _is_number),
-    **dict.fromkeys(
-        (f"{end}{of}" for end in ("min", "max") for of in ("Length", "Items", "Properties")),
-        lambda value: _is_number(value) and 0 <= value == int(value),
-    ),
+    **dict.fromkeys(NUMBER_BOUNDS, _is_number),
+    **dict.fromkeys(SIZE_KEYWORDS, lambda value: _is_number(value) and 0 <= value == int(value)),
     "multipleOf": lambda value: _is_number(value) and value > 0,
-    "type": _list_of(lambda kind: kind in tuple(KINDS.values())),
-    "required": _list_of(lambda name: isinstance(name, str)),
+    "type": _is_list_of(lambda name: name in tuple(JSON_TYPES.values())),
+    "required": _is_list_of(lambda name: isinstance(name, str)),
     "enum": lambda value: isinstance(value, list),
 }
 
 
-class Tidied(NamedTuple):
-    plain: dict[str, Any]  # the keywords that `Branch` reads
-    all_of: list[Schema]
-    unions: list[tuple[list[Schema], bool]]  # each with whether a value may fit only one of its schemas
-    source: Schema  # held, as it is looked up by its identity
+class _Union(NamedTuple):
+    choices: list[Schema]
+    exclusive: bool  # a value may fit only one choice, as under `oneOf`
 
 
-class Document:
+class _Normalized(NamedTuple):
+    """One schema object, with its references and unions set apart from its other keywords."""
+
+    keywords: dict[str, Any]
+    all_of: list[Schema]  # from `allOf`, `$ref` and `const`
+    unions: list[_Union]
+    source: Schema  # kept alive, because its `id` is the key of this entry
+
+
+class SchemaDocument:
+    """A client's whole schema, within which references are resolved.
+
+    A `strict` document refuses what cannot be enforced. Any other passes over it, and so allows more.
+    """
+
     def __init__(self, root: Schema, *, strict: bool) -> None:
-        """Unless it is `strict`, whatever cannot be enforced is passed over."""
         self.strict = strict
-        self._tidied: dict[int, Tidied] = {}
-        self._addressed, self._bases = {"": root}, dict[int, str]()
+        self._normalized: dict[int, _Normalized] = {}  # by the id of a schema object
+        self._by_address = {"": root}  # whatever a reference may name
+        self._base_uris: dict[int, str] = {}  # by the id of a schema object
         self._index(root, "")
 
-    @contextmanager
-    def if_possible(self) -> Iterator[None]:
-        with suppress(*[] if self.strict else [Unenforceable]):
-            yield
-
-    def lacks(self, part: str) -> None:
+    def cannot_enforce(self, part: str) -> None:
+        """Refuse a strict schema for having this part."""
         if self.strict:
             raise Unenforceable(part)
 
     def branches(self, *schemas: Schema) -> list[Branch]:
-        """Of a value that must fit all the schemas."""
+        """Return the branches of a value that must fit all these schemas."""
         return [branch for branch in self._all_of(schemas, [Branch()], ()) if not branch.is_empty]
 
-    def _all_of(self, schemas: Iterable[Schema], so_far: list[Branch], within: tuple[int, ...]) -> list[Branch]:
+    def _all_of(self, schemas: Iterable[Schema], branches: list[Branch], ancestors: tuple[int, ...]) -> list[Branch]:
+        """Narrow `branches` by each schema. `ancestors` are the ids of the schemas that led here."""
         for schema in schemas:
             check_time()
-            if id(schema) in within:
-                self.lacks("a reference that leads only to itself")
+            if id(schema) in ancestors:
+                self.cannot_enforce("a reference that leads only to itself")
             elif isinstance(schema, dict):
-                so_far = self._narrowed(so_far, self._tidy(schema), (*within, id(schema)))
+                branches = self._narrow(branches, self._normalize(schema), (*ancestors, id(schema)))
             elif not schema:
                 return []
-        return so_far
+        return branches
 
-    def _narrowed(self, so_far: list[Branch], own: Tidied, within: tuple[int, ...]) -> list[Branch]:
-        if plain := own.plain:
-            so_far = [
-                one if any(plain is part for part in one.parts) else Branch((*one.parts, plain)) for one in so_far
-            ]
-        so_far = self._all_of(own.all_of, [branch for branch in so_far if branch.kinds], within)
-        for choices, exclusive in own.unions:
-            if len(choices) * len(so_far) > MOST_BRANCHES:
+    def _narrow(self, branches: list[Branch], schema: _Normalized, ancestors: tuple[int, ...]) -> list[Branch]:
+        def with_keywords(branch: Branch) -> Branch:
+            already_there = any(part is schema.keywords for part in branch.parts)
+            return branch if already_there else Branch((*branch.parts, schema.keywords))
+
+        if schema.keywords:
+            branches = list(map(with_keywords, branches))
+        branches = self._all_of(schema.all_of, [branch for branch in branches if branch.types], ancestors)
+        for choices, exclusive in schema.unions:
+            if len(choices) * len(branches) > MAX_BRANCHES:
                 raise TooComplex
-            each = [self._all_of([choice], so_far, within) for choice in choices]
-            if exclusive and self.strict and not all(self._apart(*pair) for pair in combinations(each, 2)):
+            by_choice = [self._all_of([choice], branches, ancestors) for choice in choices]
+            if exclusive and self.strict and not all(self._disjoint(*pair) for pair in combinations(by_choice, 2)):
                 raise Unenforceable("a oneOf whose branches overlap")
-            so_far = [branch for some in each for branch in some]
-        return so_far
+            branches = [branch for choice_branches in by_choice for branch in choice_branches]
+        return branches
 
-    def _apart(self, these: list[Branch], those: list[Branch], depth: int = 3) -> bool:
-        """Whether it is sure that no value fits both."""
+    def _disjoint(self, these: list[Branch], those: list[Branch], depth: int = 3) -> bool:
+        """Return whether it is sure that no value fits both, looking `depth` levels into required properties."""
 
-        def apart(one: Branch, other: Branch) -> bool:
+        def disjoint(first: Branch, second: Branch) -> bool:
             check_time()
-            if (both := Branch(one.parts + other.parts)).is_empty:
+            both = Branch(first.parts + second.parts)
+            if both.is_empty:
                 return True
-            return bool(depth and both.kinds == {"object"}) and any(
-                self._apart(self.branches(*one.member(name)), self.branches(*other.member(name)), depth - 1)
-                for name in both.required
-            )
+            if not depth or both.types != {"object"}:
+                return False
+            for name in both.required:
+                first_values = self.branches(*first.property_schemas(name))
+                second_values = self.branches(*second.property_schemas(name))
+                if self._disjoint(first_values, second_values, depth - 1):
+                    return True
+            return False
 
-        return all(apart(one, other) for one in these for other in those)
+        return all(disjoint(first, second) for first in these for second in those)
 
-    def _tidy(self, schema: dict[str, Any]) -> Tidied:
-        if id(schema) not in self._tidied:
-            plain = self._keywords(schema)
-            every = [*plain.pop("allOf", ()), *self._target(schema, plain.pop("$ref", None))]
-            unions = [(plain.pop(name), name == "oneOf") for name in ("anyOf", "oneOf") if name in plain]
-            every += [_exactly(schema["const"])] if "const" in schema else []
-            if any(isinstance(value, list | dict) for value in plain.get("enum", ())):
-                unions.append((list(map(_exactly, plain.pop("enum"))), False))
-            if "enum" in plain:
-                plain["enum"] = {(kind_of(value), value): value for value in plain["enum"]}
-            self._tidied[id(schema)] = Tidied(plain, every, unions, schema)
-        return self._tidied[id(schema)]
+    def _normalize(self, schema: dict[str, Any]) -> _Normalized:
+        if id(schema) not in self._normalized:
+            keywords = self._read_keywords(schema)
+            all_of = [*keywords.pop("allOf", ()), *self._resolve(schema, keywords.pop("$ref", None))]
+            unions = [_Union(keywords.pop(name), name == "oneOf") for name in ("anyOf", "oneOf") if name in keywords]
+            if "const" in schema:
+                all_of.append(_exactly(schema["const"]))
+            if any(isinstance(value, list | dict) for value in keywords.get("enum", ())):
+                unions.append(_Union(list(map(_exactly, keywords.pop("enum"))), exclusive=False))
+            if "enum" in keywords:  # keyed by type too, as Python takes true for 1
+                keywords["enum"] = {(json_type(value), value): value for value in keywords["enum"]}
+            self._normalized[id(schema)] = _Normalized(keywords, all_of, unions, schema)
+        return self._normalized[id(schema)]
 
-    def _keywords(self, schema: dict[str, Any]) -> dict[str, Any]:
-        plain = {}
-        for keyword, value in _in_todays_spelling(schema).items():
-            with self.if_possible():
-                if keyword in LACKING:
+    def _read_keywords(self, schema: dict[str, Any]) -> dict[str, Any]:
+        keywords = {}
+        for keyword, value in _in_current_draft(schema).items():
+            try:
+                if keyword in UNSUPPORTED_KEYWORDS:
                     raise Unenforceable(keyword)
                 if keyword in WELL_FORMED:
-                    plain[keyword] = self._read(keyword, value)
-        if "patternProperties" in schema and "patternProperties" not in plain:
-            plain.pop("additionalProperties", None)  # or it would meet the keys that the patterns were for
-        return plain
+                    keywords[keyword] = _read_keyword(keyword, value)
+            except Unenforceable:
+                if self.strict:
+                    raise
+        if "patternProperties" in schema and "patternProperties" not in keywords:
+            keywords.pop("additionalProperties", None)  # or it would apply to the keys that the patterns were for
+        return keywords
 
-    def _read(self, keyword: str, value: Any) -> Any:
-        if not WELL_FORMED[keyword](value):
-            raise Unenforceable(f"{keyword}: {value!a:.40}")
-        if keyword == "type":
-            return {*value, *(["integer"] if "number" in value else [])}
-        if keyword == "format":
-            if value not in formats.PATTERNS:
-                raise Unenforceable(f"format: {value!a:.40}")
-            return f"^({formats.PATTERNS[value]})$"
-        for pattern in [value] if keyword == "pattern" else value if keyword == "patternProperties" else ():
-            patterns.terminal(patterns.parse(pattern), lambda _: "")
-        return int(value) if keyword.endswith(("Length", "Items", "Properties")) and _is_number(value) else value
-
-    def _index(self, part: Any, base: str) -> None:
-        """Note what a reference may name, and what each one is relative to."""
-        if isinstance(part, dict):
+    def _index(self, node: Any, base_uri: str) -> None:
+        """Note what a reference may name, and the base URI of every object."""
+        if isinstance(node, list):
+            for child in node:
+                self._index(child, base_uri)
+        elif isinstance(node, dict):
             with suppress(ValueError):
-                if isinstance(part.get("$id"), str):
-                    self._addressed[address := _joined(base, part["$id"]).removesuffix("#")] = part
-                    base = urldefrag(address).url
-            if isinstance(part.get("$anchor"), str):
-                self._addressed[f"{base}#{part['$anchor']}"] = part
-            self._bases[id(part)] = base
-        for child in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
-            self._index(child, base)
+                if isinstance(node.get("$id"), str):
+                    address = _join_uri(base_uri, node["$id"]).removesuffix("#")
+                    self._by_address[address] = node
+                    base_uri = urldefrag(address).url
+            if isinstance(node.get("$anchor"), str):
+                self._by_address[f"{base_uri}#{node['$anchor']}"] = node
+            self._base_uris[id(node)] = base_uri
+            for child in node.values():
+                self._index(child, base_uri)
 
-    def _target(self, schema: dict[str, Any], reference: str | None) -> list[Schema]:
+    def _resolve(self, schema: dict[str, Any], reference: str | None) -> list[Schema]:
+        """Return the target of a schema's `$ref`, in a list that is empty if there is none."""
         if reference is None:
             return []
         with suppress(LookupError, ValueError, TypeError):
-            address = _joined(self._bases[id(schema)], reference)
-            resource, _, path = address.partition("#")
-            found = self._addressed[resource if not path or path.startswith("/") else address]
-            for step in unquote(path).split("/")[1:]:
-                found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
-            if _is_schema(found):
-                return [found]
-        self.lacks(f"a reference to {reference!a:.80}, outside itself")
+            address = _join_uri(self._base_uris[id(schema)], reference)
+            resource, _, fragment = address.partition("#")
+            is_pointer = not fragment or fragment.startswith("/")
+            target = self._by_address[resource if is_pointer else address]
+            for step in unquote(fragment).split("/")[1:]:
+                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+            if _is_schema(target):
+                return [target]
+        self.cannot_enforce(f"a reference to {reference!a:.80}, outside itself")
         return []
 
 
-def _joined(base: str, reference: str) -> str:
+def _read_keyword(keyword: str, value: Any) -> Any:
+    """Check a keyword's value, and return it as `Branch` reads it. A format becomes a pattern."""
+    if not WELL_FORMED[keyword](value):
+        raise Unenforceable(f"{keyword}: {value!a:.40}")
+    if keyword == "type":
+        return {*value, "integer"} if "number" in value else set(value)
+    if keyword == "format":
+        if value not in formats.PATTERNS:
+            raise Unenforceable(f"format: {value!a:.40}")
+        return f"^({formats.PATTERNS[value]})$"
+    if keyword == "pattern":
+        patterns.check(value)
+    elif keyword == "patternProperties":
+        for pattern in value:
+            patterns.check(pattern)
+    return int(value) if keyword in SIZE_KEYWORDS else value
+
+
+def _join_uri(base: str, reference: str) -> str:
     return base + reference if reference.startswith("#") else urljoin(base, reference)
 
 
-def _in_todays_spelling(schema: dict[str, Any]) -> dict[str, Any]:
-    """Older drafts' forms are rewritten, and keywords that ask for nothing are left out."""
-    own = {key: value for key, value in schema.items() if value is not None}
-    if isinstance(own.get("type"), str):
-        own["type"] = [own["type"]]
-    if isinstance(own.get("items"), list):
-        own |= {"prefixItems": own["items"], "items": own.get("additionalItems", True)}
-    for end in ("Minimum", "Maximum"):
-        if isinstance(own.get(f"exclusive{end}"), bool) and own.pop(f"exclusive{end}") and end.lower() in own:
-            own[f"exclusive{end}"] = own[end.lower()]
-    if own.get("uniqueItems") is False or own.get("maxItems") in (0, 1):
-        own.pop("uniqueItems", None)
-    if own.get("format") in formats.ANY_STRING:
-        del own["format"]
-    return own
+def _in_current_draft(schema: dict[str, Any]) -> dict[str, Any]:
+    """Rewrite the forms of older drafts, and leave out keywords that ask for nothing."""
+    keywords = {key: value for key, value in schema.items() if value is not None}
+    if isinstance(keywords.get("type"), str):
+        keywords["type"] = [keywords["type"]]
+    if isinstance(keywords.get("items"), list):
+        keywords |= {"prefixItems": keywords["items"], "items": keywords.get("additionalItems", True)}
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(keywords.get(exclusive), bool) and keywords.pop(exclusive) and bound in keywords:
+            keywords[exclusive] = keywords[bound]
+    if keywords.get("uniqueItems") is False or keywords.get("maxItems") in (0, 1):
+        keywords.pop("uniqueItems", None)
+    if keywords.get("format") in formats.ANY_STRING:
+        del keywords["format"]
+    return keywords
 
 
 def _exactly(value: Any) -> Schema:
+    """Return a schema that only this value fits."""
     if isinstance(value, list):
         return {"type": "array", "prefixItems": list(map(_exactly, value)), "items": False, "minItems": len(value)}
     if isinstance(value, dict):
-        members = {name: _exactly(member) for name, member in value.items()}
-        return {"type": "object", "properties": members, "required": list(value), "additionalProperties": False}
+        properties = {name: _exactly(member) for name, member in value.items()}
+        return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
     return {"enum": [value]}

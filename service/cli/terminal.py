@@ -10,8 +10,8 @@ from typing import Any
 
 from rich.console import Console
 
-from latentserve.model.chat.harmony import reader_for
-from latentserve.model.chat.reader import AnswerFormat
+from latentserve.model.chat.harmony import parser_for
+from latentserve.model.chat.parser import AnswerFormat
 from latentserve.model.chat.template import Message
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.cli.options import AnswerOptions
@@ -61,7 +61,7 @@ class TerminalModel:
         return Sampling(**self.engine.sampling_defaults | given)
 
     def _stream(self, prompt: list[int], form: AnswerFormat, **request_fields: Any) -> str:
-        parser = reader_for(form)
+        parser = parser_for(form)
         content = []
         after_reasoning = False
         for event in self.engine.stream([Request(prompt, self.options.max_tokens, self._sampling(), **request_fields)]):

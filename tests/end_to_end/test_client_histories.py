@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from latentserve.model.chat.reader import Piece
+from latentserve.model.chat.parser import Piece
 from latentserve.service.api.openai.chat import ChoiceState
 
 USER = {"role": "user", "content": "Hi"}

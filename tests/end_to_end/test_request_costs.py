@@ -11,7 +11,7 @@ import pytest
 
 from latentserve.model.chat import template
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.grammar import deadline
+from latentserve.model.grammar import limits
 from latentserve.service.api.core.structured_outputs import LARK_START, StructuredOutputs, as_lark
 from latentserve.service.api.http import jobs
 from latentserve.service.api.openai import responses
@@ -144,7 +144,7 @@ def test_telling_lark_from_gbnf_does_not_scan_blank_lines_again_and_again():
 
 
 def test_a_long_chain_of_gbnf_rules_is_held_to_the_time_limit(monkeypatch):
-    monkeypatch.setattr(deadline, "time", SimpleNamespace(thread_time=itertools.count(0, 0.1).__next__))
+    monkeypatch.setattr(limits, "time", SimpleNamespace(thread_time=itertools.count(0, 0.1).__next__))
     chain = "".join(f'r{number} ::= "a" r{number + 1}\n' for number in range(100))
     assert StructuredOutputs(grammar='root ::= r0\nr0 ::= "a"').structure().grammar
     with pytest.raises(RequestError) as refusal:

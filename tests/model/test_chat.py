@@ -12,7 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from latentserve.model.chat.answer_grammar import FREE_TEXT, answer_rules, arguments_rule, without_calls
 from latentserve.model.chat.chat_format import ChatFormat
-from latentserve.model.chat.harmony import reader_for
+from latentserve.model.chat.harmony import parser_for
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES
 from latentserve.model.chat.template import ChatError
 from latentserve.model.chat.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ each_syntax = pytest.mark.parametrize("name", TEMPLATES)
 
 def read(form, text, cuts=()):
     """The reasoning, the content, and each call's name and arguments."""
-    reader, edges = reader_for(form), [0, *sorted(cuts), len(text)]
+    reader, edges = parser_for(form), [0, *sorted(cuts), len(text)]
     found = {"reasoning": "", "content": "", "calls": []}
     for index, (start, end) in enumerate(pairwise(edges)):
         for kind, piece in reader.read(text[start:end], last=index == len(edges) - 2):
@@ -138,7 +138,7 @@ def test_any_split_reads_as_the_whole(dialect, name):
     @settings(max_examples=150)
     @given(st.none() | words, words, st.none() | CALLS, st.data())
     def check(thought, content, calls, data):
-        content = "" if calls and form.calls_lead else content
+        content = "" if calls and form.calls_come_first else content
         text = (
             ("" if thought is None else f"<think>{thought}</think>")
             + content

@@ -4,7 +4,7 @@ import pytest
 
 from latentserve.model.chat.answer_grammar import answer_rules, text_rule
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES
-from latentserve.model.grammar.errors import SchemaError
+from latentserve.model.grammar.limits import SchemaError
 from latentserve.model.grammar.rules import Rules
 from latentserve.service.api.chat.tools import TEXT_PARAMETERS
 from latentserve.service.api.core.structured_outputs import grammar_source

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from latentserve.model.chat.syntaxes import as_text
 from latentserve.model.grammar import formats
-from latentserve.model.grammar.errors import SchemaError
+from latentserve.model.grammar.limits import SchemaError
 from latentserve.model.grammar.notation import JSON, Notation
 from latentserve.service.api.core.structured_outputs import Structure
 from latentserve.service.engine.errors import AnswerError, RequestError

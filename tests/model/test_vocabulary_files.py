@@ -8,12 +8,12 @@ import pytest
 import tiktoken
 from tiktoken._educational import bpe_train
 
-from latentserve.model.chat.pretokenizers import SPLITTINGS
+from latentserve.model.chat.pretokenizers import PRE_TOKENIZERS
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.errors import ModelError
 from tests.model.checkpoints import CORPUS, edit_json, write_sentencepiece, write_tokenizer
 
-KIMI, TEKKEN = (SPLITTINGS[name].patterns[0] for name in ("kimi-k2", "tekken"))
+KIMI, TEKKEN = (PRE_TOKENIZERS[name].patterns[0] for name in ("kimi-k2", "tekken"))
 WORDS = [*CORPUS.split(), "今天", "天气", "It's", "aaaaaaa", "12345", "é", "🙂", "\n\n", "    ", "\r\n", "/", "\x00"]
 TEXTS = ["".join(random.Random(seed).choices([*WORDS, *" " * 20], k=12)) for seed in range(200)]
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from pydantic_core import from_json
 
-from latentserve.model.chat.harmony import reader_for
-from latentserve.model.chat.reader import Piece
+from latentserve.model.chat.harmony import parser_for
+from latentserve.model.chat.parser import Piece
 from latentserve.service.api.chat.conversation import PreparedChat, finish_reason
 from latentserve.service.api.chat.tools import new_id
 from latentserve.service.api.core.reply import Reply
@@ -49,7 +49,7 @@ class BlockReply(Reply):
     def __init__(self, service: Service, chat: PreparedChat, stream: bool) -> None:
         super().__init__(service, [chat.request], stream)
         self.completion = self.completions[0]
-        self.parser = reader_for(chat.form)
+        self.parser = parser_for(chat.form)
         self.blocks: list[Block] = []
         self.reasoning_tokens = 0
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from latentserve.model.chat.answer_grammar import FREE_TEXT, answer_rules, arguments_rule, text_rule, without_calls
-from latentserve.model.chat.reader import AnswerFormat, Reader
+from latentserve.model.chat.parser import AnswerFormat, AnswerParser
 from latentserve.model.chat.syntaxes import CallSyntax
 from latentserve.model.chat.template import Message
-from latentserve.model.grammar.deadline import time_limit
+from latentserve.model.grammar.limits import time_limit
 from latentserve.model.grammar.rules import Rules
 from latentserve.service.api.chat.tools import TEXT_ARGUMENT, CallPolicy, Tool
 from latentserve.service.api.core.fields import GenerationFields
@@ -173,7 +173,7 @@ def _arguments_rule(rules: Rules, syntax: CallSyntax, tool: Tool) -> str:
         return arguments_rule(rules, syntax, tool.parameters, tool.strict)
 
 
-def finish_reason(completion: Completion, parser: Reader) -> str | None:
+def finish_reason(completion: Completion, parser: AnswerParser) -> str | None:
     """Return a chat's finish reason. A call that a stop token cuts short is `length`, as if `max_tokens` had."""
     if completion.finish_reason != "stop" or parser.arguments is None:
         return completion.finish_reason

@@ -10,11 +10,10 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import GrammarParser, RuleNode, resolve
 from pydantic import AfterValidator, Field, model_validator
 
-from latentserve.model.grammar.deadline import check_time, time_limit
-from latentserve.model.grammar.errors import SchemaError, TooComplex
-from latentserve.model.grammar.json_rules import ANSWER, Values
+from latentserve.model.grammar.json_rules import ANSWER_STYLE, JsonRules
+from latentserve.model.grammar.limits import SchemaError, TooComplex, check_time, time_limit
 from latentserve.model.grammar.rules import Rules
-from latentserve.model.grammar.schema import Document
+from latentserve.model.grammar.schema import SchemaDocument
 from latentserve.service.api.core.bodies import Body, List, Text, check_unicode
 from latentserve.service.engine.errors import RequestError
 
@@ -42,7 +41,7 @@ class Structure(NamedTuple):
     def of_schema(cls, schema: dict[str, Any], field: str) -> "Structure":
         rules = Rules("s")
         with reading_schema(schema, field):
-            rule = Values(rules, Document(schema, strict=True), ANSWER).rule(schema)
+            rule = JsonRules(rules, SchemaDocument(schema, strict=True), ANSWER_STYLE).rule(schema)
             if not rule:
                 raise SchemaError("cannot be followed: no answer fits it.")
         return cls(field, rule, str(rules))

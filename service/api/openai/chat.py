@@ -8,8 +8,8 @@ from typing import Literal
 from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
-from latentserve.model.chat.harmony import reader_for
-from latentserve.model.chat.reader import Piece, Reader
+from latentserve.model.chat.harmony import parser_for
+from latentserve.model.chat.parser import AnswerParser, Piece
 from latentserve.service.api.chat.conversation import Chat, PreparedChat, finish_reason, prepare_chat
 from latentserve.service.api.chat.tools import new_id
 from latentserve.service.api.core.bodies import example
@@ -72,7 +72,7 @@ class ChatCompletion(Envelope):
 class ChoiceState:
     """How far one choice has been parsed and sent."""
 
-    parser: Reader
+    parser: AnswerParser
     num_calls: int = 0
     pending_tokens: deque[Token] = field(default_factory=deque)  # whose logprobs wait for their text
     unclaimed_bytes: int = 0  # of text that has been sent, and that no sent logprob accounts for
@@ -105,7 +105,7 @@ class ChatReply(OpenAIReply):
     def __init__(self, service: Service, body: ChatBody, chat: PreparedChat) -> None:
         super().__init__(service, body, [chat.request])
         self.return_logprobs = body.logprobs or body.top_logprobs > 0
-        self.states = [ChoiceState(reader_for(chat.form)) for _ in self.completions]
+        self.states = [ChoiceState(parser_for(chat.form)) for _ in self.completions]
 
     def full_body(self) -> Json:
         return self.body_of(map(self._full_choice, range(len(self.completions)))) | self._prompt_ids()
