@@ -28,6 +28,7 @@ from latentserve.service.api.core.service import Service
 from latentserve.service.api.http.body import MAX_BODY_BYTES
 from latentserve.service.api.http.encoding import Json
 from latentserve.service.api.options import ServerOptions
+from latentserve.service.cli.batch_migration import fingerprint_in_0_3
 from latentserve.service.cli.process import load_engines
 from latentserve.service.engine.engines import Engines
 from latentserve.service.engine.options import EngineOptions
@@ -54,7 +55,7 @@ def run_batch(input_path: Path, output_path: Path, options: EngineOptions, serve
         with input_path.open("rb") as input_file, lock, closing(sqlite3.connect("")) as database:
             batch = Batch(database, input_file, output)
             engines = load_engines(options)
-            batch.check_fingerprint(engines.fingerprint)
+            batch.check_fingerprint(engines.fingerprint, fingerprint_in_0_3(engines))
             if count := batch.num_without_digest:
                 print(f"{count} answers name no request or model, and are kept as they are.", file=sys.stderr)
             with PROGRESS:
@@ -167,10 +168,10 @@ class Batch:
                 "output."
             )
 
-    def check_fingerprint(self, fingerprint: str) -> None:
-        """Refuse to add to results that another model, other flags or another release gave."""
+    def check_fingerprint(self, fingerprint: str, earlier_fingerprint: str) -> None:
+        """Refuse to add to results that another model or other flags gave, in this release or the one before."""
         row = self.database.execute(
-            "SELECT fingerprint FROM successes WHERE fingerprint != ?", [fingerprint]
+            "SELECT fingerprint FROM successes WHERE fingerprint NOT IN (?, ?)", [fingerprint, earlier_fingerprint]
         ).fetchone()
         if row:
             raise ValueError(

@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 from latentserve.kernels.backend import Backend
 from latentserve.model.digest import digest_of
-from latentserve.model.encoders.spec import EncoderTask
+from latentserve.model.encoders.spec import EncoderSpec, EncoderTask
 from latentserve.model.errors import ModelError
 from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.embedder import Embedder, load_encoders
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.pipeline.link import StageLost
 from latentserve.service.engine.request import Event, Request
@@ -61,9 +62,17 @@ class Engines:
     @cached_property
     def fingerprint(self) -> str:
         """One fingerprint for all the models and adapters that the server started with. A lone model keeps its own."""
-        named = [(str(task), embedder.fingerprint.name) for task, embedder in self.encoders.items()]
+        return self.combine_fingerprints(lambda fingerprint, _: fingerprint.name)
+
+    def combine_fingerprints(self, name_of: Callable[[Fingerprint, ModelSpec | EncoderSpec], str]) -> str:
+        """Combine the names that `name_of` gives to each model's and adapter's fingerprint, with its model's spec."""
+        named = [
+            (str(task), name_of(embedder.fingerprint, embedder.encoder.spec))
+            for task, embedder in self.encoders.items()
+        ]
         if self.generator:
-            named += [(name, fingerprint.name) for name, fingerprint in self.generator.fingerprints.items()]
+            spec = self.generator.decoder.spec
+            named += [(name, name_of(fingerprint, spec)) for name, fingerprint in self.generator.fingerprints.items()]
         if len(named) == 1:
             return named[0][1]
         return f"fp_{digest_of(sorted(named))[:16]}"

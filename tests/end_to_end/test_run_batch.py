@@ -6,6 +6,10 @@ import subprocess
 
 import pytest
 
+from latentserve.service.cli.batch_migration import fingerprint_in_0_3
+from latentserve.service.diagnostics.same_bits import write_model
+from latentserve.service.engine.engines import Engines
+from latentserve.service.engine.options import EngineOptions
 from tests.end_to_end.repository import RELEASED
 from tests.end_to_end.servers import COMMAND, wait_until
 from tests.service.command_line import run
@@ -111,3 +115,25 @@ def test_an_output_of_the_first_format_resumes(flags, tmp_path):
     status, printed = run(*flags, output)
     assert status == 0 and "Answered 2 lines" in printed
     assert answers(output)[:2] == good and {result["custom_id"] for result in answers(output)[2:]} == {"refused", "n0"}
+
+
+def test_an_output_of_the_second_format_resumes_under_its_own_model_and_flags_alone(tmp_path):
+    output = shutil.copy(RELEASED / "batch-2/answers.jsonl", tmp_path / "out")
+    stored = answers(output)
+    (tmp_path / "in").write_text((RELEASED / "batch-2/requests.jsonl").read_text() + line(0))
+    flags = "run-batch", "--model", RELEASED / "format-1", "--threads", 1, "-i", tmp_path / "in", "-o", output
+    status, printed = run(*flags, "--dtype", "float32")
+    assert status == 1 and "answers from" in printed
+    assert "Answered 1 lines" in run(*flags)[1]
+    assert "Answered 0 lines" in run(*flags)[1]
+    assert answers(output)[:2] == stored and answers(output)[2]["custom_id"] == "n0"
+
+
+@pytest.mark.parametrize(
+    ("kind", "fingerprint"),
+    [("experts", "fp_42cc04a8a47dc1e6"), ("grouped", "fp_7e4b23d3525c48e5"), ("hybrid", "fp_a77661a584247c52")],
+)
+def test_the_fingerprints_that_release_0_3_gave_are_worked_out_again(tmp_path, kind, fingerprint):
+    write_model(kind, tmp_path)
+    options = EngineOptions(str(tmp_path), attention_backend="cpu", kv_cache_tokens=64)
+    assert fingerprint_in_0_3(Engines.load(options)) == fingerprint
