@@ -1,48 +1,65 @@
-"""Loops that do nothing but read memory, or nothing but multiply: the limits that real kernels are measured against."""
+"""Loops that only read memory, or only multiply: the roofline that real kernels are measured against."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.cpu.backend import CpuBackend
-from latentserve.kernels.cpu.runtime.jit import Arguments, floats
 from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, STREAMS
-from latentserve.kernels.cpu.simd.pointer import prefetch
+from latentserve.kernels.cpu.simd.pointer import Pointer, floats_at, prefetch
 from latentserve.kernels.cpu.simd.tile import add_outer, store_tile, zeros
 from latentserve.kernels.cpu.simd.vector import LANES, load, splat, store
 
-BLOCK = 1 << 16  # values that a task reads
-TASKS, STEPS = 16, 1 << 17
+READ_BLOCK = 1 << 16  # values that a task reads
+TASKS_PER_THREAD = 16
+MULTIPLY_STEPS = 1 << 17  # in a task
+TILE_VALUES = 12 * REGISTER_LANES  # a register tile of six rows by two registers
 
 
-def read_kernel(a: Arguments, task: int, scratch: int) -> None:
-    values, total = a.values + task * BLOCK, splat(0)
-    part = min(BLOCK, a.count - task * BLOCK) // (16 * STREAMS) * 16
-    for line in range(0, part, 16):
+class ReadArgs(NamedTuple):
+    values: Pointer
+    size: int
+
+
+def read_kernel(a: ReadArgs, task: int, scratch: int) -> None:
+    values = a.values + task * READ_BLOCK
+    stream_size = min(READ_BLOCK, a.size - task * READ_BLOCK) // (LANES * STREAMS) * LANES
+    total = splat(0)
+    for line in range(0, stream_size, LANES):
         touched = splat(0)
         for stream in range(STREAMS):
-            prefetch(values, stream * part + line + 256)
-            touched += load(values + (stream * part + line))
+            prefetch(values, stream * stream_size + line + 256)
+            touched += load(values + (stream * stream_size + line))
         total += touched
-    store(floats(scratch), total)
+    store(floats_at(scratch), total)
 
 
-def multiply_kernel(a: Arguments, task: int, scratch: int) -> None:
+class MultiplyArgs(NamedTuple):
+    left: Pointer
+    right: Pointer
+
+
+def multiply_kernel(a: MultiplyArgs, task: int, scratch: int) -> None:
     tile = zeros(6, 2)
-    for step in range(STEPS):
+    for step in range(MULTIPLY_STEPS):
         tile = add_outer(tile, a.left + step % 4, 4, a.right)
-    store_tile(tile, floats(scratch), 2 * REGISTER_LANES)
+    store_tile(tile, floats_at(scratch), 2 * REGISTER_LANES)
 
 
 class Loops:
+    """The two loops, on a backend's threads. One call of `multiply` does `flops` operations."""
+
     def __init__(self, backend: Backend) -> None:
-        own = backend if isinstance(backend, CpuBackend) else CpuBackend(threads=backend.threads)
-        self.launch, self.left = own.launch, torch.zeros(24)
-        self.right = torch.zeros(2 * REGISTER_LANES, dtype=torch.int32 if own.pairs else torch.float32)
-        self.flops = own.threads * TASKS * STEPS * 12 * REGISTER_LANES * (4 if own.pairs else 2)
+        cpu = backend if isinstance(backend, CpuBackend) else CpuBackend(threads=backend.threads)
+        self.launch = cpu.launch
+        right = torch.zeros(2 * REGISTER_LANES, dtype=torch.int32 if cpu.pairs else torch.float32)
+        self.factors = MultiplyArgs(torch.zeros(24), right)
+        self.flops = cpu.threads * TASKS_PER_THREAD * MULTIPLY_STEPS * TILE_VALUES * (4 if cpu.pairs else 2)
 
     def read(self, values: Tensor) -> None:
-        self.launch(read_kernel, -(-values.numel() // BLOCK), LANES, values=values, count=values.numel())
+        self.launch(read_kernel, -(-values.numel() // READ_BLOCK), ReadArgs(values, values.numel()), LANES)
 
     def multiply(self) -> None:
-        self.launch(multiply_kernel, self.launch.threads * TASKS, 12 * REGISTER_LANES, left=self.left, right=self.right)
+        self.launch(multiply_kernel, self.launch.threads * TASKS_PER_THREAD, self.factors, TILE_VALUES)

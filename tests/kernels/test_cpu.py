@@ -121,17 +121,13 @@ def test_the_portable_path_passes_on_narrower_vectors(processor, features):
 COMPILE_A_PRODUCT = """
 import tempfile, os, torch
 os.environ["LATENTSERVE_CACHE_DIR"] = (folder := tempfile.TemporaryDirectory()).name
-from latentserve.kernels.cpu.runtime import jit
-from latentserve.kernels.cpu.products import matmul
-from latentserve.kernels.cpu.products import packing
-from latentserve.kernels.cpu.runtime import target
+from latentserve.kernels.cpu.gemm import linear, packing
+from latentserve.kernels.cpu.runtime import jit, target
 build, built = jit.build, []
 jit.build = lambda *key: built.append(build(*key)) or built[-1]
-format = packing.Floats(torch.bfloat16, torch.bfloat16, pairs=target.BF16_DOT)
-weight = packing.pack([torch.ones(8, 8)], None, format, packing.Arena(), gated=False)
-def compile_only(kernel, tasks, scratch, **arguments):
-    jit.Launch.of(kernel, tasks, scratch, arguments)
-matmul.matmul(compile_only, torch.ones(1, 8), weight, torch.ones(1, 8))
+layout = packing.FloatLayout(torch.bfloat16, torch.bfloat16, pairs=target.BF16_DOT)
+weight = packing.pack([torch.ones(8, 8)], None, layout, packing.Arena(), gated=False)
+linear.gemm(jit.Launch.of, torch.ones(1, 8), weight, torch.ones(1, 8))
 print(built[0]._library.get_asm_str())
 """
 

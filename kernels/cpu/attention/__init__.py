@@ -1,1 +1,1 @@
-"""Attention, and the kernels that place tokens and write the cache for it."""
+"""Attention for every path, and the indexer that chooses keys for the sparse one."""

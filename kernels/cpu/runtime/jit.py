@@ -1,118 +1,70 @@
-"""Turning a Python function into a kernel that the team of threads can launch.
+"""Compiling a Python function into a kernel that the team of threads can launch.
 
-A kernel is `function(a, task, scratch)`. It does one of a launch's tasks, reads its named arguments from `a`, and may
-use its thread's `scratch`. It is compiled once for each combination of tensor formats, and kept on disk.
+A kernel is `function(a, task, scratch)`. It does one of a launch's tasks, as a Triton program does one cell of a grid.
+`a` is its struct of arguments (`arguments.py`), and `scratch` is the address of its thread's own memory, whose first
+fp32 value is -1 when the thread starts on a launch. Helper functions are marked `@inline` or `@routine`.
 """
 
 import functools
-import hashlib
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias
+from types import SimpleNamespace
+from typing import Any, TypeAlias, TypeVar
 
 import numba
-import torch
-from llvmlite import ir
 from numba import types
+from numba.core import codegen, compiler
 from numba.core.ccallback import CFunc
-from numba.core.typing.templates import AttributeTemplate
-from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
-from torch import Tensor
 
-from latentserve.kernels.cpu.runtime.constant import NOTHING, Constant, ConstantType
+from latentserve.kernels.cpu.runtime.arguments import Layout, StructType, Words
 from latentserve.kernels.cpu.runtime.kernel_cache import KernelFile
-from latentserve.kernels.cpu.runtime.parts import PartCompiler
-from latentserve.kernels.cpu.simd.pointer import F32, I32, I64, Numba, PointerType, pointer_to
+from latentserve.kernels.cpu.simd.pointer import Numba
 
-Arguments: TypeAlias = Any
-Kernel: TypeAlias = Callable[[Arguments, int, Any], None]
-Kind: TypeAlias = "type | torch.dtype | Constant"
-Fields: TypeAlias = tuple[tuple[str, Kind], ...]
-
-OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
-PART = OPTIONS | {"no_cfunc_wrapper": True, "pipeline_class": PartCompiler}
-inline: Callable[[Any], Any] = numba.njit(forceinline=True, **PART)
-routine: Callable[[Any], Any] = numba.njit(**PART)  # for long code with several callers
+Arguments = TypeVar("Arguments")
+Helper = TypeVar("Helper", bound=Callable[..., Any])
+Kernel: TypeAlias = Callable[[Arguments, int, int], None]
 
 
-class Absent(NamedTuple):
-    """An argument with a format and no memory. `given` is false for it."""
+class _IROnlyLibrary(codegen.JITCodeLibrary):
+    codegen = SimpleNamespace(set_env=lambda *_: None)  # there is no machine code to tell of its Python environment
 
-    dtype: torch.dtype = torch.float32
+    def _optimize_final_module(self) -> None:
+        pass
 
-
-def optional(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor | Absent:
-    """With the tensor's usual `dtype`, one compiled kernel serves whether it is there or not."""
-    return Absent(dtype) if tensor is None else tensor
-
-
-class Regions:
-    """A thread's scratch, cut into named parts of so many fp32 values. Part `x` starts at the argument `x_at`."""
-
-    def __init__(self, **sizes: int) -> None:
-        *starts, self.size = accumulate((size + -size % 16 for size in sizes.values()), initial=0)
-        self.starts = {f"{name}_at": start for name, start in zip(sizes, starts, strict=True)}
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
 
 
-class ArgumentsType(types.Type):
-    """A row of 64-bit words: one for a number, three for a tensor, and none for a constant."""
+class HelperCompiler(compiler.Compiler):
+    """Leaves a helper function as LLVM IR until a kernel links it in, as helpers are never called from Python.
 
-    def __init__(self, fields: Fields) -> None:
-        self.places: dict[str, tuple[int, Numba]] = {}
-        word = 0
-        for name, kind in fields:
-            if isinstance(kind, Constant):
-                self.places[name] = word, ConstantType(kind)
-            elif isinstance(kind, torch.dtype):
-                self.places[name], word = (word, PointerType(str(kind).removeprefix("torch."))), word + 3
-            else:
-                self.places[name], word = (word, types.float32 if kind is float else types.int64), word + 1
-        super().__init__(f"arguments_{hashlib.sha256(repr(fields).encode()).hexdigest()[:16]}")
+    Numba would optimise each one and make machine code of it, and then do both again within every caller.
+    """
+
+    def compile_extra(self, function: Numba) -> Numba:
+        self.state.library = _IROnlyLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        return super().compile_extra(function)
 
 
-@register_model(ArgumentsType)
-class ArgumentsModel(models.PrimitiveModel):
-    def __init__(self, manager: Numba, kind: ArgumentsType) -> None:
-        super().__init__(manager, kind, I64.as_pointer())
+KERNEL_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
+HELPER_OPTIONS = KERNEL_OPTIONS | {"no_cfunc_wrapper": True, "pipeline_class": HelperCompiler}
 
 
-@infer_getattr
-class ArgumentsAttributes(AttributeTemplate):
-    key = ArgumentsType
-
-    def generic_resolve(self, arguments: ArgumentsType, name: str) -> Numba:
-        return arguments.places[name][1]
+def inline(function: Helper) -> Helper:
+    """Mark a helper that is inlined into every caller."""
+    return numba.njit(forceinline=True, **HELPER_OPTIONS)(function)
 
 
-@lower_getattr_generic(ArgumentsType)
-def _read_argument(_: Numba, builder: ir.IRBuilder, arguments: ArgumentsType, words: ir.Value, name: str) -> ir.Value:
-    def word(index: int) -> ir.Value:
-        value = builder.load(builder.gep(words, [I64(index)]))
-        value.set_metadata("invariant.load", builder.module.add_metadata([]))  # so that it is read outside loops
-        return value
-
-    first, kind = arguments.places[name]
-    if isinstance(kind, ConstantType):
-        return NOTHING
-    if isinstance(kind, PointerType):
-        return pointer_to(builder, word(first), word(first + 1), word(first + 2))
-    return builder.bitcast(builder.trunc(word(first), I32), F32) if kind == types.float32 else word(first)
-
-
-@intrinsic
-def floats(_: Numba, scratch: Numba) -> Numba:
-    """A kernel's scratch, as a pointer. Its first value is -1 when a thread starts on a launch."""
-    return PointerType("float32")(types.int64), lambda _, builder, __, args: pointer_to(
-        builder, args[0], I64(0), I64(0)
-    )
+def routine(function: Helper) -> Helper:
+    """Mark a helper that is too long to inline into each of its callers."""
+    return numba.njit(**HELPER_OPTIONS)(function)
 
 
 @functools.cache
-def build(kernel: Kernel, names: tuple[str, ...], kinds: tuple[Kind, ...]) -> Numba:
-    arguments = ArgumentsType(tuple(zip(names, kinds, strict=True)))
-    compiled: Numba = CFunc(kernel, ((arguments, types.int64, types.int64), types.void), {}, OPTIONS.copy())
+def build(kernel: Kernel[Any], layout: Layout) -> Numba:
+    """Compile a kernel for one layout of its arguments, or load it from the cache folder."""
+    arguments = StructType(layout)
+    compiled: Numba = CFunc(kernel, ((arguments, types.int64, types.int64), types.void), {}, KERNEL_OPTIONS.copy())
     compiled._cache = KernelFile(f"{kernel.__name__}_{arguments.name}")
     with compiled._cache.building():
         compiled.compile()
@@ -121,36 +73,15 @@ def build(kernel: Kernel, names: tuple[str, ...], kinds: tuple[Kind, ...]) -> Nu
 
 @dataclass(frozen=True)
 class Launch:
+    """A compiled kernel with its arguments, ready to run or to record."""
+
     function: int  # the address of the compiled kernel
     tasks: int
     scratch: int  # fp32 values that each thread needs
-    words: list[int]
-    addresses: list[int]  # which of the words are addresses
+    words: Words
 
     @classmethod
-    def of(cls, kernel: Kernel, tasks: int, scratch: int, arguments: dict[str, Any]) -> tuple["Launch", list[Tensor]]:
-        """An argument is a number, a tensor, `Absent` or a `Constant`. Returns the tensors too."""
-        kinds: list[Kind] = []
-        words: list[int] = []
-        addresses, tensors = [], []
-        for name, value in arguments.items():
-            if isinstance(value, int):
-                kinds.append(int)
-                words.append(value)
-            elif isinstance(value, float):
-                kinds.append(float)
-                words += struct.unpack("I", struct.pack("f", value))
-            elif isinstance(value, Constant):
-                kinds.append(value)
-            elif isinstance(value, Absent):
-                kinds.append(value.dtype)
-                words += 0, 0, 0
-            else:
-                strides = value.stride()
-                if (strides[-1] != 1 and value.shape[-1] > 1) or not value.is_cpu:
-                    raise ValueError(f"`{name}` must be on the CPU, with a contiguous last axis.")
-                kinds.append(value.dtype)
-                addresses.append(len(words))
-                tensors.append(value)
-                words += (value.data_ptr(), *strides[:-1], 1, 0)[:3]
-        return cls(build(kernel, tuple(arguments), tuple(kinds)).address, tasks, scratch, words, addresses), tensors
+    def of(cls, kernel: Kernel[Arguments], tasks: int, arguments: Arguments, scratch: int) -> "Launch":
+        words = Words()
+        layout = words.add(arguments)
+        return cls(build(kernel, layout).address, tasks, scratch, words)

@@ -30,7 +30,7 @@ logger = logging.getLogger("latentserve")
 
 
 class KernelFile(NullCache):
-    """One compiled function: a digest of the rest, and then the function."""
+    """Numba's cache interface over one file, which holds a SHA-256 digest and then the pickled function."""
 
     def __init__(self, name: str) -> None:
         self.path = cache_folder() / "cpu" / _build_digest() / name
@@ -53,14 +53,14 @@ class KernelFile(NullCache):
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        """Processes that share the cache take turns, so that only the first compiles."""
+        """Wrap a compilation. Processes that share the cache take turns, so that only the first compiles."""
         with doing(f"Compiling {self.path.name.partition('_arguments')[0]}"), entry_lock(self.path), _uncollected():
             yield
 
 
 @contextmanager
 def _uncollected() -> Iterator[None]:
-    """Compiling makes so many objects that the collector would walk all of torch's, again and again."""
+    """Pause the garbage collector. Compiling makes so many objects that it would walk all of torch's, many times."""
     collecting = gc.isenabled()
     gc.disable()
     try:

@@ -1,5 +1,9 @@
-"""Launching kernels: at once or, within a step, into a recording that later steps of the same shape replay."""
+"""Launching kernels: at once or, within a step, into a recording that later steps of the same shape replay.
 
+A recording is the CPU's counterpart of a CUDA graph.
+"""
+
+import functools
 import math
 import weakref
 from bisect import bisect_right
@@ -7,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,17 +20,23 @@ from torch import Tensor
 
 from latentserve.kernels.backend import Result
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.cpu.runtime.jit import Kernel, Launch
+from latentserve.kernels.cpu.runtime.jit import Arguments, Kernel, Launch
 from latentserve.kernels.cpu.runtime.team import Program, Team
+from latentserve.kernels.dispatch import OPS, Function
 from latentserve.kernels.recording import Recordings, guarded, unguarded
+
+MAX_PREPARED = 16  # calls that are kept for one weight
+FEW_MULTIPLIES = 1 << 16  # so many are done before a second thread could start
 
 
 @dataclass(frozen=True)
 class Recording:
+    """A step's launches, and what is needed to point them at a later step's inputs."""
+
     program: Program
-    patches: list[tuple[NDArray[np.int64], NDArray[np.int64]]]  # for each input: words that point into it, how far
+    patches: list[tuple[NDArray[np.int64], NDArray[np.int64]]]  # for each input: the words that point into it, how far
     result: Any
-    owned: list[Tensor]  # all that it points at, but for the launcher's own blocks
+    kept_alive: list[Tensor]  # all that it points at, apart from the launcher's own buffers
 
     def point_at(self, inputs: list[Tensor]) -> None:
         for (words, offsets), tensor in zip(self.patches, inputs, strict=True):
@@ -34,59 +44,78 @@ class Recording:
 
 
 class Launcher:
+    """Runs or records kernels on a team of threads, and owns the buffers that recorded steps work in."""
+
     def __init__(self, threads: int, calls: Counter[str]) -> None:
         self.threads = threads
         self.team = Team(threads)
+        self.latest: Program | None = None  # the last launch that ran at once
         self.recordings = Recordings[Recording](calls)
-        self.blocks: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size, shared by recordings
-        self.free: dict[int, list[NDArray[np.uint8]]] = {}
-        self.edges: list[int] = []  # the addresses at which blocks start and end, in order
-        self.latest: Program | None = None  # of the launches that ran at once
-        self.pending: list[Launch] = []
-        self.recorder: int | None = None  # a thread. Another may be packing new weights meanwhile.
-        self.owned: list[Tensor] = []
+        self.buffers: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size, shared by recordings
+        self.buffer_edges: list[int] = []  # the addresses at which those start and end, in order
 
-    def __call__(self, kernel: Kernel, tasks: int, scratch: int = 0, /, **arguments: Any) -> None:
-        launch, tensors = Launch.of(kernel, tasks, scratch, arguments)
-        if not tasks:  # its kernel is now compiled, for a later launch that has some
+        # The recording that is under way
+        self.recorder: int | None = None  # its thread. Another thread may be packing new weights meanwhile.
+        self.recorded: list[Launch] = []
+        self.kept_alive: list[Tensor] = []
+        self.free_buffers: dict[int, list[NDArray[np.uint8]]] = {}
+
+    def __call__(self, kernel: Kernel[Arguments], tasks: int, arguments: Arguments, scratch: int = 0) -> None:
+        """Launch `tasks` calls of a kernel. Each thread gets `scratch` fp32 values of its own."""
+        launch = Launch.of(kernel, tasks, arguments, scratch)
+        if not tasks:  # the kernel is now compiled, for a later launch that has some
             return
-        if self.recorder != get_ident():
-            with self.team.lock:
-                self.latest = Program([launch])
-                self.team.run(self.latest)
-        else:
-            self.pending.append(launch)
-            self.owned += [tensor for tensor in tensors if not bisect_right(self.edges, tensor.data_ptr()) % 2]
+        if self.recorder == get_ident():
+            self.recorded.append(launch)
+            self.kept_alive += [tensor for tensor in launch.words.tensors if not self._is_in_a_buffer(tensor)]
+            launch.words.tensors.clear()  # or no buffer would be freed until the recording ends
+            return
+        with self.team.lock:
+            self.latest = Program([launch])
+            self.team.run(self.latest)
+
+    def _is_in_a_buffer(self, tensor: Tensor) -> bool:
+        return bisect_right(self.buffer_edges, tensor.data_ptr()) % 2 == 1
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """While recording, a buffer's memory is lent again once Python drops it. Launches replay in order, so by
-        then its last reader has run. A whole model thus works in the few buffers that one layer needs."""
+        """Allocate a tensor. While recording, it borrows a buffer, which is lent again once Python drops the tensor.
+
+        Launches replay in order, so by then its last reader has run. A whole model thus works in the few buffers that
+        one layer needs.
+        """
         length = math.prod(shape) * dtype.itemsize
         if self.recorder != get_ident() or not length:
             return torch.empty(shape, dtype=dtype)
         size = 1 << (length - 1).bit_length()
-        free = self.free.setdefault(size, list(self.blocks[size]))
-        if not free:
-            with unguarded():
-                free.append(torch.empty(size, dtype=torch.uint8).numpy())
-            self.blocks[size].append(free[-1])
-            self.edges = sorted([*self.edges, free[-1].ctypes.data, free[-1].ctypes.data + size])
-        block = free.pop()
-        loan = block[:length]
-        weakref.finalize(loan, free.append, block)
+        free = self.free_buffers.setdefault(size, list(self.buffers[size]))
+        buffer = free.pop() if free else self._new_buffer(size)
+        loan = buffer[:length]
+        weakref.finalize(loan, free.append, buffer)
         return torch.from_numpy(loan).view(dtype).view(shape)
 
+    def _new_buffer(self, size: int) -> NDArray[np.uint8]:
+        with unguarded():
+            buffer = torch.empty(size, dtype=torch.uint8).numpy()
+        self.buffers[size].append(buffer)
+        self.buffer_edges = sorted([*self.buffer_edges, buffer.ctypes.data, buffer.ctypes.data + size])
+        return buffer
+
     def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
+        """Replay `forward` on these inputs, recording it first if its shape is new."""
         inputs = [token_ids, *batch.tensors()]
 
         def record() -> Recording:
-            self.recorder, self.free = get_ident(), {}
+            self.recorder = get_ident()
+            self.free_buffers = {}
             try:
-                result, program = guarded(forward, token_ids, batch), Program(self.pending)
+                result = guarded(forward, token_ids, batch)
+                program = Program(self.recorded)
                 patches = [_pointers_into(program, tensor) for tensor in inputs]
-                return Recording(program, patches, result, self.owned)
+                return Recording(program, patches, result, self.kept_alive)
             finally:
-                self.recorder, self.pending, self.owned = None, [], []
+                self.recorder = None
+                self.recorded = []
+                self.kept_alive = []
 
         recording = self.recordings.get(forward, batch, record, batch.query_capacity)
         recording.point_at(inputs)
@@ -95,7 +124,66 @@ class Launcher:
 
 
 def _pointers_into(program: Program, tensor: Tensor) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return the words of a program that point into a tensor, and how many bytes in."""
     words = np.array(program.addresses, np.int64)
     offsets = program.table[words] - tensor.data_ptr()
     inside = (offsets >= 0) & (offsets < tensor.nbytes)
     return words[inside], offsets[inside]
+
+
+class PreparedCall(NamedTuple):
+    """The launch of one op with one weight, for inputs of one shape."""
+
+    program: Program
+    input_word: int  # the word of the program that points at the input
+    output_word: int
+    shape: tuple[int, ...]  # of the output
+    dtype: torch.dtype
+    single_threaded: bool
+
+
+def prepared(method: Function) -> Function:
+    """Speed up an op of one launch, when it is called outside a step with only an input and a weight.
+
+    Checking and laying out a small GEMM takes ten times as long as running it, so that is done once for each shape of
+    the input, and kept with the weight.
+    """
+    name = method.__name__
+    input_name, weight_name, *_ = OPS[name].parameters
+
+    @functools.wraps(method)
+    def call(backend: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if not args and len(kwargs) == 2 and input_name in kwargs and weight_name in kwargs:
+            args = kwargs.pop(input_name), kwargs.pop(weight_name)
+        launch = backend.launch
+        if kwargs or len(args) != 2 or launch.recorder or args[0].requires_grad or not args[0].is_cpu:
+            return method(backend, *args, **kwargs)
+        x, weight = args
+        key = name, x.shape, x.stride(), x.dtype
+        if (found := weight.prepared.get(key)) is None:
+            return _run_and_prepare(functools.partial(method, backend), launch, x, weight, key)
+        program, input_word, output_word, shape, dtype, single_threaded = found
+        backend.calls[name] += 1
+        out = torch.empty(*shape, dtype=dtype)
+        with launch.team.lock:
+            program.table[input_word] = x.data_ptr()
+            program.table[output_word] = out.data_ptr()
+            launch.team.run(program, single_threaded)
+        return out
+
+    return cast(Function, call)
+
+
+def _run_and_prepare(op: Callable[..., Tensor], launch: Launcher, x: Tensor, weight: Any, key: Any) -> Tensor:
+    with launch.team.lock:
+        launch.latest = None
+        out = op(x, weight)
+        program = cast(Program | None, launch.latest)
+    if program and x.numel():
+        if len(weight.prepared) == MAX_PREPARED:
+            weight.prepared.clear()
+        word_at = {int(program.table[word]): word for word in program.addresses}
+        is_small = out.numel() * x.shape[-1] < FEW_MULTIPLIES
+        words = word_at[x.data_ptr()], word_at[out.data_ptr()]
+        weight.prepared[key] = PreparedCall(program, *words, tuple(out.shape), out.dtype, is_small)
+    return out

@@ -1,6 +1,7 @@
-"""Products of bytes, in registers. A lane holds one output's sum, and takes four steps of the depth.
+"""int8 dot products in registers: VNNI, AVX2's `pmaddubsw` or Arm's `sdot`.
 
-The sums are whole numbers and never saturate, so every processor's instructions give the same ones.
+A lane holds one output's sum, and takes a quad of inputs (four steps of K) at a time.
+The sums are integers that never saturate, so every processor's instructions give the same ones.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,10 +15,11 @@ from latentserve.kernels.cpu.simd.tile import WORDS
 from latentserve.kernels.cpu.simd.vector import shuffled
 
 REGISTER_BYTES = 4 * REGISTER_LANES
-BYTES, SHORTS = ir.VectorType(I8, REGISTER_BYTES), ir.VectorType(I16, REGISTER_BYTES // 2)
+BYTES = ir.VectorType(I8, REGISTER_BYTES)
+SHORTS = ir.VectorType(I16, REGISTER_BYTES // 2)
 
 Sums: TypeAlias = dict[tuple[int, int], ir.Value]  # by row and register
-Step: TypeAlias = tuple[Sequence[ir.Value], Iterator[ir.Value]]  # the weights' registers, and each row's inputs
+Quad: TypeAlias = tuple[Sequence[ir.Value], Iterator[ir.Value]]  # the weights' registers, and each row's inputs
 
 # The intrinsics that look bytes up in a table, multiply them in pairs, and add the pairs.
 X86 = {
@@ -29,36 +31,43 @@ SHUFFLE, MULTIPLY_PAIRS, ADD_PAIRS = next(
 )
 
 
-def add_steps(builder: ir.IRBuilder, sums: Sums, steps: Iterator[Step], most: int) -> Sums:
-    """No weight is over `most`, and on x86 none is negative. Each two neighbouring products add up within 16 bits."""
-    chain = 32767 // (2 * 127 * most) if MULTIPLY_PAIRS and not VNNI else 0  # the steps that can be added in 16 bits
-    sums, pairs = dict(sums), Sums()
-    for step, (weights, rows) in enumerate(steps, start=1):
+def add_quads(builder: ir.IRBuilder, sums: Sums, quads: Iterator[Quad], max_level: int) -> Sums:
+    """Add each quad's dot products to the sums.
+
+    No weight is over `max_level`, and on x86 none is negative. Each two neighbouring products add up within 16 bits.
+    """
+    # Without VNNI, so many quads can be added in 16 bits before they are widened.
+    chain = 32767 // (2 * 127 * max_level) if MULTIPLY_PAIRS and not VNNI else 0
+    sums = dict(sums)
+    pairs = Sums()
+    for number, (weights, rows) in enumerate(quads, start=1):
         for i, x in enumerate(rows):
             for j, w in enumerate(weights):
                 if chain:
                     product = call(builder, f"llvm.x86.{MULTIPLY_PAIRS}", SHORTS, w, x)
-                    pairs[i, j] = _now(builder, builder.add(pairs[i, j], product) if (i, j) in pairs else product)
+                    pairs[i, j] = _pinned(builder, builder.add(pairs[i, j], product) if (i, j) in pairs else product)
                 else:
-                    sums[i, j] = _now(builder, _dot(builder, sums[i, j], w, x))
-        if chain and step % chain == 0:
-            sums, pairs = _with_pairs(builder, sums, pairs), {}
+                    sums[i, j] = _pinned(builder, _dot(builder, sums[i, j], w, x))
+        if chain and number % chain == 0:
+            sums = _with_pairs(builder, sums, pairs)
+            pairs = {}
     return _with_pairs(builder, sums, pairs)
 
 
-def _now(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Has it computed at this point. LLVM would put sums off, and spill their factors meanwhile."""
+def _pinned(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Force a value to be computed at this point. LLVM would put sums off, and spill their factors meanwhile."""
     register = "w" if "neon" in FEATURES else "v" if REGISTER_LANES == 16 else "x"
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
 
 
 def _with_pairs(builder: ir.IRBuilder, sums: Sums, pairs: Sums) -> Sums:
-    wide = {at: call(builder, f"llvm.x86.{ADD_PAIRS}", WORDS, own, constant(own, 1)) for at, own in pairs.items()}
-    return sums | {at: builder.add(sums[at], own) for at, own in wide.items()}
+    """Widen the 16-bit sums of pairs, and add them to the 32-bit sums."""
+    wide = {at: call(builder, f"llvm.x86.{ADD_PAIRS}", WORDS, value, constant(value, 1)) for at, value in pairs.items()}
+    return sums | {at: builder.add(sums[at], value) for at, value in wide.items()}
 
 
 def _dot(builder: ir.IRBuilder, total: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
-    """total + each lane's four products."""
+    """Add each lane's four products to `total`."""
     if VNNI:
         w, x = (builder.bitcast(factor, WORDS) for factor in (w, x))
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{8 * REGISTER_BYTES}", WORDS, total, w, x)
@@ -74,7 +83,7 @@ def _dot(builder: ir.IRBuilder, total: ir.Value, w: ir.Value, x: ir.Value) -> ir
 
 
 def looked_up(builder: ir.IRBuilder, entries: Sequence[int], codes: ir.Value) -> ir.Value:
-    """Of 16 bytes, the one that the low half of each code names."""
+    """Look up the low nibble of each code in a table of 16 bytes."""
     table = ir.Constant(BYTES, [(entry + 128) % 256 - 128 for entry in entries] * (REGISTER_BYTES // 16))
     if "avx512vbmi" in FEATURES:  # it reads six bits, so with the table repeated the upper two need no mask
         return call(builder, "llvm.x86.avx512.permvar.qi.512", BYTES, table, codes)

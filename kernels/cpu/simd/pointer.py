@@ -1,6 +1,6 @@
 """A tensor as kernels see it: an address, an element format, and the strides of two leading axes.
 
-    p[i]          the element i places on; any float format reads as fp32, any integer as int64
+    p[i]          the element at offset i; any float format reads as fp32, any integer as int64
     p + i         a pointer to that element
     row(p, i, j)  a pointer to tensor[i, j]
 
@@ -8,7 +8,7 @@ Unlike an array it has no reference count and no bounds, so taking a row costs o
 """
 
 import operator
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -19,6 +19,7 @@ from latentserve.kernels.cpu.runtime.target import FEATURES, FETCH_LEVEL, TRIPLE
 
 # Kernels are annotated with these names. Numba infers the real types.
 Pointer: TypeAlias = Any
+IntPointer: TypeAlias = Annotated[Any, "int32"]  # an optional argument that points at int32 when it is given
 Numba: TypeAlias = Any  # a type, a context or a value inside the compiler
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -28,6 +29,8 @@ ELEMENTS = FLOATS | {"bool": I8, "int8": I8, "uint8": I8, "int32": I32, "int64":
 
 
 class PointerType(types.Type):
+    """Numba's type for a pointer to one format, which has the name of a torch dtype."""
+
     def __init__(self, format: str) -> None:
         self.format = format
         super().__init__(f"{format}*")
@@ -40,15 +43,17 @@ class PointerModel(models.StructModel):
 
 
 def like(value: ir.Value, element: ir.Type) -> ir.Type:
-    """`element`, or a vector of it if `value` is a vector."""
+    """Return the type `element`, or a vector of it if `value` is a vector."""
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
 def constant(value: ir.Value, number: float) -> ir.Constant:
+    """Return `number` in the type of `value`, in every lane if that is a vector."""
     return ir.Constant(value.type, [number] * value.type.count if isinstance(value.type, ir.VectorType) else number)
 
 
 def widen(builder: ir.IRBuilder, stored: ir.Value, format: str) -> ir.Value:
+    """Convert values stored in `format` to fp32, exactly."""
     if format == "bfloat16":
         bits = builder.zext(stored, like(stored, I32))
         return builder.bitcast(builder.shl(bits, constant(bits, 16)), like(stored, F32))
@@ -64,7 +69,7 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, format: str) -> ir.Value:
 
 
 def _widen_half(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
-    """A float16's bits, as fp32. On x86 without F16C, LLVM would call a library function that is not linked."""
+    """Widen a float16's bits. On x86 without F16C, LLVM would call a library function that is not linked."""
     if "f16c" in FEATURES or not TRIPLE.startswith("x86"):
         return builder.fpext(builder.bitcast(bits, like(bits, ir.HalfType())), like(bits, F32))
     words = builder.sext(bits, like(bits, I32))
@@ -96,6 +101,7 @@ def address(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, offset:
 
 
 def moved(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, offset: ir.Value) -> ir.Value:
+    """Return the pointer `offset` elements on, with the same strides."""
     return builder.insert_value(pointer, builder.bitcast(address(builder, kind, pointer, offset), cgutils.voidptr_t), 0)
 
 
@@ -104,6 +110,7 @@ def pointer_to(builder: ir.IRBuilder, number: ir.Value, outer: ir.Value, inner: 
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    """Call an LLVM intrinsic or a C function by its name."""
     signature = ir.FunctionType(result, [operand.type for operand in operands])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
 
@@ -141,7 +148,8 @@ def _type_set(_: Numba) -> Numba:
 
 @lower_builtin(operator.setitem, PointerType, types.int64, types.Number)
 def _set(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
-    kind, (pointer, index, value) = signature.args[0], args
+    kind = signature.args[0]
+    pointer, index, value = args
     stored = (
         narrow(builder, value, kind.format) if kind.format in FLOATS else builder.trunc(value, ELEMENTS[kind.format])
     )
@@ -149,7 +157,19 @@ def _set(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None
 
 
 @intrinsic
+def floats_at(_: Numba, address: Numba) -> Numba:
+    """Make an fp32 pointer from an address, such as a kernel's scratch."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        return pointer_to(builder, args[0], I64(0), I64(0))
+
+    return PointerType("float32")(types.int64), emit
+
+
+@intrinsic
 def row(_: Numba, p: Numba, i: Numba, j: Numba = 0) -> Numba:
+    """Point at `tensor[i, j]`."""
+
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         outer, inner = (builder.mul(args[axis], builder.extract_value(args[0], axis)) for axis in (1, 2))
         return moved(builder, p, args[0], builder.add(outer, inner))
@@ -159,24 +179,24 @@ def row(_: Numba, p: Numba, i: Numba, j: Numba = 0) -> Numba:
 
 @intrinsic
 def in_rows(_: Numba, p: Numba, stride: Numba) -> Numba:
-    """The same address, as the start of rows that are `stride` apart."""
+    """View the same address as the start of rows that are `stride` apart."""
     return p(p, types.int64), lambda _, builder, __, args: builder.insert_value(*args, 1)
 
 
 @intrinsic
-def given(_: Numba, p: Numba) -> Numba:
-    """Whether an optional tensor is there."""
-    return types.boolean(p), lambda _, builder, __, args: cgutils.is_not_null(
-        builder, builder.extract_value(args[0], 0)
-    )
+def is_given(_: Numba, p: Numba) -> Numba:
+    """Return whether an optional tensor is there."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        return cgutils.is_not_null(builder, builder.extract_value(args[0], 0))
+
+    return types.boolean(p), emit
 
 
 @intrinsic(prefer_literal=True)
-def holds(_: Numba, p: Numba, format: Numba) -> Numba:
-    """Whether `p` points at `format`. It is a constant, so the other branch costs nothing."""
-    return types.boolean(
-        p, format
-    ), lambda *_: cgutils.true_bit if p.format == format.literal_value else cgutils.false_bit
+def has_format(_: Numba, p: Numba, format: Numba) -> Numba:
+    """Return whether `p` points at `format`. That is a constant, so the other branch costs nothing."""
+    return types.boolean(p, format), lambda *_: ir.IntType(1)(p.format == format.literal_value)
 
 
 @intrinsic
@@ -186,7 +206,7 @@ def itemsize(_: Numba, p: Numba) -> Numba:
 
 @intrinsic(prefer_literal=True)
 def cast(_: Numba, p: Numba, format: Numba) -> Numba:
-    """The same address, read as a named format or as that of another pointer."""
+    """View the same address in a named format, or in that of another pointer."""
     kind = format if isinstance(format, PointerType) else PointerType(format.literal_value)
     return kind(p, format), lambda _, __, ___, args: args[0]
 
@@ -203,7 +223,7 @@ def copy(_: Numba, source: Numba, target: Numba, count: Numba) -> Numba:
 
 
 def _prefetch_into(level: int) -> Numba:
-    """A function that starts loading the cache line at `p + offset`, which need not be valid memory."""
+    """Make a function that starts loading the cache line at `p + offset`, which need not be valid memory."""
 
     def start_loading(_: Numba, p: Numba, offset: Numba) -> Numba:
         def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
@@ -215,5 +235,6 @@ def _prefetch_into(level: int) -> Numba:
     return intrinsic(start_loading)
 
 
-prefetch, prefetch_far = _prefetch_into(level=1), _prefetch_into(level=2)
-prefetch_stream = _prefetch_into(FETCH_LEVEL)
+prefetch = _prefetch_into(level=1)
+prefetch_far = _prefetch_into(level=2)
+prefetch_stream = _prefetch_into(FETCH_LEVEL)  # for data that is read once, in order

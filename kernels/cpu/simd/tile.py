@@ -1,6 +1,6 @@
-"""A block of a matrix product that stays in registers: a tuple of rows, each a tuple of registers.
+"""A GEMM microkernel's register tile of accumulators: a tuple of rows, each a tuple of registers.
 
-The shape is part of the type, so one loop serves every shape. Each sum runs over the depth in order in all of them.
+The shape is part of the type, so one loop serves every shape. Each sum runs over K in order in all of them.
 """
 
 from collections.abc import Callable
@@ -29,9 +29,10 @@ from latentserve.kernels.cpu.simd.vector import LANES, VectorType, broadcast, fu
 
 Tile: TypeAlias = Any
 
-ACROSS = 4 if REGISTERS == 32 else 2  # six rows of this many registers leave room for the operands
-TWO = 2 * REGISTER_LANES  # the columns of two registers, which always lie together
-FLOATS, WORDS = ir.VectorType(F32, REGISTER_LANES), ir.VectorType(I32, REGISTER_LANES)
+TILE_REGISTERS = 4 if REGISTERS == 32 else 2  # six rows of this many registers leave room for the operands
+TWO_REGISTERS = 2 * REGISTER_LANES  # the columns of two registers, which always lie together
+FLOATS = ir.VectorType(F32, REGISTER_LANES)
+WORDS = ir.VectorType(I32, REGISTER_LANES)
 register = VectorType(REGISTER_LANES)
 
 
@@ -49,6 +50,7 @@ class BFloat(ir.Type):
 
 
 def build(builder: ir.IRBuilder, kind: Numba, entry: Callable[[int, int], ir.Value]) -> ir.Value:
+    """Assemble a tile of this type from the register `entry(i, j)` for each row and column."""
     rows = [[entry(i, j) for j in range(len(kind[0]))] for i in range(len(kind))]
     return cgutils.pack_array(builder, [cgutils.pack_array(builder, entries) for entries in rows])
 
@@ -58,34 +60,40 @@ def register_at(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, ind
 
 
 def halves(builder: ir.IRBuilder, words: ir.Value) -> list[ir.Value]:
-    """The low and the high bf16 of each 32-bit word."""
-    low, high = builder.shl(words, constant(words, 16)), builder.and_(words, constant(words, -65536))
+    """Widen the low and the high bf16 of each 32-bit word."""
+    low = builder.shl(words, constant(words, 16))
+    high = builder.and_(words, constant(words, -65536))
     return [builder.bitcast(half, like(words, F32)) for half in (low, high)]
 
 
 def _dot(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
-    """total + the products of two pairs of bf16, in each lane: the high halves' first."""
+    """Emit the bf16 dot: add to each lane the products of two pairs of bf16, the high halves' first."""
     if "avx512bf16" in FEATURES:
         a, b = (builder.bitcast(words, ir.VectorType(BFloat(), 2 * REGISTER_LANES)) for words in (a, b))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, a, b)
     # The same sum spelled out, so that the layout in pairs can be tested on any processor.
-    (a_low, a_high), (b_low, b_high) = halves(builder, a), halves(builder, b)
+    a_low, a_high = halves(builder, a)
+    b_low, b_high = halves(builder, b)
     return fused(builder, a_low, b_low, fused(builder, a_high, b_high, total))
 
 
 def _right_operand(
-    builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, apart: ir.Value, registers: int
+    builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, stream_stride: ir.Value, registers: int
 ) -> list[ir.Value]:
-    twos = [moved(builder, kind, pointer, builder.mul(apart, I64(two))) for two in range(registers // 2)]
-    if kind.format == "bfloat16":  # two registers woven into one, which a shift and a mask take apart
-        sources = (builder.bitcast(register_at(builder, kind, two, 0), WORDS.as_pointer()) for two in twos)
+    """Load one step of K of the weights, two registers from each stream."""
+    streams = [
+        moved(builder, kind, pointer, builder.mul(stream_stride, I64(stream))) for stream in range(registers // 2)
+    ]
+    if kind.format == "bfloat16":  # two registers are interleaved in one, and a shift and a mask separate them
+        sources = (builder.bitcast(register_at(builder, kind, stream, 0), WORDS.as_pointer()) for stream in streams)
         return [half for source in sources for half in halves(builder, builder.load(source, align=1))]
-    stored = [builder.load(register_at(builder, kind, two, j), align=1) for two in twos for j in range(2)]
+    stored = [builder.load(register_at(builder, kind, stream, j), align=1) for stream in streams for j in range(2)]
     return stored if kind.format == "int32" else [widen(builder, values, kind.format) for values in stored]
 
 
 @intrinsic(prefer_literal=True)
 def zeros(_: Numba, rows: Numba, columns: Numba) -> Numba:
+    """Make a tile of zeros. Its rows and its registers across must be literals."""
     kind = types.UniTuple(types.UniTuple(register, columns.literal_value), rows.literal_value)
     return kind(rows, columns), lambda _, builder, *__: build(builder, kind, lambda i, j: FLOATS(None))
 
@@ -93,7 +101,7 @@ def zeros(_: Numba, rows: Numba, columns: Numba) -> Numba:
 def _add_outer(
     builder: ir.IRBuilder, tile: Numba, a: PointerType, args: Numba, right: list[ir.Value], add: Numba = fused
 ) -> ir.Value:
-    """`args` start with the tile, `a` and its stride."""
+    """Emit a rank-1 update. `args` start with the tile, `a` and its stride."""
     left = [builder.load(address(builder, a, args[1], builder.mul(args[2], I64(i)))) for i in range(len(tile))]
 
     def entry(i: int, j: int) -> ir.Value:
@@ -104,10 +112,10 @@ def _add_outer(
 
 
 @intrinsic
-def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, apart: Numba = TWO) -> Numba:
-    """tile[i, j] + a[i * stride] * b[j]. Each two registers of `b` start `apart` from the last two.
+def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, stream_stride: Numba = TWO_REGISTERS) -> Numba:
+    """Add one step of K: tile[i, j] + a[i * stride] * b[j]. Each two registers of `b` come from their own stream.
 
-    `b` may be in any float format. int32 stands for pairs of bf16 along the depth, and `a` then holds pairs too.
+    `b` may be in any float format. int32 stands for pairs of bf16 along K, and `a` then holds pairs too.
     """
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
@@ -118,12 +126,12 @@ def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, apart: N
 
 
 @intrinsic
-def add_pairs(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, places: Numba) -> Numba:
-    """Two steps of the depth. Column j's two values are a pair of bf16, in runs of 16 pairs at `b + places[j]`."""
+def add_pairs(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, offsets: Numba) -> Numba:
+    """Add two steps of K. Column j's two values are a pair of bf16, in runs of 16 pairs at `b + offsets[j]`."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         def words(column: int) -> ir.Value:
-            run = moved(builder, b, args[3], builder.load(address(builder, places, args[4], I64(column & -LANES))))
+            run = moved(builder, b, args[3], builder.load(address(builder, offsets, args[4], I64(column & -LANES))))
             source = vector_address(builder, b, run, 2 * (column % LANES))
             return builder.load(builder.bitcast(source, WORDS.as_pointer()), align=1)
 
@@ -131,12 +139,12 @@ def add_pairs(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, places: 
         once = _add_outer(builder, tile, a, args, list(first))
         return _add_outer(builder, tile, a, (once, moved(builder, a, args[1], I64(1)), args[2]), list(second))
 
-    return tile(tile, a, types.int64, b, places), emit
+    return tile(tile, a, types.int64, b, offsets), emit
 
 
 @intrinsic
-def load_right(_: Numba, shape: Numba, b: Numba, apart: Numba) -> Numba:
-    """One step of a weight in any format but pairs, as a tile of one row."""
+def load_right(_: Numba, shape: Numba, b: Numba, stream_stride: Numba) -> Numba:
+    """Load one step of K of a weight in any format but pairs, as a tile of one row."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         right = _right_operand(builder, b, args[1], args[2], len(shape[0]))
@@ -151,7 +159,7 @@ def entry_address(builder: ir.IRBuilder, kind: PointerType, args: Numba, i: int,
 
 @intrinsic
 def load_tile(_: Numba, tile: Numba, p: Numba, stride: Numba) -> Numba:
-    """A tile of the shape of `tile`, from rows `stride` apart."""
+    """Load a tile of the shape of `tile`, from rows `stride` apart."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         return build(builder, tile, lambda i, j: builder.load(entry_address(builder, p, args, i, j), align=1))
@@ -161,6 +169,8 @@ def load_tile(_: Numba, tile: Numba, p: Numba, stride: Numba) -> Numba:
 
 @intrinsic
 def scale_rows(_: Numba, tile: Numba, factors: Numba) -> Numba:
+    """Multiply row i of a tile by `factors[i]`."""
+
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         def entry(i: int, j: int) -> ir.Value:
             factor = broadcast(builder, builder.load(address(builder, factors, args[1], I64(i))), REGISTER_LANES)
@@ -172,7 +182,7 @@ def scale_rows(_: Numba, tile: Numba, factors: Numba) -> Numba:
 
 
 def _reordering(order: list[int]) -> Numba:
-    """A function that reorders the lanes of each two registers of a tile."""
+    """Make a function that reorders the lanes of each two registers of a tile."""
 
     def reordered(_: Numba, tile: Numba) -> Numba:
         def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:

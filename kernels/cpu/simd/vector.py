@@ -2,7 +2,7 @@
 
 A vector has the same lanes on every processor, in one register or in several, so a sum across them has one order.
 Every operation rounds once, in the order written, and a short load or store runs the same arithmetic as a full one.
-So a value's bits do not depend on its place in a vector.
+So a value's bits do not depend on its lane. This is the ground of the CPU's batch invariance.
 """
 
 import math
@@ -31,18 +31,23 @@ from latentserve.kernels.cpu.simd.pointer import (
 Vector: TypeAlias = Any
 
 LANES = 16
-F32S, I32S = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+F32S = ir.VectorType(F32, LANES)
+I32S = ir.VectorType(I32, LANES)
 
 # The bf16 dot instruction flushes subnormal numbers, and a multiply-add does not. So a bf16 factor below this counts as
 # zero: products and their sums are then multiples of 2 ** -126, which are never subnormal.
 LEAST_FACTOR = 2.0**-56
 
+# Each format's element type, as it is spelled in the name of an LLVM intrinsic.
 MANGLED = {"float32": "f32", "bfloat16": "i16", "float16": "f16", "bool": "i8", "int8": "i8", "float8_e4m3fn": "i8"}
 
 
 class VectorType(types.Type):
+    """Numba's type for a SIMD vector."""
+
     def __init__(self, lanes: int, element: ir.Type = F32) -> None:
-        self.lanes, self.element = lanes, element
+        self.lanes = lanes
+        self.element = element
         super().__init__(f"vector{lanes}{element}")
 
 
@@ -56,7 +61,7 @@ vector = VectorType(LANES)
 
 
 def shuffled(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, order: Sequence[int]) -> ir.Value:
-    """The lanes of `a` and then `b`, picked in this order."""
+    """Pick lanes in this order, from those of `a` followed by those of `b`."""
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(order)), list(order)))
 
 
@@ -66,11 +71,12 @@ def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir
 
 
 def fused(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """Emit a fused multiply-add."""
     return call(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
 
 
 def _lanewise(emit: Callable[..., ir.Value], kinds: Numba) -> tuple[Numba, Numba]:
-    """The signature and code of an operation whose operands are vectors, or numbers to broadcast."""
+    """Return the signature and code of an operation whose operands are vectors, or numbers to broadcast."""
 
     def lower(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         return emit(builder, *(value if value.type == F32S else broadcast(builder, value) for value in args))
@@ -96,12 +102,13 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 @intrinsic
 def splat(_: Numba, number: Numba) -> Numba:
+    """Put a number in every lane."""
     return _lanewise(lambda _, value: value, [number])
 
 
 @intrinsic
 def fma(_: Numba, a: Numba, b: Numba, c: Numba) -> Numba:
-    """a * b + c."""
+    """Compute a * b + c, rounded once."""
     return _lanewise(fused, [a, b, c])
 
 
@@ -111,6 +118,7 @@ def _if_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, then: ir.Value, ot
 
 @intrinsic
 def if_less(_: Numba, a: Numba, b: Numba, then: Numba, otherwise: Numba) -> Numba:
+    """In each lane, select `then` if a < b, and else `otherwise`."""
     return _lanewise(_if_less, [a, b, then, otherwise])
 
 
@@ -120,22 +128,22 @@ def _maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
 
 @intrinsic
 def maximum(_: Numba, a: Numba, b: Numba) -> Numba:
-    """`a` where either is NaN."""
+    """Take the larger of each lane, or `a` where either is NaN."""
     return _lanewise(_maximum, [a, b])
 
 
 @intrinsic
-def magnitude(_: Numba, x: Numba) -> Numba:
+def fabs(_: Numba, x: Numba) -> Numba:
     return _lanewise(lambda builder, x: call(builder, f"llvm.fabs.v{LANES}f32", F32S, x), [x])
 
 
 @intrinsic
-def root(_: Numba, x: Numba) -> Numba:
+def sqrt(_: Numba, x: Numba) -> Numba:
     return _lanewise(lambda builder, x: call(builder, f"llvm.sqrt.v{LANES}f32", F32S, x), [x])
 
 
 def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    # x = n ln 2 + r. n is a whole number.
+    # With x = n ln 2 + r for an integer n, this is 2 ** n times the Taylor series of exp(r).
     rounder = constant(x, ROUNDER)
     capped = _if_less(builder, constant(x, 88), x, constant(x, 88), x)
     shifted = fused(builder, capped, constant(x, math.log2(math.e)), rounder)
@@ -151,13 +159,13 @@ def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 @intrinsic
 def exp(_: Numba, x: Numba) -> Numba:
-    """Exactly 1 at 0, and exactly 0 below -80, which keeps slow subnormal numbers out of later sums."""
+    """Compute exp. It is exactly 1 at 0, and exactly 0 below -80, which keeps slow subnormals out of later sums."""
     return _lanewise(_exp, [x])
 
 
 @intrinsic
 def rounded(_: Numba, x: Numba, p: Numba) -> Numba:
-    """`x` as a product's input in the format of `p`."""
+    """Round `x` as a GEMM's input in the format of `p`, and keep it as fp32."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         value = widen(builder, narrow(builder, args[0], p.format), p.format)
@@ -179,43 +187,44 @@ def lane(_: Numba, x: Numba, index: Numba) -> Numba:
     return types.float32(vector, types.int64), lambda _, builder, __, args: builder.extract_element(*args)
 
 
-def _by_halves(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
+def _reduce(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
+    """Reduce across the lanes by a butterfly, whose order is fixed. Every lane gets the result."""
     for half in (8, 4, 2, 1):
         value = combine(builder, value, shuffled(builder, value, value, [i ^ half for i in range(LANES)]))
     return value
 
 
 @intrinsic
-def total(_: Numba, x: Numba) -> Numba:
-    """The sum of the lanes."""
+def reduce_add(_: Numba, x: Numba) -> Numba:
+    """Sum the lanes."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
-        return builder.extract_element(_by_halves(builder, args[0], ir.IRBuilder.fadd), I32(0))
+        return builder.extract_element(_reduce(builder, args[0], ir.IRBuilder.fadd), I32(0))
 
     return types.float32(vector), emit
 
 
 @intrinsic
-def largest(_: Numba, x: Numba) -> Numba:
-    """The largest lane, in every lane."""
-    return _lanewise(lambda builder, x: _by_halves(builder, x, _maximum), [x])
+def reduce_max(_: Numba, x: Numba) -> Numba:
+    """Put the largest lane in every lane."""
+    return _lanewise(lambda builder, x: _reduce(builder, x, _maximum), [x])
 
 
-def _louder(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+def _abs_max(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     sizes = (builder.bitcast(call(builder, f"llvm.fabs.v{LANES}f32", F32S, x), I32S) for x in (a, b))
     return builder.bitcast(call(builder, f"llvm.smax.v{LANES}i32", I32S, *sizes), F32S)
 
 
 @intrinsic
-def louder(_: Numba, a: Numba, b: Numba) -> Numba:
-    """The larger magnitude. They are compared by their bits, so NaN wins."""
-    return _lanewise(_louder, [a, b])
+def abs_max(_: Numba, a: Numba, b: Numba) -> Numba:
+    """Take the larger absolute value of each lane. They are compared by their bits, so NaN wins."""
+    return _lanewise(_abs_max, [a, b])
 
 
 @intrinsic
-def loudest(_: Numba, x: Numba) -> Numba:
-    """That of all the lanes, in every lane."""
-    return _lanewise(lambda builder, x: _by_halves(builder, x, _louder), [x])
+def reduce_abs_max(_: Numba, x: Numba) -> Numba:
+    """Put the `abs_max` of all the lanes in every lane."""
+    return _lanewise(lambda builder, x: _reduce(builder, x, _abs_max), [x])
 
 
 def vector_address(
@@ -233,16 +242,18 @@ def _first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
 
 @intrinsic
 def load(_: Numba, p: Numba, count: Numba = LANES, fill: Numba = 0.0) -> Numba:
-    """The next values. If `count` is under a vector's length, it reads no further, and the rest is `fill`."""
+    """Load a vector. If `count` is under its length, no more is read, and the other lanes are `fill`."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         pointer, count, fill = args
-        source, name = vector_address(builder, p, pointer), f"llvm.masked.load.v{LANES}{MANGLED[p.format]}.p0"
+        source = vector_address(builder, p, pointer)
+        name = f"llvm.masked.load.v{LANES}{MANGLED[p.format]}.p0"
         with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (full, short):
             with full:
                 whole = widen(builder, builder.load(source, align=1), p.format), builder.block
             with short:
-                wanted, stored = _first_lanes(builder, count), ir.VectorType(ELEMENTS[p.format], LANES)
+                wanted = _first_lanes(builder, count)
+                stored = ir.VectorType(ELEMENTS[p.format], LANES)
                 some = widen(builder, call(builder, name, stored, source, I32(1), wanted, stored(None)), p.format)
                 part = builder.select(wanted, some, broadcast(builder, fill)), builder.block
         result = builder.phi(F32S)
@@ -259,7 +270,8 @@ def store(_: Numba, p: Numba, x: Numba, count: Numba = LANES) -> Numba:
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
         pointer, value, count = args
-        target, name = vector_address(builder, p, pointer), f"llvm.masked.store.v{LANES}{MANGLED[p.format]}.p0"
+        target = vector_address(builder, p, pointer)
+        name = f"llvm.masked.store.v{LANES}{MANGLED[p.format]}.p0"
         stored = narrow(builder, value, p.format)
         with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (full, short):
             with full:

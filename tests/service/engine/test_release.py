@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from latentserve.kernels.cpu.products.packing import Packed
+from latentserve.kernels.cpu.gemm.packing import Packed
 from latentserve.model import portable_math
 from latentserve.model.release import DIGESTS
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements, answers, write_model

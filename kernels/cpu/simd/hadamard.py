@@ -1,4 +1,4 @@
-"""A group of 64 values as four vectors, and its Hadamard turn. `kernels/blocks.py` says what it is for."""
+"""The fast Hadamard transform of 64 values, held as four vectors. `kernels/blocks.py` says what it is for."""
 
 from typing import TypeAlias
 
@@ -7,22 +7,15 @@ from numba.extending import intrinsic
 
 from latentserve.kernels.cpu.runtime.jit import inline
 from latentserve.kernels.cpu.simd.pointer import Numba, Pointer
-from latentserve.kernels.cpu.simd.vector import (
-    F32S,
-    LANES,
-    Vector,
-    fused,
-    load,
-    shuffled,
-    store,
-    vector,
-)
+from latentserve.kernels.cpu.simd.vector import F32S, LANES, Vector, fused, load, shuffled, store, vector
 
 Group: TypeAlias = tuple[Vector, Vector, Vector, Vector]
 
 
 @intrinsic
-def _turn_lanes(_: Numba, x: Numba) -> Numba:
+def _butterflies(_: Numba, x: Numba) -> Numba:
+    """The transform's first four stages, which stay within a vector."""
+
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         value = args[0]
         for bit in (1, 2, 4, 8):
@@ -35,7 +28,7 @@ def _turn_lanes(_: Numba, x: Numba) -> Numba:
 
 @inline
 def load_group(p: Pointer, count: int) -> Group:
-    """Past `count` values, it is zeros."""
+    """Load 64 values, with zeros past the first `count`."""
     return load(p, count), load(p + 16, count - 16), load(p + 32, count - 32), load(p + 48, count - 48)
 
 
@@ -48,9 +41,13 @@ def store_group(p: Pointer, g: Group) -> None:
 
 
 @inline
-def turn(g: Group) -> Group:
-    a, b, c, d = _turn_lanes(g[0]), _turn_lanes(g[1]), _turn_lanes(g[2]), _turn_lanes(g[3])
-    a, b, c, d = a + b, a - b, c + d, c - d
+def hadamard(g: Group) -> Group:
+    a = _butterflies(g[0])
+    b = _butterflies(g[1])
+    c = _butterflies(g[2])
+    d = _butterflies(g[3])
+    a, b = a + b, a - b
+    c, d = c + d, c - d
     return (a + c) * 0.125, (b + d) * 0.125, (a - c) * 0.125, (b - d) * 0.125
 
 

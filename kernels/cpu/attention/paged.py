@@ -1,0 +1,394 @@
+"""Flash attention for every path: absorbed MLA, grouped-query attention (GQA), sliding windows, sparse and expanded.
+
+A task takes a tile of query tokens and a group of heads, and walks the keys in tiles. In a decode step it takes a
+*band* of several groups, which share the work of finding each tile's keys.
+
+Key tiles form splits of a fixed size, whose softmax states are merged in order. When there are too few tasks for the
+threads, each split becomes a task of its own, as in flash-decoding, and a second launch merges the same states in the
+same order. So attention is batch-invariant.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentserve.kernels.batch import Batch
+from latentserve.kernels.caches import TRANSPOSED_PAGE_SIZE, Int8Cache, PagedCache, TransposedKeyCache
+from latentserve.kernels.cpu.attention import head_groups
+from latentserve.kernels.cpu.attention.head_groups import HeadGroups
+from latentserve.kernels.cpu.attention.qk_pv import (
+    FEW_ROWS,
+    KEY_STRIP,
+    VALUE_STRIP,
+    KeyTile,
+    RowMajorGemms,
+    TransposedGemms,
+    list_keys,
+    open_tile,
+)
+from latentserve.kernels.cpu.attention.tiles import (
+    ACC,
+    ROW_MAX,
+    ROW_SUM,
+    AttentionArgs,
+    AttentionScratch,
+    Plan,
+    Work,
+    add_bias,
+    apply_mask,
+    classify,
+    clear_states,
+    find_work,
+    key_limits,
+    merge_states,
+    softmax_step,
+    token_and_head,
+)
+from latentserve.kernels.cpu.batch import BatchView, has_bias, list_query_tiles
+from latentserve.kernels.cpu.runtime.arguments import Null, partition
+from latentserve.kernels.cpu.runtime.jit import inline
+from latentserve.kernels.cpu.runtime.launcher import Launcher
+from latentserve.kernels.cpu.simd.pointer import Pointer, floats_at, is_given, row
+from latentserve.kernels.cpu.simd.transpose import KEY_BLOCK, staged_stride
+from latentserve.kernels.cpu.simd.vector import LANES, exp, lane, load, reduce_add, splat, store
+from latentserve.kernels.dispatch import implements
+from latentserve.kernels.operands import PARTIAL, SKIPPED, Support, TileProbe
+from latentserve.kernels.ops import Ops
+
+KV_TILE = KEY_BLOCK
+TILES_PER_SPLIT = 6
+ROWS = 96  # (token, head) pairs in a task
+MERGED_ROWS = 4  # in a task of the merge
+MAX_BAND = 32  # groups
+
+
+@inline
+def copy_scaled(source: Pointer, count: int, factor: float, target: Pointer) -> None:
+    """Copy `count` values, times `factor`. Up to a vector's length after them is overwritten with zeros."""
+    for c in range(0, count, LANES):
+        store(target + c, load(source + c, count - c) * factor)
+
+
+@inline
+def stage_queries(a: AttentionArgs, w: Work, queries: Pointer) -> None:
+    """Scale the query columns that the group needs, and set them side by side."""
+    for r in range(w.rows):
+        token, head = token_and_head(w, r)
+        latent = row(a.q_latent, token, head)
+        rope = row(a.q_rope, token, head)
+        staged = queries + r * a.query_stride
+        for index in range(a.num_runs):
+            first = row(a.key_runs, w.group, index)[0]
+            count = row(a.key_runs, w.group, index)[1]
+            from_latent = max(0, min(count, a.rank - first))
+            copy_scaled(latent + first, from_latent, a.scale, staged)
+            copy_scaled(rope + max(0, first - a.rank), count - from_latent, a.scale, staged + from_latent)
+            staged = staged + count
+
+
+@inline
+def attend_tile(
+    a: AttentionArgs, w: Work, t: KeyTile, kind: int, first: int, queries: Pointer, states: Pointer, scratch: Pointer
+) -> None:
+    """Add the key tile that starts at `first` to the rows' softmax states."""
+    scores = scratch + a.regions.scores
+    a.gemms.qk(a, w, t, queries, scratch)
+    if has_bias(a.batch, w.sequence):
+        add_bias(a, w, first, t.length, scores)
+    if kind == PARTIAL or t.length % KEY_BLOCK:
+        apply_mask(a, w, first, t.length, scratch)
+    softmax_step((states, a.plan.state_stride), (scores, a.pitch), w.rows, t.length, scratch + a.regions.alphas)
+    a.gemms.pv(a, w, t, (states + ACC, a.plan.state_stride), scratch)
+
+
+@inline
+def write_output(plan: Plan, w: Work, states: Pointer, first: int, end: int) -> None:
+    """Normalise the states of the rows from `first` up to `end`, and write their results."""
+    for r in range(first, end):
+        token, head = token_and_head(w, r)
+        state = states + r * plan.state_stride
+        row_max = state[ROW_MAX]
+        row_sum = reduce_add(load(state + ROW_SUM))
+        alpha = np.float32(1)
+        if is_given(plan.sink_logits):
+            row_max = max(row_max, plan.sink_logits[head])
+            alpha = lane(exp(splat(state[ROW_MAX] - row_max)), 0)
+            row_sum = row_sum * alpha + lane(exp(splat(plan.sink_logits[head] - row_max)), 0)
+        out = row(plan.out, token, head)
+        if w.value_width < plan.out_width:
+            for c in range(0, plan.out_width, LANES):
+                store(out + c, splat(0), plan.out_width - c)
+        for c in range(0, w.value_width, LANES):
+            result = load(state + (ACC + c)) * alpha / row_sum if row_sum != 0 else splat(0)
+            store(out + (w.first_value + c), result, w.value_width - c)
+        if is_given(plan.lse):
+            row(plan.lse, token)[head] = row_max + math.log(row_sum) if row_sum != 0 else -np.inf
+
+
+def attention_kernel(a: AttentionArgs, task: int, address: int) -> None:
+    plan = a.plan
+    scratch = floats_at(address)
+    tile = task // plan.splits // a.num_bands
+    first_group = task // plan.splits % a.num_bands * a.band
+    members = min(a.band, plan.num_groups - first_group)
+    w = find_work(plan, tile, first_group)
+    if not w.rows:
+        return
+    group_states = a.max_rows * plan.state_stride  # the size of one member's states
+    group_queries = a.max_rows * a.query_stride
+    split_keys = TILES_PER_SPLIT * a.kv_tile
+    num_keys, limit = key_limits(a, w)
+
+    begin = 0
+    end = limit
+    merged = scratch + a.regions.merged
+    if is_given(plan.partials):
+        split = task % plan.splits
+        begin = split * split_keys
+        end = min(begin + split_keys, limit)
+        merged = row(plan.partials, (tile * plan.splits + split) * plan.num_groups + first_group)
+    if begin and begin >= end:
+        for member in range(members):
+            merged[member * group_states + ROW_MAX] = -np.inf  # so that the merge passes over this split
+        return
+
+    num_states = w.rows if members == 1 else members * a.max_rows
+    clear_states(merged, num_states, plan.state_stride)
+    queries = scratch + a.regions.queries
+    for member in range(members):
+        stage_queries(a, find_work(plan, tile, first_group + member), queries + member * group_queries)
+
+    for split_start in range(begin, end, split_keys):
+        # Merging into an empty state is exact, so the first split can build the merged state in place.
+        in_place = split_start == begin
+        states = merged if in_place else scratch + a.regions.split
+        is_empty = True
+        for first in range(split_start, min(split_start + split_keys, end), a.kv_tile):
+            kind = classify(a, w, first, min(first + a.kv_tile, num_keys))
+            if kind == SKIPPED:
+                continue
+            if is_empty and not in_place:
+                clear_states(states, num_states, plan.state_stride)
+            is_empty = False
+            length = min(a.kv_tile, limit - first)
+            list_keys(a, w, first, limit, scratch)
+            for member in range(members):
+                work = find_work(plan, tile, first_group + member)
+                t = open_tile(a, work, length, limit - first, scratch)
+                member_queries = queries + member * group_queries
+                attend_tile(a, work, t, kind, first, member_queries, states + member * group_states, scratch)
+            if is_given(a.visits) and first_group == 0:
+                visit = row(a.visits, tile, first // a.kv_tile)
+                visit[0] = kind
+                visit[1] = length
+        if not is_empty and not in_place:
+            merge_states(merged, states, num_states, plan.state_stride)
+
+    if not is_given(plan.partials):
+        for member in range(members):
+            work = find_work(plan, tile, first_group + member)
+            write_output(plan, work, merged + member * group_states, 0, work.rows)
+
+
+class MergeArgs(NamedTuple):
+    plan: Plan
+    tasks_per_group: int
+
+
+def merge_kernel(a: MergeArgs, task: int, scratch: int) -> None:
+    """Merge a few rows' splits, in order. A split that had no keys left only its first `row_max`, as -inf."""
+    plan = a.plan
+    tile, group = divmod(task // a.tasks_per_group, plan.num_groups)
+    first = task % a.tasks_per_group * MERGED_ROWS
+    w = find_work(plan, tile, group)
+    rows = min(MERGED_ROWS, w.rows - first)
+    merged = row(plan.partials, tile * plan.splits * plan.num_groups + group)
+    offset = first * plan.state_stride
+    for split in range(1, plan.splits):
+        other = row(merged, split * plan.num_groups)
+        if other[ROW_MAX] != -np.inf:
+            merge_states(merged + offset, other + offset, rows, plan.state_stride)
+    write_output(plan, w, merged, first, first + rows)
+
+
+class KeysAndValues(NamedTuple):
+    """A cache as the kernel reads it. Without pages, each key counts as a page of its own."""
+
+    keys: Tensor  # [pages, page_size, G, columns], as is the next
+    values: Tensor
+    scales: Tensor | None = None  # [cache rows, G, 2], of an int8 cache
+    paged: bool = True
+    transposed: bool = False  # if so, `keys` has the right strides for pages and groups only
+
+    @classmethod
+    def of(cls, cache: PagedCache, groups: int) -> "KeysAndValues":
+        if isinstance(cache, TransposedKeyCache):
+            key_blocks = cache.blocks[..., : -TRANSPOSED_PAGE_SIZE * cache.rank]
+            keys = key_blocks.unflatten(2, (TRANSPOSED_PAGE_SIZE, -1)).transpose(1, 2)
+            return cls(keys, cache.values, transposed=True)
+        rows = (cache.codes if isinstance(cache, Int8Cache) else cache).unflatten(2, (groups, -1))
+        return cls(rows, rows, cache.scales.flatten(0, 1) if isinstance(cache, Int8Cache) else None)
+
+
+def _attend(
+    launch: Launcher,
+    q_latent: Tensor | None,
+    q_rope: Tensor,
+    kv: KeysAndValues,
+    groups: HeadGroups,
+    batch: Batch,
+    scale: float,
+    *,
+    window: int | None,
+    lse: Tensor | None,
+    probe: TileProbe | None,
+    clamp: bool,
+    out: Tensor,
+    indices: Tensor | None = None,
+    sink_logits: Tensor | None = None,
+) -> None:
+    """Cut attention into tasks, and launch it. `q_latent` meets the first columns of a key, and `q_rope` its last."""
+    kv_tile = probe.kv_tile if probe else KV_TILE
+    q_tile = probe.q_tile if probe else ROWS // groups.heads
+    q_tile = 1 if indices is not None else max(1, min(q_tile, batch.query_capacity))
+    tiles = list_query_tiles(launch, batch, q_tile)
+    rows = q_tile * groups.heads
+    num_groups = len(groups.table)
+
+    max_keys = batch.key_capacity if indices is None else indices.shape[1]
+    splits = -(-max_keys // (TILES_PER_SPLIT * kv_tile))
+    work_per_thread = len(tiles) * num_groups * max(1, splits // 2) // launch.threads  # half the splits may be empty
+    band = max(1, min(MAX_BAND, num_groups, work_per_thread)) if rows <= FEW_ROWS else 1
+    num_bands = -(-num_groups // band)
+    if len(tiles) * num_bands >= 4 * launch.threads:
+        splits = 1
+
+    pitch = kv_tile + -kv_tile % KEY_BLOCK
+    query_stride = staged_stride(groups.key_width)
+    state_stride = ACC + groups.value_width + -groups.value_width % VALUE_STRIP
+    regions, scratch = partition(
+        AttentionScratch(
+            slots=4 * pitch,
+            key_offsets=4 * pitch,
+            value_offsets=4 * pitch,
+            scales=2 * pitch,
+            prefetched=2,
+            starts=pitch,
+            ends=pitch,
+            alphas=rows,
+            queries=band * rows * query_stride,
+            strip=(max(KEY_STRIP, VALUE_STRIP) + LANES) * pitch,
+            scores=rows * pitch,
+            merged=band * rows * state_stride,
+            split=band * rows * state_stride,
+        )
+    )
+    plan = Plan(
+        tiles=tiles,
+        groups=groups.table,
+        num_groups=num_groups,
+        splits=splits,
+        partials=launch.empty(len(tiles) * num_groups * splits, rows * state_stride) if splits > 1 else None,
+        state_stride=state_stride,
+        out=out,
+        out_width=out.shape[2],
+        lse=lse,
+        sink_logits=sink_logits,
+    )
+    arguments = AttentionArgs(
+        plan=plan,
+        batch=BatchView.of(batch, window, kv.paged),
+        gemms=TransposedGemms() if kv.transposed else RowMajorGemms(),
+        q_latent=Null(q_rope.dtype) if q_latent is None else q_latent,
+        q_rope=q_rope,
+        rank=kv.keys.shape[3] - q_rope.shape[2],
+        scale=scale,
+        keys=kv.keys[:, 0],
+        values=kv.values[:, 0],
+        values_apart=kv.values is not kv.keys,
+        scales=Null(torch.bfloat16) if kv.scales is None else kv.scales,
+        key_columns=kv.keys.shape[3],
+        key_page_stride=kv.keys.stride(0),
+        key_row_stride=kv.keys.stride(1),
+        value_page_stride=kv.values.stride(0),
+        value_row_stride=kv.values.stride(1),
+        key_runs=groups.key_runs,
+        num_runs=groups.key_runs.shape[1],
+        indices=indices,
+        top_k=0 if indices is None else indices.shape[1],
+        visits=probe.visits if probe else None,
+        clamp=clamp,
+        kv_tile=kv_tile,
+        pitch=pitch,
+        query_stride=query_stride,
+        max_rows=rows,
+        band=band,
+        num_bands=num_bands,
+        regions=regions,
+    )
+    launch(attention_kernel, len(tiles) * num_bands * splits, arguments, scratch)
+    merge = MergeArgs(plan, tasks_per_group=-(-rows // MERGED_ROWS))
+    launch(merge_kernel, len(tiles) * num_groups * merge.tasks_per_group if splits > 1 else 0, merge)
+
+
+@implements(Ops.attend_grouped)
+def attend_grouped(
+    launch: Launcher,
+    q_latent: Tensor | None,
+    q_rope: Tensor,
+    cache: PagedCache,
+    batch: Batch,
+    scale: float,
+    groups: int,
+    window: int | None,
+    indices: Tensor | None,
+    support: Support | None,
+    sink_logits: Tensor | None,
+    lse: Tensor | None,
+    probe: TileProbe | None,
+    clamp: bool,
+    out: Tensor,
+) -> None:
+    _, heads, rank = out.shape
+    kv = KeysAndValues.of(cache, groups)
+    key_width = q_rope.shape[2] + (0 if q_latent is None else rank)
+    scored = kv.keys.shape[3] - key_width, key_width  # the last columns of each key
+    _attend(
+        launch,
+        q_latent,
+        q_rope,
+        kv,
+        head_groups.by_support(support) if support else head_groups.by_kv_head(heads, groups, scored, rank),
+        batch,
+        scale,
+        window=window,
+        lse=lse,
+        probe=probe,
+        clamp=clamp,
+        out=out,
+        indices=indices,
+        sink_logits=sink_logits,
+    )
+
+
+@implements(Ops.attend_expanded)
+def attend_expanded(
+    launch: Launcher,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    lse: Tensor | None,
+    probe: TileProbe | None,
+    clamp: bool,
+    out: Tensor,
+) -> None:
+    _, heads, width = queries.shape
+    kv = KeysAndValues(keys[:, None], values[:, None], paged=False)
+    groups = head_groups.by_kv_head(heads, keys.shape[1], (0, width), values.shape[2])
+    _attend(launch, None, queries, kv, groups, batch, scale, window=window, lse=lse, probe=probe, clamp=clamp, out=out)

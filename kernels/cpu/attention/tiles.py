@@ -1,0 +1,256 @@
+"""The parts of attention's inner loop: its arguments, which key tiles it visits, masking, and the online softmax.
+
+A *row* is a (token, head) pair of a query tile. Key tiles cover *indices* in a sequence's list of keys. An index is the
+key's own number, except under sparse attention, where the list is the token's chosen keys.
+"""
+
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from latentserve.kernels.batch import HIDDEN
+from latentserve.kernels.cpu.batch import BatchView, bias_row, kv_len_of
+from latentserve.kernels.cpu.runtime.arguments import Constant
+from latentserve.kernels.cpu.runtime.jit import inline
+from latentserve.kernels.cpu.simd.pointer import IntPointer, Pointer, is_given, row
+from latentserve.kernels.cpu.simd.small_gemm import Strided
+from latentserve.kernels.cpu.simd.transpose import KEY_BLOCK
+from latentserve.kernels.cpu.simd.vector import LANES, exp, fma, if_less, lane, load, maximum, reduce_max, splat, store
+from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED
+
+# A row's softmax state, by the offsets of its parts.
+ROW_MAX = 0  # a vector with the largest score in every lane
+ROW_SUM = LANES  # a vector of the probabilities' sums, lane by lane
+ACC = 2 * LANES  # the weighted sum of the values
+NO_MAX = -1e30  # finite, so that an empty state is rescaled by exp(0) and not by exp(-inf + inf)
+
+
+class Plan(NamedTuple):
+    """How the work is cut up and where its results go. The attention kernel and the merge kernel share it."""
+
+    tiles: Pointer  # from `list_query_tiles`
+    groups: Pointer  # `HeadGroups.table`
+    num_groups: int
+    splits: int
+    partials: Pointer  # [tiles * splits * groups, rows * state_stride], if each split is a task of its own
+    state_stride: int
+    out: Pointer
+    out_width: int
+    lse: Pointer
+    sink_logits: Pointer
+
+
+class AttentionScratch(NamedTuple):
+    """The regions of a thread's scratch. The first three are int64 lists over this key tile and the next."""
+
+    slots: int
+    key_offsets: int
+    value_offsets: int
+    scales: int  # [2, pitch] of an int8 cache: the latents', and then the rope keys'
+    prefetched: int  # one int64: how far into those lists the prefetches are
+    starts: int  # [pitch], as is the next: the tile's part of the 2-vec mask
+    ends: int
+    alphas: int  # [rows]: the factor by which this tile rescales each row's state
+    queries: int  # [band, rows, query_stride]
+    strip: int  # some columns of the tile's keys or values, in fp32
+    scores: int  # [rows, pitch]: scores, and then probabilities
+    merged: int  # [band, rows, state_stride], as is the next: the state of all splits so far
+    split: int  # the state of the current split
+
+
+class TileGemms(Constant):
+    """The two GEMMs with a key tile, for one layout of the cache. `qk_pv.py` has them."""
+
+    qk: ClassVar[Callable[..., None]]
+    pv: ClassVar[Callable[..., None]]
+
+
+class AttentionArgs(NamedTuple):
+    plan: Plan
+    batch: BatchView
+    gemms: TileGemms
+    q_latent: Pointer
+    q_rope: Pointer
+    rank: int  # the key columns that `q_latent` meets
+    scale: float
+    keys: Pointer  # [pages, G, columns] at each page's first row, as is the next
+    values: Pointer
+    values_apart: bool  # whether the values lie elsewhere than the keys
+    scales: Pointer  # [cache rows, G, 2], of an int8 cache
+    key_columns: int
+    key_page_stride: int
+    key_row_stride: int
+    value_page_stride: int
+    value_row_stride: int
+    key_runs: Pointer  # `HeadGroups.key_runs`
+    num_runs: int
+    indices: IntPointer  # [T, top_k], under sparse attention
+    top_k: int
+    visits: IntPointer  # `TileProbe.visits`
+    clamp: bool
+    kv_tile: int
+    pitch: int  # `kv_tile`, padded to whole blocks of keys
+    query_stride: int
+    max_rows: int  # of any query tile
+    band: int  # how many head groups one task takes
+    num_bands: int
+    regions: AttentionScratch
+
+
+class Work(NamedTuple):
+    """One query tile with one group of heads."""
+
+    sequence: int
+    first: int  # the tile's tokens, as rows of the batch
+    end: int
+    rows: int
+    group: int
+    # The group's row of `HeadGroups.table`
+    first_head: int
+    heads: int
+    kv_head: int
+    key_width: int
+    first_value: int
+    value_width: int
+
+
+@inline
+def find_work(plan: Plan, tile: int, group: int) -> Work:
+    t = row(plan.tiles, tile)
+    g = row(plan.groups, group)
+    return Work(t[0], t[1], t[2], (t[2] - t[1]) * g[1], group, g[0], g[1], g[2], g[3], g[4], g[5])
+
+
+@inline
+def token_and_head(w: Work, r: int) -> tuple[int, int]:
+    return w.first + r // w.heads, w.first_head + r % w.heads
+
+
+# Which keys a query tile visits, and which of their scores it hides
+
+
+@inline
+def key_at(a: AttentionArgs, w: Work, index: int) -> int:
+    return row(a.indices, w.first)[index] if is_given(a.indices) else index
+
+
+@inline
+def rows_seeing(a: AttentionArgs, w: Work, index: int) -> tuple[int, int]:
+    """Return the start and the end of the batch's rows that see a key."""
+    bounds = a.batch.visible_rows + 2 * (a.batch.cu_seqlens_k[w.sequence] + key_at(a, w, index))
+    return bounds[1], bounds[0]
+
+
+@inline
+def key_limits(a: AttentionArgs, w: Work) -> tuple[int, int]:
+    """Return how many keys are listed, and the causal clamp: one past the last that any row of the tile sees."""
+    count = a.top_k if is_given(a.indices) else kv_len_of(a.batch, w.sequence)
+    while count and key_at(a, w, count - 1) < 0:
+        count -= 1
+    limit = count
+    while a.clamp and limit:
+        start, end = rows_seeing(a, w, limit - 1)
+        if max(start, w.first) < min(end, w.end):
+            break
+        limit -= 1
+    return count, limit
+
+
+@inline
+def classify(a: AttentionArgs, w: Work, first: int, last: int) -> int:
+    """Class the key tile from `first` up to `last` as SKIPPED, PARTIAL or FULL, by its mask's extremes."""
+    min_start, min_end = max_start, max_end = rows_seeing(a, w, first)
+    for index in range(first, last):
+        start, end = rows_seeing(a, w, index)
+        min_start = min(min_start, start)
+        max_start = max(max_start, start)
+        min_end = min(min_end, end)
+        max_end = max(max_end, end)
+    if a.clamp and (w.first >= max_end or w.end <= min_start):
+        return SKIPPED
+    return FULL if w.first >= max_start and w.end <= min_end else PARTIAL
+
+
+@inline
+def add_bias(a: AttentionArgs, w: Work, first: int, count: int, scores: Pointer) -> None:
+    for r in range(w.rows):
+        token, head = token_and_head(w, r)
+        biases = bias_row(a.batch, w.sequence, token, head)
+        for j in range(count):
+            bias = biases[key_at(a, w, first + j)]
+            scores[r * a.pitch + j] = np.float32(-np.inf) if bias <= HIDDEN else scores[r * a.pitch + j] + bias
+
+
+@inline
+def apply_mask(a: AttentionArgs, w: Work, first: int, count: int, scratch: Pointer) -> None:
+    """Set the scores of hidden keys, and of those that only pad the tile, to -inf."""
+    starts = scratch + a.regions.starts
+    ends = scratch + a.regions.ends
+    scores = scratch + a.regions.scores
+    for j in range(a.pitch):
+        starts[j], ends[j] = rows_seeing(a, w, first + j) if j < count else (0, 0)
+    for token in range(w.first, w.end):
+        for _ in range(w.heads):
+            for j in range(0, a.pitch, LANES):
+                before_end = if_less(token, load(ends + j), load(scores + j), -np.inf)
+                store(scores + j, if_less(token, load(starts + j), -np.inf, before_end))
+            scores = scores + a.pitch
+
+
+# The online softmax
+
+
+@inline
+def clear_states(states: Pointer, rows: int, stride: int) -> None:
+    for r in range(rows):
+        store(states + (r * stride + ROW_MAX), splat(NO_MAX))
+        for i in range(ROW_SUM, stride, LANES):
+            store(states + (r * stride + i), splat(0))
+
+
+@inline
+def softmax_step(states: Strided, scores: Strided, rows: int, count: int, alphas: Pointer) -> None:
+    """Turn a tile's scores into probabilities, update `row_max` and `row_sum`, and leave `acc`'s factors in `alphas`.
+
+    Each stage goes through all rows before the next begins, so that their long chains of operations overlap.
+    """
+    first_state, state_stride = states
+    first_scores, pitch = scores
+    for r in range(rows):
+        state = first_state + r * state_stride
+        row_scores = first_scores + r * pitch
+        row_max = load(state + ROW_MAX)
+        for block in range(0, count, KEY_BLOCK):
+            for j in range(0, KEY_BLOCK, LANES):
+                row_max = maximum(row_max, load(row_scores + (block + j)))
+        row_max = reduce_max(row_max)
+        alphas[r] = state[ROW_MAX] - lane(row_max, 0)
+        store(state + ROW_MAX, row_max)
+    for r in range(0, rows, LANES):
+        store(alphas + r, exp(load(alphas + r, rows - r)))
+    for r in range(rows):
+        state = first_state + r * state_stride
+        row_scores = first_scores + r * pitch
+        row_max = load(state + ROW_MAX)
+        row_sum = load(state + ROW_SUM) * alphas[r]
+        for block in range(0, count, KEY_BLOCK):
+            for j in range(0, KEY_BLOCK, LANES):
+                probs = exp(load(row_scores + (block + j)) - row_max)
+                store(row_scores + (block + j), probs)
+                row_sum += probs
+        store(state + ROW_SUM, row_sum)
+
+
+@inline
+def merge_states(states: Pointer, others: Pointer, rows: int, stride: int) -> None:
+    """Merge `others` into `states`. If either is empty, the result is exactly the other."""
+    for r in range(rows):
+        state = states + r * stride
+        other = others + r * stride
+        row_max = maximum(load(state + ROW_MAX), load(other + ROW_MAX))
+        alpha = exp(load(state + ROW_MAX) - row_max)
+        other_alpha = exp(load(other + ROW_MAX) - row_max)
+        store(state + ROW_MAX, row_max)
+        for i in range(ROW_SUM, stride, LANES):
+            store(state + i, fma(load(other + i), other_alpha, load(state + i) * alpha))

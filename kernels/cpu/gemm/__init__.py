@@ -1,0 +1,1 @@
+"""Packed weights: their quantisation and layout, and the GEMMs and embeddings that read them."""

@@ -1,1 +1,0 @@
-"""Weights: their rounding and layout, and every kernel that reads them."""
