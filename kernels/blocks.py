@@ -65,10 +65,8 @@ class Form:
 # best 16 values would. Being small, they let a processor without VNNI add several products in 16 bits.
 LEVELS = (-20, -15, -12, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 12, 15, 20)
 LEVELS_STD = 7.35
-OWN_FORMS = {
-    "int8": Form(
-        range(-128, 128), HADAMARD_SIZE, HADAMARD_SIZE, torch.bfloat16, turned=True
-    ),  # it never uses the level -128
+OWN_FORMS = {  # our int8 never uses the level -128
+    "int8": Form(range(-128, 128), HADAMARD_SIZE, HADAMARD_SIZE, torch.bfloat16, turned=True),
     "int4": Form(LEVELS, HADAMARD_SIZE, HADAMARD_SIZE, torch.bfloat16, turned=True),
 }
 E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the values of 4-bit floats

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.kernels.blocks import OWN_FORMS, Blocks, Form
+from latentserve.kernels.blocks import NVFP4, OWN_FORMS, Blocks, Form, fp8_form
 from latentserve.kernels.cases.case import Case, Inputs, case, size, total
 from latentserve.kernels.low_rank import Bank, ExpertBanks, Factors
 from latentserve.kernels.operands import GELU, SILU, Gate, Matrix, Router, Routing
@@ -32,12 +32,16 @@ def _quantized_weight(given: Inputs, form: Form, outputs: int, gated: bool = Fal
     num_groups = num_blocks * form.block // form.group
     largest = max(map(abs, form.levels)) * (8 if form.factors else 1)
     parts = {"scales": (given.normal(outputs, num_blocks) / (largest * given.hidden**0.5)).to(form.scales)}
-    if form.factors:
+    if form.fp8_factors:
+        parts["factors"] = given.integers(48, 80, outputs, num_groups).to(torch.int8)  # from 0.5 to 7.5, in E4M3
+    elif form.factors:
         parts["factors"] = given.integers(-8, 8, outputs, num_groups).to(torch.int8)
     if form.offsets:
         parts["offsets"] = -parts["scales"].to(form.offsets)
         parts["offset_factors"] = given.integers(-8, 8, outputs, num_groups).to(torch.int8)
     codes = given.integers(0, len(form.levels), outputs, num_blocks * form.block).byte()
+    if form.fp8:
+        codes = codes.masked_fill(codes % 128 == 127, 0)  # these are NaN
     blocks = replace(Blocks.of(form, codes, None, **parts), inputs=given.hidden)
     if form.turned:
         blocks = blocks.with_parts({"balance": 1 + given.normal(given.hidden) / 8})
@@ -89,6 +93,8 @@ def fused_linear(given: Inputs, gate: Gate) -> Case:
 @case("linear", "int4", compiled_as="linear, int4", diagnostic=False, layer="gate_up_proj", form=OWN_FORMS["int4"])
 @case("linear", "Q4_K", compiled_as="linear, Q4_K", diagnostic=False, layer="o_proj", form=Q4_K)
 @case("linear", "Q6_K", compiled_as="linear, Q6_K", diagnostic=False, layer="lm_head", form=Q6_K)
+@case("linear", "FP8", compiled_as="linear, FP8", diagnostic=False, layer="o_proj", form=fp8_form(128))
+@case("linear", "NVFP4", compiled_as="linear, NVFP4", diagnostic=False, layer="o_proj", form=NVFP4)
 def model_linear(given: Inputs, layer: str, form: Form | None = None) -> Case:
     """Call a GEMM as a model's `layer` does. A GPU's tiles, and so the compiled kernel, depend on its width."""
     outputs = {
@@ -111,7 +117,7 @@ def model_linear(given: Inputs, layer: str, form: Form | None = None) -> Case:
         call = call.replacing(norm=given.norm(given.hidden))
     num_weights = outputs * given.hidden
     moved = size(x) + num_weights * (form or given.backend).bytes_per_weight
-    return Case(call, moved, 2 * given.tokens * num_weights, "int8" if form else "weights")
+    return Case(call, moved, 2 * given.tokens * num_weights, "int8" if form and not form.fp8 else "weights")
 
 
 def _projection(given: Inputs, method: str, x: Tensor, weight: Tensor) -> Case:

@@ -32,6 +32,8 @@ def make_rope(backend, width, interleaved, axes=None):
 
 @dataclass
 class Case:
+    """One attention problem on a backend, with its keys kept in order on the host too."""
+
     backend: object
     chunks: list
     q_latent: torch.Tensor | None
@@ -51,6 +53,7 @@ class Case:
         return self.backend.attend(*operands, window=window, **options)
 
     def only(self, rows, chunk):
+        """The same problem for just these query rows, as one chunk."""
         q_latent = None if self.q_latent is None else self.q_latent[rows]
         return replace(self, chunks=[chunk], q_latent=q_latent, q_rope=self.q_rope[rows])
 
@@ -59,13 +62,16 @@ class Case:
         return TileProbe.covering(batch.q_lens, batch.kv_lens, q_tile, kv_tile, self.backend.device)
 
     def under(self, masks):
+        """The same problem with a mask for each sequence."""
         return replace(self, chunks=[replace(c, mask=m) for c, m in zip(self.chunks, masks, strict=True)])
 
     def expected(self, visible=None):
         """The result and the log-sum-exp, by the textbook formula. `visible` overrides the chunks' masks."""
         whole = self.q_rope if self.q_latent is None else torch.cat([self.q_latent, self.q_rope], -1)
-        queries, (_, heads, width) = whole.cpu().double().split([c.q_len for c in self.chunks]), whole.shape
-        results, totals = [], []
+        queries = whole.cpu().double().split([c.q_len for c in self.chunks])
+        _, heads, width = whole.shape
+        results = []
+        lses = []
         for index, (chunk, q, keys) in enumerate(zip(self.chunks, queries, self.keys, strict=True)):
             seen = chunk.mask.visible(chunk.cached, chunk.kv_len) if visible is None else visible[index]
             by_group = torch.stack(keys.double().chunk(self.groups or 1, dim=1))
@@ -74,17 +80,18 @@ class Case:
             scores = scores.masked_fill(~torch.as_tensor(seen), -math.inf)
             weights = scores.softmax(-1).nan_to_num()
             results.append((weights @ by_head[..., : -self.q_rope.shape[-1]]).transpose(0, 1))
-            totals.append(scores.logsumexp(-1).T)
-        return torch.cat(results), torch.cat(totals)
+            lses.append(scores.logsumexp(-1).T)
+        return torch.cat(results), torch.cat(lses)
 
 
 def paged_case(backend, lengths, shape=SMALL, dtype=torch.float32, seed=0, groups=None, latent_is_key=True):
-    """`lengths` holds a (q_len, kv_len) for each sequence."""
+    """Make a `Case`. `lengths` holds a (q_len, kv_len) for each sequence."""
     heads, rank, rope = shape
     counts = [-(-kv_len // PAGE) for _, kv_len in lengths]
     free = np.random.default_rng(seed).permutation(sum(counts) + 3).tolist()
     cache = torch.full((len(free), PAGE, (groups or 1) * (rank + rope)), math.nan, dtype=dtype)
-    chunks, all_keys = [], []
+    chunks = []
+    all_keys = []
     for index, ((q_len, kv_len), count) in enumerate(zip(lengths, counts, strict=True)):
         pages = [free.pop() for _ in range(count)]
         keys = randn(backend, kv_len, cache.shape[2], dtype=dtype, seed=seed + index + 1).cpu()
@@ -99,6 +106,7 @@ def paged_case(backend, lengths, shape=SMALL, dtype=torch.float32, seed=0, group
 
 
 def check(case, **options):
+    """Assert that the backend's result and log-sum-exp are near float64's."""
     lse = case.backend.empty(*case.q_rope.shape[:2])
     actual = case.attend(lse=lse, **options)
     expected, expected_lse = case.expected()
@@ -107,7 +115,8 @@ def check(case, **options):
     assert_near(lse, expected_lse, actual.dtype)
 
 
-def within_pairs(steps):
-    """Each second step is cut, until it and the one before come to at most 127 either way, as wide weights need."""
-    first, second = steps[..., ::2], steps[..., 1::2]
+def within_pairs(codes):
+    """Clamp each second int8 code until it and the one before sum to within 127, as 8-bit weights need."""
+    first = codes[..., ::2]
+    second = codes[..., 1::2]
     return torch.stack([first, (first + second).clamp(-127, 127) - first], dim=-1).flatten(-2)

@@ -1,3 +1,5 @@
+"""MLA's attention on every backend: masks, the causal clamp, batch invariance, and the expanded and sparse paths."""
+
 import math
 from dataclasses import replace
 
@@ -38,7 +40,8 @@ def test_half_precision(backend):
 
 
 def test_a_row_that_sees_nothing_gives_zeros(backend):
-    by_vectors, by_bias = masks.key_limits(3, [0, 2, 3]), masks.dense([[1, 0, 0], [0, 0, 0], [1, 0, 1]])
+    by_vectors = masks.key_limits(3, [0, 2, 3])
+    by_bias = masks.dense([[1, 0, 0], [0, 0, 0], [1, 0, 1]])
     case = paged_case(backend, [(3, 3), (3, 3)]).under([by_vectors, by_bias])
     check(case)
     assert not case.attend()[[0, 4]].any()
@@ -46,7 +49,8 @@ def test_a_row_that_sees_nothing_gives_zeros(backend):
 
 def test_a_layer_window_intersects_the_mask(backend):
     case = paged_case(backend, [(30, 90)]).under([masks.documents(90, [0, 70])])
-    row, key = np.arange(60, 90)[:, None], np.arange(90)
+    row = np.arange(60, 90)[:, None]
+    key = np.arange(90)
     visible = (key <= row) & (row - key < 12) & ((row >= 70) == (key >= 70))
     assert_near(case.attend(window=12), case.expected([visible])[0])
 
@@ -60,7 +64,8 @@ def test_each_head_has_its_own_dense_mask(backend):
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 30)), min_size=1, max_size=3), st.integers(0, 99))
 def test_two_vec_dense_and_bias_masks_agree(backend, sizes, seed):
     lengths = [(q_len, q_len + cached) for q_len, cached in [*sizes, (1, 0)]]
-    case, random = paged_case(backend, lengths, seed=seed), np.random.default_rng(seed)
+    case = paged_case(backend, lengths, seed=seed)
+    random = np.random.default_rng(seed)
     vectors = [masks.rows(*np.sort(random.integers(0, n + 1, (2, n)), axis=0)) for _, n in lengths]
     written_out = [mask.visible(0, n) for mask, (_, n) in zip(vectors, lengths, strict=True)]
     as_bias = [masks.Mask(np.zeros(len(v[0]), int), np.full(len(v[0]), masks.FOREVER), dense=v) for v in written_out]
@@ -141,10 +146,10 @@ def test_expanded_attention_with_unpadded_values(backend, dtype):
     queries, keys, values = (randn(backend, *size, dtype=dtype, seed=seed) for seed, size in enumerate(sizes))
     actual = backend.attend_expanded(queries, keys, values, batch, 0.2)
     assert actual.shape == (67, 3, 9)
-    for chunk, (rows, own) in zip(case.chunks, batch.spans(), strict=True):
-        scores = torch.einsum("thw,khw->htk", queries[rows].double(), keys[own].double()).cpu() * 0.2
+    for chunk, (rows, span) in zip(case.chunks, batch.spans(), strict=True):
+        scores = torch.einsum("thw,khw->htk", queries[rows].double(), keys[span].double()).cpu() * 0.2
         scores[~torch.from_numpy(chunk.mask.visible(chunk.cached, chunk.kv_len)).expand_as(scores)] = -math.inf
-        expected = torch.einsum("htk,khv->thv", scores.softmax(-1).nan_to_num(), values[own].double().cpu())
+        expected = torch.einsum("htk,khv->thv", scores.softmax(-1).nan_to_num(), values[span].double().cpu())
         assert_near(actual[rows], expected, dtype)
 
 
@@ -166,7 +171,8 @@ def test_the_indexer_picks_the_best_visible_keys(backend):
     holes = masks.dense(np.random.default_rng(0).random((20, 20)) < 0.5)
     case = paged_case(backend, [(3, 300), (5, 5), (0, 3), (4, 20)], (17, 10, 2))
     case = case.under([masks.window(150, sinks=3), masks.causal(), masks.causal(), holes])
-    queries, weights = torch.cat([case.q_latent, case.q_rope], -1), randn(backend, 12, 17, seed=5)
+    queries = torch.cat([case.q_latent, case.q_rope], -1)
+    weights = randn(backend, 12, 17, seed=5)
     actual = iter(backend.select_keys(queries, weights, case.cache, case.batch(), 6).tolist())
     for chunk, keys, (rows, _) in zip(case.chunks, case.keys, case.batch().spans(), strict=True):
         by_head = (queries[rows].cpu().double() @ keys.double().T).relu()

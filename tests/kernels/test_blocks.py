@@ -1,4 +1,4 @@
-"""Products with weights in each kind of form, against float64."""
+"""GEMMs with weights in each quantisation format, against float64."""
 
 import hashlib
 import math
@@ -12,9 +12,10 @@ from latentserve.kernels.blocks import NVFP4, Blocks, Form, fp8_form
 from latentserve.kernels.operands import Matrix, Norm, Routing
 from tests.conftest import shared_backend
 from tests.kernels.helpers import assert_near, randn, within_pairs
-from tests.kernels.test_cpu import NARROWER, run_for, x86_only
+from tests.kernels.processors import NARROWER, run_for, x86_only
 
-HALF, FP8 = torch.float16, torch.float8_e4m3fn
+HALF = torch.float16
+FP8 = torch.float8_e4m3fn
 FORMS = {
     "8 bits": Form(range(-128, 128)),
     "4 bits, with offsets and factors": Form(range(16), 256, offsets=HALF, factors=True),
@@ -34,21 +35,24 @@ def without_nan(codes):
 
 
 def random_blocks(name, outputs, inputs, seed=0):
-    """And the values that they stand for, worked out apart."""
-    form, chance = FORMS[name], torch.Generator().manual_seed(seed)
-    blocks, groups = -(-inputs // form.block), -(-inputs // form.block) * form.block // form.group
-    codes = torch.randint(len(form.levels), (outputs, inputs), generator=chance, dtype=torch.uint8)
-    codes[0], codes[1] = 0, len(form.levels) - 1
+    """Returns random `Blocks` of the named form, and their values, worked out without `Blocks.values`."""
+    form = FORMS[name]
+    generator = torch.Generator().manual_seed(seed)
+    blocks = -(-inputs // form.block)
+    groups = -(-inputs // form.block) * form.block // form.group
+    codes = torch.randint(len(form.levels), (outputs, inputs), generator=generator, dtype=torch.uint8)
+    codes[0] = 0
+    codes[1] = len(form.levels) - 1
     codes = without_nan(codes) if form.fp8 else codes
     unit = 1 / (max(map(abs, form.levels)) * math.sqrt(inputs) * (32 if form.factors else 1))
-    parts = {"scales": (torch.randn(outputs, blocks, generator=chance) * unit).to(form.scales)}
+    parts = {"scales": (torch.randn(outputs, blocks, generator=generator) * unit).to(form.scales)}
     if form.offsets:
-        parts["offsets"] = (torch.randn(outputs, blocks, generator=chance) * unit * 4).to(form.offsets)
+        parts["offsets"] = (torch.randn(outputs, blocks, generator=generator) * unit * 4).to(form.offsets)
     for factors in ("factors", "offset_factors")[: form.factors * len(parts)]:
-        parts[factors] = torch.randint(-64, 64, (outputs, groups), generator=chance, dtype=torch.int8)
+        parts[factors] = torch.randint(-64, 64, (outputs, groups), generator=generator, dtype=torch.int8)
     numbers = dict(parts)
     if form.fp8_factors:
-        parts["factors"] = without_nan(torch.randint(256, (outputs, groups), generator=chance)).view(torch.int8)
+        parts["factors"] = without_nan(torch.randint(256, (outputs, groups), generator=generator)).view(torch.int8)
         numbers["factors"] = parts["factors"].view(FP8)
 
     def spread(part, width):
@@ -57,25 +61,29 @@ def random_blocks(name, outputs, inputs, seed=0):
     levels = codes.view(FP8).double() if form.fp8 else torch.tensor(form.levels)[codes.long()]
     values = levels * spread("scales", form.block) * spread("factors", form.group)
     values += spread("offsets", form.block) * spread("offset_factors", form.group) if form.offsets else 0
-    order = torch.randperm(inputs, generator=chance).int() if "order" in name else None
+    order = torch.randperm(inputs, generator=generator).int() if "order" in name else None
     values = values if order is None else torch.empty_like(values).index_copy_(1, order.long(), values)
     return Blocks.of(form, codes, order, **parts), values
 
 
-def whole_steps(rows, inputs, blocks):
+def exact_in_int8(rows, inputs, blocks):
     """Inputs that int8 holds as they are. The first rows give the largest sums."""
-    steps = torch.randint(-127, 128, (rows, inputs), generator=torch.Generator().manual_seed(1))
-    steps[:, ::16], steps[0], steps[1] = 127, 127, -127
-    steps = within_pairs(steps) if min(blocks.form.levels) < -64 and not blocks.form.fp8 else steps
-    x = steps * 2.0 ** -(7 + torch.arange(inputs) // 32 % 3)
+    codes = torch.randint(-127, 128, (rows, inputs), generator=torch.Generator().manual_seed(1))
+    codes[:, ::16] = 127
+    codes[0] = 127
+    codes[1] = -127
+    codes = within_pairs(codes) if min(blocks.form.levels) < -64 and not blocks.form.fp8 else codes
+    x = codes * 2.0 ** -(7 + torch.arange(inputs) // 32 % 3)
     return x if blocks.order is None else x[:, blocks.order.argsort()]
 
 
 @each_form
 def test_products_are_exact_and_the_same_for_any_number_of_rows(tuned, name):
     blocks, values = random_blocks(name, 70, 352)
-    x, packed = whole_steps(17, 352, blocks).to(tuned.device), tuned.pack_blocks([blocks], None)
-    together, kept = tuned.linear(x, packed), tuned.unpack(packed).values
+    x = exact_in_int8(17, 352, blocks).to(tuned.device)
+    packed = tuned.pack_blocks([blocks], None)
+    together = tuned.linear(x, packed)
+    kept = tuned.unpack(packed).values
     assert_near(kept.cpu(), values)
     assert_near(together.cpu(), x.cpu().double() @ values.T)
     for rows in (1, 2, 3, 5, 7, 9) if tuned.name == "cpu" else (1,):
@@ -88,15 +96,18 @@ def test_products_are_exact_and_the_same_for_any_number_of_rows(tuned, name):
 def test_every_fp8_code_has_torchs_value(backend, block):
     codes = without_nan(torch.arange(256)).view(8, 32)
     packed = backend.pack_blocks([Blocks.of(fp8_form(block), codes, scales=torch.ones(8, -(-32 // block)))], None)
-    expected, ids = codes.view(FP8).float(), torch.arange(8, dtype=torch.int32, device=backend.device)
+    expected = codes.view(FP8).float()
+    ids = torch.arange(8, dtype=torch.int32, device=backend.device)
     assert torch.equal(backend.linear(torch.eye(32, device=backend.device), packed).cpu().T, expected)
     assert torch.equal(backend.embed(ids, packed).cpu(), expected)
 
 
 def test_fp8_rounds_its_inputs_to_bf16_alike_for_few_rows_and_for_many_in_pairs():
-    backend, (blocks, values) = get_backend("cpu", "bfloat16", threads=1), random_blocks("FP8", 70, 352)
+    backend = get_backend("cpu", "bfloat16", threads=1)
+    blocks, values = random_blocks("FP8", 70, 352)
     backend.pairs = True
-    x, packed = randn(backend, 17, 352), backend.pack_blocks([blocks], None)
+    x = randn(backend, 17, 352)
+    packed = backend.pack_blocks([blocks], None)
     together = backend.linear(x, packed)
     assert_near(together, x.bfloat16().double() @ values.T)
     assert torch.equal(torch.cat([backend.linear(rows, packed) for rows in x.split([1, 2, 5, 9])]), together)
@@ -110,7 +121,8 @@ def test_fp8_and_nvfp4_keep_their_size(backend, name, bits):
 
 
 def test_two_neighbours_that_both_round_up_do_not_saturate():
-    backend, codes = shared_backend("cpu"), torch.tensor([[255] * 32, [0] * 32], dtype=torch.uint8)
+    backend = shared_backend("cpu")
+    codes = torch.tensor([[255] * 32, [0] * 32], dtype=torch.uint8)
     packed = backend.pack_blocks([Blocks.of(FORMS["8 bits"], codes, None, scales=torch.ones(2, 1, dtype=HALF))], None)
     x = torch.tensor([[63.5] * 32, [-63.5] * 32])  # a step is 1, and each becomes 64
     assert backend.linear(x, packed).tolist() == [[sign * 32 * 64 * w for w in (127, -128)] for sign in (1, -1)]
@@ -118,29 +130,40 @@ def test_two_neighbours_that_both_round_up_do_not_saturate():
 
 @pytest.mark.parametrize("name", ["4 bits, with offsets and factors", "in another order", "NVFP4", "FP8"])
 def test_experts_with_a_norm_a_gate_and_biases(backend, name):
-    def run(own, pack):
-        first, second = (bias.to(own.device) for bias in biases)
-        chosen = Routing(*(one.to(own.device) for one in routing))
-        norm = Norm(gain.to(own.device), 1e-6)
-        y = own.linear(x.to(own.device), pack(own, [square], None), norm=norm)
-        return own.experts(y, chosen, pack(own, gate_up, 3, gated=True, bias=first), pack(own, down, 3, bias=second), y)
-
-    def widened(own, pairs, count, **options):
-        return own.pack_stack([one[1] for one in pairs], count, **options) if count else own.pack(Matrix(pairs[0][1]))
-
-    plain = shared_backend("reference")
-    x, gain, biases = randn(plain, 9, 96), randn(plain, 96, seed=1), (randn(plain, 3, 128), randn(plain, 3, 96))
+    reference = shared_backend("reference")
+    x = randn(reference, 9, 96)
+    gain = randn(reference, 96, seed=1)
+    gate_up_bias = randn(reference, 3, 128)
+    down_bias = randn(reference, 3, 96)
     square = random_blocks(name, 96, 96)
-    gate_up, down = ([random_blocks(name, *shape, seed) for seed in range(3)] for shape in ((128, 96), (96, 64)))
+    gate_up = [random_blocks(name, 128, 96, seed) for seed in range(3)]
+    down = [random_blocks(name, 96, 64, seed) for seed in range(3)]
     routing = Routing(torch.tensor([[i % 3, (i + 1) % 3] for i in range(9)]).int(), torch.full((9, 2), 0.5))
-    actual = run(backend, lambda own, pairs, count, **more: own.pack_blocks([one[0] for one in pairs], count, **more))
-    expected = run(plain, widened)
+
+    def pack_quantized(ops, matrices, count, **options):
+        return ops.pack_blocks([blocks for blocks, _ in matrices], count, **options)
+
+    def pack_dequantized(ops, matrices, count, **options):
+        plain = [values for _, values in matrices]
+        return ops.pack_stack(plain, count, **options) if count else ops.pack(Matrix(plain[0]))
+
+    def run(ops, pack):
+        device = ops.device
+        y = ops.linear(x.to(device), pack(ops, [square], None), norm=Norm(gain.to(device), 1e-6))
+        packed_gate_up = pack(ops, gate_up, 3, gated=True, bias=gate_up_bias.to(device))
+        packed_down = pack(ops, down, 3, bias=down_bias.to(device))
+        return ops.experts(y, Routing(*(part.to(device) for part in routing)), packed_gate_up, packed_down, y)
+
+    actual = run(backend, pack_quantized)
+    expected = run(reference, pack_dequantized)
     assert (actual.cpu() - expected).norm() < (0.02 if backend.name == "cpu" else 1e-5) * expected.norm()
 
 
 def test_a_nan_input_spoils_its_own_row_alone(tuned):
     x = randn(tuned, 4, 96)
-    x[1, 70], x[2, 3], x[3] = math.nan, math.inf, 0
+    x[1, 70] = math.nan
+    x[2, 3] = math.inf
+    x[3] = 0
     result = tuned.linear(x, tuned.pack_blocks([random_blocks("8 bits", 20, 96)[0]], None))
     assert result.isfinite().sum(dim=1).tolist() == [20, 0, 0, 20]
 
@@ -148,8 +171,10 @@ def test_a_nan_input_spoils_its_own_row_alone(tuned):
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_triton_holds_the_cpus_own_rounding(quantization):
     host, card = (shared_backend(name, quantization=quantization) for name in ("cpu", "triton"))
-    weight, x = randn(host, 70, 150) / 12, randn(card, 5, 150, seed=1)
-    kept, packed = host.unpack(host.pack(Matrix(weight))).values, card.pack(Matrix(weight))
+    weight = randn(host, 70, 150) / 12
+    x = randn(card, 5, 150, seed=1)
+    kept = host.unpack(host.pack(Matrix(weight))).values
+    packed = card.pack(Matrix(weight))
     assert_near(card.linear(x, packed).cpu(), x.cpu().double() @ kept.double().T)
     assert torch.equal(card.embed(torch.arange(70, dtype=torch.int32, device=card.device), packed).cpu(), kept)
 
@@ -164,15 +189,17 @@ DIGESTS = ["c2c6edaf", "8ad7bcfc", "3a4eadec", "e8a5fe40", "8ca887a6", "fe7e7741
 
 @each_form
 def test_a_form_has_the_same_bits_on_every_processor(name):
-    backend, form, chance = shared_backend("cpu"), FORMS[name], np.random.default_rng(0)
+    backend = shared_backend("cpu")
+    form = FORMS[name]
+    generator = np.random.default_rng(0)
 
     def drawn(low, high, *shape):  # torch's draws differ between processors
-        return torch.from_numpy(chance.integers(low, high, shape))
+        return torch.from_numpy(generator.integers(low, high, shape))
 
     parts = {"scales": (drawn(-999, 999, 40, 512 // form.block) / 4096).to(form.scales)}
     parts |= {"offsets": parts["scales"].flip(0).to(form.offsets)} if form.offsets else {}
     factors = ("factors", "offset_factors")[: form.factors * len(parts)]
-    parts |= {own: drawn(-64, 64, 40, 512 // form.group).to(torch.int8) for own in factors}
+    parts |= {part: drawn(-64, 64, 40, 512 // form.group).to(torch.int8) for part in factors}
     parts |= {"factors": parts["factors"].abs()} if form.fp8_factors else {}
     codes = drawn(0, len(form.levels), 40, 512).byte()
     packed = backend.pack_blocks([Blocks.of(form, without_nan(codes) if form.fp8 else codes, None, **parts)], None)

@@ -62,7 +62,8 @@ def test_a_last_axis_with_gaps_is_refused(tuned):
 
 
 def test_a_gradient_is_carried_or_refused(backend):
-    x, norm = randn(backend, 2, 6).requires_grad_(), Norm(randn(backend, 6), 1e-6)
+    x = randn(backend, 2, 6).requires_grad_()
+    norm = Norm(randn(backend, 6), 1e-6)
     if backend.name == "reference":
         assert backend.norm(x, norm).requires_grad
         return

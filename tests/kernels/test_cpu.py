@@ -1,5 +1,6 @@
+"""What only the CPU backend has: the bf16 dot, its cache of compiled kernels, and builds for other processors."""
+
 import os
-import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -12,14 +13,14 @@ from latentserve.kernels.cpu.runtime.kernel_cache import hashed_sources
 from latentserve.kernels.operands import Matrix
 from tests.conftest import shared_backend
 from tests.kernels.helpers import assert_near, randn
-
-x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86 processors")
+from tests.kernels.processors import NARROWER, run_for, x86_only
 
 
 def test_weights_in_pairs_for_the_bf16_dot_product():
     backend = get_backend("cpu", "bfloat16", threads=1)
     backend.pairs = True
-    weight, x = randn(backend, 70, 101, dtype=torch.bfloat16), randn(backend, 17, 101, seed=1)
+    weight = randn(backend, 70, 101, dtype=torch.bfloat16)
+    x = randn(backend, 17, 101, seed=1)
     weight[:, :7] = 0
     packed = backend.pack(Matrix(weight))
     together = backend.linear(x, packed)
@@ -31,8 +32,10 @@ def test_weights_in_pairs_for_the_bf16_dot_product():
 
 def test_the_bf16_dot_and_plain_multiply_adds_give_the_same_bits():
     plain, paired = (get_backend("cpu", threads=1) for _ in range(2))
-    plain.pairs, paired.pairs = False, True
-    weight, x = randn(plain, 70, 101), randn(plain, 17, 101, seed=1)
+    plain.pairs = False
+    paired.pairs = True
+    weight = randn(plain, 70, 101)
+    x = randn(plain, 17, 101, seed=1)
     weight[:9] *= 1e-20  # these products, and some of these inputs, would be subnormal
     x[:4] *= 1e-20
     x[4] *= 1e-39
@@ -78,14 +81,6 @@ def test_the_kernel_cache_hashes_every_module_that_the_kernels_import():
     assert imported <= {path.resolve() for path in hashed_sources()}
 
 
-def run_for(processor, features, *arguments):
-    target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
-    done = subprocess.run([sys.executable, *arguments], env=os.environ | target, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-NARROWER = [("haswell", "+avx,+avx2,+fma,+f16c"), ("nehalem", "+sse4.2")]
 SCORE = """
 import hashlib, pathlib, sys, tempfile
 from latentserve.kernels.backend import get_backend
@@ -105,16 +100,16 @@ print(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in pathlib.P
 @x86_only
 def test_logprobs_and_int4_weights_are_the_same_bits_on_narrower_vectors(checkpoint):
     arguments = "-c", SCORE, checkpoint("v32"), checkpoint("qwen3")
-    own = subprocess.check_output([sys.executable, *arguments], text=True)
-    assert own.count("\n") == 7
-    assert (run_for(*NARROWER[0], *arguments) == own) is True  # pytest would take minutes to show a difference
+    native = subprocess.check_output([sys.executable, *arguments], text=True)
+    assert native.count("\n") == 7
+    assert (run_for(*NARROWER[0], *arguments) == native) is True  # pytest would take minutes to show a difference
 
 
 @x86_only
 @pytest.mark.parametrize(("processor", "features"), NARROWER)
 def test_the_portable_path_passes_on_narrower_vectors(processor, features):
     chosen = "cpu and (bias_gate or three_key_splits or same_bits_alone or first_best) or exact_and or saturate"
-    files = [f"tests/kernels/test_{name}.py" for name in ("dense", "attention", "quantized")]
+    files = [f"tests/kernels/test_{name}.py" for name in ("gemm", "attention", "quantized")]
     assert "9 passed" in run_for(processor, features, "-m", "pytest", "-p", "no:cacheprovider", "-k", chosen, *files)
 
 
@@ -148,14 +143,16 @@ def test_products_compile_to_whole_vectors(processor, features, instruction, reg
 @pytest.mark.parametrize("inputs", [100, 300])
 def test_many_rows_take_widened_weights_and_keep_their_bits(inputs):
     backend = shared_backend("cpu", "auto")
-    x, weight = randn(backend, 151, inputs), backend.pack(Matrix(randn(backend, 150, inputs, seed=1)))
+    x = randn(backend, 151, inputs)
+    weight = backend.pack(Matrix(randn(backend, 150, inputs, seed=1)))
     assert torch.equal(backend.linear(x, weight), torch.cat([backend.linear(some, weight) for some in x.split(5)]))
 
 
 def test_a_repeated_direct_call_reads_its_own_input_and_leaves_earlier_results_alone():
     backend = shared_backend("cpu")
     values = torch.arange(24.0).view(2, 3, 4)
-    weight, ones = backend.pack_heads(values), torch.ones(5, 2, 6)
+    weight = backend.pack_heads(values)
+    ones = torch.ones(5, 2, 6)
     inputs = [ones[..., :3], 2 * ones[..., :3], (3 * ones)[..., 3:], (4 * ones)[:1, :, :3], (5 * ones)[..., :3]]
     results = [backend.project_k_thd(x, weight) for x in inputs]
     assert [result[0, 1, 0].item() for result in results] == [48, 96, 144, 192, 240]

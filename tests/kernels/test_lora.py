@@ -5,7 +5,8 @@ import torch
 from latentserve.kernels.low_rank import Bank, Factors
 from tests.kernels.helpers import assert_near, randn
 
-INPUTS, OUTPUTS = 37, 150
+INPUTS = 37
+OUTPUTS = 150
 ADAPTER_OF_TOKEN = [1, 0, 3, 3, 2, 1, 0]
 
 

@@ -1,3 +1,5 @@
+"""Building masks, converting them to the 2-vec form, and `mask_to_bias`."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,3 +1,5 @@
+"""Our own int8 and int4 weights on the CPU, and the int8 KV cache."""
+
 import math
 
 import pytest
@@ -10,7 +12,7 @@ from tests.conftest import shared_backend
 from tests.kernels.helpers import PAGE, assert_near, check, paged_case, randn, within_pairs
 
 # Sylvester's matrix, by its closed form.
-TURN = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(64)] for i in range(64)]).double() / 8
+HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(64)] for i in range(64)]).double() / 8
 
 
 @pytest.fixture(params=["int8", "int4"])
@@ -19,12 +21,12 @@ def quantized(request):
 
 
 def on_the_grid(backend, rows, groups, extreme=False):
-    """Inputs that turn into whole steps, so that rounding them loses nothing."""
-    steps = torch.randint(-127, 128, (rows, groups, 64), generator=torch.Generator().manual_seed(1)).double()
-    steps[..., 0] = 127
-    steps = torch.where(steps < 0, -127.0, 127.0).double() if extreme else steps
-    steps = within_pairs(steps) if backend.quantization == "int8" else steps
-    return (steps @ TURN * 2.0 ** -(7 + torch.arange(groups)[:, None] % 3)).flatten(1).float()
+    """Inputs whose Hadamard transform is exact in int8, so that quantising them loses nothing."""
+    codes = torch.randint(-127, 128, (rows, groups, 64), generator=torch.Generator().manual_seed(1)).double()
+    codes[..., 0] = 127
+    codes = torch.where(codes < 0, -127.0, 127.0).double() if extreme else codes
+    codes = within_pairs(codes) if backend.quantization == "int8" else codes
+    return (codes @ HADAMARD * 2.0 ** -(7 + torch.arange(groups)[:, None] % 3)).flatten(1).float()
 
 
 def relative_error(actual, expected):
@@ -41,10 +43,13 @@ def test_each_group_keeps_its_own_precision(quantization, most):
 
 
 def test_products_are_exact_and_the_same_for_any_number_of_rows(quantized):
-    weight, x = randn(quantized, 150, 640) / 16, on_the_grid(quantized, 103, 10)
-    weight[40:120], weight[:, :64] = 0, 0
+    weight = randn(quantized, 150, 640) / 16
+    x = on_the_grid(quantized, 103, 10)
+    weight[40:120] = 0
+    weight[:, :64] = 0
     packed = quantized.pack(Matrix(weight))
-    kept, together = quantized.unpack(packed).values, quantized.linear(x, packed)
+    kept = quantized.unpack(packed).values
+    together = quantized.linear(x, packed)
     assert_near(together, x.double() @ kept.double().T)
     assert not kept[40:120].any()
     for rows in range(1, 14):
@@ -60,22 +65,27 @@ def test_the_largest_sums_do_not_saturate(quantized):
 
 def test_an_outlier_does_not_drown_its_neighbours():
     backend = shared_backend("cpu", quantization="int8")
-    weight, x = randn(backend, 64, 64), randn(backend, 8, 64, seed=1)
-    weight[:, 5], x[:, 5] = 0, 300  # unturned, a step would be 2.4, and most inputs would round to 0
+    weight = randn(backend, 64, 64)
+    x = randn(backend, 8, 64, seed=1)
+    weight[:, 5] = 0
+    x[:, 5] = 300  # with no Hadamard, a step would be 2.4, and most inputs would round to 0
     kept = backend.unpack(packed := backend.pack(Matrix(weight))).values
     assert relative_error(backend.linear(x, packed), x @ kept.T) < 0.15
 
 
 def test_a_nan_input_spoils_its_own_row_alone(quantized):
     x = randn(quantized, 4, 100)
-    x[1, 70], x[2, 3], x[3] = math.nan, math.inf, 0
+    x[1, 70] = math.nan
+    x[2, 3] = math.inf
+    x[3] = 0
     result = quantized.linear(x, quantized.pack(Matrix(randn(quantized, 20, 100))))
     assert result.isfinite().sum(dim=1).tolist() == [20, 0, 0, 20]
 
 
 def test_calibration_lowers_the_error_on_inputs_that_it_did_not_see():
     backend = shared_backend("cpu", quantization="int4")
-    weight, mixing = randn(backend, 70, 600), randn(backend, 600, 600, seed=1) * torch.logspace(0, -2, 600)[:, None]
+    weight = randn(backend, 70, 600)
+    mixing = randn(backend, 600, 600, seed=1) * torch.logspace(0, -2, 600)[:, None]
     seen, unseen = (randn(backend, 1500, 600, seed=2) @ mixing * randn(backend, 600, seed=3).exp()).split(1200)
 
     def error(samples):
@@ -99,7 +109,8 @@ def test_an_int8_row_has_a_scale_for_each_latent_and_rope_key(backend):
 @pytest.mark.parametrize(("shape", "groups"), [((3, 20, 6), None), ((2, 130, 40), None), ((4, 24, 24), 2)])
 def test_attention_over_an_int8_cache(backend, shape, groups):
     case = paged_case(backend, [(1, 70), (9, 17)], shape, groups=groups, latent_is_key=not groups)
-    rows, slots = torch.cat(case.keys).to(backend.device), case.batch().key_slots()
+    rows = torch.cat(case.keys).to(backend.device)
+    slots = case.batch().key_slots()
     case.cache = Int8Cache.empty(len(case.cache), PAGE, groups or 1, *shape[1:], backend.device)
     case.cache.scales.fill_(math.nan)
     backend.scatter(rows, slots, case.cache)
@@ -109,6 +120,7 @@ def test_attention_over_an_int8_cache(backend, shape, groups):
 
 
 def test_an_int8_cache_of_another_shape_is_refused(backend):
-    batch, queries = Batch.build(backend, [Chunk(1, 1, [0])], PAGE), randn(backend, 1, 2, 12)
+    batch = Batch.build(backend, [Chunk(1, 1, [0])], PAGE)
+    queries = randn(backend, 1, 2, 12)
     with pytest.raises(ValueError, match="groups and rank"):
         backend.attend(queries[..., :8], queries[..., 8:], Int8Cache.empty(1, PAGE, 1, 6, 6, backend.device), batch, 1)

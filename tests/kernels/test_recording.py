@@ -1,4 +1,4 @@
-"""Steps that are recorded once and replayed: the CPU's, and Triton's graphs or their stand-in."""
+"""Steps that are recorded once and replayed: the CPU's launch lists, and Triton's graphs or their stand-in."""
 
 import gc
 from dataclasses import replace
@@ -16,11 +16,9 @@ def bucketed(backend):
 
 
 def test_a_torch_operation_within_a_step_raises_and_leaves_the_backend_sound(tuned):
-    x, norm, ids = (
-        randn(tuned, 1, 8),
-        Norm(randn(tuned, 8), 1e-6),
-        torch.zeros(1, dtype=torch.int32, device=tuned.device),
-    )
+    x = randn(tuned, 1, 8)
+    norm = Norm(randn(tuned, 8), 1e-6)
+    ids = torch.zeros(1, dtype=torch.int32, device=tuned.device)
     with pytest.raises(RuntimeError, match=r"aten\.mul.* within Backend\.step"):
         tuned.step(lambda *_: tuned.norm(x, norm) * 2, ids, bucketed(tuned))
     assert torch.equal(
@@ -29,7 +27,8 @@ def test_a_torch_operation_within_a_step_raises_and_leaves_the_backend_sound(tun
 
 
 def test_a_recording_owns_what_it_points_at(tuned):
-    ids, batch = torch.zeros(1, dtype=torch.int32, device=tuned.device), bucketed(tuned)
+    ids = torch.zeros(1, dtype=torch.int32, device=tuned.device)
+    batch = bucketed(tuned)
     operands = [tuned.pack(Matrix(randn(tuned, 3, 5000))), Norm(randn(tuned, 5000, seed=1), 1e-6)]
     expected = tuned.norm(tuned.embed(ids + 2, operands[0]), operands[1])
 
@@ -45,8 +44,10 @@ def test_a_recording_owns_what_it_points_at(tuned):
 
 def test_a_step_is_recorded_after_all_recordings_have_gone_and_a_result_is_left(tuned):
     """As after a weight update. On a GPU the result keeps the graphs' memory pool from being freed."""
-    backend, case = type(tuned)("float32", threads=1), paged_case(tuned, [(1, 5)])
-    ids, batch = torch.zeros(1, dtype=torch.int32, device=tuned.device), replace(case.batch(), bucketed=True)
+    backend = type(tuned)("float32", threads=1)
+    case = paged_case(tuned, [(1, 5)])
+    ids = torch.zeros(1, dtype=torch.int32, device=tuned.device)
+    batch = replace(case.batch(), bucketed=True)
 
     def step_with_a_new_owner():
         return backend.step(

@@ -12,7 +12,10 @@ from latentserve.kernels.operands import Decay
 from latentserve.kernels.state_indices import no_state_indices, state_indices
 from tests.kernels.helpers import PAGE, assert_near, randn
 
-GROUPS, HEADS, KEY_WIDTH, VALUE_WIDTH = 2, 4, 12, 20  # the value width fills one strip of a state and part of another
+GROUPS = 2
+HEADS = 4
+KEY_WIDTH = 12
+VALUE_WIDTH = 20  # the value width fills one strip of a state and part of another
 
 
 def batch_of(backend, *chunks):

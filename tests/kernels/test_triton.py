@@ -1,4 +1,4 @@
-"""The paths that only the Triton backend has. The contract's own tests cover the rest."""
+"""The paths that only the Triton backend has. The ops' own tests cover the rest."""
 
 import subprocess
 import sys
@@ -35,9 +35,9 @@ def on_host(case, reference):
 def test_any_probe_tiles_count_as_the_reference_does(triton, reference, q_tile, kv_tile):
     lengths = [(2, 19), (1, 3)] if kv_tile == 1 else [(12, 150), (0, 4), (4, 4)]
     case = paged_case(triton, lengths).under([masks.window(9, sinks=2), *[masks.causal()] * (len(lengths) - 1)])
-    twin = on_host(case, reference)
-    probe, expanded_probe, expected = (c.probe(q_tile, kv_tile) for c in (case, case, twin))
-    assert_near(case.attend(probe=probe), twin.attend(probe=expected))
+    host_case = on_host(case, reference)
+    probe, expanded_probe, expected = (c.probe(q_tile, kv_tile) for c in (case, case, host_case))
+    assert_near(case.attend(probe=probe), host_case.attend(probe=expected))
     assert probe.visits.tolist() == expected.visits.tolist()
 
     keys = torch.cat(case.keys).to(triton.device)[:, None]
@@ -68,13 +68,14 @@ def test_rows_taken_in_groups_have_the_same_bits(triton, monkeypatch):
 def test_sparse_attention_with_more_keys_than_a_split_and_a_bias(triton, reference):
     holes = masks.dense(np.random.default_rng(0).random((700, 700)) < 0.8)
     case = paged_case(triton, [(1, 700), (1, 40)]).under([holes, masks.causal()])
-    twin = on_host(case, reference)
+    host_case = on_host(case, reference)
     queries, weights = torch.cat([case.q_latent, case.q_rope], -1), randn(triton, 2, 3)
     indices = triton.select_keys(queries, weights, case.cache, case.batch(), 530)
     assert (
-        indices.tolist() == reference.select_keys(queries.cpu(), weights.cpu(), twin.cache, twin.batch(), 530).tolist()
+        indices.tolist()
+        == reference.select_keys(queries.cpu(), weights.cpu(), host_case.cache, host_case.batch(), 530).tolist()
     )
-    assert_near(case.attend(indices=indices), twin.attend(indices=indices.cpu()))
+    assert_near(case.attend(indices=indices), host_case.attend(indices=indices.cpu()))
 
 
 def test_a_step_with_no_tokens_launches_nothing(triton):

@@ -34,7 +34,7 @@ PRODUCTS = {
     *("linear", "linear, narrow", "linear, gated", "linear, output head", "project_k_thd", "project_v_htr"),
     *("attend", "attend, sparse", "attend, int8", "attend_grouped", "attend_expanded", "select_keys/grade_keys"),
     *("experts/expert_product", "experts/expert_product, second"),
-    *("linear, int4", "linear, Q4_K", "linear, Q6_K"),
+    *("linear, int4", "linear, Q4_K", "linear, Q6_K", "linear, FP8", "linear, NVFP4"),
     *("attend_grouped, sinks", "experts, biased/expert_product", "experts, biased/expert_product, second"),
 }
 

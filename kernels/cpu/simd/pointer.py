@@ -22,7 +22,8 @@ Pointer: TypeAlias = Any
 IntPointer: TypeAlias = Annotated[Any, "int32"]  # an optional argument that points at int32 when it is given
 Numba: TypeAlias = Any  # a type, a context or a value inside the compiler
 
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+F32 = ir.FloatType()
 FLOATS = {"float32": F32, "bfloat16": I16, "float16": ir.HalfType(), "float8_e4m3fn": I8}  # the last is only read
 ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, and leaves that in the low bits
 ELEMENTS = FLOATS | {"bool": I8, "int8": I8, "uint8": I8, "int32": I32, "int64": I64}

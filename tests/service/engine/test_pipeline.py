@@ -18,7 +18,7 @@ from latentserve.service.engine.memory_plan import partition_layers
 from latentserve.service.engine.pipeline.link import Link
 from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
-from tests.kernels.test_cpu import NARROWER, x86_only
+from tests.kernels.processors import NARROWER, x86_only
 from tests.model.adapters import changed, nudged, trained
 from tests.model.checkpoints import write_checkpoint
 from tests.service.engine.speculation import always_speculating, grammar_for

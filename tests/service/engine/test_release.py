@@ -12,7 +12,7 @@ from latentserve.model import portable_math
 from latentserve.model.release import DIGESTS
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements, answers, write_model
 from tests.conftest import shared_backend
-from tests.kernels.test_cpu import NARROWER, run_for, x86_only
+from tests.kernels.processors import NARROWER, run_for, x86_only
 from tests.model.checkpoints import oracle_logprobs
 from tests.model.steps import load_decoder
 from tests.service.command_line import run

@@ -1,3 +1,5 @@
+"""The `sample` op: temperature, top-k, top-p, min-p, penalties, grammar bitmasks and top logprobs."""
+
 import math
 from collections import Counter
 
@@ -25,7 +27,8 @@ def sample(backend, logits, points=(0,), *, history=(), bias=None, allowed=None,
     def tensor(values, dtype=torch.int32):
         return torch.tensor(np.array(values), dtype=dtype, device=backend.device)
 
-    count, words = len(points), -(-len(logits) // 32)
+    count = len(points)
+    words = -(-len(logits) // 32)
     integers = {"top_k": 0, "prompt_length": 0, "penalised": bool(history), "biased": bias is not None}
     samplers = Samplers(
         **{name: tensor([settings.get(name, default)], torch.float32) for name, default in REALS.items()},
@@ -96,8 +99,10 @@ def test_a_row_of_nan_is_not_sampled(backend):
 
 def test_a_large_vocabulary_draws_as_sorting_in_float64_does():
     random = np.random.default_rng(0)
-    row, points = (3 * random.standard_normal(152_000)).astype(np.float32), random.random(20)
-    weights, order = np.exp((row - row.max()).astype(np.float64) / 0.75), np.argsort(-row, kind="stable")
+    row = (3 * random.standard_normal(152_000)).astype(np.float32)
+    points = random.random(20)
+    weights = np.exp((row - row.max()).astype(np.float64) / 0.75)
+    order = np.argsort(-row, kind="stable")
     kept = np.sort(order[: np.searchsorted(weights[order].cumsum(), 0.9375 * weights.sum()) + 1])
     expected = kept[np.searchsorted(weights[kept].cumsum(), points * weights[kept].sum(), "right")]
     assert sample(shared_backend("cpu"), row, points, temperature=0.75, top_p=0.9375)[0] == expected[:, None].tolist()

@@ -1,3 +1,5 @@
+"""RoPE, and the fused and spliced writes to the KV cache."""
+
 import math
 
 import pytest
@@ -16,29 +18,33 @@ def ints(backend, values, dtype=torch.int32):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_each_frequency_turns_by_its_own_axis(backend, interleaved):
+def test_each_frequency_rotates_by_its_own_axis(backend, interleaved):
     # The frequencies are 1 and 0.1, and read h = 2 and w = 5. Both pairs start at (1, 0).
     x = torch.tensor([[[1.0, 0, 1, 0] if interleaved else [1.0, 1, 0, 0]]], device=backend.device)
     backend.rotate(x, make_rope(backend, 4, interleaved, [1, 2]), ints(backend, [[9, 2, 5]]), out=x)
-    first, second = (math.cos(2), math.sin(2)), (math.cos(0.5), math.sin(0.5))
+    first = (math.cos(2), math.sin(2))
+    second = (math.cos(0.5), math.sin(0.5))
     expected = [*first, *second] if interleaved else [first[0], second[0], first[1], second[1]]
     assert_near(x[0, 0], torch.tensor(expected))
 
 
 def test_a_position_repeated_on_three_axes_gives_the_same_bits(backend):
-    x, rope = randn(backend, 3, 2, 20)[..., 8:], make_rope(backend, 12, False, [0, 1, 2, 0, 1, 2])
+    x = randn(backend, 3, 2, 20)[..., 8:]
+    rope = make_rope(backend, 12, False, [0, 1, 2, 0, 1, 2])
     flat = ints(backend, [0, 7, 63])
     assert torch.equal(backend.rotate(x, rope, flat), backend.rotate(x, rope, flat[:, None].repeat(1, 3)))
 
 
 def test_the_write_norms_rotates_and_touches_only_its_slots(backend):
-    kv, gain, rope = randn(backend, 3, 27), randn(backend, 21, seed=1), make_rope(backend, 6, True)
+    kv = randn(backend, 3, 27)
+    gain = randn(backend, 21, seed=1)
+    rope = make_rope(backend, 6, True)
     cache = backend.new_cache(3, 16, 27).fill_(math.nan)
     slots = ints(backend, [47, -1, 16], torch.int64)
     backend.write_cache(kv, Norm(gain, 1e-6), rope, ints(backend, [5, 6, 7]), slots, cache)
     pairs = torch.view_as_complex(kv[:, 21:].double().reshape(3, 3, 2).cpu())
-    turned = torch.view_as_real(pairs * torch.complex(*rope.table[5:8].double().cpu().unbind(1))).flatten(1)
-    expected = torch.cat([functional.rms_norm(kv[:, :21].double(), [21], gain.double(), 1e-6).cpu(), turned], -1)
+    rotated = torch.view_as_real(pairs * torch.complex(*rope.table[5:8].double().cpu().unbind(1))).flatten(1)
+    expected = torch.cat([functional.rms_norm(kv[:, :21].double(), [21], gain.double(), 1e-6).cpu(), rotated], -1)
     assert_near(cache.flatten(0, 1)[[47, 16]], expected[[0, 2]])
     assert int(cache.isfinite().sum()) == 2 * 27
 

@@ -1,3 +1,5 @@
+"""The router and the experts of a MoE layer."""
+
 import math
 
 import torch
@@ -33,7 +35,8 @@ def test_ties_go_to_the_lower_expert_and_nan_stays_in_range(backend):
 
 
 def expert_layer(backend):
-    gate_up, down = randn(backend, 6, 2 * 19, 40, seed=1) / 6, randn(backend, 6, 40, 19, seed=2) / 4
+    gate_up = randn(backend, 6, 2 * 19, 40, seed=1) / 6
+    down = randn(backend, 6, 40, 19, seed=2) / 4
     chosen = randn(backend, 41, 5, seed=3).argsort(-1)[:, :3].int().contiguous()  # expert 5 gets no token
     packed = backend.pack_stack(iter(gate_up), 6, gated=True), backend.pack_stack(iter(down), 6)
     return randn(backend, 41, 40), Routing(chosen, randn(backend, 41, 3, seed=4)), (gate_up, down), packed

@@ -1,3 +1,5 @@
+"""GEMMs, the embedding, norms and the log-softmax, against float64."""
+
 import math
 from contextlib import nullcontext
 
@@ -17,8 +19,10 @@ from tests.kernels.helpers import assert_near, randn
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 70, 33), (13, 64, 96), (101, 5, 7), (75, 130, 140)])
 def test_linear(backend, dtype, rows, outputs, inputs):
-    backend, dtype = shared_backend(backend.name, dtype), DTYPES[dtype]
-    x, weight = randn(backend, rows, inputs, dtype=dtype), randn(backend, outputs, inputs, dtype=dtype, seed=1) / 8
+    backend = shared_backend(backend.name, dtype)
+    dtype = DTYPES[dtype]
+    x = randn(backend, rows, inputs, dtype=dtype)
+    weight = randn(backend, outputs, inputs, dtype=dtype, seed=1) / 8
     actual = backend.linear(x, backend.pack(Matrix(weight)))
     assert actual.dtype == dtype
     assert_near(actual, x.double() @ weight.double().T, dtype)
@@ -39,7 +43,9 @@ def test_linear_with_norm_bias_gate_and_residual(backend, stored):
 
 
 def test_a_matrix_with_rows_and_columns_of_zeros(backend):
-    weight, x, residual = randn(backend, 150, 80), randn(backend, 7, 80, seed=1), randn(backend, 7, 150, seed=2)
+    weight = randn(backend, 150, 80)
+    x = randn(backend, 7, 80, seed=1)
+    residual = randn(backend, 7, 150, seed=2)
     weight[:9] = weight[50:101] = weight[140:] = weight[:, :35] = weight[:, 77:] = 0
     packed = backend.pack(Matrix(weight))
     assert_near(backend.linear(x, packed, residual=residual), residual + x.double() @ weight.double().T)
@@ -50,7 +56,8 @@ def test_a_matrix_with_rows_and_columns_of_zeros(backend):
 
 def test_an_exact_matrix_is_not_rounded(backend):
     backend = shared_backend(backend.name, "bfloat16")
-    x, weight = randn(backend, 3, 40), randn(backend, 8, 40, seed=1)
+    x = randn(backend, 3, 40)
+    weight = randn(backend, 8, 40, seed=1)
     assert_near(backend.linear(x, backend.pack(Matrix(weight), exact=True)), x.double() @ weight.double().T)
 
 
@@ -63,7 +70,8 @@ def test_embed_reads_the_packed_output_head(backend, dtype):
 
 
 def test_a_row_has_the_same_bits_alone_and_in_a_batch(tuned):
-    x, norm = randn(tuned, 23, 150), Norm(randn(tuned, 150, seed=2), 1e-6)
+    x = randn(tuned, 23, 150)
+    norm = Norm(randn(tuned, 150, seed=2), 1e-6)
     weight = tuned.pack(Matrix(randn(tuned, 90, 150, dtype=torch.bfloat16, seed=1), gated=True))
     together = tuned.log_softmax(tuned.linear(x, weight, norm=norm)).values
     for rows in (slice(22, 23), slice(3, 5), slice(7, 12)):
@@ -71,7 +79,9 @@ def test_a_row_has_the_same_bits_alone_and_in_a_batch(tuned):
 
 
 def test_rms_and_layer_norm(backend):
-    x, gain, bias = randn(backend, 4, 90)[:, 3:80] + 2, randn(backend, 77, seed=1), randn(backend, 77, seed=2)
+    x = randn(backend, 4, 90)[:, 3:80] + 2
+    gain = randn(backend, 77, seed=1)
+    bias = randn(backend, 77, seed=2)
     assert_near(backend.norm(x, Norm(gain, 0.1)), functional.rms_norm(x.double(), [77], gain.double(), 0.1))
     expected = functional.layer_norm(x.double(), [77], gain.double(), bias.double(), 0.1)
     assert_near(backend.norm(x, Norm(gain, 0.1, bias)), expected)
@@ -89,7 +99,8 @@ def test_log_softmax_in_place_with_the_first_best(backend):
 
 def test_a_nan_logit_spoils_its_own_row_alone(backend):
     logits = randn(backend, 3, 70)
-    logits[0, 69], logits[2] = math.nan, math.nan
+    logits[0, 69] = math.nan
+    logits[2] = math.nan
     values, best, best_values = backend.log_softmax(logits)
     assert torch.equal(best_values.isnan(), values.isnan().any(dim=1))
     assert values.isnan().sum(-1).tolist() == [70, 0, 70]
@@ -100,10 +111,12 @@ def test_a_nan_logit_spoils_its_own_row_alone(backend):
 @given(st.integers(1, 20), st.integers(1, 5), st.sampled_from([0, 3, 8, 40]), st.sampled_from([5, 70]), st.booleans())
 def test_projections_equal_the_transposing_form(backend, tokens, heads, width, rank, square):
     tokens = heads if square else tokens
-    q_nope, w_k = randn(backend, tokens, heads, width + 6)[..., :width], randn(backend, heads, width, rank, seed=1)
+    q_nope = randn(backend, tokens, heads, width + 6)[..., :width]
+    w_k = randn(backend, heads, width, rank, seed=1)
     expected = torch.bmm(q_nope.double().transpose(0, 1), w_k.double()).transpose(0, 1)
     assert_near(backend.project_k_thd(q_nope, backend.pack_heads(w_k)), expected)
-    htr, w_v = randn(backend, heads, tokens, rank, seed=2), randn(backend, heads, rank, 11, seed=3)
+    htr = randn(backend, heads, tokens, rank, seed=2)
+    w_v = randn(backend, heads, rank, 11, seed=3)
     expected = torch.bmm(htr.double(), w_v.double()).transpose(0, 1)
     assert_near(backend.project_v_htr(htr.transpose(0, 1), backend.pack_heads(w_v)), expected)
 
@@ -125,8 +138,10 @@ class Allocations(TorchDispatchMode):
 def test_projections_allocate_only_their_output(tuned, dtype, monkeypatch):
     monkeypatch.setattr("latentserve.kernels.backend.unguarded", nullcontext)  # or a kernel hides from dispatch modes
     backend = shared_backend(tuned.name, dtype)
-    q_nope, mixed = randn(backend, 5, 3, 14)[..., :8], randn(backend, 3, 5, 20).transpose(0, 1)
-    w_k, w_v = backend.pack_heads(randn(backend, 3, 8, 20)), backend.pack_heads(randn(backend, 3, 20, 6))
+    q_nope = randn(backend, 5, 3, 14)[..., :8]
+    mixed = randn(backend, 3, 5, 20).transpose(0, 1)
+    w_k = backend.pack_heads(randn(backend, 3, 8, 20))
+    w_v = backend.pack_heads(randn(backend, 3, 20, 6))
     with Allocations() as allocations:
         backend.project_k_thd(q_nope, w_k)
         backend.project_v_htr(mixed, w_v)

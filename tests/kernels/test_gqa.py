@@ -1,3 +1,5 @@
+"""Grouped-query attention (GQA), and the CPU's transposed cache for it."""
+
 import functools
 from dataclasses import replace
 
@@ -74,18 +76,18 @@ def test_one_override_serves_both_kinds_of_attention():
 
 
 @pytest.mark.parametrize(("shape", "groups"), [((10, 64, 64), 10), ((6, 20, 20), 2), ((14, 80, 136), 2)])
-def test_a_turned_cache_has_the_bits_of_a_plain_one_for_few_rows_and_for_many(shape, groups):
+def test_a_transposed_cache_has_the_bits_of_a_plain_one_for_few_rows_and_for_many(shape, groups):
     backend = shared_backend("cpu", "auto")
     case = paged_case(backend, [(40, 450)], shape, torch.bfloat16, groups=groups, latent_is_key=False)
-    turned = backend.new_grouped_cache(len(case.cache), PAGE, groups, *shape[1:])
-    turned.blocks.fill_(torch.nan)
-    backend.scatter(case.keys[0].float(), case.batch().key_slots(), turned)
-    assert torch.equal(read_rows(turned, case.batch().key_slots()), case.keys[0])
+    transposed = backend.new_grouped_cache(len(case.cache), PAGE, groups, *shape[1:])
+    transposed.blocks.fill_(torch.nan)
+    backend.scatter(case.keys[0].float(), case.batch().key_slots(), transposed)
+    assert torch.equal(read_rows(transposed, case.batch().key_slots()), case.keys[0])
 
     def last(count, cache):
         batch = Batch.build(backend, [Chunk(count, 450, case.chunks[0].pages)], PAGE)
         return backend.attend_grouped(None, case.q_rope[-count:].float(), cache, batch, 0.1, groups)
 
-    assert all(torch.equal(last(count, turned), last(40, case.cache)[-count:]) for count in (1, 2, 40))
+    assert all(torch.equal(last(count, transposed), last(40, case.cache)[-count:]) for count in (1, 2, 40))
     with pytest.raises(ValueError, match="a transposed cache is read by whole pages"):
-        replace(case, cache=turned).attend(probe=case.probe(8, 24))
+        replace(case, cache=transposed).attend(probe=case.probe(8, 24))
