@@ -84,7 +84,7 @@ def test_the_kernel_cache_hashes_every_module_that_the_kernels_import():
 SCORE = """
 import hashlib, pathlib, sys, tempfile
 from latentserve.kernels.backend import get_backend
-from latentserve.model.weights import archive
+from latentserve.model.quantization import archive
 from tests.model.steps import load_decoder
 from tests.model.steps import random_tokens, run_steps
 kept = tempfile.TemporaryDirectory()
