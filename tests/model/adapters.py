@@ -8,10 +8,14 @@ import warnings
 import torch
 from safetensors.torch import load_file, save_file
 
+from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.request import Request
 from tests.model.checkpoints import load_oracle
+from tests.model.steps import assert_near, random_tokens
 
 
 def changed(source, folder, change):
+    """Copy a checkpoint, with `change(name, tensor)` in the place of each tensor."""
     shutil.copytree(source, folder)
     tensors = {name: change(name, tensor) for name, tensor in load_file(source / "model.safetensors").items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -23,8 +27,9 @@ def nudged(source, folder, by=1.05):
 
 
 def write_adapter(source, folder, rank=4, scale=2, **settings):
-    """Returns it, and a checkpoint into which `scale` times its product has been added in float64."""
-    generator, factors = torch.Generator().manual_seed(0), {}
+    """Write a LoRA adapter. Returns it, and a checkpoint with `scale` times its product added in float64."""
+    generator = torch.Generator().manual_seed(0)
+    factors = {}
     is_tied = "lm_head.weight" not in load_file(source / "model.safetensors")
 
     def merged(name, tensor):
@@ -47,7 +52,7 @@ def write_adapter(source, folder, rank=4, scale=2, **settings):
 
 
 def trained(source, folder, seed=0, spread=0.1, **settings):
-    """Has peft save an adapter whose trainable tensors have all moved, and returns its model."""
+    """Have peft save an adapter whose trainable tensors have all moved, and return its model."""
     import peft  # a bare GPU host lacks it
 
     with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -57,3 +62,12 @@ def trained(source, folder, seed=0, spread=0.1, **settings):
             tensor += spread * torch.randn_like(tensor)
         model.save_pretrained(folder)
     return model.eval()
+
+
+def assert_adapter_as_in_peft(base, adapter, peft_model):
+    tokens = random_tokens(16)
+    engine = Engine.load(str(base), dtype="float32", kv_cache_tokens=64, lora=[f"a={adapter}"])
+    [answer] = engine.generate([Request(tokens, 0, prompt_logprobs=0, adapter="a")])
+    with torch.no_grad():
+        expected = peft_model(input_ids=torch.tensor([tokens])).logits[0].log_softmax(-1)
+    assert_near(torch.tensor(answer.prompt_logprobs[1:]), expected[range(len(tokens) - 1), tokens[1:]])

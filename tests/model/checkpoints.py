@@ -151,13 +151,16 @@ def layer_masks(config, length, visible=None):
 @torch.no_grad()
 def oracle_logprobs(folder, token_ids, visible=None, positions=None):
     """[T, vocabulary] from transformers in fp32. visible is [T, T] or [H, T, T], and positions [T]."""
-    model, ids = load_oracle(folder), torch.as_tensor(token_ids).long()[None]
+    model = load_oracle(folder)
+    ids = torch.as_tensor(token_ids).long()[None]
     positions = torch.arange(ids.shape[1]) if positions is None else torch.as_tensor(positions).long()
 
     def impose(mask, layer, args, kwargs):
         return args, kwargs | {"attention_mask": torch.where(mask[None], 0.0, torch.finfo(torch.float32).min)}
 
-    hooks, config, layers = [], model.config.get_text_config(), model.get_decoder().layers
+    hooks = []
+    config = model.config.get_text_config()
+    layers = model.get_decoder().layers
     if visible is not None or (getattr(config, "sliding_window", None) and hasattr(config, "kv_lora_rank")):
         assert not hasattr(config, "index_topk"), "transformers' sparse attention takes no mask"
         for layer, mask in zip(layers, layer_masks(config, ids.shape[1], visible), strict=True):

@@ -17,14 +17,16 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def dialect(folder):
+def chat_format(folder):
     return functools.cache(lambda name: ChatFormat(Tokenizer.load(folder(name))))
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with serving_hub(tmp_path / "remote") as hub:
-        hub.files, hub.cache, hub.standard = tmp_path / "remote" / FIRST, tmp_path / "cache", tmp_path / "standard"
+        hub.files = tmp_path / "remote" / FIRST
+        hub.cache = tmp_path / "cache"
+        hub.standard = tmp_path / "standard"
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         settings = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
         for name, value in (settings | {"HF_HUB_CACHE": str(hub.standard)}).items():

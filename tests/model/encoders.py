@@ -66,8 +66,6 @@ def oracle_rows(folder, text):
 
 @torch.no_grad()
 def oracle_score(folder, query, document, longest=None):
-    model, pair = (
-        transformers.AutoModelForSequenceClassification.from_pretrained(folder),
-        encoded(folder, query, document, longest=longest),
-    )
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    pair = encoded(folder, query, document, longest=longest)
     return float(model(torch.tensor([pair.ids]), token_type_ids=torch.tensor([pair.type_ids])).logits.sigmoid())

@@ -11,8 +11,11 @@ def float64_logprobs(folder, token_ids, visible, positions):
     """visible [T, T] bool; positions [T, E / 2], the position that each frequency reads -> [T, vocabulary]."""
     config = json.loads((folder / "config.json").read_text())
     weights = {name: tensor.double() for name, tensor in load_file(folder / "model.safetensors").items()}
-    heads, rank, eps = config["num_attention_heads"], config["kv_lora_rank"], config["rms_norm_eps"]
-    nope, rope = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+    heads = config["num_attention_heads"]
+    rank = config["kv_lora_rank"]
+    eps = config["rms_norm_eps"]
+    nope = config["qk_nope_head_dim"]
+    rope = config["qk_rope_head_dim"]
     angles = positions * config["rope_parameters"]["rope_theta"] ** (-torch.arange(0, rope, 2).double() / rope)
     turns = torch.polar(torch.ones_like(angles), angles)[:, None]
 

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-FIRST, SECOND = "a" * 40, "b" * 40
+FIRST = "a" * 40
+SECOND = "b" * 40
 
 
 @contextmanager
@@ -20,7 +21,8 @@ def serving_hub(root):
         def do_HEAD(self):
             revision, name = self.path.partition("/resolve/")[2].split("/", 1)
             hub.asked.append(name)
-            status, commit = hub.before(name), hub.refs.get(revision, revision)
+            status = hub.before(name)
+            commit = hub.refs.get(revision, revision)
             path = root / commit / name
             data = path.read_bytes() if path.exists() and not status else b""
             self.send_response(status or (200 if data else 404))

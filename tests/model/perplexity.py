@@ -23,7 +23,8 @@ from tests.model.steps import load_decoder, run_steps
 def main(text_file, model, *runs):
     folder = prepare(model)
     tokens = Tokenizer.load(folder).encode(Path(text_file).read_text(encoding="utf-8"))[:1024]
-    source, following = oracle(model, tokens), (range(len(tokens) - 1), tokens[1:])
+    source = oracle(model, tokens)
+    following = (range(len(tokens) - 1), tokens[1:])
     print(f"transformers: perplexity {(-source[following].mean()).exp():.3f}")
     for run in runs or ["dtype=auto"]:
         ours = logprobs(folder, tokens, **dict(setting.split("=") for setting in run.split(",")))

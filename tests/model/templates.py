@@ -1,4 +1,4 @@
-"""Short chat templates of our own, each with the habits of one family's."""
+"""Short chat templates of our own, each of which writes tool calls as one family's does."""
 
 import json
 
@@ -20,7 +20,8 @@ def turns(calls, when="m.tool_calls", tools=True, opening=""):
     )
 
 
-EACH, END = "{% for c in m.tool_calls %}{% set f = c.function %}", "{% endfor %}"
+EACH = "{% for c in m.tool_calls %}{% set f = c.function %}"
+END = "{% endfor %}"
 NINE = "{% if c.id | length != 9 %}{{ raise_exception('An id has nine characters.') }}{% endif %}"
 THOUGHT = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
 DSML = "\uff5cDSML\uff5c"

@@ -1,3 +1,5 @@
+"""The decoder's logprobs against transformers and float64, for every family, mask and form of attention."""
+
 import re
 from itertools import pairwise
 
@@ -22,7 +24,8 @@ from tests.model.steps import assert_near, load_decoder, random_tokens, run_step
 SEQUENCES = [random_tokens(37, seed=1), random_tokens(18, seed=2), random_tokens(5, seed=3)]
 # Prompts; single tokens; then a mix, with a chunk over a cached prefix, in either order, and a sequence that rests.
 STEPS = [(20, 9, 2), (1, 1, 1), (15, 1, 0), (1, 7, 2)]
-SHORT, SHORT_STEPS = [random_tokens(11), random_tokens(1)], [(8, 0), (3, 1)]
+SHORT = [random_tokens(11), random_tokens(1)]
+SHORT_STEPS = [(8, 0), (3, 1)]
 LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 256}
 FACTORS = [1.0, 1.5, 2.0, 3.0, 5.0, 8.0]
 MORE_KERNELS = ["gemma4_text", "gemma4_experts", "gpt_oss", "mistral4", "olmo3", "lfm2", "qwen3_next", "kimi_linear"]
@@ -82,7 +85,8 @@ def test_prompt_decode_and_mixed_batches_match_transformers(checkpoint, backend,
 
 @pytest.mark.parametrize("kind", MULTIMODAL)
 def test_a_multimodal_checkpoint_serves_its_text_model_and_reads_no_other_tower(checkpoint, monkeypatch, kind):
-    read, tensor = set(), Checkpoint.tensor
+    read = set()
+    tensor = Checkpoint.tensor
     monkeypatch.setattr(Checkpoint, "tensor", lambda *given, **more: read.add(given[1]) or tensor(*given, **more))
     assert_matches_transformers(checkpoint(kind), shared_backend("cpu"))
     assert any("vis" in name for name in load_file(checkpoint(kind) / "model.safetensors"))
@@ -91,15 +95,18 @@ def test_a_multimodal_checkpoint_serves_its_text_model_and_reads_no_other_tower(
 
 @pytest.mark.parametrize("kind", [one for one in FAMILIES if one != "glm_moe_dsa"])
 def test_a_document_mask_matches_transformers(checkpoint, native, kind):
-    mask, tokens = masks.documents(37, [9, 22]), SEQUENCES[0]
+    mask = masks.documents(37, [9, 22])
+    tokens = SEQUENCES[0]
     [logprobs] = run_steps(load_decoder(checkpoint(kind), native), [tokens], [(20,), (1,), (16,)], mask)
     assert_near(logprobs, oracle_logprobs(checkpoint(kind), tokens, mask.visible(0, 37)))
 
 
 @pytest.mark.parametrize("kind", HYBRIDS)
 def test_a_hybrids_packed_documents_match_transformers_on_each_alone(checkpoint, native, kind):
-    tokens, edges = SEQUENCES[0], [0, 9, 20, 21, 37]
-    steps, mask = [(20,), (1,), (16,)], masks.documents(37, edges[:-1])
+    tokens = SEQUENCES[0]
+    edges = [0, 9, 20, 21, 37]
+    steps = [(20,), (1,), (16,)]
+    mask = masks.documents(37, edges[:-1])
     [logprobs] = run_steps(load_decoder(checkpoint(kind), native), [tokens], steps, mask)
     alone = [oracle_logprobs(checkpoint(kind), tokens[a:b], positions=range(a, b)) for a, b in pairwise(edges)]
     assert_near(logprobs, torch.cat(alone))
@@ -129,8 +136,10 @@ def test_only_prompt_chunks_on_layers_without_a_window_are_expanded(checkpoint, 
 @pytest.mark.parametrize("prefill_form", ["absorbed", "expanded"])
 @pytest.mark.parametrize("kind", ["dense", "window"])
 def test_masks_for_each_head_and_custom_positions_match_transformers(checkpoint, native, kind, prefill_form):
-    random, tokens = np.random.default_rng(0), SEQUENCES[0]
-    visible, positions = (random.random((3, 37, 37)) < 0.4) | np.eye(37, dtype=bool), random.integers(1024, size=37)
+    random = np.random.default_rng(0)
+    tokens = SEQUENCES[0]
+    visible = (random.random((3, 37, 37)) < 0.4) | np.eye(37, dtype=bool)
+    positions = random.integers(1024, size=37)
     decoder = load_decoder(checkpoint(kind), native, prefill_form=prefill_form)
     [logprobs] = run_steps(decoder, [tokens], mask=masks.dense(visible), positions=positions)
     assert_near(logprobs, oracle_logprobs(checkpoint(kind), tokens, visible, positions))
@@ -140,7 +149,8 @@ def test_masks_for_each_head_and_custom_positions_match_transformers(checkpoint,
 @pytest.mark.parametrize(("interleaved", "axes"), [(False, [0, 0, 0, 1, 1, 2]), (True, [0, 1, 2, 0, 1, 0])])
 def test_three_dimensional_positions_match_float64(tmp_path, native, cache_write, interleaved, axes):
     rope = KINDS["mrope"]["rope_parameters"] | {"mrope_interleaved": interleaved}
-    folder, tokens = write_checkpoint(tmp_path, "mrope", rope_parameters=rope), SEQUENCES[1]
+    folder = write_checkpoint(tmp_path, "mrope", rope_parameters=rope)
+    tokens = SEQUENCES[1]
     positions = np.random.default_rng(0).integers(50, size=(18, 3))
     decoder = load_decoder(folder, native, cache_write=cache_write)
     [logprobs] = run_steps(decoder, [tokens], [(16,), (1,), (1,)], positions=positions)
@@ -157,7 +167,8 @@ def test_three_dimensional_positions_match_float64(tmp_path, native, cache_write
     ids=["two_vectors", "bias"],
 )
 def test_masked_sparse_attention_matches_float64(tmp_path, native, mask):
-    folder, tokens = write_checkpoint(tmp_path, "v32", first_k_dense_replace=2), SEQUENCES[0]
+    folder = write_checkpoint(tmp_path, "v32", first_k_dense_replace=2)
+    tokens = SEQUENCES[0]
     [logprobs] = run_steps(load_decoder(folder, native), [tokens], mask=mask)
     visible = torch.from_numpy(mask.visible(0, 37)[0])
     assert_near(logprobs, float64_logprobs(folder, tokens, visible, torch.arange(37)[:, None]))
@@ -175,8 +186,10 @@ def test_logprobs_are_the_same_bits_alone_and_in_chunks_among_others(checkpoint,
 @pytest.mark.parametrize("cache_write", ["fused", "spliced"])
 @pytest.mark.parametrize("kind", ["window", "v32", "qwen3", *MORE_KERNELS])
 def test_replayed_steps_match_transformers(checkpoint, native, kind, cache_write):
-    decoder, tokens = load_decoder(checkpoint(kind), native, cache_write=cache_write), SEQUENCES[1]
-    cache, expected = decoder.new_cache(2, 16), oracle_logprobs(checkpoint(kind), tokens)
+    decoder = load_decoder(checkpoint(kind), native, cache_write=cache_write)
+    tokens = SEQUENCES[1]
+    cache = decoder.new_cache(2, 16)
+    expected = oracle_logprobs(checkpoint(kind), tokens)
 
     def forward(token_ids, batch):
         return native.log_softmax(decoder.logits(decoder.forward(token_ids, batch, cache).x)).values
@@ -212,7 +225,8 @@ def test_a_pass_does_nothing_between_kernels_but_take_views(checkpoint, kind):
     for name in (*KERNELS, "empty"):
         setattr(backend, name, unwatched(getattr(backend, name)))
     decoder = load_decoder(checkpoint(kind), backend, cache_write="spliced")
-    token_ids, cache = torch.tensor([5, 6, 7], dtype=torch.int32), decoder.new_cache(1, 16)
+    token_ids = torch.tensor([5, 6, 7], dtype=torch.int32)
+    cache = decoder.new_cache(1, 16)
     batch = Batch.build(backend, [Chunk(3, 3, [0])], 16, decoder.spec.windows)
     with OnlyViews():
         decoder.logits(decoder.forward(token_ids, batch, cache).x)

@@ -38,10 +38,13 @@ class Conversation:
     """Any order of roles, with empty and cut turns, calls and results. Each text is a numbered word."""
 
     def __init__(self, seed):
-        self.random, self.numbers = random.Random(seed), count()
+        self.random = random.Random(seed)
+        self.numbers = count()
         self.tools = [self._tool(number) for number in range(self.random.choice([0, 1, 3]))]
-        self.thinking, self.effort = self.random.choice([None, True, False]), self.random.choice(EFFORTS)
-        self.messages, self.waiting = [], []
+        self.thinking = self.random.choice([None, True, False])
+        self.effort = self.random.choice(EFFORTS)
+        self.messages = []
+        self.waiting = []
         for _ in range(self.random.randint(1, 10)):
             self.messages.append(self._message())
 
@@ -98,7 +101,8 @@ def problem_with(dialect, conversation):
         prompt = prompt_of(dialect, conversation, messages)
     except ChatError as error:
         return str(error)
-    sent, shown = words_in(repr([(one["content"], one.get("tool_calls")) for one in messages])), words_in(prompt)
+    sent = words_in(repr([(one["content"], one.get("tool_calls")) for one in messages]))
+    shown = words_in(prompt)
     if sorted(sent) != sorted(shown):
         return f"lost or repeated: {sorted(set(sent) ^ set(shown)) or shown}"
     if missing := [name for tool in conversation.tools if (name := tool["function"]["name"]) not in prompt]:
@@ -147,16 +151,19 @@ def main():
     parser.add_argument("folder", type=Path, help="searched for *.jinja")
     parser.add_argument("--conversations", type=int, default=300)
     arguments = parser.parse_args()
-    paths, failed = sorted(arguments.folder.rglob("*.jinja")), 0
+    paths = sorted(arguments.folder.rglob("*.jinja"))
+    failed = 0
     with tempfile.TemporaryDirectory() as folder:
         write_sentencepiece(Path(folder))
         for path in paths:
             try:
                 dialect = ChatFormat(Tokenizer.load(folder, path.read_text()))
             except ChatError as error:
-                summary, problems = "not valid", {0: str(error)}
+                summary = "not valid"
+                problems = {0: str(error)}
             else:
-                summary, problems = dialect, problems_with(dialect, range(arguments.conversations))
+                summary = dialect
+                problems = problems_with(dialect, range(arguments.conversations))
             print(f"{'FAIL' if problems else 'ok  '} {path.relative_to(arguments.folder)}: {summary}")
             for seed, problem in list(problems.items())[:2]:
                 print(f"     seed {seed}, one of {len(problems)}: {problem}")

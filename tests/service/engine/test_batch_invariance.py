@@ -10,9 +10,8 @@ from latentserve.model.gguf.types import FORMS
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Completion, Request, Sampling
 from tests.model.checkpoints import write_checkpoint
-from tests.model.gguf_files import Type, write_gguf
+from tests.model.gguf_files import WIDE, Type, write_gguf
 from tests.model.kinds import FAMILIES, HYBRIDS
-from tests.model.test_gguf import WIDE
 from tests.service.engine.speculation import always_speculating, propose_from, without_pacing
 from tests.service.engine.traffic import check_random_traffic
 from tests.service.requests import (

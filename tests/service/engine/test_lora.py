@@ -14,8 +14,7 @@ from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Completion, Request
 from tests.model.adapters import changed, nudged, trained, write_adapter
 from tests.model.checkpoints import edit_json, oracle_logprobs, write_checkpoint, write_llama
-from tests.model.gguf_files import Type, write_gguf
-from tests.model.test_gguf import WIDE
+from tests.model.gguf_files import WIDE, Type, write_gguf
 from tests.service.engine.speculation import always_speculating, propose_from
 from tests.service.requests import (
     MASKS,

@@ -1,3 +1,5 @@
+"""Calibrated int4, and the archive that keeps it between starts."""
+
 import shutil
 
 import pytest
@@ -63,7 +65,8 @@ def test_damage_is_repaired_with_the_same_bytes_on_any_thread_count(folder, home
 
 
 def test_new_weights_replace_the_old_copy_and_a_removed_model_leaves_none(folder, home, caplog):
-    before, tensors = logprobs(folder), load_file(folder / "model.safetensors")
+    before = logprobs(folder)
+    tensors = load_file(folder / "model.safetensors")
     tensors["model.layers.0.mlp.up_proj.weight"] *= -1
     save_file(tensors, folder / "model.safetensors")
     quantised, after = starts(folder, caplog)

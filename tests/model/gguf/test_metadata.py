@@ -23,7 +23,8 @@ from tests.model.steps import assert_near, load_decoder, random_tokens, run_step
 TOKENS = random_tokens(20)
 LINEAR = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}
 GEMMA3 = {"layer_types": None, "query_pre_attn_scalar": 10, "final_logit_softcapping": None}
-LOCAL, GLOBAL = {"rope_type": "default", "rope_theta": 50.0}, {"rope_type": "default", "rope_theta": 1e6}
+LOCAL = {"rope_type": "default", "rope_theta": 50.0}
+GLOBAL = {"rope_type": "default", "rope_theta": 1e6}
 OLLAMAS = {"rope.freq_base": None, "rope.global.freq_base": 1e6, "rope.local.freq_base": 50.0}
 
 
@@ -46,11 +47,6 @@ CASES = {  # a source, and what its file says
     "Granite with no scale": ("granitemoehybrid", {"attention_multiplier": 10**-0.5}, {"attention.scale": None}),
     "Ollama's Qwen3.5": ("qwen3_5_text", {}, {"attention.head_count_kv": [0, 2], "ssm.v_head_reordered": True}),
 }
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentserve.model.loader.gguf.cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.mark.parametrize("case", CASES)

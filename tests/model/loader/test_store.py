@@ -107,7 +107,8 @@ def test_rm_takes_one_gguf_type_alone(hub, tmp_path):
     (hub.files / "F32").mkdir(parents=True)
     write_gguf(source, hub.files / "F32/tiny-F32.gguf", shards=2)
     write_gguf(source, hub.files / "tiny-F16.gguf", lambda name: Type.F16)
-    removed, kept = prepare(f"{REPO}:F32"), prepare(f"{REPO}:F16")
+    removed = prepare(f"{REPO}:F32")
+    kept = prepare(f"{REPO}:F16")
     assert re.search(rf"{REPO} +download .* \(F16, F32\)", run("list")[1])
     assert "Nothing is stored" in run("rm", f"{REPO}:Q8_0")[1]
     assert f"Removed the download of {REPO}:f32" in run("rm", f"{REPO}:f32")[1]
@@ -116,6 +117,7 @@ def test_rm_takes_one_gguf_type_alone(hub, tmp_path):
     hub.go_down()
     assert prepare(f"{REPO}:F16") == kept
     assert run("rm", f"{REPO}:F16")[0] == 0 and "No model is stored" in run("list")[1]
-    before, derived = files_in(hub.files), prepare(f"{hub.files}:F16")
+    before = files_in(hub.files)
+    derived = prepare(f"{hub.files}:F16")
     assert run("rm", f"{hub.files}:F16")[0] == 0
     assert files_in(hub.files) == before and not derived.exists()

@@ -1,3 +1,5 @@
+"""The tokenizer and its chat templates, against transformers."""
+
 import json
 
 import pytest
@@ -65,7 +67,8 @@ def test_token_bytes_join_to_the_text(folder):
     ],
 )
 def test_chat_text_and_ids_equal_transformers(folder, options):
-    tokenizer, oracle = Tokenizer.load(folder), AutoTokenizer.from_pretrained(folder)
+    tokenizer = Tokenizer.load(folder)
+    oracle = AutoTokenizer.from_pretrained(folder)
     text = tokenizer.render_chat(CHAT, **options)
     assert text == oracle.apply_chat_template(CHAT, tokenize=False, **options)
     assert tokenizer.encode(text, add_special_tokens=False) == oracle.apply_chat_template(CHAT, **options)["input_ids"]
@@ -120,7 +123,8 @@ def test_a_token_listed_only_in_the_config_is_one_token(byte_level):
     edit_json(
         byte_level / "tokenizer_config.json", added_tokens_decoder={id: one | flags for id, one in listed.items()}
     )
-    tokenizer, text = Tokenizer.load(byte_level), "<tool_call> the<|think|>"
+    tokenizer = Tokenizer.load(byte_level)
+    text = "<tool_call> the<|think|>"
     assert tokenizer.encode(text) == AutoTokenizer.from_pretrained(byte_level).encode(text)
     assert (tokenizer.encode("<tool_call><|think|>"), tokenizer.special_ids) == ([301, 300], {0, 1, 2, 300})
 

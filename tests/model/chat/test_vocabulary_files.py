@@ -51,7 +51,8 @@ def test_kimis_file_gives_tiktokens_ids(tmp_path, ranks):
 
 
 def test_mistrals_file_gives_tiktokens_ids_after_its_special_tokens(tmp_path, ranks):
-    ours, kept = Tokenizer.load(write_tekken(tmp_path, ranks)), dict(list(ranks.items())[:320])
+    ours = Tokenizer.load(write_tekken(tmp_path, ranks))
+    kept = dict(list(ranks.items())[:320])
     theirs = tiktoken.Encoding("tekken", pat_str=TEKKEN, mergeable_ranks=kept, special_tokens={})
     for text in TEXTS:
         assert ours.encode(text) == [1, *(30 + id for id in theirs.encode(text))]

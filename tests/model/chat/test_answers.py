@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from latentserve.model.chat.chat_format import ChatFormat
 from latentserve.model.chat.tokenizer import Tokenizer
-from tests.model.quirks import QUIRKS
+from tests.model.chat.answers import SCHEMAS, accepts, decoded, matcher_for, read
+from tests.model.chat.quirks import QUIRKS
 from tests.model.templates import TEMPLATES
-from tests.model.test_chat import SCHEMAS, accepts, decoded, matcher_for, read
 
 CALLS = [("find", {"text": "a"}), ("find.all", {})]
 ANY_ARGUMENTS = {"weather": {"type": "object", "properties": {"unit": {"enum": ["C", "it's"]}}}}
@@ -21,32 +21,32 @@ def read_however_cut(form, text):
 
 
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "llama3_json"])
-def test_a_calls_opener_ends_the_reasoning(dialect, name):
-    own = ChatFormat(dialect(name).tokenizer, reasoning_syntax="qwen3")
+def test_a_calls_opener_ends_the_reasoning(chat_format, name):
+    chat = ChatFormat(chat_format(name).tokenizer, reasoning_syntax="qwen3")
     for prompt, opening in [("<think>\n", ""), ("", "<think>")]:
-        form = own.form(prompt, SCHEMAS, free_text=True)
-        matcher = matcher_for(own, form)
+        form = chat.form(prompt, SCHEMAS, free_text=True)
+        matcher = matcher_for(chat, form)
         for ending in ("", "\n</think>"):
-            text = f"{opening}I will look.\n{own.syntax.write(CALLS)}{ending}"
-            assert accepts(matcher, own, text)
+            text = f"{opening}I will look.\n{chat.syntax.write(CALLS)}{ending}"
+            assert accepts(matcher, chat, text)
             assert read_however_cut(form, text) == ("I will look.", "", CALLS)
-        assert not accepts(matcher, own, f"{opening}Hm.{own.syntax.write([('lose', {})])}</think>No.")
+        assert not accepts(matcher, chat, f"{opening}Hm.{chat.syntax.write([('lose', {})])}</think>No.")
 
 
-def test_an_opener_is_reasoning_where_there_is_no_tool(dialect):
-    form = dialect("hermes").form("<think>", {}, free_text=True)
+def test_an_opener_is_reasoning_where_there_is_no_tool(chat_format):
+    form = chat_format("hermes").form("<think>", {}, free_text=True)
     assert read_however_cut(form, "Not <tool_call> now.</think>No.") == ("Not <tool_call> now.", "No.", [])
 
 
 @pytest.fixture(scope="module")
-def python_calls(dialect):
-    own = dialect("lfm2")
-    form = own.form("", ANY_ARGUMENTS, free_text=True)
-    matcher = matcher_for(own, form)
+def python_calls(chat_format):
+    chat = chat_format("lfm2")
+    form = chat.form("", ANY_ARGUMENTS, free_text=True)
+    matcher = matcher_for(chat, form)
 
     def parse(arguments):
         text = f"<|tool_call_start|>[weather({arguments})]<|tool_call_end|>"
-        return read_however_cut(form, text)[2][0][1] if accepts(matcher, own, text) else None
+        return read_however_cut(form, text)[2][0][1] if accepts(matcher, chat, text) else None
 
     return parse
 

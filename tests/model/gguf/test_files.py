@@ -1,3 +1,5 @@
+"""GGUF files: their tensor types, shards, vocabularies, damage, and choosing one among several."""
+
 import logging
 import re
 import struct
@@ -18,27 +20,12 @@ from latentserve.model.loader.prepare import prepare
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
-from tests.model.checkpoints import CORPUS, oracle_logprobs, write_checkpoint, write_sentencepiece
-from tests.model.gguf_files import Type, random_bytes, widened_copy, write_gguf
+from tests.model.checkpoints import CORPUS, write_checkpoint, write_sentencepiece
+from tests.model.gguf_files import PLAIN_ROPE, WIDE, Type, random_bytes, widened_copy, write_gguf
 from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
 from tests.service.command_line import run
 
 TOKENS = random_tokens(20)
-PLAIN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
-AS_GGUF_HAS_THEM = {
-    "llama": PLAIN_ROPE,
-    "qwen3_moe": {"mlp_only_layers": []},
-    "experts": {"q_lora_rank": 20},
-    "gemma3_text": {"num_hidden_layers": 6, "layer_types": None, "rope_parameters": None, "query_pre_attn_scalar": 10},
-    "qwen3_5_text": {},
-    "lfm2": {"block_auto_adjust_ff_dim": False},
-}
-WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 64, "num_attention_heads": 4}
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentserve.model.loader.gguf.cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +48,8 @@ def entry_for(kind, tmp_path):
 @pytest.mark.parametrize("name", types.FORMS)
 def test_each_type_unpacks_to_its_makers_values_at_about_its_own_size(name, tmp_path):
     entry, expected = entry_for(Type[name], tmp_path)
-    blocks, cpu = types.read(entry), shared_backend("cpu")
+    blocks = types.read(entry)
+    cpu = shared_backend("cpu")
     assert blocks.values().equal(expected) and cpu.unpack(cpu.pack_blocks([blocks], None)).values.equal(expected)
     assert sum(part.nbytes for part in blocks.parts.values()) <= entry.size * (
         2 if name < "Q4" and "K" in name else 1.06
@@ -73,13 +61,6 @@ def test_another_type_goes_to_int8_and_says_so(tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
         assert (types.read(entry).values() - expected).norm() < 0.01 * expected.norm()
     assert "IQ2_XS tensors are held in int8" in caplog.text
-
-
-@pytest.mark.parametrize("kind", AS_GGUF_HAS_THEM)
-def test_a_file_gives_its_sources_logprobs(kind, tmp_path):
-    source = write_checkpoint(tmp_path / "source", kind, **AS_GGUF_HAS_THEM[kind])
-    file, _ = write_gguf(source, tmp_path / "tiny.gguf")
-    assert_near(logprobs(file, shared_backend("reference")), oracle_logprobs(source, TOKENS))
 
 
 def test_quantised_value_heads_are_put_back_in_order(tmp_path):
@@ -108,7 +89,8 @@ def test_a_mixed_file_in_shards_runs_as_its_widened_weights(backend, llama, tmp_
 
 def test_a_file_is_a_whole_model_with_its_sources_tokens(llama, tmp_path):
     file, _ = write_gguf(llama, tmp_path / "sha256-of-it")
-    ours, source = Tokenizer.load(prepare(str(file))), Tokenizer.load(llama)
+    ours = Tokenizer.load(prepare(str(file)))
+    source = Tokenizer.load(llama)
     text = source.render_chat([{"role": "user", "content": f"{CORPUS} café 12345"}])
     assert (ours.encode(text), ours.templates, ours.eos_token) == (source.encode(text), source.templates, "<|im_end|>")
     assert run("chat", file, "--max-tokens", 5, input="Hi") == run("chat", llama, "--max-tokens", 5, input="Hi")

@@ -1,46 +1,40 @@
 """Quantised safetensors, beside transformers on the values that each format stands for."""
 
 import re
-import shutil
 
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.base import PackedQuantizationCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
-from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from latentserve.model.errors import ModelError
 from latentserve.model.loader.checkpoint import Checkpoint
 from tests.conftest import shared_backend
 from tests.model.checkpoints import edit_json, oracle_logprobs, write_checkpoint
+from tests.model.quantization.rewriting import MLA, SIZES, rewrite
 from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
 
-TOKENS, GROUP = random_tokens(20), 32
-SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
-MLA = SIZES | {
-    "moe_intermediate_size": 32,
-    "kv_lora_rank": 32,
-    "qk_nope_head_dim": 8,
-    "v_head_dim": 16,
-    "q_lora_rank": 32,
-}
+TOKENS = random_tokens(20)
+GROUP = 32
 
 
 def drawn(outputs, inputs, bits, symmetric=False, group=GROUP):
-    codes, shape = torch.randint(2**bits, (outputs, inputs)), (outputs, inputs // group)
+    codes = torch.randint(2**bits, (outputs, inputs))
+    shape = (outputs, inputs // group)
     zeros = torch.randint(-2, 3, shape) * (not symmetric) + 2 ** (bits - 1)
     return codes, ((torch.rand(shape) + 0.5) * 3 / 2**bits / inputs**0.5).half(), zeros
 
 
 def in_words(codes, bits, places=None):
-    """Along the last axis."""
+    """Pack codes into int32 words, along the last axis."""
     each = codes.unflatten(-1, (-1, 32 // bits))
     return (each[..., places or slice(None)] << torch.arange(0, 32, bits)).sum(-1).int().contiguous()
 
 
 def awq(outputs, inputs):
-    (codes, scales, zeros), order = drawn(outputs, inputs, 4), [0, 2, 4, 6, 1, 3, 5, 7]
+    (codes, scales, zeros) = drawn(outputs, inputs, 4)
+    order = [0, 2, 4, 6, 1, 3, 5, 7]
     stored = {"qweight": in_words(codes.T, 4, order), "qzeros": in_words(zeros.T, 4, order), "scales": scales.T}
     return stored, (codes - zeros.repeat_interleave(GROUP, 1)) * scales.float().repeat_interleave(GROUP, 1)
 
@@ -51,9 +45,8 @@ def gptq(bits, symmetric, reordered):
         shuffled = torch.randperm(inputs, generator=torch.Generator().manual_seed(0))
         groups = (shuffled if reordered else torch.arange(inputs)) // GROUP
         stored = {"qweight": in_words(codes, bits).T, "qzeros": in_words(zeros.T - 1, bits), "scales": scales.T}
-        return stored | {"g_idx": groups.int(), "bias": torch.zeros(outputs)}, (
-            codes - zeros[:, groups]
-        ) * scales.float()[:, groups]
+        stored |= {"g_idx": groups.int(), "bias": torch.zeros(outputs)}
+        return stored, (codes - zeros[:, groups]) * scales.float()[:, groups]
 
     return {"quant_method": "gptq", "bits": bits, "group_size": GROUP, "desc_act": reordered}, write
 
@@ -62,9 +55,8 @@ def compressed(**settings):
     scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**settings))
 
     def write(outputs, inputs):
-        _, scales, zeros = drawn(
-            outputs, inputs, bits := settings["num_bits"], settings["symmetric"], settings.get("group_size", inputs)
-        )
+        bits = settings["num_bits"]
+        _, scales, zeros = drawn(outputs, inputs, bits, settings["symmetric"], settings.get("group_size", inputs))
         given = {"weight": torch.randn(outputs, inputs) / inputs**0.5, "weight_scale": scales.float()}
         stored = PackedQuantizationCompressor.compress(
             given | {"weight_zero_point": (zeros - 2 ** (bits - 1)).to(torch.int8)}, scheme
@@ -76,10 +68,8 @@ def compressed(**settings):
 
 def bytes_by(dtype, method, rows):
     def write(outputs, inputs):
-        codes, scales = (
-            (30 * torch.randn(outputs, inputs)).clamp(-128, 127).to(dtype),
-            torch.rand(outputs if rows else 1, 1),
-        )
+        codes = (30 * torch.randn(outputs, inputs)).clamp(-128, 127).to(dtype)
+        scales = torch.rand(outputs if rows else 1, 1)
         scales = ((scales + 0.5) / 30 / inputs**0.5).bfloat16()
         stored = {"weight": codes, "input_scale": torch.ones(1), "weight_scale": scales if rows else scales[0, 0]}
         return stored, codes.float() * scales.float()
@@ -100,23 +90,6 @@ FORMATS = {
 }
 
 
-def rewrite(folder, twin, config, changed):
-    """`changed` gives a tensor's stored form and its values, or None."""
-    torch.manual_seed(0)
-    stored, plain = {}, load_file(folder / "model.safetensors")
-    for name, weight in plain.items():
-        own, plain[name] = changed(name, weight) or ({name: weight}, weight)
-        stored |= own
-    for where, tensors in ((shutil.copytree(folder, twin), plain), (folder, stored)):
-        save_file(
-            {name: own.contiguous().clone() for name, own in tensors.items()},
-            where / "model.safetensors",
-            {"format": "pt"},
-        )
-    edit_json(folder / "config.json", quantization_config=config)
-    return plain
-
-
 def write_quantized(folder, name):
     """MLA with experts. As in DeepSeek's AWQ releases, `kv_a_proj_with_mqa` is left in floats."""
     config, write = FORMATS[name]
@@ -132,7 +105,8 @@ def write_quantized(folder, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_unpacks_to_its_values_and_runs_as_them(name, tmp_path):
-    plain, source = write_quantized(tmp_path, name), Checkpoint(tmp_path / "own")
+    plain = write_quantized(tmp_path, name)
+    source = Checkpoint(tmp_path / "own")
     assert all(source.tensor(own, *values.shape).equal(values) for own, values in plain.items())
     ours = run_steps(load_decoder(tmp_path / "own", shared_backend("reference")), [TOKENS])[0]
     assert_near(ours, oracle_logprobs(tmp_path / "twin", TOKENS))
@@ -149,7 +123,8 @@ def test_gpt_oss_loads_as_it_is_published(tmp_path):
         if not re.search(r"experts\..*_proj$", name):
             return None
         shape = len(weight), weight.shape[2], weight.shape[1] // 32
-        codes, exponents = torch.randint(256, (*shape, 16)).byte(), torch.randint(120, 124, shape).byte()
+        codes = torch.randint(256, (*shape, 16)).byte()
+        exponents = torch.randint(120, 124, shape).byte()
         values = convert_moe_packed_tensors(codes, exponents, dtype=torch.float32)
         return {f"{name}_blocks": codes, f"{name}_scales": exponents}, values
 

@@ -4,18 +4,14 @@ import json
 import shutil
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from latentserve.model.errors import ModelError
 from latentserve.model.families.registry import read_model_spec
-from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.request import Request
-from tests.conftest import shared_backend
-from tests.model.adapters import changed, trained
+from tests.model.adapters import assert_adapter_as_in_peft, changed, trained
 from tests.model.checkpoints import edit_json, load_oracle, oracle_logprobs, write_checkpoint
 from tests.model.gguf_files import write_gguf
-from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
+from tests.model.steps import assert_near, random_tokens, reference_logprobs
 
 TOKENS = random_tokens(16)
 
@@ -23,10 +19,6 @@ TOKENS = random_tokens(16)
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("latentserve.model.loader.gguf.cache_folder", lambda: tmp_path / "cache")
-
-
-def logprobs(folder):
-    return run_steps(load_decoder(folder, shared_backend("reference")), [TOKENS])[0]
 
 
 def text_form(source, folder, prefix):
@@ -39,19 +31,11 @@ def text_form(source, folder, prefix):
     return folder
 
 
-def assert_adapter_as_in_peft(base, adapter, model):
-    engine = Engine.load(str(base), dtype="float32", kv_cache_tokens=64, lora=[f"a={adapter}"])
-    [answer] = engine.generate([Request(TOKENS, 0, prompt_logprobs=0, adapter="a")])
-    with torch.no_grad():
-        expected = model(input_ids=torch.tensor([TOKENS])).logits[0].log_softmax(-1)
-    assert_near(torch.tensor(answer.prompt_logprobs[1:]), expected[range(len(TOKENS) - 1), TOKENS[1:]])
-
-
 def test_a_text_model_that_kept_its_multimodal_names_loads(checkpoint, tmp_path):
     source = checkpoint("qwen3_5")
     folder = text_form(source, tmp_path / "text", "model.language_model.")
     assert read_model_spec(folder).model_type == "qwen3_5_text"
-    assert_near(logprobs(folder), oracle_logprobs(source, TOKENS))
+    assert_near(reference_logprobs(folder, TOKENS), oracle_logprobs(source, TOKENS))
 
 
 def test_an_adapter_for_a_multimodal_class_fits_the_text_model_and_its_gguf(checkpoint, tmp_path):
@@ -81,7 +65,7 @@ def test_qwen3_vls_experts_load_either_way_round(tmp_path, width, inputs_first):
             return tensor
         return (held[name].mT if inputs_first else held[name]).contiguous()
 
-    assert_near(logprobs(changed(source, tmp_path / "copy", stored)), oracle_logprobs(source, TOKENS))
+    assert_near(reference_logprobs(changed(source, tmp_path / "copy", stored), TOKENS), oracle_logprobs(source, TOKENS))
 
 
 @pytest.mark.parametrize("layer_types", [["attention", "mamba"], ["linear_attention", "full_attention"], None])
@@ -99,4 +83,4 @@ def test_the_norms_inside_mla_take_their_makers_epsilon(checkpoint, tmp_path, ki
     for name, module in load_oracle(folder).named_modules():
         if name.endswith("_a_layernorm"):
             module.variance_epsilon = epsilon
-    assert_near(logprobs(folder), oracle_logprobs(folder, TOKENS))
+    assert_near(reference_logprobs(folder, TOKENS), oracle_logprobs(folder, TOKENS))

@@ -12,8 +12,8 @@ from latentserve.model.chat.chat_format import ChatFormat
 from latentserve.model.chat.fitting import AFTER_RESULTS
 from latentserve.model.chat.history import read_history
 from latentserve.model.chat.tokenizer import Tokenizer
-from tests.model import quirks
-from tests.model.quirks import QUIRKS
+from tests.model.chat import quirks
+from tests.model.chat.quirks import QUIRKS
 from tests.model.templates import HARMONY, TEMPLATES
 from tests.published.templates import problems_with
 
@@ -35,8 +35,12 @@ def tool(**properties):
     return {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": properties}}}
 
 
-S1, S2, Q1, Q2 = turn("system", "S1"), turn("system", "S2"), turn("user", "Q1"), turn("user", "Q2")
-A1, R1 = turn("assistant", "A1"), result("a", "R1")
+S1 = turn("system", "S1")
+S2 = turn("system", "S2")
+Q1 = turn("user", "Q1")
+Q2 = turn("user", "Q2")
+A1 = turn("assistant", "A1")
+R1 = result("a", "R1")
 CALL = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
 ALL = QUIRKS | TEMPLATES | {"harmony": HARMONY}
 
@@ -46,8 +50,8 @@ def under(folder):
     return functools.cache(lambda name: ChatFormat(Tokenizer.load(folder("plain"), ALL.get(name, name))))
 
 
-def prompt(dialect, messages, tools=(), **variables):
-    return dialect.quoting.offsets(dialect.render(messages, list(tools), **variables))[0]
+def prompt(chat, messages, tools=(), **variables):
+    return chat.quoting.offsets(chat.render(messages, list(tools), **variables))[0]
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -144,8 +148,8 @@ def test_a_begun_answer_stays_last(under, name):
 
 
 def test_a_history_that_the_samples_did_not_foresee_becomes_plain_turns(under):
-    dialect = under(quirks.template(check=quirks.refuse("m.role == 'system' and m.content == 'S1'")))
-    assert prompt(dialect, [S1, Q1]) == "<user>S1\n\nQ1</><assistant>"
+    chat = under(quirks.template(check=quirks.refuse("m.role == 'system' and m.content == 'S1'")))
+    assert prompt(chat, [S1, Q1]) == "<user>S1\n\nQ1</><assistant>"
 
 
 @pytest.mark.parametrize(
@@ -212,18 +216,20 @@ def test_results_are_matched_to_many_calls_in_linear_work(under, monkeypatch):
 
 
 def test_all_the_renderings_of_one_chat_share_a_time_limit_and_none_follows_it(under, monkeypatch):
-    dialect, clock, renderings = under("none"), [0.0], []
+    chat = under("none")
+    clock = [0.0]
+    renderings = []
 
     def slow(*arguments, **variables):
         renderings.append(clock[0])
         clock[0] += 0.75 * template.MAX_SECONDS
-        return Tokenizer.render_chat(dialect.tokenizer, *arguments, **variables)
+        return Tokenizer.render_chat(chat.tokenizer, *arguments, **variables)
 
     monkeypatch.setattr(template.time, "thread_time", lambda: clock[0])
     monkeypatch.setattr(template, "CHECK_INTERVAL", 0)
-    monkeypatch.setattr(dialect.tokenizer, "render_chat", slow)
+    monkeypatch.setattr(chat.tokenizer, "render_chat", slow)
     with pytest.raises(template.TooCostly):
-        dialect.render([Q1], [])
+        chat.render([Q1], [])
     assert len(renderings) == 2
 
 
@@ -231,6 +237,6 @@ def test_a_cancelled_rendering_stops(under):
     def cancel():
         raise KeyboardInterrupt
 
-    dialect = under("none")
+    chat = under("none")
     with cancellable(cancel), pytest.raises(KeyboardInterrupt):
-        dialect.render([Q1], [])
+        chat.render([Q1], [])

@@ -1,3 +1,5 @@
+"""Reading configs and weights: what loads, what is refused by name, and how large a model is said to be."""
+
 import json
 import shutil
 
@@ -183,13 +185,16 @@ def test_shards_load_and_a_missing_one_is_named(checkpoint, tmp_path, tensor_for
 @pytest.mark.parametrize("as_exponents", [False, True])
 def test_fp8_weights_take_their_blocks_scales(copy_of, tmp_path, as_exponents):
     """Blocks of 16 by 32 leave ragged edges, as DeepSeek-V3's do."""
-    folder, stored, widened = copy_of("experts"), {}, {}
+    folder = copy_of("experts")
+    stored = {}
+    widened = {}
     for name, weight in load_file(folder / "model.safetensors").items():
         if "proj" in name:
             scales = torch.rand(-(-len(weight) // 16), -(-weight.shape[1] // 32)) / 100 + 0.002
             exponents = torch.randint(118, 122, scales.shape)
             each = torch.kron(2.0 ** (exponents - 127) if as_exponents else scales, torch.ones(16, 32))
-            each, scales = each[: len(weight), : weight.shape[1]], exponents.byte() if as_exponents else scales
+            each = each[: len(weight), : weight.shape[1]]
+            scales = exponents.byte() if as_exponents else scales
             stored |= {name: (weight / each).clamp(-448, 448).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
             widened[name] = stored[name].float() * each
     edit_weights(twin := shutil.copytree(folder, tmp_path / "twin"), widened)

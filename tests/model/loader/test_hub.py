@@ -175,7 +175,8 @@ def test_starts_at_the_same_time_convert_once(hub, caplog):
 def test_a_damaged_or_killed_conversion_is_made_again(hub, name):
     write_llama(hub.files)
     path = prepare(DEFAULT_MODEL) / name
-    whole, abandoned = path.read_bytes(), shutil.copytree(path.parent, path.parent.with_name("model.0123.partial"))
+    whole = path.read_bytes()
+    abandoned = shutil.copytree(path.parent, path.parent.with_name("model.0123.partial"))
     path.write_bytes(whole[:-9])
     assert (prepare(DEFAULT_MODEL) / name).read_bytes() == whole
     assert not abandoned.exists()
@@ -188,13 +189,15 @@ def test_a_damaged_or_killed_conversion_is_made_again(hub, name):
 
 def test_the_default_model_as_the_first_release_kept_it_is_served_with_no_download(hub):
     place = hub.cache / "converted/HuggingFaceTB--SmolLM2-135M-Instruct/model"
-    shutil.copytree(Path(__file__).parents[1] / "released/format-1", place)
+    shutil.copytree(Path(__file__).parents[2] / "released/format-1", place)
     assert (prepare(DEFAULT_MODEL), hub.asked) == (place, [])
 
 
 def test_a_busy_hub_is_asked_again_and_a_download_shows_its_progress(hub, monkeypatch):
     write_llama(hub.files)
-    hub.before, told, advance = lambda name: 429 if hub.asked.count(name) < 3 else None, [], PROGRESS.advance
+    hub.before = lambda name: 429 if hub.asked.count(name) < 3 else None
+    told = []
+    advance = PROGRESS.advance
     monkeypatch.setattr(PROGRESS, "advance", lambda *step: advance(*step) or told.append(under_way()))
     assert (prepare(REPO) / "model.safetensors").exists()
     assert "Downloading model.safetensors: 100%." in told and not under_way()
@@ -210,10 +213,8 @@ def test_a_cache_folder_that_cannot_be_made_is_named(hub):
 def test_the_default_model_knows_its_commit_and_takes_an_adapter_for_its_source(hub, tmp_path):
     adapter, merged = write_adapter(write_llama(hub.files), tmp_path)
     convert(str(merged), tmp_path / "converted")
-    adapted, expected = (
-        Engine.load(lora=str(adapter), dtype="float32"),
-        Engine.load(tmp_path / "converted", dtype="float32"),
-    )
+    adapted = Engine.load(lora=str(adapter), dtype="float32")
+    expected = Engine.load(tmp_path / "converted", dtype="float32")
     ours, theirs = (one.generate([Request([5, 6, 7], 8)])[0].tokens for one in (adapted, expected))
     assert [one.logprob for one in ours] == pytest.approx([one.logprob for one in theirs], abs=1e-4)
     assert adapted.weights.registry.origin.commit == FIRST
@@ -221,10 +222,8 @@ def test_the_default_model_knows_its_commit_and_takes_an_adapter_for_its_source(
 
 def test_a_part_downloads_only_its_own_shards(hub, tmp_path):
     load_oracle(write_llama(tmp_path / "whole")).save_pretrained(hub.files, max_shard_size="70KB")
-    spec, shards = (
-        read_model_spec(hub.files),
-        json.loads((hub.files / "model.safetensors.index.json").read_text())["weight_map"],
-    )
+    spec = read_model_spec(hub.files)
+    shards = json.loads((hub.files / "model.safetensors.index.json").read_text())["weight_map"]
     part = ModelPart(range(1, 2), has_embedding=False, has_lm_head=True)
     folder = prepare(REPO, files=partial(files_for_part, spec, part))
     wanted = {file for name, file in shards.items() if not re.search(r"layers\.0|embed", name)}

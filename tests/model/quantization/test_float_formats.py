@@ -18,14 +18,14 @@ from latentserve.model.loader.checkpoint import Checkpoint
 from latentserve.model.sizes import sizes_of
 from latentserve.service.engine.engine import Engine
 from tests.conftest import shared_backend
-from tests.model.adapters import changed, trained
+from tests.model.adapters import assert_adapter_as_in_peft, changed, trained
 from tests.model.checkpoints import edit_json, load_oracle, oracle_logprobs, write_checkpoint
+from tests.model.quantization.rewriting import MLA, SIZES, rewrite
 from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
-from tests.model.test_packaging import assert_adapter_as_in_peft
-from tests.model.test_quantized_files import MLA, SIZES, rewrite
 from tests.service.requests import RECURRENT_MASKS, alone, bits, mixed_requests, run
 
-TOKENS, FP8 = random_tokens(20), torch.float8_e4m3fn
+TOKENS = random_tokens(20)
+FP8 = torch.float8_e4m3fn
 SCHEME = preset_name_to_scheme("NVFP4A16", ["Linear"])
 
 
@@ -101,7 +101,8 @@ def logprobs(folder, backend):
 
 @pytest.mark.parametrize("case", FORMATS)
 def test_a_format_has_its_decoders_values_and_runs_as_them(case, tmp_path):
-    plain, source = write(tmp_path, case), Checkpoint(tmp_path / "own")
+    plain = write(tmp_path, case)
+    source = Checkpoint(tmp_path / "own")
     for name, values in plain.items():
         torch.testing.assert_close(source.tensor(name, *values.shape), values, rtol=3e-7, atol=0)
     assert source.values("lm_head.weight", 320, 64).form.bits == (8 if "FP8" in case else 4)
@@ -161,7 +162,9 @@ def test_a_nan_code_is_refused(tmp_path, case, name):
 # Two layers, each with attention of 4 * 256 * 256 weights and an MLP of 3 * 256 * 512, and two tables of 1,024 * 256.
 LLAMA = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2}
 LLAMA |= {"num_hidden_layers": 2, "vocab_size": 1024, "max_position_embeddings": 64}
-ATTENTION, MLP, TABLE = 262_144, 393_216, 262_144
+ATTENTION = 262_144
+MLP = 393_216
+TABLE = 262_144
 MLPS_AND_HEAD = dict.fromkeys(("model.layers.0.mlp", "model.layers.1.mlp", "lm_head"), MIXED_LAYERS["lm_head"])
 
 

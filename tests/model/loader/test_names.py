@@ -11,7 +11,8 @@ from latentserve.service.engine.options import EngineOptions
 from tests.model.checkpoints import write_llama
 from tests.service.command_line import run
 
-DEFAULT, SOURCE = "smollm2-mla", "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT = "smollm2-mla"
+SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from tests.model.checkpoints import edit_json, write_checkpoint, write_llama
 from tests.model.gguf_files import write_gguf
 from tests.model.hub import FIRST
 
-REPO, WEIGHTS = "maker/tiny", "model.safetensors"
+REPO = "maker/tiny"
+WEIGHTS = "model.safetensors"
 
 
 def zero_some(path):

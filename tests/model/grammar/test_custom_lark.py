@@ -8,8 +8,8 @@ from latentserve.model.grammar.limits import SchemaError
 from latentserve.model.grammar.rules import Rules
 from latentserve.service.api.chat.tools import TEXT_PARAMETERS
 from latentserve.service.api.core.structured_outputs import grammar_source
+from tests.model.chat.answers import QUESTION, accepts, compiler_for, decoded, read
 from tests.model.templates import TEMPLATES
-from tests.model.test_chat import QUESTION, accepts, compiler_for, decoded, read
 
 LINES = 'start: "Go"i LF line+ ["."]\n?line: "+" /(.*)/ LF -> added  # free text\n%import common.LF'
 NESTED = """start: sum
@@ -24,21 +24,22 @@ GRAMMARS = [  # each with texts that fit it, and texts that do not
 ]
 
 
-def matcher_for(dialect, kind, definition):
-    rules, form = Rules("t"), dialect.form(dialect.render([QUESTION], []), {"run": TEXT_PARAMETERS}, free_text=False)
-    answer = answer_rules(form, None, {"run": text_rule(rules, dialect.syntax, "input", kind, definition)}, False)
-    return form, compiler_for(dialect).compile(grammar_source(f"{answer}\n{rules}", None), "tools").matcher()
+def matcher_for(chat_format, kind, definition):
+    rules = Rules("t")
+    form = chat_format.form(chat_format.render([QUESTION], []), {"run": TEXT_PARAMETERS}, free_text=False)
+    answer = answer_rules(form, None, {"run": text_rule(rules, chat_format.syntax, "input", kind, definition)}, False)
+    return form, compiler_for(chat_format).compile(grammar_source(f"{answer}\n{rules}", None), "tools").matcher()
 
 
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "openai"])
-def test_it_takes_the_texts_that_fit_and_no_others(dialect, name):
-    own = dialect(name)
+def test_it_takes_the_texts_that_fit_and_no_others(chat_format, name):
+    chat = chat_format(name)
     for kind, definition, fitting, others in GRAMMARS:
-        form, matcher = matcher_for(own, kind, definition)
-        opening = own.reasoning.closer if form.thinking else ""
+        form, matcher = matcher_for(chat, kind, definition)
+        opening = chat.reasoning.closer if form.thinking else ""
         for text in (*fitting, *others):
-            written = opening + own.syntax.write([("run", {"input": text})])
-            assert accepts(matcher, own, written) == (text in fitting), written
+            written = opening + chat.syntax.write([("run", {"input": text})])
+            assert accepts(matcher, chat, written) == (text in fitting), written
             assert text in others or decoded(read(form, written)[2]) == [("run", {"input": text})]
 
 

@@ -1,3 +1,5 @@
+"""Converting a Llama to MLA."""
+
 import json
 
 import pytest
@@ -36,7 +38,8 @@ def converted(folder, **settings):
     ids=["exact", "grouped"],
 )
 def test_a_converted_model_gives_its_sources_logprobs(tmp_path, backend, settings, dtype, shape):
-    source, out = write_llama(tmp_path / "llama", dtype, **settings), tmp_path / "mla"
+    source = write_llama(tmp_path / "llama", dtype, **settings)
+    out = tmp_path / "mla"
     convert(str(source), out)
     expected = oracle_logprobs(source, TOKENS)
     assert read_model_spec(out).shape == shape
@@ -85,7 +88,8 @@ def test_a_source_that_cannot_be_converted_is_refused_and_leaves_nothing(tmp_pat
 
 
 def test_only_an_empty_folder_is_written_over(tmp_path):
-    source, out = write_llama(tmp_path / "llama"), tmp_path / "mla"
+    source = write_llama(tmp_path / "llama")
+    out = tmp_path / "mla"
     out.mkdir()
     convert(str(source), out)
     with pytest.raises(ModelError, match="not an empty folder"):
