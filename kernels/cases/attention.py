@@ -157,7 +157,7 @@ def on_int8_cache(given: Inputs, path: Callable[[Inputs], Case]) -> Case:
     return replace(base.replacing(cache=cache), bytes=base.bytes - saved_bytes)
 
 
-@case("attend_expanded", "causal", compiled_as="attend_expanded")
+@case("attend_expanded", "causal")
 @case("attend_expanded", "2-vec documents", mask=documents)
 def expanded(given: Inputs, mask: Callable[[int], Mask] = causal) -> Case:
     heads, _, nope_width, rope_width, value_width, _ = given.shape
@@ -171,6 +171,13 @@ def expanded(given: Inputs, mask: Callable[[int], Mask] = causal) -> Case:
     moved = size(queries, keys[:seen], values[:seen], values[: given.tokens])
     sdpa = partial(_sdpa, given, batch, None, queries, keys, values)
     return Case(call, moved, 2 * pairs * heads * (width + value_width), torch_form=("SDPA", sdpa))
+
+
+@case("attend_expanded", "fp32 operands", compiled_as="attend_expanded", diagnostic=False)
+def expanded_in_fp32(given: Inputs) -> Case:
+    """The operands are in fp32, as a model's GEMMs leave them."""
+    base = expanded(given)
+    return base.replacing(**{name: base.call.arguments[name].float() for name in ("queries", "keys", "values")})
 
 
 @case("select_keys", "with ties", compiled_as="select_keys")

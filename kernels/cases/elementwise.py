@@ -1,5 +1,7 @@
 """Cases for the ops that work on each token by itself: norms, activations, RoPE and the KV cache's writes."""
 
+from dataclasses import replace
+
 from latentserve.kernels.cases.case import POSITIONS, Case, Inputs, as_int8, case, size
 from latentserve.kernels.interceptor import Call
 from latentserve.kernels.operands import GELU
@@ -90,7 +92,7 @@ def scatter_int8(given: Inputs) -> Case:
 
 
 @case("write_cache", "fused, 1-D positions", method="write_cache", axes=1)
-@case("write_cache", "fused, 3-D positions", compiled_as="write_cache", method="write_cache", axes=3)
+@case("write_cache", "fused, 3-D positions", method="write_cache", axes=3)
 @case("write_cache", "spliced, 1-D positions", method="write_cache_spliced", axes=1)
 @case("write_cache", "spliced, 3-D positions", method="write_cache_spliced", axes=3)
 def write_cache(given: Inputs, method: str, axes: int) -> Case:
@@ -98,3 +100,10 @@ def write_cache(given: Inputs, method: str, axes: int) -> Case:
     kv, slots, cache = plain.call.arguments.values()
     fused = given.call("write_cache", kv, given.norm(given.shape.rank), *given.rope(axes), slots, cache)
     return Case(Call(given.backend, method, fused.arguments), plain.bytes)
+
+
+@case("write_cache", "interleaved, 3-D positions", compiled_as="write_cache", diagnostic=False)
+def write_cache_interleaved(given: Inputs) -> Case:
+    """DeepSeek's RoPE is interleaved, and a batch's positions always have three columns."""
+    base = write_cache(given, "write_cache", axes=3)
+    return base.replacing(rope=replace(base.call.arguments["rope"], interleaved=True))
