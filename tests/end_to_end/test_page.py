@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
+from latentserve.kernels.ops import KERNELS
 from latentserve.service.diagnostics import timing
 from latentserve.service.diagnostics.timing import Ceilings
 from tests.conftest import shared_backend
@@ -316,13 +317,13 @@ def test_timings_come_kernel_by_kernel_with_the_furthest_first(page):
     page.route(BENCHMARK, answer)
     view = View(page, "Kernels")
     view.press("Time")
-    expect(view.section).to_contain_text("Timing log_softmax, 4 of")
+    expect(view.section).to_contain_text(f"Timing {KERNELS[3]}, 4 of")
     expect(view.section.get_by_role("progressbar")).to_have_attribute("value", "3")
     view.press("Stop")
     expect(view.result.locator(".warning")).to_have_text([re.compile(r"Stopped after 3 of \d+ kernels")])
     expect(view.column(1)).to_have_text(["20%", "60%", "90%"])
     expect(view.column(7)).to_have_text(["50.0 GB/s", "16.7 GB/s", "11.1 GB/s"])
-    expect(view.figures.first).to_have_text("linear (plain)")
+    expect(view.figures.first).to_have_text(f"{KERNELS[1]} (plain)")
     expect(view.result).not_to_contain_text("groups")
     assert [ceilings and ceilings["noise"] for ceilings in given[:3]] == [None, 0.01, 0.01]
     expect(view.alert).to_be_hidden()
