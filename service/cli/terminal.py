@@ -47,9 +47,9 @@ class TerminalModel:
         """Answer a chat, and return the answer without its reasoning."""
         chat_format = self.engine.chat_format
         prompt = chat_format.render(messages, [])
-        form = chat_format.form(prompt, {}, free_text=True)
-        shown = frozenset(chat_format.marks.values() if form.reasoning else ())
-        return self._stream(chat_format.quoting.encode(prompt), form, new_text=True, shown=shown)
+        answer_format = chat_format.form(prompt, {}, free_text=True)
+        shown = frozenset(chat_format.marks.values() if answer_format.reasoning else ())
+        return self._stream(chat_format.quoting.encode(prompt), answer_format, new_text=True, shown=shown)
 
     def complete(self, text: str) -> str:
         """Continue a text, with no chat template."""
@@ -60,8 +60,8 @@ class TerminalModel:
         given = {name: value for name, value in flags.items() if value is not None}
         return Sampling(**self.engine.sampling_defaults | given)
 
-    def _stream(self, prompt: list[int], form: AnswerFormat, **request_fields: Any) -> str:
-        parser = parser_for(form)
+    def _stream(self, prompt: list[int], answer_format: AnswerFormat, **request_fields: Any) -> str:
+        parser = parser_for(answer_format)
         content = []
         after_reasoning = False
         for event in self.engine.stream([Request(prompt, self.options.max_tokens, self._sampling(), **request_fields)]):

@@ -49,7 +49,7 @@ class BlockReply(Reply):
     def __init__(self, service: Service, chat: PreparedChat, stream: bool) -> None:
         super().__init__(service, [chat.request], stream)
         self.completion = self.completions[0]
-        self.parser = parser_for(chat.form)
+        self.parser = parser_for(chat.answer_format)
         self.blocks: list[Block] = []
         self.reasoning_tokens = 0
 

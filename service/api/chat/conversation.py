@@ -103,7 +103,7 @@ class Chat:
 
 class PreparedChat(NamedTuple):
     request: Request
-    form: AnswerFormat  # what the answer may hold, from which its parser is made
+    answer_format: AnswerFormat  # what the answer may hold. Its parser is made from this.
 
 
 class _GrammarSource(NamedTuple):
@@ -112,19 +112,19 @@ class _GrammarSource(NamedTuple):
 
 
 async def prepare_chat(service: Service, job: Job, chat: Chat, body: GenerationFields) -> PreparedChat:
-    ids, form, source = await job.prepare(_prompt_and_grammar, service, chat)
+    ids, answer_format, source = await job.prepare(_prompt_and_grammar, service, chat)
     grammar = await service.grammars.compile(job, source.text, source.field) if source else None
     # The parser finds reasoning and calls by their special tokens, so the text of those must not be skipped.
-    marks = service.chat_format("messages").marks.values() if form.reasoning or grammar else ()
+    marks = service.chat_format("messages").marks.values() if answer_format.reasoning or grammar else ()
     fields = {
         "max_tokens": service.engine.max_model_len if chat.max_tokens is None else chat.max_tokens,
         "grammar": grammar,
         "new_text": chat.add_generation_prompt and not chat.continue_final_message,
         "shown": frozenset(marks),
-        "stop_until": form.syntax.openers if form.syntax else (),
+        "stop_until": answer_format.syntax.openers if answer_format.syntax else (),
     }
     request = await job.prepare(lambda: build_generation_request(service, body, ids, **fields))
-    return PreparedChat(request, form)
+    return PreparedChat(request, answer_format)
 
 
 def _prompt_and_grammar(service: Service, chat: Chat) -> tuple[list[int], AnswerFormat, _GrammarSource | None]:
@@ -133,11 +133,13 @@ def _prompt_and_grammar(service: Service, chat: Chat) -> tuple[list[int], Answer
     ids = tokenize_chat(service, prompt)
     free_text = not (chat.structure or chat.call_policy.required)
     schemas = {tool.name: tool.parameters for tool in tools}
-    form = service.chat_format("messages").form(prompt, schemas, free_text, chat.continue_final_message)
-    return ids, form, _answer_grammar(chat, tools, form, service.chat_format("messages").syntax)
+    answer_format = service.chat_format("messages").form(prompt, schemas, free_text, chat.continue_final_message)
+    return ids, answer_format, _answer_grammar(chat, tools, answer_format, service.chat_format("messages").syntax)
 
 
-def _answer_grammar(chat: Chat, tools: list[Tool], form: AnswerFormat, syntax: CallSyntax) -> _GrammarSource | None:
+def _answer_grammar(
+    chat: Chat, tools: list[Tool], answer_format: AnswerFormat, syntax: CallSyntax
+) -> _GrammarSource | None:
     """Return the grammar of an answer that may call `tools`, or None if the answer is unconstrained."""
     must_call = chat.call_policy.required
     structure = None if must_call else chat.structure
@@ -146,7 +148,7 @@ def _answer_grammar(chat: Chat, tools: list[Tool], form: AnswerFormat, syntax: C
     known_names |= {tool.name for tool in chat.tools}
     if not known_names and not structure:
         return None
-    if structure and form.syntax and form.syntax.bare:
+    if structure and answer_format.syntax and answer_format.syntax.bare:
         problem = f"This model's calls are bare JSON, which cannot be told from an answer under {structure.field}."
         raise RequestError(structure.field, f"{problem} Set tool_choice to none or required, or leave one out.")
 
@@ -159,7 +161,7 @@ def _answer_grammar(chat: Chat, tools: list[Tool], form: AnswerFormat, syntax: C
     else:
         content = FREE_TEXT if tools else without_calls(rules, syntax, known_names)
         blamed = "tools"
-    answer = answer_rules(form, None if must_call else content, arguments, chat.call_policy.parallel)
+    answer = answer_rules(answer_format, None if must_call else content, arguments, chat.call_policy.parallel)
     return _GrammarSource(grammar_source(f"{answer}\n{rules}", structure), blamed)
 
 

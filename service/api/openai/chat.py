@@ -105,7 +105,7 @@ class ChatReply(OpenAIReply):
     def __init__(self, service: Service, body: ChatBody, chat: PreparedChat) -> None:
         super().__init__(service, body, [chat.request])
         self.return_logprobs = body.logprobs or body.top_logprobs > 0
-        self.states = [ChoiceState(parser_for(chat.form)) for _ in self.completions]
+        self.states = [ChoiceState(parser_for(chat.answer_format)) for _ in self.completions]
 
     def full_body(self) -> Json:
         return self.body_of(map(self._full_choice, range(len(self.completions)))) | self._prompt_ids()
