@@ -33,8 +33,9 @@ def test_servers_take_turns_on_the_same_new_prompts():
     assert result["ratio"] == {"median": 2, "low": 1, "high": 4}
 
 
-def test_bench_serve_beside_a_peer_and_transformers(checkpoint, tmp_path):
+def test_bench_serve_beside_a_peer_and_transformers(checkpoint, tmp_path, monkeypatch):
     with serving(checkpoint("dense"), tmp_path / "log", "--api-key", "k") as peer:
+        monkeypatch.setenv("LATENTSERVE_API_KEYS", "the user's")  # the benchmark's own server must not take it
         flags = checkpoint("dense"), "--rounds", 1, "--threads", 1, "--peer", f"{peer.url}/v1/", "--peer-name", "twin"
         assert "API key" in run("bench", "serve", *flags)[1]
         work = "--workloads", "streams,decode-deep,transformers", "--plot", tmp_path / "plot.svg"
