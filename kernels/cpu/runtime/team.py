@@ -33,9 +33,7 @@ INSIDE = CACHE_LINE  # how many followers are in that run
 ASLEEP = 2 * CACHE_LINE  # how many followers need waking
 TABLE = 3 * CACHE_LINE  # the address of the running `Program`'s table
 LAUNCHES = TABLE + 8  # how many launches it has
-COUNTERS = (
-    TABLE + 16
-)  # the address of each launch's counters: tasks done, and then tasks taken from each thread's share
+COUNTERS = TABLE + 16  # the address of each launch's counters: tasks done, then tasks taken from each share
 SCRATCH = TABLE + 24  # the address of the first thread's scratch
 SCRATCH_BYTES = TABLE + 32  # of each thread
 RUNS = TABLE + 40  # how many runs there have been

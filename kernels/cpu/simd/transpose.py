@@ -53,7 +53,7 @@ def _within_quads(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, order: tuple[
 
 
 def _columns(builder: ir.IRBuilder, words: ir.Value, format: str) -> list[ir.Value]:
-    """Widen the one, two or four values in each 32-bit word, each into a vector of its source."""
+    """Widen the one, two or four values in each 32-bit word, each into a vector of its own."""
     if format == "float32":
         return [builder.bitcast(words, like(words, F32))]
     if format == "bfloat16":
