@@ -24,7 +24,7 @@ class Efforts:
         self._is_off_by_default = self._takes_off and prompt_when_off == self._prompt(None)
 
     def variables(self, thinking: bool | None, effort: str | None) -> dict[str, Any]:
-        """Returns the template's variables for what a client asked. None leaves a setting to the template."""
+        """Return the template's variables for what a client asked. None leaves a setting to the template."""
         if effort == OFF:
             thinking = False
         given = {"enable_thinking": thinking, "thinking": thinking, "reasoning_effort": self._effort(thinking, effort)}
@@ -40,12 +40,12 @@ class Efforts:
         return self._nearest(USUAL) if thinking and self._is_off_by_default else None
 
     def _nearest(self, level: str) -> str | None:
-        """Of two levels that are equally near, the higher wins."""
+        """Return the nearest level that the template takes. Of two that are equally near, the higher wins."""
         wanted = LEVELS.index(level)
         return min(reversed(self._levels), key=lambda taken: abs(LEVELS.index(taken) - wanted), default=None)
 
     def _prompt(self, effort: str | None) -> str | None:
-        """Returns None if the template refuses the effort."""
+        """Render the sample with this effort, or return None if the template refuses it."""
         variables = {} if effort is None else {"reasoning_effort": effort}
         try:
             return self._render(enable_thinking=True, thinking=True, **variables)

@@ -19,7 +19,10 @@ AFTER_RESULTS = "Unless you need another tool, write the answer to my question i
 
 
 def fit_history(turns: list[Turn], takes: Capabilities, syntax: CallSyntax, opens_answer: bool) -> list[Turn]:
-    """`syntax` is for calls that must become text. `opens_answer` says that a new answer follows the last turn."""
+    """Return turns that a template with the capabilities `takes` renders whole.
+
+    `syntax` is for calls that must become text. `opens_answer` says that a new answer follows the last turn.
+    """
     turns = list(_fit_tool_use(turns, takes, opens_answer))
     if not takes.calls:
         turns = [_calls_as_text(turn, syntax) for turn in turns]

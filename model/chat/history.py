@@ -47,7 +47,7 @@ def result_of(call: Call, content: str) -> Turn:
 
 
 def short_id(id: str) -> str:
-    """Returns an id of nine letters and digits, which is the only kind that Mistral's templates take."""
+    """Return an id of nine letters and digits, which is the only kind that Mistral's templates take."""
     return id if re.fullmatch("[a-zA-Z0-9]{9}", id) else hashlib.sha256(id.encode()).hexdigest()[:9]
 
 

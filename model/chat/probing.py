@@ -45,7 +45,7 @@ TAG_STARTS = "<[|\uff5c \n"  # what two different tags may begin alike with
 
 
 def find_capabilities(render: RenderChat, tools: list[dict[str, Any]] | None) -> Capabilities:
-    """A template may treat a history differently when there are tools, so `tools` is `[SAMPLE_TOOL]` or None."""
+    """Probe a template. It may treat a history differently beside tools, so `tools` is `[SAMPLE_TOOL]` or None."""
     probe = _Probe(partial(render, tools=tools))
     probe.find_content_type()
     probe.find_delimiters()
@@ -158,7 +158,7 @@ class _Probe:
         self.found = replace(self.found, calls=self._with_place_for_content(calls))
 
     def _with_place_for_content(self, calls: CallCapabilities) -> CallCapabilities | None:
-        """Returns None if text beside calls has no place, so that the calls too must become text."""
+        """Find where text beside calls can go. Returns None if it has no place, so the calls too must become text."""
         assert self.found.syntax
         samples = "URT", "URTRTAU"
         if self._takes_with(calls, *samples):
@@ -210,7 +210,7 @@ class _Probe:
         return all(self._is_well_formed(sample, self.found) for sample in samples)
 
     def _is_well_formed(self, sample: str, takes: Capabilities) -> bool:
-        """Whether the prompt has every text in order, and each turn is opened and closed as usual."""
+        """Return whether the prompt has every text in order, and each turn is opened and closed as usual."""
         gaps = self._gaps(sample, takes)
         if not gaps:
             return False
@@ -230,7 +230,7 @@ class _Probe:
         return True
 
     def _gaps(self, sample: str, takes: Capabilities | None = None, **variables: Any) -> list[str]:
-        """What the template writes before, between and after the sample's turns. Empty if it does not keep them."""
+        """Return what the template writes before, between and after the sample's turns, or nothing if it drops one."""
         takes = takes or self.found
         try:
             text, spans = locate_turns(partial(self.render, **variables), self._turns(sample, takes), takes)
@@ -241,7 +241,7 @@ class _Probe:
         return [text[start:end] for start, end in zip(starts, ends, strict=True)]
 
     def _closing(self, sample: str) -> str:
-        """What the template writes after the sample's last text, when no answer is to follow."""
+        """Return what the template writes after the sample's last text, when no answer is to follow."""
         return "".join(self._gaps(sample, add_generation_prompt=False)[-1:])
 
     def _text(self, sample: str, takes: Capabilities | None = None) -> str:
@@ -249,7 +249,7 @@ class _Probe:
         return self._rendered(self._turns(sample, takes), takes)
 
     def _rendered(self, turns: list[Turn], takes: Capabilities, **variables: Any) -> str:
-        """Returns the prompt, or an empty text if the template refuses the turns."""
+        """Return the prompt, or an empty text if the template refuses the turns."""
         try:
             return render_turns(partial(self.render, **variables), turns, takes)
         except ChatError:
@@ -268,7 +268,7 @@ def common_prefix(first: str, second: str) -> str:
 
 
 def _first_line(text: str) -> str:
-    """Returns the first line of a delimiter, without the beginning of a tag that the text ends in."""
+    """Return the first line of a delimiter, without the beginning of a tag that the text ends in."""
     return text.strip().partition("\n")[0].rstrip(TAG_STARTS)
 
 

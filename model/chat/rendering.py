@@ -98,6 +98,8 @@ class Span(NamedTuple):
 
 
 class DroppedTurn(ChatError):
+    """The template left a message out of the prompt, or moved it."""
+
     def __init__(self, turn: Turn) -> None:
         super().__init__(
             f"The model's chat template leaves out a {turn.role} message. Give it another --chat-template."

@@ -35,6 +35,8 @@ class TooCostly(ChatError):
 
 
 class _Clock:
+    """The processor time that is left for rendering one chat."""
+
     def __init__(self) -> None:
         self.deadline = time.thread_time() + MAX_SECONDS
         self.next_check = 0.0
@@ -116,6 +118,8 @@ class _GenerationTag(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, which also looks at the clock before each call."""
+
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         check_time()
         return super().call(context, function, *arguments, **keywords)
@@ -123,7 +127,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 @functools.lru_cache(maxsize=8)
 def _compiled(template: str) -> Template:
-    """Every call and every turn of a loop looks at the clock."""
+    """Compile a template so that every call, and every iteration of a loop, looks at the clock."""
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
     environment.filters |= {"tojson": _to_json, "from_json": json.loads, "timed": _timed}
     environment.globals |= {"raise_exception": _reject, "strftime_now": lambda form: datetime.now().strftime(form)}

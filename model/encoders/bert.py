@@ -51,7 +51,7 @@ class BertEmbedding:
         self.pad_token_id = spec.pad_token_id
 
     def forward(self, ops: Ops, token_ids: Tensor, token_types: Tensor, positions: Tensor) -> Tensor:
-        """Each argument is [T], over packed texts, and positions count from each text's start. Returns [T, C]."""
+        """Embed packed texts, in which positions count from each text's start. Each argument is [T] -> [T, C]."""
         if self.pad_token_id is not None:
             # RoBERTa counts a text's tokens other than padding, from pad_token_id + 1. Padding is at pad_token_id.
             counted = (token_ids != self.pad_token_id).int()

@@ -155,6 +155,8 @@ WELL_FORMED: dict[str, Callable[[Any], bool]] = {
 
 
 class _Union(NamedTuple):
+    """An `anyOf`, a `oneOf`, or an `enum` that lists arrays or objects."""
+
     choices: list[Schema]
     exclusive: bool  # a value may fit only one choice, as under `oneOf`
 

@@ -112,7 +112,7 @@ class _CalibrationRun:
             observer = Observer(host, calibrator, self.source)
             layer = DecoderLayer(self.spec, index, WeightScope.root(self.spec, load_unless_quantized), ropes)
             self.hidden = layer.forward(observer, self.hidden, batch, next(caches))
-            yield observer.rounded
+            yield observer.quantized
         self.source.finish()
 
     def _embed(self) -> HiddenStates:

@@ -18,12 +18,12 @@ from latentserve.model.weights.specs import MatrixSpec
 class Observer(Interceptor):
     """Runs a layer once, unquantised. A weight that is to be quantised is still its spec, and is read only now."""
 
-    def __init__(self, plain: Backend, calibrator: Calibrator, source: WeightSource) -> None:
-        super().__init__(plain)
-        self.plain = plain
+    def __init__(self, host: Backend, calibrator: Calibrator, source: WeightSource) -> None:
+        super().__init__(host)
+        self.host = host
         self.calibrator = calibrator
         self.source = source
-        self.rounded = defaultdict[str, list[Blocks]](list)  # by a weight's name: its matrix, or each expert's
+        self.quantized = defaultdict[str, list[Blocks]](list)  # by a weight's name: its matrix, or each expert's
 
     def intercept(self, call: Call) -> Any:
         if not any(isinstance(weight, MatrixSpec) for weight in call.weights):
@@ -36,7 +36,7 @@ class Observer(Interceptor):
 
     def _linear(self, x: Tensor, weight: MatrixSpec, *, norm: Norm | None = None, **options: Any) -> Tensor:
         if norm:
-            x = self.plain.norm(x, norm)
+            x = self.host.norm(x, norm)
         return self._quantize_and_run(x, weight, next(self._read(weight)), **options)
 
     def _experts(
@@ -60,5 +60,5 @@ class Observer(Interceptor):
             yield Matrix(dequantized(values), bias, spec.gate or False)
 
     def _quantize_and_run(self, x: Tensor, spec: MatrixSpec, matrix: Matrix, **options: Any) -> Tensor:
-        self.rounded[spec.name].append(self.calibrator.round(matrix.values, x))
-        return self.plain.linear(x, self.plain.pack(matrix), **options)
+        self.quantized[spec.name].append(self.calibrator.round(matrix.values, x))
+        return self.host.linear(x, self.host.pack(matrix), **options)

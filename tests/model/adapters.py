@@ -58,7 +58,7 @@ def trained(source, folder, seed=0, spread=0.1, **settings):
     with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         torch.manual_seed(seed)
         model = peft.get_peft_model(copy.deepcopy(load_oracle(source)), peft.LoraConfig(**{"r": 4} | settings))
-        for tensor in filter(lambda one: one.requires_grad, model.parameters()):
+        for tensor in filter(lambda parameter: parameter.requires_grad, model.parameters()):
             tensor += spread * torch.randn_like(tensor)
         model.save_pretrained(folder)
     return model.eval()

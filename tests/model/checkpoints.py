@@ -16,10 +16,10 @@ from tests.model.kinds import (
     AS_PUBLISHED_INSIDE,
     COMMON,
     DENSE,
-    GROUPED_FAMILIES,
-    GROUPS,
+    GQA_FAMILIES,
+    GQA_HEADS,
     KINDS,
-    LATENT_FAMILIES,
+    MLA_FAMILIES,
     MULTIMODAL,
 )
 
@@ -37,12 +37,15 @@ the assistant answers. There is nothing in the world that the system likes more 
 
 
 def write_checkpoint(folder, kind="dense", **config_overrides):
+    """Write a checkpoint of one of the kinds in `kinds.py`, with a tokenizer, and return its folder."""
     if kind in MULTIMODAL:
         text = _settings(MULTIMODAL[kind][0], **AS_PUBLISHED_INSIDE.get(kind, {}) | config_overrides)
         weights = _write(folder, {"model_type": kind, "text_config": text} | MULTIMODAL[kind][1]) / "model.safetensors"
         # transformers saves Kimi's layers under the name that only its vision tower has for them.
-        published = {name.replace("model.blocks.", "model.layers."): own for name, own in load_file(weights).items()}
-        save_file({name: own.clone() for name, own in published.items()}, weights, {"format": "pt"})
+        published = {
+            name.replace("model.blocks.", "model.layers."): tensor for name, tensor in load_file(weights).items()
+        }
+        save_file({name: tensor.clone() for name, tensor in published.items()}, weights, {"format": "pt"})
         return weights.parent
     folder = _write(folder, _settings(kind, **config_overrides))
     if kind == "kimi_k2":
@@ -51,9 +54,9 @@ def write_checkpoint(folder, kind="dense", **config_overrides):
 
 
 def _settings(kind, **overrides):
-    if kind in GROUPED_FAMILIES:
-        return COMMON | GROUPS | {"model_type": kind} | GROUPED_FAMILIES[kind] | overrides
-    settings = COMMON | DENSE | (KINDS | LATENT_FAMILIES)[kind] | overrides
+    if kind in GQA_FAMILIES:
+        return COMMON | GQA_HEADS | {"model_type": kind} | GQA_FAMILIES[kind] | overrides
+    settings = COMMON | DENSE | (KINDS | MLA_FAMILIES)[kind] | overrides
     return {"num_key_value_heads": settings["num_attention_heads"]} | settings
 
 
@@ -90,7 +93,7 @@ def write_tokenizer(folder):
 
 
 def write_sentencepiece(folder):
-    """As Llama 2's: with byte fallback, a BOS and a leading space. Truncation is left on."""
+    """Write a tokenizer like Llama 2's, with byte fallback, a BOS and a leading space. Truncation is left on."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁the", "▁t", "he", "▁the"]
     vocabulary = {piece: token_id for token_id, piece in enumerate(pieces)}
     inner = tokenizers.Tokenizer(models.BPE(vocabulary, [("▁", "t"), ("h", "e"), ("▁t", "he")], byte_fallback=True))
@@ -124,6 +127,7 @@ def edit_json(path, **changes):
 
 
 def load_oracle(folder):
+    """Return transformers' model for a folder, in fp32. It is loaded again only if the files have changed."""
     stamps = tuple(path.stat().st_mtime_ns for path in sorted(Path(folder).iterdir()))
     return _load_oracle(str(folder), stamps)
 
@@ -140,7 +144,7 @@ def _load_oracle(folder, stamps):
 
 
 def layer_masks(config, length, visible=None):
-    """For each layer, [H or 1, T, T] bool: `visible`, by default causal, within the layer's window."""
+    """Return each layer's mask, [H or 1, T, T] bool: `visible`, by default causal, within the layer's window."""
     distance = torch.arange(length)[:, None] - torch.arange(length)
     seen = (distance >= 0 if visible is None else torch.as_tensor(visible).bool()).reshape(-1, length, length)
     window = getattr(config, "sliding_window", None)
@@ -150,7 +154,7 @@ def layer_masks(config, length, visible=None):
 
 @torch.no_grad()
 def oracle_logprobs(folder, token_ids, visible=None, positions=None):
-    """[T, vocabulary] from transformers in fp32. visible is [T, T] or [H, T, T], and positions [T]."""
+    """Return logprobs [T, vocabulary] from transformers in fp32. visible is [T, T] or [H, T, T], and positions [T]."""
     model = load_oracle(folder)
     ids = torch.as_tensor(token_ids).long()[None]
     positions = torch.arange(ids.shape[1]) if positions is None else torch.as_tensor(positions).long()

@@ -26,16 +26,16 @@ TEXTS = ["Paris", "", "The river that runs through the city is the Seine. " * 9,
 
 
 def write_encoder(folder, kind, pooling=None, **settings):
-    """Without a `pooling`, it is a reranker."""
+    """Write an embedding model or, without `pooling`, a reranker."""
     auto = transformers.AutoModel if pooling else transformers.AutoModelForSequenceClassification
     if kind == "qwen3":
         model = load_oracle(write_checkpoint(folder / "whole", kind, **settings)).model
     else:
-        own = {"max_position_embeddings": 400, "pad_token_id": 0, "num_labels": 1, "initializer_range": 0.15}
+        defaults = {"max_position_embeddings": 400, "pad_token_id": 0, "num_labels": 1, "initializer_range": 0.15}
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(0)
-            model = auto.from_config(transformers.AutoConfig.for_model(kind, **SIZES | own | settings))
-            for tensor in filter(lambda one: one.ndim == 1, model.parameters()):
+            model = auto.from_config(transformers.AutoConfig.for_model(kind, **SIZES | defaults | settings))
+            for tensor in filter(lambda parameter: parameter.ndim == 1, model.parameters()):
                 tensor += 0.2 * torch.randn_like(tensor)
     model.save_pretrained(folder)
     tokenizer = tokenizers.Tokenizer.from_str(_trained_tokenizer())
@@ -59,9 +59,8 @@ def encoded(folder, *texts, longest=None):
 
 @torch.no_grad()
 def oracle_rows(folder, text):
-    return transformers.AutoModel.from_pretrained(folder)(torch.tensor([encoded(folder, text).ids])).last_hidden_state[
-        0
-    ]
+    model = transformers.AutoModel.from_pretrained(folder)
+    return model(torch.tensor([encoded(folder, text).ids])).last_hidden_state[0]
 
 
 @torch.no_grad()

@@ -60,7 +60,7 @@ def write_gguf(folder, path, kind_of=lambda name: Type.F32, pre="gpt-2", shards=
     return writer.format_shard_names(path)[0], written
 
 
-def widened_copy(source, tensors, path):
+def dequantized_copy(source, tensors, path):
     """Write the same model in F32, as the package dequantises it."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())

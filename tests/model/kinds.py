@@ -1,4 +1,7 @@
-"""The configs of the tiny checkpoints, as transformers takes them."""
+"""The configs of the tiny checkpoints, as transformers takes them. Tests ask for one by its *kind*, a key here.
+
+`KINDS` are variants of DeepSeek's architecture. The other tables have a kind for each family, by its attention.
+"""
 
 END_TOKEN_ID = 2
 COMMON = {
@@ -47,7 +50,7 @@ KINDS = {
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 GROWING = YARN | {"original_max_position_embeddings": 8, "factor": 128.0, "llama_4_scaling_beta": 0.3}
 GROWING |= {"mscale": 1.0, "mscale_all_dim": 1.0}
-LATENT_FAMILIES = {
+MLA_FAMILIES = {
     "youtu": {"model_type": "youtu", "q_lora_rank": 20},
     "glm4_moe_lite": EXPERTS | {"model_type": "glm4_moe_lite", "first_k_dense_replace": 2},  # which it ignores
     "minicpm3": {"model_type": "minicpm3", "q_lora_rank": 20, "scale_emb": 3, "scale_depth": 0.9, "dim_model_base": 32},
@@ -56,7 +59,7 @@ LATENT_FAMILIES = {
     | {"model_type": "mistral4", "q_lora_rank": 20, "n_group": 1, "topk_group": 1, "rope_parameters": GROWING},
     "glm_moe_dsa": KINDS["v32"] | {"model_type": "glm_moe_dsa", "indexer_types": ["full", "shared"]},
 }
-GROUPS = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 10}
+GQA_HEADS = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 10}
 WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 0.6}
 GRANITE4 = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 2}
@@ -78,7 +81,7 @@ GEMMA4 = {
 }
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 20}
 GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
-GROUPED_FAMILIES = {
+GQA_FAMILIES = {
     "llama": {"attention_bias": True, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}},
     "mistral": {"sliding_window": 7, "num_key_value_heads": 6},
     "qwen2": {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1, "tie_word_embeddings": True},
@@ -100,16 +103,16 @@ GROUPED_FAMILIES = {
     "olmo3": WINDOWS,
     "gpt_oss": WINDOWS | FEW_EXPERTS | {"rope_parameters": YARN | {"truncate": False}, "swiglu_limit": 7.0},
 }
-FAMILIES = [*LATENT_FAMILIES, *GROUPED_FAMILIES]
-GROUPED_FAMILIES["qwen3_vl_text"] = {"rope_parameters": KINDS["mrope"]["rope_parameters"], "head_dim": 12}
+FAMILIES = [*MLA_FAMILIES, *GQA_FAMILIES]
+GQA_FAMILIES["qwen3_vl_text"] = {"rope_parameters": KINDS["mrope"]["rope_parameters"], "head_dim": 12}
 LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
 QWEN_DELTA = LINEAR | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 24}
 QWEN_DELTA |= {"linear_key_head_dim": 10, "linear_value_head_dim": 18}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 QWEN3_5 = QWEN_DELTA | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 1]}}
-GROUPED_FAMILIES["qwen3_vl_moe_text"] = GROUPED_FAMILIES["qwen3_vl_text"] | QWEN_EXPERTS
-GROUPED_FAMILIES["gemma4_unified_text"] = WINDOWS | {"global_head_dim": 16, "final_logit_softcapping": 3.0}
-GROUPED_FAMILIES["gemma4_unified_text"] |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GQA_FAMILIES["qwen3_vl_moe_text"] = GQA_FAMILIES["qwen3_vl_text"] | QWEN_EXPERTS
+GQA_FAMILIES["gemma4_unified_text"] = WINDOWS | {"global_head_dim": 16, "final_logit_softcapping": 3.0}
+GQA_FAMILIES["gemma4_unified_text"] |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 SHARED = {"shared_expert_intermediate_size": 28}
 LFM2 = {"layer_types": ["conv", "full_attention"], "head_dim": 8}
 HYBRIDS = {
@@ -124,7 +127,7 @@ HYBRIDS = {
     | {"model_type": "kimi_linear", "num_key_value_heads": 6, "first_k_dense_replace": 1, "num_shared_experts": 1}
     | {"linear_attn_config": {"head_dim": 18, "num_heads": 6, "full_attn_layers": [2], "kda_layers": [1]}},
 }
-GROUPED_FAMILIES |= HYBRIDS
+GQA_FAMILIES |= HYBRIDS
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_VISION = VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "deepstack_visual_indexes": [0]}
 MULTIMODAL = {  # its text model, and its other towers

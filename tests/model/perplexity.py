@@ -40,8 +40,8 @@ def oracle(model, tokens):
     """transformers widens a GGUF file's weights itself."""
     if not model.endswith(".gguf"):
         return oracle_logprobs(fetch(source_of(model)), tokens)
-    held = AutoModelForCausalLM.from_pretrained(Path(model).parent, gguf_file=Path(model).name, dtype=torch.float32)
-    return held(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
+    loaded = AutoModelForCausalLM.from_pretrained(Path(model).parent, gguf_file=Path(model).name, dtype=torch.float32)
+    return loaded(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
 
 
 def logprobs(folder, tokens, dtype="auto", quantization=None, kv_cache_dtype="auto"):

@@ -93,7 +93,7 @@ def test_a_multimodal_checkpoint_serves_its_text_model_and_reads_no_other_tower(
     assert all(re.match(r"lm_head|model\.(layers|embed_tokens|norm|per_layer)", name) for name in read)
 
 
-@pytest.mark.parametrize("kind", [one for one in FAMILIES if one != "glm_moe_dsa"])
+@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind != "glm_moe_dsa"])
 def test_a_document_mask_matches_transformers(checkpoint, native, kind):
     mask = masks.documents(37, [9, 22])
     tokens = SEQUENCES[0]

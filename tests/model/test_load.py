@@ -72,7 +72,7 @@ def load(folder, **options):
 
 
 def matrix_values(tensors):
-    return sum(one.numel() for name, one in tensors.items() if one.ndim > 1 and not name.endswith("bias"))
+    return sum(tensor.numel() for name, tensor in tensors.items() if tensor.ndim > 1 and not name.endswith("bias"))
 
 
 def edit_weights(folder, changes):
@@ -187,7 +187,7 @@ def test_fp8_weights_take_their_blocks_scales(copy_of, tmp_path, as_exponents):
     """Blocks of 16 by 32 leave ragged edges, as DeepSeek-V3's do."""
     folder = copy_of("experts")
     stored = {}
-    widened = {}
+    dequantized = {}
     for name, weight in load_file(folder / "model.safetensors").items():
         if "proj" in name:
             scales = torch.rand(-(-len(weight) // 16), -(-weight.shape[1] // 32)) / 100 + 0.002
@@ -196,12 +196,12 @@ def test_fp8_weights_take_their_blocks_scales(copy_of, tmp_path, as_exponents):
             each = each[: len(weight), : weight.shape[1]]
             scales = exponents.byte() if as_exponents else scales
             stored |= {name: (weight / each).clamp(-448, 448).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
-            widened[name] = stored[name].float() * each
-    edit_weights(twin := shutil.copytree(folder, tmp_path / "twin"), widened)
+            dequantized[name] = stored[name].float() * each
+    edit_weights(in_floats := shutil.copytree(folder, tmp_path / "in_floats"), dequantized)
     edit_weights(folder, stored)
     edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 32]})
-    assert_near(run_steps(load(folder), [TOKENS])[0], oracle_logprobs(twin, TOKENS))
-    edit_weights(folder, {name: one.int() for name, one in stored.items() if name.endswith("scale_inv")})
+    assert_near(run_steps(load(folder), [TOKENS])[0], oracle_logprobs(in_floats, TOKENS))
+    edit_weights(folder, {name: tensor.int() for name, tensor in stored.items() if name.endswith("scale_inv")})
     with pytest.raises(ModelError, match=r"scale_inv is stored as torch\.int32"):
         load(folder)
 
@@ -240,11 +240,11 @@ def test_longrope_chooses_its_factors_once_from_the_context(tmp_path, context, f
     rope = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
     settings = {"original_max_position_embeddings": 16, "rope_theta": 20.0}
     folder = write_checkpoint(tmp_path / "both", "phi3", rope_scaling=rope, **settings)
-    one = rope | dict.fromkeys(("short_factor", "long_factor"), rope[factors])
-    expected = oracle_logprobs(write_checkpoint(tmp_path / "one", "phi3", rope_scaling=one, **settings), TOKENS)
+    fixed = rope | dict.fromkeys(("short_factor", "long_factor"), rope[factors])
+    expected = oracle_logprobs(write_checkpoint(tmp_path / "fixed", "phi3", rope_scaling=fixed, **settings), TOKENS)
     engine = Engine.load(str(folder), max_model_len=context, dtype="float32", kv_cache_tokens=64)
     [answer] = engine.generate([Request(TOKENS, max_tokens=1, prompt_logprobs=0)])
-    assert_near(torch.tensor([one.logprob for one in answer.prompt_scores]), expected[range(11), TOKENS[1:]])
+    assert_near(torch.tensor([score.logprob for score in answer.prompt_scores]), expected[range(11), TOKENS[1:]])
 
 
 def test_only_declared_next_token_prediction_layers_are_skipped(copy_of):

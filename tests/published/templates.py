@@ -55,7 +55,7 @@ class Conversation:
         return self.random.choice(["", " "]) if self.random.random() < 0.15 else self._word(kind)
 
     def _tool(self, number):
-        properties = {f"p{index}": one for index, one in enumerate(self.random.sample(PROPERTIES, 2))}
+        properties = {f"p{index}": schema for index, schema in enumerate(self.random.sample(PROPERTIES, 2))}
         parameters = self.random.choice([{}, *[{"type": "object", "properties": properties}] * 3])
         described = {"description": "It helps."} if self.random.random() < 0.7 else {}
         return {"type": "function", "function": {"name": f"tool{number}w", **described, "parameters": parameters}}
@@ -101,7 +101,7 @@ def problem_with(dialect, conversation):
         prompt = prompt_of(dialect, conversation, messages)
     except ChatError as error:
         return str(error)
-    sent = words_in(repr([(one["content"], one.get("tool_calls")) for one in messages]))
+    sent = words_in(repr([(message["content"], message.get("tool_calls")) for message in messages]))
     shown = words_in(prompt)
     if sorted(sent) != sorted(shown):
         return f"lost or repeated: {sorted(set(sent) ^ set(shown)) or shown}"
@@ -114,7 +114,7 @@ def _order_problem(messages, sent, shown):
     """A result may move only among the calls and results next to it, so that it stands with its call."""
     if [word for word in sent if word.startswith("text")] != [word for word in shown if word.startswith("text")]:
         return f"reordered: {shown}"
-    barriers = {one["content"] for one in messages if one["role"] != "tool" and "tool_calls" not in one}
+    barriers = {message["content"] for message in messages if message["role"] != "tool" and "tool_calls" not in message}
     for result in (word for word in sent if word.startswith("result")):
         if barriers & set(sent[: sent.index(result)]) != barriers & set(shown[: shown.index(result)]):
             return f"{result} has moved: {shown}"
@@ -126,7 +126,9 @@ def _prefix_problem(dialect, conversation):
 
     Reasoning is left out, since many templates drop it once a later question comes.
     """
-    messages = [{key: one[key] for key in one if key != "reasoning_content"} for one in conversation.messages]
+    messages = [
+        {key: message[key] for key in message if key != "reasoning_content"} for message in conversation.messages
+    ]
     whole = _without_moving_parts(prompt_of(dialect, conversation, messages))
     for end, message in enumerate(messages[:-1], start=1):
         if message["role"] in ("user", "system") and message["content"].strip():

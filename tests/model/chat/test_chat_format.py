@@ -128,8 +128,8 @@ def test_text_is_free_until_a_call_opens_and_a_schema_applies_after_reasoning(ch
         ("", '<think>hm</think>\n\n{"x": 1}', 'hm{"x": 1}'),
         ("<think>\n", 'hm</think>{"x": 1}', '{"x": 1}'),
     ]:
-        held = matcher_for(chat, form := chat.form(prompt, {}, free_text=False), rule)
-        assert (accepts(held, chat, good), accepts(held, chat, bad), read(form, good)) == (
+        matcher = matcher_for(chat, form := chat.form(prompt, {}, free_text=False), rule)
+        assert (accepts(matcher, chat, good), accepts(matcher, chat, bad), read(form, good)) == (
             True,
             False,
             ("hm", '{"x": 1}', []),

@@ -191,7 +191,7 @@ def test_an_effort_becomes_the_nearest_that_the_template_takes(under, name, thin
 
 def test_a_result_with_an_unknown_id_does_not_take_the_call_that_a_later_one_names():
     *_, first, second = read_history([calling("a", "b"), result("lost", "for b"), result("a", "for a")])
-    assert [(one.call_id, one.content) for one in (first, second)] == [("a", "for a"), ("b", "for b")]
+    assert [(turn.call_id, turn.content) for turn in (first, second)] == [("a", "for a"), ("b", "for b")]
 
 
 def test_arguments_that_spell_half_a_surrogate_pair_stay_text(under):

@@ -47,9 +47,9 @@ def test_the_grammar_holds_calls_and_the_final_message_to_their_schemas(chat):
     assert accepts(forced, chat, f"{THOUGHT}<|channel|>commentary to=functions.find{CALL}")
     for text in ("<|channel|>final<|message|>No.", f"<|channel|>commentary to=functions.lose{CALL}"):
         assert not accepts(forced, chat, THOUGHT + text)
-    held = matcher_for(chat, chat.form("", {}, free_text=False), Structure.of_schema(PLACE, ""))
+    structured = matcher_for(chat, chat.form("", {}, free_text=False), Structure.of_schema(PLACE, ""))
     answers = (f"{THOUGHT}<|channel|>final <|constrain|>json<|message|>{text}" for text in ('{"x": 1}', "{}"))
-    assert [accepts(held, chat, answer) for answer in answers] == [True, False]
+    assert [accepts(structured, chat, answer) for answer in answers] == [True, False]
 
 
 def test_a_message_that_the_prompt_began_goes_on_in_its_channel(chat):

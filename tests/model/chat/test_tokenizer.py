@@ -121,7 +121,7 @@ def test_a_token_listed_only_in_the_config_is_one_token(byte_level):
     flags = {"normalized": False, "lstrip": False, "rstrip": False, "single_word": False}
     listed = {"301": {"content": "<tool_call>", "special": False}, "300": {"content": "<|think|>", "special": True}}
     edit_json(
-        byte_level / "tokenizer_config.json", added_tokens_decoder={id: one | flags for id, one in listed.items()}
+        byte_level / "tokenizer_config.json", added_tokens_decoder={id: token | flags for id, token in listed.items()}
     )
     tokenizer = Tokenizer.load(byte_level)
     text = "<tool_call> the<|think|>"

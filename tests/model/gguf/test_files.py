@@ -21,7 +21,7 @@ from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
 from tests.model.checkpoints import CORPUS, write_checkpoint, write_sentencepiece
-from tests.model.gguf_files import PLAIN_ROPE, WIDE, Type, random_bytes, widened_copy, write_gguf
+from tests.model.gguf_files import PLAIN_ROPE, WIDE, Type, dequantized_copy, random_bytes, write_gguf
 from tests.model.steps import assert_near, load_decoder, random_tokens, run_steps
 from tests.service.command_line import run
 
@@ -66,8 +66,8 @@ def test_another_type_goes_to_int8_and_says_so(tmp_path, caplog):
 def test_quantised_value_heads_are_put_back_in_order(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "linear_value_head_dim": 32}
     source = write_checkpoint(tmp_path / "source", "qwen3_5_text", **sizes)
-    file, held = write_gguf(source, tmp_path / "tiny.gguf", lambda name: Type.Q8_0)
-    expected = logprobs(widened_copy(file, held, tmp_path / "wide.gguf"), shared_backend("reference"))
+    file, tensors = write_gguf(source, tmp_path / "tiny.gguf", lambda name: Type.Q8_0)
+    expected = logprobs(dequantized_copy(file, tensors, tmp_path / "wide.gguf"), shared_backend("reference"))
     assert_near(logprobs(file, shared_backend("reference")), expected)
     packed, plain = (load_decoder(prepare(str(file)), shared_backend(name)) for name in ("cpu", "reference"))
     assert packed.backend.unpack(packed.layers[0].mixer.w_out).values.equal(plain.layers[0].mixer.w_out.values)
@@ -79,8 +79,8 @@ def mixed(name):
 
 
 def test_a_mixed_file_in_shards_runs_as_its_widened_weights(backend, llama, tmp_path):
-    file, held = write_gguf(llama, tmp_path / "tiny.gguf", mixed, shards=3)
-    expected = logprobs(widened_copy(file, held, tmp_path / "wide.gguf"), shared_backend("reference"))
+    file, tensors = write_gguf(llama, tmp_path / "tiny.gguf", mixed, shards=3)
+    expected = logprobs(dequantized_copy(file, tensors, tmp_path / "wide.gguf"), shared_backend("reference"))
     assert (logprobs(file, backend) - expected).abs().mean() < (0.03 if backend.name == "cpu" else 1e-4)
     next(tmp_path.glob("*00002-of*")).unlink()
     with pytest.raises(ModelError, match=r"tiny-00002-of-00003\.gguf: No such file"):
@@ -99,9 +99,9 @@ def test_a_file_is_a_whole_model_with_its_sources_tokens(llama, tmp_path):
 def test_sentencepieces_merges_follow_from_its_scores(tmp_path):
     source = Tokenizer.load(write_sentencepiece(tmp_path))
     tokens = [source._inner.id_to_token(id) for id in range(source.size)]
-    own = {"model": "llama", "tokens": tokens, "scores": [-float(id) for id in range(len(tokens))]}
-    own["token_type"] = [2, 3, 3, *[6] * 256, *[1] * 7]
-    ours = Vocabulary(Config(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in own.items()})).tokenizer()
+    keys = {"model": "llama", "tokens": tokens, "scores": [-float(id) for id in range(len(tokens))]}
+    keys["token_type"] = [2, 3, 3, *[6] * 256, *[1] * 7]
+    ours = Vocabulary(Config(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in keys.items()})).tokenizer()
     assert ours.encode(text := "the  teeth é").ids == source.encode(text, add_special_tokens=False)
     assert ours.decode(ours.encode(text).ids) == text
 

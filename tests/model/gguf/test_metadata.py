@@ -137,7 +137,7 @@ def test_runs_of_spaces_are_matched_before_any_merge(tmp_path):
     tokenizer = tokenizer_of(gemma_vocabulary(tmp_path), tmp_path)
     for text, pieces in {"    if": ["    ", "if"], "if if": ["if", " if"], "     if": ["    ", " if"]}.items():
         ids = tokenizer.encode(text, add_special_tokens=False)
-        assert [tokenizer.token_bytes(one).decode() for one in ids] == pieces
+        assert [tokenizer.token_bytes(token_id).decode() for token_id in ids] == pieces
         assert tokenizer.decode(ids) == text
     assert tokenizer.size == len(PIECES) - 1  # the image token has no embedding
 

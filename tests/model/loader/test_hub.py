@@ -215,8 +215,8 @@ def test_the_default_model_knows_its_commit_and_takes_an_adapter_for_its_source(
     convert(str(merged), tmp_path / "converted")
     adapted = Engine.load(lora=str(adapter), dtype="float32")
     expected = Engine.load(tmp_path / "converted", dtype="float32")
-    ours, theirs = (one.generate([Request([5, 6, 7], 8)])[0].tokens for one in (adapted, expected))
-    assert [one.logprob for one in ours] == pytest.approx([one.logprob for one in theirs], abs=1e-4)
+    ours, theirs = (engine.generate([Request([5, 6, 7], 8)])[0].tokens for engine in (adapted, expected))
+    assert [token.logprob for token in ours] == pytest.approx([token.logprob for token in theirs], abs=1e-4)
     assert adapted.weights.registry.origin.commit == FIRST
 
 

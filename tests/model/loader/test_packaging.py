@@ -26,7 +26,11 @@ def text_form(source, folder, prefix):
     shutil.copytree(source, folder)
     (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text())["text_config"]))
     tensors = load_file(source / "model.safetensors")
-    kept = {name.replace("model.language_model.", prefix): one for name, one in tensors.items() if "visual" not in name}
+    kept = {
+        name.replace("model.language_model.", prefix): tensor
+        for name, tensor in tensors.items()
+        if "visual" not in name
+    }
     save_file(kept, folder / "model.safetensors")
     return folder
 
@@ -58,12 +62,12 @@ def test_an_adapter_for_granite_4_fits_the_gguf_that_splits_its_mlp(checkpoint, 
 @pytest.mark.parametrize("inputs_first", [True, False])
 def test_qwen3_vls_experts_load_either_way_round(tmp_path, width, inputs_first):
     source = write_checkpoint(tmp_path / "source", "qwen3_vl_moe", moe_intermediate_size=width)
-    held = load_oracle(source).state_dict()
+    state = load_oracle(source).state_dict()
 
     def stored(name, tensor):
         if ".experts." not in name:
             return tensor
-        return (held[name].mT if inputs_first else held[name]).contiguous()
+        return (state[name].mT if inputs_first else state[name]).contiguous()
 
     assert_near(reference_logprobs(changed(source, tmp_path / "copy", stored), TOKENS), oracle_logprobs(source, TOKENS))
 
@@ -79,7 +83,9 @@ def test_granite_4_with_mamba_layers_is_refused_from_its_config(checkpoint, tmp_
 @pytest.mark.parametrize(("kind", "epsilon"), [("glm4_moe_lite", 1e-5), ("glm_moe_dsa", 1e-5), ("experts", 1e-6)])
 def test_the_norms_inside_mla_take_their_makers_epsilon(checkpoint, tmp_path, kind, epsilon):
     """The latents are made so small that the epsilon shows."""
-    folder = changed(checkpoint(kind), tmp_path / kind, lambda name, one: one / 300 if "_a_proj" in name else one)
+    folder = changed(
+        checkpoint(kind), tmp_path / kind, lambda name, tensor: tensor / 300 if "_a_proj" in name else tensor
+    )
     for name, module in load_oracle(folder).named_modules():
         if name.endswith("_a_layernorm"):
             module.variance_epsilon = epsilon

@@ -36,11 +36,11 @@ def test_a_pulled_model_starts_offline_is_listed_and_is_removed(hub, repo, store
 
 
 def test_rm_never_touches_a_users_folder(hub, tmp_path):
-    before = files_in(own := write_llama(tmp_path / "own"))
-    assert run("pull", own, "--quantization", "int4")[0] == 0
-    assert re.search(f"{own} +int4", run("list")[1])
-    assert "Removed the int4" in run("rm", f"{own}/")[1]
-    assert files_in(own) == before and list(hub.cache.glob("int4/*")) == []
+    before = files_in(folder := write_llama(tmp_path / "folder"))
+    assert run("pull", folder, "--quantization", "int4")[0] == 0
+    assert re.search(f"{folder} +int4", run("list")[1])
+    assert "Removed the int4" in run("rm", f"{folder}/")[1]
+    assert files_in(folder) == before and list(hub.cache.glob("int4/*")) == []
 
 
 def test_rm_leaves_the_shared_cache_unless_told(hub):
@@ -86,12 +86,12 @@ def test_a_model_that_does_not_fit_is_told_what_would_and_can_still_be_pulled(la
     ],
 )
 def test_rm_leaves_a_folder_that_the_user_keeps_in_the_cache(hub, place, name):
-    (write_llama(own := hub.cache / place) / "00000.gguf").touch()
-    before = files_in(own)
+    (write_llama(folder := hub.cache / place) / "00000.gguf").touch()
+    before = files_in(folder)
     assert "No model is stored" in run("list")[1]
     status, output = run("rm", name, "--yes")
     assert status == 1 and "Nothing is stored" in output
-    assert files_in(own) == before
+    assert files_in(folder) == before
 
 
 def test_rm_leaves_what_the_user_put_beside_the_conversion(hub):

@@ -97,24 +97,26 @@ def write_quantized(folder, name):
     def changed(name, weight):
         if re.search(r"_proj\.weight", name):
             stored, values = write(*weight.shape)
-            return {name.removesuffix("weight") + ending: own for ending, own in stored.items()}, values
+            return {name.removesuffix("weight") + ending: tensor for ending, tensor in stored.items()}, values
         return None
 
-    return rewrite(write_checkpoint(folder / "own", "experts", **MLA), folder / "twin", config, changed)
+    return rewrite(write_checkpoint(folder / "quantized", "experts", **MLA), folder / "dequantized", config, changed)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_unpacks_to_its_values_and_runs_as_them(name, tmp_path):
     plain = write_quantized(tmp_path, name)
-    source = Checkpoint(tmp_path / "own")
-    assert all(source.tensor(own, *values.shape).equal(values) for own, values in plain.items())
-    ours = run_steps(load_decoder(tmp_path / "own", shared_backend("reference")), [TOKENS])[0]
-    assert_near(ours, oracle_logprobs(tmp_path / "twin", TOKENS))
+    source = Checkpoint(tmp_path / "quantized")
+    assert all(source.tensor(tensor_name, *values.shape).equal(values) for tensor_name, values in plain.items())
+    ours = run_steps(load_decoder(tmp_path / "quantized", shared_backend("reference")), [TOKENS])[0]
+    assert_near(ours, oracle_logprobs(tmp_path / "dequantized", TOKENS))
 
 
 def test_a_reordered_file_runs_on_the_tuned_backends(tuned, tmp_path):
     write_quantized(tmp_path, "gptq, reordered")
-    error = run_steps(load_decoder(tmp_path / "own", tuned), [TOKENS])[0] - oracle_logprobs(tmp_path / "twin", TOKENS)
+    error = run_steps(load_decoder(tmp_path / "quantized", tuned), [TOKENS])[0] - oracle_logprobs(
+        tmp_path / "dequantized", TOKENS
+    )
     assert error.abs().median() < (0.03 if tuned.name == "cpu" else 1e-4)
 
 
@@ -128,10 +130,10 @@ def test_gpt_oss_loads_as_it_is_published(tmp_path):
         values = convert_moe_packed_tensors(codes, exponents, dtype=torch.float32)
         return {f"{name}_blocks": codes, f"{name}_scales": exponents}, values
 
-    own = write_checkpoint(tmp_path / "own", "gpt_oss", **SIZES)
-    rewrite(own, tmp_path / "twin", {"quant_method": "mxfp4"}, changed)
-    ours = run_steps(load_decoder(own, shared_backend("reference")), [TOKENS])[0]
-    assert_near(ours, oracle_logprobs(tmp_path / "twin", TOKENS))
+    quantized = write_checkpoint(tmp_path / "quantized", "gpt_oss", **SIZES)
+    rewrite(quantized, tmp_path / "dequantized", {"quant_method": "mxfp4"}, changed)
+    ours = run_steps(load_decoder(quantized, shared_backend("reference")), [TOKENS])[0]
+    assert_near(ours, oracle_logprobs(tmp_path / "dequantized", TOKENS))
 
 
 @pytest.mark.parametrize(
@@ -139,6 +141,6 @@ def test_gpt_oss_loads_as_it_is_published(tmp_path):
 )
 def test_tensors_that_belie_their_config_are_refused(tmp_path, changes, cause):
     write_quantized(tmp_path, "gptq")
-    edit_json(tmp_path / "own" / "config.json", quantization_config=FORMATS["gptq"][0] | changes)
+    edit_json(tmp_path / "quantized" / "config.json", quantization_config=FORMATS["gptq"][0] | changes)
     with pytest.raises(ModelError, match=cause):
-        Checkpoint(tmp_path / "own")
+        Checkpoint(tmp_path / "quantized")

@@ -82,17 +82,17 @@ FORMATS = {  # the tiny model, what its config says, and how each module is writ
 
 
 def write(folder, case):
-    """Leaves the checkpoint in `own`, and its values in `twin`. Some modules that share an input stay in floats."""
+    """Write the checkpoint to `quantized`, and its values to `dequantized`. Some merged modules stay in floats."""
     kind, config, writer = FORMATS[case]
 
-    def quantised(name, weight):
+    def quantize(name, weight):
         if not re.search(r"(_proj|in_proj_qkv|lm_head)\.weight", name):
             return None
         stored, values = writer(name)(weight)
         return {name.removesuffix("weight") + ending: tensor for ending, tensor in stored.items()}, values
 
-    own = write_checkpoint(folder / "own", kind, **MLA if kind == "experts" else SIZES)
-    return rewrite(own, folder / "twin", config, quantised)
+    quantized = write_checkpoint(folder / "quantized", kind, **MLA if kind == "experts" else SIZES)
+    return rewrite(quantized, folder / "dequantized", config, quantize)
 
 
 def logprobs(folder, backend):
@@ -102,61 +102,74 @@ def logprobs(folder, backend):
 @pytest.mark.parametrize("case", FORMATS)
 def test_a_format_has_its_decoders_values_and_runs_as_them(case, tmp_path):
     plain = write(tmp_path, case)
-    source = Checkpoint(tmp_path / "own")
+    source = Checkpoint(tmp_path / "quantized")
     for name, values in plain.items():
         torch.testing.assert_close(source.tensor(name, *values.shape), values, rtol=3e-7, atol=0)
     assert source.values("lm_head.weight", 320, 64).form.bits == (8 if "FP8" in case else 4)
-    assert_near(logprobs(tmp_path / "own", shared_backend("reference")), oracle_logprobs(tmp_path / "twin", TOKENS))
+    assert_near(
+        logprobs(tmp_path / "quantized", shared_backend("reference")), oracle_logprobs(tmp_path / "dequantized", TOKENS)
+    )
 
 
 def test_a_mixed_file_runs_on_the_tuned_backends(tuned, tmp_path):
     write(tmp_path, "ModelOpt's mix")
-    error = logprobs(tmp_path / "own", tuned) - oracle_logprobs(tmp_path / "twin", TOKENS)
+    error = logprobs(tmp_path / "quantized", tuned) - oracle_logprobs(tmp_path / "dequantized", TOKENS)
     assert error.abs().median() < (0.03 if tuned.name == "cpu" else 1e-4)
 
 
 def test_fp8_is_exact_on_a_cpu_and_quantization_rounds_it_like_its_floats(tmp_path):
     write(tmp_path, "DeepSeek's FP8")
-    assert_near(logprobs(tmp_path / "own", shared_backend("cpu")), oracle_logprobs(tmp_path / "twin", TOKENS))
+    assert_near(
+        logprobs(tmp_path / "quantized", shared_backend("cpu")), oracle_logprobs(tmp_path / "dequantized", TOKENS)
+    )
     for quantization in ("int8", "int4"):
-        own, twin = (tmp_path / name for name in ("own", "twin"))
+        quantized, dequantized = (tmp_path / name for name in ("quantized", "dequantized"))
         backend = shared_backend("cpu", quantization=quantization)
-        assert torch.equal(logprobs(own, backend), logprobs(twin, backend))
-        assert sizes_of(read_model_spec(own)).bytes(quantization) == sizes_of(read_model_spec(twin)).bytes(quantization)
+        assert torch.equal(logprobs(quantized, backend), logprobs(dequantized, backend))
+        assert sizes_of(read_model_spec(quantized)).bytes(quantization) == sizes_of(read_model_spec(dequantized)).bytes(
+            quantization
+        )
 
 
 def test_a_checkpoint_may_say_so_only_in_hf_quant_config(tmp_path):
     write(tmp_path, "ModelOpt's NVFP4")
-    edit_json(tmp_path / "own" / "config.json", quantization_config=None)
-    (beside := tmp_path / "own" / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    assert_near(logprobs(tmp_path / "own", shared_backend("reference")), oracle_logprobs(tmp_path / "twin", TOKENS))
+    edit_json(tmp_path / "quantized" / "config.json", quantization_config=None)
+    (beside := tmp_path / "quantized" / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert_near(
+        logprobs(tmp_path / "quantized", shared_backend("reference")), oracle_logprobs(tmp_path / "dequantized", TOKENS)
+    )
     beside.write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     with pytest.raises(ModelError, match=r'hf_quant_config\.json: quant_algo is "W4A8_AWQ"'):
-        read_model_spec(tmp_path / "own")
+        read_model_spec(tmp_path / "quantized")
 
 
 def test_qwen3_vls_transposed_experts_keep_their_tiles_scales(tmp_path):
     source = write_checkpoint(tmp_path / "source", "qwen3_vl_moe", **SIZES, moe_intermediate_size=48)
-    held = load_oracle(source).state_dict()
+    state = load_oracle(source).state_dict()
 
-    def quantised(name, weight):
+    def quantize(name, weight):
         if ".experts." not in name:
             return None
-        stored, values = tiled_fp8(held[name].mT)
+        stored, values = tiled_fp8(state[name].mT)
         return {name: stored["weight"], f"{name}_scale_inv": stored["weight_scale_inv"]}, values.mT
 
-    rewrite(own := changed(source, tmp_path / "own", lambda _, tensor: tensor), tmp_path / "twin", TILED, quantised)
-    assert_near(logprobs(own, shared_backend("reference")), oracle_logprobs(tmp_path / "twin", TOKENS))
+    rewrite(
+        quantized := changed(source, tmp_path / "quantized", lambda _, tensor: tensor),
+        tmp_path / "dequantized",
+        TILED,
+        quantize,
+    )
+    assert_near(logprobs(quantized, shared_backend("reference")), oracle_logprobs(tmp_path / "dequantized", TOKENS))
 
 
 @pytest.mark.parametrize(("case", "name"), [("DeepSeek's FP8", "weight"), ("ModelOpt's NVFP4", "weight_scale")])
 def test_a_nan_code_is_refused(tmp_path, case, name):
     write(tmp_path, case)
-    tensors = {name: one.clone() for name, one in load_file(tmp_path / "own" / "model.safetensors").items()}
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "quantized" / "model.safetensors").items()}
     tensors[f"lm_head.{name}"][3, 1] = torch.nan
-    save_file(tensors, tmp_path / "own" / "model.safetensors")
+    save_file(tensors, tmp_path / "quantized" / "model.safetensors")
     with pytest.raises(ModelError, match=f"lm_head.{name} holds NaN"):
-        logprobs(tmp_path / "own", shared_backend("reference"))
+        logprobs(tmp_path / "quantized", shared_backend("reference"))
 
 
 # Two layers, each with attention of 4 * 256 * 256 weights and an MLP of 3 * 256 * 512, and two tables of 1,024 * 256.
@@ -197,7 +210,7 @@ def test_a_size_counts_the_modules_that_were_left_in_floats(tmp_path, settings, 
 
 def test_answers_have_the_same_bits_alone_and_together(tmp_path):
     write(tmp_path, "ModelOpt's mix")
-    new = partial(Engine.load, str(tmp_path / "own"), kv_cache_tokens=1024)
+    new = partial(Engine.load, str(tmp_path / "quantized"), kv_cache_tokens=1024)
     requests = mixed_requests(6, RECURRENT_MASKS)
     expected = alone(new(threads=1, enable_prefix_caching=False), requests)
     assert list(map(bits, run(new(threads=2, max_num_batched_tokens=37), requests))) == expected
@@ -205,5 +218,5 @@ def test_answers_have_the_same_bits_alone_and_together(tmp_path):
 
 def test_an_adapter_on_fp8_gives_pefts_logprobs(tmp_path):
     write(tmp_path, "DeepSeek's FP8")
-    model = trained(tmp_path / "twin", tmp_path / "adapter", target_modules="all-linear")
-    assert_adapter_as_in_peft(tmp_path / "own", tmp_path / "adapter", model)
+    model = trained(tmp_path / "dequantized", tmp_path / "adapter", target_modules="all-linear")
+    assert_adapter_as_in_peft(tmp_path / "quantized", tmp_path / "adapter", model)
