@@ -35,7 +35,7 @@ class Mask:
     start: Ints = field(default_factory=lambda: np.arange(0))  # [n] for the first n keys; later keys are causal
     end: Ints = field(default_factory=lambda: np.arange(0))  # [n]
     window: int | None = None
-    sinks: int = 0
+    sinks: int = 0  # under a window, the first tokens that stay visible (attention sinks)
     dense: NDArray[np.bool_] | None = None  # [H or 1, n, n], only if the 2-vec form cannot express it
 
     def rows(self, num_keys: int) -> tuple[Ints, Ints]:
@@ -86,9 +86,9 @@ class Mask:
         return point if point >= len(self.start) else int(self.cuts[np.searchsorted(self.cuts, point)])
 
     def departures(self, first_row: int, last_row: int) -> bytes:
-        """Describe, for prefix caching's hash, how the rows between two cuts differ from causal ones.
+        """Describe, for prefix caching's hash, how the rows between two `cuts` differ from causal ones.
 
-        The description takes the rows before them as known. It is empty if they do not differ.
+        Earlier rows are left out, as the hash already covers them. The result is empty if there is no difference.
         """
         if self.dense is not None:
             return self._dense_digest

@@ -8,8 +8,9 @@ them, and `cases/` has example calls. Shapes use one legend throughout the proje
     C input channels    N output channels
 
 Tensors are fp32, bf16 or fp16, and sums are fp32. A tensor may be any view whose last axis is contiguous. An op writes
-into `out` if it is given, and otherwise returns a new tensor of its first argument's type. Operands that do not fit
-together raise `ValueError`, before a kernel could read past them. The values in index tensors are trusted.
+into `out` if it is given, and otherwise returns a new tensor, of its first argument's type unless it says otherwise.
+Operands that do not fit together raise `ValueError`, before a kernel could read past them. The values in index tensors
+are trusted.
 """
 
 from abc import ABC, abstractmethod
@@ -80,7 +81,10 @@ class Ops(ABC):
         residual: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Compute residual + gate(norm(x) @ weight.T + bias). x [T, C], residual [T, N] -> [T, N]."""
+        """Compute residual + gate(norm(x) @ weight.T + bias). x [T, C], residual [T, N] -> [T, N].
+
+        The packed weight carries any bias and gated activation. A gated one gives half as many outputs as it has rows.
+        """
         shapes = Shapes(self, "linear")
         shapes.fit("weight", weight.shape, "N", "C")
         shapes.tensor("x", x, "T", "C")
@@ -184,7 +188,7 @@ class Ops(ABC):
     def write_cache_spliced(
         self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: PagedCache
     ) -> None:
-        """Do what `write_cache` does as three separate ops, each of which a trace can show."""
+        """The unfused `write_cache`: three separate ops, each of which a trace can show."""
         rank = len(norm.weight)
         rows = self.empty(*kv.shape)
         self.norm(kv[:, :rank], norm, out=rows[:, :rank])
@@ -254,8 +258,9 @@ class Ops(ABC):
         the value and, if there is a `q_latent`, part of the key. Without one, this is grouped-query attention (GQA).
 
         The mask is `batch.visible_rows[window]`, and `batch.bias` is added to the scores. With `indices` from
-        `select_keys`, only those keys are read. A `support` is for one group. `sink_logits` [H] fp32 are one more
-        score in each row, whose value is zeros. `lse` [T, H] fp32 receives the natural log-sum-exp.
+        `select_keys`, only those keys are read. A `support` needs `groups` to be 1. `sink_logits` [H] fp32 are
+        attention sinks: one more score in each row, whose value is zeros. `lse` [T, H] fp32 receives the natural
+        log-sum-exp, and a `probe` records the tiles that are visited.
 
         A row that sees no key gives zeros, and an `lse` of -inf.
         """
@@ -423,7 +428,7 @@ class Ops(ABC):
                     shapes.fit("a bank", bank.shape[:3], *weight.shape)
         return shapes.output(out, x.dtype, "T", "C")
 
-    # The two ends of a step
+    # Preparing a step's inputs, and sampling from its logits
 
     @op(mutates=("batch",))
     def lay_out(self, seats: Seats, seated: Tensor, batch: Batch) -> None:
@@ -451,12 +456,12 @@ class Ops(ABC):
     def sample(self, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int) -> Tensor:
         """Sample a token for each row of logits [T, N] fp32, which it may overwrite.
 
-        The logit bias, the penalties and the grammar's bitmask come first. Then the temperature, top-k, top-p and
-        min-p leave some tokens, with ties to the lower id, and the row's random point falls among those in id order.
+        The logit bias, the penalties and the grammar's bitmask come first. Next are temperature, top-k, top-p and
+        min-p, with ties to the lower id. The row's draw picks from the remaining tokens' cumulative mass, in id order.
 
-        Returns [T, 1 + most, 2] int32: the token and then its top alternatives by rising id, each as an id and the
-        bits of its entry in `logprobs.values`. Where there is none, as when no token is allowed, they are -1 and 0.
-        A row of NaN gives `logprobs.best` alone.
+        Returns [T, 1 + most, 2] int32: the token, and then up to `most` top logprobs by rising id. Each entry is a
+        token id and the fp32 bits of its value in `logprobs.values`. An unused entry is (-1, 0), as is the first when
+        no token is allowed. A row of NaN gives `logprobs.best` alone.
         """
         shapes = Shapes(self, "sample")
         shapes.tensor("logits", logits, "T", "N")

@@ -1,6 +1,7 @@
 """The decoder: token ids to hidden states, and hidden states to logits.
 
-Apart from expanded prefill, a forward pass only calls ops and takes views, so `Backend.step` can record and replay it.
+A forward pass only calls ops and takes views, so `Backend.step` can record and replay it. The exception is MLA's
+expanded (not absorbed) prefill.
 """
 
 from dataclasses import dataclass, field
@@ -51,7 +52,10 @@ class Decoder:
         return tuple(allocate_caches(self.backend, self.spec, self.part.layers, size, page_size, self.int8_cache))
 
     def ops_for(self, adapters: Tensor | None, inner: Ops | None = None) -> Ops:
-        """Return the ops for rows with these LoRA indices [T] in `banks`, on top of `inner` or else of the backend."""
+        """Return ops that add each row's LoRA delta. adapters [T] index `banks`, and None means that no row has one.
+
+        The ops wrap `inner`, which defaults to the backend.
+        """
         inner = inner or self.backend
         return inner if adapters is None else LoRAInterceptor(inner, self.backend.opened, self.banks, adapters)
 

@@ -1,4 +1,4 @@
-"""Mixture of experts (MoE): the router, and the experts' GEMMs. Rows are sorted by expert, so each is read once."""
+"""Mixture of experts (MoE): the router, and the experts' GEMMs. Rows are sorted by expert to share its weights."""
 
 from typing import NamedTuple
 
@@ -138,7 +138,7 @@ class SortArgs(NamedTuple):
     blocks: Pointer  # [max_blocks, 3]: each block's expert, first row and number of rows
     sorted_tokens: Pointer  # [T * top_k]: each row's token
     sorted_rows: Pointer  # [T, top_k]: each choice's row
-    rows_run: IntPointer
+    rows_run: IntPointer  # [num_experts], optional: how many rows each expert has
 
 
 def sort_kernel(a: SortArgs, task: int, scratch: int) -> None:

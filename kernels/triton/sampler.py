@@ -1,11 +1,11 @@
 """Log-softmax and the sampler. A program takes one row of logits from its bias and penalties to its token.
 
 Nothing is sorted. Top-k, top-p and the top logprobs each find a cutoff by bisection: the sort key of the last token
-that they keep, and then which of the tokens with that key is the last. A token's probability is cut to a whole number
-of `MASS_UNIT`s, its mass, so sums are exact in any order.
+that they keep, and then which of the tokens with that key is the last. A token's probability is held as an integer
+*mass*, `floor(exp((logit - max) / temperature) * MASS_UNIT)`, so sums are exact in any order.
 
-A filter is a tuple that says which tokens count, and for how much: the highest logit, the temperature, the cutoff's key
-and token id, and the least mass. Under a temperature of 0, each token has a mass of 1.
+A *filter* is the tuple (highest logit, temperature, cutoff key, cutoff token id, least mass). It says which tokens are
+kept, and what mass each has. Under a temperature of 0 each token has a mass of 1, so that a sum of masses is a count.
 """
 
 import triton
@@ -55,7 +55,7 @@ def log_softmax_kernel(
     for first in range(0, N, BLOCK):
         sums += tl.exp(tl.load(logits_ptr + first + lanes, mask=first + lanes < N, other=-float("inf")) - row_max)
     log_sum = tl.log(tl.sum(sums, 0))
-    tl.store(best_values_ptr + row, row_max - row_max - log_sum)  # as below, for the same bits
+    tl.store(best_values_ptr + row, row_max - row_max - log_sum)  # the loop's formula below, for the same bits
 
     for first in range(0, N, BLOCK):
         logits = tl.load(logits_ptr + first + lanes, mask=first + lanes < N)
@@ -116,7 +116,10 @@ def mass_at_or_above(
 def search_cumulative_mass(
     logits: tl.tensor, token_filter: tl.tuple, key: tl.tensor, target: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Return the id at which masses, added in order, reach `target`: those with one key, or all under LOWEST_KEY."""
+    """Return the token id at which the masses, added in id order, reach `target`.
+
+    Only tokens whose sort key is `key` are added. If `key` is LOWEST_KEY, all are.
+    """
     first = tl.full((), 0, tl.int32)
     num_passed = tl.full((), 0, tl.int32)
     while (target > 0) & (first < N):
@@ -132,7 +135,7 @@ def search_cumulative_mass(
 def find_cutoff(
     logits: tl.tensor, token_filter: tl.tuple, target: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    """Return the key and the id of the last of the fewest best tokens, one at least, whose masses reach `target`."""
+    """Take tokens, best first, until their masses reach `target` (one at least). Return the last one's key and id."""
     target = tl.maximum(target.to(tl.int64), 1)
     key = tl.full((), LOWEST_KEY, tl.int64)
     mass_above = tl.full((), 0, tl.int64)
@@ -201,7 +204,7 @@ def count_tokens(
     N: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Count a sequence's tokens. The lowest bit says that the prompt has one, and the rest how often the output."""
+    """Fill `counts` by token id: bit 0 is set if the prompt has the token, and higher bits count it in the output."""
     for first in range(0, N, BLOCK):
         tl.store(counts + first + tl.arange(0, BLOCK), 0, mask=first + tl.arange(0, BLOCK) < N)
     tl.debug_barrier()
@@ -217,7 +220,7 @@ def count_tokens(
 def process_logits(
     logits: tl.tensor, bias: tl.tuple, penalties: tl.tuple, grammar: tl.tuple, N: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Apply the logit bias, the penalties and the grammar's bitmask in place, and return the first best token.
+    """Apply the logit bias, the penalties and the grammar's bitmask in place, and return the argmax.
 
     Each tuple starts with how many tokens it applies to: N or 0.
     """

@@ -1,4 +1,4 @@
-"""Pre-tokenizers, which split text before byte-level BPE. A GGUF file holds only the name of its own."""
+"""Pre-tokenizers, which split text before byte-level BPE. A GGUF file names its pre-tokenizer and no more."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|
 
 
 def _words(number: str) -> str:
-    """Return GPT-4's pattern, with this one for numbers."""
+    """Return GPT-4's pattern, with `number` as its pattern for digits."""
     return rf"{CONTRACTION}|{WORD_PREFIX}\p{{L}}+|{number}|{PUNCTUATION}[\r\n]*|{SPACES}"
 
 
@@ -38,7 +38,7 @@ MARKED_WORDS = rf"{CONTRACTION}|{WORD_PREFIX}[\p{{L}}\p{{M}}]+|{DIGIT}| ?[^\s\p{
 DEEPSEEKS_WORDS = (
     rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{SPACES}"
 )
-# DeepSeek lists the letters that have a case, less a few blocks.
+# DeepSeek lists the letters that have a case, less a few Unicode ranges.
 CASED = r"[\p{Lu}\p{Ll}\p{Lt}&&[^\u10c7-\u10ff\u2d00-\u2d2f\ua790-\uab6f\x{10570}-\x{105bc}\x{16e40}-\x{1df2a}]]"
 CJK_RUNS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 FULL_WIDTH_PUNCTUATION = "\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002"

@@ -1,4 +1,7 @@
-"""From fitted turns to a prompt, through the messages that a template reads, and a check that it keeps them all."""
+"""Rendering a chat's turns to a prompt with its template, and checking that the template drops none of them.
+
+The turns come from `fitting.py`, which has already adapted them to what the template can render.
+"""
 
 import secrets
 from collections.abc import Callable
@@ -15,6 +18,8 @@ RenderChat = Callable[..., str]  # `Tokenizer.render_chat`, with any of its vari
 
 RAW_ARGUMENTS = "raw_arguments"  # the key for arguments that are no JSON object, where a template needs one
 # Placeholders pass through the template and are then taken out of its text. No client can guess them.
+# EMPTY fills a message for a template that cannot take empty content. SPLICE tags a tool call whose accompanying text
+# the template would not render, so that `_splice` can insert that text afterwards.
 EMPTY, SPLICE = (f"p{secrets.token_hex(8)}" for _ in range(2))
 
 
@@ -35,7 +40,7 @@ def render_turns(render: RenderChat, turns: list[Turn], takes: Capabilities) -> 
 
 
 def _splice(text: str, contents: list[str], syntax: CallSyntax) -> str:
-    """Put each content just before the calls whose first name has its tag, which is where the model wrote it."""
+    """Insert each turn's text before its tool calls, where the model wrote it. A tag ends the first call's name."""
     first, *tagged = text.split(SPLICE)
     pieces = [first]
     done = 0

@@ -1,4 +1,4 @@
-"""The Lark rules for the JSON values that a schema allows, in JSON itself or in a family's notation for it."""
+"""The Lark rules for the JSON values that a schema allows, as JSON or in a model family's own `Notation`."""
 
 import json
 import math
@@ -20,10 +20,10 @@ NO_TEXT = "/a/ & /b/"
 LINE_BREAK = r"( |\n[ \t]{0,32})?"  # it is bounded, or a small model fills its whole answer with whitespace
 
 # An object's rule has a 64-bit parameter, which remembers the keys that have been written. These are its fields.
-NUM_KEY_BITS = 40  # bits 0 to 39: one for each of so many keys that may come in any order
+NUM_KEY_BITS = 40  # bits 0 to 39: one for each key that may come in any order, set once it is written
 ORDERED_COUNT = "[40:52]"  # how many of the required keys that come in order have been written
-OTHER_COUNT = "[52:64]"  # how many other keys have been
-MAX_COUNT = 4095
+OTHER_COUNT = "[52:64]"  # how many keys with neither a bit nor an order have been written
+MAX_COUNT = 4095  # the most that either 12-bit count holds
 
 
 class JsonStyle(NamedTuple):
@@ -35,7 +35,8 @@ class JsonStyle(NamedTuple):
     after_colon: str
 
 
-# The author of an answer's schema put its keys in the order in which the model is to think. A call is the model's own.
+# A structured output follows its schema's key order, which the author may have chosen so that reasoning comes first.
+# A tool call's arguments keep whatever order and layout the model prefers.
 ANSWER_STYLE = JsonStyle(ordered=True, inside_brackets="", after_comma=" ", after_colon=" ")
 CALL_STYLE = JsonStyle(ordered=False, inside_brackets=LINE_BREAK, after_comma=LINE_BREAK, after_colon=" ?")
 
@@ -65,7 +66,7 @@ class JsonRules:
         notation: Notation = JSON,
         forbidden: str | None = None,
     ) -> None:
-        """No string may match the pattern `forbidden`, as it is written."""
+        """`forbidden` is a pattern that no quoted string may match, taken with its quotes and escapes."""
         self.rules = rules
         self.document = document
         self.style = style
@@ -102,7 +103,7 @@ class JsonRules:
         return self.rules.rule(rf"/\(/ ({' | '.join(alternatives)})") if alternatives else None
 
     def scalars(self, branch: Branch, python_constants: bool = False) -> Iterator[str]:
-        """Yield a lexeme for each of a branch's null, booleans and unbounded numbers, or for each that it lists."""
+        """Yield lexemes for a branch's null, booleans and unbounded numbers, or for its `enum`'s non-string values."""
         values = branch.enum
         if values is None:
             values = [None] if "null" in branch.types else []
@@ -205,7 +206,7 @@ class JsonRules:
 
 
 def _bounds(branch: Branch) -> list[dict[str, float]]:
-    """Return a schema for each bound. One past what a double holds exactly, as a 64-bit integer's are, is drawn in."""
+    """Return a schema for each bound. A looser bound than +/-`LARGEST_EXACT`, such as int64's, is clamped to it."""
     bounds = []
     for keyword in NUMBER_BOUNDS:
         for value in branch.all(keyword):
@@ -254,7 +255,7 @@ class ObjectRules:
         if any_order:
             has_required = f"and({has_required}, is_ones([0:{len(any_order)}]))"
         has_room = _fewer_extra_keys(int(max_extra), optional_bits) if max_extra < math.inf else "true"
-        # A schema that names its keys, and is silent on others, hardly wants those others first.
+        # If a schema names its keys and says nothing of others, those may come only after the required keys.
         invites_unnamed = not named or branch.all("additionalProperties") or branch.key_patterns
         allows_unnamed = "true" if invites_unnamed else has_required
         may_close = has_required
@@ -294,7 +295,7 @@ class ObjectRules:
             if any(keys.admits(name) for keys in key_branches):
                 rule = self.member(key, tuple(branch.property_schemas(name)))
             if not rule and name in required and not self.document.strict:
-                rule = self.member(key, ())  # a lax schema takes any value for a key that it needs and forbids
+                rule = self.member(key, ())  # unless strict, a required key that nothing fits takes any value
             yield name, rule
 
     def _unnamed_members(self, branch: Branch, key_branches: list[Branch], names: list[str]) -> Iterator[str]:
@@ -315,7 +316,7 @@ class ObjectRules:
 
 
 def _fewer_extra_keys(limit: int, bits: range) -> str:
-    """Return the condition that fewer than `limit` keys that are not required have come: with a bit, or counted."""
+    """Return the condition that fewer than `limit` non-required keys are written: the set `bits` plus OTHER_COUNT."""
     cases = []
     for with_bit in range(min(len(bits), limit - 1) + 1):
         case = f"lt({OTHER_COUNT}, {min(limit - with_bit, MAX_COUNT)})"

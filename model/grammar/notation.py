@@ -8,7 +8,8 @@ from typing import Any
 
 PYTHON_CONSTANTS = {"null": "None", "true": "True", "false": "False"}
 BARE_KEY = r"""[^\s:=<"'\\,)}][^\n:=<"\\]*"""  # any other key is written as a string
-# Templates show a model its past strings without escapes, so a single quote ends one only before what may follow it.
+# Chat templates render past calls' strings unescaped, so a model may write a bare single quote inside a string.
+# A single quote therefore ends a string only if one of these characters follows it.
 AFTER_STRING = r",:=)\]} \t\r\n"
 IN_SINGLE_QUOTES = rf"(?:[^'\\]|\\.|'+(?:[^{AFTER_STRING}'\\]|\\.))*"
 
@@ -17,7 +18,7 @@ IN_SINGLE_QUOTES = rf"(?:[^'\\]|\\.|'+(?:[^{AFTER_STRING}'\\]|\\.))*"
 class Notation:
     """How a notation differs from JSON."""
 
-    quote: str = '"'  # between any other quotes, a string has no escapes
+    quote: str = '"'  # the string delimiter. Only with the double quote do strings have escapes.
     bare_keys: bool = False  # keys have no quotes, and no space follows a comma or a colon
     keywords: bool = False  # the outermost object is `(key=value, ...)`, and its constants are Python's
     single_quotes: bool = False  # a string may also stand between these, as in Python

@@ -75,7 +75,7 @@ class PerLayerEmbedding:
 
 
 class PerLayerInputBranch:
-    """The third residual branch of a Gemma 4 layer, which gates that layer's own embedding into the stream."""
+    """The third residual branch of a Gemma 4 layer, which gates that layer's own embedding into the residual."""
 
     def __init__(self, spec: PerLayerEmbeddingSpec, weights: WeightScope, layer_index: int) -> None:
         self.layer_index = layer_index

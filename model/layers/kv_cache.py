@@ -47,7 +47,7 @@ class RecurrentCache(NamedTuple):
 
     conv_states: Tensor  # [states, 3, channels]: the convolution's last inputs
     delta_states: Tensor  # [states, H, strips, D, 16]: the delta rule's matrices. Without that rule, it is empty.
-    saved_inputs: list[Tensor]  # [MAX_REPLAY_TOKENS, width] each: the recurrence's inputs in the last step that fitted
+    saved_inputs: list[Tensor]  # [MAX_REPLAY_TOKENS, width] each: the recurrence's inputs, kept for a replay
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -55,7 +55,11 @@ class RecurrentCache(NamedTuple):
         return [self.conv_states, self.delta_states]
 
     def input_buffers(self, ops: Ops, num_tokens: int) -> list[Tensor]:
-        """Return where a step puts the recurrence's inputs. They outlive a step that is small enough to be replayed."""
+        """Return the buffers for a step's inputs to the recurrence.
+
+        A step of at most `MAX_REPLAY_TOKENS` keeps them, so that speculative decoding can replay the recurrence over
+        the accepted draft tokens.
+        """
         if num_tokens <= MAX_REPLAY_TOKENS:
             return [saved[:num_tokens] for saved in self.saved_inputs]
         return [ops.empty(num_tokens, saved.shape[1]) for saved in self.saved_inputs]
@@ -84,7 +88,7 @@ def kv_source_layer(mixer: MixerSpec) -> int | None:
 def allocate_caches(
     backend: Backend, spec: ModelSpec, layers: range, size: CacheSize, page_size: int, int8: bool
 ) -> Iterator[LayerCache]:
-    """Yield each layer's cache, allocating it only then, so that a pass that goes a layer at a time holds few."""
+    """Yield each layer's cache, allocating it only then, so that a layer-by-layer pass need not hold them all."""
     source_layers = set(map(kv_source_layer, spec.mixers))
     shared: dict[int, LayerCache] = {}
     for index in layers:

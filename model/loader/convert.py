@@ -3,7 +3,7 @@
 The weights are only moved, and scaled by a power of two. The Llama has G KV heads, and a query head reads one of them.
 Here one cache row holds all G:
 
-    latent     for each KV head, the key's slowest RoPE pairs, which lose their rotation, and then the value
+    latent     for each KV head, the key's lowest-frequency RoPE pairs, which lose their rotation, and then the value
     RoPE key   for each KV head, the key's other pairs
 
 A query head has zeros outside its own KV head's columns, and `kv_b_proj` only selects. MLA norms its latent and Llama
@@ -103,7 +103,7 @@ class LlamaConfig:
 
     @property
     def score_gain(self) -> float:
-        """What the scores need, as MLA divides them by sqrt(D + E) where the Llama divides by sqrt(head_dim)."""
+        """The factor that corrects attention scores: MLA divides them by sqrt(D + E), the Llama by sqrt(head_dim)."""
         return math.sqrt((self.mla_shape.nope_width + self.mla_shape.rope_width) / self.head_dim)
 
 

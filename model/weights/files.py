@@ -56,6 +56,7 @@ class Safetensor(NamedTuple):
         return SAFETENSORS_DTYPES[self.dtype_name]
 
     def read(self, index: int | None = None) -> Tensor:
+        """Read the tensor, or only `tensor[index]`."""
         shape = self.shape if index is None else self.shape[1:]
         size = math.prod(shape) * self.dtype.itemsize
         return read_bytes(self.path, self.offset + (index or 0) * size, size).view(self.dtype).view(shape)
@@ -85,7 +86,8 @@ FileSelector = Callable[[Path], list[Path]]  # from a checkpoint's folder to tho
 class ChangeGuard(AbstractContextManager["ChangeGuard"]):
     """Notices if a folder's files change while they are read, as a trainer may save over them at any time.
 
-    Make it before reading. As a context manager it checks on exit, and names a change in place of any error it caused.
+    Make it before reading. As a context manager it checks on exit, so a change is reported in place of whatever error
+    it caused.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -182,7 +184,10 @@ def _unindexed_shards(folder: Path) -> list[Path]:
 
 
 def _open_safetensors(path: Path) -> dict[str, FileTensor]:
-    """The library only checks the header here, as it reads a whole tensor for any slice that it does not map."""
+    """Return a safetensors file's tensors, unread.
+
+    The safetensors library only validates the header. Without mmap it would read a whole tensor to return a slice.
+    """
     with path.open("rb") as file, safe_open(path, framework="pt", backend="pread") as checked:
         header_size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(header_size))

@@ -1,4 +1,4 @@
-"""A streaming client for any server that has OpenAI's /v1/completions, and a way to start our own as a child.
+"""A streaming client for any server that has OpenAI's /v1/completions, and a way to start ours as a subprocess.
 
 The client shares the servers' cores, so it does little while they work: a thread for each stream notes when its lines
 arrive, and they are parsed afterwards.

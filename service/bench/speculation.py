@@ -1,4 +1,4 @@
-"""Timing speculative decoding, beside our own plain decoding and beside a peer.
+"""Timing speculative decoding against our own plain decoding and, optionally, against another server (the peer).
 
 The prompts are real text, as random ones make greedy answers loop, which would flatter any proposer.
 """
@@ -63,7 +63,10 @@ TOPICS = (
 
 @dataclass(frozen=True)
 class Task:
-    """Questions whose answers are timed to their natural end. An answer that is `copying` repeats its prompt."""
+    """Questions whose answers are timed until EOS or `max_tokens`.
+
+    A `copying` answer mostly repeats its prompt, and a `fresh` one does not. `other` tasks are left out of the means.
+    """
 
     description: str
     kind: Literal["copying", "fresh", "other"]
@@ -86,7 +89,7 @@ TASKS = (
 
 
 def measure(speculative: Endpoint, plain: Endpoint, peer: Endpoint | None, rounds: int) -> Json:
-    """Time every task on each server, and give the geometric mean of the speed-ups for each kind of task."""
+    """Time every task on each server, and give the geometric mean of the speed-ups for copying and fresh tasks."""
     servers = {SPECULATIVE: speculative, "plain": plain}
     if peer:
         servers["peer"] = peer

@@ -65,7 +65,7 @@ class Engines:
         return self.combine_fingerprints(lambda fingerprint, _: fingerprint.name)
 
     def combine_fingerprints(self, name_of: Callable[[Fingerprint, ModelSpec | EncoderSpec], str]) -> str:
-        """Combine the names that `name_of` gives to each model's and adapter's fingerprint, with its model's spec."""
+        """Digest `name_of(fingerprint, spec)` of every model and adapter into one name. A lone name is unchanged."""
         named = [
             (str(task), name_of(embedder.fingerprint, embedder.encoder.spec))
             for task, embedder in self.encoders.items()
@@ -106,7 +106,7 @@ class EngineThread:
         self.on_death = on_death
         self.inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the thread
         self.busy_since: float | None = None
-        self.death: str | None = None  # its cause, as far as clients may know it
+        self.death: str | None = None  # why the thread died, in words that are safe to show to clients
         self._seconds_used: dict[Engine | Embedder, float] = {}  # by each engine that has work
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.thread.start()

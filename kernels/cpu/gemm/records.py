@@ -1,7 +1,8 @@
 """How a panel holds integer `Blocks`, and the microkernel that is generated for each quantisation format.
 
-Each stream of a panel has a *record* for each block of K, like one of llama.cpp's interleaved blocks. A record is its
-columns' scales and offsets, and then for each group their factors and their words of codes.
+Each stream of a panel has a *record* for each quantisation block of inputs, like one of llama.cpp's interleaved blocks.
+A record is its columns' scales and offsets, and then for each group their factors and their words of codes.
+`kernels/blocks.py` defines block, group, factor, level, code and quad.
 """
 
 from collections.abc import Iterator
@@ -78,7 +79,7 @@ class IntegerLayout(Constant):
 
     @cached_property
     def zero_point(self) -> int:
-        """What is added to each level, as x86 multiplies unsigned weights. A sum starts as much lower."""
+        """What is added to each level, as x86 multiplies unsigned weights. The inputs' `corrections` cancel it."""
         return -min(self.form.levels) if MULTIPLY_PAIRS or not self.may_saturate else 0
 
     @cached_property
@@ -134,7 +135,7 @@ class IntegerLayout(Constant):
         return self.form.turned
 
     def fill(self, panels: Tensor, matrix: Blocks, rows: Tensor) -> Tensor:
-        """Write the matrix's rows [panels, PANEL], where -1 pads. Returns [panels, blocks] bool: which are not zero."""
+        """Write the matrix's rows [panels, PANEL], where -1 pads. Returns [panels, blocks]: true if not all zero."""
         first = int(rows[0, 0])
         end = int(rows[-1, -1]) + 1
         in_order = end - first == rows.numel() and rows.flatten().equal(torch.arange(first, end))
@@ -181,7 +182,7 @@ class IntegerLayout(Constant):
         return views
 
 
-def _typed(builder: ir.IRBuilder, start: ir.Value, offset: int, kind: ir.Type) -> ir.Value:
+def _pointer_at(builder: ir.IRBuilder, start: ir.Value, offset: int, kind: ir.Type) -> ir.Value:
     """Emit a pointer to `kind`, so many bytes after `start`."""
     return builder.bitcast(builder.gep(start, [I64(offset)]), kind.as_pointer())
 
@@ -197,7 +198,7 @@ class GroupReader:
     builder: ir.IRBuilder
     layout: IntegerLayout
     record: ir.Value  # in the stream that has the first column
-    group: ir.Value  # the record, moved on by the earlier groups of its block
+    group: ir.Value  # `record` plus the bytes of the earlier groups in its block
     stream_stride: ir.Value
     column: ir.Value  # within its record
 
@@ -224,7 +225,7 @@ class GroupReader:
         start = self.in_stream(self.record if part in ("scales", "offsets") else self.group, stream)
         start = self.builder.gep(start, [self.builder.mul(self.column, I64(dtype.itemsize))])
         offset = self.layout.part_offsets[part] + (word * RECORD_WIDTH + column) * dtype.itemsize
-        return _typed(self.builder, start, offset, ir.VectorType(ELEMENTS[_format_of(dtype)], REGISTER_LANES))
+        return _pointer_at(self.builder, start, offset, ir.VectorType(ELEMENTS[_format_of(dtype)], REGISTER_LANES))
 
     def load(self, part: str, j: int, word: int = 0) -> ir.Value:
         return self.builder.load(self.address(part, j, word), align=1)
@@ -257,12 +258,12 @@ class GroupReader:
         return builder.or_(low, builder.and_(builder.bitcast(high, BYTES), constant(low, 2**form.bits - 16)))
 
     def prefetch(self, quad: int, streams: int) -> None:
-        """Prefetch a quad's share of what lies ahead. The shares of a block's groups cover its records."""
+        """Prefetch cache lines `FETCH_DISTANCE` ahead. Each quad takes a share, so the prefetches are spread evenly."""
         size = -(-self.layout.record_bytes * self.layout.group // self.layout.block)
         quads = self.layout.group // 4
         lines = list(product(range(0, size, CACHE_LINE), range(streams)))
         for line, stream in lines[quad * len(lines) // quads : (quad + 1) * len(lines) // quads]:
-            ahead = _typed(self.builder, self.in_stream(self.group, stream), FETCH_DISTANCE + line, I8)
+            ahead = _pointer_at(self.builder, self.in_stream(self.group, stream), FETCH_DISTANCE + line, I8)
             call(self.builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(4 - FETCH_LEVEL), I32(1))
 
 
@@ -270,7 +271,10 @@ class GroupReader:
 def add_group(
     _: Numba, shape: Numba, layout: Numba, w: Numba, group: Numba, column: Numba, x: Numba, acc: Numba, prefetch: Numba
 ) -> Numba:
-    """Add one group's products to a tile of `acc`, whose rows are a panel apart. `x` is its first `QuantizedRows`."""
+    """Add one group's products to a tile of `acc`, whose row stride is `PANEL`.
+
+    `x` is a `QuantizedRows` that points at the group's inputs for the tile's first row.
+    """
     records: IntegerLayout = layout.value
     rows = range(shape.value.rows)
     registers = range(shape.value.registers)
@@ -283,7 +287,7 @@ def add_group(
         def input_word(part: str, offset: int, kind: ir.Type) -> ir.Value:
             """Broadcast four bytes of one of the inputs' parts."""
             start = builder.extract_value(inputs, [x.fields.index(part), 0])
-            word = builder.load(_typed(builder, start, offset, I32))
+            word = builder.load(_pointer_at(builder, start, offset, I32))
             return builder.bitcast(broadcast(builder, word, REGISTER_LANES), kind)
 
         def quads() -> Iterator[Quad]:
@@ -302,7 +306,7 @@ def add_group(
             scales = weights.floats("scales", j)
             offsets = weights.floats("offsets", j) if records.has_offsets else None
             for i in rows:
-                target = _typed(builder, out, 4 * (i * PANEL + j * REGISTER_LANES), FLOATS)
+                target = _pointer_at(builder, out, 4 * (i * PANEL + j * REGISTER_LANES), FLOATS)
                 input_scale = input_word("scales", 4 * i, FLOATS)
                 dot = builder.sitofp(dots[i, j], FLOATS)
                 total = fused(builder, dot, builder.fmul(input_scale, scales), builder.load(target, align=1))

@@ -43,7 +43,10 @@ ENTRY_WORDS = 3  # of a launch in a program's table
 
 
 class Program:
-    """Launches as one table of words: each launch's function, tasks and arguments' address, then all the arguments."""
+    """A list of launches as one table of 64-bit words.
+
+    Each launch has an entry: its function, its number of tasks and its arguments' address. All the arguments follow.
+    """
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         self.count = len(launches)
@@ -116,7 +119,7 @@ def work(state: int, thread: int, threads: int) -> None:
         tasks = read(entry + 8)
         arguments = read(entry + 16)
         counters = read(state + COUNTERS) + index * (threads + 1) * CACHE_LINE
-        floats_at(scratch)[0] = -1
+        floats_at(scratch)[0] = -1  # tells the launch's tasks that scratch holds nothing of theirs yet
         done = 0
         # A thread works through its own share from the front, which keeps its reads in one stream, and then steals
         # from the back of the others'. One word counts the tasks taken from both ends.

@@ -2,7 +2,7 @@
 
 A vector has the same lanes on every processor, in one register or in several, so a sum across them has one order.
 Every operation rounds once, in the order written, and a short load or store runs the same arithmetic as a full one.
-So a value's bits do not depend on its lane. This is the ground of the CPU's batch invariance.
+So a value's bits do not depend on its lane. The CPU backend's batch invariance rests on this.
 """
 
 import math
@@ -34,8 +34,8 @@ LANES = 16
 F32S = ir.VectorType(F32, LANES)
 I32S = ir.VectorType(I32, LANES)
 
-# The bf16 dot instruction flushes subnormal numbers, and a multiply-add does not. So a bf16 factor below this counts as
-# zero: products and their sums are then multiples of 2 ** -126, which are never subnormal.
+# The bf16 dot instruction flushes subnormal numbers, and a multiply-add does not. So a bf16 operand below this counts
+# as zero: products and their sums are then multiples of 2 ** -126, which are never subnormal.
 LEAST_FACTOR = 2.0**-56
 
 # Each format's element type, as it is spelled in the name of an LLVM intrinsic.
@@ -165,7 +165,7 @@ def exp(_: Numba, x: Numba) -> Numba:
 
 @intrinsic
 def rounded(_: Numba, x: Numba, p: Numba) -> Numba:
-    """Round `x` as a GEMM's input in the format of `p`, and keep it as fp32."""
+    """Round `x` as a GEMM's input in the format of the pointer `p`, and keep it as fp32."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         value = widen(builder, narrow(builder, args[0], p.format), p.format)

@@ -1,8 +1,9 @@
 """FlashAttention's online softmax, and the merging of its partial results across splits of the keys.
 
 A row's state is `row_max`, its highest score so far; `row_sum`, the sum of its probabilities relative to that; and
-`acc`, its values weighted by them. A split leaves such a state for each (token, head) pair, KV head by KV head, with
-the first two in `stats`. Splits are merged in key order, either by the program that walks them or by `merge_kernel`.
+`acc`, its values weighted by them. Each split of the keys stores such a state for each (token, head) pair, ordered by
+KV head, with `row_max` and `row_sum` in `stats`. Splits are merged in key order, either by the program that walks them
+or by `merge_kernel`.
 """
 
 import triton
@@ -15,7 +16,7 @@ from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, head_argum
 from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows
 from latentserve.kernels.triton.runtime.policy import head_rows_config
 
-MERGE_ROWS = tl.constexpr(16)  # at a time in `merge_in_place`, so that it needs few registers
+MERGE_ROWS = tl.constexpr(16)  # how many rows `merge_in_place` takes at a time, so that it needs few registers
 
 
 @triton.jit
@@ -84,7 +85,7 @@ def merge_in_place(
     BLOCK_M: tl.constexpr,
     R: tl.constexpr,
 ) -> None:
-    """Merge into a program's rows the states that are LATER rows on, with the arithmetic of `merge_kernel`."""
+    """Merge the state at row `i + LATER` into that at row `i`, with the same arithmetic as `merge_kernel`."""
     tl.debug_barrier()
     for first in tl.range(0, tl.minimum(num_rows, BLOCK_M), MERGE_ROWS, disable_licm=True):
         rows = first + tl.arange(0, MERGE_ROWS)
@@ -135,7 +136,8 @@ def merge_kernel(
     for split in range(num_splits):
         rows = (tile.to(tl.int64) * states_per_tile + split) * (Q_TILE * H) + pairs
         split_max, split_sum = load_stats(stats_ptr, rows, row_mask)
-        # An empty split leaves its values unwritten. It adds an exact zero, so a longer neighbour changes no bits.
+        # An empty split leaves its values unwritten. It adds an exact zero, so the extra splits of a longer
+        # sequence in the same batch change no bits.
         split_acc = load_rows(acc_ptr + rows * R, split_sum != 0, columns, R)
         alpha, beta, row_max, row_sum = combine(row_max, row_sum, split_max, split_sum)
         acc = acc * alpha[:, None] + split_acc * beta[:, None]

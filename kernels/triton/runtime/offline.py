@@ -20,7 +20,8 @@ from latentserve.kernels.triton.backend import TritonBackend
 from latentserve.kernels.triton.runtime.launch import Launcher
 from latentserve.kernels.triton.runtime.policy import Card
 
-# Two or more buffers for one tile. With a single buffer a copy may be asynchronous and still overlap with nothing.
+# Matches Triton IR that gives one tile two or more shared-memory buffers, which is the sign of software pipelining.
+# An asynchronous copy alone is no such sign, as with a single buffer it overlaps with nothing.
 RING_OF_TILES = re.compile(r"local_alloc : \(\) -> !ttg\.memdesc<[2-9]x\d+x\d+x")
 
 
@@ -91,7 +92,8 @@ def resources(compiled: Any, card: Card) -> dict[str, Any]:
 def report(card: Card, shape: Sequence[int], dtype: str) -> list[dict[str, Any]]:
     """Compile every op at this shape, (H, R, D, E, V, G), and list the `resources` of each kernel.
 
-    Where a case makes several launches, those that are not named for it are labelled `case/launch`.
+    The letters are those of `ops.py`. An entry is labelled with the name of its example call in `cases/`. If that call
+    launches several kernels, those with another name are labelled `case/kernel`.
     """
     backend = OfflineBackend(card, dtype)
     entries = {}

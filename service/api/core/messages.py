@@ -17,7 +17,8 @@ UNREADABLE_PARTS = {
     "search_result": "a search result",
     "tool_reference": "a reference to a tool",
 }
-# Other servers' fields of a message that would change the answer, each with the values that ask for nothing.
+# Other servers' fields of a message that would change the answer, each with its harmless values.
+# Any other value is refused.
 UNSUPPORTED_IN_MESSAGE: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("images", "image", "image_url", "audio", "audios", "videos"), ([], "")),
     **dict.fromkeys(("attachments", "experimental_attachments", "tools", "tool_responses"), ([],)),

@@ -18,6 +18,7 @@ class Function(LenientBody):
     strict: bool = False
 
     def as_tool(self, field: str) -> Tool:
+        """Convert to a `Tool`. `field` is its path in the request, such as `tools[0]`, for error messages."""
         return Tool(self.name, self.description, self.parameters, self.strict, field)
 
 
@@ -38,6 +39,8 @@ class NamedTool(LenientBody):
 
 
 class Allowance(LenientBody):
+    """The tools that may be called, and whether a call is required."""
+
     mode: Literal["auto", "required"] = "auto"
     tools: List[NamedTool]
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from latentserve.kernels.batch import table_width
 
-GEMM_ROWS = 64  # in a tile, so padding up to a multiple of this costs little
-MIN_PAGES = 64
-PAGES_GROWTH = 4
+GEMM_ROWS = 64  # the rows of a GEMM's tile, so padding up to a multiple of this costs little
+MIN_PAGES = 64  # the narrowest page table
+PAGES_GROWTH = 4  # each width of page table is this many times the one before
 
 
 class Bucket(NamedTuple):

@@ -1,4 +1,4 @@
-"""A step as plain data (vLLM's `SchedulerOutput`), so that whoever runs it needs no sequence and may be elsewhere."""
+"""A step as plain data (vLLM's `SchedulerOutput`), so a model runner in any process needs no `Sequence`."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from latentserve.service.engine.validation import MAX_BIAS
 
 # What a plan says of each token that is to be sampled or scored: its row of logits, and fields of `Places`.
 SAMPLE_COLUMNS = ("row", "seat", "length", "given", "alternatives", "grammar")
-TO_BE_SAMPLED = -1  # in the place of a given token
+TO_BE_SAMPLED = -1  # in the `given` column, where a prompt token that is only scored has its id
 NO_GRAMMAR = -1
 
 
@@ -41,7 +41,7 @@ class StepPlan:
     num_samples: list[int] = field(default_factory=list)
     lora_ids: list[int] = field(default_factory=list)  # 0 for none
 
-    # For the few sequences that have them, by their places in those lists
+    # Custom positions and dense masks, keyed by the sequence's index in the lists above
     positions: dict[int, Ints] = field(default_factory=dict)
     dense_masks: dict[int, Mask] = field(default_factory=dict)
 
@@ -71,7 +71,7 @@ NO_DRAFT_TOKENS = DraftTokens([], [])
 
 @dataclass
 class SentRow:
-    """How much of its sequence a row of the `InputBatch` has been sent."""
+    """What the planner has already written to one row of the `InputBatch`."""
 
     epoch: int = -1
     num_pages: int = 0
@@ -146,7 +146,7 @@ def predictions_by_sequence(num_scheduled_tokens: TokenCounts, sampled: list[lis
 
 
 def accepted_state_indices(plan: StepPlan, num_scheduled_tokens: TokenCounts, computed: TokenCounts) -> list[list[int]]:
-    """Return state indices for a plan's tokens that take each recurrent state over its accepted draft tokens alone."""
+    """Return state indices for replaying a plan, so that recurrent states advance over accepted draft tokens only."""
     indices = []
     for (sequence, num_real), num_planned in zip(num_scheduled_tokens.items(), plan.num_scheduled_tokens, strict=True):
         start = sequence.num_computed_tokens

@@ -10,15 +10,15 @@ import numpy as np
 
 NGRAM_SIZES = (1, 2, 3, 5, 8, 16)
 MAX_NGRAM_SIZE = NGRAM_SIZES[-1]
-MAX_COMPARED = 32  # a match that is found is compared this far back. One that is followed grows without limit.
-BUCKETS_PER_TOKEN = 16  # at least, so that few n-grams collide
+MAX_COMPARED = 32  # how far back a new match is compared. A match that later tokens extend grows without limit.
+BUCKETS_PER_TOKEN = 16  # the least size of the hash table, so that few n-grams collide
 MAX_INDEXED_SINGLY = 48  # more new tokens than this are indexed with numpy
 HASH_MULTIPLIER = 0x9E3779B97F4A7C15
 UINT64_MASK = 2**64 - 1
 
 
 class NgramProposer:
-    """Follows one sequence, whose tokens only grow. It takes the longest match, and the latest among equals."""
+    """Proposes for one sequence, whose tokens only grow. A match is kept until it breaks or a longer is found."""
 
     def __init__(self) -> None:
         self._table = np.zeros(0, np.int32)  # by an n-gram's hash, where it last ended
@@ -27,7 +27,10 @@ class NgramProposer:
         self._match_length = 0
 
     def propose(self, tokens: list[int]) -> Iterator[tuple[int, int]]:
-        """Yield each token that followed the match, with the match's length so far. At the end, they repeat."""
+        """Yield each token that followed the match, with the match's length so far.
+
+        On reaching the sequence's end it cycles through the same tokens, so the caller must stop it.
+        """
         if self._num_indexed < len(tokens):
             self._update(tokens)
         period = len(tokens) - self._match_end
@@ -80,7 +83,10 @@ class NgramProposer:
             np.maximum.at(self._table, buckets, ends)
 
     def _buckets(self, token_back: Callable[[int], Any]) -> Iterator[Any]:
-        """Yield the bucket of the n-gram of each size. `token_back(n)` is the token n before its end, or an array."""
+        """Yield the hash table's index for the n-gram of each size.
+
+        `token_back(n)` returns the token n places before the n-gram's end, or an array of them to hash many at once.
+        """
         shift = 65 - len(self._table).bit_length()
         hashed = 0
         for back in range(1, MAX_NGRAM_SIZE + 1):

@@ -37,7 +37,8 @@ from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.sequence import LoRARef
 
 DEFAULT_ADAPTER = ""  # the name of an adapter that applies to the served model itself
-MAY_DIFFER_IN_UPDATE = ("eos_token_ids", "tied_head", "naming", "stored_bits")  # the engine keeps its first end tokens
+# The fields of `ModelSpec` that a new checkpoint may change. The engine keeps the EOS tokens that it started with.
+MAY_DIFFER_IN_UPDATE = ("eos_token_ids", "tied_head", "naming", "stored_bits")
 FINER_THAN_BF16 = (torch.float32, torch.float16)
 
 
@@ -97,7 +98,7 @@ class CheckpointOrigin:
     folder: Path
     commit: str | None
     file_digests: dict[str, str] | None  # dummy weights have none
-    is_default: bool = False  # the default model is converted from a Llama, which is what a trainer has
+    is_default: bool = False  # the default model is a converted Llama, and its adapters are trained on that Llama
 
     def load_replacement(self, path: str) -> tuple[Decoder, "CheckpointOrigin"]:
         """Load what a fresh start would, with this folder as its model."""
@@ -196,7 +197,7 @@ class WeightRegistry:
         return self._load_on_every_stage(None, {name: None})
 
     def load_initial_adapters(self, paths: dict[str, str]) -> None:
-        """Load those of `--lora`. Every stage calls this, with its own paths."""
+        """Load the adapters given with `--lora`. Every stage calls this, with its own paths."""
         self._load(None, dict(paths), initial=True)
 
     def follow_next_load(self) -> None:
@@ -204,7 +205,7 @@ class WeightRegistry:
         self._load_on_every_stage(None, {})
 
     def _load_on_every_stage(self, checkpoint_path: str | None, adapter_paths: dict[str, str | None]) -> WeightSet:
-        """Every stage uses the first stage's arguments."""
+        """Run `_load` on all stages together, with the first stage's arguments."""
         with self._lock:
             checkpoint_path, adapter_paths = self.pipeline.gather([checkpoint_path, adapter_paths])[0]
             return self._load(checkpoint_path, adapter_paths)
@@ -245,7 +246,7 @@ class WeightRegistry:
         self.latest = WeightSet(checkpoint_id, refs, origin.commit)
         self._persistent = persistent
         self._last_id = last_id
-        self.pipeline.gather(None)  # no step may name them before every stage has them
+        self.pipeline.gather(None)  # a barrier: no step may use the new ids before every stage has their weights
         return self.latest
 
     def _persistent_after(

@@ -1,4 +1,4 @@
-"""Switching a running engine to weights that the registry has loaded, with no answer made from two sets of them.
+"""Switching a running engine to weights that the registry has loaded, so that no answer mixes old and new weights.
 
 LoRA adapters change at once, and a running sequence keeps the one that it began with. For a new checkpoint the
 scheduler drains: request groups that have started finish on the old weights, and the others wait for the new.
@@ -57,7 +57,7 @@ class WeightSwitcher:
         return self._switched
 
     def poll(self, scheduler: Scheduler, restart: Callable[[int], None]) -> None:
-        """Make the pending switch if its time has come. For a new checkpoint, `restart` is called with its id."""
+        """Make the pending switch, unless the scheduler is still draining. A new checkpoint's id goes to `restart`."""
         if self._pending and not self._must_wait(scheduler):
             self.active = self._pending
             self.fingerprints = self.fingerprints_of(self.active)
