@@ -7,7 +7,7 @@ from types import FrameType
 
 
 def _exit_at_once(number: int, _: FrameType | None) -> None:
-    """Exit without unwinding, which prints a traceback or aborts inside an import or a compiler."""
+    """Exit without unwinding the stack. Unwinding an import or a compiler prints a traceback, or aborts."""
     is_server = sys.argv[1:2] == ["serve"]  # for which a signal is the normal way to stop
     os._exit(0 if is_server else 128 + number)
 

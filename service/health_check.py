@@ -1,6 +1,6 @@
-"""The image's health check: `python -m latentserve.service.health_check`.
+"""The Docker image's health check: `python -m latentserve.service.health_check`.
 
-It asks whichever address the server listens on, as a flag may have chosen that.
+It finds the server's process and asks /health at the address that it listens on, as a flag may have changed that.
 """
 
 import re

@@ -64,7 +64,7 @@ class ResponseWriter:
             self.finished = not message.get("more_body")
 
     async def send_error(self, error: ApiError, scope: Scope, receive: Receive) -> None:
-        """Send the error as the response, or as a stream's last event. Within a JSON value, nothing can be sent."""
+        """Send the error as the response, or as a stream's last event. In the middle of JSON, send nothing."""
         error.add_to_log(self._log)
         with suppress(ClientDisconnected):
             if not self._started:
@@ -83,7 +83,8 @@ class ResponseWriter:
 class Throttle:
     """Lets one request start every few iterations of the event loop.
 
-    A burst's connections are then accepted faster than they are served, so a probe behind them is reached soon.
+    In a burst, connections are then accepted faster than requests start, so a health probe in the listen queue is
+    reached soon.
     """
 
     def __init__(self) -> None:
@@ -126,7 +127,8 @@ class Gateway:
             with self.service.jobs.new_job() as job:
                 scope["job"] = job
                 is_small = _content_length(headers) <= SMALL_BODY_BYTES
-                await (self._small_requests if is_small else self._large_requests).wait()
+                throttle = self._small_requests if is_small else self._large_requests
+                await throttle.wait()
                 if path not in PUBLIC_PATHS and not path.startswith((PAGE_FILES, DOCS_FILES)):
                     job.owner = authenticate(scope, self.service.options)
                 await self._read_body(job, headers, receive)
@@ -163,7 +165,7 @@ class Gateway:
                     job.charge(len(part))
                     if not message.get("more_body"):
                         return
-                    # All uploads together read one part in an iteration of the event loop, which keeps those short.
+                    # Uploads take turns to read one part in each iteration of the event loop, to keep iterations short.
                     async with self._upload_lock:
                         await asyncio.sleep(0)
         except TimeoutError as error:

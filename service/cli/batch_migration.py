@@ -59,19 +59,20 @@ class _StoredRepr:
         else:
             return repr(value)
         class_name, *names = STORED_NAMES[type(value)].split()
-        # A later field that is set changes the answers, so it stays in, and nothing matches.
+        # A field that 0.3.0 lacked changes the answers if it is set. It is then shown, so that no fingerprint matches.
         shown = [f"{name}={_StoredRepr(part)}" for name, part in zip(names, parts, strict=True) if name != "-" or part]
         return f"{class_name}({', '.join(shown)})"
 
 
 def _stored_name(fingerprint: Fingerprint, spec: specs.ModelSpec | EncoderSpec) -> str:
+    """Return the `system_fingerprint` that 0.3.0 gave one model."""
     if isinstance(spec, EncoderSpec):
         encoding = digest_of(_StoredRepr(getattr(spec, field.name)) for field in fields(spec) if field.name != "model")
         fingerprint = replace(fingerprint, settings=fingerprint.settings | {"encoding": encoding[:DIGITS]})
         spec = spec.model
     spec = replace(spec, eos_token_ids=frozenset(), naming=specs.TensorNaming(), stored_bits=specs.StoredBits())
     backend = fingerprint.backend
-    for name in ("reference", "triton"):  # it named the class of every backend but `cpu`
+    for name in ("reference", "triton"):  # 0.3.0 named the class of every backend but `cpu`
         class_path = f"latentserve.kernels.{name}.backend:{name.title()}Backend"
         backend = backend.replace(f"{name} (torch ", f"{name} ({class_path}, torch ")
     return replace(fingerprint, release=RELEASE, config=digest_of([_StoredRepr(spec)])[:DIGITS], backend=backend).name

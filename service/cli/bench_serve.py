@@ -25,7 +25,7 @@ from latentserve.service.engine.options import EngineOptions
 
 DEFAULT_EXTRAS = ("cache", "sampling", "evenness", "host", "speculation")
 ALL_NAMES = (*WORKLOADS, "transformers", *DEFAULT_EXTRAS, "scaling")
-SPECULATION_CONTEXT = 1024  # tokens that its tasks need
+SPECULATION_CONTEXT = 1024  # tokens of context that the speculative decoding tasks need
 
 
 def _say(message: str) -> None:
@@ -52,7 +52,8 @@ def measure(engine: EngineOptions, options: BenchOptions) -> Json:
     peer = Endpoint.connect(options.peer, options.peer_api_key) if options.peer else None
     needs_weights = engine.load_format != "dummy"
     folder = prepare(engine.model, engine.revision, weights=needs_weights, tokenizer=not engine.tokenizer)
-    plain = replace(engine, speculative_tokens=0, draft_model=None)  # random prompts would flatter speculative decoding
+    # Speculative decoding is off, as the workloads' random prompts would overstate its gain.
+    plain = replace(engine, speculative_tokens=0, draft_model=None)
     with ExitStack() as stack:
         child = None if options.url else stack.enter_context(start_server(plain))
         ours = child.endpoint if child else Endpoint.connect(str(options.url), options.api_key)

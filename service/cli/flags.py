@@ -46,7 +46,8 @@ def command(function: Command | None = None, *, positional: str = "") -> Any:
         for name in on_by_default:
             if values.pop(f"no_{name}"):
                 values[name] = False
-        if "lora" in values and not values["lora"]:  # typer would split the variable's folder names at their spaces
+        # LATENTSERVE_LORA is read here, a line at a time, because typer would split folder names at their spaces.
+        if "lora" in values and not values["lora"]:
             values["lora"] = [line for line in os.environ.get("LATENTSERVE_LORA", "").splitlines() if line]
         try:
             if positional:

@@ -48,7 +48,9 @@ def _print_check(report: CheckReport, digests: list[Agreement]) -> None:
     rows = []
     for result in report.results:
         verdict = "ok" if result.passed else "WRONG"
-        rows.append((result.kernel, result.case, _small(result.max_abs_error), _small(result.tolerance), verdict))
+        error = _format_error(result.max_abs_error)
+        tolerance = _format_error(result.tolerance)
+        rows.append((result.kernel, result.case, error, tolerance, verdict))
     print_table(_title(report), ("kernel", "case", "error", "tolerance", "result"), rows, labels=2)
     for result in report.results:
         if result.problem:
@@ -140,7 +142,7 @@ def _title(run: RunInfo) -> str:
     return f"{run.backend} backend on {run.device}, {how}, {types}, {shape}"
 
 
-def _small(value: float | None) -> str:
+def _format_error(value: float | None) -> str:
     """Format an error or a tolerance."""
     if value is None:
         return "-"

@@ -181,7 +181,8 @@ def bench_kernels(
     kv_lens: Annotated[str, typer.Option(help="Each sequence's keys. By default, 128 queries over 1,024.")] = "",
     as_json: AsJson = False,
     plot: Plot = None,
-    ceilings: Annotated[str, typer.Option(hidden=True)] = "",  # from the server, which times one kernel at a time
+    # The server passes an earlier report's ceilings, as its diagnostics page times one kernel at a time.
+    ceilings: Annotated[str, typer.Option(hidden=True)] = "",
 ) -> None:
     """Time every kernel, beside this machine's ceilings and beside torch."""
     from latentserve.service.bench import plots

@@ -84,7 +84,8 @@ def dry_run(options: EngineOptions) -> None:
     if weights_fit or not is_pipeline:
         check_fit(options, spec, backend, parts[0] if is_pipeline else None)
         stages = [stage_memory(spec, part, backend, options, size) for part, size in zip(parts, weights, strict=True)]
-        plan = plan_memory(spec, backend, options, other_specs[0] if options.draft_model else None, stages)
+        draft_spec = other_specs[0] if options.draft_model else None
+        plan = plan_memory(spec, backend, options, draft_spec, stages)
         rows[f"Cache, once its {plan.pages.full * PAGE_SIZE:,} tokens are in use"] = plan.cache_bytes
         if plan.state_bytes:
             rows["States and their snapshots"] = plan.state_bytes

@@ -96,7 +96,7 @@ class InputLine(NamedTuple):
         body = raw.get("body")
         if not isinstance(body, dict) or body.get("stream"):
             return cls(number, custom_id, problem="Its body must be an object, and cannot ask for a stream.")
-        # The order of the body's own fields means nothing, but that of a schema's does.
+        # Only the top-level fields are sorted. Their order means nothing, but the order of a schema's fields does.
         digest = hashlib.sha256(json.dumps([raw["url"], sorted(body.items())]).encode()).hexdigest()[:32]
         return cls(number, custom_id, raw["url"], json.dumps(body).encode(), digest)
 
@@ -119,7 +119,7 @@ class OutputLine(NamedTuple):
     number: int
     text: bytes
     result: Json
-    key: bytes  # of its `custom_id`
+    key: bytes  # the database key of its `custom_id`
     succeeded: bool
 
 
@@ -133,7 +133,7 @@ def _id_key(custom_id: Any) -> bytes:
 
 
 class Batch:
-    """The input's requests, matched against the output's results. Making one changes no file."""
+    """The input's requests, matched against the output's results. The constructor changes no file."""
 
     def __init__(self, database: sqlite3.Connection, input_file: BinaryIO, output: Path) -> None:
         self.database = database
@@ -256,7 +256,7 @@ async def _answer_pending(batch: Batch, engines: Engines, options: EngineOptions
 
 async def _post(client: httpx.AsyncClient, line: InputLine) -> Json:
     while (response := await client.post(line.url, content=line.body)).status_code == 429:
-        await asyncio.sleep(RETRY_SECONDS)  # the other lines crowded it out, so it is not at fault
+        await asyncio.sleep(RETRY_SECONDS)  # the other lines filled the server, so this one is not at fault
     if response.status_code == 503:
         raise ValueError(response.json()["error"]["message"])
     request_id = response.headers.get("x-request-id")

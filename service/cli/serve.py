@@ -28,7 +28,7 @@ from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.options import EngineOptions
 
 BACKLOG = 4096
-KEEP_ALIVE = 620  # seconds. Connection pools keep an idle one for 60 to 600, and it must be they who close it.
+KEEP_ALIVE = 620  # seconds. Clients' pools keep an idle connection for 60 to 600, and they must close it first.
 LINGER = 30  # seconds that the server stays up after losing a pipeline stage, so that probes can tell of it
 MIN_FLUSH = 0.5  # seconds that queued pages have to reach the disk, even once the shutdown timeout is over
 REPORT_EVERY = 5  # seconds, while loading
@@ -105,7 +105,7 @@ class Server(uvicorn.Server):
         logger.info("Ready on %s: %s", self.url, _summary(engines))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Drain on SIGTERM and SIGHUP. Ctrl-C skips --shutdown-delay, and a second one --shutdown-timeout too."""
+        """Start draining. Ctrl-C skips --shutdown-delay and, if the server is draining already, --shutdown-timeout."""
         if not self.service.started:
             os._exit(0)  # there is nothing to drain, and an orderly exit aborts if the loader is in native code
         options = self.service.options
@@ -157,9 +157,9 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
         raise ValueError(reason) from error
     sys.setswitchinterval(GIL_SWITCH_INTERVAL)
     server = Server(Service(options, engine_options))
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, SIGHUP must stay ignored
         signal.signal(signal.SIGHUP, server.handle_exit)
     uvloop.run(server.run_with(listener))
     if not server.service.flush_pages(max(MIN_FLUSH, server.shutdown_deadline - time.monotonic())):
         logger.warning("The shutdown timeout is over, so some cached pages were not written to the disk.")
-        os._exit(0)  # an orderly exit would wait for their writer
+        os._exit(0)  # an orderly exit would wait for the thread that writes them

@@ -64,7 +64,8 @@ class TerminalModel:
         parser = parser_for(answer_format)
         content = []
         after_reasoning = False
-        for event in self.engine.stream([Request(prompt, self.options.max_tokens, self._sampling(), **request_fields)]):
+        request = Request(prompt, self.options.max_tokens, self._sampling(), **request_fields)
+        for event in self.engine.stream([request]):
             if event.error:
                 raise ValueError(event.error)
             for kind, text in parser.read(event.text, last=bool(event.finish_reason)):

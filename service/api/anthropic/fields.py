@@ -14,7 +14,7 @@ from latentserve.service.api.core.messages import MAX_MESSAGES, UNSUPPORTED_IN_M
 from latentserve.service.api.core.structured_outputs import Structure
 from latentserve.service.engine.errors import RequestError
 
-SCHEMA_FIELDS = {"input_schema", "parameters", "function"}  # that hold a tool's schema, in any protocol
+SCHEMA_FIELDS = {"input_schema", "parameters", "function"}  # where the protocols put a tool's schema
 # Claude Code opens a system block with this line. It is no instruction, and differs in each request.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
@@ -95,7 +95,10 @@ class GivenTool(LenientBody):
 
 
 def _is_hosted_tool(raw: Any) -> bool:
-    """Whether this is one of Anthropic's own tools, which have no schema. One with a schema has a mistyped `type`."""
+    """Whether this is one of Anthropic's own tools, such as web search, which have a special `type` and no schema.
+
+    A tool with an unknown `type` and a schema is the client's mistake, so it is kept for validation to refuse.
+    """
     return isinstance(raw, dict) and raw.get("type") not in (None, "custom") and not raw.keys() & SCHEMA_FIELDS
 
 

@@ -26,7 +26,7 @@ class Block:
     id: str = field(default_factory=new_id)
     deltas: list[str] = field(default_factory=list)
     closed: bool = False
-    cut_short: bool = False
+    cut_short: bool = False  # whether the answer ended in this block with the finish reason `length`
 
     @property
     def text(self) -> str:
@@ -42,7 +42,7 @@ class Block:
 
 
 class BlockReply(Reply):
-    """A reply made of blocks. One that is not streamed is parsed in the same way, and its chunks are dropped."""
+    """A reply made of content blocks. Without streaming, the same parsing runs and its chunks are dropped."""
 
     ends_with_done = False
 
@@ -95,7 +95,8 @@ class BlockReply(Reply):
             if kind == "name":
                 yield from self._start_block(Block("call", tool_name=piece))
                 continue
-            if not self.blocks or kind not in ("arguments", self.blocks[-1].kind):
+            continues_block = bool(self.blocks) and kind in ("arguments", self.blocks[-1].kind)
+            if not continues_block:
                 yield from self._start_block(Block(kind))
             if piece:
                 self.blocks[-1].deltas.append(piece)

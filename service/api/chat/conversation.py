@@ -1,4 +1,4 @@
-"""A chat in the form that all protocols share, and its way to the engine's request.
+"""A chat in the form that all protocols share, and its conversion into the engine's request.
 
 A route turns its body into a `Chat`. `prepare_chat` renders and tokenizes the prompt, and compiles the grammar that
 holds the model to well-formed tool calls and to any structured output.
@@ -94,7 +94,8 @@ class Chat:
         variables["add_generation_prompt"] = self.add_generation_prompt
         variables["continue_final_message"] = self.continue_final_message
 
-        # A model that is told of tools in plain words, or to call them in bare JSON, would do so despite `none`.
+        # Under `tool_choice: none`, some models would still call a tool that they saw: one whose calls are bare JSON,
+        # and one whose template has no tools, so that they are listed in its system message.
         hard_to_forbid = chat_format.syntax.bare or not chat_format.lists_tools
         hide_tools = self.call_policy.allowed_names == [] and hard_to_forbid
         tools = [] if hide_tools else [tool.for_template() for tool in self.tools]
@@ -115,12 +116,12 @@ async def prepare_chat(service: Service, job: Job, chat: Chat, body: GenerationF
     ids, answer_format, source = await job.prepare(_prompt_and_grammar, service, chat)
     grammar = await service.grammars.compile(job, source.text, source.field) if source else None
     # The parser finds reasoning and calls by their special tokens, so the text of those must not be skipped.
-    marks = service.chat_format("messages").marks.values() if answer_format.reasoning or grammar else ()
+    marker_ids = service.chat_format("messages").marks.values() if answer_format.reasoning or grammar else ()
     fields = {
         "max_tokens": service.engine.max_model_len if chat.max_tokens is None else chat.max_tokens,
         "grammar": grammar,
         "new_text": chat.add_generation_prompt and not chat.continue_final_message,
-        "shown": frozenset(marks),
+        "shown": frozenset(marker_ids),
         "stop_until": answer_format.syntax.openers if answer_format.syntax else (),
     }
     request = await job.prepare(lambda: build_generation_request(service, body, ids, **fields))
@@ -133,8 +134,10 @@ def _prompt_and_grammar(service: Service, chat: Chat) -> tuple[list[int], Answer
     ids = tokenize_chat(service, prompt)
     free_text = not (chat.structure or chat.call_policy.required)
     schemas = {tool.name: tool.parameters for tool in tools}
-    answer_format = service.chat_format("messages").form(prompt, schemas, free_text, chat.continue_final_message)
-    return ids, answer_format, _answer_grammar(chat, tools, answer_format, service.chat_format("messages").syntax)
+    chat_format = service.chat_format("messages")
+    answer_format = chat_format.form(prompt, schemas, free_text, chat.continue_final_message)
+    source = _answer_grammar(chat, tools, answer_format, chat_format.syntax)
+    return ids, answer_format, source
 
 
 def _answer_grammar(
@@ -176,7 +179,7 @@ def _arguments_rule(rules: Rules, syntax: CallSyntax, tool: Tool) -> str:
 
 
 def finish_reason(completion: Completion, parser: AnswerParser) -> str | None:
-    """Return a chat's finish reason. A call that a stop token cuts short is `length`, as if `max_tokens` had."""
+    """Return a chat's finish reason. An answer that stops in the middle of a tool call gets `length`."""
     if completion.finish_reason != "stop" or parser.arguments is None:
         return completion.finish_reason
     return "tool_calls" if parser.called else "length"

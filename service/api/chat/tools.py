@@ -36,7 +36,7 @@ class Tool:
     parameters: dict[str, Any]  # a JSON schema
     strict: bool
     field: str  # its place in the request, for errors
-    grammar: tuple[Literal["lark", "regex"], str] | None = None  # that its `TEXT_ARGUMENT` must match
+    grammar: tuple[Literal["lark", "regex"], str] | None = None  # the argument `TEXT_ARGUMENT` must match it
 
     def for_template(self) -> dict[str, Any]:
         """Return the tool as chat templates read it."""
@@ -49,7 +49,7 @@ class CallPolicy(NamedTuple):
 
     allowed_names: list[str] | None  # None allows every tool
     required: bool  # whether the answer must be a call
-    parallel: bool  # whether it may have several
+    parallel: bool  # whether the answer may have several calls
 
     @classmethod
     def from_mode(cls, mode: str, names: list[str] | None = None, *, parallel: bool) -> "CallPolicy":
@@ -62,6 +62,7 @@ class CallPolicy(NamedTuple):
         return cls([name], required=True, parallel=False)
 
     def callable_tools(self, tools: list[Tool]) -> list[Tool]:
+        """Return the tools that the model may call, and refuse a `tool_choice` that `tools` cannot satisfy."""
         by_name = {tool.name: tool for tool in tools}
         if len(by_name) < len(tools):
             raise RequestError("tools", "Two tools have the same name, so a call could mean either.")

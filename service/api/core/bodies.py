@@ -26,7 +26,7 @@ def check_unicode(text: str) -> str:
 
 
 def check_num_members(raw: Any, limit: int) -> Any:
-    """Refuse a large object before pydantic sees it, as that makes an error for each wrong member and holds the GIL."""
+    """Refuse a large object before pydantic sees it. pydantic holds the GIL while it reports each wrong member."""
     if isinstance(raw, dict) and len(raw) > limit:
         raise ValueError(f"An object has {len(raw)} members, and the limit is {limit}")
     return raw
@@ -57,7 +57,7 @@ class Body(BaseModel):
     """A JSON object in a request. It refuses unknown fields, and takes a null for a field that was left out."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-    # The protocol's fields that this route refuses, each with the values that ask for nothing and so are accepted.
+    # The protocol's fields that this route refuses, each with its no-op values, which are accepted.
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
     # Other servers' fields, which this route refuses unless it declares them or lists them above.
     foreign: ClassVar[dict[str, ForeignField]] = {}

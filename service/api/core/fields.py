@@ -64,7 +64,7 @@ def check_one_prompt(prompt: object, messages: object) -> None:
 
 
 def sampling_field(name: str, default: float | None = None) -> Any:
-    """Return the field for a sampling option, with the engine's range and, unless one is given, its default."""
+    """Return the pydantic field for a sampling option, with the engine's range. `default` overrides the engine's."""
     option = SAMPLING_OPTIONS[name]
     high = option.high if math.isfinite(option.high) else None
     return Field(option.default if default is None else default, ge=option.low, le=high)
@@ -119,7 +119,7 @@ class GenerationFields(SamplingFields):
         options |= {"top_k": max(self.top_k, 0), "seed": self.seed, "logit_bias": self.logit_bias}
         options |= {name: server_defaults[name] for name in server_defaults.keys() - self.model_fields_set}
         if self.seed is None:
-            # A greedy answer draws nothing, and with a fixed seed it comes back the same in every field.
+            # Greedy decoding uses no random numbers. A fixed seed keeps the response's `seed` the same each time.
             is_greedy = options["temperature"] < GREEDY_BELOW
             options["seed"] = 0 if is_greedy else secrets.randbelow(MAX_RANDOM_SEED)
         return Sampling(**options)

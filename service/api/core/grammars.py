@@ -10,14 +10,18 @@ from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.grammar.matcher import Grammar, GrammarCompiler
 from latentserve.service.engine.grammar.trial import MAX_BYTES, Trial
 
-# A grammar has a short trial and then a long one, in separate lanes, so ordinary grammars never wait for a long one.
+# A grammar gets a short trial and, only if it fails that, a long one. Each has its own lane, so an ordinary grammar
+# never waits behind a slow one.
 TRIAL_SECONDS = (0.05, 1.0)
 BYTES_PER_SECOND = 2**27  # about the memory that a compiled grammar keeps, for each second that compiling took
 FAILURES_KEPT = 64  # so that a client that sends a failed grammar again is refused at once
 
 
 class Grammars:
-    """The server's grammar compiler. Making it holds the GIL while it reads the vocabulary, so do that before Ready."""
+    """The server's grammar compiler.
+
+    The constructor holds the GIL while it reads the vocabulary, so call it before the server becomes ready.
+    """
 
     def __init__(self, engine: Engine | None) -> None:
         self.lanes = ThreadLanes(dict.fromkeys(TRIAL_SECONDS, 1))
@@ -55,7 +59,7 @@ class Grammars:
             trial.close()
 
     def _try_compile(self, owner: str, trial: Trial, source: str, field: str) -> tuple[Grammar, float] | None:
-        """Return the grammar and the seconds that its trial took, or None if it passed the trial's limits."""
+        """Return the grammar and the seconds that its trial took, or None if it exceeded the trial's limits."""
         assert self._compiler
         attempt = (owner, trial, source)
         if attempt in self._failures.copy():  # the other lane's thread may be appending

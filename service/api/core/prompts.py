@@ -22,7 +22,7 @@ from latentserve.service.engine.validation import check_length
 
 PREFIX_SLACK = 64  # tokens. Cutting a text short changes only the last few of its tokens.
 MAX_TEXT_BYTES = 2**20  # of UTF-8. Tokenizing takes up to 300 bytes of memory for each.
-MAX_BYTES_PER_TOKEN = 16  # on average, in a prompt that is longer than that
+MAX_BYTES_PER_TOKEN = 16  # a prompt may exceed MAX_TEXT_BYTES, up to so many bytes for each token of the context
 MAX_HISTORY = 16_384  # messages, tool calls and results together
 
 
@@ -96,7 +96,7 @@ def render_chat(service: Service, messages: list[Message], tools: list[dict[str,
     try:
         text = service.chat_format("messages").render(messages, tools, **variables)
         text.encode()  # tools and template variables may hold half a surrogate pair
-    except TooCostly as error:  # agents compact their conversation on this code
+    except TooCostly as error:  # agents compact their conversation when they get this error code
         raise RequestError("messages", str(error), "context_length_exceeded") from error
     except ChatError as error:
         raise RequestError("messages", str(error)) from error
@@ -153,7 +153,7 @@ def build_generation_request(service: Service, body: GenerationFields, ids: list
 
 
 async def grammar_fields(service: Service, job: Job, body: GenerationFields) -> dict[str, Any]:
-    """Return the fields of `Request` that hold the whole answer to the body's structure, or none if it has none."""
+    """Return the `Request` fields that constrain the answer to the body's structured output, or {} if it has none."""
     if not body.model_fields_set & {"structured_outputs", "response_format"}:
         return {}
     structure = await job.prepare(body.structure)

@@ -35,7 +35,7 @@ STREAM_RESPONSES: dict[int | str, Json] = {200: {"content": {"text/event-stream"
 class TokenCounts(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int  # of the prompt's, those that came from the prefix cache
+    cached_tokens: int  # the prompt tokens that came from the prefix cache
 
 
 class Reply(Response, ABC):

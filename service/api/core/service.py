@@ -29,7 +29,7 @@ from latentserve.service.engine.sequence import CACHED_TOP_LOGPROBS
 
 DRAINING = "The server is shutting down."
 
-# The memory that the engine and a reply keep for each of these, which a job is charged for.
+# The bytes that the engine and a reply keep for each sequence, token and top logprob. A job is charged for them.
 SEQUENCE_BYTES = 4096
 PROMPT_TOKEN_BYTES = 40
 OUTPUT_TOKEN_BYTES = 400
@@ -110,7 +110,7 @@ class Service:
                 self._engine_thread.engines.generator.close()
 
     def flush_pages(self, timeout: float) -> bool:
-        """Wait up to `timeout` seconds for pages to reach `--prefix-cache-dir`. Returns whether none is left."""
+        """Wait up to `timeout` seconds for pages to reach `--prefix-cache-dir`. Returns whether all did."""
         engine = self._engine_thread.engines.generator if self._engine_thread else None
         return not engine or not engine.disk_store or engine.disk_store.flush(timeout)
 
@@ -171,6 +171,7 @@ class Service:
         """The fingerprint of every model and LoRA adapter, by the name that clients use."""
         generator = self.engines.generator
         by_adapter = generator.fingerprints if generator else {}
+        # The adapter name "" stands for the base model.
         by_name = {adapter or self.model_name: fingerprint for adapter, fingerprint in by_adapter.items()}
         return by_name | {
             name: embedder.fingerprint for name, embedder in self.encoders.values() if name not in by_name
@@ -225,7 +226,8 @@ class Service:
     @contextmanager
     def running(self, job: Job, requests: Sequence[Request]) -> Iterator[EventQueue]:
         """Give requests to the engine, and yield the queue of their events. Leaving the block aborts what is left."""
-        if len(requests) > 1:  # other requests' many choices never keep a single sequence out
+        # A single sequence skips this check, so that other requests' many choices cannot keep it out.
+        if len(requests) > 1:
             self._check_queue(len(self.open_sequences))
         job.charge(sum(map(_sequence_bytes, requests)))
         engine_thread = self.engine_thread

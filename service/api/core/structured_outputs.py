@@ -18,12 +18,14 @@ from latentserve.service.api.core.bodies import Body, List, Text, check_unicode
 from latentserve.service.engine.errors import RequestError
 
 MAX_SCHEMA_BYTES = 65_536
-MAX_SCHEMA_TEXT = 2**20  # characters of a schema that is sent as a string, which the body's limits do not see into
+MAX_SCHEMA_TEXT = 2**20  # characters of a schema sent as a string, which escapes the body's limits on structure
 MAX_CHOICES = 4096
 ANNOTATION_KEYWORDS = ("title", "description", "$comment")
-# Forcing works out all the text that a grammar dictates, however long, and may spell it with a special token.
+# llguidance's forcing (fast-forward tokens) is off. It works out all the text that a grammar dictates, however long,
+# and may spell that text with a special token.
 LLGUIDANCE_SETTINGS = '%llguidance {"no_forcing": true}\n'
-# llguidance's own test lets the indent span lines, which takes quadratic time on blank ones and holds the GIL.
+# This tells Lark from GBNF. llguidance's own pattern lets the indent span lines, so on many blank lines it takes
+# quadratic time and holds the GIL.
 LARK_START = re.compile(r"^[^\S\n]*(%llguidance\b|start\s*:)", re.MULTILINE)
 
 SchemaText = Annotated[str, Field(max_length=MAX_SCHEMA_TEXT), AfterValidator(check_unicode)]
@@ -48,7 +50,7 @@ class Structure(NamedTuple):
 
 
 def grammar_source(rules: str, structure: Structure | None) -> str:
-    """Return llguidance's JSON for Lark `rules`, which have a `start` and may refer to the structure's."""
+    """Return llguidance's JSON for Lark `rules`, which must define `start` and may use the structure's rules."""
     definitions = structure.definitions if structure else ""
     grammars = [{"lark_grammar": f"{LLGUIDANCE_SETTINGS}{rules}\n{definitions}"}]
     if structure and structure.grammar:

@@ -17,13 +17,13 @@ from latentserve.service.engine.options import Dtype
 
 MAX_SEQUENCES = 256
 MAX_QUERIES = 4096  # in all of a batch's sequences
-MAX_KEYS = 65_536  # likewise
+MAX_KEYS = 65_536  # in all of a batch's sequences
 MAX_TILES = 65_536
 MAX_MASK_PAIRS = 2**24
 MAX_SCORES = 2**25  # queries times keys times heads
 MAX_FLOPS = 2**36
 MAX_OPERAND = 3 * 2**24  # values in one tensor; a check at DeepSeek-V3's shape just fits
-MAX_PROMPT = 1024
+MAX_PROMPT = 1024  # tokens
 MAX_WEIGHTS = 2**20  # attention weights in one response
 
 SequenceLengths = Annotated[List[Int32], Field(min_length=1, max_length=MAX_SEQUENCES)]

@@ -50,7 +50,7 @@ router = APIRouter(prefix="/diagnostics", tags=["Diagnostics"], route_class=Body
 @dataclass(frozen=True)
 class ServerInventory(Inventory):
     model: str
-    stored_bits: float | None  # for each weight, if the model's files are quantised
+    stored_bits: float | None  # bits per weight, if the model's files are quantised
     kv_cache_dtype: str
     default_lengths: dict[str, list[tuple[int, int]]]  # by backend, the queries and keys that a benchmark runs
 
@@ -60,7 +60,7 @@ class AttentionReport(RunInfo):
     layer: int
     heads: list[int]
     tokens: list[str]
-    labels: list[str]  # the same, but a token that is part of a character shows it, with … where the rest is
+    labels: list[str]  # as `tokens`, but part of a character shows as the whole one, with … on the missing side
     weights: list[list[list[float | None]]]  # [head, query, key]; null where the model gave NaN
 
 
@@ -243,7 +243,7 @@ def _short_request(service: Service, body: PromptFields) -> EngineRequest:
 
 
 def _served_decoder(service: Service) -> Decoder:
-    """Return the decoder that requests for the base model get, which includes a LoRA adapter that has no name."""
+    """Return the decoder that serves the base model's name, with the unnamed LoRA adapter if one is loaded."""
     engine = service.engine
     if engine.executor.num_stages > 1:
         raise ApiError(400, "This diagnostic needs the whole model in one process, and this server has stages.")

@@ -56,7 +56,7 @@ class EncoderBody(LenientBody):
 
 
 def tokenize_texts(embedder: Embedder, texts: Sequence[str], field: str) -> Iterator[list[int]]:
-    """Yield each text's ids, without special tokens. A few are tokenized at a time, so an error ends the work early."""
+    """Yield each text's ids, without special tokens. Texts go in small batches, so an error ends the work early."""
     batch = []
     batch_size = 0
     for index, text in enumerate(texts):

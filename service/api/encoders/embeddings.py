@@ -75,7 +75,8 @@ class EmbeddingsBody(EncoderBody):
             if not ids:
                 raise RequestError(field, f"{field} is empty. Send at least one token.")
             check_token_ids(field, ids, spec.model.vocab_size)
-            yield encoder.EncoderInput(ids, unpooled=min(num_unpooled, len(ids) - 1) if isinstance(given, str) else 0)
+            unpooled = min(num_unpooled, len(ids) - 1) if isinstance(given, str) else 0
+            yield encoder.EncoderInput(ids, unpooled=unpooled)
 
     def _check_output_options(self, embedder: Embedder) -> None:
         spec = embedder.encoder.spec
@@ -100,7 +101,10 @@ class EmbeddingsBody(EncoderBody):
     def _text_or_bare_ids(
         self, given: str | list[int], field: str, prefix: list[int], suffix: list[int]
     ) -> str | list[int]:
-        """Return an input as text, or as the model's ids without the special tokens that show them to be its own."""
+        """Return an input as text, or as the model's ids without the special tokens around them.
+
+        Ids between the model's `prefix` and `suffix` are its own. Any others are OpenAI's, and are decoded to text.
+        """
         if not given:
             return ""
         if isinstance(given, str) or not self.add_special_tokens:

@@ -52,13 +52,16 @@ class RerankBody(EncoderBody):
             query_length = len(query)
             if self.truncate_prompt_tokens is not None:
                 query_length = _truncated_query_length(len(query), len(document), max_tokens)
-            yield encoder.EncoderInput(
-                *embedder.tokenizer.framed(query[:query_length], document[: max_tokens - query_length])
-            )
+            document = document[: max_tokens - query_length]
+            pair_ids, token_types = embedder.tokenizer.framed(query[:query_length], document)
+            yield encoder.EncoderInput(pair_ids, token_types)
 
 
 def _truncated_query_length(query_length: int, document_length: int, max_tokens: int) -> int:
-    """Cut the longer of a query and a document first. If both are cut, the longer keeps any odd token."""
+    """Return how many tokens the query keeps when it and a document must fit in `max_tokens`.
+
+    The longer of the two is cut first. If both are cut, the longer keeps any odd token.
+    """
     half = (max_tokens + 1) // 2 if query_length > document_length else max_tokens // 2
     return min(query_length, max(max_tokens - document_length, half))
 

@@ -50,11 +50,13 @@ def _valid_key(headers: Headers, api_keys: list[str]) -> bytes | None:
 def _is_our_page(origin: str, host: str) -> bool:
     """Whether the origin is this server itself, named by an IP address or as localhost.
 
-    Any other name may be a stranger's, pointed at this machine after its page had loaded (DNS rebinding).
+    Any other host name may be an attacker's, pointed at this machine after its page had loaded (DNS rebinding).
     """
     with suppress(ValueError):
         page = urlsplit(origin)
-        return page.netloc == host.lower() and (page.hostname == "localhost" or bool(ip_address(page.hostname or "")))
+        if page.netloc != host.lower():
+            return False
+        return page.hostname == "localhost" or bool(ip_address(page.hostname or ""))  # raises for a host name
     return False
 
 

@@ -16,7 +16,7 @@ from latentserve.service.api.http.errors import MAX_MESSAGE, ApiError
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.validation import check_length
 
-SMALL_BODY_BYTES = 4096  # these parse in less time than a thread takes to wake
+SMALL_BODY_BYTES = 4096  # a body of up to this size parses in less time than a thread takes to wake
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 2**22  # three dense masks of the largest size
@@ -40,7 +40,7 @@ def parse_body(model: type[BaseModel], data: bytearray, max_model_len: int) -> B
         raise ApiError(400, f"The body cannot be read: {error}.", code="invalid_json") from None
     _check_complexity(text, max_model_len)
     try:
-        # The parser holds the GIL, except in hooks that are written in Python.
+        # The C parser holds the GIL. These hooks are Python code, so other threads can run at each number.
         raw = json.loads(text or "null", parse_int=lambda word: int(word), parse_float=lambda word: float(word))
     except ValueError as error:
         raise ApiError(400, f"The body is not JSON: {error}.", code="invalid_json") from None
@@ -53,7 +53,10 @@ def parse_body(model: type[BaseModel], data: bytearray, max_model_len: int) -> B
 
 
 def parsed_size(data: bytearray) -> int:
-    """Estimate how many bytes parsing adds to a body's own. A character takes 4, a number 40 and a model 400."""
+    """Estimate the memory that a parsed body takes beyond the raw body's size.
+
+    Once parsed, a character takes up to 4 bytes, a number 40 and a pydantic model 400.
+    """
     return 3 * len(data) + 40 * data.count(b",") + 400 * data.count(b"{")
 
 
@@ -77,6 +80,7 @@ class _Punctuation(NamedTuple):
 
 
 def _check_complexity(text: str, max_model_len: int) -> None:
+    """Refuse a JSON text that is nested too deeply or has too many values, without parsing it."""
     if len(text) <= MAX_OBJECTS and text.count("[") + text.count("{") <= MAX_DEPTH:
         return
     body = text.encode()
@@ -143,7 +147,7 @@ def _field_path(problem: Problem, raw: Any) -> str:
     path = ""
     for index, step in enumerate(steps):
         if index == len(steps) - 2 and isinstance(parent, dict) and parent.get("type") == step:
-            continue  # a branch's name, though a field may have it too
+            continue  # this step names a union's branch, even if a field has the same name
         if isinstance(raw, list) and isinstance(step, int):
             path += f"[{step}]"
             raw = raw[step] if step < len(raw) else None

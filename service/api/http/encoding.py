@@ -88,7 +88,7 @@ def _next_write(fragments: Iterator[str]) -> bytes:
 
 
 async def send_fragments(job: Job, fragments: Iterator[str], send: Send) -> None:
-    """Encode on a thread and send, a write at a time. Each is made only when the client has taken the one before."""
+    """Send the fragments in writes that are encoded on a thread, each after the client has taken the one before."""
     while True:
         data = await job.encode(_next_write, fragments)
         await send_bytes(data, send)

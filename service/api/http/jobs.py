@@ -22,9 +22,10 @@ from latentserve.model.cancellation import cancellable
 from latentserve.service.api.http.errors import ApiError
 
 MAX_REQUEST_MEMORY = 512 * 2**20  # bytes, for all open requests together
-THREADS_BY_REQUEST_BYTES = {2**15: 2, 2**18: 1, 2**21: 1, math.inf: 1}  # for requests of up to so many bytes
-TRIM_AFTER_BYTES = 32 * 2**20  # freed by requests, after which memory is returned to the system
-MAX_STUCK_THREADS = 8  # threads that run on after their requests were cancelled, before the server counts as stalled
+THREADS_BY_REQUEST_BYTES = {2**15: 2, 2**18: 1, 2**21: 1, math.inf: 1}  # each lane's size limit, and its threads
+TRIM_AFTER_BYTES = 32 * 2**20  # memory is returned to the system each time that requests have freed this much
+# The lanes have fewer threads than this, so it is reached only when threads run on after their calls have timed out.
+MAX_STUCK_THREADS = 8
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
@@ -69,7 +70,10 @@ class ThreadLanes:
             self.num_pending -= 1
 
     def stalled_for(self) -> float:
-        """Return the seconds for which `MAX_STUCK_THREADS` threads have all been running. Only a restart ends those."""
+        """Return for how many seconds `MAX_STUCK_THREADS` threads have all been running, or 0 if fewer are running.
+
+        Only a restart of the server ends a thread that is stuck.
+        """
         start_times = sorted(self._start_times.copy().values())
         if len(start_times) < MAX_STUCK_THREADS:
             return 0.0
@@ -105,7 +109,7 @@ class Job:
         return await self.run(self.tracker.output_lanes, self.charged_bytes, function, *arguments)
 
     async def run(self, lanes: ThreadLanes, size: float, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Call a function in the lane for `size`. If it takes too long, this request ends and no other."""
+        """Call a function in the lane for `size`. If it takes too long, only this request fails."""
         timeout = self.tracker.work_timeout
         try:
             return await lanes.run(self.owner, size, timeout, partial(function, *arguments))
@@ -177,7 +181,7 @@ class JobTracker:
 
 
 def trim_memory() -> None:
-    """Return freed memory to the system. glibc keeps each thread's for that thread, so their peaks would add up."""
+    """Return freed memory to the system. glibc keeps it in per-thread arenas, so the threads' peaks would add up."""
     if _malloc_trim:
         _malloc_trim(ctypes.c_size_t(0))
 

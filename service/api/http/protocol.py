@@ -13,12 +13,15 @@ from latentserve.service.api.http.errors import ApiError
 
 SCHEME_AND_HOST = re.compile(r"^https?://[^/]*", re.IGNORECASE)
 
-# Turning down an upgrade is no fault, and Java offers one with every request.
+# Silence uvicorn's warning about a declined protocol upgrade. It is no fault, and Java offers one with every request.
 logging.getLogger("uvicorn.error").addFilter(lambda record: record.funcName != "_unsupported_upgrade_warning")
 
 
 class HttpProtocol(H11Protocol):
-    """uvicorn's h11 parser, with JSON errors. httptools loses the body of a request that offers an upgrade."""
+    """uvicorn's h11 parser, with JSON errors.
+
+    Its other parser, httptools, is not used because it loses the body of a request that offers an upgrade.
+    """
 
     def send_400_response(self, msg: str) -> None:
         cause = sys.exception()  # uvicorn calls this while it handles h11's error
@@ -32,7 +35,7 @@ class HttpProtocol(H11Protocol):
 
 
 class NormalizeRequests:
-    """Middleware that shows routes HEAD as GET, whose body uvicorn then drops, and `http://host/path` as `/path`."""
+    """Middleware that rewrites HEAD as GET, and `http://host/path` as `/path`. uvicorn drops a HEAD response's body."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app

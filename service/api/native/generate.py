@@ -59,7 +59,7 @@ class Generated(BaseModel):
 
 
 class GenerateReply(Reply):
-    """A stream's chunks each have one token's part of the body, and the last also has the summary."""
+    """The reply of /generate. Each chunk of a stream has one token's fields, and the last also has the summary."""
 
     def __init__(self, service: Service, body: GenerateBody, grammar_fields: Json) -> None:
         ids = prompt_token_ids(service, body)
@@ -78,7 +78,9 @@ class GenerateReply(Reply):
     def event_chunks(self, index: int, event: Event) -> Iterable[Json]:
         chunk = self._token_fields(event.text, [event.token] if event.token else [])
         chunk["guessed"] = event.guessed
-        yield chunk | self._summary() if event.finish_reason else chunk
+        if event.finish_reason:
+            chunk |= self._summary()
+        yield chunk
 
     def _token_fields(self, text: str, tokens: Sequence[Token]) -> Json:
         fields: Json = {"text": text, "token_ids": [token.id for token in tokens]}

@@ -65,7 +65,7 @@ def _candidate_ids(service: Service, body: ScoreBody, index: int, max_tokens: in
 
 
 class ScoreReply(Reply):
-    """Each candidate is a request with prompt logprobs. They share the prompt's pages through prefix caching."""
+    """The reply of /score. Each candidate is a request with prompt logprobs, and prefix caching shares the prompt."""
 
     def __init__(self, service: Service, body: ScoreBody) -> None:
         self.prompt = prompt_token_ids(service, body)

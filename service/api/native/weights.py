@@ -24,7 +24,7 @@ class UpdateBody(Body):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
 
     model_path: Text = Field(max_length=MAX_PATH, description="A checkpoint of the same shape, or a peft adapter")
-    # SGLang's other fields, at the values that ask for nothing. An update always empties the prefix cache.
+    # SGLang's other fields are accepted, some only at their no-op values. An update always empties the prefix cache.
     load_format: Literal["auto", "safetensors"] = "auto"
     abort_all_requests: Literal[False] = False
     is_async: Literal[False] = False
@@ -109,5 +109,6 @@ async def _load_and_switch(service: Service, load: Callable[[], WeightSet], fiel
             return Updated(system_fingerprint=engine.fingerprints[adapter].name)
 
     task = asyncio.create_task(update())
-    task.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be left to read its error
+    # Retrieve any exception, or asyncio would log it as never retrieved if the client has disconnected.
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
     return await asyncio.shield(task)  # a client that disconnects does not leave an update half done

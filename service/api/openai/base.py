@@ -20,9 +20,10 @@ from latentserve.service.engine.sequence import CACHED_TOP_LOGPROBS
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024  # prompts times n
 MAX_PROMPT_TOKENS = 2**20  # in all of those sequences
-MAX_SCORED_TOKENS = 2**18  # the same, with prompt logprobs; a quarter of it with more top logprobs than a page keeps
+# This limit applies instead with prompt logprobs. With more top logprobs than the prefix cache keeps, a quarter does.
+MAX_SCORED_TOKENS = 2**18
 
-# OpenAI's own fields. Those of other servers are in core/foreign_fields.py.
+# OpenAI's fields that are refused, each with its no-op values. Those of other servers are in core/foreign_fields.py.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("audio", "prediction", "web_search_options"), ()),
     "store": (False,),
@@ -137,7 +138,7 @@ class OpenAIReply(Reply):
 
     id_prefix: ClassVar[str]
     body_object: ClassVar[str]  # the `object` field of a whole response
-    chunk_object: ClassVar[str]  # and of a stream's chunk
+    chunk_object: ClassVar[str]  # the `object` field of a stream's chunk
 
     def __init__(self, service: Service, body: OpenAIBody, prompts: Sequence[Request]) -> None:
         check_total_tokens(body.n * sum(len(request.prompt) for request in prompts), prompts[0].prompt_logprobs)

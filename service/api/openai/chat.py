@@ -74,8 +74,8 @@ class ChoiceState:
 
     parser: AnswerParser
     num_calls: int = 0
-    pending_tokens: deque[Token] = field(default_factory=deque)  # whose logprobs wait for their text
-    unclaimed_bytes: int = 0  # of text that has been sent, and that no sent logprob accounts for
+    pending_tokens: deque[Token] = field(default_factory=deque)  # their logprobs wait until their text is sent
+    unclaimed_bytes: int = 0  # bytes of sent text that no sent logprob accounts for yet
 
     def message_delta(self, pieces: list[Piece]) -> Json:
         """Return what the parser's pieces add to the message. All of an answer's pieces give the whole message."""
@@ -115,13 +115,16 @@ class ChatReply(OpenAIReply):
         state = self.states[index]
         is_first = len(completion.pieces) == 1
         tokens = [event.token] if event.token else []
-        delta = state.message_delta(state.parser.read(event.text, last=bool(event.finish_reason)))
+        pieces = state.parser.read(event.text, last=bool(event.finish_reason))
+        delta = state.message_delta(pieces)
         if is_first:
             delta = {"role": "assistant"} | delta
         logprobs = self._logprobs(index, event.text, tokens)
         choice = self.choice(index, finish_reason(completion, state.parser), tokens, delta=delta, logprobs=logprobs)
         chunk = self.chunk_of(choice)
-        yield chunk | self._prompt_ids() if is_first else chunk
+        if is_first:
+            chunk |= self._prompt_ids()
+        yield chunk
 
     def keep_alive_chunks(self) -> Iterable[Json]:
         return [self.chunk_of({"index": 0, "delta": {"content": ""}, "logprobs": None, "finish_reason": None})]

@@ -73,8 +73,8 @@ class TextToken(NamedTuple):
     """A token of an echoed prompt or of an answer, with what its entry in `logprobs` needs."""
 
     id: int
-    score: Token | None  # a prompt's first token has none
-    starts_text: bool
+    score: Token | None  # its logprobs. A prompt's first token has none.
+    starts_text: bool  # whether it is a text's first token, whose leading space some tokenizers drop
     has_text: bool  # whether it adds to the choice's text
 
 
@@ -158,9 +158,9 @@ class CompletionReply(OpenAIReply):
         if self.return_logprobs:
             entries = self._prompt_tokens(index) if echoes else []
             for token in tokens:
-                entries.append(
-                    TextToken(token.id, token, token is completion.opener, token.id not in self.textless_ids)
-                )
+                starts_text = token is completion.opener
+                has_text = token.id not in self.textless_ids
+                entries.append(TextToken(token.id, token, starts_text, has_text))
             fields["logprobs"] = self._logprobs(entries, self.offsets[index])
         if is_first and self.return_token_ids:
             fields["prompt_token_ids"] = completion.request.prompt
@@ -178,8 +178,8 @@ class CompletionReply(OpenAIReply):
         completion = self.completions[index]
         ids = completion.request.prompt
         scores = [None, *completion.prompt_scores]
-        client_sent_first = not isinstance(prompt, str) or prompt.encode().startswith(self.token_bytes(ids[0]))
-        start = 1 if ids[0] in self.textless_ids and not client_sent_first else 0
+        client_sent_first_token = not isinstance(prompt, str) or prompt.encode().startswith(self.token_bytes(ids[0]))
+        start = 1 if ids[0] in self.textless_ids and not client_sent_first_token else 0
         return [
             TextToken(token_id, scores[position], starts_text=position == start, has_text=position >= start)
             for position, token_id in enumerate(ids)

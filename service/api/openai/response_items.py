@@ -105,7 +105,7 @@ class Reference(LenientBody):
 
 
 def _fill_in_type(raw: Any) -> Any:
-    """Messages and references may leave out their `type`."""
+    """Supply an item's `type`, which messages and references may leave out."""
     if not isinstance(raw, dict) or raw.get("type"):
         return raw
     return raw | {"type": "item_reference" if "id" in raw and "role" not in raw else "message"}

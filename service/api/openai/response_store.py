@@ -16,8 +16,8 @@ from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.openai.response_items import InputItem, Item, Reference
 
 MAX_BYTES = 128 * 2**20
-ENTRY_BYTES = 300  # beside its text
-MAX_REFERRED_BYTES = 16 * 2**20  # by one request, as much as a body may hold
+ENTRY_BYTES = 300  # the memory that an entry takes, beside its text
+MAX_REFERRED_BYTES = 16 * 2**20  # of stored items that one request refers to. A body has the same limit.
 PARSED_ITEM_BYTES = 1000  # what an item's objects take in memory, beside its text
 
 ITEM = TypeAdapter[Item](Item)
@@ -26,7 +26,7 @@ ITEM = TypeAdapter[Item](Item)
 class Stored(NamedTuple):
     """An item as the store holds it."""
 
-    id: str  # one that a client sent whole goes by its digest, so that a conversation is held once
+    id: str  # for an item that a client sent, its digest, so that a conversation that is sent again is held once
     data: bytes  # JSON
 
     @property
@@ -59,9 +59,9 @@ class _OwnerEntries:
 
 
 class ResponseStore:
-    """An item is held as JSON, and a response as the ids of its conversation.
+    """An in-memory store that holds each item as JSON, and each response as the ids of its conversation's items.
 
-    When the store is full, the owner that holds most loses its least recently used entry.
+    When the store is full, the owner that holds the most bytes loses its least recently used entry.
     """
 
     def __init__(self) -> None:
@@ -139,6 +139,7 @@ class ResponseStore:
         problem = f"{field} names nothing that this server holds: it has expired, was never stored, or is elsewhere."
         code = "previous_response_not_found" if field == "previous_response_id" else "item_not_found"
         error = ApiError(404, f"{problem} Send the whole conversation as input.", field, code)
-        if named := re.fullmatch("[a-z]+_([0-9a-f]{8})[0-9a-f]{24}", id):
-            error.headers["X-Named-Replica"] = named[1]  # for a proxy that could not see the id
+        # An id names the replica that made it. The header lets a proxy that could not see the id redirect the request.
+        if match := re.fullmatch("[a-z]+_([0-9a-f]{8})[0-9a-f]{24}", id):
+            error.headers["X-Named-Replica"] = match[1]
         raise error

@@ -43,7 +43,7 @@ class CustomTool(LenientBody):
     format: PlainText | GivenGrammar | None = None
 
     def as_tool(self, field: str) -> Tool:
-        """Present it to the model as a function of one string, whose description has the grammar."""
+        """Return this tool as a function of one string argument, with any grammar added to its description."""
         tool = Tool(self.name, self.description, TEXT_PARAMETERS, strict=True, field=field)
         grammar = self.format
         if not isinstance(grammar, GivenGrammar):
@@ -65,7 +65,7 @@ def _is_hosted(raw: Any) -> bool:
 
 
 def _drop_hosted_tools(raw: Any) -> Any:
-    """No hosted tool has a name, so a tool that does is a mistyped function, and is left to be refused."""
+    """Drop hosted tools. None has a name, so a named tool of an unknown `type` is kept for validation to refuse."""
     return [tool for tool in raw if not _is_hosted(tool) or "name" in tool] if isinstance(raw, list) else raw
 
 

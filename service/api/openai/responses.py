@@ -159,9 +159,9 @@ def _error_object(error: ApiError) -> Json:
 
 
 class FailedStream(Response):
-    """A stream whose response is created and fails at once, as OpenAI's does when the prompt is past the context.
+    """A stream whose response is created and fails at once, as OpenAI's does when the prompt exceeds the context.
 
-    Codex compacts its conversation on that event, and gives up on a 400.
+    Codex compacts its conversation when it gets `response.failed`, but gives up if it gets a 400.
     """
 
     def __init__(self, service: Service, body: ResponsesBody, error: ApiError) -> None:
@@ -186,7 +186,7 @@ class FailedStream(Response):
 
 
 class ResponsesReply(BlockReply):
-    """Each block is an output item. The whole body is the response object of a stream's last event."""
+    """The reply of /v1/responses. Each block is an output item, and a stream's last event holds the whole body."""
 
     def __init__(
         self, service: Service, body: ResponsesBody, chat: PreparedChat, store: ResponseStore, history: list[Stored]
@@ -203,7 +203,7 @@ class ResponsesReply(BlockReply):
         return [self._event("created", response=self._response("in_progress")), *self.keep_alive_chunks()]
 
     def keep_alive_chunks(self) -> Iterable[Json]:
-        # This is an event because some clients' idle timers take no notice of a comment.
+        # This is an event because some clients' idle timers take no notice of an SSE comment.
         return [self._event("in_progress", response=self._response("in_progress"))]
 
     def block_started(self, block: Block) -> Iterator[Json]:
@@ -213,7 +213,7 @@ class ResponsesReply(BlockReply):
 
     def block_delta(self, block: Block, text: str) -> Iterable[Json]:
         if self._item_kind(block) == "custom":
-            return []  # the model writes its input inside JSON, so that is sent whole at the end
+            return []  # the model writes the input as a JSON string, so it is decoded and sent whole at the end
         return [self._text_event(block, "delta", delta=text)]
 
     def block_stopped(self, block: Block) -> Iterator[Json]:
@@ -341,7 +341,7 @@ async def responses(body: ResponsesBody, service: ServiceDep, job: JobDep, http:
 
 async def _prepare_reply(body: ResponsesBody, service: Service, job: Job, store: ResponseStore) -> ResponsesReply:
     entries = await job.prepare(store.look_up, job.owner, body.previous_response_id, body.input_items)
-    # What a request refers to is charged before it is parsed, so that a large conversation waits with large requests.
+    # Stored items are charged before they are parsed, so that a large conversation runs in the lane for large requests.
     job.charge(sum(entry.parsed_bytes for entry in entries if isinstance(entry, Stored)))
     items, history = await job.prepare(parse_conversation, entries)
     job.charge(sum(len(item.data) for item in history))

@@ -70,7 +70,9 @@ def _tokenize(service: Service, body: TokenizeBody) -> tuple[list[int], Json]:
     check_text_size(text, field)
     quoting = service.chat_format(field).quoting
     text_ids = quoting.encode(text)
-    add_special_tokens = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    add_special_tokens = body.add_special_tokens
+    if add_special_tokens is None:
+        add_special_tokens = body.messages is None
     prefix, suffix = service.tokenizer(field).frame_for(text_ids) if add_special_tokens else ([], [])
     ids = [*prefix, *text_ids, *suffix]
     if not body.return_offsets:
