@@ -31,7 +31,7 @@ def file_digest(path: Path, *, remember: bool = True) -> str:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
         if remember and status.st_size >= MIN_CACHED_BYTES:
             with suppress(OSError):
-                os.fsync(file.fileno())  # or a power cut could lose the file's data, and keep its cached digest
+                os.fsync(file.fileno())  # otherwise a power cut could lose the file's data but keep its cached digest
                 cache_entry.parent.mkdir(parents=True, exist_ok=True)
                 cache_entry.write_text(stamp + digest)
     return digest

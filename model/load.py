@@ -91,7 +91,7 @@ def _load_weight(source: WeightSource, backend: Backend, quantized: QuantizedLay
 
 
 def _without_calibration(part: ModelPart, source: WeightSource) -> Iterator[QuantizedLayer]:
-    """Yield no quantised matrices for each layer, and finish the source once the last has been loaded."""
+    """Yield an empty `QuantizedLayer` for each layer, and finish the source once the last has been loaded."""
     for _ in tracked(part.layers, "Loading the layers"):
         yield {}
     source.finish()

@@ -35,7 +35,7 @@ class ModelPart:
         return " and ".join(contents)
 
     def holds(self, spec: ModelSpec, name: str) -> bool:
-        """Return whether this part answers for the tensor `name`: it must either use the tensor or refuse it."""
+        """Return whether this part is responsible for the tensor `name`: it must either use the tensor or refuse it."""
         if match := LAYER_PREFIX.match(name):
             return min(int(match[1]), len(spec.layers) - 1) in self.layers  # layers past the last go with the last
         if name.startswith("model.embed_tokens."):

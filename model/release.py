@@ -1,10 +1,10 @@
-"""This release's arithmetic, as the digests of its built-in cases. Any change to an answer's bits changes them."""
+"""The release's identity: its version, and digests of the built-in cases that change if an answer's bits do."""
 
 from latentserve.model.digest import digest_of
 
 VERSION = "0.4.0"
 
-# By the model's kind, and its quantisation.
+# The keys are the test models of `service/diagnostics/same_bits.py`, each with a quantisation.
 DIGESTS = {
     "dense, bfloat16": "350c9d4198b8c105",
     "experts, bfloat16": "c142590a0c14ff6a",

@@ -25,7 +25,7 @@ MLA_NORM_EPS = 1e-6  # DeepSeek's epsilon for the norms inside MLA, whatever `rm
 class RopeSpec:
     """A rotary position embedding, with any scaling such as YaRN already applied to its frequencies."""
 
-    frequencies: tuple[float, ...]  # radians a position. Each rotates one pair among the first columns of a key.
+    frequencies: tuple[float, ...]  # radians per position. Each rotates one pair among the first columns of a key.
     attention_factor: float  # multiplies the cosines and sines
     axes: tuple[int, ...] | None  # under M-RoPE, which of a position's (t, h, w) each frequency reads
     interleaved: bool  # a pair is two neighbouring columns, and not one column from each half
@@ -107,7 +107,7 @@ class DeltaNetSpec(RecurrentSpec):
     groups: int  # key heads. The value heads of a group share a query and a key.
     key_width: int
     value_width: int
-    # "apart": Qwen3.5 has separate input projections. "by group": Qwen3-Next fuses them, a group after another.
+    # "apart": Qwen3.5 has separate input projections. "by group": Qwen3-Next fuses them, one group after another.
     # "low rank": Kimi's gates are low-rank projections, and each row of its state has a decay of its own.
     layout: Literal["apart", "by group", "low rank"]
 
@@ -215,12 +215,12 @@ class TensorNaming:
 
 
 class StoredBits(NamedTuple):
-    """The bits a weight in each quantised part of a checkpoint. None means that the part is not quantised."""
+    """The bits per weight in each quantised part of a checkpoint. None means that the part is not quantised."""
 
     experts: float | None = None
     layers: float | None = None  # the layers' matrices other than experts
     vocabulary: float | None = None  # the embedding and the LM head
-    # Lists of modules that the config names, each with its bits. The first list that matches a module holds.
+    # Lists of modules that the config names, each with its bits. The first list that matches a module wins.
     # They are tuples because a set's order would differ between pipeline stages, which compare their specs.
     modules: tuple[tuple[tuple[str, ...], float | None], ...] = ()
     fp8: bool = False  # everything that is quantised is FP8

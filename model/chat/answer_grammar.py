@@ -29,9 +29,9 @@ GAP = r"[ \n]{0,4}"
 
 
 def answer_rules(answer: AnswerFormat, content: str | None, arguments: Mapping[str, str], parallel: bool) -> str:
-    """Return the rules from `start` down, around rules that the caller has defined.
+    """Return an answer's Lark rules, beginning with `start`. They refer to rules that the caller has already defined.
 
-    `content` is the rule for an answer that makes no call, if it may make none. `arguments` has the rule for each
+    `content` is the rule for an answer with no call, or None if a call is required. `arguments` has the rule for each
     tool's arguments, by the tool's name. `parallel` allows several calls.
     """
     if answer.harmony:
@@ -60,7 +60,7 @@ def answer_rules(answer: AnswerFormat, content: str | None, arguments: Mapping[s
 
 
 def arguments_rule(rules: Rules, syntax: CallSyntax, schema: Schema, strict: bool) -> str:
-    """Return the rule for a tool's arguments. Unless it is `strict`, a schema that no object fits allows any."""
+    """Return the rule for a tool's arguments. If no object fits the schema, raise if `strict`, or else allow any."""
     document = SchemaDocument(schema, strict=strict)
     notation = syntax.arguments
     if isinstance(notation, ArgumentTags):
@@ -75,7 +75,10 @@ def arguments_rule(rules: Rules, syntax: CallSyntax, schema: Schema, strict: boo
 
 
 def text_rule(rules: Rules, syntax: CallSyntax, key: str, kind: str, definition: str) -> str:
-    """Return the rule for arguments that are one string, under `key`, which a "lark" or "regex" grammar allows."""
+    """Return the rule for a tool whose one argument, `key`, is a string that must match a client's grammar.
+
+    `definition` is that grammar, and `kind` is "lark" or "regex".
+    """
     notation = syntax.arguments
     if isinstance(notation, ArgumentTags):
         escapes = False
@@ -93,7 +96,9 @@ def text_rule(rules: Rules, syntax: CallSyntax, key: str, kind: str, definition:
     text = embed_grammar(strings, definition) if kind == "lark" else whole_match(strings, definition)
     if not text.isupper():  # it is a rule, and so cannot be part of a terminal
         return rules.rule(f"/{before}/ {text} /{end}/ /{after}/")
-    with_end = rules.terminal(f"{text} /{end}/" if escapes else f"({text} & ~/{ANYTHING}{end}{ANYTHING}/) /{end}/")
+    if not escapes:  # an unescaped string cannot contain its own closing delimiter
+        text = f"({text} & ~/{ANYTHING}{end}{ANYTHING}/)"
+    with_end = rules.terminal(f"{text} /{end}/")
     return rules.rule(f"/{before}/ {rules.rule(with_end, '[lazy]')} /{after}/")
 
 
@@ -102,7 +107,8 @@ def without_calls(rules: Rules, syntax: CallSyntax, names: Collection[str]) -> s
     if syntax.bare:
         opening = f"{SPACE}{literal(BARE_TAG)}|{bare_opening(names)}"
     else:
-        opening = ANYTHING + literal(syntax.opener[:-1])  # stopped short of its end, or a misspelt one would follow
+        # The opener is forbidden one character early, or the model would go on to write a misspelt one.
+        opening = ANYTHING + literal(syntax.opener[:-1])
     return rules.terminal(f"{FREE_TEXT} & ~/({opening}){ANYTHING}/")
 
 
@@ -151,6 +157,7 @@ def _harmony_rules(answer: AnswerFormat, content: str | None, arguments: Mapping
 
 
 def _marked_opening(syntax: CallSyntax, after_text: bool) -> list[str]:
+    """Define `opening`, which is the opener and the first call. With `after_text`, free text may come before them."""
     return [
         f"opening: opener {_regex(loose(syntax.first))} call",
         f"opener[lazy]: /{ANYTHING if after_text else ''}{literal(syntax.opener)}/",
@@ -158,7 +165,10 @@ def _marked_opening(syntax: CallSyntax, after_text: bool) -> list[str]:
 
 
 def _bare_opening(arguments: Mapping[str, str]) -> list[str]:
-    """Give each tool's heading one lexeme, because until a heading is whole the answer may still be text."""
+    """Define `opening` for a call that is plain JSON. Its *heading* is all that comes before its arguments.
+
+    Each tool's heading is one lexeme, because until a heading is whole the answer may still be text.
+    """
     calls = (f"heading{index} /{SPACE}/ {rule}" for index, rule in enumerate(arguments.values()))
     headings = (f"heading{index}[lazy]: /{bare_opening([name])}{BARE_MIDDLE}/" for index, name in enumerate(arguments))
     return [f"opening: {' | '.join(calls)}", *headings]
@@ -173,7 +183,7 @@ def _objects(document: SchemaDocument, schema: Schema) -> list[Branch]:
 
 
 def _closer(syntax: CallSyntax) -> str:
-    """Return the text that ends tagged arguments, which their rule takes in as a JSON object's takes its brace."""
+    """Return the tag that ends tagged arguments. Their rule includes it, as a JSON object's rule includes its brace."""
     return syntax.last.partition("\n")[0] if isinstance(syntax.arguments, ArgumentTags) else ""
 
 
@@ -207,7 +217,10 @@ class _TaggedArgumentRules:
         return self.rules.rule(" | ".join(alternatives)) if alternatives else None
 
     def _check_unambiguous(self, objects: list[Branch]) -> None:
-        """The parser does not know which object a call is, so a value such as `1` must be a string in all or none."""
+        """Refuse a strict schema whose object branches disagree on whether an argument is a string.
+
+        The parser does not know which branch a call follows, so it could not tell whether `1` is a string.
+        """
         for name in {name for branch in objects for properties in branch.all("properties") for name in properties}:
             type_sets = set()
             for branch in objects:
@@ -242,7 +255,10 @@ class _TaggedArgumentRules:
         return rf"({' | '.join(alternatives)}) /\n/?" if alternatives else None
 
     def _strings(self, branches: list[Branch], compounds: list[Compound]) -> list[str]:
-        """The lexer does not go back, so a value's first character must tell a free string from a list or the like."""
+        """Return the terminals for an argument's string values.
+
+        The lexer does not backtrack, so a value's first character must tell a free string from an array or an object.
+        """
         like_compound = rf"/\s*({'|'.join(compound.first_character for compound in compounds)}){ANYTHING}/"
         exact = self.document.strict and all(branch.parts for branch in branches)
         texts = []

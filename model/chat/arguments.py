@@ -29,8 +29,8 @@ KEY = re.compile(f"{BARE_KEY}(?=[:=])")
 WORD = re.compile(r"[-+.\w]+(?=[^-+.\w])")  # a number or a constant, once it is known to have ended
 WITHIN_QUOTES = re.compile(r'(?:[^"\\]|\\.)*', re.DOTALL)
 WITHIN_SINGLE_QUOTES = re.compile(IN_SINGLE_QUOTES)
-CLOSING_QUOTES = re.compile(f"'+(?=[{AFTER_STRING}])")  # all but the last are the string's own
-# What a single-quoted string may write otherwise than JSON does, and JSON's way for each.
+CLOSING_QUOTES = re.compile(f"'+(?=[{AFTER_STRING}])")  # only the last quote closes the string
+# What a single-quoted string may spell differently from a JSON string, and the JSON spelling of each.
 UNLIKE_JSON = re.compile(r'\\.|["\t\n]')
 AS_IN_JSON = {"\\'": "'", '"': '\\"', "\t": "\\t", "\n": "\\n"}
 
@@ -106,7 +106,7 @@ class NotatedArguments:
         return inside + closing[0][:-1] + '"', text[closing.end() :]
 
     def _lexeme(self, text: str) -> tuple[str, str]:
-        """Translate one opening quote, key, word or punctuation mark, or nothing while that may still go on."""
+        """Translate one opening quote, key, word or punctuation mark. An incomplete one is not consumed."""
         quote = "'" if self.notation.single_quotes and text.startswith("'") else self.notation.quote
         if text.startswith(quote):
             self.open_quote = quote
@@ -118,7 +118,8 @@ class NotatedArguments:
         if not self.expects_key and (word := WORD.match(text)):
             return JSON_CONSTANTS.get(word[0], word[0]), text[word.end() :]
         mark = text[:1]
-        if mark not in (("}", ")") if self.expects_key else JSON_PUNCTUATION):
+        allowed_marks = ("}", ")") if self.expects_key else JSON_PUNCTUATION
+        if mark not in allowed_marks:
             return "", text
         if mark in "{[(":
             self.open_brackets.append(mark)
@@ -130,14 +131,14 @@ class NotatedArguments:
 
 
 class TaggedArguments:
-    """Translates arguments that each have tags of their own. It gives out each one when its end tag comes."""
+    """Translates XML-like arguments, each between its own tags. It emits an argument when its end tag arrives."""
 
     def __init__(self, tags: ArgumentTags, schema: Schema) -> None:
         self.tags = tags
         self.schema = schema
         before_value = "|".join(heading_pattern(tag) for tag in (tags.value, tags.not_string) if tag)
         self.heading_regex = re.compile(rf"\s*{loose(tags.key)}(?P<key>.*?)(?P<tag>{before_value})", re.DOTALL)
-        self.heading: re.Match[str] | None = None  # of the argument that is being read
+        self.heading: re.Match[str] | None = None  # the tags and the name that opened the current argument
         self.value_pieces: list[str] = []
         self.has_members = False
         self.done = False
@@ -175,7 +176,7 @@ class TaggedArguments:
         document = SchemaDocument(self.schema, strict=False)
         objects = document.branches(self.schema, AN_OBJECT)
         branches = [
-            branch for owner in objects for branch in document.branches(*owner.property_schemas(heading["key"]))
+            branch for parent in objects for branch in document.branches(*parent.property_schemas(heading["key"]))
         ]
         value = _parse_json(JSON_CONSTANTS.get(text, text) if self.tags.python_constants else text)
         if isinstance(value, str) or any(text in (branch.enum or ()) for branch in branches):

@@ -1,11 +1,12 @@
-"""What a chat template takes. `probing.py` finds it out, and `fitting.py` and `rendering.py` keep within it."""
+"""A chat template's capabilities. `probing.py` finds them, and `fitting.py` and `rendering.py` keep within them."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from latentserve.model.chat.syntaxes import CallSyntax
 
-THINKING_PART = "a part of the content"  # of type `thinking`, where Mistral's templates read reasoning
+# The `reasoning_field` of a template that reads reasoning from a content part of type `thinking`, as Mistral's do.
+THINKING_PART = "a part of the content"
 
 
 @dataclass(frozen=True)
@@ -17,32 +18,32 @@ class CallCapabilities:
     ids: Literal["any", "short", "numbered"] = "short"  # `short` is nine characters; `numbered` is functions.NAME:N
     # Where the text beside calls goes: to the template, into the rendered prompt, or into a turn of its own.
     content: Literal["template", "spliced", "own turn"] = "template"
-    several: bool = False  # calls in one turn
-    unanswered: bool = False  # calls whose results do not follow them
-    unparsed_arguments: bool = False  # text that is no JSON object
+    several: bool = False  # one turn may have several calls
+    unanswered: bool = False  # a call need not be followed by its result
+    unparsed_arguments: bool = False  # the arguments may be text that is not a JSON object
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """The defaults are the least that any chat template takes: texts of the user and the assistant, in turn."""
+    """What a chat template accepts. The defaults are what all accept: alternating user and assistant text turns."""
 
     content_as_parts: bool = False  # it reads only lists of typed parts
-    reasoning_field: str | None = None  # a message's key, or `THINKING_PART`
+    reasoning_field: str | None = None  # the message key that holds reasoning, or `THINKING_PART`
     empty_content: bool = False
-    system: bool = False  # a system turn at the start
-    several_systems: bool = False  # at the start
+    system: bool = False  # the history may start with a system turn
+    several_systems: bool = False  # it may start with several
     system_after: frozenset[str] = frozenset()  # the roles after which a system turn stays in its place
-    repeated_roles: frozenset[str] = frozenset()  # those of the user and the assistant that may have adjacent turns
-    assistant_first: bool = False  # at the very start
-    assistant_after_system: bool = False  # before any turn of the user's
-    no_user: bool = False  # a history with no user's turn
-    lists_tools: bool = False
-    syntax: CallSyntax | None = None  # in which it writes past calls
-    unknown_syntax: bool = False  # it writes them in a syntax that has no entry
+    repeated_roles: frozenset[str] = frozenset()  # which of user and assistant may have two turns in a row
+    assistant_first: bool = False  # the history may start with an assistant turn
+    assistant_after_system: bool = False  # an assistant turn may directly follow the opening system turns
+    no_user: bool = False  # the history may have no user turn
+    lists_tools: bool = False  # the template writes the tools' definitions into the prompt
+    syntax: CallSyntax | None = None  # the syntax in which it writes past calls
+    unknown_syntax: bool = False  # it writes them in a syntax that `CALL_SYNTAXES` lacks
     calls: CallCapabilities | None = None  # without these, calls become the assistant's text
     results: bool = False  # without this, results become the user's text
-    stray_results: bool = False  # results that do not follow their calls
-    user_after_result: bool = False
+    stray_results: bool = False  # a tool result need not follow its call
+    user_after_result: bool = False  # a user turn may directly follow a tool result
 
     def plainest(self) -> "Capabilities":
         return Capabilities(content_as_parts=self.content_as_parts)

@@ -44,13 +44,14 @@ class ChatFormat:
 
         reasoning_markers = (self.reasoning.opener, self.reasoning.closer) if self.reasoning else ()
         syntax_text = "\n".join([*self.syntax.parts, *reasoning_markers])
+
         added = {text: id for text, id in tokenizer.added_tokens.items() if text.strip()}
         special = {text for text, id in added.items() if id in tokenizer.special_ids}
         in_template = {text for text in added if text[0] in MARKER_STARTS and text in self.source}
-        # The added tokens that the two syntaxes are written with, and their ids. A parser must be shown them.
+        # The added tokens of the call and reasoning syntaxes, and their ids. The parser needs them left in the text.
         self.marks = {text: id for text, id in added.items() if text[0] in MARKER_STARTS and text in syntax_text}
         self.quoting = Quoting(tokenizer, sorted({*special, *in_template, *self.marks}))
-        # The tokens that the system's and the assistant's messages may spell and mean, so that they are not quoted.
+        # These tokens are not quoted in system and assistant messages, where their text is meant as the token.
         self.trusted_tokens = {*self.marks, *(in_template - special)}
 
     def __str__(self) -> str:
@@ -59,7 +60,7 @@ class ChatFormat:
         return f"tool_call_parser={calls} reasoning_parser={reasoning}"
 
     def render(self, messages: list[Message], tools: list[Tool], **variables: Any) -> str:
-        """Fit a chat to the template and render it, for `quoting.encode`. `variables` are `Tokenizer.render_chat`'s.
+        """Fit a chat to the template and render it, for `quoting.encode`. `variables` go to `Tokenizer.render_chat`.
 
         The capabilities come from samples. If the template still refuses this chat, or drops a part of it, the chat
         is rendered as plain turns of the user and the assistant.
@@ -141,7 +142,7 @@ class ChatFormat:
         return None
 
     def _hinted_syntax(self) -> CallSyntax | None:
-        """Return the syntax that a template asks for in its list of tools, for one that writes no known past call."""
+        """Guess the call syntax from the template's source, for a template whose rendered calls do not reveal it."""
         if not self.with_tools.lists_tools:
             return None
         for syntax in CALL_SYNTAXES.values():

@@ -17,9 +17,9 @@ class Efforts:
         """`render` renders a sample history with the variables that it is given."""
         self._render = render
         # Some templates print any word that they are given, so only one that refuses some is known to take `none`.
-        self._checks_words = self._prompt("sample_effort") is None
+        self._refuses_unknown_efforts = self._prompt("sample_effort") is None
         self._levels = [level for level in LEVELS if self._prompt(level) is not None]
-        prompt_when_off = self._prompt(OFF) if self._checks_words else None
+        prompt_when_off = self._prompt(OFF) if self._refuses_unknown_efforts else None
         self._takes_off = prompt_when_off is not None
         self._is_off_by_default = self._takes_off and prompt_when_off == self._prompt(None)
 
@@ -27,15 +27,20 @@ class Efforts:
         """Return the template's variables for what a client asked. None leaves a setting to the template."""
         if effort == OFF:
             thinking = False
-        given = {"enable_thinking": thinking, "thinking": thinking, "reasoning_effort": self._effort(thinking, effort)}
-        return {name: value for name, value in given.items() if value is not None}
+        settings = {
+            "enable_thinking": thinking,
+            "thinking": thinking,
+            "reasoning_effort": self._effort(thinking, effort),
+        }
+        return {name: value for name, value in settings.items() if value is not None}
 
     def _effort(self, thinking: bool | None, effort: str | None) -> str | None:
         if thinking is False and self._takes_off:
             return OFF
         if effort in LEVELS:
             return self._nearest(effort)
-        if effort and effort != OFF and (not self._checks_words or self._prompt(effort) is not None):
+        is_custom = effort and effort != OFF
+        if is_custom and (not self._refuses_unknown_efforts or self._prompt(effort) is not None):
             return effort
         return self._nearest(USUAL) if thinking and self._is_off_by_default else None
 

@@ -14,7 +14,7 @@ from latentserve.model.chat.syntaxes import CallSyntax
 
 NO_RESULT = "This call has no result."
 RESULT_TEXT = "Result of {name}: {content}"
-# Without this a small model repeats its call, and naming that fault makes it likelier.
+# Without this line a small model repeats its call. Telling it not to repeat the call makes that more likely.
 AFTER_RESULTS = "Unless you need another tool, write the answer to my question in plain sentences."
 
 
@@ -35,7 +35,7 @@ def fit_history(turns: list[Turn], takes: Capabilities, syntax: CallSyntax, open
 
 
 def _fit_tool_use(turns: list[Turn], takes: Capabilities, opens_answer: bool) -> Iterator[Turn]:
-    """Each run of turns with calls is fitted together with the run of results that follows it."""
+    """Fit the tool calls and their results. Each run of turns with calls is fitted with the results that follow it."""
     callers: list[Turn] = []
     previous_role = None
     for (are_results, have_calls), group in groupby(turns, key=lambda turn: (turn.role == TOOL, bool(turn.calls))):
@@ -103,7 +103,7 @@ def _calls_as_text(turn: Turn, syntax: CallSyntax) -> Turn:
 
 
 def _fit_system_turns(turns: list[Turn], takes: Capabilities) -> list[Turn]:
-    """A system turn that the template would drop, move or refuse stays in its place as the user's text."""
+    """Turn each system turn that the template would drop, move or refuse into user text in the same place."""
     opening = list(takewhile(lambda turn: turn.role == SYSTEM, turns))
     rest = turns[len(opening) :]
     if opening and not takes.system:
@@ -124,7 +124,7 @@ def _fit_system_turns(turns: list[Turn], takes: Capabilities) -> list[Turn]:
 
 
 def _insert_empty_turns(turns: list[Turn], takes: Capabilities, opens_answer: bool) -> Iterator[Turn]:
-    """An empty turn separates two roles that the template does not take side by side."""
+    """Put an empty turn between two roles that the template does not take side by side."""
     opening = list(takewhile(lambda turn: turn.role == SYSTEM, turns))
     rest = turns[len(opening) :]
     yield from opening

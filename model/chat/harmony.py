@@ -24,12 +24,12 @@ def parser_for(answer: AnswerFormat) -> AnswerParser:
 
 
 class HarmonyParser(AnswerParser):
-    """Analysis is reasoning, and commentary and the final message are content. An answer has one call at most."""
+    """Parses the `analysis` channel as reasoning, and `commentary` and `final` as content, with one call at most."""
 
     def __init__(self, answer: AnswerFormat) -> None:
         super().__init__(answer)
         self.kind: Literal["reasoning", "content"] = "reasoning" if answer.thinking else "content"
-        self.kinds_begun: set[str] = set()  # a later message of such a kind starts a new paragraph
+        self.kinds_begun: set[str] = set()  # kinds that already have text, so that more starts a new paragraph
         self.skips_space = False
         self.state = self._in_message if answer.continues else self._at_header
 
@@ -71,5 +71,5 @@ class HarmonyParser(AnswerParser):
         yield Piece("content", text)
 
     def _at_name(self) -> Iterator[Piece]:
-        """Nothing follows a call."""
+        """Ignore whatever follows the answer's one call."""
         yield from ()

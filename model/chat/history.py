@@ -23,7 +23,7 @@ TOOL = "tool"
 class Call:
     """A tool call that the assistant made."""
 
-    number: int  # among all the calls of the history
+    number: int  # its index among all the calls of the history
     id: str
     name: str
     arguments: dict[str, Any] | str  # text if they are no JSON object, as when `max_tokens` cut them short
@@ -38,7 +38,7 @@ class Turn:
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     name: str | None = None  # of the speaker, or of a result's tool
-    call_id: str = ""  # of a result
+    call_id: str = ""  # in a tool result, the id of its call
     call_number: int | None = None  # of the call that a result answers, if the history has that call
 
 

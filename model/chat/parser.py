@@ -1,4 +1,4 @@
-"""The streaming reasoning parser and tool-call parser. Their result does not depend on how the text is cut."""
+"""The streaming reasoning parser and tool-call parser. Their result does not depend on how the text is split."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -35,11 +35,11 @@ class AnswerFormat:
     reasoning: ReasoningSyntax | None = None
     thinking: bool = False  # the prompt has opened the reasoning
     syntax: CallSyntax | None = None
-    tools: Mapping[str, Schema] = field(default_factory=dict)  # that may be called, with their arguments' schemas
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # each callable tool's argument schema, by its name
     free_text: bool = True  # otherwise the answer is calls or a structured output
     harmony: bool = False  # the answer is messages with headers, in gpt-oss's format
     continues: bool = False  # the answer continues a message that the prompt has begun
-    answer_tags: tuple[str, str] | None = None  # that the model puts around the content after its reasoning
+    answer_tags: tuple[str, str] | None = None  # the tags around the content that follows the reasoning
 
     @property
     def call_opener(self) -> str | None:
@@ -63,7 +63,7 @@ class AnswerParser:
         self.answer = answer
         self.buffer = ""
         self.ended = False  # no more text will come
-        self.skips_space = answer.thinking  # until the next other character
+        self.skips_space = answer.thinking  # drop whitespace up to the next other character
         self.answer_closer = ""  # set once the content has opened with its tag
         self.arguments: ArgumentsParser | None = None  # of the latest call
         self.state: Callable[[], Iterator[Piece]] = self._in_reasoning if answer.thinking else self._at_start
@@ -162,7 +162,8 @@ class AnswerParser:
         """Wait for a call's whole name, after the opener or after the call before."""
         syntax = self.answer.syntax
         assert syntax
-        before = syntax.after_arguments + loose(syntax.next) if self.arguments else loose(syntax.first)
+        is_first_call = not self.arguments
+        before = loose(syntax.first) if is_first_call else syntax.after_arguments + loose(syntax.next)
         after = syntax.after_name + loose(syntax.between) + f"(?={literal(syntax.arguments.opener)})"
         if match := re.match(rf"\s*{before}\s?({NAME}?){after}", self.buffer):
             arguments = arguments_parser(syntax.arguments, self.answer.tools.get(match[1], {}))
@@ -190,7 +191,10 @@ class AnswerParser:
         return None if not self.ended and marker.startswith(text) else False
 
     def _take_until(self, *optional_markers: str | None) -> tuple[str, str | None]:
-        """Consume the text that is surely before the first marker and its whitespace. Return it, and any marker."""
+        """Consume the text up to the first marker. Return that text, and the marker or None if none has come.
+
+        Whitespace before a marker is dropped. What may be the start of a marker stays in the buffer.
+        """
         markers = [marker for marker in optional_markers if marker]
         found = [(start, marker) for marker in markers if (start := self.buffer.find(marker)) >= 0]
         if found:
@@ -200,7 +204,7 @@ class AnswerParser:
             return text.rstrip(), marker
         text = self.buffer
         if markers and not self.ended:
-            begun = max(size for marker in markers for size in range(len(marker)) if text.endswith(marker[:size]))
-            text = text[: len(text) - begun].rstrip()
+            held_back = max(size for marker in markers for size in range(len(marker)) if text.endswith(marker[:size]))
+            text = text[: len(text) - held_back].rstrip()
         self.buffer = self.buffer[len(text) :]
         return text, None

@@ -41,11 +41,11 @@ MESSAGES: dict[str, Message] = {
 }
 REASONING_FIELDS = "reasoning_content", "thinking", "reasoning", THINKING_PART
 THINKING_ON = {"enable_thinking": True, "thinking": True}
-TAG_STARTS = "<[|\uff5c \n"  # what two different tags may begin alike with
+TAG_STARTS = "<[|\uff5c \n"  # characters that two different tags may both start with
 
 
 def find_capabilities(render: RenderChat, tools: list[dict[str, Any]] | None) -> Capabilities:
-    """Probe a template. It may treat a history differently beside tools, so `tools` is `[SAMPLE_TOOL]` or None."""
+    """Probe a template. It may render a history differently when given tools, so `tools` is `[SAMPLE_TOOL]` or None."""
     probe = _Probe(partial(render, tools=tools))
     probe.find_content_type()
     probe.find_delimiters()
@@ -61,7 +61,7 @@ def find_capabilities(render: RenderChat, tools: list[dict[str, Any]] | None) ->
 
 
 class _Probe:
-    """Each `find_` method adds to `found`, and renders its samples with what has been found before it."""
+    """Probes one template. Each `find_` method adds to `found`, and renders its samples with what was found before."""
 
     def __init__(self, render: RenderChat) -> None:
         self.render = render
@@ -100,7 +100,7 @@ class _Probe:
                 return
 
     def _use_calls_if_all_open(self, calls: CallCapabilities, syntax: CallSyntax) -> None:
-        """Some templates write the opener only for the first call of the whole history."""
+        """Adopt `calls` if every call gets its opener. Some templates write one only for a history's first call."""
         trial = replace(self.found, calls=calls)
         openers = self._text("UCTAUCTCT", trial).count(syntax.opener) - self._text("UAU").count(syntax.opener)
         if openers >= 3:
@@ -108,8 +108,10 @@ class _Probe:
 
     def find_results(self) -> None:
         gaps = self._gaps("UCTAU")
-        if not gaps or not (self.found.calls or self._text("UAT") != self._text_with_result_as_user()):
+        if not gaps:
             return
+        if not self.found.calls and self._text("UAT") == self._text_with_result_as_user():
+            return  # the template writes a tool result exactly as it writes a user turn
         self.end_of_results = _last_tag(common_prefix(gaps[3], self._closing("UCT")))
         self.found = replace(
             self.found,
@@ -123,7 +125,7 @@ class _Probe:
         return self._rendered([*turns, Turn(USER, result.content)], self.found)
 
     def find_reasoning_field(self) -> None:
-        """A template that shows reasoning under no field still gets the usual one, unless it refuses that."""
+        """Find the field that reasoning is rendered from. If none is, use `reasoning_content` unless it is refused."""
         turns = self._turns("UCT" if self.found.results else "UA", self.found)
         turns[1] = replace(turns[1], reasoning=REASONING)
         texts = {
@@ -196,7 +198,7 @@ class _Probe:
         )
 
     def find_tool_list(self) -> None:
-        """Some templates list tools only beside some turns, which would lose them in the middle of a loop."""
+        """Find whether the template lists the tools for every history. Some drop them in the middle of a tool loop."""
         samples = ["U", "UA", "UAU", *["SU"] * self.found.system, *["UCT"] * self.found.results]
         if all(PURPOSE in self._text(sample) for sample in samples):
             no_user = self.found.no_user and PURPOSE in self._text("S" if self.found.system else "A")
@@ -281,8 +283,11 @@ def _prints_parts(text: str) -> bool:
 
 
 def _reads_sample_call(syntax: CallSyntax, text: str) -> bool:
-    # Most syntaxes hold JSON that would pass for a bare call, but for the name that they give the arguments.
-    start = -1 if syntax.bare and syntax.between not in text else text.find(syntax.opener)
+    """Return whether this syntax's parser reads the sample call back from the rendered text."""
+    # Most syntaxes hold JSON that looks like a bare call. Only the key of the arguments tells them apart.
+    if syntax.bare and syntax.between not in text:
+        return False
+    start = text.find(syntax.opener)
     form = AnswerFormat(syntax=syntax, tools={TOOL_NAME: SCHEMA}, harmony=syntax == harmony.CALLS)
     pieces = harmony.parser_for(form).read(text[start:]) if start >= 0 else []
     with suppress(ValueError):

@@ -1,7 +1,8 @@
 """Guarding against prompt injection by special tokens: a message that spells one must not become that token.
 
-Such text is swapped for a secret alias while the template runs. A second tokenizer, in which the special tokens have
-those aliases as their names, then reads the prompt with the two swapped. A prompt with no such text never meets it.
+Such text is replaced by a secret alias while the template runs. Afterwards the two are swapped: the template's own
+special tokens become aliases, and the messages' aliases become their text again. A second tokenizer, which knows the
+special tokens only by their aliases, encodes the result. A prompt with no such text goes to the ordinary tokenizer.
 """
 
 import json

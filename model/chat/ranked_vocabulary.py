@@ -22,10 +22,10 @@ BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
 }
 CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
 
-KIMI_CLASS = "TikTokenTokenizer"  # its code, and not its file, says how text is split
+KIMI_CLASS = "TikTokenTokenizer"  # the pre-tokenizer's regex is in this class's code, and not in the file
 KIMI_RESERVED = 256  # ids after the ranks, for special tokens
 TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}
-# Up to version 7, a tekken.json may leave these out.
+# The first special tokens, which a tekken.json of version 7 or earlier may leave out.
 TEKKEN_FIRST_SPECIALS = (
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
     *("[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]", "[MIDDLE]"),

@@ -1,7 +1,7 @@
 """How each family writes its tool calls and its reasoning: what `--tool-call-parser` and `--reasoning-parser` choose.
 
 An answer's calls are `opener`, `first`, a name, `between`, the arguments, and then either `next` and another name, or
-`last`. Each space and line break in those parts may be left out, as one family's templates differ in them.
+`last`. Each space and line break in those parts is optional, because templates of one family differ in them.
 """
 
 import json
@@ -13,9 +13,9 @@ from typing import Any
 from latentserve.model.grammar.notation import JSON, Notation
 
 ANYTHING = "(?s:.*)"
-BARE_TAG = "<|python_tag|>"  # which may come before a bare call
+BARE_TAG = "<|python_tag|>"  # may come before a *bare* call, which is plain JSON with no marker around it
 SPACE = r"[ \t\r\n]{0,40}"
-NAME = r'[^\s"\\<\[\x00-\x1f][^"\\<\[\x00-\x1f]*'  # what no syntax could mistake for the name's end
+NAME = r'[^\s"\\<\[\x00-\x1f][^"\\<\[\x00-\x1f]*'  # a tool's name, with no character that could end one
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ArgumentTags:
     key: str
     value: str
     end: str
-    not_string: str | None = None  # replaces `value` before other values. Without it, the tool's schema must tell.
+    not_string: str | None = None  # replaces `value` before a non-string. Without it, the tool's schema gives the type.
     python_constants: bool = False  # a whole value may be True, False or None
     opener = "<"
 
@@ -50,13 +50,13 @@ class CallSyntax:
     between: str
     next: str
     last: str
-    bare: bool = False  # a call is plain JSON, so it is one only if it opens the answer and names a tool
+    bare: bool = False  # a call is plain JSON, which counts as a call only if it opens the answer and names a tool
     arguments: Notation | ArgumentTags = JSON
-    numbered: bool = False  # a name is followed by a colon and a number, and with `functions.` is the call's id
-    after_name: str = ""  # patterns for an id that the model may add
+    numbered: bool = False  # a call is named by its id, which is `functions.NAME:NUMBER`
+    after_name: str = ""  # this and the next are patterns for a call id that the model may add
     after_arguments: str = ""
-    hints: tuple[str, ...] = ()  # texts by which a template that writes no past calls asks for this syntax
-    content_before: str = "{}"  # how an answer's text stands before the opener
+    hints: tuple[str, ...] = ()  # texts in a template's source that identify this syntax if it renders no past calls
+    content_before: str = "{}"  # the format string for an answer's text that comes before the opener
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -102,7 +102,10 @@ def loose(text: str) -> str:
 
 
 def heading_pattern(text: str) -> str:
-    """Return `loose` for a tag before an unquoted value. Whitespace at its end is needed, or it is the value's."""
+    """Return a `loose` pattern for the tag before an unquoted value.
+
+    The tag's trailing whitespace is required, or it could not be told from whitespace that starts the value.
+    """
     stripped = text.rstrip()
     return loose(stripped) + literal(text[len(stripped) :])
 
@@ -114,7 +117,7 @@ def bare_opening(names: Iterable[str]) -> str:
     return rf"{SPACE}(?:{literal(BARE_TAG)}{SPACE})?\{{{SPACE}{kind}{name}"
 
 
-BARE_MIDDLE = f'{SPACE},{SPACE}"(?:parameters|arguments)"{SPACE}:'  # from there on to its arguments
+BARE_MIDDLE = f'{SPACE},{SPACE}"(?:parameters|arguments)"{SPACE}:'  # what lies between a bare call's name and arguments
 
 _NAME = '{"name": "'
 _ARGUMENTS = '", "arguments": '
@@ -127,7 +130,7 @@ _CALLS, _CALL, _SEPARATOR, _CALL_END, _CALLS_END = (
 
 _DSML = "\uff5cDSML\uff5c"
 _INVOKE = f'\n<{_DSML}invoke name="'
-_KIMIS_CALL = "<|tool_call_begin|>functions."
+_KIMI_CALL = "<|tool_call_begin|>functions."
 
 CALL_SYNTAXES = {
     "hermes": CallSyntax(
@@ -181,9 +184,9 @@ CALL_SYNTAXES = {
     ),
     "kimi_k2": CallSyntax(
         "<|tool_calls_section_begin|>",
-        _KIMIS_CALL,
+        _KIMI_CALL,
         "<|tool_call_argument_begin|>",
-        f"<|tool_call_end|>{_KIMIS_CALL}",
+        f"<|tool_call_end|>{_KIMI_CALL}",
         "<|tool_call_end|><|tool_calls_section_end|>",
         numbered=True,
         after_name=":[0-9]{1,4}",

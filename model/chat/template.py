@@ -87,7 +87,7 @@ def check_template(template: str) -> None:
 
 
 def render_unfinished(template: str, messages: list[Message], variables: dict[str, Any]) -> str:
-    """Stop where the last message's text stops, before whatever the template closes it with."""
+    """Render a chat for `continue_final_message`: stop at the end of the last message's text, before its closer."""
     mark = uuid.uuid4().hex
     # The space after the mark shows whether the template trims its messages.
     content = _with_ending(messages[-1].get("content"), f"{mark} ")
@@ -155,7 +155,7 @@ def _joined(pieces: Iterable[str]) -> str:
 
 @pass_context
 def _to_json(context: Context, value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
+    """The `tojson` filter. Jinja's own escapes HTML and sorts keys, which is not what models were trained on."""
     return _joined(_timed(context, json.JSONEncoder(ensure_ascii=ensure_ascii, **options).iterencode(value)))
 
 

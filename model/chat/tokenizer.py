@@ -103,7 +103,7 @@ class Tokenizer:
             self._last = [self.eos_token_id]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # Only the batch calls let other threads run meanwhile.
+        # Only the library's batch methods release the GIL.
         ids = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
         before, after = self.frame_for(ids) if add_special_tokens else ([], [])
         return before + ids + after
@@ -124,9 +124,11 @@ class Tokenizer:
         return self._inner.encode_batch([text], add_special_tokens=False)[0].offsets
 
     def frame_for(self, ids: list[int]) -> tuple[list[int], list[int]]:
-        """Return what `add_special_tokens` puts before and after these tokens. A spelled-out BOS gets no second."""
+        """Return what `add_special_tokens` puts before and after these tokens. A BOS is never doubled."""
         before, after = self._frame()
-        return [] if ids[: len(before)] == before else before, after
+        if ids[: len(before)] == before:
+            before = []
+        return before, after
 
     def framed(self, *texts: Sequence[int]) -> tuple[list[int], list[int]]:
         """Put the tokens of a text, or of a pair, among their special tokens. Returns the ids and the token types."""
@@ -154,7 +156,10 @@ class Tokenizer:
         return self._inner.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)[0]
 
     def token_bytes(self, token_id: int, opening: bool = False) -> bytes:
-        """Return a token's bytes, which may be part of a character. If it is `opening` a text, it may lose a space."""
+        """Return a token's bytes, which may be part of a character.
+
+        `opening` says that the token is a text's first, whose leading space the decoder may drop.
+        """
         data = self._bytes_within(token_id)
         if opening and data.startswith(b" "):
             alone = self.decode([token_id], skip_special_tokens=False)
@@ -243,7 +248,7 @@ def _step_types(decoder: dict[str, Any]) -> set[str]:
 
 
 def _listed_tokens(config: Config) -> dict[int, tokenizers.AddedToken]:
-    """tokenizer_config.json may list tokens that tokenizer.json lacks. They take the next ids, in order."""
+    """Return tokenizer_config.json's added tokens, by id. Any that tokenizer.json lacks take the next ids, in order."""
     listed = config.section("added_tokens_decoder").values
     try:
         return {int(token_id): _added_token(listed[token_id]) for token_id in sorted(listed, key=int)}

@@ -59,7 +59,7 @@ def _with_description(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_defaults_as_text(function: dict[str, Any]) -> dict[str, Any]:
-    """A template may join a choice's default to its own text, which fails unless the default is a string."""
+    """Make the default of each `enum` or `oneOf` a string, because a template may concatenate it with text."""
 
     def converted(schema: Any) -> Any:
         if isinstance(schema, list):

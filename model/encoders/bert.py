@@ -57,7 +57,8 @@ class BertEmbedding:
             counted = (token_ids != self.pad_token_id).int()
             counts = counted.cumsum(0)
             text_start = torch.arange(len(positions), device=positions.device) - positions
-            positions = (counts - counts[text_start] + counted[text_start]) * counted + self.pad_token_id
+            count_in_text = counts - counts[text_start] + counted[text_start]
+            positions = count_in_text * counted + self.pad_token_id
         x = self.words.index_select(0, token_ids).float()
         x += self.token_types.index_select(0, token_types.clamp(max=len(self.token_types) - 1))
         x += self.positions.index_select(0, positions)

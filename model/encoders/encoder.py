@@ -74,7 +74,8 @@ class Encoder:
         backend = self.backend
         model = self.spec.model
         lengths = [len(text.ids) for text in texts]
-        page_bounds = [0, *accumulate(-(-length // TRANSPOSED_PAGE_SIZE) for length in lengths)]
+        page_counts = [-(-length // TRANSPOSED_PAGE_SIZE) for length in lengths]
+        page_bounds = [0, *accumulate(page_counts)]
         sequences = [
             Chunk(length, length, range(first_page, end_page), self._mask(length))
             for length, (first_page, end_page) in zip(lengths, pairwise(page_bounds), strict=True)

@@ -125,7 +125,7 @@ def _read_modules(folder: Path) -> dict[str, str]:
 
 
 def _pooling_mode(pooling: Config) -> str:
-    """Return the one pooling mode. An older config that sets several flags is refused, as all their names joined."""
+    """Return the one pooling mode. Several flags in an older config join into an unknown name, which is refused."""
     flags = [name for name in pooling.values if name.startswith("pooling_mode_") and pooling.flag(name)]
     mode_of_flag = {f"pooling_mode_{name}": mode for mode, name in POOLING_MODES.items()}
     from_flags = " and ".join(mode_of_flag.get(flag, flag) for flag in flags) or None

@@ -132,7 +132,9 @@ def with_deepseek_moe(spec: ModelSpec, config: Config, scoring: Literal["sigmoid
     else:
         num_dense = config.integer("first_k_dense_replace", 0, least=0)
         moe_layers = list(spec.layer_indices[num_dense:]) if "n_routed_experts" in config else []
-    return spec.with_layers(moe_layers, feed_forward=_deepseek_moe(config, scoring)) if moe_layers else spec
+    if not moe_layers:
+        return spec
+    return spec.with_layers(moe_layers, feed_forward=_deepseek_moe(config, scoring))
 
 
 def _deepseek_moe(config: Config, scoring: Literal["sigmoid", "softmax"]) -> MoeSpec:

@@ -81,7 +81,10 @@ def gguf_moe(model: GgufModel) -> ConfigDict:
 
 
 def gguf_deepseek(model: GgufModel) -> ConfigDict:
-    """llama.cpp's `deepseek2` also holds Mistral 4 and GLM-4.7-Flash, so other keys must tell which model it is."""
+    """Return the config of a DeepSeek-like GGUF file.
+
+    llama.cpp's `deepseek2` also holds Mistral 4 and GLM-4.7-Flash, so other keys must tell which model it is.
+    """
     keys = model.keys
     config = gguf_mla(model) | gguf_moe(model)
     mscale = None
@@ -92,7 +95,7 @@ def gguf_deepseek(model: GgufModel) -> ConfigDict:
     if model.architecture == "mistral4" or "attention.temperature_scale" in keys:
         keys.choice("expert_gating_func", SOFTMAX)
         keys.choice("attention.temperature_length", keys.get("rope.scaling.original_context_length"))
-        # The converter leaves Mistral Small 4's rate out.
+        # The converter leaves this key out for Mistral Small 4.
         rope["llama_4_scaling_beta"] = keys.get("attention.temperature_scale", 0.1)
         config["model_type"] = "mistral4"
     elif model.architecture == "deepseek2" and has_router != model.layers_have("exp_probs_b.bias"):

@@ -192,7 +192,7 @@ def _gguf_gemma4(model: GgufModel) -> ConfigDict:
     types = model.layer_types()
     model.rows("rope_freqs.weight")  # it is required, as it alone says which pairs rotate: those whose divisor is 1
     divisors = model.small_tensor("rope_freqs") or [1.0]
-    rotating_fraction = (divisors.count(1.0) + 0.5) / len(divisors)  # the half survives the family's rounding down
+    rotating_fraction = (divisors.count(1.0) + 0.5) / len(divisors)  # the 0.5 keeps the count exact when rounded down
     keys.choice("rope.scaling.factor", 1)
     head_dims = {FULL_ATTENTION: model.head_dim, SLIDING_ATTENTION: keys.integer("attention.key_length_swa")}
     keys.choice("rope.dimension_count_swa", head_dims[SLIDING_ATTENTION])

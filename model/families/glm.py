@@ -32,7 +32,7 @@ def glm4_moe(config: Config) -> ModelSpec:
 def glm4_moe_lite(config: Config) -> ModelSpec:
     config = config.with_defaults(**DEFAULTS, routed_scaling_factor=1.8, rope_interleave=True)
     config = config.with_overrides(first_k_dense_replace=1, mlp_bias=False)
-    return _with_one_eps(with_deepseek_moe(mla_model(config), config, "sigmoid"))
+    return _with_model_eps_in_mla(with_deepseek_moe(mla_model(config), config, "sigmoid"))
 
 
 def glm_moe_dsa(config: Config) -> ModelSpec:
@@ -41,17 +41,17 @@ def glm_moe_dsa(config: Config) -> ModelSpec:
     sharing = _layers_without_indexer(config)
     if 0 in sharing:
         raise config.error("indexer_types", "the first layer has no earlier one to take its keys from")
-    spec = _with_one_eps(deepseek_v32(config, indexer_interleaves=True)).with_mixers(sharing, indexer=None)
+    spec = _with_model_eps_in_mla(deepseek_v32(config, indexer_interleaves=True)).with_mixers(sharing, indexer=None)
     return spec.with_names(skipped=(rf"^model\.layers\.{index}\.self_attn\.indexer\." for index in sharing))
 
 
-def _with_one_eps(spec: ModelSpec) -> ModelSpec:
-    """The norms inside MLA take `rms_norm_eps`, as in its makers' trainer and in vLLM. transformers keeps 1e-6."""
+def _with_model_eps_in_mla(spec: ModelSpec) -> ModelSpec:
+    """Give the norms inside MLA `rms_norm_eps`, as GLM's own trainer and vLLM do. transformers keeps 1e-6."""
     return spec.with_mixers(norm_eps=spec.norm_eps)
 
 
 def _layers_without_indexer(config: Config) -> list[int]:
-    """Return the layers that reuse an earlier layer's picks, from a list, a string such as "FSSF", or a period."""
+    """Return the layers that reuse an earlier indexer's top-k keys, from a list, a string like "FSSF", or a period."""
     layers = range(num_layers(config))
     name = config.first_given("indexer_types", "index_topk_pattern")
     if name not in config:

@@ -31,7 +31,7 @@ MAMBA_TYPES = ("mamba", LINEAR_ATTENTION)  # a layer's type, as published and as
 
 def granite(config: Config) -> ModelSpec:
     spec = llama(config).with_mixers(scale=config.number("attention_multiplier", 1))
-    spec = spec.with_names(_shared_mlp_as("mlp"))  # Granite 4's, whose GGUF files and their adapters come here too
+    spec = spec.with_names(_shared_mlp_as("mlp"))  # Granite 4's names: its GGUF files and their adapters come here too
     return spec.with_scales(
         embedding=config.number("embedding_multiplier", 1),
         branches=config.number("residual_multiplier", 1),
@@ -47,7 +47,7 @@ def granitemoe(config: Config) -> ModelSpec:
 
 
 def granitemoehybrid(config: Config) -> ModelSpec:
-    """Granite 4, if every layer is attention. Its MLP is the shared expert of a mixture that may have no others."""
+    """Granite 4, if every layer is attention. Its config calls the MLP a shared expert, even with no routed experts."""
     types = config.get("layer_types", ["mamba"])
     if isinstance(types, list) and any(kind in MAMBA_TYPES for kind in types):
         raise config.error("layer_types", "latentserve lacks Mamba-2 layers. It runs Granite 4's dense models")

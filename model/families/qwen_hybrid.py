@@ -156,7 +156,10 @@ def _split_projections(model: GgufModel, name: str, tensor: StoredTensor) -> dic
 
 
 def _regroup_value_heads(model: GgufModel, name: str, tensor: StoredTensor) -> StoredTensor:
-    """Put the value heads group by group again. Qwen3.5's files have each group's first, then each group's second."""
+    """Restore the published order of the value heads, in which those that share a key head are neighbours.
+
+    Qwen3.5's GGUF files have the first value head of every key head, then the second of every one, and so on.
+    """
     heads = model.keys.integer("ssm.time_step_rank")
     groups = model.keys.integer("ssm.group_count")
     if model.architecture == "qwen3next" or heads == groups or name.endswith("norm.weight"):

@@ -71,7 +71,7 @@ MULTIMODAL = {
     "qwen3_vl": Multimodal("qwen3_vl_text", tied_head=False),
     "qwen3_vl_moe": Multimodal("qwen3_vl_moe_text", tied_head=False),
 }
-# These apply to every model. A text model that was saved from a multimodal one keeps its names, and so does an adapter.
+# These renames apply to every model, because a text model or an adapter saved from a multimodal one keeps its names.
 TEXT_NAMES = {r"^(model\.)?language_model\.lm_head\.": "lm_head.", r"^(model\.)?language_model\.(model\.)?": "model."}
 TOWERS = r"vision_(tower|embedder)|visual|audio_tower|embed_(vision|audio)|(mm|multi_modal)_projector"
 OTHER_TOWERS = rf"^(model\.)?({TOWERS})\."

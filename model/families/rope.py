@@ -67,7 +67,7 @@ def read_rope(settings: Config, width: int, *, interleaved: bool = False, may_be
     rope_type = settings.choice("rope_type", "default", *SCALINGS, "mrope")
     if unknown := settings.values.keys() - KNOWN_SETTINGS:
         raise settings.error(min(unknown), "latentserve does not know that rope setting")
-    if rope_type != "proportional":  # which keeps the whole width, and gives the other pairs a frequency of 0
+    if rope_type != "proportional":  # that type keeps the whole width, and gives unrotated pairs a frequency of 0
         fraction = settings.number("partial_rotary_factor", 1)
         width = int(width * min(fraction, 1))
         if fraction > 1 or width % 2 or not width or (fraction != 1 and not may_be_partial):
@@ -155,7 +155,10 @@ def _longrope(settings: Config, frequencies: list[float], factor: float, trained
 
 
 def _uses_short_factors(settings: Config) -> bool:
-    """transformers switches factors as a sequence grows. Here the served context chooses once, so logits are stable."""
+    """Return whether LongRoPE uses its short factors.
+
+    transformers switches factors as a sequence grows. Here `max_model_len` chooses once, so logits are stable.
+    """
     trained = settings.integer(TRAINED_CONTEXT, least=2)
     factors_differ = settings.get("short_factor") != settings.get("long_factor")
     return factors_differ and settings.get(SERVED_CONTEXT, math.inf) <= trained

@@ -20,7 +20,7 @@ from latentserve.model.errors import DamagedFile, ModelError
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_ARRAY_VALUES = 1 << 22  # in all of a header's arrays together
-MAX_TENSORS = 1 << 18  # and the most keys
+MAX_TENSORS = 1 << 18  # also the limit on metadata keys
 MAX_SHARDS = 4096
 # GGUF's types of metadata value. Those of numbers are given with their `struct` formats.
 NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -133,7 +133,8 @@ class _HeaderReader:
         metadata = Config(self.path, {self._string(): self._value(self._number("I")) for _ in range(num_keys)})
         infos = [self._tensor_info() for _ in range(num_tensors)]
 
-        data_start = self.position + -self.position % metadata.integer("general.alignment", 32)
+        padding = -self.position % metadata.integer("general.alignment", 32)
+        data_start = self.position + padding
         end = 0
         for info in sorted(infos, key=lambda info: info.offset):
             if info.offset < end:
@@ -164,7 +165,8 @@ class _HeaderReader:
             return self._string()
         if number_format := NUMBER_FORMATS.get(value_type):
             number = self._number(number_format)
-            return float(str(np.float32(number))) if number_format == "f" else number  # 1e-05, as the config had it
+            # An fp32 becomes its shortest decimal, so that 1e-05 reads back as the original config had it.
+            return float(str(np.float32(number))) if number_format == "f" else number
         if value_type != ARRAY or nested:
             raise self._damaged(f"a value has the type {value_type}")
         item_type = self._number("I")

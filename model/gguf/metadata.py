@@ -89,7 +89,7 @@ KNOWN_KEYS = {
     *(f"rope.scaling.{name}" for name in ("type", "factor", "attn_factor", "original_context_length", "finetuned")),
     *(f"rope.scaling.yarn_{name}" for name in ("attn_factor", "beta_fast", "beta_slow", "log_multiplier", "truncate")),
 }
-# These keys are taken only at the one value that asks for nothing more.
+# Each of these keys is accepted only at the given value, which needs no further feature.
 NEUTRAL_VALUES = {
     "attention.causal": True,
     "attention.clamp_kqv": 0,
@@ -208,12 +208,12 @@ class Architecture:
 
     model_type: str
     extra_config: Callable[[GgufModel], ConfigDict] = lambda model: {}  # the fields that are not common to all
-    names: dict[str, str] = field(default_factory=dict)  # of a layer's tensors, where they are not the usual ones
+    names: dict[str, str] = field(default_factory=dict)  # GGUF names in a layer that differ from `LAYER_NAMES`
     # Undoes any other change that the converter made to a layer's tensor, given under its published name.
     restore_tensor: Callable[[GgufModel, str, StoredTensor], dict[str, StoredTensor]] | None = None
     permuted_qk: bool = False  # the converter reorders the rows of q and k for interleaved RoPE
     norm_offset: float = 0.0  # the converter adds this to the norms' weights
-    required: tuple[str, ...] = ()  # keys for which llama.cpp has no default, or another than the family's
+    required: tuple[str, ...] = ()  # keys for which llama.cpp has no default, or a different one from the family's
     has_default_eps: bool = False  # a file may leave the norms' epsilon out
 
 
@@ -247,7 +247,7 @@ def _common_config(model: GgufModel) -> ConfigDict:
 
 
 def _mean_bits(model: GgufModel) -> dict[str, float]:
-    """Return the mean bits a weight in each quantised part of the model, by the names of `StoredBits`."""
+    """Return the mean bits per weight in each quantised part of the model, by the names of `StoredBits`."""
     parts: dict[str, list[TensorInfo]] = {}
     for name, info in model.tensors.items():
         part = "experts" if "_exps" in name else "layers" if name.startswith("blk.") else "vocabulary"

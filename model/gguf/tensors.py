@@ -109,7 +109,7 @@ def as_a_log(tensor: StoredTensor) -> StoredTensor:
 def _layer_tensors(
     model: GgufModel, architecture: Architecture, info: TensorInfo, name: str
 ) -> Iterator[tuple[str, StoredTensor]]:
-    """Yield the published tensors that one tensor of a layer holds. Both kinds of name are relative to the layer."""
+    """Yield the published tensors that one tensor of a layer holds. All the names are relative to the layer."""
     names = LAYER_NAMES | architecture.names
     module, _, suffix = name.rpartition(".")
     experts = names["ffn_gate_up_exps.weight"].rpartition(".")[0]

@@ -2,6 +2,7 @@
 
 Each unpacker takes a matrix's blocks as bytes [N, blocks, block size], and only moves their bits. The fields' order is
 that of ggml's `block_*` structs. A type with no unpacker is dequantised by the `gguf` package, and held in int8.
+A K-quant's `d` and `dmin` are the `scales` and `offsets` here, and its sub-blocks' integer scales are the `factors`.
 """
 
 import functools
@@ -97,7 +98,10 @@ def _as_int8(data: Tensor, zero_point: int = 0) -> Tensor:
 
 
 def _bit_planes(data: Tensor, bits: int, run: int) -> Tensor:
-    """Unpack to [N, values]. Each `run` bytes hold `run` values in their lowest bits, as many above, and so on."""
+    """Unpack fields of `bits` bits to [N, values].
+
+    In each run of `run` bytes, the lowest bits hold the first `run` values, the next bits the next `run`, and so on.
+    """
     words = data.flatten(1).contiguous().view(torch.int32).unflatten(1, (-1, run // 4))  # four bytes at a time
     mask = (2**bits - 1) * 0x01010101
     planes = [(words >> shift) & mask for shift in range(0, 8, bits)]

@@ -12,7 +12,7 @@ from latentserve.model.errors import ModelError
 
 SPACE = "\u2581"  # SentencePiece's sign for a space
 SPECIAL_TOKEN_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where a file names none
+SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # the default ids, for a file that gives none
 # A file names one or two end tokens. These are the others that its generation_config.json would have listed.
 END_TOKENS = {
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|return|>"),
@@ -59,7 +59,7 @@ class Vocabulary:
         keys = ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id")
         named = {id for key in keys for id in self.metadata.integers(f"tokenizer.ggml.{key}")}
         added = {self.tokens[id]: id for id in self._added_ids()}
-        within_an_answer = {"<|end|>"} if "<|call|>" in added else set()  # in Harmony
+        within_an_answer = {"<|end|>"} if "<|call|>" in added else set()  # in Harmony it ends only one message
         known = {added[text] for text in END_TOKENS & added.keys() - within_an_answer}
         known |= {
             added[text] for text in END_TOKENS_IF_CONTROL & added.keys() if self.types[added[text]] == TokenType.CONTROL
@@ -88,8 +88,9 @@ class Vocabulary:
         kind = metadata.choice("tokenizer.ggml.model", "gpt2", "llama", "gemma4")
         self.metadata.choice("tokenizer.ggml.normalizer.lowercase", False)
         self.metadata.choice("tokenizer.ggml.normalizer.strip_accents", False)
-        if not self.is_sentencepiece:  # for which llama.cpp reads add_space_prefix alone
+        if not self.is_sentencepiece:  # for SentencePiece, llama.cpp reads only add_space_prefix
             self.metadata.choice("tokenizer.ggml.metaspace.prepend_scheme", "never")
+        # The order is reversed so that a token that is listed twice keeps its lowest id.
         ids = {token: id for id, token in reversed(list(enumerate(self.tokens))) if self.types[id] != TokenType.UNUSED}
         try:
             tokenizer = self._byte_level(ids) if kind == "gpt2" else self._sentencepiece(ids)
@@ -106,7 +107,8 @@ class Vocabulary:
         """Return a token that is matched before any merge. Gemma 3's runs of spaces are such tokens."""
         text = self.tokens[id]
         special = self.types[id] != TokenType.ADDED
-        if not special and self._respells_spaces and SPACE in (spelled := text.replace(" ", SPACE)):
+        spelled = text.replace(" ", SPACE)
+        if not special and self._respells_spaces and SPACE in spelled:
             return AddedToken(spelled, special=False, normalized=True)
         return AddedToken(text, special=special, normalized=False, rstrip=strips_space and text not in PHI3_UNSTRIPPED)
 
@@ -127,7 +129,9 @@ class Vocabulary:
             raise self.metadata.error("tokenizer.ggml.pre", "latentserve does not know that way to split text")
         self.metadata.choice("tokenizer.ggml.add_space_prefix", False)
         if not (merges := self._merges()):
-            if self.metadata.get("tokenizer.ggml.pre") != "kimi-k2":  # whose ids are tiktoken's ranks
+            if (
+                self.metadata.get("tokenizer.ggml.pre") != "kimi-k2"
+            ):  # Kimi's ids are tiktoken's ranks, which imply merges
                 raise self.metadata.error("tokenizer.ggml.merges", "byte-level BPE needs them")
             merges = merges_of(
                 (token for id, token in enumerate(self.tokens) if self.types[id] == TokenType.NORMAL), ids
@@ -141,7 +145,7 @@ class Vocabulary:
 
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
         self.metadata.choice("tokenizer.ggml.normalizer.nfc", False)
-        if self._respells_spaces:
+        if self._respells_spaces:  # each token's id moves to its spelling with `SPACE`, unless that is already a token
             ids |= {token.replace(" ", SPACE): id for token, id in ids.items() if token.replace(" ", SPACE) not in ids}
             ids = {token: id for token, id in ids.items() if " " not in token or ids[token.replace(" ", SPACE)] != id}
         tokenizer = Tokenizer(models.BPE(ids, self._merges() or self._merges_by_score(ids), byte_fallback=True))

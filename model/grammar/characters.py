@@ -31,7 +31,7 @@ def unescaped(characters: Characters) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def in_json(characters: Characters) -> str:
-    """Return a regex for one of the characters in JSON: as itself, by a letter, by its number, or as two surrogates."""
+    """Return a regex for one of the characters in a JSON string: as itself, or by any escape or surrogate pair."""
     alternatives = []
     if plain := _intersect(characters, NEEDS_NO_ESCAPE):
         alternatives.append(unescaped(plain))
@@ -46,7 +46,7 @@ def in_json(characters: Characters) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def in_single_quotes(characters: Characters) -> str:
-    """Return a regex for one of the characters in a Python string: as in JSON, or a few more ways."""
+    """Return a regex for one of the characters in a single-quoted Python string, which has JSON's spellings too."""
     alternatives = [in_json(characters)]
     if plain := _intersect(characters, only('\t\n"')):
         alternatives.append(unescaped(plain))
@@ -70,7 +70,8 @@ def matched_by(atom: str, flags: str, wide: bool) -> Characters:
     for row, (engine, pattern) in zip(matched, readings, strict=True):
         for run in engine.finditer(f"(?{flags}:{pattern})++", samples):
             row[run.start() : run.end()] = True
-    edges = np.flatnonzero(np.diff(matched.any(0) if wide else matched.all(0), prepend=False, append=False))
+    accepted = matched.any(0) if wide else matched.all(0)
+    edges = np.flatnonzero(np.diff(accepted, prepend=False, append=False))
     return _intersect(((starts[first], starts[end] - 1) for first, end in edges.reshape(-1, 2).tolist()), ANY)
 
 

@@ -1,6 +1,6 @@
 """Embedding a client's own Lark grammar in ours, so that it constrains the inside of a string, escapes and all.
 
-The lexer does not go back, and every escape starts alike. So whatever is not recursive becomes part of one terminal.
+The lexer does not backtrack, and every escape starts with a backslash. So all that is not recursive becomes a terminal.
 """
 
 import json
@@ -58,7 +58,7 @@ def whole_match(strings: StringRules, pattern: str, flags: str = "") -> str:
 
 
 def embed_grammar(strings: StringRules, grammar: str) -> str:
-    """Add a client's grammar under new names, and return that of its start: a terminal or, if it recurses, a rule."""
+    """Add a client's grammar under new names, and return its start's name: a terminal or, if it recurses, a rule."""
     rules = strings.rules
     bodies = _read_definitions(strings, grammar)
     uses = {name: {part for part in body if isinstance(part, _Name)} for name, body in bodies.items()}
@@ -96,7 +96,7 @@ def _definition(name: str, body: list[str], new_names: dict[str, str]) -> str:
 
 
 def _parts(strings: StringRules, grammar: str) -> Iterator[tuple[str | None, str]]:
-    """Yield each part of the grammar's bodies, after the name whose definition it begins, if it begins one."""
+    """Yield (name, part) for each part of the grammar's bodies. The name is None unless a definition begins there."""
     for token in TOKEN.finditer(grammar):
         if token["unknown"]:
             raise SchemaError(f"has {token['unknown']!a}, which is not plain Lark, or cannot be enforced.")
@@ -117,7 +117,7 @@ def _parts(strings: StringRules, grammar: str) -> Iterator[tuple[str | None, str
 
 
 def _unquote(literal: str) -> str:
-    """Return the text of a Lark string, which has JSON's escapes, and one for a byte too."""
+    """Return the text of a Lark string, which has JSON's escapes, and also `\\xNN`."""
     with suppress(ValueError):
         return json.loads(re.sub(r"\\\\|\\x", lambda escape: escape[0].replace("x", "u00"), literal), strict=False)
     raise SchemaError(f"has the string {literal!a:.40}, with an unknown escape.")

@@ -44,5 +44,5 @@ PATTERNS = {
     "uuid": _uuid(_HEX, _HEX),
     **{f"uuid{version}": _uuid(str(version), "[89abAB]") for version in range(1, 9)},  # pydantic's
 }
-# pydantic's too. No string breaks them.
+# These formats are pydantic's too. Every string is valid in them.
 ANY_STRING = ("binary", "path", "file-path", "directory-path", "password")

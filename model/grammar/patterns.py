@@ -51,7 +51,7 @@ def matches(pattern: str, text: str) -> bool:
 
 
 def to_terminal(pattern: Node, character: Callable[[Characters], str]) -> str:
-    """Return a terminal's body for the texts in which a search finds the pattern. `character` matches one of a set.
+    """Return a terminal's body for the texts in which a search finds the pattern. `character` gives a set's terminal.
 
     A search allows any text around the match, unless an anchor forbids it. So `before` and `after` are handed down to
     the nodes at the pattern's two edges. They are None for a node that has others on that side.

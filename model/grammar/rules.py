@@ -22,7 +22,7 @@ def repetition(least: int, most: float) -> str:
 
 
 class Rules:
-    """The definitions of a grammar, under generated names. Those of different prefixes can stand in one grammar."""
+    """The definitions of a grammar, under generated names. Sets with different prefixes can share a grammar."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix

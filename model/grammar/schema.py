@@ -14,7 +14,7 @@ from latentserve.model.grammar import formats, patterns
 from latentserve.model.grammar.limits import TooComplex, Unenforceable, check_time
 from latentserve.model.grammar.patterns import matches
 
-Schema: TypeAlias = Any  # an object, true or false; but from a client, anything
+Schema: TypeAlias = Any  # a valid one is an object, true or false, but a client may send anything
 
 MAX_BRANCHES = 8192
 JSON_TYPES = {
@@ -266,7 +266,9 @@ class SchemaDocument:
                 if self.strict:
                     raise
         if "patternProperties" in schema and "patternProperties" not in keywords:
-            keywords.pop("additionalProperties", None)  # or it would apply to the keys that the patterns were for
+            keywords.pop(
+                "additionalProperties", None
+            )  # otherwise it would apply to the keys that the patterns were for
         return keywords
 
     def _index(self, node: Any, base_uri: str) -> None:

@@ -94,7 +94,8 @@ class GqaAttention:
             # A token's keys have its values between them, so they are copied together, normed, and copied back.
             copy = ops.scale(vectors, out=ops.empty(*vectors.shape))
             by_token = copy.view(len(by_head), len(norm.weight))
-            ops.scale(ops.norm(by_token, norm, out=by_token).view(vectors.shape), out=vectors)
+            normed = ops.norm(by_token, norm, out=by_token)
+            ops.scale(normed.view(vectors.shape), out=vectors)
         if self.rope:
             apply_rope(ops, by_head, self.rope, batch)
 

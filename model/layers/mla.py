@@ -40,7 +40,7 @@ from latentserve.model.weights.specs import LinearSpec, TensorShapes, WeightSpec
 
 @dataclass(frozen=True)
 class MlaOptions:
-    """Other ways to the same result, which `--prefill-form` and `--cache-write` choose."""
+    """Alternative ways to compute MLA, which `--prefill-form` and `--cache-write` choose."""
 
     expanded: bool = False  # prompt chunks take the expanded form
     spliced: bool = False  # the cache write is separate norm, rotate and scatter ops, and not one fused kernel

@@ -150,7 +150,7 @@ def _input_projections(spec: DeltaNetSpec, weights: WeightScope) -> list[Rows]:
 
 @dataclass(frozen=True)
 class ConvWeightSpec(WeightSpec[Tensor]):
-    """Depthwise convolutions side by side, as one [4, channels] tensor. A shorter kernel is padded with zeros."""
+    """Depthwise convolutions side by side, as one [TAPS, channels] tensor. A shorter kernel is zero-padded."""
 
     modules: tuple[str, ...]
     channels: int  # of each module

@@ -33,13 +33,13 @@ class QueryScaling:
 class RopeTables:
     """The tables by position that a model's layers share.
 
-    Cosines and sines are computed only as far as `cover` asks. The rest is address space, which costs a CPU nothing.
+    Cosines and sines are computed only as far as `cover` asks. On a CPU the untouched rest takes no memory.
     """
 
     def __init__(self, max_positions: int, device: torch.device) -> None:
         self.max_positions = max_positions
         self.device = device
-        self.filled = 0  # positions
+        self.filled = 0  # how many positions have been computed
         self._ropes: dict[RopeSpec, Rope] = {}
         self._query_scalings: dict[QueryScalingSpec, QueryScaling] = {}
 
@@ -47,7 +47,7 @@ class RopeTables:
         if spec not in self._ropes:
             pairs = len(spec.frequencies)
             axes = torch.tensor(spec.axes or [0] * pairs, dtype=torch.int32, device=self.device)
-            with torch.inference_mode(False):  # or `cover` could not write to it outside that mode
+            with torch.inference_mode(False):  # otherwise `cover` could not write to it outside that mode
                 table = torch.empty(self.max_positions, 2, pairs, device=self.device)
             self._ropes[spec] = Rope(table, axes, spec.interleaved)
             self._fill(spec, 0, self.filled)

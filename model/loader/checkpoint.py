@@ -48,7 +48,7 @@ class Checkpoint(WeightSource):
         *,
         update: bool = False,
     ) -> None:
-        """An `update`, such as one step of a trainer's, must be finite, and leaves nothing in the cache folder."""
+        """`update` marks a weight update, as from a trainer. Its values must be finite, and no digest is cached."""
         self.change_guard = ChangeGuard(folder)
         self.folder = folder
         self.spec = spec or read_model_spec(folder)
@@ -111,7 +111,7 @@ class Checkpoint(WeightSource):
                 raise ModelError(f"The weights in {self.folder} hold {name}, which config.json does not call for.")
 
     def _is_zero_bias(self, name: str) -> bool:
-        """AutoGPTQ gave every module a bias, which is all zeros where the model has none."""
+        """Return whether a tensor is an all-zero bias, which AutoGPTQ saves for a module that has none."""
         return self.quantised and name.endswith(".bias") and not dequantized(self.stored[name].read()).any()
 
     def _open_files(self) -> Mapping[str, StoredTensor]:
@@ -126,7 +126,7 @@ class Checkpoint(WeightSource):
 
 
 def files_for_part(spec: ModelSpec, part: ModelPart, folder: Path) -> list[Path]:
-    """Return the files that hold a part's tensors. The last part also has any that none needs, so all are hashed."""
+    """Return the files that hold a part's tensors. The last part also gets unused files, so that all are hashed."""
     paths = weight_files(folder)
     weight_map = spec.naming.apply(read_weight_map(folder))
     if not weight_map:

@@ -142,7 +142,7 @@ def _get_side_files(snapshot: Snapshot, names: tuple[str, ...]) -> None:
     snapshot.get_optional(names)
     if not _has_vocabulary(snapshot.folder):
         snapshot.get_optional(VOCABULARY_FILES[1:])
-    if (snapshot.folder / TEMPLATE_FILE).exists():  # transformers writes the others only beside it
+    if (snapshot.folder / TEMPLATE_FILE).exists():  # transformers saves further templates only beside this one
         snapshot.get_optional([f"{MORE_TEMPLATES}/tool_use.jinja"])
     snapshot.repair_small_files()
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from latentserve.model.config import Config
 
-REAL_OPTIONS = ("temperature", "top_p", "min_p", "repetition_penalty")  # that mean in transformers what they do here
+FLOAT_OPTIONS = ("temperature", "top_p", "min_p", "repetition_penalty")  # these mean the same here as in transformers
 SUPPRESSING_BIAS = -100.0
 
 
 def read_sampling_defaults(folder: Path, ranges: Mapping[str, tuple[float, float]]) -> dict[str, Any]:
     """Read generation_config.json. `ranges` has the lowest and the highest value of each sampling option."""
     config = Config.read(folder / "generation_config.json", optional=True)
-    defaults = {name: config.get(name) for name in REAL_OPTIONS if name in config}
+    defaults = {name: config.get(name) for name in FLOAT_OPTIONS if name in config}
     for name, value in defaults.items():
         low, high = ranges[name]
         if type(value) not in (int, float) or not low <= value <= high:

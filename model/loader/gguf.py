@@ -28,7 +28,7 @@ from latentserve.model.weights.source import StoredTensor
 TYPE_IN_NAME = re.compile(
     r"(?:.*?[-._])??((?:UD-)?(?:I?Q\d|TQ\d|B?F16|F32|FP16|MXFP4)\w*)(?:-\d{5}-of-\d{5})?\.gguf", re.IGNORECASE
 )
-NOT_A_MODEL = re.compile(r"(.*[-._])?mmproj|imatrix|mtp-", re.IGNORECASE)  # starts the name of a file beside a model
+NOT_A_MODEL = re.compile(r"(.*[-._])?mmproj|imatrix|mtp-", re.IGNORECASE)  # matches the files that accompany a model
 NAME_DIGITS = 16
 # The keys under `general.sampling.`, and their names in a generation_config.json.
 SAMPLING_NAMES = {

@@ -143,7 +143,7 @@ class Snapshot:
         names = list(names)
         try:
             for name in filter(self._is_unknown, names):
-                # A mirror's 404 may be temporary, and a tokenizer is too much to go without for good.
+                # A mirror's 404 may be temporary, and the tokenizer matters too much to be marked absent for good.
                 if not self.get(name) and name != "tokenizer.json":
                     with suppress(OSError):  # with a read-only cache, the next start asks again
                         self._absence_marker(name).parent.mkdir(parents=True, exist_ok=True)

@@ -55,7 +55,8 @@ def prepare(
         return fetch(source_of(model), revision, weights=weights, tokenizer=tokenizer, vet=vet, files=files)
     home = conversions() / DEFAULT_SOURCE.replace("/", "--")
     # A conversion is in `model`, or in `config` if it has no weights. With a revision, the hub must name the commit.
-    candidates = [] if revision else [home / "model"] if weights else [home / "model", home / "config"]
+    folder_names = ("model",) if weights else ("model", "config")
+    candidates = [] if revision else [home / name for name in folder_names]
     existing = next(filter(_verify, candidates), None)
     missing = [name for name in USUAL_FILES if existing and not (existing / name).exists()]
     if not existing or missing:

@@ -43,7 +43,7 @@ class LoRAAdapter:
     """A loaded adapter."""
 
     digest: str
-    decoder: Decoder  # the base or, if the adapter replaces weights, a decoder that shares all the base's others
+    decoder: Decoder  # the base or, if the adapter replaces weights, a copy that shares the base's other weights
     factors: dict[Target, tuple[Factors, Gate | None]]  # each with the activation that its GEMM fuses, if any
 
 

@@ -21,7 +21,7 @@ class Target:
     passing to another object.
     """
 
-    kernel: str
+    kernel: str  # the op's name
     weight: Weight
 
     def __eq__(self, other: object) -> bool:
@@ -38,7 +38,10 @@ class LoRAInterceptor(Interceptor):
     """Follows each op that reads an adapted weight with `low_rank`."""
 
     def __init__(self, inner: Ops, opened: Callable[[Weight], Weight], banks: Banks, adapters: Tensor) -> None:
-        """`opened` is the backend's method of that name. adapters [T] int32 are the tokens' indices in the banks."""
+        """`opened` is `Backend.opened`, which views a gated weight without its fused activation.
+
+        adapters [T] int32 are the tokens' indices in the banks.
+        """
         super().__init__(inner)
         self.opened = opened
         self.banks = banks
@@ -54,7 +57,7 @@ class LoRAInterceptor(Interceptor):
             return call()
         return _RULES[call.method](self, call, *found)
 
-    def _after(self, call: Call, found: tuple[Bank, Gate | None]) -> Tensor:
+    def _add_delta(self, call: Call, found: tuple[Bank, Gate | None]) -> Tensor:
         """Add the delta of an op that only multiplies its first operand by its weight."""
         x = call.arguments[OPS[call.method].parameters[0]]
         bank, _ = found
@@ -81,9 +84,9 @@ class LoRAInterceptor(Interceptor):
 
 
 _RULES: dict[str, Callable[..., Tensor]] = {
-    "embed": LoRAInterceptor._after,
-    "project_k_thd": LoRAInterceptor._after,
-    "project_v_htr": LoRAInterceptor._after,
+    "embed": LoRAInterceptor._add_delta,
+    "project_k_thd": LoRAInterceptor._add_delta,
+    "project_v_htr": LoRAInterceptor._add_delta,
     "linear": LoRAInterceptor._linear,
     "experts": LoRAInterceptor._experts,
 }

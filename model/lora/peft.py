@@ -22,7 +22,7 @@ from latentserve.model.weights.specs import ExpertStackSpec
 WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"
 PREFIX = "base_model.model."
 FACTOR_NAMES = {"linear": ("lora_A.weight", "lora_B.weight"), "embed": ("lora_embedding_A", "lora_embedding_B")}
-# These settings are honoured, or only shape training, or show in which tensors there are. Any other is refused if set.
+# These settings are honoured, or affect only training or which tensors are saved. Any other is refused if it is set.
 KNOWN_SETTINGS = {
     *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
     *("inference_mode", "r", "lora_alpha", "use_rslora", "alpha_pattern", "rank_pattern", "lora_dropout", "bias"),
@@ -152,7 +152,7 @@ class PeftAdapter:
         return tensor
 
     def _setting(self, targets: tuple[str, ...], general: str, by_pattern: str) -> float:
-        """Return the value of the first pattern in `by_pattern` that matches a target, or else the `general` one."""
+        """Return a module's rank or alpha: from the first matching pattern in `by_pattern`, or else from `general`."""
         patterns = self.config.section(by_pattern)
         try:
             matching = [key for key in patterns.values for name in targets if re.fullmatch(rf"(.*\.)?({key})", name)]

@@ -40,7 +40,7 @@ logger = logging.getLogger("latentserve")
 
 @dataclass(frozen=True)
 class Calibration:
-    """What calibrating a model takes beside its weights."""
+    """What int4 calibration needs in addition to the model's weights."""
 
     tokenizer: Tokenizer | None  # without one, bytes stand in for tokens
     home: Path  # the archive is kept for as long as this folder exists

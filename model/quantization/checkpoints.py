@@ -1,7 +1,7 @@
 """Reading quantised safetensors: FP8, NVFP4, MXFP4, AWQ, GPTQ and compressed-tensors.
 
 Each format stores a module's weight as several tensors. Here they become one lazy tensor under the weight's usual name,
-which reads as `Blocks`. Scales for activations and for the KV cache are dropped, as those keep more bits here.
+which reads as `Blocks`. Scales for activations and for the KV cache are dropped, as both keep more bits here.
 """
 
 import math
@@ -129,7 +129,7 @@ def _compressed_packed(module: QuantizedModule, config: QuantizationConfig) -> W
 def _compressed_integers(
     module: QuantizedModule, read_codes: Callable[[], Tensor], outputs: int, inputs: int, bits: int
 ) -> Weights:
-    """Join integer codes to their scales and zero points. Packed ones are stored raised by half their range."""
+    """Join integer codes to their scales and zero points. Packed values are stored plus 2 ** (bits - 1)."""
     scales = module.take("_scale", dtypes=FLOATS)
     zeros = module.take("_zero_point", dtypes=(torch.int32, torch.int8)) if module.has("_zero_point") else None
     g_idx = module.take("_g_idx", inputs) if module.has("_g_idx") else None
@@ -183,7 +183,7 @@ def _nvfp4(module: QuantizedModule, packed: FileTensor, global_scale: FileTensor
 
 
 def _fp8_or_int8(module: QuantizedModule, config: QuantizationConfig) -> Weights:
-    """A byte for each weight, beside its scales. int8 and E4M3 keep their codes, and E5M2 is dequantised."""
+    """FP8 or int8: a byte for each weight, and scales. int8 and E4M3 keep their codes, and E5M2 is dequantised."""
     if not module.has("") or module.tensors[module.stem].dtype in FLOATS:  # its scale is then one that nothing reads
         return {}
     weight = module.take("", dtypes=(torch.int8, torch.float8_e4m3fn, torch.float8_e5m2))
@@ -211,7 +211,7 @@ def _fp8_or_int8(module: QuantizedModule, config: QuantizationConfig) -> Weights
 
 
 def _mxfp4_experts(module: QuantizedModule, config: QuantizationConfig) -> Weights:
-    """gpt-oss's stacks, in which gates and up-projections alternate. They become a weight for each expert's module."""
+    """Split one of gpt-oss's expert stacks into a weight for each expert's module. Its gate and up rows alternate."""
     codes = module.take("_blocks", None, None, None, 16, dtypes=(torch.uint8,))
     num_experts, outputs, num_blocks = codes.shape[:3]
     exponents = module.take("_scales", num_experts, outputs, num_blocks, dtypes=(torch.uint8,))

@@ -11,7 +11,7 @@ from latentserve.model.config import Config
 from latentserve.model.errors import ModelError
 from latentserve.model.spec import StoredBits
 
-MODELOPT_FILE = "hf_quant_config.json"  # it may be all that says that a checkpoint is quantised
+MODELOPT_FILE = "hf_quant_config.json"  # this file may be the only sign that a checkpoint is quantised
 SCALE_BITS = 0.375  # about what a group's scale and zero point add to each weight
 FP8_BITS = 8 * fp8_form(128).bytes_per_weight
 NVFP4_BITS = 8 * NVFP4.bytes_per_weight

@@ -16,7 +16,7 @@ from latentserve.model.weights.specs import MatrixSpec
 
 
 class Observer(Interceptor):
-    """Runs a layer once, unquantised. A weight that is to be quantised is still its spec, and is read only now."""
+    """Runs a layer once, unquantised. A weight to quantise arrives as its spec, and is read when an op uses it."""
 
     def __init__(self, host: Backend, calibrator: Calibrator, source: WeightSource) -> None:
         super().__init__(host)

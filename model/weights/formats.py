@@ -24,7 +24,7 @@ def mxfp4(codes: Tensor, exponents: Tensor) -> Blocks:
 
 
 def requantize_int8(values: Tensor) -> Blocks:
-    """Quantise a matrix that no `Form` can hold as it is stored. int8 is far finer than what it was rounded to."""
+    """Requantise to int8 a matrix that no `Form` can hold as stored. int8 is far finer than its original format."""
     inputs = values.shape[1]
     groups = functional.pad(values.float(), (0, -inputs % 32)).unflatten(1, (-1, 32))
     scales = (groups.abs().amax(dim=2) * ((1 + 2**-8) / 127)).bfloat16()  # with a margin for rounding to bf16

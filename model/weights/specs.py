@@ -70,7 +70,7 @@ class MatrixSpec(WeightSpec[Weight]):
 
 
 class Rows(NamedTuple):
-    """The output rows of one linear module or, if the checkpoint fuses several projections in it, those of one."""
+    """One projection's output rows in a checkpoint: a whole linear module, or part of a fused one like `qkv_proj`."""
 
     module: str
     outputs: int
