@@ -36,7 +36,7 @@ TEST_RESULT = re.compile(r"\] (?P<outcome>PASSED|FAILED|ERROR|SKIPPED) (?P<test>
 
 
 def run_tests(log: Path, *, toy: bool) -> Iterator[tuple[str, str]]:
-    """Yield each test's name and outcome as it ends, and then pytest's own. Its whole output goes to `log`."""
+    """Yield each test's name and outcome as it ends, and then the whole run's. pytest's output goes to `log`."""
     workers = 1 if toy else min(MAX_TEST_WORKERS, len(os.sched_getaffinity(0)))
     command = [
         *("timeout", "--signal", "INT", "--kill-after", "10", str(TEST_SECONDS)),
@@ -56,7 +56,7 @@ def run_tests(log: Path, *, toy: bool) -> Iterator[tuple[str, str]]:
 
 
 def take_figures(deadline: float, *, toy: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each figure as it is taken. They run in a child process, as a CUDA error spoils its process for good."""
+    """Run each GPU benchmark and yield its figures. A child process runs them, as a CUDA error is sticky."""
     remaining = list(FIGURES)
     while remaining and time.monotonic() < deadline:
         with multiprocessing.get_context("spawn").Pool(1) as child:

@@ -1,4 +1,4 @@
-"""The GPU's figures, each beside what it is measured against. All weights and inputs are random.
+"""The GPU benchmarks of `make gpu-check`, each with its baselines. All weights and inputs are random.
 
 A kernel is timed by replaying a CUDA graph of its call, as the server does, and so is the torch call beside it.
 """
@@ -41,13 +41,15 @@ TOP_P = 0.9
 
 @dataclass(frozen=True)
 class Sizes:
+    """The problem sizes of the benchmarks: `REAL` for a GPU, and `TOY` for Triton's interpreter."""
+
     shapes: dict[str, Shape]  # of attention
     decode: Lengths
     skewed: Lengths
     prompt: int
     batch: int  # the tokens of a decode step
     matrix: tuple[int, int]  # outputs and inputs. In int4 it is still twice an H100's L2 cache.
-    experts: tuple[int, int, int, int]  # how many, how many for a token, their width, and the hidden size
+    experts: tuple[int, int, int, int]  # the number of experts, top-k, the intermediate size and the hidden size
     vocabulary: int
     llama: dict[str, int]  # the config of the default model's source
     new_tokens: int
@@ -104,13 +106,13 @@ def _random(quantization: str | None = None) -> Inputs:
 
 def replay_seconds(backend: TritonBackend, call: Callable[[], Any]) -> float:
     """Time a call without Python's cost, which can be more than a kernel's own."""
-    call()  # it compiles, and cuBLAS allocates its workspace
+    call()  # a first call compiles the kernel, and lets cuBLAS allocate its workspace
     graph = backend.launch.capture(call)
     return seconds(backend, graph.replay)
 
 
-def _rates(case: Case, **peers: Callable[[], Any]) -> Figures:
-    """Time a case, and give its rates, its shares of the card's ceilings, and its speed over each peer's."""
+def _rates(case: Case, **baselines: Callable[[], Any]) -> Figures:
+    """Time a case. Return its rates, its shares of the GPU's ceilings, and its speedup over each baseline."""
     backend = cast(TritonBackend, case.call.backend)
     taken = replay_seconds(backend, case.call)
     figures = {
@@ -121,7 +123,7 @@ def _rates(case: Case, **peers: Callable[[], Any]) -> Figures:
     if case.flops:
         figures["tflop_per_s"] = case.flops / taken / 1e12
         figures["share_of_matmul"] = case.flops / taken / 1e9 / _ceilings().gflop_per_s
-    return figures | {f"times {name}": replay_seconds(backend, peer) / taken for name, peer in peers.items()}
+    return figures | {f"times {name}": replay_seconds(backend, call) / taken for name, call in baselines.items()}
 
 
 # Attention
@@ -259,10 +261,13 @@ def top_p(sizes: Sizes) -> Figures:
 
 @dataclass(frozen=True)
 class InProcess:
+    """A `Runner` that calls an engine directly, with one prompt at a time."""
+
     engine: Engine
 
     def run(self, prompts: Sequence[list[int]], max_tokens: int) -> list[Stream]:
-        (prompt,), clock = prompts, Clock()
+        (prompt,) = prompts
+        clock = Clock()
         clock.put(prompt)
         for event in self.engine.stream([Request(prompt, max_tokens, ignore_eos=True)]):
             clock.put(event)
@@ -270,7 +275,7 @@ class InProcess:
 
 
 def whole_model(sizes: Sizes) -> Figures:
-    """Time one stream through the engine by the clock, beside transformers' `generate`."""
+    """Time one stream through the engine in wall-clock time, beside transformers' `generate`."""
     config = transformers.LlamaConfig(
         **sizes.llama, rope_theta=1e5, max_position_embeddings=8192, tie_word_embeddings=True
     )

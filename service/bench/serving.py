@@ -54,7 +54,7 @@ def _summary(workload: Workload, rounds: list[list[Stream]]) -> Json:
 
 
 def compare(workload: Workload, ours: Runner, peer: Runner | None, rounds: int, seed: str) -> Json:
-    """Time a workload on our server and on any peer. Both get the same prompts, which are new in each round."""
+    """Time a workload on our server and on the baseline `peer`, if any. Both get the same new prompts in a round."""
     our_rounds: list[list[Stream]] = []
     peer_rounds: list[list[Stream]] = []
     sides = [(ours, our_rounds), (peer, peer_rounds)] if peer else [(ours, our_rounds)]
@@ -89,7 +89,7 @@ def prefix_cache(ours: Endpoint, rounds: int, seed: str) -> Json:
 
 
 def sampling(ours: Endpoint, rounds: int, seed: str) -> Json:
-    """Compare many streams that sample with the same streams when they are greedy."""
+    """Time top-p sampling against greedy decoding, on the same batch of streams."""
     return compare(WORKLOADS["streams"], replace(ours, extra_body=SAMPLED), ours, rounds, seed)
 
 

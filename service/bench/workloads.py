@@ -95,7 +95,7 @@ SCALING = {
 class ModelCost:
     """What a model must read and multiply, for a roofline. Weights that are zero count for nothing."""
 
-    layer_weights: float  # that one token uses
+    layer_weights: float  # the active parameters in the layers, which one token uses
     head_weights: float  # in the LM head
     bytes_per_weight: float
     kv_bytes_per_token: int

@@ -1,7 +1,7 @@
 """One layer's attention weights for a prompt.
 
 A fused attention kernel never stores its weights. They are rebuilt here as exp(score - lse), from scores in float64 and
-the log-sum-exp that the live kernel returns, so an error in that shows as rows that do not add up to 1.
+the log-sum-exp that the live kernel returns, so an error in it shows as rows that do not add up to 1.
 """
 
 from bisect import bisect_left, bisect_right

@@ -1,4 +1,4 @@
-"""How fast the kernels run: beside this machine's ceilings, beside torch, and with work skipped or not."""
+"""The kernel benchmark. It compares each kernel with the roofline and with torch, and measures tile skipping."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class Timing:
     gflop_per_s: float
     ceiling: Literal["memory", "arithmetic"]  # whichever of the two bounds this case
     ceiling_rate: float  # in GB/s for data of this case's size, or in GFLOP/s
-    ceiling_share: float  # the least time in which this machine moves those bytes or does those FLOPs, over ours
+    ceiling_share: float  # the roofline's bound on this case's time, divided by the measured time
     torch_form: str  # what torch ran for the same result
     torch_ratio: float  # torch's time over ours, on the same threads
 

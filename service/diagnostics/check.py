@@ -23,7 +23,7 @@ class CheckResult:
     max_abs_error: float | None
     tolerance: float | None
     passed: bool
-    problem: str | None = None  # a fault that the error does not show
+    problem: str | None = None  # a failure that `max_abs_error` does not show, such as an exception or a NaN
 
 
 @dataclass(frozen=True)

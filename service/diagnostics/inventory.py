@@ -24,7 +24,7 @@ class RunInfo:
     dtype: str
     quantization: str | None
     threads: int
-    shape: list[int]  # H, R, D, E and V
+    shape: list[int]  # the fields of `Shape` but the last: H, R, D, E and V
     groups: int
 
 
@@ -69,7 +69,7 @@ def inventory(backend: Backend, shape: Shape, layers: int) -> Inventory:
     versions = {name: installed.version for name in PACKAGES for installed in distributions(name=name)}
     versions["python"] = platform.python_version()
     calls = backend.calls.copy()
-    calls["attend_grouped"] = max(0, calls["attend_grouped"] - calls["attend"])  # `attend` runs by calling it
+    calls["attend_grouped"] = max(0, calls["attend_grouped"] - calls["attend"])  # `attend` calls `attend_grouped`
     kernels = []
     for name in KERNELS:
         launch = backend.launch_settings(name, shape.heads // shape.groups, shape.rank, shape.rope_width)

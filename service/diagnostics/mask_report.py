@@ -1,4 +1,4 @@
-"""What a mask is as two vectors, and what it makes the attention kernel skip, by the kernel's own count."""
+"""The mask report: a mask in its 2-vec form, and the tiles that the attention kernel reports skipping under it."""
 
 import copy
 from collections import Counter
@@ -15,7 +15,7 @@ from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, TileProbe
 from latentserve.service.diagnostics.inventory import device_name
 
-# The counts depend on neither of these.
+# The tile counts depend on neither of these.
 PAGE_SIZE = 16
 WIDTH = 16
 
@@ -57,7 +57,7 @@ class MaskReport:
     kv_tile: int
     start: list[int]
     end: list[int]
-    needs_bias: bool  # two vectors only enclose this mask, and a bias hides the rest
+    needs_bias: bool  # the 2-vec form allows more than the mask does, so an attention bias hides the rest
     bytes: MaskBytes
     tiles: Tiles
     key_columns: KeyColumns
@@ -109,7 +109,7 @@ def _count_tiles(kinds: list[list[int]], exact_kinds: list[list[int]]) -> Tiles:
 
 
 def _exact_kinds(chunk: Chunk, q_tile: int, kv_tile: int) -> list[list[int]]:
-    """Class each tile by the whole mask, where the kernel classes it by the two vectors."""
+    """Classify each tile by the exact mask. The kernel classifies it by the 2-vec form alone."""
     (visible,) = chunk.mask.visible(chunk.kv_len - chunk.q_len, chunk.kv_len)
 
     def by_tile(operation: np.ufunc) -> np.ndarray:

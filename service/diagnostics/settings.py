@@ -21,7 +21,7 @@ LARGEST_SHAPE = Shape(128, 1024, 256, 1024, 256, 128)
 
 
 def read_shape(given: str | Sequence[int]) -> Shape:
-    """Read an attention shape: a name from `SHAPES`, or the sizes H, R, D, E and V, and then any G."""
+    """Read an attention shape: a name from `SHAPES`, or the sizes H, R, D, E and V, and optionally G."""
     if isinstance(given, str):
         if given.lower() not in SHAPES:
             raise RequestError("shape", f"shape is {given!a}. Choose {', '.join(SHAPES)}, or give H, R, D, E and V.")

@@ -67,7 +67,7 @@ class Ceilings:
     gb_per_s: float
     gflop_per_s: float
     noise: float  # the most by which a loop's median round was slower than its best, as a share of the best
-    gb_per_s_by_size: list[float]  # a small buffer stays in the caches, as does a kernel's data when it is timed
+    gb_per_s_by_size: list[float]  # for each of `BUFFER_SIZES`, as a timed kernel's data may stay in the CPU's caches
 
     @classmethod
     def measure(cls, backend: Backend) -> "Ceilings":
@@ -94,6 +94,8 @@ class Ceilings:
 
 
 class _BareLoops(NamedTuple):
+    """The two microbenchmarks that measure a device's ceilings."""
+
     flops: int  # in one call of `multiply`
     multiply: Callable[[], Any]
     move: Callable[[torch.Tensor], Any]  # moves as many bytes as its buffer has

@@ -13,7 +13,8 @@ from latentserve.model.decoder import Decoder
 from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.request import Request
 
-Watcher = Callable[[int | None, Call], Any]  # is given the layer, if any, and must run the call and return its result
+# A watcher is given the layer's index, or None outside the layers. It must run the call and return its result.
+Watcher = Callable[[int | None, Call], Any]
 
 
 class Tracer(Interceptor):
@@ -45,8 +46,8 @@ def watch(decoder: Decoder, request: Request, watcher: Watcher) -> Iterator[None
     cache = decoder.new_cache(num_pages, PAGE_SIZE)
     batch = replace(Batch.build(traced(), [chunk], PAGE_SIZE, decoder.spec.windows), adapters=adapters)
     decoder.ropes.cover(length if request.positions is None else int(request.positions.max()) + 1)
-    flow = decoder.embed(traced(), torch.tensor(request.prompt, dtype=torch.int32, device=device))
+    hidden_states = decoder.embed(traced(), torch.tensor(request.prompt, dtype=torch.int32, device=device))
     for number, layer in enumerate(decoder.layers):
-        flow = layer.forward(traced(number), flow, batch, cache[number])
+        hidden_states = layer.forward(traced(number), hidden_states, batch, cache[number])
         yield
-    traced().log_softmax(decoder.apply_lm_head(traced(rows=1), flow.x[-1:]))
+    traced().log_softmax(decoder.apply_lm_head(traced(rows=1), hidden_states.x[-1:]))

@@ -26,7 +26,7 @@ from latentserve.model.weights.source import DummySource
 from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.options import EngineOptions
 
-MULTIPLY_ADDS_PER_STEP = 4e8  # for each of the backend's free rows, which comes to some tens of milliseconds
+MULTIPLY_ADDS_PER_STEP = 4e8  # times `Backend.free_rows`. A step then takes some tens of milliseconds.
 MIN_STEP_TOKENS = 64
 MAX_STEP_TOKENS = 8192
 ALONE_FACTOR = 4  # steps are so many times as large while no other engine has work
@@ -88,7 +88,10 @@ class Embedder:
         self.encode([EncoderInput([0] * min(length, self.encoder.spec.context)) for length in (1, 40)])
 
     def _take_texts(self, max_tokens: int) -> tuple[list[EncodeRequest], list[EncoderInput]]:
-        """Take a batch's texts, with the request of each. They go round-robin, so a query passes a whole index."""
+        """Take the next batch's texts from the queue, with the request of each.
+
+        Requests give one text each in turn, so a search query does not wait for a whole corpus to be embedded.
+        """
         requests: list[EncodeRequest] = []
         texts: list[EncoderInput] = []
         num_tokens = 0
@@ -167,9 +170,10 @@ def _encoder_backend(spec: EncoderSpec, options: EngineOptions, shared: Backend)
     An encoder keeps at least 8 bits. On a CPU a BERT keeps fp32, as bf16 would reorder near ties.
     """
     backend = copy.copy(shared)
-    backend.quantization = shared.quantization and "int8"
+    backend.quantization = shared.quantization and "int8"  # int4 becomes int8, and None stays None
     if spec.bert and options.dtype == "auto" and shared.name == "cpu" and not shared.quantization:
         backend.dtype = torch.float32
     elif options.dtype == "auto" and options.enable_weight_updates:
-        backend.dtype = torch.bfloat16  # that flag widens the generating model, and must not change an index's vectors
+        # That flag may put the generating model in fp32. It must not change embeddings, which clients have stored.
+        backend.dtype = torch.bfloat16
     return backend

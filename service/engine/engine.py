@@ -52,13 +52,13 @@ class Microbatch(NamedTuple):
     """A step in flight. Under pipeline parallelism there is one for each stage."""
 
     num_scheduled_tokens: TokenCounts
-    epochs: list[int]  # of its sequences, in order, when it started
+    epochs: list[int]  # each scheduled sequence's epoch when the step started
     speculation: Speculation
     plan: StepPlan
 
 
 class Engine:
-    """Generates text from one model. It is for one thread, but for the methods that say otherwise."""
+    """Generates text from one model. Its methods are not thread-safe, unless they say so."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class Engine:
             self._bind_disk_store()
 
         self.outputs: dict[Request, OutputProcessor] = {}  # of the requests that have not finished
-        self._refusals: list[Event] = []
+        self._refusals: list[Event] = []  # the error events of requests that `add` refused, for the next step
         self._in_flight = deque[Microbatch]()
         self._layerwise_started: dict[Sequence, tuple[int, int]] = {}  # the `req_index` and epoch of each
         self.reset()
@@ -208,7 +208,7 @@ class Engine:
         num_scheduled_tokens = self.scheduler.schedule(self.pacer.prefill_limit)
         if num_scheduled_tokens:
             self._in_flight.append(self._execute(num_scheduled_tokens))
-        for _ in range(self._num_to_wait_for(has_started_one=bool(num_scheduled_tokens))):
+        for _ in range(self._num_to_wait_for(submitted_a_step=bool(num_scheduled_tokens))):
             computed, predictions = self._collect(self._in_flight.popleft())
             events += self._update(computed, predictions)
         return events + self._advance_layerwise_prefills()
@@ -223,15 +223,15 @@ class Engine:
         epochs = [sequence.epoch for sequence in num_scheduled_tokens]
         return Microbatch(num_scheduled_tokens, epochs, speculation, plan)
 
-    def _num_to_wait_for(self, has_started_one: bool) -> int:
+    def _num_to_wait_for(self, submitted_a_step: bool) -> int:
         """Return how many of the steps in flight must come back before the next can start."""
         num_in_flight = len(self._in_flight)
         if self.scheduler.layerwise_prefills:
-            return num_in_flight  # a layerwise prefill's result would arrive behind all of theirs
-        if not has_started_one:
+            return num_in_flight  # a layerwise prefill's result would arrive behind those of all the steps in flight
+        if not submitted_a_step:
             return min(1, num_in_flight)  # nothing new can start until the oldest returns
         if self.planner.recurrent and self._in_flight[-1].speculation.drafts:
-            return num_in_flight  # its states advance from inputs that the next step would overwrite
+            return num_in_flight  # `_advance_states` reads inputs of this step that the next would overwrite
         return max(0, num_in_flight - (self.executor.num_stages - 1))
 
     def _collect(self, microbatch: Microbatch) -> tuple[TokenCounts, Predictions]:
@@ -254,18 +254,18 @@ class Engine:
         return computed, predictions
 
     def _advance_states(self, microbatch: Microbatch, surviving: TokenCounts, computed: TokenCounts) -> None:
-        """Draft tokens write no recurrent state, so the recurrences alone run again over those that were accepted."""
+        """Run only the recurrences again over the accepted draft tokens, as draft tokens write no recurrent state."""
         if any(num_tokens > surviving[sequence] for sequence, num_tokens in computed.items()):
-            self.scheduler.kv_cache.allocate_for_step(computed)  # for any snapshots that fall among them
+            self.scheduler.kv_cache.allocate_for_step(computed)  # for snapshots at the accepted tokens
             state_indices = accepted_state_indices(microbatch.plan, microbatch.num_scheduled_tokens, computed)
             self.executor.advance_states(state_indices)
-        for sequence in surviving.keys() - computed.keys():  # its step must run again, but has changed its state
+        for sequence in surviving.keys() - computed.keys():  # it must repeat a step that has changed its state
             self.scheduler.requeue(sequence)
 
     def _update(self, computed: TokenCounts, predictions: Predictions) -> list[Event]:
         """Advance the sequences, turn their new tokens into events, and remove those that have finished."""
         events = []
-        for sequence in _with_nan_logits(predictions):  # it ends, and nothing of this step is kept for it
+        for sequence in _with_nan_logits(predictions):  # the request fails, and keeps nothing from this step
             index = sequence.num_computed_tokens + computed.pop(sequence) - 1
             del predictions[sequence]
             advice = "POST the prompt to /diagnostics/trace to find the layer."
@@ -280,7 +280,7 @@ class Engine:
         return events
 
     def _advance_layerwise_prefills(self) -> list[Event]:
-        """Give each span that cannot be chunked as much work as the step's prompts could have had."""
+        """Advance each layerwise prefill by one step's budget of prompt tokens."""
         self._end_stale_layerwise_prefills()
         events = []
         for sequence, num_tokens in list(self.scheduler.layerwise_prefills.items()):
@@ -296,7 +296,7 @@ class Engine:
         return events
 
     def _end_stale_layerwise_prefills(self) -> None:
-        """Free those whose sequences have been aborted or preempted."""
+        """Free the layerwise prefills whose sequences have been aborted or preempted."""
         for sequence, (req_index, epoch) in list(self._layerwise_started.items()):
             if sequence not in self.scheduler.layerwise_prefills or sequence.epoch != epoch:
                 del self._layerwise_started[sequence]
@@ -305,9 +305,9 @@ class Engine:
     # New weights
 
     def update_weights(self, path: str | Path) -> str:
-        """Take a checkpoint of the same shape, or a peft adapter for the one being served. Returns the new fingerprint.
+        """Load a checkpoint of the same shape, or a peft adapter for the served one. Returns the new fingerprint.
 
-        Under an open stream, the requests that have begun first finish on the old weights.
+        If a `stream` is open, the requests that have started finish on the old weights before the switch.
         """
         weights = self.weights.registry.load_update(str(path))
         self.switch_to(weights)
@@ -346,7 +346,7 @@ class Engine:
     def _bind_disk_store(self) -> None:
         if self.disk_store:
             runner = self.executor.runner
-            fingerprint = self._fingerprint_of(self.decoder)  # with no adapter, as a page's own key covers that
+            fingerprint = self._fingerprint_of(self.decoder)  # of the base model, as a page's key has its adapter
             self.disk_store.bind(self.decoder.spec, runner.cache, runner.pages, fingerprint.name)
 
     # Starting
@@ -382,7 +382,8 @@ class Engine:
         max_num_rows = min(options.max_num_batched_tokens, limits.max_num_logits)
         if spec.recurrent:
             max_num_rows = min(max_num_rows, MAX_REPLAY_TOKENS)
-        costs = StepCostModel(2 if spec.has_experts else 2 * free_rows)  # with experts, each row reads its own weights
+        fixed_cost_in_rows = 2 if spec.has_experts else 2 * free_rows  # with experts, each row reads its own weights
+        costs = StepCostModel(fixed_cost_in_rows)
         self.speculator = Speculator(max_draft_tokens, max_num_rows, costs, self.draft_model)
 
     def _warm_up_another_model(self, decoder: Decoder) -> None:

@@ -20,7 +20,7 @@ from latentserve.model.release import RELEASE
 from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.options import EngineOptions
 
-DIGITS = 16  # that are kept of each digest
+DIGITS = 16  # the hex digits that are kept of each digest
 
 
 @dataclass(frozen=True)

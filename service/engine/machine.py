@@ -1,6 +1,7 @@
 """How many cores and how much memory this process may use, by its affinity and its cgroup (version 1 or 2).
 
-The functions that change the process are only for one of our own, as the library may be a guest in a trainer.
+The functions that change the process, such as its affinity, are only for a process that latentserve started. As a
+library, the engine may be running inside a trainer.
 """
 
 import ctypes
@@ -23,7 +24,7 @@ class MemoryFiles(NamedTuple):
 
     limit: str
     usage: str
-    stat_prefix: str  # of the names in memory.stat that count the groups below too
+    stat_prefix: str  # of the names in memory.stat whose values include child cgroups
 
 
 MEMORY_FILES = (
@@ -63,7 +64,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Return the host's free bytes. Under a limit, processes and RAM disks count as used, and cached files do not."""
-    import psutil  # a bare GPU host lacks it, and never asks
+    import psutil  # a bare GPU host lacks it, and never calls this function
 
     available = psutil.virtual_memory().available
     for files in MEMORY_FILES:
@@ -117,7 +118,7 @@ def pin_to_cores(index: int, num_shares: int) -> None:
 
 
 def limit_torch_threads(backend: Backend) -> None:
-    """Leave the cores to a backend that has threads of its own, as torch's idle threads spin."""
+    """Give torch one thread unless it runs the kernels, as its idle threads spin on cores that the backend needs."""
     torch.set_num_threads(1 if backend.name in ("cpu", "triton") else backend.threads)
 
 

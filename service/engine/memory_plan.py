@@ -24,7 +24,7 @@ from latentserve.service.engine.validation import MAX_SPAN_TOKENS
 MAX_CPU_CACHE_TOKENS = 65_536  # by default
 GPU_CACHE_SHARE = 0.8  # of the memory that the weights and the largest step leave
 MIN_NUM_LOGITS = 64
-MIN_STAGE_SHARE = 1e-3  # of the cache, as a stage may have none
+MIN_STAGE_SHARE = 1e-3  # the least `cache_share`, which is a divisor, as a stage may have no cache at all
 MAX_SNAPSHOT_BYTES = 2e9  # by default
 MAX_SNAPSHOTS = 4096
 WINDOW_MARGIN = 4 * PAGE_SIZE  # tokens beside a sequence's window: the pages at its two ends, and draft tokens
@@ -73,7 +73,8 @@ def plan_memory(
 
     left = StageMemory(free_bytes - all_state_bytes, tightest.cache_share)
     num_tokens = options.kv_cache_tokens or _default_cache_tokens(spec, backend, options, draft, per_token, left)
-    limits = _step_limits(backend, options, min(options.max_model_len or spec.max_positions, num_tokens))
+    max_model_len = min(options.max_model_len or spec.max_positions, num_tokens)
+    limits = _step_limits(backend, options, max_model_len)
     num_pages = -(-num_tokens // PAGE_SIZE)
     num_window_pages = 0
     if window_tokens := _max_window_tokens(spec, limits):
@@ -96,7 +97,8 @@ def stage_memory(
         growth = _updated_weight_bytes(spec, backend, part) - weight_bytes(spec, backend, part)
         free_bytes -= growth + update_bytes(spec, backend, part)
     sizes = zip(cache_sizes(part.layers), cache_sizes(spec.layer_indices), strict=True)
-    return StageMemory(free_bytes, max(MIN_STAGE_SHARE, *(held / whole for held, whole in sizes if whole)))
+    shares = [held / whole for held, whole in sizes if whole]  # one for each kind of cache that the model has
+    return StageMemory(free_bytes, max(MIN_STAGE_SHARE, *shares))
 
 
 def free_memory(backend: Backend, options: EngineOptions) -> int:
@@ -113,7 +115,7 @@ def _step_limits(backend: Backend, options: EngineOptions, max_model_len: int) -
     num_logits = max(MIN_NUM_LOGITS, num_seqs)
     if backend.graphs:
         num_logits = padded_tokens(num_logits)
-    # A span that a mask forbids to chunk is sampled from as a whole, whatever the budget.
+    # A span that cannot be chunked is uploaded and sampled as one batch, even if it is past the token budget.
     num_tokens = max(num_logits, options.max_num_batched_tokens + min(MAX_SPAN_TOKENS, max_model_len))
     return StepLimits(num_seqs, num_tokens, max_model_len, num_logits, PAGE_SIZE)
 
@@ -215,7 +217,7 @@ def update_bytes(spec: ModelSpec, backend: Backend, part: ModelPart) -> int:
 
 
 def _updated_weight_bytes(spec: ModelSpec, backend: Backend, part: ModelPart) -> int:
-    """Return the most that a trainer's weights take. Under float32, a bf16 checkpoint's are only half as large."""
+    """Return the most that a trainer's weights take. Under float32, that is twice a bf16 checkpoint's size."""
     if backend.quantization:
         return weight_bytes(spec, backend, part)
     return sizes_of(spec, part).bytes(None, max(backend.bytes_per_weight, backend.dtype.itemsize))
@@ -226,8 +228,8 @@ def partition_layers(
 ) -> list[ModelPart]:
     """Split a model for pipeline parallelism, so that the fullest stage is as empty as it can be.
 
-    A layer stays with any whose KV cache it reads. With `shared_memory`, only the stages' work counts, and the
-    embedding is no work.
+    A layer stays on the stage of any layer whose KV cache it reads. With `shared_memory`, the stages share one
+    machine's memory, so the split balances their work alone, and the embedding counts for nothing.
     """
     # The units that are shared out are the embedding, each layer, and the LM head. So layer n is unit n + 1.
     units = [
@@ -239,11 +241,12 @@ def partition_layers(
         ModelPart(range(0), has_embedding=False, has_lm_head=True),
     ]
     bytes_before = [0, *accumulate(weight_bytes(spec, backend, unit) for unit in units)]
-    lenders = [kv_source_layer(mixer) for mixer in spec.mixers]
+    kv_sources = [kv_source_layer(mixer) for mixer in spec.mixers]
+    # A stage may start at a unit if no layer from there on reads the KV cache of an earlier one.
     boundaries = [
         number + 1
-        for number in range(len(lenders) + 1)
-        if all(lent_by is None or lent_by >= number for lent_by in lenders[number:])
+        for number in range(len(kv_sources) + 1)
+        if all(source is None or source >= number for source in kv_sources[number:])
     ]
     max_stages = len(boundaries) + 1
     if max_stages < len(memories):

@@ -26,14 +26,15 @@ class OutputProcessor:
         self.stop_token_ids = {*request.stop_token_ids, *(() if request.ignore_eos else end_tokens)}
         self.max_tokens = sequence.num_remaining_tokens
         self.num_output_tokens = 0
-        self._hidden_texts: set[str] = set()  # of special tokens that were spelled only for a stop string to see
+        self._hidden_texts: set[str] = set()  # special tokens' texts, decoded only to match stop strings
         prompt_has_no_text = bool(tokenizer and tokenizer.special_ids.issuperset(request.prompt))
         self._at_text_start = request.new_text or prompt_has_no_text
 
     def process(self, predicted: list[Token], events: list[Event]) -> None:
-        """Append an event for each new token. The sequence has taken them already, and they are the last `predicted`.
+        """Append an event for each new token.
 
-        Of several, all but the last are accepted draft tokens.
+        The new tokens are at the end of `predicted`, after any prompt scores, and the sequence has them already. If
+        there are several, all but the last are accepted draft tokens.
         """
         num_new = len(self.sequence.token_ids) - self.sequence.num_prompt_tokens - self.num_output_tokens
         for count, token in enumerate(predicted[len(predicted) - num_new :], start=1):
@@ -95,7 +96,7 @@ class OutputProcessor:
         return [Token(token.id, token.logprob, token.top[:num_top]) for token in self.sequence.prompt_scores]
 
     def _detokenize(self, tokenizer: Tokenizer, token_id: int) -> str:
-        """Return the text that a token makes certain."""
+        """Return the text that can be streamed after this token. A special token adds none unless it is `shown`."""
         if token_id not in tokenizer.special_ids or token_id in self.request.shown:
             data = tokenizer.token_bytes(token_id, self._at_text_start)
             self._at_text_start = False
@@ -144,9 +145,9 @@ class TextStream:
         return text
 
     def _count_certain(self, text: str) -> int:
-        """Count the characters before the first ending of the text that a stop string begins with."""
+        """Count the characters that come before the longest suffix of `text` that is a prefix of a stop string."""
         for start in range(len(text) if self.stops else 0):
-            ending = text[start:]
-            if any(stop.startswith(ending) for stop in self.stops):
+            suffix = text[start:]
+            if any(stop.startswith(suffix) for stop in self.stops):
                 return start
         return len(text)

@@ -1,7 +1,7 @@
 """The chunk size of chunked prefill: how many prompt tokens a step can take before running streams stutter.
 
-It is learned from the steps' own times. A step is taken to cost what a recent decode step did, and a rate for each
-unit of work beyond that one's. A token is one unit of work, and more the more keys it attends to.
+It is learned from the steps' own times. A step is modelled as taking the time of a recent decode step, plus a learned
+time for each unit of work beyond that step's. A token is one unit of work, plus a little for each key it attends to.
 """
 
 from collections import deque
@@ -12,10 +12,10 @@ from latentserve.model.sizes import sizes_of
 from latentserve.model.spec import GqaSpec, MlaSpec, ModelSpec
 from latentserve.service.engine.sequence import Sequence, TokenCounts
 
-# How many times as long as a decode step one with a prompt may take. Recording a new shape of step adds as much.
+# A step with a prompt may take this many times as long as a decode step. Recording a new shape of step adds as much.
 MAX_SLOWDOWN = 2
 MAX_BACKLOG_SLOWDOWN = 3  # the same while there are several prompts, as they wait for each other too
-NUM_SAMPLES = 7  # their median ignores a step that was being recorded, or that the system interrupted
+NUM_SAMPLES = 7  # timings. Their median ignores a step that was being recorded, or that the system interrupted
 
 
 class Timing(NamedTuple):
@@ -54,14 +54,16 @@ class PrefillPacer:
     def prefill_limit(self, decodes: list[Sequence], prefills: list[Sequence]) -> int:
         """Return the most prompt tokens that a step with these sequences should take."""
         if len(self._decode_steps) < NUM_SAMPLES // 2:
-            return 1  # makes a step of single tokens, which a new server under a burst would never get to time
+            return 1  # force steps of single tokens, as a new server under a burst would otherwise never time one
         if not self._seconds_per_work:
             return self.chunk_unit
         decode = median_low(self._decode_steps)
         rate = median(self._seconds_per_work)
-        decode_seconds = decode.seconds + rate * max(0, sum(map(self._work_per_token, decodes)) - decode.work)
+        decode_work = sum(map(self._work_per_token, decodes))
+        decode_seconds = decode.seconds + rate * max(0, decode_work - decode.work)
         slowdown = MAX_SLOWDOWN if len(prefills) == 1 else MAX_BACKLOG_SLOWDOWN
-        num_tokens = (slowdown - 1) * decode_seconds / rate / max(map(self._work_per_token, prefills))
+        spare_work = (slowdown - 1) * decode_seconds / rate
+        num_tokens = spare_work / max(map(self._work_per_token, prefills))
         return max(1, round(num_tokens / self.chunk_unit)) * self.chunk_unit
 
     def _work_per_token(self, sequence: Sequence) -> float:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from latentserve.kernels.masks import Ints, Mask
-from latentserve.service.engine.errors import RequestError as RequestError  # its public home
+from latentserve.service.engine.errors import RequestError as RequestError  # callers import it from here
 from latentserve.service.engine.grammar.matcher import Grammar
 
 FinishReason = Literal["stop", "length", "error"]
@@ -117,7 +117,7 @@ class Event:
     finish_reason: FinishReason | None = None
     error: str | None = None
     error_field: str | None = None  # set if the request itself is at fault
-    opens_text: bool = False  # its token is the first of a text
+    opens_text: bool = False  # its token was decoded as the start of a text, so it may have lost a leading space
     guessed: bool = False  # its token is a draft token that speculative decoding accepted
     fingerprint: str = ""  # of the weights and settings that it came from
     stop: str | None = None  # the stop string that ended the answer
@@ -134,7 +134,7 @@ class Completion:
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None
-    opener: Token | None = None  # the token that is the first of a text, if any is
+    opener: Token | None = None  # the token of the event that had `opens_text`, if any
     stop: str | None = None
 
     def add(self, event: Event) -> None:

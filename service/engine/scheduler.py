@@ -22,8 +22,8 @@ from latentserve.service.engine.sequence import NOT_RUNNING, Predictions, Sequen
 # Given a step's decoding and prefilling sequences, the most prompt tokens that it should take.
 PrefillLimit: TypeAlias = Callable[[list[Sequence], list[Sequence]], int]
 
-MAX_OVERTAKEN = 64  # smaller requests that may pass one that is waiting for pages
-CHEAP_GRAMMAR_SECONDS = 0.002  # for a token
+MAX_OVERTAKEN = 64  # how many smaller requests may be admitted ahead of one that is waiting for pages
+CHEAP_GRAMMAR_SECONDS = 0.002  # a grammar that takes longer for a token is throttled
 GRAMMAR_SECONDS_PER_STEP = 0.02  # for all the sequences whose grammars are not cheap
 
 _epochs = itertools.count()
@@ -50,15 +50,15 @@ class Scheduler:
         self.num_stages = num_stages
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # oldest first
-        # Spans that a mask forbids to chunk, and that are past the budget. They run a layer at a time, between steps.
+        # Spans that cannot be chunked under their masks, and are past the budget. They run layerwise, between steps.
         self.layerwise_prefills: TokenCounts = {}
         self.prefill_budget = max_num_batched_tokens  # of the last step that had a prompt
         self.draining = False  # while new weights wait, no request group may start
         self.stats = SchedulerStats()
         self.started_at = WeakKeyDictionary[Request, float]()  # when each first left the queue. Any thread may read it.
         self._free_req_indices = list(reversed(range(self.max_num_seqs)))
-        self._prefilled = Counter[Hashable]()  # prompt tokens by request group, since it last had none to compute
-        self._last_lane = 0
+        self._prefilled = Counter[Hashable]()  # by request group, the prompt tokens scheduled in its current prefills
+        self._last_batch_id = 0
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -131,15 +131,15 @@ class Scheduler:
         """Return the running sequences that the next step may take.
 
         Pipeline parallelism has a step in flight for each stage, so a step takes only its share. A LoRA adapter that
-        needs a batch to itself has a lane, all other sequences have lane 0, and the lanes go round-robin.
+        needs a batch to itself has one under its id, all other sequences share batch 0, and the batches take turns.
         """
-        lanes = defaultdict[int, list[Sequence]](list)
+        batches = defaultdict[int, list[Sequence]](list)
         for sequence in self.running:
             if not sequence.in_flight:
-                lanes[sequence.lora.id if sequence.lora.needs_own_batch else 0].append(sequence)
-        later_lanes = [lane for lane in lanes if lane > self._last_lane]
-        self._last_lane = min(later_lanes or lanes, default=0)
-        ready = lanes[self._last_lane]
+                batches[sequence.lora.id if sequence.lora.needs_own_batch else 0].append(sequence)
+        later_ids = [batch_id for batch_id in batches if batch_id > self._last_batch_id]
+        self._last_batch_id = min(later_ids or batches, default=0)
+        ready = batches[self._last_batch_id]
         max_size = -(-len(self.running) // self.num_stages)
         if len(ready) <= max_size:
             return ready
@@ -173,7 +173,10 @@ class Scheduler:
         return chunks
 
     def _start_layerwise_prefills(self, prefills: list[Sequence]) -> None:
-        """A span joins those under way only if it is at most half as long as each, which bounds their memory."""
+        """Start a layerwise prefill for each sequence whose smallest chunk is past the budget.
+
+        One starts only if it is at most half as long as each that is under way, which bounds their total memory.
+        """
         for sequence in prefills:
             num_tokens = _smallest_chunk(sequence)
             is_short = all(2 * num_tokens <= other for other in self.layerwise_prefills.values())
@@ -222,13 +225,16 @@ class Scheduler:
                     return
 
     def _has_row_for(self, group_size: int, group_sizes: Counter[Hashable]) -> bool:
-        """Return whether a request group can run one more: in a free row, or in one from a group with two more."""
+        """Return whether a request group with `group_size` running sequences can start another.
+
+        It can take a free row of the batch, or preempt a sequence of a group that has at least two more running.
+        """
         return len(self.running) < self.max_num_seqs or max(group_sizes.values()) > group_size + 1
 
     def _victims_for(self, sequence: Sequence, hit: PrefixHit) -> list[Sequence] | None:
-        """Return who must leave for a sequence to have a row and its pages, with a spare page for each that stays.
+        """Return the sequences to preempt so that this one has a row and its pages, and each that stays a spare page.
 
-        It is None if larger request groups cannot give that much and stay as large as the sequence's own.
+        Returns None if larger request groups cannot give up that much and stay as large as the sequence's own.
         """
         shortfall = PageShortfall(self.kv_cache, sequence, hit)
         staying = list(self.running)
@@ -272,7 +278,10 @@ def _youngest_of_largest_group(running: list[Sequence], group_sizes: Counter[Has
 def _in_fair_order(
     sequences: list[Sequence], cost: Callable[[Sequence], int], served: Counter[Hashable]
 ) -> list[Sequence]:
-    """Order sequences by how much their request groups will have been served, once they and those before them are."""
+    """Order sequences as fair queuing does, by their virtual finish times.
+
+    A sequence's rank is what its request group has been `served`, plus its `cost` and that of the group's earlier ones.
+    """
     totals = defaultdict(int, served)
     ranks = {}
     for sequence in sequences:
@@ -302,8 +311,9 @@ def _throttle_costly_grammars(decodes: list[Sequence]) -> list[Sequence]:
 def _share_prefill_budget(prefills: list[Sequence], budget: int, prefilled: Counter[Hashable]) -> TokenCounts:
     """Cut a chunk from each prompt that fits in the budget.
 
-    Short prompts go first, counting what their request groups have had, so that many short ones weigh as one long one.
-    The oldest prompt has a quarter of the budget reserved, and always advances.
+    Short prompts go first. The tokens that a request group has `prefilled` count towards its prompts' lengths, so many
+    short prompts weigh as much as one long one. The oldest prompt has a quarter of the budget reserved, and always
+    advances.
     """
 
     def total(sequence: Sequence) -> int:

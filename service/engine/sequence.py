@@ -11,7 +11,7 @@ import numpy as np
 from latentserve.kernels.masks import FOREVER, Ints
 from latentserve.service.engine.request import Request, Token
 
-CACHED_TOP_LOGPROBS = 5  # that the prefix cache keeps for each scored prompt token
+CACHED_TOP_LOGPROBS = 5  # the top logprobs that the prefix cache keeps for each scored prompt token
 NOT_RUNNING = -1  # in the place of a `req_index`
 
 
@@ -32,9 +32,9 @@ class KVAllocation:
 
     pages: list[int] = field(default_factory=list)  # the page table
     num_shared_tokens: int = 0  # in pages from the prefix cache, which it may compute again but never writes
-    window_pages: list[int] = field(default_factory=list)  # that of sliding-window layers, if they have their own
-    num_freed_window_pages: int = 0  # so many of its first entries are `NULL_PAGE`
-    initial_state: int | None = None  # the snapshot that its next token follows, instead of the state at `req_index`
+    window_pages: list[int] = field(default_factory=list)  # the sliding-window layers' own page table, if any
+    num_freed_window_pages: int = 0  # the leading entries of `window_pages` that are now `NULL_PAGE`
+    initial_state: int | None = None  # the slot of a snapshot to resume from, instead of the state at `req_index`
     new_snapshots: dict[int, int] = field(default_factory=dict)  # the state slots that this step fills, by token count
 
 
@@ -58,10 +58,10 @@ class Sequence:
         self.epoch = -1  # a new number for each time that it gets a `req_index`
         self.in_flight = False  # it is in a step whose result has not come back
         self.times_overtaken = 0  # while it waited for pages
-        self.steps_skipped = 0  # since it last ran, for its grammar's cost
+        self.steps_skipped = 0  # since it last ran, because its grammar is costly
 
         # Logprobs and sampling
-        self.prompt_scores: list[Token] = []  # entry i is that of prompt token i + 1
+        self.prompt_scores: list[Token] = []  # prompt logprobs: entry i is that of prompt token i + 1
         self.needs_prompt_scores = request.prompt_logprobs is not None and self.num_prompt_tokens > 1
         self.num_top_logprobs = min(request.top_logprobs, vocab_size)
         self.num_prompt_top_logprobs = min(max(CACHED_TOP_LOGPROBS, request.prompt_logprobs or 0), vocab_size)

@@ -13,8 +13,8 @@ from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import SAMPLING_OPTIONS, Request, Sampling
 
-MAX_SPAN_TOKENS = 4096  # that a mask may force through each layer together, as they see later tokens
-MAX_BIAS = 1e30  # times any penalty, it stays finite in fp32
+MAX_SPAN_TOKENS = 4096  # the longest span whose tokens may see later ones, and that so cannot be chunked
+MAX_BIAS = 1e30  # the largest `logit_bias`. Times any penalty, it stays finite in fp32.
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 

@@ -42,7 +42,7 @@ def _compile_kernels(generate: Generate, runner: ModelRunner) -> None:
 
 
 def _capture_and_check_graphs(generate: Generate, executor: Executor, draft_runner: ModelRunner | None) -> str | None:
-    """Capture every graph, and say what is wrong with them, if anything. The check replays some on several batches."""
+    """Capture every CUDA graph, and compare a few answers with eager ones. Returns what went wrong, or None."""
 
     def answers() -> list[tuple[list[Token], str | None]]:
         prompts = [list(range(length))[: executor.runner.limits.max_model_len] for length in (1, 2, 3)]

@@ -22,12 +22,12 @@ class StepResult(NamedTuple):
 class Executor(ABC):
     """Runs the model on one or more pipeline stages.
 
-    Every stage takes the same calls in the same order. So a sequence may give up its row and its pages while a step
-    that has it is still in flight: whatever reuses them runs later on every stage.
+    Every stage takes the same calls in the same order. So a sequence may give up its row and its pages while one of
+    its steps is still in flight: whatever reuses them runs later on every stage.
     """
 
-    num_stages: int  # so many steps may be in flight
-    runner: ModelRunner  # that of this process
+    num_stages: int  # also the most steps that may be in flight
+    runner: ModelRunner  # the runner of this process's stage
 
     @abstractmethod
     def submit(self, plan: StepPlan) -> None:
@@ -39,7 +39,7 @@ class Executor(ABC):
 
     @abstractmethod
     def advance_states(self, state_indices: list[list[int]]) -> None:
-        """Take recurrent states over the draft tokens that the last step accepted."""
+        """Advance the recurrent states over the draft tokens that the last step accepted."""
 
     @abstractmethod
     def start_layerwise_prefill(self, plan: StepPlan) -> None:
@@ -47,11 +47,14 @@ class Executor(ABC):
 
     @abstractmethod
     def advance_layerwise_prefill(self, req_index: int, budget: int) -> list[Token] | None:
-        """Do `budget` tokens' worth of it, with no step in flight. Returns its predictions at the end, else None."""
+        """Do `budget` tokens' worth of a layerwise prefill. No step may be in flight.
+
+        Returns the prefill's predictions once it has finished, and None until then.
+        """
 
     @abstractmethod
     def end_layerwise_prefill(self, req_index: int) -> None:
-        """Free it, whether or not it has finished."""
+        """Free a layerwise prefill, whether or not it has finished."""
 
     @abstractmethod
     def use_checkpoint(self, checkpoint_id: int) -> None:
@@ -75,7 +78,7 @@ class Executor(ABC):
 
     @abstractmethod
     def on_stage_lost(self, callback: Callable[[str], object]) -> None:
-        """Have `callback` told the cause, on any thread, if another stage stops or cannot be reached."""
+        """Call `callback` with the cause, on any thread, if another stage stops or cannot be reached."""
 
 
 class LocalExecutor(Executor):

@@ -68,7 +68,7 @@ class StepInputs(NamedTuple):
 
 
 class InputBatch:
-    """Turns plans into tensors."""
+    """Holds the persistent batch on the device, and turns each `StepPlan` into `StepInputs`."""
 
     def __init__(self, backend: Backend, spec: ModelSpec, limits: StepLimits, has_window_pages: bool) -> None:
         """With `has_window_pages`, sliding-window layers have a page table of their own."""
@@ -103,8 +103,9 @@ class InputBatch:
         self._write_rows(plan)
         max_num_top_logprobs = self._write_samples(plan)
         num_tokens = len(plan.token_ids)
-        samples_every_token = len(plan.samples) == num_tokens <= self.limits.max_num_logits
-        bucketed = may_pad and samples_every_token and not plan.dense_masks
+        samples_every_token = len(plan.samples) == num_tokens
+        logits_fit = num_tokens <= self.limits.max_num_logits
+        bucketed = may_pad and samples_every_token and logits_fit and not plan.dense_masks
         max_kv_len = max(map(add, plan.num_computed_tokens, plan.num_scheduled_tokens))
         num_pages = -(-max_kv_len // self.limits.page_size)
         if bucketed and self.backend.graphs:
@@ -171,7 +172,9 @@ class InputBatch:
         num_seqs = len(q_lens)
         num_tokens = cu_seqlens_q[-1]
 
-        token_indices = np.arange(num_tokens) + np.repeat(np.subtract(kv_lens, cu_seqlens_q[1:]), q_lens)
+        # A token's index in its sequence is its row in the batch plus its sequence's offset. Padding's is negative.
+        offsets = np.subtract(kv_lens, cu_seqlens_q[1:])
+        token_indices = np.arange(num_tokens) + np.repeat(offsets, q_lens)
         positions = token_indices.clip(min=0).repeat(3).reshape(-1, 3)  # one for each axis of M-RoPE
         for index, given in plan.positions.items():
             positions[cu_seqlens_q[index] : cu_seqlens_q[index + 1]] = np.reshape(given, (q_lens[index], -1))
@@ -218,7 +221,7 @@ class InputBatch:
 class DeviceBuffers:
     """Named tensors in one block of device memory. Writes are staged on the host, and `flush` uploads them together.
 
-    All values are zero at first. Between two flushes, none may be written twice.
+    A word is four bytes. All values are zero at first. Between two flushes, none may be written twice.
     """
 
     def __init__(self, specs: TensorSpecs, device: torch.device) -> None:
@@ -279,7 +282,8 @@ def _tensor_specs(spec: ModelSpec, limits: StepLimits) -> TensorSpecs:
     specs["history"] = (torch.int32, (num_seqs, limits.max_model_len))
     specs["bias"] = (torch.float32, (num_seqs, spec.vocab_size))
 
-    # An entry for each of a step's sequences. A bucket has one for each row, and cumulative lengths have one more.
+    # An entry for each of a step's sequences. A bucket is padded to as many sequences as it has tokens, and
+    # cumulative lengths need one more entry.
     for name in ("req_indices", "cu_seqlens_q", "cu_seqlens_k"):
         specs[name] = (torch.int32, (limits.max_num_logits + 1,))
 

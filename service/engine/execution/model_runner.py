@@ -26,9 +26,9 @@ from latentserve.service.engine.execution.input_batch import InputBatch, StepInp
 from latentserve.service.engine.execution.plan import StepPlan
 from latentserve.service.engine.request import Token
 
-Sampled: TypeAlias = list[list[Token]]  # for each of a plan's sequences, what its samples gave
+Sampled: TypeAlias = list[list[Token]]  # for each of a plan's sequences, the tokens that were sampled or scored
 
-LAYERWISE_PIECE = 32  # times the backend's free rows: enough tokens to repay reading a layer's weights
+LAYERWISE_PIECE = 32  # times `Backend.free_rows`: enough tokens in a piece to amortise reading a layer's weights
 
 
 class Logits(NamedTuple):
@@ -47,12 +47,12 @@ class Logits(NamedTuple):
 class ForwardPasses:
     """The functions that a backend records, as CUDA graphs or as lists of launches.
 
-    A recording lasts as long as this object does, so other weights need only a new one.
+    A recording lasts as long as this object does, so switching weights needs only a new `ForwardPasses`.
     """
 
     decoder: Decoder
     cache: KVCache
-    logits_buffer: Tensor  # [2, rows, vocabulary] logits and logprobs. Every graph shares it, or each would have one.
+    logits_buffer: Tensor  # [2, rows, vocabulary] logits and logprobs. All graphs share it, to save memory.
     hidden_buffers: list[Tensor | None]  # on a later pipeline stage, where the arriving hidden states are copied
 
     def to_hidden_states(self, token_ids: Tensor, batch: Batch) -> HiddenStates:
@@ -79,7 +79,7 @@ class LoRABatch(NamedTuple):
 
 
 class ModelRunner:
-    """Owns the KV cache's tensors and the input batch. It sees plans, and no sequence."""
+    """Owns the KV cache's tensors and the input batch. It is given `StepPlan`s, and never a `Sequence`."""
 
     def __init__(
         self, decoder: Decoder, pages: CacheSize, limits: StepLimits, adapters: dict[int, LoRAAdapter] | None = None
@@ -108,14 +108,15 @@ class ModelRunner:
         """Run other weights from now on. They get a new cache, as a converted model's is laid out differently."""
         self._last_step = None
         self.forget_lora_batches()
-        del self.cache, self.passes  # before the new is allocated, as there may be no room for both
+        del self.cache, self.passes  # free the old cache first, as there may be no room for both
         self._allocate_cache(decoder)
         if self._captures_graphs and self.backend.graphs:
             self._capture(self.passes)
 
     def execute(self, plan: StepPlan, hidden_states: HiddenStates | None = None) -> Sampled | HiddenStates:
-        """Run one step. Pipeline stages but the first take hidden states, and those but the last return them."""
-        passes, inputs = self._last_step = self._prepare(plan)
+        """Run one step. Each pipeline stage but the first takes hidden states, and each but the last returns them."""
+        passes, inputs = self._prepare(plan)
+        self._last_step = (passes, inputs)
         if hidden_states:
             self._copy_to_buffers(hidden_states)
         is_last_stage = passes.decoder.part.has_lm_head
@@ -123,7 +124,7 @@ class ModelRunner:
         if inputs.batch.bucketed and is_last_stage:  # every row is sampled, so the LM head is recorded too
             forward = passes.to_logits
         if passes.decoder.expands_prompts and inputs.batch.query_capacity > 1:
-            output = forward(inputs.token_ids, inputs.batch)  # it gathers keys with torch, which cannot be recorded
+            output = forward(inputs.token_ids, inputs.batch)  # expanded prefill's torch gather cannot be recorded
         else:
             output = self.backend.step(forward, inputs.token_ids, inputs.batch)
 
@@ -153,7 +154,7 @@ class ModelRunner:
         return passes, self.input_batch.prepare(plan, lora_indices, may_pad=may_pad)
 
     def _copy_to_buffers(self, hidden_states: HiddenStates) -> None:
-        """A recording reads its inputs from the addresses at which it first found them."""
+        """Copy arriving hidden states into static buffers, as a recording reads its inputs from fixed addresses."""
         if not self._hidden_buffers:
             self._hidden_buffers += [self._buffer_like(tensor) for tensor in hidden_states]
         for buffer, tensor in zip(self._hidden_buffers, hidden_states, strict=True):
@@ -168,7 +169,7 @@ class ModelRunner:
     # Layerwise prefill
 
     def start_layerwise_prefill(self, plan: StepPlan) -> None:
-        """Begin on a plan of one sequence."""
+        """Begin a layerwise prefill. The plan must have exactly one sequence."""
         (req_index,) = plan.req_indices
         passes, inputs = self._prepare(plan, may_pad=False)
         self._layerwise_prefills[req_index] = LayerwisePrefill(passes, self.input_batch, inputs.copied())
@@ -214,7 +215,10 @@ class ModelRunner:
             backend.low_rank(inputs, bank, indices, backend.gate(x, x, SILU))
 
     def _passes_for(self, lora_ids: list[int]) -> tuple[ForwardPasses, list[int]]:
-        """Return the passes for sequences with these adapters and, if any has one, their places in the banks."""
+        """Return the forward passes for sequences with these LoRA ids, and each sequence's index in the banks.
+
+        The id 0 means no adapter. If no sequence has an adapter, there are no indices.
+        """
         used_ids = set(lora_ids) - {0}
         if not used_ids:
             return self.passes, []
@@ -304,7 +308,10 @@ def _sample(
 
 
 def _to_tokens(sampled: Tensor) -> list[Token]:
-    """Read the sampler's [samples, 1 + top logprobs, 2] of ids and logprobs' bits. Unused entries have the id -1."""
+    """Turn the sampler's output, [samples, 1 + top logprobs, 2], into tokens.
+
+    Each pair is a token id and the bits of its fp32 logprob. The chosen token is first. Unused pairs have the id -1.
+    """
     on_host = sampled.cpu().numpy()
     ids = on_host[..., 0]
     logprobs = on_host[..., 1].view(np.float32)

@@ -15,15 +15,15 @@ from latentserve.service.engine.errors import AnswerError, RequestError
 if TYPE_CHECKING:  # the engine runs on a host without llguidance, until a grammar is compiled
     from llguidance import LLMatcher
 
-# llguidance's words for what it lacks, and the part of a schema that they mean.
+# Patterns of llguidance's errors for unsupported features, each with the name of that feature in a JSON schema.
 UNENFORCEABLE = {
     r'Unimplemented keys: \["(.*?)"': r"\1",
     r"Unknown (format: \S+)": r"\1",
     "oneOf constraints": "a oneOf whose branches overlap",
     "look-around|backreferences": "a pattern with look-around or a backreference",
 }
-COST_DECAY = 0.98  # for each token, so that cheap tokens between the costly ones do not hide them
-MAX_FORCED_WORDS = 16  # a bitmask with more words in use is not searched for a forced token
+COST_DECAY = 0.98  # of `token_seconds` at each token. It is slow, so that cheap tokens do not hide the costly ones.
+MAX_FORCED_WORDS = 16  # a bitmask with more non-zero words is not searched for a forced token
 
 Bitmask: TypeAlias = NDArray[np.int32]  # a bit for each of the model's tokens, which is set if the token is allowed
 
@@ -33,7 +33,7 @@ class Grammar:
     """A compiled grammar. Each sequence follows it with a `Matcher` of its own."""
 
     start: "LLMatcher"
-    field: str  # of the request, where the schema stood
+    field: str  # the request field that held the schema
     vocab_size: int
     token_bytes: Callable[[int], bytes]
     token_seconds: float = 0.0  # the most that a token has lately cost any of its matchers
@@ -69,7 +69,10 @@ class Matcher:
         return bool(self.bitmask()[word] >> bit & 1)
 
     def forced(self) -> int | None:
-        """Return the longest allowed token, if every other is a prefix of it or starts an escape."""
+        """Return the token that the grammar forces next (jump-forward decoding), or None.
+
+        That is the longest allowed token, if every other is a prefix of it or has a backslash escape.
+        """
         words = np.flatnonzero(self.bitmask())
         if not 0 < len(words) <= MAX_FORCED_WORDS:
             return None
@@ -154,7 +157,7 @@ class GrammarCompiler:
         self.token_bytes = tokenizer.token_bytes
 
     def compile(self, source: str, field: str) -> Grammar:
-        """Compile a grammar. Nothing bounds or interrupts this, so put a client's through a `Trial` first."""
+        """Compile a grammar. This has no time or memory limit, so put a client's grammar through a `Trial` first."""
         from llguidance import LLMatcher
 
         grammar = Grammar(LLMatcher(self.tokenizer, source, log_level=0), field, self.vocab_size, self.token_bytes)

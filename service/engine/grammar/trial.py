@@ -70,7 +70,10 @@ class Trial:
 
 
 def _try_each_line(seconds: float) -> None:
-    """Be the child. Past a limit, a signal ends the process: SIGPROF for time, and SIGABRT for memory."""
+    """Run the child's loop: compile the grammar on each line of stdin, and print the seconds that it took.
+
+    Past a limit, a signal ends the process: SIGPROF for time, and SIGABRT for memory.
+    """
     for limit, value in ((resource.RLIMIT_DATA, MAX_BYTES), (resource.RLIMIT_CORE, 0)):
         with suppress(ValueError):  # the limit is lower already
             resource.setrlimit(limit, (value, value))

@@ -36,7 +36,7 @@ from latentserve.service.engine.sequence import Sequence, TokenCounts
 MAX_READ_SECONDS = 0.02  # between two steps
 LOCK_TIMEOUT = 10.0  # seconds
 CHECKSUM_BYTES = 4
-BLOCK_BYTES = 4096
+BLOCK_BYTES = 4096  # of the file system
 LOW_WATERMARK = 0.9  # the share of a folder's size that eviction leaves, as finding the oldest files means a full scan
 PAGE_FILE = re.compile(r"[0-9a-f]{40}(\..*\.partial)?")
 
@@ -68,7 +68,7 @@ class DiskTier:
                 self.store.save(group, key)
 
     def load(self, sequence: Sequence, started: float) -> bool:
-        """Go on loading a sequence's pages for a moment. Returns whether any was read."""
+        """Go on loading a sequence's pages until `MAX_READ_SECONDS` after `started`. Returns whether any was read."""
         if sequence not in self._loads:
             self._loads[sequence] = self._load_pages(sequence)
         any_read = False
@@ -84,10 +84,10 @@ class DiskTier:
     def _load_pages(self, sequence: Sequence) -> Iterator[bool]:
         """Load the full-attention pages, and then what the other groups need for the longest hit among those.
 
-        After each page, it yields whether that had to be read.
+        After each page, it yields whether the page was read from the disk.
         """
         keys: list[bytes] = []
-        while not sequence.needs_prompt_scores and (key := self.full.key(sequence, len(keys))):  # files hold no scores
+        while not sequence.needs_prompt_scores and (key := self.full.key(sequence, len(keys))):  # files lack logprobs
             yield self._fetch(self.full, key)
             if key not in self.full.pool.cached:
                 break
@@ -103,7 +103,7 @@ class DiskTier:
                     break
 
     def _fetch(self, group: KVCacheGroup, key: bytes) -> bool:
-        """Return whether a page was read. If it is in memory already, it becomes the last to be evicted."""
+        """Load a page, and return whether it was read. One that is in memory becomes the last to be evicted."""
         if key in group.pool.cached:
             group.pool.free([group.pool.share(key)])
             return False
@@ -249,7 +249,7 @@ class BoundedFolder:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Hold the lock. After one wait in vain, later calls fail at once until it is free, so no queue builds up."""
+        """Hold the lock. After one timeout, later calls fail at once until it is free, so no queue builds up."""
         try:
             with self.lock:
                 self.lock.timeout = LOCK_TIMEOUT

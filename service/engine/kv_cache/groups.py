@@ -2,6 +2,9 @@
 
 Full attention keeps a page for every 16 tokens. Sliding-window attention frees the pages that fall behind its window.
 Recurrent layers keep one state for each sequence, and prefix caching resumes from a few snapshots of it.
+
+A *score* is a prompt token's logprob with its top logprobs. Cached pages keep their tokens' scores, so that a request
+with `prompt_logprobs` can have a prefix hit too.
 """
 
 from abc import ABC, abstractmethod
@@ -27,9 +30,9 @@ class PrefixHit:
     """What a waiting sequence can take from the prefix cache."""
 
     keys: tuple[bytes, ...] = ()  # of the pages that it shares
-    num_computed_tokens: int = 0  # it may have to compute the last of the shared tokens again, for their outputs
-    num_scores: int = 0  # of its prompt tokens, that those pages have
-    num_matched_tokens: int = 0  # before it diverges from every cached text, even if a group cannot resume there
+    num_computed_tokens: int = 0  # where it resumes. It may compute the last shared tokens again, for their logits.
+    num_scores: int = 0  # how many of its prompt's scores those pages hold
+    num_matched_tokens: int = 0  # the length of its longest cached prefix, even if a group cannot resume there
 
 
 class KVCacheGroup(ABC):
@@ -45,7 +48,7 @@ class KVCacheGroup(ABC):
         self.reset()
 
     def reset(self) -> None:
-        """Forget every cached page. The pool is a new one, as writes to the disk may still be reading the old."""
+        """Forget every cached page. This makes a new pool, as the disk's writer may still be reading the old one."""
         self.pool = PagePool(self.num_pages)
         for _ in range(self.num_reserved_pages):
             self.pool.allocate()
@@ -56,7 +59,7 @@ class KVCacheGroup(ABC):
         return 1 - self.pool.num_free / (self.num_pages - self.num_reserved_pages)
 
     def key(self, sequence: Sequence, page_index: int) -> bytes:
-        """Return the key of a sequence's page. If the page cannot be cached, it is empty and matches nothing."""
+        """Return the key of a sequence's page. If the page cannot be cached, the key is empty and matches nothing."""
         if not self.enable_caching or page_index < 0:
             return b""
         return sequence.page_key(page_index, self.page_size) or b""
@@ -75,11 +78,11 @@ class KVCacheGroup(ABC):
 
     @abstractmethod
     def allocate(self, sequence: Sequence, num_tokens: int) -> None:
-        """Allocate towards a sequence's first `num_tokens`, as far as there are free pages."""
+        """Allocate pages for a sequence's first `num_tokens`, or as many of those pages as are free."""
 
     @abstractmethod
     def allocate_lookahead(self, sequence: Sequence, num_tokens: int) -> int:
-        """Like `allocate`, where the last tokens are draft tokens. Returns how many of `num_tokens` have room."""
+        """Allocate for `num_tokens`, of which the last are draft tokens. Returns how many of them all have room."""
 
     @abstractmethod
     def commit(self, computed: TokenCounts) -> None:
@@ -98,14 +101,15 @@ class KVCacheGroup(ABC):
         """Return the index of the first page that must be cached in this group, for a hit of so many pages."""
 
     def max_hit_pages(self, sequence: Sequence) -> int:
+        """Return the most pages that a sequence's prefix hit can have in this group."""
         return len(sequence.token_ids) // self.page_size
 
     def upcoming(self, running: list[Sequence]) -> set[Hashable]:
-        """Name the entries that running sequences will soon add to the prefix cache, and that are worth a wait."""
+        """Return ids for the entries that running sequences will soon cache, and that are worth waiting for."""
         return set()
 
     def awaited(self, sequence: Sequence, num_cached_pages: int) -> Hashable:
-        """Name, as `upcoming` would, the entry that a waiting sequence lacks next."""
+        """Return the id, as in `upcoming`, of the next entry that a waiting sequence lacks."""
         return None
 
     def filled_pages(self, sequence: Sequence, num_new_tokens: int) -> range:
@@ -120,14 +124,18 @@ class KVCacheGroup(ABC):
     def _shortfall(self, page_table: list[int], num_tokens: int) -> int:
         return max(0, -(-num_tokens // self.page_size) - len(page_table))
 
-    def _hit_of(self, sequence: Sequence, hit: PrefixHit, num_pages: int) -> PrefixHit:
-        """Return a hit on only the first of another hit's pages."""
+    def _truncate_hit(self, sequence: Sequence, hit: PrefixHit, num_pages: int) -> PrefixHit:
+        """Return a hit cut down to its first `num_pages` pages."""
         num_scores = max(0, min(hit.num_scores, num_pages * self.page_size - 1))
         num_computed_tokens = self._resume_index(sequence, num_pages, num_scores)
         return replace(hit, keys=hit.keys[:num_pages], num_computed_tokens=num_computed_tokens, num_scores=num_scores)
 
     def _resume_index(self, sequence: Sequence, num_pages: int, num_scores: int) -> int:
-        """Return the last place where the mask lets a chunk start, up to the first token whose output is needed."""
+        """Return the index of the token from which a sequence must compute, given a hit of so many pages and scores.
+
+        It is the first token that is not cached or whose logits are needed, moved back to where the mask lets a chunk
+        start.
+        """
         num_tokens = num_pages * self.page_size
         first_needed = min(num_tokens, len(sequence.token_ids) - 1)
         num_scores = max(min(num_scores, num_tokens - 1), len(sequence.prompt_scores))
@@ -142,13 +150,13 @@ class FullAttentionGroup(KVCacheGroup):
     name = "full"
 
     def longest_hit(self, sequence: Sequence, hit: PrefixHit) -> PrefixHit:
-        """This group is asked first, so it finds the pages. The others can only shorten its hit."""
+        """Find the longest cached prefix. This group is asked first, and the others can only shorten its hit."""
         keys: list[bytes] = []
         while (key := self.key(sequence, len(keys))) in self.pool.cached:
             keys.append(key)
         num_scores = self._count_scored_pages(sequence, keys) * self.page_size - 1  # the first token has no score
         found = PrefixHit(tuple(keys), num_scores=num_scores, num_matched_tokens=len(keys) * self.page_size)
-        return self._hit_of(sequence, found, len(keys))
+        return self._truncate_hit(sequence, found, len(keys))
 
     def attach(self, sequence: Sequence, hit: PrefixHit) -> None:
         sequence.kv.pages = [self.pool.share(key) for key in hit.keys]
@@ -184,7 +192,7 @@ class FullAttentionGroup(KVCacheGroup):
         return 0
 
     def upcoming(self, running: list[Sequence]) -> set[Hashable]:
-        """An entry is the key of the page that a sequence fills next, and whether it will have scores."""
+        """Return the key of the page that each sequence fills next, paired with whether it will have scores."""
         entries: set[Hashable] = set()
         for sequence in running:
             if key := self.key(sequence, sequence.num_computed_tokens // self.page_size):
@@ -226,10 +234,10 @@ class SlidingWindowGroup(KVCacheGroup):
     name = "windowed"
 
     def __init__(self, num_pages: int, page_size: int, window: int) -> None:
-        """`window` is the longest of any layer."""
+        """`window` is the longest sliding window of any layer."""
         super().__init__(num_pages, page_size, num_reserved_pages=NULL_PAGE + 1)
         self.window = window
-        self._diverged_at: dict[Sequence, int] = {}
+        self._diverged_at: dict[Sequence, int] = {}  # the length of each sequence's cached prefix when it started
 
     def longest_hit(self, sequence: Sequence, hit: PrefixHit) -> PrefixHit:
         longest = 0
@@ -239,7 +247,7 @@ class SlidingWindowGroup(KVCacheGroup):
                 run_start = num_pages
             elif run_start <= self._first_visible_page(self._resume_index(sequence, num_pages, hit.num_scores)):
                 longest = num_pages
-        return self._hit_of(sequence, hit, longest)
+        return self._truncate_hit(sequence, hit, longest)
 
     def attach(self, sequence: Sequence, hit: PrefixHit) -> None:
         first = min(self._first_visible_page(hit.num_computed_tokens), len(hit.keys))
@@ -308,15 +316,16 @@ class RecurrentStateGroup(KVCacheGroup):
     def __init__(self, num_slots: int, page_size: int, max_num_seqs: int) -> None:
         super().__init__(num_slots, page_size, num_reserved_pages=max_num_seqs)
         self._snapshot_points: dict[Sequence, set[int]] = {}  # the token counts at which one is worth keeping
-        self._latest_key = WeakKeyDictionary[Sequence, bytes]()  # of each answer's snapshot. It outlasts preemption.
+        # The key of each answer's newest snapshot. An entry outlasts its sequence's preemption.
+        self._latest_key = WeakKeyDictionary[Sequence, bytes]()
 
     @property
     def usage(self) -> float:
-        """No sequence ever waits for a slot, so this group does not count."""
+        """The usage is always 0, as no sequence ever waits for a slot."""
         return 0
 
     def longest_hit(self, sequence: Sequence, hit: PrefixHit) -> PrefixHit:
-        """The sequence still shares all of the hit's pages, and computes them again from the latest snapshot."""
+        """Move the hit's resume point back to the latest snapshot. The sequence still shares all of the hit's pages."""
         num_tokens = self._round_down(hit.num_computed_tokens)
         while num_tokens and self._key_at(sequence, num_tokens) not in self.pool.cached:
             num_tokens -= self.page_size
@@ -334,7 +343,7 @@ class RecurrentStateGroup(KVCacheGroup):
         self._snapshot_points[sequence] = {point for point in points if point > start}
 
     def num_pages_needed(self, sequence: Sequence, num_tokens: int) -> int:
-        """A sequence can run without taking any snapshot."""
+        """Return 0, as a sequence can run without taking any snapshot."""
         return 0
 
     def allocate(self, sequence: Sequence, num_tokens: int) -> None:
@@ -347,7 +356,7 @@ class RecurrentStateGroup(KVCacheGroup):
                 sequence.kv.new_snapshots[point] = self.pool.allocate()
 
     def allocate_lookahead(self, sequence: Sequence, num_tokens: int) -> int:
-        """Draft tokens write no state."""
+        """Allocate nothing, as draft tokens write no state."""
         return num_tokens
 
     def commit(self, computed: TokenCounts) -> None:
@@ -372,7 +381,7 @@ class RecurrentStateGroup(KVCacheGroup):
         return num_hit_pages - 1
 
     def max_hit_pages(self, sequence: Sequence) -> int:
-        """A state cannot go back a token, and the last token must be computed for its logits."""
+        """Leave out the last token: it must be computed for its logits, and a state cannot go back a token."""
         return (len(sequence.token_ids) - 1) // self.page_size
 
     def upcoming(self, running: list[Sequence]) -> set[Hashable]:

@@ -42,7 +42,7 @@ class KVCacheManager:
         for group in self.groups:
             group.enable_caching = enable_caching
         self._disk = DiskTier(disk_store, full, others) if disk_store else None
-        self._num_pages_seen: dict[Sequence, int] = {}  # of each waiting sequence, that have turned up in the cache
+        self._num_pages_seen: dict[Sequence, int] = {}  # how many of each waiting sequence's pages were found cached
 
     @classmethod
     def for_model(
@@ -76,11 +76,14 @@ class KVCacheManager:
         return hit
 
     def upcoming_entries(self, running: list[Sequence]) -> set[Hashable]:
-        """Name what the running sequences will soon add to the prefix cache, for `should_wait`."""
+        """Return ids for what the running sequences will soon add to the prefix cache, for `should_wait`."""
         return set().union(*(group.upcoming(running) for group in self.groups))
 
     def should_wait(self, sequence: Sequence, upcoming: set[Hashable]) -> bool:
-        """Return whether what a sequence lacks next is on its way. The choices of one prompt then compute it once."""
+        """Return whether a running sequence is about to cache the next page or snapshot that a waiting one needs.
+
+        Waiting for it lets sequences with a common prefix, such as the choices of one prompt, compute that prefix once.
+        """
         if needs_uncached_scores(sequence):
             return False
         num_pages = self._num_pages_seen.get(sequence, 0)
@@ -92,7 +95,7 @@ class KVCacheManager:
     def load_from_disk(self, sequence: Sequence, started: float) -> bool:
         """Read some of a waiting sequence's pages from the disk. Returns whether there were any to read.
 
-        `started` is when this step's admissions began, by `time.monotonic`. It bounds how long they all read.
+        `started` is when this step's admissions began, by `time.monotonic`. They share one time limit for reading.
         """
         return self._disk is not None and self._disk.load(sequence, started)
 
@@ -117,7 +120,7 @@ class KVCacheManager:
         return not lengths or _allocate_all([self.full], lengths)
 
     def allocate_for_step(self, *scheduled: TokenCounts) -> bool:
-        """Allocate, in the other groups, for the tokens of a step. If they do not fit, do nothing and return False."""
+        """Allocate a step's sliding-window pages and snapshots. If they do not fit, do nothing and return False."""
         if not self.others:
             return True
         counts = chain.from_iterable(map(dict.items, scheduled))

@@ -20,7 +20,7 @@ class CachedPage:
 
     page: int
     scores: NDArray | None = None  # [tokens, 1 + CACHED_TOP_LOGPROBS]: each token, and then the likeliest ones
-    on_disk: bool = False  # it was read from the disk or written there, so a file of its name is whole
+    on_disk: bool = False  # it was read from the disk or written there, so its file, if still there, is intact
 
     def store_scores(self, tokens: Sequence[Token]) -> None:
         rows = [[(token.id, token.logprob), *token.top[:CACHED_TOP_LOGPROBS]] for token in tokens]

@@ -18,7 +18,7 @@ Arguments = ParamSpec("Arguments")
 
 
 class PipelineExecutor(Executor):
-    """One stage's executor. The engine calls the first stage's, and every later stage's is in `serve`.
+    """One stage's executor. The engine calls the first stage's, and every later stage runs the loop in `serve`.
 
     Hidden states travel with a call, in fp32, so the result has the bits that one process would give. The last stage
     sends each result to the first.
@@ -99,7 +99,7 @@ class PipelineExecutor(Executor):
         self._link.ended.add_done_callback(report)
 
     def _run_step(self, plan: StepPlan, hidden_states: HiddenStates | None, seconds: float) -> None:
-        """Run this stage's layers. `seconds` is the work of the stages before it."""
+        """Run this stage's layers. `seconds` is the time that the earlier stages spent on this step."""
         start = time.perf_counter()
         output = self.runner.execute(plan, hidden_states)
         seconds += time.perf_counter() - start
@@ -118,7 +118,7 @@ class PipelineExecutor(Executor):
     def _call_next_stage(
         self, method: Callable[Arguments, None], *arguments: Arguments.args, **keywords: Arguments.kwargs
     ) -> None:
-        """Have the next stage, if there is one, call its own form of one of the methods in `serve`."""
+        """Have the next stage, if there is one, call the same method on its own executor. `serve` must list it."""
         assert not keywords
         if not self._link.is_last:
             self._link.send([method.__name__, arguments])

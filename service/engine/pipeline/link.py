@@ -55,7 +55,7 @@ class Link(PipelineGroup):
     """One stage's connections. Steps go round a ring, and `gather` goes through the first stage."""
 
     def __init__(self, store: Any, rank: int, count: int, address: str, device: torch.device) -> None:
-        """The link listens on that address alone."""
+        """Connect to the other stages through `store`. The link listens only on `address`."""
         self.rank = rank
         self.count = count
         self.device = device
@@ -107,7 +107,7 @@ class Link(PipelineGroup):
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """A stage that fails in this block says so in whichever `gather` the others come to next."""
+        """Make an error on any stage an error on all. The failed stage reports it in the others' next `gather`."""
         self._another_stage_failed = False
         try:
             yield
@@ -179,7 +179,10 @@ class Link(PipelineGroup):
                 self._data_group.recv([torch.zeros(1)], rank, UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def _exchange_heartbeats(self) -> str:
-        """The first stage and each other tell one another whether they are closing. Returns the fault, if any."""
+        """Exchange heartbeats between the first stage and each other one, until a stage closes or is lost.
+
+        A heartbeat says whether its sender is closing. Returns the fault, or "" after an orderly close.
+        """
         partners = [0] if self.rank else range(1, self.count)
         is_over = False
         while not is_over:

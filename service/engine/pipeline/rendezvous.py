@@ -32,7 +32,7 @@ logger = logging.getLogger("latentserve")
 
 
 class Rendezvous:
-    """One stage's side of the meeting: a key-value store that all stages share, and this stage's own address."""
+    """One stage's side of the rendezvous: a key-value store that all stages share, and this stage's own address."""
 
     def __init__(self, options: EngineOptions, rank: int, folder: str) -> None:
         self.options = options
@@ -49,7 +49,7 @@ class Rendezvous:
             self.address, self.store = _listen_as_master(master, options.master_port)
 
     def connect(self, backend: Backend, children: list[subprocess.Popen]) -> Link:
-        """Wait for every stage, and refuse one whose release or flags differ. `children` are those that it started."""
+        """Wait for every stage, and refuse one whose release or flags differ. `children` were started here."""
         try:
             self._compare_settings(backend, children)
         except distributed.DistError as error:
@@ -61,7 +61,8 @@ class Rendezvous:
     def _compare_settings(self, backend: Backend, children: list[subprocess.Popen]) -> None:
         if self.store.add(f"taken {self.rank}", 1) > 1:
             raise ModelError(f"Another machine has --node-rank {self.options.node_rank}. Give each its own.")
-        # The first stage leaves, with the store, as soon as it sees a stage that differs. So read it before writing.
+        # The first stage exits, taking the store with it, as soon as it sees a stage that differs. So a later stage
+        # reads the first stage's settings before it publishes its own.
         published = {0: self.store.get("stage 0")} if self.rank else {}
         ours = _shared_settings(self.options, backend)
         self.store.set(f"stage {self.rank}", json.dumps(ours))

@@ -59,7 +59,7 @@ def join_pipeline(
 
 
 def run_stage(options: EngineOptions, local_rank: int = 0, folder: str | None = None) -> None:
-    """Be a later stage. The process exits when the link ends, whatever it is doing then."""
+    """Run a stage other than the first. The process exits when the link ends, whatever it is doing then."""
     if local_rank and torch.cuda.device_count() > local_rank:
         torch.cuda.set_device(local_rank)
     backend = backend_for(options)
@@ -102,7 +102,7 @@ def _kill(children: list[subprocess.Popen]) -> None:
 def _follow_loads(registry: WeightRegistry, link: Link) -> None:
     """Load this stage's part of each checkpoint or LoRA adapter that the first stage loads."""
     while not link.ended.done():
-        with suppress(Exception):  # the first stage has been told
+        with suppress(Exception):  # the first stage has been told of the failure
             registry.follow_next_load()
         machine.trim_memory()
 
@@ -121,7 +121,7 @@ def _exit_with_parent() -> None:
 
 
 def _main() -> None:
-    for signal_number in (signal.SIGTERM, signal.SIGHUP):  # these go to every stage, and the first one drains
+    for signal_number in (signal.SIGTERM, signal.SIGHUP):  # every stage gets these, and the first handles shutdown
         signal.signal(signal_number, signal.SIG_IGN)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)

@@ -17,7 +17,7 @@ from latentserve.service.engine.request import Request
 from latentserve.service.engine.sequence import Sequence, TokenCounts
 from latentserve.service.engine.spec_decode.proposal import DraftToken
 
-MAX_TOKENS_PER_STEP = 256  # which bounds the gap that catching up on a long prompt leaves in the streams
+MAX_TOKENS_PER_STEP = 256  # this bounds how long streams stall while the draft model prefills a long prompt
 
 
 @dataclass
@@ -25,8 +25,8 @@ class DraftState:
     """How far the draft model has got with one of the served model's sequences, which is its target."""
 
     sequence: Sequence  # greedy and causal. It has the target's tokens, and then draft tokens.
-    num_verified_tokens: int = 0  # that are known to be the target's
-    num_keyed_pages: int = 0  # whose keys have been noted
+    num_verified_tokens: int = 0  # the leading tokens that are known to equal the target's
+    num_keyed_pages: int = 0  # the leading pages whose keys are in the proposer's `_page_keys`
     num_snapshot_tokens: int = 0  # the verified tokens that a recurrent draft model's snapshot stands for
 
 
@@ -44,10 +44,13 @@ class DraftModelProposer:
         self.planner = StepPlanner(limits.max_num_seqs, decoder.spec.recurrent)
         self.runner = ModelRunner(decoder, CacheSize(num_pages, states=2 * limits.max_num_seqs), limits)
         self.states = WeakKeyDictionary[Sequence, DraftState]()  # by target
-        self._page_keys: list[bytes | None] = [None] * num_pages  # of what each page of its cache holds
+        self._page_keys: list[bytes | None] = [None] * num_pages  # the prefix cache key of what each page holds
 
     def sync(self, target: Sequence) -> int:
-        """Drop rejected draft tokens, and take the target's new ones. Returns how many must run before it proposes."""
+        """Drop rejected draft tokens, and append the target's new tokens.
+
+        Returns how many tokens the draft model must compute before it can propose one.
+        """
         state = self.states.get(target)
         if state is None or state.sequence.epoch != target.epoch:
             state = self.states[target] = self._new_state(target)
@@ -117,7 +120,7 @@ class DraftModelProposer:
         return self.max_num_seqs + sequence.req_index
 
     def _new_state(self, target: Sequence) -> DraftState:
-        """Start after the pages that hold the target's tokens already, as those of a cached prefix may."""
+        """Return a target's first state. It skips pages that the draft model has filled, as after a prefix hit."""
         num_pages = 0
         if not self.planner.recurrent:
             for page in target.kv.pages:

@@ -11,8 +11,8 @@ from latentserve.service.engine.grammar.matcher import Bitmask, Matcher
 NGRAM_PRIORS: dict[float, float] = {1: 0.15, 2: 0.3, 3: 0.45, 5: 0.6, 8: 0.75, 16: 0.88, 32: 0.95}
 DRAFT_MODEL_PRIORS = {0.0: 0.25, 0.25: 0.42, 0.45: 0.6, 0.65: 0.75, 0.85: 0.92}
 GRAMMAR_PRIOR = 0.85  # the text is certain, but not how the model cuts it into tokens
-PRIOR_WEIGHT = 6  # a prior counts as so many draft tokens
-MAX_WEIGHT = 40  # and a learned rate as at most so many, which lets it follow a change
+PRIOR_WEIGHT = 6  # a prior weighs as much as this many observed draft tokens
+MAX_WEIGHT = 40  # a learned rate weighs at most this many, so that it can follow a change
 
 
 class Category(NamedTuple):
@@ -78,9 +78,10 @@ class Proposal:
     min_chance: float  # below this, a draft token cannot repay its row
     matcher: Matcher | None  # the sequence's own, until a draft token needs a fork of it
     drafts: list[DraftToken] = field(default_factory=list)
-    chances: list[float] = field(default_factory=list)  # of each with all before it. One that cannot be run has none.
-    grammar_bitmasks: list[Bitmask] = field(default_factory=list)  # what the grammar allows after each
-    closed: bool = False
+    # The chance that each draft token and all before it are accepted. Only those that may be run have an entry.
+    chances: list[float] = field(default_factory=list)
+    grammar_bitmasks: list[Bitmask] = field(default_factory=list)  # what the grammar allows after each draft token
+    closed: bool = False  # it takes no more draft tokens
 
     @property
     def chance(self) -> float:

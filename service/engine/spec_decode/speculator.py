@@ -24,8 +24,8 @@ from latentserve.service.engine.spec_decode.draft_model import DraftModelPropose
 from latentserve.service.engine.spec_decode.ngram import NgramProposer
 from latentserve.service.engine.spec_decode.proposal import AcceptanceRates, DraftToken, Proposal
 
-DRAFT_COUNTS = (1, 2, 3, 5, 7, 11, 15, 23, 31)  # that a step may have. Few counts make few shapes to record.
-MIN_SPEEDUP = 1.03  # that speculation must promise over a plain step
+DRAFT_COUNTS = (1, 2, 3, 5, 7, 11, 15, 23, 31)  # the draft tokens in a step. Few choices make few shapes to record.
+MIN_SPEEDUP = 1.03  # the least expected speedup over a plain step, which is one with no draft tokens
 
 # When the draft model is asked
 GOOD_NGRAM_RATE = 0.7  # an n-gram this likely to be accepted needs no draft model
@@ -36,7 +36,7 @@ ASSUMED_DRAFT_MODEL_COST = 0.1  # in plain steps, until it has been timed
 
 # How a step's cost is learned
 RECORDING_COST = 1.5  # the steps' worth of extra time that the first step of a shape takes
-MAX_LOG_ERROR = 0.3  # a larger surprise is likely the system's doing
+MAX_LOG_ERROR = 0.3  # errors are clipped to this, as a larger one is likely noise from the operating system
 MIN_LEARNING_RATE = 0.05
 
 
@@ -48,7 +48,7 @@ class StepCostModel:
     """
 
     def __init__(self, fixed_cost_in_rows: int) -> None:
-        """Until steps are timed, so many rows are taken to cost as much as the rest of a step."""
+        """Until steps are timed, a step's time is taken to be proportional to its rows plus `fixed_cost_in_rows`."""
         self._fixed_cost_in_rows = fixed_cost_in_rows
         self._log_times = {1: 0.0}  # by a step's rows, up to a common term
         self._num_timings = Counter[int]()
@@ -61,7 +61,10 @@ class StepCostModel:
         return max(1.0, math.exp(self._log_time(num_rows) - self._log_time(num_plain_rows)))
 
     def is_worth_recording(self, shape: Hashable, gain: float) -> bool:
-        """A new shape of step is taken once it would have saved as much as recording it costs. `gain` is in steps."""
+        """Return whether to run a step of this shape, which would save `gain` plain steps of time.
+
+        A new shape is used only once the gains that were forgone add up to the cost of recording it.
+        """
         if shape in self._recorded_shapes:
             return True
         self._forgone_gains[shape] = self._forgone_gains.get(shape, 0) + gain
@@ -141,6 +144,7 @@ class Speculator:
         if not counts or not _is_decode_only(num_scheduled_tokens):
             return Speculation({}, {})
         slowdowns = {count: self.costs.ratio(num_seqs + count, num_seqs) for count in counts}
+        # Below this chance of acceptance, no count of draft tokens reaches `MIN_SPEEDUP`.
         min_chance = min(num_seqs * (MIN_SPEEDUP * slowdown - 1) / count for count, slowdown in slowdowns.items())
 
         proposals = {}
@@ -167,9 +171,10 @@ class Speculator:
     def verify(
         self, num_scheduled_tokens: TokenCounts, speculation: Speculation, predictions: Predictions, seconds: float
     ) -> TokenCounts:
-        """Return how many tokens of each sequence count as computed, and cut `predictions` down to what those gave.
+        """Accept each sequence's draft tokens up to the first that differs from the sampled token.
 
-        A sequence is left out of both if its step must be run again.
+        Returns how many tokens of each sequence count as computed, and cuts `predictions` down to what those gave. A
+        sequence is left out of both if its step must be run again.
         """
         computed = dict(num_scheduled_tokens)
         for sequence, drafts in speculation.drafts.items():
@@ -212,7 +217,7 @@ class Speculator:
         return Proposal(state.rates, max_tokens, min_chance, sequence.matcher)
 
     def _propose_from_ngrams(self, sequence: Sequence, proposal: Proposal) -> bool:
-        """Fill a proposal from the sequence's own text. Returns False, and adds nothing, if the draft model should."""
+        """Fill a proposal by n-gram lookup. Returns False, and adds nothing, if the draft model should fill it."""
         drafts = starmap(DraftToken.from_ngram, self._states[sequence].ngram.propose(sequence.token_ids))
         first = next(drafts, None)
         can_use_draft_model = self._draft_model_pays(sequence, proposal.min_chance)

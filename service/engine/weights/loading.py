@@ -1,4 +1,4 @@
-"""Loading a model at the start, from the engine's options. What can be refused is, before any weights are fetched."""
+"""Loading a model at start-up, from the engine's options. Its config is checked before any weights are fetched."""
 
 import logging
 import os
@@ -65,7 +65,7 @@ class OnlyEncodes(ModelError):
 
 
 def dtype_for(options: EngineOptions) -> str:
-    """Return the backend's dtype. A CPU that takes updates runs in float32, as bf16 loses most of a training step."""
+    """Return the backend's dtype. For weight updates on a CPU, auto is float32, as bf16 loses small updates."""
     on_cpu = options.attention_backend in ("cpu", "reference") or not torch.cuda.is_available()
     return "float32" if options.dtype == "auto" and options.enable_weight_updates and on_cpu else options.dtype
 
@@ -91,13 +91,13 @@ def load_model(options: EngineOptions, backend: Backend, pipeline: PipelineGroup
                 "--draft-model needs speculation, which --speculative-tokens 0 and expanded prefill turn off."
             )
         folder, part = _download_part(options, backend, pipeline, with_tokenizer=not tokenizer)
-        unchanged = ChangeGuard(folder)
+        change_guard = ChangeGuard(folder)
         tokenizer = tokenizer or Tokenizer.load(folder, template)
         sampling_defaults = _sampling_defaults(options, folder)
         draft = _load_draft_model(options, backend, tokenizer) if options.draft_model and is_first_stage else None
         encoders = load_encoders(options, backend) if is_first_stage else {}
         loader = WeightLoader(backend, options, Calibration(tokenizer, folder), part, pipeline)
-        with unchanged:
+        with change_guard:
             checkpoint = None if options.load_format == "dummy" else loader.open(folder)
             decoder = loader.load(folder, checkpoint or DummySource())
         origin = CheckpointOrigin(
