@@ -42,7 +42,7 @@ class Backend(Ops):
     ) -> None:
         """`dtype` is the type of the KV cache and of a GEMM's inputs; `auto` is bf16.
 
-        Without `clamp`, attention visits every key tile, and gives the same bits.
+        Without `clamp` (the causal clamp and tile skipping), attention visits every key tile, and gives the same bits.
         """
         if dtype != "auto" and dtype not in DTYPES:
             raise ValueError(f"Unknown dtype {dtype!r}. Choose auto, {', '.join(DTYPES)}.")
@@ -101,7 +101,7 @@ class Backend(Ops):
 
     @property
     def bytes_per_weight(self) -> float:
-        """The least memory that a packed weight takes. A model that cannot fit is refused before it is downloaded."""
+        """The fewest bytes that a packed parameter takes. A model that cannot fit is refused before download."""
         return OWN_FORMS[self.quantization].bytes_per_weight if self.quantization in OWN_FORMS else 2
 
     @abstractmethod
@@ -121,7 +121,7 @@ class Backend(Ops):
     def pack_blocks(
         self, matrices: Iterable[Blocks], count: int | None, *, gated: Gate | bool = False, bias: Tensor | None = None
     ) -> Weight:
-        """Pack a stack of quantised matrices of one form or, without a `count`, just one. This default dequantises."""
+        """Pack `count` quantised matrices of one `Form`, or one if `count` is None. This default dequantises them."""
         values = map(Blocks.values, matrices)
         if count is None:
             return self.pack(Matrix(next(values), bias, gated))

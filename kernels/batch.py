@@ -1,4 +1,4 @@
-"""The attention metadata of one packed step: where each sequence's queries, keys and pages are, and who sees whom."""
+"""The attention metadata of one packed step: where each sequence's queries, keys and pages are, and its mask."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -67,7 +67,7 @@ class Chunk:
     pages: Sequence[int]
     mask: Mask = field(default_factory=Mask)
     positions: Ints | None = None  # [q_len] or [q_len, 3]; by default, the tokens' indices in the sequence
-    read_only: int = 0  # the tokens before this one are in shared pages, and are not written again
+    read_only: int = 0  # the tokens before this index are in shared pages, and are not written again
     window_pages: Sequence[int] | None = None  # set if sliding-window layers have pages of their own
 
     @property
@@ -188,7 +188,7 @@ class Batch:
         return torch.cat([slots[index, :length] for index, length in enumerate(self.kv_lens)])
 
     def part(self, first: int, last: int) -> "Batch":
-        """Return the batch of the sequences from `first` up to, but not including, `last`."""
+        """Return the batch of the sequences `first:last`, without its state indices and LoRA adapters."""
         rows = slice(sum(self.q_lens[:first]), sum(self.q_lens[:last]))
         keys = slice(sum(self.kv_lens[:first]), sum(self.kv_lens[:last]))
         return Batch(

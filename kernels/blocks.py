@@ -36,9 +36,9 @@ class Form:
     group: int = 32  # the CPU quantises a GEMM's inputs by the same groups
     scales: torch.dtype = torch.float16
     offsets: torch.dtype | None = None
-    factors: bool = False
+    factors: bool = False  # whether each group has a factor on its block's scale, and another on any offset
     turned: bool = False  # whether each group was multiplied by the Hadamard matrix
-    fp8_factors: bool = False  # a factor's byte is an E4M3 float
+    fp8_factors: bool = False  # whether a factor is an E4M3 float rather than an int8
 
     @property
     def fp8(self) -> bool:
@@ -51,7 +51,7 @@ class Form:
 
     @property
     def words(self) -> int:
-        """The 32-bit words that hold a group's codes."""
+        """The number of 32-bit words that hold one group's codes."""
         return self.group * self.bits // 32
 
     @property
@@ -94,7 +94,7 @@ class Blocks:
     offsets: Tensor | None = None  # [blocks, N]
     factors: Tensor | None = None  # [groups, N] int8
     offset_factors: Tensor | None = None  # [groups, N] int8
-    balance: Tensor | None = None  # [C] fp32, if `turned`: the weights were divided by this before the Hadamard
+    balance: Tensor | None = None  # [C] fp32, if `turned`: a per-channel scale, as in AWQ, that was divided out first
     order: Tensor | None = None  # [C] int32: the input that each column stands for, as after GPTQ's act-order
 
     @classmethod
@@ -103,14 +103,14 @@ class Blocks:
         padding = -codes.shape[1] % form.block
         padded = functional.pad(codes, (0, padding)) if padding else codes
         words = quads = padded.contiguous().view(torch.int32).unflatten(1, (-1, form.group // 4))
-        if extra := form.bits % 4:
-            high = (quads >> 4 & _in_each_byte(2**extra - 1)).unflatten(2, (-1, 8 // extra))
-            high = functools.reduce(Tensor.bitwise_or, (high[..., i] << i * extra for i in range(8 // extra)))
+        if extra_bits := form.bits % 4:
+            high = (quads >> 4 & _in_each_byte(2**extra_bits - 1)).unflatten(2, (-1, 8 // extra_bits))
+            high = functools.reduce(Tensor.bitwise_or, (high[..., i] << i * extra_bits for i in range(8 // extra_bits)))
             quads = quads & _in_each_byte(15)
         if form.bits < 8:
             pairs = quads.view(torch.int64)
             words = (pairs | pairs >> 28).int()
-            words = torch.cat([words, high], dim=2) if extra else words
+            words = torch.cat([words, high], dim=2) if extra_bits else words
         transposed = {name: part.T.contiguous() for name, part in parts.items()}
         return cls(form, codes.shape[1], words.flatten(1).T.contiguous(), order=order, **transposed)
 
@@ -130,7 +130,7 @@ class Blocks:
         return self._by_output(lambda name: self.parts[name][:, chosen])
 
     def joins(self, other: "Blocks") -> bool:
-        """Return whether the two could be rows of one matrix."""
+        """Return whether `other` has the same form, balance and order, so that the two can be concatenated."""
         shared = [(self.parts.get(name), other.parts.get(name)) for name in ("balance", "order")]
         alike = (a is b or (a is not None and b is not None and a.equal(b)) for a, b in shared)
         return self.form == other.form and all(alike)
@@ -157,9 +157,9 @@ class Blocks:
         if form.bits < 8:
             low, high = words.tensor_split([form.group // 8], dim=2)
             words = torch.stack([low, low >> 4], dim=3).flatten(2) & _in_each_byte(15)
-        if extra := form.bits % 4:
-            shifted = torch.stack([high >> shift for shift in range(0, 8, extra)], dim=3).flatten(2)
-            words |= (shifted & _in_each_byte(2**extra - 1)) << 4
+        if extra_bits := form.bits % 4:
+            shifted = torch.stack([high >> shift for shift in range(0, 8, extra_bits)], dim=3).flatten(2)
+            words |= (shifted & _in_each_byte(2**extra_bits - 1)) << 4
         return words.contiguous().view(torch.uint8)
 
     def _by_group(self, by_block: Tensor, factors: Tensor | None) -> Tensor:
@@ -181,7 +181,7 @@ class Calibrator(Protocol):
     """What a backend offers if its quantisation gains from seeing a matrix's inputs (GPTQ). It works on the host."""
 
     def plain_backend(self) -> Any:
-        """Return an unquantised `Backend` that gives the same bits everywhere, with which to find those inputs."""
+        """Return an unquantised `Backend` to run the calibration text on. It gives the same bits on any processor."""
 
     def round(self, values: Tensor, samples: Tensor) -> Blocks:
         """Quantise values [N, C], given any number of samples of its inputs, [T, C] fp32."""

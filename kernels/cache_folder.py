@@ -1,4 +1,4 @@
-"""The one folder that latentserve writes to: compiled kernels and converted models."""
+"""The cache folder, where latentserve keeps compiled kernels and converted models."""
 
 import os
 from collections.abc import Iterator

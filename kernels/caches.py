@@ -1,4 +1,4 @@
-"""The layouts of a paged KV cache. Each stands for rows [pages, page_size, G * (R + E)], which a plain tensor is."""
+"""The layouts of a paged KV cache. Each holds rows [pages, page_size, G * (R + E)]; the simplest is a plain tensor."""
 
 from dataclasses import dataclass
 from typing import TypeAlias

@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Item = TypeVar("Item", Tensor, Blocks)
 
 Weight: TypeAlias = Annotated[Any, "a matrix in the layout of the backend that packed it"]
-Axis: TypeAlias = str | int  # a size, or a name that takes the first size that it meets
+Axis: TypeAlias = str | int  # a size, or a name that is bound to the size of the first axis checked against it
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,9 @@ class Memory(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """One LoRA adapter's A and B for a matrix, or for each of a stack's M. A factor with one entry serves them all.
+    """One LoRA adapter's A and B for one matrix, or for each of the M matrices in a stack of heads or experts.
+
+    A factor whose first axis has size 1 is shared by the whole stack.
 
     Where modules are fused, each output uses only its own module's ranks. So `up` is cut into strips of outputs, and a
     strip stores only the run of ranks that is not zero in it.

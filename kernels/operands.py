@@ -1,4 +1,4 @@
-"""The small bundles of tensors and constants that ops take and return, in the legend of `ops.py`."""
+"""The small bundles of tensors and constants that ops take and return. `ops.py` has the legend for their shapes."""
 
 import math
 from dataclasses import dataclass
@@ -101,7 +101,7 @@ class Router:
 
 @dataclass(frozen=True)
 class Decay:
-    """How fast the heads of a delta rule forget: each as a whole, or each of its rows."""
+    """The parameters of a gated delta rule's decay, which is one value for each head or one for each key channel."""
 
     rates: Tensor  # [H] fp32, above 0
     bias: Tensor  # [H, 1 or D] fp32
@@ -182,11 +182,11 @@ class Seats:
     """
 
     pages: Tensor  # [seats, M]
-    read_only: Tensor  # [seats] the tokens before this one are in shared pages, and are not written again
+    read_only: Tensor  # [seats] the tokens before this index are in shared pages, and are not written again
     window: Tensor  # [seats] the sliding window of the request's own mask
     sinks: Tensor  # [seats] how many first keys stay visible outside that window
     mask_length: Tensor  # [seats] how many of its first keys have their rows in `mask_rows`
-    mask_rows: Tensor  # [seats, keys, 2] the (end, start) of the tokens that see each
+    mask_rows: Tensor  # [seats, keys, 2] the 2-vec mask: the (end, start) of the tokens that see each key
 
 
 # The sampler is batch-invariant because it works in integers, whose sums are exact in any order.

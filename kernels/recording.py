@@ -1,4 +1,4 @@
-"""Record and replay, as the CPU's launch lists and Triton's CUDA graphs share it.
+"""The parts of recording and replaying a step that the CPU's launch lists and Triton's CUDA graphs share.
 
 This module decides when a recorded step may be replayed, and stops a step from recording what it could not replay.
 """
@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from latentserve.kernels.batch import Batch
 
-MAX_RECORDINGS = 256  # for one owner: more than a GPU's buckets. Each takes about 100 kB for 30 layers.
+# The most recordings of one object's methods, which is more than a GPU has buckets. Each is about 100 kB for 30 layers.
+MAX_RECORDINGS = 256
 ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.new_empty)
 
 Recording = TypeVar("Recording")
@@ -33,8 +34,8 @@ class Recordings(Generic[Recording]):
         self.by_owner = WeakKeyDictionary()
 
     def get(self, forward: Callable[..., Any], batch: Batch, record: Callable[[], Recording], *more: int) -> Recording:
-        """Return the recording of `forward` for this batch's shape and for `more`, or make it with `record`."""
-        # Kernels read the lengths from the batch's tensors. These are all that their launches depend on.
+        """Return the recording of `forward` for this batch's shape, or make it with `record`. `more` joins the key."""
+        # Kernels read the sequences' lengths from the batch's tensors, so their launches depend only on this key.
         shape = len(batch.slots), batch.page_table.shape, batch.page_size, batch.bias is None
         key = getattr(forward, "__func__", None), *shape, batch.moves is None, batch.adapters is None, *more
         recordings = self.by_owner.setdefault(getattr(forward, "__self__", forward), OrderedDict())
@@ -74,5 +75,5 @@ def guarded(forward: Callable[[Tensor, Batch], Any], token_ids: Tensor, batch: B
 
 
 def unguarded() -> AbstractContextManager[None]:
-    """Lift that guard for a kernel's own launcher, which may build constants with torch."""
+    """Lift the check of `guarded` for a kernel's own launcher, which may build constants with torch."""
     return torch._C._DisableTorchDispatch()

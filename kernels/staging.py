@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-PARTIAL = ".partial"  # ends the name of what is still being written, or was when its writer was killed
+PARTIAL = ".partial"  # the suffix of a path that is still being written, or whose writer was killed
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def _index_top_k(given: Inputs) -> int:
 
 
 def _visible_work(batch: Batch, window: int | None) -> tuple[int, int]:
-    """Count the (query, key) pairs that the 2-vec mask shows, and the keys among them."""
+    """Count the (query, key) pairs that the 2-vec mask leaves visible, and the keys that any query sees."""
     end, start = batch.visible_rows[window].unbind(-1)
     return total((end - start).clamp(min=0)), total(end > start)
 
@@ -84,8 +84,8 @@ def absorbed(given: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool
     call = given.call("attend", *operands, window=window, lse=given.normal(given.tokens, heads))
     pairs, keys = _visible_work(batch, window)
     sdpa = partial(_sdpa, given, batch, window, queries, rows[:, None], rows[:, None, :rank])
-    moved = size(queries, queries[..., :rank], rows[:keys])
-    return Case(call, moved, 2 * pairs * heads * (width + rank), torch_form=("SDPA", sdpa))
+    bytes_moved = size(queries, queries[..., :rank], rows[:keys])
+    return Case(call, bytes_moved, 2 * pairs * heads * (width + rank), torch_form=("SDPA", sdpa))
 
 
 @case("attend_grouped", "causal", compiled_as="attend_grouped")
@@ -102,8 +102,8 @@ def gqa(given: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool = Fa
     call = given.call("attend_grouped", *operands, window=window, lse=given.normal(given.tokens, heads))
     pairs, keys = _visible_work(batch, window)
     sdpa = partial(_sdpa, given, batch, window, queries, rows[..., rank:], rows[..., :rank])
-    moved = size(queries, rows[:keys]) + 4 * given.tokens * heads * rank
-    return Case(call, moved, 2 * pairs * heads * (rope_width + rank), torch_form=("SDPA", sdpa))
+    bytes_moved = size(queries, rows[:keys]) + 4 * given.tokens * heads * rank
+    return Case(call, bytes_moved, 2 * pairs * heads * (rope_width + rank), torch_form=("SDPA", sdpa))
 
 
 @case("attend", "causal, clamp counted", path=absorbed)
@@ -167,10 +167,10 @@ def expanded(given: Inputs, mask: Callable[[int], Mask] = causal) -> Case:
     keys = given.stored(given.keys, heads, width)
     values = given.stored(given.keys, heads, value_width)
     call = given.call("attend_expanded", queries, keys, values, batch, width**-0.5)
-    pairs, seen = _visible_work(batch, None)
-    moved = size(queries, keys[:seen], values[:seen], values[: given.tokens])
+    pairs, visible_keys = _visible_work(batch, None)
+    bytes_moved = size(queries, keys[:visible_keys], values[:visible_keys], values[: given.tokens])
     sdpa = partial(_sdpa, given, batch, None, queries, keys, values)
-    return Case(call, moved, 2 * pairs * heads * (width + value_width), torch_form=("SDPA", sdpa))
+    return Case(call, bytes_moved, 2 * pairs * heads * (width + value_width), torch_form=("SDPA", sdpa))
 
 
 @case("attend_expanded", "fp32 operands", compiled_as="attend_expanded", diagnostic=False)
@@ -204,7 +204,7 @@ def mask_to_bias(given: Inputs) -> Case:
 
 @case("lay_out", "three kinds of mask", compiled_as="lay_out")
 def lay_out(given: Inputs) -> Case:
-    """Under a layer's window, the sequences take turns to have explicit rows or a window of their own."""
+    """The layer has a sliding window. Every third sequence has its own window too, and the rest have explicit masks."""
     batch = given.batch(window=37)
     count = len(given.lengths)
     longest = max(batch.kv_lens)

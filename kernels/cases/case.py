@@ -51,10 +51,10 @@ class Sizes:
     expert_width: int = 96
     experts_chosen: int = 2
     router: tuple[int, int, int, int] = (64, 4, 1, 1)  # its experts, top_k, groups and top_groups
-    index_heads: int = 16  # the roots of these two are powers of two, so small integers score exactly
+    index_heads: int = 16  # this and the next are powers of four, so the indexer scores small integers exactly
     index_width: int = 64
     index_top_k: int | None = None  # by default, a quarter of the longest sequence
-    gqa: Shape = SMALL_GQA  # stands in for a shape of one group.
+    gqa: Shape = SMALL_GQA  # the GQA cases use this if the model's own shape has only one group
     delta_rule: tuple[int, int, int] = (4, 8, 128)  # G, H, and both D and V
 
 
@@ -124,11 +124,11 @@ class Inputs:
         return values if values.is_meta else values.normal_(0, scale, generator=self.generator)
 
     def normal(self, *shape: int) -> Tensor:
-        """Draw fp32 values, as between a model's ops, that the backend's type holds without rounding."""
+        """Draw normal values in fp32, as activations are. The backend's type holds each of them exactly."""
         return self.stored(*shape).float()
 
     def matrix(self, *shape: int) -> Tensor:
-        """Draw weights [.., N, C] that keep normal inputs normal."""
+        """Draw weights [.., N, C], scaled so that inputs of unit variance give outputs of unit variance."""
         return self.stored(*shape, scale=max(shape[-1], 1) ** -0.5)
 
     def integers(self, low: int, high: int, *shape: int) -> Tensor:
@@ -160,7 +160,7 @@ class Inputs:
         return cache
 
     def grouped_cache(self, batch: Batch, rows: Tensor, rank: int) -> PagedCache:
-        """Make the same in the backend's layout for GQA, from rows [K, G, R + E]."""
+        """Make a KV cache as `cache` does, but in the backend's layout for GQA, from rows [K, G, R + E]."""
         _, groups, width = rows.shape
         empty = self.backend.new_grouped_cache(self._num_pages, PAGE_SIZE, groups, rank, width - rank)
         return _copied_into(empty, self.cache(batch, rows.flatten(1)))

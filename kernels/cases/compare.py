@@ -1,4 +1,4 @@
-"""How far a call's outputs are from the reference backend's, on the same inputs in float64, and how far they may be."""
+"""Comparing a call's outputs with the reference backend's in float64, and the tolerances for their difference."""
 
 import copy
 import math
@@ -33,12 +33,15 @@ class Difference:
 
 
 def _op_of(call: Call) -> Op:
-    """Return the op that a call stands for. The spliced cache write is held to the fused one."""
+    """Return the op that a call stands for. The unfused `write_cache_spliced` is compared with `write_cache`."""
     return OPS[call.method.removesuffix("_spliced")]
 
 
 def reference_call(backend: Backend, call: Call, dtype: torch.dtype = torch.float64) -> Call:
-    """Return the same call of the reference, on copies. Make it before `call` runs, which may overwrite its inputs."""
+    """Return the same call for the reference backend, on copies of its operands.
+
+    Make it before `call` runs, because that may overwrite the operands.
+    """
     op = _op_of(call)
 
     def copied(name: str, value: Any) -> Any:

@@ -69,8 +69,8 @@ def scatter(given: Inputs) -> Case:
     batch = given.batch()
     rows = given.normal(given.tokens, width)
     cache = given.cache(batch, given.stored(given.keys, width))
-    moved = rows.numel() * (4 + cache.element_size())
-    return Case(given.call("scatter", rows, batch.slots, cache), moved, precision="exact")
+    bytes_moved = rows.numel() * (4 + cache.element_size())
+    return Case(given.call("scatter", rows, batch.slots, cache), bytes_moved, precision="exact")
 
 
 @case("scatter", "grouped")

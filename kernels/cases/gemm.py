@@ -71,8 +71,8 @@ def linear(given: Inputs) -> Case:
         return partial(torch.nn.functional.linear, x.to(given.torch_dtype), matrix.to(given.torch_dtype))
 
     call = given.call("linear", x, given.backend.pack(Matrix(matrix)))
-    moved = 3 * size(x) + _weight_bytes(given, matrix)
-    return Case(call, moved, 2 * given.tokens * matrix.numel(), "weights", ("linear", baseline))
+    bytes_moved = 3 * size(x) + _weight_bytes(given, matrix)
+    return Case(call, bytes_moved, 2 * given.tokens * matrix.numel(), "weights", ("linear", baseline))
 
 
 @case("linear", "norm, bias, gate and residual", gate=SILU)
@@ -116,8 +116,8 @@ def model_linear(given: Inputs, layer: str, form: Form | None = None) -> Case:
     elif layer != "router" and not form:
         call = call.replacing(norm=given.norm(given.hidden))
     num_weights = outputs * given.hidden
-    moved = size(x) + num_weights * (form or given.backend).bytes_per_weight
-    return Case(call, moved, 2 * given.tokens * num_weights, "int8" if form and not form.fp8 else "weights")
+    bytes_moved = size(x) + num_weights * (form or given.backend).bytes_per_weight
+    return Case(call, bytes_moved, 2 * given.tokens * num_weights, "int8" if form and not form.fp8 else "weights")
 
 
 def _projection(given: Inputs, method: str, x: Tensor, weight: Tensor) -> Case:
@@ -127,8 +127,10 @@ def _projection(given: Inputs, method: str, x: Tensor, weight: Tensor) -> Case:
         return lambda: torch.bmm(left.transpose(0, 1), right).transpose(0, 1).contiguous()
 
     call = given.call(method, x, given.backend.pack_heads(weight))
-    moved = size(x, weight) + 4 * given.tokens * given.shape.heads * weight.shape[2]
-    return Case(call, moved, 2 * given.tokens * weight.numel(), torch_form=("transpose, bmm, transpose", baseline))
+    bytes_moved = size(x, weight) + 4 * given.tokens * given.shape.heads * weight.shape[2]
+    return Case(
+        call, bytes_moved, 2 * given.tokens * weight.numel(), torch_form=("transpose, bmm, transpose", baseline)
+    )
 
 
 @case("project_k_thd", "strided", compiled_as="project_k_thd")
@@ -180,12 +182,15 @@ def experts(given: Inputs, biased: bool) -> Case:
         rows_run=given.integers(0, 1, count),
     )
     is_used = (chosen.reshape(-1, 1) == torch.arange(count, device=given.device)).any(dim=0)
-    moved = 2 * size(x) + total(is_used) * _weight_bytes(given, gate_up[0], down[0])
-    return Case(call, moved, 2 * chosen.numel() * (gate_up[0].numel() + down[0].numel()), "weights")
+    bytes_moved = 2 * size(x) + total(is_used) * _weight_bytes(given, gate_up[0], down[0])
+    return Case(call, bytes_moved, 2 * chosen.numel() * (gate_up[0].numel() + down[0].numel()), "weights")
 
 
 def _lora_bank(given: Inputs, downs: int, ups: int, outputs: int, inputs: int) -> Bank:
-    """Make a bank as for two fused modules, each of which has half of the outputs and half of the ranks."""
+    """Make a bank as for two fused modules, each of which has half of the outputs and half of the ranks.
+
+    `downs` and `ups` are how many matrices LoRA's A and B have: one for each head or expert, or one for all.
+    """
     generator = torch.Generator().manual_seed(given.seed)  # on the host, as `Factors.of` reads the values
     factors: list[Factors | None] = [None]
     for rank in LORA_RANKS:

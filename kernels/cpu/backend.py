@@ -1,4 +1,4 @@
-"""The CPU backend: it packs weights for this processor, and runs its kernels on a team of threads."""
+"""The CPU backend: it packs weights for this processor, and runs its kernels on a thread pool."""
 
 from collections.abc import Callable, Iterable
 from itertools import chain

@@ -109,7 +109,7 @@ class LayoutArgs(NamedTuple):
     cu_seqlens_k: Pointer
     page_size: int
     layer_window: int
-    page_table: Pointer  # this and the next two are written
+    page_table: Pointer  # the kernel's outputs are `page_table`, `slots` and `visible_rows`
     slots: Pointer
     visible_rows: Pointer
 
@@ -161,7 +161,7 @@ def lay_out(launch: Launcher, seats: Seats, seated: Tensor, batch: Batch) -> Non
 
 
 class BiasArgs(NamedTuple):
-    visible: Pointer  # [B, H, Tq, Tk], whose last two strides follow. Any of the four may be 0.
+    visible: Pointer  # [B, H, Tq, Tk]. Its last two strides are the next fields. A broadcast axis has a stride of 0.
     query_stride: int
     key_stride: int
     out: Pointer

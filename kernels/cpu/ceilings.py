@@ -14,7 +14,7 @@ from latentserve.kernels.cpu.simd.vector import LANES, load, splat, store
 
 READ_BLOCK = 1 << 16  # values that a task reads
 TASKS_PER_THREAD = 16
-MULTIPLY_STEPS = 1 << 17  # in a task
+MULTIPLY_STEPS = 1 << 17  # the rank-1 updates that a task makes
 TILE_VALUES = 12 * REGISTER_LANES  # a register tile of six rows by two registers
 
 
@@ -49,7 +49,7 @@ def multiply_kernel(a: MultiplyArgs, task: int, scratch: int) -> None:
 
 
 class Loops:
-    """The two loops, on a backend's threads. One call of `multiply` does `flops` operations."""
+    """Runs the read loop and the multiply loop on a backend's threads. One `multiply` does `flops` operations."""
 
     def __init__(self, backend: Backend) -> None:
         cpu = backend if isinstance(backend, CpuBackend) else CpuBackend(threads=backend.threads)

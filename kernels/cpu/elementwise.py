@@ -1,4 +1,7 @@
-"""Norms and activations. A task takes one token. The GEMMs and the cache write fuse the helpers of the first two."""
+"""Norms and activations. A task takes one token.
+
+The GEMMs fuse this module's helpers for the norm and the gate, and the KV cache write fuses the norm's.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -162,12 +165,12 @@ class GeluArgs(NamedTuple):
 def gelu_kernel(a: GeluArgs, token: int, scratch: int) -> None:
     for c in range(0, a.width, LANES):
         x = load(row(a.x, token) + c, a.width - c)
-        size = fabs(x)
-        t = 1 / fma(size, TAIL_SCALE, 1)
+        magnitude = fabs(x)
+        t = 1 / fma(magnitude, TAIL_SCALE, 1)
         series = splat(0)
         for coefficient in TAIL_SERIES:
             series = fma(series, t, coefficient)
-        store(row(a.out, token) + c, maximum(x, 0) - size * t * series * exp(x * x * -0.5), a.width - c)
+        store(row(a.out, token) + c, maximum(x, 0) - magnitude * t * series * exp(x * x * -0.5), a.width - c)
 
 
 @implements(Ops.gelu)
@@ -205,8 +208,9 @@ class CapArgs(NamedTuple):
 
 def cap_kernel(a: CapArgs, token: int, scratch: int) -> None:
     for c in range(0, a.width, LANES):
-        growth = exp(load(row(a.x, token) + c, a.width - c) * (2 / a.limit))
-        store(row(a.out, token) + c, (growth - 1) / (growth + 1) * a.limit, a.width - c)
+        # tanh(y) is (exp(2y) - 1) / (exp(2y) + 1).
+        exp_2y = exp(load(row(a.x, token) + c, a.width - c) * (2 / a.limit))
+        store(row(a.out, token) + c, (exp_2y - 1) / (exp_2y + 1) * a.limit, a.width - c)
 
 
 @implements(Ops.cap)

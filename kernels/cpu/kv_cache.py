@@ -135,12 +135,12 @@ def scatter_kernel(a: ScatterArgs, token: int, scratch: int) -> None:
 @inline
 def quantize_to_int8(values: Pointer, count: int, codes: Pointer, scale: Pointer) -> None:
     absmax = splat(0)
-    poison = splat(0)  # NaN if any value is NaN or infinite, and else 0
+    nan_if_not_finite = splat(0)  # NaN if any value is NaN or infinite, and else 0
     for c in range(0, count, LANES):
         vector = load(values + c, count - c)
         absmax = maximum(absmax, fabs(vector))
-        poison += vector * 0
-    scale[0] = lane(reduce_max(absmax), 0) * np.float32(HEADROOM) + reduce_add(poison)
+        nan_if_not_finite += vector * 0
+    scale[0] = lane(reduce_max(absmax), 0) * np.float32(HEADROOM) + reduce_add(nan_if_not_finite)
     for c in range(0, count, LANES):
         store(codes + c, load(values + c, count - c) / scale[0] if scale[0] > 0 else splat(0), count - c)
 

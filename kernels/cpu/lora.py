@@ -15,8 +15,8 @@ from latentserve.kernels.dispatch import implements
 from latentserve.kernels.low_rank import COLUMNS, DOWN, DOWN_STRIDE, RANK, RANKS, SPANS, UP, UP_STRIDE, Bank
 from latentserve.kernels.ops import Ops
 
-MAX_BLOCK_ROWS = 8  # in a task
-STRIPS = 8  # of `up`, in a task of the expansion
+MAX_BLOCK_ROWS = 8  # the most rows in a task
+STRIPS = 8  # the strips of LoRA's B (`Factors.up`) in one task of the expand kernel
 PREFETCH_AHEAD = 2048  # values
 
 
@@ -44,7 +44,7 @@ class ShrinkArgs(NamedTuple):
 class ExpandArgs(NamedTuple):
     lora: LoRARows
     out: Pointer
-    out_rows: IntPointer  # as `x_rows`
+    out_rows: IntPointer  # [T, top_k]: where each row is in `out`, if they are sorted by expert
     width: int
     tasks_per_block: int
 
@@ -56,7 +56,7 @@ def row_of(tensor: Pointer, sorted_rows: Pointer, token: int, head: int) -> Poin
 
 @inline
 def matrix_of(lora: LoRARows, token: int, head: int) -> int:
-    """Return which matrix of the stack a row meets."""
+    """Return the index of a row's matrix in the stack: its expert in a MoE layer, and else its head."""
     return row(lora.experts, token)[head] if is_given(lora.experts) else head
 
 
@@ -65,14 +65,14 @@ def four_dots(x: Pointer, down: Pointer, width: int, out: Pointer) -> None:
     """Multiply `x` by four consecutive rows of `down`."""
     acc0 = acc1 = acc2 = acc3 = splat(0)
     for c in range(0, width, LANES):
-        left = width - c
+        remaining = width - c
         for line in range(RANKS):
             prefetch_far(down, RANKS * (width + c) + line * LANES)
-        values = load(x + c, left)
-        acc0 = fma(values, load(down + c, left), acc0)
-        acc1 = fma(values, load(down + (width + c), left), acc1)
-        acc2 = fma(values, load(down + (2 * width + c), left), acc2)
-        acc3 = fma(values, load(down + (3 * width + c), left), acc3)
+        values = load(x + c, remaining)
+        acc0 = fma(values, load(down + c, remaining), acc0)
+        acc1 = fma(values, load(down + (width + c), remaining), acc1)
+        acc2 = fma(values, load(down + (2 * width + c), remaining), acc2)
+        acc3 = fma(values, load(down + (3 * width + c), remaining), acc3)
     out[0] = reduce_add(acc0)
     out[1] = reduce_add(acc1)
     out[2] = reduce_add(acc2)

@@ -22,7 +22,7 @@ from latentserve.kernels.operands import STRIP, TAPS, UNIT_EPS, Decay
 from latentserve.kernels.ops import Ops
 from latentserve.kernels.state_indices import NONE, READ, WRITE_RUNNING, WRITE_SNAPSHOT, WRITES, ZEROS
 
-CHANNELS = 512  # in a task of the convolution
+CHANNELS = 512  # the channels in one task of the convolution
 BLOCK = 8  # tokens whose factors stay in the L1 cache while each strip of a state takes them
 
 # A token's factors are four vectors with a value for each row of the state: q, k, the decay alpha, and k * alpha.
@@ -40,7 +40,10 @@ class Scan(NamedTuple):
 
 @inline
 def skip_unread(scan: Scan, sequence: int, head: int, first: int, count: int) -> int:
-    """Return the sequence's first token that reads a state. Earlier ones get zeros in `count` columns from `first`."""
+    """Return the sequence's first token that reads a state.
+
+    The tokens before it get an output of zeros, in the `count` columns from `first`.
+    """
     token = scan.cu_seqlens_q[sequence]
     while token < scan.cu_seqlens_q[sequence + 1] and row(scan.state_indices, token)[READ] == NONE:
         for c in range(0, count, LANES):
@@ -75,14 +78,14 @@ def convolve_kernel(a: ConvolveArgs, task: int, scratch: int) -> None:
                     store(earlier + (tap * CHANNELS + c), value)
         latest = row(a.x, token) + first
         for c in range(0, count, LANES):
-            left = count - c
-            y = load(a.bias + (first + c), left) if is_given(a.bias) else splat(0)
+            remaining = count - c
+            y = load(a.bias + (first + c), remaining) if is_given(a.bias) else splat(0)
             for tap in range(TAPS):
-                x = load(earlier + (tap * CHANNELS + c)) if tap < TAPS - 1 else load(latest + c, left)
-                y = fma(x, load(row(a.taps, tap) + (first + c), left), y)
+                x = load(earlier + (tap * CHANNELS + c)) if tap < TAPS - 1 else load(latest + c, remaining)
+                y = fma(x, load(row(a.taps, tap) + (first + c), remaining), y)
                 if tap:
                     store(earlier + ((tap - 1) * CHANNELS + c), x)
-            store(row(scan.out, token) + (first + c), y * logistic(y) if a.silu else y, left)
+            store(row(scan.out, token) + (first + c), y * logistic(y) if a.silu else y, remaining)
         for write in WRITES:
             if indices[write] != NONE:
                 for tap in range(TAPS - 1):
@@ -108,7 +111,7 @@ def convolve(
 
 class DeltaScratch(NamedTuple):
     factors: int  # [BLOCK, FACTORS, pitch]
-    working: int  # the head's state, between the tokens that store it
+    working: int  # the head's state after a token that does not write the running state
 
 
 class DeltaRuleArgs(NamedTuple):
@@ -162,8 +165,12 @@ def stage_factors(a: DeltaRuleArgs, token: int, head: int, factors: Pointer) -> 
     alpha = splat(0)
     for c in range(0, a.key_width, LANES):
         if a.decays_by_channel or c == 0:
-            left = a.key_width - c
-            x = load(forget + c, left) + load(bias + c, left) if a.decays_by_channel else splat(forget[0]) + bias[0]
+            remaining = a.key_width - c
+            x = (
+                load(forget + c, remaining) + load(bias + c, remaining)
+                if a.decays_by_channel
+                else splat(forget[0]) + bias[0]
+            )
             alpha = exp(softplus(x) * -a.decay_rates[head])
         store(factors + (ALPHA * a.pitch + c), alpha)
         store(factors + (DECAYED_KEY * a.pitch + c), alpha * load(factors + (KEY * a.pitch + c)))

@@ -17,7 +17,7 @@ from latentserve.kernels.operands import MASS_UNIT, POINT_UNIT, LogProbs, Places
 from latentserve.kernels.ops import Ops
 
 SUM_BLOCK = 1024  # a long sum is taken in blocks, so that small terms are not lost against a large total
-DRAW_BLOCK = 256  # tokens that are weighed, or passed over, at once
+DRAW_BLOCK = 256  # the tokens whose masses are computed at once, or that a search skips at once
 
 # A token's tally for the penalties: its lowest bit says that it is in the prompt, and the rest count it in the output.
 IN_PROMPT = 1
@@ -152,7 +152,7 @@ def max_of(logits: Pointer, width: int) -> float:
 
 @inline
 def cutoff_at(a: SampleArgs, values: Pointer, row_max: float, by_mass: bool, wanted: int, scratch: Pointer) -> Cutoff:
-    """Find the cutoff that keeps `wanted` tokens or, `by_mass`, that much of the masses in scratch."""
+    """Find the top-k cutoff that keeps `wanted` tokens or, if `by_mass`, the top-p cutoff that keeps that much mass."""
     masses = cast(scratch + a.regions.masses, "int64")
     candidates = cast(scratch + a.regions.candidates, "int32")
     bins = cast(scratch + a.regions.bins, "int64")

@@ -9,7 +9,7 @@ from latentserve.kernels.cpu.simd.pointer import Pointer, cast
 from latentserve.kernels.cpu.simd.vector import LANES
 
 DIGIT_BITS = 11
-BINS = 1 << DIGIT_BITS  # of a histogram
+BINS = 1 << DIGIT_BITS  # a histogram has one for each value of a digit
 BINS_PER_LOGIT = 64  # so that `shortlist`'s bins cover the logits within 32 of the largest
 BLOCK = 4 * LANES
 
@@ -30,6 +30,7 @@ def sort_key(values: Pointer, i: int) -> int:
 
 @inline
 def is_kept(values: Pointer, i: int, cutoff: Cutoff) -> bool:
+    """Return whether value `i` is above the cutoff, or ties with it and comes no later."""
     return sort_key(values, i) + (i <= cutoff.last) > cutoff.key
 
 
@@ -42,9 +43,10 @@ def _digit(values: Pointer, i: int, shift: int) -> int:
 def find_cutoff(
     values: Pointer, count: int, masses: Pointer, by_mass: bool, wanted: int, candidates: Pointer, bins: Pointer
 ) -> Cutoff:
-    """Keep the fewest best of `count` candidates whose masses reach `wanted`. Unless `by_mass`, each has a mass of 1.
+    """Take `count` candidates from the largest down until their masses reach `wanted`, and return the last one taken.
 
-    Each pass finds one more digit of the cutoff's key, and narrows `candidates` to those that have it.
+    Unless `by_mass`, each has a mass of 1. Each pass finds one more digit of the cutoff's key, and narrows `candidates`
+    to those that have it.
     """
     for shift in range(2 * DIGIT_BITS, -1, -DIGIT_BITS):
         for digit in range(BINS):

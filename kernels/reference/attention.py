@@ -77,17 +77,19 @@ def _attend(
         visible_rows = batch.visible_rows[window][all_keys]
         biases = sequence_bias(batch, index, heads)
         for rows in _tiles(all_rows, q_tile):
-            read = torch.arange(len(visible_rows), device=keys.device) if indices is None else indices[rows.start]
-            read = read[read >= 0].long()
+            loaded = torch.arange(len(visible_rows), device=keys.device) if indices is None else indices[rows.start]
+            loaded = loaded[loaded >= 0].long()
             if probe:
-                read = read[_visit_tiles(rows, visible_rows[read], probe.kv_tile, probe.visits[tile_number], clamp)]
-            bias = biases[:, rows.start - all_rows.start : rows.stop - all_rows.start, read]
+                loaded = loaded[
+                    _visit_tiles(rows, visible_rows[loaded], probe.kv_tile, probe.visits[tile_number], clamp)
+                ]
+            bias = biases[:, rows.start - all_rows.start : rows.stop - all_rows.start, loaded]
             by_group = queries[rows].unflatten(1, (groups, -1))
-            scores = torch.einsum("tghw,kgw->ghtk", by_group, keys[all_keys][read]).flatten(0, 1) * scale + bias
-            scores = scores.masked_fill(~sees(rows, visible_rows[read]) | (bias <= HIDDEN), -math.inf)
+            scores = torch.einsum("tghw,kgw->ghtk", by_group, keys[all_keys][loaded]).flatten(0, 1) * scale + bias
+            scores = scores.masked_fill(~sees(rows, visible_rows[loaded]) | (bias <= HIDDEN), -math.inf)
             row_lse = scores.logsumexp(dim=-1, keepdim=True)
             probs = (scores - row_lse.masked_fill(row_lse == -math.inf, 0)).exp().unflatten(0, (groups, -1))
-            out[rows] = torch.einsum("ghtk,kgv->tghv", probs, values[all_keys][read]).flatten(1, 2)
+            out[rows] = torch.einsum("ghtk,kgv->tghv", probs, values[all_keys][loaded]).flatten(1, 2)
             lse[rows] = row_lse[..., 0].T
             tile_number += 1
     return out, lse

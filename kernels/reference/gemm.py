@@ -104,7 +104,8 @@ def route(logits: Tensor, router: Router, out: Routing) -> None:
     scores = logits.sigmoid() if is_sigmoid else logits.softmax(dim=-1)
     grouped = (scores + router.bias).unflatten(-1, (router.groups, -1))
     group_scores = grouped.gather(-1, _top(grouped, 2 if is_sigmoid else 1)).sum(dim=-1)
-    excluded = torch.ones_like(group_scores, dtype=torch.bool).scatter(-1, _top(group_scores, router.top_groups), False)
+    best_groups = _top(group_scores, router.top_groups)
+    excluded = torch.ones_like(group_scores, dtype=torch.bool).scatter(-1, best_groups, False)
     chosen = _top(grouped.masked_fill(excluded[..., None], -math.inf).flatten(1), router.top_k)
     weights = scores.gather(-1, chosen)
     if router.normalize:

@@ -24,7 +24,7 @@ from latentserve.kernels.triton.runtime.numerics import INTERPRETED
 
 
 class TritonBackend(Backend):
-    """Runs on one NVIDIA GPU, with CUDA graphs, or else in Triton's interpreter."""
+    """A backend that runs on one NVIDIA GPU, with CUDA graphs, or else in Triton's interpreter."""
 
     name = "triton"
     kernels = kernels_in(
@@ -38,7 +38,7 @@ class TritonBackend(Backend):
         super().__init__(dtype, **options)
         self.launch = self.connect()
         self.recordings = Recordings[Graph](self.calls)
-        if self.quantization:  # it is done on the host, so that the weights are the cpu backend's to the bit
+        if self.quantization:  # weights are quantised on the host, so that they are the cpu backend's to the bit
             from latentserve.kernels.cpu.backend import CpuBackend
 
             host = CpuBackend(threads=self.threads, quantization=self.quantization)

@@ -56,7 +56,8 @@ def lay_out_kernel(
     num_padding_tokens = tl.where(kv_len == 0, end_row - first_row, 0)
     tl.store(slots + first_row + keys, -1, mask=keys < num_padding_tokens)
 
-    is_given = key_mask & (keys < tl.load(mask_length + req_index))  # by the request's own mask
+    # For its first `mask_length` keys, the request's own mask gives the rows. The others follow its window and sinks.
+    is_given = key_mask & (keys < tl.load(mask_length + req_index))
     given_rows = mask_rows + req_index * mask_rows_stride + 2 * keys
     end = tl.where(keys < tl.load(sinks + req_index), FOREVER, keys + tl.load(window + req_index))
     end = tl.minimum(tl.where(is_given, tl.load(given_rows, mask=is_given), end), keys + layer_window)

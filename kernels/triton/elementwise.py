@@ -53,7 +53,11 @@ def elementwise_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """`other` is the up projection under a GATE, or so many MULTIPLIERS for each token, or else a residual."""
+    """Apply the elementwise steps that the constants select to a tile of x.
+
+    With a GATE, `other` is the up projection. With MULTIPLIERS, it has that many factors for each token, 1 or C.
+    Otherwise it is a residual.
+    """
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     row_mask = tokens < num_tokens

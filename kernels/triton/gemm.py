@@ -1,7 +1,8 @@
 """The GEMM with its fused norm, bias, gate and residual; MLA's THD and HTR projections; and the embedding lookup.
 
-Weights are [N, C], so the GEMM's K is C. A narrow matrix's K is split by its shape alone. The parts are added in order,
-by one program or by a second launch, so a row's sum does not depend on how many rows there are.
+Weights are [N, C], so the GEMM's K is C. A matrix with few outputs uses split-K, and its shape alone decides the
+splits. They are added in order, by one program or by a second launch, so a row's sum does not depend on how many rows
+there are.
 """
 
 from typing import Any
@@ -175,7 +176,10 @@ def linear_kernel(
     BLOCK_K: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> None:
-    """A program takes all splits of K or, where the grid has a third axis, one, which `add_splits_kernel` adds up."""
+    """Each program computes one tile of the output, over all splits of K.
+
+    If the grid's third axis is above 1, a program takes one split instead, and `add_splits_kernel` adds them up.
+    """
     K_SIZE: tl.constexpr = (C + SPLIT_K * BLOCK_K - 1) // (SPLIT_K * BLOCK_K) * BLOCK_K
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     outputs = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)

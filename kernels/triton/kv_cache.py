@@ -60,9 +60,9 @@ def scatter_int8_kernel(
     columns = group * (R + E) + is_rope * R + within
     mask = within < tl.where(slot >= 0, R + is_rope * (E - R), 0)
     values = to_float32(tl.load(rows_ptr + token * ROWS_STRIDE + columns, mask=mask, other=0.0))
-    largest = tl.max(tl.abs(values), 0)
-    nan_if_any_is = tl.sum(values * 0, 0)
-    scale = round_to(largest * INT8_HEADROOM + nan_if_any_is, tl.bfloat16)
+    absmax = tl.max(tl.abs(values), 0)
+    nan_if_not_finite = tl.sum(values * 0, 0)
+    scale = round_to(absmax * INT8_HEADROOM + nan_if_not_finite, tl.bfloat16)
     scaled = tl.div_rn(values, tl.where(to_float32(scale) > 0, to_float32(scale), 1.0))
     codes = (scaled + ROUNDING_BIAS).to(tl.int32, bitcast=True).to(tl.int8)
     tl.store(codes_ptr + slot * G * (R + E) + columns, codes, mask=mask)

@@ -67,7 +67,8 @@ def route_kernel(
     else:
         scores = tl.exp(logits - tl.max(logits))
         scores /= tl.sum(scores)
-    biased = scores + tl.load(bias_ptr + experts, mask=expert_mask, other=0.0)  # these choose, and the scores weigh
+    # The biased scores choose the experts, and the plain scores give their weights.
+    biased = scores + tl.load(bias_ptr + experts, mask=expert_mask, other=0.0)
     biased = tl.where(biased == biased, biased, -float("inf"))  # NaN equals nothing, and would choose no expert
 
     group_scores, group_best = masked_argmax(biased, experts, expert_mask, 1)
@@ -225,7 +226,10 @@ def _grouped_gemm(
     counts: Tensor,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Multiply each assignment's row by its expert's matrix. x [assignments / per row, C] -> [assignments, N]."""
+    """Multiply each assignment's row by its expert's matrix. Each row of x serves `assignments_per_row` of them.
+
+    x [assignments / assignments_per_row, C] -> [assignments, N].
+    """
     num_assignments = len(sorted_assignments)
     num_experts = len(counts)
     config, constants = plan_gemm(launch, weight)

@@ -1,4 +1,4 @@
-"""RMSNorm and, with a bias, LayerNorm. The GEMM and the KV cache write fuse the same two steps."""
+"""RMSNorm and, with a bias, LayerNorm. The GEMM and the KV cache write fuse this module's helpers."""
 
 from typing import Any
 
@@ -78,7 +78,8 @@ def norm_rows(
     C: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    # The layout follows the type stored. The fused cache write stores bf16 and the spliced one fp32, yet they agree.
+    # The register layout depends on the type that is stored: bf16 in the fused cache write, and fp32 in the unfused
+    # one. A pairwise sum gives them the same bits.
     statistics = row_statistics(x_rows, row_mask, eps, norm_bias_ptr is not None, C, BLOCK_N, PAIRWISE=True)
     for first in range(0, C, BLOCK_N):
         columns = first + tl.arange(0, BLOCK_N)

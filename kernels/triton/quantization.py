@@ -32,9 +32,9 @@ class Layout:
     block: int
     group: int
     lowest_level: int
-    level_table: tuple[int, ...] | None  # four to a word, if the levels are no range
-    fp8: bool  # a code is an E4M3 float
-    fp8_factors: bool  # a factor is one
+    level_table: tuple[int, ...] | None  # the int8 levels, four to a word. It is None for a range of levels, or FP8.
+    fp8: bool  # whether a code is an E4M3 float
+    fp8_factors: bool  # whether a factor is an E4M3 float
     scale_type: tl.dtype
     offset_type: tl.dtype | None
     rows: int  # of the matrix

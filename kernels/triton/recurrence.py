@@ -1,7 +1,7 @@
 """The recurrent layers: the short causal convolution, and the gated delta rule of linear attention.
 
 A program keeps part of one sequence's state in its registers, and goes a token at a time. Each token has three state
-indices: one to read the state from before it, and two to write the state to after it.
+indices. The first names the state that is read before the token, and the others name those that are written after it.
 """
 
 import triton
@@ -26,7 +26,7 @@ CONVOLUTION_CONFIG = TileConfig(block_m=1, block_n=128)
 
 @triton.jit
 def read_state(state: tl.tensor, states: tl.tensor, index: tl.tensor, SIZE: tl.constexpr, mask: tl.tensor) -> tl.tensor:
-    """Return the stored state with this index, or zeros, or the running `state` as it is."""
+    """Return the stored state with this index. The index ZEROS gives zeros, and NONE gives `state` unchanged."""
     if index >= 0:
         state = tl.load(states + index.to(tl.int64) * SIZE, mask=mask, other=0.0)
     elif index != NO_STATE:

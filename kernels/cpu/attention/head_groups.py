@@ -16,7 +16,7 @@ from torch import Tensor
 
 from latentserve.kernels.operands import Support
 
-MAX_HEADS = 32  # in one group: more would push its queries and sums out of the L2 cache
+MAX_HEADS = 32  # the most in one group, as more would push its queries and accumulators out of the L2 cache
 
 Run: TypeAlias = tuple[int, int]  # consecutive columns: the first, and how many
 
@@ -25,7 +25,7 @@ class HeadColumns(NamedTuple):
     """What one head reads."""
 
     kv_head: int  # which of a cache row's G groups
-    keys: list[Run]  # of that group's columns, and of the query's
+    keys: list[Run]  # the columns of that KV head that it scores, which number the query's columns too
     values: Run
 
 
@@ -74,6 +74,7 @@ def by_support(support: Support) -> HeadGroups:
 
 
 def _runs(needed: Tensor) -> list[Run]:
+    """List the runs of true values in a boolean vector."""
     edges = np.flatnonzero(np.diff(needed.numpy(), prepend=False, append=False)).reshape(-1, 2).tolist()
     return [(first, end - first) for first, end in edges]
 

@@ -20,9 +20,9 @@ from latentserve.kernels.ops import Ops
 
 class IndexerScratch(NamedTuple):
     visible: int  # int32: the keys that the token sees
-    scores: int  # of each of those
-    candidates: int  # int32, for `find_cutoff`, as is the next
-    bins: int
+    scores: int  # the score of each visible key
+    candidates: int  # int32: the list that `find_cutoff` narrows
+    bins: int  # int64: the histogram of `find_cutoff`
     queries: int  # [heads, stride]
     keys: int  # [KEY_BLOCK, stride], in the cache's format
     transposed_keys: int  # [stride, KEY_BLOCK]
@@ -31,7 +31,7 @@ class IndexerScratch(NamedTuple):
 
 class IndexerArgs(NamedTuple):
     batch: BatchView
-    tiles: Pointer  # of one token each, to find a token's sequence
+    tiles: Pointer  # query tiles of one token each, which give a token's sequence
     queries: Pointer
     head_weights: Pointer
     cache: Pointer
@@ -100,7 +100,8 @@ def select_keys_kernel(a: IndexerArgs, token: int, address: int) -> None:
     bins = cast(scratch + a.regions.bins, "int64")
     for i in range(count):
         candidates[i] = i
-    cutoff = find_cutoff(scores, count, bins, False, a.top_k, candidates, bins)  # which reads no masses
+    # A top-k by count reads no masses, so `bins` stands in for them.
+    cutoff = find_cutoff(scores, count, bins, False, a.top_k, candidates, bins)
     num_chosen = 0
     for i in range(count):
         if is_kept(scores, i, cutoff):

@@ -60,9 +60,9 @@ from latentserve.kernels.ops import Ops
 
 KV_TILE = KEY_BLOCK
 TILES_PER_SPLIT = 6
-ROWS = 96  # (token, head) pairs in a task
-MERGED_ROWS = 4  # in a task of the merge
-MAX_BAND = 32  # groups
+ROWS = 96  # the most (token, head) pairs in a query tile of one head group
+MERGED_ROWS = 4  # the rows that one task of `merge_kernel` takes
+MAX_BAND = 32  # the most head groups in a band
 
 
 @inline
@@ -133,7 +133,7 @@ def attention_kernel(a: AttentionArgs, task: int, address: int) -> None:
     scratch = floats_at(address)
     tile = task // plan.splits // a.num_bands
     first_group = task // plan.splits % a.num_bands * a.band
-    members = min(a.band, plan.num_groups - first_group)
+    groups_in_band = min(a.band, plan.num_groups - first_group)
     w = find_work(plan, tile, first_group)
     if not w.rows:
         return
@@ -151,14 +151,14 @@ def attention_kernel(a: AttentionArgs, task: int, address: int) -> None:
         end = min(begin + split_keys, limit)
         merged = row(plan.partials, (tile * plan.splits + split) * plan.num_groups + first_group)
     if begin and begin >= end:
-        for member in range(members):
+        for member in range(groups_in_band):
             merged[member * group_states + ROW_MAX] = -np.inf  # so that the merge passes over this split
         return
 
-    num_states = w.rows if members == 1 else members * a.max_rows
+    num_states = w.rows if groups_in_band == 1 else groups_in_band * a.max_rows
     clear_states(merged, num_states, plan.state_stride)
     queries = scratch + a.regions.queries
-    for member in range(members):
+    for member in range(groups_in_band):
         stage_queries(a, find_work(plan, tile, first_group + member), queries + member * group_queries)
 
     for split_start in range(begin, end, split_keys):
@@ -175,7 +175,7 @@ def attention_kernel(a: AttentionArgs, task: int, address: int) -> None:
             is_empty = False
             length = min(a.kv_tile, limit - first)
             list_keys(a, w, first, limit, scratch)
-            for member in range(members):
+            for member in range(groups_in_band):
                 work = find_work(plan, tile, first_group + member)
                 t = open_tile(a, work, length, limit - first, scratch)
                 member_queries = queries + member * group_queries
@@ -188,7 +188,7 @@ def attention_kernel(a: AttentionArgs, task: int, address: int) -> None:
             merge_states(merged, states, num_states, plan.state_stride)
 
     if not is_given(plan.partials):
-        for member in range(members):
+        for member in range(groups_in_band):
             work = find_work(plan, tile, first_group + member)
             write_output(plan, work, merged + member * group_states, 0, work.rows)
 
@@ -199,7 +199,7 @@ class MergeArgs(NamedTuple):
 
 
 def merge_kernel(a: MergeArgs, task: int, scratch: int) -> None:
-    """Merge a few rows' splits, in order. A split that had no keys left only its first `row_max`, as -inf."""
+    """Merge a few rows' splits, in order. A split with no keys is marked by a `row_max` of -inf in its first row."""
     plan = a.plan
     tile, group = divmod(task // a.tasks_per_group, plan.num_groups)
     first = task % a.tasks_per_group * MERGED_ROWS
@@ -217,8 +217,8 @@ def merge_kernel(a: MergeArgs, task: int, scratch: int) -> None:
 class KeysAndValues(NamedTuple):
     """A cache as the kernel reads it. Without pages, each key counts as a page of its own."""
 
-    keys: Tensor  # [pages, page_size, G, columns], as is the next
-    values: Tensor
+    keys: Tensor  # [pages, page_size, G, key columns]
+    values: Tensor  # [pages, page_size, G, value columns]
     scales: Tensor | None = None  # [cache rows, G, 2], of an int8 cache
     paged: bool = True
     transposed: bool = False  # if so, `keys` has the right strides for pages and groups only
@@ -250,7 +250,7 @@ def _attend(
     indices: Tensor | None = None,
     sink_logits: Tensor | None = None,
 ) -> None:
-    """Cut attention into tasks, and launch it. `q_latent` meets the first columns of a key, and `q_rope` its last."""
+    """Cut attention into tasks, and launch it. `q_latent` multiplies a key's first columns, and `q_rope` its last."""
     kv_tile = probe.kv_tile if probe else KV_TILE
     q_tile = probe.q_tile if probe else ROWS // groups.heads
     q_tile = 1 if indices is not None else max(1, min(q_tile, batch.query_capacity))
@@ -263,7 +263,7 @@ def _attend(
     work_per_thread = len(tiles) * num_groups * max(1, splits // 2) // launch.threads  # half the splits may be empty
     band = max(1, min(MAX_BAND, num_groups, work_per_thread)) if rows <= FEW_ROWS else 1
     num_bands = -(-num_groups // band)
-    if len(tiles) * num_bands >= 4 * launch.threads:
+    if len(tiles) * num_bands >= 4 * launch.threads:  # with tasks enough for the threads, each walks all its splits
         splits = 1
 
     pitch = kv_tile + -kv_tile % KEY_BLOCK

@@ -44,9 +44,9 @@ KEY_STRIP = 64  # columns
 VALUE_STRIP = KEY_BLOCK
 
 # For a transposed cache
-FEW_ROWS = 8  # up to so many read the cache directly, as a strip would cost more to write than to use
+FEW_ROWS = 8  # up to this many rows read the cache directly, as a strip would cost more to write than to use
 LOG2_PAGES = 2  # a tile has four pages
-LINE_VALUES = CACHE_LINE // 2  # of bf16
+LINE_VALUES = CACHE_LINE // 2  # the bf16 values in a cache line
 ONE_ROW_REGISTERS = min(8, KEY_BLOCK // REGISTER_LANES)
 
 
@@ -54,17 +54,17 @@ class KeyTile(NamedTuple):
     """One head group's view of a key tile. Its pointers are regions of `AttentionScratch`."""
 
     length: int
-    key_offsets: Pointer  # of each key's row in `a.keys`, and then of the next tile's
+    key_offsets: Pointer  # the offset in `a.keys` of each key of this tile, and then of the next tile
     value_offsets: Pointer
     scales: Pointer
     prefetched: Pointer
-    prefetch_end: int  # in those lists
-    prefetch_step: int  # keys for each `prefetch_some`
+    prefetch_end: int  # the index in the lists of offsets at which prefetching stops
+    prefetch_step: int  # the keys that one call of `prefetch_some` takes
 
 
 @inline
 def list_keys(a: AttentionArgs, w: Work, first: int, limit: int, scratch: Pointer) -> None:
-    """List where the rows of this tile and the next are. Past the limit, this tile's first key stands in."""
+    """List the cache slots and offsets of this key tile and the next. Past `limit`, this tile's first key stands in."""
     slots = cast(scratch + a.regions.slots, "int64")
     key_offsets = cast(scratch + a.regions.key_offsets, "int64")
     value_offsets = cast(scratch + a.regions.value_offsets, "int64")
@@ -89,7 +89,8 @@ def open_tile(a: AttentionArgs, w: Work, count: int, keys_left: int, scratch: Po
             scales[a.pitch + j] = pair[1]
     prefetched = cast(scratch + a.regions.prefetched, "int64")
     prefetched[0] = count
-    chances = (w.key_width // KEY_STRIP + w.value_width // VALUE_STRIP + 1) * (a.pitch // LANES + 1)  # to prefetch
+    # The next tile's keys are spread over the calls of `prefetch_some` that this tile will make, roughly counted.
+    prefetch_calls = (w.key_width // KEY_STRIP + w.value_width // VALUE_STRIP + 1) * (a.pitch // LANES + 1)
     return KeyTile(
         count,
         cast(scratch + a.regions.key_offsets, "int64"),
@@ -97,7 +98,7 @@ def open_tile(a: AttentionArgs, w: Work, count: int, keys_left: int, scratch: Po
         scales,
         prefetched,
         min(2 * a.pitch, keys_left),
-        (a.pitch + chances - 1) // chances,
+        (a.pitch + prefetch_calls - 1) // prefetch_calls,
     )
 
 
@@ -166,7 +167,7 @@ def stage_keys(a: AttentionArgs, w: Work, t: KeyTile, first: int, width: int, st
             prefetch(keys + first, t.key_offsets[key])
             prefetch(keys + (first + width - 1), t.key_offsets[key])
         for c in range(first, first + width, piece):
-            start = min(c, a.key_columns - piece)  # a piece may overlap the last one, but not pass the row's end
+            start = min(c, a.key_columns - piece)  # a piece may overlap the one before, but not pass the row's end
             if start >= first:
                 transpose_block(keys + start, t.key_offsets + j, strip + ((start - first) * a.pitch + j), a.pitch)
             else:
@@ -178,7 +179,8 @@ def stage_keys(a: AttentionArgs, w: Work, t: KeyTile, first: int, width: int, st
                 codes = strip + (c * a.pitch + j)
                 store(codes, load(codes) * load(t.scales + (j if first + c < a.rank else a.pitch + j)))
         prefetch_some(a, w, t)
-    for j in range(t.length + -t.length % LANES, a.pitch, LANES):  # what scratch held might be slow to multiply
+    # Zero the padding, because stale values in scratch might be slow to multiply.
+    for j in range(t.length + -t.length % LANES, a.pitch, LANES):
         for c in range(width):
             store(strip + (c * a.pitch + j), splat(0))
 
@@ -191,12 +193,12 @@ def qk(a: AttentionArgs, w: Work, t: KeyTile, queries: Pointer, scratch: Pointer
     filled = 0  # columns that wait in the strip
     for index in range(a.num_runs):
         first = row(a.key_runs, w.group, index)[0]
-        left = row(a.key_runs, w.group, index)[1]
-        while left or not w.key_width + index:  # a group with no key columns takes one empty pass, for scores of 0
-            width = min(left, KEY_STRIP - filled)
+        remaining = row(a.key_runs, w.group, index)[1]
+        while remaining or not w.key_width + index:  # a group with no key columns takes one empty pass, for scores of 0
+            width = min(remaining, KEY_STRIP - filled)
             stage_keys(a, w, t, first, width, strip + filled * a.pitch)
             first += width
-            left -= width
+            remaining -= width
             filled += width
             if filled == KEY_STRIP or done + filled == w.key_width:
                 score_strip(a, w, t, queries, done, filled, scratch)
@@ -208,27 +210,27 @@ def qk(a: AttentionArgs, w: Work, t: KeyTile, queries: Pointer, scratch: Pointer
 
 @inline
 def pv(a: AttentionArgs, w: Work, t: KeyTile, acc: Strided, scratch: Pointer) -> None:
-    """Rescale the rows' `acc`, and add this tile's values by their probabilities."""
+    """Rescale the rows' `acc`, and add this tile's values, weighted by their probabilities."""
     strip = scratch + a.regions.strip
     probs = scratch + a.regions.scores, a.pitch
     alphas = scratch + a.regions.alphas
     for c in range(0, w.value_width, VALUE_STRIP):
         values = row(a.values, 0, w.kv_head) + (w.first_value + c)
-        left = w.value_width - c
+        remaining = w.value_width - c
         for j in range(t.length):
             source = values + t.value_offsets[j]
             staged = strip + j * VALUE_STRIP
-            if left >= VALUE_STRIP:  # the usual case, with no masked loads
+            if remaining >= VALUE_STRIP:  # the usual case, with no masked loads
                 for i in range(0, VALUE_STRIP, LANES):
                     value = load(source + i)
                     store(staged + i, value * t.scales[j] if has_format(source, "int8") else value)
             else:
                 for i in range(0, VALUE_STRIP, LANES):
-                    value = load(source + i, left - i)
+                    value = load(source + i, remaining - i)
                     store(staged + i, value * t.scales[j] if has_format(source, "int8") else value)
             if j % LANES == 0:
                 prefetch_some(a, w, t)
-        columns = min(left, VALUE_STRIP)
+        columns = min(remaining, VALUE_STRIP)
         multiply_strip(a, w, t, probs, (strip, VALUE_STRIP), submatrix(acc, 0, c), t.length, columns, alphas, RESCALE)
 
 
@@ -244,7 +246,7 @@ class RowMajorGemms(TileGemms):
 
 @inline
 def prefetch_line(start: Pointer, offsets: Pointer, number: int) -> None:
-    """Prefetch one of a tile's cache lines. The tile's pages take turns, so that memory is read as so many streams."""
+    """Prefetch one of a tile's cache lines. The tile's pages take turns, so that memory is read as four streams."""
     page = number & ((1 << LOG2_PAGES) - 1)
     prefetch_stream(start + (number >> LOG2_PAGES) * LINE_VALUES, offsets[page * LANES])
 
@@ -254,12 +256,12 @@ def qk_direct(a: AttentionArgs, w: Work, t: KeyTile, shape: Tile, r: int, querie
     """Score the tile for as many rows from `r` as `shape` has, straight from the cache."""
     keys = row(a.keys, 0, w.kv_head)
     query = queries + r * a.query_stride
-    across = len(shape[0]) * REGISTER_LANES
-    for j in range(0, t.length, across):
+    tile_width = len(shape[0]) * REGISTER_LANES
+    for j in range(0, t.length, tile_width):
         tile = shape
         for c in range(0, w.key_width, 2):
-            lines_read = (j * w.key_width + c * across) >> 5
-            for line in range(across // LANES):
+            lines_read = (j * w.key_width + c * tile_width) >> 5
+            for line in range(tile_width // LANES):
                 prefetch_line(row(a.values, 0, w.kv_head), t.value_offsets, lines_read + line)
             tile = add_pairs(tile, query + c, a.query_stride, keys + c * LANES, t.key_offsets + j)
         store_tile(tile, scratch + (a.regions.scores + r * a.pitch + j), a.pitch)
@@ -300,21 +302,21 @@ def pv_direct(a: AttentionArgs, w: Work, t: KeyTile, shape: Tile, r: int, acc: S
     Past a value's end it reads on into the block, for columns of `acc` that nothing uses.
     """
     probs = scratch + (a.regions.scores + r * a.pitch)
-    across = len(shape[0]) * REGISTER_LANES
+    tile_width = len(shape[0]) * REGISTER_LANES
     # After the last group of its band, the task goes on to the first group's next tile.
     is_last = (w.group + 1) % a.band == 0 or w.group + 1 == a.plan.num_groups
     next_kv_head = row(a.plan.groups, w.group - w.group % a.band if is_last else w.group + 1)[2]
     next_keys = row(a.keys, 0, next_kv_head)
     next_offsets = t.key_offsets + (a.kv_tile if is_last else 0)
-    for c in range(0, w.value_width, across):
+    for c in range(0, w.value_width, tile_width):
         out, out_stride = submatrix(acc, r, c)
         tile = evens_first(scale_rows(load_tile(shape, out, out_stride), scratch + (a.regions.alphas + r)))
         for first in range(0, t.length, LANES):  # a page at a time
             values = row(a.values, 0, w.kv_head) + c + t.value_offsets[first]
             if first + LANES <= t.length:
                 for j in range(LANES):
-                    for line in range(0, across, LINE_VALUES):
-                        prefetch_line(next_keys, next_offsets, (c * KEY_BLOCK + (first + j) * across + line) >> 5)
+                    for line in range(0, tile_width, LINE_VALUES):
+                        prefetch_line(next_keys, next_offsets, (c * KEY_BLOCK + (first + j) * tile_width + line) >> 5)
                     tile = add_outer(tile, probs + (first + j), a.pitch, values + j * a.value_row_stride)
             else:
                 for j in range(t.length - first):

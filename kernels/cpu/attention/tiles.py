@@ -48,15 +48,15 @@ class AttentionScratch(NamedTuple):
     key_offsets: int
     value_offsets: int
     scales: int  # [2, pitch] of an int8 cache: the latents', and then the rope keys'
-    prefetched: int  # one int64: how far into those lists the prefetches are
-    starts: int  # [pitch], as is the next: the tile's part of the 2-vec mask
-    ends: int
+    prefetched: int  # one int64: the index of the next key to prefetch, in the lists of offsets
+    starts: int  # [pitch]: the first row that sees each key of the tile, from the 2-vec mask
+    ends: int  # [pitch]: one past the last row that sees it
     alphas: int  # [rows]: the factor by which this tile rescales each row's state
     queries: int  # [band, rows, query_stride]
     strip: int  # some columns of the tile's keys or values, in fp32
     scores: int  # [rows, pitch]: scores, and then probabilities
-    merged: int  # [band, rows, state_stride], as is the next: the state of all splits so far
-    split: int  # the state of the current split
+    merged: int  # [band, rows, state_stride]: the softmax state of all splits so far
+    split: int  # [band, rows, state_stride]: the softmax state of the current split
 
 
 class TileGemms(Constant):
@@ -72,10 +72,10 @@ class AttentionArgs(NamedTuple):
     gemms: TileGemms
     q_latent: Pointer
     q_rope: Pointer
-    rank: int  # the key columns that `q_latent` meets
+    rank: int  # the number of key columns that `q_latent` multiplies
     scale: float
-    keys: Pointer  # [pages, G, columns] at each page's first row, as is the next
-    values: Pointer
+    keys: Pointer  # [pages, G, columns], pointing at each page's first row
+    values: Pointer  # in the same form as `keys`
     values_apart: bool  # whether the values lie elsewhere than the keys
     scales: Pointer  # [cache rows, G, 2], of an int8 cache
     key_columns: int
@@ -92,7 +92,7 @@ class AttentionArgs(NamedTuple):
     kv_tile: int
     pitch: int  # `kv_tile`, padded to whole blocks of keys
     query_stride: int
-    max_rows: int  # of any query tile
+    max_rows: int  # the most (token, head) pairs in any `Work`
     band: int  # how many head groups one task takes
     num_bands: int
     regions: AttentionScratch

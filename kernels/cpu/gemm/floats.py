@@ -46,11 +46,11 @@ from latentserve.kernels.cpu.simd.vector import LANES, rounded, store, swap_neig
 STREAM_WIDTH = TWO_REGISTERS  # the columns of a panel that each stream has
 NUM_STREAMS = PANEL // STREAM_WIDTH
 
-BLOCK_K = 1024  # steps of K that all of a block's rows pass over in turn
-MANY_ROWS = 72  # from here, it pays to widen a panel of one such block to fp32 first
-SHORT_K = 32  # up to here it always pays, as a widened panel writes its sums straight to the output
+BLOCK_K = 1024  # the steps of K in a `KBlock`, which all of a task's rows multiply before the next
+MANY_ROWS = 72  # with this many rows or more, it pays to widen a panel to fp32 first, if its K is within BLOCK_K
+SHORT_K = 32  # for a K this short widening always pays, as a widened panel writes its sums straight to the output
 STRIP_K = 128  # steps of K that are widened at a time
-ROWS_PER_PASS = 12  # over a widened strip
+ROWS_PER_PASS = 12  # the rows that multiply a widened strip between two rounds of prefetching
 
 
 class Staging(NamedTuple):
@@ -78,7 +78,7 @@ class FloatGemmArgs(NamedTuple):
 
 
 class KBlock(NamedTuple):
-    """Part of a panel's K, and the staged rows that meet it."""
+    """One range of K of a panel's weights, and the staged input rows that multiply it."""
 
     x: Pointer
     x_stride: int
@@ -106,7 +106,10 @@ def single_pass(shape: Tile, p: KBlock) -> None:
 
 @inline
 def accumulate(shape: Tile, p: KBlock, first_row: int, first_stream: int, ahead: int, pace: int) -> None:
-    """Add the block to one register tile of `acc`. Each step prefetches `pace` more of its streams, from `ahead`."""
+    """Add the block to one register tile of `acc`.
+
+    Each step of K prefetches `pace` more elements of each stream, starting `ahead` elements past the block's start.
+    """
     x = p.x + first_row * p.x_stride
     w = row(p.w, first_stream)
     acc = p.acc + (first_row * PANEL + first_stream * STREAM_WIDTH)
@@ -137,7 +140,7 @@ def multiply_block(p: KBlock, rows: int) -> None:
         tiles = (rows + 5) // 6
         ahead = p.k_size * STREAM_WIDTH
         pace = (STREAM_WIDTH + tiles - 1) // tiles
-        for tile in range(tiles):  # they share the rows evenly, as a short tile would leave the FMA units idle
+        for tile in range(tiles):  # the tiles share the rows evenly, as a short one would leave the FMA units idle
             first = rows - rows * (tiles - tile) // tiles
             end = rows - rows * (tiles - tile - 1) // tiles
             for stream in range(0, NUM_STREAMS, TILE_REGISTERS // 2):
@@ -145,7 +148,7 @@ def multiply_block(p: KBlock, rows: int) -> None:
                     accumulate(zeros(6, TILE_REGISTERS), p, first, stream, ahead, pace)
                 elif end - first == 5:
                     accumulate(zeros(5, TILE_REGISTERS), p, first, stream, ahead, pace)
-                else:  # only the last can have three rows
+                else:  # only the last tile can have three rows, and scratch has a spare row after it
                     accumulate(zeros(4, TILE_REGISTERS), p, first, stream, ahead, pace)
             ahead += p.k_size * pace
 
@@ -205,6 +208,7 @@ def float_gemm_kernel(a: FloatGemmArgs, task: int, address: int) -> None:
         k_size = end - begin
 
         outputs = g.column_outputs + panel * PANEL
+        # With no epilogue, a short K and adjacent outputs, the sums go straight to the output and bypass `acc`.
         in_output = a.has_no_epilogue and 0 < k_size <= STRIP_K and outputs[PANEL - 1] - outputs[0] == PANEL - 1
         out = (cast(row(g.out, b.first, b.head) + outputs[0], acc), a.out_stride) if in_output else (acc, PANEL)
         whole = KBlock(staged + begin, stride, w + begin * STREAM_WIDTH, a.stream_stride, k_size, out[0])

@@ -52,8 +52,8 @@ from latentserve.kernels.cpu.simd.pointer import (
 )
 from latentserve.kernels.cpu.simd.vector import F32S, LANES, load, store, vector
 
-SCALE_BYTES = 4 * STREAM_WIDTH  # at the start of a record
-FEW_ROWS = 6 if REGISTER_LANES == 16 else 2  # for more, each weight is widened once into scratch
+SCALE_BYTES = 4 * STREAM_WIDTH  # the fp32 scales at the start of a record
+FEW_ROWS = 6 if REGISTER_LANES == 16 else 2  # with more rows, each weight is widened once into scratch
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Fp8Layout:
     """
 
     form: Form
-    inputs: torch.dtype  # what the other operand is rounded to
-    pairs: bool  # whether many rows use the bf16 dot
+    inputs: torch.dtype  # what the activations are rounded to
+    pairs: bool  # whether a task of more than FEW_ROWS rows uses the bf16 dot
 
     num_streams = NUM_STREAMS
     has_offsets = False
@@ -79,7 +79,10 @@ class Fp8Layout:
         return SCALE_BYTES + self.block * STREAM_WIDTH
 
     def fill(self, panels: Tensor, matrix: Blocks, rows: Tensor) -> Tensor:
-        """Write the matrix's rows [panels, PANEL], where -1 pads. Returns [panels, blocks] bool: which are not zero."""
+        """Write into `panels` the matrix's rows whose indices are in `rows` [panels, PANEL], where -1 is padding.
+
+        Returns [panels, blocks] bool: whether each block of K has a scale that is not zero.
+        """
         chosen = matrix.rows(rows.flatten().clamp(min=0))
         columns = len(panels), NUM_STREAMS, STREAM_WIDTH
         scales, codes = self._views(panels)
@@ -104,8 +107,8 @@ class Fp8Layout:
 
 class Fp8Scratch(NamedTuple):
     staged_block: int  # see `needs_staging`
-    acc: int  # [block rows + 1, PANEL], as is the next
-    block_acc: int  # the sums of one block of K, before its scales
+    acc: int  # [block rows + 1, PANEL]
+    block_acc: int  # [block rows + 1, PANEL]: the sums of one block of K, before its scales
     scales: int  # [PANEL]
     staged: int  # [block rows + 1, stride]
     strip: int  # widened weights

@@ -1,4 +1,4 @@
-"""The quantised GEMM: inputs are quantised to int8, a row and a group at a time, and meet weights in integer `Blocks`.
+"""The quantised GEMM: activations are quantised to int8 by row and group, and multiplied by integer `Blocks`.
 
 A group's sum is an integer, and the groups are scaled and added in order. So an output has the same bits whatever rows
 and instructions it was computed with.
@@ -43,8 +43,8 @@ from latentserve.kernels.cpu.simd.vector import (
     swap_neighbours,
 )
 
-BLOCK_K = 256  # inputs that all of a block's rows pass over in turn
-FEW_ROWS = 6 if REGISTER_LANES == 16 else 2  # that one pass over the weights can serve
+BLOCK_K = 256  # the inputs in a `KBlock`, which all of a task's rows multiply before the next
+FEW_ROWS = 6 if REGISTER_LANES == 16 else 2  # the most rows that one pass over the weights can serve
 MIN_ABSMAX = 1e-30  # a smaller one's inverse might overflow
 
 
@@ -62,8 +62,8 @@ class IntegerScratch(NamedTuple):
 class IntegerGemmArgs(NamedTuple):
     gemm: Gemm
     layout: IntegerLayout
-    balance: Pointer  # this and the next are as in `Blocks`
-    order: IntPointer
+    balance: Pointer  # `Blocks.balance`
+    order: IntPointer  # `Blocks.order`
     regions: IntegerScratch
 
 
@@ -89,7 +89,7 @@ class KBlock(NamedTuple):
 
 @inline
 def advanced(a: IntegerGemmArgs, x: QuantizedRows, count: int) -> QuantizedRows:
-    """Move on by so many (group, row) entries."""
+    """Return the pointers of `x`, moved on by `count` (group, row) entries."""
     return QuantizedRows(x.codes + count * a.layout.group, x.scales + count, x.corrections + count, x.sums + count)
 
 
@@ -153,7 +153,7 @@ def accumulate(a: IntegerGemmArgs, tile: TileShape, p: KBlock, first_row: int, a
 
 @inline
 def multiply_few(a: IntegerGemmArgs, p: KBlock) -> None:
-    """Serve all the rows in one pass over the weights, as they are stored."""
+    """Multiply all the rows in one pass over the weights, which are read as they are stored."""
     if p.rows == 1:
         accumulate(a, a.layout.one_row, p, 0, p.w, 0)
     elif p.rows == 2 or FEW_ROWS == 2:
@@ -179,7 +179,7 @@ def with_byte_codes(a: IntegerGemmArgs, p: KBlock, scratch: Pointer) -> KBlock:
 
 @inline
 def multiply_many(a: IntegerGemmArgs, stored: KBlock, scratch: Pointer) -> None:
-    """Serve the rows in several passes, which share the prefetching so that memory is read at an even pace."""
+    """Multiply the rows in several passes, which share the prefetching so that memory is read at an even pace."""
     p = with_byte_codes(a, stored, scratch)
     largest = a.layout.most_rows
     bytes_per_group = a.layout.record_bytes * a.layout.group // a.layout.block

@@ -30,7 +30,7 @@ from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import Norm
 from latentserve.kernels.ops import Ops
 
-BLOCK_ROWS = 192  # in a task, at most
+BLOCK_ROWS = 192  # the most rows in a task
 STAGED_BYTES = 768 << 10  # a block has fewer rows if they would take more, so that they stay in the L2 cache
 MIN_TASK_K = 512  # with fewer inputs than this, a task takes several panels
 
@@ -58,7 +58,10 @@ def gemm(
     blocks: Tensor | None = None,
     gather: Tensor | None = None,
 ) -> None:
-    """Multiply x [T, C] by one matrix, or x [T, H, C] by one for each head. `Gemm` says what MoE's last two are."""
+    """Multiply x [T, C] by one matrix, or x [T, H, C] by one for each head.
+
+    `blocks` and `gather` make it a MoE layer's grouped GEMM. They are described in `Gemm`.
+    """
     layout = weight.layout
     inputs = weight.shape[-1]
     num_matrices, num_streams, num_stored, _ = weight.values.shape
@@ -171,7 +174,7 @@ class Lookup(NamedTuple):
 
 class EmbedArgs(NamedTuple):
     lookup: Lookup
-    block: int  # of the layout
+    block: int  # the layout's block of K: 2 for pairs of bf16, 1 for other floats, or the inputs of one FP8 scale
 
 
 def embed_kernel(a: EmbedArgs, token: int, scratch: int) -> None:
@@ -212,8 +215,9 @@ def embed_integer_kernel(a: IntegerEmbedArgs, token: int, scratch: int) -> None:
     out = row(lookup.out, token)
     group_size = a.layout.group
 
-    values = floats_at(scratch)  # of one group
-    record = values + HADAMARD_SIZE  # unpacked. It has no stream stride, so it holds just the column's own stream.
+    values = floats_at(scratch)  # one group's dequantised weights
+    # The group's unpacked record. This pointer has no stream stride, so it holds just the column's own stream.
+    record = values + HADAMARD_SIZE
     lane = column % RECORD_WIDTH
     codes = cast(record + (RECORD_WIDTH * (1 + a.layout.has_offsets) + lane), "int8")
     for c in range(0, lookup.width, group_size):

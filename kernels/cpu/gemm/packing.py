@@ -41,7 +41,10 @@ def on_huge_pages(size: int) -> Tensor:
 
 
 class Arena:
-    """Memory for weights, cut from large blocks. The KV cache is not: first touching a huge page would stall a step."""
+    """Allocates weights from large blocks on huge pages.
+
+    The KV cache does not use it, because the first touch of a huge page would stall a step.
+    """
 
     def __init__(self) -> None:
         self.rest = torch.empty(0, dtype=torch.uint8)
@@ -60,7 +63,7 @@ class FloatLayout:
     """How a panel holds unquantised weights. Each stream is [K, STREAM_WIDTH]."""
 
     stored: torch.dtype
-    inputs: torch.dtype  # what the other operand is rounded to
+    inputs: torch.dtype  # what the activations are rounded to
     pairs: bool = False  # for the bf16 dot: a word holds two steps of K, the first in its high half
 
     num_streams = NUM_STREAMS
@@ -71,7 +74,10 @@ class FloatLayout:
         return 2 if self.pairs else 1
 
     def fill(self, panels: Tensor, matrix: Tensor, rows: Tensor) -> Tensor:
-        """Write the matrix's rows [panels, PANEL], where -1 pads. Returns [panels, blocks] bool: which are not zero."""
+        """Write into `panels` the matrix's rows whose indices are in `rows` [panels, PANEL], where -1 is padding.
+
+        Returns [panels, blocks] bool: whether each block of K has a weight that is not zero.
+        """
         # Indexing, masks and `any` would say this more plainly, and take torch four times as long.
         chosen = matrix.index_select(0, rows.flatten().clamp(min=0))
         chosen.index_fill_(0, (rows.flatten() < 0).nonzero()[:, 0], 0)
@@ -79,7 +85,8 @@ class FloatLayout:
         nonzero = (values.abs().amax(dim=1) != 0).unflatten(-1, (-1, self.block)).any(dim=-1)
         values = values.to(self.stored).contiguous()  # [panels, PANEL, K]
         if self.inputs == torch.bfloat16:
-            values = functional.hardshrink(values, LEAST_FACTOR * (1 - 2**-8))  # zeroes all up to the bf16 below it
+            # Zero the weights below LEAST_FACTOR. `hardshrink` zeroes its threshold too, so that is the bf16 below it.
+            values = functional.hardshrink(values, LEAST_FACTOR * (1 - 2**-8))
         if self.pairs:
             words = values.view(torch.int32)
             values = words << 16 | words >> 16 & 0xFFFF
@@ -104,13 +111,14 @@ class Packed:
     shape: tuple[int, ...]  # of the plain matrix, or stack
     gated: Gate | bool  # if so, the first half of each panel is gates, and the second half their up-projections
     values: Tensor  # [matrices, streams, stored panels, a stream's elements of one panel]
-    balance: Tensor | None  # [matrices, C], as is the next: those of `Blocks`
-    order: Tensor | None
+    balance: Tensor | None  # [matrices, C]: each matrix's `Blocks.balance`
+    order: Tensor | None  # [matrices, C]: each matrix's `Blocks.order`
     k_ranges: Tensor  # [matrices, panels, 2] int32: the start and the end of the part of K that is not zero
     column_outputs: Tensor  # [panels * PANEL] int32: the output that each column computes, or -1 for padding
     output_columns: Tensor  # [N] int32: where each output's weights are stored, as panel * PANEL + lane
     bias: Tensor | None  # [matrices, panels * PANEL] fp32
-    prepared: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)  # see `prepared`
+    # The launches that `launcher.prepared` keeps for this weight, by the op and the shape of its input.
+    prepared: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def outputs(self) -> int:
@@ -193,7 +201,7 @@ def pack(
         for name in first.parts.keys() & {"balance", "order"}:
             by_input[name] = first.parts[name].new_empty(count or 1, inputs)
 
-    # The matrices of a stack share their columns, and only the first has been read, so none of theirs is left out.
+    # A stack stores even its outputs of zeros, as its matrices share their columns and only the first has been read.
     column_outputs, num_stored = _assign_columns(is_nonzero | (count is not None), bool(gated))
     columns = (column_outputs >= 0).nonzero()[:, 0]
     output_columns = torch.empty(outputs, dtype=torch.int64)

@@ -45,18 +45,19 @@ GROUP = HADAMARD_SIZE  # inputs that share a scale
 BLOCK = 512  # inputs whose errors may cancel each other
 STRIDE = BLOCK + LANES  # between rows of a block in scratch, and of the Hessian
 SAMPLES_AT_ONCE = 64
-PRIOR = 16.0  # samples' worth of belief that all inputs are alike, for an expert that saw few tokens
-DAMPING = 0.02  # of the mean moment, added to the Hessian's diagonal; and more, the fewer the samples
-ROWS = 64  # of the matrix, in a task
-STRETCHES = (1.0, 0.94, 1.06, 0.88, 1.12, 1.2)  # of the scale that a group's RMS suggests, tried when calibrating
+PRIOR = 16.0  # pseudo-samples in which all inputs are alike, which steady the statistics of an expert with few tokens
+DAMPING = 0.02  # the share of the Hessian's mean diagonal that is added to its diagonal. Fewer samples add more.
+ROWS = 64  # the rows of the matrix that a task takes
+# Calibration tries these multiples of the scale that a group's RMS suggests, and keeps the one with the least error.
+STRETCHES = (1.0, 0.94, 1.06, 0.88, 1.12, 1.2)
 
 
-# What sample inputs say about how to quantise. A task takes one block of the inputs.
+# The calibration statistics of sample inputs. A task takes one block of the inputs.
 
 
 class InputStatistics(NamedTuple):
     balance: Tensor  # [padded C], as in `Blocks`
-    feedback: Tensor  # [blocks, BLOCK, STRIDE]: U, above its diagonal
+    feedback: Tensor  # [blocks, BLOCK, STRIDE]: U, above its diagonal, which feeds rounding errors back
 
 
 class HessianScratch(NamedTuple):
@@ -69,14 +70,14 @@ class HessianArgs(NamedTuple):
     num_samples: int
     inputs: int
     k_size: int  # the inputs, padded to whole groups
-    balance: Pointer  # this and the next are written
+    balance: Pointer  # the kernel's outputs are `balance` and `feedback`
     feedback: Pointer
     regions: HessianScratch
 
 
 @inline
 def find_balance(a: HessianArgs, start: int, size: int) -> None:
-    """Set each input's balance to its mean square to the power -1/4, so a busy input's weights are rounded finely."""
+    """Set each input's balance to its mean square to the power -1/4, so a large input's weights round finely."""
     for c in range(start, start + size, LANES):
         squares = splat(PRIOR)
         for t in range(a.num_samples):
@@ -165,14 +166,14 @@ class QuantizeArgs(NamedTuple):
     inputs: int
     k_size: int
     row_tiles: int
-    words: Pointer  # this and the next are written, as in `Blocks`
+    words: Pointer  # the kernel's outputs are `words` and `scales`, as in `Blocks`
     scales: Pointer
     regions: QuantizeScratch
 
 
 @intrinsic
 def word_of(_: Numba, a: Numba, b: Numba, c: Numba, d: Numba) -> Numba:
-    """Round four vectors to bytes, and join them as the bits of one."""
+    """Round four vectors to int8, and pack each lane's four bytes into a word. The words are typed as fp32."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         word = I32S(None)
@@ -191,15 +192,17 @@ def inverse_of(scale: Vector) -> Vector:
 
 @inline
 def quantize_int8(a: QuantizeArgs, weights: Pointer, words: Pointer, count: int) -> Vector:
-    """Quantise one group of `count` rows, at most a vector's. Returns its scales."""
+    """Quantise one group of inputs for up to LANES rows, of which `count` are real. Returns each row's scale."""
     absmax = fabs(load(weights))
     for k in range(1, GROUP):
         absmax = maximum(absmax, fabs(load(weights + k * ROWS)))
     scale = rounded(absmax * ((1 + 2**-8) / 127), a.scales)  # so that its own rounding cannot push a weight past 127
-    by = inverse_of(scale)
+    inverse = inverse_of(scale)
     for k in range(0, GROUP, 4):
         w = weights + k * ROWS
-        word = word_of(load(w) * by, load(w + ROWS) * by, load(w + 2 * ROWS) * by, load(w + 3 * ROWS) * by)
+        word = word_of(
+            load(w) * inverse, load(w + ROWS) * inverse, load(w + 2 * ROWS) * inverse, load(w + 3 * ROWS) * inverse
+        )
         store(row(words, k // 4), word, count)
     return scale
 
@@ -207,13 +210,13 @@ def quantize_int8(a: QuantizeArgs, weights: Pointer, words: Pointer, count: int)
 @inline
 def nearest_level(x: Vector) -> tuple[Vector, Vector]:
     """Return the nearest of int4's levels, as its code and as its value."""
-    size = fabs(x)
+    magnitude = fabs(x)
     code = splat(8)
     level = splat(LEVELS[8])
     for i in range(9, 16):
         edge = (LEVELS[i - 1] + LEVELS[i]) / 2
-        code = if_less(edge, size, i, code)
-        level = if_less(edge, size, LEVELS[i], level)
+        code = if_less(edge, magnitude, i, code)
+        level = if_less(edge, magnitude, LEVELS[i], level)
     return if_less(x, 0, 15 - code, code), if_less(x, 0, 0 - level, level)
 
 
@@ -221,22 +224,22 @@ def nearest_level(x: Vector) -> tuple[Vector, Vector]:
 def fit_scale(a: QuantizeArgs, weights: Pointer, aims: Pointer) -> Vector:
     """Choose int4's scale. A group of zeros keeps a scale of zero, whatever errors it might have cancelled."""
     squares = splat(0)
-    weight_sizes = splat(0)
+    abs_sum = splat(0)
     for k in range(0, GROUP * ROWS, ROWS):
         squares = fma(load(aims + k), load(aims + k), squares)
-        weight_sizes += fabs(load(weights + k))
-    suggested = if_less(weight_sizes, 1e-37, 0, sqrt(squares / GROUP) / LEVELS_STD)
+        abs_sum += fabs(load(weights + k))
+    suggested = if_less(abs_sum, 1e-37, 0, sqrt(squares / GROUP) / LEVELS_STD)
     best = rounded(suggested, a.scales)
     if not is_given(a.feedback):
         return best
     least_error = splat(3e38)
     for stretch in range(len(STRETCHES)):
         scale = rounded(suggested * STRETCHES[stretch], a.scales)
-        by = inverse_of(scale)
+        inverse = inverse_of(scale)
         error = splat(0)
         for k in range(0, GROUP * ROWS, ROWS):
-            miss = load(aims + k) - nearest_level(load(aims + k) * by)[1] * scale
-            error = fma(miss, miss, error)
+            difference = load(aims + k) - nearest_level(load(aims + k) * inverse)[1] * scale
+            error = fma(difference, difference, error)
         best = if_less(error, least_error, scale, best)
         least_error = if_less(error, least_error, error, least_error)
     return best
@@ -252,13 +255,16 @@ def two_nibbles(codes: Pointer) -> Vector:
 def quantize_int4(
     a: QuantizeArgs, weights: Pointer, aims: Pointer, feedback: Pointer, words: Pointer, count: int
 ) -> Vector:
-    """Do as `quantize_int8` does. When calibrating, `aims` arrive as what later groups' errors ask for."""
+    """Quantise one group of inputs for up to LANES rows, and leave its errors in `weights`. Returns each row's scale.
+
+    When calibrating, `aims` arrives holding GPTQ's corrections for the errors of the groups that are already rounded.
+    """
     for k in range(0, GROUP * ROWS, ROWS):
         store(aims + k, load(weights + k) + load(aims + k) if is_given(a.feedback) else load(weights + k))
     scale = fit_scale(a, weights, aims)
-    by = inverse_of(scale)
+    inverse = inverse_of(scale)
     for k in range(GROUP - 1, -1, -1):
-        code, level = nearest_level(load(aims + k * ROWS) * by)
+        code, level = nearest_level(load(aims + k * ROWS) * inverse)
         error = load(weights + k * ROWS) - level * scale
         store(weights + k * ROWS, error)
         store(aims + k * ROWS, code)

@@ -15,7 +15,7 @@ from latentserve.kernels.cpu.simd.vector import LANES, Vector, lane, load, splat
 from latentserve.kernels.operands import Gate
 
 PANEL_REGISTERS = PANEL // REGISTER_LANES
-PREFETCH_AHEAD = 8192  # bytes: how far many rows' passes over a panel prefetch each stream
+PREFETCH_AHEAD = 8192  # how many bytes ahead each stream is prefetched, when a panel is multiplied in several passes
 
 
 class Panels(NamedTuple):
@@ -46,7 +46,7 @@ class Gemm(NamedTuple):
     num_row_blocks: int
     block_rows: int
     tasks_per_block: int
-    blocks: IntPointer  # [n, 3] in a MoE layer, in the place of even blocks: the expert, first row and rows of each
+    blocks: IntPointer  # [n, 3], given in a MoE layer: each row block's expert, first row and number of rows
     gather: IntPointer  # if given, the row of `x` for each row of `out`
 
 
@@ -94,7 +94,7 @@ def load_inputs(g: Gemm, x: Pointer, c: int, mean: float, rstd: float) -> Vector
 
 @inline
 def _share(g: Gemm, task: int, panels: int) -> tuple[int, int]:
-    """Return the first of a task's share of so many panels, and how many it has."""
+    """Divide `panels` evenly among a row block's tasks. Returns this task's first panel, and how many it has."""
     part = task % g.tasks_per_block
     first = part * panels // g.tasks_per_block
     return first, (part + 1) * panels // g.tasks_per_block - first

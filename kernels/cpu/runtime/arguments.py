@@ -55,7 +55,7 @@ class Null:
 
 
 def partition(sizes: Regions) -> tuple[Regions, int]:
-    """Cut a thread's scratch into regions of so many fp32 values, each on its own cache lines.
+    """Cut a thread's scratch into regions, each on its own cache lines. Sizes and offsets count fp32 values.
 
     Takes a NamedTuple of sizes. Returns the same NamedTuple with the regions' offsets, and the scratch's whole size.
     """
@@ -102,7 +102,8 @@ class Words:
             raise ValueError(f"`{name}` must be on the CPU, with a contiguous last axis.")
         self.addresses.append(len(self.values))
         self.tensors.append(tensor)
-        self.values += (tensor.data_ptr(), *strides[:-1], 1, 0)[:3]
+        leading_strides = (*strides[:-1], 1, 0)[:2]  # the constants fill in for a tensor of fewer than three axes
+        self.values += tensor.data_ptr(), *leading_strides
 
 
 @functools.cache

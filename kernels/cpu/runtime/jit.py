@@ -1,4 +1,4 @@
-"""Compiling a Python function into a kernel that the team of threads can launch.
+"""Compiling a Python function into a kernel that the thread pool can launch.
 
 A kernel is `function(a, task, scratch)`. It does one of a launch's tasks, as a Triton program does one cell of a grid.
 `a` is its struct of arguments (`arguments.py`), and `scratch` is the address of its thread's own memory, whose first

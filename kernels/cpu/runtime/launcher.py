@@ -1,4 +1,4 @@
-"""Launching kernels: at once or, within a step, into a recording that later steps of the same shape replay.
+"""Launching kernels: eagerly or, within a step, into a recording that later steps of the same shape replay.
 
 A recording is the CPU's counterpart of a CUDA graph.
 """
@@ -26,7 +26,7 @@ from latentserve.kernels.dispatch import OPS, Function
 from latentserve.kernels.recording import Recordings, guarded, unguarded
 
 MAX_PREPARED = 16  # calls that are kept for one weight
-FEW_MULTIPLIES = 1 << 16  # so many are done before a second thread could start
+FEW_MULTIPLIES = 1 << 16  # a GEMM with fewer runs on one thread, as it would end before a second could start
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Recording:
     """A step's launches, and what is needed to point them at a later step's inputs."""
 
     program: Program
-    patches: list[tuple[NDArray[np.int64], NDArray[np.int64]]]  # for each input: the words that point into it, how far
+    # For each input tensor: the program's words that point into it, and their offsets from its start, in bytes.
+    patches: list[tuple[NDArray[np.int64], NDArray[np.int64]]]
     result: Any
     kept_alive: list[Tensor]  # all that it points at, apart from the launcher's own buffers
 
@@ -44,12 +45,12 @@ class Recording:
 
 
 class Launcher:
-    """Runs or records kernels on a team of threads, and owns the buffers that recorded steps work in."""
+    """Runs or records kernels on a thread pool (`Team`), and owns the buffers that recorded steps work in."""
 
     def __init__(self, threads: int, calls: Counter[str]) -> None:
         self.threads = threads
         self.team = Team(threads)
-        self.latest: Program | None = None  # the last launch that ran at once
+        self.latest: Program | None = None  # the last launch that ran eagerly, outside a recording
         self.recordings = Recordings[Recording](calls)
         self.buffers: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size, shared by recordings
         self.buffer_edges: list[int] = []  # the addresses at which those start and end, in order
@@ -75,6 +76,7 @@ class Launcher:
             self.team.run(self.latest)
 
     def _is_in_a_buffer(self, tensor: Tensor) -> bool:
+        # An address that comes after an odd number of edges lies between a buffer's start and its end.
         return bisect_right(self.buffer_edges, tensor.data_ptr()) % 2 == 1
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

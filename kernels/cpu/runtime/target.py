@@ -13,7 +13,7 @@ BF16_DOT = {"avx512bf16", "sse4a"} <= FEATURES
 VNNI = ("avx512vnni" if REGISTER_LANES == 16 else "avxvnni") in FEATURES
 PANEL = max(4 * REGISTER_LANES, 32)  # the output columns that a GEMM computes together
 CACHE_LINE = 64  # bytes
-STREAMS = 4  # a core reads memory up to a third faster from so many places in turn as from one
+STREAMS = 4  # a core reads memory up to a third faster from this many places in turn as from one
 _is_narrow_amd = "sse4a" in FEATURES and REGISTER_LANES < 16
 FETCH_DISTANCE = 1024 if _is_narrow_amd else 4096  # how many bytes ahead one pass over weights prefetches each stream
-FETCH_LEVEL = 1 if _is_narrow_amd else 2  # and into which cache
+FETCH_LEVEL = 1 if _is_narrow_amd else 2  # the level of cache, L1 or L2, that those prefetches fill

@@ -36,26 +36,26 @@ def add_quads(builder: ir.IRBuilder, sums: Sums, quads: Iterator[Quad], max_leve
 
     No weight is over `max_level`, and on x86 none is negative. Each two neighbouring products add up within 16 bits.
     """
-    # Without VNNI, so many quads can be added in 16 bits before they are widened.
-    chain = 32767 // (2 * 127 * max_level) if MULTIPLY_PAIRS and not VNNI else 0
+    # Without VNNI, this is how many quads can be added in 16 bits before they must be widened. 0 widens each at once.
+    quads_per_widening = 32767 // (2 * 127 * max_level) if MULTIPLY_PAIRS and not VNNI else 0
     sums = dict(sums)
     pairs = Sums()
     for number, (weights, rows) in enumerate(quads, start=1):
         for i, x in enumerate(rows):
             for j, w in enumerate(weights):
-                if chain:
+                if quads_per_widening:
                     product = call(builder, f"llvm.x86.{MULTIPLY_PAIRS}", SHORTS, w, x)
                     pairs[i, j] = _pinned(builder, builder.add(pairs[i, j], product) if (i, j) in pairs else product)
                 else:
                     sums[i, j] = _pinned(builder, _dot(builder, sums[i, j], w, x))
-        if chain and number % chain == 0:
+        if quads_per_widening and number % quads_per_widening == 0:
             sums = _with_pairs(builder, sums, pairs)
             pairs = {}
     return _with_pairs(builder, sums, pairs)
 
 
 def _pinned(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Force a value to be computed at this point. LLVM would put sums off, and spill their factors meanwhile."""
+    """Force a value to be computed at this point. LLVM would delay the sums, and spill their operands meanwhile."""
     register = "w" if "neon" in FEATURES else "v" if REGISTER_LANES == 16 else "x"
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
 

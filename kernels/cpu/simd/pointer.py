@@ -24,7 +24,7 @@ Numba: TypeAlias = Any  # a type, a context or a value inside the compiler
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32 = ir.FloatType()
-FLOATS = {"float32": F32, "bfloat16": I16, "float16": ir.HalfType(), "float8_e4m3fn": I8}  # the last is only read
+FLOATS = {"float32": F32, "bfloat16": I16, "float16": ir.HalfType(), "float8_e4m3fn": I8}  # FP8 is never written
 ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, and leaves that in the low bits
 ELEMENTS = FLOATS | {"bool": I8, "int8": I8, "uint8": I8, "int32": I32, "int64": I64}
 
@@ -79,11 +79,11 @@ def _widen_half(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     is_finite = builder.icmp_signed("!=", exponent, constant(words, 0x7C00))
     moved = builder.select(is_finite, moved, builder.or_(moved, constant(words, 0x7F800000)))
     value = builder.bitcast(moved, like(bits, F32))
-    return builder.fmul(value, constant(value, 2.0**112))  # the exponents' biases differ by so much
+    return builder.fmul(value, constant(value, 2.0**112))  # the exponent biases of fp32 and fp16 differ by 112
 
 
 def narrow(builder: ir.IRBuilder, value: ir.Value, format: str) -> ir.Value:
-    """Round to the nearest value of `format`, and to the even one in a tie. int8 must be able to hold it."""
+    """Round to the nearest value of `format`, and to the even one in a tie. For int8 it must be in range."""
     if format == "int8":
         bits = builder.bitcast(builder.fadd(value, constant(value, ROUNDER)), like(value, I32))
         return builder.trunc(bits, like(value, I8))

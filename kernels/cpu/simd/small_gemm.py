@@ -32,7 +32,7 @@ def submatrix(matrix: Strided, first_row: int, first_column: int) -> Strided:
 
 @inline
 def add_four(tile: Tile, a: Strided, b: Strided, stream_stride: int) -> Tile:
-    """Add four steps of K, which share the work of finding their rows."""
+    """Add four steps of K to a tile. They are unrolled, so that they share their address arithmetic."""
     a_start, a_stride = a
     b_start, b_stride = b
     tile = add_outer(tile, a_start, a_stride, b_start, stream_stride)
@@ -72,7 +72,7 @@ def small_gemm(
                 _one_tile(zeros(5, TILE_REGISTERS), left, right, target, k_size, alphas + r, mode)
             elif rows - r == 4:
                 _one_tile(zeros(4, TILE_REGISTERS), left, right, target, k_size, alphas + r, mode)
-            elif c % (4 * REGISTER_LANES):  # fewer rows leave room for four registers across, which covered these
+            elif c % (4 * REGISTER_LANES):  # a tile of under four rows is four registers wide, so these are done
                 continue
             elif rows - r == 3:
                 _one_tile(zeros(3, 4), left, right, target, k_size, alphas + r, mode)

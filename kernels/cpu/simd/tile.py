@@ -144,7 +144,7 @@ def add_pairs(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, offsets:
 
 @intrinsic
 def load_right(_: Numba, shape: Numba, b: Numba, stream_stride: Numba) -> Numba:
-    """Load one step of K of a weight in any format but pairs, as a tile of one row."""
+    """Load one step of K of a weight, as a tile of one row. The weight must not be in the bf16 dot's pairs."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         right = _right_operand(builder, b, args[1], args[2], len(shape[0]))
@@ -197,7 +197,8 @@ def _reordering(order: list[int]) -> Numba:
     return intrinsic(reordered)
 
 
-# `add_outer` takes plain bf16 values as even columns and then odd ones.
+# From bf16 values in their plain order, `add_outer` gives the even columns and then the odd ones. `evens_first` puts a
+# tile in that order, and `in_order` puts it back.
 _EVENS_FIRST = sorted(range(2 * REGISTER_LANES), key=lambda column: column % 2)
 evens_first = _reordering(_EVENS_FIRST)
 in_order = _reordering([_EVENS_FIRST.index(column) for column in range(2 * REGISTER_LANES)])

@@ -35,7 +35,7 @@ QUAD = ir.VectorType(I32, 4)  # every processor can transpose four of these with
 
 
 def staged_stride(width: int) -> int:
-    """Return a stride for rows in scratch: whole blocks, and a cache line more, so that they use different sets."""
+    """Return a stride for rows in scratch: whole blocks plus a cache line, so that rows use different cache sets."""
     return width + -width % KEY_BLOCK + LANES
 
 

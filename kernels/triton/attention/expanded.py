@@ -87,13 +87,13 @@ def attend_expanded_kernel(
                 key_rows = keys_ptr + kv_heads * KEY_WIDTH
 
                 # With no branch between the dots, the probabilities stay in registers from one to the next.
-                addend = tiles.load_bias(bias, tokens, head, row_mask, keys, key_mask)
+                bias_and_mask = tiles.load_bias(bias, tokens, head, row_mask, keys, key_mask)
                 if ~is_full | (start + offset + BLOCK_N > stop):
-                    addend = tiles.apply_mask(addend, mask, tokens, keys, key_mask)
+                    bias_and_mask = tiles.apply_mask(bias_and_mask, mask, tokens, keys, key_mask)
                 scores = dot(q_lead, tl.trans(load_rows(key_rows, key_mask, lead, KEY_WIDTH)), None)
                 if TAIL:
                     scores = dot(q_tail, tl.trans(load_rows(key_rows, key_mask, tail, KEY_WIDTH)), scores)
-                scores = tl.fma(scores, scale, addend)
+                scores = tl.fma(scores, scale, bias_and_mask)
 
                 probabilities, alpha, row_max, row_sum = softmax.update(scores, row_max, row_sum)
                 values = load_rows(values_ptr + kv_heads * V, key_mask, value_columns, V)

@@ -76,7 +76,7 @@ def grade_keys_kernel(
         page = tl.load(page_table + sequence * page_table_stride + keys // PAGE_SIZE, mask=key_mask, other=0)
         key_rows = cache_ptr + (page.to(tl.int64) * PAGE_SIZE + keys % PAGE_SIZE) * WIDTH
         key_tile = round_to(load_rows(key_rows, key_mask, columns, WIDTH), DTYPE)
-        # The op's two positive factors change no order, so they are left out.
+        # The op's two constant factors are positive and change no ranking, so they are left out.
         scores = tl.sum(tl.maximum(dot(key_tile, tl.trans(queries), None), 0.0) * weights[None, :], 1)
 
         start_row, end_row = tiles.load_visible_rows(visible_rows + 2 * first_key, keys, key_mask)

@@ -9,8 +9,8 @@ into the first, so that its scratch does not grow with the context. The arithmet
 bits.
 
 A group's columns are held as two blocks. The lead is R rounded up to a power of two, and the tail is whatever remains.
-With R = 216 and E = 168 they are 256 and 128 wide, with no padding: the lead's last 40 columns are RoPE's, which the
-first dot needs and whose share of the second is dropped. In GQA the lead is the value, and the tail is the key.
+With R = 216 and E = 168 they are 256 and 128 wide, with no padding: the lead's last 40 columns are RoPE's. The QK dot
+needs them, and their part of the PV dot is dropped. In GQA the lead is the value, and the tail is the key.
 """
 
 from collections.abc import Iterator
@@ -203,7 +203,8 @@ def attend_kernel(
         q_tail = load_rows(query_rows, row_mask, tail - KEY_START, R + E - KEY_START)
     bias = tiles.find_bias(bias_values, bias_layout + sequence * bias_layout_stride, first_row, kv_len)
 
-    state_offset = tl.full((), 0, tl.int32)  # 0 for the first split. Later ones pass through the tile's next state.
+    # The first split stores its softmax state at offset 0. Later ones store theirs in the next state, and merge it in.
+    state_offset = tl.full((), 0, tl.int32)
     # Beside a large accumulator, addresses hoisted out of either loop would spill.
     for split_start in tl.range(begin, limit, SPLIT, disable_licm=True):
         num_visits, queue, full_tiles = tiles.classify_key_tiles(
@@ -229,7 +230,7 @@ def attend_kernel(
                 latent = load_keys(key_rows, key_mask, lead, scale_ptrs, R, E, DTYPE)
                 if LEAD_IS_KEY:
                     scores = tl.fma(dot(q_lead, tl.trans(latent), None), scale, scores)
-                # This branch also hides the last dot from the others, so the compiler shares each among all warps.
+                # This branch also keeps the compiler from chaining the PV dot to QK's, so all warps share each dot.
                 if ~is_full | (start + offset + BLOCK_N > stop):
                     scores = tiles.apply_mask(scores, mask, tokens, keys, key_mask)
 
@@ -346,7 +347,7 @@ def attend_grouped(
 def _plan_launches(num_tiles: int, num_short: int, num_splits: int, state_bytes: int) -> Iterator[tuple[range, int]]:
     """Yield runs of query tiles whose scratch fits, and how many programs share each tile's keys.
 
-    The first `num_short` tiles have a program for each split, and the others have one in all.
+    The first `num_short` tiles have a program for each split. In the others, one program walks all the splits.
     """
     for query_tiles, programs in ((range(num_short), num_splits), (range(num_short, num_tiles), 1)):
         at_once = policy.rows_within_scratch(len(query_tiles), max(programs, 2) * state_bytes)

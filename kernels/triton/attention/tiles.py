@@ -30,7 +30,7 @@ PARTIAL = tl.constexpr(operands.PARTIAL)
 FULL = tl.constexpr(operands.FULL)
 HIDDEN = tl.constexpr(batch_module.HIDDEN)
 CLAMP_BLOCK = tl.constexpr(512)  # the keys that the causal clamp looks at in each iteration
-NO_ROW = tl.constexpr(2**31 - 1)
+NO_ROW = tl.constexpr(2**31 - 1)  # a start past every row, for a key that no row sees
 
 
 # Query tiles
@@ -47,7 +47,7 @@ def list_tiles_kernel(
     scanned_tiles = tl.full((), 0, tl.int32)
     for first in range(0, num_seqs - 1, BLOCK):
         sequences = first + tl.arange(0, BLOCK)
-        before_last = sequences < num_seqs - 1  # the last takes the tiles that are left over, past its end
+        before_last = sequences < num_seqs - 1  # the last sequence takes any spare tiles, which are empty
         starts = tl.load(cu_seqlens_q + sequences, mask=before_last, other=0)
         ends = tl.load(cu_seqlens_q + sequences + 1, mask=before_last, other=0)
         counts = (ends - starts + q_tile - 1) // q_tile

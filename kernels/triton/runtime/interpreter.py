@@ -40,7 +40,7 @@ class InterpretingLauncher(Launcher):
         modules_set_up = set()
 
         def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
-            """The interpreter sets the language up at each call of a helper, which is slow. Once a module is enough."""
+            """Call a helper, and patch `triton.language` only once for each module. Doing so at each call is slow."""
             if helper.fn.__module__ in modules_set_up:
                 return _interpreted(helper.fn).rewrite()(*args, **kwargs)
             modules_set_up.add(helper.fn.__module__)

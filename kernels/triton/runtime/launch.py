@@ -20,7 +20,7 @@ from latentserve.kernels.triton.runtime.policy import Card, TileConfig
 
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 OPTIONS = {
-    "enable_fp_fusion": False,  # free to fuse multiplies and adds, the compiler could round one formula in two ways
+    "enable_fp_fusion": False,  # if it could fuse multiplies and adds, one formula might round in two ways
     "maxnreg": 255,  # the hardware's limit: left to choose, the assembler spills to fit more programs on the card
 }
 
@@ -30,8 +30,8 @@ triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or VerifiedC
 def kernel(function: Callable[..., None]) -> Any:
     """Declare a kernel that is specialised only on constants, and on the alignment of the arguments named `*_ptr`.
 
-    By default Triton compiles again whenever an integer becomes 1 or a multiple of 16, or an index table starts at an
-    odd place. Either would let a new length stall a request.
+    By default Triton compiles again whenever an integer becomes 1 or a multiple of 16, or an index table's alignment
+    changes. Either would let a new length stall a request.
     """
     names = inspect.signature(function).parameters
     varying = [name for name in names if name.islower() and not name.endswith("_ptr")]
@@ -43,7 +43,7 @@ class Graph(NamedTuple):
 
     replay: Callable[[], None]
     result: Any
-    owned: list[Any]  # the tensors that it points at, but for the memory of the graphs' own pool
+    owned: list[Any]  # keeps alive the tensors that it points at, except those in the graphs' own memory pool
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Launcher:
     device: torch.device
 
     def __post_init__(self) -> None:
-        # What attention reads for a batch with no bias. Made during a capture, it would outlive its graph's pool.
+        # Attention reads this for a batch with no bias. If it were made in a capture, it would outlive the graph pool.
         self.no_bias = Bias(torch.zeros(1, device=self.device), torch.full((1, 2), -1, device=self.device))
         self._graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()
         self._pool: Any = None

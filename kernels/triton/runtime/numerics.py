@@ -30,7 +30,10 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dequantize_int8(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Multiply int8 codes by bf16 scales, for rounding to DTYPE. In bf16 that rounds alike, in half the registers."""
+    """Multiply int8 codes by bf16 scales. The caller rounds the result to DTYPE.
+
+    If DTYPE is bf16, multiplying in bf16 gives the same bits as in fp32, and takes half the registers.
+    """
     if not INTERPRETED and tl.bfloat16 == DTYPE:
         values = codes.to(DTYPE) * scales
     else:

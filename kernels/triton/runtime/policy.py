@@ -13,7 +13,7 @@ TILES_PER_SPLIT = 16  # key tiles are classified this many at a time: their 4-bi
 MAX_FUSED_NORM_WIDTH = 1024  # each program of a GEMM repeats a fused norm, so wider rows get a launch of their own
 PROGRAMS_TO_FILL_CARD = 128  # about one for each multiprocessor
 MAX_SPLIT_K = 8
-MAX_SHORT_CHUNK = 16  # tokens. Up to so many, attention gives each split of the keys a program of its own.
+MAX_SHORT_CHUNK = 16  # for a chunk of up to this many tokens, each split of the keys has a program of its own
 SCRATCH_BYTES = 256 << 20  # a kernel whose scratch grows with the context takes its rows in groups of this size
 
 
@@ -26,7 +26,7 @@ class Card:
 
     @property
     def has_wgmma(self) -> bool:
-        """Hopper multiplies 64 rows at a time straight from shared memory, which takes one more buffer."""
+        """Whether it has Hopper's wgmma, which multiplies 64 rows from shared memory and takes one more buffer."""
         return self.arch == 90
 
 
@@ -135,7 +135,7 @@ class KeyBlocks(NamedTuple):
     lead: int
     tail: int
     tail_start: int
-    lead_is_key: bool  # as well as the value, as in MLA
+    lead_is_key: bool  # whether the lead is part of the key as well as being the value, as in MLA
 
 
 def key_blocks(rank: int, rope_width: int, latent_is_key: bool) -> KeyBlocks:
@@ -148,12 +148,12 @@ def key_blocks(rank: int, rope_width: int, latent_is_key: bool) -> KeyBlocks:
 def paged_attention_config(
     card: Card, itemsize: int, heads: int, blocks: KeyBlocks, sparse: bool = False, int8: bool = False
 ) -> TileConfig:
-    """Choose tiles whose rows are (token, head) pairs of the `heads` that share a KV head, and so each key tile."""
+    """Choose tiles whose rows are (token, head) pairs. `heads` is how many share a KV head, and so a key tile."""
     if itemsize == 4 or blocks.lead > 512:
         candidates = [(16, 16)]
     elif int8 and not card.has_wgmma:  # its keys pass through registers to be scaled
         candidates = [(16, 16)] if blocks.lead == 512 else [(32, 16)]
-    elif heads <= 16 and blocks.lead == 512:  # such a decode step waits for memory, so the room goes to keys
+    elif heads <= 16 and blocks.lead == 512:  # such a decode is memory-bound, so shared memory goes to keys
         candidates = [(16, 64), (16, 32), (16, 16)]
     elif card.has_wgmma:
         candidates = [(64, 32), (32, 32), (32, 16)]
@@ -180,7 +180,7 @@ def expanded_attention_config(card: Card, itemsize: int, key_width: int, value_w
 
 
 def _fits_shared_memory(card: Card, block_m: int, block_n: int, query_bytes: int, key_bytes: int) -> bool:
-    """Is there room for the queries, and for enough key tiles to load one while another is in use?"""
+    """Return whether shared memory holds the queries, and enough key tiles to load one while another is in use."""
     key_buffers = 3 if card.has_wgmma and block_m >= 64 else 2
     # Beside them are a tile of biases or probabilities on its way between register layouts, and the page numbers.
     others = 2 * block_m * block_n + 4096
