@@ -8,6 +8,7 @@ import threading
 import weakref
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -16,7 +17,6 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 
-from latentserve.kernels.cache_folder import cache_folder
 from tests.emulator import DEVICE_NAME, graphs, ptx
 from tests.emulator.device import Device
 from tests.emulator.grid import run_grid
@@ -102,7 +102,7 @@ def install(arch):
     triton.runtime.driver.set_active(Driver(arch, device))
     # The "binary" is the PTX itself, so these kernels must never share a cache with real ones.
     CUDABackend.make_cubin = lambda backend, source, *_: source.encode()
-    triton.knobs.cache.dir = str(cache_folder() / "triton-emulated")
+    triton.knobs.cache.dir = str(Path(__file__).parents[2] / "build" / "triton-emulated")
 
     name = f"{DEVICE_NAME} (sm_{arch})"
     properties = SimpleNamespace(name=name, major=arch // 10, minor=arch % 10, total_memory=MEMORY_BYTES)
