@@ -36,7 +36,7 @@ ARCHS ?= 90 80
 EMULATED_TESTS := tests/emulator/test_planted_faults.py tests/service/engine/test_lora.py
 ptx-check: .venv/dev-installed
 	for arch in $(ARCHS); do \
-		EMULATED_ARCH=$$arch $(PYTEST) -p tests.emulator.plugin -k triton @tests/gpu_tests.txt $(EMULATED_TESTS) $(ARGS) || exit; \
+		EMULATED_ARCH=$$arch PYTHONPATH=. $(PYTEST) -p tests.emulator.plugin -k triton @tests/gpu_tests.txt $(EMULATED_TESTS) $(ARGS) || exit; \
 	done
 
 # The default model's trained weights in the same emulator. For Ampere: make ptx-model ARGS="--arch 80"
