@@ -45,6 +45,7 @@ def find_cutoff(
 ) -> Cutoff:
     """Take `count` candidates from the largest down until their masses reach `wanted`, and return the last one taken.
 
+    A token's mass is its unnormalised probability as an integer. So `wanted` is top-p's share of them, or top-k's k.
     Unless `by_mass`, each has a mass of 1. Each pass finds one more digit of the cutoff's key, and narrows `candidates`
     to those that have it.
     """

@@ -30,7 +30,7 @@ from latentserve.kernels.triton.runtime.launch import (
 )
 from latentserve.kernels.triton.runtime.numerics import dot, load_rows, round_to, store_rows, to_float32
 
-# The main loop, which the experts share. LAYOUT is None, unless the weights are quantised.
+# The main loop, which the experts share. LAYOUT is a quantised weight's `quantization.Layout`, or None for floats.
 
 
 @triton.jit

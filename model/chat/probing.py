@@ -209,10 +209,14 @@ class _Probe:
         return all(self._is_well_formed(sample, trial) for sample in samples)
 
     def _takes(self, *samples: str) -> bool:
+        """Return whether every sample renders well under the capabilities that have been found so far."""
         return all(self._is_well_formed(sample, self.found) for sample in samples)
 
     def _is_well_formed(self, sample: str, takes: Capabilities) -> bool:
-        """Return whether the prompt has every text in order, and each turn is opened and closed as usual."""
+        """Return whether the prompt has every text in order, and each turn is opened and closed as usual.
+
+        `takes` are the capabilities that are assumed while the sample is rendered.
+        """
         gaps = self._gaps(sample, takes)
         if not gaps:
             return False

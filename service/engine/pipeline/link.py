@@ -34,7 +34,7 @@ LOADING_TYPES = (MemoryPlan, StepLimits, CacheSize, StageMemory)
 MESSAGE_TYPES = {message_type.__name__: message_type for message_type in STEP_TYPES + LOADING_TYPES}
 DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)}
 
-STEP_TAG, GATHER_TAG, UNUSED_TAG = range(3)
+STEP_TAG, GATHER_TAG, UNUSED_TAG = range(3)  # nothing is sent under the last, so a receive on it times out
 HEARTBEAT_SECONDS = 0.5
 HEARTBEAT_TIMEOUT = timedelta(seconds=6)
 NO_TIMEOUT = timedelta(days=10_000)  # an idle stage waits for its next step. Only the heartbeat tells if it is cut off.
@@ -59,7 +59,7 @@ class Link(PipelineGroup):
         self.rank = rank
         self.count = count
         self.device = device
-        self.ended = Future[str]()  # with the fault, or with "" if the first stage has shut down
+        self.ended = Future[str]()  # with a message that names the lost stage, or with "" after an orderly close
         self._closing = False
         self._another_stage_failed = False
         self._data_group = self._gloo_group(store, "data", address)
