@@ -14,7 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from latentserve.kernels.backend import Backend
@@ -65,6 +64,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Return the host's free bytes. Under a limit, processes and RAM disks count as used, and cached files do not."""
+    import psutil  # here, so that `check` and `bench kernels` run without it
+
     available = psutil.virtual_memory().available
     for files in MEMORY_FILES:
         for limit, used, *words in _cgroup_values(root, "memory", files.limit, files.usage, "memory.stat"):
@@ -86,13 +87,19 @@ def total_memory(device: torch.device) -> int:
     """Return the device's bytes, which unlike the free ones are the same at every start."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
+    import psutil
+
     limits = (words[0] for files in MEMORY_FILES for words in _cgroup_values(Path("/"), "memory", files.limit))
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def used_memory(device: torch.device) -> int:
     """Return the bytes that this process has taken."""
-    return torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    import psutil
+
+    return psutil.Process().memory_info().rss
 
 
 def pin_to_cores(index: int, num_shares: int) -> None:

@@ -124,7 +124,7 @@ def _wait_for_master(master: str, port: int) -> str:
 def _interface_of(address: str) -> str:
     if address == LOOPBACK:
         return "lo"
-    import psutil  # a bare GPU host lacks it
+    import psutil  # here, so that `check` and `bench kernels` run without it
 
     interfaces = psutil.net_if_addrs()
     return next(name for name, entries in interfaces.items() if any(entry.address == address for entry in entries))
