@@ -91,6 +91,7 @@ def fused_linear(given: Inputs, gate: Gate) -> Case:
 @case("linear", "lm_head", compiled_as="linear, output head", diagnostic=False, layer="lm_head")
 @case("linear", "router", compiled_as="linear, exact", diagnostic=False, layer="router")
 @case("linear", "int4", compiled_as="linear, int4", diagnostic=False, layer="gate_up_proj", form=OWN_FORMS["int4"])
+@case("linear", "int8", compiled_as="linear, int8", diagnostic=False, layer="o_proj", form=OWN_FORMS["int8"])
 @case("linear", "Q4_K", compiled_as="linear, Q4_K", diagnostic=False, layer="o_proj", form=Q4_K)
 @case("linear", "Q6_K", compiled_as="linear, Q6_K", diagnostic=False, layer="lm_head", form=Q6_K)
 @case("linear", "FP8", compiled_as="linear, FP8", diagnostic=False, layer="o_proj", form=fp8_form(128))

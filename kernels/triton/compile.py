@@ -1,4 +1,4 @@
-"""Compile every kernel for a GPU that need not be there, and print what each would use, as JSON.
+"""Compile every kernel for a GPU that need not be there, and print what each would use and do, as JSON.
 
 python -m latentserve.kernels.triton.compile --arch 90 --shape 128 512 128 64 128 --dtype bfloat16
 """
@@ -8,6 +8,7 @@ import json
 import os
 
 from latentserve.kernels.backend import DTYPES
+from latentserve.kernels.cases.catalogue import COMPILED
 from latentserve.kernels.triton.runtime.policy import CARDS
 
 
@@ -17,6 +18,7 @@ def main() -> None:
     parser.add_argument("--shape", type=int, nargs=5, metavar=tuple("HRDEV"), default=[128, 512, 128, 64, 128])
     parser.add_argument("--groups", type=int, default=1, help="G, for grouped attention")
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
+    parser.add_argument("--only", nargs="+", choices=COMPILED, default=COMPILED, metavar="CASE", help="as in: attend")
     arguments = parser.parse_args()
     heads, rank, nope_width, rope_width, value_width = arguments.shape
     if min(heads, rank, rope_width, value_width) < 1 or nope_width < 0 or rope_width % 2:
@@ -28,7 +30,8 @@ def main() -> None:
     os.environ["TRITON_INTERPRET"] = "0"
     from latentserve.kernels.triton.runtime.offline import report
 
-    print(json.dumps(report(CARDS[arguments.arch], [*arguments.shape, arguments.groups], arguments.dtype), indent=2))
+    shape = [*arguments.shape, arguments.groups]
+    print(json.dumps(report(CARDS[arguments.arch], shape, arguments.dtype, arguments.only), indent=2))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ PRODUCTS = {
     *("linear", "linear, narrow", "linear, gated", "linear, output head", "project_k_thd", "project_v_htr"),
     *("attend", "attend, sparse", "attend, int8", "attend_grouped", "attend_expanded", "select_keys/grade_keys"),
     *("experts/expert_product", "experts/expert_product, second"),
-    *("linear, int4", "linear, Q4_K", "linear, Q6_K", "linear, FP8", "linear, NVFP4"),
+    *("linear, int4", "linear, int8", "linear, Q4_K", "linear, Q6_K", "linear, FP8", "linear, NVFP4"),
     *("attend_grouped, sinks", "experts, biased/expert_product", "experts, biased/expert_product, second"),
 }
 
@@ -49,12 +49,17 @@ def compiled(arch, shape, dtype):
     sizes = (SHAPES | MORE_SHAPES)[shape]
     result = python("-m", "latentserve.kernels.triton.compile", "--arch", arch, "--shape", *sizes, "--dtype", dtype)
     assert result.returncode == 0, result.stderr
-    return {entry["kernel"]: entry for entry in json.loads(result.stdout)}
+    return json.loads(result.stdout)
 
 
+def builds(step, *target):
+    return {entry["kernel"]: entry for entry in compiled(*target) if step in entry["steps"]}
+
+
+@pytest.mark.parametrize("step", ["decode", "prompt"])
 @pytest.mark.parametrize(("arch", "shape", "dtype"), TARGETS)
-def test_every_kernel_fits_the_card_and_products_use_its_fast_paths(arch, shape, dtype):
-    kernels = compiled(arch, shape, dtype)
+def test_every_kernel_fits_the_card_and_products_use_its_fast_paths(arch, shape, dtype, step):
+    kernels = builds(step, arch, shape, dtype)
     assert {name.partition("/")[0] for name in kernels} >= set(KERNELS)
     assert {entry["shared_memory_limit"] for entry in kernels.values()} == {
         {80: 166_912, 86: 101_376, 90: 232_448}[arch]

@@ -4,11 +4,14 @@ The launches come from the backend's own methods and go through Triton's own arg
 here is what a real card would be given. The process must have imported Triton with its interpreter off.
 """
 
+import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +22,9 @@ from latentserve.kernels.cases.catalogue import COMPILED, compile_call
 from latentserve.kernels.triton.backend import TritonBackend
 from latentserve.kernels.triton.runtime.launch import Launcher
 from latentserve.kernels.triton.runtime.policy import Card
+from latentserve.kernels.triton.runtime.sass import inner_loops
+
+STEPS = {"decode": [(1, 4096)] * 8, "prompt": [(4096, 4096)]}  # each sequence's q_len and kv_len
 
 # Matches Triton IR that gives one tile two or more shared-memory buffers, which is the sign of software pipelining.
 # An asynchronous copy alone is no such sign, as with a single buffer it overlaps with nothing.
@@ -72,35 +78,50 @@ class OfflineBackend(TritonBackend):
         return list(self.launch.compiled)
 
 
-def resources(compiled: Any, card: Card) -> dict[str, Any]:
-    """Read what a compiled kernel uses of the card, from its binary, its PTX and its IR."""
+def dump(compiled: Any, *flags: str) -> str:
+    """Run `cuobjdump` on a compiled kernel's binary. Triton ships it, beside the disassembler that it calls."""
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+        environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
+        return subprocess.check_output([tool, *flags, cubin.name], text=True, env=environment)
+
+
+def resources(compiled: Any, card: Card) -> dict[str, Any]:
+    """Read what a compiled kernel uses of the card, from its binary, its PTX and its IR."""
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", dump(compiled, "--dump-resource-usage")))
+    tensor_cores = bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", compiled.asm["ptx"]))
+    loops = inner_loops(dump(compiled, "--dump-sass"), compiled.metadata.num_warps) if tensor_cores else []
     return {
         "shared_memory": compiled.metadata.shared,
         "shared_memory_limit": card.shared_memory,
         "registers": int(usage["REG"]),
         "spills": int(usage["STACK"]),  # bytes for each thread
-        "tensor_cores": bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", compiled.asm["ptx"])),
+        "tensor_cores": tensor_cores,
         "pipelined": bool(RING_OF_TILES.search(compiled.asm["ttgir"])) and "cp.async" in compiled.asm["ptx"],
+        "loops": [asdict(loop) for loop in loops],
     }
 
 
-def report(card: Card, shape: Sequence[int], dtype: str) -> list[dict[str, Any]]:
-    """Compile every op at this shape, (H, R, D, E, V, G), and list the `resources` of each kernel.
+def report(card: Card, shape: Sequence[int], dtype: str, cases: Iterable[str] = COMPILED) -> list[dict[str, Any]]:
+    """Compile example calls at this shape, (H, R, D, E, V, G), and list the `resources` of each kernel.
 
     The letters are those of `ops.py`. An entry is labelled with the name of its example call in `cases/`. If that call
-    launches several kernels, those with another name are labelled `case/kernel`.
+    launches several kernels, those with another name are labelled `case/kernel`. Each call is made for each of the
+    `STEPS`, and an entry's `steps` are those that run its build.
     """
     backend = OfflineBackend(card, dtype)
-    entries = {}
-    for name in COMPILED:
-        launches = dict.fromkeys(backend.compile(compile_call(backend, name, shape)))
+    entries: dict[tuple[str, str], dict[str, Any]] = {}
+    for name, step in product(cases, STEPS):
+        launches = dict.fromkeys(backend.compile(compile_call(backend, name, shape, STEPS[step])))
+        labels = set()
         for compiled in launches:
             part = compiled.name.removesuffix("_kernel")
-            label = name if len(launches) == 1 or name.startswith(part) else f"{name}/{part}"
-            entries[f"{label}, second" if label in entries else label] = resources(compiled, card)
-    return [{"kernel": label, **entry} for label, entry in entries.items()]
+            label = name if name.startswith(part) or len(launches) == 1 else f"{name}/{part}"
+            label = f"{label}, second" if label in labels else label
+            labels.add(label)
+            if (name, compiled.hash) not in entries:
+                entries[name, compiled.hash] = {"kernel": label, "steps": [], **resources(compiled, card)}
+            entries[name, compiled.hash]["steps"].append(step)
+    return list(entries.values())

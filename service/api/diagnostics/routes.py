@@ -17,6 +17,7 @@ from latentserve.kernels.cases.case import Inputs
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import Shape
 from latentserve.kernels.triton.runtime.policy import CARDS
+from latentserve.kernels.triton.runtime.sass import Loop
 from latentserve.model.decoder import Decoder
 from latentserve.model.lora.adapter import with_adapters
 from latentserve.service.api.core.fields import PromptFields
@@ -67,12 +68,14 @@ class AttentionReport(RunInfo):
 @dataclass(frozen=True)
 class CompiledKernel:
     kernel: str
+    steps: list[str]
     shared_memory: int
     shared_memory_limit: int
     registers: int
     spills: int
     tensor_cores: bool
     pipelined: bool
+    loops: list[Loop]
 
 
 @dataclass(frozen=True)

@@ -31,13 +31,28 @@ async function compile({ shape }, { fields, signal, show }) {
   const report = await diagnose("compile", { shape, arch: Number(fields.arch.value) }, signal);
   const columns = {
     Kernel: NAMES.Kernel,
+    Steps: (row) => row.steps.join(", "),
     "Shared memory": (row) => bar(row.shared_memory / row.shared_memory_limit, `${(row.shared_memory / 1024).toFixed(1)} KiB`),
     "#Registers": (row) => row.registers,
     "#Spilled bytes": (row) => (row.spills ? verdict(false, row.spills) : 0),
     "Tensor cores": (row) => yesOrNo(row.tensor_cores),
     Pipelined: (row) => yesOrNo(row.pipelined),
   };
-  show(card(`Compiled for ${report.device}, and not run`, table(report.results, columns), where(report)));
+  const loops = report.results.flatMap((row) => row.loops.map((loop) => ({ ...row, ...loop })));
+  const loopColumns = {
+    Kernel: columns.Kernel,
+    Steps: columns.Steps,
+    "#Instructions": (loop) => count(loop.instructions),
+    "#Bytes loaded": (loop) => count(loop.bytes_loaded),
+    "#FLOP": (loop) => count(loop.flop),
+    "#FLOP per byte": (loop) => (loop.bytes_loaded ? count(Math.round(loop.flop / loop.bytes_loaded)) : ""),
+    "#FLOP per instruction": (loop) => count(Math.round(loop.flop / loop.instructions)),
+  };
+  const counted = note("One iteration of one program, counted in the machine code. An instruction is a warp's. Nothing was timed.");
+  show(
+    card(`Compiled for ${report.device}, and not run`, table(report.results, columns), where(report)),
+    ...(loops.length ? [card("Inner loops on the tensor cores", table(loops, loopColumns), counted)] : []),
+  );
 }
 
 const form = view("kernels", async (run) => {
