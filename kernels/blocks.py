@@ -37,7 +37,7 @@ class Form:
     scales: torch.dtype = torch.float16
     offsets: torch.dtype | None = None
     factors: bool = False  # whether each group has a factor on its block's scale, and another on any offset
-    turned: bool = False  # whether each group was multiplied by the Hadamard matrix
+    uses_hadamard: bool = False  # whether each group was multiplied by the Hadamard matrix before it was quantised
     fp8_factors: bool = False  # whether a factor is an E4M3 float rather than an int8
 
     @property
@@ -66,8 +66,8 @@ class Form:
 LEVELS = (-20, -15, -12, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 12, 15, 20)
 LEVELS_STD = 7.35
 OWN_FORMS = {  # our int8 never uses the level -128
-    "int8": Form(range(-128, 128), HADAMARD_SIZE, HADAMARD_SIZE, torch.bfloat16, turned=True),
-    "int4": Form(LEVELS, HADAMARD_SIZE, HADAMARD_SIZE, torch.bfloat16, turned=True),
+    "int8": Form(range(-128, 128), HADAMARD_SIZE, HADAMARD_SIZE, torch.bfloat16, uses_hadamard=True),
+    "int4": Form(LEVELS, HADAMARD_SIZE, HADAMARD_SIZE, torch.bfloat16, uses_hadamard=True),
 }
 E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the values of 4-bit floats
 NVFP4 = Form(E2M1, 256, 16, torch.float32, factors=True, fp8_factors=True)
@@ -94,7 +94,7 @@ class Blocks:
     offsets: Tensor | None = None  # [blocks, N]
     factors: Tensor | None = None  # [groups, N] int8
     offset_factors: Tensor | None = None  # [groups, N] int8
-    balance: Tensor | None = None  # [C] fp32, if `turned`: a per-channel scale, as in AWQ, that was divided out first
+    balance: Tensor | None = None  # [C] fp32, in our own forms: a per-channel scale, as in AWQ, divided out first
     order: Tensor | None = None  # [C] int32: the input that each column stands for, as after GPTQ's act-order
 
     @classmethod
@@ -142,7 +142,7 @@ class Blocks:
     def values(self) -> Tensor:
         """Dequantise the matrix, to [N, C] fp32."""
         levels = torch.tensor(self.form.levels, dtype=torch.float32, device=self.words.device)[self._codes().int()]
-        values = levels @ hadamard().to(levels.device) if self.form.turned else levels
+        values = levels @ hadamard().to(levels.device) if self.form.uses_hadamard else levels
         values *= self._by_group(self.scales, self.factors)
         if self.offsets is not None:
             values += self._by_group(self.offsets, self.offset_factors)

@@ -48,7 +48,7 @@ class Matrix:
     values: Tensor  # [N, C] from C inputs to N outputs, or a stack [G, N, C]
     bias: Tensor | None = None  # [N] or [G, N]
     gated: Gate | bool = False  # the rows are gates, then up-projections, for N / 2 outputs. True is `SILU`.
-    opened: bool = False  # the activation is left out, so that the GEMM gives all N outputs
+    opened: bool = False  # whether a gated weight's activation is skipped, so that the GEMM gives all N outputs
 
     @property
     def gate(self) -> Gate | None:
@@ -107,7 +107,7 @@ class Decay:
     bias: Tensor  # [H, 1 or D] fp32
 
 
-TAPS = 4  # the width of the short convolution
+TAPS = 4  # the kernel size of the short convolution
 STRIP = 16  # the columns in a strip of a delta rule's state
 UNIT_EPS = 1e-6  # the epsilon of the L2 norm that a delta rule applies to q and k
 
@@ -176,17 +176,17 @@ class TileProbe:
 
 @dataclass(frozen=True)
 class Seats:
-    """The pages and mask of each running sequence, kept on the device as in vLLM's `InputBatch`. All are int32.
+    """The page table and mask of each running sequence, kept on the device as in vLLM's `InputBatch`. All are int32.
 
-    A sequence's row, or *seat*, is its `req_index`.
+    Each tensor has a row for every `req_index`, which a few public names call a *seat*.
     """
 
-    pages: Tensor  # [seats, M]
-    read_only: Tensor  # [seats] the tokens before this index are in shared pages, and are not written again
-    window: Tensor  # [seats] the sliding window of the request's own mask
-    sinks: Tensor  # [seats] how many first keys stay visible outside that window
-    mask_length: Tensor  # [seats] how many of its first keys have their rows in `mask_rows`
-    mask_rows: Tensor  # [seats, keys, 2] the 2-vec mask: the (end, start) of the tokens that see each key
+    pages: Tensor  # [max_num_seqs, M]
+    read_only: Tensor  # [max_num_seqs] the tokens before this index are in shared pages, and are not written again
+    window: Tensor  # [max_num_seqs] the sliding window of the request's own mask
+    sinks: Tensor  # [max_num_seqs] how many first keys stay visible outside that window
+    mask_length: Tensor  # [max_num_seqs] how many of its first keys have their rows in `mask_rows`
+    mask_rows: Tensor  # [max_num_seqs, keys, 2] the 2-vec mask: the (end, start) of the tokens that see each key
 
 
 # The sampler is batch-invariant because it works in integers, whose sums are exact in any order.
@@ -196,32 +196,32 @@ POINT_UNIT = 2.0**53  # a row's random point is a uniform integer below this
 
 @dataclass(frozen=True)
 class Samplers:
-    """The sampling parameters of each running sequence, by its `req_index` (its seat)."""
+    """The sampling parameters of each running sequence, by its `req_index`."""
 
-    temperature: Tensor  # [seats] fp32, as are the next five. 0 is greedy.
+    temperature: Tensor  # [max_num_seqs] fp32, as are the next five. 0 is greedy.
     top_p: Tensor
     min_p: Tensor
     repetition_penalty: Tensor
     presence_penalty: Tensor
     frequency_penalty: Tensor
-    top_k: Tensor  # [seats] int32, as are the next three. 0 keeps every token.
+    top_k: Tensor  # [max_num_seqs] int32, as are the next three. 0 keeps every token.
     prompt_length: Tensor
     penalised: Tensor  # if 0, the penalties and `history` are not read
     biased: Tensor  # if 0, `bias` is not read
-    history: Tensor  # [seats, tokens] int32: the prompt, and then the answer
-    bias: Tensor  # [seats, N] fp32
+    history: Tensor  # [max_num_seqs, tokens] int32: the prompt, and then the answer
+    bias: Tensor  # [max_num_seqs, N] fp32
 
 
 @dataclass(frozen=True)
 class Places:
-    """What the sampler knows about each row of logits. A sequence with draft tokens or prompt logprobs has several."""
+    """The sampling metadata of each row of logits. A sequence with draft tokens or prompt logprobs has several rows."""
 
     seat: Tensor  # [T] int32, as are the next four: the `req_index` of the row's sequence
     length: Tensor  # the length of the history before the token that the row predicts
-    given: Tensor  # the token, if it is only to be scored, else -1
+    given: Tensor  # the prompt token whose logprob is wanted, or -1 to sample one
     alternatives: Tensor  # how many top logprobs to return
     grammar: Tensor  # a row of `allowed`, or -1
-    point: Tensor  # [T] int64: the draw, below POINT_UNIT
+    point: Tensor  # [T] int64: the row's uniform random number, below POINT_UNIT
     allowed: Tensor  # [rows, ceil(N / 32)] int32: grammar bitmasks, with a bit for each token, lowest first
 
     def part(self, rows: slice) -> "Places":

@@ -58,7 +58,10 @@ class Ops(ABC):
 
     @property
     def free_rows(self) -> int:
-        """How many rows cost a step about as much as one: a CPU's register tile, or what keeps a GPU from idling."""
+        """The batch size up to which a step is bound by memory bandwidth, and so takes about as long as for one token.
+
+        On a CPU it is the rows of a GEMM's register tile, and on a GPU about the roofline's ridge point.
+        """
         return 6 if self.device.type == "cpu" else 256
 
     # Embeddings, GEMMs and norms
@@ -188,7 +191,7 @@ class Ops(ABC):
     def write_cache_spliced(
         self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: PagedCache
     ) -> None:
-        """The unfused `write_cache`: three separate ops, each of which a trace can show."""
+        """The unfused `write_cache` (`--cache-write spliced`): three separate ops, each of which a trace can show."""
         rank = len(norm.weight)
         rows = self.empty(*kv.shape)
         self.norm(kv[:, :rank], norm, out=rows[:, :rank])
@@ -439,7 +442,9 @@ class Ops(ABC):
         """
         shapes = Shapes(self, "lay_out")
         shapes.tensor("seated", seated, len(batch.q_lens))
-        shapes.fields("seats", seats, "seats", pages=("seats", "M"), mask_rows=("seats", "keys", 2))
+        shapes.fields(
+            "seats", seats, "max_num_seqs", pages=("max_num_seqs", "M"), mask_rows=("max_num_seqs", "keys", 2)
+        )
 
     @op()
     def log_softmax(self, logits: Tensor, *, out: Tensor | None = None) -> LogProbs:
@@ -456,6 +461,9 @@ class Ops(ABC):
     def sample(self, logits: Tensor, logprobs: LogProbs, samplers: Samplers, places: Places, most: int) -> Tensor:
         """Sample a token for each row of logits [T, N] fp32, which it may overwrite.
 
+        `samplers` has each sequence's sampling parameters, and `places` each row's metadata. `most` is the largest
+        number of top logprobs that any row may ask for (vLLM's `max_num_logprobs`).
+
         The logit bias, the penalties and the grammar's bitmask come first. Next are temperature, top-k, top-p and
         min-p, with ties to the lower id. The row's draw picks from the remaining tokens' cumulative mass, in id order.
 
@@ -468,7 +476,8 @@ class Ops(ABC):
         shapes.tensor("logprobs.values", logprobs.values, "T", "N")
         shapes.tensor("logprobs.best", logprobs.best, "T")
         shapes.tensor("logprobs.best_values", logprobs.best_values, "T")
-        shapes.fields("samplers", samplers, "seats", history=("seats", "tokens"), bias=("seats", "N"))
+        per_request = "max_num_seqs"
+        shapes.fields("samplers", samplers, per_request, history=(per_request, "tokens"), bias=(per_request, "N"))
         shapes.fields("places", places, "T", allowed=("rows", -(-logits.shape[1] // 32)))
         return shapes.output(None, torch.int32, "T", 1 + most, 2)
 

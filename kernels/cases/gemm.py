@@ -43,7 +43,7 @@ def _quantized_weight(given: Inputs, form: Form, outputs: int, gated: bool = Fal
     if form.fp8:
         codes = codes.masked_fill(codes % 128 == 127, 0)  # these are NaN
     blocks = replace(Blocks.of(form, codes, None, **parts), inputs=given.hidden)
-    if form.turned:
+    if form.uses_hadamard:
         blocks = blocks.with_parts({"balance": 1 + given.normal(given.hidden) / 8})
     return given.backend.pack_blocks([blocks], None, gated=gated)
 

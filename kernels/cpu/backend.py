@@ -81,7 +81,7 @@ class CpuBackend(Backend):
             settings["kv_tile"] = paged.KV_TILE
             settings["split"] = paged.KV_TILE * paged.TILES_PER_SPLIT
         elif kernel in ("linear", "project_k_thd", "project_v_htr", "experts"):
-            settings |= {"block_rows": linear.BLOCK_ROWS, "slab": target.PANEL, "bf16_dot": self.pairs}
+            settings |= {"block_rows": linear.BLOCK_ROWS, "panel": target.PANEL, "bf16_dot": self.pairs}
         return settings
 
     # Packing weights

@@ -147,7 +147,7 @@ def write_cache(
 ) -> None:
     rank = len(norm.weight)
     rope_width = kv.shape[1] - rank
-    config = row_config(rank)  # the norm kernel's, so that the spliced write sums in the same order
+    config = row_config(rank)  # the norm kernel's, so that the unfused write sums in the same order
     launch(
         write_cache_kernel,
         (cdiv(len(kv), config.block_m),),

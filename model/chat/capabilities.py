@@ -17,7 +17,7 @@ class CallCapabilities:
     no_content: str | None = ""  # the content of a turn that has only calls
     ids: Literal["any", "short", "numbered"] = "short"  # `short` is nine characters; `numbered` is functions.NAME:N
     # Where the text beside calls goes: to the template, into the rendered prompt, or into a turn of its own.
-    content: Literal["template", "spliced", "own turn"] = "template"
+    content: Literal["template", "inserted", "own turn"] = "template"
     several: bool = False  # one turn may have several calls
     unanswered: bool = False  # a call need not be followed by its result
     unparsed_arguments: bool = False  # the arguments may be text that is not a JSON object

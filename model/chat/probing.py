@@ -165,9 +165,9 @@ class _Probe:
         samples = "URT", "URTRTAU"
         if self._takes_with(calls, *samples):
             return calls
-        spliced = replace(calls, content="spliced")
-        if not self.found.syntax.bare and self._takes_with(spliced, *samples):  # a bare call must open its turn
-            return spliced
+        inserted = replace(calls, content="inserted")
+        if not self.found.syntax.bare and self._takes_with(inserted, *samples):  # a bare call must open its turn
+            return inserted
         return replace(calls, content="own turn") if ASSISTANT in self.found.repeated_roles else None
 
     def find_system_turns(self) -> None:

@@ -18,30 +18,31 @@ RenderChat = Callable[..., str]  # `Tokenizer.render_chat`, with any of its vari
 
 RAW_ARGUMENTS = "raw_arguments"  # the key for arguments that are no JSON object, where a template needs one
 # Placeholders pass through the template and are then taken out of its text. No client can guess them.
-# EMPTY fills a message for a template that cannot take empty content. SPLICE tags a tool call whose accompanying text
-# the template would not render, so that `_splice` can insert that text afterwards.
-EMPTY, SPLICE = (f"p{secrets.token_hex(8)}" for _ in range(2))
+# EMPTY fills a message for a template that cannot take empty content. CALL_TAG marks a tool call whose accompanying
+# text the template would not render, so that `_insert_contents` can insert that text afterwards.
+EMPTY = f"p{secrets.token_hex(8)}"
+CALL_TAG = f"p{secrets.token_hex(8)}"
 
 
 def render_turns(render: RenderChat, turns: list[Turn], takes: Capabilities) -> str:
     """Render turns that `fit_history` has fitted to the capabilities `takes`."""
-    splices = takes.calls is not None and takes.calls.content == "spliced"
+    inserts_content = takes.calls is not None and takes.calls.content == "inserted"
     messages = []
-    spliced: list[str] = []
+    inserted: list[str] = []
     for turn in turns:
-        if splices and turn.calls and turn.content:
-            tag = f"{SPLICE}{len(spliced)}x"
-            spliced.append(turn.content)
+        if inserts_content and turn.calls and turn.content:
+            tag = f"{CALL_TAG}{len(inserted)}x"
+            inserted.append(turn.content)
             first, *rest = turn.calls
             turn = replace(turn, content="", calls=(replace(first, name=first.name + tag), *rest))
         messages.append(_message(turn, takes))
     text = render(messages).replace(EMPTY, "")
-    return _splice(text, spliced, takes.syntax) if spliced and takes.syntax else text
+    return _insert_contents(text, inserted, takes.syntax) if inserted and takes.syntax else text
 
 
-def _splice(text: str, contents: list[str], syntax: CallSyntax) -> str:
+def _insert_contents(text: str, contents: list[str], syntax: CallSyntax) -> str:
     """Insert each turn's text before its tool calls, where the model wrote it. A tag ends the first call's name."""
-    first, *tagged = text.split(SPLICE)
+    first, *tagged = text.split(CALL_TAG)
     pieces = [first]
     done = 0
     for piece in tagged:

@@ -43,7 +43,7 @@ class MlaOptions:
     """Alternative ways to compute MLA, which `--prefill-form` and `--cache-write` choose."""
 
     expanded: bool = False  # prompt chunks take the expanded form
-    spliced: bool = False  # the cache write is separate norm, rotate and scatter ops, and not one fused kernel
+    spliced: bool = False  # whether the cache write is unfused, as separate norm, rotate and scatter ops
 
 
 DEFAULT_MLA_OPTIONS = MlaOptions()

@@ -37,13 +37,15 @@ Banks: TypeAlias = dict[Target, tuple[Bank, Gate | None]]  # each target's adapt
 class LoRAInterceptor(Interceptor):
     """Follows each op that reads an adapted weight with `low_rank`."""
 
-    def __init__(self, inner: Ops, opened: Callable[[Weight], Weight], banks: Banks, adapters: Tensor) -> None:
-        """`opened` is `Backend.opened`, which views a gated weight without its fused activation.
+    def __init__(
+        self, inner: Ops, without_activation: Callable[[Weight], Weight], banks: Banks, adapters: Tensor
+    ) -> None:
+        """`without_activation` is `Backend.opened`, which views a gated weight without its fused activation.
 
         adapters [T] int32 are the tokens' indices in the banks.
         """
         super().__init__(inner)
-        self.opened = opened
+        self.without_activation = without_activation
         self.banks = banks
         self.adapters = adapters
 
@@ -67,7 +69,7 @@ class LoRAInterceptor(Interceptor):
         """Add the delta between the GEMM and its activation, which then has to be a separate op."""
         bank, gate = found
         if gate:
-            call = call.replacing(weight=self.opened(call.arguments["weight"]))
+            call = call.replacing(weight=self.without_activation(call.arguments["weight"]))
         total = call()
         x = call.arguments["x"]
         if norm := call.arguments.get("norm"):

@@ -21,7 +21,7 @@ REALS = {
 }
 
 
-def sample(backend, logits, points=(0,), *, history=(), bias=None, allowed=None, most=0, rows=None, **settings):
+def sample(backend, logits, points=(0,), *, history=(), bias=None, allowed=None, logprobs=0, rows=None, **settings):
     """The ids and logprobs for one row of logits at each of some points. All rows are of one sequence."""
 
     def tensor(values, dtype=torch.int32):
@@ -36,14 +36,14 @@ def sample(backend, logits, points=(0,), *, history=(), bias=None, allowed=None,
         history=tensor([history or [0]]),
         bias=tensor([bias or [0] * len(logits)], torch.float32),
     )
-    usual = {"seat": 0, "length": len(history), "given": -1, "alternatives": most, "grammar": -1}
+    usual = {"seat": 0, "length": len(history), "given": -1, "alternatives": logprobs, "grammar": -1}
     places = Places(
         **{name: tensor((rows or {}).get(name, [value] * count)) for name, value in usual.items()},
         point=tensor([int(point * POINT_UNIT) for point in points], torch.int64),
         allowed=tensor(allowed or [[0] * words]),
     )
     logits = tensor([logits] * count, torch.float32)
-    ids, bits = backend.sample(logits, backend.log_softmax(logits), samplers, places, most).cpu().unbind(2)
+    ids, bits = backend.sample(logits, backend.log_softmax(logits), samplers, places, logprobs).cpu().unbind(2)
     return ids.tolist(), bits.contiguous().view(torch.float32).tolist()
 
 
@@ -77,7 +77,7 @@ def test_ties_go_to_the_lower_id(backend, settings, last):
 def test_alternatives_are_the_likeliest_with_ties_to_the_lower_id(backend, count):
     row = np.random.default_rng(0).integers(0, 900, 3000) / 64
     best = sorted(sorted(range(3000), key=lambda i: -row[i])[:count])
-    [ids], [logprobs] = sample(backend, row, most=count, rows={"given": [7]})
+    [ids], [logprobs] = sample(backend, row, logprobs=count, rows={"given": [7]})
     assert ids == [7, *best, *[-1] * (count - len(best))]
     expected = row - np.log(np.exp(row).sum())
     assert logprobs[: 1 + len(best)] == pytest.approx(expected[[7, *best]], abs=1e-5)
@@ -93,7 +93,7 @@ def test_each_place_of_a_sequence_has_its_own_penalties_and_grammar(backend):
 
 
 def test_a_row_of_nan_is_not_sampled(backend):
-    [[token, alternative]], [[logprob, _]] = sample(backend, [1, math.nan, 2], most=1, top_p=0.5)
+    [[token, alternative]], [[logprob, _]] = sample(backend, [1, math.nan, 2], logprobs=1, top_p=0.5)
     assert 0 <= token < 3 and alternative == -1 and math.isnan(logprob)
 
 

@@ -132,7 +132,7 @@ class IntegerLayout(Constant):
 
     @property
     def uses_hadamard(self) -> bool:
-        return self.form.turned
+        return self.form.uses_hadamard
 
     def fill(self, panels: Tensor, matrix: Blocks, rows: Tensor) -> Tensor:
         """Write the matrix's rows [panels, PANEL], where -1 pads. Returns [panels, blocks]: true if not all zero."""
