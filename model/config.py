@@ -106,11 +106,15 @@ class Config:
         return value
 
     def choice(self, name: str, *supported: Any) -> Any:
-        """Return one of the `supported` values, by default the first. Families also call this just to refuse others."""
+        """Return one of the `supported` values. An absent field counts as the first."""
         value = self.get(name, supported[0])
         if value not in supported:
             raise self.error(name, f"latentserve supports only {_alternatives(supported)} here")
         return value
+
+    def expect(self, name: str, *supported: Any) -> None:
+        """Refuse the model if this field is present, and is none of the `supported` values."""
+        self.choice(name, *supported)
 
     def choices(self, name: str, count: int, *supported: Any) -> list[Any]:
         """Return a list of `count` entries, each one of the `supported` values."""

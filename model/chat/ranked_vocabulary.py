@@ -67,7 +67,7 @@ def read_tekken(path: Path) -> Tokenizer:
     except (TypeError, KeyError, ValueError) as error:
         raise ModelError(f"{path} is not a Tekken vocabulary: {error!r}.") from error
     if not named:
-        config.choice("version", "v3", "v7")
+        config.expect("version", "v3", "v7")
         named = dict(enumerate(TEKKEN_FIRST_SPECIALS))
     specials = {named.get(token_id, f"<SPECIAL_{token_id}>"): token_id for token_id in range(first)}
     tokenizer = _tokenizer(path, ranks, specials, [pattern])

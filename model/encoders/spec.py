@@ -133,9 +133,9 @@ def _pooling_mode(pooling: Config) -> str:
 
 
 def _bert_model(config: Config, task: EncoderTask | None) -> ModelSpec:
-    config.choice("hidden_act", "gelu")
-    config.choice("position_embedding_type", "absolute")
-    config.choice("is_decoder", False)
+    config.expect("hidden_act", "gelu")
+    config.expect("position_embedding_type", "absolute")
+    config.expect("is_decoder", False)
     if task == "rerank" and len(config.section("id2label").values) != 1:
         raise config.error("id2label", "a reranker has one label")
     heads = config.integer("num_attention_heads")

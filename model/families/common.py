@@ -138,7 +138,7 @@ def with_deepseek_moe(spec: ModelSpec, config: Config, scoring: Literal["sigmoid
 
 
 def _deepseek_moe(config: Config, scoring: Literal["sigmoid", "softmax"]) -> MoeSpec:
-    config.choice("moe_layer_freq", 1)
+    config.expect("moe_layer_freq", 1)
     is_grouped = config.choice("topk_method", *TOPK_METHODS[scoring]) != "greedy"
     num_experts = config.integer("n_routed_experts")
     groups = config.integer("n_group") if is_grouped else 1

@@ -93,21 +93,21 @@ def gguf_deepseek(model: GgufModel) -> ConfigDict:
     rope = {"mscale": mscale, "mscale_all_dim": mscale}
     has_router = model.layers_have("ffn_gate_inp.weight")
     if model.architecture == "mistral4" or "attention.temperature_scale" in keys:
-        keys.choice("expert_gating_func", SOFTMAX)
-        keys.choice("attention.temperature_length", keys.get("rope.scaling.original_context_length"))
+        keys.expect("expert_gating_func", SOFTMAX)
+        keys.expect("attention.temperature_length", keys.get("rope.scaling.original_context_length"))
         # The converter leaves this key out for Mistral Small 4.
         rope["llama_4_scaling_beta"] = keys.get("attention.temperature_scale", 0.1)
         config["model_type"] = "mistral4"
     elif model.architecture == "deepseek2" and has_router != model.layers_have("exp_probs_b.bias"):
-        keys.choice("expert_weights_norm", False)
-        keys.choice("expert_gating_func", SOFTMAX)
+        keys.expect("expert_weights_norm", False)
+        keys.expect("expert_gating_func", SOFTMAX)
         config |= {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"}
     elif model.architecture == "deepseek2" and keys.get("tokenizer.ggml.pre") in ("glm4", "glm5"):
-        keys.choice("expert_gating_func", SIGMOID)
+        keys.expect("expert_gating_func", SIGMOID)
         types = ["dense" if is_dense else "sparse" for is_dense in model.layers_have("ffn_up.weight")]
         config |= {"model_type": "glm4_moe_lite", "mlp_layer_types": types}
     elif any(has_router):
-        keys.choice("expert_gating_func", SIGMOID)  # if the key is missing, the router's bias says so
+        keys.expect("expert_gating_func", SIGMOID)  # if the key is missing, the router's bias says so
     return config | {"rope_parameters": model.rope(**rope)}
 
 

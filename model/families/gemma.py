@@ -51,7 +51,7 @@ GEMMA4_ROPE = {
 
 def gemma3_text(config: Config) -> ModelSpec:
     config = config.with_defaults(**DEFAULTS, vocab_size=262_208, sliding_window=4096, rope_theta=1e6)
-    config.choice("use_bidirectional_attention", False)
+    config.expect("use_bidirectional_attention", False)
     config = with_full_attention_every(config.integer("sliding_window_pattern", 6), config)
     config = with_local_rope(config, config.number("rope_local_base_freq", 10_000))
     spec = _gemma(_with_hidden_act(config))
@@ -61,7 +61,7 @@ def gemma3_text(config: Config) -> ModelSpec:
 
 def gemma4_text(config: Config) -> ModelSpec:
     config = config.with_defaults(**DEFAULTS, vocab_size=262_144, sliding_window=512, rope_parameters=GEMMA4_ROPE)
-    config.choice("use_bidirectional_attention", None, "vision")
+    config.expect("use_bidirectional_attention", None, "vision")
     types = layer_types(with_full_attention_every(6, config))
     types = [*types[:-1], FULL_ATTENTION]  # the last layer never has a window
     config = _with_hidden_act(config).with_overrides(layer_types=types)
@@ -83,7 +83,7 @@ def _with_hidden_act(config: Config) -> Config:
 
 
 def _gemma(config: Config) -> ModelSpec:
-    config.choice("attn_logit_softcapping", None)
+    config.expect("attn_logit_softcapping", None)
     spec = gqa_model(config.with_defaults(tie_word_embeddings=True).with_overrides(mlp_bias=False))
     logits_cap = config.number("final_logit_softcapping") if "final_logit_softcapping" in config else None
     spec = replace(spec, embedding_scale=math.sqrt(spec.hidden_size), logits_cap=logits_cap)
@@ -193,9 +193,9 @@ def _gguf_gemma4(model: GgufModel) -> ConfigDict:
     model.rows("rope_freqs.weight")  # it is required, as it alone says which pairs rotate: those whose divisor is 1
     divisors = model.small_tensor("rope_freqs") or [1.0]
     rotating_fraction = (divisors.count(1.0) + 0.5) / len(divisors)  # the 0.5 keeps the count exact when rounded down
-    keys.choice("rope.scaling.factor", 1)
+    keys.expect("rope.scaling.factor", 1)
     head_dims = {FULL_ATTENTION: model.head_dim, SLIDING_ATTENTION: keys.integer("attention.key_length_swa")}
-    keys.choice("rope.dimension_count_swa", head_dims[SLIDING_ATTENTION])
+    keys.expect("rope.dimension_count_swa", head_dims[SLIDING_ATTENTION])
     kv_heads = keys.integers("attention.head_count_kv") or [0]  # one for all layers, or one for each
     mlp_widths = keys.integers("feed_forward_length") or [0]
     return {

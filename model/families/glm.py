@@ -65,7 +65,7 @@ def _layers_without_indexer(config: Config) -> list[int]:
 
 
 def _gguf_glm4_moe(model: GgufModel) -> ConfigDict:
-    model.keys.choice("expert_gating_func", SIGMOID)
+    model.keys.expect("expert_gating_func", SIGMOID)
     return gguf_moe(model) | {
         "partial_rotary_factor": model.rotary_fraction(default=model.head_dim),
         "use_qk_norm": any(model.layers_have("attn_q_norm.weight")),

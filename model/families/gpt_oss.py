@@ -47,7 +47,7 @@ def gpt_oss(config: Config) -> ModelSpec:
 
 
 def _gguf_gpt_oss(model: GgufModel) -> ConfigDict:
-    model.keys.choice("rope.freq_base_swa", model.keys.number(ROPE_THETA))
+    model.keys.expect("rope.freq_base_swa", model.keys.number(ROPE_THETA))
     return {"layer_types": model.layer_types(2), "rope_parameters": model.rope(truncate=False)}
 
 

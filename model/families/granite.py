@@ -69,7 +69,7 @@ def _shared_mlp_as(module: str) -> dict[str, str]:
 
 
 def _gguf_granitemoe(model: GgufModel) -> ConfigDict:
-    model.keys.choice("rope.scaling.finetuned", True)  # in this architecture, false would mean that there is no RoPE
+    model.keys.expect("rope.scaling.finetuned", True)  # in this architecture, false would mean that there is no RoPE
     return {"attention_multiplier": model.keys.number("attention.scale", model.head_dim**-0.5)}
 
 

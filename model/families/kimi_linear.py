@@ -43,9 +43,9 @@ NAMES = {r"\.block_sparse_moe\.": ".mlp.", r"\.forget_gate\.": ".", **MIXTRAL_ML
 def kimi_linear(config: Config) -> ModelSpec:
     for name, (kimi_names, default) in SPELLINGS.items():
         config = config.with_overrides(**{name: config.get(config.first_given(*kimi_names, name), default)})
-    config.choice("hidden_act", "silu")
-    config.choice("mla_use_nope", True)
-    config.choice("moe_router_activation_func", "sigmoid")
+    config.expect("hidden_act", "silu")
+    config.expect("mla_use_nope", True)
+    config.expect("moe_router_activation_func", "sigmoid")
     linear = config.section("linear_attn_config")
     heads = linear.integer("num_heads", config.integer("linear_num_heads", 32))
     head_dim = linear.integer("head_dim", config.integer("linear_head_dim", 128))
@@ -87,9 +87,9 @@ GGUF_NAMES = {
 
 def _gguf_kimi_linear(model: GgufModel) -> ConfigDict:
     keys = model.keys
-    keys.choice("expert_gating_func", SIGMOID)
+    keys.expect("expert_gating_func", SIGMOID)
     config = gguf_mla(model) | gguf_moe(model)
-    keys.choice("kda.safe_gate", False)
+    keys.expect("kda.safe_gate", False)
     return config | {
         "layer_types": [LINEAR_ATTENTION if is_kda else FULL_ATTENTION for is_kda in model.layers_have("ssm_a")],
         "linear_num_heads": keys.get("attention.head_count"),

@@ -90,8 +90,8 @@ GGUF_NAMES = {f"shortconv.{module}": f"conv.{module}" for module in ("conv", "in
 
 def _gguf_lfm2(model: GgufModel) -> ConfigDict:
     keys = model.keys
-    keys.choice("expert_gating_func", SIGMOID)
-    keys.choice(SLIDING_WINDOW, 0)
+    keys.expect("expert_gating_func", SIGMOID)
+    keys.expect(SLIDING_WINDOW, 0)
     return {
         "layer_types": [FULL_ATTENTION if attends else CONV for attends in model.layers_have("attn_output.weight")],
         "norm_eps": keys.get("attention.layer_norm_rms_epsilon"),

@@ -19,7 +19,7 @@ def llama(config: Config) -> ModelSpec:
 
 
 def gguf_llama(model: GgufModel) -> ConfigDict:
-    model.keys.choice("expert_count", 0)  # llama.cpp files Mixtral under this architecture too
+    model.keys.expect("expert_count", 0)  # llama.cpp files Mixtral under this architecture too
     return {}
 
 

@@ -40,7 +40,7 @@ def mistral4(config: Config) -> ModelSpec:
     config = config.with_defaults(
         rope_parameters=MISTRAL4_ROPE, rope_interleave=True, norm_topk_prob=True, n_shared_experts=1
     )
-    config.choice("n_group", 1)
+    config.expect("n_group", 1)
     # Its partial_rotary_factor only repeats which part of a key MLA rotates.
     config = with_rope(config.with_overrides(mlp_bias=False), partial_rotary_factor=None)
     config, query_scaling = take_query_scaling(config)

@@ -62,9 +62,9 @@ def qwen3_next(config: Config) -> ModelSpec:
 def _hybrid(config: Config, layout: Literal["apart", "by group"]) -> ModelSpec:
     config = with_rope(config, partial_rotary_factor=rope_settings(config).number("partial_rotary_factor", 0.25))
     config = config.with_defaults(**DEFAULTS)
-    config.choice("hidden_act", "silu", "swish")
-    config.choice("output_gate_type", "silu", "swish")
-    config.choice("attn_output_gate", True)
+    config.expect("hidden_act", "silu", "swish")
+    config.expect("output_gate_type", "silu", "swish")
+    config.expect("attn_output_gate", True)
     with_types = with_full_attention_every(config.integer("full_attention_interval", 4), config, LINEAR_ATTENTION)
     types = with_types.choices("layer_types", num_layers(config), LINEAR_ATTENTION, FULL_ATTENTION)
     delta_net = DeltaNetSpec(
@@ -110,7 +110,7 @@ GGUF_NAMES = {
 def _gguf_hybrid(model: GgufModel) -> ConfigDict:
     keys = model.keys
     value_heads = keys.integer("ssm.time_step_rank")
-    keys.choice("ssm.v_head_reordered", model.architecture != "qwen3next")  # Ollama's key: see `_regroup_value_heads`
+    keys.expect("ssm.v_head_reordered", model.architecture != "qwen3next")  # Ollama's key: see `_regroup_value_heads`
     mrope_section = keys.integers("rope.dimension_sections")[:3] or None
     has_attention = model.layers_have("attn_output.weight")
     return {

@@ -184,7 +184,7 @@ class GgufModel:
             scaling["attention_factor"] = keys.number("rope.scaling.attn_factor", 1)
             scaling |= {"rope_type": "longrope", "long_factor": long_factor, "short_factor": short_factor}
             return settings | scaling
-        keys.choice("rope.scaling.attn_factor", 1)
+        keys.expect("rope.scaling.attn_factor", 1)
         if divisors:  # Llama 3's scaling is stored as a divisor for each frequency, which LongRoPE's factors can say
             return settings | {"rope_type": "longrope", "long_factor": divisors, "short_factor": divisors, "factor": 1}
         if rope_type == "none" or (rope_type == "linear" and factor == 1):
@@ -219,14 +219,14 @@ class Architecture:
 
 def to_config(model: GgufModel, architecture: Architecture) -> ConfigDict:
     """Return the config.json that a file stands for. A key that would change the result is never passed over."""
-    model.header.metadata.choice("prism.hadamard.version", None)  # such a file's matrices expect rotated inputs
+    model.header.metadata.expect("prism.hadamard.version", None)  # such a file's matrices expect rotated inputs
     _refuse_unknown_keys(model.keys)
     model.require("context_length", *architecture.required)
     if not architecture.has_default_eps:
         model.require("attention.layer_norm_rms_epsilon")
     config = _common_config(model) | {"model_type": architecture.model_type} | architecture.extra_config(model)
     if {"qk_rope_head_dim", "partial_rotary_factor"}.isdisjoint({*config, *config["rope_parameters"]}):
-        model.keys.choice("rope.dimension_count", model.head_dim)  # this family rotates a whole key
+        model.keys.expect("rope.dimension_count", model.head_dim)  # this family rotates a whole key
     return config
 
 
@@ -261,7 +261,7 @@ def _mean_bits(model: GgufModel) -> dict[str, float]:
 
 def _refuse_unknown_keys(keys: Config) -> None:
     for key, value in NEUTRAL_VALUES.items():
-        keys.choice(key, value)
+        keys.expect(key, value)
     for key in sorted(keys.values.keys() - KNOWN_KEYS - NEUTRAL_VALUES.keys() - OTHER_SPELLINGS.keys()):
         if key.startswith(GUARDED_PREFIXES):
             raise keys.error(key, "latentserve does not know that setting. Use a file from llama.cpp's converter")

@@ -86,10 +86,10 @@ class Vocabulary:
         """Build the tokenizer, which saves as tokenizer.json."""
         metadata = self.metadata.with_defaults(**{"tokenizer.ggml.model": "none"})  # so that a missing key is refused
         kind = metadata.choice("tokenizer.ggml.model", "gpt2", "llama", "gemma4")
-        self.metadata.choice("tokenizer.ggml.normalizer.lowercase", False)
-        self.metadata.choice("tokenizer.ggml.normalizer.strip_accents", False)
+        self.metadata.expect("tokenizer.ggml.normalizer.lowercase", False)
+        self.metadata.expect("tokenizer.ggml.normalizer.strip_accents", False)
         if not self.is_sentencepiece:  # for SentencePiece, llama.cpp reads only add_space_prefix
-            self.metadata.choice("tokenizer.ggml.metaspace.prepend_scheme", "never")
+            self.metadata.expect("tokenizer.ggml.metaspace.prepend_scheme", "never")
         # The order is reversed so that a token that is listed twice keeps its lowest id.
         ids = {token: id for id, token in reversed(list(enumerate(self.tokens))) if self.types[id] != TokenType.UNUSED}
         try:
@@ -127,7 +127,7 @@ class Vocabulary:
     def _byte_level(self, ids: dict[str, int]) -> Tokenizer:
         if not (pre_tokenizer := PRE_TOKENIZERS.get(str(self.metadata.get("tokenizer.ggml.pre")))):
             raise self.metadata.error("tokenizer.ggml.pre", "latentserve does not know that way to split text")
-        self.metadata.choice("tokenizer.ggml.add_space_prefix", False)
+        self.metadata.expect("tokenizer.ggml.add_space_prefix", False)
         if not (merges := self._merges()):
             if (
                 self.metadata.get("tokenizer.ggml.pre") != "kimi-k2"
@@ -144,7 +144,7 @@ class Vocabulary:
         return tokenizer
 
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
-        self.metadata.choice("tokenizer.ggml.normalizer.nfc", False)
+        self.metadata.expect("tokenizer.ggml.normalizer.nfc", False)
         if self._respells_spaces:  # each token's id moves to its spelling with `SPACE`, unless that is already a token
             ids |= {token.replace(" ", SPACE): id for token, id in ids.items() if token.replace(" ", SPACE) not in ids}
             ids = {token: id for token, id in ids.items() if " " not in token or ids[token.replace(" ", SPACE)] != id}

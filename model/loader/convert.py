@@ -62,12 +62,12 @@ class LlamaConfig:
             raise config.error("model_type", 'only "llama" can be converted')
         if read_quantization(folder):
             raise config.error("quantization_config", "only 16-bit and 32-bit weights can be converted")
-        config.choice("hidden_act", "silu", "swish")
-        config.choice("attention_bias", False)
-        config.choice("mlp_bias", False)
+        config.expect("hidden_act", "silu", "swish")
+        config.expect("attention_bias", False)
+        config.expect("mlp_bias", False)
         rope = rope_settings(config)
-        rope.choice("rope_type", "default")
-        rope.choice("partial_rotary_factor", 1)
+        rope.expect("rope_type", "default")
+        rope.expect("partial_rotary_factor", 1)
         shape = gqa_shape(config)
         head_dim = shape.value_width
         if shape.row_width > MAX_ROW_WIDTH:
@@ -112,7 +112,7 @@ def convert(source: str, out: Path, revision: str | None = None, *, weights: boo
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ModelError(f"{out} exists and is not an empty folder. Remove it, or choose another.")
-        folder = fetch(source, revision, weights=weights, vet=LlamaConfig.read)
+        folder = fetch(source, revision, weights=weights, check_config=LlamaConfig.read)
         with staged(out.resolve(), durable=True) as staging, ChangeGuard(folder):
             llama = LlamaConfig.read(folder)
             staging.mkdir()

@@ -22,7 +22,7 @@ MODULES_FILE = "modules.json"  # sentence-transformers'
 SIDE_FILES = ("generation_config.json", *TOKENIZER_FILES, MODULES_FILE)
 HUB_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 
-Vet = Callable[[Path], object]  # reads a folder's config, and raises if the model cannot be served
+ConfigCheck = Callable[[Path], object]  # reads a folder's config, and raises if the model cannot be served
 
 
 def local_folder(name: str, revision: str | None = None) -> Path | None:
@@ -43,22 +43,22 @@ def fetch(
     *,
     weights: bool = True,
     tokenizer: bool = True,
-    vet: Vet = lambda _: None,
+    check_config: ConfigCheck = lambda _: None,
     files: FileSelector = weight_files,
 ) -> Path:
     """Return a folder with the model's files, downloading only those that are missing.
 
-    The weights, or those that `files` selects, are downloaded only once `vet` has passed the config. `tokenizer` says
+    The weights, or those that `files` selects, are downloaded only once `check_config` has passed. `tokenizer` says
     whether the model's own tokenizer is needed.
     """
     if file := _gguf_file(model, revision, download=weights):
         folder = gguf.folder_for(file, tokenizer=tokenizer)
-        vet(folder)
+        check_config(folder)
         return folder
     if local := local_folder(model, revision):
         if not (local / "config.json").exists():
             raise _not_a_model(model, local)
-        vet(local)
+        check_config(local)
         return local
     snapshot = _cached(model, revision, files if weights else None) or Snapshot.begin(model, revision, "config.json")
     if not snapshot:
@@ -66,7 +66,7 @@ def fetch(
         raise _not_a_model(model, adapter.folder if adapter else None)
     if not snapshot.has_weights():
         snapshot.get_optional([MODELOPT_FILE])
-    vet(snapshot.folder)
+    check_config(snapshot.folder)
     _get_side_files(snapshot, SIDE_FILES)
     if weights:
         if not snapshot.has_weights(files):

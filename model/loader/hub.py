@@ -60,9 +60,9 @@ class Snapshot:
         """Yield the local copies of a revision, whatever files they have."""
         revision = revision or "main"
         for cache in dict.fromkeys([_download_cache(), Path(constants.HF_HUB_CACHE)]):
-            home = cache / f"models--{repo.replace('/', '--')}"
-            ref = home / "refs" / revision
-            folder = home / "snapshots" / (ref.read_text() if ref.is_file() else revision)
+            model_dir = cache / f"models--{repo.replace('/', '--')}"
+            ref = model_dir / "refs" / revision
+            folder = model_dir / "snapshots" / (ref.read_text() if ref.is_file() else revision)
             if folder.is_dir():
                 yield cls(repo, folder)
 

@@ -13,13 +13,14 @@ from latentserve.kernels.staging import PARTIAL
 from latentserve.model.digest import file_digest
 from latentserve.model.errors import ModelError
 from latentserve.model.loader.convert import convert, copy_side_files
-from latentserve.model.loader.fetch import Vet, fetch, fetch_tokenizer, local_folder
+from latentserve.model.loader.fetch import ConfigCheck, fetch, fetch_tokenizer, local_folder
 from latentserve.model.loader.hub import HubError
 from latentserve.model.loader.manifest import MANIFEST, matches_manifest, write_manifest
 from latentserve.model.loader.names import DEFAULT_MODEL, DEFAULT_SOURCE
 from latentserve.model.weights.files import WEIGHTS_FILE, FileSelector, is_damaged, weight_files
 
-USUAL_FILES = ("generation_config.json", "tokenizer_config.json", "tokenizer.json")
+# The files other than the config and the weights that a whole conversion has.
+EXPECTED_SIDE_FILES = ("generation_config.json", "tokenizer_config.json", "tokenizer.json")
 COMMIT = ".commit"  # ends the name of a file beside a conversion, which holds its source's commit
 LOCK = "lock"  # the file beside a conversion that its writer locks
 
@@ -47,21 +48,23 @@ def prepare(
     *,
     weights: bool = True,
     tokenizer: bool = True,
-    vet: Vet = lambda _: None,
+    check_config: ConfigCheck = lambda _: None,
     files: FileSelector = weight_files,
 ) -> Path:
     """Download and convert what is not here yet. Without `weights`, the folder may hold no weights."""
     if not is_default(model):
-        return fetch(source_of(model), revision, weights=weights, tokenizer=tokenizer, vet=vet, files=files)
-    home = conversions() / DEFAULT_SOURCE.replace("/", "--")
+        return fetch(
+            source_of(model), revision, weights=weights, tokenizer=tokenizer, check_config=check_config, files=files
+        )
+    model_dir = conversions() / DEFAULT_SOURCE.replace("/", "--")
     # A conversion is in `model`, or in `config` if it has no weights. With a revision, the hub must name the commit.
     folder_names = ("model",) if weights else ("model", "config")
-    candidates = [] if revision else [home / name for name in folder_names]
+    candidates = [] if revision else [model_dir / name for name in folder_names]
     existing = next(filter(_verify, candidates), None)
-    missing = [name for name in USUAL_FILES if existing and not (existing / name).exists()]
+    missing = [name for name in EXPECTED_SIDE_FILES if existing and not (existing / name).exists()]
     if not existing or missing:
         try:
-            source = fetch(DEFAULT_SOURCE, revision, weights=weights and not existing, vet=vet)
+            source = fetch(DEFAULT_SOURCE, revision, weights=weights and not existing, check_config=check_config)
         except HubError as error:
             if not existing:
                 damaged = "".join(f"The conversion in {path} is damaged. " for path in candidates if path.exists())
@@ -69,9 +72,9 @@ def prepare(
             logger.warning("The conversion in %s lacks %s. %s", existing, ", ".join(missing), error)
         else:
             if revision:
-                home = home.with_name(f"{home.name}@{source.name}")
-            return _convert_or_complete(source, existing or home / ("model" if weights else "config"))
-    vet(existing)
+                model_dir = model_dir.with_name(f"{model_dir.name}@{source.name}")
+            return _convert_or_complete(source, existing or model_dir / ("model" if weights else "config"))
+    check_config(existing)
     return existing
 
 

@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     model: str  # a hub id, the default model's name, or the path of a user's model
     kind: str
     paths: list[Path]
-    home: Path | None = None  # the model's folder in the cache, which is removed once it is empty
+    model_dir: Path | None = None  # the model's folder in the cache, which is removed once it is empty
     made_from: Path | None = None  # the checkpoint or GGUF file, for files that were derived from one
 
     @property
@@ -52,9 +52,9 @@ class Entry(NamedTuple):
                     path.unlink(missing_ok=True)
         except OSError as error:
             raise ModelError(f"Cannot remove {error.filename}: {error.strerror}.") from error
-        if self.home:
+        if self.model_dir:
             with suppress(OSError):
-                self.home.rmdir()
+                self.model_dir.rmdir()
 
 
 def entries() -> list[Entry]:
@@ -63,12 +63,12 @@ def entries() -> list[Entry]:
     if (shared := Path(constants.HF_HUB_CACHE)).resolve() != own_downloads().resolve():
         found += filter(_can_be_served, _downloads(shared, SHARED))
     found += _conversions()
-    homes = {entry.home.resolve(): entry.model for entry in found if entry.home}
+    model_by_dir = {entry.model_dir.resolve(): entry.model for entry in found if entry.model_dir}
     derived = [(shard, "config and tokenizer", [folder]) for shard, folder in folders()]
     derived += [(source, "int4", paths) for source, paths in archives()]
     for source, kind, paths in derived:
         source = source.resolve()
-        model = next((homes[parent] for parent in source.parents if parent in homes), str(source))
+        model = next((model_by_dir[parent] for parent in source.parents if parent in model_by_dir), str(source))
         found.append(Entry(model, kind, paths, made_from=source))
     return sorted(found, key=lambda entry: entry.model)
 
@@ -94,19 +94,19 @@ def entries_for(model: str) -> list[Entry]:
 
 
 def _downloads(cache: Path, kind: str) -> Iterator[Entry]:
-    for home in cache.glob("models--*"):
-        if (home / "snapshots").is_dir() or (home / "blobs").is_dir():
-            notes = [absent_files_folder(snapshot.name) for snapshot in home.glob("snapshots/*")]
-            yield Entry(_hub_id(home.name.removeprefix("models--")), kind, [home, *notes], home)
+    for model_dir in cache.glob("models--*"):
+        if (model_dir / "snapshots").is_dir() or (model_dir / "blobs").is_dir():
+            markers = [absent_files_folder(snapshot.name) for snapshot in model_dir.glob("snapshots/*")]
+            yield Entry(_hub_id(model_dir.name.removeprefix("models--")), kind, [model_dir, *markers], model_dir)
 
 
 def _conversions() -> Iterator[Entry]:
     """Yield the conversions that latentserve wrote. Users keep folders of their own beside them, and within them."""
-    for home in conversions().glob("*--*"):
-        source = _hub_id(home.name.partition("@")[0])
-        paths = [path for pattern in CONVERSION_FILES for path in home.glob(pattern)]
-        if paths and (source == DEFAULT_SOURCE or (home / LOCK).is_file()):
-            yield Entry(DEFAULT_MODEL if source == DEFAULT_SOURCE else source, "conversion", paths, home)
+    for model_dir in conversions().glob("*--*"):
+        source = _hub_id(model_dir.name.partition("@")[0])
+        paths = [path for pattern in CONVERSION_FILES for path in model_dir.glob(pattern)]
+        if paths and (source == DEFAULT_SOURCE or (model_dir / LOCK).is_file()):
+            yield Entry(DEFAULT_MODEL if source == DEFAULT_SOURCE else source, "conversion", paths, model_dir)
 
 
 def _paths_of_type(download: Entry, wanted: str) -> list[Path]:
@@ -124,7 +124,7 @@ def _paths_of_type(download: Entry, wanted: str) -> list[Path]:
 
 
 def _snapshots(entry: Entry) -> list[Path]:
-    return list(entry.home.glob("snapshots/*")) if entry.home else []
+    return list(entry.model_dir.glob("snapshots/*")) if entry.model_dir else []
 
 
 def _gguf_files(entry: Entry) -> list[str]:

@@ -214,9 +214,9 @@ class PeftAdapterForLlama(PeftAdapter):
 
 def _read_config(folder: Path) -> Config:
     config = Config.read(folder / ADAPTER_FILE)
-    config.choice("peft_type", "LORA")
-    config.choice("task_type", "CAUSAL_LM")
-    config.choice("init_lora_weights", *SUPPORTED_INITS)
+    config.expect("peft_type", "LORA")
+    config.expect("task_type", "CAUSAL_LM")
+    config.expect("init_lora_weights", *SUPPORTED_INITS)
     for name in sorted(config.values.keys() - KNOWN_SETTINGS):
         if config.get(name):
             raise config.error(name, "latentserve lacks that peft setting. Merge the adapter, and give that")

@@ -43,7 +43,7 @@ class Calibration:
     """What int4 calibration needs in addition to the model's weights."""
 
     tokenizer: Tokenizer | None  # without one, bytes stand in for tokens
-    home: Path  # the archive is kept for as long as this folder exists
+    checkpoint: Path  # the archive is kept for as long as this folder exists
 
     def quantize_layers(
         self,
@@ -63,11 +63,13 @@ class Calibration:
 
         # A pipeline stage needs the hidden states of the stage before, so if one lacks its archive, all calibrate.
         # They take turns, and each but the last hands its result on in a gather that every stage joins.
-        all_calibrate = peers.count > 1 and not all(peers.gather(archive.exists(self.home, part_name, key)))
+        all_calibrate = peers.count > 1 and not all(peers.gather(archive.exists(self.checkpoint, part_name, key)))
         if all_calibrate:
             for sender in range(peers.rank):
                 run.hidden = peers.gather(None)[sender]
-        yield from archive.read_or_write(self.home, part_name, key, run.quantize(part.layers), rewrite=all_calibrate)
+        yield from archive.read_or_write(
+            self.checkpoint, part_name, key, run.quantize(part.layers), rewrite=all_calibrate
+        )
         if all_calibrate:
             for sender in range(peers.rank, peers.count - 1):
                 peers.gather(run.hidden if sender == peers.rank else None)

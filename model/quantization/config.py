@@ -72,21 +72,21 @@ def _modelopt(settings: Config) -> QuantizationConfig:
     targets = {name: MODELOPT_BITS[scheme.choice("quant_algo", *MODELOPT_BITS)] for name, scheme in schemes.items()}
     for name, scheme in schemes.items():
         if targets[name] == NVFP4_BITS:
-            scheme.choice("group_size", NVFP4.group)
+            scheme.expect("group_size", NVFP4.group)
     return QuantizationConfig("modelopt", _stored_bits(settings, targets), block_size=(128, 128))
 
 
 def _awq(settings: Config) -> QuantizationConfig:
     version = str(settings.get("format", settings.get("version", "gemm"))).lower()
-    settings.with_overrides(version=version).choice("version", "gemm")
-    settings.choice("zero_point", True)
+    settings.with_overrides(version=version).expect("version", "gemm")
+    settings.expect("zero_point", True)
     stored = _stored_bits(settings, {ALL_LINEAR: settings.choice("bits", 4) + SCALE_BITS})
     return QuantizationConfig("awq", stored, bits=4, group_size=_group_size(settings))
 
 
 def _gptq(settings: Config) -> QuantizationConfig:
-    settings.choice("is_marlin_format", False)
-    settings.choice("pack_dtype", "int32")
+    settings.expect("is_marlin_format", False)
+    settings.expect("pack_dtype", "int32")
     checkpoint_format = settings.choice(settings.first_given("checkpoint_format", "format"), "gptq", "gptq_v2")
     bits = settings.choice("bits", 4, 8, 2)
     return QuantizationConfig(
@@ -101,9 +101,9 @@ def _gptq(settings: Config) -> QuantizationConfig:
 
 def _compressed_tensors(settings: Config) -> QuantizationConfig:
     formats = [f"{name}-quantized" for name in ("pack", "int", "float", "naive", "mxfp4-pack", "nvfp4-pack")]
-    settings.choice("format", *formats, "mixed-precision")
-    settings.choice("transform_config", {})
-    settings.section("sparsity_config").choice("format", "dense")
+    settings.expect("format", *formats, "mixed-precision")
+    settings.expect("transform_config", {})
+    settings.section("sparsity_config").expect("format", "dense")
     groups = settings.section("config_groups")
     targets: dict[str, float] = {}
     block_size = None

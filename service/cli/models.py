@@ -115,7 +115,7 @@ def _prepare_model(options: EngineOptions, weights: bool) -> ModelSpec:
     read_spec = partial(runnable_spec, options)
     try:
         folder = prepare(
-            options.model, options.revision, weights=weights, tokenizer=not options.tokenizer, vet=read_spec
+            options.model, options.revision, weights=weights, tokenizer=not options.tokenizer, check_config=read_spec
         )
         return read_spec(folder)
     except OnlyEncodes as error:

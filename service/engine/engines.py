@@ -99,14 +99,16 @@ def _refuse_generation_options(options: EngineOptions, task: EncoderTask) -> Non
 class EngineThread:
     """Steps the engines on a thread of their own. Every kernel runs there, and other threads only leave messages."""
 
-    def __init__(self, engines: Engines, publish: Callable[[list[Event]], Any], on_death: Callable[[str], Any]) -> None:
-        """`publish` is called after each step, and `on_death` if one raises. Both are called on the engines' thread."""
+    def __init__(
+        self, engines: Engines, publish: Callable[[list[Event]], Any], on_failure: Callable[[str], Any]
+    ) -> None:
+        """`publish` is called after each step, and `on_failure` if one raises. Both run on the engines' thread."""
         self.engines = engines
         self.publish = publish
-        self.on_death = on_death
+        self.on_failure = on_failure
         self.inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the thread
         self.busy_since: float | None = None
-        self.death: str | None = None  # why the thread died, in words that are safe to show to clients
+        self.failure: str | None = None  # why the thread died, in words that are safe to show to clients
         self._seconds_used: dict[Engine | Embedder, float] = {}  # by each engine that has work
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.thread.start()
@@ -153,8 +155,8 @@ class EngineThread:
         except BaseException as error:  # a panic in a Rust library is no `Exception`
             is_stage_lost = isinstance(error, StageLost)
             logger.error("The engine has stopped. %s", error, exc_info=not is_stage_lost)
-            self.death = str(error) if is_stage_lost else "The engine has stopped. The server's log has the cause."
-            self.on_death(self.death)
+            self.failure = str(error) if is_stage_lost else "The engine has stopped. The server's log has the cause."
+            self.on_failure(self.failure)
 
     def _step(self) -> None:
         """Step the engine that has used the least time, so that those with work share it evenly."""

@@ -85,14 +85,14 @@ class Service:
         def on_events(events: list[Event]) -> None:
             call_on_loop(self._deliver, events)
 
-        def on_death(reason: str) -> None:
+        def on_failure(reason: str) -> None:
             call_on_loop(self.abort, reason, "engine_fault")
 
         def on_stage_lost(reason: str) -> None:
             call_on_loop(self._lose_stage, reason)
 
         self.grammars = grammars
-        self._engine_thread = EngineThread(engines, on_events, on_death)
+        self._engine_thread = EngineThread(engines, on_events, on_failure)
         self.metrics.engine = engines.generator
         if engines.generator:
             engines.generator.executor.on_stage_lost(on_stage_lost)
@@ -120,8 +120,8 @@ class Service:
             return None
         if self.lost_stage:
             return self.lost_stage.reason
-        if self._engine_thread.death:
-            return self._engine_thread.death
+        if self._engine_thread.failure:
+            return self._engine_thread.failure
         for activity, threads in (
             ("The engine", self._engine_thread),
             ("Preparing a request", self.jobs.input_lanes),

@@ -160,10 +160,10 @@ def _download_part(
     download = partial(prepare, options.model, options.revision, tokenizer=with_tokenizer)
     with_weights = options.load_format != "dummy"
     if pipeline.count == 1:
-        folder = download(weights=with_weights, vet=partial(_check_config, options, backend))
+        folder = download(weights=with_weights, check_config=partial(_check_config, options, backend))
         return folder, ModelPart.whole(runnable_spec(options, folder))
 
-    folder = download(weights=False, vet=partial(runnable_spec, options))
+    folder = download(weights=False, check_config=partial(runnable_spec, options))
     spec = runnable_spec(options, folder)
     num_sharing = stages_sharing_memory(backend, options)
     memory = machine.total_memory(backend.device) // num_sharing
@@ -187,7 +187,7 @@ def _load_draft_model(options: EngineOptions, backend: Backend, tokenizer: Token
     name = str(options.draft_model)
     dummy = options.load_format == "dummy"
     check = partial(_check_config, replace(options, model=name, max_model_len=None), backend)
-    folder = prepare(name, weights=not dummy, vet=check)
+    folder = prepare(name, weights=not dummy, check_config=check)
     draft_tokenizer = Tokenizer.load(folder)
     if tokenizer:
         if not draft_tokenizer:

@@ -251,5 +251,5 @@ def test_another_vocabulary_file_is_downloaded_only_in_the_place_of_the_usual_on
 def test_modelopts_config_is_here_before_the_model_is_vetted(hub):
     (write_llama(hub.files) / "hf_quant_config.json").write_text("{}")
     seen = []
-    prepare(REPO, weights=False, vet=lambda folder: seen.extend(path.name for path in folder.iterdir()))
+    prepare(REPO, weights=False, check_config=lambda folder: seen.extend(path.name for path in folder.iterdir()))
     assert sorted(seen) == ["config.json", "hf_quant_config.json"]
