@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ import torch
 
 from latentserve.kernels.backend import get_backend
 from latentserve.service.bench.gpu_figures import FIGURES, measure
+from latentserve.service.bench.gpu_sweep import WORK, sweep
 from latentserve.service.diagnostics.inventory import inventory
 from latentserve.service.diagnostics.settings import SHAPES
 
@@ -55,16 +56,18 @@ def run_tests(log: Path, *, toy: bool) -> Iterator[tuple[str, str]]:
     yield "pytest", {0: "passed", 124: "out of time"}.get(process.returncode, "failed")
 
 
-def take_figures(deadline: float, *, toy: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Run each GPU benchmark and yield its figures. A child process runs them, as a CUDA error is sticky."""
-    remaining = list(FIGURES)
+def take_figures(
+    benchmark: Callable[[str, bool], dict[str, Any]], names: Iterable[str], deadline: float, *, toy: bool
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Run a benchmark for each name and yield its figures. A child process runs them, as a CUDA error is sticky."""
+    remaining = list(names)
     while remaining and time.monotonic() < deadline:
         with multiprocessing.get_context("spawn").Pool(1) as child:
             while remaining:
                 name = remaining.pop(0)
                 allowed = min(FIGURE_SECONDS, deadline - time.monotonic())
                 try:
-                    yield name, child.apply_async(measure, (name, toy)).get(allowed)
+                    yield name, child.apply_async(benchmark, (name, toy)).get(allowed)
                 except Exception:
                     yield name, {"error": traceback.format_exc()}
                     break
@@ -76,32 +79,37 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)  # typer needs pydantic, which the host may lack
     parser.add_argument("--out", type=Path, default="gpu-check.json", help="the report; the tests' log goes beside it")
     parser.add_argument("--toy", action="store_true", help="tiny sizes and a few tests, to try this with no GPU")
+    parser.add_argument("--sweep", action="store_true", help="time every kernel's candidate tiles, and nothing else")
     arguments = parser.parse_args()
-    check(arguments.out, toy=arguments.toy)
+    check(arguments.out, toy=arguments.toy, only_sweep=arguments.sweep)
 
 
-def check(out: Path, *, toy: bool) -> None:
+def check(out: Path, *, toy: bool, only_sweep: bool = False) -> None:
     if not toy and not torch.cuda.is_available():
         sys.exit("There is no GPU. To try the command itself in the interpreter, run: make gpu-check ARGS=--toy")
     deadline = time.monotonic() + TOTAL_SECONDS
     facts = asdict(inventory(get_backend("triton"), SHAPES["default"], 0))
     report = {name: facts[name] for name in ("device", "interpreted", "versions")}
-    report |= {"toy": toy, "failed": [], "tests": {}, "figures": {}}
+    report |= {"toy": toy, "failed": [], "tests": {}, "figures": {}, "sweep": {}}
 
     def record(section: str, name: str, result: Any, *, failed: bool) -> None:
         report[section][name] = result
         if failed:
             report["failed"].append(name)
         out.write_text(json.dumps(report, indent=2))
-        if failed or section == "figures":
+        if failed or section != "tests":
             print(f"{name}: {result}", flush=True)
 
     log = out.with_suffix(".log")
-    for name, outcome in run_tests(log, toy=toy):
-        record("tests", name, outcome, failed=outcome not in ("passed", "skipped"))
-    for name, figures in take_figures(deadline, toy=toy):
-        record("figures", name, figures, failed="error" in figures)
-    print(f"Wrote {out} and {log}.")
+    if only_sweep:
+        for name, figures in take_figures(sweep, WORK, deadline, toy=toy):
+            record("sweep", name, figures, failed="error" in figures)
+    else:
+        for name, outcome in run_tests(log, toy=toy):
+            record("tests", name, outcome, failed=outcome not in ("passed", "skipped"))
+        for name, figures in take_figures(measure, FIGURES, deadline, toy=toy):
+            record("figures", name, figures, failed="error" in figures)
+    print(f"Wrote {out}." if only_sweep else f"Wrote {out} and {log}.")
     sys.exit(f"{len(report['failed'])} failed." if report["failed"] else 0)
 
 

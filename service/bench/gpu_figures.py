@@ -90,18 +90,18 @@ TOY = Sizes(
 
 
 @functools.cache
-def _backend(quantization: str | None = None) -> TritonBackend:
+def shared_backend(quantization: str | None = None) -> TritonBackend:
     return TritonBackend(quantization=quantization)
 
 
 @functools.cache
 def _ceilings() -> Ceilings:
-    return Ceilings.measure(_backend())
+    return Ceilings.measure(shared_backend())
 
 
 def _random(quantization: str | None = None) -> Inputs:
     """Return a source of random tensors for a kernel that has no attention shape."""
-    return Inputs(_backend(quantization), SHAPES["default"], ())
+    return Inputs(shared_backend(quantization), SHAPES["default"], ())
 
 
 def replay_seconds(backend: TritonBackend, call: Callable[[], Any]) -> float:
@@ -126,24 +126,30 @@ def _rates(case: Case, **baselines: Callable[[], Any]) -> Figures:
     return figures | {f"times {name}": replay_seconds(backend, call) / taken for name, call in baselines.items()}
 
 
+def _beside_torch(case: Case) -> Figures:
+    assert case.torch_form
+    name, set_up = case.torch_form
+    return _rates(case, **{name: set_up()})
+
+
 # Attention
 
 
-def _attention_case(shape: Shape, lengths: Lengths) -> Case:
+def attention_case(shape: Shape, lengths: Lengths) -> Case:
     """Return the causal attention that the server runs by default for this shape."""
     kernel = "attend_grouped" if shape.groups > 1 else "attend"
-    return CASES[kernel, "causal"](Inputs(_backend(), shape, lengths))
+    return CASES[kernel, "causal"](Inputs(shared_backend(), shape, lengths))
 
 
 def decode(sizes: Sizes, model: str) -> Figures:
-    return _rates(_attention_case(sizes.shapes[model], sizes.decode))
+    return _rates(attention_case(sizes.shapes[model], sizes.decode))
 
 
 def skewed_decode(sizes: Sizes, model: str) -> Figures:
     """Time one long sequence among short ones, beside the same keys shared evenly."""
     mean_keys = sum(keys for _, keys in sizes.skewed) // len(sizes.skewed)
-    even = _attention_case(sizes.shapes[model], [(1, mean_keys)] * len(sizes.skewed))
-    return _rates(_attention_case(sizes.shapes[model], sizes.skewed), **{"an even batch": even.call})
+    even = attention_case(sizes.shapes[model], [(1, mean_keys)] * len(sizes.skewed))
+    return _rates(attention_case(sizes.shapes[model], sizes.skewed), **{"an even batch": even.call})
 
 
 def _causal_sdpa(shape: Shape, tokens: int) -> Callable[[], Tensor]:
@@ -158,7 +164,7 @@ def _causal_sdpa(shape: Shape, tokens: int) -> Callable[[], Tensor]:
 
 def default_prefill(sizes: Sizes, model: str) -> Figures:
     shape = sizes.shapes[model]
-    return _rates(_attention_case(shape, [(sizes.prompt, sizes.prompt)]), SDPA=_causal_sdpa(shape, sizes.prompt))
+    return _rates(attention_case(shape, [(sizes.prompt, sizes.prompt)]), SDPA=_causal_sdpa(shape, sizes.prompt))
 
 
 def _flex_attention(arguments: dict[str, Any]) -> Callable[[], Any]:
@@ -176,17 +182,17 @@ def _flex_attention(arguments: dict[str, Any]) -> Callable[[], Any]:
 
 def expanded_prefill(sizes: Sizes, mask: str) -> Figures:
     shape = sizes.shapes["deepseek-v2-lite"]
-    case = CASES["attend_expanded", mask](Inputs(_backend(), shape, [(sizes.prompt, sizes.prompt)]))
+    case = CASES["attend_expanded", mask](Inputs(shared_backend(), shape, [(sizes.prompt, sizes.prompt)]))
     assert case.torch_form
     sdpa = _causal_sdpa(shape, sizes.prompt) if mask == "causal" else case.torch_form[1]()
     return _rates(case, SDPA=sdpa, FlexAttention=_flex_attention(case.call.arguments))
 
 
 def projection(sizes: Sizes, kernel: str) -> Figures:
-    case = CASES[kernel, "strided"](Inputs(_backend(), sizes.shapes["deepseek-v3"], [(sizes.prompt, sizes.prompt)]))
-    assert case.torch_form
-    name, set_up = case.torch_form
-    return _rates(case, **{name: set_up()})
+    case = CASES[kernel, "strided"](
+        Inputs(shared_backend(), sizes.shapes["deepseek-v3"], [(sizes.prompt, sizes.prompt)])
+    )
+    return _beside_torch(case)
 
 
 # GEMMs and sampling
@@ -195,24 +201,29 @@ def projection(sizes: Sizes, kernel: str) -> Figures:
 @functools.lru_cache(maxsize=1)
 def _weights(shape: tuple[int, int], quantization: str | None) -> tuple[Tensor, Matrix]:
     matrix = _random().matrix(*shape)
-    return matrix, _backend(quantization).pack(Matrix(matrix))
+    return matrix, shared_backend(quantization).pack(Matrix(matrix))
 
 
-def gemm(sizes: Sizes, quantization: str | None, phase: str) -> Figures:
-    """Time a linear layer, beside cuBLAS on the same weights in bf16."""
+def gemm_case(sizes: Sizes, quantization: str | None, phase: str) -> Case:
+    """Return a linear layer, with cuBLAS on the same weights in bf16 as its baseline."""
     tokens = sizes.prompt if phase == "prefill" else 1
     matrix, packed = _weights(sizes.matrix, quantization)
     x = _random().normal(tokens, matrix.shape[1])
     moved = size(x, packed.values) + 4 * tokens * len(matrix)
-    case = Case(Call.of(_backend(quantization), "linear", x, packed), moved, 2 * tokens * matrix.numel())
-    return _rates(case, cuBLAS=partial(linear, x.to(matrix.dtype), matrix))
+    call = Call.of(shared_backend(quantization), "linear", x, packed)
+    cublas = partial(linear, x.to(matrix.dtype), matrix)
+    return Case(call, moved, 2 * tokens * matrix.numel(), torch_form=("cuBLAS", lambda: cublas))
 
 
-def experts(sizes: Sizes, phase: str) -> Figures:
-    """Time a layer of experts, beside cuBLAS's batched GEMMs on as many rows, already shared evenly among them."""
+def gemm(sizes: Sizes, quantization: str | None, phase: str) -> Figures:
+    return _beside_torch(gemm_case(sizes, quantization, phase))
+
+
+def experts_case(sizes: Sizes, phase: str) -> Case:
+    """Return a layer of experts, beside cuBLAS's batched GEMMs on as many rows, shared evenly among them."""
     count, top_k, width, hidden = sizes.experts
     tokens = sizes.prompt if phase == "prefill" else sizes.batch
-    backend = _backend()
+    backend = shared_backend()
     random = _random()
     gate_up = random.matrix(count, 2 * width, hidden)
     down = random.matrix(count, hidden, width)
@@ -227,12 +238,16 @@ def experts(sizes: Sizes, phase: str) -> Figures:
         gate, up = (rows @ gate_up.mT).chunk(2, dim=-1)
         return (torch.nn.functional.silu(gate) * up) @ down.mT
 
-    return _rates(Case(call, moved, 2 * chosen.numel() * 3 * width * hidden), cuBLAS=batched)
+    return Case(call, moved, 2 * chosen.numel() * 3 * width * hidden, torch_form=("cuBLAS", lambda: batched))
+
+
+def experts(sizes: Sizes, phase: str) -> Figures:
+    return _beside_torch(experts_case(sizes, phase))
 
 
 def top_p(sizes: Sizes) -> Figures:
     """Time top-p sampling of a decode step, beside the usual sort in torch."""
-    backend = _backend()
+    backend = shared_backend()
     every_setting = CASES["sample", "every setting"](replace(_random(), lengths=[(1, 1)] * sizes.batch)).call.arguments
     logits = 3 * _random().normal(sizes.batch, sizes.vocabulary)
     samplers = every_setting["samplers"]
@@ -281,7 +296,7 @@ def whole_model(sizes: Sizes) -> Figures:
     )
     transformers.logging.disable_progress_bar()
     source = transformers.LlamaForCausalLM(config).bfloat16()
-    backend = _backend()
+    backend = shared_backend()
     with tempfile.TemporaryDirectory() as folder:
         source.save_pretrained(f"{folder}/llama")
         convert(f"{folder}/llama", Path(folder, "mla"))

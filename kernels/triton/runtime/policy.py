@@ -4,7 +4,8 @@ For batch invariance, they follow from the model's shape, the dtype and the card
 could sum in another order. Throughout, `itemsize` is the size in bytes of a GEMM's inputs.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 WARP = 32  # threads
@@ -18,11 +19,33 @@ SCRATCH_BYTES = 256 << 20  # a kernel whose scratch grows with the context takes
 
 
 @dataclass(frozen=True)
+class TileConfig:
+    """One program's share of a problem, and how the compiler spreads it over warps and pipeline stages."""
+
+    block_m: int  # rows: tokens, or (token, head) pairs
+    block_n: int  # columns: keys for attention, and output channels for a GEMM
+    block_k: int = 1  # the input channels that a GEMM takes in each iteration
+    num_warps: int = 4
+    num_stages: int = 1
+
+
+# The tiles that a kernel may take for each kind of work, with the preferred first. `make gpu-check` times them all, on
+# the work that `service/bench/gpu_sweep.py` gives under the same name.
+CANDIDATES: dict[str, tuple[TileConfig, ...]] = {
+    "GEMM, decode": (
+        TileConfig(64, 128, 64, num_stages=4),
+        TileConfig(64, 128, 64, num_stages=3),
+    ),
+}
+
+
+@dataclass(frozen=True)
 class Card:
     """What the choice of tiles needs to know of a GPU."""
 
     arch: int  # the compute capability, as in sm_90
     shared_memory: int  # the most bytes that one program may use
+    trial: tuple[str, TileConfig] | None = None  # a row of `CANDIDATES`, and the tiles that a sweep takes from it
 
     @property
     def has_wgmma(self) -> bool:
@@ -34,18 +57,14 @@ SHARED_KIBIBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99
 CARDS = {arch: Card(arch, size << 10) for arch, size in SHARED_KIBIBYTES.items()}
 
 
-@dataclass(frozen=True)
-class TileConfig:
-    """One program's share of a problem, and how the compiler spreads it over warps and pipeline stages."""
-
-    block_m: int  # rows: tokens, or (token, head) pairs
-    block_n: int  # columns: keys for attention, and output channels for a GEMM
-    block_k: int = 1  # the input channels that a GEMM takes in each iteration
-    num_warps: int = 4
-    num_stages: int = 1
-
-
 LIST_CONFIG = TileConfig(block_m=1, block_n=512)  # for a walk along one list
+
+
+def first_fit(card: Card, work: str, fits: Callable[[TileConfig], bool]) -> TileConfig:
+    """Return the first of the `CANDIDATES` for this work that fits, or else the last, which is the smallest."""
+    if card.trial and card.trial[0] == work:
+        return card.trial[1]
+    return next(filter(fits, CANDIDATES[work]), CANDIDATES[work][-1])
 
 
 def padded(width: int, least: int = MIN_TILE) -> int:
@@ -102,8 +121,8 @@ def gemm_config(card: Card, itemsize: int, outputs: int, inputs: int, gated: boo
         block_n = 64
     else:
         block_n = 128
-    num_stages = 4 if card.shared_memory > 128 << 10 else 3
-    return TileConfig(block_m=64, block_n=block_n, block_k=min(padded(inputs), 64), num_stages=num_stages)
+    config = first_fit(card, "GEMM, decode", lambda config: config.num_stages * (32 << 10) <= card.shared_memory)
+    return replace(config, block_n=block_n, block_k=min(padded(inputs), config.block_k))
 
 
 def quant_gemm_config(unquantized: TileConfig, block_k: int) -> TileConfig:
