@@ -19,7 +19,7 @@ from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.dispatch import OPS, Op
 from latentserve.kernels.operands import Gate, Matrix
 from latentserve.kernels.ops import Ops, Weight
-from latentserve.kernels.recording import unguarded
+from latentserve.kernels.recording import allow_torch_ops
 
 Result = TypeVar("Result")
 
@@ -62,7 +62,7 @@ class Backend(Ops):
         if op.composite:
             self.calls[op.name] += 1
             return op.declaration(self, *args, **kwargs)
-        with nullcontext() if self.plain_torch else unguarded():
+        with nullcontext() if self.plain_torch else allow_torch_ops():
             result = op.declaration(self, *args, **kwargs)
             self.calls[op.name] += 1
             arguments = {**op.defaults, **op.named(args, kwargs)}

@@ -50,7 +50,7 @@ class Bias:
     heads: frozenset[int] = frozenset()  # the head counts of the biases that differ by head
 
 
-class Device(Protocol):
+class BatchBackend(Protocol):
     """What building a batch needs of a backend."""
 
     device: torch.device
@@ -99,7 +99,7 @@ class Batch:
 
     @classmethod
     def build(
-        cls, backend: Device, chunks: Sequence[Chunk], page_size: int, windows: Sequence[int | None] = (None,)
+        cls, backend: BatchBackend, chunks: Sequence[Chunk], page_size: int, windows: Sequence[int | None] = (None,)
     ) -> "Batch":
         """Pack `chunks` on the backend's device, with one mask for each of the layers' `windows`.
 
@@ -175,7 +175,8 @@ class Batch:
 
     def spans(self) -> Iterator[tuple[slice, slice]]:
         """Yield each sequence's query rows and keys."""
-        row = key = 0
+        row = 0
+        key = 0
         for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True):
             yield slice(row, row + q_len), slice(key, key + kv_len)
             row += q_len
@@ -228,7 +229,7 @@ def table_width(pages: int) -> int:
     return max(16, 1 << (pages - 1).bit_length())
 
 
-def build_bias(backend: Device, chunks: Sequence[Chunk]) -> Bias | None:
+def build_bias(backend: BatchBackend, chunks: Sequence[Chunk]) -> Bias | None:
     """Build the biases of the chunks that have a dense mask. Returns None if none has."""
     layout = [(-1, 0)] * len(chunks)
     biases = []
@@ -249,7 +250,7 @@ def build_bias(backend: Device, chunks: Sequence[Chunk]) -> Bias | None:
 def _check_chunk(chunk: Chunk, page_size: int) -> None:
     if not 0 <= chunk.q_len <= chunk.kv_len <= len(chunk.pages) * page_size:
         raise ValueError(
-            f"A chunk needs q_len <= kv_len <= the room in its pages, "
+            f"A chunk needs q_len <= kv_len <= the slots in its pages, "
             f"but has {chunk.q_len}, {chunk.kv_len} and {len(chunk.pages) * page_size}."
         )
     if chunk.positions is not None and chunk.positions.shape not in ((chunk.q_len,), (chunk.q_len, 3)):

@@ -118,6 +118,7 @@ class Shapes:
         self.last_tensor: Tensor | None = None
 
     def refusal(self, problem: str) -> ValueError:
+        """Return the error for the caller to raise, with the op's name before the problem."""
         return ValueError(f"{self.name}: {problem}")
 
     def fit(self, name: str, shape: tuple[int, ...], *axes: Axis) -> None:

@@ -19,7 +19,7 @@ RANKS = 4  # a rank is padded to a multiple of this
 RANK, DOWN, DOWN_STRIDE, UP, UP_STRIDE, SPANS, ENTRY = range(7)
 
 
-class Memory(Protocol):
+class WeightMemory(Protocol):
     """What storing factors needs of a backend."""
 
     def keep(self, tensor: Tensor) -> Tensor: ...
@@ -41,7 +41,7 @@ class Factors:
     outputs: int
 
     @classmethod
-    def of(cls, down: Tensor, up: Tensor, memory: Memory) -> "Factors":
+    def of(cls, down: Tensor, up: Tensor, memory: WeightMemory) -> "Factors":
         """Store the delta `up @ down`. down [M or 1, R, C], up [M or 1, N, R]."""
         outputs = up.shape[1]
         rank_padding = -down.shape[1] % RANKS

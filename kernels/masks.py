@@ -85,8 +85,8 @@ class Mask:
         """Return the first cut at or after `point`."""
         return point if point >= len(self.start) else int(self.cuts[np.searchsorted(self.cuts, point)])
 
-    def departures(self, first_row: int, last_row: int) -> bytes:
-        """Describe, for prefix caching's hash, how the rows between two `cuts` differ from causal ones.
+    def cache_key(self, first_row: int, last_row: int) -> bytes:
+        """Return the mask's part of a prefix caching key: how the rows between two `cuts` differ from causal ones.
 
         Earlier rows are left out, as the hash already covers them. The result is empty if there is no difference.
         """
@@ -123,8 +123,9 @@ def window(size: int, sinks: int = 0) -> Mask:
 
 def bidirectional(length: int, spans: Sequence[Sequence[int]]) -> Mask:
     """The mask is causal, except that the tokens within each `[begin, end)` all see each other."""
-    if len(spans) > (most := max(length, 64)):
-        raise MaskError("spans", f"has {len(spans)} entries. The limit for {length} tokens is {most}.")
+    max_spans = max(length, 64)
+    if len(spans) > max_spans:
+        raise MaskError("spans", f"has {len(spans)} entries. The limit for {length} tokens is {max_spans}.")
     start = np.full(length, FOREVER)
     for index, span in enumerate(spans):
         if len(span) != 2 or not 0 <= span[0] < span[1] <= length:

@@ -360,7 +360,8 @@ class Ops(ABC):
     ) -> Tensor:
         """The gated delta rule. q and k [T, G, D], v [T, H, V], forget [T, H, 1 or D], write [T, H] -> [T, H, V].
 
-        Head h has a matrix M [D, V], and reads group `h * G // H` of q and k, at unit length. For each token:
+        `forget` and `write` are the logits of the forget gate (alpha) and the write gate (beta). Head h has a state
+        matrix M [D, V], and reads group `h * G // H` of q and k, which are L2-normalised. For each token:
 
             M *= exp(-rate * softplus(forget + bias))
             M += outer(k, sigmoid(write) * (v - k @ M))

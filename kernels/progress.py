@@ -14,7 +14,7 @@ PROGRESS = Progress(console=_console, transient=True, redirect_stdout=False, dis
 
 
 @contextmanager
-def doing(label: str, total: float | None = None) -> Iterator[TaskID]:
+def progress_task(label: str, total: float | None = None) -> Iterator[TaskID]:
     """Show a task for as long as the block runs."""
     task = PROGRESS.add_task(label, total=total)
     try:
@@ -25,13 +25,13 @@ def doing(label: str, total: float | None = None) -> Iterator[TaskID]:
 
 def tracked(items: Collection[Item], label: str) -> Iterator[Item]:
     """Yield the items, and show how many are done."""
-    with doing(label, len(items)) as task:
+    with progress_task(label, len(items)) as task:
         for item in items:
             yield item
             PROGRESS.advance(task)
 
 
-def under_way() -> str:
+def describe_progress() -> str:
     """Describe the running tasks, as in `Warming up: 25%. Compiling attention_kernel.`, or return an empty string."""
     return " ".join(
         f"{task.description}: {task.percentage:.0f}%." if task.total else f"{task.description}."

@@ -30,15 +30,17 @@ class Recordings(Generic[Recording]):
 
     def __init__(self, calls: Counter[str]) -> None:
         self.calls = calls  # the backend's counts, to which each replay adds the ops that it recorded
-        self.by_owner: WeakKeyDictionary[Any, OrderedDict[Hashable, tuple[Recording, Counter[str]]]]
-        self.by_owner = WeakKeyDictionary()
+        self.by_object: WeakKeyDictionary[Any, OrderedDict[Hashable, tuple[Recording, Counter[str]]]]
+        self.by_object = WeakKeyDictionary()
 
-    def get(self, forward: Callable[..., Any], batch: Batch, record: Callable[[], Recording], *more: int) -> Recording:
-        """Return the recording of `forward` for this batch's shape, or make it with `record`. `more` joins the key."""
+    def get(
+        self, forward: Callable[..., Any], batch: Batch, record: Callable[[], Recording], *extra_key: int
+    ) -> Recording:
+        """Return the recording of `forward` for this batch's shape, or make it with `record`."""
         # Kernels read the sequences' lengths from the batch's tensors, so their launches depend only on this key.
         shape = len(batch.slots), batch.page_table.shape, batch.page_size, batch.bias is None
-        key = getattr(forward, "__func__", None), *shape, batch.moves is None, batch.adapters is None, *more
-        recordings = self.by_owner.setdefault(getattr(forward, "__self__", forward), OrderedDict())
+        key = getattr(forward, "__func__", None), *shape, batch.moves is None, batch.adapters is None, *extra_key
+        recordings = self.by_object.setdefault(getattr(forward, "__self__", forward), OrderedDict())
         if key in recordings:
             recordings.move_to_end(key)
             recording, recorded_calls = recordings[key]
@@ -68,12 +70,12 @@ class _OnlyViews(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def guarded(forward: Callable[[Tensor, Batch], Any], token_ids: Tensor, batch: Batch) -> Any:
+def run_without_torch_ops(forward: Callable[[Tensor, Batch], Any], token_ids: Tensor, batch: Batch) -> Any:
     """Run `forward`, and raise at any torch operation that is not a view or an allocation."""
     with _OnlyViews():
         return forward(token_ids, batch)
 
 
-def unguarded() -> AbstractContextManager[None]:
-    """Lift the check of `guarded` for a kernel's own launcher, which may build constants with torch."""
+def allow_torch_ops() -> AbstractContextManager[None]:
+    """Lift the check of `run_without_torch_ops` for a kernel's own launcher, which may build constants with torch."""
     return torch._C._DisableTorchDispatch()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from latentserve.kernels.backend import Backend
-from latentserve.kernels.progress import doing, tracked
+from latentserve.kernels.progress import progress_task, tracked
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.model.errors import ModelError
@@ -48,7 +48,7 @@ def load(
     loaded: LoadedWeights = {}
 
     # The largest matrices go first, while there is still room for their unpacked copies.
-    with doing("Loading the vocabulary"):
+    with progress_task("Loading the vocabulary"):
         weights = WeightScope.root(spec, partial(_load_weight, source, backend, {}), loaded)
         tied = part.has_lm_head and _is_tied(spec, source)
         embedding = Embedding(spec, weights) if part.has_embedding else None

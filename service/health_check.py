@@ -12,13 +12,13 @@ import psutil
 LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def fault(process: psutil.Process) -> str | None:
+def diagnose(process: psutil.Process) -> str | None:
     """Return what is wrong with a server process, or None if it is healthy."""
     flag = re.search(r"--node-rank[ =](\d+)", " ".join(process.cmdline()))
     node_rank = int(flag[1] if flag else process.environ().get("LATENTSERVE_NODE_RANK") or 0)
     if node_rank:
         return None  # a later pipeline stage has no HTTP, and exits when it fails
-    # A first stage listens for the other stages too, but opens its port for HTTP first.
+    # The first pipeline stage listens for the other stages too, but opens its port for HTTP first.
     for listener in sorted(process.net_connections("tcp"), key=lambda socket: socket.fd):
         if listener.status == psutil.CONN_LISTEN:
             connection = HTTPConnection(LOOPBACK.get(listener.laddr.ip, listener.laddr.ip), listener.laddr.port)
@@ -32,7 +32,7 @@ def main() -> str | None:
     for process in psutil.process_iter(["name", "cmdline", "uids"]):
         is_server = process.info["name"] == "latentserve" and "serve" in process.info["cmdline"]
         if is_server and process.info["uids"] == psutil.Process().uids():
-            return fault(process)
+            return diagnose(process)
     return "No server is running."
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from latentserve.kernels import masks
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.cases.case import PAGE_SIZE, Case, Inputs, as_int8, case, size, total
+from latentserve.kernels.cases.case import PAGE_SIZE, Case, Inputs, as_int8, case, nbytes, total
 from latentserve.kernels.masks import FOREVER, Mask
 from latentserve.kernels.operands import Seats, TileProbe
 from latentserve.kernels.reference.attention import sees
@@ -41,12 +41,12 @@ def checkerboard(length: int) -> Mask:
     return masks.dense(np.tril(np.add.outer(np.arange(length), np.arange(length)) % 2 == 0))
 
 
-def _quarter_of_longest(given: Inputs) -> int:
-    return max(1, max(kv_len for _, kv_len in given.lengths) // 4)
+def _quarter_of_longest(inputs: Inputs) -> int:
+    return max(1, max(kv_len for _, kv_len in inputs.lengths) // 4)
 
 
-def _index_top_k(given: Inputs) -> int:
-    return given.sizes.index_top_k or _quarter_of_longest(given)
+def _index_top_k(inputs: Inputs) -> int:
+    return inputs.sizes.index_top_k or _quarter_of_longest(inputs)
 
 
 def _visible_work(batch: Batch, window: int | None) -> tuple[int, int]:
@@ -55,9 +55,9 @@ def _visible_work(batch: Batch, window: int | None) -> tuple[int, int]:
     return total((end - start).clamp(min=0)), total(end > start)
 
 
-def _sdpa(given: Inputs, batch: Batch, window: int | None, *operands: Tensor) -> Callable[[], Any]:
+def _sdpa(inputs: Inputs, batch: Batch, window: int | None, *operands: Tensor) -> Callable[[], Any]:
     """Set up torch's attention over [T, H, width] and [K, G, width], with the keys gathered and the mask dense."""
-    queries, keys, values = (operand.to(given.torch_dtype).transpose(0, 1)[None] for operand in operands)
+    queries, keys, values = (operand.to(inputs.torch_dtype).transpose(0, 1)[None] for operand in operands)
     groups = keys.shape[1]
     calls = []
     for rows, key_span in batch.spans():
@@ -73,18 +73,18 @@ def _sdpa(given: Inputs, batch: Batch, window: int | None, *operands: Tensor) ->
 @case("attend", "2-vec bidirectional", mask=bidirectional)
 @case("attend", "bias", mask=checkerboard)
 @case("attend", "sliding window", windowed=True)
-def absorbed(given: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool = False) -> Case:
-    heads, rank, _, rope_width, *_ = given.shape
+def absorbed(inputs: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool = False) -> Case:
+    heads, rank, _, rope_width, *_ = inputs.shape
     width = rank + rope_width
-    window = _quarter_of_longest(given) if windowed else None
-    batch = given.batch(mask, window)
-    queries = given.normal(given.tokens, heads, width)
-    rows = given.stored(given.keys, width)
-    operands = queries[..., :rank], queries[..., rank:], given.cache(batch, rows), batch, width**-0.5
-    call = given.call("attend", *operands, window=window, lse=given.normal(given.tokens, heads))
+    window = _quarter_of_longest(inputs) if windowed else None
+    batch = inputs.batch(mask, window)
+    queries = inputs.normal(inputs.tokens, heads, width)
+    rows = inputs.stored(inputs.keys, width)
+    operands = queries[..., :rank], queries[..., rank:], inputs.cache(batch, rows), batch, width**-0.5
+    call = inputs.call("attend", *operands, window=window, lse=inputs.normal(inputs.tokens, heads))
     pairs, keys = _visible_work(batch, window)
-    sdpa = partial(_sdpa, given, batch, window, queries, rows[:, None], rows[:, None, :rank])
-    bytes_moved = size(queries, queries[..., :rank], rows[:keys])
+    sdpa = partial(_sdpa, inputs, batch, window, queries, rows[:, None], rows[:, None, :rank])
+    bytes_moved = nbytes(queries, queries[..., :rank], rows[:keys])
     return Case(call, bytes_moved, 2 * pairs * heads * (width + rank), torch_form=("SDPA", sdpa))
 
 
@@ -92,130 +92,130 @@ def absorbed(given: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool
 @case("attend_grouped", "2-vec documents", mask=documents)
 @case("attend_grouped", "bias", mask=checkerboard)
 @case("attend_grouped", "sliding window", windowed=True)
-def gqa(given: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool = False) -> Case:
-    heads, rank, _, rope_width, _, groups = given.gqa_shape
-    window = _quarter_of_longest(given) if windowed else None
-    batch = given.batch(mask, window)
-    queries = given.normal(given.tokens, heads, rope_width)
-    rows = given.stored(given.keys, groups, rank + rope_width)
-    operands = None, queries, given.grouped_cache(batch, rows, rank), batch, rope_width**-0.5, groups
-    call = given.call("attend_grouped", *operands, window=window, lse=given.normal(given.tokens, heads))
+def gqa(inputs: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool = False) -> Case:
+    heads, rank, _, rope_width, _, groups = inputs.gqa_shape
+    window = _quarter_of_longest(inputs) if windowed else None
+    batch = inputs.batch(mask, window)
+    queries = inputs.normal(inputs.tokens, heads, rope_width)
+    rows = inputs.stored(inputs.keys, groups, rank + rope_width)
+    operands = None, queries, inputs.grouped_cache(batch, rows, rank), batch, rope_width**-0.5, groups
+    call = inputs.call("attend_grouped", *operands, window=window, lse=inputs.normal(inputs.tokens, heads))
     pairs, keys = _visible_work(batch, window)
-    sdpa = partial(_sdpa, given, batch, window, queries, rows[..., rank:], rows[..., :rank])
-    bytes_moved = size(queries, rows[:keys]) + 4 * given.tokens * heads * rank
+    sdpa = partial(_sdpa, inputs, batch, window, queries, rows[..., rank:], rows[..., :rank])
+    bytes_moved = nbytes(queries, rows[:keys]) + 4 * inputs.tokens * heads * rank
     return Case(call, bytes_moved, 2 * pairs * heads * (rope_width + rank), torch_form=("SDPA", sdpa))
 
 
 @case("attend", "causal, clamp counted", path=absorbed)
 @case("attend_grouped", "causal, clamp counted", path=gqa)
-def counted_tiles(given: Inputs, path: Callable[[Inputs], Case]) -> Case:
+def counted_tiles(inputs: Inputs, path: Callable[[Inputs], Case]) -> Case:
     """The kernel's own count of the tiles and key columns that it visits must equal the reference's."""
-    base = path(given)
+    base = path(inputs)
     batch = base.call.arguments["batch"]
-    return base.replacing(probe=TileProbe.covering(batch.q_lens, batch.kv_lens, 16, 32, given.device))
+    return base.replacing(probe=TileProbe.covering(batch.q_lens, batch.kv_lens, 16, 32, inputs.device))
 
 
 @case("attend", "causal, clamp off")
-def unclamped(given: Inputs) -> Case:
-    backend = copy.copy(given.backend)
+def unclamped(inputs: Inputs) -> Case:
+    backend = copy.copy(inputs.backend)
     backend.clamp = False
-    return absorbed(replace(given, backend=backend))
+    return absorbed(replace(inputs, backend=backend))
 
 
 @case("attend", "sparse", compiled_as="attend, sparse")
-def sparse(given: Inputs) -> Case:
+def sparse(inputs: Inputs) -> Case:
     """Each token's chosen keys are spread evenly over those that it sees."""
-    base = absorbed(given)
-    top_k = _index_top_k(given)
+    base = absorbed(inputs)
+    top_k = _index_top_k(inputs)
     chosen = []
-    for q_len, kv_len in given.lengths:
+    for q_len, kv_len in inputs.lengths:
         num_visible = torch.arange(kv_len - q_len + 1, kv_len + 1)[:, None]
         spread = torch.arange(top_k) * num_visible.clamp(min=top_k) // top_k
         chosen.append(spread.masked_fill(spread >= num_visible, -1))
     indices = torch.cat(chosen)
-    call = base.call.replacing(indices=indices.to(given.device, torch.int32))
-    heads, rank, _, rope_width, *_ = given.shape
+    call = base.call.replacing(indices=indices.to(inputs.device, torch.int32))
+    heads, rank, _, rope_width, *_ = inputs.shape
     pairs = total(indices >= 0)
-    unread_bytes = max(0, given.keys - pairs) * (rank + rope_width) * given.backend.dtype.itemsize
+    unread_bytes = max(0, inputs.keys - pairs) * (rank + rope_width) * inputs.backend.dtype.itemsize
     return Case(call, base.bytes - unread_bytes, 2 * pairs * heads * (2 * rank + rope_width))
 
 
 @case("attend_grouped", "sink logits", compiled_as="attend_grouped, sinks")
-def with_sink_logits(given: Inputs) -> Case:
-    return gqa(given).replacing(sink_logits=3 * given.normal(given.gqa_shape.heads))
+def with_sink_logits(inputs: Inputs) -> Case:
+    return gqa(inputs).replacing(sink_logits=3 * inputs.normal(inputs.gqa_shape.heads))
 
 
 @case("attend", "int8 cache", compiled_as="attend, int8", path=absorbed)
 @case("attend_grouped", "int8 cache", path=gqa)
-def on_int8_cache(given: Inputs, path: Callable[[Inputs], Case]) -> Case:
-    base = path(given)
+def on_int8_cache(inputs: Inputs, path: Callable[[Inputs], Case]) -> Case:
+    base = path(inputs)
     arguments = base.call.arguments
     width = arguments["cache"].shape[2]
     groups = arguments.get("groups", 1)
     cache = as_int8(arguments["cache"], groups, width // groups - arguments["q_rope"].shape[2])
-    saved_bytes = given.keys * (width * (given.backend.dtype.itemsize - 1) - 4 * groups)
+    saved_bytes = inputs.keys * (width * (inputs.backend.dtype.itemsize - 1) - 4 * groups)
     return replace(base.replacing(cache=cache), bytes=base.bytes - saved_bytes)
 
 
 @case("attend_expanded", "causal")
 @case("attend_expanded", "2-vec documents", mask=documents)
-def expanded(given: Inputs, mask: Callable[[int], Mask] = causal) -> Case:
-    heads, _, nope_width, rope_width, value_width, _ = given.shape
+def expanded(inputs: Inputs, mask: Callable[[int], Mask] = causal) -> Case:
+    heads, _, nope_width, rope_width, value_width, _ = inputs.shape
     width = nope_width + rope_width
-    batch = given.batch(mask)
-    queries = given.stored(given.tokens, heads, width)
-    keys = given.stored(given.keys, heads, width)
-    values = given.stored(given.keys, heads, value_width)
-    call = given.call("attend_expanded", queries, keys, values, batch, width**-0.5)
+    batch = inputs.batch(mask)
+    queries = inputs.stored(inputs.tokens, heads, width)
+    keys = inputs.stored(inputs.keys, heads, width)
+    values = inputs.stored(inputs.keys, heads, value_width)
+    call = inputs.call("attend_expanded", queries, keys, values, batch, width**-0.5)
     pairs, visible_keys = _visible_work(batch, None)
-    bytes_moved = size(queries, keys[:visible_keys], values[:visible_keys], values[: given.tokens])
-    sdpa = partial(_sdpa, given, batch, None, queries, keys, values)
+    bytes_moved = nbytes(queries, keys[:visible_keys], values[:visible_keys], values[: inputs.tokens])
+    sdpa = partial(_sdpa, inputs, batch, None, queries, keys, values)
     return Case(call, bytes_moved, 2 * pairs * heads * (width + value_width), torch_form=("SDPA", sdpa))
 
 
 @case("attend_expanded", "fp32 operands", compiled_as="attend_expanded", diagnostic=False)
-def expanded_in_fp32(given: Inputs) -> Case:
+def expanded_in_fp32(inputs: Inputs) -> Case:
     """The operands are in fp32, as a model's GEMMs leave them."""
-    base = expanded(given)
+    base = expanded(inputs)
     return base.replacing(**{name: base.call.arguments[name].float() for name in ("queries", "keys", "values")})
 
 
 @case("select_keys", "with ties", compiled_as="select_keys")
-def select_keys(given: Inputs) -> Case:
-    heads = given.sizes.index_heads
-    width = given.sizes.index_width
-    batch = given.batch()
-    rows = given.integers(-2, 3, given.keys, width).to(given.backend.dtype)
-    queries = given.integers(-2, 3, given.tokens, heads, width).float()
-    head_weights = given.integers(-2, 3, given.tokens, heads).float()
-    call = given.call("select_keys", queries, head_weights, given.cache(batch, rows), batch, _index_top_k(given))
+def select_keys(inputs: Inputs) -> Case:
+    heads = inputs.sizes.index_heads
+    width = inputs.sizes.index_width
+    batch = inputs.batch()
+    rows = inputs.integers(-2, 3, inputs.keys, width).to(inputs.backend.dtype)
+    queries = inputs.integers(-2, 3, inputs.tokens, heads, width).float()
+    head_weights = inputs.integers(-2, 3, inputs.tokens, heads).float()
+    call = inputs.call("select_keys", queries, head_weights, inputs.cache(batch, rows), batch, _index_top_k(inputs))
     pairs, _ = _visible_work(batch, None)
-    return Case(call, size(queries, rows), 2 * pairs * heads * width, "exact")
+    return Case(call, nbytes(queries, rows), 2 * pairs * heads * width, "exact")
 
 
 @case("mask_to_bias", "broadcast", compiled_as="mask_to_bias")
-def mask_to_bias(given: Inputs) -> Case:
+def mask_to_bias(inputs: Inputs) -> Case:
     """A mask [Tq, Tk] is broadcast over two sequences and two heads."""
-    q_len, kv_len = max(given.lengths)
-    visible = given.integers(0, 2, q_len, kv_len).bool()
-    call = given.call("mask_to_bias", visible, (2, 2, q_len, kv_len), given.backend.dtype)
-    return Case(call, visible.numel() * (1 + 4 * given.backend.dtype.itemsize), precision="exact")
+    q_len, kv_len = max(inputs.lengths)
+    visible = inputs.integers(0, 2, q_len, kv_len).bool()
+    call = inputs.call("mask_to_bias", visible, (2, 2, q_len, kv_len), inputs.backend.dtype)
+    return Case(call, visible.numel() * (1 + 4 * inputs.backend.dtype.itemsize), precision="exact")
 
 
 @case("lay_out", "three kinds of mask", compiled_as="lay_out")
-def lay_out(given: Inputs) -> Case:
+def lay_out(inputs: Inputs) -> Case:
     """The layer has a sliding window. Every third sequence has its own window too, and the rest have explicit masks."""
-    batch = given.batch(window=37)
-    count = len(given.lengths)
+    batch = inputs.batch(window=37)
+    count = len(inputs.lengths)
     longest = max(batch.kv_lens)
-    req_indices = torch.arange(count, device=given.device).int()
+    req_indices = torch.arange(count, device=inputs.device).int()
     has_window = req_indices % 3 == 1
     seats = Seats(
-        pages=given.integers(0, 1000, count, -(-longest // PAGE_SIZE)),
-        read_only=given.integers(0, longest + 1, count),
+        pages=inputs.integers(0, 1000, count, -(-longest // PAGE_SIZE)),
+        read_only=inputs.integers(0, longest + 1, count),
         window=torch.where(has_window, 9, FOREVER).int(),
         sinks=2 * has_window.int(),
         mask_length=longest // 2 * (~has_window).int(),
-        mask_rows=given.integers(0, longest + 1, count, longest, 2),
+        mask_rows=inputs.integers(0, longest + 1, count, longest, 2),
     )
-    return Case(given.call("lay_out", seats, req_indices.flip(0), batch), size(*batch.tensors()), precision="exact")
+    return Case(inputs.call("lay_out", seats, req_indices.flip(0), batch), nbytes(*batch.tensors()), precision="exact")

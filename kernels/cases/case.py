@@ -180,8 +180,8 @@ class Recipe:
     compiled_as: str | None  # its label in the offline compiler's report, if it is compiled there
     diagnostic: bool  # whether `check` and `bench kernels` run it
 
-    def __call__(self, given: Inputs) -> Case:
-        return self.build(given)
+    def __call__(self, inputs: Inputs) -> Case:
+        return self.build(inputs)
 
 
 def case(
@@ -200,7 +200,7 @@ def case(
     return register
 
 
-def size(*tensors: Tensor) -> int:
+def nbytes(*tensors: Tensor) -> int:
     """Return the bytes that these tensors' elements take."""
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 

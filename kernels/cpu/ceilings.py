@@ -1,4 +1,4 @@
-"""Loops that only read memory, or only multiply: the roofline that real kernels are measured against."""
+"""RooflineLoops that only read memory, or only multiply: the roofline that real kernels are measured against."""
 
 from typing import NamedTuple
 
@@ -48,18 +48,18 @@ def multiply_kernel(a: MultiplyArgs, task: int, scratch: int) -> None:
     store_tile(tile, floats_at(scratch), 2 * REGISTER_LANES)
 
 
-class Loops:
+class RooflineLoops:
     """Runs the read loop and the multiply loop on a backend's threads. One `multiply` does `flops` operations."""
 
     def __init__(self, backend: Backend) -> None:
         cpu = backend if isinstance(backend, CpuBackend) else CpuBackend(threads=backend.threads)
         self.launch = cpu.launch
         right = torch.zeros(2 * REGISTER_LANES, dtype=torch.int32 if cpu.pairs else torch.float32)
-        self.factors = MultiplyArgs(torch.zeros(24), right)
+        self.operands = MultiplyArgs(torch.zeros(24), right)
         self.flops = cpu.threads * TASKS_PER_THREAD * MULTIPLY_STEPS * TILE_VALUES * (4 if cpu.pairs else 2)
 
     def read(self, values: Tensor) -> None:
         self.launch(read_kernel, -(-values.numel() // READ_BLOCK), ReadArgs(values, values.numel()), LANES)
 
     def multiply(self) -> None:
-        self.launch(multiply_kernel, self.launch.threads * TASKS_PER_THREAD, self.factors, TILE_VALUES)
+        self.launch(multiply_kernel, self.launch.threads * TASKS_PER_THREAD, self.operands, TILE_VALUES)

@@ -97,8 +97,8 @@ def lora_shrink_kernel(a: ShrinkArgs, task: int, scratch: int) -> None:
 
 
 @inline
-def add_strip(shrunk: Pointer, up: Pointer, ranks: int, out: Pointer, left: int) -> None:
-    """Add shrunk [ranks] @ up [ranks, COLUMNS] to `out`, which has `left` values."""
+def add_strip(shrunk: Pointer, up: Pointer, ranks: int, out: Pointer, remaining: int) -> None:
+    """Add shrunk [ranks] @ up [ranks, COLUMNS] to `out`, which has `remaining` values."""
     acc0 = acc1 = acc2 = acc3 = splat(0)
     for j in range(ranks):
         weights = up + j * COLUMNS
@@ -109,9 +109,9 @@ def add_strip(shrunk: Pointer, up: Pointer, ranks: int, out: Pointer, left: int)
         acc2 = fma(load(weights + 2 * LANES), shrunk[j], acc2)
         acc3 = fma(load(weights + 3 * LANES), shrunk[j], acc3)
     for acc in (acc0, acc1, acc2, acc3):
-        store(out, load(out, left) + acc, left)
+        store(out, load(out, remaining) + acc, remaining)
         out = out + LANES
-        left -= LANES
+        remaining -= LANES
 
 
 def lora_expand_kernel(a: ExpandArgs, task: int, scratch: int) -> None:
@@ -122,7 +122,8 @@ def lora_expand_kernel(a: ExpandArgs, task: int, scratch: int) -> None:
         for i in range(first_row, min(first_row + lora.block_rows, lora.rows)):
             token, head = (i, 0) if lora.heads == 1 else divmod(i, lora.heads)
             entry = row(lora.table, lora.adapters[token])
-            span = cast(floats_at(entry[SPANS]), "int32") + 3 * (column // COLUMNS)  # a row of `Factors.spans`
+            # A row of `Factors.spans`: where the strip starts in `up`, its first rank, and how many ranks it has.
+            span = cast(floats_at(entry[SPANS]), "int32") + 3 * (column // COLUMNS)
             if entry[RANK] and span[2]:
                 up = floats_at(entry[UP]) + (matrix_of(lora, token, head) * entry[UP_STRIDE] + span[0] * COLUMNS)
                 out = row_of(a.out, a.out_rows, token, head) + column

@@ -23,10 +23,10 @@ from latentserve.kernels.ops import Ops
 from latentserve.kernels.state_indices import NONE, READ, WRITE_RUNNING, WRITE_SNAPSHOT, WRITES, ZEROS
 
 CHANNELS = 512  # the channels in one task of the convolution
-BLOCK = 8  # tokens whose factors stay in the L1 cache while each strip of a state takes them
+BLOCK = 8  # tokens whose vectors stay in the L1 cache while each strip of a state takes them
 
-# A token's factors are four vectors with a value for each row of the state: q, k, the decay alpha, and k * alpha.
-QUERY, KEY, ALPHA, DECAYED_KEY, FACTORS = range(5)
+# Each token has four vectors, with a value for each row of the state: q, k, the decay alpha, and k * alpha.
+QUERY, KEY, ALPHA, DECAYED_KEY, NUM_VECTORS = range(5)
 
 
 class Scan(NamedTuple):
@@ -39,7 +39,7 @@ class Scan(NamedTuple):
 
 
 @inline
-def skip_unread(scan: Scan, sequence: int, head: int, first: int, count: int) -> int:
+def skip_stateless_tokens(scan: Scan, sequence: int, head: int, first: int, count: int) -> int:
     """Return the sequence's first token that reads a state.
 
     The tokens before it get an output of zeros, in the `count` columns from `first`.
@@ -68,7 +68,7 @@ def convolve_kernel(a: ConvolveArgs, task: int, scratch: int) -> None:
     first = task % a.tasks_per_sequence * CHANNELS
     count = min(CHANNELS, a.width - first)
     earlier = floats_at(scratch)  # [TAPS - 1, CHANNELS]: the inputs of the previous tokens
-    for token in range(skip_unread(scan, sequence, 0, first, count), scan.cu_seqlens_q[sequence + 1]):
+    for token in range(skip_stateless_tokens(scan, sequence, 0, first, count), scan.cu_seqlens_q[sequence + 1]):
         indices = row(scan.state_indices, token)
         if indices[READ] != NONE:
             for tap in range(TAPS - 1):
@@ -110,7 +110,7 @@ def convolve(
 
 
 class DeltaScratch(NamedTuple):
-    factors: int  # [BLOCK, FACTORS, pitch]
+    vectors: int  # [BLOCK, NUM_VECTORS, pitch]
     working: int  # the head's state after a token that does not write the running state
 
 
@@ -156,10 +156,10 @@ def l2_norm(x: Pointer, width: int, factor: float | np.float32, out: Pointer) ->
 
 
 @inline
-def stage_factors(a: DeltaRuleArgs, token: int, head: int, factors: Pointer) -> None:
+def prepare_vectors(a: DeltaRuleArgs, token: int, head: int, vectors: Pointer) -> None:
     group = head // a.heads_per_group
-    l2_norm(row(a.q, token, group), a.key_width, a.scale, factors + QUERY * a.pitch)
-    l2_norm(row(a.k, token, group), a.key_width, np.float32(1), factors + KEY * a.pitch)
+    l2_norm(row(a.q, token, group), a.key_width, a.scale, vectors + QUERY * a.pitch)
+    l2_norm(row(a.k, token, group), a.key_width, np.float32(1), vectors + KEY * a.pitch)
     forget = row(a.forget, token, head)
     bias = row(a.decay_bias, head)
     alpha = splat(0)
@@ -172,44 +172,45 @@ def stage_factors(a: DeltaRuleArgs, token: int, head: int, factors: Pointer) -> 
                 else splat(forget[0]) + bias[0]
             )
             alpha = exp(softplus(x) * -a.decay_rates[head])
-        store(factors + (ALPHA * a.pitch + c), alpha)
-        store(factors + (DECAYED_KEY * a.pitch + c), alpha * load(factors + (KEY * a.pitch + c)))
+        store(vectors + (ALPHA * a.pitch + c), alpha)
+        store(vectors + (DECAYED_KEY * a.pitch + c), alpha * load(vectors + (KEY * a.pitch + c)))
 
 
 @inline
 def run_strip(a: DeltaRuleArgs, first: int, end: int, head: int, column: int, state: Pointer, scratch: Pointer) -> None:
     """Take one strip of a state through the tokens from `first` up to `end`. `state` is the strip before them.
 
-    The pass that adds one token also computes `recalled`, the next token's k @ (alpha * M).
+    The pass that adds one token also computes `predicted`, the value that the state gives for the next token's key:
+    k @ (alpha * M).
     """
     scan = a.scan
     strip_offset = column * a.key_width
     strip_size = STRIP * a.key_width
-    factors = scratch + a.regions.factors
+    vectors = scratch + a.regions.vectors
     working = scratch + (a.regions.working + strip_offset)
-    recalled = splat(0)
+    predicted = splat(0)
     for i in range(a.key_width):
         prefetch_stream(state, strip_size + i * STRIP)
-        recalled = fma(load(state + i * STRIP), factors[DECAYED_KEY * a.pitch + i], recalled)
+        predicted = fma(load(state + i * STRIP), vectors[DECAYED_KEY * a.pitch + i], predicted)
     for token in range(first, end):
         indices = row(scan.state_indices, token)
-        next_factors = factors + FACTORS * a.pitch * (token + 1 < end)
-        error = load(row(a.v, token, head) + column, a.value_width - column) - recalled
+        next_vectors = vectors + NUM_VECTORS * a.pitch * (token + 1 < end)
+        error = load(row(a.v, token, head) + column, a.value_width - column) - predicted
         delta = error * logistic(splat(row(a.write, token)[head]))
         running = indices[WRITE_RUNNING]
         target = working if running == NONE else row(scan.states, running, head) + strip_offset
         result = splat(0)
-        recalled = splat(0)
+        predicted = splat(0)
         for i in range(a.key_width):
-            updated = fma(delta, factors[KEY * a.pitch + i], load(state + i * STRIP) * factors[ALPHA * a.pitch + i])
+            updated = fma(delta, vectors[KEY * a.pitch + i], load(state + i * STRIP) * vectors[ALPHA * a.pitch + i])
             store(target + i * STRIP, updated)
-            result = fma(updated, factors[QUERY * a.pitch + i], result)
-            recalled = fma(updated, next_factors[DECAYED_KEY * a.pitch + i], recalled)
+            result = fma(updated, vectors[QUERY * a.pitch + i], result)
+            predicted = fma(updated, next_vectors[DECAYED_KEY * a.pitch + i], predicted)
         store(row(scan.out, token, head) + column, result, a.value_width - column)
         if indices[WRITE_SNAPSHOT] != NONE:
             copy(target, row(scan.states, indices[WRITE_SNAPSHOT], head) + strip_offset, strip_size)
         state = target
-        factors = next_factors
+        vectors = next_vectors
 
 
 def delta_rule_kernel(a: DeltaRuleArgs, task: int, address: int) -> None:
@@ -217,7 +218,7 @@ def delta_rule_kernel(a: DeltaRuleArgs, task: int, address: int) -> None:
     sequence, head = divmod(task, a.heads)
     scratch = floats_at(address)
     working = scratch + a.regions.working
-    first = skip_unread(scan, sequence, head, 0, a.value_width)
+    first = skip_stateless_tokens(scan, sequence, head, 0, a.value_width)
     sequence_end = scan.cu_seqlens_q[sequence + 1]
     while first < sequence_end:
         # A block of tokens ends before the next one that reads a state.
@@ -225,7 +226,7 @@ def delta_rule_kernel(a: DeltaRuleArgs, task: int, address: int) -> None:
         while end < min(sequence_end, first + BLOCK) and row(scan.state_indices, end)[READ] == NONE:
             end += 1
         for token in range(first, end):
-            stage_factors(a, token, head, scratch + (a.regions.factors + (token - first) * FACTORS * a.pitch))
+            prepare_vectors(a, token, head, scratch + (a.regions.vectors + (token - first) * NUM_VECTORS * a.pitch))
 
         source = row(scan.state_indices, first)[READ]
         if source == ZEROS:
@@ -256,7 +257,7 @@ def delta_rule(
     _, heads, value_width = v.shape
     pitch = key_width + -key_width % LANES
     state_size = math.prod(states.shape[2:])
-    regions, scratch = partition(DeltaScratch(factors=BLOCK * FACTORS * pitch, working=state_size))
+    regions, scratch = partition(DeltaScratch(vectors=BLOCK * NUM_VECTORS * pitch, working=state_size))
     arguments = DeltaRuleArgs(
         scan=Scan(batch.cu_seqlens_q, batch.moves, states, out),
         q=q,

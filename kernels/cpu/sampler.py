@@ -1,4 +1,7 @@
-"""Logprobs and sampling. A task takes one row of logits, from its logit bias to its draw."""
+"""Logprobs and sampling. A task takes one row of logits, from its logit bias to its draw.
+
+A token's *mass* is its unnormalised probability as an integer, so that sums are exact in any order.
+"""
 
 import math
 from typing import NamedTuple

@@ -45,9 +45,9 @@ def find_cutoff(
 ) -> Cutoff:
     """Take `count` candidates from the largest down until their masses reach `wanted`, and return the last one taken.
 
-    A token's mass is its unnormalised probability as an integer. So `wanted` is top-p's share of them, or top-k's k.
-    Unless `by_mass`, each has a mass of 1. Each pass finds one more digit of the cutoff's key, and narrows `candidates`
-    to those that have it.
+    A token's mass is its unnormalised probability as an integer. For top-p, `wanted` is p times the total mass.
+    For top-k, `by_mass` is false, every token counts as 1, and `wanted` is k. Each pass finds one more digit of the
+    cutoff's key, and narrows `candidates` to those that have it.
     """
     for shift in range(2 * DIGIT_BITS, -1, -DIGIT_BITS):
         for digit in range(BINS):

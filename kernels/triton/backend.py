@@ -13,7 +13,7 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.dispatch import Shapes, kernels_in
 from latentserve.kernels.operands import Gate, Matrix
-from latentserve.kernels.recording import Recordings, guarded
+from latentserve.kernels.recording import Recordings, run_without_torch_ops
 from latentserve.kernels.triton import batch, elementwise, gemm, kv_cache, lora, moe, norm, recurrence, rope, sampler
 from latentserve.kernels.triton import quantization as weights
 from latentserve.kernels.triton.attention import expanded, indexer, paged
@@ -86,7 +86,7 @@ class TritonBackend(Backend):
 
     def _graph(self, forward: Callable[[Tensor, Batch], Any], token_ids: Tensor, batch: Batch) -> Graph:
         """Return the CUDA graph for this batch's shape, capturing it if this is the first time."""
-        capture = partial(self.launch.capture, partial(guarded, forward, token_ids, batch))
+        capture = partial(self.launch.capture, partial(run_without_torch_ops, forward, token_ids, batch))
         return self.recordings.get(forward, batch, capture, token_ids.data_ptr())
 
     def launch_settings(self, kernel: str, heads: int, rank: int, rope_width: int) -> dict[str, Any]:

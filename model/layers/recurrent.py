@@ -137,8 +137,8 @@ def _input_projections(spec: DeltaNetSpec, weights: WeightScope) -> list[Rows]:
         ]
     if spec.layout == "by group":
         return [
-            *weights.split_rows("in_proj_qkvz", (q_width, k_width, v_width, v_width), runs=spec.groups),
-            *weights.split_rows("in_proj_ba", (beta_width, forget_width), runs=spec.groups),
+            *weights.split_rows("in_proj_qkvz", (q_width, k_width, v_width, v_width), groups=spec.groups),
+            *weights.split_rows("in_proj_ba", (beta_width, forget_width), groups=spec.groups),
         ]
     return [
         *weights.split_rows("in_proj_qkv", (q_width, k_width, v_width)),

@@ -20,7 +20,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import tqdm
 
 from latentserve.kernels.cache_folder import cache_folder
-from latentserve.kernels.progress import PROGRESS, doing
+from latentserve.kernels.progress import PROGRESS, progress_task
 from latentserve.model.digest import SHA256_DIGITS, file_digest
 from latentserve.model.errors import ModelError
 from latentserve.model.loader.names import HOW_TO_NAME
@@ -125,7 +125,7 @@ class Snapshot:
 
     def _is_damaged(self, path: Path) -> bool:
         if path.suffix not in SMALL_FILES:
-            with doing(f"Checking {path.name}"):
+            with progress_task(f"Checking {path.name}"):
                 return _differs_from_etag(path) or (path.suffix != ".gguf" and is_damaged(path))
         # People edit configs and templates in the shared cache, and a download would overwrite their work.
         if self.folder.is_relative_to(own_downloads()) and _differs_from_etag(path):

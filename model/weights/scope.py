@@ -58,13 +58,16 @@ class WeightScope:
         return self.loaded[spec]
 
     def rows(self, module: str, outputs: int, bias: bool = False) -> Rows:
-        """Name all the outputs of a linear module, as a part for `merged`."""
+        """Return all the output rows of a linear module, as one of the `parts` for `merged`."""
         return Rows(self.name(module), outputs, bias)
 
-    def split_rows(self, module: str, outputs: Sequence[int], bias: bool = False, runs: int = 1) -> list[Rows]:
-        """Name each projection within a module that the checkpoint has fused, such as `qkv_proj`."""
+    def split_rows(self, module: str, outputs: Sequence[int], bias: bool = False, groups: int = 1) -> list[Rows]:
+        """Return the rows of each projection within a module that the checkpoint has fused, such as `qkv_proj`.
+
+        With several `groups`, the module holds a share of every projection for one group of heads, then for the next.
+        """
         return [
-            Rows(self.name(module), count, bias, sum(outputs[:index]) // runs, sum(outputs), runs)
+            Rows(self.name(module), count, bias, sum(outputs[:index]) // groups, sum(outputs), groups)
             for index, count in enumerate(outputs)
         ]
 

@@ -75,9 +75,9 @@ class Rows(NamedTuple):
     module: str
     outputs: int
     has_bias: bool = False
-    start: int = 0  # where the rows begin within each run
+    start: int = 0  # where the rows begin within each group
     fused_outputs: int | None = None  # all the outputs of a fused module
-    runs: int = 1  # a fused module is this many equal runs, and each holds an equal share of every projection
+    groups: int = 1  # a fused module's rows are in this many groups, and each holds an equal share of every projection
 
     @property
     def module_outputs(self) -> int:
@@ -89,10 +89,10 @@ class Rows(NamedTuple):
 
     def select(self, whole: Values) -> Values:
         """Take these rows from a tensor that has all the module's outputs."""
-        within_run = slice(self.start, self.start + self.outputs // self.runs)
-        if self.runs == 1:
-            return select_rows(whole, within_run)
-        indices = torch.arange(whole.shape[0]).view(self.runs, -1)[:, within_run]
+        within_group = slice(self.start, self.start + self.outputs // self.groups)
+        if self.groups == 1:
+            return select_rows(whole, within_group)
+        indices = torch.arange(whole.shape[0]).view(self.groups, -1)[:, within_group]
         return select_rows(whole, indices.flatten())
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from latentserve.kernels.cases.case import Case, Inputs, size
+from latentserve.kernels.cases.case import Case, Inputs, nbytes
 from latentserve.kernels.cases.catalogue import CASES
 from latentserve.kernels.interceptor import Call
 from latentserve.kernels.operands import Matrix, Routing, Shape
@@ -209,7 +209,7 @@ def gemm_case(sizes: Sizes, quantization: str | None, phase: str) -> Case:
     tokens = sizes.prompt if phase == "prefill" else 1
     matrix, packed = _weights(sizes.matrix, quantization)
     x = _random().normal(tokens, matrix.shape[1])
-    moved = size(x, packed.values) + 4 * tokens * len(matrix)
+    moved = nbytes(x, packed.values) + 4 * tokens * len(matrix)
     call = Call.of(shared_backend(quantization), "linear", x, packed)
     cublas = partial(linear, x.to(matrix.dtype), matrix)
     return Case(call, moved, 2 * tokens * matrix.numel(), torch_form=("cuBLAS", lambda: cublas))
@@ -231,7 +231,7 @@ def experts_case(sizes: Sizes, phase: str) -> Case:
     weights, chosen = random.normal(tokens, count).softmax(dim=1).topk(top_k)
     stacks = backend.pack_stack(gate_up, count, gated=True), backend.pack_stack(down, count)
     call = Call.of(backend, "experts", x, Routing(chosen.int(), weights), *stacks, x)
-    moved = 2 * size(x) + len(chosen.unique()) * size(gate_up[0], down[0])
+    moved = 2 * nbytes(x) + len(chosen.unique()) * nbytes(gate_up[0], down[0])
     rows = random.stored(count, tokens * top_k // count, hidden)
 
     def batched() -> Tensor:
@@ -268,7 +268,7 @@ def top_p(sizes: Sizes) -> Figures:
         kept = probabilities.masked_fill(probabilities.cumsum(dim=1) - probabilities >= TOP_P, 0)
         return ids.gather(1, (kept / noise).argmax(dim=1, keepdim=True))
 
-    return _rates(Case(call, size(logits)), sorting=by_sorting)
+    return _rates(Case(call, nbytes(logits)), sorting=by_sorting)
 
 
 # A whole model

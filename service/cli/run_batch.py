@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, NamedTuple
 import httpx
 from filelock import FileLock, Timeout
 
-from latentserve.kernels.progress import PROGRESS, doing
+from latentserve.kernels.progress import PROGRESS, progress_task
 from latentserve.kernels.staging import staged
 from latentserve.service.api.app import create_app
 from latentserve.service.api.core.grammars import Grammars
@@ -247,7 +247,7 @@ async def _answer_pending(batch: Batch, engines: Engines, options: EngineOptions
 
     try:
         async with httpx.AsyncClient(transport=transport, base_url="http://batch", trust_env=False) as client:
-            with batch.open_output() as output, doing("Answering", batch.num_pending) as progress_bar:
+            with batch.open_output() as output, progress_task("Answering", batch.num_pending) as progress_bar:
                 num_tasks = IN_FLIGHT_PER_SEQUENCE * options.max_num_seqs
                 return sum(await asyncio.gather(*(answer_lines() for _ in range(num_tasks))))
     finally:

@@ -14,7 +14,7 @@ from types import FrameType
 import uvicorn
 import uvloop
 
-from latentserve.kernels.progress import PROGRESS, under_way
+from latentserve.kernels.progress import PROGRESS, describe_progress
 from latentserve.service.api.app import create_app
 from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.service import Service
@@ -95,7 +95,7 @@ class Server(uvicorn.Server):
     def _report_loading(self) -> None:
         """Log how far loading is, unless a terminal is showing the progress bars."""
         if not self.service.started and not PROGRESS.console.is_terminal:
-            logger.info("Still loading. %s", under_way())
+            logger.info("Still loading. %s", describe_progress())
             self.loop.call_later(REPORT_EVERY, self._report_loading)
 
     def _become_ready(self, engines: Engines, grammars: Grammars) -> None:

@@ -111,7 +111,7 @@ def _bare_loops(backend: Backend) -> _BareLoops:
     if backend.device.type == "cuda":
         square = torch.randn(8192, 8192, device=backend.device, dtype=backend.dtype)
         return _BareLoops(2 * 8192**3, lambda: square @ square, _copy_half)
-    from latentserve.kernels.cpu.ceilings import Loops
+    from latentserve.kernels.cpu.ceilings import RooflineLoops
 
-    loops = Loops(backend)
+    loops = RooflineLoops(backend)
     return _BareLoops(loops.flops, loops.multiply, loops.read)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from latentserve.kernels.backend import Backend
-from latentserve.kernels.progress import doing
+from latentserve.kernels.progress import progress_task
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.digest import digest_of
 from latentserve.model.encoders.encoder import Encoder, EncoderInput, Vectors
@@ -156,7 +156,7 @@ def load_encoders(
         tokenizer = Tokenizer.load(folder)
         if not tokenizer:
             raise ModelError(f"{name} has no tokenizer.json. Load its tokenizer in transformers, and save it there.")
-        with doing(f"Loading {name}"):
+        with progress_task(f"Loading {name}"):
             source = DummySource() if dummy else Checkpoint(folder, spec.model)
             encoder = Encoder.load(spec, source, _encoder_backend(spec, options, backend))
             embedders[task] = Embedder(name, encoder, tokenizer, source.digest, commit_of(folder))

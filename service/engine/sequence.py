@@ -127,7 +127,7 @@ class Sequence:
             for part in (
                 array("q", self.token_ids[start:end]).tobytes(),
                 b"" if positions is None else positions.tobytes(),
-                mask.departures(start, end),
+                mask.cache_key(start, end),
             ):
                 digest.update(len(part).to_bytes(8) + part)
             keys.append(digest.digest())

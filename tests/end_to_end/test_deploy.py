@@ -46,7 +46,7 @@ def test_kustomize_asks_for_this_release():
 
 
 def test_the_images_health_check_finds_the_port_that_a_flag_chose(server):
-    assert health_check.fault(psutil.Process(server.process.pid)) is None
+    assert health_check.diagnose(psutil.Process(server.process.pid)) is None
     assert health_check.__name__ in (ROOT / "Dockerfile").read_text()
 
 
@@ -54,4 +54,4 @@ def test_the_health_check_fails_with_the_engine(start):
     held = start().ready()
     held.engine.step = lambda: 1 / 0
     held.client.post("/generate", json={"prompt": [5]})
-    assert "engine has stopped" in health_check.fault(psutil.Process())
+    assert "engine has stopped" in health_check.diagnose(psutil.Process())

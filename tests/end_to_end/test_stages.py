@@ -63,7 +63,7 @@ def test_two_commands_join_on_the_given_address_and_notice_silence(checkpoint, t
         serving(checkpoint("dense"), tmp_path / "log", *flags) as server,
     ):
         assert listening(server.process, other) == {"127.0.0.1", "127.0.0.2"}
-        assert [health_check.fault(psutil.Process(stage.pid)) for stage in (server.process, other)] == [None, None]
+        assert [health_check.diagnose(psutil.Process(stage.pid)) for stage in (server.process, other)] == [None, None]
         assert_ends_a_stream_and_health(server, lambda: other.send_signal(signal.SIGSTOP))
         other.send_signal(signal.SIGCONT)
         assert other.wait(20) == 1

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from latentserve.kernels.progress import doing
+from latentserve.kernels.progress import progress_task
 from latentserve.model.chat import template as chat
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.engine.engine import Engine
@@ -25,7 +25,7 @@ LONG = {"prompt": [5], "max_tokens": 1000, "ignore_eos": True}
 
 def test_alive_but_not_ready_while_loading_and_says_how_far_it_is(start, monkeypatch, caplog):
     def warm_up(_):
-        with doing("Warming up", 4):
+        with progress_task("Warming up", 4):
             loaded.wait()
 
     loaded = threading.Event()

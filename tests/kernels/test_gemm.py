@@ -136,7 +136,9 @@ class Allocations(TorchDispatchMode):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_projections_allocate_only_their_output(tuned, dtype, monkeypatch):
-    monkeypatch.setattr("latentserve.kernels.backend.unguarded", nullcontext)  # or a kernel hides from dispatch modes
+    monkeypatch.setattr(
+        "latentserve.kernels.backend.allow_torch_ops", nullcontext
+    )  # or a kernel hides from dispatch modes
     backend = shared_backend(tuned.name, dtype)
     q_nope = randn(backend, 5, 3, 14)[..., :8]
     mixed = randn(backend, 3, 5, 20).transpose(0, 1)

@@ -139,16 +139,18 @@ def quantize_row(a: IntegerGemmArgs, b: RowBlock, i: int, quantized: QuantizedRo
 
 
 @inline
-def accumulate(a: IntegerGemmArgs, tile: TileShape, p: KBlock, first_row: int, ahead: Pointer, pace: int) -> None:
+def accumulate(
+    a: IntegerGemmArgs, tile: TileShape, p: KBlock, first_row: int, ahead: Pointer, prefetch_bytes: int
+) -> None:
     """Add the block to a tile's rows of `acc`.
 
-    Each group prefetches `pace` more bytes from `ahead` or, with a `pace` of 0, what follows the group itself.
+    Each group prefetches the next `prefetch_bytes` from `ahead`. If that is 0, it prefetches what follows itself.
     """
     for column in range(0, PANEL, tile.columns):
         for group in range(p.groups):
-            prefetch_streams(ahead, STREAMS, group * pace, (group + 1) * pace if column == 0 else 0)
+            prefetch_streams(ahead, STREAMS, group * prefetch_bytes, (group + 1) * prefetch_bytes if column == 0 else 0)
             x = advanced(a, p.x, group * p.rows + first_row)
-            add_group(tile, p.layout, p.w, group, column, x, p.acc + (first_row * PANEL + column), not pace)
+            add_group(tile, p.layout, p.w, group, column, x, p.acc + (first_row * PANEL + column), not prefetch_bytes)
 
 
 @inline
@@ -179,20 +181,20 @@ def with_byte_codes(a: IntegerGemmArgs, p: KBlock, scratch: Pointer) -> KBlock:
 
 @inline
 def multiply_many(a: IntegerGemmArgs, stored: KBlock, scratch: Pointer) -> None:
-    """Multiply the rows in several passes, which share the prefetching so that memory is read at an even pace."""
+    """Multiply the rows in several passes, which share the prefetching so that memory is read at an even rate."""
     p = with_byte_codes(a, stored, scratch)
     largest = a.layout.most_rows
     bytes_per_group = a.layout.record_bytes * a.layout.group // a.layout.block
-    pace = max(1, bytes_per_group * largest.rows // p.rows + 1)
+    prefetch_bytes = max(1, bytes_per_group * largest.rows // p.rows + 1)
     ahead = stored.w + PREFETCH_AHEAD
     for first in range(0, p.rows, largest.rows):
         if p.rows - first > largest.rows - 2:
-            accumulate(a, largest, p, first, ahead, pace)
+            accumulate(a, largest, p, first, ahead, prefetch_bytes)
         elif largest.rows > 4 and p.rows - first > 2:
-            accumulate(a, a.layout.four_rows, p, first, ahead, pace)
+            accumulate(a, a.layout.four_rows, p, first, ahead, prefetch_bytes)
         else:
-            accumulate(a, a.layout.two_rows, p, first, ahead, pace)
-        ahead = ahead + p.groups * pace
+            accumulate(a, a.layout.two_rows, p, first, ahead, prefetch_bytes)
+        ahead = ahead + p.groups * prefetch_bytes
 
 
 def integer_gemm_kernel(a: IntegerGemmArgs, task: int, address: int) -> None:

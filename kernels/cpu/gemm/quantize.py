@@ -2,7 +2,7 @@
 
 int4 is calibrated by GPTQ, in QuIP's form. An error e in a row of weights costs e H e, where the Hessian H holds the
 inputs' second moments. With H = U' D U, that is the sum of D[k] (e[k] + U[k, k + 1:] . e[k + 1:]) ** 2. So rounding
-goes from the last input to the first, and aims each weight to cancel the errors already made. H is kept only in blocks
+goes from the last input to the first, and moves each weight to cancel the errors so far. H is kept only in blocks
 along its diagonal.
 """
 
@@ -49,7 +49,7 @@ PRIOR = 16.0  # pseudo-samples in which all inputs are alike, which steady the s
 DAMPING = 0.02  # the share of the Hessian's mean diagonal that is added to its diagonal. Fewer samples add more.
 ROWS = 64  # the rows of the matrix that a task takes
 # Calibration tries these multiples of the scale that a group's RMS suggests, and keeps the one with the least error.
-STRETCHES = (1.0, 0.94, 1.06, 0.88, 1.12, 1.2)
+SCALE_MULTIPLIERS = (1.0, 0.94, 1.06, 0.88, 1.12, 1.2)
 
 
 # The calibration statistics of sample inputs. A task takes one block of the inputs.
@@ -154,7 +154,7 @@ def input_statistics(launch: Launcher, samples: Tensor) -> InputStatistics:
 class QuantizeScratch(NamedTuple):
     staged: int  # [LANES, STRIDE]: some rows, before they are transposed
     weights: int  # [STRIDE, ROWS]. For int4, each group is replaced by its rounding errors.
-    aims: int  # [GROUP, ROWS]: the values that a group should round to, and then its codes
+    adjusted: int  # [GROUP, ROWS]: the values that a group should round to, and then its codes
 
 
 class QuantizeArgs(NamedTuple):
@@ -221,24 +221,24 @@ def nearest_level(x: Vector) -> tuple[Vector, Vector]:
 
 
 @inline
-def fit_scale(a: QuantizeArgs, weights: Pointer, aims: Pointer) -> Vector:
+def fit_scale(a: QuantizeArgs, weights: Pointer, adjusted: Pointer) -> Vector:
     """Choose int4's scale. A group of zeros keeps a scale of zero, whatever errors it might have cancelled."""
     squares = splat(0)
     abs_sum = splat(0)
     for k in range(0, GROUP * ROWS, ROWS):
-        squares = fma(load(aims + k), load(aims + k), squares)
+        squares = fma(load(adjusted + k), load(adjusted + k), squares)
         abs_sum += fabs(load(weights + k))
     suggested = if_less(abs_sum, 1e-37, 0, sqrt(squares / GROUP) / LEVELS_STD)
     best = rounded(suggested, a.scales)
     if not is_given(a.feedback):
         return best
     least_error = splat(3e38)
-    for stretch in range(len(STRETCHES)):
-        scale = rounded(suggested * STRETCHES[stretch], a.scales)
+    for candidate in range(len(SCALE_MULTIPLIERS)):
+        scale = rounded(suggested * SCALE_MULTIPLIERS[candidate], a.scales)
         inverse = inverse_of(scale)
         error = splat(0)
         for k in range(0, GROUP * ROWS, ROWS):
-            difference = load(aims + k) - nearest_level(load(aims + k) * inverse)[1] * scale
+            difference = load(adjusted + k) - nearest_level(load(adjusted + k) * inverse)[1] * scale
             error = fma(difference, difference, error)
         best = if_less(error, least_error, scale, best)
         least_error = if_less(error, least_error, error, least_error)
@@ -253,26 +253,26 @@ def two_nibbles(codes: Pointer) -> Vector:
 
 @inline
 def quantize_int4(
-    a: QuantizeArgs, weights: Pointer, aims: Pointer, feedback: Pointer, words: Pointer, count: int
+    a: QuantizeArgs, weights: Pointer, adjusted: Pointer, feedback: Pointer, words: Pointer, count: int
 ) -> Vector:
     """Quantise one group of inputs for up to LANES rows, and leave its errors in `weights`. Returns each row's scale.
 
-    When calibrating, `aims` arrives holding GPTQ's corrections for the errors of the groups that are already rounded.
+    When calibrating, `adjusted` arrives holding GPTQ's corrections for the errors of the groups rounded so far.
     """
     for k in range(0, GROUP * ROWS, ROWS):
-        store(aims + k, load(weights + k) + load(aims + k) if is_given(a.feedback) else load(weights + k))
-    scale = fit_scale(a, weights, aims)
+        store(adjusted + k, load(weights + k) + load(adjusted + k) if is_given(a.feedback) else load(weights + k))
+    scale = fit_scale(a, weights, adjusted)
     inverse = inverse_of(scale)
     for k in range(GROUP - 1, -1, -1):
-        code, level = nearest_level(load(aims + k * ROWS) * inverse)
+        code, level = nearest_level(load(adjusted + k * ROWS) * inverse)
         error = load(weights + k * ROWS) - level * scale
         store(weights + k * ROWS, error)
-        store(aims + k * ROWS, code)
+        store(adjusted + k * ROWS, code)
         if is_given(a.feedback):
             for i in range(k):
-                store(aims + i * ROWS, fma(error, feedback[i * STRIDE + k], load(aims + i * ROWS)))
+                store(adjusted + i * ROWS, fma(error, feedback[i * STRIDE + k], load(adjusted + i * ROWS)))
     for k in range(0, GROUP, 8):
-        at = aims + k * ROWS
+        at = adjusted + k * ROWS
         word = word_of(two_nibbles(at), two_nibbles(at + ROWS), two_nibbles(at + 2 * ROWS), two_nibbles(at + 3 * ROWS))
         store(row(words, k // 8), word, count)
     return scale
@@ -297,21 +297,23 @@ def quantize_kernel(a: QuantizeArgs, task: int, address: int) -> None:
     size = min(BLOCK, a.k_size - start)
     scratch = floats_at(address)
     weights = scratch + a.regions.weights
-    aims = scratch + a.regions.aims
+    adjusted = scratch + a.regions.adjusted
     stage_weights(a, first_row, start, size, scratch + a.regions.staged, weights)
     for k in range(size - GROUP, -1, -GROUP):
         group = (start + k) // GROUP
         feedback = row(a.feedback, block, k) + k
         if is_given(a.feedback):
             errors = weights + (k + GROUP) * ROWS, ROWS
-            small_gemm((feedback + GROUP, STRIDE), errors, (aims, ROWS), GROUP, size - k - GROUP, ROWS, aims, OVERWRITE)
+            small_gemm(
+                (feedback + GROUP, STRIDE), errors, (adjusted, ROWS), GROUP, size - k - GROUP, ROWS, adjusted, OVERWRITE
+            )
         for j in range(0, min(ROWS, a.outputs - first_row), LANES):
             count = a.outputs - first_row - j
             words = row(cast(a.words, "float32"), group * GROUP * a.bits // 32) + (first_row + j)
             if a.bits == 8:
                 scale = quantize_int8(a, weights + (k * ROWS + j), words, count)
             else:
-                scale = quantize_int4(a, weights + (k * ROWS + j), aims + j, feedback, words, count)
+                scale = quantize_int4(a, weights + (k * ROWS + j), adjusted + j, feedback, words, count)
             store(row(a.scales, group) + (first_row + j), scale, count)
 
 
@@ -322,7 +324,7 @@ def quantize(launch: Launcher, values: Tensor, form: Form, statistics: InputStat
     balance = statistics.balance if statistics else torch.ones(k_size)
     words = torch.empty(k_size * form.bits // 32, outputs, dtype=torch.int32)
     scales = torch.empty(k_size // GROUP, outputs, dtype=torch.bfloat16)
-    regions, scratch = partition(QuantizeScratch(staged=LANES * STRIDE, weights=STRIDE * ROWS, aims=GROUP * ROWS))
+    regions, scratch = partition(QuantizeScratch(staged=LANES * STRIDE, weights=STRIDE * ROWS, adjusted=GROUP * ROWS))
     arguments = QuantizeArgs(
         values=(values if values.itemsize == 2 else values.float()).contiguous(),
         inverse_balance=torch.ones(k_size) / balance,

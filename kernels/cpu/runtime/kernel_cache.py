@@ -21,7 +21,7 @@ from numba.core.caching import NullCache
 from latentserve.kernels.cache_folder import cache_folder, entry_lock
 from latentserve.kernels.cpu.runtime.target import FEATURES, PROCESSOR
 from latentserve.kernels.cpu.simd.pointer import Numba
-from latentserve.kernels.progress import doing
+from latentserve.kernels.progress import progress_task
 from latentserve.kernels.staging import staged
 
 DIGEST_BYTES = 32
@@ -54,7 +54,11 @@ class KernelFile(NullCache):
     @contextmanager
     def building(self) -> Iterator[None]:
         """Wrap a compilation. Processes that share the cache take turns, so that only the first compiles."""
-        with doing(f"Compiling {self.path.name.partition('_arguments')[0]}"), entry_lock(self.path), _uncollected():
+        with (
+            progress_task(f"Compiling {self.path.name.partition('_arguments')[0]}"),
+            entry_lock(self.path),
+            _uncollected(),
+        ):
             yield
 
 

@@ -23,7 +23,7 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.cpu.runtime.jit import Arguments, Kernel, Launch
 from latentserve.kernels.cpu.runtime.team import Program, Team
 from latentserve.kernels.dispatch import OPS, Function
-from latentserve.kernels.recording import Recordings, guarded, unguarded
+from latentserve.kernels.recording import Recordings, allow_torch_ops, run_without_torch_ops
 
 MAX_PREPARED = 16  # calls that are kept for one weight
 FEW_MULTIPLIES = 1 << 16  # a GEMM with fewer runs on one thread, as it would end before a second could start
@@ -96,7 +96,7 @@ class Launcher:
         return torch.from_numpy(loan).view(dtype).view(shape)
 
     def _new_buffer(self, size: int) -> NDArray[np.uint8]:
-        with unguarded():
+        with allow_torch_ops():
             buffer = torch.empty(size, dtype=torch.uint8).numpy()
         self.buffers[size].append(buffer)
         self.buffer_edges = sorted([*self.buffer_edges, buffer.ctypes.data, buffer.ctypes.data + size])
@@ -110,7 +110,7 @@ class Launcher:
             self.recorder = get_ident()
             self.free_buffers = {}
             try:
-                result = guarded(forward, token_ids, batch)
+                result = run_without_torch_ops(forward, token_ids, batch)
                 program = Program(self.recorded)
                 patches = [_pointers_into(program, tensor) for tensor in inputs]
                 return Recording(program, patches, result, self.kept_alive)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from latentserve.kernels.progress import under_way
+from latentserve.kernels.progress import describe_progress
 from latentserve.model.chat.chat_format import ChatFormat
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.encoders.spec import EncoderTask
@@ -138,7 +138,7 @@ class Service:
     @property
     def engine_thread(self) -> EngineThread:
         if self._engine_thread is None:
-            message = f"The server is loading its model. {under_way() or '/ready turns 200 when it is done.'}"
+            message = f"The server is loading its model. {describe_progress() or '/ready turns 200 when it is done.'}"
             raise ApiError(503, message, code="loading")
         if fault := self.fault():
             raise ApiError(503, fault, code="engine_fault")

@@ -20,7 +20,7 @@ from dataclasses import asdict
 import torch
 
 from latentserve.kernels.backend import Backend
-from latentserve.kernels.progress import doing
+from latentserve.kernels.progress import progress_task
 from latentserve.model.errors import ModelError
 from latentserve.service.engine import machine
 from latentserve.service.engine.options import EngineOptions
@@ -46,7 +46,7 @@ def join_pipeline(
     rank = options.node_rank * options.local_stages + local_rank
     child_ranks = range(1, options.local_stages) if local_rank == 0 else ()
     with ExitStack() as while_linked:
-        with ExitStack() as while_meeting, doing("Waiting for the other stages"):
+        with ExitStack() as while_meeting, progress_task("Waiting for the other stages"):
             folder = folder or while_meeting.enter_context(tempfile.TemporaryDirectory(prefix="latentserve-"))
             rendezvous = Rendezvous(options, rank, folder)
             children = [while_linked.enter_context(_child(options, child_rank, folder)) for child_rank in child_ranks]

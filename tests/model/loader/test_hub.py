@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from latentserve.kernels.progress import PROGRESS, under_way
+from latentserve.kernels.progress import PROGRESS, describe_progress
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.errors import ModelError
 from latentserve.model.families.registry import read_model_spec
@@ -198,9 +198,9 @@ def test_a_busy_hub_is_asked_again_and_a_download_shows_its_progress(hub, monkey
     hub.before = lambda name: 429 if hub.asked.count(name) < 3 else None
     told = []
     advance = PROGRESS.advance
-    monkeypatch.setattr(PROGRESS, "advance", lambda *step: advance(*step) or told.append(under_way()))
+    monkeypatch.setattr(PROGRESS, "advance", lambda *step: advance(*step) or told.append(describe_progress()))
     assert (prepare(REPO) / "model.safetensors").exists()
-    assert "Downloading model.safetensors: 100%." in told and not under_way()
+    assert "Downloading model.safetensors: 100%." in told and not describe_progress()
 
 
 def test_a_cache_folder_that_cannot_be_made_is_named(hub):

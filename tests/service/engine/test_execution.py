@@ -174,7 +174,7 @@ def test_a_triton_graph_serves_later_batches_of_other_lengths(tmp_path, ordered_
         for asked, scored in zip(requests, run(engine, requests), strict=True):
             expected = oracle_logprobs(folder, asked.prompt)[range(len(asked.prompt) - 1), asked.prompt[1:]]
             assert scored.prompt_logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
-    assert len(ordered_triton.recordings.by_owner[engine.executor.runner.passes]) == 1
+    assert len(ordered_triton.recordings.by_object[engine.executor.runner.passes]) == 1
 
 
 @pytest.mark.parametrize("fault", [None, "differs from the plain step's", "capturing one failed"])
