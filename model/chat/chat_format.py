@@ -98,8 +98,10 @@ class ChatFormat:
         elif tools:
             turns = list_tools_in_system_turn(turns, tools, self.syntax)
             tools = []
-        opens_answer = variables.get("add_generation_prompt", True) and not variables.get("continue_final_message")
-        turns = fit_history(turns, capabilities, self.syntax, opens_answer)
+        add_generation_prompt = variables.get("add_generation_prompt", True) and not variables.get(
+            "continue_final_message"
+        )
+        turns = fit_history(turns, capabilities, self.syntax, add_generation_prompt)
         render = partial(self.tokenizer.render_chat, **variables)
         outline, _ = locate_turns(partial(render, tools=[SAMPLE_TOOL] if tools else None), turns, capabilities)
         if tools and PURPOSE not in outline:

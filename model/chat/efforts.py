@@ -6,7 +6,7 @@ from typing import Any
 from latentserve.model.chat.template import ChatError
 
 OFF = "none"
-USUAL = "medium"
+DEFAULT_LEVEL = "medium"
 LEVELS = "minimal", "low", "medium", "high", "xhigh", "max"
 
 
@@ -20,8 +20,8 @@ class Efforts:
         self._refuses_unknown_efforts = self._prompt("sample_effort") is None
         self._levels = [level for level in LEVELS if self._prompt(level) is not None]
         prompt_when_off = self._prompt(OFF) if self._refuses_unknown_efforts else None
-        self._takes_off = prompt_when_off is not None
-        self._is_off_by_default = self._takes_off and prompt_when_off == self._prompt(None)
+        self._accepts_off = prompt_when_off is not None
+        self._is_off_by_default = self._accepts_off and prompt_when_off == self._prompt(None)
 
     def variables(self, thinking: bool | None, effort: str | None) -> dict[str, Any]:
         """Return the template's variables for what a client asked. None leaves a setting to the template."""
@@ -35,14 +35,14 @@ class Efforts:
         return {name: value for name, value in settings.items() if value is not None}
 
     def _effort(self, thinking: bool | None, effort: str | None) -> str | None:
-        if thinking is False and self._takes_off:
+        if thinking is False and self._accepts_off:
             return OFF
         if effort in LEVELS:
             return self._nearest(effort)
         is_custom = effort and effort != OFF
         if is_custom and (not self._refuses_unknown_efforts or self._prompt(effort) is not None):
             return effort
-        return self._nearest(USUAL) if thinking and self._is_off_by_default else None
+        return self._nearest(DEFAULT_LEVEL) if thinking and self._is_off_by_default else None
 
     def _nearest(self, level: str) -> str | None:
         """Return the nearest level that the template takes. Of two that are equally near, the higher wins."""

@@ -18,70 +18,70 @@ RESULT_TEXT = "Result of {name}: {content}"
 AFTER_RESULTS = "Unless you need another tool, write the answer to my question in plain sentences."
 
 
-def fit_history(turns: list[Turn], takes: Capabilities, syntax: CallSyntax, opens_answer: bool) -> list[Turn]:
-    """Return turns that a template with the capabilities `takes` renders whole.
+def fit_history(turns: list[Turn], caps: Capabilities, syntax: CallSyntax, add_generation_prompt: bool) -> list[Turn]:
+    """Return turns that a template with these capabilities renders whole.
 
-    `syntax` is for calls that must become text. `opens_answer` says that a new answer follows the last turn.
+    `syntax` is for calls that must become text. With `add_generation_prompt`, a new answer follows the last turn.
     """
-    turns = list(_fit_tool_use(turns, takes, opens_answer))
-    if not takes.calls:
+    turns = list(_fit_tool_use(turns, caps, add_generation_prompt))
+    if not caps.calls:
         turns = [_calls_as_text(turn, syntax) for turn in turns]
-    turns = _fit_system_turns(turns, takes)
-    turns = list(_insert_empty_turns(turns, takes, opens_answer))
-    turns = list(_merge_repeated_roles(turns, takes))
-    if takes.calls and takes.calls.content == "own turn":
+    turns = _fit_system_turns(turns, caps)
+    turns = list(_insert_empty_turns(turns, caps, add_generation_prompt))
+    turns = list(_merge_repeated_roles(turns, caps))
+    if caps.calls and caps.calls.content == "own turn":
         turns = list(_separate_content_from_calls(turns))
     return turns
 
 
-def _fit_tool_use(turns: list[Turn], takes: Capabilities, opens_answer: bool) -> Iterator[Turn]:
+def _fit_tool_use(turns: list[Turn], caps: Capabilities, add_generation_prompt: bool) -> Iterator[Turn]:
     """Fit the tool calls and their results. Each run of turns with calls is fitted with the results that follow it."""
-    callers: list[Turn] = []
+    call_turns: list[Turn] = []
     previous_role = None
     for (are_results, have_calls), group in groupby(turns, key=lambda turn: (turn.role == TOOL, bool(turn.calls))):
         run = list(group)
         if are_results:
-            numbers = {call.number for turn in callers for call in turn.calls}
-            answers = [result for result in run if result.call_number in numbers]
-            strays = [result for result in run if result.call_number not in numbers]
-            if not takes.results:
-                yield from (*callers, _results_as_text(run))
-            elif strays and not (takes.stray_results and previous_role in (USER, ASSISTANT)):
-                yield from (*_pair_results(callers, answers, takes), _results_as_text(strays))
+            numbers = {call.number for turn in call_turns for call in turn.calls}
+            matched = [result for result in run if result.call_number in numbers]
+            orphans = [result for result in run if result.call_number not in numbers]  # they answer no call
+            if not caps.results:
+                yield from (*call_turns, _results_as_text(run))
+            elif orphans and not (caps.stray_results and previous_role in (USER, ASSISTANT)):
+                yield from (*_pair_results(call_turns, matched, caps), _results_as_text(orphans))
             else:
-                yield from (*_pair_results(callers, answers, takes), *strays)
+                yield from (*_pair_results(call_turns, matched, caps), *orphans)
         elif not have_calls:
-            yield from (*_pair_results(callers, [], takes), *run)
-        callers = run if have_calls else []
+            yield from (*_pair_results(call_turns, [], caps), *run)
+        call_turns = run if have_calls else []
         previous_role = run[-1].role
-    last = list(_pair_results(callers, [], takes))
-    while last and last[-1].role == TOOL and not opens_answer:
+    last = list(_pair_results(call_turns, [], caps))
+    while last and last[-1].role == TOOL and not add_generation_prompt:
         last.pop()
     yield from last
 
 
-def _pair_results(callers: list[Turn], answers: list[Turn], takes: Capabilities) -> Iterator[Turn]:
+def _pair_results(call_turns: list[Turn], results: list[Turn], caps: Capabilities) -> Iterator[Turn]:
     """Yield turns with calls and their results. A missing result is filled in if the template needs it."""
-    by_number = {answer.call_number: answer for answer in answers}
-    fills_all = takes.calls is not None and not takes.calls.unanswered
+    by_number = {result.call_number: result for result in results}
+    fills_missing = caps.calls is not None and not caps.calls.unanswered
     # Most templates match results to calls by position, so a gap would shift the later results to the wrong calls.
-    last_answered = max((answer.call_number or 0 for answer in answers), default=-1)
+    last_answered = max((result.call_number or 0 for result in results), default=-1)
 
     def results_of(turn: Turn) -> Iterator[Turn]:
         for call in turn.calls:
-            if fills_all or call.number <= last_answered:
+            if fills_missing or call.number <= last_answered:
                 yield by_number.get(call.number) or result_of(call, NO_RESULT)
 
-    splits = takes.calls is not None and not takes.calls.several
-    if splits:
-        callers = [single for turn in callers for single in _one_call_each(turn)]
-    if splits or fills_all:
-        for turn in callers:
+    one_call_per_turn = caps.calls is not None and not caps.calls.several
+    if one_call_per_turn:
+        call_turns = [single for turn in call_turns for single in _one_call_each(turn)]
+    if one_call_per_turn or fills_missing:
+        for turn in call_turns:
             yield turn
             yield from results_of(turn)
     else:
-        yield from callers
-        for turn in callers:
+        yield from call_turns
+        for turn in call_turns:
             yield from results_of(turn)
 
 
@@ -102,48 +102,50 @@ def _calls_as_text(turn: Turn, syntax: CallSyntax) -> Turn:
     return replace(turn, content=f"{turn.content}\n{written}".lstrip(), calls=())
 
 
-def _fit_system_turns(turns: list[Turn], takes: Capabilities) -> list[Turn]:
+def _fit_system_turns(turns: list[Turn], caps: Capabilities) -> list[Turn]:
     """Turn each system turn that the template would drop, move or refuse into user text in the same place."""
     opening = list(takewhile(lambda turn: turn.role == SYSTEM, turns))
     rest = turns[len(opening) :]
-    if opening and not takes.system:
+    if opening and not caps.system:
         first_question = rest[:1] if rest and rest[0].role == USER else []
         rest = [replace(_merged(opening + first_question), role=USER), *rest[len(first_question) :]]
         opening = []
-    elif opening and not takes.several_systems:
+    elif opening and not caps.several_systems:
         opening = [_merged(opening)]
 
     fitted = opening
     previous_role = None  # of the latest turn that is not the system's
     for turn in rest:
-        is_misplaced = turn.role == SYSTEM and previous_role not in takes.system_after
+        is_misplaced = turn.role == SYSTEM and previous_role not in caps.system_after
         fitted.append(replace(turn, role=USER) if is_misplaced else turn)
         if fitted[-1].role != SYSTEM:
             previous_role = fitted[-1].role
     return fitted
 
 
-def _insert_empty_turns(turns: list[Turn], takes: Capabilities, opens_answer: bool) -> Iterator[Turn]:
+def _insert_empty_turns(turns: list[Turn], caps: Capabilities, add_generation_prompt: bool) -> Iterator[Turn]:
     """Put an empty turn between two roles that the template does not take side by side."""
     opening = list(takewhile(lambda turn: turn.role == SYSTEM, turns))
     rest = turns[len(opening) :]
     yield from opening
-    takes_assistant = takes.assistant_after_system if opening else takes.assistant_first
-    if rest and rest[0].role == ASSISTANT and not takes_assistant:
+    assistant_may_open = caps.assistant_after_system if opening else caps.assistant_first
+    if rest and rest[0].role == ASSISTANT and not assistant_may_open:
         rest.insert(0, Turn(USER))
-    if not takes.no_user and all(turn.role != USER for turn in rest):
-        rest.insert(len(rest) if opens_answer else 0, Turn(USER))  # at the end, it leaves the earlier turns alone
+    if not caps.no_user and all(turn.role != USER for turn in rest):
+        rest.insert(
+            len(rest) if add_generation_prompt else 0, Turn(USER)
+        )  # at the end, it leaves the earlier turns alone
     previous_role = None
     for turn in rest:
-        if (previous_role, turn.role) == (TOOL, USER) and not takes.user_after_result:
+        if (previous_role, turn.role) == (TOOL, USER) and not caps.user_after_result:
             yield Turn(ASSISTANT)
         yield turn
         previous_role = turn.role
 
 
-def _merge_repeated_roles(turns: list[Turn], takes: Capabilities) -> Iterator[Turn]:
+def _merge_repeated_roles(turns: list[Turn], caps: Capabilities) -> Iterator[Turn]:
     for role, run in groupby(turns, key=lambda turn: turn.role):
-        if role in (SYSTEM, TOOL) or role in takes.repeated_roles:
+        if role in (SYSTEM, TOOL) or role in caps.repeated_roles:
             yield from run
             continue
         pending = []

@@ -1,4 +1,4 @@
-"""Pre-tokenizers, which split text before byte-level BPE. A GGUF file names its pre-tokenizer and no more."""
+"""Pre-tokenizers, which split text before byte-level BPE. A GGUF file has only its pre-tokenizer's name."""
 
 from typing import NamedTuple
 
@@ -34,16 +34,17 @@ def _cased_words(number: str, contraction: str = f"{CONTRACTION}?", excluded: st
     return rf"{words}|{number}|{PUNCTUATION}[\r\n{trailing}]*|{SPACES}"
 
 
-MARKED_WORDS = rf"{CONTRACTION}|{WORD_PREFIX}[\p{{L}}\p{{M}}]+|{DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
-DEEPSEEKS_WORDS = (
+# GPT-4's pattern, but combining marks count as letters.
+QWEN35_WORDS = rf"{CONTRACTION}|{WORD_PREFIX}[\p{{L}}\p{{M}}]+|{DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
+DEEPSEEK_WORDS = (
     rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{SPACES}"
 )
 # DeepSeek lists the letters that have a case, less a few Unicode ranges.
 CASED = r"[\p{Lu}\p{Ll}\p{Lt}&&[^\u10c7-\u10ff\u2d00-\u2d2f\ua790-\uab6f\x{10570}-\x{105bc}\x{16e40}-\x{1df2a}]]"
 CJK_RUNS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 FULL_WIDTH_PUNCTUATION = "\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002"
-YOUTUS_PUNCTUATION = "[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f]+"
-YOUTUS_RUNS = f"[\uac00-\ud7a3\u3131-\u318e]+|{YOUTUS_PUNCTUATION}|[\u3105-\u312f]+|{HAN_AND_KANA}"
+YOUTU_PUNCTUATION = "[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f]+"
+YOUTU_RUNS = f"[\uac00-\ud7a3\u3131-\u318e]+|{YOUTU_PUNCTUATION}|[\u3105-\u312f]+|{HAN_AND_KANA}"
 
 _NAMED = {  # by the values of `tokenizer.ggml.pre`
     ("gpt-2", "phi-2"): PreTokenizer((GPT2,)),
@@ -54,14 +55,14 @@ _NAMED = {  # by the values of `tokenizer.ggml.pre`
     ),
     ("dbrx", "chatglm-bpe"): PreTokenizer((_words(DIGITS),)),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_words(DIGIT),), nfc=True),
-    ("qwen35",): PreTokenizer((MARKED_WORDS,), nfc=True),
+    ("qwen35",): PreTokenizer((QWEN35_WORDS,), nfc=True),
     ("tekken", "pixtral"): PreTokenizer((_cased_words(DIGIT, contraction=""),), ignore_merges=True),
     ("gpt-4o", "llama4"): PreTokenizer((_cased_words(DIGITS),), ignore_merges=True),
     ("kimi-k2",): PreTokenizer(
         (r"\p{Han}+|" + _cased_words(DIGITS, excluded=r"&&[^\p{Han}]", trailing=""),), ignore_merges=True
     ),
-    ("youtu",): PreTokenizer((YOUTUS_RUNS, _cased_words(DIGIT)), ignore_merges=True),
-    ("deepseek-v3",): PreTokenizer((DIGITS, HAN_AND_KANA, DEEPSEEKS_WORDS)),
+    ("youtu",): PreTokenizer((YOUTU_RUNS, _cased_words(DIGIT)), ignore_merges=True),
+    ("deepseek-v3",): PreTokenizer((DIGITS, HAN_AND_KANA, DEEPSEEK_WORDS)),
     ("deepseek-llm",): PreTokenizer(
         (r"[\r\n]", rf"\s?{CASED}+", rf"\s?[!-/:-~{FULL_WIDTH_PUNCTUATION}]+", r"\s+$", CJK_RUNS, DIGIT)
     ),

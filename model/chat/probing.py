@@ -82,7 +82,7 @@ class _Probe:
         if not gaps:
             return
         _, before_answer, after_answer, ending = gaps
-        closing = common_prefix(ending, self._closing("UAU"))
+        closing = common_prefix(ending, self._ending("UAU"))
         self.generation_prompt = ending[len(closing) :]
         self.assistant_header = _first_line(common_prefix(before_answer, ending)[len(closing) :])
         self.end_of_turn = _first_line(common_prefix(before_answer, after_answer))
@@ -96,10 +96,12 @@ class _Probe:
             syntax = next((syntax for syntax in CALL_SYNTAXES.values() if _reads_sample_call(syntax, text)), None)
             if syntax and "sample_result" in text:
                 self.found = replace(self.found, syntax=syntax, unknown_syntax=False)
-                self._use_calls_if_all_open(replace(calls, ids="numbered") if syntax.numbered else calls, syntax)
+                self._adopt_calls_if_each_has_opener(
+                    replace(calls, ids="numbered") if syntax.numbered else calls, syntax
+                )
                 return
 
-    def _use_calls_if_all_open(self, calls: CallCapabilities, syntax: CallSyntax) -> None:
+    def _adopt_calls_if_each_has_opener(self, calls: CallCapabilities, syntax: CallSyntax) -> None:
         """Adopt `calls` if every call gets its opener. Some templates write one only for a history's first call."""
         trial = replace(self.found, calls=calls)
         openers = self._text("UCTAUCTCT", trial).count(syntax.opener) - self._text("UAU").count(syntax.opener)
@@ -112,12 +114,12 @@ class _Probe:
             return
         if not self.found.calls and self._text("UAT") == self._text_with_result_as_user():
             return  # the template writes a tool result exactly as it writes a user turn
-        self.end_of_results = _last_tag(common_prefix(gaps[3], self._closing("UCT")))
+        self.end_of_results = _last_tag(common_prefix(gaps[3], self._ending("UCT")))
         self.found = replace(
             self.found,
             results=True,
-            stray_results=self._takes("UT", "UTTAU", "UATAU", "UCTTAU"),
-            user_after_result=self._takes("UCTU", "UCTUCTAU"),
+            stray_results=self._accepts("UT", "UTTAU", "UATAU", "UCTTAU"),
+            user_after_result=self._accepts("UCTU", "UCTUCTAU"),
         )
 
     def _text_with_result_as_user(self) -> str:
@@ -141,21 +143,21 @@ class _Probe:
         repeats = {USER: ["UU", "UUAU", "UAUU"], ASSISTANT: ["UAAU", "UAA"]}
         if self.found.calls:
             repeats[ASSISTANT] += ["UACTAU", "UCTACT"]
-        repeated = frozenset(role for role, samples in repeats.items() if self._takes(*samples))
-        self.found = replace(self.found, repeated_roles=repeated, assistant_first=self._takes("AU", "AUAU"))
+        repeated = frozenset(role for role, samples in repeats.items() if self._accepts(*samples))
+        self.found = replace(self.found, repeated_roles=repeated, assistant_first=self._accepts("AU", "AUAU"))
 
     def find_call_limits(self) -> None:
         if not (calls := self.found.calls):
             return
-        if calls.ids == "short" and self._takes_with(replace(calls, ids="any"), "UCT"):
+        if calls.ids == "short" and self._accepts_with(replace(calls, ids="any"), "UCT"):
             calls = replace(calls, ids="any")
-        several = self._takes_with(calls, "UDTT", "UDTTAU")
+        several = self._accepts_with(calls, "UDTT", "UDTTAU")
         unanswered = ["UC", "UCU", "UCAU", "UCCTT", *(["UDT", "UDTAU"] if several else [])]
         calls = replace(
             calls,
             several=several,
-            unanswered=self._takes_with(calls, *unanswered),
-            unparsed_arguments=self._takes_with(replace(calls, unparsed_arguments=True), "UXT"),
+            unanswered=self._accepts_with(calls, *unanswered),
+            unparsed_arguments=self._accepts_with(replace(calls, unparsed_arguments=True), "UXT"),
         )
         self.found = replace(self.found, calls=self._with_place_for_content(calls))
 
@@ -163,30 +165,30 @@ class _Probe:
         """Find where text beside calls can go. Returns None if it has no place, so the calls too must become text."""
         assert self.found.syntax
         samples = "URT", "URTRTAU"
-        if self._takes_with(calls, *samples):
+        if self._accepts_with(calls, *samples):
             return calls
         inserted = replace(calls, content="inserted")
-        if not self.found.syntax.bare and self._takes_with(inserted, *samples):  # a bare call must open its turn
+        if not self.found.syntax.bare and self._accepts_with(inserted, *samples):  # a bare call must open its turn
             return inserted
         return replace(calls, content="own turn") if ASSISTANT in self.found.repeated_roles else None
 
     def find_system_turns(self) -> None:
-        system = self._takes("SU", "SUA", "SUAU")
+        system = self._accepts("SU", "SUA", "SUAU")
         # A template may take the turn after the first for the user's, whatever its role.
-        several = system and self._takes("SSU", "SSSUAU") and self._gaps("SSU")[1] != self._gaps("SU")[1]
+        several = system and self._accepts("SSU", "SSSUAU") and self._gaps("SSU")[1] != self._gaps("SU")[1]
         histories = {USER: "U", ASSISTANT: "UA"} | ({TOOL: "UCT"} if self.found.results else {})
         after = frozenset(
             role
             for role, history in histories.items()
-            if self._takes(*(history + rest for rest in ("S", "SSU", "SAU")))
+            if self._accepts(*(history + rest for rest in ("S", "SSU", "SAU")))
         )
-        no_user = (not system or self._takes("S")) and (not self.found.assistant_first or self._takes("A"))
+        no_user = (not system or self._accepts("S")) and (not self.found.assistant_first or self._accepts("A"))
         self.found = replace(
             self.found,
             system=system,
             several_systems=several,
             system_after=after,
-            assistant_after_system=system and self._takes("SAU"),
+            assistant_after_system=system and self._accepts("SAU"),
             no_user=no_user,
         )
 
@@ -204,20 +206,20 @@ class _Probe:
             no_user = self.found.no_user and PURPOSE in self._text("S" if self.found.system else "A")
             self.found = replace(self.found, lists_tools=True, no_user=no_user)
 
-    def _takes_with(self, calls: CallCapabilities, *samples: str) -> bool:
+    def _accepts_with(self, calls: CallCapabilities, *samples: str) -> bool:
         trial = replace(self.found, calls=calls)
         return all(self._is_well_formed(sample, trial) for sample in samples)
 
-    def _takes(self, *samples: str) -> bool:
+    def _accepts(self, *samples: str) -> bool:
         """Return whether every sample renders well under the capabilities that have been found so far."""
         return all(self._is_well_formed(sample, self.found) for sample in samples)
 
-    def _is_well_formed(self, sample: str, takes: Capabilities) -> bool:
+    def _is_well_formed(self, sample: str, caps: Capabilities) -> bool:
         """Return whether the prompt has every text in order, and each turn is opened and closed as usual.
 
-        `takes` are the capabilities that are assumed while the sample is rendered.
+        `caps` are the capabilities that are assumed while the sample is rendered.
         """
-        gaps = self._gaps(sample, takes)
+        gaps = self._gaps(sample, caps)
         if not gaps:
             return False
         roles = [None, *(MESSAGES[letter]["role"] for letter in sample), None]
@@ -235,35 +237,35 @@ class _Probe:
                 return False
         return True
 
-    def _gaps(self, sample: str, takes: Capabilities | None = None, **variables: Any) -> list[str]:
+    def _gaps(self, sample: str, caps: Capabilities | None = None, **variables: Any) -> list[str]:
         """Return what the template writes before, between and after the sample's turns, or nothing if it drops one."""
-        takes = takes or self.found
+        caps = caps or self.found
         try:
-            text, spans = locate_turns(partial(self.render, **variables), self._turns(sample, takes), takes)
+            text, spans = locate_turns(partial(self.render, **variables), self._turns(sample, caps), caps)
         except ChatError:
             return []
         starts = [0, *(span.end for span in spans)]
         ends = [*(span.start for span in spans), len(text)]
         return [text[start:end] for start, end in zip(starts, ends, strict=True)]
 
-    def _closing(self, sample: str) -> str:
+    def _ending(self, sample: str) -> str:
         """Return what the template writes after the sample's last text, when no answer is to follow."""
         return "".join(self._gaps(sample, add_generation_prompt=False)[-1:])
 
-    def _text(self, sample: str, takes: Capabilities | None = None) -> str:
-        takes = takes or self.found
-        return self._rendered(self._turns(sample, takes), takes)
+    def _text(self, sample: str, caps: Capabilities | None = None) -> str:
+        caps = caps or self.found
+        return self._rendered(self._turns(sample, caps), caps)
 
-    def _rendered(self, turns: list[Turn], takes: Capabilities, **variables: Any) -> str:
+    def _rendered(self, turns: list[Turn], caps: Capabilities, **variables: Any) -> str:
         """Return the prompt, or an empty text if the template refuses the turns."""
         try:
-            return render_turns(partial(self.render, **variables), turns, takes)
+            return render_turns(partial(self.render, **variables), turns, caps)
         except ChatError:
             return ""
 
-    def _turns(self, sample: str, takes: Capabilities) -> list[Turn]:
+    def _turns(self, sample: str, caps: Capabilities) -> list[Turn]:
         turns = read_history([MESSAGES[letter] for letter in sample])
-        if takes.calls:
+        if caps.calls:
             return turns
         return [Turn(ASSISTANT, "sample_call") if turn.calls else turn for turn in turns]
 
@@ -292,8 +294,8 @@ def _reads_sample_call(syntax: CallSyntax, text: str) -> bool:
     if syntax.bare and syntax.between not in text:
         return False
     start = text.find(syntax.opener)
-    form = AnswerFormat(syntax=syntax, tools={TOOL_NAME: SCHEMA}, harmony=syntax == harmony.CALLS)
-    pieces = harmony.parser_for(form).read(text[start:]) if start >= 0 else []
+    answer_format = AnswerFormat(syntax=syntax, tools={TOOL_NAME: SCHEMA}, harmony=syntax == harmony.CALLS)
+    pieces = harmony.parser_for(answer_format).read(text[start:]) if start >= 0 else []
     with suppress(ValueError):
         return len(pieces) > 1 and (pieces[0].text, json.loads(pieces[1].text)) == (TOOL_NAME, ARGUMENTS)
     return False

@@ -24,9 +24,9 @@ EMPTY = f"p{secrets.token_hex(8)}"
 CALL_TAG = f"p{secrets.token_hex(8)}"
 
 
-def render_turns(render: RenderChat, turns: list[Turn], takes: Capabilities) -> str:
-    """Render turns that `fit_history` has fitted to the capabilities `takes`."""
-    inserts_content = takes.calls is not None and takes.calls.content == "inserted"
+def render_turns(render: RenderChat, turns: list[Turn], caps: Capabilities) -> str:
+    """Render turns that `fit_history` has fitted to the template's capabilities."""
+    inserts_content = caps.calls is not None and caps.calls.content == "inserted"
     messages = []
     inserted: list[str] = []
     for turn in turns:
@@ -35,9 +35,9 @@ def render_turns(render: RenderChat, turns: list[Turn], takes: Capabilities) -> 
             inserted.append(turn.content)
             first, *rest = turn.calls
             turn = replace(turn, content="", calls=(replace(first, name=first.name + tag), *rest))
-        messages.append(_message(turn, takes))
+        messages.append(_message(turn, caps))
     text = render(messages).replace(EMPTY, "")
-    return _insert_contents(text, inserted, takes.syntax) if inserted and takes.syntax else text
+    return _insert_contents(text, inserted, caps.syntax) if inserted and caps.syntax else text
 
 
 def _insert_contents(text: str, contents: list[str], syntax: CallSyntax) -> str:
@@ -57,43 +57,43 @@ def _insert_contents(text: str, contents: list[str], syntax: CallSyntax) -> str:
     return "".join(pieces)
 
 
-def _message(turn: Turn, takes: Capabilities) -> Message:
-    message: Message = {"role": turn.role, "content": _content(turn, takes)}
+def _message(turn: Turn, caps: Capabilities) -> Message:
+    message: Message = {"role": turn.role, "content": _content(turn, caps)}
     if turn.name:
         message["name"] = turn.name
-    if turn.reasoning and takes.reasoning_field and takes.reasoning_field != THINKING_PART:
-        message[takes.reasoning_field] = turn.reasoning
-    if turn.calls and takes.calls:
-        message["tool_calls"] = [_call(call, takes.calls) for call in turn.calls]
+    if turn.reasoning and caps.reasoning_field and caps.reasoning_field != THINKING_PART:
+        message[caps.reasoning_field] = turn.reasoning
+    if turn.calls and caps.calls:
+        message["tool_calls"] = [_call(call, caps.calls) for call in turn.calls]
     if turn.role == TOOL:
-        message["tool_call_id"] = _id(turn.call_id, turn.name, turn.call_number, takes.calls)
+        message["tool_call_id"] = _id(turn.call_id, turn.name, turn.call_number, caps.calls)
     return message
 
 
-def _content(turn: Turn, takes: Capabilities) -> str | list[dict[str, str]] | None:
+def _content(turn: Turn, caps: Capabilities) -> str | list[dict[str, str]] | None:
     text = turn.content
-    if not (turn.calls or text.strip() or takes.empty_content):
+    if not (turn.calls or text.strip() or caps.empty_content):
         text += EMPTY
     parts = [{"type": "text", "text": text}]
-    if turn.reasoning and takes.reasoning_field == THINKING_PART:
+    if turn.reasoning and caps.reasoning_field == THINKING_PART:
         return [{"type": "thinking", "thinking": turn.reasoning}, *parts]
-    if takes.content_as_parts:
+    if caps.content_as_parts:
         return parts
-    return takes.calls.no_content if takes.calls and turn.calls and not text else text
+    return caps.calls.no_content if caps.calls and turn.calls and not text else text
 
 
-def _call(call: Call, takes: CallCapabilities) -> dict[str, Any]:
+def _call(call: Call, caps: CallCapabilities) -> dict[str, Any]:
     arguments = call.arguments
-    if isinstance(arguments, str) and not takes.unparsed_arguments:
+    if isinstance(arguments, str) and not caps.unparsed_arguments:
         arguments = {RAW_ARGUMENTS: arguments}
-    function = {"name": call.name, "arguments": as_text(arguments) if takes.arguments_as_text else arguments}
-    return {"id": _id(call.id, call.name, call.number, takes), "type": "function", "function": function}
+    function = {"name": call.name, "arguments": as_text(arguments) if caps.arguments_as_text else arguments}
+    return {"id": _id(call.id, call.name, call.number, caps), "type": "function", "function": function}
 
 
-def _id(given: str, name: str | None, number: int | None, takes: CallCapabilities | None) -> str:
-    if takes and takes.ids == "numbered" and number is not None:
+def _id(given: str, name: str | None, number: int | None, caps: CallCapabilities | None) -> str:
+    if caps and caps.ids == "numbered" and number is not None:
         return f"functions.{name}:{number}"
-    return short_id(given) if takes and takes.ids == "short" else given
+    return short_id(given) if caps and caps.ids == "short" else given
 
 
 class Span(NamedTuple):
@@ -112,7 +112,7 @@ class DroppedTurn(ChatError):
         )
 
 
-def locate_turns(render: RenderChat, turns: list[Turn], takes: Capabilities) -> tuple[str, list[Span]]:
+def locate_turns(render: RenderChat, turns: list[Turn], caps: Capabilities) -> tuple[str, list[Span]]:
     """Render the turns with a marker in the place of each text, and find the markers, in order.
 
     Returns that prompt and each turn's span in it. Raises `DroppedTurn` if the template drops or moves a text.
@@ -126,7 +126,7 @@ def locate_turns(render: RenderChat, turns: list[Turn], takes: Capabilities) -> 
         marked_calls = tuple(_with_marker(call, marker) for call, marker in calls)
         marked.append(replace(turn, content=content, reasoning=turn.reasoning[:1], calls=marked_calls))
         expected.append([content, *(marker for _, marker in calls)])
-    text = render_turns(render, marked, takes)
+    text = render_turns(render, marked, caps)
 
     spans = []
     end = 0

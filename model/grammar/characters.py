@@ -56,21 +56,21 @@ def in_single_quotes(characters: Characters) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def matched_by(atom: str, flags: str, wide: bool) -> Characters:
+def matched_by(atom: str, flags: str, any_dialect: bool) -> Characters:
     """Return the characters that an atom of a regex matches, found by running it over samples.
 
-    Validators differ on whether `\\w` and the like go past ASCII. The result has the characters that match under every
-    reading or, if `wide`, under any.
+    Regex dialects differ on whether `\\w` and the like go past ASCII. The result has the characters that match in every
+    dialect or, if `any_dialect`, in any.
     """
     starts, samples = _samples(every_code_point=not atom.isascii() or bool(re.search(r"\\[pPuUx]|\[:", atom)))
-    readings = [(regex, atom)]
+    dialects = [(regex, atom)]
     if not re.search(r"\\[pP]|\[:", atom):  # which `re` lacks
-        readings += [(re, atom), (re, f"(?a:{atom})")]
-    matched = np.zeros((len(readings), len(samples)), np.bool_)
-    for row, (engine, pattern) in zip(matched, readings, strict=True):
+        dialects += [(re, atom), (re, f"(?a:{atom})")]
+    matched = np.zeros((len(dialects), len(samples)), np.bool_)
+    for row, (engine, pattern) in zip(matched, dialects, strict=True):
         for run in engine.finditer(f"(?{flags}:{pattern})++", samples):
             row[run.start() : run.end()] = True
-    accepted = matched.any(0) if wide else matched.all(0)
+    accepted = matched.any(0) if any_dialect else matched.all(0)
     edges = np.flatnonzero(np.diff(accepted, prepend=False, append=False))
     return _intersect(((starts[first], starts[end] - 1) for first, end in edges.reshape(-1, 2).tolist()), ANY)
 

@@ -304,7 +304,7 @@ class ObjectRules:
         if not free_keys:
             return
         key_patterns = branch.key_patterns
-        may_match = {pattern: self.strings.containing(pattern, wide=True) for pattern in key_patterns}
+        may_match = {pattern: self.strings.containing(pattern, any_dialect=True) for pattern in key_patterns}
         named = [self.strings.one_of(names)] if names else []
         for matching in [*([pattern] for pattern in key_patterns), []]:
             allowed = " & ".join([f"({' | '.join(free_keys)})", *map(self.strings.containing, matching)])

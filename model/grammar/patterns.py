@@ -26,12 +26,16 @@ class Node(NamedTuple):
     quantifier: str = ""
 
 
-def parse(pattern: str, wide: bool = False) -> Node:
-    """Parse a pattern. Where validators disagree on a character, it matches only if `wide`, which suits exclusions."""
+def parse(pattern: str, any_dialect: bool = False) -> Node:
+    """Parse a pattern.
+
+    Regex dialects disagree on a few characters, such as whether `\\w` matches "é". By default such a character does not
+    match, which is safe for a pattern that must match. With `any_dialect` it does, which is safe for one that must not.
+    """
     try:
         # This checks the syntax. The counts are taken out first, as the library would write each repeat out.
         regex.compile(regex.sub(r"(?<!\\)\{[\d,]+\}", "{1}", _for_python(pattern)))
-        return Node(_parse_alternatives(TOKEN.finditer(pattern), "", wide))
+        return Node(_parse_alternatives(TOKEN.finditer(pattern), "", any_dialect))
     except (regex.error, re.error, OverflowError) as error:
         raise Unenforceable(f"a pattern that cannot be read ({error})") from error
 
@@ -50,8 +54,10 @@ def matches(pattern: str, text: str) -> bool:
         raise TooComplex from error
 
 
-def to_terminal(pattern: Node, character: Callable[[Characters], str]) -> str:
-    """Return a terminal's body for the texts in which a search finds the pattern. `character` gives a set's terminal.
+def to_terminal(pattern: Node, set_terminal: Callable[[Characters], str]) -> str:
+    """Return a terminal's body for the texts in which a search finds the pattern.
+
+    `set_terminal` returns the terminal for one set of characters.
 
     A search allows any text around the match, unless an anchor forbids it. So `before` and `after` are handed down to
     the nodes at the pattern's two edges. They are None for a node that has others on that side.
@@ -61,7 +67,7 @@ def to_terminal(pattern: Node, character: Callable[[Characters], str]) -> str:
         if isinstance(node.body, str):
             raise Unenforceable("a pattern with an anchor in its middle")
         if isinstance(node.body, tuple):
-            body = character(node.body)
+            body = set_terminal(node.body)
         elif node.quantifier:
             body = f"({' | '.join(convert_sequence(nodes, None, None) for nodes in node.body)})"
         else:
@@ -79,11 +85,11 @@ def to_terminal(pattern: Node, character: Callable[[Characters], str]) -> str:
         ]
         return " ".join(parts) or before or after or '""'
 
-    any_text = f"{character(ANY)}*"
+    any_text = f"{set_terminal(ANY)}*"
     return convert(pattern, any_text, any_text)
 
 
-def _parse_alternatives(tokens: Iterator[regex.Match], flags: str, wide: bool) -> list[list[Node]]:
+def _parse_alternatives(tokens: Iterator[regex.Match], flags: str, any_dialect: bool) -> list[list[Node]]:
     """Parse up to the end of a group, or of the whole pattern."""
     alternatives: list[list[Node]] = [[]]
     for token in tokens:
@@ -106,19 +112,19 @@ def _parse_alternatives(tokens: Iterator[regex.Match], flags: str, wide: bool) -
             nodes[-1] = nodes[-1]._replace(quantifier=with_both_bounds)
         elif kind == "open":
             group_flags = text[2:-1] if text.endswith(":") else ""
-            nodes.append(Node(_parse_alternatives(tokens, flags + group_flags, wide)))
+            nodes.append(Node(_parse_alternatives(tokens, flags + group_flags, any_dialect)))
         else:
-            nodes.append(Node(_characters(text, flags, wide) if kind == "atom" else kind))
+            nodes.append(Node(_characters(text, flags, any_dialect) if kind == "atom" else kind))
     return alternatives
 
 
-def _characters(atom: str, flags: str, wide: bool) -> Characters:
+def _characters(atom: str, flags: str, any_dialect: bool) -> Characters:
     """Return the characters that one atom, such as `a`, `.`, `\\d` or `[^x]`, matches."""
     ignores_case = "i" in flags
     if len(atom) == 1 and atom != "." and not (ignores_case and atom.isascii()):
         cases = sorted({atom, atom.swapcase() if ignores_case else atom})
         return tuple((ord(case), ord(case)) for case in cases if len(case) == 1)
-    characters = matched_by(_for_python(atom), flags, wide)
+    characters = matched_by(_for_python(atom), flags, any_dialect)
     if not characters:
         raise Unenforceable(f"a pattern with {atom!a}, a set of no whole character")
     return characters

@@ -78,9 +78,9 @@ class StringRules:
         alternatives = (" ".join(self.character(only(character)) for character in text) or '""' for text in texts)
         return self.rules.terminal(" | ".join(alternatives))
 
-    def containing(self, pattern: str, wide: bool = False) -> str:
-        """Match the texts in which a search finds `pattern`. `wide` is as in `patterns.parse`."""
-        return self.rules.terminal(patterns.to_terminal(patterns.parse(pattern, wide), self.character))
+    def containing(self, pattern: str, any_dialect: bool = False) -> str:
+        """Match the texts in which a search finds `pattern`. `any_dialect` is as in `patterns.parse`."""
+        return self.rules.terminal(patterns.to_terminal(patterns.parse(pattern, any_dialect), self.character))
 
     def allowed_by(self, branch: Branch) -> str | None:
         """Match the strings that a branch of a schema allows, or return None if it allows none."""

@@ -29,7 +29,7 @@ class RunInfo:
 
 
 @dataclass(frozen=True)
-class KernelFacts:
+class KernelInfo:
     name: str
     backend: str
     launch: dict[str, int | bool]
@@ -40,7 +40,7 @@ class KernelFacts:
 class Inventory(RunInfo):
     layers: int
     versions: dict[str, str]
-    kernels: list[KernelFacts]
+    kernels: list[KernelInfo]
 
 
 def device_name(backend: Backend) -> str:
@@ -73,5 +73,5 @@ def inventory(backend: Backend, shape: Shape, layers: int) -> Inventory:
     kernels = []
     for name in KERNELS:
         launch = backend.launch_settings(name, shape.heads // shape.groups, shape.rank, shape.rope_width)
-        kernels.append(KernelFacts(name, backend.name, launch, calls[name]))
+        kernels.append(KernelInfo(name, backend.name, launch, calls[name]))
     return Inventory(**run_info(backend, shape), layers=layers, versions=versions, kernels=kernels)

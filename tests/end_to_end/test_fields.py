@@ -13,8 +13,19 @@ BODIES = {
     "/v1/messages": CHAT,
     "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
 }
-MODEL_INPUTS = {"images": ["aGk="], "attention_mask": [0, 1], "position_ids": [3, 4], "return_hidden_states": True}
-GENERATION = {"regex": "a+", "min_tokens": 5, "options": {"seed": 1}, "max_new_tokens": 5, "enable_thinking": False}
+FOREIGN_INPUT_FIELDS = {
+    "images": ["aGk="],
+    "attention_mask": [0, 1],
+    "position_ids": [3, 4],
+    "return_hidden_states": True,
+}
+FOREIGN_GENERATION_FIELDS = {
+    "regex": "a+",
+    "min_tokens": 5,
+    "options": {"seed": 1},
+    "max_new_tokens": 5,
+    "enable_thinking": False,
+}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +36,7 @@ def encoders(tmp_path_factory):
 
 @pytest.mark.parametrize("route", BODIES)
 def test_another_servers_field_is_refused_by_name_unless_it_asks_for_nothing(server, route):
-    for name, value in (MODEL_INPUTS | GENERATION).items():
+    for name, value in (FOREIGN_INPUT_FIELDS | FOREIGN_GENERATION_FIELDS).items():
         error = server.post(route, json=BODIES[route] | {name: value})
         assert error.status_code == 400 and f"{name} is not supported" in error.json()["error"]["message"]
     if route != "/generate":
@@ -61,7 +72,7 @@ def test_encoders_read_whole_numbers_and_refuse_foreign_fields(start, encoders):
     for wrong in (2.5, True, -1):
         assert refusal(server.post("/v1/rerank", json=ranking | {"top_n": wrong}))["param"] == "top_n"
     for route, body in (("/v1/rerank", ranking), ("/v1/embeddings", {"input": "Hi"}), ("/tokenize", {"prompt": "Hi"})):
-        for name, value in MODEL_INPUTS.items():
+        for name, value in FOREIGN_INPUT_FIELDS.items():
             assert refusal(server.post(route, json=body | {name: value}))["param"] == name
 
 

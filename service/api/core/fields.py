@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, create_model, model_validator
 
 from latentserve.service.api.core.bodies import Id, Int32, List, Text, check_num_members, check_unicode
-from latentserve.service.api.core.foreign_fields import GENERATION
+from latentserve.service.api.core.foreign_fields import FOREIGN_GENERATION_FIELDS
 from latentserve.service.api.core.masks import AttentionFields
 from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.structured_outputs import Structure, StructuredOutputs
@@ -85,7 +85,7 @@ else:
 class GenerationFields(SamplingFields):
     """How a request's tokens are sampled, when they stop, and what is returned with them."""
 
-    foreign = GENERATION
+    foreign = FOREIGN_GENERATION_FIELDS
 
     model: Id | None = Field(None, description="If given, the served model's name, or an adapter's")
     top_k: int = Field(0, ge=-1, description="0 and -1 keep every token")

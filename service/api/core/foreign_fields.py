@@ -23,7 +23,7 @@ def _fields(names: str, *harmless: Any, advice: str = "Leave it out.") -> dict[s
 
 
 # Inputs and outputs of a model that no route has.
-MODEL_INPUTS = {
+FOREIGN_INPUT_FIELDS = {
     **_fields(
         "lora lora_path lora_name lora_id lora_request adapter adapter_id adapters",
         *("", [], {}, False),
@@ -40,8 +40,8 @@ MODEL_INPUTS = {
 }
 
 # Fields of vLLM, SGLang, llama.cpp, Ollama and transformers' `generate`, and of OpenAI's and Anthropic's other routes.
-GENERATION = {
-    **MODEL_INPUTS,
+FOREIGN_GENERATION_FIELDS = {
+    **FOREIGN_INPUT_FIELDS,
     # The prompt
     **_fields("attention_mask", advice="Send it as mask."),
     **_fields("position_ids", advice="Send them as positions."),
@@ -96,8 +96,8 @@ GENERATION = {
 }
 
 # Fields of vLLM, Text Embeddings Inference, Cohere, Jina and Voyage.
-ENCODING = {
-    **MODEL_INPUTS,
+FOREIGN_ENCODING_FIELDS = {
+    **FOREIGN_INPUT_FIELDS,
     **_fields("messages chat_template pooling pooling_type max_tokens_per_query"),
     **_fields("instruction task input_type", "", advice="Put the model's prompt before each text."),
     **_fields("output_dimension", advice="Send it as dimensions."),

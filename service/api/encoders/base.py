@@ -13,7 +13,7 @@ from pydantic import Field
 
 from latentserve.model.encoders.encoder import EncoderInput, Vectors
 from latentserve.service.api.core.bodies import WHOLE_NUMBER, Id, LenientBody
-from latentserve.service.api.core.foreign_fields import ENCODING
+from latentserve.service.api.core.foreign_fields import FOREIGN_ENCODING_FIELDS
 from latentserve.service.api.core.prompts import check_text_size
 from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Service
 from latentserve.service.api.http.errors import ApiError
@@ -26,9 +26,9 @@ TOKENIZER_BATCH = 2**16  # characters that are tokenized in one call
 
 
 class EncoderBody(LenientBody):
-    """The fields of both routes."""
+    """The fields that the embedding and reranking routes share."""
 
-    foreign = ENCODING
+    foreign = FOREIGN_ENCODING_FIELDS
 
     model: Id | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=-1), WHOLE_NUMBER] | None = Field(

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from latentserve.service.api.core.bodies import Id, Int32, LenientBody, List, Text, example
 from latentserve.service.api.core.fields import check_one_prompt
-from latentserve.service.api.core.foreign_fields import MODEL_INPUTS
+from latentserve.service.api.core.foreign_fields import FOREIGN_INPUT_FIELDS
 from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.prompts import check_text_size
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
@@ -23,7 +23,7 @@ MAX_DETOKENIZED = 2**20  # tokens
 
 class TokenizeBody(TemplateFields):
     model_config = example(prompt="Hello, world")
-    foreign = MODEL_INPUTS
+    foreign = FOREIGN_INPUT_FIELDS
 
     model: Id | None = None
     prompt: Text | None = None
