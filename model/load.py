@@ -54,7 +54,7 @@ def load(
         embedding = Embedding(spec, weights) if part.has_embedding else None
         lm_head = LMHead(spec, weights, tied=tied) if part.has_lm_head else None
 
-    if calibration and backend.calibrator and isinstance(source, Checkpoint) and not source.quantised:
+    if calibration and backend.calibrator and isinstance(source, Checkpoint) and not source.quantized:
         quantized_layers = calibration.quantize_layers(spec, source, backend, embedding, part, source.peers)
     else:
         quantized_layers = _without_calibration(part, source)
@@ -74,7 +74,7 @@ def load_folder(folder: Path, backend: Backend, *, dummy: bool = False, **option
     calibration = Calibration(Tokenizer.load(folder), folder) if backend.calibrator else None
     source = DummySource() if dummy else Checkpoint(folder)
     decoder = load(spec, source, backend, calibration=calibration, **options)
-    decoder.ropes.cover(spec.max_positions)
+    decoder.ropes.fill_up_to(spec.max_positions)
     return decoder
 
 

@@ -12,7 +12,7 @@ from latentserve.kernels.dispatch import implements
 from latentserve.kernels.masks import FOREVER
 from latentserve.kernels.operands import FULL, PARTIAL, Norm, Rope, Seats, Support, TileProbe
 from latentserve.kernels.ops import Ops
-from latentserve.kernels.reference.elementwise import normed, rotated, wide
+from latentserve.kernels.reference.elementwise import at_least_fp32, normed, rotated
 
 ROWS_AT_ONCE = 256  # bounds the [H, rows, keys] scores
 
@@ -112,7 +112,7 @@ def attend_grouped(
     clamp: bool,
     out: Tensor,
 ) -> None:
-    queries = wide(q_rope if q_latent is None else torch.cat([q_latent, q_rope], dim=-1))
+    queries = at_least_fp32(q_rope if q_latent is None else torch.cat([q_latent, q_rope], dim=-1))
     rows = read_rows(cache, batch.key_slots()).unflatten(1, (groups, -1)).to(queries.dtype)
     keys = rows[..., -queries.shape[-1] :]
     values = rows[..., : -q_rope.shape[-1]]
@@ -138,7 +138,7 @@ def attend_expanded(
     clamp: bool,
     out: Tensor,
 ) -> None:
-    queries = wide(queries)
+    queries = at_least_fp32(queries)
     result, row_lse = _attend(queries, keys.to(queries), values.to(queries), batch, scale, window, None, probe, clamp)
     if lse is not None:
         lse.copy_(row_lse)
@@ -150,7 +150,7 @@ def select_keys(
     queries: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, top_k: int, window: int | None, out: Tensor
 ) -> None:
     _, heads, width = queries.shape
-    queries = wide(queries)
+    queries = at_least_fp32(queries)
     head_weights = head_weights.to(queries)
     keys = cache.flatten(0, 1)[batch.key_slots()].to(queries)
     out.fill_(-1)
@@ -179,7 +179,7 @@ def scatter(rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
 
 @implements(Ops.write_cache)
 def write_cache(kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
-    latent, k_rope = wide(kv).tensor_split([len(norm.weight)], dim=-1)
+    latent, k_rope = at_least_fp32(kv).tensor_split([len(norm.weight)], dim=-1)
     k_rope = rotated(k_rope[:, None], rope, positions)[:, 0]
     scatter(torch.cat([normed(latent, norm), k_rope], dim=-1), slots, cache)
 

@@ -14,7 +14,7 @@ from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.dispatch import Shapes, kernels_in
 from latentserve.kernels.operands import Gate, Matrix
 from latentserve.kernels.reference import attention, elementwise, gemm, recurrence, sampler
-from latentserve.kernels.reference.elementwise import wide
+from latentserve.kernels.reference.elementwise import at_least_fp32
 
 
 class ReferenceBackend(Backend):
@@ -30,8 +30,8 @@ class ReferenceBackend(Backend):
 
     def pack(self, matrix: Matrix, *, exact: bool = False) -> Matrix:
         Shapes(self, "pack").matrix(matrix)
-        bias = None if matrix.bias is None else wide(matrix.bias).to(self.device)
-        return Matrix(wide(matrix.values).to(self.device), bias, matrix.gated)
+        bias = None if matrix.bias is None else at_least_fp32(matrix.bias).to(self.device)
+        return Matrix(at_least_fp32(matrix.values).to(self.device), bias, matrix.gated)
 
     def pack_stack(
         self, matrices: Iterable[Tensor], count: int, *, gated: Gate | bool = False, bias: Tensor | None = None
@@ -51,7 +51,7 @@ class ReferenceBackend(Backend):
             matrix.with_parts({name: self.keep(part) for name, part in matrix.parts.items()}) for matrix in matrices
         )
         shape = first.shape if count is None else (count, *first.shape)
-        bias = None if bias is None else self.keep(wide(bias))
+        bias = None if bias is None else self.keep(at_least_fp32(bias))
         return gemm.QuantizedMatrix(torch.empty(shape, device="meta"), bias, gated, matrices=kept)
 
     def unpack(self, weight: Matrix) -> Matrix:

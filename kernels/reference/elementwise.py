@@ -10,7 +10,7 @@ from latentserve.kernels.operands import Gate, Norm, Rope
 from latentserve.kernels.ops import Ops
 
 
-def wide(x: Tensor) -> Tensor:
+def at_least_fp32(x: Tensor) -> Tensor:
     """Return `x` in fp32, or in float64 if it already is."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
@@ -39,39 +39,39 @@ def rotated(x: Tensor, rope: Rope, positions: Tensor) -> Tensor:
 
 @implements(Ops.norm)
 def norm(x: Tensor, norm: Norm, out: Tensor) -> None:
-    out.copy_(normed(wide(x), norm))
+    out.copy_(normed(at_least_fp32(x), norm))
 
 
 @implements(Ops.scale)
 def scale(x: Tensor, factor: float, residual: Tensor | None, out: Tensor) -> None:
-    out.copy_(factor * wide(x) + (0 if residual is None else residual))
+    out.copy_(factor * at_least_fp32(x) + (0 if residual is None else residual))
 
 
 @implements(Ops.gate)
 def gate(x: Tensor, up: Tensor, gate: Gate, out: Tensor) -> None:
-    out.copy_(gated(wide(x), wide(up), gate))
+    out.copy_(gated(at_least_fp32(x), at_least_fp32(up), gate))
 
 
 @implements(Ops.gelu)
 def gelu(x: Tensor, out: Tensor) -> None:
-    out.copy_(wide(x) * (1 + torch.erf(wide(x) / math.sqrt(2))) / 2)
+    out.copy_(at_least_fp32(x) * (1 + torch.erf(at_least_fp32(x) / math.sqrt(2))) / 2)
 
 
 @implements(Ops.modulate)
 def modulate(x: Tensor, by: Tensor, sigmoid: bool, out: Tensor) -> None:
-    out.copy_(wide(x) * (wide(by).sigmoid() if sigmoid else by))
+    out.copy_(at_least_fp32(x) * (at_least_fp32(by).sigmoid() if sigmoid else by))
 
 
 @implements(Ops.cap)
 def cap(x: Tensor, limit: float, out: Tensor) -> None:
-    out.copy_(limit * torch.tanh(wide(x) / limit))
+    out.copy_(limit * torch.tanh(at_least_fp32(x) / limit))
 
 
 @implements(Ops.scale_by_position)
 def scale_by_position(x: Tensor, gains: Tensor, period: int, positions: Tensor, out: Tensor) -> None:
-    out.copy_(wide(x) * gains[positions[:, :1] // period])
+    out.copy_(at_least_fp32(x) * gains[positions[:, :1] // period])
 
 
 @implements(Ops.rotate)
 def rotate(x: Tensor, rope: Rope, positions: Tensor, out: Tensor) -> None:
-    out.copy_(rotated(wide(x), rope, positions))
+    out.copy_(rotated(at_least_fp32(x), rope, positions))

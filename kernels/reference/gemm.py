@@ -11,7 +11,7 @@ from latentserve.kernels.dispatch import implements
 from latentserve.kernels.low_rank import Bank, ExpertBanks
 from latentserve.kernels.operands import Matrix, Norm, Router, Routing
 from latentserve.kernels.ops import Ops
-from latentserve.kernels.reference.elementwise import gated, normed, wide
+from latentserve.kernels.reference.elementwise import at_least_fp32, gated, normed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,7 @@ def embed(token_ids: Tensor, weight: Matrix, out: Tensor) -> None:
 
 @implements(Ops.linear)
 def linear(x: Tensor, weight: Matrix, norm: Norm | None, residual: Tensor | None, out: Tensor) -> None:
-    y = _gemm(normed(wide(x), norm) if norm else wide(x), weight)
+    y = _gemm(normed(at_least_fp32(x), norm) if norm else at_least_fp32(x), weight)
     out.copy_(y if residual is None else residual + y)
 
 
@@ -83,13 +83,13 @@ def low_rank(x: Tensor, bank: Bank, adapters: Tensor, total: Tensor) -> None:
 
 @implements(Ops.project_k_thd)
 def project_k_thd(q_nope: Tensor, w_k: Matrix, out: Tensor) -> None:
-    q_nope = wide(q_nope)
+    q_nope = at_least_fp32(q_nope)
     out.copy_(torch.einsum("thd,hrd->thr", q_nope, w_k.values.to(q_nope)))
 
 
 @implements(Ops.project_v_htr)
 def project_v_htr(mixed: Tensor, w_v: Matrix, out: Tensor) -> None:
-    mixed = wide(mixed)
+    mixed = at_least_fp32(mixed)
     out.copy_(torch.einsum("thr,hvr->thv", mixed, w_v.values.to(mixed)))
 
 
@@ -129,11 +129,11 @@ def experts(
         lora_delta = _lora_delta(rows, bank, banks.adapters[tokens], expert) if banks else 0.0
         return _gemm(rows, _expert_matrix(stack, expert), lora_delta)
 
-    total = torch.zeros_like(wide(x)) if residual is None else wide(residual).clone()
+    total = torch.zeros_like(at_least_fp32(x)) if residual is None else at_least_fp32(residual).clone()
     for expert in range(len(down.values)):
         tokens, choices = torch.where(routing.experts == expert)
         if len(tokens):
-            activations = run(gate_up, banks.gate_up if banks else None, expert, wide(x[tokens]), tokens)
+            activations = run(gate_up, banks.gate_up if banks else None, expert, at_least_fp32(x[tokens]), tokens)
             results = run(down, banks.down if banks else None, expert, activations, tokens)
             total[tokens] += results * routing.weights[tokens, choices, None]
         if rows_run is not None:

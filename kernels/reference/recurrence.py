@@ -10,7 +10,7 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import STRIP, UNIT_EPS, Decay
 from latentserve.kernels.ops import Ops
-from latentserve.kernels.reference.elementwise import wide
+from latentserve.kernels.reference.elementwise import at_least_fp32
 from latentserve.kernels.state_indices import NONE, ZEROS
 
 
@@ -39,7 +39,7 @@ def _scan(batch: Batch, states: Tensor, like: Tensor, step: Callable[[int, Tenso
 def convolve(
     x: Tensor, taps: Tensor, states: Tensor, batch: Batch, bias: Tensor | None, silu: bool, out: Tensor
 ) -> None:
-    x = wide(x)
+    x = at_least_fp32(x)
 
     def step(token: int, earlier: Tensor) -> tuple[Tensor, Tensor]:
         latest = torch.cat([earlier, x[token, None]])
@@ -67,11 +67,11 @@ def delta_rule(
 ) -> None:
     _, heads, value_width = v.shape
     heads_per_group = heads // q.shape[1]
-    q = _l2_normed(wide(q)).repeat_interleave(heads_per_group, dim=1)
-    k = _l2_normed(wide(k)).repeat_interleave(heads_per_group, dim=1)
-    v = wide(v)
-    alpha = torch.exp(-decay.rates[:, None] * functional.softplus(wide(forget) + decay.bias))
-    beta = wide(write).sigmoid()
+    q = _l2_normed(at_least_fp32(q)).repeat_interleave(heads_per_group, dim=1)
+    k = _l2_normed(at_least_fp32(k)).repeat_interleave(heads_per_group, dim=1)
+    v = at_least_fp32(v)
+    alpha = torch.exp(-decay.rates[:, None] * functional.softplus(at_least_fp32(forget) + decay.bias))
+    beta = at_least_fp32(write).sigmoid()
 
     def step(token: int, strips: Tensor) -> tuple[Tensor, Tensor]:
         matrix = strips.transpose(1, 2).flatten(2)[..., :value_width] * alpha[token, :, :, None]

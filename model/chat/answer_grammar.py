@@ -13,9 +13,9 @@ from latentserve.model.chat.syntaxes import (
     ArgumentTags,
     CallSyntax,
     bare_opening,
-    heading_pattern,
     literal,
     loose,
+    value_tag_pattern,
 )
 from latentserve.model.grammar.characters import in_json, unescaped
 from latentserve.model.grammar.custom_lark import embed_grammar, whole_match
@@ -50,7 +50,7 @@ def answer_rules(answer: AnswerFormat, content: str | None, arguments: Mapping[s
             f"call: {' | '.join(calls)}",
             f"next: {_regex(_after_arguments(syntax, syntax.next))}",
             f"last: {_regex(_after_arguments(syntax, syntax.last))}",
-            *(_bare_opening(arguments) if syntax.bare else _marked_opening(syntax, answer.free_text)),
+            *(_bare_opening(arguments) if syntax.bare else _tagged_opening(syntax, answer.free_text)),
         ]
     start = "answer"
     if answer.reasoning:
@@ -82,7 +82,7 @@ def text_rule(rules: Rules, syntax: CallSyntax, key: str, kind: str, definition:
     notation = syntax.arguments
     if isinstance(notation, ArgumentTags):
         escapes = False
-        before = loose(notation.key) + literal(key) + heading_pattern(notation.value)
+        before = loose(notation.key) + literal(key) + value_tag_pattern(notation.value)
         end = literal(notation.end)
         after = rf"\n?{literal(_closer(syntax))}"
     else:
@@ -134,7 +134,10 @@ def _reasoning_rules(answer: AnswerFormat, more_calls: str) -> list[str]:
 
 
 def _harmony_rules(answer: AnswerFormat, content: str | None, arguments: Mapping[str, str]) -> str:
-    """Allow any number of messages of analysis or commentary, and then the final answer or one call."""
+    """Allow any number of messages of analysis or commentary, and then the final answer or one call.
+
+    `aside` is one such message, `rest` finishes a message that the prompt has begun, and `again` opens the next.
+    """
     channel, message, constrain = map(literal, (harmony.CHANNEL, harmony.MESSAGE, harmony.CONSTRAIN))
     up_to_end = f"{ANYTHING}{literal(harmony.END)}"
     header_end = f"(?: ?(?:{constrain})? ?json)?{message}"
@@ -156,7 +159,7 @@ def _harmony_rules(answer: AnswerFormat, content: str | None, arguments: Mapping
     return "\n".join(rules)
 
 
-def _marked_opening(syntax: CallSyntax, after_text: bool) -> list[str]:
+def _tagged_opening(syntax: CallSyntax, after_text: bool) -> list[str]:
     """Define `opening`, which is the opener and the first call. With `after_text`, free text may come before them."""
     return [
         f"opening: opener {_regex(loose(syntax.first))} call",
@@ -243,14 +246,14 @@ class _TaggedArgumentRules:
             }
         else:
             values_after = {tags.value: self._values(scalars + self._strings(branches, compounds), compounds)}
-        any_heading = "|".join(map(heading_pattern, values_after))
-        name = f"({key.allowed}) & ~/{ANYTHING}({any_heading}){ANYTHING}/"
+        any_value_tag = "|".join(map(value_tag_pattern, values_after))
+        name = f"({key.allowed}) & ~/{ANYTHING}({any_value_tag}){ANYTHING}/"
         if key.excluded:
             name += f" & ~({key.excluded})"
         alternatives = []
-        for heading, values in values_after.items():
+        for value_tag, values in values_after.items():
             if values:
-                opening = self.rules.terminal(f"/{loose(tags.key)}/ ({name}) /{heading_pattern(heading)}/")
+                opening = self.rules.terminal(f"/{loose(tags.key)}/ ({name}) /{value_tag_pattern(value_tag)}/")
                 alternatives.append(f"{opening} ({' | '.join(values)})")
         return rf"({' | '.join(alternatives)}) /\n/?" if alternatives else None
 

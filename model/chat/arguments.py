@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import regex
 
-from latentserve.model.chat.syntaxes import ArgumentTags, heading_pattern, loose
+from latentserve.model.chat.syntaxes import ArgumentTags, loose, value_tag_pattern
 from latentserve.model.grammar.notation import (
     AFTER_STRING,
     BARE_KEY,
@@ -136,9 +136,9 @@ class TaggedArguments:
     def __init__(self, tags: ArgumentTags, schema: Schema) -> None:
         self.tags = tags
         self.schema = schema
-        before_value = "|".join(heading_pattern(tag) for tag in (tags.value, tags.not_string) if tag)
-        self.heading_regex = re.compile(rf"\s*{loose(tags.key)}(?P<key>.*?)(?P<tag>{before_value})", re.DOTALL)
-        self.heading: re.Match[str] | None = None  # the tags and the name that opened the current argument
+        before_value = "|".join(value_tag_pattern(tag) for tag in (tags.value, tags.not_string) if tag)
+        self.opening_regex = re.compile(rf"\s*{loose(tags.key)}(?P<key>.*?)(?P<tag>{before_value})", re.DOTALL)
+        self.opening: re.Match[str] | None = None  # the tags and the name that opened the current argument
         self.value_pieces: list[str] = []
         self.has_members = False
         self.done = False
@@ -147,21 +147,21 @@ class TaggedArguments:
         translated = ""
         end = self.tags.end
         while not self.done:
-            if self.heading:
+            if self.opening:
                 last_piece, found, rest = text.partition(end)
                 if not found:  # the end of the text may be the start of the end tag
                     self.value_pieces.append(text[: -len(end)])
                     return translated, text[-len(end) :]
-                value = self._typed(self.heading, "".join([*self.value_pieces, last_piece]))
+                value = self._typed(self.opening, "".join([*self.value_pieces, last_piece]))
                 translated += ", " if self.has_members else "{"
-                translated += json.dumps({self.heading["key"]: value}, ensure_ascii=False)[1:-1]
+                translated += json.dumps({self.opening["key"]: value}, ensure_ascii=False)[1:-1]
                 text = rest
-                self.heading = None
+                self.opening = None
                 self.value_pieces = []
                 self.has_members = True
-            elif heading := self.heading_regex.match(text):
-                text = text[heading.end() :]
-                self.heading = heading
+            elif opening := self.opening_regex.match(text):
+                text = text[opening.end() :]
+                self.opening = opening
             elif regex.match(rf"\s*{loose(self.tags.key)}", text, partial=True):
                 break
             else:
@@ -169,14 +169,14 @@ class TaggedArguments:
                 self.done = True
         return translated, text
 
-    def _typed(self, heading: re.Match[str], text: str) -> object:
+    def _typed(self, opening: re.Match[str], text: str) -> object:
         """Return the value that an argument's text means. Its tag says whether it is a string, or else the schema."""
         if self.tags.not_string:
-            return _parse_json(text) if "false" in heading["tag"] else text
+            return _parse_json(text) if "false" in opening["tag"] else text
         document = SchemaDocument(self.schema, strict=False)
         objects = document.branches(self.schema, AN_OBJECT)
         branches = [
-            branch for parent in objects for branch in document.branches(*parent.property_schemas(heading["key"]))
+            branch for parent in objects for branch in document.branches(*parent.property_schemas(opening["key"]))
         ]
         value = _parse_json(JSON_CONSTANTS.get(text, text) if self.tags.python_constants else text)
         if isinstance(value, str) or any(text in (branch.enum or ()) for branch in branches):

@@ -28,7 +28,8 @@ class ChatFormat:
 
     def __init__(self, tokenizer: Tokenizer, call_syntax: str = "auto", reasoning_syntax: str = "auto") -> None:
         self.tokenizer = tokenizer
-        self.source = "\n".join(tokenizer.templates.values())
+        self.template_source = "\n".join(tokenizer.templates.values())
+        # A template's capabilities may differ when it is given tools.
         self.with_tools = find_capabilities(tokenizer.render_chat, [SAMPLE_TOOL])
         self.without_tools = find_capabilities(tokenizer.render_chat, None)
         self.efforts = Efforts(self._render_question)
@@ -39,7 +40,7 @@ class ChatFormat:
         self.lists_tools = self.with_tools.lists_tools and (detected == self.syntax or call_syntax != "auto")
         is_auto = reasoning_syntax == "auto"
         self.reasoning = self._detect_reasoning() if is_auto else REASONING_SYNTAXES.get(reasoning_syntax)
-        self.answer_tags = ANSWER_TAGS if all(tag in self.source for tag in ANSWER_TAGS) else None
+        self.answer_tags = ANSWER_TAGS if all(tag in self.template_source for tag in ANSWER_TAGS) else None
         self.is_harmony = self.syntax == harmony.CALLS or self.reasoning == harmony.REASONING
 
         reasoning_markers = (self.reasoning.opener, self.reasoning.closer) if self.reasoning else ()
@@ -47,12 +48,14 @@ class ChatFormat:
 
         added = {text: id for text, id in tokenizer.added_tokens.items() if text.strip()}
         special = {text for text, id in added.items() if id in tokenizer.special_ids}
-        in_template = {text for text in added if text[0] in MARKER_STARTS and text in self.source}
+        in_template = {text for text in added if text[0] in MARKER_STARTS and text in self.template_source}
         # The added tokens of the call and reasoning syntaxes, and their ids. The parser needs them left in the text.
-        self.marks = {text: id for text, id in added.items() if text[0] in MARKER_STARTS and text in syntax_text}
-        self.quoting = Quoting(tokenizer, sorted({*special, *in_template, *self.marks}))
+        self.marker_tokens = {
+            text: id for text, id in added.items() if text[0] in MARKER_STARTS and text in syntax_text
+        }
+        self.quoting = Quoting(tokenizer, sorted({*special, *in_template, *self.marker_tokens}))
         # These tokens are not quoted in system and assistant messages, where their text is meant as the token.
-        self.trusted_tokens = {*self.marks, *(in_template - special)}
+        self.trusted_tokens = {*self.marker_tokens, *(in_template - special)}
 
     def __str__(self) -> str:
         calls = next(name for name, syntax in CALL_SYNTAXES.items() if syntax == self.syntax)
@@ -98,13 +101,12 @@ class ChatFormat:
         elif tools:
             turns = list_tools_in_system_turn(turns, tools, self.syntax)
             tools = []
-        add_generation_prompt = variables.get("add_generation_prompt", True) and not variables.get(
-            "continue_final_message"
-        )
+        continues = variables.get("continue_final_message")
+        add_generation_prompt = variables.get("add_generation_prompt", True) and not continues
         turns = fit_history(turns, capabilities, self.syntax, add_generation_prompt)
         render = partial(self.tokenizer.render_chat, **variables)
-        outline, _ = locate_turns(partial(render, tools=[SAMPLE_TOOL] if tools else None), turns, capabilities)
-        if tools and PURPOSE not in outline:
+        marked_prompt, _ = locate_turns(partial(render, tools=[SAMPLE_TOOL] if tools else None), turns, capabilities)
+        if tools and PURPOSE not in marked_prompt:
             raise ChatError("The model's chat template leaves out the tools.")
         return render_turns(partial(render, tools=tools or None), turns, capabilities)
 
@@ -114,9 +116,13 @@ class ChatFormat:
 
     def encode_answer(self, text: str) -> list[int]:
         """Tokenize a text as it would stand in an assistant's message."""
-        return self.tokenizer.encode_sequel(self.quoting.quoted(text, keep=self.trusted_tokens), self.quoting.encode)
+        return self.tokenizer.encode_continuation(
+            self.quoting.quoted(text, keep=self.trusted_tokens), self.quoting.encode
+        )
 
-    def form(self, prompt: str, tools: Mapping[str, Schema], free_text: bool, continues: bool = False) -> AnswerFormat:
+    def answer_format(
+        self, prompt: str, tools: Mapping[str, Schema], free_text: bool, continues: bool = False
+    ) -> AnswerFormat:
         """Return the format of the answer to a rendered prompt, whose end may have opened or closed the reasoning."""
         answer = AnswerFormat(
             syntax=self.syntax if tools else None,
@@ -139,7 +145,7 @@ class ChatFormat:
 
     def _detect_reasoning(self) -> ReasoningSyntax | None:
         for syntax in REASONING_SYNTAXES.values():
-            if syntax.opener in self.source or syntax.closer in self.source:
+            if syntax.opener in self.template_source or syntax.closer in self.template_source:
                 return syntax
         return None
 
@@ -150,7 +156,7 @@ class ChatFormat:
         for syntax in CALL_SYNTAXES.values():
             if self.with_tools.unknown_syntax and syntax == CALL_SYNTAXES["hermes"]:
                 continue  # many other syntaxes share its tag
-            if any(hint in self.source for hint in syntax.hints):
+            if any(hint in self.template_source for hint in syntax.hints):
                 return syntax
         return None
 

@@ -73,7 +73,7 @@ class AnswerParser:
         return self.state == self._in_reasoning
 
     @property
-    def called(self) -> bool:
+    def has_complete_call(self) -> bool:
         """Whether the answer has calls, and the last is whole."""
         return self.arguments is not None and self.arguments.done
 

@@ -20,14 +20,14 @@ from latentserve.model.chat.tokenizer import Tokenizer
 
 
 class Quoting:
-    """Quotes the `controls`, which are the texts of the tokens that give a prompt its structure."""
+    """Quotes the `control_tokens`, which are the texts of the tokens that give a prompt its structure."""
 
-    def __init__(self, tokenizer: Tokenizer, controls: Collection[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, control_tokens: Collection[str]) -> None:
         self.tokenizer = tokenizer
         self.secret = f"q{secrets.token_hex(8)}"
-        self.aliases = {control: f"{self.secret}{index}q" for index, control in enumerate(controls)}
+        self.aliases = {control: f"{self.secret}{index}q" for index, control in enumerate(control_tokens)}
         self.swaps = self.aliases | {alias: control for control, alias in self.aliases.items()}
-        self.control_regex = _any_of(controls)
+        self.control_regex = _any_of(control_tokens)
         self.alias_regex = re.compile(rf"{self.secret}\d+q")
         self.either_regex = re.compile(f"{self.alias_regex.pattern}|{self.control_regex.pattern}")
 

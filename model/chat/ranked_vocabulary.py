@@ -24,7 +24,7 @@ CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
 
 KIMI_CLASS = "TikTokenTokenizer"  # the pre-tokenizer's regex is in this class's code, and not in the file
 KIMI_RESERVED = 256  # ids after the ranks, for special tokens
-TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}
+TEKKEN_CONFIG = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}
 # The first special tokens, which a tekken.json of version 7 or earlier may leave out.
 TEKKEN_FIRST_SPECIALS = (
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
@@ -54,14 +54,15 @@ def read_tekken(path: Path) -> Tokenizer:
     file = Config.read(path)
     config = file.section("config")
     size = config.integer("default_vocab_size")
-    first = config.integer("default_num_special_tokens")  # the id of the first ranked token
-    if first > MAX_SPECIAL_TOKENS:
+    num_special = config.integer("default_num_special_tokens")  # also the id of the first ranked token
+    if num_special > MAX_SPECIAL_TOKENS:
         raise config.error("default_num_special_tokens", f"the limit is {MAX_SPECIAL_TOKENS}")
     if not isinstance(pattern := config.get("pattern"), str):
         raise config.error("pattern", "must be the regular expression that splits text")
     try:
         ranks = {
-            _from_base64(entry["token_bytes"]): first + entry["rank"] for entry in file.get("vocab")[: size - first]
+            _from_base64(entry["token_bytes"]): num_special + entry["rank"]
+            for entry in file.get("vocab")[: size - num_special]
         }
         named = {entry["rank"]: entry["token_str"] for entry in file.get("special_tokens", [])}
     except (TypeError, KeyError, ValueError) as error:
@@ -69,7 +70,7 @@ def read_tekken(path: Path) -> Tokenizer:
     if not named:
         config.expect("version", "v3", "v7")
         named = dict(enumerate(TEKKEN_FIRST_SPECIALS))
-    specials = {named.get(token_id, f"<SPECIAL_{token_id}>"): token_id for token_id in range(first)}
+    specials = {named.get(token_id, f"<SPECIAL_{token_id}>"): token_id for token_id in range(num_special)}
     tokenizer = _tokenizer(path, ranks, specials, [pattern])
     tokenizer.add_special_tokens(list(specials))
     return tokenizer

@@ -33,11 +33,11 @@ class ArgumentTags:
     opener = "<"
 
     def write(self, arguments: Mapping[str, Any]) -> str:
-        def heading(value: Any) -> str:
+        def value_tag(value: Any) -> str:
             return self.value if isinstance(value, str) else self.not_string or self.value
 
         return "".join(
-            f"{self.key}{name}{heading(value)}{as_text(value)}{self.end}\n" for name, value in arguments.items()
+            f"{self.key}{name}{value_tag(value)}{as_text(value)}{self.end}\n" for name, value in arguments.items()
         )
 
 
@@ -101,7 +101,7 @@ def loose(text: str) -> str:
     return "".join(literal(character) + ("?" if character.isspace() else "") for character in text)
 
 
-def heading_pattern(text: str) -> str:
+def value_tag_pattern(text: str) -> str:
     """Return a `loose` pattern for the tag before an unquoted value.
 
     The tag's trailing whitespace is required, or it could not be told from whitespace that starts the value.

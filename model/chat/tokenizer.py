@@ -12,8 +12,8 @@ import tokenizers
 from latentserve.model.chat.ranked_vocabulary import (
     BYTE_OF,
     KIMI_CLASS,
+    TEKKEN_CONFIG,
     TEKKEN_FILE,
-    TEKKEN_ROLES,
     TIKTOKEN_FILE,
     read_tekken,
     read_tiktoken,
@@ -25,9 +25,9 @@ from latentserve.model.errors import ModelError
 
 VOCABULARY_FILES = ("tokenizer.json", TEKKEN_FILE, TIKTOKEN_FILE)  # the first that a folder has is read
 TEMPLATE_FILE = "chat_template.jinja"
-MORE_TEMPLATES = "additional_chat_templates"  # a folder
+TEMPLATES_FOLDER = "additional_chat_templates"
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+SPECIAL_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
 class _Slot(NamedTuple):
@@ -39,10 +39,7 @@ class _Slot(NamedTuple):
 
 
 class Tokenizer:
-    """A `tokenizers.Tokenizer`, with the special tokens and the chat templates that transformers would give it.
-
-    A text's *frame* is the special tokens that go before and after it, such as BOS.
-    """
+    """A `tokenizers.Tokenizer`, with the special tokens and the chat templates that transformers would give it."""
 
     def __init__(self, inner: tokenizers.Tokenizer, named_tokens: dict[str, str], templates: dict[str, str]) -> None:
         inner.no_truncation()
@@ -64,8 +61,8 @@ class Tokenizer:
         self.eos_token = named_tokens.get("eos_token")
         self.pad_token = named_tokens.get("pad_token")
         self.eos_token_id: int | None = inner.token_to_id(self.eos_token) if self.eos_token else None
-        self._first: list[int] = []  # tokens before a text, beyond the post-processor's
-        self._last: list[int] = []  # and after it
+        self._extra_prefix: list[int] = []  # a BOS that the post-processor leaves out
+        self._extra_suffix: list[int] = []  # an EOS that it leaves out
 
     @classmethod
     def load(cls, folder: Path | str, chat_template: str | None = None) -> "Tokenizer | None":
@@ -74,45 +71,45 @@ class Tokenizer:
         if not path:
             return None
         config = Config.read(path.with_name("tokenizer_config.json"), optional=True)
-        listed = _listed_tokens(config)
+        added = _added_tokens(config)
         if path.name == TEKKEN_FILE:
             inner = read_tekken(path)
-            config = config.with_defaults(**TEKKEN_ROLES)
+            config = config.with_defaults(**TEKKEN_CONFIG)
         elif path.name == TIKTOKEN_FILE:
             if config.get("tokenizer_class") != KIMI_CLASS:
                 return None
-            inner = read_tiktoken(path, {token_id: token.content for token_id, token in listed.items()})
+            inner = read_tiktoken(path, {token_id: token.content for token_id, token in added.items()})
         else:
             inner = _read_json(path)
-        older = Config.read(path.with_name("special_tokens_map.json"), optional=True)
-        inner.add_tokens(list(listed.values()))
+        legacy_map = Config.read(path.with_name("special_tokens_map.json"), optional=True)
+        inner.add_tokens(list(added.values()))
         if chat_template is not None:
             check_template(chat_template)
         templates = _templates(config) if chat_template is None else {"default": chat_template}
-        tokenizer = cls(inner, _named_tokens(older) | _named_tokens(config), templates)
-        tokenizer._complete_frame(bos=config.flag("add_bos_token"), eos=config.flag("add_eos_token"))
+        tokenizer = cls(inner, _named_tokens(legacy_map) | _named_tokens(config), templates)
+        tokenizer._add_missing_bos_and_eos(bos=config.flag("add_bos_token"), eos=config.flag("add_eos_token"))
         return tokenizer
 
-    def _complete_frame(self, *, bos: bool, eos: bool) -> None:
+    def _add_missing_bos_and_eos(self, *, bos: bool, eos: bool) -> None:
         """Add the BOS and the EOS that tokenizer_config.json asks for, where the post-processor leaves them out."""
-        before, after = self._frame()
+        before, after = self._prefix_and_suffix()
         bos_id = self._inner.token_to_id(self.bos_token) if self.bos_token else None
         if bos and bos_id is not None and bos_id not in before:
-            self._first = [bos_id]
+            self._extra_prefix = [bos_id]
         if eos and self.eos_token_id is not None and self.eos_token_id not in after:
-            self._last = [self.eos_token_id]
+            self._extra_suffix = [self.eos_token_id]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the library's batch methods release the GIL.
         ids = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        before, after = self.frame_for(ids) if add_special_tokens else ([], [])
+        before, after = self.special_tokens_around(ids) if add_special_tokens else ([], [])
         return before + ids + after
 
     def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
         """Tokenize several texts at once, without special tokens."""
         return [encoding.ids for encoding in self._inner.encode_batch_fast(list(texts), add_special_tokens=False)]
 
-    def encode_sequel(self, text: str, encode: Callable[[str], list[int]] | None = None) -> list[int]:
+    def encode_continuation(self, text: str, encode: Callable[[str], list[int]] | None = None) -> list[int]:
         """Tokenize a text that follows another, without the space that some tokenizers put before a first word."""
         encode = encode or partial(self.encode, add_special_tokens=False)
         prefix = encode("\x01")
@@ -123,14 +120,14 @@ class Tokenizer:
         """Return where each of the text's own tokens starts and ends, in characters."""
         return self._inner.encode_batch([text], add_special_tokens=False)[0].offsets
 
-    def frame_for(self, ids: list[int]) -> tuple[list[int], list[int]]:
+    def special_tokens_around(self, ids: list[int]) -> tuple[list[int], list[int]]:
         """Return what `add_special_tokens` puts before and after these tokens. A BOS is never doubled."""
-        before, after = self._frame()
+        before, after = self._prefix_and_suffix()
         if ids[: len(before)] == before:
             before = []
         return before, after
 
-    def framed(self, *texts: Sequence[int]) -> tuple[list[int], list[int]]:
+    def with_special_tokens(self, *texts: Sequence[int]) -> tuple[list[int], list[int]]:
         """Put the tokens of a text, or of a pair, among their special tokens. Returns the ids and the token types."""
         ids: list[int] = []
         types: list[int] = []
@@ -139,34 +136,35 @@ class Tokenizer:
             types += [slot.token_type] * (len(ids) - len(types))
         return ids, types
 
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def _prefix_and_suffix(self) -> tuple[list[int], list[int]]:
+        """Return the special tokens that go before a text, such as BOS, and those that go after it."""
         sample = self._inner.encode("a")
         in_text = [index for index, is_special in enumerate(sample.special_tokens_mask) if not is_special]
         in_text = in_text or [len(sample.ids)]
-        return self._first + sample.ids[: in_text[0]], sample.ids[in_text[-1] + 1 :] + self._last
+        return self._extra_prefix + sample.ids[: in_text[0]], sample.ids[in_text[-1] + 1 :] + self._extra_suffix
 
     @cached_property
     def _slots(self) -> tuple[list[_Slot], list[_Slot]]:
         """The post-processor's templates for one text and for a pair, as samples show them."""
-        first = [_Slot(None, token_id, 0) for token_id in self._first]
-        last = [_Slot(None, token_id, 0) for token_id in self._last]
+        first = [_Slot(None, token_id, 0) for token_id in self._extra_prefix]
+        last = [_Slot(None, token_id, 0) for token_id in self._extra_suffix]
         return first + _slots_of(self._inner.encode("a")) + last, _slots_of(self._inner.encode("a", "a"))
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._inner.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)[0]
 
-    def token_bytes(self, token_id: int, opening: bool = False) -> bytes:
+    def token_bytes(self, token_id: int, starts_text: bool = False) -> bytes:
         """Return a token's bytes, which may be part of a character.
 
-        `opening` says that the token is a text's first, whose leading space the decoder may drop.
+        `starts_text` says that the token is a text's first, whose leading space the decoder may drop.
         """
-        data = self._bytes_within(token_id)
-        if opening and data.startswith(b" "):
+        data = self._bytes_mid_text(token_id)
+        if starts_text and data.startswith(b" "):
             alone = self.decode([token_id], skip_special_tokens=False)
             return b" " * (len(alone) - len(alone.lstrip(" "))) + data.lstrip(b" ")
         return data
 
-    def _bytes_within(self, token_id: int) -> bytes:
+    def _bytes_mid_text(self, token_id: int) -> bytes:
         piece = self._inner.id_to_token(token_id) if 0 <= token_id < self.size else None
         if piece is None:
             return b""
@@ -202,7 +200,7 @@ class Tokenizer:
         return (render_unfinished if continue_final_message else render)(template, messages, variables)
 
     def difference(self, other: "Tokenizer") -> str | None:
-        """Describe the first id that `other` has another token for. Added tokens may differ, as within one family."""
+        """Describe the first id whose token differs in `other`, or return None. Added tokens may differ."""
         ours = self._inner.get_vocab(with_added_tokens=False)
         theirs = other._inner.get_vocab(with_added_tokens=False)
         # One tokenizer may list an added token in its vocabulary, and another only beside it.
@@ -219,7 +217,7 @@ class Tokenizer:
         """A digest of all that decides a prompt's tokens, for the fingerprint."""
         named = sorted(self._named_tokens.items())
         templates = sorted(self.templates.items())
-        return digest_of([self.to_json(), named, templates, *self._first, *self._last])
+        return digest_of([self.to_json(), named, templates, *self._extra_prefix, *self._extra_suffix])
 
     def to_json(self) -> str:
         return self._inner.to_str()
@@ -247,11 +245,11 @@ def _step_types(decoder: dict[str, Any]) -> set[str]:
     return {decoder["type"]}.union(*map(_step_types, decoder.get("decoders", [])))
 
 
-def _listed_tokens(config: Config) -> dict[int, tokenizers.AddedToken]:
+def _added_tokens(config: Config) -> dict[int, tokenizers.AddedToken]:
     """Return tokenizer_config.json's added tokens, by id. Any that tokenizer.json lacks take the next ids, in order."""
-    listed = config.section("added_tokens_decoder").values
+    added = config.section("added_tokens_decoder").values
     try:
-        return {int(token_id): _added_token(listed[token_id]) for token_id in sorted(listed, key=int)}
+        return {int(token_id): _added_token(added[token_id]) for token_id in sorted(added, key=int)}
     except (TypeError, KeyError, ValueError) as error:
         raise config.error("added_tokens_decoder", "must give a token, with its content, for each id") from error
 
@@ -262,24 +260,24 @@ def _added_token(entry: dict[str, Any]) -> tokenizers.AddedToken:
 
 def _named_tokens(config: Config) -> dict[str, str]:
     tokens = {}
-    for role in filter(config.get, ROLES):
-        given = config.get(role)
+    for name in filter(config.get, SPECIAL_TOKEN_NAMES):
+        given = config.get(name)
         text = given.get("content") if isinstance(given, dict) else given
         if not isinstance(text, str):
-            raise config.error(role, "must be a token's text")
-        tokens[role] = text
+            raise config.error(name, "must be a token's text")
+        tokens[name] = text
     return tokens
 
 
 def _templates(config: Config) -> dict[str, str]:
     """Return the templates by name. A chat_template.jinja takes the place of whatever tokenizer_config.json holds."""
-    more = {path.stem: read_text(path) for path in config.path.with_name(MORE_TEMPLATES).glob("*.jinja")}
+    additional = {path.stem: read_text(path) for path in config.path.with_name(TEMPLATES_FOLDER).glob("*.jinja")}
     if (path := config.path.with_name(TEMPLATE_FILE)).exists():
-        return {"default": read_text(path)} | more
+        return {"default": read_text(path)} | additional
     given = config.get("chat_template", [])
     if isinstance(given, str):
-        return {"default": given} | more
+        return {"default": given} | additional
     try:
-        return {entry["name"]: entry["template"] for entry in given} | more
+        return {entry["name"]: entry["template"] for entry in given} | additional
     except (TypeError, KeyError) as error:
         raise config.error("chat_template", "must be a template or a list of named ones") from error

@@ -54,7 +54,7 @@ class Encoder:
         model = spec.model
         weights = WeightScope.root(model, lambda weight: weight.load(source, backend))
         ropes = RopeTables(model.max_positions, backend.device)
-        ropes.cover(spec.context)
+        ropes.fill_up_to(spec.context)
         layer_class = BertLayer if spec.bert else DecoderLayer
         return cls(
             spec=spec,
@@ -89,7 +89,7 @@ class Encoder:
         hidden = [embedded.rows(rows) for rows, _ in chunks]
         layers = zip(self.layers, caches, strict=True)
         yield from run_layerwise(layers, [(backend, chunk) for _, chunk in chunks], hidden)
-        x = HiddenStates.joined(hidden).x if len(hidden) > 1 else hidden[0].x
+        x = HiddenStates.concat(hidden).x if len(hidden) > 1 else hidden[0].x
 
         if self.classifier:
             return self.classifier.forward(backend, x[batch.cu_seqlens_q[:-1]]).cpu().numpy()
@@ -122,13 +122,13 @@ class Encoder:
             vector = rows.max(axis=0)
         else:
             vector = rows[0 if self.spec.pooling == "cls" else -1]
-        if self.spec.normalised:
+        if self.spec.normalized:
             vector = l2_normalize(vector)
         return vector[: self.spec.width]
 
 
 def l2_normalize(vector: NDArray[np.floating]) -> Vectors:
     """Scale a vector to unit length. The sum of squares is exact, so its order does not matter."""
-    wide = vector.astype(np.float64)
-    length = math.sqrt(math.fsum((wide * wide).tolist()))
-    return (wide / max(length, 1e-12)).astype(np.float32)
+    as_float64 = vector.astype(np.float64)
+    length = math.sqrt(math.fsum((as_float64 * as_float64).tolist()))
+    return (as_float64 / max(length, 1e-12)).astype(np.float32)

@@ -50,7 +50,7 @@ class EncoderSpec:
     context: int  # the most tokens in a text
     width: int  # of a vector, after any truncation
     pooling: str | None  # None for a reranker, which has a classifier instead
-    normalised: bool = False
+    normalized: bool = False
     pools_prompt: bool = True  # whether the tokens of a text's prompt take part in pooling
     lower_case: bool = False
     prompts: tuple[tuple[str, str], ...] = ()  # each prompt's name and text. The default one has the name "".
@@ -74,8 +74,8 @@ def read_encoder_spec(folder: Path, download: Callable[[list[str]], object]) -> 
         raise ModelError(f"{folder / MODULES_FILE} {problem}.")
     pooling_files = [f"{modules['Pooling']}/config.json"] if "Pooling" in modules else []
     download([*SETTINGS_FILES, *pooling_files] if modules else [])
-    inputs, general = (Config.read(folder / name, optional=True) for name in SETTINGS_FILES)
-    _check_input_settings(inputs)
+    input_settings, model_settings = (Config.read(folder / name, optional=True) for name in SETTINGS_FILES)
+    _check_input_settings(input_settings)
     pooling = Config.read(folder / pooling_files[0]) if pooling_files else Config(folder, {})
 
     if config.get("model_type") in BERT_TYPES:
@@ -89,18 +89,18 @@ def read_encoder_spec(folder: Path, download: Callable[[list[str]], object]) -> 
         max_tokens = model.max_positions
     tokenizer_config = Config.read(folder / "tokenizer_config.json", optional=True)
     tokenizer_limit = int(tokenizer_config.number("model_max_length", max_tokens))
-    prompts = {name: str(text or "") for name, text in general.section("prompts").values.items()}
-    default_prompt = prompts.get(general.get("default_prompt_name", ""), "")
+    prompts = {name: str(text or "") for name, text in model_settings.section("prompts").values.items()}
+    default_prompt = prompts.get(model_settings.get("default_prompt_name", ""), "")
     return EncoderSpec(
         model=model,
         bert=bert,
         bidirectional=bool(bert) or not config.flag("is_causal", True),
-        context=min(max_tokens, inputs.integer("max_seq_length", tokenizer_limit)),
-        width=min(model.hidden_size, general.integer("truncate_dim", model.hidden_size)),
+        context=min(max_tokens, input_settings.integer("max_seq_length", tokenizer_limit)),
+        width=min(model.hidden_size, model_settings.integer("truncate_dim", model.hidden_size)),
         pooling=_pooling_mode(pooling) if task == "embedding" else None,
-        normalised="Normalize" in modules,
+        normalized="Normalize" in modules,
         pools_prompt=pooling.flag("include_prompt", True),
-        lower_case=inputs.flag("do_lower_case"),
+        lower_case=input_settings.flag("do_lower_case"),
         prompts=(*prompts.items(), ("", default_prompt)),
     )
 

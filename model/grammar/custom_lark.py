@@ -1,6 +1,7 @@
 """Embedding a client's own Lark grammar in ours, so that it constrains the inside of a string, escapes and all.
 
-The lexer does not backtrack, and every escape starts with a backslash. So all that is not recursive becomes a terminal.
+The lexer does not backtrack, and every escape starts with a backslash. So every definition that is not
+recursive becomes a terminal.
 """
 
 import json
@@ -20,7 +21,7 @@ TOKEN = re.compile(
     | (?P<string>{STRING})(?P<any_case>i\b)?
     | /(?P<regex>(?:[^/\\\n]|\\.)+)/(?P<flags>[is]*)
     | (?P<name>[^\W\d]\w*)
-    | (?P<sign>[|()\[\]?*+] | ~[ ]*\d+(?:\.\.\d+)? | \{{\d*,?\d*\}})
+    | (?P<operator>[|()\[\]?*+] | ~[ ]*\d+(?:\.\.\d+)? | \{{\d*,?\d*\}})
     | (?P<unknown>.{{1,20}})""",
     re.VERBOSE,
 )
@@ -113,7 +114,7 @@ def _parts(strings: StringRules, grammar: str) -> Iterator[tuple[str | None, str
         elif token["regex"]:
             yield None, whole_match(strings, token["regex"], token["flags"])
         elif not token["skipped"]:
-            yield token["defined"], _Name(token["name"]) if token["name"] else token["sign"] or ""
+            yield token["defined"], _Name(token["name"]) if token["name"] else token["operator"] or ""
 
 
 def _unquote(literal: str) -> str:

@@ -18,9 +18,9 @@ _SEGMENT = f"({_IN_URI}|[:@])"
 _QUERY = f"({_IN_URI}|[:@/?])*"
 
 
-def _groups(most: int) -> str:
+def _groups(limit: int) -> str:
     """Return a pattern for up to this many groups of an IPv6 address."""
-    return f"({_GROUP}(:{_GROUP}){{0,{most - 1}}})?" if most else ""
+    return f"({_GROUP}(:{_GROUP}){{0,{limit - 1}}})?" if limit else ""
 
 
 def _uuid(version: str, variant: str) -> str:

@@ -254,10 +254,10 @@ class ObjectRules:
         has_required = f"eq({ORDERED_COUNT}, {len(in_order)})"
         if any_order:
             has_required = f"and({has_required}, is_ones([0:{len(any_order)}]))"
-        has_room = _fewer_extra_keys(int(max_extra), optional_bits) if max_extra < math.inf else "true"
+        below_max_properties = _fewer_extra_keys(int(max_extra), optional_bits) if max_extra < math.inf else "true"
         # If a schema names its keys and says nothing of others, those may come only after the required keys.
-        invites_unnamed = not named or branch.all("additionalProperties") or branch.key_patterns
-        allows_unnamed = "true" if invites_unnamed else has_required
+        expects_unnamed = not named or branch.all("additionalProperties") or branch.key_patterns
+        allows_unnamed = "true" if expects_unnamed else has_required
         may_close = has_required
         if min_extra > 0:
             may_close = f"and({has_required}, not({_fewer_extra_keys(int(min_extra), optional_bits)}))"
@@ -271,11 +271,11 @@ class ObjectRules:
         for bit, rule in enumerate(any_order):
             alternatives.append(f"{rule} {rest}::set_bit({bit}) %if bit_clear({bit})")
         for bit, rule in zip(optional_bits, optional, strict=False):
-            alternatives.append(f"{rule} {rest}::set_bit({bit}) %if and(bit_clear({bit}), {has_room})")
+            alternatives.append(f"{rule} {rest}::set_bit({bit}) %if and(bit_clear({bit}), {below_max_properties})")
         for rule in optional[len(optional_bits) :]:
-            alternatives.append(f"{rule} {rest}::incr({OTHER_COUNT}) %if {has_room}")
+            alternatives.append(f"{rule} {rest}::incr({OTHER_COUNT}) %if {below_max_properties}")
         for rule in unnamed:
-            alternatives.append(f"{rule} {rest}::incr({OTHER_COUNT}) %if and({allows_unnamed}, {has_room})")
+            alternatives.append(f"{rule} {rest}::incr({OTHER_COUNT}) %if and({allows_unnamed}, {below_max_properties})")
         # The closer is part of these rules, because llguidance mishandles a parameter's change in a rule that may be
         # empty, or in an alternative that holds nothing else.
         close = f"{self.closer} %if {may_close}"

@@ -16,9 +16,9 @@ from latentserve.model.grammar.schema import Branch
 MAX_BYTES = 4 * 2**20
 
 
-def repetition(least: int, most: float) -> str:
-    """Return the suffix `{least,most}`, where `most` may be infinite."""
-    return f"{{{least},{'' if most == math.inf else most}}}"
+def repetition(minimum: int, maximum: float) -> str:
+    """Return the suffix `{minimum,maximum}`, where `maximum` may be infinite."""
+    return f"{{{minimum},{'' if maximum == math.inf else maximum}}}"
 
 
 class Rules:

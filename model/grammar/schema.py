@@ -72,7 +72,7 @@ class Branch:
 
     @property
     def is_empty(self) -> bool:
-        """Whether it is plain that no value fits."""
+        """Whether the types or the `enum` show that no value fits."""
         return not self.types or self.enum == []
 
     @property
@@ -173,7 +173,7 @@ class _Normalized(NamedTuple):
 class SchemaDocument:
     """A client's whole schema, within which references are resolved.
 
-    A `strict` document refuses what cannot be enforced. Any other passes over it, and so allows more.
+    A `strict` document refuses what cannot be enforced. Any other ignores it, and so allows more.
     """
 
     def __init__(self, root: Schema, *, strict: bool) -> None:
@@ -266,9 +266,8 @@ class SchemaDocument:
                 if self.strict:
                     raise
         if "patternProperties" in schema and "patternProperties" not in keywords:
-            keywords.pop(
-                "additionalProperties", None
-            )  # otherwise it would apply to the keys that the patterns were for
+            # Otherwise `additionalProperties` would apply to the keys that the patterns were for.
+            keywords.pop("additionalProperties", None)
         return keywords
 
     def _index(self, node: Any, base_uri: str) -> None:

@@ -23,7 +23,7 @@ class HiddenStates(NamedTuple):
         return HiddenStates(self.x[rows], *(None if tensor is None else tensor[rows] for tensor in self[1:]))
 
     @staticmethod
-    def joined(chunks: Sequence["HiddenStates"]) -> "HiddenStates":
+    def concat(chunks: Sequence["HiddenStates"]) -> "HiddenStates":
         """Concatenate the states of consecutive chunks of tokens."""
         fields: list[Any] = [None if field[0] is None else torch.cat(field) for field in zip(*chunks, strict=True)]
         return HiddenStates(*fields)

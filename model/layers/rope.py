@@ -33,13 +33,13 @@ class QueryScaling:
 class RopeTables:
     """The tables by position that a model's layers share.
 
-    Cosines and sines are computed only as far as `cover` asks. On a CPU the untouched rest takes no memory.
+    Cosines and sines are computed only as far as `fill_up_to` asks. On a CPU the untouched rest takes no memory.
     """
 
     def __init__(self, max_positions: int, device: torch.device) -> None:
         self.max_positions = max_positions
         self.device = device
-        self.filled = 0  # how many positions have been computed
+        self.num_filled = 0  # how many positions have been computed
         self._ropes: dict[RopeSpec, Rope] = {}
         self._query_scalings: dict[QueryScalingSpec, QueryScaling] = {}
 
@@ -47,10 +47,10 @@ class RopeTables:
         if spec not in self._ropes:
             pairs = len(spec.frequencies)
             axes = torch.tensor(spec.axes or [0] * pairs, dtype=torch.int32, device=self.device)
-            with torch.inference_mode(False):  # otherwise `cover` could not write to it outside that mode
+            with torch.inference_mode(False):  # otherwise `fill_up_to` could not write to it outside that mode
                 table = torch.empty(self.max_positions, 2, pairs, device=self.device)
             self._ropes[spec] = Rope(table, axes, spec.interleaved)
-            self._fill(spec, 0, self.filled)
+            self._fill(spec, 0, self.num_filled)
         return self._ropes[spec]
 
     def query_scaling(self, spec: QueryScalingSpec) -> QueryScaling:
@@ -60,13 +60,13 @@ class RopeTables:
             self._query_scalings[spec] = QueryScaling(gains, spec.period)
         return self._query_scalings[spec]
 
-    def cover(self, positions: int) -> None:
+    def fill_up_to(self, positions: int) -> None:
         """Fill every table for at least this many positions."""
         rounded_up = positions + -positions % POSITIONS_AT_ONCE
         end = min(rounded_up, self.max_positions)
         for spec in self._ropes:
-            self._fill(spec, self.filled, end)
-        self.filled = max(self.filled, end)
+            self._fill(spec, self.num_filled, end)
+        self.num_filled = max(self.num_filled, end)
 
     def _fill(self, spec: RopeSpec, begin: int, end: int) -> None:
         for start in range(begin, end, POSITIONS_AT_ONCE):

@@ -55,7 +55,7 @@ class Checkpoint(WeightSource):
         self.part = part or ModelPart.whole(self.spec)
         self.peers = peers
         self.update = update
-        self.quantised = self.spec.stored_bits.keeps_codes
+        self.quantized = self.spec.stored_bits.keeps_codes
         self.stored: Mapping[str, StoredTensor]
         quantization = read_quantization(folder)
         if quantization and quantization.method == "gguf":
@@ -112,7 +112,7 @@ class Checkpoint(WeightSource):
 
     def _is_zero_bias(self, name: str) -> bool:
         """Return whether a tensor is an all-zero bias, which AutoGPTQ saves for a module that has none."""
-        return self.quantised and name.endswith(".bias") and not dequantized(self.stored[name].read()).any()
+        return self.quantized and name.endswith(".bias") and not dequantized(self.stored[name].read()).any()
 
     def _open_files(self) -> Mapping[str, StoredTensor]:
         tensors: dict[str, FileTensor] = {}

@@ -25,7 +25,7 @@ from torch import Tensor
 from latentserve.kernels.operands import Shape
 from latentserve.kernels.progress import tracked
 from latentserve.kernels.staging import staged
-from latentserve.model.chat.tokenizer import MORE_TEMPLATES, VOCABULARY_FILES
+from latentserve.model.chat.tokenizer import TEMPLATES_FOLDER, VOCABULARY_FILES
 from latentserve.model.config import Config
 from latentserve.model.errors import ModelError
 from latentserve.model.families.common import gqa_shape
@@ -127,7 +127,7 @@ def convert(source: str, out: Path, revision: str | None = None, *, weights: boo
 
 def copy_side_files(source: Path, out: Path) -> None:
     """Copy the tokenizer, the chat templates and the generation config, where `out` lacks them."""
-    for path in (*map(source.joinpath, SIDE_FILES + VOCABULARY_FILES), *source.glob(f"{MORE_TEMPLATES}/*.jinja")):
+    for path in (*map(source.joinpath, SIDE_FILES + VOCABULARY_FILES), *source.glob(f"{TEMPLATES_FOLDER}/*.jinja")):
         target = out / path.relative_to(source)
         if path.exists() and not target.exists():
             target.parent.mkdir(exist_ok=True)

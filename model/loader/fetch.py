@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from latentserve.model.chat.tokenizer import MORE_TEMPLATES, TEMPLATE_FILE, VOCABULARY_FILES
+from latentserve.model.chat.tokenizer import TEMPLATE_FILE, TEMPLATES_FOLDER, VOCABULARY_FILES
 from latentserve.model.config import Config
 from latentserve.model.errors import ModelError
 from latentserve.model.gguf.header import shard_names
@@ -143,7 +143,7 @@ def _get_side_files(snapshot: Snapshot, names: tuple[str, ...]) -> None:
     if not _has_vocabulary(snapshot.folder):
         snapshot.get_optional(VOCABULARY_FILES[1:])
     if (snapshot.folder / TEMPLATE_FILE).exists():  # transformers saves further templates only beside this one
-        snapshot.get_optional([f"{MORE_TEMPLATES}/tool_use.jinja"])
+        snapshot.get_optional([f"{TEMPLATES_FOLDER}/tool_use.jinja"])
     snapshot.repair_small_files()
 
 

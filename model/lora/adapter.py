@@ -48,18 +48,18 @@ class LoRAAdapter:
 
 
 def load_adapter(
-    folder: Path, base: Decoder, source: Callable[[], WeightSource], *, for_source: bool = False
+    folder: Path, base: Decoder, source: Callable[[], WeightSource], *, trained_on_llama: bool = False
 ) -> LoRAAdapter:
     """Load a peft folder for `base`, whose weights `source` opens if they are needed.
 
-    `for_source` means that the adapter was trained on the Llama that `base` was converted from.
+    `trained_on_llama` means that the adapter was trained on the Llama that `base` was converted from.
     """
     spec = base.spec
-    in_this_part = partial(base.part.holds, replace(spec, tied_head=False))
-    if for_source:
-        peft: PeftAdapter = PeftAdapterForLlama(folder, spec, in_this_part)
+    on_this_stage = partial(base.part.holds, replace(spec, tied_head=False))
+    if trained_on_llama:
+        peft: PeftAdapter = PeftAdapterForLlama(folder, spec, on_this_stage)
     else:
-        peft = PeftAdapter(folder, spec.naming, in_this_part)
+        peft = PeftAdapter(folder, spec.naming, on_this_stage)
     overlay = _Overlay(peft, cache(source))
     # An adapter changes the LM head apart from the embedding, even where the base ties them.
     base_weights = base.weights | ({vocabulary_matrix(spec, "lm_head"): base.lm_head.weight} if base.lm_head else {})
@@ -68,7 +68,7 @@ def load_adapter(
     def adapt(weight_spec: WeightSpec[Any]) -> Any:
         """Return the base's weight, or the adapter's replacement, and note the factors that apply to it."""
         weight = weight_spec.load(overlay, base.backend) if overlay.replaces(weight_spec) else base_weights[weight_spec]
-        if isinstance(weight_spec, AbsorbedWeightsSpec) and weight.support and not for_source:
+        if isinstance(weight_spec, AbsorbedWeightsSpec) and weight.support and not trained_on_llama:
             weight = weight._replace(support=None)  # training fills in the zeros that the support stands for
         gate = weight_spec.gate if isinstance(weight_spec, MatrixSpec) else None
         for op, operand, pair in _pairs_for(peft, weight_spec, weight):
@@ -168,7 +168,7 @@ class _Overlay(WeightSource):
                 raise ModelError(f"{peft.unknown_tensor_error(name)} {error}") from error
             if not torch.equal(tensor.float(), original.float()):
                 self.replacements[name] = tensor
-        self.quantised = bool(self.replacements) and base().quantised
+        self.quantized = bool(self.replacements) and base().quantized
 
     def replaces(self, spec: WeightSpec[Any]) -> bool:
         """Return whether the weight is made from any tensor that the adapter replaces."""

@@ -21,14 +21,14 @@ class Target:
     passing to another object.
     """
 
-    kernel: str  # the op's name
+    op: str  # its name
     weight: Weight
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Target) and self.kernel == other.kernel and self.weight is other.weight
+        return isinstance(other, Target) and self.op == other.op and self.weight is other.weight
 
     def __hash__(self) -> int:
-        return hash((self.kernel, id(self.weight)))
+        return hash((self.op, id(self.weight)))
 
 
 Banks: TypeAlias = dict[Target, tuple[Bank, Gate | None]]  # each target's adapters, and its weight's activation
@@ -54,20 +54,20 @@ class LoRAInterceptor(Interceptor):
             return call()
         if call.method not in _RULES:
             raise NotImplementedError(f"{call.method} reads a weight, and has no rule for adding a LoRA delta to it.")
-        found = [self.banks.get(Target(call.method, weight), (None, None)) for weight in call.weights]
-        if not any(bank for bank, _ in found):
+        bank_and_gate = [self.banks.get(Target(call.method, weight), (None, None)) for weight in call.weights]
+        if not any(bank for bank, _ in bank_and_gate):
             return call()
-        return _RULES[call.method](self, call, *found)
+        return _RULES[call.method](self, call, *bank_and_gate)
 
-    def _add_delta(self, call: Call, found: tuple[Bank, Gate | None]) -> Tensor:
+    def _add_delta(self, call: Call, bank_and_gate: tuple[Bank, Gate | None]) -> Tensor:
         """Add the delta of an op that only multiplies its first operand by its weight."""
         x = call.arguments[OPS[call.method].parameters[0]]
-        bank, _ = found
+        bank, _ = bank_and_gate
         return self.inner.low_rank(x, bank, self.adapters, call())
 
-    def _linear(self, call: Call, found: tuple[Bank, Gate | None]) -> Tensor:
+    def _linear(self, call: Call, bank_and_gate: tuple[Bank, Gate | None]) -> Tensor:
         """Add the delta between the GEMM and its activation, which then has to be a separate op."""
-        bank, gate = found
+        bank, gate = bank_and_gate
         if gate:
             call = call.replacing(weight=self.without_activation(call.arguments["weight"]))
         total = call()

@@ -53,8 +53,8 @@ def merge_pairs(pairs: Sequence[LoRAPair | None], outputs: Sequence[int]) -> LoR
 class PeftAdapter:
     """An open peft folder. It notes which tensors are read, so that `finish` can refuse any that fit no weight."""
 
-    def __init__(self, folder: Path, naming: TensorNaming, in_this_part: Callable[[str], bool]) -> None:
-        """`in_this_part` says, by a tensor's name, whether this pipeline stage must read it."""
+    def __init__(self, folder: Path, naming: TensorNaming, on_this_stage: Callable[[str], bool]) -> None:
+        """`on_this_stage` says, by a tensor's name, whether this pipeline stage must read it."""
         self.change_guard = ChangeGuard(folder)
         self.config = _read_config(folder)
         self.path = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), folder / WEIGHT_FILES[0])
@@ -65,7 +65,7 @@ class PeftAdapter:
         self.stored = {name: saved[saved_name] for name, saved_name in self.saved_names.items()}
         if not self.stored:
             raise ModelError(f"{self.path} holds no tensors. Gather a sharded model's weights before you save them.")
-        self.unread = set(filter(in_this_part, self.stored))
+        self.unread = set(filter(on_this_stage, self.stored))
         scaling = [self.config.get(name) for name in ("lora_alpha", "alpha_pattern", "use_rslora")]
         self.digest = digest_of([file_digest(self.path, remember=False), scaling, self._transposes_experts])
 
@@ -168,8 +168,8 @@ LLAMA_MODULES = {"q_proj": ("q_proj",), "kv_a_proj_with_mqa": ("k_proj", "v_proj
 class PeftAdapterForLlama(PeftAdapter):
     """An adapter for the Llama that the served model was converted from. Its rows move as the weights' rows did."""
 
-    def __init__(self, folder: Path, spec: ModelSpec, in_this_part: Callable[[str], bool]) -> None:
-        super().__init__(folder, spec.naming, in_this_part)
+    def __init__(self, folder: Path, spec: ModelSpec, on_this_stage: Callable[[str], bool]) -> None:
+        super().__init__(folder, spec.naming, on_this_stage)
         self.spec = spec
         head_dim = spec.shape.value_width
         kv_width = llama_kv_heads(spec.shape) * head_dim

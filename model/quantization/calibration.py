@@ -102,7 +102,7 @@ class _CalibrationRun:
         cache_size = CacheSize(len(chunks), states=len(chunks))
         caches = allocate_caches(host, self.spec, layers, cache_size, MAX_PASSAGE_TOKENS, int8=False)
         ropes = RopeTables(self.spec.max_positions, host.device)
-        ropes.cover(MAX_PASSAGE_TOKENS)
+        ropes.fill_up_to(MAX_PASSAGE_TOKENS)
         self.hidden = self.hidden or self._embed()
 
         def load_unless_quantized(weight: WeightSpec[Any]) -> Any:

@@ -46,7 +46,7 @@ class LazyTensor(NamedTuple):
 class WeightSource(ABC):
     """Where weight specs get their tensors. `loader/checkpoint.py` has the usual one."""
 
-    quantised = False  # some matrices are `Blocks` whose codes must be kept, and not quantised again
+    quantized = False  # some matrices are `Blocks` whose codes must be kept, and not quantised again
 
     @property
     @abstractmethod

@@ -146,7 +146,7 @@ class LinearSpec(MatrixSpec):
             return backend.pack_blocks([values], None, gated=gated, bias=bias)
         matrix = Matrix(dequantized(values), bias, gated)
         # What the makers of a quantised checkpoint left in 16 bits is taken to be sensitive.
-        if self.precision == "8 bits" or (self.precision == "any" and source.quantised):
+        if self.precision == "8 bits" or (self.precision == "any" and source.quantized):
             return backend.pack_sensitive(matrix)
         return backend.pack(matrix, exact=self.precision == "exact")
 
@@ -318,7 +318,7 @@ def _can_merge(parts: Sequence[Values]) -> bool:
 
 def _for_packing(values: Values, source: WeightSource, backend: Backend) -> Values:
     """Dequantise FP8 for a backend that will quantise it again. Other formats keep their codes."""
-    return dequantized(values) if backend.quantization and not source.quantised else values
+    return dequantized(values) if backend.quantization and not source.quantized else values
 
 
 @functools.cache

@@ -47,8 +47,8 @@ class TerminalModel:
         """Answer a chat, and return the answer without its reasoning."""
         chat_format = self.engine.chat_format
         prompt = chat_format.render(messages, [])
-        answer_format = chat_format.form(prompt, {}, free_text=True)
-        shown = frozenset(chat_format.marks.values() if answer_format.reasoning else ())
+        answer_format = chat_format.answer_format(prompt, {}, free_text=True)
+        shown = frozenset(chat_format.marker_tokens.values() if answer_format.reasoning else ())
         return self._stream(chat_format.quoting.encode(prompt), answer_format, new_text=True, shown=shown)
 
     def complete(self, text: str) -> str:

@@ -45,7 +45,7 @@ def watch(decoder: Decoder, request: Request, watcher: Watcher) -> Iterator[None
     chunk = Chunk(length, length, range(num_pages), request.mask, request.positions)
     cache = decoder.new_cache(num_pages, PAGE_SIZE)
     batch = replace(Batch.build(traced(), [chunk], PAGE_SIZE, decoder.spec.windows), adapters=adapters)
-    decoder.ropes.cover(length if request.positions is None else int(request.positions.max()) + 1)
+    decoder.ropes.fill_up_to(length if request.positions is None else int(request.positions.max()) + 1)
     hidden_states = decoder.embed(traced(), torch.tensor(request.prompt, dtype=torch.int32, device=device))
     for number, layer in enumerate(decoder.layers):
         hidden_states = layer.forward(traced(number), hidden_states, batch, cache[number])

@@ -38,24 +38,24 @@ class MessageBuilder:
 
     def add_text(self, role: str, text: str) -> None:
         if role == "assistant":
-            self._assistant_message(lacking={"content"})["content"] = text
+            self._assistant_message(without={"content"})["content"] = text
         else:
             self._messages.append({"role": "system" if role == "developer" else role, "content": text})
 
     def add_reasoning(self, text: str) -> None:
-        self._assistant_message(lacking={"reasoning_content", "content", "tool_calls"})["reasoning_content"] = text
+        self._assistant_message(without={"reasoning_content", "content", "tool_calls"})["reasoning_content"] = text
 
     def add_tool_call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
-        self._assistant_message(lacking=set()).setdefault("tool_calls", []).append(call)
+        self._assistant_message(without=set()).setdefault("tool_calls", []).append(call)
 
     def add_tool_result(self, call_id: str, text: str) -> None:
         self._messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
 
-    def _assistant_message(self, lacking: set[str]) -> Message:
-        """Return the last message if it is the assistant's and is `lacking` all these keys. Otherwise start one."""
+    def _assistant_message(self, without: set[str]) -> Message:
+        """Return the last message if it is the assistant's and has no key of `without`. Otherwise start one."""
         last = self._messages[-1] if self._messages else None
-        if last is None or last["role"] != "assistant" or last.keys() & lacking:
+        if last is None or last["role"] != "assistant" or last.keys() & without:
             self._messages.append({"role": "assistant"})
         return self._messages[-1]
 
@@ -81,7 +81,7 @@ class Chat:
         chat_format = service.chat_format("messages")
         if reserved := self.template_kwargs.keys() & RESERVED_VARIABLES:
             raise RequestError("chat_template_kwargs", f"chat_template_kwargs cannot set {min(reserved)}.")
-        if self.documents and "documents" not in chat_format.source:
+        if self.documents and "documents" not in chat_format.template_source:
             raise RequestError("documents", "The model's chat template does not read documents. Leave it out.")
 
         thinking = self.template_kwargs.get("enable_thinking", self.template_kwargs.get("thinking"))
@@ -116,7 +116,7 @@ async def prepare_chat(service: Service, job: Job, chat: Chat, body: GenerationF
     ids, answer_format, source = await job.prepare(_prompt_and_grammar, service, chat)
     grammar = await service.grammars.compile(job, source.text, source.field) if source else None
     # The parser finds reasoning and calls by their special tokens, so the text of those must not be skipped.
-    marker_ids = service.chat_format("messages").marks.values() if answer_format.reasoning or grammar else ()
+    marker_ids = service.chat_format("messages").marker_tokens.values() if answer_format.reasoning or grammar else ()
     fields = {
         "max_tokens": service.engine.max_model_len if chat.max_tokens is None else chat.max_tokens,
         "grammar": grammar,
@@ -135,7 +135,7 @@ def _prompt_and_grammar(service: Service, chat: Chat) -> tuple[list[int], Answer
     free_text = not (chat.structure or chat.call_policy.required)
     schemas = {tool.name: tool.parameters for tool in tools}
     chat_format = service.chat_format("messages")
-    answer_format = chat_format.form(prompt, schemas, free_text, chat.continue_final_message)
+    answer_format = chat_format.answer_format(prompt, schemas, free_text, chat.continue_final_message)
     source = _answer_grammar(chat, tools, answer_format, chat_format.syntax)
     return ids, answer_format, source
 
@@ -155,17 +155,17 @@ def _answer_grammar(
         problem = f"This model's calls are bare JSON, which cannot be told from an answer under {structure.field}."
         raise RequestError(structure.field, f"{problem} Set tool_choice to none or required, or leave one out.")
 
-    rules = Rules("t")
+    rules = Rules(prefix="t")
     with time_limit():
         arguments = {tool.name: _arguments_rule(rules, syntax, tool) for tool in tools}
     if structure:
         content = structure.rule
-        blamed = f"tools or {structure.field}" if tools else structure.field
+        error_field = f"tools or {structure.field}" if tools else structure.field
     else:
         content = FREE_TEXT if tools else without_calls(rules, syntax, known_names)
-        blamed = "tools"
+        error_field = "tools"
     answer = answer_rules(answer_format, None if must_call else content, arguments, chat.call_policy.parallel)
-    return _GrammarSource(grammar_source(f"{answer}\n{rules}", structure), blamed)
+    return _GrammarSource(grammar_source(f"{answer}\n{rules}", structure), error_field)
 
 
 def _arguments_rule(rules: Rules, syntax: CallSyntax, tool: Tool) -> str:
@@ -182,4 +182,4 @@ def finish_reason(completion: Completion, parser: AnswerParser) -> str | None:
     """Return a chat's finish reason. An answer that stops in the middle of a tool call gets `length`."""
     if completion.finish_reason != "stop" or parser.arguments is None:
         return completion.finish_reason
-    return "tool_calls" if parser.called else "length"
+    return "tool_calls" if parser.has_complete_call else "length"

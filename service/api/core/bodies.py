@@ -68,8 +68,8 @@ class Body(BaseModel):
         if not isinstance(raw, dict):
             return raw
         check_num_members(raw, MAX_FIELDS)
-        for name, harmless in cls.unsupported.items():
-            if raw.get(name) not in (None, *harmless):
+        for name, noop_values in cls.unsupported.items():
+            if raw.get(name) not in (None, *noop_values):
                 raise RequestError(name, f"{name} is not supported on this route. Leave it out.")
         declared = {field.alias or name for name, field in cls.model_fields.items()}
         refuse_foreign(raw, cls.foreign, known=declared | cls.unsupported.keys())

@@ -13,13 +13,13 @@ from latentserve.service.engine.errors import RequestError
 class ForeignField(NamedTuple):
     """How a route treats a field that it does not implement."""
 
-    harmless: tuple[Any, ...]  # the no-op values, which are accepted, as null is
+    noop_values: tuple[Any, ...]  # these are accepted, as null is
     advice: str
 
 
-def _fields(names: str, *harmless: Any, advice: str = "Leave it out.") -> dict[str, ForeignField]:
+def _fields(names: str, *noop_values: Any, advice: str = "Leave it out.") -> dict[str, ForeignField]:
     """Return a table entry for each of the space-separated `names`, all with the same no-op values and advice."""
-    return dict.fromkeys(names.split(), ForeignField(harmless, advice))
+    return dict.fromkeys(names.split(), ForeignField(noop_values, advice))
 
 
 # Inputs and outputs of a model that no route has.
@@ -112,5 +112,5 @@ FOREIGN_ENCODING_FIELDS = {
 def refuse_foreign(raw: Mapping[str, Any], foreign: Mapping[str, ForeignField], known: Container[str]) -> None:
     """Raise for the first field of `raw` that is in `foreign`, is not `known` to the route, and is not a no-op."""
     for name, value in raw.items():
-        if name in foreign and name not in known and value not in (None, *foreign[name].harmless):
+        if name in foreign and name not in known and value not in (None, *foreign[name].noop_values):
             raise RequestError(name, f"{name} is not supported on this route. {foreign[name].advice}")

@@ -1,4 +1,4 @@
-"""Compiling requests' grammars. A `Trial` first compiles each in another process, to show that compiling will end."""
+"""Compiling requests' grammars. Each is first compiled in a child process, as a `Trial` with time and memory limits."""
 
 from collections import deque
 
@@ -32,7 +32,7 @@ class Grammars:
         if engine and engine.tokenizer:
             try:
                 vocab_size = engine.decoder.spec.vocab_size
-                marks = engine.chat_format.marks.values()
+                marks = engine.chat_format.marker_tokens.values()
                 self._compiler = GrammarCompiler(engine.tokenizer, vocab_size, engine.end_tokens, marks)
             except ValueError as error:
                 self._why_no_compiler = f"llguidance cannot read the model's: {error}"

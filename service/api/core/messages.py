@@ -17,7 +17,7 @@ UNREADABLE_PARTS = {
     "search_result": "a search result",
     "tool_reference": "a reference to a tool",
 }
-# Other servers' fields of a message that would change the answer, each with its harmless values.
+# Other servers' fields of a message that would change the answer, each with its no-op values.
 # Any other value is refused.
 UNSUPPORTED_IN_MESSAGE: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("images", "image", "image_url", "audio", "audios", "videos"), ([], "")),

@@ -161,4 +161,4 @@ async def grammar_fields(service: Service, job: Job, body: GenerationFields) -> 
         return {}
     source = grammar_source(f"start: {structure.rule}", structure)
     grammar = await service.grammars.compile(job, source, structure.field)
-    return {"grammar": grammar, "shown": frozenset(service.chat_format(structure.field).marks.values())}
+    return {"grammar": grammar, "shown": frozenset(service.chat_format(structure.field).marker_tokens.values())}

@@ -160,10 +160,10 @@ class Service:
     def encoders(self) -> dict[EncoderTask, tuple[str, Embedder]]:
         """The embedding and rerank models, each with the name that clients use for it."""
         engines = self.engines
-        main_kind = None if engines.generator else next(iter(engines.encoders))
+        main_task = None if engines.generator else next(iter(engines.encoders))
         return {
-            kind: (self.model_name if kind == main_kind else embedder.name, embedder)
-            for kind, embedder in engines.encoders.items()
+            task: (self.model_name if task == main_task else embedder.name, embedder)
+            for task, embedder in engines.encoders.items()
         }
 
     @property
@@ -177,13 +177,13 @@ class Service:
             name: embedder.fingerprint for name, embedder in self.encoders.values() if name not in by_name
         }
 
-    def encoder(self, kind: EncoderTask, requested_name: str | None) -> tuple[str, Embedder]:
+    def encoder(self, task: EncoderTask, requested_name: str | None) -> tuple[str, Embedder]:
         """Return the embedding or the rerank model, with its name."""
-        if kind not in self.encoders:
-            raise model_not_found(f"This server has no {kind} model. Start it with --{kind}-model.")
-        name, embedder = self.encoders[kind]
+        if task not in self.encoders:
+            raise model_not_found(f"This server has no {task} model. Start it with --{task}-model.")
+        name, embedder = self.encoders[task]
         if requested_name not in (None, name):
-            raise model_not_found(f"This server's {kind} model is {name!r}, not {requested_name!r}.")
+            raise model_not_found(f"This server's {task} model is {name!r}, not {requested_name!r}.")
         return name, embedder
 
     def tokenizer(self, needed_by: str) -> Tokenizer:

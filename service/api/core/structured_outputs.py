@@ -41,7 +41,7 @@ class Structure(NamedTuple):
 
     @classmethod
     def of_schema(cls, schema: dict[str, Any], field: str) -> "Structure":
-        rules = Rules("s")
+        rules = Rules(prefix="s")
         with reading_schema(schema, field):
             rule = JsonRules(rules, SchemaDocument(schema, strict=True), ANSWER_STYLE).rule(schema)
             if not rule:

@@ -168,7 +168,7 @@ class KernelSelection:
 
 
 @router.post("/check", response_model=check.CheckReport)
-async def check_kernels(body: fields.CheckBody, service: ServiceDep, http: Request) -> Response:
+async def check_kernels(body: fields.CheckBody, service: ServiceDep, raw_request: Request) -> Response:
     """Run each kernel beside the reference in float64. With no GPU, `triton` runs in the interpreter."""
     selection = KernelSelection(service, body)
     fields.check_operands(selection.shape, check.LENGTHS, selection.kernels, "shape")
@@ -186,11 +186,11 @@ async def check_kernels(body: fields.CheckBody, service: ServiceDep, http: Reque
         if selection.interpreted
         else run_between_steps(service.engine_thread, run_cases())
     )
-    return JsonResponse(await http.app.state.heavy_diagnostics.run(work))
+    return JsonResponse(await raw_request.app.state.heavy_diagnostics.run(work))
 
 
 @router.post("/benchmark", response_model=benchmark.BenchmarkReport)
-async def benchmark_kernels(body: fields.BenchmarkBody, service: ServiceDep, http: Request) -> Response:
+async def benchmark_kernels(body: fields.BenchmarkBody, service: ServiceDep, raw_request: Request) -> Response:
     """Time each kernel on one batch, beside this machine's measured ceilings and beside torch."""
     selection = KernelSelection(service, body)
     lengths = read_lengths(body.q_lens, body.kv_lens, benchmark.default_lengths(selection.interpreted))
@@ -215,11 +215,11 @@ async def benchmark_kernels(body: fields.BenchmarkBody, service: ServiceDep, htt
         work = selection.run_in_child(*command)
     else:
         work = run_between_steps(service.engine_thread, run_cases())
-    return JsonResponse(await http.app.state.heavy_diagnostics.run(work))
+    return JsonResponse(await raw_request.app.state.heavy_diagnostics.run(work))
 
 
 @router.post("/mask", response_model=MaskReport)
-async def mask(body: fields.MaskBody, service: ServiceDep, job: JobDep, http: Request) -> Response:
+async def mask(body: fields.MaskBody, service: ServiceDep, job: JobDep, raw_request: Request) -> Response:
     """Show a mask's two vectors, and the tiles and key columns that the live attention kernel visits under it."""
     lengths = read_lengths(body.q_lens, body.kv_lens)
     backend = service.engines.backend
@@ -229,7 +229,9 @@ async def mask(body: fields.MaskBody, service: ServiceDep, job: JobDep, http: Re
     def report() -> Iterator[MaskReport]:
         yield report_mask(backend, lengths, masks, body.q_tile, body.kv_tile)
 
-    return JsonResponse(await http.app.state.mask_reports.run(run_between_steps(service.engine_thread, report())))
+    return JsonResponse(
+        await raw_request.app.state.mask_reports.run(run_between_steps(service.engine_thread, report()))
+    )
 
 
 def _sequence_masks(body: fields.MaskBody, kv_lens: list[int]) -> list[Mask]:
@@ -255,7 +257,7 @@ def _served_decoder(service: Service) -> Decoder:
 
 
 @router.post("/attention", response_model=AttentionReport)
-async def attention(body: fields.AttentionBody, service: ServiceDep, job: JobDep, http: Request) -> Response:
+async def attention(body: fields.AttentionBody, service: ServiceDep, job: JobDep, raw_request: Request) -> Response:
     """Return one layer's attention weights for a prompt: exp(score - lse), with the live kernel's log-sum-exp."""
     decoder = _served_decoder(service)
     request = await job.prepare(_short_request, service, body)
@@ -265,7 +267,7 @@ async def attention(body: fields.AttentionBody, service: ServiceDep, job: JobDep
     num_weights = len(heads) * len(request.prompt) ** 2
     fields.check_limit("heads", "weights (heads x tokens x tokens)", num_weights, fields.MAX_WEIGHTS)
     work = run_between_steps(service.engine_thread, attention_weights(decoder, request, body.layer, heads))
-    weights = await http.app.state.heavy_diagnostics.run(work)
+    weights = await raw_request.app.state.heavy_diagnostics.run(work)
     job.charge(weights.nbytes)
     tokenizer = service.engine.tokenizer
     tokens = [token_text(tokenizer, token_id) for token_id in request.prompt]
@@ -300,15 +302,15 @@ def _json_row(row: torch.Tensor) -> list[float | None]:
 
 
 @router.post("/trace", response_model=TraceReport)
-async def trace_prompt(body: fields.TraceBody, service: ServiceDep, job: JobDep, http: Request) -> Response:
+async def trace_prompt(body: fields.TraceBody, service: ServiceDep, job: JobDep, raw_request: Request) -> Response:
     """Report each layer's kernels: their time, their error against the reference, and any value that is not finite."""
     request = await job.prepare(_short_request, service, body)
     work = run_between_steps(service.engine_thread, trace(_served_decoder(service), request))
-    return JsonResponse(await http.app.state.heavy_diagnostics.run(work))
+    return JsonResponse(await raw_request.app.state.heavy_diagnostics.run(work))
 
 
 @router.post("/compile", response_model=CompileReport)
-async def compile_kernels(body: fields.CompileBody, service: ServiceDep, http: Request) -> Response:
+async def compile_kernels(body: fields.CompileBody, service: ServiceDep, raw_request: Request) -> Response:
     """Compile every Triton kernel for a card, which need not be there, and report what each would use."""
     if body.arch not in CARDS:
         raise RequestError("arch", f"arch is {body.arch}. Choose from {', '.join(map(str, CARDS))}.")
@@ -317,5 +319,7 @@ async def compile_kernels(body: fields.CompileBody, service: ServiceDep, http: R
     if dtype not in DTYPES:
         dtype = "bfloat16"
     flags = ["--arch", body.arch, "--dtype", dtype, "--groups", groups, "--shape", *sizes]
-    results = await http.app.state.heavy_diagnostics.run(run_triton_child("latentserve.kernels.triton.compile", *flags))
+    results = await raw_request.app.state.heavy_diagnostics.run(
+        run_triton_child("latentserve.kernels.triton.compile", *flags)
+    )
     return JsonResponse(CompileReport(f"sm_{body.arch}", False, body.arch, dtype, sizes, groups, results))

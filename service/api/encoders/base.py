@@ -83,13 +83,13 @@ def collect_inputs(inputs: Iterator[EncoderInput], field: str) -> list[EncoderIn
 
 
 async def run_encoder(
-    service: Service, http: Request, embedder: Embedder, inputs: list[EncoderInput]
+    service: Service, raw_request: Request, embedder: Embedder, inputs: list[EncoderInput]
 ) -> tuple[Vectors, int]:
     """Return the encoder's output for each input, and the number of tokens in all of them."""
-    log = http.scope["log"]
+    log = raw_request.scope["log"]
     num_tokens = sum(len(text.ids) for text in inputs)
     output_bytes = 8 * len(inputs) * embedder.encoder.spec.model.hidden_size
-    http.scope["job"].charge(PROMPT_TOKEN_BYTES * num_tokens + output_bytes)
+    raw_request.scope["job"].charge(PROMPT_TOKEN_BYTES * num_tokens + output_bytes)
     log.stats = {"prompt_tokens": num_tokens}
     request = EncodeRequest(inputs)
     service.engine_thread.call(partial(embedder.queue.append, request))

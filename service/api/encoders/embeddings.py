@@ -56,7 +56,7 @@ class EmbeddingsBody(EncoderBody):
         spec = embedder.encoder.spec
         self._check_output_options(embedder)
         prompt = self._prompt(embedder)
-        prefix, suffix = embedder.tokenizer.frame_for([]) if self.add_special_tokens else ([], [])
+        prefix, suffix = embedder.tokenizer.special_tokens_around([]) if self.add_special_tokens else ([], [])
         max_tokens = self.max_text_tokens(embedder, len(prefix) + len(suffix))
         num_unpooled = 0  # leading tokens that pooling leaves out
         if prompt and not spec.pools_prompt:
@@ -82,7 +82,7 @@ class EmbeddingsBody(EncoderBody):
         spec = embedder.encoder.spec
         if self.dimensions and self.dimensions > spec.width:
             raise RequestError("dimensions", f"dimensions is {self.dimensions}, and vectors have {spec.width}.")
-        if self.normalize not in (None, spec.normalised):
+        if self.normalize not in (None, spec.normalized):
             raise RequestError("normalize", "normalize differs from what the model does. Leave it out.")
 
     def _prompt(self, embedder: Embedder) -> str:
@@ -155,15 +155,15 @@ class Embeddings(BaseModel):
 
 
 @router.post("/v1/embeddings", response_model=Embeddings)
-async def embeddings(body: EmbeddingsBody, service: ServiceDep, job: JobDep, http: Request) -> Response:
+async def embeddings(body: EmbeddingsBody, service: ServiceDep, job: JobDep, raw_request: Request) -> Response:
     """Embed texts, as OpenAI's route does. A vector has the same bits in any batch."""
     name, embedder = service.encoder("embedding", body.model)
     inputs = await job.prepare(collect_inputs, body.encoder_inputs(embedder), "input")
-    vectors, num_tokens = await run_encoder(service, http, embedder, inputs)
+    vectors, num_tokens = await run_encoder(service, raw_request, embedder, inputs)
 
     def entry(index: int, full_vector: encoder.Vectors) -> Json:
         vector = full_vector[: body.dimensions]
-        if len(vector) < len(full_vector) and embedder.encoder.spec.normalised:
+        if len(vector) < len(full_vector) and embedder.encoder.spec.normalized:
             vector = encoder.l2_normalize(vector)
         values = vector.tolist() if body.encoding_format == "float" else base64.b64encode(vector.tobytes()).decode()
         return {"object": "embedding", "index": index, "embedding": values}

@@ -39,7 +39,7 @@ class RerankBody(EncoderBody):
 
     def encoder_inputs(self, embedder: Embedder) -> Iterator[encoder.EncoderInput]:
         """Yield the query paired with each document, as token ids with the special tokens around them."""
-        special_ids, _ = embedder.tokenizer.framed([], [])
+        special_ids, _ = embedder.tokenizer.with_special_tokens([], [])
         num_special = len(special_ids)
         max_tokens = self.max_text_tokens(embedder, num_special)
         default_prompt = dict(embedder.encoder.spec.prompts)[""]
@@ -53,7 +53,7 @@ class RerankBody(EncoderBody):
             if self.truncate_prompt_tokens is not None:
                 query_length = _truncated_query_length(len(query), len(document), max_tokens)
             document = document[: max_tokens - query_length]
-            pair_ids, token_types = embedder.tokenizer.framed(query[:query_length], document)
+            pair_ids, token_types = embedder.tokenizer.with_special_tokens(query[:query_length], document)
             yield encoder.EncoderInput(pair_ids, token_types)
 
 
@@ -87,11 +87,11 @@ class Ranking(BaseModel):
 @router.post("/rerank", include_in_schema=False)
 @router.post("/v2/rerank", include_in_schema=False)
 @router.post("/v1/rerank", response_model=Ranking)
-async def rerank(body: RerankBody, service: ServiceDep, job: JobDep, http: Request) -> Response:
+async def rerank(body: RerankBody, service: ServiceDep, job: JobDep, raw_request: Request) -> Response:
     """Rank documents, as Cohere and Jina do, also at /v2/rerank and /rerank. A score is the sigmoid of a logit."""
     name, embedder = service.encoder("rerank", body.model)
     pairs = await job.prepare(collect_inputs, body.encoder_inputs(embedder), "documents")
-    outputs, num_tokens = await run_encoder(service, http, embedder, pairs)
+    outputs, num_tokens = await run_encoder(service, raw_request, embedder, pairs)
     logits = outputs[:, 0]
     best_first = (-logits).argsort(kind="stable")[: body.top_n or None].tolist()
     texts = body.document_texts()
@@ -104,7 +104,7 @@ async def rerank(body: RerankBody, service: ServiceDep, job: JobDep, http: Reque
 
     return JsonResponse(
         {
-            "id": f"rerank-{http.scope['log'].id}",
+            "id": f"rerank-{raw_request.scope['log'].id}",
             "model": name,
             "results": map(result, best_first),
             "usage": {"total_tokens": num_tokens},

@@ -55,7 +55,9 @@ def _candidate_ids(service: Service, body: ScoreBody, index: int, max_tokens: in
     field = f"candidates[{index}]"
     ids = body.candidates[index]
     if isinstance(ids, str):
-        tokenize = service.chat_format(field).encode_answer if body.messages else service.tokenizer(field).encode_sequel
+        tokenize = (
+            service.chat_format(field).encode_answer if body.messages else service.tokenizer(field).encode_continuation
+        )
         ids = tokenize_within_context(service, ids, field, tokenize)
     check_token_ids(field, ids, service.engine.decoder.spec.vocab_size)
     if not 0 < len(ids) <= max_tokens:

@@ -32,7 +32,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def format_structure(format_type: str, schema: Json | None, field: str, schema_field: str) -> Structure | None:
+def response_format_structure(format_type: str, schema: Json | None, field: str, schema_field: str) -> Structure | None:
     """Return the structure of a response format, whose type is `text`, `json_object` or `json_schema`."""
     if format_type == "text":
         return None
@@ -58,7 +58,7 @@ class ResponseFormat(LenientBody):
 
     def structure(self) -> Structure | None:
         schema = self.json_schema.schema_ if self.json_schema else self.schema_
-        return format_structure(self.type, schema, "response_format", "json_schema")
+        return response_format_structure(self.type, schema, "response_format", "json_schema")
 
 
 class OpenAIBody(GenerationFields):

@@ -23,7 +23,7 @@ PARSED_ITEM_BYTES = 1000  # what an item's objects take in memory, beside its te
 ITEM = TypeAdapter[Item](Item)
 
 
-class Stored(NamedTuple):
+class StoredItem(NamedTuple):
     """An item as the store holds it."""
 
     id: str  # for an item that a client sent, its digest, so that a conversation that is sent again is held once
@@ -35,18 +35,18 @@ class Stored(NamedTuple):
         return 4 * len(self.data) + PARSED_ITEM_BYTES
 
 
-def parse_conversation(entries: Iterable[Stored | Item]) -> tuple[list[Item], list[Stored]]:
+def parse_conversation(entries: Iterable[StoredItem | Item]) -> tuple[list[Item], list[StoredItem]]:
     """Return every item both parsed and in its stored form, whichever of those it came in."""
     items = []
     stored = []
     for entry in entries:
-        if isinstance(entry, Stored):
+        if isinstance(entry, StoredItem):
             items.append(ITEM.validate_json(entry.data))
             stored.append(entry)
         else:
             data = ITEM.dump_json(entry)
             items.append(entry)
-            stored.append(Stored(hashlib.sha256(data).hexdigest()[:32], data))
+            stored.append(StoredItem(hashlib.sha256(data).hexdigest()[:32], data))
     return items, stored
 
 
@@ -55,7 +55,7 @@ class _OwnerEntries:
 
     def __init__(self) -> None:
         self.entries = OrderedDict[str, bytes]()
-        self.held = 0  # bytes
+        self.num_bytes = 0
 
 
 class ResponseStore:
@@ -67,74 +67,74 @@ class ResponseStore:
     def __init__(self) -> None:
         self._owners: dict[str, _OwnerEntries] = {}
         self._lock = threading.Lock()
-        self.held = 0  # bytes
+        self.num_bytes = 0
 
-    def look_up(self, owner: str, previous: str | None, given: list[InputItem]) -> list[Stored | Item]:
+    def look_up(self, owner: str, previous_id: str | None, given: list[InputItem]) -> list[StoredItem | Item]:
         """Return the previous response's conversation and then the given items, with references resolved.
 
         Stored items are not parsed here, so that the request can be charged for them first.
         """
-        entries: list[Stored | Item] = []
-        referred = 0
-        for entry, field in self._with_fields(owner, previous, given):
+        entries: list[StoredItem | Item] = []
+        referred_bytes = 0
+        for entry, field in self._with_fields(owner, previous_id, given):
             if not isinstance(entry, str):
                 entries.append(entry)
                 continue
             data = self._get(owner, entry, field, b"{")
-            referred += len(data)
-            if referred > MAX_REFERRED_BYTES:
+            referred_bytes += len(data)
+            if referred_bytes > MAX_REFERRED_BYTES:
                 message = f"The items that this request refers to come to over {MAX_REFERRED_BYTES >> 20} MiB."
                 raise ApiError(400, f"{message} Shorten the conversation.", field, "context_length_exceeded")
-            entries.append(Stored(entry, data))
+            entries.append(StoredItem(entry, data))
         return entries
 
-    def keep(self, owner: str, id: str, conversation: Iterable[Stored], output: Iterable[Json]) -> None:
+    def put(self, owner: str, id: str, conversation: Iterable[StoredItem], output: Iterable[Json]) -> None:
         """Store the response `id`, with the items that it answered and those that it produced."""
-        items = [*conversation, *(Stored(item["id"], json.dumps(item).encode()) for item in output)]
-        response = Stored(id, json.dumps([item.id for item in items]).encode())
+        items = [*conversation, *(StoredItem(item["id"], json.dumps(item).encode()) for item in output)]
+        response = StoredItem(id, json.dumps([item.id for item in items]).encode())
         with self._lock:
-            owned = self._owners.setdefault(owner, _OwnerEntries())
+            owner_entries = self._owners.setdefault(owner, _OwnerEntries())
             for entry in (*items, response):
-                if entry.id not in owned.entries:
-                    owned.entries[entry.id] = entry.data
-                    self._count(owned, len(entry.data) + ENTRY_BYTES)
-                owned.entries.move_to_end(entry.id)
-            if self.held > MAX_BYTES:
+                if entry.id not in owner_entries.entries:
+                    owner_entries.entries[entry.id] = entry.data
+                    self._count(owner_entries, len(entry.data) + ENTRY_BYTES)
+                owner_entries.entries.move_to_end(entry.id)
+            if self.num_bytes > MAX_BYTES:
                 self._evict()
 
     def _with_fields(
-        self, owner: str, previous: str | None, given: list[InputItem]
+        self, owner: str, previous_id: str | None, given: list[InputItem]
     ) -> Iterator[tuple[str | Item, str]]:
         """Yield each item or its id, with the field of the request that it comes from."""
-        if previous is not None:
-            for id in json.loads(self._get(owner, previous, "previous_response_id", b"[")):
+        if previous_id is not None:
+            for id in json.loads(self._get(owner, previous_id, "previous_response_id", b"[")):
                 yield id, "previous_response_id"
         for index, item in enumerate(given):
             yield item.id if isinstance(item, Reference) else item, f"input[{index}].id"
 
     def _evict(self) -> None:
-        largest_first = [(-owned.held, owner) for owner, owned in self._owners.items()]
+        largest_first = [(-owner_entries.num_bytes, owner) for owner, owner_entries in self._owners.items()]
         heapq.heapify(largest_first)
-        while self.held > MAX_BYTES:
+        while self.num_bytes > MAX_BYTES:
             _, owner = heapq.heappop(largest_first)
-            owned = self._owners[owner]
-            _, data = owned.entries.popitem(last=False)
-            self._count(owned, -len(data) - ENTRY_BYTES)
-            if owned.entries:
-                heapq.heappush(largest_first, (-owned.held, owner))
+            owner_entries = self._owners[owner]
+            _, data = owner_entries.entries.popitem(last=False)
+            self._count(owner_entries, -len(data) - ENTRY_BYTES)
+            if owner_entries.entries:
+                heapq.heappush(largest_first, (-owner_entries.num_bytes, owner))
             else:
                 del self._owners[owner]
 
-    def _count(self, owned: _OwnerEntries, size: int) -> None:
-        owned.held += size
-        self.held += size
+    def _count(self, owner_entries: _OwnerEntries, size: int) -> None:
+        owner_entries.num_bytes += size
+        self.num_bytes += size
 
-    def _get(self, owner: str, id: str, field: str, opening: bytes) -> bytes:
-        """Return an entry's JSON, or raise a 404. Its `opening` bracket tells an item from a response."""
+    def _get(self, owner: str, id: str, field: str, bracket: bytes) -> bytes:
+        """Return an entry's JSON, or raise a 404. Its first `bracket` is { for an item, and [ for a response."""
         with self._lock:
-            owned = self._owners.get(owner)
-            if owned and (data := owned.entries.get(id, b"")).startswith(opening):
-                owned.entries.move_to_end(id)
+            owner_entries = self._owners.get(owner)
+            if owner_entries and (data := owner_entries.entries.get(id, b"")).startswith(bracket):
+                owner_entries.entries.move_to_end(id)
                 return data
         problem = f"{field} names nothing that this server holds: it has expired, was never stored, or is elsewhere."
         code = "previous_response_not_found" if field == "previous_response_id" else "item_not_found"

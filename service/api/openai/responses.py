@@ -22,9 +22,9 @@ from latentserve.service.api.core.service import Service
 from latentserve.service.api.http.encoding import STREAM_HEADERS, Json, NamedEvent, encode_events, send_fragments
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import Job
-from latentserve.service.api.openai.base import UNSUPPORTED, format_structure
+from latentserve.service.api.openai.base import UNSUPPORTED, response_format_structure
 from latentserve.service.api.openai.response_items import InputItem, InputMessage, Item
-from latentserve.service.api.openai.response_store import ResponseStore, Stored, parse_conversation
+from latentserve.service.api.openai.response_store import ResponseStore, StoredItem, parse_conversation
 from latentserve.service.api.openai.response_tools import ToolChoice, Tools, call_policy, flatten_tools
 from latentserve.service.engine.errors import RequestError
 
@@ -116,7 +116,7 @@ class ResponsesBody(GenerationFields):
         for item in conversation:
             item.add_to(builder)
         tools = list(flatten_tools(self.tools))
-        structure = format_structure(self.text.format.type, self.text.format.schema_, "text.format", "schema")
+        structure = response_format_structure(self.text.format.type, self.text.format.schema_, "text.format", "schema")
         return Chat(
             builder.messages,
             [flat.tool for flat in tools],
@@ -189,7 +189,7 @@ class ResponsesReply(BlockReply):
     """The reply of /v1/responses. Each block is an output item, and a stream's last event holds the whole body."""
 
     def __init__(
-        self, service: Service, body: ResponsesBody, chat: PreparedChat, store: ResponseStore, history: list[Stored]
+        self, service: Service, body: ResponsesBody, chat: PreparedChat, store: ResponseStore, history: list[StoredItem]
     ) -> None:
         super().__init__(service, chat, body.stream)
         self.store = store if body.store else None
@@ -240,7 +240,7 @@ class ResponsesReply(BlockReply):
         """Return the finished response, and store it for later requests."""
         response = self._response("incomplete" if self.finish_reason == "length" else "completed")
         if self.store:
-            self.store.keep(self.job.owner, response["id"], self.history, response["output"])
+            self.store.put(self.job.owner, response["id"], self.history, response["output"])
         if self.return_token_ids:
             response["prompt_token_ids"] = self.completion.request.prompt
             response["token_ids"] = [token.id for token in self.completion.tokens]
@@ -324,11 +324,11 @@ def _content_part(block: Block) -> Json:
 
 
 @router.post("/v1/responses", response_model=ResponseObject, responses=STREAM_RESPONSES)
-async def responses(body: ResponsesBody, service: ServiceDep, job: JobDep, http: Request) -> Response:
+async def responses(body: ResponsesBody, service: ServiceDep, job: JobDep, raw_request: Request) -> Response:
     """OpenAI's Responses API. Unless `store` is false, later requests may refer to the response and its items."""
     service.check_model(body.model)
     try:
-        return await _prepare_reply(body, service, job, http.app.state.response_store)
+        return await _prepare_reply(body, service, job, raw_request.app.state.response_store)
     except RequestError as cause:
         field = "input" if cause.field == "messages" else cause.field
         error = ApiError(400, str(cause), field, cause.code or "invalid_value")
@@ -342,7 +342,7 @@ async def responses(body: ResponsesBody, service: ServiceDep, job: JobDep, http:
 async def _prepare_reply(body: ResponsesBody, service: Service, job: Job, store: ResponseStore) -> ResponsesReply:
     entries = await job.prepare(store.look_up, job.owner, body.previous_response_id, body.input_items)
     # Stored items are charged before they are parsed, so that a large conversation runs in the lane for large requests.
-    job.charge(sum(entry.parsed_bytes for entry in entries if isinstance(entry, Stored)))
+    job.charge(sum(entry.parsed_bytes for entry in entries if isinstance(entry, StoredItem)))
     items, history = await job.prepare(parse_conversation, entries)
     job.charge(sum(len(item.data) for item in history))
     chat = await job.prepare(body.as_chat, items)

@@ -73,7 +73,7 @@ def _tokenize(service: Service, body: TokenizeBody) -> tuple[list[int], Json]:
     add_special_tokens = body.add_special_tokens
     if add_special_tokens is None:
         add_special_tokens = body.messages is None
-    prefix, suffix = service.tokenizer(field).frame_for(text_ids) if add_special_tokens else ([], [])
+    prefix, suffix = service.tokenizer(field).special_tokens_around(text_ids) if add_special_tokens else ([], [])
     ids = [*prefix, *text_ids, *suffix]
     if not body.return_offsets:
         return ids, {}

@@ -143,14 +143,14 @@ class ModelRunner:
         self.backend.step(passes.recurrences_only, inputs.token_ids, inputs.batch)
 
     def _allocate_cache(self, decoder: Decoder) -> None:
-        decoder.ropes.cover(self.limits.max_model_len)
+        decoder.ropes.fill_up_to(self.limits.max_model_len)
         self.cache = decoder.new_cache(self.pages.full, self.limits.page_size, self.pages.windowed, self.pages.states)
         self.passes = ForwardPasses(decoder, self.cache, self._logits_buffer, self._hidden_buffers)
 
     def _prepare(self, plan: StepPlan, *, may_pad: bool = True) -> tuple[ForwardPasses, StepInputs]:
         passes, lora_indices = self._passes_for(plan.lora_ids)
         for positions in plan.positions.values():
-            passes.decoder.ropes.cover(int(positions.max()) + 1)
+            passes.decoder.ropes.fill_up_to(int(positions.max()) + 1)
         return passes, self.input_batch.prepare(plan, lora_indices, may_pad=may_pad)
 
     def _copy_to_buffers(self, hidden_states: HiddenStates) -> None:
@@ -274,7 +274,7 @@ def _prefill_in_pieces(
         hidden_states.append(arrived.rows(rows) if arrived else decoder.embed(ops, inputs.token_ids[rows]))
     for num_rows in run_layerwise(zip(decoder.layers, passes.cache, strict=True), pieces, hidden_states):
         yield num_rows / len(decoder.spec.layers)
-    output = HiddenStates.joined(hidden_states)
+    output = HiddenStates.concat(hidden_states)
     if not decoder.part.has_lm_head:
         return output
     predicted = []

@@ -118,7 +118,7 @@ class CheckpointOrigin:
     def load_adapter(self, path: str, base: Decoder) -> LoRAAdapter:
         folder = _local_folder(path)
         self._check_memory(2 * _total_size(folder / name for name in WEIGHT_FILES))
-        return load_adapter(folder, base, self._reopen, for_source=self.is_default)
+        return load_adapter(folder, base, self._reopen, trained_on_llama=self.is_default)
 
     def _reopen(self) -> WeightSource:
         """Open the served checkpoint again, for an adapter that replaces some of its tensors."""

@@ -78,7 +78,7 @@ def matcher_for(chat, form, structure=None, must_call=False, strict=False, conte
 
 @functools.cache
 def compiler_for(chat):
-    return GrammarCompiler(chat.tokenizer, 320, frozenset({2}), chat.marks.values())
+    return GrammarCompiler(chat.tokenizer, 320, frozenset({2}), chat.marker_tokens.values())
 
 
 def accepts(matcher, chat, text):

@@ -24,7 +24,7 @@ def read_however_cut(form, text):
 def test_a_calls_opener_ends_the_reasoning(chat_format, name):
     chat = ChatFormat(chat_format(name).tokenizer, reasoning_syntax="qwen3")
     for prompt, opening in [("<think>\n", ""), ("", "<think>")]:
-        form = chat.form(prompt, SCHEMAS, free_text=True)
+        form = chat.answer_format(prompt, SCHEMAS, free_text=True)
         matcher = matcher_for(chat, form)
         for ending in ("", "\n</think>"):
             text = f"{opening}I will look.\n{chat.syntax.write(CALLS)}{ending}"
@@ -34,14 +34,14 @@ def test_a_calls_opener_ends_the_reasoning(chat_format, name):
 
 
 def test_an_opener_is_reasoning_where_there_is_no_tool(chat_format):
-    form = chat_format("hermes").form("<think>", {}, free_text=True)
+    form = chat_format("hermes").answer_format("<think>", {}, free_text=True)
     assert read_however_cut(form, "Not <tool_call> now.</think>No.") == ("Not <tool_call> now.", "No.", [])
 
 
 @pytest.fixture(scope="module")
 def python_calls(chat_format):
     chat = chat_format("lfm2")
-    form = chat.form("", ANY_ARGUMENTS, free_text=True)
+    form = chat.answer_format("", ANY_ARGUMENTS, free_text=True)
     matcher = matcher_for(chat, form)
 
     def parse(arguments):
@@ -86,5 +86,7 @@ def test_a_string_reads_as_python_wrote_it(python_calls):
     ],
 )
 def test_the_tags_around_an_answer_that_follows_reasoning_are_dropped(folder, text, content):
-    form = ChatFormat(Tokenizer.load(folder("plain"), QUIRKS["answer in tags"])).form("", SCHEMAS, free_text=True)
+    form = ChatFormat(Tokenizer.load(folder("plain"), QUIRKS["answer in tags"])).answer_format(
+        "", SCHEMAS, free_text=True
+    )
     assert read_however_cut(form, text)[1] == content

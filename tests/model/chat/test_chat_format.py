@@ -56,7 +56,7 @@ def test_the_syntax_is_chosen_from_the_template_and_tools_reach_the_prompt(chat_
 @each_syntax
 def test_a_call_rendered_as_history_parses_back_and_fits_the_grammar(chat_format, name):
     chat = chat_format(name)
-    matcher = matcher_for(chat, form := chat.form("", SCHEMAS, free_text=True))
+    matcher = matcher_for(chat, form := chat.answer_format("", SCHEMAS, free_text=True))
 
     @settings(max_examples=40)
     @given(CALLS)
@@ -73,7 +73,7 @@ def test_a_call_rendered_as_history_parses_back_and_fits_the_grammar(chat_format
 @each_syntax
 def test_any_split_reads_as_the_whole(chat_format, name):
     chat = ChatFormat(chat_format(name).tokenizer, reasoning_syntax="qwen3")
-    form = chat.form("", SCHEMAS, free_text=True)
+    form = chat.answer_format("", SCHEMAS, free_text=True)
     words = st.lists(st.sampled_from([*"a \n<{", chat.syntax.opener[:-1], "</think", '{"na']), max_size=6).map("".join)
 
     @settings(max_examples=150)
@@ -99,7 +99,7 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(chat_format,
     chat = chat_format(name)
     choose = np.random.default_rng(0)
     finished = 0
-    form = chat.form(chat.reasoning.closer if chat.reasoning else "", SCHEMAS, free_text=False)
+    form = chat.answer_format(chat.reasoning.closer if chat.reasoning else "", SCHEMAS, free_text=False)
     start = matcher_for(chat, form, must_call=True)
     for _ in range(12):
         matcher = start.fork()
@@ -120,7 +120,7 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(chat_format,
 
 def test_text_is_free_until_a_call_opens_and_a_schema_applies_after_reasoning(chat_format):
     chat = chat_format("hermes")
-    free = matcher_for(chat, chat.form("", SCHEMAS, free_text=True))
+    free = matcher_for(chat, chat.answer_format("", SCHEMAS, free_text=True))
     assert accepts(free, chat, "<think>I could call it</think>No <tool> is {needed}.")
     assert not accepts(free, chat, 'So: <tool_call>\n{"name": "lose", "arguments": {}}\n</tool_call>')
     rule = Structure.of_schema(PLACE, "")
@@ -128,7 +128,7 @@ def test_text_is_free_until_a_call_opens_and_a_schema_applies_after_reasoning(ch
         ("", '<think>hm</think>\n\n{"x": 1}', 'hm{"x": 1}'),
         ("<think>\n", 'hm</think>{"x": 1}', '{"x": 1}'),
     ]:
-        matcher = matcher_for(chat, form := chat.form(prompt, {}, free_text=False), rule)
+        matcher = matcher_for(chat, form := chat.answer_format(prompt, {}, free_text=False), rule)
         assert (accepts(matcher, chat, good), accepts(matcher, chat, bad), read(form, good)) == (
             True,
             False,
@@ -190,7 +190,7 @@ def test_a_template_with_no_system_turn_gets_tools_in_the_first_turn(folder):
 
 def test_llama_writes_a_call_only_if_it_names_a_tool_in_any_layout(chat_format):
     chat = chat_format("llama3_json")
-    matcher = matcher_for(chat, form := chat.form("", SCHEMAS, free_text=True))
+    matcher = matcher_for(chat, form := chat.answer_format("", SCHEMAS, free_text=True))
     for text in ('{"name": "Ada"}', '{"name": "find"}', '{"name": "finder", "parameters": 1}', '{"type": "cat"}'):
         assert (accepts(matcher, chat, text), read(form, text, range(len(text)))) == (True, ("", text, []))
     call = {"name": "find", "parameters": {"unit": "km", "text": "a"}}
@@ -208,7 +208,7 @@ def test_llama_writes_a_call_only_if_it_names_a_tool_in_any_layout(chat_format):
 def test_with_no_tool_to_call_no_call_can_open(chat_format, name):
     chat = chat_format(name)
     rules = Rules("t")
-    form = chat.form("</think>", {}, free_text=True)
+    form = chat.answer_format("</think>", {}, free_text=True)
     content = without_calls(rules, chat.syntax, SCHEMAS)
     matcher = matcher_for(chat, form, content=content, rules=rules)
     assert accepts(matcher, chat, 'It is <b>18</b> [degrees]: {"name": "Ada"}')
@@ -257,6 +257,6 @@ def test_a_templates_variable_stays_text(folder):
 
 
 def test_reasoning_that_is_closed_twice_leaves_no_mark_in_the_answer(chat_format):
-    form = chat_format("hermes").form("", {}, free_text=True)
+    form = chat_format("hermes").answer_format("", {}, free_text=True)
     text = "<think>Hm.</think>\n</think>\nYes."
     assert read(form, text) == read(form, text, range(len(text))) == ("Hm.", "Yes.", [])

@@ -33,7 +33,7 @@ def chat(chat_format):
     ],
 )
 def test_an_answer_fits_the_grammar_and_reads_alike_however_it_is_cut(chat, text, reasoning, content, calls):
-    form = chat.form("<|start|>assistant", SCHEMAS, free_text=True)
+    form = chat.answer_format("<|start|>assistant", SCHEMAS, free_text=True)
     assert accepts(matcher_for(chat, form), chat, text)
     thought, said, made = read(form, text)
     assert (thought, said, decoded(made)) == (reasoning, content, calls)
@@ -43,17 +43,17 @@ def test_an_answer_fits_the_grammar_and_reads_alike_however_it_is_cut(chat, text
 
 def test_the_grammar_holds_calls_and_the_final_message_to_their_schemas(chat):
     assert str(chat) == "tool_call_parser=openai reasoning_parser=openai_gptoss"
-    forced = matcher_for(chat, chat.form("", SCHEMAS, free_text=False), must_call=True)
+    forced = matcher_for(chat, chat.answer_format("", SCHEMAS, free_text=False), must_call=True)
     assert accepts(forced, chat, f"{THOUGHT}<|channel|>commentary to=functions.find{CALL}")
     for text in ("<|channel|>final<|message|>No.", f"<|channel|>commentary to=functions.lose{CALL}"):
         assert not accepts(forced, chat, THOUGHT + text)
-    structured = matcher_for(chat, chat.form("", {}, free_text=False), Structure.of_schema(PLACE, ""))
+    structured = matcher_for(chat, chat.answer_format("", {}, free_text=False), Structure.of_schema(PLACE, ""))
     answers = (f"{THOUGHT}<|channel|>final <|constrain|>json<|message|>{text}" for text in ('{"x": 1}', "{}"))
     assert [accepts(structured, chat, answer) for answer in answers] == [True, False]
 
 
 def test_a_message_that_the_prompt_began_goes_on_in_its_channel(chat):
-    form = chat.form("<|channel|>final<|message|>It is", SCHEMAS, free_text=True, continues=True)
+    form = chat.answer_format("<|channel|>final<|message|>It is", SCHEMAS, free_text=True, continues=True)
     assert accepts(matcher_for(chat, form), chat, " here.") and read(form, " here.") == ("", " here.", [])
 
 

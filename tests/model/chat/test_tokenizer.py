@@ -51,7 +51,7 @@ def test_token_bytes_join_to_the_text(folder):
     assert b"".join(map(tokenizer.token_bytes, ids)).lstrip() == ("x " + TEXT).encode()
     for text in ("the", " the", "  x", " 東"):
         first, *rest = ids = tokenizer.encode(text, add_special_tokens=False)
-        joined = b"".join([tokenizer.token_bytes(first, opening=True), *map(tokenizer.token_bytes, rest)])
+        joined = b"".join([tokenizer.token_bytes(first, starts_text=True), *map(tokenizer.token_bytes, rest)])
         assert joined.decode() == AutoTokenizer.from_pretrained(folder).decode(ids)
     assert tokenizer.token_bytes(tokenizer.encode("the the")[-1]) == b" the"
     assert tokenizer.token_bytes(tokenizer.eos_token_id) == tokenizer.eos_token.encode()

@@ -85,7 +85,7 @@ def test_the_eos_that_a_config_asks_for_comes_once(tmp_path):
     plain = Tokenizer.load(folder).encode("the city")
     edit_json(folder / "tokenizer_config.json", add_eos_token=True)
     assert Tokenizer.load(folder).encode("the city") == [*plain, 2]
-    assert Tokenizer.load(folder).framed(plain)[0] == [*plain, 2]
+    assert Tokenizer.load(folder).with_special_tokens(plain)[0] == [*plain, 2]
     assert Tokenizer.load(folder).encode("the city", add_special_tokens=False) == plain
     steps = [{"Sequence": {"id": "A", "type_id": 0}}, {"SpecialToken": {"id": "end", "type_id": 0}}]
     ends = {"end": {"id": "end", "ids": [2], "tokens": ["<|im_end|>"]}}

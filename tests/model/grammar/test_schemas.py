@@ -88,12 +88,12 @@ def call(syntax, arguments, rng):
 
 
 def calling(chat, schema, strict):
-    form = chat.form("</think>", {"f": schema}, free_text=False)
+    form = chat.answer_format("</think>", {"f": schema}, free_text=False)
     return form, matcher_for(chat, form, must_call=True, strict=strict)
 
 
 def answering(chat, schema):
-    return matcher_for(chat, chat.form("</think>", {}, free_text=False), Structure.of_schema(schema, "schema"))
+    return matcher_for(chat, chat.answer_format("</think>", {}, free_text=False), Structure.of_schema(schema, "schema"))
 
 
 @each_syntax

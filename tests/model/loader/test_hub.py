@@ -235,7 +235,7 @@ def test_an_embedder_is_downloaded_with_the_files_that_say_how_to_pool(hub):
     write_encoder(hub.files, "qwen3", {"pooling_mode": "lasttoken"})
     for _ in range(2):
         spec = Engines.load(EngineOptions(REPO, attention_backend="reference")).encoders["embedding"].encoder.spec
-        assert (spec.pooling, spec.normalised) == ("lasttoken", True)
+        assert (spec.pooling, spec.normalized) == ("lasttoken", True)
         hub.go_down()
 
 

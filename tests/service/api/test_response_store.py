@@ -15,13 +15,13 @@ def store(monkeypatch):
 
 def keep(store, owner, id, content):
     item = ITEM.validate_python({"type": "message", "role": "user", "content": content})
-    store.keep(owner, id, parse_conversation([item])[1], [])
+    store.put(owner, id, parse_conversation([item])[1], [])
 
 
 def test_it_keeps_to_its_bound_and_the_least_recently_used_go_first(store):
     for number in range(100):
         keep(store, "owner", f"resp_{number}", f"{number:10000}")
-        assert store.look_up("owner", "resp_0", []) and store.held <= 100_000
+        assert store.look_up("owner", "resp_0", []) and store.num_bytes <= 100_000
     assert store.look_up("owner", "resp_95", [])
     with pytest.raises(ApiError, match="expired"):
         store.look_up("owner", "resp_90", [])

@@ -51,7 +51,7 @@ def test_the_rope_table_is_worked_out_only_as_far_as_requests_reach(tmp_path):
     engine = Engine.load(str(folder), dtype="float32", max_model_len=64)
     ids = tokens(3)
     far = [0, 2000, 2001]
-    assert engine.decoder.ropes.filled == POSITIONS_AT_ONCE
+    assert engine.decoder.ropes.num_filled == POSITIONS_AT_ONCE
     (scored,) = engine.generate([Request(ids, 0, prompt_logprobs=0, positions=far)])
     expected = oracle_logprobs(folder, ids, np.tri(3), far)[[0, 1], ids[1:]]
     assert scored.prompt_logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
