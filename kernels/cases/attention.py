@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from latentserve.kernels import masks
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.cases.case import PAGE_SIZE, Case, Inputs, as_int8, case, nbytes, total
+from latentserve.kernels.cases.case import PAGE_SIZE, Case, Inputs, as_int8, case, nbytes, sum_or_zero
 from latentserve.kernels.masks import FOREVER, Mask
 from latentserve.kernels.operands import Seats, TileProbe
 from latentserve.kernels.reference.attention import sees
@@ -52,7 +52,7 @@ def _index_top_k(inputs: Inputs) -> int:
 def _visible_work(batch: Batch, window: int | None) -> tuple[int, int]:
     """Count the (query, key) pairs that the 2-vec mask leaves visible, and the keys that any query sees."""
     end, start = batch.visible_rows[window].unbind(-1)
-    return total((end - start).clamp(min=0)), total(end > start)
+    return sum_or_zero((end - start).clamp(min=0)), sum_or_zero(end > start)
 
 
 def _sdpa(inputs: Inputs, batch: Batch, window: int | None, *operands: Tensor) -> Callable[[], Any]:
@@ -106,11 +106,11 @@ def gqa(inputs: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool = F
     return Case(call, bytes_moved, 2 * pairs * heads * (rope_width + rank), torch_form=("SDPA", sdpa))
 
 
-@case("attend", "causal, clamp counted", path=absorbed)
-@case("attend_grouped", "causal, clamp counted", path=gqa)
-def counted_tiles(inputs: Inputs, path: Callable[[Inputs], Case]) -> Case:
+@case("attend", "causal, clamp counted", build_base=absorbed)
+@case("attend_grouped", "causal, clamp counted", build_base=gqa)
+def counted_tiles(inputs: Inputs, build_base: Callable[[Inputs], Case]) -> Case:
     """The kernel's own count of the tiles and key columns that it visits must equal the reference's."""
-    base = path(inputs)
+    base = build_base(inputs)
     batch = base.call.arguments["batch"]
     return base.replacing(probe=TileProbe.covering(batch.q_lens, batch.kv_lens, 16, 32, inputs.device))
 
@@ -135,7 +135,7 @@ def sparse(inputs: Inputs) -> Case:
     indices = torch.cat(chosen)
     call = base.call.replacing(indices=indices.to(inputs.device, torch.int32))
     heads, rank, _, rope_width, *_ = inputs.shape
-    pairs = total(indices >= 0)
+    pairs = sum_or_zero(indices >= 0)
     unread_bytes = max(0, inputs.keys - pairs) * (rank + rope_width) * inputs.backend.dtype.itemsize
     return Case(call, base.bytes - unread_bytes, 2 * pairs * heads * (2 * rank + rope_width))
 
@@ -145,10 +145,10 @@ def with_sink_logits(inputs: Inputs) -> Case:
     return gqa(inputs).replacing(sink_logits=3 * inputs.normal(inputs.gqa_shape.heads))
 
 
-@case("attend", "int8 cache", compiled_as="attend, int8", path=absorbed)
-@case("attend_grouped", "int8 cache", path=gqa)
-def on_int8_cache(inputs: Inputs, path: Callable[[Inputs], Case]) -> Case:
-    base = path(inputs)
+@case("attend", "int8 cache", compiled_as="attend, int8", build_base=absorbed)
+@case("attend_grouped", "int8 cache", build_base=gqa)
+def on_int8_cache(inputs: Inputs, build_base: Callable[[Inputs], Case]) -> Case:
+    base = build_base(inputs)
     arguments = base.call.arguments
     width = arguments["cache"].shape[2]
     groups = arguments.get("groups", 1)

@@ -119,7 +119,7 @@ class Inputs:
         return Call.of(self.backend, method, *args, **kwargs)
 
     def stored(self, *shape: int, scale: float = 1) -> Tensor:
-        """Draw normal values in the backend's own type."""
+        """Draw normal values in the type in which the backend stores weights and the KV cache."""
         values = torch.empty(shape, dtype=self.backend.dtype, device=self.device)
         return values if values.is_meta else values.normal_(0, scale, generator=self.generator)
 
@@ -205,7 +205,7 @@ def nbytes(*tensors: Tensor) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def total(counts: Tensor) -> int:
+def sum_or_zero(counts: Tensor) -> int:
     """Sum a tensor, for a case's `bytes` or `flops`. A meta tensor has no values, and its case is never timed."""
     return 0 if counts.is_meta else int(counts.sum())
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.blocks import NVFP4, OWN_FORMS, Blocks, Form, fp8_form
-from latentserve.kernels.cases.case import Case, Inputs, case, nbytes, total
+from latentserve.kernels.cases.case import Case, Inputs, case, nbytes, sum_or_zero
 from latentserve.kernels.low_rank import Bank, ExpertBanks, Factors
 from latentserve.kernels.operands import GELU, SILU, Gate, Matrix, Router, Routing
 from latentserve.kernels.ops import Weight
 
-CLAMPED = Gate(slope=1.702, limit=1.0, shift=1.0)  # gpt-oss's, with a limit that normal values reach
+CLAMPED_SWIGLU = Gate(slope=1.702, limit=1.0, shift=1.0)  # gpt-oss's, with a limit that normal values reach
 Q4_K = Form(range(16), 256, offsets=torch.float16, factors=True)
 Q6_K = Form(range(-32, 32), 256, 16, factors=True)
 LORA_RANKS = 3, 8, 16
@@ -109,9 +109,8 @@ def model_linear(inputs: Inputs, layer: str, form: Form | None = None) -> Case:
     if form:
         weight = _quantized_weight(inputs, form, outputs, gated)
     else:
-        weight = inputs.backend.pack(
-            Matrix(inputs.matrix(outputs, inputs.hidden), gated=gated), exact=layer == "router"
-        )
+        matrix = Matrix(inputs.matrix(outputs, inputs.hidden), gated=gated)
+        weight = inputs.backend.pack(matrix, exact=layer == "router")
     x = inputs.normal(inputs.tokens, inputs.hidden)
     call = inputs.call("linear", x, weight)
     if layer == "o_proj":
@@ -131,9 +130,8 @@ def _projection(inputs: Inputs, method: str, x: Tensor, weight: Tensor) -> Case:
 
     call = inputs.call(method, x, inputs.backend.pack_heads(weight))
     bytes_moved = nbytes(x, weight) + 4 * inputs.tokens * inputs.shape.heads * weight.shape[2]
-    return Case(
-        call, bytes_moved, 2 * inputs.tokens * weight.numel(), torch_form=("transpose, bmm, transpose", baseline)
-    )
+    flops = 2 * inputs.tokens * weight.numel()
+    return Case(call, bytes_moved, flops, torch_form=("transpose, bmm, transpose", baseline))
 
 
 @case("project_k_thd", "strided", compiled_as="project_k_thd")
@@ -179,26 +177,26 @@ def experts(inputs: Inputs, biased: bool) -> Case:
         "experts",
         x,
         Routing(chosen.int(), weights),
-        inputs.backend.pack_stack(gate_up, count, gated=CLAMPED if biased else SILU, bias=gate_up_bias),
+        inputs.backend.pack_stack(gate_up, count, gated=CLAMPED_SWIGLU if biased else SILU, bias=gate_up_bias),
         inputs.backend.pack_stack(down, count, bias=down_bias),
         residual=None if biased else x,
         rows_run=inputs.integers(0, 1, count),
     )
     is_used = (chosen.reshape(-1, 1) == torch.arange(count, device=inputs.device)).any(dim=0)
-    bytes_moved = 2 * nbytes(x) + total(is_used) * _weight_bytes(inputs, gate_up[0], down[0])
+    bytes_moved = 2 * nbytes(x) + sum_or_zero(is_used) * _weight_bytes(inputs, gate_up[0], down[0])
     return Case(call, bytes_moved, 2 * chosen.numel() * (gate_up[0].numel() + down[0].numel()), "weights")
 
 
-def _lora_bank(inputs: Inputs, downs: int, ups: int, outputs: int, width: int) -> Bank:
+def _lora_bank(inputs: Inputs, num_a: int, num_b: int, outputs: int, width: int) -> Bank:
     """Make a bank as for two fused modules, each of which has half of the outputs and half of the ranks.
 
-    `downs` and `ups` are how many matrices LoRA's A and B have: one for each head or expert, or one for all.
+    `num_a` and `num_b` are how many matrices LoRA's A and B have: one for each head or expert, or one for all.
     """
     generator = torch.Generator().manual_seed(inputs.seed)  # on the host, as `Factors.of` reads the values
     factors: list[Factors | None] = [None]
     for rank in LORA_RANKS:
-        down = torch.randn(downs, rank, width, generator=generator) * width**-0.5
-        up = torch.randn(ups, outputs, rank, generator=generator) * rank**-0.5
+        down = torch.randn(num_a, rank, width, generator=generator) * width**-0.5
+        up = torch.randn(num_b, outputs, rank, generator=generator) * rank**-0.5
         up[:, : outputs // 2, rank // 2 :] = 0
         up[:, outputs // 2 :, : rank // 2] = 0
         factors.append(Factors.of(down, up, inputs.backend))

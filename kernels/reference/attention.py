@@ -80,9 +80,8 @@ def _attend(
             loaded = torch.arange(len(visible_rows), device=keys.device) if indices is None else indices[rows.start]
             loaded = loaded[loaded >= 0].long()
             if probe:
-                loaded = loaded[
-                    _visit_tiles(rows, visible_rows[loaded], probe.kv_tile, probe.visits[tile_number], clamp)
-                ]
+                is_visited = _visit_tiles(rows, visible_rows[loaded], probe.kv_tile, probe.visits[tile_number], clamp)
+                loaded = loaded[is_visited]
             bias = biases[:, rows.start - all_rows.start : rows.stop - all_rows.start, loaded]
             by_group = queries[rows].unflatten(1, (groups, -1))
             scores = torch.einsum("tghw,kgw->ghtk", by_group, keys[all_keys][loaded]).flatten(0, 1) * scale + bias

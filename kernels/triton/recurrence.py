@@ -125,7 +125,7 @@ def convolve(
 
 
 @triton.jit
-def load_l2_normalised(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_l2_normalized(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     x = to_float32(tl.load(pointers, mask=mask, other=0.0))
     return x / tl.sqrt(tl.sum(x * x) + L2_NORM_EPS)
 
@@ -182,8 +182,8 @@ def delta_rule_kernel(
         row = tl.cast(token, tl.int64)
         num_reads += (tl.load(indices) != NO_STATE).to(tl.int32)
         state = read_state(state, states, tl.load(indices), STATE_SIZE, mask[:, None])
-        query = load_l2_normalised(q + row * Q_STRIDES[0] + head // HEADS_PER_KEY * Q_STRIDES[1] + channels, mask)
-        key = load_l2_normalised(k + row * K_STRIDES[0] + head // HEADS_PER_KEY * K_STRIDES[1] + channels, mask)
+        query = load_l2_normalized(q + row * Q_STRIDES[0] + head // HEADS_PER_KEY * Q_STRIDES[1] + channels, mask)
+        key = load_l2_normalized(k + row * K_STRIDES[0] + head // HEADS_PER_KEY * K_STRIDES[1] + channels, mask)
         value = to_float32(tl.load(v + row * V_STRIDES[0] + head * V_STRIDES[1] + columns, mask=columns < V, other=0.0))
 
         forget_ptrs = forget + row * FORGET_STRIDES[0] + head * FORGET_STRIDES[1] + decay_channels

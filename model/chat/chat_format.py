@@ -8,7 +8,7 @@ from typing import Any
 from latentserve.model.chat import harmony
 from latentserve.model.chat.capabilities import Capabilities
 from latentserve.model.chat.efforts import Efforts
-from latentserve.model.chat.fitting import fit_history
+from latentserve.model.chat.fitting import Tool, fit_history, fit_tools, list_tools_in_system_turn
 from latentserve.model.chat.history import ASSISTANT, SYSTEM, USER, Turn, read_history
 from latentserve.model.chat.parser import AnswerFormat
 from latentserve.model.chat.probing import PURPOSE, SAMPLE_TOOL, find_capabilities
@@ -17,7 +17,6 @@ from latentserve.model.chat.rendering import locate_turns, render_turns
 from latentserve.model.chat.syntaxes import ANSWER_TAGS, CALL_SYNTAXES, REASONING_SYNTAXES, CallSyntax, ReasoningSyntax
 from latentserve.model.chat.template import ChatError, Message, TooCostly, time_limit
 from latentserve.model.chat.tokenizer import Tokenizer
-from latentserve.model.chat.tool_list import Tool, fit_tools, list_tools_in_system_turn
 from latentserve.model.grammar.schema import Schema
 
 MARKER_STARTS = "<[\uff5c"  # an added token that starts otherwise is taken for a plain word

@@ -1,17 +1,28 @@
-"""Fitting any history to a template's capabilities, with the fewest changes and no text lost.
+"""Fitting any history and any tools to a template's capabilities, with the fewest changes and no text lost.
 
 How a turn is changed depends only on the turns before it. So when a history grows, its earlier turns keep their
 tokens, and the prefix cache still has them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby, takewhile
+from typing import Any
 
 from latentserve.model.chat.capabilities import Capabilities
 from latentserve.model.chat.history import ASSISTANT, SYSTEM, TOOL, USER, Turn, result_of
-from latentserve.model.chat.syntaxes import CallSyntax
+from latentserve.model.chat.syntaxes import CallSyntax, as_text
+from latentserve.model.chat.template import ChatError, TooCostly
 
+Tool = dict[str, Any]  # as OpenAI's chats give one
+
+TOOLS_TEXT = """You have these tools:
+{tools}
+
+To use a tool, answer with a call in exactly this form, and nothing else:
+{example}
+If no tool is needed, answer in plain words."""
+SCHEMA_TEXT = "Its arguments follow this JSON schema: {schema}"
 NO_RESULT = "This call has no result."
 RESULT_TEXT = "Result of {name}: {content}"
 # Without this line a small model repeats its call. Telling it not to repeat the call makes that more likely.
@@ -176,3 +187,67 @@ def _separate_content_from_calls(turns: list[Turn]) -> Iterator[Turn]:
             yield Turn(ASSISTANT, calls=turn.calls)
         else:
             yield turn
+
+
+# Tools go through the template if it lists them, and otherwise into the system's text.
+
+
+def list_tools_in_system_turn(turns: list[Turn], tools: list[Tool], syntax: CallSyntax) -> list[Turn]:
+    """Describe the tools in the first system turn, for a template that cannot list them."""
+    example = syntax.write([("tool_name", {"argument": "value"})])
+    text = TOOLS_TEXT.format(tools=as_text(tools), example=example)
+    first, *rest = turns
+    if first.role == SYSTEM:
+        return [replace(first, content=f"{first.content}\n\n{text}"), *rest]
+    return [Turn(SYSTEM, text), *turns]
+
+
+def fit_tools(tools: list[Tool], render: Callable[[list[Tool]], object]) -> list[Tool]:
+    """Simplify each tool that the template fails on, until it does not. `render` renders a list of tools.
+
+    Templates that rewrite a schema, as into TypeScript, expect less than JSON Schema allows.
+    """
+
+    def renders(some: list[Tool]) -> bool:
+        try:
+            render(some)
+        except TooCostly:
+            raise
+        except ChatError:
+            return False
+        return True
+
+    def fitted(tool: Tool) -> Tool:
+        function = tool["function"]
+        for simplify in (_with_description, _with_defaults_as_text, _with_schema_in_description):
+            if renders([tool | {"function": function}]):
+                break
+            function = simplify(tool["function"])
+        return tool | {"function": function}
+
+    return tools if renders(tools) else list(map(fitted, tools))
+
+
+def _with_description(function: dict[str, Any]) -> dict[str, Any]:
+    return {"description": ""} | function
+
+
+def _with_defaults_as_text(function: dict[str, Any]) -> dict[str, Any]:
+    """Make the default of each `enum` or `oneOf` a string, because a template may concatenate it with text."""
+
+    def converted(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return list(map(converted, schema))
+        if not isinstance(schema, dict):
+            return schema
+        schema = {keyword: converted(value) for keyword, value in schema.items()}
+        is_choice = isinstance(schema.get("enum") or schema.get("oneOf"), list)
+        return schema | {"default": as_text(schema["default"])} if is_choice and "default" in schema else schema
+
+    return converted(_with_description(function))
+
+
+def _with_schema_in_description(function: dict[str, Any]) -> dict[str, Any]:
+    schema = SCHEMA_TEXT.format(schema=as_text(function.get("parameters", {})))
+    description = f"{function.get('description', '')}\n{schema}".lstrip()
+    return function | {"description": description, "parameters": {"type": "object", "properties": {}}}

@@ -22,7 +22,7 @@ from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request
 
 SEQUENCES = 128
-DEPTHS = (4096, 40_960)  # tokens that each sequence already has
+DEPTHS = (4096, 40_960)  # context lengths: the tokens that each sequence already has
 STEPS = 320
 CONFIG = {
     "model_type": "llama",

@@ -1,4 +1,4 @@
-"""Timing servers on the same work.
+"""Timing servers on the same work. The *peer* is the server that ours is compared with.
 
 Servers alternate, and each ratio is taken within one round, so that slow drift in the machine's speed cancels.
 """
@@ -21,7 +21,7 @@ Json: TypeAlias = dict[str, Any]
 Item = TypeVar("Item")
 
 CACHED_PROMPT = 1024  # tokens, in `prefix_cache`
-LONG_PROMPT = 1500  # tokens, in `evenness`
+LONG_PROMPT = 1500  # tokens, in `evenness`, which times chunked prefill
 SAMPLED = {"temperature": 1, "top_p": 0.95}
 SCORING = {"echo": True, "logprobs": 1}
 
@@ -49,7 +49,7 @@ def _summary(workload: Workload, rounds: list[list[Stream]]) -> Json:
     return {
         "tokens_per_s": statistics.median(map(workload.rate, rounds)),
         "first_token_ms": _latency_ms([stream.time_to_first_token for stream in streams]),
-        "inter_token_ms": _latency_ms([gap for stream in streams for gap in stream.inter_token_latencies]),
+        "inter_token_ms": _latency_ms([latency for stream in streams for latency in stream.inter_token_latencies]),
     }
 
 
@@ -96,28 +96,28 @@ def sampling(ours: Endpoint, rounds: int, seed: str) -> Json:
 def evenness(ours: Endpoint, rounds: int, seed: str) -> Json:
     """Time chunked prefill: how much a stream's inter-token latency grows while a long prompt is prefilled."""
     short_prompt = random_tokens(seed, 16)
-    usual_gaps = []
-    median_gaps = []
-    longest_gaps = []
+    baseline_latencies = []
+    median_latencies = []
+    longest_latencies = []
     for round_index in range(rounds):
         (alone,) = ours.run([short_prompt], 64)
-        usual_gaps.append(statistics.median(alone.inter_token_latencies))
+        baseline_latencies.append(statistics.median(alone.inter_token_latencies))
         with ThreadPoolExecutor(1) as pool:
             decoding = pool.submit(ours.run, [short_prompt], 320)
             time.sleep(alone.arrivals[16] - alone.sent)  # until the stream is under way
             (prefill,) = ours.run([random_tokens(f"{seed} {round_index}", LONG_PROMPT)], 1)
             (stream,) = decoding.result()
-        gaps = [
+        latencies = [
             later - earlier
             for earlier, later in pairwise(stream.arrivals)
             if later > prefill.sent and earlier < prefill.arrivals[0]
         ]
-        median_gaps.append(statistics.median(gaps))
-        longest_gaps.append(max(gaps))
+        median_latencies.append(statistics.median(latencies))
+        longest_latencies.append(max(latencies))
     return {
-        "usual_ms": 1e3 * statistics.median(usual_gaps),
-        "median": ratio_spread(median_gaps, usual_gaps),
-        "longest": ratio_spread(longest_gaps, usual_gaps),
+        "usual_ms": 1e3 * statistics.median(baseline_latencies),
+        "median": ratio_spread(median_latencies, baseline_latencies),
+        "longest": ratio_spread(longest_latencies, baseline_latencies),
     }
 
 

@@ -32,11 +32,11 @@ class Workload:
     """Some streams that start together, each with a random prompt."""
 
     description: str
-    judged_by: Literal["decode", "prefill", "whole"]  # see `rate`
+    rate_of: Literal["decode", "prefill", "whole"]  # the phase that `rate` measures
     streams: int
     prompt: int  # tokens that no server has seen
     output: int
-    depth: int = 0  # tokens before the prompt, which an untimed request puts in the server's prefix cache
+    depth: int = 0  # as in llama-bench: tokens before the prompt, which an untimed request puts in the prefix cache
 
     @property
     def context(self) -> int:
@@ -57,9 +57,9 @@ class Workload:
         sent = min(stream.sent for stream in streams)
         first_token = min(stream.arrivals[0] for stream in streams)
         end = max(stream.arrivals[-1] for stream in streams)
-        if self.judged_by == "prefill":
+        if self.rate_of == "prefill":
             return self.streams * self.prompt / (end - sent)
-        if self.judged_by == "decode":
+        if self.rate_of == "decode":
             return self.streams * (self.output - 1) / (end - first_token)
         return self.streams * self.output / (end - sent)
 
@@ -115,12 +115,12 @@ class ModelCost:
     def per_token(self, workload: Workload) -> tuple[float, float]:
         """Return the bytes read and the GEMM FLOPs, for each token that the workload's rate counts."""
         weight_bytes = (self.layer_weights + self.head_weights) * self.bytes_per_weight
-        if workload.judged_by == "prefill":
+        if workload.rate_of == "prefill":
             kv_bytes = workload.context * self.kv_bytes_per_token
             return (weight_bytes + kv_bytes) / workload.prompt, 2 * self.layer_weights
         mean_context = workload.context - workload.output / 2
         bytes_read = weight_bytes / workload.streams + mean_context * self.kv_bytes_per_token
-        tokens_run = 1 + workload.prompt / workload.output if workload.judged_by == "whole" else 1
+        tokens_run = 1 + workload.prompt / workload.output if workload.rate_of == "whole" else 1
         return bytes_read, 2 * (self.layer_weights * tokens_run + self.head_weights)
 
 

@@ -18,7 +18,7 @@ from latentserve.kernels.interceptor import Call
 from latentserve.kernels.reference.attention import sees, sequence_bias
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
-from latentserve.service.diagnostics.tracer import watch
+from latentserve.service.diagnostics.trace import watch
 from latentserve.service.engine.request import Request
 
 

@@ -79,7 +79,7 @@ class ShapeFields(Body):
     """The attention shape and the dtype that kernels are run or compiled for."""
 
     shape: str | Annotated[List[Int32], Field(max_length=6)] | None = Field(
-        None, description=f"{', '.join(SHAPES)}, or [H, R, D, E, V] and any G; else the model's"
+        None, description=f"{', '.join(SHAPES)}, or [H, R, D, E, V] and optionally G. By default, the model's"
     )
     dtype: Dtype | None = Field(None, description="By default, the server's")
 
@@ -109,7 +109,7 @@ class BenchmarkBody(CheckBody):
 
     q_lens: SequenceLengths | None = Field(None, description="Each sequence's queries. Alone, they are whole prompts")
     kv_lens: SequenceLengths | None = Field(None, description="Each sequence's keys. Alone, they are decode steps")
-    ceilings: GivenCeilings | None = Field(None, description="An earlier report's, to share them. Else measured")
+    ceilings: GivenCeilings | None = Field(None, description="From an earlier report. By default, measured anew")
 
 
 class MaskBody(Body):
@@ -117,7 +117,7 @@ class MaskBody(Body):
 
     q_lens: SequenceLengths
     kv_lens: SequenceLengths | None = Field(None, description="By default, q_lens")
-    mask: AnyMask | None = Field(None, description="It covers each sequence's keys, and the queries are the last")
+    mask: AnyMask | None = Field(None, description="It covers a sequence's keys, whose last are the queries")
     q_tile: TileSize = 32
     kv_tile: TileSize = 32
 
@@ -130,7 +130,9 @@ class AttentionBody(PromptFields):
     model_config = example(prompt="The capital of France is", layer=0, heads=[0])
 
     layer: Int32
-    heads: Annotated[List[Int32], Field(min_length=1, max_length=1024)] | None = Field(None, description="Else all")
+    heads: Annotated[List[Int32], Field(min_length=1, max_length=1024)] | None = Field(
+        None, description="By default, all"
+    )
 
 
 class CompileBody(ShapeFields):

@@ -181,11 +181,10 @@ async def check_kernels(body: fields.CheckBody, service: ServiceDep, raw_request
             yield None
         yield check.CheckReport.of(backend, selection.shape, results)
 
-    work = (
-        selection.run_in_child("check")
-        if selection.interpreted
-        else run_between_steps(service.engine_thread, run_cases())
-    )
+    if selection.interpreted:
+        work = selection.run_in_child("check")
+    else:
+        work = run_between_steps(service.engine_thread, run_cases())
     return JsonResponse(await raw_request.app.state.heavy_diagnostics.run(work))
 
 
@@ -229,9 +228,8 @@ async def mask(body: fields.MaskBody, service: ServiceDep, job: JobDep, raw_requ
     def report() -> Iterator[MaskReport]:
         yield report_mask(backend, lengths, masks, body.q_tile, body.kv_tile)
 
-    return JsonResponse(
-        await raw_request.app.state.mask_reports.run(run_between_steps(service.engine_thread, report()))
-    )
+    work = run_between_steps(service.engine_thread, report())
+    return JsonResponse(await raw_request.app.state.mask_reports.run(work))
 
 
 def _sequence_masks(body: fields.MaskBody, kv_lens: list[int]) -> list[Mask]:
@@ -319,7 +317,6 @@ async def compile_kernels(body: fields.CompileBody, service: ServiceDep, raw_req
     if dtype not in DTYPES:
         dtype = "bfloat16"
     flags = ["--arch", body.arch, "--dtype", dtype, "--groups", groups, "--shape", *sizes]
-    results = await raw_request.app.state.heavy_diagnostics.run(
-        run_triton_child("latentserve.kernels.triton.compile", *flags)
-    )
+    work = run_triton_child("latentserve.kernels.triton.compile", *flags)
+    results = await raw_request.app.state.heavy_diagnostics.run(work)
     return JsonResponse(CompileReport(f"sm_{body.arch}", False, body.arch, dtype, sizes, groups, results))

@@ -9,10 +9,10 @@ from tests.end_to_end.servers import serving
 from tests.service.command_line import run
 
 
-@pytest.mark.parametrize(("judged_by", "rate"), [("decode", 2 * 2 / 4), ("prefill", 2 * 10 / 5), ("whole", 2 * 3 / 5)])
-def test_each_kind_of_rate(judged_by, rate):
+@pytest.mark.parametrize(("rate_of", "rate"), [("decode", 2 * 2 / 4), ("prefill", 2 * 10 / 5), ("whole", 2 * 3 / 5)])
+def test_each_kind_of_rate(rate_of, rate):
     streams = [Stream(0, [1, 2, 3]), Stream(0.5, [2, 4, 5])]
-    assert Workload("", judged_by, streams=2, prompt=10, output=3).rate(streams) == rate
+    assert Workload("", rate_of, streams=2, prompt=10, output=3).rate(streams) == rate
 
 
 def test_servers_take_turns_on_the_same_new_prompts():
