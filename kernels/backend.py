@@ -17,6 +17,7 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.blocks import OWN_FORMS, Blocks, Calibrator
 from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.dispatch import OPS, Op
+from latentserve.kernels.file_blocks import FileBlocks
 from latentserve.kernels.operands import Gate, Matrix
 from latentserve.kernels.ops import Ops, Weight
 from latentserve.kernels.recording import allow_torch_ops
@@ -126,6 +127,17 @@ class Backend(Ops):
         if count is None:
             return self.pack(Matrix(next(values), bias, gated))
         return self.pack_stack(values, count, gated=gated, bias=bias)
+
+    def pack_file_blocks(
+        self,
+        matrices: Iterable[FileBlocks],
+        count: int | None,
+        *,
+        gated: Gate | bool = False,
+        bias: Tensor | None = None,
+    ) -> Weight:
+        """Pack quantised matrices that are still as their file holds them. This default unpacks them to `Blocks`."""
+        return self.pack_blocks(map(FileBlocks.unpacked, matrices), count, gated=gated, bias=bias)
 
     def pack_heads(self, weight: Tensor) -> Weight:
         """Pack MLA's `w_k` [H, D, R] or `w_v` [H, R, V]."""

@@ -55,6 +55,13 @@ class Form:
         return self.group * self.bits // 32
 
     @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """The type of each part that the form has, among those whose last axis is N."""
+        factors = torch.int8 if self.factors else None
+        dtypes = torch.int32, self.scales, self.offsets, factors, self.offsets and factors
+        return {name: dtype for name, dtype in zip(BY_OUTPUT, dtypes, strict=True) if dtype}
+
+    @property
     def bytes_per_weight(self) -> float:
         block_bytes = self.scales.itemsize + (self.offsets.itemsize if self.offsets else 0)
         group_bytes = self.factors * (2 if self.offsets else 1)
@@ -100,19 +107,8 @@ class Blocks:
     @classmethod
     def of(cls, form: Form, codes: Tensor, order: Tensor | None = None, **parts: Tensor) -> "Blocks":
         """Pack codes [N, C] uint8, with the other parts given as [N, blocks] or [N, groups]."""
-        padding = -codes.shape[1] % form.block
-        padded = functional.pad(codes, (0, padding)) if padding else codes
-        words = quads = padded.contiguous().view(torch.int32).unflatten(1, (-1, form.group // 4))
-        if extra_bits := form.bits % 4:
-            high = (quads >> 4 & _in_each_byte(2**extra_bits - 1)).unflatten(2, (-1, 8 // extra_bits))
-            high = functools.reduce(Tensor.bitwise_or, (high[..., i] << i * extra_bits for i in range(8 // extra_bits)))
-            quads = quads & _in_each_byte(15)
-        if form.bits < 8:
-            pairs = quads.view(torch.int64)
-            words = (pairs | pairs >> 28).int()
-            words = torch.cat([words, high], dim=2) if extra_bits else words
         transposed = {name: part.T.contiguous() for name, part in parts.items()}
-        return cls(form, codes.shape[1], words.flatten(1).T.contiguous(), order=order, **transposed)
+        return cls(form, codes.shape[1], pack_codes(form, codes), order=order, **transposed)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -129,8 +125,15 @@ class Blocks:
         """Select some of the N outputs."""
         return self._by_output(lambda name: self.parts[name][:, chosen])
 
-    def joins(self, other: "Blocks") -> bool:
+    def nonzero_rows(self) -> Tensor:
+        """Return [N] bool: whether each output has a scale that is not zero."""
+        nonzero = self.scales[:1].any(dim=0)  # the first block settles almost every row
+        return nonzero if nonzero.all() else self.scales.any(dim=0)
+
+    def joins(self, other: object) -> bool:
         """Return whether `other` has the same form, balance and order, so that the two can be concatenated."""
+        if not isinstance(other, Blocks):
+            return False
         shared = [(self.parts.get(name), other.parts.get(name)) for name in ("balance", "order")]
         alike = (a is b or (a is not None and b is not None and a.equal(b)) for a, b in shared)
         return self.form == other.form and all(alike)
@@ -171,6 +174,22 @@ class Blocks:
 
     def _by_output(self, part: Callable[[str], Any]) -> "Blocks":
         return self.with_parts({name: part(name) for name in BY_OUTPUT if name in self.parts})
+
+
+def pack_codes(form: Form, codes: Tensor) -> Tensor:
+    """Pack codes [N, C] uint8 as `Blocks.words`."""
+    padding = -codes.shape[1] % form.block
+    padded = functional.pad(codes, (0, padding)) if padding else codes
+    words = quads = padded.contiguous().view(torch.int32).unflatten(1, (-1, form.group // 4))
+    if extra_bits := form.bits % 4:
+        high = (quads >> 4 & _in_each_byte(2**extra_bits - 1)).unflatten(2, (-1, 8 // extra_bits))
+        high = functools.reduce(Tensor.bitwise_or, (high[..., i] << i * extra_bits for i in range(8 // extra_bits)))
+        quads = quads & _in_each_byte(15)
+    if form.bits < 8:
+        pairs = quads.view(torch.int64)
+        words = (pairs | pairs >> 28).int()
+        words = torch.cat([words, high], dim=2) if extra_bits else words
+    return words.flatten(1).T.contiguous()
 
 
 def _in_each_byte(bits: int) -> int:

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.blocks import Blocks
+from latentserve.kernels.file_blocks import Quantized
 from latentserve.kernels.operands import Matrix
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Item = TypeVar("Item", Tensor, Blocks)
+Item = TypeVar("Item", bound=Tensor | Quantized)
+QuantizedItem = TypeVar("QuantizedItem", bound=Quantized)
 
 Weight: TypeAlias = Annotated[Any, "a matrix in the layout of the backend that packed it"]
 Axis: TypeAlias = str | int  # a size, or a name that is bound to the size of the first axis checked against it
@@ -176,11 +178,11 @@ class Shapes:
             self.no_gradient("a matrix", matrix)
             yield matrix
 
-    def quantized_stack(self, matrices: Iterable[Blocks], count: int | None) -> Iterator[Blocks]:
+    def quantized_stack(self, matrices: Iterable[QuantizedItem], count: int | None) -> Iterator[QuantizedItem]:
         """Yield quantised matrices, and check each as it is read. Without a `count` there must be one."""
         forms = set()
         for matrix in self._exactly(count or 1, matrices):
-            forms.add((matrix.form, *matrix.parts))
+            forms.add((matrix.form, *matrix.parts) if isinstance(matrix, Blocks) else (matrix.form,))
             if len(forms) > 1:
                 raise self.refusal("the matrices of a stack must be of one form.")
             yield matrix

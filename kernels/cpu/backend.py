@@ -21,6 +21,7 @@ from latentserve.kernels.cpu.gemm.records import IntegerLayout
 from latentserve.kernels.cpu.runtime import target
 from latentserve.kernels.cpu.runtime.launcher import Launcher, prepared
 from latentserve.kernels.dispatch import Shapes, kernels_in
+from latentserve.kernels.file_blocks import Quantized
 from latentserve.kernels.operands import Gate, Matrix
 from latentserve.kernels.ops import Ops
 
@@ -104,12 +105,19 @@ class CpuBackend(Backend):
         return self._pack(Shapes(self, "pack_heads").stack(weight.mT, len(weight)), len(weight), quantization=None)
 
     def pack_blocks(
-        self, matrices: Iterable[Blocks], count: int | None, *, gated: Gate | bool = False, bias: Tensor | None = None
+        self,
+        matrices: Iterable[Quantized],
+        count: int | None,
+        *,
+        gated: Gate | bool = False,
+        bias: Tensor | None = None,
     ) -> Packed:
         checked = Shapes(self, "pack_blocks").quantized_stack(matrices, count)
         first = next(checked)
         layout = Fp8Layout(first.form, self.dtype, self.pairs) if first.form.fp8 else IntegerLayout(first.form)
-        return packing.pack(chain([first], checked), count, layout, self.arena, gated, bias)
+        return packing.pack(self.launch, chain([first], checked), count, layout, self.arena, gated, bias)
+
+    pack_file_blocks = pack_blocks  # the same pass that fills the panels unpacks the structs
 
     def _pack(
         self,
@@ -129,7 +137,7 @@ class CpuBackend(Backend):
             layout = FloatLayout(stored=first.dtype if first.itemsize == 2 else torch.float32, inputs=torch.float32)
         else:
             layout = FloatLayout(stored=self.dtype, inputs=self.dtype, pairs=self.pairs)
-        return packing.pack(chain([first], matrices), count, layout, self.arena, gated, bias)
+        return packing.pack(self.launch, chain([first], matrices), count, layout, self.arena, gated, bias)
 
     def keep(self, tensor: Tensor) -> Tensor:
         return self.arena.take(*tensor.shape, dtype=tensor.dtype).copy_(tensor)

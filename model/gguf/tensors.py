@@ -15,7 +15,7 @@ from latentserve.model.gguf import types
 from latentserve.model.gguf.header import TensorInfo
 from latentserve.model.gguf.metadata import ROPE_TENSORS, Architecture, GgufModel
 from latentserve.model.portable_math import log
-from latentserve.model.weights.source import LazyTensor, StoredTensor, Values, dequantized, select_rows
+from latentserve.model.weights.source import LazyTensor, StoredTensor, Values, dequantized, select_rows, unpacked
 
 MLP_NAMES = {f"ffn_{part}": f"{part}_proj" for part in ("gate", "up", "down")}
 TOP_LEVEL_NAMES = {
@@ -84,7 +84,7 @@ def with_columns(tensor: StoredTensor, order: Tensor) -> StoredTensor:
     """Return a matrix with its columns in this order. A quantised one keeps its blocks, and notes the order."""
 
     def read() -> Values:
-        values = tensor.read()
+        values = unpacked(tensor.read())
         return replace(values, order=order.argsort().int()) if isinstance(values, Blocks) else values[:, order]
 
     return LazyTensor(tensor.shape, read)

@@ -27,7 +27,7 @@ from latentserve.model.weights.files import (
     read_weight_map,
     weight_files,
 )
-from latentserve.model.weights.source import StoredTensor, Values, WeightSource, dequantized
+from latentserve.model.weights.source import StoredTensor, Values, WeightSource, dequantized, unpacked
 
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
@@ -97,6 +97,7 @@ class Checkpoint(WeightSource):
         if isinstance(values, Tensor) and values.dtype not in FLOATS:
             raise ModelError(f"{name} is stored as {values.dtype}, and no quantization_config says how to read that.")
         if self.update:
+            values = unpacked(values)
             check_finite(values.scales if isinstance(values, Blocks) else values, f"{self.folder}: {name}")
         return values
 

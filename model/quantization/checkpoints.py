@@ -19,7 +19,7 @@ from latentserve.kernels.blocks import NVFP4, Blocks, Form, fp8_form
 from latentserve.model.errors import ModelError
 from latentserve.model.quantization.config import QuantizationConfig
 from latentserve.model.weights.files import FLOATS, FileTensor
-from latentserve.model.weights.formats import mxfp4, unpack_bits
+from latentserve.model.weights.formats import mxfp4
 from latentserve.model.weights.source import LazyTensor, StoredTensor, Values
 
 UNUSED_SCALES = re.compile(
@@ -301,4 +301,6 @@ def _e4m3_bytes(module: QuantizedModule, suffix: str, floats: Tensor) -> Tensor:
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
-    return unpack_bits(words, bits).flatten(-2)
+    """Split each byte into fields of `bits` bits, lowest first. [..., words] -> [..., fields] uint8."""
+    data = words.contiguous().view(torch.uint8)
+    return torch.stack([(data >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim=-1).flatten(-2)

@@ -1,4 +1,4 @@
-"""The block formats, and the bit unpacking, that GGUF files and quantised safetensors have in common."""
+"""The block formats that GGUF files and quantised safetensors have in common."""
 
 import torch
 from torch import Tensor
@@ -10,17 +10,13 @@ Q8_0 = Form(range(-128, 128))
 MXFP4 = Form(E2M1, scales=torch.bfloat16)
 
 
-def unpack_bits(packed: Tensor, bits: int) -> Tensor:
-    """Split each byte into fields of `bits` bits, lowest first. [..., bytes] -> [..., bytes, 8 / bits] uint8."""
-    data = packed.contiguous().view(torch.uint8)
-    mask = 2**bits - 1
-    return torch.stack([(data >> shift) & mask for shift in range(0, 8, bits)], dim=-1)
-
-
 def mxfp4(codes: Tensor, exponents: Tensor) -> Blocks:
     """Build an MXFP4 matrix from codes [N, C], and a byte for each 32 of them that stands for 2 ** (byte - 127)."""
-    scales = exponents.view(torch.float8_e8m0fnu).float() / 2  # E2M1's levels are twice the floats
-    return Blocks.of(MXFP4, codes, scales=scales.bfloat16())
+    return Blocks.of(MXFP4, codes, scales=mxfp4_scales(exponents))
+
+
+def mxfp4_scales(exponents: Tensor) -> Tensor:
+    return (exponents.view(torch.float8_e8m0fnu).float() / 2).bfloat16()  # E2M1's levels are twice the floats
 
 
 def requantize_int8(values: Tensor) -> Blocks:

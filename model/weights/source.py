@@ -11,16 +11,21 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.blocks import Blocks
+from latentserve.kernels.file_blocks import FileBlocks, Quantized
 
-Values: TypeAlias = Tensor | Blocks  # a tensor's values as they are stored: as floats, or block-quantised
+Values: TypeAlias = Tensor | Quantized  # a tensor's values as they are stored: as floats, or block-quantised
 
 
 def dequantized(values: Values) -> Tensor:
-    return values.values() if isinstance(values, Blocks) else values
+    return values if isinstance(values, Tensor) else values.values()
+
+
+def unpacked(values: Values) -> Tensor | Blocks:
+    return values.unpacked() if isinstance(values, FileBlocks) else values
 
 
 def select_rows(values: Values, rows: slice | Tensor) -> Values:
-    return values.rows(rows) if isinstance(values, Blocks) else values[rows]
+    return values[rows] if isinstance(values, Tensor) else values.rows(rows)
 
 
 class StoredTensor(Protocol):
@@ -46,7 +51,7 @@ class LazyTensor(NamedTuple):
 class WeightSource(ABC):
     """Where weight specs get their tensors. `loader/checkpoint.py` has the usual one."""
 
-    quantized = False  # some matrices are `Blocks` whose codes must be kept, and not quantised again
+    quantized = False  # some matrices are quantised already, and their codes must be kept
 
     @property
     @abstractmethod

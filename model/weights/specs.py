@@ -7,7 +7,7 @@ calibrate it, and tell a LoRA adapter's loader where each module's rows have gon
 import functools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
@@ -142,8 +142,8 @@ class LinearSpec(MatrixSpec):
     def _pack(self, values: Values, source: WeightSource, backend: Backend) -> Weight:
         bias = self.bias(source)
         gated = self.gate or False
-        if isinstance(values, Blocks) and self.precision != "exact":
-            return backend.pack_blocks([values], None, gated=gated, bias=bias)
+        if not isinstance(values, Tensor) and self.precision != "exact":
+            return _stack_packer(backend, values)([values], None, gated=gated, bias=bias)
         matrix = Matrix(dequantized(values), bias, gated)
         # What the makers of a quantised checkpoint left in 16 bits is taken to be sensitive.
         if self.precision == "8 bits" or (self.precision == "any" and source.quantized):
@@ -197,8 +197,7 @@ class ExpertStackSpec(MatrixSpec):
         matrices = (_for_packing(values, source, backend) for values in self.values(source))
         first = next(matrices)
         alike = chain([first], (self._check_same_form(first, matrix) for matrix in matrices))
-        pack: Any = backend.pack_blocks if isinstance(first, Blocks) else backend.pack_stack
-        return pack(alike, self.count, gated=self.gate or False, bias=self.bias(source))
+        return _stack_packer(backend, first)(alike, self.count, gated=self.gate or False, bias=self.bias(source))
 
     def deinterleave(self, outputs: Tensor) -> Tensor:
         """Reorder the last axis so that the parts follow one another, if this stack interleaves them."""
@@ -292,7 +291,7 @@ def merged_linear(ops: Ops, x: Tensor, weight: Weight, norm: Norm | None, out: T
 
 
 def merge_rows(parts: Sequence[Any], groups: int = 1) -> Values:
-    """Join tensors or `Blocks` along their outputs: each part's first group, then each part's second, and so on."""
+    """Join tensors or matrices by their outputs: each part's first group, then each part's second, and so on."""
     if len(parts) == 1:
         return parts[0]
     if not _can_merge(parts):
@@ -301,7 +300,7 @@ def merge_rows(parts: Sequence[Any], groups: int = 1) -> Values:
         else:
             _warn_requantized()
             parts = [requantize_int8(dequantized(part)) for part in parts]
-    merged = parts[0].joined(parts[1:]) if isinstance(parts[0], Blocks) else torch.cat(list(parts))
+    merged = torch.cat(list(parts)) if isinstance(parts[0], Tensor) else parts[0].joined(parts[1:])
     if groups == 1:
         return merged
     rows_by_part = torch.arange(merged.shape[0]).split([part.shape[0] for part in parts])
@@ -311,9 +310,16 @@ def merge_rows(parts: Sequence[Any], groups: int = 1) -> Values:
 
 def _can_merge(parts: Sequence[Values]) -> bool:
     first = parts[0]
-    if isinstance(first, Blocks):
-        return all(isinstance(part, Blocks) and first.joins(part) for part in parts[1:])
-    return all(isinstance(part, Tensor) for part in parts)
+    if isinstance(first, Tensor):
+        return all(isinstance(part, Tensor) for part in parts)
+    return all(map(first.joins, parts[1:]))
+
+
+def _stack_packer(backend: Backend, values: Values) -> Callable[..., Weight]:
+    """Return the backend's method that packs matrices of this kind."""
+    if isinstance(values, Tensor):
+        return backend.pack_stack
+    return backend.pack_blocks if isinstance(values, Blocks) else backend.pack_file_blocks
 
 
 def _for_packing(values: Values, source: WeightSource, backend: Backend) -> Values:

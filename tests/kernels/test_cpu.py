@@ -121,7 +121,7 @@ from latentserve.kernels.cpu.runtime import jit, target
 build, built = jit.build, []
 jit.build = lambda *key: built.append(build(*key)) or built[-1]
 layout = packing.FloatLayout(torch.bfloat16, torch.bfloat16, pairs=target.BF16_DOT)
-weight = packing.pack([torch.ones(8, 8)], None, layout, packing.Arena(), gated=False)
+weight = packing.pack(jit.Launch.of, [torch.ones(8, 8)], None, layout, packing.Arena(), gated=False)
 linear.gemm(jit.Launch.of, torch.ones(1, 8), weight, torch.ones(1, 8))
 print(built[0]._library.get_asm_str())
 """

@@ -22,8 +22,11 @@ from latentserve.kernels.blocks import Blocks
 from latentserve.kernels.cpu.gemm.floats import NUM_STREAMS, STREAM_WIDTH
 from latentserve.kernels.cpu.gemm.fp8 import Fp8Layout
 from latentserve.kernels.cpu.gemm.records import IntegerLayout
+from latentserve.kernels.cpu.gemm.repack import fill_records
+from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.cpu.runtime.target import CACHE_LINE, PANEL, REGISTER_LANES, STREAMS
 from latentserve.kernels.cpu.simd.vector import LEAST_FACTOR
+from latentserve.kernels.file_blocks import Quantized
 from latentserve.kernels.operands import SILU, Gate, Matrix
 
 ELEMENTS_AT_ONCE = 1 << 20  # bounds the copies made while packing
@@ -174,14 +177,15 @@ def _nonzero_ranges(nonzero: Tensor, block: int) -> Tensor:
 
 
 def pack(
-    matrices: Iterable[Tensor] | Iterable[Blocks],
+    launch: Launcher,
+    matrices: Iterable[Tensor] | Iterable[Quantized],
     count: int | None,
     layout: Layout,
     arena: Arena,
     gated: Gate | bool,
     bias: Tensor | None = None,
 ) -> Packed:
-    """Pack a stack of `count` matrices or, without a count, just one. Quantised layouts take `Blocks`."""
+    """Pack a stack of `count` matrices or, without a count, just one. Quantised layouts take quantised matrices."""
     remaining: Iterator[Any] = iter(matrices)
     first = next(remaining)
     outputs, inputs = first.shape
@@ -197,9 +201,10 @@ def pack(
     else:
         size = k_size // layout.block * layout.record_bytes
         dtype = torch.uint8
-        is_nonzero = first.scales.any(dim=0) | layout.has_offsets
-        for name in first.parts.keys() & {"balance", "order"}:
-            by_input[name] = first.parts[name].new_empty(count or 1, inputs)
+        is_nonzero = first.nonzero_rows() | layout.has_offsets
+        if isinstance(first, Blocks):
+            for name in first.parts.keys() & {"balance", "order"}:
+                by_input[name] = first.parts[name].new_empty(count or 1, inputs)
 
     # A stack stores even its outputs of zeros, as its matrices share their columns and only the first has been read.
     column_outputs, num_stored = _assign_columns(is_nonzero | (count is not None), bool(gated))
@@ -221,16 +226,26 @@ def pack(
     if not k_size:
         return packed
 
-    stored_rows = column_outputs.view(-1, PANEL)[:, lanes.argsort()]
-    panels_at_once = max(1, ELEMENTS_AT_ONCE // (layout.num_streams * size))
+    stored_rows = column_outputs.view(-1, PANEL)[:num_stored, lanes.argsort()]
     for index, matrix in enumerate(chain([first], remaining)):
         for name, rows in by_input.items():
             rows[index] = matrix.parts[name]
-        for start in range(0, num_stored, panels_at_once):
-            chosen = slice(start, min(start + panels_at_once, num_stored))
-            nonzero = layout.fill(packed.panels(index)[chosen], matrix, stored_rows[chosen])
-            packed.k_ranges[index, chosen] = _nonzero_ranges(nonzero, layout.block)
+        if isinstance(layout, IntegerLayout):
+            fill_records(launch, layout, matrix, stored_rows, packed.values[index], packed.k_ranges[index])
+        else:
+            _fill_in_pieces(layout, matrix, stored_rows, packed.panels(index), packed.k_ranges[index])
     return packed
+
+
+def _fill_in_pieces(
+    layout: FloatLayout | Fp8Layout, matrix: Any, rows: Tensor, panels: Tensor, k_ranges: Tensor
+) -> None:
+    """Fill one matrix's panels with torch, a few at a time."""
+    panels_at_once = max(1, ELEMENTS_AT_ONCE // (panels.shape[1] * panels.shape[2]))
+    for start in range(0, len(panels), panels_at_once):
+        chosen = slice(start, min(start + panels_at_once, len(panels)))
+        nonzero = layout.fill(panels[chosen], matrix, rows[chosen])
+        k_ranges[chosen] = _nonzero_ranges(nonzero, layout.block)
 
 
 def unpack(packed: Packed) -> Matrix:

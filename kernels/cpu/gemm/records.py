@@ -134,29 +134,26 @@ class IntegerLayout(Constant):
     def uses_hadamard(self) -> bool:
         return self.form.uses_hadamard
 
-    def fill(self, panels: Tensor, matrix: Blocks, rows: Tensor) -> Tensor:
-        """Write the matrix's rows [panels, PANEL], where -1 pads. Returns [panels, blocks]: true if not all zero."""
-        first = int(rows[0, 0])
-        end = int(rows[-1, -1]) + 1
-        in_order = end - first == rows.numel() and rows.flatten().equal(torch.arange(first, end))
-        chosen = matrix.rows(slice(first, end) if in_order else rows.flatten().clamp(min=0))
-        nonzero = torch.zeros(len(panels), len(matrix.scales), dtype=torch.bool)
-        rows = rows.unflatten(1, (STREAMS, -1))
-        for name, view in self._views(panels).items():
-            view.copy_(chosen.parts[name].unflatten(1, rows.shape).transpose(0, 1).unflatten(1, view.shape[1:-2]))
-            if name in ("scales", "offsets"):
-                nonzero |= view.masked_fill_(rows[:, None] < 0, 0).flatten(2).any(dim=2)
-            elif name == "words" and self._sign_bits:
-                view ^= self._sign_bits
-        return nonzero
+    @cached_property
+    def slot_offsets(self) -> dict[str, list[int]]:
+        """For each part, where in a record each of its values in a block starts, in the order of `Blocks`."""
+        positions = torch.arange(self.record_bytes)
+        offsets = {}
+        for name, view in self._views(torch.empty(1, STREAMS, self.record_bytes, dtype=torch.uint8)).items():
+            first_column = view[0, 0, ..., 0, 0]
+            strides = [stride * view.itemsize for stride in first_column.stride()]
+            offsets[name] = (
+                positions.as_strided(first_column.shape, strides, self.part_offsets[name]).flatten().tolist()
+            )
+        return offsets
 
     def read(self, panels: Tensor, inputs: int) -> Blocks:
         """Read back each stored column, as a row."""
         parts = {name: view.flatten(1, -3).transpose(0, 1).flatten(1) for name, view in self._views(panels).items()}
-        return Blocks(self.form, inputs, **parts | {"words": parts["words"] ^ self._sign_bits})
+        return Blocks(self.form, inputs, **parts | {"words": parts["words"] ^ self.sign_bits})
 
     @property
-    def _sign_bits(self) -> int:
+    def sign_bits(self) -> int:
         """The bits to flip in a word of codes, where the processor multiplies signed bytes."""
         return 0x80808080 - 2**32 if self.has_byte_codes and not self.zero_point else 0
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import gguf
+import numpy as np
 import pytest
 import torch
 
@@ -37,18 +38,17 @@ def logprobs(file, backend):
     return run_steps(load_decoder(prepare(str(file)), backend), [TOKENS])[0]
 
 
-def entry_for(kind, tmp_path):
-    data = random_bytes(kind, 6, 512)
-    (tmp_path / "data").write_bytes(data.tobytes())
-    return TensorInfo(tmp_path / "data", "x", tensor_type(kind), (6, 512), 0), torch.from_numpy(
-        gguf.dequantize(data, kind)
-    )
+def entry_for(kind, path, data=None):
+    """Write a matrix of 512 inputs. Returns where it is, and its values as the `gguf` package has them."""
+    data = random_bytes(kind, 6, 512) if data is None else data
+    path.write_bytes(data.tobytes())
+    return TensorInfo(path, "x", tensor_type(kind), (len(data), 512), 0), torch.from_numpy(gguf.dequantize(data, kind))
 
 
-@pytest.mark.parametrize("name", types.FORMS)
+@pytest.mark.parametrize("name", types.STRUCTS)
 def test_each_type_unpacks_to_its_makers_values_at_about_its_own_size(name, tmp_path):
-    entry, expected = entry_for(Type[name], tmp_path)
-    blocks = types.read(entry)
+    entry, expected = entry_for(Type[name], tmp_path / "data")
+    blocks = types.read(entry).unpacked()
     cpu = shared_backend("cpu")
     assert blocks.values().equal(expected) and cpu.unpack(cpu.pack_blocks([blocks], None)).values.equal(expected)
     assert sum(part.nbytes for part in blocks.parts.values()) <= entry.size * (
@@ -56,8 +56,45 @@ def test_each_type_unpacks_to_its_makers_values_at_about_its_own_size(name, tmp_
     )
 
 
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("name", types.STRUCTS)
+def test_each_type_packs_straight_from_its_structs_with_rows_joined_and_reordered(name, gated, tmp_path):
+    kind = Type[name]
+    first, first_values = entry_for(kind, tmp_path / "first", random_bytes(kind, 70, 512))
+    second, second_values = entry_for(kind, tmp_path / "second", random_bytes(kind, 90, 512, seed=1))
+    order = torch.randperm(70, generator=torch.Generator().manual_seed(0))
+    matrix = types.read(first).rows(order).joined([types.read(second).rows(slice(10, None))])
+    expected = torch.cat([first_values[order], second_values[10:]])
+    cpu = shared_backend("cpu")
+    assert cpu.unpack(cpu.pack_file_blocks([matrix], None, gated=gated)).values.equal(expected)
+    assert matrix.values().equal(expected)
+
+
+def test_every_exponent_of_mxfp4_has_its_makers_scale(tmp_path):
+    structs = np.full((15, 16, 17), 0x11, np.uint8)  # each code stands for the scale itself
+    structs[..., 0] = np.arange(240).reshape(15, 16)
+    entry, expected = entry_for(Type.MXFP4, tmp_path / "data", structs.reshape(15, -1))
+    cpu = shared_backend("cpu")
+    assert cpu.unpack(cpu.pack_file_blocks([types.read(entry)], None)).values.equal(expected)
+
+
+@pytest.mark.parametrize("method", ["pack_file_blocks", "pack_blocks"])
+def test_blocks_whose_scales_are_zero_are_skipped_and_rows_of_them_are_not_stored(method, tmp_path):
+    structs = random_bytes(Type.Q4_0, 200, 512).reshape(200, 16, 18)
+    scales = structs[..., :2].view(np.float16)
+    scales[:, :3] = 0
+    scales[:, 11:] = -0.0
+    scales[:195] = 0
+    entry, expected = entry_for(Type.Q4_0, tmp_path / "data", structs.reshape(200, -1))
+    matrix = types.read(entry) if method == "pack_file_blocks" else types.read(entry).unpacked()
+    cpu = shared_backend("cpu")
+    packed = getattr(cpu, method)([matrix], None)
+    assert packed.values.shape[2] == 1 and packed.k_ranges[0, :2].tolist() == [[96, 352], [0, 0]]
+    assert cpu.unpack(packed).values.equal(expected)
+
+
 def test_another_type_goes_to_int8_and_says_so(tmp_path, caplog):
-    entry, expected = entry_for(Type.IQ2_XS, tmp_path)
+    entry, expected = entry_for(Type.IQ2_XS, tmp_path / "data")
     with caplog.at_level(logging.WARNING):
         assert (types.read(entry).values() - expected).norm() < 0.01 * expected.norm()
     assert "IQ2_XS tensors are held in int8" in caplog.text

@@ -6,7 +6,7 @@ from itertools import cycle
 import pytest
 
 from latentserve.kernels import masks
-from latentserve.model.gguf.types import FORMS
+from latentserve.model.gguf.types import STRUCTS
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Completion, Request, Sampling
 from tests.model.checkpoints import write_checkpoint
@@ -87,11 +87,11 @@ def test_a_gguf_file_with_every_type_has_one_set_of_bits(tmp_path, monkeypatch):
     monkeypatch.setattr("latentserve.model.loader.gguf.cache_folder", lambda: tmp_path)
     settings = WIDE | {"num_hidden_layers": 2, "rope_parameters": {"rope_theta": 500.0}}
     source = write_checkpoint(tmp_path / "source", "llama", **settings)
-    type_names = cycle(FORMS)
+    type_names = cycle(STRUCTS)
     next_type_for = cache(lambda name: Type[next(type_names)])
     # A gate has its up-projection's type.
     file, written = write_gguf(source, tmp_path / "all.gguf", lambda name: next_type_for(name.replace("_up", "_gate")))
-    assert {tensor_type.name for _, tensor_type in written.values()} >= set(FORMS)
+    assert {tensor_type.name for _, tensor_type in written.values()} >= set(STRUCTS)
     new = partial(Engine.load, str(file), kv_cache_tokens=1024)
     requests = mixed_requests(8)
     expected = alone(new(threads=1, enable_prefix_caching=False), requests)
