@@ -5,18 +5,21 @@ on a large vocabulary. That package still supplies ggml's table of tensor types,
 only when a GGUF file is read, so safetensors load without it.
 """
 
+import functools
 import hashlib
 import math
 import re
 import struct
+from io import BufferedReader
 from pathlib import Path
 from types import ModuleType
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from latentserve.model.config import Config
 from latentserve.model.errors import DamagedFile, ModelError
+from latentserve.model.weights.files import file_stamp
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_ARRAY_VALUES = 1 << 22  # in all of a header's arrays together
@@ -89,7 +92,13 @@ def shard_names(name: str) -> list[str]:
 
 def read_header(path: Path) -> Header:
     """Read the header of a file, and of any other shards of its model."""
-    paths = [path.with_name(name) for name in shard_names(path.name)]
+    paths = tuple(path.with_name(name) for name in shard_names(path.name))
+    return _parse_shards(paths, tuple(map(file_stamp, paths)))
+
+
+@functools.lru_cache(maxsize=1)
+def _parse_shards(paths: tuple[Path, ...], stamps: object) -> Header:
+    """Parse the headers. A start needs them twice, so the last result is kept while the files' `stamps` hold."""
     digest = hashlib.sha256()
     metadata_by_shard = []
     tensors: dict[str, TensorInfo] = {}
@@ -107,13 +116,13 @@ def read_header(path: Path) -> Header:
             if info.name in tensors:
                 raise ModelError(f"{shard} holds {info.name!a:.80} a second time.")
             tensors[info.name] = info
-    return Header(paths, metadata_by_shard[0], tensors, digest.hexdigest())
+    return Header(list(paths), metadata_by_shard[0], tensors, digest.hexdigest())
 
 
 class _HeaderReader:
     """Parses one shard's header, and feeds its bytes to `digest`."""
 
-    def __init__(self, path: Path, file: BinaryIO, digest: "hashlib._Hash") -> None:
+    def __init__(self, path: Path, file: BufferedReader, digest: "hashlib._Hash") -> None:
         self.path = path
         self.file = file
         self.digest = digest
@@ -174,7 +183,27 @@ class _HeaderReader:
         self.array_values += count
         if item_format := NUMBER_FORMATS.get(item_type):
             return np.frombuffer(self._bytes(count * struct.calcsize(item_format)), f"<{item_format}").tolist()
+        if item_type == STRING:
+            return self._strings(count)
         return [self._value(item_type, nested=True) for _ in range(count)]
+
+    def _strings(self, count: int) -> list[str]:
+        """Read an array of strings. A vocabulary has so many that they are cut from each buffer of the file."""
+        strings: list[str] = []
+        while len(strings) < count:
+            piece = self.file.peek()
+            end = 0
+            for _ in range(count - len(strings)):
+                start = end + 8
+                next_end = start + int.from_bytes(piece[end:start], "little")
+                if next_end > len(piece):
+                    break
+                strings.append(piece[start:next_end].decode(errors="replace"))
+                end = next_end
+            self._bytes(end)
+            if len(strings) < count:
+                strings.append(self._string())  # the one that crosses the piece's end
+        return strings
 
     def _string(self) -> str:
         return self._bytes(self._number("Q")).decode(errors="replace")

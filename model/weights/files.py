@@ -91,11 +91,11 @@ class ChangeGuard(AbstractContextManager["ChangeGuard"]):
     """
 
     def __init__(self, folder: Path) -> None:
-        self.stamps = {path: _stamp(path) for pattern in GUARDED_FILES for path in folder.glob(pattern)}
+        self.stamps = {path: file_stamp(path) for pattern in GUARDED_FILES for path in folder.glob(pattern)}
 
     def check(self) -> None:
         for path, stamp in self.stamps.items():
-            if _stamp(path) != stamp:
+            if file_stamp(path) != stamp:
                 raise ModelError(f"{path} changed while it was being loaded. Try again once it has been saved.")
 
     def __exit__(self, *_: object) -> None:
@@ -167,6 +167,14 @@ def check_finite(values: Tensor, name: str) -> None:
         raise ModelError(f"{name} holds NaN or infinity. Give weights from before training diverged.")
 
 
+def file_stamp(path: Path) -> tuple[int, ...] | None:
+    """Return what changes when a file does. A rename moves its ctime, so a file that left and came back shows too."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
+
+
 def _entry_file(folder: Path) -> Path | None:
     return next((folder / name for name in ENTRY_FILES if (folder / name).exists()), None)
 
@@ -207,11 +215,3 @@ def _open_pickle(path: Path, read_whole: bool) -> dict[str, FileTensor]:
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise pickle.UnpicklingError
     return {name: PickledTensor(tensor) for name, tensor in tensors.items()}
-
-
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    """Return what changes when a file does. A rename moves its ctime, so a file that left and came back shows too."""
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return None
