@@ -4,50 +4,65 @@ A file's comment is its key, and its entries are named LAYER/WEIGHT/INDEX. A new
 checkpoint is gone are removed. One that is missing, damaged or unwritable costs only the time to calibrate again.
 """
 
+import json
 import logging
 import os
+import struct
+import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
-from safetensors.torch import load, save
+import torch
+from safetensors.torch import save
+from torch import Tensor
 
 from latentserve.kernels.blocks import OWN_FORMS, Blocks
 from latentserve.kernels.cache_folder import cache_folder, entry_lock
 from latentserve.kernels.staging import PARTIAL, staged
 from latentserve.model.digest import digest_of
+from latentserve.model.errors import ModelError
+from latentserve.model.weights.files import SAFETENSORS_DTYPES, read_bytes
 
 QuantizedLayer: TypeAlias = dict[str, list[Blocks]]  # by a weight's name, its matrices: one, or one for each expert
 NAME_DIGITS = 16
+LOCAL_HEADER = struct.Struct("<26xHH")  # precedes an entry, and ends with the sizes of its name and its extra field
+DAMAGE = OSError, BadZipFile, EOFError, RuntimeError, ValueError, ModelError  # what reading a bad archive raises
 
 logger = logging.getLogger("latentserve")
 
 
 def exists(checkpoint: Path, part: str, key: str) -> bool:
     """Return whether there is an undamaged archive with this key."""
-    archive = _open(_path(checkpoint, part), key)
-    if archive:
-        archive.close()
-    return archive is not None
+    reader = _Reader(_path(checkpoint, part), key)
+    for _ in reader.remaining_layers():
+        pass
+    return reader.finished
 
 
 def read_or_write(
     checkpoint: Path, part: str, key: str, fresh: Iterator[QuantizedLayer], *, rewrite: bool
 ) -> Iterator[QuantizedLayer]:
-    """Yield the archived layers. If there are none for this key, yield the `fresh` ones and archive them."""
+    """Yield the archived layers. If there are none for this key, yield the `fresh` ones and archive them.
+
+    Damage is found as the layers are read. Calibration is deterministic, so the rest then come from `fresh`.
+    """
     path = _path(checkpoint, part)
-    archive = None if rewrite else _open(path, key)
-    if not archive:
-        with entry_lock(path):
-            archive = None if rewrite else _open(path, key)  # another process may have written it meanwhile
-            if not archive:
-                _make_room(path, checkpoint)
-                yield from _write(path, key, fresh)
-                return
-    with archive:
-        yield from _read(archive)
+    reader = _Reader(path, key)
+    if not rewrite:
+        yield from reader.remaining_layers()
+    if reader.finished:
+        return
+    with entry_lock(path):
+        if not rewrite:
+            yield from reader.remaining_layers()  # another process may have written it meanwhile
+        if not reader.finished:
+            _make_room(path, checkpoint)
+            yield from islice(_write(path, key, fresh), reader.num_read, None)
 
 
 def archives() -> Iterator[tuple[Path, list[Path]]]:
@@ -62,27 +77,56 @@ def _path(checkpoint: Path, part: str) -> Path:
     return cache_folder() / "int4" / f"{name}.zip"
 
 
-def _open(path: Path, key: str) -> ZipFile | None:
-    with suppress(OSError, BadZipFile, EOFError, RuntimeError, ValueError), ExitStack() as stack:
-        archive = stack.enter_context(ZipFile(path))
-        if archive.comment == key.encode() and not archive.testzip():
-            stack.pop_all()
-            return archive
-    return None
+class _Reader:
+    """Reads an archive's layers in order. It stops at any damage, and a later call goes on from that layer."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        self.path = path
+        self.key = key
+        self.num_read = 0
+        self.finished = False
+
+    def remaining_layers(self) -> Iterator[QuantizedLayer]:
+        with suppress(*DAMAGE), ZipFile(self.path) as archive, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            if archive.comment != self.key.encode():
+                return
+            for entries in _entries_by_layer(archive)[self.num_read :]:
+                layer: QuantizedLayer = {}
+                for entry, matrix in zip(entries, pool.map(self._read_matrix, entries), strict=True):
+                    layer.setdefault(entry.filename.split("/")[1], []).append(matrix)
+                self.num_read += 1
+                yield layer
+            self.finished = True
+
+    def _read_matrix(self, entry: ZipInfo) -> Blocks:
+        """Read an entry straight into its tensors. `zipfile` and `safetensors` would each copy it."""
+        name = entry.filename.encode()
+        header = read_bytes(self.path, entry.header_offset, LOCAL_HEADER.size + len(name)).numpy().tobytes()
+        start = entry.header_offset + LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack_from(header))
+        data = read_bytes(self.path, start, entry.file_size)
+        if not header.endswith(name) or zlib.crc32(data.numpy().data) != entry.CRC:
+            raise BadZipFile(entry.filename)
+        parts = _view_safetensors(data)
+        return Blocks(OWN_FORMS["int4"], len(parts["balance"]), **parts)
 
 
-def _read(archive: ZipFile) -> Iterator[QuantizedLayer]:
-    entries: dict[str, dict[str, list[str]]] = {}
-    for entry in archive.namelist():
-        layer, weight, _ = entry.split("/")
-        entries.setdefault(layer, {}).setdefault(weight, []).append(entry)
-    for layer_entries in entries.values():
-        yield {weight: [_read_matrix(archive, name) for name in names] for weight, names in layer_entries.items()}
+def _entries_by_layer(archive: ZipFile) -> list[list[ZipInfo]]:
+    entries: dict[str, list[ZipInfo]] = {}
+    for entry in archive.infolist():
+        layer, _, _ = entry.filename.split("/")
+        entries.setdefault(layer, []).append(entry)
+    return list(entries.values())
 
 
-def _read_matrix(archive: ZipFile, entry: str) -> Blocks:
-    parts = load(archive.read(entry))
-    return Blocks(OWN_FORMS["int4"], len(parts["balance"]), **parts)
+def _view_safetensors(data: Tensor) -> dict[str, Tensor]:
+    """View the tensors within the bytes of a safetensors file."""
+    data_start = 8 + int(data[:8].view(torch.int64))
+    tensors = {}
+    for name, entry in json.loads(data[8:data_start].numpy().tobytes()).items():
+        first, end = entry["data_offsets"]
+        stored = data[data_start + first : data_start + end]
+        tensors[name] = stored.view(SAFETENSORS_DTYPES[entry["dtype"]]).view(entry["shape"])
+    return tensors
 
 
 def _make_room(path: Path, checkpoint: Path) -> None:

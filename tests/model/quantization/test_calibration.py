@@ -55,12 +55,25 @@ def test_a_second_start_reads_the_kept_weights_whatever_its_settings(folder, hom
     assert not starts(folder, caplog, prefill_form="expanded")[0]
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-40], lambda data: data[:900] + b"?" * 9 + data[909:]])
+def overwritten(data, at):
+    return data[:at] + b"?" * 9 + data[at + 9 :]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-40],
+        lambda data: overwritten(data, 900),
+        lambda data: overwritten(data, data.index(b"PK\x01\x02") - 20),
+        lambda data: overwritten(data, data.rindex(b" from ")),
+    ],
+    ids=["cut short", "first layer", "last layer", "a name in the directory"],
+)
 def test_damage_is_repaired_with_the_same_bytes_on_any_thread_count(folder, home, damage):
-    logprobs(folder)
+    expected = logprobs(folder)
     (path,) = home.glob("*.zip")
     path.write_bytes(damage(whole := path.read_bytes()))
-    logprobs(folder, threads=5)
+    assert torch.equal(logprobs(folder, threads=5), expected)
     assert (path.read_bytes() == whole) is True
 
 
