@@ -39,7 +39,7 @@ class KernelFile(NullCache):
         with suppress(OSError):
             stored = self.path.read_bytes()
             if hashlib.sha256(stored[DIGEST_BYTES:]).digest() == stored[:DIGEST_BYTES]:
-                context.refresh()
+                # Numba's cache would first load all its typing rules and its runtime, which no kernel of ours calls.
                 return compiler.CompileResult._rebuild(context, *pickle.loads(stored[DIGEST_BYTES:]))
         return None
 

@@ -188,7 +188,7 @@ def follow(state: int, threads: int, thread: int, pipe_reader: int) -> None:
 @functools.cache
 def compiled(role: Numba) -> Numba:
     """Compile `lead` or `follow`, to run without the GIL."""
-    dispatcher = numba.njit(nogil=True, error_model="numpy")(role)
+    dispatcher = numba.njit(nogil=True, error_model="numpy", _nrt=False)(role)
     dispatcher._cache = KernelFile(role.__name__)
     with dispatcher._cache.building():
         dispatcher.compile(types.void(*[types.int64] * 4))
