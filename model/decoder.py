@@ -16,6 +16,7 @@ from latentserve.model.layers.embedding import Embedding, LMHead
 from latentserve.model.layers.kv_cache import CacheSize, KVCache, allocate_caches
 from latentserve.model.layers.layer import DecoderLayer
 from latentserve.model.layers.mla import MlaOptions
+from latentserve.model.layers.mtp import MtpHead
 from latentserve.model.layers.residual import HiddenStates
 from latentserve.model.layers.rope import RopeTables
 from latentserve.model.lora.interceptor import Banks, LoRAInterceptor
@@ -40,6 +41,7 @@ class Decoder:
     weights: LoadedWeights  # every weight that the modules above hold, by its spec
     weights_digest: str
     banks: Banks = field(default_factory=dict)  # the LoRA adapters that a batch may name
+    mtp_head: MtpHead | None = None  # it only proposes draft tokens, so its weights are not among `weights`
 
     @cached_property
     def expands_prompts(self) -> bool:

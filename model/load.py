@@ -16,6 +16,7 @@ from latentserve.model.families.registry import read_model_spec
 from latentserve.model.layers.embedding import Embedding, LMHead
 from latentserve.model.layers.layer import DecoderLayer
 from latentserve.model.layers.mla import DEFAULT_MLA_OPTIONS, MlaOptions
+from latentserve.model.layers.mtp import MtpHead
 from latentserve.model.layers.rope import RopeTables
 from latentserve.model.loader.checkpoint import EMBEDDING, LM_HEAD, Checkpoint
 from latentserve.model.pipeline import ModelPart
@@ -76,6 +77,14 @@ def load_folder(folder: Path, backend: Backend, *, dummy: bool = False, **option
     decoder = load(spec, source, backend, calibration=calibration, **options)
     decoder.ropes.fill_up_to(spec.max_positions)
     return decoder
+
+
+def load_mtp_head(decoder: Decoder, source: WeightSource) -> MtpHead:
+    """Load a model's MTP head. A backend that quantises rounds it to the nearest level, with no calibration."""
+    spec = decoder.spec.with_mtp_layer()
+    weights = WeightScope.root(spec, lambda weight: weight.load(source, decoder.backend))
+    with progress_task("Loading the MTP head"):
+        return MtpHead(spec, weights, decoder.ropes)
 
 
 def check_mla_options(spec: ModelSpec, options: MlaOptions) -> None:

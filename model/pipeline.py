@@ -23,6 +23,11 @@ class ModelPart:
     def whole(cls, spec: ModelSpec) -> "ModelPart":
         return cls(spec.layer_indices, has_embedding=True, has_lm_head=True)
 
+    @classmethod
+    def mtp_head(cls, spec: ModelSpec) -> "ModelPart":
+        """Return the part of `spec.with_mtp_layer()` that is the MTP head."""
+        return cls(spec.naming.mtp_layers[:1], has_embedding=False, has_lm_head=False)
+
     def __str__(self) -> str:
         """Describe the part, for messages and for the name of its int4 archive."""
         contents = []

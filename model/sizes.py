@@ -13,6 +13,7 @@ from latentserve.kernels.blocks import OWN_FORMS
 from latentserve.model.errors import ModelError
 from latentserve.model.layers.embedding import Embedding, LMHead
 from latentserve.model.layers.layer import DecoderLayer
+from latentserve.model.layers.mtp import MtpHead
 from latentserve.model.layers.rope import RopeTables
 from latentserve.model.pipeline import ModelPart
 from latentserve.model.spec import FeedForwardSpec, ModelSpec, MoeSpec, ParallelMoeSpec, StoredBits, TensorNaming
@@ -119,7 +120,10 @@ def _weight_specs(spec: ModelSpec, part: ModelPart) -> Iterator[tuple[WeightSpec
     ropes = RopeTables(spec.max_positions, torch.device("meta"))
     for index in part.layers:
         weights = WeightScope.dry_run(spec)
-        DecoderLayer(spec, index, weights, ropes)
+        if index in spec.naming.mtp_layers:
+            MtpHead(spec, weights, ropes)
+        else:
+            DecoderLayer(spec, index, weights, ropes)
         routed = _routed_fraction(spec.layers[index].feed_forward)
         yield from ((weight, routed if isinstance(weight, ExpertStackSpec) else 1) for weight in weights.loaded)
 

@@ -19,6 +19,15 @@ FULL_ATTENTION = "full_attention"  # this and the next two are entries of a conf
 SLIDING_ATTENTION = "sliding_attention"
 LINEAR_ATTENTION = "linear_attention"
 MLA_NORM_EPS = 1e-6  # DeepSeek's epsilon for the norms inside MLA, whatever `rms_norm_eps` says
+# Qwen's names for the modules of an MTP head, and DeepSeek's within the head's layer.
+QWEN_MTP_NAMES = {
+    r"mtp\.layers\.0\.": "",
+    r"mtp\.fc\.": "eh_proj.",
+    r"mtp\.pre_fc_norm_embedding\.": "enorm.",
+    r"mtp\.pre_fc_norm_hidden\.": "hnorm.",
+    r"mtp\.norm\.": "shared_head.norm.",
+    r"mtp(\.layers\.0)?\*": "*",  # in a quantisation config's list of the modules that it leaves alone
+}
 
 
 @dataclass(frozen=True)
@@ -199,7 +208,7 @@ class TensorNaming:
 
     renames: tuple[tuple[str, str], ...] = ()  # regular expressions and their replacements, applied in order
     skipped: tuple[str, ...] = (r"rotary_emb\.inv_freq$",)  # patterns for unused tensors, matched after renaming
-    mtp_layers: range = range(0)  # multi-token prediction layers, which follow the last layer and are not run
+    mtp_layers: range = range(0)  # multi-token prediction layers, which follow the last layer. Only the first is run.
     experts_may_be_transposed: bool = False  # only a stack's shape tells whether it is [experts, inputs, outputs]
 
     def apply(self, tensors: Mapping[str, T]) -> dict[str, T]:
@@ -323,6 +332,17 @@ class ModelSpec:
         """
         norm_eps = self.norm_eps / (branches * branches)
         return replace(self, norm_eps=norm_eps, embedding_scale=embedding / branches, logits_scale=logits)
+
+    def with_mtp_layer(self) -> "ModelSpec":
+        """Return a copy with one more layer, that of the MTP head, whose naming skips every tensor but the head's.
+
+        The head attends as the first attention layer does, as that one never borrows another's sparse indexer.
+        """
+        layer = replace(self.layers[-1], mixer=self.attentions[0])
+        prefix = f"model.layers.{len(self.layers)}."
+        renames = [(rf"^(model\.)?{name}", prefix + ours) for name, ours in QWEN_MTP_NAMES.items()]
+        naming = replace(self.naming, renames=(*self.naming.renames, *renames), skipped=(f"^(?!{re.escape(prefix)})",))
+        return replace(self, layers=(*self.layers, layer), naming=naming)
 
     def with_names(self, renames: dict[str, str] | None = None, skipped: Iterable[str] = ()) -> "ModelSpec":
         """Return a copy with more renames and skipped tensors. The new renames apply before those that it has."""

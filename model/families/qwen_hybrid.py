@@ -65,6 +65,8 @@ def _hybrid(config: Config, layout: Literal["apart", "by group"]) -> ModelSpec:
     config.expect("hidden_act", "silu", "swish")
     config.expect("output_gate_type", "silu", "swish")
     config.expect("attn_output_gate", True)
+    # Qwen3-Next has an MTP head that its config does not mention.
+    config = config.with_defaults(num_nextn_predict_layers=config.integer("mtp_num_hidden_layers", 1, least=0))
     with_types = with_full_attention_every(config.integer("full_attention_interval", 4), config, LINEAR_ATTENTION)
     types = with_types.choices("layer_types", num_layers(config), LINEAR_ATTENTION, FULL_ATTENTION)
     delta_net = DeltaNetSpec(

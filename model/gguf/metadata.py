@@ -234,6 +234,7 @@ def _common_config(model: GgufModel) -> ConfigDict:
     keys = model.keys
     return {name: keys.get(key) for key, name in CONFIG_NAMES.items() if key in keys} | {
         "num_hidden_layers": model.num_layers,
+        "num_nextn_predict_layers": keys.integer("block_count") - model.num_layers,
         "vocab_size": model.rows("token_embd.weight"),
         "num_key_value_heads": keys.get("attention.head_count_kv", keys.get("attention.head_count")),
         "head_dim": model.head_dim,

@@ -49,13 +49,15 @@ LAYER_NAMES = {
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
     "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
+    **{f"nextn.{module}": module for module in ("eh_proj", "enorm", "hnorm")},
+    "nextn.shared_head_norm": "shared_head.norm",
 }
 # The converter splits each of these tensors in two. The key is the first half, and the value the second.
 SECOND_HALVES = {"attn_k_b.weight": "attn_v_b.weight", "ffn_gate_exps.bias": "ffn_up_exps.bias"}
 
 
-def published_tensors(model: GgufModel, architecture: Architecture) -> dict[str, StoredTensor]:
-    """Return the file's tensors as transformers would have saved them. Nothing is read yet."""
+def published_tensors(model: GgufModel, architecture: Architecture, num_layers: int) -> dict[str, StoredTensor]:
+    """Return the file's tensors, up to `num_layers`, as transformers would have saved them. Nothing is read yet."""
     tensors: dict[str, StoredTensor] = {}
     for gguf_name, info in model.tensors.items():
         in_layer = re.fullmatch(r"blk\.(\d{1,9})\.(.*)", gguf_name)
@@ -63,7 +65,7 @@ def published_tensors(model: GgufModel, architecture: Architecture) -> dict[str,
             module, _, suffix = gguf_name.rpartition(".")
             if module not in ROPE_TENSORS:
                 tensors[f"{TOP_LEVEL_NAMES.get(module, module)}.{suffix}"] = _restore(model, architecture, info, module)
-        elif int(in_layer[1]) < model.num_layers:  # later layers are for multi-token prediction
+        elif int(in_layer[1]) < num_layers:  # later layers are for multi-token prediction
             for name, tensor in _layer_tensors(model, architecture, info, in_layer[2]):
                 restore = architecture.restore_tensor
                 restored = restore(model, name, tensor) if restore else {name: tensor}

@@ -59,7 +59,7 @@ class Checkpoint(WeightSource):
         self.stored: Mapping[str, StoredTensor]
         quantization = read_quantization(folder)
         if quantization and quantization.method == "gguf":
-            self.paths, tensors = gguf.open_folder(folder)
+            self.paths, tensors = gguf.open_folder(folder, len(self.spec.layers))
             self.stored = self.spec.naming.apply(tensors)
         else:
             self.paths = files_for_part(self.spec, self.part, folder)

@@ -114,7 +114,7 @@ def folder_for(path: Path, *, tokenizer: bool = True) -> Path:
     return folder
 
 
-def open_folder(folder: Path) -> tuple[list[Path], dict[str, StoredTensor]]:
+def open_folder(folder: Path, num_layers: int) -> tuple[list[Path], dict[str, StoredTensor]]:
     """Return the shards that a folder from `folder_for` links to, and their tensors under their published names."""
     link = min(folder.glob("*.gguf"), default=None)
     if not link:
@@ -123,7 +123,7 @@ def open_folder(folder: Path) -> tuple[list[Path], dict[str, StoredTensor]]:
     if header.digest != Config.read(folder / "config.json").section("quantization_config").get("header"):
         raise ModelError(f"{header.paths[0]} changed while it was being loaded. Try again once it has been saved.")
     model = GgufModel(header)
-    return header.paths, published_tensors(model, gguf_architecture(model))
+    return header.paths, published_tensors(model, gguf_architecture(model), num_layers)
 
 
 def folders() -> Iterator[tuple[Path, Path]]:

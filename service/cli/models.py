@@ -17,6 +17,7 @@ from latentserve.service.engine.embedder import prepare_encoder, wanted_encoders
 from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.memory_plan import (
     free_memory,
+    mtp_weight_bytes,
     partition_layers,
     plan_memory,
     stage_memory,
@@ -25,6 +26,7 @@ from latentserve.service.engine.memory_plan import (
 )
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.weights.loading import OnlyEncodes, backend_for, check_fit, runnable_spec
+from latentserve.service.engine.weights.mtp import mtp_obstacle, wants_mtp_head
 
 
 def pull(options: EngineOptions) -> None:
@@ -83,9 +85,15 @@ def dry_run(options: EngineOptions) -> None:
     title = options.model_name
     if weights_fit or not is_pipeline:
         check_fit(options, spec, backend, parts[0] if is_pipeline else None)
+        with_mtp_head = wants_mtp_head(spec, options)
+        with_mtp_head = with_mtp_head and not mtp_obstacle(spec, backend, options, free_per_stage - weights[0])
+        if with_mtp_head:
+            head_bytes = mtp_weight_bytes(spec, backend)
+            rows["MTP head, if the files have one"] = head_bytes
+            weights[0] += head_bytes
         stages = [stage_memory(spec, part, backend, options, size) for part, size in zip(parts, weights, strict=True)]
         draft_spec = other_specs[0] if options.draft_model else None
-        plan = plan_memory(spec, backend, options, draft_spec, stages)
+        plan = plan_memory(spec, backend, options, draft_spec, stages, with_mtp_head=with_mtp_head)
         rows[f"Cache, once its {plan.pages.full * PAGE_SIZE:,} tokens are in use"] = plan.cache_bytes
         if plan.state_bytes:
             rows["States and their snapshots"] = plan.state_bytes

@@ -41,6 +41,7 @@ from latentserve.service.engine.request import Completion, Event, Request
 from latentserve.service.engine.scheduler import Scheduler
 from latentserve.service.engine.sequence import NO_LORA, Predictions, Sequence, TokenCounts
 from latentserve.service.engine.spec_decode.draft_model import DraftModelProposer
+from latentserve.service.engine.spec_decode.mtp import MtpProposer
 from latentserve.service.engine.spec_decode.speculator import Speculation, Speculator, StepCostModel
 from latentserve.service.engine.validation import check_request
 from latentserve.service.engine.weights.loading import backend_for, load_model
@@ -72,7 +73,9 @@ class Engine:
     ) -> None:
         spec = decoder.spec
         registry = registry or WeightRegistry(decoder)
-        memory = memory or plan_memory(spec, decoder.backend, options, draft.spec if draft else None)
+        draft_spec = draft.spec if draft else None
+        has_mtp_head = decoder.mtp_head is not None
+        memory = memory or plan_memory(spec, decoder.backend, options, draft_spec, with_mtp_head=has_mtp_head)
         self.decoder = decoder
         self.tokenizer = tokenizer
         self.options = options
@@ -86,6 +89,7 @@ class Engine:
 
         self.executor = create_executor(registry, memory)
         self.planner = StepPlanner(memory.limits.max_num_seqs, spec.recurrent)
+        self._has_mtp_head = has_mtp_head  # at the start. New weights may lack one, and later ones have it again.
         self.draft_model = None
         if draft:
             self.draft_model = DraftModelProposer(draft, memory.pages.full, memory.limits, spec.vocab_size)
@@ -209,8 +213,9 @@ class Engine:
         if num_scheduled_tokens:
             self._in_flight.append(self._execute(num_scheduled_tokens))
         for _ in range(self._num_to_wait_for(submitted_a_step=bool(num_scheduled_tokens))):
-            computed, predictions = self._collect(self._in_flight.popleft())
-            events += self._update(computed, predictions)
+            microbatch = self._in_flight.popleft()
+            computed, predictions = self._collect(microbatch)
+            events += self._update(microbatch.num_scheduled_tokens, computed, predictions)
         return events + self._advance_layerwise_prefills()
 
     def _execute(self, num_scheduled_tokens: TokenCounts) -> Microbatch:
@@ -262,7 +267,7 @@ class Engine:
         for sequence in surviving.keys() - computed.keys():  # it must repeat a step that has changed its state
             self.scheduler.requeue(sequence)
 
-    def _update(self, computed: TokenCounts, predictions: Predictions) -> list[Event]:
+    def _update(self, scheduled: Iterable[Sequence], computed: TokenCounts, predictions: Predictions) -> list[Event]:
         """Advance the sequences, turn their new tokens into events, and remove those that have finished."""
         events = []
         for sequence in _with_nan_logits(predictions):  # the request fails, and keeps nothing from this step
@@ -271,6 +276,8 @@ class Engine:
             advice = "POST the prompt to /diagnostics/trace to find the layer."
             error = AnswerError(f"The model's logits are NaN or infinite by token {index}. {advice}")
             events.append(self.outputs[sequence.request].failure(error))
+        if self.speculator.mtp:  # first, as a page must be whole before it is cached
+            self.speculator.mtp.commit(scheduled, computed)
         self.scheduler.update(computed, predictions)
         for sequence, predicted in predictions.items():
             self.outputs[sequence.request].process(predicted, events)
@@ -292,7 +299,7 @@ class Engine:
             if predicted is not None:
                 del self._layerwise_started[sequence]
                 self.executor.end_layerwise_prefill(req_index)
-                events += self._update({sequence: num_tokens}, {sequence: predicted} if predicted else {})
+                events += self._update([sequence], {sequence: num_tokens}, {sequence: predicted} if predicted else {})
         return events
 
     def _end_stale_layerwise_prefills(self) -> None:
@@ -347,7 +354,8 @@ class Engine:
         if self.disk_store:
             runner = self.executor.runner
             fingerprint = self._fingerprint_of(self.decoder)  # of the base model, as a page's key has its adapter
-            self.disk_store.bind(self.decoder.spec, runner.cache, runner.pages, fingerprint.name)
+            mtp_tensors = runner.mtp.page_tensors if runner.mtp else []
+            self.disk_store.bind(self.decoder.spec, runner.cache, runner.pages, fingerprint.name, mtp_tensors)
 
     # Starting
 
@@ -384,7 +392,8 @@ class Engine:
             max_num_rows = min(max_num_rows, MAX_REPLAY_TOKENS)
         fixed_cost_in_rows = 2 if spec.has_experts else 2 * free_rows  # with experts, each row reads its own weights
         costs = StepCostModel(fixed_cost_in_rows)
-        self.speculator = Speculator(max_draft_tokens, max_num_rows, costs, self.draft_model)
+        mtp = MtpProposer(self.executor.runner, self.planner) if self._has_mtp_head else None
+        self.speculator = Speculator(max_draft_tokens, max_num_rows, costs, self.draft_model, mtp)
 
     def _warm_up_another_model(self, decoder: Decoder) -> None:
         """Compile another model's kernels, in an engine with a small cache of its own."""

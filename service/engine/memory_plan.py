@@ -52,6 +52,8 @@ def plan_memory(
     options: EngineOptions,
     draft: ModelSpec | None = None,
     stages: Sequence[StageMemory] = (),
+    *,
+    with_mtp_head: bool = False,
 ) -> MemoryPlan:
     """Size the KV cache. Every stage has the same pages, so there are as many as the tightest stage can hold."""
     stages = stages or [stage_memory(spec, ModelPart.whole(spec), backend, options)]
@@ -64,6 +66,10 @@ def plan_memory(
     if draft:  # all of its layers use the full-attention page table, and each of its states has a snapshot
         per_token = per_token._replace(full=per_token.full + sum(token_bytes(draft, backend.dtype, int8_cache)))
         per_sequence += 2 * state_bytes(draft)
+    if with_mtp_head:
+        per_token = per_token._replace(full=per_token.full + _mtp_token_bytes(spec, backend, int8_cache))
+        if options.enable_weight_updates:  # the next checkpoint's head is loaded beside this one's
+            free_bytes -= _updated_weight_bytes(spec.with_mtp_layer(), backend, ModelPart.mtp_head(spec))
 
     if per_sequence:  # recurrent states take at most a quarter of the memory
         options = replace(options, max_num_seqs=max(1, min(options.max_num_seqs, free_bytes // 4 // per_sequence)))
@@ -72,7 +78,9 @@ def plan_memory(
     all_state_bytes = num_seqs * per_sequence + num_snapshots * state_bytes(spec)
 
     left = StageMemory(free_bytes - all_state_bytes, tightest.cache_share)
-    num_tokens = options.kv_cache_tokens or _default_cache_tokens(spec, backend, options, draft, per_token, left)
+    num_tokens = options.kv_cache_tokens or _default_cache_tokens(
+        spec, backend, options, draft, with_mtp_head, per_token, left
+    )
     max_model_len = min(options.max_model_len or spec.max_positions, num_tokens)
     limits = _step_limits(backend, options, max_model_len)
     num_pages = -(-num_tokens // PAGE_SIZE)
@@ -120,6 +128,12 @@ def _step_limits(backend: Backend, options: EngineOptions, max_model_len: int) -
     return StepLimits(num_seqs, num_tokens, max_model_len, num_logits, PAGE_SIZE)
 
 
+def _mtp_token_bytes(spec: ModelSpec, backend: Backend, int8_cache: bool) -> int:
+    """Return what a token takes in the MTP head's KV cache, with its share of its page's fp32 hidden state."""
+    row_bytes = token_bytes(spec.with_mtp_layer(), backend.dtype, int8_cache, ModelPart.mtp_head(spec).layers).full
+    return row_bytes + 4 * spec.hidden_size // PAGE_SIZE
+
+
 def _max_window_tokens(spec: ModelSpec, limits: StepLimits) -> int:
     """Return the most tokens that sliding-window layers hold at once, or 0 if no sequence can outgrow its window."""
     window = longest_window(spec)
@@ -140,6 +154,7 @@ def _default_cache_tokens(
     backend: Backend,
     options: EngineOptions,
     draft: ModelSpec | None,
+    with_mtp_head: bool,
     per_token: TokenBytes,
     memory: StageMemory,
 ) -> int:
@@ -151,6 +166,8 @@ def _default_cache_tokens(
     else:
         models = [spec, draft] if draft else [spec]
         step_bytes = sum(int(_gpu_step_bytes(model, limits) / memory.cache_share) for model in models)
+        if with_mtp_head:  # two buffers of hidden states, and the projection's input and output
+            step_bytes += 4 * limits.max_num_tokens * 6 * spec.hidden_size
         budget = int(GPU_CACHE_SHARE * (memory.free_bytes - step_bytes))
 
     num_tokens = budget // sum(per_token)
@@ -209,6 +226,10 @@ def _feed_forward_width(spec: MlpSpec | MoeSpec | ParallelMoeSpec | None, hidden
 
 def weight_bytes(spec: ModelSpec, backend: Backend, part: ModelPart | None = None) -> int:
     return sizes_of(spec, part).bytes(backend.quantization, backend.bytes_per_weight)
+
+
+def mtp_weight_bytes(spec: ModelSpec, backend: Backend) -> int:
+    return weight_bytes(spec.with_mtp_layer(), backend, ModelPart.mtp_head(spec))
 
 
 def update_bytes(spec: ModelSpec, backend: Backend, part: ModelPart) -> int:

@@ -53,6 +53,9 @@ class EngineOptions:
     speculative_tokens: int | None = option(
         None, "Speculative decoding's most draft tokens for a sequence; 0 for none. By default, as many as pay.", min=0
     )
+    speculative_method: Literal["auto", "ngram"] = option(
+        "auto", "auto also takes draft tokens from a checkpoint's MTP head. ngram leaves the head unloaded."
+    )
     draft_model: str | None = option(None, "A smaller model with the same tokenizer, to propose draft tokens.")
     lora: list[str] | None = option(
         None,

@@ -98,12 +98,17 @@ class InputBatch:
         num_words += 2 * _max_keys(limits) * len(spec.windows)
         return WORD_BYTES * num_words
 
-    def prepare(self, plan: StepPlan, lora_indices: Sequence[int] = (), *, may_pad: bool = True) -> StepInputs:
-        """Upload a plan. `lora_indices` has each sequence's place in the LoRA banks, if any sequence has an adapter."""
+    def prepare(
+        self, plan: StepPlan, lora_indices: Sequence[int] = (), *, may_pad: bool = True, for_mtp: bool = False
+    ) -> StepInputs:
+        """Upload a plan. `lora_indices` has each sequence's place in the LoRA banks, if any sequence has an adapter.
+
+        A plan `for_mtp` lists no samples, as the MTP head takes the argmax of every row.
+        """
         self._write_rows(plan)
         max_num_top_logprobs = self._write_samples(plan)
         num_tokens = len(plan.token_ids)
-        samples_every_token = len(plan.samples) == num_tokens
+        samples_every_token = for_mtp or len(plan.samples) == num_tokens
         logits_fit = num_tokens <= self.limits.max_num_logits
         bucketed = may_pad and samples_every_token and logits_fit and not plan.dense_masks
         max_kv_len = max(map(add, plan.num_computed_tokens, plan.num_scheduled_tokens))

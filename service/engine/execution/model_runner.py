@@ -23,6 +23,7 @@ from latentserve.model.layers.residual import HiddenStates
 from latentserve.model.lora.adapter import LoRAAdapter, with_adapters
 from latentserve.service.engine.execution.buckets import all_buckets
 from latentserve.service.engine.execution.input_batch import InputBatch, StepInputs, StepLimits
+from latentserve.service.engine.execution.mtp_runner import MtpRunner
 from latentserve.service.engine.execution.plan import StepPlan
 from latentserve.service.engine.request import Token
 
@@ -54,10 +55,14 @@ class ForwardPasses:
     cache: KVCache
     logits_buffer: Tensor  # [2, rows, vocabulary] logits and logprobs. All graphs share it, to save memory.
     hidden_buffers: list[Tensor | None]  # on a later pipeline stage, where the arriving hidden states are copied
+    mtp: MtpRunner | None
 
     def to_hidden_states(self, token_ids: Tensor, batch: Batch) -> HiddenStates:
         arrived: list[Any] = [None if buffer is None else buffer[: len(token_ids)] for buffer in self.hidden_buffers]
-        return self.decoder.forward(token_ids, batch, self.cache, HiddenStates(*arrived) if arrived else None)
+        hidden = self.decoder.forward(token_ids, batch, self.cache, HiddenStates(*arrived) if arrived else None)
+        if self.mtp:
+            self.mtp.keep_hidden_states(self.decoder, hidden.x)
+        return hidden
 
     def lm_head(self, hidden: Tensor, lora_indices: Tensor | None) -> Logits:
         logits = self.decoder.logits(hidden, lora_indices, out=self.logits_buffer[0, : len(hidden)])
@@ -104,6 +109,17 @@ class ModelRunner:
             with _allocating(cache_size, "--kv-cache-tokens"):
                 self._allocate_cache(decoder)
 
+    @property
+    def mtp(self) -> MtpRunner | None:
+        """The runner of the served weights' MTP head, if they have one."""
+        return self.passes.mtp
+
+    @property
+    def last_inputs(self) -> StepInputs:
+        """The inputs of the step or the layerwise prefill that last finished."""
+        assert self._last_step
+        return self._last_step[1]
+
     def use(self, decoder: Decoder) -> None:
         """Run other weights from now on. They get a new cache, as a converted model's is laid out differently."""
         self._last_step = None
@@ -142,16 +158,23 @@ class ModelRunner:
         self.input_batch.set_state_indices(state_indices)
         self.backend.step(passes.recurrences_only, inputs.token_ids, inputs.batch)
 
+    def prepare_mtp_step(self, plan: StepPlan) -> StepInputs:
+        """Upload a plan for the MTP head. It overwrites the last step's inputs."""
+        return self._prepare(plan, for_mtp=True)[1]
+
     def _allocate_cache(self, decoder: Decoder) -> None:
         decoder.ropes.fill_up_to(self.limits.max_model_len)
         self.cache = decoder.new_cache(self.pages.full, self.limits.page_size, self.pages.windowed, self.pages.states)
-        self.passes = ForwardPasses(decoder, self.cache, self._logits_buffer, self._hidden_buffers)
+        mtp = MtpRunner(decoder, self.pages.full, self.limits, self._logits_buffer[0]) if decoder.mtp_head else None
+        self.passes = ForwardPasses(decoder, self.cache, self._logits_buffer, self._hidden_buffers, mtp)
 
-    def _prepare(self, plan: StepPlan, *, may_pad: bool = True) -> tuple[ForwardPasses, StepInputs]:
+    def _prepare(
+        self, plan: StepPlan, *, may_pad: bool = True, for_mtp: bool = False
+    ) -> tuple[ForwardPasses, StepInputs]:
         passes, lora_indices = self._passes_for(plan.lora_ids)
         for positions in plan.positions.values():
             passes.decoder.ropes.fill_up_to(int(positions.max()) + 1)
-        return passes, self.input_batch.prepare(plan, lora_indices, may_pad=may_pad)
+        return passes, self.input_batch.prepare(plan, lora_indices, may_pad=may_pad, for_mtp=for_mtp)
 
     def _copy_to_buffers(self, hidden_states: HiddenStates) -> None:
         """Copy arriving hidden states into static buffers, as a recording reads its inputs from fixed addresses."""
@@ -177,7 +200,11 @@ class ModelRunner:
     def advance_layerwise_prefill(
         self, req_index: int, budget: int, hidden_states: HiddenStates | None = None
     ) -> list[Token] | HiddenStates | None:
-        return self._layerwise_prefills[req_index].advance(budget, hidden_states)
+        prefill = self._layerwise_prefills[req_index]
+        result = prefill.advance(budget, hidden_states)
+        if result is not None:
+            self._last_step = (prefill.passes, prefill.inputs)
+        return result
 
     def end_layerwise_prefill(self, req_index: int) -> None:
         del self._layerwise_prefills[req_index]
@@ -198,6 +225,8 @@ class ModelRunner:
             self.backend.capture(forward, token_ids, batch)
             if passes.decoder.spec.recurrent and bucket.tokens <= MAX_REPLAY_TOKENS:
                 self.backend.capture(passes.recurrences_only, token_ids, batch)
+            if passes.mtp and passes is self.passes:
+                passes.mtp.capture(token_ids, batch)
 
     # LoRA
 
@@ -239,6 +268,8 @@ class LayerwisePrefill:
     """
 
     def __init__(self, passes: ForwardPasses, input_batch: InputBatch, inputs: StepInputs) -> None:
+        self.passes = passes
+        self.inputs = inputs
         self._start = partial(_prefill_in_pieces, passes, input_batch, inputs)
         self._pieces = self._start(None) if passes.decoder.part.has_embedding else None
 
@@ -281,6 +312,8 @@ def _prefill_in_pieces(
     for part in _sample(passes, input_batch, inputs, output):
         predicted += _to_tokens(part)
         yield len(part)
+    if passes.mtp:  # only now, as the steps that ran between the pieces kept their own
+        passes.mtp.keep_hidden_states(decoder, output.x)
     return predicted
 
 

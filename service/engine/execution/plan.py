@@ -110,6 +110,22 @@ class StepPlanner:
                 plan.state_indices.extend(no_state_indices(len(draft.token_ids)))
         return plan
 
+    def plan_mtp_step(self, token_ids: Mapping[Sequence, int], num_drafted: int) -> StepPlan:
+        """Plan a step of the MTP head, in which each sequence has one token, `num_drafted` places after its last."""
+        plan = StepPlan()
+        for index, (sequence, token_id) in enumerate(token_ids.items()):
+            start = sequence.num_computed_tokens + num_drafted
+            self._add_row_writes(plan, sequence, NO_DRAFT_TOKENS)
+            plan.req_indices.append(sequence.req_index)
+            plan.num_computed_tokens.append(start)
+            plan.num_scheduled_tokens.append(1)
+            plan.token_ids.append(token_id)
+            if (positions := sequence.positions(start, start + 1)) is not None:
+                plan.positions[index] = positions
+        if self.recurrent:
+            plan.state_indices.extend(no_state_indices(len(token_ids)))
+        return plan
+
     def _add_row_writes(self, plan: StepPlan, sequence: Sequence, draft: DraftTokens) -> None:
         """Add what the sequence's row lacks. It is written whole when the sequence starts, and then only added to."""
         req_index = sequence.req_index

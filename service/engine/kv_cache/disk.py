@@ -122,9 +122,12 @@ class DiskKVStore:
         self._tensors: dict[str, list[Tensor]] = {}  # by a group's name. The first axis of each is the page.
         self._name_prefixes: dict[str, bytes] = {}
 
-    def bind(self, spec: ModelSpec, cache: KVCache, pages: CacheSize, fingerprint: str) -> None:
-        """Serve this model's cache from now on."""
+    def bind(
+        self, spec: ModelSpec, cache: KVCache, pages: CacheSize, fingerprint: str, mtp_tensors: list[Tensor]
+    ) -> None:
+        """Serve this model's cache from now on. `mtp_tensors` are what its MTP head keeps for each page, if any."""
         self._tensors = _tensors_by_group(spec, cache, pages)
+        self._tensors[FullAttentionGroup.name] += mtp_tensors
         for group_name, tensors in self._tensors.items():
             if not self.folder.fits(sum(tensor[0].nbytes for tensor in tensors)):
                 raise ModelError("--prefix-cache-gb is too small for one of this model's pages or snapshots. Raise it.")

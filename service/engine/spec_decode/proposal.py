@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 from latentserve.service.engine.grammar.matcher import Bitmask, Matcher
 
-# The acceptance rates that a request starts from: by a match's length, and by the draft model's own probability.
+# The acceptance rates that a request starts from: by a match's length, and by the probability that a draft
+# model or an MTP head gives its token.
 NGRAM_PRIORS: dict[float, float] = {1: 0.15, 2: 0.3, 3: 0.45, 5: 0.6, 8: 0.75, 16: 0.88, 32: 0.95}
 DRAFT_MODEL_PRIORS = {0.0: 0.25, 0.25: 0.42, 0.45: 0.6, 0.65: 0.75, 0.85: 0.92}
 GRAMMAR_PRIOR = 0.85  # the text is certain, but not how the model cuts it into tokens
@@ -18,7 +19,7 @@ MAX_WEIGHT = 40  # a learned rate weighs at most this many, so that it can follo
 class Category(NamedTuple):
     """Draft tokens that share an acceptance rate."""
 
-    proposer: Literal["ngram", "draft model", "grammar"]
+    proposer: Literal["ngram", "draft model", "mtp head", "grammar"]
     prior: float
 
 
@@ -35,6 +36,10 @@ class DraftToken(NamedTuple):
     @classmethod
     def from_draft_model(cls, token_id: int, probability: float) -> "DraftToken":
         return cls(token_id, Category("draft model", _prior_for(DRAFT_MODEL_PRIORS, probability)))
+
+    @classmethod
+    def from_mtp_head(cls, token_id: int, probability: float) -> "DraftToken":
+        return cls(token_id, Category("mtp head", _prior_for(DRAFT_MODEL_PRIORS, probability)))
 
     @classmethod
     def from_grammar(cls, token_id: int) -> "DraftToken":

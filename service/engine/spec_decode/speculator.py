@@ -21,6 +21,7 @@ from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.scheduler import CHEAP_GRAMMAR_SECONDS, Scheduler
 from latentserve.service.engine.sequence import Predictions, Sequence, TokenCounts
 from latentserve.service.engine.spec_decode.draft_model import DraftModelProposer
+from latentserve.service.engine.spec_decode.mtp import MtpProposer
 from latentserve.service.engine.spec_decode.ngram import NgramProposer
 from latentserve.service.engine.spec_decode.proposal import AcceptanceRates, DraftToken, Proposal
 
@@ -28,7 +29,7 @@ DRAFT_COUNTS = (1, 2, 3, 5, 7, 11, 15, 23, 31)  # the draft tokens in a step. Fe
 MIN_SPEEDUP = 1.03  # the least expected speedup over a plain step, which is one with no draft tokens
 
 # When the draft model is asked
-GOOD_NGRAM_RATE = 0.7  # an n-gram this likely to be accepted needs no draft model
+GOOD_NGRAM_RATE = 0.7  # an n-gram this likely to be accepted needs no draft model, and no MTP head
 MAX_DRAFT_MODEL_STEPS = 11
 DRAFT_TOKEN_WORTH = 0.4  # of a sequence's share of a step: what a draft token saves, if those before it are accepted
 CATCH_UP_TOKENS_PER_STEP = 10  # prompt tokens that the draft model computes in the time of one of its decode steps
@@ -116,7 +117,7 @@ class Speculation(NamedTuple):
 
 
 class Speculator:
-    """Gathers draft tokens from n-grams, grammars and any draft model, and runs those that are likely to pay."""
+    """Gathers draft tokens from n-grams, grammars and any draft model or MTP head, and runs those that may pay."""
 
     def __init__(
         self,
@@ -124,12 +125,15 @@ class Speculator:
         max_num_rows: int,
         costs: StepCostModel,
         draft_model: DraftModelProposer | None,
+        mtp: MtpProposer | None,
     ) -> None:
         """A step has at most `max_draft_tokens` for each sequence, and `max_num_rows` tokens in all."""
+        assert not (draft_model and mtp), "a draft model takes the place of an MTP head"
         self.max_draft_tokens = DRAFT_COUNTS[-1] if max_draft_tokens is None else max_draft_tokens
         self.max_num_rows = max_num_rows
         self.costs = costs
         self.draft_model = draft_model
+        self.mtp = mtp
         self.num_draft_tokens = 0  # that were run
         self.num_accepted_tokens = 0
         self._states = WeakKeyDictionary[Sequence, SequenceState]()
@@ -148,14 +152,17 @@ class Speculator:
         min_chance = min(num_seqs * (MIN_SPEEDUP * slowdown - 1) / count for count, slowdown in slowdowns.items())
 
         proposals = {}
-        left_to_draft_model = {}
+        unfilled = {}
         for sequence in num_scheduled_tokens:
             if proposal := self._new_proposal(sequence, counts[-1], min_chance):
                 proposals[sequence] = proposal
                 if not self._propose_from_ngrams(sequence, proposal):
-                    left_to_draft_model[sequence] = proposal
-        if left_to_draft_model:
-            self._propose_from_draft_model(left_to_draft_model, scheduler, num_seqs, min_chance)
+                    unfilled[sequence] = proposal
+        if unfilled and self.mtp:
+            plain_step_seconds = median_low(self._plain_step_seconds) if self._plain_step_seconds else None
+            self.mtp.fill(unfilled, scheduler, num_seqs, plain_step_seconds)
+        elif unfilled:
+            self._propose_from_draft_model(unfilled, scheduler, num_seqs, min_chance)
         for sequence, proposal in proposals.items():
             proposal.add_forced_tokens()
             num_fitting = scheduler.allocate_lookahead(sequence, len(proposal.chances))
@@ -203,7 +210,25 @@ class Speculator:
             proposal.rates.learn(proposal.drafts, (token.id for token in predicted))
             self.num_draft_tokens += len(draft_ids)
             self.num_accepted_tokens += num_accepted
+        if self.mtp and speculation.proposals:
+            self.mtp.settle(self._saving_from_mtp_head(speculation, computed, len(num_scheduled_tokens)))
         return computed
+
+    def _saving_from_mtp_head(self, speculation: Speculation, computed: TokenCounts, num_seqs: int) -> float:
+        """Return the plain steps of time that the head's accepted tokens saved, less its rows' share of this step's."""
+        num_draft_rows = 0
+        num_head_rows = 0
+        num_accepted = 0
+        for sequence, drafts in speculation.drafts.items():
+            num_draft_rows += len(drafts.token_ids)
+            for place, draft in enumerate(speculation.proposals[sequence].drafts[: len(drafts.token_ids)], start=1):
+                if draft.category.proposer == "mtp head":
+                    num_head_rows += 1
+                    num_accepted += place < computed.get(sequence, 0)
+        if not (num_head_rows and num_seqs):
+            return 0
+        extra_time = self.costs.ratio(num_seqs + num_draft_rows, num_seqs) - 1
+        return num_accepted / num_seqs - extra_time * num_head_rows / num_draft_rows
 
     def _new_proposal(self, sequence: Sequence, max_count: int, min_chance: float) -> Proposal | None:
         """Return an empty proposal, or None if the sequence may have no draft token."""
@@ -217,11 +242,14 @@ class Speculator:
         return Proposal(state.rates, max_tokens, min_chance, sequence.matcher)
 
     def _propose_from_ngrams(self, sequence: Sequence, proposal: Proposal) -> bool:
-        """Fill a proposal by n-gram lookup. Returns False, and adds nothing, if the draft model should fill it."""
+        """Fill a proposal by n-gram lookup. Returns False, and adds nothing, to leave it to a draft model or a head."""
         drafts = starmap(DraftToken.from_ngram, self._states[sequence].ngram.propose(sequence.token_ids))
         first = next(drafts, None)
-        can_use_draft_model = self._draft_model_pays(sequence, proposal.min_chance)
-        if can_use_draft_model and not (first and proposal.rates.of(first) >= GOOD_NGRAM_RATE):
+        if self.mtp:
+            has_another_proposer = self.mtp.is_worth_asking(sequence, proposal.min_chance)
+        else:
+            has_another_proposer = self._draft_model_pays(sequence, proposal.min_chance)
+        if has_another_proposer and not (first and proposal.rates.of(first) >= GOOD_NGRAM_RATE):
             return False
         if first:
             proposal.extend(chain([first], drafts))

@@ -40,6 +40,7 @@ from latentserve.service.engine.memory_plan import (
 )
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import SAMPLING_OPTIONS
+from latentserve.service.engine.weights.mtp import with_mtp_head
 from latentserve.service.engine.weights.registry import CheckpointOrigin, WeightLoader, WeightRegistry
 
 logger = logging.getLogger("latentserve")
@@ -100,6 +101,7 @@ def load_model(options: EngineOptions, backend: Backend, pipeline: PipelineGroup
         with change_guard:
             checkpoint = None if options.load_format == "dummy" else loader.open(folder)
             decoder = loader.load(folder, checkpoint or DummySource())
+            decoder = with_mtp_head(decoder, folder, options)
         origin = CheckpointOrigin(
             loader,
             decoder.spec,
@@ -107,13 +109,17 @@ def load_model(options: EngineOptions, backend: Backend, pipeline: PipelineGroup
             commit=commit_of(folder) or options.revision,
             file_digests=checkpoint.file_digests if checkpoint else None,
             is_default=is_default(options.model),
+            loads_mtp_head=decoder.mtp_head is not None,
         )
         registry = WeightRegistry(decoder, origin, pipeline)
     registry.load_initial_adapters(options.adapters)
     with pipeline.together():
         stages = pipeline.gather(stage_memory(decoder.spec, part, backend, options))
         draft_spec = draft.spec if draft else None
-        planned = plan_memory(decoder.spec, backend, options, draft_spec, stages) if is_first_stage else None
+        planned = None
+        if is_first_stage:
+            has_head = decoder.mtp_head is not None
+            planned = plan_memory(decoder.spec, backend, options, draft_spec, stages, with_mtp_head=has_head)
         memory = pipeline.gather(planned)[0]
     return LoadedModel(registry, memory, tokenizer, sampling_defaults, draft, encoders)
 

@@ -4,6 +4,7 @@ Each has an id, which is the same on every pipeline stage. Loading changes nothi
 makes the result active.
 """
 
+import logging
 import math
 import os
 import tempfile
@@ -35,11 +36,14 @@ from latentserve.model.weights.source import DummySource, StoredTensor, WeightSo
 from latentserve.service.engine.memory_plan import free_memory, update_bytes
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.sequence import LoRARef
+from latentserve.service.engine.weights.mtp import with_mtp_head
 
 DEFAULT_ADAPTER = ""  # the name of an adapter that applies to the served model itself
 # The fields of `ModelSpec` that a new checkpoint may change. The engine keeps the EOS tokens that it started with.
 MAY_DIFFER_IN_UPDATE = ("eos_token_ids", "tied_head", "naming", "stored_bits")
 FINER_THAN_BF16 = (torch.float32, torch.float16)
+
+logger = logging.getLogger("latentserve")
 
 
 class WeightSet(NamedTuple):
@@ -99,6 +103,7 @@ class CheckpointOrigin:
     commit: str | None
     file_digests: dict[str, str] | None  # dummy weights have none
     is_default: bool = False  # the default model is a converted Llama, and its adapters are trained on that Llama
+    loads_mtp_head: bool = False  # the server started with an MTP head, so the memory plan has room for one
 
     def load_replacement(self, path: str) -> tuple[Decoder, "CheckpointOrigin"]:
         """Load what a fresh start would, with this folder as its model."""
@@ -112,8 +117,13 @@ class CheckpointOrigin:
             checkpoint = self.loader.open(folder, update=True)
             self._check_precision(checkpoint)
             decoder = self.loader.load(folder, checkpoint)
+            if self.loads_mtp_head:
+                decoder = with_mtp_head(decoder, folder, self.loader.options, update=True)
+                if not decoder.mtp_head:
+                    logger.info("The weights in %s are served without an MTP head.", folder)
         commit = commit_of(folder.resolve())
-        return decoder, CheckpointOrigin(self.loader, self.spec, folder.absolute(), commit, checkpoint.file_digests)
+        digests = checkpoint.file_digests
+        return decoder, replace(self, folder=folder.absolute(), commit=commit, file_digests=digests, is_default=False)
 
     def load_adapter(self, path: str, base: Decoder) -> LoRAAdapter:
         folder = _local_folder(path)

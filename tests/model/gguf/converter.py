@@ -5,6 +5,7 @@ import re
 
 import gguf
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 ARCHITECTURES = {  # by the model_type
@@ -105,12 +106,25 @@ RENAMES = {
 }
 # Gemma 4's vectors that the package's table lacks, which the converter names itself.
 ROUTER_SCALES = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
+# An MTP head's own modules, in DeepSeek's layer and in Qwen's `mtp`. The package names them for few architectures.
+NEXTN_NAMES = {
+    **{module: module for module in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
+    "shared_head.norm": "shared_head_norm",
+    "shared_head.head": "shared_head_head",
+    "mtp.fc": "eh_proj",
+    "mtp.pre_fc_norm_embedding": "enorm",
+    "mtp.pre_fc_norm_hidden": "hnorm",
+    "mtp.norm": "shared_head_norm",
+}
 
 
 def read_config(folder):
-    """Return the config of a checkpoint's text model."""
+    """Return the config of a checkpoint's text model, with the number of MTP layers that its file really has."""
     config = json.loads((folder / "config.json").read_text())
-    return config.get("text_config", config)
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        names = file.keys()
+    num_mtp_layers = sum(name.endswith(("eh_proj.weight", "mtp.fc.weight")) for name in names)
+    return config.get("text_config", config) | {"mtp_layers_in_file": num_mtp_layers}
 
 
 def add_keys(writer, config):
@@ -118,6 +132,9 @@ def add_keys(writer, config):
     for name, key in PLAIN_KEYS.items():
         if config.get(name) is not None:
             getattr(writer, f"add_{key}")(config[name])
+    if num_mtp_layers := config.get("mtp_layers_in_file"):
+        writer.add_block_count(config["num_hidden_layers"] + num_mtp_layers)
+        writer.add_nextn_predict_layers(num_mtp_layers)
     _add_rope(writer, config)
     if "kv_lora_rank" in config:
         _add_mla(writer, config)
@@ -191,12 +208,19 @@ def converted_tensors(folder, config):
     architecture = ARCHITECTURES[config["model_type"]]
     by_name = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
     # DeepSeek-V3.2 has GLM-5's tensors, and not every release of the package knows it.
-    names = gguf.get_tensor_name_map(by_name.get(architecture, by_name["glm-dsa"]), config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(by_name.get(architecture, by_name["glm-dsa"]), config["num_hidden_layers"] + 1)
+    mtp_layer = config["num_hidden_layers"]
     tensors = {}
     for name, values in _with_stacked_experts(load_file(folder / "model.safetensors")):
         if "visual" in name:
             continue
         name = name.replace("language_model.", "")
+        name = name.replace("mtp.layers.0.", f"model.layers.{mtp_layer}.")
+        module = name.removeprefix(f"model.layers.{mtp_layer}.").removesuffix(".weight")
+        if module in NEXTN_NAMES:
+            changed = _changed_values(architecture, config, name, values)
+            tensors[f"blk.{mtp_layer}.nextn.{NEXTN_NAMES[module]}.weight"] = changed
+            continue
         for pattern, replacement in RENAMES.items():
             name = re.sub(pattern, replacement, name)
         if router_scale := re.fullmatch(r"model\.layers\.(\d+)\.(router\.\w*scale)", name):
