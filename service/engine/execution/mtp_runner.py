@@ -72,9 +72,11 @@ class MtpRunner:
         `previous_pages` maps each sequence's first row in the batch to the page of the token before it.
         """
         num_tokens = len(token_ids)
-        self._previous[1:num_tokens] = self._step_hidden[: num_tokens - 1]
+        if num_tokens > len(previous_pages):  # some row follows another of its own sequence
+            self._previous[1:num_tokens] = self._step_hidden[: num_tokens - 1]
         _copy_rows(self.page_hidden, list(previous_pages.values()), self._previous, list(previous_pages))
-        batch = replace(batch, adapters=None)
+        if batch.adapters is not None:  # the head takes no adapter, so one recording serves
+            batch = replace(batch, adapters=None)
         if batch.bucketed:
             self.backend.step(self._write_kv, token_ids, batch)
         else:  # a prompt's shapes are too many to be worth recording for a few launches
@@ -110,5 +112,8 @@ class MtpRunner:
 
 
 def _copy_rows(source: Tensor, source_rows: Sequence[int], target: Tensor, target_rows: Sequence[int]) -> None:
+    if len(source_rows) == 1:  # a lone stream's steps are the shortest, and indexing by a tensor would show in them
+        target[target_rows[0]] = source[source_rows[0]]
+        return
     indices = torch.tensor([source_rows, target_rows], dtype=torch.int64).to(source.device, non_blocking=True)
     target[indices[1]] = source[indices[0]]

@@ -363,6 +363,21 @@ def test_new_weights_bring_their_own_head_or_none(published, tmp_path):
     assert not started_without.decoder.mtp_head
 
 
+def test_an_int4_archive_serves_with_a_head_and_without(published, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "latentserve")
+    folder = shutil.copytree(published("low_rank").folder, tmp_path / "model")
+    load_engine(folder, quantization="int4", speculative_method="ngram")
+    assert load_engine(folder, quantization="int4").decoder.mtp_head
+    assert caplog.text.count("Quantising the weights") == 1
+
+
+def test_warm_up_runs_the_whole_head(published):
+    engine = load_engine(published("experts").folder)
+    steps = note_head_steps(engine)
+    engine.warm_up()
+    assert steps
+
+
 def test_a_head_that_lacks_a_tensor_is_left_out(published, tmp_path, caplog):
     folder = without_tensors(published("qwen3_5").folder, tmp_path / "model", "mtp.fc.")
     assert not load_engine(folder).decoder.mtp_head
