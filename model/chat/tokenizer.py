@@ -171,8 +171,10 @@ class Tokenizer:
         if token_id in self.special_ids:
             return piece.encode()
         if "ByteLevel" in self._decoders:
-            is_plain_text = token_id in self._added or not all(character in BYTE_OF for character in piece)
-            return piece.encode() if is_plain_text else bytes(BYTE_OF[character] for character in piece)
+            try:
+                return piece.encode() if token_id in self._added else bytes(map(BYTE_OF.__getitem__, piece))
+            except KeyError:  # a character that stands for no byte, so the token is plain text
+                return piece.encode()
         if "ByteFallback" in self._decoders and re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         # Decoders drop the space before a text's first token, so read the token in second place.

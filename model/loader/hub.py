@@ -127,9 +127,12 @@ class Snapshot:
         if path.suffix not in SMALL_FILES:
             with progress_task(f"Checking {path.name}"):
                 return _differs_from_etag(path) or (path.suffix != ".gguf" and is_damaged(path))
-        # People edit configs and templates in the shared cache, and a download would overwrite their work.
-        if self.folder.is_relative_to(own_downloads()) and _differs_from_etag(path):
-            return True
+        if _blob_with_etag(path):
+            if not _differs_from_etag(path):
+                return False  # without parsing it, which is slow for a large tokenizer
+            # People edit configs and templates in the shared cache, and a download would overwrite their work.
+            if self.folder.is_relative_to(own_downloads()):
+                return True
         return path.suffix == ".json" and is_damaged(path)
 
     def get(self, name: str) -> bool:
@@ -295,10 +298,16 @@ def blob_of(path: Path) -> Path | None:
     return target if path.is_symlink() and target.parent.name == "blobs" else None
 
 
+def _blob_with_etag(path: Path) -> Path | None:
+    """Return the blob behind a snapshot's file, if its name is a digest."""
+    blob = blob_of(path)
+    return blob if blob and len(blob.name) in (SHA1_DIGITS, SHA256_DIGITS) else None
+
+
 def _differs_from_etag(path: Path) -> bool:
     """Return whether a snapshot's file has other content than the hub gave for it."""
-    blob = blob_of(path)
-    if blob is None or len(blob.name) not in (SHA1_DIGITS, SHA256_DIGITS):
+    blob = _blob_with_etag(path)
+    if blob is None:
         return False
     with suppress(OSError):
         return _accepted_digest_file(blob).read_text() != file_digest(blob)
