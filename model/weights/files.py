@@ -6,6 +6,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,7 @@ WEIGHTS_FILE = "model.safetensors"
 ENTRY_FILES = (WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 SHARD_NAME = re.compile(r"(model|pytorch_model)-\d{5}-of-(\d{5})\.(safetensors|bin)")
 GUARDED_FILES = ("*config.json", "tokenizer.json", "*.index.json", "*.safetensors", "*model*.bin", "*.gguf")
+PIECE_BYTES = 16 << 20  # a larger tensor is read in pieces of this size, on every thread
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 SAFETENSORS_DTYPES = {
     "F64": torch.float64,
@@ -139,11 +141,20 @@ def open_weights(path: Path, *, may_change: bool = False) -> dict[str, FileTenso
 def read_bytes(path: Path, offset: int, size: int) -> Tensor:
     """Read part of a file. It is not mapped, because the process would be killed if a trainer then cut it short."""
     data = torch.empty(size, dtype=torch.uint8)
-    try:
+
+    def read_piece(start: int) -> None:
+        piece = data.numpy()[start : start + PIECE_BYTES]
         with path.open("rb") as file:
-            file.seek(offset)
-            if file.readinto(data.numpy().data) < size:
+            file.seek(offset + start)
+            if file.readinto(piece.data) < len(piece):
                 raise DamagedFile(f"{path} was cut short while it was being read.")
+
+    try:
+        if size <= PIECE_BYTES:
+            read_piece(0)
+        else:
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                list(pool.map(read_piece, range(0, size, PIECE_BYTES)))
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
     return data

@@ -12,6 +12,7 @@ from latentserve.model.errors import ModelError
 from latentserve.model.families.registry import read_model_spec
 from latentserve.model.sizes import sizes_of
 from latentserve.model.spec import MlpSpec, MoeSpec
+from latentserve.model.weights.files import read_bytes
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Request
 from tests.conftest import shared_backend
@@ -269,3 +270,11 @@ def test_dummy_weights_need_only_the_config_and_repeat(checkpoint, tmp_path):
     first, second = (run_steps(load(tmp_path, dummy=True), [TOKENS])[0] for _ in range(2))
     assert torch.equal(first, second)
     assert 0.5 < first.std() < 2
+
+
+def test_a_large_tensor_is_read_in_pieces_and_a_short_last_one_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("latentserve.model.weights.files.PIECE_BYTES", 64)
+    (tmp_path / "data").write_bytes(bytes(range(256)))
+    assert read_bytes(tmp_path / "data", 5, 200).tolist() == list(range(5, 205))
+    with pytest.raises(ModelError, match="cut short while it was being read"):
+        read_bytes(tmp_path / "data", 60, 200)

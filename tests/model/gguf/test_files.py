@@ -1,5 +1,6 @@
 """GGUF files: their tensor types, shards, vocabularies, damage, and choosing one among several."""
 
+import hashlib
 import logging
 import re
 import struct
@@ -15,7 +16,7 @@ from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.config import Config
 from latentserve.model.errors import ModelError
 from latentserve.model.gguf import types
-from latentserve.model.gguf.header import TensorInfo, tensor_type
+from latentserve.model.gguf.header import TensorInfo, read_header, tensor_type
 from latentserve.model.gguf.vocabulary import Vocabulary
 from latentserve.model.loader.prepare import prepare
 from latentserve.service.engine.engine import Engine
@@ -149,6 +150,25 @@ def test_an_unknown_splitting_is_refused_and_a_tokenizer_is_the_way_out(llama, t
         Engine.load(str(file))
     engine = Engine.load(str(file), tokenizer=str(llama), kv_cache_tokens=64)
     assert len(engine.generate([Request(engine.tokenizer.encode("The"), 2, ignore_eos=True)])[0].tokens) == 2
+
+
+def test_a_header_is_parsed_once_and_again_when_its_file_changes(tmp_path):
+    def write(tokens):
+        writer = gguf.GGUFWriter(tmp_path / "tiny.gguf", "llama")
+        writer.add_token_list(tokens)
+        writer.add_eos_token_id(7)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        return read_header(tmp_path / "tiny.gguf")
+
+    tokens = ["é" * (index % 23) + str(index) for index in range(9000)] + ["long" * 50_000, "last"]
+    header = write(tokens)
+    assert header.metadata.get("tokenizer.ggml.tokens") == tokens
+    assert header.metadata.get("tokenizer.ggml.eos_token_id") == 7
+    assert header.digest == hashlib.sha256((tmp_path / "tiny.gguf").read_bytes()).hexdigest()
+    assert read_header(tmp_path / "tiny.gguf") is header
+    assert write(["other"]).metadata.get("tokenizer.ggml.tokens") == ["other"]
 
 
 def patched(data, after, skip, format, value):
