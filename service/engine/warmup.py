@@ -32,7 +32,8 @@ def warm_up(generate: Generate, executor: Executor, draft_runner: ModelRunner | 
 def _compile_kernels(generate: Generate, runner: ModelRunner) -> None:
     """Run prompts and single tokens, under the causal mask and under one that needs an attention bias."""
     max_length = max(1, runner.limits.max_model_len - 2)
-    for length in tracked({min(length, max_length) for length in PROMPT_LENGTHS}, "Warming up"):
+    lengths = PROMPT_LENGTHS[:1] if runner.backend.name == "cpu" else PROMPT_LENGTHS  # its kernels take any length
+    for length in tracked({min(length, max_length) for length in lengths}, "Warming up"):
         prompt_masks = [masks.causal()]
         if not runner.passes.decoder.spec.recurrent:
             checkerboard = np.add.outer(np.arange(length), np.arange(length)) % 2 == 0
