@@ -5,6 +5,8 @@ import signal
 import sys
 from types import FrameType
 
+from latentserve.service.cli.imports import long_lived_imports
+
 
 def _exit_at_once(number: int, _: FrameType | None) -> None:
     """Exit without unwinding the stack. Unwinding an import or a compiler prints a traceback, or aborts."""
@@ -16,7 +18,8 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _exit_at_once)
     try:
-        from latentserve.service.cli.main import app
+        with long_lived_imports():
+            from latentserve.service.cli.main import app
 
         app(prog_name="latentserve")
     except OSError as error:

@@ -1,12 +1,16 @@
 """The FastAPI application: the gateway, the error handlers, and every route."""
 
+import asyncio
 from importlib.metadata import version
 from typing import Any
 
+from anyio import to_thread
 from fastapi import FastAPI, Security
 from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from latentserve.service.api.anthropic import messages
 from latentserve.service.api.core.service import Service
@@ -51,6 +55,8 @@ def create_app(service: Service) -> FastAPI:
     if service.options.diagnostics:
         add_diagnostics(app, documented_key)
 
+    _build_schema_on_a_thread(app)
+
     @app.get("/", include_in_schema=False)
     async def home() -> RedirectResponse:
         return RedirectResponse("docs")
@@ -60,3 +66,17 @@ def create_app(service: Service) -> FastAPI:
         return RedirectResponse("../docs")  # relative, so that it keeps a proxy's prefix
 
     return app
+
+
+def _build_schema_on_a_thread(app: FastAPI) -> None:
+    """Have the first request for the OpenAPI schema build it on a thread. FastAPI would on the event loop."""
+    route = next(route for route in app.routes if isinstance(route, Route) and route.path == app.openapi_url)
+    respond = route.app
+    lock = asyncio.Lock()
+
+    async def build_and_respond(scope: Scope, receive: Receive, send: Send) -> None:
+        async with lock:
+            await to_thread.run_sync(app.openapi)  # FastAPI keeps the result
+        await respond(scope, receive, send)
+
+    route.app = build_and_respond

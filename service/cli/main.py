@@ -13,6 +13,7 @@ import typer
 
 from latentserve.service.api.options import ServerOptions
 from latentserve.service.cli.flags import command
+from latentserve.service.cli.imports import long_lived_imports
 from latentserve.service.cli.options import AnswerOptions, BenchOptions, KernelOptions
 from latentserve.service.engine.options import EngineOptions
 
@@ -58,7 +59,8 @@ def serve(engine: EngineOptions, server: ServerOptions) -> None:
         from latentserve.service.engine.pipeline.stage import run_stage
 
         return run_stage(engine)
-    from latentserve.service.cli.serve import serve
+    with long_lived_imports():
+        from latentserve.service.cli.serve import serve
 
     return serve(engine, replace(server, api_key=server.api_key or _keys_in_environment()))
 

@@ -83,7 +83,6 @@ class Server(uvicorn.Server):
             with PROGRESS:
                 engines.warm_up()
             grammars = Grammars(engines.generator)
-            self.app.openapi()  # the first request for it would build it on the event loop
         except Exception as error:
             self.failure = error
             self.should_exit = True
