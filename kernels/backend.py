@@ -15,10 +15,10 @@ from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.blocks import OWN_FORMS, Blocks, Calibrator
-from latentserve.kernels.caches import PagedCache
+from latentserve.kernels.caches import Int8Cache, PagedCache, tensors_of
 from latentserve.kernels.dispatch import OPS, Op
 from latentserve.kernels.file_blocks import FileBlocks
-from latentserve.kernels.operands import Gate, Matrix
+from latentserve.kernels.operands import Gate, Matrix, Shape
 from latentserve.kernels.ops import Ops, Weight
 from latentserve.kernels.recording import allow_torch_ops
 
@@ -41,7 +41,7 @@ class Backend(Ops):
     def __init__(
         self, dtype: str = "auto", *, threads: int | None = None, quantization: str | None = None, clamp: bool = True
     ) -> None:
-        """`dtype` is the type of the KV cache and of a GEMM's inputs; `auto` is bf16.
+        """`dtype` is the type of a GEMM's inputs, and sets the KV cache's precision; `auto` is bf16.
 
         Without `clamp` (the causal clamp and tile skipping), attention visits every key tile, and gives the same bits.
         """
@@ -161,9 +161,18 @@ class Backend(Ops):
         """Allocate [pages, page_size, width]. A slot may hold anything, NaN included, until it is written."""
         return torch.empty(pages, page_size, width, dtype=self.dtype, device=self.device)
 
-    def new_grouped_cache(self, pages: int, page_size: int, groups: int, rank: int, rope_width: int) -> PagedCache:
-        """Allocate a GQA cache. Only `scatter` may write it, and only `attend_grouped` without `q_latent` read it."""
+    def new_grouped_cache(
+        self, pages: int, page_size: int, groups: int, rank: int, rope_width: int, int8: bool = False
+    ) -> PagedCache:
+        """Allocate an attention layer's KV cache, in the layout that this backend reads fastest. MLA has one group."""
+        if int8:
+            return Int8Cache.empty(pages, page_size, groups, rank, rope_width, self.device)
         return self.new_cache(pages, page_size, groups * (rank + rope_width))
+
+    def kv_row_bytes(self, shape: Shape, int8: bool) -> int:
+        """Return the bytes that a token takes in one layer's KV cache."""
+        one_row = self.new_grouped_cache(1, 1, shape.groups, shape.rank, shape.rope_width, int8)
+        return sum(tensor.nbytes for tensor in tensors_of(one_row))
 
 
 def get_backend(

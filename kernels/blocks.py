@@ -207,9 +207,9 @@ class Calibrator(Protocol):
 
 
 @functools.cache
-def hadamard() -> Tensor:
+def hadamard(size: int = HADAMARD_SIZE) -> Tensor:
     """Return Sylvester's Hadamard matrix, scaled to be orthonormal."""
     matrix = torch.ones(1, 1)
-    while len(matrix) < HADAMARD_SIZE:
+    while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix / HADAMARD_SIZE**0.5
+    return matrix / size**0.5

@@ -1,18 +1,26 @@
 """The layouts of a paged KV cache. Each holds rows [pages, page_size, G * (R + E)]; the simplest is a plain tensor."""
 
+import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-HEADROOM = (1 + 2**-8) / 127  # a scale is the absmax times this, so that its rounding to bf16 clips nothing
-TRANSPOSED_PAGE_SIZE = 16
+from latentserve.kernels.blocks import HADAMARD_SIZE, hadamard
+
+HEADROOM = (1 + 2**-8) / 127  # an int8 scale is the absmax times this, so that its rounding to bf16 clips nothing
+INT16_NORM = 32_000  # the Euclidean norm of a vector of int16 codes. No dot product of two such can pass 2 ** 31.
+SMALL_HADAMARD_SIZE = 16
+OVERREAD = 64  # the codes that a kernel may read past the end of a row, and multiply by zero
 
 
 @dataclass(frozen=True)
 class Int8Cache:
-    """An int8 KV cache. Each token has one scale for each group's latent, and another for its rope key."""
+    """The int8 KV cache of the Triton and reference backends.
+
+    Each token has one scale for each group's latent, and another for its rope key.
+    """
 
     codes: Tensor  # [pages, page_size, G * (R + E)] int8
     scales: Tensor  # [pages, page_size, G, 2] bf16. A code times its scale is exact in fp32.
@@ -47,56 +55,79 @@ class Int8Cache:
 
 
 @dataclass(frozen=True)
-class TransposedKeyCache:
-    """The CPU's cache for grouped-query attention (GQA), which a decode step can read without transposing it.
+class IntegerCache:
+    """The CPU's KV cache, in int16 or int8, whose codes attention multiplies as they are.
 
-    A group's part of a page is one block of memory: its keys, transposed so that SIMD lanes run across
-    tokens, and then its values.
+    A group's part of a page is one block of memory. Each token has one scale for each group's latent, and another for
+    its rope key. In int16 a scale brings the vector's norm to `INT16_NORM`. In int8 the vector is first
+    Hadamard-transformed, which spreads its outliers, and a scale brings its absmax to 127.
     """
 
-    blocks: Tensor  # [pages, G, 16 * (R + E)] bf16
+    codes: Tensor  # [pages, G, page_size, R + E] int16 or int8
+    scales: Tensor  # [pages, G, page_size, 2] bf16
     rank: int  # R
 
-    @property
-    def groups(self) -> int:
-        return self.blocks.shape[1]
+    @classmethod
+    def empty(
+        cls, pages: int, page_size: int, groups: int, rank: int, rope_width: int, dtype: torch.dtype
+    ) -> "IntegerCache":
+        shape = pages, groups, page_size, rank + rope_width
+        codes = torch.empty(math.prod(shape) + OVERREAD, dtype=dtype)[:-OVERREAD].view(shape)
+        return cls(codes, torch.empty(pages, groups, page_size, 2, dtype=torch.bfloat16), rank)
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(
-            [len(self.blocks), TRANSPOSED_PAGE_SIZE, self.groups * self.blocks.shape[2] // TRANSPOSED_PAGE_SIZE]
-        )
+        pages, groups, page_size, width = self.codes.shape
+        return torch.Size([pages, page_size, groups * width])
 
     @property
-    def values(self) -> Tensor:
-        """A view of the values, [pages, 16, G, R]."""
-        return (
-            self.blocks[..., -TRANSPOSED_PAGE_SIZE * self.rank :]
-            .unflatten(2, (TRANSPOSED_PAGE_SIZE, -1))
-            .transpose(1, 2)
-        )
+    def groups(self) -> int:
+        return self.codes.shape[1]
 
     @property
-    def keys(self) -> Tensor:
-        """A view of the keys, [pages, 16, G, E / 2, 2]. A pair of columns lies beside the same pair of the next key."""
-        return (
-            self.blocks[..., : -TRANSPOSED_PAGE_SIZE * self.rank]
-            .unflatten(2, (-1, TRANSPOSED_PAGE_SIZE, 2))
-            .movedim(3, 1)
-        )
+    def uses_hadamard(self) -> bool:
+        return self.codes.dtype == torch.int8
 
     def read(self, slots: Tensor) -> Tensor:
-        at = slots // TRANSPOSED_PAGE_SIZE, slots % TRANSPOSED_PAGE_SIZE
-        return torch.cat([self.values[at], self.keys[at].flatten(2)], dim=2).flatten(1)
+        at = self._index(slots)
+        codes = self.codes[at].float().tensor_split([self.rank], dim=2)
+        scales = self.scales[at].float().split(1, dim=2)
+        parts = [self._transformed(part) * scale for part, scale in zip(codes, scales, strict=True)]
+        return torch.cat(parts, dim=2).flatten(1)
 
     def write(self, rows: Tensor, slots: Tensor) -> None:
-        at = slots // TRANSPOSED_PAGE_SIZE, slots % TRANSPOSED_PAGE_SIZE
-        values, keys = rows.bfloat16().unflatten(1, (self.groups, -1)).tensor_split([self.rank], dim=2)
-        self.values[at] = values
-        self.keys[at] = keys.unflatten(2, (-1, 2))
+        by_group = rows.double().unflatten(1, (self.groups, -1))
+        parts = [self._transformed(part) for part in by_group.tensor_split([self.rank], dim=2)]
+        scales = [self._scale_of(part).bfloat16() for part in parts]
+        codes = torch.cat([part / scale for part, scale in zip(parts, scales, strict=True)], dim=2)
+        at = self._index(slots)
+        self.codes[at] = codes.nan_to_num(0, 0, 0).round().to(self.codes.dtype)
+        self.scales[at] = torch.cat(scales, dim=2)
+
+    def _index(self, slots: Tensor) -> tuple[Tensor, slice, Tensor]:
+        page_size = self.codes.shape[2]
+        return slots // page_size, slice(None), slots % page_size
+
+    def _scale_of(self, vectors: Tensor) -> Tensor:
+        if self.codes.dtype == torch.int8:
+            return vectors.abs().amax(dim=2, keepdim=True) * HEADROOM
+        return vectors.norm(dim=2, keepdim=True) / INT16_NORM
+
+    def _transformed(self, vectors: Tensor) -> Tensor:
+        """Apply the cache's Hadamard transform, if it has one. The transform is its own inverse.
+
+        It takes the columns in blocks of 64 and then of 16, and leaves the last few as they are.
+        """
+        if not self.uses_hadamard:
+            return vectors
+        parts = []
+        for size in (HADAMARD_SIZE, SMALL_HADAMARD_SIZE):
+            blocks, vectors = vectors.tensor_split([vectors.shape[2] // size * size], dim=2)
+            parts += [block @ hadamard(size).to(block.dtype) for block in blocks.split(size, dim=2) if block.shape[2]]
+        return torch.cat([*parts, vectors], dim=2)
 
 
-PagedCache: TypeAlias = Tensor | Int8Cache | TransposedKeyCache
+PagedCache: TypeAlias = Tensor | Int8Cache | IntegerCache
 
 
 def read_rows(cache: PagedCache, slots: Tensor) -> Tensor:

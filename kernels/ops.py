@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import MAX_PROGRAMS, Batch, broadcast_mask
-from latentserve.kernels.caches import TRANSPOSED_PAGE_SIZE, Int8Cache, PagedCache, TransposedKeyCache
+from latentserve.kernels.caches import Int8Cache, IntegerCache, PagedCache
 from latentserve.kernels.dispatch import OPS, Axis, Op, Shapes, op
 from latentserve.kernels.dispatch import Weight as Weight
 from latentserve.kernels.low_rank import Bank, ExpertBanks
@@ -177,16 +177,21 @@ class Ops(ABC):
         _check_cache(shapes, cache, "page_size")
 
     @op(mutates=("cache",))
-    def write_cache(self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor) -> None:
+    def write_cache(
+        self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: PagedCache
+    ) -> None:
         """MLA's fused cache write: split kv [T, R + E], norm the latent, rotate the key and scatter both."""
         shapes = Shapes(self, "write_cache")
         _check_norm(shapes, norm, "R")
         shapes.tensor("kv", kv, "T", shapes.sizes["R"] + 2 * rope.axes.shape[0])
         _check_rope(shapes, rope, positions)
-        if not isinstance(cache, Tensor):
-            raise shapes.refusal("an int8 or transposed cache needs each row whole. Use write_cache_spliced.")
+        if isinstance(cache, Int8Cache):
+            raise shapes.refusal("an Int8Cache needs each row whole. Use write_cache_spliced.")
         shapes.tensor("slots", slots, "T")
-        shapes.tensor("cache", cache, "pages", "page_size", kv.shape[1])
+        shapes.sizes["width"] = kv.shape[1]
+        _check_cache(shapes, cache, "page_size")
+        if isinstance(cache, IntegerCache):
+            shapes.fit("the cache's groups and rank", (cache.groups, cache.rank), 1, "R")
 
     def write_cache_spliced(
         self, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: PagedCache
@@ -277,10 +282,6 @@ class Ops(ABC):
         shapes.fit("cache", cache.shape, "pages", batch.page_size, groups * (rank + q_rope.shape[2]))
         if not isinstance(cache, Tensor):
             shapes.fit("the cache's groups and rank", (cache.groups, cache.rank), groups, rank)
-        if isinstance(cache, TransposedKeyCache):
-            cuts_pages = probe and probe.kv_tile % TRANSPOSED_PAGE_SIZE
-            if q_latent is not None or indices is not None or support or cuts_pages:
-                raise shapes.refusal("a transposed cache is read by whole pages, with no q_latent. Use new_cache.")
         if support:
             shapes.fit("support.keys", support.keys.shape, "H", cache.shape[2])
             shapes.fit("support.values", support.values.shape, "H", "R")
@@ -511,7 +512,7 @@ def _check_rope(shapes: Shapes, rope: Rope, positions: Tensor) -> None:
 
 
 def _check_cache(shapes: Shapes, cache: PagedCache, page_size: Axis) -> None:
-    if isinstance(cache, TransposedKeyCache):
+    if isinstance(cache, IntegerCache):
         shapes.fit("cache", cache.shape, "pages", page_size, "width")
     elif isinstance(cache, Int8Cache):
         shapes.tensor("cache", cache.codes, "pages", page_size, "width")

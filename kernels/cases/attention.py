@@ -13,7 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from latentserve.kernels import masks
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.cases.case import PAGE_SIZE, Case, Inputs, as_int8, case, nbytes, sum_or_zero
+from latentserve.kernels.caches import IntegerCache, PagedCache
+from latentserve.kernels.cases.case import PAGE_SIZE, Case, Inputs, Precision, case, nbytes, sum_or_zero
 from latentserve.kernels.masks import FOREVER, Mask
 from latentserve.kernels.operands import Seats, TileProbe
 from latentserve.kernels.reference.attention import sees
@@ -55,6 +56,11 @@ def _visible_work(batch: Batch, window: int | None) -> tuple[int, int]:
     return sum_or_zero((end - start).clamp(min=0)), sum_or_zero(end > start)
 
 
+def _precision(cache: PagedCache) -> Precision:
+    """Over the CPU's int8 cache, queries and probabilities are quantised to int8 as well."""
+    return "int8" if isinstance(cache, IntegerCache) and cache.codes.dtype == torch.int8 else "dtype"
+
+
 def _sdpa(inputs: Inputs, batch: Batch, window: int | None, *operands: Tensor) -> Callable[[], Any]:
     """Set up torch's attention over [T, H, width] and [K, G, width], with the keys gathered and the mask dense."""
     queries, keys, values = (operand.to(inputs.torch_dtype).transpose(0, 1)[None] for operand in operands)
@@ -73,37 +79,44 @@ def _sdpa(inputs: Inputs, batch: Batch, window: int | None, *operands: Tensor) -
 @case("attend", "2-vec bidirectional", mask=bidirectional)
 @case("attend", "bias", mask=checkerboard)
 @case("attend", "sliding window", windowed=True)
-def absorbed(inputs: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool = False) -> Case:
+@case("attend", "int8 cache", compiled_as="attend, int8", int8=True)
+def absorbed(inputs: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool = False, int8: bool = False) -> Case:
     heads, rank, _, rope_width, *_ = inputs.shape
     width = rank + rope_width
     window = _quarter_of_longest(inputs) if windowed else None
     batch = inputs.batch(mask, window)
     queries = inputs.normal(inputs.tokens, heads, width)
     rows = inputs.stored(inputs.keys, width)
-    operands = queries[..., :rank], queries[..., rank:], inputs.cache(batch, rows), batch, width**-0.5
+    shape = inputs.shape._replace(groups=1)
+    cache = inputs.kv_cache(batch, rows, shape, int8)
+    operands = queries[..., :rank], queries[..., rank:], cache, batch, width**-0.5
     call = inputs.call("attend", *operands, window=window, lse=inputs.normal(inputs.tokens, heads))
     pairs, keys = _visible_work(batch, window)
     sdpa = partial(_sdpa, inputs, batch, window, queries, rows[:, None], rows[:, None, :rank])
-    bytes_moved = nbytes(queries, queries[..., :rank], rows[:keys])
-    return Case(call, bytes_moved, 2 * pairs * heads * (width + rank), torch_form=("SDPA", sdpa))
+    bytes_moved = nbytes(queries, queries[..., :rank]) + keys * inputs.backend.kv_row_bytes(shape, int8)
+    return Case(call, bytes_moved, 2 * pairs * heads * (width + rank), _precision(cache), torch_form=("SDPA", sdpa))
 
 
 @case("attend_grouped", "causal", compiled_as="attend_grouped")
 @case("attend_grouped", "2-vec documents", mask=documents)
 @case("attend_grouped", "bias", mask=checkerboard)
 @case("attend_grouped", "sliding window", windowed=True)
-def gqa(inputs: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool = False) -> Case:
+@case("attend_grouped", "int8 cache", int8=True)
+def gqa(inputs: Inputs, mask: Callable[[int], Mask] = causal, windowed: bool = False, int8: bool = False) -> Case:
     heads, rank, _, rope_width, _, groups = inputs.gqa_shape
     window = _quarter_of_longest(inputs) if windowed else None
     batch = inputs.batch(mask, window)
     queries = inputs.normal(inputs.tokens, heads, rope_width)
     rows = inputs.stored(inputs.keys, groups, rank + rope_width)
-    operands = None, queries, inputs.grouped_cache(batch, rows, rank), batch, rope_width**-0.5, groups
+    cache = inputs.kv_cache(batch, rows, inputs.gqa_shape, int8)
+    operands = None, queries, cache, batch, rope_width**-0.5, groups
     call = inputs.call("attend_grouped", *operands, window=window, lse=inputs.normal(inputs.tokens, heads))
     pairs, keys = _visible_work(batch, window)
     sdpa = partial(_sdpa, inputs, batch, window, queries, rows[..., rank:], rows[..., :rank])
-    bytes_moved = nbytes(queries, rows[:keys]) + 4 * inputs.tokens * heads * rank
-    return Case(call, bytes_moved, 2 * pairs * heads * (rope_width + rank), torch_form=("SDPA", sdpa))
+    key_bytes = keys * inputs.backend.kv_row_bytes(inputs.gqa_shape, int8)
+    bytes_moved = nbytes(queries) + key_bytes + 4 * inputs.tokens * heads * rank
+    flops = 2 * pairs * heads * (rope_width + rank)
+    return Case(call, bytes_moved, flops, _precision(cache), torch_form=("SDPA", sdpa))
 
 
 @case("attend", "causal, clamp counted", build_base=absorbed)
@@ -143,18 +156,6 @@ def sparse(inputs: Inputs) -> Case:
 @case("attend_grouped", "sink logits", compiled_as="attend_grouped, sinks")
 def with_sink_logits(inputs: Inputs) -> Case:
     return gqa(inputs).replacing(sink_logits=3 * inputs.normal(inputs.gqa_shape.heads))
-
-
-@case("attend", "int8 cache", compiled_as="attend, int8", build_base=absorbed)
-@case("attend_grouped", "int8 cache", build_base=gqa)
-def on_int8_cache(inputs: Inputs, build_base: Callable[[Inputs], Case]) -> Case:
-    base = build_base(inputs)
-    arguments = base.call.arguments
-    width = arguments["cache"].shape[2]
-    groups = arguments.get("groups", 1)
-    cache = as_int8(arguments["cache"], groups, width // groups - arguments["q_rope"].shape[2])
-    saved_bytes = inputs.keys * (width * (inputs.backend.dtype.itemsize - 1) - 4 * groups)
-    return replace(base.replacing(cache=cache), bytes=base.bytes - saved_bytes)
 
 
 @case("attend_expanded", "causal")

@@ -12,12 +12,13 @@ from torch import Tensor
 from latentserve.kernels import masks
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
-from latentserve.kernels.caches import Int8Cache, PagedCache, read_rows, tensors_of, write_rows
+from latentserve.kernels.caches import PagedCache, tensors_of, write_rows
 from latentserve.kernels.interceptor import Call
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import Norm, Rope, Shape
 
 Lengths: TypeAlias = Sequence[tuple[int, int]]  # each sequence's q_len and kv_len
+Precision: TypeAlias = Literal["exact", "float32", "dtype", "weights", "int8"]  # what operands may be rounded to
 Builder = TypeVar("Builder", bound=Callable[..., "Case"])
 
 PAGE_SIZE = 16
@@ -32,7 +33,7 @@ class Case:
     call: Call
     bytes: float  # read or written at least once
     flops: float = 0  # in GEMMs
-    precision: Literal["exact", "float32", "dtype", "weights", "int8"] = "dtype"  # what operands may be rounded to
+    precision: Precision = "dtype"
     torch_form: tuple[str, Callable[[], Callable[[], Any]]] | None = None  # a torch baseline's name, and its set-up
 
     def replacing(self, **arguments: Any) -> "Case":
@@ -159,11 +160,15 @@ class Inputs:
         cache.flatten(0, 1)[batch.key_slots()] = rows.to(cache.dtype)
         return cache
 
-    def grouped_cache(self, batch: Batch, rows: Tensor, rank: int) -> PagedCache:
-        """Make a KV cache as `cache` does, but in the backend's layout for GQA, from rows [K, G, R + E]."""
-        _, groups, width = rows.shape
-        empty = self.backend.new_grouped_cache(self._num_pages, PAGE_SIZE, groups, rank, width - rank)
-        return _copied_into(empty, self.cache(batch, rows.flatten(1)))
+    def kv_cache(self, batch: Batch, rows: Tensor, shape: Shape, int8: bool = False) -> PagedCache:
+        """Make a KV cache as `cache` does, but in the layout that the backend gives a model's layers."""
+        cache = self.backend.new_grouped_cache(
+            self._num_pages, PAGE_SIZE, shape.groups, shape.rank, shape.rope_width, int8
+        )
+        for tensor in tensors_of(cache):
+            tensor.fill_(math.nan if tensor.is_floating_point() else -1)
+        write_rows(rows.flatten(1), batch.key_slots(), cache)
+        return cache
 
     @property
     def _num_pages(self) -> int:
@@ -208,16 +213,3 @@ def nbytes(*tensors: Tensor) -> int:
 def sum_or_zero(counts: Tensor) -> int:
     """Sum a tensor, for a case's `bytes` or `flops`. A meta tensor has no values, and its case is never timed."""
     return 0 if counts.is_meta else int(counts.sum())
-
-
-def as_int8(cache: PagedCache, groups: int, rank: int) -> PagedCache:
-    """Quantise a cache to an `Int8Cache`. A slot of NaN gets scales of NaN."""
-    pages, page_size, width = cache.shape
-    empty = Int8Cache.empty(pages, page_size, groups, rank, width // groups - rank, tensors_of(cache)[0].device)
-    return _copied_into(empty, cache)
-
-
-def _copied_into(target: PagedCache, cache: PagedCache) -> PagedCache:
-    slots = torch.arange(cache.shape[0] * cache.shape[1], device=tensors_of(cache)[0].device)
-    write_rows(read_rows(cache, slots), slots, target)
-    return target

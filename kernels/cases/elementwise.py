@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from latentserve.kernels.cases.case import POSITIONS, Case, Inputs, as_int8, case, nbytes
+from latentserve.kernels.caches import IntegerCache
+from latentserve.kernels.cases.case import POSITIONS, Case, Inputs, Precision, case, nbytes
 from latentserve.kernels.interceptor import Call
 from latentserve.kernels.operands import GELU
 
@@ -73,24 +74,19 @@ def scatter(inputs: Inputs) -> Case:
     return Case(inputs.call("scatter", rows, batch.slots, cache), bytes_moved, precision="exact")
 
 
-@case("scatter", "grouped")
-def scatter_grouped(inputs: Inputs) -> Case:
-    shape = inputs.gqa_shape
+@case("scatter", "grouped", grouped=True, int8=False)
+@case("scatter", "int8 cache", compiled_as="scatter, int8", grouped=False, int8=True)
+def scatter_to_kv_cache(inputs: Inputs, grouped: bool, int8: bool) -> Case:
+    """The CPU sums a vector's norm or Hadamard transform in fp32, so its codes may differ from torch's by 1."""
+    shape = inputs.gqa_shape if grouped else inputs.shape
     batch = inputs.batch()
-    cached_rows = inputs.stored(inputs.keys, shape.groups, shape.rank + shape.rope_width)
-    cache = inputs.grouped_cache(batch, cached_rows, shape.rank)
+    cache = inputs.kv_cache(batch, inputs.stored(inputs.keys, shape.row_width), shape, int8)
     rows = inputs.normal(inputs.tokens, shape.row_width)
-    return Case(inputs.call("scatter", rows, batch.slots, cache), 6 * rows.numel(), precision="exact")
-
-
-@case("scatter", "int8 cache", compiled_as="scatter, int8")
-def scatter_int8(inputs: Inputs) -> Case:
-    batch = inputs.batch()
-    rows = inputs.normal(inputs.tokens, inputs.shape.row_width)
-    cache = as_int8(
-        inputs.cache(batch, inputs.stored(inputs.keys, rows.shape[1])), inputs.shape.groups, inputs.shape.rank
-    )
-    return Case(inputs.call("scatter", rows, batch.slots, cache), 5 * rows.numel(), precision="exact")
+    bytes_moved = nbytes(rows) + inputs.tokens * inputs.backend.kv_row_bytes(shape, int8)
+    precision: Precision = "exact"
+    if isinstance(cache, IntegerCache):
+        precision = "int8" if int8 else "dtype"
+    return Case(inputs.call("scatter", rows, batch.slots, cache), bytes_moved, precision=precision)
 
 
 @case("write_cache", "fused, 1-D positions", method="write_cache", axes=1)
@@ -98,7 +94,7 @@ def scatter_int8(inputs: Inputs) -> Case:
 @case("write_cache", "spliced, 1-D positions", method="write_cache_spliced", axes=1)
 @case("write_cache", "spliced, 3-D positions", method="write_cache_spliced", axes=3)
 def write_cache(inputs: Inputs, method: str, axes: int) -> Case:
-    plain = scatter(inputs)
+    plain = scatter_to_kv_cache(replace(inputs, shape=inputs.shape._replace(groups=1)), grouped=False, int8=False)
     kv, slots, cache = plain.call.arguments.values()
     fused = inputs.call("write_cache", kv, inputs.norm(inputs.shape.rank), *inputs.rope(axes), slots, cache)
     return Case(Call(inputs.backend, method, fused.arguments), plain.bytes)

@@ -10,7 +10,7 @@ from torch import Tensor
 from latentserve.kernels.backend import Backend, Result
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.blocks import OWN_FORMS, Blocks
-from latentserve.kernels.caches import TRANSPOSED_PAGE_SIZE, PagedCache, TransposedKeyCache
+from latentserve.kernels.caches import IntegerCache, PagedCache
 from latentserve.kernels.cpu import batch, elementwise, kv_cache, lora, moe, recurrence, sampler
 from latentserve.kernels.cpu.attention import head_groups, indexer, paged
 from latentserve.kernels.cpu.gemm import linear, packing
@@ -155,7 +155,11 @@ class CpuBackend(Backend):
         gap = target.CACHE_LINE // self.dtype.itemsize if width * self.dtype.itemsize % 2048 == 0 else 0
         return super().new_cache(pages, page_size, width + gap)[..., :width]
 
-    def new_grouped_cache(self, pages: int, page_size: int, groups: int, rank: int, rope_width: int) -> PagedCache:
-        if self.dtype != torch.bfloat16 or page_size != TRANSPOSED_PAGE_SIZE or rope_width % 4:
+    def new_grouped_cache(
+        self, pages: int, page_size: int, groups: int, rank: int, rope_width: int, int8: bool = False
+    ) -> PagedCache:
+        """int16 takes the place of bf16: it is as small, more accurate, and faster to multiply."""
+        if not int8 and self.dtype != torch.bfloat16:
             return super().new_grouped_cache(pages, page_size, groups, rank, rope_width)
-        return TransposedKeyCache(torch.empty(pages, groups, page_size * (rank + rope_width), dtype=self.dtype), rank)
+        dtype = torch.int8 if int8 else torch.int16
+        return IntegerCache.empty(pages, page_size, groups, rank, rope_width, dtype)

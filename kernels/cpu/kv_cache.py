@@ -2,18 +2,33 @@
 
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-from latentserve.kernels.caches import HEADROOM, TRANSPOSED_PAGE_SIZE, Int8Cache, PagedCache, TransposedKeyCache
+from latentserve.kernels.caches import HEADROOM, INT16_NORM, Int8Cache, IntegerCache, PagedCache
 from latentserve.kernels.cpu.elementwise import OptionalNorm, norm_row
-from latentserve.kernels.cpu.runtime.jit import inline
+from latentserve.kernels.cpu.runtime.jit import inline, routine
 from latentserve.kernels.cpu.runtime.launcher import Launcher
-from latentserve.kernels.cpu.simd.pointer import Pointer, floats_at, row
-from latentserve.kernels.cpu.simd.vector import LANES, fabs, lane, load, maximum, reduce_add, reduce_max, splat, store
+from latentserve.kernels.cpu.simd.hadamard import hadamard_in_place
+from latentserve.kernels.cpu.simd.pointer import Pointer, floats_at, has_format, is_given, row
+from latentserve.kernels.cpu.simd.vector import (
+    LANES,
+    Vector,
+    abs_max,
+    fma,
+    lane,
+    load,
+    maximum,
+    reduce_abs_max,
+    reduce_add,
+    splat,
+    sqrt,
+    store,
+)
 from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import Norm, Rope
 from latentserve.kernels.ops import Ops
+
+MIN_SCALE = 1e-37  # a smaller one's inverse might overflow
 
 
 class Rotary(NamedTuple):
@@ -84,11 +99,98 @@ def rotate(launch: Launcher, x: Tensor, rope: Rope, positions: Tensor, out: Tens
     launch(rotate_kernel, tokens, RotateArgs(x, out, heads, Rotary.of(rope, positions)), scratch=width)
 
 
+@inline
+def absmax_of(values: Pointer, count: int) -> Vector:
+    """Put the largest magnitude of these values in every lane. It is NaN if any of them is."""
+    absmax = splat(0)
+    for c in range(0, count, LANES):
+        absmax = abs_max(absmax, load(values + c, count - c))
+    return reduce_abs_max(absmax)
+
+
+@inline
+def int16_scale(values: Pointer, count: int) -> Vector:
+    """Return the scale that brings a vector's Euclidean norm to `INT16_NORM`."""
+    absmax = absmax_of(values, count)
+    inverse = 1 / maximum(absmax, MIN_SCALE)  # the squares of the values themselves might overflow
+    squares = splat(0)
+    for c in range(0, count, LANES):
+        value = load(values + c, count - c) * inverse
+        squares = fma(value, value, squares)
+    return sqrt(maximum(splat(reduce_add(squares)), 1)) / INT16_NORM * absmax
+
+
+@inline
+def store_codes(values: Pointer, count: int, scale: Vector, codes: Pointer) -> None:
+    """Divide values by their scale, and round them to integers."""
+    inverse = 1 / maximum(scale, MIN_SCALE)
+    for c in range(0, count, LANES):
+        store(codes + c, load(values + c, count - c) * inverse, count - c)
+
+
+@inline
+def copy_values(source: Pointer, count: int, target: Pointer) -> None:
+    for c in range(0, count, LANES):
+        store(target + c, load(source + c, count - c), count - c)
+
+
+class CacheView(NamedTuple):
+    """A KV cache, as the kernels that write it take it."""
+
+    rows: Pointer  # [slots, width] floats, or the codes of an `IntegerCache`
+    scales: Pointer  # given for an `IntegerCache`, as are the rest
+    page_size: int = 0
+    groups: int = 0
+    rank: int = 0
+
+    @classmethod
+    def of(cls, cache: PagedCache) -> "CacheView":
+        readable = cpu_cache(cache)
+        if isinstance(readable, Tensor):
+            return cls(readable.view(-1, readable.shape[2]), None)
+        return cls(readable.codes, readable.scales, readable.shape[1], readable.groups, readable.rank)
+
+
+def cpu_cache(cache: PagedCache) -> Tensor | IntegerCache:
+    """Check that a KV cache has one of the layouts that the CPU's kernels read."""
+    if isinstance(cache, Int8Cache):
+        raise ValueError("The cache is laid out for another backend. Make it with this backend's new_grouped_cache.")
+    return cache
+
+
+@routine
+def quantize_vector(values: Pointer, count: int, codes: Pointer, scale: Pointer) -> None:
+    """Write a latent or a rope key as `IntegerCache` describes. It may overwrite `values`."""
+    if has_format(codes, "int8"):
+        hadamard_in_place(values, count)
+        scale[0] = lane(absmax_of(values, count) * HEADROOM, 0)
+    else:
+        scale[0] = lane(int16_scale(values, count), 0)
+    store_codes(values, count, splat(scale[0]), codes)
+
+
+@inline
+def store_row(cache: CacheView, slot: int, values: Pointer, width: int) -> None:
+    """Round a token's fp32 row into its slot. It may overwrite `values`."""
+    if not is_given(cache.scales):
+        copy_values(values, width, row(cache.rows, slot))
+        return
+    page, within = divmod(slot, cache.page_size)
+    group_width = width // cache.groups
+    for group in range(cache.groups):
+        latent = values + group * group_width
+        codes = row(cache.rows, page, group) + within * group_width
+        scales = row(cache.scales, page, group) + 2 * within
+        quantize_vector(latent, cache.rank, codes, scales)
+        quantize_vector(latent + cache.rank, group_width - cache.rank, codes + cache.rank, scales + 1)
+
+
 class WriteCacheArgs(NamedTuple):
     kv: Pointer
     slots: Pointer
-    cache: Pointer
+    cache: CacheView
     rank: int
+    width: int
     norm: OptionalNorm
     rope: Rotary
 
@@ -97,92 +199,39 @@ def write_cache_kernel(a: WriteCacheArgs, token: int, scratch: int) -> None:
     if a.slots[token] < 0:
         return
     kv = row(a.kv, token)
-    target = row(a.cache, a.slots[token])
-    norm_row(a.norm, kv, target, a.rank)
-    cos, sin = gather_cos_sin(a.rope, token, floats_at(scratch))
-    rotate_head(a.rope, kv + a.rank, target + a.rank, cos, sin)
+    values = floats_at(scratch)
+    norm_row(a.norm, kv, values, a.rank)
+    cos, sin = gather_cos_sin(a.rope, token, values + a.width)
+    rotate_head(a.rope, kv + a.rank, values + a.rank, cos, sin)
+    store_row(a.cache, a.slots[token], values, a.width)
 
 
 @implements(Ops.write_cache)
 def write_cache(
-    launch: Launcher, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: Tensor
+    launch: Launcher, kv: Tensor, norm: Norm, rope: Rope, positions: Tensor, slots: Tensor, cache: PagedCache
 ) -> None:
     tokens, width = kv.shape
     rotary = Rotary.of(rope, positions)
-    arguments = WriteCacheArgs(kv, slots, cache.view(-1, width), len(norm.weight), OptionalNorm.of(norm), rotary)
-    launch(write_cache_kernel, tokens, arguments, scratch=width)
+    arguments = WriteCacheArgs(kv, slots, CacheView.of(cache), len(norm.weight), width, OptionalNorm.of(norm), rotary)
+    launch(write_cache_kernel, tokens, arguments, scratch=2 * width)
 
 
 class ScatterArgs(NamedTuple):
     rows: Pointer
     slots: Pointer
-    cache: Pointer
-    width: int  # of one group
-    groups: int = 1
-    rank: int = 0
-    scales: Pointer = None  # of an int8 cache
+    cache: CacheView
+    width: int
 
 
 def scatter_kernel(a: ScatterArgs, token: int, scratch: int) -> None:
     if a.slots[token] < 0:
         return
-    source = row(a.rows, token)
-    target = row(a.cache, a.slots[token])
-    for c in range(0, a.width, LANES):
-        store(target + c, load(source + c, a.width - c), a.width - c)
-
-
-@inline
-def quantize_to_int8(values: Pointer, count: int, codes: Pointer, scale: Pointer) -> None:
-    absmax = splat(0)
-    nan_if_not_finite = splat(0)  # NaN if any value is NaN or infinite, and else 0
-    for c in range(0, count, LANES):
-        vector = load(values + c, count - c)
-        absmax = maximum(absmax, fabs(vector))
-        nan_if_not_finite += vector * 0
-    scale[0] = lane(reduce_max(absmax), 0) * np.float32(HEADROOM) + reduce_add(nan_if_not_finite)
-    for c in range(0, count, LANES):
-        store(codes + c, load(values + c, count - c) / scale[0] if scale[0] > 0 else splat(0), count - c)
-
-
-def scatter_int8_kernel(a: ScatterArgs, token: int, scratch: int) -> None:
-    slot = a.slots[token]
-    if slot < 0:
-        return
-    for group in range(a.groups):
-        values = row(a.rows, token) + group * a.width
-        codes = row(a.cache, slot) + group * a.width
-        scales = row(a.scales, slot, group)
-        quantize_to_int8(values, a.rank, codes, scales)
-        quantize_to_int8(values + a.rank, a.width - a.rank, codes + a.rank, scales + 1)
-
-
-def scatter_transposed_kernel(a: ScatterArgs, token: int, scratch: int) -> None:
-    if a.slots[token] < 0:
-        return
-    page, within = divmod(a.slots[token], TRANSPOSED_PAGE_SIZE)
-    for group in range(a.groups):
-        source = row(a.rows, token) + group * a.width
-        block = row(a.cache, page, group)
-        value = block + ((a.width - a.rank) * TRANSPOSED_PAGE_SIZE + within * a.rank)
-        for c in range(0, a.rank, LANES):
-            store(value + c, load(source + c, a.rank - c), a.rank - c)
-        for c in range(a.rank, a.width, 2):
-            pair = block + ((c - a.rank) * TRANSPOSED_PAGE_SIZE + 2 * within)
-            pair[0] = source[c]
-            pair[1] = source[c + 1]
+    values = floats_at(scratch)
+    copy_values(row(a.rows, token), a.width, values)
+    store_row(a.cache, a.slots[token], values, a.width)
 
 
 @implements(Ops.scatter)
 def scatter(launch: Launcher, rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
     tokens, width = rows.shape
-    if isinstance(cache, Int8Cache):
-        codes = cache.codes.view(-1, width)
-        scales = cache.scales.view(-1, cache.groups, 2)
-        arguments = ScatterArgs(rows, slots, codes, width // cache.groups, cache.groups, cache.rank, scales)
-        launch(scatter_int8_kernel, tokens, arguments)
-    elif isinstance(cache, TransposedKeyCache):
-        arguments = ScatterArgs(rows, slots, cache.blocks, width // cache.groups, cache.groups, cache.rank)
-        launch(scatter_transposed_kernel, tokens, arguments)
-    else:
-        launch(scatter_kernel, tokens, ScatterArgs(rows, slots, cache.view(-1, width), width))
+    launch(scatter_kernel, tokens, ScatterArgs(rows, slots, CacheView.of(cache), width), scratch=width)

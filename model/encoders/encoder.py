@@ -14,7 +14,6 @@ from torch import Tensor
 from latentserve.kernels import masks
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
-from latentserve.kernels.caches import TRANSPOSED_PAGE_SIZE
 from latentserve.kernels.operands import Norm
 from latentserve.model.encoders.bert import BertEmbedding, BertLayer, Classifier
 from latentserve.model.encoders.spec import EncoderSpec
@@ -28,6 +27,8 @@ from latentserve.model.weights.scope import WeightScope
 from latentserve.model.weights.source import WeightSource
 
 Vectors = NDArray[np.float32]
+
+PAGE_SIZE = 16
 
 
 class EncoderInput(NamedTuple):
@@ -74,15 +75,15 @@ class Encoder:
         backend = self.backend
         model = self.spec.model
         lengths = [len(text.ids) for text in texts]
-        page_counts = [-(-length // TRANSPOSED_PAGE_SIZE) for length in lengths]
+        page_counts = [-(-length // PAGE_SIZE) for length in lengths]
         page_bounds = [0, *accumulate(page_counts)]
         sequences = [
             Chunk(length, length, range(first_page, end_page), self._mask(length))
             for length, (first_page, end_page) in zip(lengths, pairwise(page_bounds), strict=True)
         ]
-        batch = Batch.build(backend, sequences, TRANSPOSED_PAGE_SIZE, model.windows)
+        batch = Batch.build(backend, sequences, PAGE_SIZE, model.windows)
         cache_size = CacheSize(page_bounds[-1])
-        caches = allocate_caches(backend, model, model.layer_indices, cache_size, TRANSPOSED_PAGE_SIZE, int8=False)
+        caches = allocate_caches(backend, model, model.layer_indices, cache_size, PAGE_SIZE, int8=False)
 
         embedded = self._embed(texts, batch)
         chunks = split_batch(batch, chunk_size)

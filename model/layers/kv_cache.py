@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.backend import Backend
-from latentserve.kernels.caches import Int8Cache, PagedCache, tensors_of
+from latentserve.kernels.caches import PagedCache, tensors_of
 from latentserve.kernels.operands import STRIP, TAPS
 from latentserve.kernels.ops import Ops
 from latentserve.model.spec import DeltaNetSpec, GqaSpec, MixerSpec, MlaSpec, ModelSpec, ShortConvSpec
@@ -104,16 +104,14 @@ def allocate_caches(
         yield cache
 
 
-def token_bytes(spec: ModelSpec, dtype: torch.dtype, int8: bool, layers: range | None = None) -> TokenBytes:
+def token_bytes(spec: ModelSpec, backend: Backend, int8: bool, layers: range | None = None) -> TokenBytes:
     """Return what one token takes in these layers, or in all."""
     full = 0
     windowed = 0
     for mixer in _mixers(spec, layers):
         if not isinstance(mixer, MlaSpec | GqaSpec) or kv_source_layer(mixer) is not None:
             continue
-        shape = mixer.shape
-        row_bytes = shape.row_width + 4 * shape.groups if int8 else shape.row_width * dtype.itemsize  # int8 has scales
-        layer_bytes = row_bytes + _index_key_width(mixer) * dtype.itemsize
+        layer_bytes = backend.kv_row_bytes(mixer.shape, int8) + _index_key_width(mixer) * backend.dtype.itemsize
         if mixer.window:
             windowed += layer_bytes
         else:
@@ -133,13 +131,7 @@ def _allocate_pages(
     in_window_pool = bool(mixer.window and size.windowed)
     pages = size.windowed if in_window_pool else size.full
     shape = mixer.shape
-    rows: PagedCache
-    if int8:
-        rows = Int8Cache.empty(pages, page_size, shape.groups, shape.rank, shape.rope_width, backend.device)
-    elif isinstance(mixer, GqaSpec):
-        rows = backend.new_grouped_cache(pages, page_size, shape.groups, shape.rank, shape.rope_width)
-    else:
-        rows = backend.new_cache(pages, page_size, shape.row_width)
+    rows = backend.new_grouped_cache(pages, page_size, shape.groups, shape.rank, shape.rope_width, int8)
     index_width = _index_key_width(mixer)
     cache = AttentionCache(rows, backend.new_cache(pages, page_size, index_width) if index_width else None)
     if in_window_pool:

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.caches import PagedCache, read_rows
+from latentserve.kernels.caches import Int8Cache, PagedCache, read_rows
 from latentserve.kernels.operands import Shape, Support
 from latentserve.kernels.ops import Ops, Weight
 from latentserve.model.layers.indexer import Indexer
@@ -127,7 +127,7 @@ class MlaAttention:
         row_width = self.spec.shape.row_width
         kv = projected[:, :row_width]
         rest = projected[:, row_width:]
-        if self.spliced or not isinstance(cache.rows, Tensor):  # the fused kernel cannot write an int8 cache
+        if self.spliced or isinstance(cache.rows, Int8Cache):  # no fused kernel writes that layout
             ops.write_cache_spliced(kv, self.kv_norm, self.rope, batch.positions, batch.slots, cache.rows)
         else:
             ops.write_cache(kv, self.kv_norm, self.rope, batch.positions, batch.slots, cache.rows)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-import torch
 from safetensors import safe_open
 
+from latentserve.kernels.backend import Backend
 from latentserve.model.families.registry import read_model_spec
 from latentserve.model.layers.kv_cache import token_bytes
 from latentserve.model.sizes import sizes_of
@@ -101,7 +101,7 @@ class ModelCost:
     kv_bytes_per_token: int
 
     @classmethod
-    def read(cls, folder: Path, quantization: str | None, kv_itemsize: int) -> "ModelCost":
+    def read(cls, folder: Path, quantization: str | None, backend: Backend, int8_cache: bool) -> "ModelCost":
         spec = read_model_spec(folder)
         sizes = sizes_of(spec)
         num_zeros = 0 if any(spec.stored_bits) else _count_attention_zeros(folder)
@@ -109,7 +109,7 @@ class ModelCost:
             layer_weights=sizes.active - num_zeros,
             head_weights=spec.vocab_size * spec.hidden_size,
             bytes_per_weight=sizes.bytes(quantization) / sizes.total,
-            kv_bytes_per_token=sum(token_bytes(spec, torch.uint8, int8=False)) * kv_itemsize,
+            kv_bytes_per_token=sum(token_bytes(spec, backend, int8_cache)),
         )
 
     def per_token(self, workload: Workload) -> tuple[float, float]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from latentserve.kernels.backend import DTYPES, get_backend
+from latentserve.kernels.backend import get_backend
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.loader.fetch import fetch
 from latentserve.model.loader.prepare import prepare, source_of
@@ -89,8 +89,7 @@ class ServerBenchmark:
         dtype = self.inventory["dtype"]
         self.backend = get_backend(self.inventory["backend"], dtype, threads=self.inventory["threads"])
         self.ceilings = Ceilings.measure(self.backend)
-        kv_itemsize = 1 if engine.kv_cache_dtype == "int8" else DTYPES[dtype].itemsize
-        self.cost = ModelCost.read(folder, engine.quantization, kv_itemsize)
+        self.cost = ModelCost.read(folder, engine.quantization, self.backend, engine.kv_cache_dtype == "int8")
 
     def describe(self) -> Json:
         return {

@@ -61,10 +61,10 @@ def plan_memory(
     free_bytes = int(tightest.free_bytes / tightest.cache_share)  # as if for the whole model
 
     int8_cache = options.kv_cache_dtype == "int8"
-    per_token = token_bytes(spec, backend.dtype, int8_cache)
+    per_token = token_bytes(spec, backend, int8_cache)
     per_sequence = state_bytes(spec)
     if draft:  # all of its layers use the full-attention page table, and each of its states has a snapshot
-        per_token = per_token._replace(full=per_token.full + sum(token_bytes(draft, backend.dtype, int8_cache)))
+        per_token = per_token._replace(full=per_token.full + sum(token_bytes(draft, backend, int8_cache)))
         per_sequence += 2 * state_bytes(draft)
     if with_mtp_head:
         per_token = per_token._replace(full=per_token.full + _mtp_token_bytes(spec, backend, int8_cache))
@@ -98,7 +98,7 @@ def stage_memory(
     """Measure this stage's memory. `unloaded_bytes` of what is free are for weights that have yet to be loaded."""
 
     def cache_sizes(layers: range) -> list[int]:
-        return [*token_bytes(spec, backend.dtype, False, layers), state_bytes(spec, layers)]
+        return [*token_bytes(spec, backend, False, layers), state_bytes(spec, layers)]
 
     free_bytes = free_memory(backend, options) - unloaded_bytes
     if options.enable_weight_updates:  # the served weights may themselves grow, with the first update
@@ -130,7 +130,7 @@ def _step_limits(backend: Backend, options: EngineOptions, max_model_len: int) -
 
 def _mtp_token_bytes(spec: ModelSpec, backend: Backend, int8_cache: bool) -> int:
     """Return what a token takes in the MTP head's KV cache, with its share of its page's fp32 hidden state."""
-    row_bytes = token_bytes(spec.with_mtp_layer(), backend.dtype, int8_cache, ModelPart.mtp_head(spec).layers).full
+    row_bytes = token_bytes(spec.with_mtp_layer(), backend, int8_cache, ModelPart.mtp_head(spec).layers).full
     return row_bytes + 4 * spec.hidden_size // PAGE_SIZE
 
 

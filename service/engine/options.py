@@ -49,7 +49,9 @@ class EngineOptions:
     tokenizer: str | None = option(None, "A folder or a hub id. By default, the model's own.")
     chat_template: str | None = option(None, "A Jinja file. By default, the tokenizer's own.")
     generation_config: Literal["none", "auto"] = option("none", "auto takes sampling defaults from the checkpoint.")
-    kv_cache_dtype: Literal["auto", "int8"] = option("auto", "int8 halves the cache. auto is --dtype.")
+    kv_cache_dtype: Literal["auto", "int8"] = option(
+        "auto", "int8 halves the cache. auto is --dtype, or int16 for bf16 on a CPU."
+    )
     speculative_tokens: int | None = option(
         None, "Speculative decoding's most draft tokens for a sequence; 0 for none. By default, as many as pay.", min=0
     )

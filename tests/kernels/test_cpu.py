@@ -109,8 +109,8 @@ def test_logprobs_and_int4_weights_are_the_same_bits_on_narrower_vectors(checkpo
 @pytest.mark.parametrize(("processor", "features"), NARROWER)
 def test_the_portable_path_passes_on_narrower_vectors(processor, features):
     chosen = "cpu and (bias_gate or three_key_splits or same_bits_alone or first_best) or exact_and or saturate"
-    files = [f"tests/kernels/test_{name}.py" for name in ("gemm", "attention", "quantized")]
-    assert "9 passed" in run_for(processor, features, "-m", "pytest", "-p", "no:cacheprovider", "-k", chosen, *files)
+    files = [f"tests/kernels/test_{name}.py" for name in ("gemm", "attention", "integer_attention", "quantized")]
+    assert "15 passed" in run_for(processor, features, "-m", "pytest", "-p", "no:cacheprovider", "-k", chosen, *files)
 
 
 COMPILE_A_PRODUCT = """

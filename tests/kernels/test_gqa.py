@@ -1,4 +1,4 @@
-"""Grouped-query attention (GQA), and the CPU's transposed cache for it."""
+"""Grouped-query attention (GQA)."""
 
 import functools
 from dataclasses import replace
@@ -9,11 +9,9 @@ import torch
 
 from latentserve.kernels import masks
 from latentserve.kernels.backend import BACKENDS
-from latentserve.kernels.batch import Batch, Chunk
-from latentserve.kernels.caches import read_rows
 from latentserve.kernels.reference.backend import ReferenceBackend
 from tests.conftest import shared_backend
-from tests.kernels.helpers import PAGE, assert_near, check, paged_case, randn
+from tests.kernels.helpers import assert_near, check, paged_case, randn
 
 grouped_case = functools.partial(paged_case, shape=(4, 10, 6), groups=2, latent_is_key=False)
 
@@ -73,21 +71,3 @@ def test_one_override_serves_both_kinds_of_attention():
 
     for case in (make(Doubling("float32"), [(3, 9)]) for make in (grouped_case, paged_case)):
         assert_near(case.attend(), 2 * case.expected()[0])
-
-
-@pytest.mark.parametrize(("shape", "groups"), [((10, 64, 64), 10), ((6, 20, 20), 2), ((14, 80, 136), 2)])
-def test_a_transposed_cache_has_the_bits_of_a_plain_one_for_few_rows_and_for_many(shape, groups):
-    backend = shared_backend("cpu", "auto")
-    case = paged_case(backend, [(40, 450)], shape, torch.bfloat16, groups=groups, latent_is_key=False)
-    transposed = backend.new_grouped_cache(len(case.cache), PAGE, groups, *shape[1:])
-    transposed.blocks.fill_(torch.nan)
-    backend.scatter(case.keys[0].float(), case.batch().key_slots(), transposed)
-    assert torch.equal(read_rows(transposed, case.batch().key_slots()), case.keys[0])
-
-    def last(count, cache):
-        batch = Batch.build(backend, [Chunk(count, 450, case.chunks[0].pages)], PAGE)
-        return backend.attend_grouped(None, case.q_rope[-count:].float(), cache, batch, 0.1, groups)
-
-    assert all(torch.equal(last(count, transposed), last(40, case.cache)[-count:]) for count in (1, 2, 40))
-    with pytest.raises(ValueError, match="a transposed cache is read by whole pages"):
-        replace(case, cache=transposed).attend(probe=case.probe(8, 24))

@@ -14,6 +14,8 @@ from tests.kernels.helpers import PAGE, assert_near, check, paged_case, randn, w
 # Sylvester's matrix, by its closed form.
 HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(64)] for i in range(64)]).double() / 8
 
+with_int8_cache = pytest.mark.parametrize("name", ["reference", "triton"])  # the CPU has an `IntegerCache`
+
 
 @pytest.fixture(params=["int8", "int4"])
 def quantized(request):
@@ -96,7 +98,9 @@ def test_calibration_lowers_the_error_on_inputs_that_it_did_not_see():
     assert error(seen[:3]) < 0.11
 
 
-def test_an_int8_row_has_a_scale_for_each_latent_and_rope_key(backend):
+@with_int8_cache
+def test_an_int8_row_has_a_scale_for_each_latent_and_rope_key(name):
+    backend = shared_backend(name)
     cache = Int8Cache.empty(1, PAGE, 2, 3, 2, backend.device)
     cache.codes.fill_(9)
     rows = torch.tensor([[126.5, -3.4, 0.6, 0.25, -1.976, 0, 0, 0, math.nan, 1], [1.0] * 10], device=backend.device)
@@ -107,7 +111,9 @@ def test_an_int8_row_has_a_scale_for_each_latent_and_rope_key(backend):
 
 
 @pytest.mark.parametrize(("shape", "groups"), [((3, 20, 6), None), ((2, 130, 40), None), ((4, 24, 24), 2)])
-def test_attention_over_an_int8_cache(backend, shape, groups):
+@with_int8_cache
+def test_attention_over_an_int8_cache(name, shape, groups):
+    backend = shared_backend(name)
     case = paged_case(backend, [(1, 70), (9, 17)], shape, groups=groups, latent_is_key=not groups)
     rows = torch.cat(case.keys).to(backend.device)
     slots = case.batch().key_slots()
@@ -122,5 +128,6 @@ def test_attention_over_an_int8_cache(backend, shape, groups):
 def test_an_int8_cache_of_another_shape_is_refused(backend):
     batch = Batch.build(backend, [Chunk(1, 1, [0])], PAGE)
     queries = randn(backend, 1, 2, 12)
+    cache = backend.new_grouped_cache(1, PAGE, 1, 6, 6, int8=True)
     with pytest.raises(ValueError, match="groups and rank"):
-        backend.attend(queries[..., :8], queries[..., 8:], Int8Cache.empty(1, PAGE, 1, 6, 6, backend.device), batch, 1)
+        backend.attend(queries[..., :8], queries[..., 8:], cache, batch, 1)

@@ -235,6 +235,6 @@ def test_a_pass_does_nothing_between_kernels_but_take_views(checkpoint, kind):
 @pytest.mark.parametrize(("kind", "size"), [("dense", 288), ("v32", 416), ("llama", 320), ("gemma4_text", 416)])
 def test_cache_size_is_as_reported(checkpoint, reference, kind, size):
     decoder = load_decoder(checkpoint(kind), reference)
-    assert sum(token_bytes(decoder.spec, torch.float32, int8=False)) == size
+    assert sum(token_bytes(decoder.spec, decoder.backend, int8=False)) == size
     parts = {part for layer in decoder.new_cache(3, 16) for part in layer if part is not None}
     assert sum(part.nbytes for part in parts) == 48 * size

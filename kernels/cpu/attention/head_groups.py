@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentserve.kernels.blocks import HADAMARD_SIZE
 from latentserve.kernels.operands import Support
 
 MAX_HEADS = 32  # the most in one group, as more would push its queries and accumulators out of the L2 cache
@@ -29,6 +30,26 @@ class HeadColumns(NamedTuple):
     values: Run
 
 
+class Strips(NamedTuple):
+    """How the integer GEMMs cut a row's latent and its rope key into strips of columns.
+
+    The cuts do not depend on which columns a head reads, so skipping those where its query is zero changes no bit.
+    """
+
+    rank: int
+    rope_width: int
+    width: int
+
+    def fit(self, columns: HeadColumns) -> HeadColumns:
+        """Return a head's columns with at most one run in each strip, all in whole blocks of the Hadamard transform."""
+        keys = []
+        for part_start, part_end in ((0, self.rank), (self.rank, self.rank + self.rope_width)):
+            for start in range(part_start, part_end, self.width):
+                keys.append(_whole_blocks(columns.keys, start, min(start + self.width, part_end)))
+        values = _whole_blocks([columns.values], 0, self.rank)
+        return HeadColumns(columns.kv_head, [(first, count) for first, count in keys if count], values)
+
+
 @dataclass(frozen=True)
 class HeadGroups:
     """Runs of neighbouring heads that read the same columns, as tables for the kernel."""
@@ -40,7 +61,9 @@ class HeadGroups:
     value_width: int
 
     @classmethod
-    def of(cls, by_head: list[HeadColumns]) -> "HeadGroups":
+    def of(cls, by_head: list[HeadColumns], strips: Strips | None) -> "HeadGroups":
+        if strips:
+            by_head = [strips.fit(columns) for columns in by_head]
         max_runs = max(1, *(len(columns.keys) for columns in by_head))
         table = []
         key_runs = []
@@ -57,20 +80,22 @@ class HeadGroups:
 
 
 @functools.cache
-def by_kv_head(heads: int, kv_heads: int, keys: Run, value_width: int) -> HeadGroups:
+def by_kv_head(heads: int, kv_heads: int, keys: Run, value_width: int, strips: Strips | None = None) -> HeadGroups:
     """Group the heads that share a KV head."""
-    return HeadGroups.of([HeadColumns(head * kv_heads // heads, [keys], (0, value_width)) for head in range(heads)])
+    by_head = [HeadColumns(head * kv_heads // heads, [keys], (0, value_width)) for head in range(heads)]
+    return HeadGroups.of(by_head, strips)
 
 
-_by_support: WeakKeyDictionary[Support, HeadGroups] = WeakKeyDictionary()
+_by_support: WeakKeyDictionary[Support, dict[Strips | None, HeadGroups]] = WeakKeyDictionary()
 
 
-def by_support(support: Support) -> HeadGroups:
+def by_support(support: Support, strips: Strips | None) -> HeadGroups:
     """Group the heads for which the same columns matter."""
-    if support not in _by_support:
-        by_head = zip(map(_runs, support.keys), map(_runs, support.values), strict=True)
-        _by_support[support] = HeadGroups.of([HeadColumns(0, keys, _covering(values)) for keys, values in by_head])
-    return _by_support[support]
+    known = _by_support.setdefault(support, {})
+    if strips not in known:
+        runs = zip(map(_runs, support.keys), map(_runs, support.values), strict=True)
+        known[strips] = HeadGroups.of([HeadColumns(0, keys, _covering(values)) for keys, values in runs], strips)
+    return known[strips]
 
 
 def _runs(needed: Tensor) -> list[Run]:
@@ -82,3 +107,13 @@ def _runs(needed: Tensor) -> list[Run]:
 def _covering(runs: list[Run]) -> Run:
     """Return the shortest run that covers all of these."""
     return (runs[0][0], sum(runs[-1]) - runs[0][0]) if runs else (0, 0)
+
+
+def _whole_blocks(runs: list[Run], start: int, end: int) -> Run:
+    """Cover the runs' columns from `start` up to `end` with whole Hadamard blocks, which are counted from `start`."""
+    blocks = [(block, min(HADAMARD_SIZE, end - block)) for block in range(start, end, HADAMARD_SIZE)]
+    return _covering([block for block in blocks if any(_overlap(block, run) for run in runs)])
+
+
+def _overlap(a: Run, b: Run) -> bool:
+    return max(a[0], b[0]) < min(sum(a), sum(b))

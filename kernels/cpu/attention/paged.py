@@ -12,23 +12,15 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
-from latentserve.kernels.caches import TRANSPOSED_PAGE_SIZE, Int8Cache, PagedCache, TransposedKeyCache
+from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.cpu.attention import head_groups
-from latentserve.kernels.cpu.attention.head_groups import HeadGroups
-from latentserve.kernels.cpu.attention.qk_pv import (
-    FEW_ROWS,
-    KEY_STRIP,
-    VALUE_STRIP,
-    KeyTile,
-    RowMajorGemms,
-    TransposedGemms,
-    list_keys,
-    open_tile,
-)
+from latentserve.kernels.cpu.attention.floats import FloatGemms
+from latentserve.kernels.cpu.attention.head_groups import HeadGroups, Strips
+from latentserve.kernels.cpu.attention.integers import QUERY_WORDS, STRIP_WORDS, IntegerGemms
+from latentserve.kernels.cpu.attention.key_tile import VALUE_STRIP, KeyTile, list_keys, open_tile
 from latentserve.kernels.cpu.attention.tiles import (
     ACC,
     ROW_MAX,
@@ -36,6 +28,7 @@ from latentserve.kernels.cpu.attention.tiles import (
     AttentionArgs,
     AttentionScratch,
     Plan,
+    TileGemms,
     Work,
     add_bias,
     apply_mask,
@@ -48,9 +41,11 @@ from latentserve.kernels.cpu.attention.tiles import (
     token_and_head,
 )
 from latentserve.kernels.cpu.batch import BatchView, has_bias, list_query_tiles
+from latentserve.kernels.cpu.kv_cache import cpu_cache
 from latentserve.kernels.cpu.runtime.arguments import Null, partition
 from latentserve.kernels.cpu.runtime.jit import inline
 from latentserve.kernels.cpu.runtime.launcher import Launcher
+from latentserve.kernels.cpu.simd.hadamard import hadamard_in_place
 from latentserve.kernels.cpu.simd.pointer import Pointer, floats_at, is_given, row
 from latentserve.kernels.cpu.simd.transpose import KEY_BLOCK, staged_stride
 from latentserve.kernels.cpu.simd.vector import LANES, exp, lane, load, reduce_add, splat, store
@@ -62,31 +57,8 @@ KV_TILE = KEY_BLOCK
 TILES_PER_SPLIT = 6
 ROWS = 96  # the most (token, head) pairs in a query tile of one head group
 MERGED_ROWS = 4  # the rows that one task of `merge_kernel` takes
+FEW_ROWS = 8  # a task with no more rows than this takes a band of head groups
 MAX_BAND = 32  # the most head groups in a band
-
-
-@inline
-def copy_scaled(source: Pointer, count: int, factor: float, target: Pointer) -> None:
-    """Copy `count` values, times `factor`. Up to a vector's length after them is overwritten with zeros."""
-    for c in range(0, count, LANES):
-        store(target + c, load(source + c, count - c) * factor)
-
-
-@inline
-def stage_queries(a: AttentionArgs, w: Work, queries: Pointer) -> None:
-    """Scale the query columns that the group needs, and set them side by side."""
-    for r in range(w.rows):
-        token, head = token_and_head(w, r)
-        latent = row(a.q_latent, token, head)
-        rope = row(a.q_rope, token, head)
-        staged = queries + r * a.query_stride
-        for index in range(a.num_runs):
-            first = row(a.key_runs, w.group, index)[0]
-            count = row(a.key_runs, w.group, index)[1]
-            from_latent = max(0, min(count, a.rank - first))
-            copy_scaled(latent + first, from_latent, a.scale, staged)
-            copy_scaled(rope + max(0, first - a.rank), count - from_latent, a.scale, staged + from_latent)
-            staged = staged + count
 
 
 @inline
@@ -117,6 +89,8 @@ def write_output(plan: Plan, w: Work, states: Pointer, first: int, end: int) -> 
             row_max = max(row_max, plan.sink_logits[head])
             alpha = lane(exp(splat(state[ROW_MAX] - row_max)), 0)
             row_sum = row_sum * alpha + lane(exp(splat(plan.sink_logits[head] - row_max)), 0)
+        if plan.uses_hadamard:
+            hadamard_in_place(state + ACC, w.value_width)
         out = row(plan.out, token, head)
         if w.value_width < plan.out_width:
             for c in range(0, plan.out_width, LANES):
@@ -159,7 +133,7 @@ def attention_kernel(a: AttentionArgs, task: int, address: int) -> None:
     clear_states(merged, num_states, plan.state_stride)
     queries = scratch + a.regions.queries
     for member in range(groups_in_band):
-        stage_queries(a, find_work(plan, tile, first_group + member), queries + member * group_queries)
+        a.gemms.stage_queries(a, find_work(plan, tile, first_group + member), queries + member * group_queries, scratch)
 
     for split_start in range(begin, end, split_keys):
         # Merging into an empty state is exact, so the first split can build the merged state in place.
@@ -177,7 +151,8 @@ def attention_kernel(a: AttentionArgs, task: int, address: int) -> None:
             list_keys(a, w, first, limit, scratch)
             for member in range(groups_in_band):
                 work = find_work(plan, tile, first_group + member)
-                t = open_tile(a, work, length, limit - first, scratch)
+                next_work = find_work(plan, tile, first_group + (member + 1) % groups_in_band)
+                t = open_tile(a, work, next_work, length, scratch)
                 member_queries = queries + member * group_queries
                 attend_tile(a, work, t, kind, first, member_queries, states + member * group_states, scratch)
             if is_given(a.visits) and first_group == 0:
@@ -219,18 +194,22 @@ class KeysAndValues(NamedTuple):
 
     keys: Tensor  # [pages, page_size, G, key columns]
     values: Tensor  # [pages, page_size, G, value columns]
-    scales: Tensor | None = None  # [cache rows, G, 2], of an int8 cache
+    scales: Tensor | None = None  # of an `IntegerCache`
     paged: bool = True
-    transposed: bool = False  # if so, `keys` has the right strides for pages and groups only
+    uses_hadamard: bool = False
 
     @classmethod
     def of(cls, cache: PagedCache, groups: int) -> "KeysAndValues":
-        if isinstance(cache, TransposedKeyCache):
-            key_blocks = cache.blocks[..., : -TRANSPOSED_PAGE_SIZE * cache.rank]
-            keys = key_blocks.unflatten(2, (TRANSPOSED_PAGE_SIZE, -1)).transpose(1, 2)
-            return cls(keys, cache.values, transposed=True)
-        rows = (cache.codes if isinstance(cache, Int8Cache) else cache).unflatten(2, (groups, -1))
-        return cls(rows, rows, cache.scales.flatten(0, 1) if isinstance(cache, Int8Cache) else None)
+        readable = cpu_cache(cache)
+        if isinstance(readable, Tensor):
+            rows = readable.unflatten(2, (groups, -1))
+            return cls(rows, rows)
+        codes = readable.codes.transpose(1, 2)
+        return cls(codes, codes, readable.scales, uses_hadamard=readable.uses_hadamard)
+
+    @property
+    def gemms(self) -> TileGemms:
+        return FloatGemms() if self.scales is None else IntegerGemms(self.keys.itemsize)
 
 
 def _attend(
@@ -267,21 +246,24 @@ def _attend(
         splits = 1
 
     pitch = kv_tile + -kv_tile % KEY_BLOCK
-    query_stride = staged_stride(groups.key_width)
+    num_runs = groups.key_runs.shape[1]
+    query_stride = staged_stride(groups.key_width) if kv.scales is None else num_runs * QUERY_WORDS
     state_stride = ACC + groups.value_width + -groups.value_width % VALUE_STRIP
     regions, scratch = partition(
         AttentionScratch(
-            slots=4 * pitch,
             key_offsets=4 * pitch,
             value_offsets=4 * pitch,
+            scale_offsets=4 * pitch,
             scales=2 * pitch,
             prefetched=2,
             starts=pitch,
             ends=pitch,
             alphas=rows,
             queries=band * rows * query_stride,
-            strip=(max(KEY_STRIP, VALUE_STRIP) + LANES) * pitch,
+            strip=(max(STRIP_WORDS, VALUE_STRIP) + LANES) * pitch,
             scores=rows * pitch,
+            prob_codes=rows * pitch // 2,
+            prob_scales=rows,
             merged=band * rows * state_stride,
             split=band * rows * state_stride,
         )
@@ -297,11 +279,12 @@ def _attend(
         out_width=out.shape[2],
         lse=lse,
         sink_logits=sink_logits,
+        uses_hadamard=kv.uses_hadamard,
     )
     arguments = AttentionArgs(
         plan=plan,
         batch=BatchView.of(batch, window, kv.paged),
-        gemms=TransposedGemms() if kv.transposed else RowMajorGemms(),
+        gemms=kv.gemms,
         q_latent=Null(q_rope.dtype) if q_latent is None else q_latent,
         q_rope=q_rope,
         rank=kv.keys.shape[3] - q_rope.shape[2],
@@ -309,18 +292,20 @@ def _attend(
         keys=kv.keys[:, 0],
         values=kv.values[:, 0],
         values_apart=kv.values is not kv.keys,
-        scales=Null(torch.bfloat16) if kv.scales is None else kv.scales,
+        scales=kv.scales,
         key_columns=kv.keys.shape[3],
         key_page_stride=kv.keys.stride(0),
         key_row_stride=kv.keys.stride(1),
         value_page_stride=kv.values.stride(0),
         value_row_stride=kv.values.stride(1),
+        scale_page_stride=0 if kv.scales is None else kv.scales.stride(0),
         key_runs=groups.key_runs,
-        num_runs=groups.key_runs.shape[1],
+        num_runs=num_runs,
         indices=indices,
         top_k=0 if indices is None else indices.shape[1],
         visits=probe.visits if probe else None,
         clamp=clamp,
+        whole_vectors=kv.paged and indices is None and batch.page_size % LANES == 0 and kv_tile % LANES == 0,
         kv_tile=kv_tile,
         pitch=pitch,
         query_stride=query_stride,
@@ -356,12 +341,17 @@ def attend_grouped(
     kv = KeysAndValues.of(cache, groups)
     key_width = q_rope.shape[2] + (0 if q_latent is None else rank)
     scored = kv.keys.shape[3] - key_width, key_width  # the last columns of each key
+    strips = None if kv.scales is None else Strips(rank, q_rope.shape[2], kv.gemms.key_strip)
+    if support:
+        grouped_heads = head_groups.by_support(support, strips)
+    else:
+        grouped_heads = head_groups.by_kv_head(heads, groups, scored, rank, strips)
     _attend(
         launch,
         q_latent,
         q_rope,
         kv,
-        head_groups.by_support(support) if support else head_groups.by_kv_head(heads, groups, scored, rank),
+        grouped_heads,
         batch,
         scale,
         window=window,

@@ -39,31 +39,40 @@ class Plan(NamedTuple):
     out_width: int
     lse: Pointer
     sink_logits: Pointer
+    uses_hadamard: bool  # whether the values are stored transformed, which the output must undo
 
 
 class AttentionScratch(NamedTuple):
     """The regions of a thread's scratch. The first three are int64 lists over this key tile and the next."""
 
-    slots: int
     key_offsets: int
     value_offsets: int
-    scales: int  # [2, pitch] of an int8 cache: the latents', and then the rope keys'
+    scale_offsets: int
+    scales: int  # [2, pitch] of an `IntegerCache`: the latents', and then the rope keys'
     prefetched: int  # one int64: the index of the next key to prefetch, in the lists of offsets
     starts: int  # [pitch]: the first row that sees each key of the tile, from the 2-vec mask
     ends: int  # [pitch]: one past the last row that sees it
     alphas: int  # [rows]: the factor by which this tile rescales each row's state
     queries: int  # [band, rows, query_stride]
-    strip: int  # some columns of the tile's keys or values, in fp32
+    strip: int  # some columns of the tile's keys or values, as the GEMM reads them
     scores: int  # [rows, pitch]: scores, and then probabilities
+    prob_codes: int  # [rows, pitch]: the quantised probabilities
+    prob_scales: int  # [rows]
     merged: int  # [band, rows, state_stride]: the softmax state of all splits so far
     split: int  # [band, rows, state_stride]: the softmax state of the current split
 
 
 class TileGemms(Constant):
-    """The two GEMMs with a key tile, for one layout of the cache. `qk_pv.py` has them."""
+    """The two GEMMs with a key tile, for one type of cache. `floats.py` and `integers.py` have them."""
 
+    stage_queries: ClassVar[Callable[..., None]]
     qk: ClassVar[Callable[..., None]]
     pv: ClassVar[Callable[..., None]]
+
+    @property
+    def key_strip(self) -> int:
+        """The most columns of the keys that are staged at once."""
+        raise NotImplementedError
 
 
 class AttentionArgs(NamedTuple):
@@ -77,18 +86,20 @@ class AttentionArgs(NamedTuple):
     keys: Pointer  # [pages, G, columns], pointing at each page's first row
     values: Pointer  # in the same form as `keys`
     values_apart: bool  # whether the values lie elsewhere than the keys
-    scales: Pointer  # [cache rows, G, 2], of an int8 cache
+    scales: Pointer  # `IntegerCache.scales`
     key_columns: int
     key_page_stride: int
     key_row_stride: int
     value_page_stride: int
     value_row_stride: int
+    scale_page_stride: int
     key_runs: Pointer  # `HeadGroups.key_runs`
     num_runs: int
     indices: IntPointer  # [T, top_k], under sparse attention
     top_k: int
     visits: IntPointer  # `TileProbe.visits`
     clamp: bool
+    whole_vectors: bool  # whether each 16 keys of a tile lie together in one page
     kv_tile: int
     pitch: int  # `kv_tile`, padded to whole blocks of keys
     query_stride: int
@@ -125,6 +136,25 @@ def find_work(plan: Plan, tile: int, group: int) -> Work:
 @inline
 def token_and_head(w: Work, r: int) -> tuple[int, int]:
     return w.first + r // w.heads, w.first_head + r % w.heads
+
+
+@inline
+def copy_scaled(source: Pointer, count: int, factor: float, target: Pointer) -> None:
+    """Copy `count` values, times `factor`. Up to a vector's length after them is overwritten with zeros."""
+    for c in range(0, count, LANES):
+        store(target + c, load(source + c, count - c) * factor)
+
+
+@inline
+def copy_query_run(a: AttentionArgs, w: Work, r: int, index: int, target: Pointer) -> int:
+    """Copy one of the group's runs of columns from a row's query, times the softmax scale. Returns its length."""
+    token, head = token_and_head(w, r)
+    first = row(a.key_runs, w.group, index)[0]
+    count = row(a.key_runs, w.group, index)[1]
+    from_latent = max(0, min(count, a.rank - first))
+    copy_scaled(row(a.q_latent, token, head) + first, from_latent, a.scale, target)
+    copy_scaled(row(a.q_rope, token, head) + max(0, first - a.rank), count - from_latent, a.scale, target + from_latent)
+    return count
 
 
 # Which keys a query tile visits, and which of their scores it hides

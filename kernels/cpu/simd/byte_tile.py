@@ -45,16 +45,16 @@ def add_quads(builder: ir.IRBuilder, sums: Sums, quads: Iterator[Quad], max_leve
             for j, w in enumerate(weights):
                 if quads_per_widening:
                     product = call(builder, f"llvm.x86.{MULTIPLY_PAIRS}", SHORTS, w, x)
-                    pairs[i, j] = _pinned(builder, builder.add(pairs[i, j], product) if (i, j) in pairs else product)
+                    pairs[i, j] = pinned(builder, builder.add(pairs[i, j], product) if (i, j) in pairs else product)
                 else:
-                    sums[i, j] = _pinned(builder, _dot(builder, sums[i, j], w, x))
+                    sums[i, j] = pinned(builder, dot_bytes(builder, sums[i, j], w, x))
         if quads_per_widening and number % quads_per_widening == 0:
             sums = _with_pairs(builder, sums, pairs)
             pairs = {}
     return _with_pairs(builder, sums, pairs)
 
 
-def _pinned(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+def pinned(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """Force a value to be computed at this point. LLVM would delay the sums, and spill their operands meanwhile."""
     register = "w" if "neon" in FEATURES else "v" if REGISTER_LANES == 16 else "x"
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
@@ -66,7 +66,7 @@ def _with_pairs(builder: ir.IRBuilder, sums: Sums, pairs: Sums) -> Sums:
     return sums | {at: builder.add(sums[at], value) for at, value in wide.items()}
 
 
-def _dot(builder: ir.IRBuilder, total: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
+def dot_bytes(builder: ir.IRBuilder, total: ir.Value, w: ir.Value, x: ir.Value) -> ir.Value:
     """Add each lane's four products to `total`."""
     if VNNI:
         w, x = (builder.bitcast(factor, WORDS) for factor in (w, x))

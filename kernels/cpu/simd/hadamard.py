@@ -5,6 +5,7 @@ from typing import TypeAlias
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from latentserve.kernels.blocks import HADAMARD_SIZE
 from latentserve.kernels.cpu.runtime.jit import inline
 from latentserve.kernels.cpu.simd.pointer import Numba, Pointer
 from latentserve.kernels.cpu.simd.vector import F32S, LANES, Vector, fused, load, shuffled, store, vector
@@ -49,6 +50,16 @@ def hadamard(g: Group) -> Group:
     a, b = a + b, a - b
     c, d = c + d, c - d
     return (a + c) * 0.125, (b + d) * 0.125, (a - c) * 0.125, (b - d) * 0.125
+
+
+@inline
+def hadamard_in_place(p: Pointer, count: int) -> None:
+    """Transform `count` values as an int8 `IntegerCache` does: in blocks of 64, then of 16, and not the last few."""
+    in_large_blocks = count - count % HADAMARD_SIZE
+    for c in range(0, in_large_blocks, HADAMARD_SIZE):
+        store_group(p + c, hadamard(load_group(p + c, HADAMARD_SIZE)))
+    for c in range(in_large_blocks, count - count % LANES, LANES):
+        store(p + c, _butterflies(load(p + c)) * 0.25)
 
 
 @inline

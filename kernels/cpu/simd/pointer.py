@@ -26,7 +26,7 @@ I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32 = ir.FloatType()
 FLOATS = {"float32": F32, "bfloat16": I16, "float16": ir.HalfType(), "float8_e4m3fn": I8}  # FP8 is never written
 ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, and leaves that in the low bits
-ELEMENTS = FLOATS | {"bool": I8, "int8": I8, "uint8": I8, "int32": I32, "int64": I64}
+ELEMENTS = FLOATS | {"bool": I8, "int8": I8, "uint8": I8, "int16": I16, "int32": I32, "int64": I64}
 
 
 class PointerType(types.Type):
@@ -64,7 +64,7 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, format: str) -> ir.Value:
         bits = builder.and_(builder.shl(bits, constant(bits, 7)), constant(bits, ~0x4000))
         value = _widen_half(builder, bits)
         return builder.fmul(value, constant(value, 256.0))
-    if format in ("bool", "int8"):
+    if format in ("bool", "int8", "int16"):
         return (builder.uitofp if format == "bool" else builder.sitofp)(stored, like(stored, F32))
     return stored if format == "float32" else _widen_half(builder, builder.bitcast(stored, like(stored, I16)))
 
@@ -83,10 +83,10 @@ def _widen_half(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
 
 
 def narrow(builder: ir.IRBuilder, value: ir.Value, format: str) -> ir.Value:
-    """Round to the nearest value of `format`, and to the even one in a tie. For int8 it must be in range."""
-    if format == "int8":
+    """Round to the nearest value of `format`, and to the even one in a tie. An integer must be in range."""
+    if format in ("int8", "int16"):
         bits = builder.bitcast(builder.fadd(value, constant(value, ROUNDER)), like(value, I32))
-        return builder.trunc(bits, like(value, I8))
+        return builder.trunc(bits, like(value, ELEMENTS[format]))
     if format == "bfloat16":
         bits = builder.bitcast(value, like(value, I32))
         odd = builder.and_(builder.lshr(bits, constant(bits, 16)), constant(bits, 1))

@@ -25,7 +25,7 @@ from latentserve.kernels.cpu.simd.pointer import (
     moved,
     widen,
 )
-from latentserve.kernels.cpu.simd.vector import LANES, VectorType, broadcast, fused, shuffled, vector_address
+from latentserve.kernels.cpu.simd.vector import VectorType, broadcast, fused, vector_address
 
 Tile: TypeAlias = Any
 
@@ -126,23 +126,6 @@ def add_outer(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, stream_s
 
 
 @intrinsic
-def add_pairs(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, offsets: Numba) -> Numba:
-    """Add two steps of K. Column j's two values are a pair of bf16, in runs of 16 pairs at `b + offsets[j]`."""
-
-    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
-        def words(column: int) -> ir.Value:
-            run = moved(builder, b, args[3], builder.load(address(builder, offsets, args[4], I64(column & -LANES))))
-            source = vector_address(builder, b, run, 2 * (column % LANES))
-            return builder.load(builder.bitcast(source, WORDS.as_pointer()), align=1)
-
-        first, second = zip(*(halves(builder, words(j * REGISTER_LANES)) for j in range(len(tile[0]))), strict=True)
-        once = _add_outer(builder, tile, a, args, list(first))
-        return _add_outer(builder, tile, a, (once, moved(builder, a, args[1], I64(1)), args[2]), list(second))
-
-    return tile(tile, a, types.int64, b, offsets), emit
-
-
-@intrinsic
 def load_right(_: Numba, shape: Numba, b: Numba, stream_stride: Numba) -> Numba:
     """Load one step of K of a weight, as a tile of one row. The weight must not be in the bf16 dot's pairs."""
 
@@ -179,29 +162,6 @@ def scale_rows(_: Numba, tile: Numba, factors: Numba) -> Numba:
         return build(builder, tile, entry)
 
     return tile(tile, factors), emit
-
-
-def _reordering(order: list[int]) -> Numba:
-    """Make a function that reorders the lanes of each two registers of a tile."""
-
-    def reordered(_: Numba, tile: Numba) -> Numba:
-        def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
-            def entry(i: int, j: int) -> ir.Value:
-                left, right = (builder.extract_value(args[0], [i, j - j % 2 + k]) for k in (0, 1))
-                return shuffled(builder, left, right, order[j % 2 * REGISTER_LANES :][:REGISTER_LANES])
-
-            return build(builder, tile, entry)
-
-        return tile(tile), emit
-
-    return intrinsic(reordered)
-
-
-# From bf16 values in their plain order, `add_outer` gives the even columns and then the odd ones. `evens_first` puts a
-# tile in that order, and `in_order` puts it back.
-_EVENS_FIRST = sorted(range(2 * REGISTER_LANES), key=lambda column: column % 2)
-evens_first = _reordering(_EVENS_FIRST)
-in_order = _reordering([_EVENS_FIRST.index(column) for column in range(2 * REGISTER_LANES)])
 
 
 @intrinsic

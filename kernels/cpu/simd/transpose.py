@@ -1,10 +1,11 @@
-"""Transposing a tile of keys into the layout that the QK GEMM reads: [column, key], in fp32.
+"""Transposing a tile of keys into the layout that the QK GEMM reads: [column, key].
 
 Lanes then run across keys, so they are full however few queries there are, and a score is one plain sum over the
-columns, the same for one query as for a hundred.
+columns, the same for one query as for a hundred. Floats are widened to fp32. Integer codes are moved a 32-bit word at
+a time, as one lane of a dot product instruction takes them.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
 from llvmlite import ir
 from numba import types
@@ -12,7 +13,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from latentserve.kernels.cpu.runtime.jit import inline
+from latentserve.kernels.cpu.runtime.target import REGISTER_LANES
+from latentserve.kernels.cpu.simd.integer_tile import BYTE_ZERO_POINT
 from latentserve.kernels.cpu.simd.pointer import (
+    ELEMENTS,
     F32,
     I16,
     I32,
@@ -53,52 +57,114 @@ def _within_quads(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, order: tuple[
 
 
 def _columns(builder: ir.IRBuilder, words: ir.Value, format: str) -> list[ir.Value]:
-    """Widen the one, two or four values in each 32-bit word, each into a vector of its own."""
+    """Widen the one or two values in each 32-bit word, each into a vector of its own."""
     if format == "float32":
         return [builder.bitcast(words, like(words, F32))]
     if format == "bfloat16":
         return halves(builder, words)
-    if format == "int8":
-        raised = (builder.shl(words, constant(words, 24 - 8 * byte)) for byte in range(4))
-        return [builder.sitofp(builder.ashr(byte, constant(byte, 24)), like(words, F32)) for byte in raised]
     bits = (builder.trunc(half, like(words, I16)) for half in (words, builder.lshr(words, constant(words, 16))))
     return [widen(builder, builder.bitcast(half, like(words, ir.HalfType())), format) for half in bits]
 
 
-def _load_transposed(
-    builder: ir.IRBuilder, keys: PointerType, start: ir.Value, offset_of: Callable[[int], ir.Value]
-) -> list[ir.Value]:
-    """Load the next 16 bytes of each of 16 keys, as a vector for each column."""
-
-    def quad(key: int) -> ir.Value:
-        source = vector_address(builder, keys, moved(builder, keys, start, offset_of(key)))
-        return builder.load(builder.bitcast(source, QUAD.as_pointer()), align=1)
-
-    a, b, c, d = (_joined(builder, *map(quad, range(first, LANES, 4))) for first in range(4))
-    words = [
+def _transposed_quads(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value, d: ir.Value) -> list[ir.Value]:
+    """Transpose the four 4 by 4 matrices of words whose rows are the quads of a, b, c and d."""
+    return [
         _within_quads(builder, _within_quads(builder, a, b, zipped), _within_quads(builder, c, d, zipped), paired)
         for zipped in ((0, 4, 1, 5), (2, 6, 3, 7))
         for paired in ((0, 1, 4, 5), (2, 3, 6, 7))
     ]
-    return [column for word in words for column in _columns(builder, word, keys.format)]
+
+
+def _four_words(builder: ir.IRBuilder, keys: list[ir.Value], quad: int) -> list[ir.Value]:
+    """Load a quad of 32-bit words from each of 16 keys' addresses, as a vector for each word."""
+    quads = [builder.load(builder.gep(builder.bitcast(key, QUAD.as_pointer()), [I64(quad)]), align=1) for key in keys]
+    return _transposed_quads(builder, *(_joined(builder, *quads[first::4]) for first in range(4)))
+
+
+def _sixteen_words(builder: ir.IRBuilder, keys: list[ir.Value]) -> list[ir.Value]:
+    """Do as `_four_words` for four quads at once, with one load for each key. It needs registers of 16 lanes."""
+
+    def every_other_quad(a: ir.Value, b: ir.Value, first: int) -> ir.Value:
+        return shuffled(builder, a, b, [i for i in range(2 * LANES) if i // 4 % 2 == first])
+
+    def by_quad(a: ir.Value, b: ir.Value, c: ir.Value, d: ir.Value) -> list[ir.Value]:
+        halves = [(every_other_quad(a, b, first), every_other_quad(c, d, first)) for first in (0, 1)]
+        return [every_other_quad(*halves[quad % 2], quad // 2) for quad in range(4)]
+
+    lines = [builder.load(builder.bitcast(key, I32S.as_pointer()), align=1) for key in keys]
+    quads = zip(*(by_quad(*lines[first::4]) for first in range(4)), strict=True)
+    return [word for rows in quads for word in _transposed_quads(builder, *rows)]
+
+
+def _key_addresses(builder: ir.IRBuilder, keys: PointerType, offsets: Numba, args: Numba) -> list[ir.Value]:
+    """Find 16 keys. `args` start with the keys' pointer, and then their stride or a pointer to their offsets."""
+    if isinstance(offsets, PointerType):
+        each_offset = [builder.load(address(builder, offsets, args[1], I64(key))) for key in range(LANES)]
+    else:
+        each_offset = [builder.mul(args[1], I64(key)) for key in range(LANES)]
+    return [address(builder, keys, args[0], offset) for offset in each_offset]
+
+
+def _store_rows(builder: ir.IRBuilder, out: PointerType, args: Numba, rows: Iterable[ir.Value]) -> None:
+    """Store vectors one below another. `args` end with the pointer `out` and its pitch."""
+    for index, vector_row in enumerate(rows):
+        target = moved(builder, out, args[-2], builder.mul(args[-1], I64(index)))
+        builder.store(vector_row, vector_address(builder, out, target), align=1)
 
 
 @intrinsic
 def transpose_block(_: Numba, keys: Numba, offsets: Numba, out: Numba, pitch: Numba) -> Numba:
     """Write the next 16 bytes of 16 keys as rows of `out`. `offsets` is the keys' stride, or lists their offsets."""
-    listed = isinstance(offsets, PointerType)
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
-        def offset_of(key: int) -> ir.Value:
-            return (
-                builder.load(address(builder, offsets, args[1], I64(key))) if listed else builder.mul(args[1], I64(key))
-            )
+        words = _four_words(builder, _key_addresses(builder, keys, offsets, args), quad=0)
+        _store_rows(builder, out, args, [column for word in words for column in _columns(builder, word, keys.format)])
 
-        for index, column in enumerate(_load_transposed(builder, keys, args[0], offset_of)):
-            target = moved(builder, out, args[2], builder.mul(args[3], I64(index)))
-            builder.store(column, vector_address(builder, out, target), align=1)
+    return types.void(keys, offsets if isinstance(offsets, PointerType) else types.int64, out, types.int64), emit
 
-    return types.void(keys, offsets if listed else types.int64, out, types.int64), emit
+
+@intrinsic
+def transpose_words(_: Numba, keys: Numba, offsets: Numba, out: Numba, pitch: Numba) -> Numba:
+    """Write the next 16 words of 16 keys' codes as rows of `out`. Bytes have `BYTE_ZERO_POINT` added."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
+        addresses = _key_addresses(builder, keys, offsets, args)
+        words: Iterable[ir.Value]
+        if REGISTER_LANES == LANES:
+            words = _sixteen_words(builder, addresses)
+        else:
+            words = (word for quad in range(4) for word in _four_words(builder, addresses, quad))
+        if keys.format == "int8" and BYTE_ZERO_POINT:
+            words = (builder.xor(word, constant(word, 0x80808080)) for word in words)
+        _store_rows(builder, out, args, words)
+
+    return types.void(keys, offsets, out, types.int64), emit
+
+
+@intrinsic
+def interleave_block(_: Numba, values: Numba, offsets: Numba, out: Numba) -> Numba:
+    """Write 64 columns of two keys' int16 codes, or of four keys' int8 codes, as a 32-bit word for each column."""
+    element = ELEMENTS[values.format]
+    num_keys = 32 // element.width
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
+        def codes_of(key: int) -> ir.Value:
+            start = moved(builder, values, args[0], builder.load(address(builder, offsets, args[1], I64(key))))
+            return builder.load(vector_address(builder, values, start, lanes=KEY_BLOCK), align=1)
+
+        parts = [codes_of(key) for key in range(num_keys)]
+        while len(parts) > 1:
+            parts = [_zipped(builder, *pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+        builder.store(parts[0], vector_address(builder, out, args[2], lanes=KEY_BLOCK), align=1)
+
+    return types.void(values, offsets, out), emit
+
+
+def _zipped(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Join each lane of `a` with that of `b`, into a lane of twice the width."""
+    count = a.type.count
+    order = [lane + side * count for lane in range(count) for side in (0, 1)]
+    return builder.bitcast(shuffled(builder, a, b, order), ir.VectorType(ir.IntType(2 * a.type.element.width), count))
 
 
 @intrinsic

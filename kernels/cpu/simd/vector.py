@@ -38,9 +38,6 @@ I32S = ir.VectorType(I32, LANES)
 # as zero: products and their sums are then multiples of 2 ** -126, which are never subnormal.
 LEAST_FACTOR = 2.0**-56
 
-# Each format's element type, as it is spelled in the name of an LLVM intrinsic.
-MANGLED = {"float32": "f32", "bfloat16": "i16", "float16": "f16", "bool": "i8", "int8": "i8", "float8_e4m3fn": "i8"}
-
 
 class VectorType(types.Type):
     """Numba's type for a SIMD vector."""
@@ -247,7 +244,7 @@ def load(_: Numba, p: Numba, count: Numba = LANES, fill: Numba = 0.0) -> Numba:
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
         pointer, count, fill = args
         source = vector_address(builder, p, pointer)
-        name = f"llvm.masked.load.v{LANES}{MANGLED[p.format]}.p0"
+        name = f"llvm.masked.load.v{LANES}{ELEMENTS[p.format].intrinsic_name}.p0"
         with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (full, short):
             with full:
                 whole = widen(builder, builder.load(source, align=1), p.format), builder.block
@@ -271,7 +268,7 @@ def store(_: Numba, p: Numba, x: Numba, count: Numba = LANES) -> Numba:
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
         pointer, value, count = args
         target = vector_address(builder, p, pointer)
-        name = f"llvm.masked.store.v{LANES}{MANGLED[p.format]}.p0"
+        name = f"llvm.masked.store.v{LANES}{ELEMENTS[p.format].intrinsic_name}.p0"
         stored = narrow(builder, value, p.format)
         with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (full, short):
             with full:

@@ -109,7 +109,7 @@ def cdiv(size: int, block: int) -> int:
 def contiguous_cache(cache: PagedCache) -> Tensor:
     """Check that a KV cache is one contiguous tensor. Kernels find a row by its slot, and a copy would lose writes."""
     if not isinstance(cache, Tensor):
-        raise ValueError("The cache is laid out for the cpu backend. Make it with this backend's new_cache.")
+        raise ValueError("The cache is laid out for the cpu backend. Make it with this backend's new_grouped_cache.")
     if not cache.is_contiguous():
         raise ValueError(f"The cache has strides {cache.stride()}, but must be contiguous. Make it with new_cache.")
     return cache

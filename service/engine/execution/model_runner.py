@@ -365,7 +365,7 @@ def _to_tokens(sampled: Tensor) -> list[Token]:
 
 def _cache_bytes(decoder: Decoder, pages: CacheSize, page_size: int) -> int:
     layers = decoder.part.layers
-    per_token = token_bytes(decoder.spec, decoder.backend.dtype, decoder.int8_cache, layers)
+    per_token = token_bytes(decoder.spec, decoder.backend, decoder.int8_cache, layers)
     attention = page_size * per_token.of(pages.full, pages.windowed or pages.full)
     return attention + pages.states * state_bytes(decoder.spec, layers)
 

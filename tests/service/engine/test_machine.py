@@ -48,7 +48,6 @@ def test_the_kv_cache_takes_a_quarter_of_what_the_limit_leaves(limited, monkeypa
     available = machine.available_memory(limited)
     assert available == 2_000_000
     monkeypatch.setattr(machine, "available_memory", lambda: available)
-    assert (
-        new_engine(kv_cache_tokens=None).scheduler.kv_cache.full.pool.num_pages == 217
-    )  # 144 bytes a token, 16 tokens a page
+    # A token takes 152 bytes, and a page has 16 tokens.
+    assert new_engine(kv_cache_tokens=None).scheduler.kv_cache.full.pool.num_pages == 205
     assert new_engine(kv_cache_tokens=None, enable_weight_updates=True).scheduler.kv_cache.full.pool.num_pages < 200

@@ -416,10 +416,10 @@ def test_a_head_that_cannot_be_used_is_left_out_with_a_reason(published, checkpo
 
 def test_the_memory_plan_counts_the_heads_cache(published, monkeypatch):
     folder = published("experts").folder
-    monkeypatch.setattr(machine, "free_memory", lambda device: 4 * 228 * 1600)
-    # A token takes 72 bytes in each of two layers. In the head it takes as much, and a 16th of 48 fp32 values.
+    monkeypatch.setattr(machine, "free_memory", lambda device: 4 * 240 * 1600)
+    # A token takes 76 bytes in each of two layers. In the head it takes as much, and a 16th of 48 fp32 values.
     assert load_engine(folder, kv_cache_tokens=None).executor.runner.pages.full == 1600 // 16
-    assert load_engine(folder, kv_cache_tokens=None, speculative_tokens=0).executor.runner.pages.full == 158
+    assert load_engine(folder, kv_cache_tokens=None, speculative_tokens=0).executor.runner.pages.full == 157
 
 
 def test_a_dry_run_counts_a_head_that_fits(published, tmp_path, monkeypatch):
