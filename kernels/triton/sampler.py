@@ -1,7 +1,8 @@
 """Log-softmax and the sampler. A program takes one row of logits from its bias and penalties to its token.
 
-Nothing is sorted. Top-k, top-p and the top logprobs each find a cutoff by bisection: the sort key of the last token
-that they keep, and then which of the tokens with that key is the last. A token's probability is held as an integer
+Nothing is sorted. Top-k, top-p and the top logprobs each find a cutoff: the sort key of the last token that they keep,
+and which of the tokens with that key is the last. One pass over the row sums it into a few buckets, and a second lists
+the tokens in the cutoff's bucket. The search goes on in that list alone. A token's probability is held as an integer
 *mass*, `floor(exp((logit - max) / temperature) * MASS_UNIT)`, so sums are exact in any order.
 
 A *filter* is the tuple (highest logit, temperature, cutoff key, cutoff token id, least mass). It says which tokens are
@@ -23,6 +24,9 @@ from latentserve.kernels.triton.runtime.policy import log_softmax_config, sample
 MASS_UNIT = tl.constexpr(operands.MASS_UNIT)
 POINT_UNIT = tl.constexpr(operands.POINT_UNIT)
 LOWEST_KEY = tl.constexpr(-(2**31))  # below every value's sort key
+HIGHEST_KEY = tl.constexpr(2**31 - 1)
+BUCKETS = tl.constexpr(8)
+BUCKET_NATS = tl.constexpr(2.0)  # the width of a row's first buckets, down from its highest logit
 
 
 @kernel
@@ -102,50 +106,135 @@ def load_masses(logits: tl.tensor, ids: tl.tensor, token_filter: tl.tuple, N: tl
 
 
 @triton.jit
-def mass_at_or_above(
-    logits: tl.tensor, token_filter: tl.tuple, key: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    sums = tl.full((BLOCK,), 0, tl.int64)
-    for first in range(0, N, BLOCK):
-        keys, masses = load_masses(logits, first + tl.arange(0, BLOCK), token_filter, N)
-        sums += tl.where(keys >= key, masses, 0)
-    return tl.sum(sums, 0)
+def load_ids(listed: tl.tensor, count: tl.tensor, positions: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """Return some token ids from a list of `count`, and N past its end. With no list, they are the positions."""
+    ids = positions
+    if listed is not None:
+        ids = tl.load(listed + positions, mask=positions < count, other=N)
+    return ids
 
 
 @triton.jit
-def search_cumulative_mass(
-    logits: tl.tensor, token_filter: tl.tuple, key: tl.tensor, target: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
+def masses_at_or_above(
+    logits: tl.tensor,
+    token_filter: tl.tuple,
+    edges: tl.tensor,
+    listed: tl.tensor,
+    count: tl.tensor,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Return the token id at which the masses, added in id order, reach `target`.
+    """For each of some sort keys, sum the masses of the listed tokens whose keys are no lower."""
+    # A thread adds its four neighbours together first, to save registers.
+    sums = tl.full((edges.shape[0], BLOCK // 4), 0, tl.int64)
+    for first in range(0, count, BLOCK):
+        keys, masses = load_masses(logits, load_ids(listed, count, first + tl.arange(0, BLOCK), N), token_filter, N)
+        keys = tl.reshape(keys, (1, BLOCK // 4, 4))
+        sums += tl.sum(tl.where(keys >= edges[:, None, None], tl.reshape(masses, keys.shape), 0), 2)
+    return tl.sum(sums, 1)
 
-    Only tokens whose sort key is `key` are added. If `key` is LOWEST_KEY, all are.
+
+@triton.jit
+def first_buckets(
+    logits: tl.tensor, token_filter: tl.tuple, row_max: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """Cut a whole row into buckets. Returns the lowest sort key of each, and the mass at or above it."""
+    temperature = token_filter[1]
+    buckets = tl.arange(0, BUCKETS)
+    depths = (BUCKETS - buckets) * BUCKET_NATS * tl.where(temperature > 0, temperature, 1.0)
+    edges = tl.where(buckets == 0, LOWEST_KEY, sort_key(row_max - depths))
+    return edges, masses_at_or_above(logits, token_filter, edges, None, N, N, BLOCK)
+
+
+@triton.jit
+def list_bucket(
+    logits: tl.tensor,
+    token_filter: tl.tuple,
+    buckets: tl.tuple,
+    target: tl.tensor,
+    listed: tl.tensor,
+    count: tl.tensor,
+    out: tl.tensor,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """Write to `out`, in order, the listed tokens of the bucket in which the masses, best first, reach `target`.
+
+    Returns their count, their lowest and highest keys, and the mass that they have yet to reach. `out` may be `listed`.
     """
-    first = tl.full((), 0, tl.int32)
-    num_passed = tl.full((), 0, tl.int32)
-    while (target > 0) & (first < N):
-        keys, masses = load_masses(logits, first + tl.arange(0, BLOCK), token_filter, N)
-        masses = tl.where(keys == tl.where(key == LOWEST_KEY, keys, key), masses, 0)
-        num_passed += tl.sum((tl.cumsum(masses, 0) < target).to(tl.int32), 0)
-        first += BLOCK
-        target -= tl.sum(masses, 0)
-    return num_passed
+    edges, masses_above = buckets
+    is_reached = masses_above >= target
+    bucket_low = tl.max(tl.where(is_reached, edges, LOWEST_KEY), 0)
+    bucket_high = tl.min(tl.where(is_reached, HIGHEST_KEY, edges - 1), 0)
+    num_written = tl.full((), 0, tl.int32)
+    lowest = tl.full((BLOCK,), HIGHEST_KEY, tl.int32)
+    highest = tl.full((BLOCK,), LOWEST_KEY, tl.int32)
+    for first in range(0, count, BLOCK):
+        ids = load_ids(listed, count, first + tl.arange(0, BLOCK), N)
+        keys, masses = load_masses(logits, ids, token_filter, N)
+        is_inside = (masses > 0) & (keys >= bucket_low) & (keys <= bucket_high)
+        lowest = tl.where(is_inside, tl.minimum(lowest, keys), lowest)
+        highest = tl.where(is_inside, tl.maximum(highest, keys), highest)
+        places = num_written + tl.cumsum(is_inside.to(tl.int32), 0) - 1
+        tl.debug_barrier()
+        tl.store(out + places, ids, mask=is_inside)
+        num_written += tl.sum(is_inside.to(tl.int32), 0)
+    tl.debug_barrier()
+    return num_written, tl.min(lowest, 0), tl.max(highest, 0), target - tl.max(tl.where(is_reached, 0, masses_above), 0)
 
 
 @triton.jit
 def find_cutoff(
-    logits: tl.tensor, token_filter: tl.tuple, target: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor,
+    token_filter: tl.tuple,
+    buckets: tl.tuple,
+    target: tl.tensor,
+    listed: tl.tensor,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """Take tokens, best first, until their masses reach `target` (one at least). Return the last one's key and id."""
+    """Take tokens, best first, until their masses reach `target` (one at least). Return the last one's key and id.
+
+    `buckets` are the row's `first_buckets`, and `listed` is scratch for N token ids.
+    """
     target = tl.maximum(target.to(tl.int64), 1)
-    key = tl.full((), LOWEST_KEY, tl.int64)
-    mass_above = tl.full((), 0, tl.int64)
-    for bit in range(32):
-        higher_key = key + (tl.full((), 1 << 31, tl.int64) >> bit)
-        mass = mass_at_or_above(logits, token_filter, higher_key.to(tl.int32), N, BLOCK)
-        key = tl.where(mass >= target, higher_key, key)
-        mass_above = tl.where(mass >= target, mass_above, mass)
-    cutoff_key = key.to(tl.int32)
-    return cutoff_key, search_cumulative_mass(logits, token_filter, cutoff_key, target - mass_above, N, BLOCK)
+    count, low, high, target = list_bucket(logits, token_filter, buckets, target, None, N, listed, N, BLOCK)
+    while low < high:
+        num_keys = high.to(tl.int64) - low + 1
+        edges = (low + num_keys * tl.arange(0, BUCKETS) // BUCKETS).to(tl.int32)
+        finer = edges, masses_at_or_above(logits, token_filter, edges, listed, count, N, BLOCK)
+        count, low, high, target = list_bucket(logits, token_filter, finer, target, listed, count, listed, N, BLOCK)
+    # The tokens that are left tie, so they have equal masses.
+    _, mass = load_masses(logits, load_ids(listed, count, 0, N), token_filter, N)
+    return low, load_ids(listed, count, (target - 1) // tl.maximum(mass, 1), N)
+
+
+@triton.jit
+def find_top_k(
+    logits: tl.tensor, row_max: tl.tensor, k: tl.tensor, listed: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """Return the key and the id of the k-th best token."""
+    buckets = first_buckets(logits, counting_filter(N), row_max, N, BLOCK)
+    return find_cutoff(logits, counting_filter(N), buckets, k, listed, N, BLOCK)
+
+
+@triton.jit
+def search_cumulative_mass(
+    logits: tl.tensor, token_filter: tl.tuple, target: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Return the token id at which the masses, added in id order, reach `target`."""
+    first = tl.full((), 0, tl.int32)
+    num_passed = tl.full((), 0, tl.int32)
+    while (target > 0) & (first < N):
+        _, masses = load_masses(logits, first + tl.arange(0, BLOCK), token_filter, N)
+        block_mass = tl.sum(masses, 0)
+        if block_mass < target:
+            num_passed += BLOCK
+        else:
+            num_passed += tl.sum((tl.cumsum(masses, 0) < target).to(tl.int32), 0)
+        first += BLOCK
+        target -= block_mass
+    return num_passed
 
 
 @triton.jit
@@ -157,32 +246,38 @@ def draw_token(
     top_p: tl.tensor,
     min_p: tl.tensor,
     point: tl.tensor,
+    listed: tl.tensor,
     N: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """Apply top-k, top-p and min-p, and return the token at the uniform draw `point` of the mass that is left."""
-    _, _, lowest_key, cutoff_id, any_mass = counting_filter(N)
-    cutoff_key = lowest_key
+    _, _, cutoff_key, cutoff_id, any_mass = counting_filter(N)
     if (top_k > 0) & (top_k < N):
-        cutoff_key, cutoff_id = find_cutoff(logits, counting_filter(N), top_k, N, BLOCK)
+        cutoff_key, cutoff_id = find_top_k(logits, row_max, top_k, listed, N, BLOCK)
     if top_p < 1:
         after_top_k = row_max, temperature, cutoff_key, cutoff_id, any_mass
-        top_k_mass = mass_at_or_above(logits, after_top_k, lowest_key, N, BLOCK)
-        nucleus_mass = tl.ceil(top_k_mass.to(tl.float64) * top_p.to(tl.float64))
-        cutoff_key, cutoff_id = find_cutoff(logits, after_top_k, nucleus_mass, N, BLOCK)
+        buckets = first_buckets(logits, after_top_k, row_max, N, BLOCK)
+        nucleus_mass = tl.ceil(tl.max(buckets[1], 0).to(tl.float64) * top_p.to(tl.float64))
+        cutoff_key, cutoff_id = find_cutoff(logits, after_top_k, buckets, nucleus_mass, listed, N, BLOCK)
     final = row_max, temperature, cutoff_key, cutoff_id, (min_p * MASS_UNIT).to(tl.int64)
-    total = mass_at_or_above(logits, final, lowest_key, N, BLOCK)
+    total = tl.sum(masses_at_or_above(logits, final, tl.full((1,), LOWEST_KEY, tl.int32), None, N, N, BLOCK), 0)
     mass_before = (total.to(tl.float64) * (point.to(tl.float64) / POINT_UNIT)).to(tl.int64)
-    return search_cumulative_mass(logits, final, lowest_key, tl.minimum(mass_before + 1, total), N, BLOCK)
+    return search_cumulative_mass(logits, final, tl.minimum(mass_before + 1, total), N, BLOCK)
 
 
 @triton.jit
 def store_top_logprobs(
-    logprobs: tl.tensor, count: tl.tensor, out: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
+    logprobs: tl.tensor,
+    row_max: tl.tensor,
+    count: tl.tensor,
+    listed: tl.tensor,
+    out: tl.tensor,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Write the (id, logprob) of the `count` likeliest tokens, in the order of their ids."""
     zero, _, _, _, any_mass = counting_filter(N)
-    cutoff_key, cutoff_id = find_cutoff(logprobs, counting_filter(N), count, N, BLOCK)
+    cutoff_key, cutoff_id = find_top_k(logprobs, row_max, count, listed, N, BLOCK)
     for first in range(0, N, BLOCK):
         ids = first + tl.arange(0, BLOCK)
         kept = load_masses(logprobs, ids, (zero, zero, cutoff_key, cutoff_id, any_mass), N)[1].to(tl.int32)
@@ -279,7 +374,7 @@ def sample_kernel(
     point: tl.tensor,
     allowed: tl.tensor,
     allowed_stride: tl.int64,
-    token_counts_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
     out_ptr: tl.tensor,
     max_logprobs: tl.int32,
     N: tl.constexpr,
@@ -288,7 +383,7 @@ def sample_kernel(
     row = tl.program_id(0).to(tl.int64)
     logits = logits_ptr + row * LOGITS_STRIDE
     logprobs = logprobs_ptr + row * LOGPROBS_STRIDE
-    token_counts = token_counts_ptr + row * N
+    scratch = scratch_ptr + row * N  # first for the penalties' counts, and then for lists of tokens
     req_index = tl.load(seat + row)
     has_no_nan = tl.load(best_values + row) == tl.load(best_values + row)
     samples = has_no_nan & (tl.load(given + row) < 0)  # a row whose token is given is only scored
@@ -299,12 +394,12 @@ def sample_kernel(
     has_grammar = tl.load(grammar + row) >= 0
     if samples & has_penalty:
         token_ids = history + req_index * history_stride
-        count_tokens(token_ids, tl.load(length + row), tl.load(prompt_length + req_index), token_counts, N, BLOCK)
+        count_tokens(token_ids, tl.load(length + row), tl.load(prompt_length + req_index), scratch, N, BLOCK)
     if samples & (has_bias | has_penalty | has_grammar):
         repetition = tl.load(repetition_penalty + req_index)
         presence = tl.load(presence_penalty + req_index)
         frequency = tl.load(frequency_penalty + req_index)
-        penalties = tl.where(has_penalty, N, 0), token_counts, repetition, presence, frequency
+        penalties = tl.where(has_penalty, N, 0), scratch, repetition, presence, frequency
         bitmask = tl.where(has_grammar, N, 0), allowed + tl.load(grammar + row) * allowed_stride
         logit_bias = tl.where(has_bias, N, 0), bias + req_index * bias_stride
         token = process_logits(logits, logit_bias, penalties, bitmask, N, BLOCK)
@@ -319,6 +414,7 @@ def sample_kernel(
             tl.load(top_p + req_index),
             tl.load(min_p + req_index),
             tl.load(point + row),
+            scratch,
             N,
             BLOCK,
         )
@@ -329,7 +425,7 @@ def sample_kernel(
 
     num_logprobs = tl.where(has_no_nan, tl.minimum(tl.minimum(tl.load(alternatives + row), max_logprobs), N), 0)
     if num_logprobs > 0:
-        store_top_logprobs(logprobs, num_logprobs, out + 2, N, BLOCK)
+        store_top_logprobs(logprobs, tl.load(best_values + row), num_logprobs, scratch, out + 2, N, BLOCK)
     for first in range(2 * (1 + num_logprobs), 2 * (1 + max_logprobs), BLOCK):
         unused = first + tl.arange(0, BLOCK)
         tl.store(out + unused, unused % 2 - 1, mask=unused < 2 * (1 + max_logprobs))  # (-1, 0) for each
@@ -354,7 +450,7 @@ def sample(
         bias_stride=samplers.bias.stride(0),
         **vars(places),
         allowed_stride=places.allowed.stride(0),
-        token_counts_ptr=out.new_empty(num_rows, vocab_size),
+        scratch_ptr=out.new_empty(num_rows, vocab_size),
         out_ptr=out,
         max_logprobs=most,
         N=vocab_size,

@@ -106,3 +106,46 @@ def test_a_large_vocabulary_draws_as_sorting_in_float64_does():
     kept = np.sort(order[: np.searchsorted(weights[order].cumsum(), 0.9375 * weights.sum()) + 1])
     expected = kept[np.searchsorted(weights[kept].cumsum(), points * weights[kept].sum(), "right")]
     assert sample(shared_backend("cpu"), row, points, temperature=0.75, top_p=0.9375)[0] == expected[:, None].tolist()
+
+
+ROWS = {
+    "peaked": lambda random: 3 * random.standard_normal(9000),
+    "flat": lambda random: random.standard_normal(9000) / 100,
+    "ties": lambda random: random.integers(-2, 3, 9000) / 4,
+    "one far ahead": lambda random: np.append(random.standard_normal(8999), 18.0),
+    "half forbidden": lambda random: np.where(random.random(9000) < 0.5, -math.inf, random.standard_normal(9000)),
+}
+
+
+@pytest.mark.parametrize("kind", ROWS)
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.9375), (5000, 0.5), (7, 1)])
+def test_cutoffs_are_those_of_sorting_in_float64(tuned, kind, top_k, top_p):
+    row = ROWS[kind](np.random.default_rng(0)).astype(np.float32)
+    points = np.array([0.37, 1 - 1e-9])
+    weights = np.exp((row - row.max()).astype(np.float64) / 2)
+    order = np.argsort(-row, kind="stable")[: top_k or None]
+    kept = np.sort(order[: np.searchsorted(weights[order].cumsum(), top_p * weights[order].sum()) + 1])
+    expected = kept[np.searchsorted(weights[kept].cumsum(), points * weights[kept].sum(), "right")]
+    assert sample(tuned, row, points, temperature=2, top_k=top_k, top_p=top_p)[0] == expected[:, None].tolist()
+
+
+@pytest.mark.parametrize(("spread", "passes"), [(3, 5), (0.01, 12)])
+def test_top_p_reads_a_row_a_few_times_on_triton(spread, passes, monkeypatch):
+    backend = shared_backend("triton")
+    if not backend.interpreted:
+        pytest.skip("loads are counted in the interpreter")
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    counts = []
+    load = InterpreterBuilder.create_masked_load
+
+    def counted(builder, pointers, mask, *options):
+        values = load(builder, pointers, mask, *options)
+        counts.append(int(mask.data.sum()) if values.data.dtype == np.float32 else 0)
+        return values
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counted)
+    row = spread * np.random.default_rng(0).standard_normal(32_000)
+    sample(backend, row, [0.999], top_p=0.9)
+    log_softmax_passes = 3
+    assert 3 < sum(counts) / len(row) - log_softmax_passes < passes
