@@ -15,6 +15,7 @@ from latentserve.kernels.operands import GELU, SILU, Gate, Matrix, Router, Routi
 from latentserve.kernels.ops import Weight
 
 CLAMPED_SWIGLU = Gate(slope=1.702, limit=1.0, shift=1.0)  # gpt-oss's, with a limit that normal values reach
+INT4 = OWN_FORMS["int4"]
 Q4_K = Form(range(16), 256, offsets=torch.float16, factors=True)
 Q6_K = Form(range(-32, 32), 256, 16, factors=True)
 LORA_RANKS = 3, 8, 16
@@ -90,7 +91,8 @@ def fused_linear(inputs: Inputs, gate: Gate) -> Case:
 @case("linear", "gate_up_proj", compiled_as="linear, gated", diagnostic=False, layer="gate_up_proj")
 @case("linear", "lm_head", compiled_as="linear, output head", diagnostic=False, layer="lm_head")
 @case("linear", "router", compiled_as="linear, exact", diagnostic=False, layer="router")
-@case("linear", "int4", compiled_as="linear, int4", diagnostic=False, layer="gate_up_proj", form=OWN_FORMS["int4"])
+@case("linear", "int4", compiled_as="linear, int4", diagnostic=False, layer="gate_up_proj", form=INT4)
+@case("linear", "int4, o_proj", compiled_as="linear, int4, split", diagnostic=False, layer="o_proj", form=INT4)
 @case("linear", "int8", compiled_as="linear, int8", diagnostic=False, layer="o_proj", form=OWN_FORMS["int8"])
 @case("linear", "Q4_K", compiled_as="linear, Q4_K", diagnostic=False, layer="o_proj", form=Q4_K)
 @case("linear", "Q6_K", compiled_as="linear, Q6_K", diagnostic=False, layer="lm_head", form=Q6_K)

@@ -127,7 +127,7 @@ class TritonBackend(Backend):
         self, matrices: Iterable[Blocks], count: int | None, *, gated: Gate | bool = False, bias: Tensor | None = None
     ) -> Matrix:
         matrices = Shapes(self, "pack_blocks").quantized_stack(matrices, count)
-        return weights.pack_blocks(matrices, count, gated, bias, self.dtype, self.device)
+        return weights.pack_blocks(matrices, count, gated, bias, self.launch)
 
     def pack_heads(self, weight: Tensor) -> Matrix:
         matrices = Shapes(self, "pack_heads").stack(weight.mT, len(weight))

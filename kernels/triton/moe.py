@@ -2,10 +2,12 @@
 
 An assignment is one of a token's `top_k` experts, and is numbered `token * top_k + k`. Assignments are sorted by
 expert, run through two grouped GEMMs in tiles that each belong to one expert, and summed for each token in the
-routing's order.
+routing's order. Prompts and quantised weights take `prepare_inputs` before a GEMM as well.
 """
 
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,8 +19,11 @@ from latentserve.kernels.low_rank import ExpertBanks
 from latentserve.kernels.operands import Matrix, Router, Routing
 from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton import elementwise
-from latentserve.kernels.triton.gemm import gemm_tile, plan_gemm
+from latentserve.kernels.triton.gemm import gemm_constants, gemm_tile, needs_prepared_inputs, shape_of
+from latentserve.kernels.triton.gemm_inputs import prepare_inputs
 from latentserve.kernels.triton.lora import add_lora
+from latentserve.kernels.triton.quantization import layout_of
+from latentserve.kernels.triton.runtime import policy
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, kernel, row_arguments
 from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, to_float32
 from latentserve.kernels.triton.runtime.policy import LIST_CONFIG, padded, router_config, row_config
@@ -127,6 +132,12 @@ def route(launch: Launcher, logits: Tensor, router: Router, out: Routing) -> Non
 # The experts
 
 
+class Assignments(NamedTuple):
+    topk_ids: Tensor  # [T, top_k] each assignment's expert
+    by_expert: Tensor  # [T * top_k] the assignments' numbers, sorted by expert
+    counts: Tensor  # [experts] how many each has
+
+
 @kernel
 def group_choices_kernel(
     topk_ids: tl.tensor, sorted_ptr: tl.tensor, counts: tl.tensor, num_assignments: tl.int32, BLOCK: tl.constexpr
@@ -169,7 +180,9 @@ def expert_product_kernel(
     LAYOUT: tl.constexpr,
 ) -> None:
     """The grouped GEMM. Each program finds its tile's expert from the counts, and gathers its rows of x."""
-    tile = tl.program_id(0)
+    # Neighbouring programs take one tile's blocks of outputs, so that its rows of x are read from L2.
+    OUTPUT_BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    tile = tl.program_id(0) // OUTPUT_BLOCKS
     experts = tl.arange(0, PADDED_EXPERTS)
     row_counts = tl.load(counts + experts, mask=experts < EXPERTS, other=0)
     tile_counts = (row_counts + BLOCK_M - 1) // BLOCK_M
@@ -182,7 +195,7 @@ def expert_product_kernel(
     row_mask = rows < tl.load(counts + expert)
     earlier_rows = tl.sum(tl.where(is_earlier, row_counts, 0), 0)
     assignments = tl.load(sorted_ptr + earlier_rows + rows, mask=row_mask, other=0).to(tl.int64)
-    outputs = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    outputs = tl.program_id(0) % OUTPUT_BLOCKS * BLOCK_N + tl.arange(0, BLOCK_N)
     x_rows = x_ptr + assignments // ASSIGNMENTS_PER_ROW * X_STRIDE
     bias = None if bias_ptr is None else bias_ptr + expert.to(tl.int64) * (N if GATE is None else 2 * N)
     weight = weight_ptr + expert.to(tl.int64) * WEIGHT_STRIDE
@@ -217,42 +230,41 @@ def combine_experts_kernel(
     store_rows(out_ptr + tokens * OUT_STRIDE, row_mask, columns, C, acc)
 
 
-def _grouped_gemm(
-    launch: Launcher,
-    x: Tensor,
-    assignments_per_row: int,
-    weight: Matrix,
-    sorted_assignments: Tensor,
-    counts: Tensor,
-    dtype: torch.dtype,
-) -> Tensor:
-    """Multiply each assignment's row by its expert's matrix. Each row of x serves `assignments_per_row` of them.
+def _grouped_gemm(launch: Launcher, x: Tensor, weight: Matrix, assignments: Assignments, dtype: torch.dtype) -> Tensor:
+    """Multiply each assignment's row by its expert's matrix. x [tokens or assignments, C] -> [assignments, N]."""
+    shape = shape_of(weight)
+    out = x.new_empty((len(assignments.by_expert), weight.outputs), dtype=dtype)
+    phase = policy.experts_phase(shape, len(out), len(assignments.counts))
+    launch.run_build(partial(_launch_grouped_gemm, x, weight, assignments, out), phase, policy.phases(shape))
+    return out
 
-    x [assignments / assignments_per_row, C] -> [assignments, N].
-    """
-    num_assignments = len(sorted_assignments)
-    num_experts = len(counts)
-    config, constants = plan_gemm(launch, weight)
-    out = x.new_empty((num_assignments, weight.outputs), dtype=dtype)
+
+def _launch_grouped_gemm(
+    x: Tensor, weight: Matrix, assignments: Assignments, out: Tensor, launch: Launcher, phase: policy.Phase
+) -> None:
+    if needs_prepared_inputs(x, weight, phase):
+        x = prepare_inputs(launch, x, weight, topk_ids=assignments.topk_ids)
+    num_assignments = len(out)
+    num_experts = len(assignments.counts)
+    config = policy.experts_config(launch.card, shape_of(weight), phase)
     # The grid has room for the worst case, in which every expert's last tile is nearly empty.
     max_tiles = min(num_assignments, num_assignments // config.block_m + num_experts)
     launch(
         expert_product_kernel,
-        (max_tiles, cdiv(weight.outputs, config.block_n)),
+        (max_tiles * cdiv(weight.outputs, config.block_n),),
         config,
         **row_arguments("x", x),
         **row_arguments("weight", weight.values),
         bias_ptr=weight.bias,
-        sorted_ptr=sorted_assignments,
-        counts=counts,
+        sorted_ptr=assignments.by_expert,
+        counts=assignments.counts,
         out_ptr=out,
-        ASSIGNMENTS_PER_ROW=assignments_per_row,
+        ASSIGNMENTS_PER_ROW=num_assignments // max(1, len(x)),
         GATE=weight.gate,
         EXPERTS=num_experts,
         PADDED_EXPERTS=padded(num_experts),
-        **constants,
+        **gemm_constants(weight, config),
     )
-    return out
 
 
 @implements(Ops.experts)
@@ -282,17 +294,19 @@ def experts(
         num_assignments=len(sorted_assignments),
         BLOCK=LIST_CONFIG.block_n,
     )
+    assignments = Assignments(topk_ids, sorted_assignments, counts)
 
     # A LoRA term goes in before the activation, so the GEMM must then leave its gate unapplied.
     first_weight = replace(gate_up, opened=bool(banks and banks.gate_up))
-    hidden_dtype = torch.float32 if banks else launch.dtype
-    hidden = _grouped_gemm(launch, x, top_k, first_weight, sorted_assignments, counts, hidden_dtype)
+    # A step with adapters keeps fp32 for them. If a rotation follows, every step does, so that all have the same bits.
+    hidden_dtype = torch.float32 if banks or layout_of(down) else launch.dtype
+    hidden = _grouped_gemm(launch, x, first_weight, assignments, hidden_dtype)
     if banks and banks.gate_up:
         repeated = x[:, None].expand(-1, top_k, -1)
         add_lora(launch, repeated, banks.gate_up, banks.adapters, hidden.unflatten(0, topk_ids.shape), topk_ids)
         hidden, up = hidden.chunk(2, dim=1)
         elementwise.apply(launch, hidden, hidden, gate=gate_up.gate, up=up)
-    results = _grouped_gemm(launch, hidden, 1, down, sorted_assignments, counts, torch.float32)
+    results = _grouped_gemm(launch, hidden, down, assignments, torch.float32)
     if banks and banks.down:
         by_token = hidden.unflatten(0, topk_ids.shape)
         add_lora(launch, by_token, banks.down, banks.adapters, results.unflatten(0, topk_ids.shape), topk_ids)

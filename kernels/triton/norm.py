@@ -15,13 +15,9 @@ from latentserve.kernels.triton.runtime.policy import row_config
 
 
 @triton.jit
-def sum_rows(x: tl.tensor, PAIRWISE: tl.constexpr) -> tl.tensor:
-    """Sum each row in the order of its register layout or, if PAIRWISE, as a tree that no layout changes."""
-    if PAIRWISE and x.shape[1] > 2:
-        total = sum_rows(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2), PAIRWISE)
-    else:
-        total = tl.sum(x, 1)
-    return total
+def sum_rows(x: tl.tensor) -> tl.tensor:
+    """Sum each row as a tree of pairs. A plain sum follows the register layout, which differs between kernels."""
+    return sum_rows(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)) if x.shape[1] > 2 else tl.sum(x, 1)
 
 
 @triton.jit
@@ -32,7 +28,6 @@ def row_statistics(
     CENTRED: tl.constexpr,
     C: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    PAIRWISE: tl.constexpr,
 ) -> tl.tuple:
     """Return each row's mean, which is 0 unless CENTRED, and the reciprocal of its standard deviation about that."""
     mean = tl.full(x_rows.shape, 0.0, tl.float32)
@@ -40,13 +35,13 @@ def row_statistics(
         sums = tl.full((x_rows.shape[0], BLOCK_N), 0.0, tl.float32)
         for first in range(0, C, BLOCK_N):
             sums += to_float32(load_rows(x_rows, row_mask, first + tl.arange(0, BLOCK_N), C))
-        mean = sum_rows(sums, PAIRWISE) / C
+        mean = sum_rows(sums) / C
     squares = tl.full((x_rows.shape[0], BLOCK_N), 0.0, tl.float32)
     for first in range(0, C, BLOCK_N):
         columns = first + tl.arange(0, BLOCK_N)
         x = tl.where(columns[None, :] < C, to_float32(load_rows(x_rows, row_mask, columns, C)) - mean[:, None], 0.0)
         squares += x * x
-    return mean, tl.rsqrt(sum_rows(squares, PAIRWISE) / C + eps)
+    return mean, tl.rsqrt(sum_rows(squares) / C + eps)
 
 
 @triton.jit
@@ -78,9 +73,7 @@ def norm_rows(
     C: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    # The register layout depends on the type that is stored: bf16 in the fused cache write, and fp32 in the unfused
-    # one. A pairwise sum gives them the same bits.
-    statistics = row_statistics(x_rows, row_mask, eps, norm_bias_ptr is not None, C, BLOCK_N, PAIRWISE=True)
+    statistics = row_statistics(x_rows, row_mask, eps, norm_bias_ptr is not None, C, BLOCK_N)
     for first in range(0, C, BLOCK_N):
         columns = first + tl.arange(0, BLOCK_N)
         x = load_rows(x_rows, row_mask, columns, C)
@@ -113,7 +106,8 @@ def norm_arguments(norm: Norm | None) -> dict[str, Any]:
     return {"norm_weight_ptr": norm.weight, "norm_bias_ptr": norm.bias, "eps": norm.eps}
 
 
-def apply_norm(launch: Launcher, x: Tensor, norm: Norm, out: Tensor) -> Tensor:
+@implements(Ops.norm)
+def norm(launch: Launcher, x: Tensor, norm: Norm, out: Tensor) -> None:
     num_tokens, width = x.shape
     config = row_config(width)
     launch(
@@ -128,9 +122,3 @@ def apply_norm(launch: Launcher, x: Tensor, norm: Norm, out: Tensor) -> Tensor:
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
     )
-    return out
-
-
-@implements(Ops.norm)
-def norm(launch: Launcher, x: Tensor, norm: Norm, out: Tensor) -> None:
-    apply_norm(launch, x, norm, out)

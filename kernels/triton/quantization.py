@@ -1,27 +1,31 @@
-"""Weights on the GPU: plain rows in the GEMM's input type, or quantised `Blocks`, dequantised a tile at a time.
+"""Weights on the GPU: plain rows in the GEMM's input type, or quantised `Blocks`, repacked for `dequantize.py` to read.
 
 A quantised matrix is one buffer with its parts end to end, so a kernel takes one pointer and a constant `Layout`. The
-buffer has the type of the GEMM's inputs, which is how a kernel learns that type. Codes are loaded in octets: runs of
-eight input channels.
+buffer has the type of the GEMM's inputs, which is how a kernel learns that type.
+
+Only the codes are repacked. Their words are stored as [tiles of N, tiles of K, outputs, words], so that a warp reads
+one stretch of memory. Their fifth and sixth bits become a part of their own.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
-from latentserve.kernels.blocks import HADAMARD_SIZE, Blocks
+from latentserve.kernels.blocks import HADAMARD_SIZE, Blocks, Form
 from latentserve.kernels.operands import Gate, Matrix
-from latentserve.kernels.triton.runtime.launch import TYPES
-from latentserve.kernels.triton.runtime.numerics import dot, to_float32
+from latentserve.kernels.triton.runtime.launch import TYPES, Launcher
+from latentserve.kernels.triton.runtime.policy import k_width
 
-BLOCK_K = tl.constexpr(HADAMARD_SIZE)  # the input channels of a tile: one group of the Hadamard rotation
+TILE_N = 16  # the outputs whose codes are stored together
+TILE_K = HADAMARD_SIZE  # and the inputs
 PART_ALIGNMENT = 128  # bytes
+SIGN_BITS = (7, 15, 23, 31, 3, 11, 19, 27)  # of a word's eight inputs, in sign-magnitude form
 
 
 @dataclass(frozen=True)
@@ -32,15 +36,20 @@ class Layout:
     block: int
     group: int
     lowest_level: int
-    level_table: tuple[int, ...] | None  # the int8 levels, four to a word. It is None for a range of levels, or FP8.
+    level_table: tuple[int, ...] | None  # the levels plus 128, four to a word, if they are a table with no `magnitudes`
+    magnitudes: tuple[int, ...] | None  # of the levels, four to a word, if the codes are in sign-magnitude form
+    scales_pairs: bool  # whether one bf16 instruction turns two levels into weights
     fp8: bool  # whether a code is an E4M3 float
     fp8_factors: bool  # whether a factor is an E4M3 float
     scale_type: tl.dtype
     offset_type: tl.dtype | None
+    k_width: int  # the neighbouring inputs that a thread gives to a tensor-core instruction
     rows: int  # of the matrix
+    k_tiles: int  # that each row is stored in
     size: int  # of the buffer, in bytes
     words: int
     scales: int
+    high_bits: int | None = None
     offsets: int | None = None
     factors: int | None = None
     offset_factors: int | None = None
@@ -48,27 +57,36 @@ class Layout:
     order: int | None = None
 
     @classmethod
-    def of(cls, matrix: Blocks) -> "Layout":
+    def of(cls, matrix: Blocks, launch: Launcher) -> "Layout":
         form = matrix.form
         starts: dict[str, Any] = {}
         size = 0
-        for name, part in matrix.parts.items():
+        parts = _repack(matrix)
+        for name, part in parts.items():
             starts[name] = size
             size += part.nbytes + -part.nbytes % PART_ALIGNMENT
         level_table = None
-        if not isinstance(form.levels, range) and not form.fp8:
-            level_table = tuple(torch.tensor(form.levels, dtype=torch.int8).view(torch.int32).tolist())
+        magnitude_table = None
+        if magnitudes := _magnitudes(form):
+            magnitude_table = _as_words(magnitudes)
+        elif not isinstance(form.levels, range) and not form.fp8:
+            level_table = _as_words([level + 128 for level in form.levels])
+        has_bf16_scales_alone = form.scales == torch.bfloat16 and not (form.factors or form.offsets)
         return cls(
             bits=form.bits,
             block=form.block,
             group=form.group,
             lowest_level=int(form.levels[0]),
             level_table=level_table,
+            magnitudes=magnitude_table,
+            scales_pairs=bool(magnitudes) and has_bf16_scales_alone and launch.dtype == torch.bfloat16,
             fp8=form.fp8,
             fp8_factors=form.fp8_factors,
             scale_type=TYPES[form.scales],
             offset_type=TYPES[form.offsets] if form.offsets else None,
+            k_width=k_width(launch.card, min(part.itemsize for part in matrix.parts.values())),
             rows=matrix.shape[0],
+            k_tiles=parts["words"].shape[1],
             size=size,
             **starts,
         )
@@ -86,16 +104,12 @@ class QuantizedMatrix(Matrix):
     def shape(self) -> tuple[int, ...]:
         return self.template.shape if self.count is None else (self.count, *self.template.shape)
 
-    def parts_of(self, buffer: Tensor) -> dict[str, Tensor]:
-        """Return views of one matrix's parts in its buffer."""
-        views = {}
-        for name, part in self.template.parts.items():
-            start = getattr(self.layout, name)
-            views[name] = buffer.view(torch.uint8)[start : start + part.nbytes].view(part.dtype).view(part.shape)
-        return views
-
     def dequantized(self) -> Matrix:
-        matrices = [self.template.with_parts(self.parts_of(buffer)).values() for buffer in self.values]
+        shapes = _repack(self.template)
+        matrices = []
+        for buffer in self.values:
+            parts = {name: _view_of_part(buffer, self.layout, name, like) for name, like in shapes.items()}
+            matrices.append(_undo_repack(parts, self.template).values())
         return Matrix(torch.stack(matrices).view(self.shape), self.bias, self.gated, self.opened)
 
 
@@ -103,7 +117,7 @@ def layout_of(weight: Matrix) -> Layout | None:
     return weight.layout if isinstance(weight, QuantizedMatrix) else None
 
 
-# Packing, on the host's side
+# Packing
 
 
 def pack(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> Matrix:
@@ -132,143 +146,103 @@ def pack_blocks(
     count: int | None,
     gated: Gate | bool,
     bias: Tensor | None,
-    dtype: torch.dtype,
-    device: torch.device,
+    launch: Launcher,
 ) -> QuantizedMatrix:
+    dtype = launch.dtype
+    device = launch.device
     matrices = iter(matrices)
     first = next(matrices)
-    layout = Layout.of(first)
     template = first.with_parts({name: part.to("meta") for name, part in first.parts.items()})
+    layout = Layout.of(template, launch)
     buffers = torch.empty(count or 1, layout.size // dtype.itemsize, dtype=dtype, device=device)
-    packed = QuantizedMatrix(buffers, _pack_bias(bias, device), gated, layout=layout, template=template, count=count)
     for buffer, matrix in zip(buffers, chain([first], matrices), strict=True):
-        for name, view in packed.parts_of(buffer).items():
-            view.copy_(matrix.parts[name])
-    return packed
+        for name, part in _repack(matrix.with_parts({"words": matrix.words.to(device)})).items():
+            _view_of_part(buffer, layout, name, part).copy_(part)
+    return QuantizedMatrix(buffers, _pack_bias(bias, device), gated, layout=layout, template=template, count=count)
 
 
 def _pack_bias(bias: Tensor | None, device: torch.device) -> Tensor | None:
     return None if bias is None else bias.to(device, torch.float32).contiguous()
 
 
-# Dequantising, in a kernel. L is the `Layout`.
+def _view_of_part(buffer: Tensor, layout: Layout, name: str, like: Tensor) -> Tensor:
+    start = getattr(layout, name)
+    return buffer.view(torch.uint8)[start : start + like.nbytes].view(like.dtype).view(like.shape)
 
 
-@triton.jit
-def part_ptr(weight_ptr: tl.tensor, START: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    return (weight_ptr + START // (weight_ptr.dtype.element_ty.primitive_bitwidth // 8)).to(tl.pointer_type(TYPE))
+def _as_words(table: Sequence[int]) -> tuple[int, ...]:
+    return tuple(torch.tensor(table, dtype=torch.uint8).view(torch.int32).tolist())
 
 
-@triton.jit
-def load_part(part: tl.tensor, rows: tl.tensor, outputs: tl.tensor, mask: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    """Load [rows, 1, outputs] from a part whose last axis is the matrix's outputs."""
-    return tl.load(part + rows.to(tl.int64)[:, None] * L.rows + outputs[None, :], mask=mask, other=0)[:, None, :]
+# Repacking the codes
 
 
-@triton.jit
-def from_e4m3(codes: tl.tensor) -> tl.tensor:
-    """Widen the E4M3 floats in the low bytes of int32 values. Cards before sm_89 have no instruction for it.
-
-    Moved into a float16's fields, a code's bits stand for 1/256 of its value, even if it is subnormal.
-    """
-    bits = (codes & 128) << 8 | (codes & 127) << 7
-    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+def _low_bits(form: Form) -> int:
+    """Return the bits of a code that are not among its `high_bits`."""
+    return 8 if form.bits == 8 else 4
 
 
-@triton.jit
-def load_levels(
-    weight_ptr: tl.tensor, octets: tl.tensor, outputs: tl.tensor, mask: tl.tensor, L: tl.constexpr
-) -> tl.tensor:
-    """Unpack the codes of some octets, and return their levels as [octets, 8, outputs] in fp32."""
-    words = part_ptr(weight_ptr, L.words, tl.int32)
-    octet_in_group = octets % (L.group // 8)
-    group_start = octets // (L.group // 8) * (L.group * L.bits // 32)
-    lane = tl.arange(0, 8)[None, :, None]
-    byte_shift = lane % 4 * 8
-    half = lane // 4
-    if L.bits == 8:
-        first_word = load_part(words, 2 * octets, outputs, mask, L)
-        second_word = load_part(words, 2 * octets + 1, outputs, mask, L)
-        codes = tl.where(half == 0, first_word, second_word) >> byte_shift & 255
-    else:
-        codes = load_part(words, group_start + octet_in_group, outputs, mask, L) >> (byte_shift + 4 * half) & 15
-    if L.bits % 4:  # the fifth and sixth bits follow the group's nibbles
-        first_bit = 2 * octet_in_group * (L.bits - 4)
-        high_bits = load_part(words, group_start + L.group // 8 + first_bit // 8, outputs, mask, L)
-        shift = byte_shift + (first_bit % 8)[:, None, None] + half * (L.bits - 4)
-        codes |= (high_bits >> shift & (1 << L.bits - 4) - 1) << 4
-    if L.fp8:
-        levels = from_e4m3(codes)
-    elif L.level_table is None:
-        levels = (codes + L.lowest_level).to(tl.float32)
-    else:
-        low_word = tl.where(codes < 4, L.level_table[0], L.level_table[1])
-        high_word = tl.where(codes < 12, L.level_table[2], L.level_table[3])
-        levels = (tl.where(codes < 8, low_word, high_word) << (24 - codes % 4 * 8) >> 24).to(tl.float32)
-    return levels
+def _repack(matrix: Blocks) -> dict[str, Tensor]:
+    """Return a matrix's parts as its buffer holds them."""
+    form = matrix.form
+    parts = matrix.parts
+    by_group = matrix.words.unflatten(0, (-1, form.words))
+    low, high = by_group.tensor_split([form.group * _low_bits(form) // 32], dim=1)
+    if form.bits % 4:
+        parts["high_bits"] = high.flatten(0, 1)
+    words = low.flatten(0, 1)
+    if _magnitudes(form):
+        words = _to_sign_magnitude(words, form)
+    words_in_tile = TILE_K * _low_bits(form) // 32
+    words = functional.pad(words, (0, -words.shape[1] % TILE_N, 0, -len(words) % words_in_tile))
+    tiles = words.unflatten(1, (-1, TILE_N)).unflatten(0, (-1, words_in_tile))
+    return parts | {"words": tiles.permute(2, 0, 3, 1)}
 
 
-@triton.jit
-def load_scales(
-    weight_ptr: tl.tensor,
-    octets: tl.tensor,
-    outputs: tl.tensor,
-    mask: tl.tensor,
-    START: tl.constexpr,
-    TYPE: tl.constexpr,
-    FACTORS: tl.constexpr,
-    L: tl.constexpr,
-) -> tl.tensor:
-    """Load the blocks' scales or offsets, whichever are at START, times their groups' factors."""
-    values = to_float32(load_part(part_ptr(weight_ptr, START, TYPE), octets // (L.block // 8), outputs, mask, L))
-    if FACTORS is not None:
-        factors = load_part(part_ptr(weight_ptr, FACTORS, tl.int8), octets // (L.group // 8), outputs, mask, L)
-        if L.fp8_factors:
-            values *= from_e4m3(factors.to(tl.int32))
-        else:
-            values *= factors.to(tl.float32)
-    return values
+def _undo_repack(parts: dict[str, Tensor], template: Blocks) -> Blocks:
+    form = template.form
+    num_groups = len(template.words) // form.words
+    words = parts["words"].permute(1, 3, 0, 2).flatten(2).flatten(0, 1)
+    words = words[: num_groups * form.group * _low_bits(form) // 32, : template.shape[0]]
+    if _magnitudes(form):
+        words = _from_sign_magnitude(words, form)
+    if form.bits % 4:
+        by_group = [part.unflatten(0, (num_groups, -1)) for part in (words, parts["high_bits"])]
+        words = torch.cat(by_group, dim=1).flatten(0, 1)
+    return template.with_parts({name: parts[name] for name in template.parts} | {"words": words})
 
 
-@triton.jit
-def undo_hadamard(levels: tl.tensor) -> tl.tensor:
-    """Rotate levels [8, 8, outputs] back. Levels and signs are whole numbers that 16 bits hold, so it is exact."""
-    common_bits = tl.arange(0, BLOCK_K)[:, None] & tl.arange(0, BLOCK_K)[None, :]
-    parity = 0x6996 >> ((common_bits ^ common_bits >> 4) & 15) & 1  # the constant is a table of the nibbles' parities
-    hadamard = (1 - 2 * parity).to(tl.float16)
-    rotated = tl.reshape(levels, (BLOCK_K, levels.shape[2])).to(tl.float16)
-    unrotated = dot(hadamard, rotated, tl.full(rotated.shape, 0.0, tl.float32))
-    return tl.reshape(unrotated * 0.125, levels.shape)
+# Sign-magnitude form, for a table of levels with eight magnitudes of either sign, as in our int4 and FP4. One
+# instruction then looks up a byte for each of four codes. The low three bits of a word's nibble i pick the magnitude of
+# its input i, whose sign is at `SIGN_BITS[i]`.
 
 
-@triton.jit
-def dequantize_tile(
-    weight_ptr: tl.tensor,
-    k_start: tl.tensor,
-    outputs: tl.tensor,
-    output_mask: tl.tensor,
-    C: tl.constexpr,
-    L: tl.constexpr,
-) -> tl.tensor:
-    """Return a [BLOCK_K, outputs] tile of weights in fp32."""
-    octets = k_start // 8 + tl.arange(0, BLOCK_K // 8)
-    mask = (8 * octets < (C + L.block - 1) // L.block * L.block)[:, None] & output_mask[None, :]
-    levels = load_levels(weight_ptr, octets, outputs, mask, L)
-    if L.balance is not None:
-        levels = undo_hadamard(levels)
-    values = levels * load_scales(weight_ptr, octets, outputs, mask, L.scales, L.scale_type, L.factors, L)
-    if L.offsets is not None:
-        values += load_scales(weight_ptr, octets, outputs, mask, L.offsets, L.offset_type, L.offset_factors, L)
-    values = tl.reshape(values, (BLOCK_K, outputs.shape[0]))
-    if L.balance is not None:
-        k = k_start + tl.arange(0, BLOCK_K)
-        values *= tl.load(part_ptr(weight_ptr, L.balance, tl.float32) + k, mask=k < C, other=0.0)[:, None]
-    return values
+def _magnitudes(form: Form) -> Sequence[int] | None:
+    """Return the eight magnitudes of a form that is stored as signs and magnitudes, and None for any other."""
+    magnitudes = sorted({level for level in form.levels if level >= 0})
+    is_symmetric = set(form.levels) == {sign * magnitude for sign in (1, -1) for magnitude in magnitudes}
+    return magnitudes if is_symmetric and len(magnitudes) == 8 else None
 
 
-@triton.jit
-def input_channels(weight_ptr: tl.tensor, k: tl.tensor, C: tl.constexpr, L: tl.constexpr) -> tl.tensor:
-    """Return the input channels that some indices along K stand for. GPTQ's activation order permutes them."""
-    if L is not None and L.order is not None:
-        k = tl.load(part_ptr(weight_ptr, L.order, tl.int32) + k, mask=k < C, other=C)
-    return k
+def _code_shift(position: int) -> int:
+    """Return the lowest bit of the code of one of a word's eight inputs, in `Blocks`."""
+    return position % 4 * 8 + position // 4 * 4
+
+
+def _to_sign_magnitude(words: Tensor, form: Form) -> Tensor:
+    magnitudes = _magnitudes(form) or ()
+    nibbles = words.new_tensor([magnitudes.index(abs(level)) + 8 * (level < 0) for level in form.levels])
+    result = torch.zeros_like(words)
+    for position, sign_bit in enumerate(SIGN_BITS):
+        nibble = nibbles[words >> _code_shift(position) & 15]
+        result |= (nibble & 7) << 4 * position | nibble >> 3 << sign_bit
+    return result
+
+
+def _from_sign_magnitude(words: Tensor, form: Form) -> Tensor:
+    magnitudes = _magnitudes(form) or ()
+    codes = words.new_tensor([form.levels.index(sign * magnitude) for sign in (1, -1) for magnitude in magnitudes])
+    result = torch.zeros_like(words)
+    for position, sign_bit in enumerate(SIGN_BITS):
+        result |= codes[words >> 4 * position & 7 | (words >> sign_bit & 1) << 3] << _code_shift(position)
+    return result

@@ -206,7 +206,7 @@ def _weights(shape: tuple[int, int], quantization: str | None) -> tuple[Tensor, 
 
 def gemm_case(sizes: Sizes, quantization: str | None, phase: str) -> Case:
     """Return a linear layer, with cuBLAS on the same weights in bf16 as its baseline."""
-    tokens = sizes.prompt if phase == "prefill" else 1
+    tokens = {"decode": 1, "batch": sizes.batch, "prefill": sizes.prompt}[phase]
     matrix, packed = _weights(sizes.matrix, quantization)
     x = _random().normal(tokens, matrix.shape[1])
     moved = nbytes(x, packed.values) + 4 * tokens * len(matrix)

@@ -13,11 +13,17 @@ from triton.runtime.errors import OutOfResources
 from latentserve.kernels.cases.case import Case
 from latentserve.kernels.triton.backend import TritonBackend
 from latentserve.kernels.triton.runtime.policy import CANDIDATES, TileConfig
-from latentserve.service.bench.gpu_figures import REAL, TOY, Sizes, gemm_case, replay_seconds
+from latentserve.service.bench.gpu_figures import REAL, TOY, Sizes, experts_case, gemm_case, replay_seconds
 
 # The work on which each row of `CANDIDATES` is timed.
 WORK: dict[str, Callable[[Sizes], Case]] = {
     "GEMM, decode": partial(gemm_case, quantization=None, phase="decode"),
+    "GEMM, batch": partial(gemm_case, quantization=None, phase="batch"),
+    "GEMM, prompt": partial(gemm_case, quantization=None, phase="prefill"),
+    "experts, prompt": partial(experts_case, phase="prefill"),
+    "quantised GEMM, decode": partial(gemm_case, quantization="int4", phase="decode"),
+    "quantised GEMM, batch": partial(gemm_case, quantization="int4", phase="batch"),
+    "quantised GEMM, prompt": partial(gemm_case, quantization="int4", phase="prefill"),
 }
 
 

@@ -102,7 +102,7 @@ class Threads:
         self.copies = AsyncGroups(self.count)
         self.wgmmas = AsyncGroups(self.count)
 
-        special = {"%tid.x": thread_in_block, "%laneid": self.lane}
+        special = {"%tid.x": thread_in_block, "%laneid": self.lane, "%lanemask_lt": (1 << self.lane) - 1}
         for axis, position, size in zip("xyz", np.unravel_index(block, grid, order="F"), grid, strict=True):
             special[f"%ctaid.{axis}"] = position
             special[f"%nctaid.{axis}"] = np.full(self.count, size)

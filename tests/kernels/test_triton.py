@@ -159,8 +159,8 @@ def test_a_prompt_folds_its_splits_to_the_bits_that_a_decode_step_merges(ordered
 def test_a_narrow_product_is_split_along_its_depth_with_the_same_bits(ordered_triton, reference, monkeypatch):
     triton, grids, start = ordered_triton, [], ordered_triton.launch.start
     monkeypatch.setattr(triton.launch, "start", lambda *launch: grids.append(launch[1]) or start(*launch))
-    x, matrix = randn(triton, 65, 200), Matrix(randn(reference, 20, 200, seed=1) / 14, randn(reference, 20))
-    many, one = (triton.linear(rows, triton.pack(matrix), residual=rows[:, :20]) for rows in (x, x[64:]))
-    assert grids == [(3, 1, 1), (1, 1, 3), (1, 1, 1)]
-    assert torch.equal(many[64:], one)
+    x, matrix = randn(triton, 129, 200), Matrix(randn(reference, 20, 200, seed=1) / 14, randn(reference, 20))
+    many, one = (triton.linear(rows, triton.pack(matrix), residual=rows[:, :20]) for rows in (x, x[128:]))
+    assert grids == [(5, 1, 1), (1, 1, 4), (1, 1, 1)]
+    assert torch.equal(many[128:], one)
     assert_near(many, reference.linear(x.cpu().double(), matrix, residual=x[:, :20].cpu()))

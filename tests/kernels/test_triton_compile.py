@@ -34,7 +34,15 @@ PRODUCTS = {
     *("linear", "linear, narrow", "linear, gated", "linear, output head", "project_k_thd", "project_v_htr"),
     *("attend", "attend, sparse", "attend, int8", "attend_grouped", "attend_expanded", "select_keys/grade_keys"),
     *("experts/expert_product", "experts/expert_product, second"),
-    *("linear, int4", "linear, int8", "linear, Q4_K", "linear, Q6_K", "linear, FP8", "linear, NVFP4"),
+    *(
+        "linear, int4, split",
+        "linear, int4",
+        "linear, int8",
+        "linear, Q4_K",
+        "linear, Q6_K",
+        "linear, FP8",
+        "linear, NVFP4",
+    ),
     *("attend_grouped, sinks", "experts, biased/expert_product", "experts, biased/expert_product, second"),
 }
 
@@ -56,7 +64,7 @@ def builds(step, *target):
     return {entry["kernel"]: entry for entry in compiled(*target) if step in entry["steps"]}
 
 
-@pytest.mark.parametrize("step", ["decode", "prompt"])
+@pytest.mark.parametrize("step", ["decode", "batch", "prompt"])
 @pytest.mark.parametrize(("arch", "shape", "dtype"), TARGETS)
 def test_every_kernel_fits_the_card_and_products_use_its_fast_paths(arch, shape, dtype, step):
     kernels = builds(step, arch, shape, dtype)
@@ -75,6 +83,40 @@ def test_every_kernel_fits_the_card_and_products_use_its_fast_paths(arch, shape,
         # With D of 64 or less, the projection is one step, with nothing to load ahead.
         looping = PRODUCTS - {"project_k_thd"} if shape in ("default", "minicpm3") else PRODUCTS
         assert [name for name in looping if not kernels[name]["pipelined"]] == []
+
+
+@functools.cache
+def gemm_loops(model):
+    """Return the inner loop of some GEMMs for sm_90, by their names and steps."""
+    if model == "v3":
+        entries = compiled(90, "v3", "bfloat16")
+    else:
+        cases = "linear", "linear, gated", "linear, output head", "linear, int4", "linear, int4, split"
+        shape = "--shape", 32, 128, 0, 128, 128, "--groups", 8
+        entries = json.loads(python("-m", "latentserve.kernels.triton.compile", *shape, "--only", *cases).stdout)
+    assert [entry["kernel"] for entry in entries if entry["spills"]] == []
+    return {(entry["kernel"], step): entry["loops"] for entry in entries for step in entry["steps"]}
+
+
+@pytest.mark.parametrize("model", ["v3", "llama-3-8b"])
+@pytest.mark.parametrize("kernel", ["linear", "linear, gated", "linear, output head"])
+def test_a_prompts_gemm_does_80_flop_for_each_byte_that_it_loads(model, kernel):
+    (loop,) = gemm_loops(model)[kernel, "prompt"]
+    assert loop["flop"] >= 80 * loop["bytes_loaded"] > 0
+
+
+@pytest.mark.parametrize("kernel", ["experts/expert_product", "experts/expert_product, second"])
+def test_a_prompts_experts_do_64_flop_for_each_byte_that_they_load(kernel):
+    (loop,) = gemm_loops("v3")[kernel, "prompt"]
+    assert loop["flop"] >= 64 * loop["bytes_loaded"] > 0
+
+
+@pytest.mark.parametrize("model", ["v3", "llama-3-8b"])
+@pytest.mark.parametrize("kernel", ["linear, int4", "linear, int4, split"])
+def test_int4_decode_takes_under_three_instructions_of_a_thread_for_a_weight(model, kernel):
+    (loop,) = gemm_loops(model)[kernel, "decode"]
+    assert loop["flop"] == 2 * 16 * 128 * 256  # for 16 tokens and 128 by 256 weights
+    assert 32 * loop["instructions"] < 3 * 128 * 256
 
 
 COMPILE_GROUPED = """
@@ -129,12 +171,12 @@ from latentserve.kernels.triton.runtime.offline import OfflineBackend
 from latentserve.kernels.triton.runtime.policy import CARDS
 from latentserve.kernels.cases.catalogue import COMPILED, compile_call
 
-backend, variants = OfflineBackend(CARDS[90], "bfloat16"), set()
+backend = OfflineBackend(CARDS[90], "bfloat16")
 for lengths in [(1, 700), (40, 40)], [(1, 1)], [(16, 16)], [(3, 17), (0, 5)], [(1, 4096)] * 32, [(2048, 100_000)]:
     for label in COMPILED:
         call = compile_call(backend, label, (9, 216, 8, 168, 64, 1), lengths)
-        variants |= {compiled.hash for compiled in backend.compile(call)}
-    print(len(variants))
+        backend.compile(call)
+    print(len(backend.launch.kernels))
 """
 
 

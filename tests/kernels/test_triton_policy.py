@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from latentserve.kernels.triton.runtime import policy
-from latentserve.kernels.triton.runtime.policy import CARDS, Card, TileConfig
+from latentserve.kernels.triton.runtime.policy import CARDS, Card, GemmShape, TileConfig
 
 V3, LITE = (128, policy.key_blocks(512, 64, True)), (16, policy.key_blocks(512, 64, True))
 DEFAULT, LLAMA = (9, policy.key_blocks(216, 168, True)), (4, policy.key_blocks(128, 128, False))
@@ -45,9 +47,37 @@ def test_tokens_fill_the_rows_that_heads_leave(shape, tokens):
     assert policy.tokens_per_query_tile(policy.paged_attention_config(CARDS[90], 2, *shape), shape[0]) == tokens
 
 
-@pytest.mark.parametrize(("outputs", "columns"), [(576, 32), (7168, 64), (49_152, 128)])
-def test_a_small_matrix_gets_narrow_tiles(outputs, columns):
-    assert policy.gemm_config(CARDS[90], 2, outputs, 576, gated=False).block_n == columns
+@pytest.mark.parametrize(
+    ("outputs", "tokens", "phase"),
+    [(4096, 16, "decode"), (4096, 17, "batch"), (4096, 511, "batch"), (4096, 512, "prompt"), (128_256, 129, "prompt")],
+)
+def test_a_gemm_takes_large_tiles_once_they_give_half_of_the_card_work(outputs, tokens, phase):
+    assert policy.linear_phase(CARDS[90], GemmShape(2, outputs, 4096), tokens) == phase
+
+
+@pytest.mark.parametrize(("tokens", "phase"), [(256, "decode"), (257, "batch"), (2048, "batch"), (2049, "prompt")])
+def test_experts_take_tiles_by_their_share_of_the_rows(tokens, phase):
+    assert policy.experts_phase(GemmShape(2, 2048, 7168), assignments=8 * tokens, experts=256) == phase
+
+
+@pytest.mark.parametrize(
+    ("shape", "splits"),
+    [
+        (GemmShape(2, 576, 7168), (7, 1024)),
+        (GemmShape(2, 2048, 4096), (4, 1024)),
+        (GemmShape(2, 4096, 14_336), (1, 14_336)),
+        (GemmShape(2, 4096, 14_336, bits=4), (8, 1792)),
+        (GemmShape(2, 576, 7168, gated=True), (1, 7168)),
+    ],
+)
+def test_only_a_narrow_matrix_is_split(shape, splits):
+    assert policy.split_k(shape) == splits
+
+
+def test_a_sweep_can_put_any_tiles_in_the_place_of_a_row():
+    card = replace(CARDS[86], trial=("GEMM, prompt", TileConfig(32, 512, 16)))
+    assert policy.linear_config(card, GemmShape(2, 4096, 4096), "prompt") == TileConfig(32, 512, 16)
+    assert policy.linear_config(card, GemmShape(2, 4096, 4096), "batch") == TileConfig(64, 64, 64, num_stages=3)
 
 
 @pytest.mark.parametrize(("count", "megabytes", "group"), [(10, 1, 10), (1000, 1, 256), (10, 999, 1)])

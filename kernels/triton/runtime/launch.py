@@ -1,12 +1,13 @@
 """Declaring a Triton kernel, launching it, and capturing launches in a CUDA graph."""
 
+import copy
 import functools
 import inspect
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -17,6 +18,8 @@ from latentserve.kernels.batch import Bias
 from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.triton.runtime.kernel_cache import VerifiedCache
 from latentserve.kernels.triton.runtime.policy import Card, TileConfig
+
+Build = TypeVar("Build")
 
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 OPTIONS = {
@@ -59,6 +62,8 @@ class Launcher:
         self.no_bias = Bias(torch.zeros(1, device=self.device), torch.full((1, 2), -1, device=self.device))
         self._graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()
         self._pool: Any = None
+        self.kernels: set[Any] = set()  # every compiled kernel that it has met
+        self._only_compiles = False
         # While capturing: the launches' tensors. They are held weakly, so that the step can reuse its buffers.
         self._captured_storages: list[weakref.ref] | None = None
 
@@ -89,13 +94,28 @@ class Launcher:
 
     def __call__(self, function: Any, grid: tuple[int, ...], config: TileConfig, /, **arguments: Any) -> None:
         """Launch a kernel, unless its grid is empty."""
-        if all(grid):
+        if all(grid) or self._only_compiles:
             schedule = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-            self.start(function, grid, arguments | schedule | OPTIONS)
+            action = self.compile if self._only_compiles else self.start
+            action(function, grid, arguments | schedule | OPTIONS)
+
+    def run_build(self, run: Callable[["Launcher", Build], None], chosen: Build, builds: Sequence[Build]) -> None:
+        """Run one build of an op. If that compiles a kernel, compile the others too, so that no later batch waits."""
+        num_kernels = len(self.kernels)
+        run(self, chosen)
+        if len(self.kernels) > num_kernels:
+            compiler = copy.copy(self)
+            compiler._only_compiles = True
+            for build in builds:
+                run(compiler, build)
+
+    def compile(self, function: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+        with torch.cuda.device(self.device):
+            self.kernels.add(function.warmup(grid=grid, **arguments))
 
     def start(self, function: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
         with torch.cuda.device(self.device):  # Triton launches on the thread's current one
-            function[grid](**arguments)
+            self.kernels.add(function[grid](**arguments))
         if self._captured_storages is not None:
             tensors = (value for value in arguments.values() if isinstance(value, Tensor))
             self._captured_storages += [weakref.ref(tensor.untyped_storage()) for tensor in tensors]

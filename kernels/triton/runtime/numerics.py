@@ -7,6 +7,12 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+PERMUTE = tl.constexpr("prmt.b32 $0, $1, $2, $3;")
+# An instruction takes one immediate, and ptxas copies a second constant into a register before each use. It keeps this
+# one in a register for the whole loop, as it cannot tell that the top bit of a thread's mask of lower lanes is 0.
+PERMUTE_WITH_CONSTANT = tl.constexpr(
+    "mov.u32 $0, %lanemask_lt; shr.u32 $0, $0, 31; xor.b32 $0, $0, $1; prmt.b32 $0, $0, $2, $3;"
+)
 
 
 @triton.jit
@@ -39,6 +45,42 @@ def dequantize_int8(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) ->
     else:
         values = codes.to(tl.float32) * to_float32(scales)
     return values
+
+
+@triton.jit
+def permute_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor, PTX: tl.constexpr = PERMUTE) -> tl.tensor:
+    """Build an int32 from the eight bytes of two others. Each of the selectors' four low nibbles, 0 to 7, picks one."""
+    low = tl.cast(low, tl.int32)
+    high = tl.cast(high, tl.int32)
+    selectors = tl.cast(selectors, tl.int32)
+    if INTERPRETED:
+        choices = high.to(tl.int64) << 32 | low.to(tl.int64) & 0xFFFFFFFF
+        result = 0
+        for byte in tl.static_range(4):
+            result |= (choices >> (selectors >> 4 * byte & 7) * 8 & 255).to(tl.int32) << 8 * byte
+    else:
+        result = tl.inline_asm_elementwise(PTX, "=&r,r,r,r", (low, high, selectors), tl.int32, is_pure=True, pack=1)
+    return result
+
+
+@triton.jit
+def permute_with_constant(LOW: tl.constexpr, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
+    """Do as `permute_bytes` does, where the first operand and one other are constants."""
+    return permute_bytes(LOW, high, selectors, PERMUTE_WITH_CONSTANT)
+
+
+@triton.jit
+def multiply_bfloat16(a_bits: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Multiply bf16 values, two in each instruction.
+
+    The first operand is given as int16, as only then does the compiler see that two halves of a word need no packing.
+    """
+    if INTERPRETED:
+        product = round_to(to_float32(a_bits.to(tl.bfloat16, bitcast=True)) * to_float32(b), tl.bfloat16)
+    else:
+        operands = a_bits, b, tl.cast(-0x8000, tl.int16)  # sm_80 has no plain multiplication, so this adds -0
+        product = tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.bfloat16, True, 2)
+    return product
 
 
 @triton.jit

@@ -18,13 +18,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from latentserve.kernels.cases.case import Lengths
 from latentserve.kernels.cases.catalogue import COMPILED, compile_call
 from latentserve.kernels.triton.backend import TritonBackend
 from latentserve.kernels.triton.runtime.launch import Launcher
-from latentserve.kernels.triton.runtime.policy import Card
+from latentserve.kernels.triton.runtime.policy import Card, Phase
 from latentserve.kernels.triton.runtime.sass import inner_loops
 
-STEPS = {"decode": [(1, 4096)] * 8, "prompt": [(4096, 4096)]}  # each sequence's q_len and kv_len
+# Each sequence's q_len and kv_len, in a step of each phase
+STEPS: dict[Phase, Lengths] = {"decode": [(1, 4096)] * 8, "batch": [(1, 4096)] * 64, "prompt": [(4096, 4096)]}
 
 # Matches Triton IR that gives one tile two or more shared-memory buffers, which is the sign of software pipelining.
 # An asynchronous copy alone is no such sign, as with a single buffer it overlaps with nothing.
@@ -52,10 +54,22 @@ class CompilingLauncher(Launcher):
     """Compiles each kernel that it is asked to start, and collects the results."""
 
     compiled: list[Any] = field(default_factory=list)
+    phase: Phase | None = None  # if set, an op that has a build for it takes that one, whatever its size
+
+    def run_build(self, run: Callable[[Launcher, Any], None], chosen: Any, builds: Sequence[Any]) -> None:
+        if self.phase is None:
+            super().run_build(run, chosen, builds)
+        else:
+            run(self, self.phase if self.phase in builds else chosen)
+
+    def compile(self, function: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> Any:
+        triton.runtime.driver.set_active(AbsentDriver(self.card.arch))
+        compiled = function.warmup(grid=grid, **arguments)
+        self.kernels.add(compiled)
+        return compiled
 
     def start(self, function: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
-        triton.runtime.driver.set_active(AbsentDriver(self.card.arch))
-        self.compiled.append(function.warmup(grid=grid, **arguments))
+        self.compiled.append(self.compile(function, grid, arguments))
 
 
 class OfflineBackend(TritonBackend):
@@ -114,6 +128,7 @@ def report(card: Card, shape: Sequence[int], dtype: str, cases: Iterable[str] = 
     backend = OfflineBackend(card, dtype)
     entries: dict[tuple[str, str], dict[str, Any]] = {}
     for name, step in product(cases, STEPS):
+        backend.launch.phase = step
         launches = dict.fromkeys(backend.compile(compile_call(backend, name, shape, STEPS[step])))
         labels = set()
         for compiled in launches:

@@ -1,19 +1,22 @@
 """The choice of tile sizes, warps and pipeline stages for each kernel.
 
-For batch invariance, they follow from the model's shape, the dtype and the card, and never from the batch: another tile
-could sum in another order. Throughout, `itemsize` is the size in bytes of a GEMM's inputs.
+For batch invariance, whatever orders a sum follows from the model's shape, the dtype and the card, and never from the
+batch. Throughout, `itemsize` is the size in bytes of a GEMM's inputs.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 WARP = 32  # threads
 MIN_TILE = 16  # the smallest side of a tensor-core tile
 TILES_PER_SPLIT = 16  # key tiles are classified this many at a time: their 4-bit numbers fill one 64-bit queue
 MAX_FUSED_NORM_WIDTH = 1024  # each program of a GEMM repeats a fused norm, so wider rows get a launch of their own
+FUSED_NORM_BLOCK = 64  # the columns at a time in which such a norm sums its row
 PROGRAMS_TO_FILL_CARD = 128  # about one for each multiprocessor
 MAX_SPLIT_K = 8
+MAX_BLOCK_K = 256  # K is split at multiples of this, so that the edges are the same for all tiles
+MAX_DECODE_TOKENS = 128  # a GEMM with up to this many rows is bound by reading its weights
 MAX_SHORT_CHUNK = 16  # for a chunk of up to this many tokens, each split of the keys has a program of its own
 SCRATCH_BYTES = 256 << 20  # a kernel whose scratch grows with the context takes its rows in groups of this size
 
@@ -33,7 +36,41 @@ class TileConfig:
 # the work that `service/bench/gpu_sweep.py` gives under the same name.
 CANDIDATES: dict[str, tuple[TileConfig, ...]] = {
     "GEMM, decode": (
+        TileConfig(16, 64, 256, num_stages=4),
+        TileConfig(16, 64, 128, num_stages=6),
+        TileConfig(16, 64, 128, num_stages=4),
+        TileConfig(16, 64, 64, num_stages=4),
+    ),
+    "GEMM, batch": (
+        TileConfig(64, 64, 64, num_stages=5),
         TileConfig(64, 128, 64, num_stages=4),
+        TileConfig(64, 64, 64, num_stages=3),
+    ),
+    "GEMM, prompt": (
+        TileConfig(128, 256, 64, num_warps=8, num_stages=4),
+        TileConfig(128, 256, 64, num_warps=8, num_stages=3),
+        TileConfig(128, 256, 32, num_warps=8, num_stages=4),
+        TileConfig(128, 128, 64, num_warps=8, num_stages=3),
+    ),
+    "experts, prompt": (
+        TileConfig(128, 256, 64, num_warps=8, num_stages=4),
+        TileConfig(128, 256, 32, num_warps=8, num_stages=4),
+        TileConfig(128, 128, 64, num_warps=8, num_stages=3),
+    ),
+    "quantised GEMM, decode": (
+        TileConfig(16, 128, 256, num_stages=3),
+        TileConfig(16, 128, 256, num_warps=8, num_stages=3),
+        TileConfig(16, 64, 256, num_stages=3),
+        TileConfig(16, 64, 128, num_stages=4),
+    ),
+    "quantised GEMM, batch": (
+        TileConfig(64, 64, 128, num_stages=3),
+        TileConfig(64, 128, 128, num_warps=8, num_stages=3),
+        TileConfig(64, 64, 64, num_stages=3),
+    ),
+    "quantised GEMM, prompt": (
+        TileConfig(256, 128, 64, num_warps=8, num_stages=3),
+        TileConfig(128, 128, 64, num_warps=8, num_stages=3),
         TileConfig(64, 128, 64, num_stages=3),
     ),
 }
@@ -111,31 +148,141 @@ def router_config(groups: int, group_size: int) -> TileConfig:
 # GEMMs
 
 
-def gemm_config(card: Card, itemsize: int, outputs: int, inputs: int, gated: bool) -> TileConfig:
-    if itemsize == 4:
-        return TileConfig(block_m=32, block_n=32, block_k=MIN_TILE, num_stages=3)
-    # A decode step has one tile of rows, so only narrow tiles spread a small matrix over the card.
-    if outputs < 2048:
-        block_n = 32
-    elif gated or outputs < 8192:
-        block_n = 64
-    else:
-        block_n = 128
-    config = first_fit(card, "GEMM, decode", lambda config: config.num_stages * (32 << 10) <= card.shared_memory)
-    return replace(config, block_n=block_n, block_k=min(padded(inputs), config.block_k))
+# The builds of a GEMM: for a few tokens, for a large decode batch or a short prompt, and for a long prompt.
+Phase: TypeAlias = Literal["decode", "batch", "prompt"]
 
 
-def quant_gemm_config(unquantized: TileConfig, block_k: int) -> TileConfig:
-    """Adapt a GEMM's tiles to quantised weights, which pass through registers, `block_k` input channels at a time."""
-    return TileConfig(unquantized.block_m, min(unquantized.block_n, 64), block_k, num_warps=8, num_stages=3)
+class GemmShape(NamedTuple):
+    """What the choice of tiles needs to know of a weight."""
+
+    itemsize: int
+    outputs: int
+    inputs: int
+    gated: bool = False
+    bits: int | None = None  # of a code, if it is quantised
+    scales_pairs: bool = False  # whether it is unpacked as pairs of bf16, and never as fp32
 
 
-def split_k(config: TileConfig, outputs: int, inputs: int, gated: bool) -> int:
-    """Return into how many parts a narrow GEMM's K is cut, so that a decode step has programs to fill the card."""
-    if gated:
-        return 1
-    programs = max(1, -(-outputs // config.block_n))
-    return max(1, min(MAX_SPLIT_K, PROGRAMS_TO_FILL_CARD // programs, inputs // (4 * config.block_k)))
+def phases(shape: GemmShape) -> tuple[Phase, ...]:
+    """List a weight's builds. One is enough in fp32, which has no tensor cores, and for a matrix of a few tiles."""
+    if shape.itemsize == 4 or shape.outputs * shape.inputs < 1 << 16:
+        return ("batch",)
+    return "decode", "batch", "prompt"
+
+
+def linear_phase(card: Card, shape: GemmShape, tokens: int) -> Phase:
+    """Choose a linear layer's build. A prompt's large tiles pay once they give half of the card work."""
+    if len(phases(shape)) == 1:
+        return "batch"
+    if tokens <= MAX_DECODE_TOKENS:
+        return "decode" if tokens <= MIN_TILE else "batch"
+    config = linear_config(card, shape, "prompt")
+    fills_half = 2 * tokens * shape.outputs >= PROGRAMS_TO_FILL_CARD * config.block_m * config.block_n
+    return "prompt" if fills_half else "batch"
+
+
+def experts_phase(shape: GemmShape, assignments: int, experts: int) -> Phase:
+    """Choose the experts' build by the rows that each has on average. Some have twice as many."""
+    if len(phases(shape)) == 1:
+        return "batch"
+    if 2 * assignments <= MIN_TILE * experts:
+        return "decode"
+    return "batch" if 2 * assignments <= MAX_DECODE_TOKENS * experts else "prompt"
+
+
+def linear_config(card: Card, shape: GemmShape, phase: Phase) -> TileConfig:
+    return gemm_config(card, shape, phase, sums_splits=phase == "prompt" and split_k(shape)[0] > 1)
+
+
+def experts_config(card: Card, shape: GemmShape, phase: Phase) -> TileConfig:
+    config = gemm_config(card, shape, phase, kind="experts" if phase == "prompt" else "GEMM")
+    return replace(config, block_m=min(config.block_m, 128))  # few experts have more rows
+
+
+def gemm_config(
+    card: Card, shape: GemmShape, phase: Phase, kind: str = "GEMM", sums_splits: bool = False
+) -> TileConfig:
+    """Choose a GEMM's tiles. A gate takes a second accumulator, and so does a sum of splits, so they halve a side."""
+    least_k = 64 if shape.bits else MIN_TILE
+    if shape.itemsize == 4:
+        return TileConfig(32, 32, least_k, num_warps=8 if shape.bits else 4, num_stages=3)
+
+    def trimmed(config: TileConfig) -> TileConfig:
+        config = replace(config, block_k=min(config.block_k, padded(shape.inputs, least_k)))
+        if not (shape.gated or sums_splits):
+            return config
+        if config.block_n > MIN_TILE * config.num_warps:  # each warp needs 16 outputs
+            return replace(config, block_n=config.block_n // 2)
+        return replace(config, block_m=min(config.block_m, 128))
+
+    def fits(config: TileConfig) -> bool:
+        config = trimmed(config)
+        fits_shared_memory = _gemm_shared_memory(card, shape, phase, config) <= card.shared_memory
+        return fits_shared_memory and _operands_fit_registers(card, shape, config)
+
+    return trimmed(first_fit(card, f"{'quantised GEMM' if shape.bits else kind}, {phase}", fits))
+
+
+def _weights_in_tile(shape: GemmShape, config: TileConfig) -> int:
+    return config.block_n * config.block_k * (2 if shape.gated else 1)
+
+
+def _operands_fit_registers(card: Card, shape: GemmShape, config: TileConfig) -> bool:
+    """Return whether a GEMM's operands have room beside its sums. wgmma reads plain ones from shared memory."""
+    if not shape.bits:
+        return card.has_wgmma or config.block_m <= 64 or config.block_k <= 32
+    weights_per_thread = _weights_in_tile(shape, config) // (WARP * config.num_warps)
+    if config.block_m == MIN_TILE:
+        return weights_per_thread <= (256 if shape.scales_pairs else 128)
+    return card.has_wgmma or (config.block_m <= 64 and weights_per_thread <= 64)
+
+
+def _gemm_shared_memory(card: Card, shape: GemmShape, phase: Phase, config: TileConfig) -> int:
+    """Return a bound on the bytes of shared memory that a GEMM's loop takes."""
+    weights = _weights_in_tile(shape, config)
+    activations = config.block_m * config.block_k
+    buffers = config.num_stages if card.has_wgmma else config.num_stages - 1
+    if shape.bits:  # scales and the like take up to 3 bits a weight
+        moved_between_warps = 0 if shape.scales_pairs else 2 * weights
+        return buffers * (weights * (shape.bits + 3) // 8 + 2 * activations) + moved_between_warps
+    if phase == "prompt":
+        return buffers * 2 * (weights + activations)
+    return buffers * (2 * weights + 4 * activations) + 2 * activations  # they arrive in fp32
+
+
+def split_k(shape: GemmShape) -> tuple[int, int]:
+    """Cut a narrow GEMM's K, so that a decode step has programs to fill the card. Returns the parts and their size.
+
+    Half of the card can read plain weights at its full rate. Unpacking quantised ones takes all of it, twice over.
+    """
+    outputs_in_tile = 32 if shape.itemsize == 4 else 128 if shape.bits else 64
+    programs = max(1, -(-shape.outputs // outputs_in_tile))
+    wanted = 2 * PROGRAMS_TO_FILL_CARD if shape.bits else PROGRAMS_TO_FILL_CARD
+    if shape.gated or 2 * programs >= wanted:
+        return 1, shape.inputs
+    unit = 64 if shape.itemsize == 4 else MAX_BLOCK_K
+    units = max(1, -(-shape.inputs // unit))
+    units_in_split = -(-units // min(MAX_SPLIT_K, wanted // programs))
+    return -(-units // units_in_split), units_in_split * unit
+
+
+def leaves_card_idle(tokens: int, tiles: int) -> bool:
+    """Return whether a GEMM has so few tiles that each split of K is worth a program, and a launch to add them."""
+    return tokens <= MAX_DECODE_TOKENS and tiles < PROGRAMS_TO_FILL_CARD
+
+
+def k_width(card: Card, least_itemsize: int) -> int:
+    """Return how many neighbouring inputs Triton gives a thread, in a dot of weights that are unpacked in registers.
+
+    Without wgmma, it goes by the narrowest type that the weights are loaded from. A wrong answer costs only speed.
+    """
+    return 2 if card.has_wgmma else 8 // least_itemsize
+
+
+def gemm_inputs_config(width: int) -> TileConfig:
+    """Choose tiles for preparing a GEMM's inputs. A program has one row, so that a decode step has several."""
+    block_n = min(padded(width, least=64), 2048)
+    return TileConfig(block_m=1, block_n=block_n, num_warps=max(1, block_n // (8 * WARP)))
 
 
 # Attention
