@@ -23,7 +23,7 @@ from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.dequantize import SUM_GAIN, dequantize_tile, input_channels, load_balance, load_values
 from latentserve.kernels.triton.elementwise import gated_activation
 from latentserve.kernels.triton.gemm_inputs import can_fuse_norm, prepare_inputs
-from latentserve.kernels.triton.norm import norm_arguments, normalise, row_statistics
+from latentserve.kernels.triton.norm import FUSED_NORM_BLOCK, norm_arguments, normalise, row_statistics
 from latentserve.kernels.triton.quantization import TILE_K, layout_of
 from latentserve.kernels.triton.runtime import policy
 from latentserve.kernels.triton.runtime.launch import (
@@ -36,7 +36,6 @@ from latentserve.kernels.triton.runtime.launch import (
 )
 from latentserve.kernels.triton.runtime.numerics import dot, load_rows, round_to, store_rows, to_float32
 
-FUSED_NORM_BLOCK = tl.constexpr(policy.FUSED_NORM_BLOCK)
 MIN_TILE = tl.constexpr(policy.MIN_TILE)
 QUANTIZED_TILE_K = tl.constexpr(TILE_K)
 

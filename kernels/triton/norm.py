@@ -9,15 +9,28 @@ from torch import Tensor
 from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import Norm
 from latentserve.kernels.ops import Ops
+from latentserve.kernels.triton.runtime import policy
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, kernel, row_arguments
 from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, to_float32
-from latentserve.kernels.triton.runtime.policy import row_config
+
+FUSED_NORM_BLOCK = tl.constexpr(policy.FUSED_NORM_BLOCK)
+FUSED_NORM_LEVELS = tl.constexpr(policy.FUSED_NORM_BLOCK.bit_length() - 1)
 
 
 @triton.jit
 def sum_rows(x: tl.tensor) -> tl.tensor:
     """Sum each row as a tree of pairs. A plain sum follows the register layout, which differs between kernels."""
-    return sum_rows(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)) if x.shape[1] > 2 else tl.sum(x, 1)
+    if x.shape[1] > FUSED_NORM_BLOCK:
+        total = sum_rows(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2))
+    else:
+        # The last levels keep the tile's shape, with each sum in every column that it covers. Triton would give a
+        # narrower tile's layout to a GEMM's activations, and several threads would then normalise each value.
+        for level in tl.static_range(FUSED_NORM_LEVELS):
+            if 2 << level <= x.shape[1]:
+                pairs = tl.reshape(x, (x.shape[0], x.shape[1] >> (level + 1), 2, 1 << level))
+                x = tl.reshape(tl.broadcast_to(tl.sum(pairs, 2, keep_dims=True), pairs.shape), x.shape)
+        total = tl.max(x, 1)
+    return total
 
 
 @triton.jit
@@ -109,7 +122,7 @@ def norm_arguments(norm: Norm | None) -> dict[str, Any]:
 @implements(Ops.norm)
 def norm(launch: Launcher, x: Tensor, norm: Norm, out: Tensor) -> None:
     num_tokens, width = x.shape
-    config = row_config(width)
+    config = policy.row_config(width)
     launch(
         norm_kernel,
         (cdiv(num_tokens, config.block_m),),

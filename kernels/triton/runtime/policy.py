@@ -53,9 +53,9 @@ CANDIDATES: dict[str, tuple[TileConfig, ...]] = {
         TileConfig(128, 128, 64, num_warps=8, num_stages=3),
     ),
     "experts, prompt": (
+        TileConfig(128, 128, 64, num_warps=8, num_stages=4),
         TileConfig(128, 256, 64, num_warps=8, num_stages=4),
-        TileConfig(128, 256, 32, num_warps=8, num_stages=4),
-        TileConfig(128, 128, 64, num_warps=8, num_stages=3),
+        TileConfig(128, 128, 32, num_warps=8, num_stages=4),
     ),
     "quantised GEMM, decode": (
         TileConfig(16, 128, 256, num_stages=3),
