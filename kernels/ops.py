@@ -203,6 +203,37 @@ class Ops(ABC):
         self.rotate(kv[:, None, rank:], rope, positions, out=rows[:, None, rank:])
         self.scatter(rows, slots, cache)
 
+    @op(mutates=("cache", "queries", "rows"), composite=True)
+    def rotate_and_scatter(
+        self, queries: Tensor, rows: Tensor, rope: Rope, positions: Tensor, slots: Tensor, cache: PagedCache
+    ) -> None:
+        """GQA's cache write: rotate queries [T, H, E] and the keys in rows [T, G * (R + E)] in place, and scatter rows.
+
+        Each of G groups has a value and then a key, with R = E. Under partial RoPE, only a head's first columns rotate.
+        """
+        for heads in self.rotated_columns(queries, rows, rope, positions, slots, cache):
+            self.rotate(heads, rope, positions, out=heads)
+        self.scatter(rows, slots, cache)
+
+    def rotated_columns(
+        self, queries: Tensor, rows: Tensor, rope: Rope, positions: Tensor, slots: Tensor, cache: PagedCache
+    ) -> tuple[Tensor, Tensor]:
+        """Check the operands of `rotate_and_scatter`, and return views of what it rotates in the queries and keys."""
+        shapes = Shapes(self, "rotate_and_scatter")
+        shapes.tensor("queries", queries, "T", "H", "E")
+        shapes.tensor("rows", rows, "T", "width")
+        shapes.tensor("slots", slots, "T")
+        _check_rope(shapes, rope, positions)
+        _check_cache(shapes, cache, "page_size")
+        head_width = queries.shape[2]
+        rope_width = 2 * len(rope.axes)
+        if rope_width > head_width or rows.shape[1] % (2 * head_width):
+            raise shapes.refusal(
+                f"heads of {head_width} do not fit rows of {rows.shape[1]} and a RoPE of {rope_width}."
+            )
+        keys = rows.unflatten(1, (rows.shape[1] // (2 * head_width), 2 * head_width))[..., head_width:]
+        return queries[..., :rope_width], keys[..., :rope_width]
+
     # Attention
 
     @op()

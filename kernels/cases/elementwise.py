@@ -89,6 +89,18 @@ def scatter_to_kv_cache(inputs: Inputs, grouped: bool, int8: bool) -> Case:
     return Case(inputs.call("scatter", rows, batch.slots, cache), bytes_moved, precision=precision)
 
 
+@case("rotate_and_scatter", "half of each head", compiled_as="rotate_and_scatter")
+def rotate_and_scatter(inputs: Inputs) -> Case:
+    head_width = 2 * inputs.shape.rope_width
+    shape = inputs.gqa_shape._replace(rank=head_width, rope_width=head_width)
+    batch = inputs.batch()
+    cache = inputs.kv_cache(batch, inputs.stored(inputs.keys, shape.row_width), shape)
+    queries = inputs.normal(inputs.tokens, shape.heads, head_width)
+    rows = inputs.normal(inputs.tokens, shape.row_width)
+    call = inputs.call("rotate_and_scatter", queries, rows, *inputs.rope(3), batch.slots, cache)
+    return Case(call, nbytes(queries, rows) + 2 * rows.numel())
+
+
 @case("write_cache", "fused, 1-D positions", method="write_cache", axes=1)
 @case("write_cache", "fused, 3-D positions", method="write_cache", axes=3)
 @case("write_cache", "spliced, 1-D positions", method="write_cache_spliced", axes=1)

@@ -11,8 +11,9 @@ from torch import Tensor
 from latentserve.kernels.backend import Backend, Result
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.blocks import Blocks
+from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.dispatch import Shapes, kernels_in
-from latentserve.kernels.operands import Gate, Matrix
+from latentserve.kernels.operands import Gate, Matrix, Rope
 from latentserve.kernels.recording import Recordings, run_without_torch_ops
 from latentserve.kernels.triton import batch, elementwise, gemm, kv_cache, lora, moe, norm, recurrence, rope, sampler
 from latentserve.kernels.triton import quantization as weights
@@ -65,7 +66,8 @@ class TritonBackend(Backend):
                 "8.0 or later. Choose the cpu backend."
             )
         shared_memory = triton.runtime.driver.active.utils.get_device_properties(self.device.index)["max_shared_mem"]
-        return Launcher(policy.Card(10 * gpu.major + gpu.minor, shared_memory), self.dtype, self.device)
+        card = policy.Card(10 * gpu.major + gpu.minor, shared_memory, gpu.multi_processor_count)
+        return Launcher(card, self.dtype, self.device)
 
     @property
     def bytes_per_weight(self) -> float:
@@ -76,7 +78,8 @@ class TritonBackend(Backend):
 
     def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
         if not (self.graphs and batch.bucketed):
-            return forward(token_ids, batch)
+            with self.launch.one_step():
+                return forward(token_ids, batch)
         graph = self._graph(forward, token_ids, batch)
         graph.replay()
         return graph.result
@@ -87,17 +90,30 @@ class TritonBackend(Backend):
     def _graph(self, forward: Callable[[Tensor, Batch], Any], token_ids: Tensor, batch: Batch) -> Graph:
         """Return the CUDA graph for this batch's shape, capturing it if this is the first time."""
         capture = partial(self.launch.capture, partial(run_without_torch_ops, forward, token_ids, batch))
-        return self.recordings.get(forward, batch, capture, token_ids.data_ptr())
+        with self.launch.one_step():
+            return self.recordings.get(forward, batch, capture, token_ids.data_ptr())
+
+    def rotate_and_scatter(
+        self, queries: Tensor, rows: Tensor, rope: Rope, positions: Tensor, slots: Tensor, cache: PagedCache
+    ) -> None:
+        """Fuse the op's three launches, unless the rows must be quantised."""
+        if not isinstance(cache, Tensor):
+            super().rotate_and_scatter(queries, rows, rope, positions, slots, cache)
+            return
+        queries, keys = self.rotated_columns(queries, rows, rope, positions, slots, cache)
+        self.calls["rotate_and_scatter"] += 1
+        kv_cache.rotate_and_scatter(self.launch, queries, keys, rows, rope, positions, slots, cache)
 
     def launch_settings(self, kernel: str, heads: int, rank: int, rope_width: int) -> dict[str, Any]:
         if kernel not in ("attend", "attend_grouped"):
             return {}
         row = policy.key_blocks(rank, rope_width, latent_is_key=kernel == "attend")
         tiles = policy.paged_attention_config(self.launch.card, self.dtype.itemsize, heads, row)
+        tiling = policy.paged_tiling(tiles, heads, row)
         return {
-            "q_tile": policy.tokens_per_query_tile(tiles, heads),
+            "q_tile": tiling.q_tile,
             "kv_tile": tiles.block_n,
-            "split": policy.TILES_PER_SPLIT * tiles.block_n,
+            "split": tiling.split,
             "rows": tiles.block_m,
             "warps": tiles.num_warps,
             "stages": tiles.num_stages,

@@ -1,4 +1,4 @@
-"""Writing to the paged KV cache: rows as they are, quantised to int8, or with MLA's norm and RoPE fused in.
+"""Writing to the paged KV cache: rows as they are, quantised to int8, or with RoPE and MLA's norm fused in.
 
 A token whose slot is -1 writes nothing.
 """
@@ -13,9 +13,17 @@ from latentserve.kernels.operands import Norm, Rope
 from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.norm import norm_arguments, norm_rows
 from latentserve.kernels.triton.rope import rope_arguments, rotate_rows
-from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, contiguous_cache, kernel, row_arguments
+from latentserve.kernels.triton.runtime.launch import (
+    Launcher,
+    cdiv,
+    contiguous_cache,
+    head_arguments,
+    head_row_ptrs,
+    kernel,
+    row_arguments,
+)
 from latentserve.kernels.triton.runtime.numerics import load_rows, round_to, store_rows, to_float32
-from latentserve.kernels.triton.runtime.policy import rope_config, row_config
+from latentserve.kernels.triton.runtime.policy import padded, rope_config, row_config
 
 INT8_HEADROOM = tl.constexpr(HEADROOM)
 ROUNDING_BIAS = tl.constexpr(1.5 * 2**23)  # adding it rounds to a whole number, and leaves that in the low bits
@@ -163,4 +171,87 @@ def write_cache(
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         PAIRS=rope_config(rope_width).block_n,
+    )
+
+
+@kernel
+def rotate_and_scatter_kernel(
+    queries_ptr: tl.tensor,
+    QUERIES_STRIDE: tl.constexpr,
+    queries_head_units: tl.int32,
+    QUERIES_UNIT: tl.constexpr,
+    rows_ptr: tl.tensor,
+    ROWS_STRIDE: tl.constexpr,
+    slots: tl.tensor,
+    cache_ptr: tl.tensor,
+    positions: tl.tensor,
+    positions_stride: tl.int32,
+    table_ptr: tl.tensor,
+    axes_ptr: tl.tensor,
+    INTERLEAVED: tl.constexpr,
+    num_tokens: tl.int32,
+    H: tl.constexpr,
+    G: tl.constexpr,
+    GROUP_WIDTH: tl.constexpr,
+    ROTATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """The first programs rotate queries. The others rotate keys, and copy them to the cache with their values."""
+    query_programs = tl.cdiv(num_tokens * H, BLOCK_M)
+    if tl.program_id(0) < query_programs:
+        pairs = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+        tokens = pairs // H
+        queries = head_row_ptrs(queries_ptr, QUERIES_STRIDE, queries_head_units, QUERIES_UNIT, tokens, pairs % H)
+        position_ptrs = positions + tokens * positions_stride
+        rotate_rows(
+            queries, queries, tokens < num_tokens, position_ptrs, table_ptr, axes_ptr, INTERLEAVED, ROTATED, PAIRS
+        )
+    else:
+        pairs = (tl.program_id(0) - query_programs) * BLOCK_M + tl.arange(0, BLOCK_M)
+        tokens = pairs // G
+        groups = rows_ptr + tokens.to(tl.int64) * ROWS_STRIDE + pairs % G * GROUP_WIDTH
+        keys = groups + GROUP_WIDTH // 2
+        position_ptrs = positions + tokens * positions_stride
+        rotate_rows(keys, keys, tokens < num_tokens, position_ptrs, table_ptr, axes_ptr, INTERLEAVED, ROTATED, PAIRS)
+        tl.debug_barrier()
+        slot = tl.load(slots + tokens, mask=tokens < num_tokens, other=-1)
+        columns = tl.arange(0, BLOCK_N)
+        values = load_rows(groups, slot >= 0, columns, GROUP_WIDTH)
+        store_rows(cache_ptr + (slot * G + pairs % G) * GROUP_WIDTH, slot >= 0, columns, GROUP_WIDTH, values)
+
+
+def rotate_and_scatter(
+    launch: Launcher,
+    queries: Tensor,
+    keys: Tensor,
+    rows: Tensor,
+    rope: Rope,
+    positions: Tensor,
+    slots: Tensor,
+    cache: Tensor,
+) -> None:
+    """Run the op in one launch. `queries` and `keys` are views of the columns that rotate."""
+    num_tokens, heads, rotated = queries.shape
+    groups = keys.shape[1]
+    group_width = rows.shape[1] // groups
+    config = rope_config(rotated)
+    launch(
+        rotate_and_scatter_kernel,
+        (cdiv(num_tokens * heads, config.block_m) + cdiv(num_tokens * groups, config.block_m),),
+        config,
+        **head_arguments("queries", queries),
+        **row_arguments("rows", rows),
+        slots=slots,
+        cache_ptr=contiguous_cache(cache),
+        **rope_arguments(rope, positions),
+        num_tokens=num_tokens,
+        H=heads,
+        G=groups,
+        GROUP_WIDTH=group_width,
+        ROTATED=rotated,
+        BLOCK_M=config.block_m,
+        BLOCK_N=padded(group_width),
+        PAIRS=config.block_n,
     )

@@ -55,14 +55,15 @@ class GqaAttention:
         spec = self.spec
         x = hidden.x
         batch = batch.for_window(spec.window)
-        self.write_kv(ops, x, batch, cache)
+        rows = self._project_kv(ops, x)
 
         projected = ops.empty(len(x), self.heads * self.q_head_width)
         projected = ops.linear(x, self.w_q, norm=self.norms.pre, out=projected)
         if self.query_scaling:
             self.query_scaling.apply(ops, projected, batch)
         q = projected.unflatten(1, (self.heads, self.q_head_width))[..., : self.head_dim]
-        self._norm_and_rotate(ops, q, self.q_norm, batch)
+        self._norm(ops, q, self.q_norm)
+        self._rotate_and_cache(ops, q, rows, batch, cache)
 
         out = ops.attend_grouped(
             None, q, cache.rows, batch, spec.scale, self.kv_heads, window=spec.window, sink_logits=self.sink_logits
@@ -75,18 +76,38 @@ class GqaAttention:
 
     def write_kv(self, ops: Ops, x: Tensor, batch: Batch, cache: AttentionCache) -> None:
         """Write the keys and values of x [T, C] to the KV cache, unless this layer shares an earlier layer's."""
-        if self.w_kv is None:
+        rows = self._project_kv(ops, x)
+        if rows is None:
             return
+        if self.rope:
+            apply_rope(ops, self._keys(rows), self.rope, batch)
+        ops.scatter(rows, batch.for_window(self.spec.window).slots, cache.rows)
+
+    def _keys(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(1, (self.kv_heads, -1))[..., self.head_dim :]
+
+    def _project_kv(self, ops: Ops, x: Tensor) -> Tensor | None:
+        """Return the tokens' cache rows before RoPE, or None if this layer shares an earlier layer's."""
+        if self.w_kv is None:
+            return None
         rows = merged_linear(ops, x, self.w_kv, self.norms.pre)
-        k = rows.unflatten(1, (self.kv_heads, -1))[..., self.head_dim :]
-        self._norm_and_rotate(ops, k, self.k_norm, batch)
+        self._norm(ops, self._keys(rows), self.k_norm)
         if self.v_norm:
             v = rows.view(-1, 2 * self.head_dim)[:, : self.head_dim]
             ops.norm(v, self.v_norm, out=v)
-        ops.scatter(rows, batch.for_window(self.spec.window).slots, cache.rows)
+        return rows
 
-    def _norm_and_rotate(self, ops: Ops, by_head: Tensor, norm: Norm | None, batch: Batch) -> None:
-        """Apply any QK norm and RoPE, in place, to queries [T, H, E] or keys [T, G, E]."""
+    def _rotate_and_cache(self, ops: Ops, q: Tensor, rows: Tensor | None, batch: Batch, cache: AttentionCache) -> None:
+        """Apply any RoPE in place, and write any rows to the KV cache."""
+        if self.rope and rows is not None:
+            ops.rotate_and_scatter(q, rows, self.rope, batch.positions, batch.slots, cache.rows)
+        elif self.rope:
+            apply_rope(ops, q, self.rope, batch)
+        elif rows is not None:
+            ops.scatter(rows, batch.slots, cache.rows)
+
+    def _norm(self, ops: Ops, by_head: Tensor, norm: Norm | None) -> None:
+        """Apply any QK norm, in place, to queries [T, H, E] or keys [T, G, E]."""
         vectors = by_head.view(-1, self.head_dim)
         if norm and self.spec.qk_norm == "each head":
             ops.norm(vectors, norm, out=vectors)
@@ -96,8 +117,6 @@ class GqaAttention:
             by_token = copy.view(len(by_head), len(norm.weight))
             normed = ops.norm(by_token, norm, out=by_token)
             ops.scale(normed.view(vectors.shape), out=vectors)
-        if self.rope:
-            apply_rope(ops, by_head, self.rope, batch)
 
     def _qkv_rows(self, weights: WeightScope) -> list[Rows]:
         """Return where the checkpoint has the projections of the queries, the keys and the values."""

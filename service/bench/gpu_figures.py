@@ -180,9 +180,14 @@ def _flex_attention(arguments: dict[str, Any]) -> Callable[[], Any]:
     return partial(attend, *operands, block_mask=blocks, scale=arguments["scale"])
 
 
+def expanded_case(sizes: Sizes, mask: str) -> Case:
+    inputs = Inputs(shared_backend(), sizes.shapes["deepseek-v2-lite"], [(sizes.prompt, sizes.prompt)])
+    return CASES["attend_expanded", mask](inputs)
+
+
 def expanded_prefill(sizes: Sizes, mask: str) -> Figures:
     shape = sizes.shapes["deepseek-v2-lite"]
-    case = CASES["attend_expanded", mask](Inputs(shared_backend(), shape, [(sizes.prompt, sizes.prompt)]))
+    case = expanded_case(sizes, mask)
     assert case.torch_form
     sdpa = _causal_sdpa(shape, sizes.prompt) if mask == "causal" else case.torch_form[1]()
     return _rates(case, SDPA=sdpa, FlexAttention=_flex_attention(case.call.arguments))

@@ -13,7 +13,16 @@ from triton.runtime.errors import OutOfResources
 from latentserve.kernels.cases.case import Case
 from latentserve.kernels.triton.backend import TritonBackend
 from latentserve.kernels.triton.runtime.policy import CANDIDATES, TileConfig
-from latentserve.service.bench.gpu_figures import REAL, TOY, Sizes, experts_case, gemm_case, replay_seconds
+from latentserve.service.bench.gpu_figures import (
+    REAL,
+    TOY,
+    Sizes,
+    attention_case,
+    expanded_case,
+    experts_case,
+    gemm_case,
+    replay_seconds,
+)
 
 # The work on which each row of `CANDIDATES` is timed.
 WORK: dict[str, Callable[[Sizes], Case]] = {
@@ -24,6 +33,11 @@ WORK: dict[str, Callable[[Sizes], Case]] = {
     "quantised GEMM, decode": partial(gemm_case, quantization="int4", phase="decode"),
     "quantised GEMM, batch": partial(gemm_case, quantization="int4", phase="batch"),
     "quantised GEMM, prompt": partial(gemm_case, quantization="int4", phase="prefill"),
+    "attention, few wide heads": lambda sizes: attention_case(sizes.shapes["deepseek-v2-lite"], sizes.decode),
+    "attention, wide heads": lambda sizes: attention_case(sizes.shapes["deepseek-v3"], sizes.decode),
+    "attention, decode": lambda sizes: attention_case(sizes.shapes["llama-3-8b"], sizes.decode),
+    "attention, prompt": lambda sizes: attention_case(sizes.shapes["llama-3-8b"], [(sizes.prompt, sizes.prompt)]),
+    "attention, expanded": partial(expanded_case, mask="causal"),
 }
 
 

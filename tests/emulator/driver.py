@@ -22,6 +22,7 @@ from tests.emulator.device import Device
 from tests.emulator.grid import run_grid
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
+MULTIPROCESSORS = 132
 MEMORY_BYTES = 2 << 30
 MAX_BLOCK_THREADS = 1024
 MAX_GRID = 2**31 - 1, 65_535, 65_535
@@ -105,7 +106,9 @@ def install(arch):
     triton.knobs.cache.dir = str(Path(__file__).parents[2] / "build" / "triton-emulated")
 
     name = f"{DEVICE_NAME} (sm_{arch})"
-    properties = SimpleNamespace(name=name, major=arch // 10, minor=arch % 10, total_memory=MEMORY_BYTES)
+    properties = SimpleNamespace(
+        name=name, major=arch // 10, minor=arch % 10, total_memory=MEMORY_BYTES, multi_processor_count=MULTIPROCESSORS
+    )
     cuda_functions = {
         "is_available": lambda: True,
         "init": lambda: None,

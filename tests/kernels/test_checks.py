@@ -22,6 +22,7 @@ FREE_IN = {  # by kernel, or by case
     "linear": {("x", 0)},
     "project_k_thd": {("q_nope", 0)},
     "project_v_htr": {("mixed", 0)},
+    "rotate_and_scatter": {("queries", 1), ("cache", 1)},
     "scatter": {("cache", 1)},
     "write_cache": {("cache", 1)},
     "attend_grouped": {("q_rope", 2)},  # it sets where a group's value ends

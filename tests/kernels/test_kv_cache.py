@@ -73,3 +73,22 @@ def test_the_cache_rounds_to_nearest_even(backend):
     backend.scatter(rows, ints(backend, [0], torch.int64), cache)
     assert cache[0, 0, :4].tolist() == [1, 1 + 2**-6, 1 + 2**-7, -math.inf]
     assert cache[0, 0, 4].isnan()
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_grouped_write_rotates_half_of_each_query_and_key_and_no_value(backend, interleaved):
+    queries = randn(backend, 3, 4, 16)[..., :8]  # as with an output gate, whose logits follow each query
+    rows = randn(backend, 3, 2 * 16, seed=1)
+    rope = make_rope(backend, 4, interleaved)
+    positions = ints(backend, [5, 6, 7])
+    expected_queries = queries.clone()
+    expected_queries[..., :4] = backend.rotate(queries[..., :4], rope, positions)
+    expected_rows = rows.clone()
+    keys = expected_rows.view(3, 2, 16)[..., 8:12]
+    keys[:] = backend.rotate(keys, rope, positions)
+
+    cache = torch.zeros(2, 16, 32, device=backend.device)
+    backend.rotate_and_scatter(queries, rows, rope, positions, torch.tensor([17, -1, 3], device=backend.device), cache)
+    assert torch.equal(queries, expected_queries)
+    assert torch.equal(cache.view(32, 32)[[17, 3]], expected_rows[[0, 2]])
+    assert cache.any(dim=2).sum() == 2

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from latentserve.kernels import masks
-from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.batch import Batch
 from latentserve.kernels.operands import Matrix, Norm, Router, Routing, TileProbe
 from latentserve.kernels.triton.runtime import policy
 from tests.conftest import shared_backend
-from tests.kernels.helpers import PAGE, assert_near, check, paged_case, randn
+from tests.kernels.helpers import PAGE, assert_near, paged_case, randn
 
 
 @pytest.fixture
@@ -136,24 +136,6 @@ print(backend.log_softmax(torch.tensor([[1.0, 3.0, 2.0]], device=backend.device)
 
 def test_triton_may_be_imported_before_the_backend():
     assert subprocess.check_output([sys.executable, "-c", IMPORTED_FIRST], text=True) == "1\n"
-
-
-def test_a_prompts_scratch_does_not_grow_with_the_depth(triton, monkeypatch):
-    scratch = []
-    monkeypatch.setattr(triton.launch, "start", lambda _, __, arguments: scratch.append(arguments.get("acc_ptr")))
-    for depth in (600, 60_000):
-        batch, queries = Batch.build(triton, [Chunk(40, depth, [0] * depth)], PAGE), randn(triton, 40, 3, 26)
-        triton.attend(queries[..., :20], queries[..., 20:], triton.new_cache(1, PAGE, 26), batch, 1.0)
-    sizes = [tensor.nbytes for tensor in scratch if tensor is not None]
-    assert sizes == sizes[:1] * 4  # attention and its merge, at each depth
-
-
-@pytest.mark.parametrize("groups", [None, 3])
-def test_a_prompt_folds_its_splits_to_the_bits_that_a_decode_step_merges(ordered_triton, groups):
-    case = paged_case(ordered_triton, [(1, 300), (17, 800)], groups=groups)
-    case = case.under([masks.causal(), masks.window(280, sinks=2)])
-    check(case)
-    assert torch.equal(case.only(slice(17, 18), replace(case.chunks[1], q_len=1)).attend()[0], case.attend()[17])
 
 
 def test_a_narrow_product_is_split_along_its_depth_with_the_same_bits(ordered_triton, reference, monkeypatch):

@@ -119,29 +119,60 @@ def test_int4_decode_takes_under_three_instructions_of_a_thread_for_a_weight(mod
     assert 32 * loop["instructions"] < 3 * 128 * 256
 
 
-COMPILE_GROUPED = """
-import json, sys
-from latentserve.kernels.triton.runtime.offline import OfflineBackend, resources
+COMPILE_ATTENTION = """
+import json, re, sys
+from latentserve.kernels.cases.case import FULL_SIZES, Inputs
+from latentserve.kernels.cases.catalogue import CASES
+from latentserve.kernels.operands import Shape
+from latentserve.kernels.triton.runtime.offline import OfflineBackend, dump, resources
 from latentserve.kernels.triton.runtime.policy import CARDS
-from latentserve.kernels.cases.catalogue import compile_call
 
 backend, found = OfflineBackend(CARDS[int(sys.argv[1])], "bfloat16"), []
-for heads, groups, width in json.loads(sys.argv[2]):
-    call = compile_call(backend, "attend_grouped", (heads, width, 0, width, width, groups))
-    found.append([resources(compiled, backend.card) for compiled in backend.compile(call)[:4]])
+for op, case, shape, tokens in json.loads(sys.argv[2]):
+    call = CASES[op, case](Inputs(backend, Shape(*shape), [(tokens, 700)], sizes=FULL_SIZES)).call.replacing(lse=None)
+    (attending,) = (compiled for compiled in backend.compile(call) if compiled.name.startswith("attend"))
+    sass = dump(attending, "--dump-sass") if backend.card.has_wgmma else ""
+    wgmma = {"widths": re.findall(r"HGMMA.64x(\\d+)x16\\S* R\\d", sass), "waits": sass.count("WARPGROUP.DEPBAR")}
+    found.append(resources(attending, backend.card) | wgmma)
 print(json.dumps(found))
 """
+V3 = (*SHAPES["v3"], 1)
+LLAMA = (32, 128, 0, 128, 128, 8)
+
+
+def attention_builds(arch, *calls):
+    """Compile calls of (op, case, shape, tokens), and check that each fits the card and loads ahead."""
+    result = python("-c", COMPILE_ATTENTION, arch, json.dumps(calls))
+    assert result.returncode == 0, result.stderr
+    entries = json.loads(result.stdout)
+    for call, entry in zip(calls, entries, strict=True):
+        assert (entry["spills"], entry["tensor_cores"], entry["pipelined"]) == (0, True, True), call
+        assert entry["shared_memory"] <= entry["shared_memory_limit"], call
+    return entries
 
 
 @pytest.mark.parametrize("arch", [80, 86, 90])
 def test_grouped_attention_fits_the_card_at_published_shapes(arch):
-    result = python("-c", COMPILE_GROUPED, arch, json.dumps(list(GROUPED.values())))
-    assert result.returncode == 0, result.stderr
-    for name, (*setting_up, attending, merging) in zip(GROUPED, json.loads(result.stdout), strict=True):
-        assert [entry["spills"] for entry in (*setting_up, attending, merging)] == [0] * 4, name
-        assert attending["shared_memory"] <= attending["shared_memory_limit"], name
-        room_for_two_tiles = (arch, GROUPED[name][2]) != (86, 512)
-        assert attending["tensor_cores"] and attending["pipelined"] == room_for_two_tiles, name
+    shapes = [(heads, width, 0, width, width, groups) for heads, groups, width in GROUPED.values()]
+    attention_builds(arch, *(("attend_grouped", "causal", shape, tokens) for shape in shapes for tokens in (1, 40)))
+
+
+@pytest.mark.parametrize("arch", [80, 86, 90])
+def test_attention_with_a_bias_fits_the_card(arch):
+    attention_builds(arch, ("attend", "bias", V3, 40), ("attend_grouped", "bias", LLAMA, 40))
+
+
+def test_prefill_attention_keeps_hoppers_tensor_cores_busy():
+    calls = [
+        ("attend", "causal", V3, 40),
+        ("attend_expanded", "causal", V3, 40),
+        ("attend_grouped", "causal", LLAMA, 40),
+    ]
+    for call, entry in zip(calls, attention_builds(90, *calls), strict=True):
+        (loop,) = entry["loops"]
+        assert loop["flop"] >= 1024 * loop["instructions"], call
+        assert min(map(int, entry["widths"])) >= 32, call
+        assert entry["waits"] <= 4, call  # if ptxas cannot prove that it is safe to overlap them, it waits after each
 
 
 COMPILE_ONE = """
@@ -183,8 +214,8 @@ for lengths in [(1, 700), (40, 40)], [(1, 1)], [(16, 16)], [(3, 17), (0, 5)], [(
 def test_no_length_causes_a_compilation():
     result = python("-c", COUNT_VARIANTS)
     assert result.returncode == 0, result.stderr
-    first, *later = result.stdout.split()
-    assert later == [first] * 5
+    _, after_a_prompt_and_a_token, *later = result.stdout.split()
+    assert later == [after_a_prompt_and_a_token] * 4
 
 
 def test_an_impossible_shape_is_refused():

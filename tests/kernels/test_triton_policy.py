@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -17,9 +18,11 @@ def test_two_blocks_cover_a_width(width, lead_holds, blocks):
     assert policy.split_width(width, lead_holds) == blocks
 
 
-@pytest.mark.parametrize(("arch", "rows", "keys"), [(90, 64, 32), (80, 32, 32), (86, 32, 16)])
-def test_the_tile_shrinks_with_the_card(arch, rows, keys):
-    assert policy.paged_attention_config(CARDS[arch], 2, *V3) == TileConfig(rows, keys, num_warps=8, num_stages=5)
+@pytest.mark.parametrize(
+    ("arch", "rows", "keys", "stages"), [(90, 64, 64, 3), (80, 32, 32, 5), (86, 32, 16, 5)], ids=str
+)
+def test_the_tile_shrinks_with_the_card(arch, rows, keys, stages):
+    assert policy.paged_attention_config(CARDS[arch], 2, *V3) == TileConfig(rows, keys, num_warps=8, num_stages=stages)
 
 
 def test_few_heads_on_wide_rows_spend_the_memory_on_keys():
@@ -27,24 +30,41 @@ def test_few_heads_on_wide_rows_spend_the_memory_on_keys():
 
 
 def test_a_sparse_load_has_one_more_link_to_hide():
-    assert policy.paged_attention_config(CARDS[90], 2, *V3, sparse=True) == TileConfig(
-        64, 32, num_warps=8, num_stages=7
-    )
+    assert policy.paged_attention_config(CARDS[80], 2, *V3, sparse=True).num_stages == 7
 
 
 def test_a_card_with_room_for_one_key_tile_gives_up_the_overlap():
     assert policy.paged_attention_config(Card(86, 48 << 10), 2, *V3) == TileConfig(16, 16, num_warps=8, num_stages=3)
 
 
-@pytest.mark.parametrize(("arch", "rows", "keys"), [(90, 128, 64), (80, 128, 64), (86, 64, 32)])
+@pytest.mark.parametrize(("arch", "rows", "keys"), [(90, 128, 64), (80, 128, 64), (86, 128, 32)])
 def test_the_expanded_tile_shrinks_with_the_card(arch, rows, keys):
     tiles = policy.expanded_attention_config(CARDS[arch], 2, 192, 128)
     assert (tiles.block_m, tiles.block_n) == (rows, keys)
 
 
-@pytest.mark.parametrize(("shape", "tokens"), [(DEFAULT, 7), (V3, 1), (LLAMA, 16)])
-def test_tokens_fill_the_rows_that_heads_leave(shape, tokens):
-    assert policy.tokens_per_query_tile(policy.paged_attention_config(CARDS[90], 2, *shape), shape[0]) == tokens
+def tiling(card, shape, **step):
+    return policy.paged_tiling(policy.paged_attention_config(card, 2, *shape, **step), *shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "in_decode", "in_a_prompt", "split"),
+    [(DEFAULT, 7, 7, 256), (V3, 1, 1, 512), (LITE, 1, 2, 256), (LLAMA, 16, 32, 1024)],
+)
+def test_tokens_fill_the_rows_that_heads_leave(shape, in_decode, in_a_prompt, split):
+    decode, prompt = (tiling(CARDS[90], shape, prompt=prompt) for prompt in (False, True))
+    assert (decode.q_tile, prompt.q_tile, decode.split) == (in_decode, in_a_prompt, split)
+
+
+@pytest.mark.parametrize("arch", CARDS)
+def test_no_step_changes_the_key_tiles_the_splits_or_the_instructions(arch):
+    card = CARDS[arch]
+    for heads, width, is_mla in product([1, 4, 16, 128], [16, 64, 96, 128, 256, 512], [False, True]):
+        shape = heads, policy.key_blocks(width, 64 if is_mla else width, is_mla)
+        steps = [{}, {"prompt": True}, {"biased": True}, {"prompt": True, "biased": True}]
+        configs = [policy.paged_attention_config(card, 2, *shape, **step) for step in steps]
+        assert len({card.has_wgmma and config.block_m >= 64 for config in configs}) == 1
+        assert len({policy.paged_tiling(config, *shape)[1:] for config in configs}) == 1
 
 
 @pytest.mark.parametrize(

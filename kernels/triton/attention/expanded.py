@@ -7,10 +7,10 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import TileProbe
 from latentserve.kernels.ops import Ops
-from latentserve.kernels.triton.attention import softmax, tiles
+from latentserve.kernels.triton.attention import masks, softmax, splits, tiles
 from latentserve.kernels.triton.runtime import policy
-from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, head_arguments, head_row_ptrs, kernel
-from latentserve.kernels.triton.runtime.numerics import dot, load_rows, round_to, store_rows
+from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, head_row_ptrs, kernel
+from latentserve.kernels.triton.runtime.numerics import dot, load_columns, load_rows, round_to
 
 
 @kernel
@@ -26,14 +26,17 @@ def attend_expanded_kernel(
     lse_stride: tl.int64,
     cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
-    visible_rows: tl.tensor,
     bias_values: tl.tensor,
     bias_layout: tl.tensor,
-    bias_layout_stride: tl.int32,
     visits: tl.tensor,
     visits_stride: tl.int64,
     scale: tl.float32,
     query_tiles: tl.tensor,
+    split_counts: tl.tensor,
+    split_entries: tl.tensor,
+    max_splits: tl.int32,
+    mask_bits: tl.tensor,
+    words_per_token: tl.int32,
     H: tl.constexpr,
     G: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
@@ -41,11 +44,9 @@ def attend_expanded_kernel(
     LEAD: tl.constexpr,
     TAIL: tl.constexpr,
     PADDED_V: tl.constexpr,
-    Q_TILE: tl.constexpr,
     KV_TILE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    CLAMP: tl.constexpr,
 ) -> None:
     """Each program takes a block of one query tile's tokens, for one head, through all their keys."""
     DTYPE: tl.constexpr = keys_ptr.dtype.element_ty
@@ -53,15 +54,9 @@ def attend_expanded_kernel(
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     head = tl.program_id(1)
     block = tl.program_id(2)
-    sequence, first_row, q_start, q_end = tiles.locate_query_tile(query_tiles, tile, cu_seqlens_q, Q_TILE)
+    sequence, q_start, q_end = tiles.load_query_tile(query_tiles, tile)
     tokens = q_start + (block * BLOCK_M + tl.arange(0, BLOCK_M))
     row_mask = tokens < q_end
-
-    first_key = tl.load(cu_seqlens_k + sequence)
-    kv_len = tl.load(cu_seqlens_k + sequence + 1) - first_key
-    mask = visible_rows + 2 * first_key
-    limit = tiles.causal_clamp(mask, None, tl.full((), 0, tl.int32), kv_len, q_start, q_end, CLAMP)
-    bias = tiles.find_bias(bias_values, bias_layout + sequence * bias_layout_stride, first_row, kv_len)
 
     query_rows = queries_ptr + (tokens.to(tl.int64) * H + head) * KEY_WIDTH
     lead = tl.arange(0, LEAD)
@@ -71,42 +66,44 @@ def attend_expanded_kernel(
         tail = LEAD + tl.arange(0, TAIL)
         q_tail = load_rows(query_rows, row_mask, tail, KEY_WIDTH)
 
+    first_key = tl.load(cu_seqlens_k + sequence)
+    if bias_values is not None:
+        bias = masks.find_bias(bias_values, bias_layout, cu_seqlens_q, cu_seqlens_k, sequence)
+
     row_max, row_sum, acc = softmax.empty_state(BLOCK_M, PADDED_V)
-    for split_start in range(0, limit, tiles.TILES_PER_SPLIT * KV_TILE):
-        num_visits, queue, full_tiles = tiles.classify_key_tiles(
-            mask, None, split_start, limit, kv_len, q_start, q_end, CLAMP, KV_TILE
-        )
-        # Addresses hoisted out of the loop would spill.
+    # Addresses hoisted out of these loops would spill.
+    for index in tl.range(tl.load(split_counts + tile), disable_licm=True):
+        num_visits, split = splits.load_split(split_entries, tile * max_splits + index)
         for visit in tl.range(num_visits, disable_licm=True):
-            start, stop, is_full = tiles.queued_key_tile(queue, full_tiles, visit, split_start, limit, KV_TILE)
+            start, stop, is_masked, is_full = splits.queued_key_tile(split, visit, KV_TILE)
             # This is one pass, unless a probe asks for a tile that is wider than the card can hold.
             for offset in range(0, KV_TILE, BLOCK_N):
-                keys = start + offset + tl.arange(0, BLOCK_N)
-                key_mask = keys < stop
-                kv_heads = (first_key + keys).to(tl.int64) * G + head // (H // G)
+                keys = tl.minimum(start + offset + tl.arange(0, BLOCK_N), stop - 1)  # the last fills any spare columns
+                kv_heads = ((first_key + keys) * G + head // (H // G)).to(tl.uint32).to(tl.int64)
                 key_rows = keys_ptr + kv_heads * KEY_WIDTH
 
-                # With no branch between the dots, the probabilities stay in registers from one to the next.
-                bias_and_mask = tiles.load_bias(bias, tokens, head, row_mask, keys, key_mask)
-                if ~is_full | (start + offset + BLOCK_N > stop):
-                    bias_and_mask = tiles.apply_mask(bias_and_mask, mask, tokens, keys, key_mask)
-                scores = dot(q_lead, tl.trans(load_rows(key_rows, key_mask, lead, KEY_WIDTH)), None)
+                if bias_values is not None:
+                    biases = masks.load_bias(bias, tokens, head, row_mask, start + offset, stop, None, BLOCK_N)
+                scores = dot(q_lead, tl.trans(load_columns(key_rows, lead, KEY_WIDTH)), None)
                 if TAIL:
-                    scores = dot(q_tail, tl.trans(load_rows(key_rows, key_mask, tail, KEY_WIDTH)), scores)
-                scores = tl.fma(scores, scale, bias_and_mask)
+                    scores = dot(q_tail, tl.trans(load_columns(key_rows, tail, KEY_WIDTH)), scores)
+                scores *= scale
+                if bias_values is not None:
+                    scores += biases
+                if is_masked:
+                    words = masks.tile_words(mask_bits, words_per_token, tokens, start, KV_TILE)
+                    scores = masks.apply_mask(scores, words, row_mask, offset, KV_TILE)
 
-                probabilities, alpha, row_max, row_sum = softmax.update(scores, row_max, row_sum)
-                values = load_rows(values_ptr + kv_heads * V, key_mask, value_columns, V)
+                probabilities, alpha, row_max, row_sum = softmax.add_keys(scores, row_max, row_sum)
+                values = load_columns(values_ptr + kv_heads * V, value_columns, V)
                 acc = dot(round_to(probabilities, DTYPE), values, acc * alpha[:, None])
             if visits is not None:
                 entry = visits + tile * visits_stride + start // KV_TILE * 2
                 tiles.record_visit(entry, is_full, stop - start, head + block == 0)
 
-    output, lse = softmax.finish(row_max, row_sum, acc)
     out_rows = head_row_ptrs(out_ptr, OUT_STRIDE, out_head_units, OUT_UNIT, tokens, head)
-    store_rows(out_rows, row_mask, value_columns, V, output)
-    if lse_out is not None:
-        tl.store(lse_out + tokens * lse_stride + head, lse, mask=row_mask)
+    lse_ptrs = None if lse_out is None else lse_out + tokens * lse_stride + head
+    softmax.store_result(out_rows, lse_ptrs, row_mask, row_max, row_sum, acc, V)
 
 
 @implements(Ops.attend_expanded)
@@ -126,25 +123,24 @@ def attend_expanded(
     _, heads, key_width = queries.shape
     value_width = values.shape[2]
     config = policy.expanded_attention_config(launch.card, launch.dtype.itemsize, key_width, value_width)
-    q_tile = probe.q_tile if probe else config.block_m
-    kv_tile = probe.kv_tile if probe else config.block_n
+    q_tile, kv_tile = (probe.q_tile, probe.kv_tile) if probe else (config.block_m, config.block_n)
+    tiling = policy.Tiling(q_tile, kv_tile, config.block_n)
     lead, tail = policy.split_width(key_width)
-    query_tiles = tiles.list_query_tiles(launch, batch, q_tile)
+    listed = splits.list_splits(launch, batch, window, None, tiling, clamp)
     launch(
         attend_expanded_kernel,
-        (len(query_tiles), heads, cdiv(q_tile, config.block_m)),
+        (len(listed.query_tiles), heads, cdiv(tiling.q_tile, config.block_m)),
         config,
         # Every query tile reads the keys and values again. Rounded once, they can go straight to the tensor cores.
         queries_ptr=queries.to(launch.dtype).contiguous(),
         keys_ptr=keys.to(launch.dtype).contiguous(),
         values_ptr=values.to(launch.dtype).contiguous(),
-        **head_arguments("out", out),
-        lse_out=lse,
-        lse_stride=0 if lse is None else lse.stride(0),
-        **tiles.mask_arguments(launch, batch, window),
+        **softmax.result_arguments(out, lse),
+        **masks.bias_arguments(batch),
         **tiles.probe_arguments(probe),
-        scale=scale,
-        query_tiles=query_tiles,
+        scale=scale * softmax.LOG2_E.value,
+        **listed.arguments,
+        split_counts=listed.counts,
         H=heads,
         G=keys.shape[1],
         KEY_WIDTH=key_width,
@@ -152,9 +148,7 @@ def attend_expanded(
         LEAD=lead,
         TAIL=tail,
         PADDED_V=policy.padded(value_width),
-        Q_TILE=q_tile,
-        KV_TILE=kv_tile,
+        KV_TILE=tiling.kv_tile,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
-        CLAMP=clamp,
     )

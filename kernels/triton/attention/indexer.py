@@ -10,7 +10,7 @@ from torch import Tensor
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.dispatch import implements
 from latentserve.kernels.ops import Ops
-from latentserve.kernels.triton.attention import tiles
+from latentserve.kernels.triton.attention import masks, tiles
 from latentserve.kernels.triton.runtime import policy
 from latentserve.kernels.triton.runtime.launch import (
     TYPES,
@@ -23,6 +23,7 @@ from latentserve.kernels.triton.runtime.launch import (
 )
 from latentserve.kernels.triton.runtime.numerics import dot, load_rows, round_to, sort_key, to_float32
 
+TILES_PER_PROGRAM = tl.constexpr(16)
 HIDDEN_SCORE = tl.constexpr(-(2**31))  # below that of any visible key
 
 
@@ -42,7 +43,6 @@ def grade_keys_kernel(
     visible_rows: tl.tensor,
     bias_values: tl.tensor,
     bias_layout: tl.tensor,
-    bias_layout_stride: tl.int32,
     query_tiles: tl.tensor,
     scores_ptr: tl.tensor,
     scores_stride: tl.int64,
@@ -55,14 +55,14 @@ def grade_keys_kernel(
     DTYPE: tl.constexpr,
 ) -> None:
     """Each program scores one split of one token's keys."""
-    SPLIT: tl.constexpr = tiles.TILES_PER_SPLIT * BLOCK_N
+    SPLIT: tl.constexpr = TILES_PER_PROGRAM * BLOCK_N
     tile = tl.program_id(0)
     split_start = tl.program_id(1) * SPLIT
-    sequence, first_row, token, _ = tiles.locate_query_tile(query_tiles, tile, cu_seqlens_q, 1)
+    sequence, token, _ = tiles.load_query_tile(query_tiles, tile)
     first_key = tl.load(cu_seqlens_k + sequence)
     kv_len = tl.load(cu_seqlens_k + sequence + 1) - first_key
-    layout = bias_layout + sequence * bias_layout_stride
-    has_bias, bias, _, bias_row_stride = tiles.find_bias(bias_values, layout, first_row, kv_len)
+    if bias_values is not None:
+        has_bias, bias, _, bias_stride = masks.find_bias(bias_values, bias_layout, cu_seqlens_q, cu_seqlens_k, sequence)
 
     heads = tl.arange(0, BLOCK_M)
     columns = tl.arange(0, PADDED_WIDTH)
@@ -79,10 +79,13 @@ def grade_keys_kernel(
         # The op's two constant factors are positive and change no ranking, so they are left out.
         scores = tl.sum(tl.maximum(dot(key_tile, tl.trans(queries), None), 0.0) * weights[None, :], 1)
 
-        start_row, end_row = tiles.load_visible_rows(visible_rows + 2 * first_key, keys, key_mask)
+        start_row, end_row = masks.load_visible_rows(visible_rows + 2 * first_key, keys, key_mask)
         is_visible = (start_row <= token) & (token < end_row)
-        if has_bias:
-            is_visible &= tl.load(bias + token * bias_row_stride + keys, mask=key_mask) > tiles.HIDDEN
+        if bias_values is not None:
+            is_visible &= (
+                tl.load(bias + token * bias_stride + keys, mask=tl.where(has_bias, key_mask, False), other=0.0)
+                > masks.HIDDEN
+            )
         sortable = tl.where(is_visible, sort_key(scores), HIDDEN_SCORE)
         tl.store(scores_ptr + tile * scores_stride + keys, sortable, mask=key_mask)
 
@@ -92,14 +95,13 @@ def top_keys_kernel(
     query_tiles: tl.tensor,
     scores_ptr: tl.tensor,
     scores_stride: tl.int64,
-    cu_seqlens_q: tl.tensor,
     cu_seqlens_k: tl.tensor,
     out_ptr: tl.tensor,
     top_k: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
     """Each program lists one token's best keys in the order of their indices, and pads the list with -1."""
-    sequence, _, token, _ = tiles.locate_query_tile(query_tiles, tl.program_id(0), cu_seqlens_q, 1)
+    sequence, token, _ = tiles.load_query_tile(query_tiles, tl.program_id(0))
     kv_len = tl.load(cu_seqlens_k + sequence + 1) - tl.load(cu_seqlens_k + sequence)
     scores_ptr += tl.program_id(0) * scores_stride
     out_ptr += token.to(tl.int64) * top_k
@@ -147,7 +149,7 @@ def select_keys(
     num_tokens, heads, width = queries.shape
     max_keys = batch.key_capacity if batch.bucketed else max(1, *batch.kv_lens)
     config = policy.indexer_config(launch.dtype.itemsize, heads)
-    num_splits = cdiv(max_keys, policy.TILES_PER_SPLIT * config.block_n)
+    num_splits = cdiv(max_keys, TILES_PER_PROGRAM.value * config.block_n)
     scores = queries.new_empty((policy.rows_within_scratch(num_tokens, 4 * max_keys), max_keys), dtype=torch.int32)
     for query_tiles in tiles.list_query_tiles(launch, batch, 1).split(len(scores)):
         scratch = {"query_tiles": query_tiles, "scores_ptr": scores, "scores_stride": max_keys}
@@ -161,7 +163,8 @@ def select_keys(
             cache_ptr=contiguous_cache(cache),
             page_table=batch.page_table,
             page_table_stride=batch.page_table.stride(0),
-            **tiles.mask_arguments(launch, batch, window),
+            visible_rows=batch.visible_rows[window],
+            **masks.bias_arguments(batch),
             **scratch,
             H=heads,
             WIDTH=width,
@@ -176,7 +179,6 @@ def select_keys(
             (len(query_tiles),),
             policy.LIST_CONFIG,
             **scratch,
-            cu_seqlens_q=batch.cu_seqlens_q,
             cu_seqlens_k=batch.cu_seqlens_k,
             out_ptr=out,
             top_k=top_k,

@@ -4,23 +4,27 @@ import copy
 import functools
 import inspect
 import math
+import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.kernels.batch import Bias
 from latentserve.kernels.caches import PagedCache
 from latentserve.kernels.triton.runtime.kernel_cache import VerifiedCache
 from latentserve.kernels.triton.runtime.policy import Card, TileConfig
 
+Arguments = ParamSpec("Arguments")
 Build = TypeVar("Build")
+Result = TypeVar("Result")
 
+STEP_CACHE_SIZE = 8  # the lists of three masks fit. Those of sparse layers, which each make their own, cannot pile up.
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 OPTIONS = {
     "enable_fp_fusion": False,  # if it could fuse multiplies and adds, one formula might round in two ways
@@ -49,7 +53,7 @@ class Graph(NamedTuple):
     owned: list[Any]  # keeps alive the tensors that it points at, except those in the graphs' own memory pool
 
 
-@dataclass
+@dataclass(eq=False)
 class Launcher:
     """Launches kernels on one device. Subclasses run them in the interpreter, or only compile them."""
 
@@ -58,8 +62,7 @@ class Launcher:
     device: torch.device
 
     def __post_init__(self) -> None:
-        # Attention reads this for a batch with no bias. If it were made in a capture, it would outlive the graph pool.
-        self.no_bias = Bias(torch.zeros(1, device=self.device), torch.full((1, 2), -1, device=self.device))
+        self.call_once: Callable[..., Any] = operator.call  # during a step, it has a cache
         self._graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()
         self._pool: Any = None
         self.kernels: set[Any] = set()  # every compiled kernel that it has met
@@ -70,6 +73,15 @@ class Launcher:
     @functools.cached_property
     def _capture_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.device)
+
+    @contextmanager
+    def one_step(self) -> Iterator[None]:
+        """Mark the launches of one forward pass, during which a batch's tensors do not change."""
+        self.call_once = functools.lru_cache(STEP_CACHE_SIZE)(operator.call)
+        try:
+            yield
+        finally:
+            self.call_once = operator.call
 
     def capture(self, run: Callable[[], Any]) -> Graph:
         """Capture the launches that `run` makes in a CUDA graph, with their grids, scalars and addresses.
@@ -119,6 +131,17 @@ class Launcher:
         if self._captured_storages is not None:
             tensors = (value for value in arguments.values() if isinstance(value, Tensor))
             self._captured_storages += [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+
+
+def once_a_step(
+    build: Callable[Concatenate[Launcher, Arguments], Result],
+) -> Callable[Concatenate[Launcher, Arguments], Result]:
+    """Cache a function's results until the step ends, so that layers share them. Tensors are compared by identity."""
+
+    def cached(launch: Launcher, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return launch.call_once(build, launch, *args, **kwargs)
+
+    return cached
 
 
 def cdiv(size: int, block: int) -> int:

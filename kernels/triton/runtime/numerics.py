@@ -106,6 +106,12 @@ def load_rows(row_ptrs: tl.tensor, row_mask: tl.tensor, columns: tl.tensor, WIDT
 
 
 @triton.jit
+def load_columns(row_ptrs: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Load as `load_rows` does, from rows that all exist."""
+    return tl.load(row_ptrs[:, None] + columns[None, :], mask=(columns < WIDTH)[None, :], other=0.0)
+
+
+@triton.jit
 def store_rows(
     row_ptrs: tl.tensor, row_mask: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, values: tl.tensor
 ) -> None:

@@ -49,7 +49,7 @@ class AbsentDriver:
         return 0
 
 
-@dataclass
+@dataclass(eq=False)
 class CompilingLauncher(Launcher):
     """Compiles each kernel that it is asked to start, and collects the results."""
 

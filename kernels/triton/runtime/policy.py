@@ -10,14 +10,12 @@ from typing import Literal, NamedTuple, TypeAlias
 
 WARP = 32  # threads
 MIN_TILE = 16  # the smallest side of a tensor-core tile
-TILES_PER_SPLIT = 16  # key tiles are classified this many at a time: their 4-bit numbers fill one 64-bit queue
 MAX_FUSED_NORM_WIDTH = 1024  # each program of a GEMM repeats a fused norm, so wider rows get a launch of their own
 FUSED_NORM_BLOCK = 64  # the columns at a time in which such a norm sums its row
 PROGRAMS_TO_FILL_CARD = 128  # about one for each multiprocessor
 MAX_SPLIT_K = 8
 MAX_BLOCK_K = 256  # K is split at multiples of this, so that the edges are the same for all tiles
 MAX_DECODE_TOKENS = 128  # a GEMM with up to this many rows is bound by reading its weights
-MAX_SHORT_CHUNK = 16  # for a chunk of up to this many tokens, each split of the keys has a program of its own
 SCRATCH_BYTES = 256 << 20  # a kernel whose scratch grows with the context takes its rows in groups of this size
 
 
@@ -73,6 +71,44 @@ CANDIDATES: dict[str, tuple[TileConfig, ...]] = {
         TileConfig(128, 128, 64, num_warps=8, num_stages=3),
         TileConfig(64, 128, 64, num_stages=3),
     ),
+    # Attention's tiles are rows by keys. "Wide" is for values of over 128 columns, such as MLA's latents.
+    "attention, few wide heads": (
+        TileConfig(16, 64, num_warps=8, num_stages=3),
+        TileConfig(64, 64, num_warps=8, num_stages=2),
+        TileConfig(16, 32, num_warps=8, num_stages=3),
+        TileConfig(16, 16, num_warps=8, num_stages=3),
+        TileConfig(16, 16, num_warps=8, num_stages=2),
+    ),
+    "attention, wide heads": (
+        TileConfig(64, 64, num_warps=8, num_stages=3),
+        TileConfig(64, 64, num_warps=8, num_stages=2),
+        TileConfig(64, 32, num_warps=8, num_stages=3),
+        TileConfig(32, 32, num_warps=8, num_stages=3),
+        TileConfig(32, 64, num_warps=8, num_stages=3),
+        TileConfig(32, 16, num_warps=8, num_stages=3),
+        TileConfig(16, 16, num_warps=8, num_stages=3),
+        TileConfig(16, 16, num_warps=8, num_stages=2),
+    ),
+    "attention, decode": (
+        TileConfig(64, 128, num_warps=4, num_stages=3),
+        TileConfig(64, 64, num_warps=4, num_stages=3),
+        TileConfig(16, 64, num_warps=4, num_stages=3),
+        TileConfig(16, 32, num_warps=4, num_stages=3),
+    ),
+    "attention, prompt": (
+        TileConfig(128, 128, num_warps=8, num_stages=3),
+        TileConfig(128, 64, num_warps=8, num_stages=3),
+        TileConfig(64, 64, num_warps=8, num_stages=3),
+        TileConfig(64, 32, num_warps=8, num_stages=3),
+    ),
+    "attention, expanded": (
+        TileConfig(128, 64, num_warps=8, num_stages=3),
+        TileConfig(128, 128, num_warps=8, num_stages=2),
+        TileConfig(128, 32, num_warps=8, num_stages=3),
+        TileConfig(64, 32, num_warps=4, num_stages=3),
+        TileConfig(32, 16, num_warps=8, num_stages=3),
+        TileConfig(16, 16, num_warps=8, num_stages=2),
+    ),
 }
 
 
@@ -82,6 +118,7 @@ class Card:
 
     arch: int  # the compute capability, as in sm_90
     shared_memory: int  # the most bytes that one program may use
+    multiprocessors: int = 132  # an H100's
     trial: tuple[str, TileConfig] | None = None  # a row of `CANDIDATES`, and the tiles that a sweep takes from it
 
     @property
@@ -287,6 +324,10 @@ def gemm_inputs_config(width: int) -> TileConfig:
 
 # Attention
 
+MAX_SHORT_CHUNK = 16  # tokens: a step with a longer chunk takes a prompt's tiles
+MAX_TILES_PER_SPLIT = 16  # their 4-bit numbers fill one 64-bit queue
+SHARES_OF_A_STEP = 2 * PROGRAMS_TO_FILL_CARD  # a query tile with more than one share of the work is divided
+
 
 def split_width(width: int, least_lead: int = 0) -> tuple[int, int]:
     """Cover `width` with two blocks, which pad less than one: a lead, and a tail that is 0 if none is needed."""
@@ -311,46 +352,132 @@ def key_blocks(rank: int, rope_width: int, latent_is_key: bool) -> KeyBlocks:
     return KeyBlocks(lead, tail, tail_start=lead, lead_is_key=True)
 
 
+class Tiling(NamedTuple):
+    """How attention cuts up a sequence."""
+
+    q_tile: int  # tokens
+    kv_tile: int  # keys
+    block_n: int  # the keys in each dot, which differ from a key tile's only under a probe
+    tiles_per_split: int = MAX_TILES_PER_SPLIT
+
+    @property
+    def split(self) -> int:
+        """The keys in a split."""
+        return self.tiles_per_split * self.kv_tile
+
+
 def paged_attention_config(
-    card: Card, itemsize: int, heads: int, blocks: KeyBlocks, sparse: bool = False, int8: bool = False
+    card: Card,
+    itemsize: int,
+    heads: int,
+    blocks: KeyBlocks,
+    prompt: bool = False,
+    biased: bool = False,
+    sparse: bool = False,
+    int8: bool = False,
 ) -> TileConfig:
-    """Choose tiles whose rows are (token, head) pairs. `heads` is how many share a KV head, and so a key tile."""
+    """Choose tiles whose rows are (token, head) pairs. `heads` is how many share a KV head, and so a key tile.
+
+    A prompt may get more rows than decode. For the same bits, it gets the same keys and the same kind of instruction.
+    """
+    row_bytes = (blocks.lead + blocks.tail) * itemsize
+    query_bytes = row_bytes if blocks.lead_is_key else blocks.tail * itemsize
+
+    def fits(config: TileConfig) -> bool:
+        sums = config.block_m * (blocks.lead + config.block_n) // (config.num_warps * WARP)  # in each thread
+        has_registers = sums <= (144 if _uses_wgmma(card, config) else 80)  # without wgmma, operands take registers too
+        return has_registers and _fits_shared_memory(card, config, query_bytes, row_bytes)
+
     if itemsize == 4 or blocks.lead > 512:
-        candidates = [(16, 16)]
-    elif int8 and not card.has_wgmma:  # its keys pass through registers to be scaled
-        candidates = [(16, 16)] if blocks.lead == 512 else [(32, 16)]
-    elif heads <= 16 and blocks.lead == 512:  # such a decode is memory-bound, so shared memory goes to keys
-        candidates = [(16, 64), (16, 32), (16, 16)]
-    elif card.has_wgmma:
-        candidates = [(64, 32), (32, 32), (32, 16)]
+        config = TileConfig(MIN_TILE, MIN_TILE, num_warps=8, num_stages=3)
+        config = config if fits(config) else replace(config, num_stages=2)
+    elif int8:  # its keys pass through registers to be scaled
+        rows, keys = (64, 32) if card.has_wgmma else (16, 16) if blocks.lead == 512 else (32, 16)
+        config = TileConfig(rows, keys, num_warps=8, num_stages=3)
     else:
-        candidates = [(32, 32), (32, 16)]
+        decode_work, prompt_work = _attention_work(heads, blocks)
+        # Decode cannot fill 64 rows, and takes them only for wgmma.
+        config = first_fit(card, decode_work, lambda tiles: fits(tiles) and (card.has_wgmma or tiles.block_m < 64))
+        if biased and config.num_warps < 8:  # a tile of biases needs room beside the scores
+            config = replace(config, num_warps=8, num_stages=2 if card.has_wgmma else config.num_stages)
+        elif prompt and not biased and not sparse:
+            config = _taller(card, prompt_work, config, fits)
     # Triton shares the stages among a chain of loads: the cache row, its page and, if sparse, the key's index.
     chained_loads = 3 if sparse else 2
-    row_bytes = (blocks.lead + blocks.tail) * itemsize
-    for block_m, block_n in candidates:
-        if _fits_shared_memory(card, block_m, block_n, row_bytes, row_bytes):
-            return TileConfig(block_m, block_n, num_warps=8, num_stages=1 + 2 * chained_loads)
-    return TileConfig(MIN_TILE, MIN_TILE, num_warps=8, num_stages=1 + chained_loads)
+    return replace(config, num_stages=1 + (config.num_stages - 1) * chained_loads)
+
+
+def _attention_work(heads: int, blocks: KeyBlocks) -> tuple[str, str]:
+    """Name the rows of `CANDIDATES` for decode and for a prompt."""
+    if blocks.lead <= 128:
+        return "attention, decode", "attention, prompt"
+    if heads <= 16 and blocks.lead == 512:  # such a decode is memory-bound, so shared memory goes to keys
+        return "attention, few wide heads", "attention, wide heads"
+    return "attention, wide heads", "attention, wide heads"
+
+
+def _taller(card: Card, work: str, decode: TileConfig, fits: Callable[[TileConfig], bool]) -> TileConfig:
+    """Choose a prompt's tiles among those that give decode's bits. A sweep may time any."""
+
+    def suits(config: TileConfig) -> bool:
+        same_instructions = _uses_wgmma(card, config) == _uses_wgmma(card, decode)
+        return config.block_n == decode.block_n and same_instructions and fits(config)
+
+    config = first_fit(card, work, suits)
+    return config if suits(config) or card.trial == (work, config) else decode
+
+
+def paged_tiling(config: TileConfig, heads: int, blocks: KeyBlocks) -> Tiling:
+    """Fill a tile's rows with tokens, and choose the split. With more heads than rows, several programs share a token.
+
+    One sequence of 32,768 keys should fill the card. So a split has 256 keys for each program that shares it: one for
+    every 64 heads in MLA, and about as many as there are KV heads in GQA.
+    """
+    split = 256 * padded(heads // 64, least=1) if blocks.lead_is_key else 1024
+    tiles_per_split = min(split // config.block_n, MAX_TILES_PER_SPLIT)
+    return Tiling(max(1, config.block_m // heads), config.block_n, config.block_n, tiles_per_split)
 
 
 def expanded_attention_config(card: Card, itemsize: int, key_width: int, value_width: int) -> TileConfig:
-    """Choose tiles whose rows are the tokens of one head. Each warp owns 16, so the softmax needs no barrier."""
+    """Choose tiles whose rows are the tokens of one head."""
     query_bytes = sum(split_width(key_width)) * itemsize
     key_bytes = query_bytes + padded(value_width) * itemsize
-    candidates = [(128, 64, 8), (64, 32, 4)] if itemsize == 2 else [(32, 16, 8)]
-    for block_m, block_n, num_warps in candidates:
-        if _fits_shared_memory(card, block_m, block_n, query_bytes, key_bytes):
-            return TileConfig(block_m, block_n, num_warps=num_warps, num_stages=3)
-    return TileConfig(MIN_TILE, MIN_TILE, num_warps=8, num_stages=2)
+
+    def fits(config: TileConfig) -> bool:
+        has_registers = itemsize == 2 or config.block_n == MIN_TILE  # with no tensor cores, operands pass through them
+        return has_registers and _fits_shared_memory(card, config, query_bytes, key_bytes)
+
+    return first_fit(card, "attention, expanded", fits)
 
 
-def _fits_shared_memory(card: Card, block_m: int, block_n: int, query_bytes: int, key_bytes: int) -> bool:
-    """Return whether shared memory holds the queries, and enough key tiles to load one while another is in use."""
-    key_buffers = 3 if card.has_wgmma and block_m >= 64 else 2
-    # Beside them are a tile of biases or probabilities on its way between register layouts, and the page numbers.
-    others = 2 * block_m * block_n + 4096
-    return block_m * query_bytes + key_buffers * block_n * key_bytes + others <= card.shared_memory
+def _uses_wgmma(card: Card, config: TileConfig) -> bool:
+    return card.has_wgmma and config.block_m >= 64
+
+
+def _fits_shared_memory(card: Card, config: TileConfig, query_bytes: int, key_bytes: int) -> bool:
+    """Return whether shared memory holds the queries and the pipeline's key tiles."""
+    uses_wgmma = _uses_wgmma(card, config)
+    key_buffers = config.num_stages if uses_wgmma else config.num_stages - 1
+    # Unless each warp has rows of its own, the probabilities pass through on their way to the PV dot.
+    has_own_rows = config.block_m >= MIN_TILE * config.num_warps and uses_wgmma
+    probability_bytes = 0 if has_own_rows else 2 * config.block_m * config.block_n
+    tile_bytes = config.block_m * query_bytes + key_buffers * config.block_n * key_bytes
+    return tile_bytes + probability_bytes + 2048 <= card.shared_memory  # the last is for page numbers and row sums
+
+
+def persistent_programs(card: Card, most_turns: int) -> int:
+    """Return the grid of a kernel whose programs take turns at a list, of a length that only the device knows."""
+    return min(most_turns, 2 * card.multiprocessors)
+
+
+def rows_merged_at_once(config: TileConfig, width: int) -> int:
+    """Return how many of its rows a program adds to their running total at a time: 32 values for each thread."""
+    return min(config.block_m, 32 * config.num_warps * WARP // width)
+
+
+def merge_config(width: int) -> TileConfig:
+    """Choose few (token, head) pairs for each program, so that one long sequence's merge is spread widely."""
+    return TileConfig(block_m=max(1, 512 // padded(width)), block_n=padded(width))
 
 
 def head_rows_config(width: int) -> TileConfig:
@@ -363,8 +490,3 @@ def indexer_config(itemsize: int, heads: int) -> TileConfig:
     if itemsize == 4:
         return TileConfig(block_m=padded(heads), block_n=MIN_TILE, num_warps=8)
     return TileConfig(block_m=padded(heads), block_n=64, num_stages=5)
-
-
-def tokens_per_query_tile(config: TileConfig, heads: int) -> int:
-    """Return the tokens in a query tile of paged attention. With more heads than rows, several programs share one."""
-    return max(1, config.block_m // heads)
