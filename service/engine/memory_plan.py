@@ -195,7 +195,10 @@ def _gpu_step_bytes(spec: ModelSpec, limits: StepLimits) -> int:
     if spec.per_layer_embedding:
         per_token += 2 * len(spec.layers) * spec.per_layer_embedding.width
     logits = 3 * limits.max_num_logits * spec.vocab_size  # with their logprobs, and the penalties' counts
-    activation_bytes = 4 * (limits.max_num_tokens * per_token + logits)
+    # Graphs have a memory pool of their own, with the largest one's buffers and each one's result.
+    graph_tokens = [bucket.tokens for bucket in limits.prompt_buckets]
+    in_graphs = max(graph_tokens) * per_token + sum(graph_tokens) * spec.hidden_size
+    activation_bytes = 4 * (limits.max_num_tokens * per_token + in_graphs + logits)
     return activation_bytes + 3 * SCRATCH_BYTES + InputBatch.size_in_bytes(spec, limits)
 
 

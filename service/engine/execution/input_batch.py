@@ -22,7 +22,7 @@ from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import Places, Samplers, Seats
 from latentserve.kernels.state_indices import no_state_indices
 from latentserve.model.spec import ModelSpec
-from latentserve.service.engine.execution.buckets import Bucket, bucket_for
+from latentserve.service.engine.execution.buckets import Bucket, decode_bucket, prompt_buckets
 from latentserve.service.engine.execution.plan import SAMPLE_COLUMNS, StepPlan
 from latentserve.service.engine.request import SAMPLING_OPTIONS
 
@@ -47,6 +47,10 @@ class StepLimits:
     def max_pages_per_seq(self) -> int:
         return -(-self.max_model_len // self.page_size)
 
+    @property
+    def prompt_buckets(self) -> list[Bucket]:
+        return prompt_buckets(self.max_num_tokens, self.max_num_seqs, self.max_pages_per_seq)
+
 
 class StepInputs(NamedTuple):
     """What the forward pass and the sampler read in one step. The next step overwrites these tensors."""
@@ -56,6 +60,7 @@ class StepInputs(NamedTuple):
     logits_indices: Tensor  # for each sample, the batch's row that predicts it
     samples: Places
     max_num_top_logprobs: int
+    records_lm_head: bool  # whether every row is sampled, so that the step's recording can go on to the logits
 
     def copied(self) -> "StepInputs":
         samples = Places(**{name: tensor.clone() for name, tensor in vars(self.samples).items()})
@@ -76,6 +81,7 @@ class InputBatch:
         self.limits = limits
         self.has_window_pages = has_window_pages
         self.recurrent = spec.recurrent
+        self.prompt_buckets: list[Bucket] = []  # the runner lists them, if its model's prompts can be recorded
         self.buffers = DeviceBuffers(_tensor_specs(spec, limits), backend.device)
         self.request_rows: Seats = self.buffers.bundle(Seats)
         self.sampling_rows: Samplers = self.buffers.bundle(Samplers)
@@ -110,12 +116,14 @@ class InputBatch:
         num_tokens = len(plan.token_ids)
         samples_every_token = for_mtp or len(plan.samples) == num_tokens
         logits_fit = num_tokens <= self.limits.max_num_logits
-        bucketed = may_pad and samples_every_token and logits_fit and not plan.dense_masks
+        has_all_logits = samples_every_token and logits_fit
+        may_pad = may_pad and not plan.dense_masks
+        records_lm_head = may_pad and has_all_logits
         max_kv_len = max(map(add, plan.num_computed_tokens, plan.num_scheduled_tokens))
         num_pages = -(-max_kv_len // self.limits.page_size)
-        if bucketed and self.backend.graphs:
-            bucket = bucket_for(num_tokens, num_pages, self.limits.max_pages_per_seq)
-            token_ids, batch = self._write_batch(plan, _padding(plan, bucket), bucket.pages)
+        bucket = self._bucket_for(num_tokens, num_pages, has_all_logits) if may_pad and self.backend.graphs else None
+        if bucket:
+            token_ids, batch = self._write_batch(plan, bucket.padding(num_tokens, len(plan.req_indices)), bucket.pages)
         else:
             token_ids, batch = self._write_batch(plan, [], table_width(num_pages))
         if lora_indices:
@@ -132,13 +140,13 @@ class InputBatch:
             ]
             batch = replace(batch, bias=build_bias(self.backend, chunks))
         logits_indices = self.buffers.tensors["row"][: len(plan.samples)]
-        batch = replace(batch, bucketed=bucketed)
-        return StepInputs(token_ids, batch, logits_indices, self.samples, max_num_top_logprobs)
+        batch = replace(batch, bucketed=records_lm_head or bucket is not None)
+        return StepInputs(token_ids, batch, logits_indices, self.samples, max_num_top_logprobs, records_lm_head)
 
     def dummy_step(self, bucket: Bucket, *, with_lora: bool) -> tuple[Tensor, Batch]:
         """Return the token ids and the batch of a step that is all padding, from which to capture a CUDA graph."""
         plan = StepPlan()
-        token_ids, batch = self._write_batch(plan, _padding(plan, bucket), bucket.pages)
+        token_ids, batch = self._write_batch(plan, bucket.padding(0, 0), bucket.pages)
         self.buffers.flush()
         adapters = self.buffers.tensors["lora_indices"][: bucket.tokens] if with_lora else None
         # The batch's own `visible_rows` are empty, and an empty tensor has no address for a graph to keep.
@@ -148,6 +156,11 @@ class InputBatch:
         """Replace the state indices of the step that was last prepared."""
         self.buffers.write("state_indices", state_indices)
         self.buffers.flush()
+
+    def _bucket_for(self, num_tokens: int, num_pages: int, has_all_logits: bool) -> Bucket | None:
+        if has_all_logits:
+            return decode_bucket(num_tokens, num_pages, self.limits.max_pages_per_seq)
+        return min((bucket for bucket in self.prompt_buckets if bucket.tokens >= num_tokens), default=None)
 
     def _write_rows(self, plan: StepPlan) -> None:
         for write in plan.writes:
@@ -287,10 +300,10 @@ def _tensor_specs(spec: ModelSpec, limits: StepLimits) -> TensorSpecs:
     specs["history"] = (torch.int32, (num_seqs, limits.max_model_len))
     specs["bias"] = (torch.float32, (num_seqs, spec.vocab_size))
 
-    # An entry for each of a step's sequences. A bucket is padded to as many sequences as it has tokens, and
-    # cumulative lengths need one more entry.
+    # An entry for each of a step's sequences. A bucket has up to one more than the rows of logits, and cumulative
+    # lengths need yet another entry.
     for name in ("req_indices", "cu_seqlens_q", "cu_seqlens_k"):
-        specs[name] = (torch.int32, (limits.max_num_logits + 1,))
+        specs[name] = (torch.int32, (limits.max_num_logits + 2,))
 
     # An entry for each of a step's tokens or samples
     for name in ("token_ids", "lora_indices", *SAMPLE_COLUMNS):
@@ -302,14 +315,8 @@ def _tensor_specs(spec: ModelSpec, limits: StepLimits) -> TensorSpecs:
     return specs
 
 
-def _padding(plan: StepPlan, bucket: Bucket) -> list[int]:
-    """Return the token counts of the sequences that fill a bucket: one for each spare token, and then empty ones."""
-    num_tokens = len(plan.token_ids)
-    return [1] * (bucket.tokens - num_tokens) + [0] * (num_tokens - len(plan.req_indices))
-
-
 def _max_page_table_entries(limits: StepLimits) -> int:
-    return limits.max_num_logits * table_width(limits.max_pages_per_seq)
+    return (limits.max_num_logits + 1) * table_width(limits.max_pages_per_seq)
 
 
 def _max_keys(limits: StepLimits) -> int:

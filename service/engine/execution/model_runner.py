@@ -21,7 +21,7 @@ from latentserve.model.layers.kv_cache import MAX_REPLAY_TOKENS, CacheSize, KVCa
 from latentserve.model.layers.layerwise import run_layerwise, split_batch
 from latentserve.model.layers.residual import HiddenStates
 from latentserve.model.lora.adapter import LoRAAdapter, with_adapters
-from latentserve.service.engine.execution.buckets import all_buckets
+from latentserve.service.engine.execution.buckets import decode_buckets
 from latentserve.service.engine.execution.input_batch import InputBatch, StepInputs, StepLimits
 from latentserve.service.engine.execution.mtp_runner import MtpRunner
 from latentserve.service.engine.execution.plan import StepPlan
@@ -137,7 +137,7 @@ class ModelRunner:
             self._copy_to_buffers(hidden_states)
         is_last_stage = passes.decoder.part.has_lm_head
         forward: Callable[[Tensor, Batch], Any] = passes.to_hidden_states
-        if inputs.batch.bucketed and is_last_stage:  # every row is sampled, so the LM head is recorded too
+        if inputs.records_lm_head and is_last_stage:
             forward = passes.to_logits
         if passes.decoder.expands_prompts and inputs.batch.query_capacity > 1:
             output = forward(inputs.token_ids, inputs.batch)  # expanded prefill's torch gather cannot be recorded
@@ -164,6 +164,7 @@ class ModelRunner:
 
     def _allocate_cache(self, decoder: Decoder) -> None:
         decoder.ropes.fill_up_to(self.limits.max_model_len)
+        self.input_batch.prompt_buckets = [] if decoder.expands_prompts else self.limits.prompt_buckets
         self.cache = decoder.new_cache(self.pages.full, self.limits.page_size, self.pages.windowed, self.pages.states)
         mtp = MtpRunner(decoder, self.pages.full, self.limits, self._logits_buffer[0]) if decoder.mtp_head else None
         self.passes = ForwardPasses(decoder, self.cache, self._logits_buffer, self._hidden_buffers, mtp)
@@ -219,14 +220,16 @@ class ModelRunner:
             self._capture(passes)
 
     def _capture(self, passes: ForwardPasses) -> None:
-        forward = passes.to_logits if passes.decoder.part.has_lm_head else passes.to_hidden_states
-        for bucket in all_buckets(self.limits.max_num_logits, self.limits.max_pages_per_seq):
+        for_decode = decode_buckets(self.limits.max_num_logits, self.limits.max_pages_per_seq)
+        for bucket in self.input_batch.prompt_buckets + for_decode:
+            records_lm_head = passes.decoder.part.has_lm_head and not bucket.is_prompt
+            forward = passes.to_logits if records_lm_head else passes.to_hidden_states
             token_ids, batch = self.input_batch.dummy_step(bucket, with_lora=passes is not self.passes)
             self.backend.capture(forward, token_ids, batch)
             if passes.decoder.spec.recurrent and bucket.tokens <= MAX_REPLAY_TOKENS:
                 self.backend.capture(passes.recurrences_only, token_ids, batch)
             if passes.mtp and passes is self.passes:
-                passes.mtp.capture(token_ids, batch)
+                passes.mtp.capture(token_ids, batch, predicts=records_lm_head)
 
     # LoRA
 

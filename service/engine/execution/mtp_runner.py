@@ -94,10 +94,11 @@ class MtpRunner:
         batch.visible_rows[None][first_keys] = 0  # an empty range of rows hides token 0
         return self.backend.step(self._predict, token_ids, batch)
 
-    def capture(self, token_ids: Tensor, batch: Batch) -> None:
-        """Capture the CUDA graphs of both passes, for a bucket's batch."""
+    def capture(self, token_ids: Tensor, batch: Batch, *, predicts: bool) -> None:
+        """Capture the CUDA graphs for a bucket's batch. The head never `predicts` in a prompt bucket."""
         self.backend.capture(self._write_kv, token_ids, batch)
-        self.backend.capture(self._predict, token_ids, batch)
+        if predicts:
+            self.backend.capture(self._predict, token_ids, batch)
 
     def _write_kv(self, token_ids: Tensor, batch: Batch) -> None:
         embeddings = self.decoder.embed(self.backend, token_ids).x

@@ -17,7 +17,7 @@ from latentserve.model.spec import MlpSpec
 from latentserve.service.bench.host_step import Stub, decoding_engine
 from latentserve.service.engine import machine
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.execution.buckets import all_buckets
+from latentserve.service.engine.execution.buckets import decode_buckets, prompt_buckets
 from latentserve.service.engine.memory_plan import plan_memory
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request, Sampling, Token
@@ -177,6 +177,24 @@ def test_a_triton_graph_serves_later_batches_of_other_lengths(tmp_path, ordered_
     assert len(ordered_triton.recordings.by_object[engine.executor.runner.passes]) == 1
 
 
+@pytest.mark.parametrize("kind", ["v32", "lfm2"])
+def test_a_triton_graph_serves_steps_with_prompt_chunks(tmp_path, ordered_triton, monkeypatch, kind):
+    layers = {"num_hidden_layers": 1, "first_k_dense_replace": 1} if kind == "v32" else {}
+    folder = write_checkpoint(tmp_path, kind, **layers)
+    waves = [[request(3, max_tokens=1), request(3, 1, max_tokens=1)], [request(5, 2, max_tokens=2)]]
+    with monkeypatch.context() as patch:
+        patch.setattr(ordered_triton, "graphs", False)
+        expected = [together(engine_on(ordered_triton, folder, max_num_seqs=2), requests) for requests in waves]
+
+    engine = engine_on(ordered_triton, folder, max_num_seqs=2)
+    steps = []
+    step = ordered_triton.step
+    monkeypatch.setattr(ordered_triton, "step", lambda *arguments: steps.append(arguments[2]) or step(*arguments))
+    assert [together(engine, requests) for requests in waves] == expected
+    assert [batch.q_lens for batch in steps] == [(3, 3, 2), (5, 3, 0), (1,)]  # the prompts are padded to 8 tokens
+    assert len(ordered_triton.recordings.by_object[engine.executor.runner.passes]) == 2
+
+
 @pytest.mark.parametrize("fault", [None, "differs from the plain step's", "capturing one failed"])
 def test_triton_warm_up_turns_graphs_off_if_they_are_wrong(one_layer, ordered_triton, monkeypatch, caplog, fault):
     capture = ordered_triton.launch.capture
@@ -199,10 +217,15 @@ def test_triton_warm_up_turns_graphs_off_if_they_are_wrong(one_layer, ordered_tr
 
 
 def test_buckets_are_few():
-    buckets = all_buckets(max_tokens=200, max_pages=131_072 // 16)
+    buckets = decode_buckets(max_tokens=200, max_pages=131_072 // 16)
     assert sorted({bucket.tokens for bucket in buckets}) == [1, 2, 4, 8, 16, 32, 64, 128, 192, 256]
     assert sorted({bucket.pages for bucket in buckets}) == [64, 256, 1024, 4096, 8192]
     assert len(buckets) == 50
+    for_prompts = prompt_buckets(max_tokens=1000, max_sequences=200, max_pages=8192)
+    assert [bucket.tokens for bucket in for_prompts] == [768, 512, 256, 128, 64, 32, 16, 8, 4, 2, 1]
+    assert [bucket.sequences for bucket in for_prompts[2:4]] == [201, 128]
+    assert for_prompts[0].padding(tokens=700, sequences=200) == [68]
+    assert for_prompts[0].padding(tokens=768, sequences=198) == [0, 0, 0]
 
 
 @pytest.mark.parametrize("kind", ["dense", "lfm2"])
@@ -218,7 +241,7 @@ def test_triton_captures_no_graph_after_warm_up(tmp_path, ordered_triton, monkey
     engine = engine_on(ordered_triton, folder, max_model_len=32)
     monkeypatch.setattr(ordered_triton.launch, "capture", count_capture)
     engine.executor.capture_graphs()
-    assert len(captures) == 7 * (2 if engine.decoder.spec.recurrent else 1)
+    assert len(captures) == 7 + 10 + (7 if engine.decoder.spec.recurrent else 0)  # decode, prompts and replays
     engine.executor.runner.use(load_decoder(folder, ordered_triton))  # new weights
     captures.clear()
     decoding = [request(2, seed, max_tokens=2 + seed) for seed in range(3)]
@@ -235,7 +258,8 @@ def test_a_gpus_cache_leaves_room_for_the_largest_step(checkpoint, monkeypatch):
     spec = replace(spec, hidden_size=4096, vocab_size=128_000, max_positions=8192)
     monkeypatch.setattr(machine, "free_memory", lambda _: 4 * 10**9)
     # 4,608 tokens of 34,816 floats, three sets of 64 rows of logits, 805 MB of scratch and 44 MB of inputs: 1,589 MB.
-    assert plan_memory(spec, OnGpu(), EngineOptions()).cache_bytes == pytest.approx(0.8 * 2411e6, rel=1e-3)
+    # The graphs of prompts have 2,048 more such tokens, and results for 9,471 of 4,096 floats: 440 MB.
+    assert plan_memory(spec, OnGpu(), EngineOptions()).cache_bytes == pytest.approx(0.8 * 1971e6, rel=1e-3)
     with pytest.raises(ModelError, match="second set for --enable-weight-updates"):  # the embedding is 1 GB in bf16
         plan_memory(spec, OnGpu(), EngineOptions(enable_weight_updates=True))
     monkeypatch.setattr(machine, "free_memory", lambda _: 15 * 10**8)
