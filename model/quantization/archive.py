@@ -92,22 +92,29 @@ class _Reader:
                 return
             for entries in _entries_by_layer(archive)[self.num_read :]:
                 layer: QuantizedLayer = {}
-                for entry, matrix in zip(entries, pool.map(self._read_matrix, entries), strict=True):
+                # This thread reads while the pool checks. Each thread that allocated would keep a heap of its own.
+                matrices = pool.map(_checked_matrix, entries, map(self._read_entry, entries))
+                for entry, matrix in zip(entries, matrices, strict=True):
                     layer.setdefault(entry.filename.split("/")[1], []).append(matrix)
                 self.num_read += 1
                 yield layer
             self.finished = True
 
-    def _read_matrix(self, entry: ZipInfo) -> Blocks:
-        """Read an entry straight into its tensors. `zipfile` and `safetensors` would each copy it."""
+    def _read_entry(self, entry: ZipInfo) -> Tensor:
+        """Read an entry's bytes into a tensor. `zipfile` would return bytes, which torch can only copy."""
         name = entry.filename.encode()
         header = read_bytes(self.path, entry.header_offset, LOCAL_HEADER.size + len(name)).numpy().tobytes()
-        start = entry.header_offset + LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack_from(header))
-        data = read_bytes(self.path, start, entry.file_size)
-        if not header.endswith(name) or zlib.crc32(data.numpy().data) != entry.CRC:
+        if not header.endswith(name):
             raise BadZipFile(entry.filename)
-        parts = _view_safetensors(data)
-        return Blocks(OWN_FORMS["int4"], len(parts["balance"]), **parts)
+        start = entry.header_offset + LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack_from(header))
+        return read_bytes(self.path, start, entry.file_size)
+
+
+def _checked_matrix(entry: ZipInfo, data: Tensor) -> Blocks:
+    if zlib.crc32(data.numpy().data) != entry.CRC:
+        raise BadZipFile(entry.filename)
+    parts = _view_safetensors(data)
+    return Blocks(OWN_FORMS["int4"], len(parts["balance"]), **parts)
 
 
 def _entries_by_layer(archive: ZipFile) -> list[list[ZipInfo]]:
