@@ -155,8 +155,9 @@ def rows_within_scratch(count: int, bytes_each: int) -> int:
 
 
 def row_config(width: int) -> TileConfig:
-    """Choose tiles for a kernel that streams each row once or twice."""
-    return TileConfig(block_m=4, block_n=min(padded(width), 1024))
+    """Choose tiles for a kernel that streams each row once or twice. As in the sampler, no warp may be spare."""
+    block_n = min(padded(width), 1024)
+    return TileConfig(block_m=4, block_n=block_n, num_warps=min(4, 4 * block_n // WARP))
 
 
 def rope_config(width: int) -> TileConfig:
