@@ -160,6 +160,7 @@ def with_sink_logits(inputs: Inputs) -> Case:
 
 @case("attend_expanded", "causal")
 @case("attend_expanded", "2-vec documents", mask=documents)
+@case("attend_expanded", "bias", mask=checkerboard, diagnostic=False)
 def expanded(inputs: Inputs, mask: Callable[[int], Mask] = causal) -> Case:
     heads, _, nope_width, rope_width, value_width, _ = inputs.shape
     width = nope_width + rope_width

@@ -159,7 +159,9 @@ def test_grouped_attention_fits_the_card_at_published_shapes(arch):
 
 @pytest.mark.parametrize("arch", [80, 86, 90])
 def test_attention_with_a_bias_fits_the_card(arch):
-    attention_builds(arch, ("attend", "bias", V3, 40), ("attend_grouped", "bias", LLAMA, 40))
+    attention_builds(
+        arch, ("attend", "bias", V3, 40), ("attend_expanded", "bias", V3, 40), ("attend_grouped", "bias", LLAMA, 40)
+    )
 
 
 def test_prefill_attention_keeps_hoppers_tensor_cores_busy():

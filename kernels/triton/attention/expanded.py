@@ -122,7 +122,9 @@ def attend_expanded(
 ) -> None:
     _, heads, key_width = queries.shape
     value_width = values.shape[2]
-    config = policy.expanded_attention_config(launch.card, launch.dtype.itemsize, key_width, value_width)
+    config = policy.expanded_attention_config(
+        launch.card, launch.dtype.itemsize, key_width, value_width, biased=batch.bias is not None
+    )
     q_tile, kv_tile = (probe.q_tile, probe.kv_tile) if probe else (config.block_m, config.block_n)
     tiling = policy.Tiling(q_tile, kv_tile, config.block_n)
     lead, tail = policy.split_width(key_width)

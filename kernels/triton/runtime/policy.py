@@ -439,14 +439,17 @@ def paged_tiling(config: TileConfig, heads: int, blocks: KeyBlocks) -> Tiling:
     return Tiling(max(1, config.block_m // heads), config.block_n, config.block_n, tiles_per_split)
 
 
-def expanded_attention_config(card: Card, itemsize: int, key_width: int, value_width: int) -> TileConfig:
+def expanded_attention_config(
+    card: Card, itemsize: int, key_width: int, value_width: int, biased: bool = False
+) -> TileConfig:
     """Choose tiles whose rows are the tokens of one head."""
     query_bytes = sum(split_width(key_width)) * itemsize
     key_bytes = query_bytes + padded(value_width) * itemsize
 
     def fits(config: TileConfig) -> bool:
         has_registers = itemsize == 2 or config.block_n == MIN_TILE  # with no tensor cores, operands pass through them
-        return has_registers and _fits_shared_memory(card, config, query_bytes, key_bytes)
+        bias_bytes = 2 * config.block_n if biased else 0  # of a row, on their way between register layouts
+        return has_registers and _fits_shared_memory(card, config, query_bytes + bias_bytes, key_bytes)
 
     return first_fit(card, "attention, expanded", fits)
 
