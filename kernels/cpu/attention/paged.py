@@ -46,7 +46,7 @@ from latentserve.kernels.cpu.runtime.arguments import Null, partition
 from latentserve.kernels.cpu.runtime.jit import inline
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.cpu.simd.hadamard import hadamard_in_place
-from latentserve.kernels.cpu.simd.pointer import Pointer, floats_at, is_given, row
+from latentserve.kernels.cpu.simd.pointer import Pointer, cast, floats_at, is_given, row
 from latentserve.kernels.cpu.simd.transpose import KEY_BLOCK, staged_stride
 from latentserve.kernels.cpu.simd.vector import LANES, exp, lane, load, reduce_add, splat, store
 from latentserve.kernels.dispatch import implements
@@ -132,8 +132,12 @@ def attention_kernel(a: AttentionArgs, task: int, address: int) -> None:
     num_states = w.rows if groups_in_band == 1 else groups_in_band * a.max_rows
     clear_states(merged, num_states, plan.state_stride)
     queries = scratch + a.regions.queries
-    for member in range(groups_in_band):
-        a.gemms.stage_queries(a, find_work(plan, tile, first_group + member), queries + member * group_queries, scratch)
+    staged_for = cast(scratch + a.regions.staged_for, "int32")
+    if staged_for[0] != task // plan.splits:  # the splits of one query tile share its staged queries
+        staged_for[0] = task // plan.splits
+        for member in range(groups_in_band):
+            work = find_work(plan, tile, first_group + member)
+            a.gemms.stage_queries(a, work, queries + member * group_queries, scratch)
 
     for split_start in range(begin, end, split_keys):
         # Merging into an empty state is exact, so the first split can build the merged state in place.
@@ -251,6 +255,7 @@ def _attend(
     state_stride = ACC + groups.value_width + -groups.value_width % VALUE_STRIP
     regions, scratch = partition(
         AttentionScratch(
+            staged_for=1,
             key_offsets=4 * pitch,
             value_offsets=4 * pitch,
             scale_offsets=4 * pitch,

@@ -43,13 +43,14 @@ class Plan(NamedTuple):
 
 
 class AttentionScratch(NamedTuple):
-    """The regions of a thread's scratch. The first three are int64 lists over this key tile and the next."""
+    """The regions of a thread's scratch. The offsets are int64 lists over this key tile and the next."""
 
+    staged_for: int  # which query tile and band `queries` holds. As the first word, it names none when a launch starts.
     key_offsets: int
     value_offsets: int
     scale_offsets: int
     scales: int  # [2, pitch] of an `IntegerCache`: the latents', and then the rope keys'
-    prefetched: int  # one int64: the index of the next key to prefetch, in the lists of offsets
+    prefetched: int  # `Prefetch.progress`
     starts: int  # [pitch]: the first row that sees each key of the tile, from the 2-vec mask
     ends: int  # [pitch]: one past the last row that sees it
     alphas: int  # [rows]: the factor by which this tile rescales each row's state

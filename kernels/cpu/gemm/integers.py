@@ -24,6 +24,7 @@ from latentserve.kernels.cpu.gemm.tasks import (
     needs_staging,
     nth_panel,
     panel_weights,
+    prefetch_input,
     prefetch_streams,
 )
 from latentserve.kernels.cpu.runtime.jit import inline
@@ -44,7 +45,7 @@ from latentserve.kernels.cpu.simd.vector import (
 )
 
 BLOCK_K = 256  # the inputs in a `KBlock`, which all of a task's rows multiply before the next
-FEW_ROWS = 6 if REGISTER_LANES == 16 else 2  # the most rows that one pass over the weights can serve
+FEW_ROWS = 8 if REGISTER_LANES == 16 else 2  # the most rows that one pass over the weights can serve
 MIN_ABSMAX = 1e-30  # a smaller one's inverse might overflow
 
 
@@ -162,8 +163,10 @@ def multiply_few(a: IntegerGemmArgs, p: KBlock) -> None:
         accumulate(a, a.layout.two_rows, p, 0, p.w, 0)
     elif p.rows <= 4:
         accumulate(a, a.layout.four_rows, p, 0, p.w, 0)
-    else:
+    elif p.rows <= 6:
         accumulate(a, a.layout.most_rows, p, 0, p.w, 0)
+    else:
+        accumulate(a, a.layout.eight_rows, p, 0, p.w, 0)
 
 
 @inline
@@ -213,6 +216,7 @@ def integer_gemm_kernel(a: IntegerGemmArgs, task: int, address: int) -> None:
     )
     if needs_staging(b, scratch):
         for i in range(b.rows):
+            prefetch_input(g, b, i + 1)
             quantize_row(a, b, i, quantized, scratch + a.regions.row)
 
     block_k = max(1, g.k_size) if b.rows <= FEW_ROWS else BLOCK_K

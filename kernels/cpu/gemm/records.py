@@ -59,6 +59,7 @@ class IntegerLayout(Constant):
     one_row = TileShape(1, PANEL // REGISTER_LANES)
     two_rows = TileShape(2, 4)
     four_rows = TileShape(4, 4 if REGISTERS == 32 else 2)
+    eight_rows = TileShape(8, 2)
     most_rows = TileShape(6, 4) if REGISTERS == 32 else TileShape(2, 4)
 
     @cached_property

@@ -126,6 +126,14 @@ def prefetch_streams(w: Pointer, streams: int, first: int, end: int) -> None:
 
 
 @inline
+def prefetch_input(g: Gemm, b: RowBlock, i: int) -> None:
+    """Prefetch the block's row `i`, if it has that many."""
+    if i < b.rows:
+        for c in range(0, g.inputs, CACHE_LINE // itemsize(g.x)):
+            prefetch_far(input_row(g, b, i), c)
+
+
+@inline
 def clear(acc: Pointer, rows: int) -> None:
     """Zero acc [rows + 1, PANEL]. A register tile may cover one row more than there are."""
     for i in range(0, (rows + 1) * PANEL, LANES):
