@@ -132,7 +132,10 @@ class InputBatch:
             self.buffers.write("lora_indices", per_token)
             batch = replace(batch, adapters=self.buffers.tensors["lora_indices"][: len(token_ids)])
         self.buffers.flush()
-        self._lay_out(batch)
+        if self.backend.graphs:  # no graph may be captured while requests run
+            self._lay_out(token_ids, batch)
+        else:
+            self.backend.step(self._lay_out, token_ids, batch)
         if plan.dense_masks:
             chunks = [
                 Chunk(q_len, kv_len, (), plan.dense_masks.get(index, Mask()))
@@ -224,7 +227,7 @@ class InputBatch:
             moves=tensors["state_indices"][:num_tokens] if self.recurrent else None,
         )
 
-    def _lay_out(self, batch: Batch) -> None:
+    def _lay_out(self, _: Tensor, batch: Batch) -> None:
         """Fill the batch's page tables, slots and masks from the requests' rows, on the device."""
         req_indices = self.buffers.tensors["req_indices"][: len(batch.q_lens)]
         if not self.has_window_pages:

@@ -56,6 +56,7 @@ class ForwardPasses:
     logits_buffer: Tensor  # [2, rows, vocabulary] logits and logprobs. All graphs share it, to save memory.
     hidden_buffers: list[Tensor | None]  # on a later pipeline stage, where the arriving hidden states are copied
     mtp: MtpRunner | None
+    input_batch: InputBatch
 
     def to_hidden_states(self, token_ids: Tensor, batch: Batch) -> HiddenStates:
         arrived: list[Any] = [None if buffer is None else buffer[: len(token_ids)] for buffer in self.hidden_buffers]
@@ -70,6 +71,12 @@ class ForwardPasses:
 
     def to_logits(self, token_ids: Tensor, batch: Batch) -> Logits:
         return self.lm_head(self.to_hidden_states(token_ids, batch).x, batch.adapters)
+
+    def to_tokens(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        """Go on to sample every row, with no top logprobs. On a CPU, calling the sampler apart costs 3% of a step."""
+        logits = self.to_logits(token_ids, batch)
+        samples = self.input_batch.samples.part(slice(len(token_ids)))
+        return self.decoder.backend.sample(logits.values, logits.logprobs, self.input_batch.sampling_rows, samples, 0)
 
     def recurrences_only(self, _: Tensor, batch: Batch) -> None:
         for layer, cache in zip(self.decoder.layers, self.cache, strict=True):
@@ -138,7 +145,9 @@ class ModelRunner:
         is_last_stage = passes.decoder.part.has_lm_head
         forward: Callable[[Tensor, Batch], Any] = passes.to_hidden_states
         if inputs.records_lm_head and is_last_stage:
-            forward = passes.to_logits
+            # A CUDA graph's rows include padding, which must not be sampled.
+            records_sampler = not (self.backend.graphs or inputs.max_num_top_logprobs)
+            forward = passes.to_tokens if records_sampler else passes.to_logits
         if passes.decoder.expands_prompts and inputs.batch.query_capacity > 1:
             output = forward(inputs.token_ids, inputs.batch)  # expanded prefill's torch gather cannot be recorded
         else:
@@ -147,7 +156,7 @@ class ModelRunner:
         if not (is_last_stage and plan.samples):
             self.backend.synchronize()  # so that the step is timed, and its inputs are free to change
             return [[] for _ in plan.num_samples] if is_last_stage else output
-        parts = list(_sample(passes, self.input_batch, inputs, output))
+        parts = [output] if isinstance(output, Tensor) else list(_sample(passes, self.input_batch, inputs, output))
         tokens = iter(_to_tokens(parts[0] if len(parts) == 1 else torch.cat(parts)))
         return [list(islice(tokens, count)) for count in plan.num_samples]
 
@@ -167,7 +176,9 @@ class ModelRunner:
         self.input_batch.prompt_buckets = [] if decoder.expands_prompts else self.limits.prompt_buckets
         self.cache = decoder.new_cache(self.pages.full, self.limits.page_size, self.pages.windowed, self.pages.states)
         mtp = MtpRunner(decoder, self.pages.full, self.limits, self._logits_buffer[0]) if decoder.mtp_head else None
-        self.passes = ForwardPasses(decoder, self.cache, self._logits_buffer, self._hidden_buffers, mtp)
+        self.passes = ForwardPasses(
+            decoder, self.cache, self._logits_buffer, self._hidden_buffers, mtp, self.input_batch
+        )
 
     def _prepare(
         self, plan: StepPlan, *, may_pad: bool = True, for_mtp: bool = False
