@@ -12,7 +12,8 @@ from latentserve.kernels.blocks import HADAMARD_SIZE, hadamard
 HEADROOM = (1 + 2**-8) / 127  # an int8 scale is the absmax times this, so that its rounding to bf16 clips nothing
 INT16_NORM = 32_000  # the Euclidean norm of a vector of int16 codes. No dot product of two such can pass 2 ** 31.
 SMALL_HADAMARD_SIZE = 16
-OVERREAD = 64  # the codes that a kernel may read past the end of a row, and multiply by zero
+TRANSPOSED_PAGE_SIZE = 16
+OVERREAD = 256  # the codes that a kernel may read past the end of a row, and multiply by zero
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,17 @@ class IntegerCache:
     A group's part of a page is one block of memory. Each token has one scale for each group's latent, and another for
     its rope key. In int16 a scale brings the vector's norm to `INT16_NORM`. In int8 the vector is first
     Hadamard-transformed, which spreads its outliers, and a scale brings its absmax to 127.
+
+    A dot product instruction takes a 32-bit word of codes in each lane. Under MLA the latent is both key and value, so
+    a block holds each token's row, which the kernel rearranges. Under GQA a block is `transposed`, and read as it is:
+
+        values [page_size / word, R, word]        keys [E / word, page_size, word]
     """
 
-    codes: Tensor  # [pages, G, page_size, R + E] int16 or int8
+    codes: Tensor  # [pages, G, page_size, R + E] int16 or int8, unless it is transposed
     scales: Tensor  # [pages, G, page_size, 2] bf16
     rank: int  # R
+    transposed: bool
 
     @classmethod
     def empty(
@@ -73,7 +80,9 @@ class IntegerCache:
     ) -> "IntegerCache":
         shape = pages, groups, page_size, rank + rope_width
         codes = torch.empty(math.prod(shape) + OVERREAD, dtype=dtype)[:-OVERREAD].view(shape)
-        return cls(codes, torch.empty(pages, groups, page_size, 2, dtype=torch.bfloat16), rank)
+        scales = torch.empty(pages, groups, page_size, 2, dtype=torch.bfloat16)
+        transposed = groups > 1 and page_size == TRANSPOSED_PAGE_SIZE and rope_width % 4 == 0
+        return cls(codes, scales, rank, transposed)
 
     @property
     def shape(self) -> torch.Size:
@@ -89,9 +98,9 @@ class IntegerCache:
         return self.codes.dtype == torch.int8
 
     def read(self, slots: Tensor) -> Tensor:
-        at = self._index(slots)
-        codes = self.codes[at].float().tensor_split([self.rank], dim=2)
-        scales = self.scales[at].float().split(1, dim=2)
+        codes = self.codes.flatten(2)[self._index(slots)].float().tensor_split([self.rank], dim=2)
+        page, within = self._split(slots)
+        scales = self.scales[page, :, within].float().split(1, dim=2)
         parts = [self._transformed(part) * scale for part, scale in zip(codes, scales, strict=True)]
         return torch.cat(parts, dim=2).flatten(1)
 
@@ -100,13 +109,25 @@ class IntegerCache:
         parts = [self._transformed(part) for part in by_group.tensor_split([self.rank], dim=2)]
         scales = [self._scale_of(part).bfloat16() for part in parts]
         codes = torch.cat([part / scale for part, scale in zip(parts, scales, strict=True)], dim=2)
-        at = self._index(slots)
-        self.codes[at] = codes.nan_to_num(0, 0, 0).round().to(self.codes.dtype)
-        self.scales[at] = torch.cat(scales, dim=2)
+        self.codes.flatten(2)[self._index(slots)] = codes.nan_to_num(0, 0, 0).round().to(self.codes.dtype)
+        page, within = self._split(slots)
+        self.scales[page, :, within] = torch.cat(scales, dim=2)
 
-    def _index(self, slots: Tensor) -> tuple[Tensor, slice, Tensor]:
+    def _split(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         page_size = self.codes.shape[2]
-        return slots // page_size, slice(None), slots % page_size
+        return slots // page_size, slots % page_size
+
+    def _index(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the page, the group and the place in their block of each code of these slots, [slots, G, R + E]."""
+        _, groups, page_size, width = self.codes.shape
+        places = torch.arange(page_size * width)
+        if self.transposed:
+            word = 4 // self.codes.itemsize
+            values = places[: page_size * self.rank].view(-1, self.rank, word).mT.flatten(0, 1)
+            keys = places[page_size * self.rank :].view(-1, page_size, word).transpose(0, 1).flatten(1)
+            places = torch.cat([values, keys], dim=1)
+        page, within = self._split(slots)
+        return page[:, None, None], torch.arange(groups)[:, None], places.view(page_size, 1, width)[within]
 
     def _scale_of(self, vectors: Tensor) -> Tensor:
         if self.codes.dtype == torch.int8:

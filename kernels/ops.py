@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import MAX_PROGRAMS, Batch, broadcast_mask
-from latentserve.kernels.caches import Int8Cache, IntegerCache, PagedCache
+from latentserve.kernels.caches import TRANSPOSED_PAGE_SIZE, Int8Cache, IntegerCache, PagedCache
 from latentserve.kernels.dispatch import OPS, Axis, Op, Shapes, op
 from latentserve.kernels.dispatch import Weight as Weight
 from latentserve.kernels.low_rank import Bank, ExpertBanks
@@ -313,6 +313,10 @@ class Ops(ABC):
         shapes.fit("cache", cache.shape, "pages", batch.page_size, groups * (rank + q_rope.shape[2]))
         if not isinstance(cache, Tensor):
             shapes.fit("the cache's groups and rank", (cache.groups, cache.rank), groups, rank)
+        if isinstance(cache, IntegerCache) and cache.transposed:
+            cuts_pages = probe and probe.kv_tile % TRANSPOSED_PAGE_SIZE
+            if q_latent is not None or indices is not None or cuts_pages:
+                raise shapes.refusal("a transposed cache is read by whole pages, with no q_latent. Use new_cache.")
         if support:
             shapes.fit("support.keys", support.keys.shape, "H", cache.shape[2])
             shapes.fit("support.values", support.values.shape, "H", "R")

@@ -9,7 +9,7 @@ from latentserve.kernels.cpu.elementwise import OptionalNorm, norm_row
 from latentserve.kernels.cpu.runtime.jit import inline, routine
 from latentserve.kernels.cpu.runtime.launcher import Launcher
 from latentserve.kernels.cpu.simd.hadamard import hadamard_in_place
-from latentserve.kernels.cpu.simd.pointer import Pointer, floats_at, has_format, is_given, row
+from latentserve.kernels.cpu.simd.pointer import Pointer, cast, floats_at, has_format, is_given, itemsize, row
 from latentserve.kernels.cpu.simd.vector import (
     LANES,
     Vector,
@@ -142,13 +142,15 @@ class CacheView(NamedTuple):
     page_size: int = 0
     groups: int = 0
     rank: int = 0
+    transposed: bool = False
 
     @classmethod
     def of(cls, cache: PagedCache) -> "CacheView":
         readable = cpu_cache(cache)
         if isinstance(readable, Tensor):
             return cls(readable.view(-1, readable.shape[2]), None)
-        return cls(readable.codes, readable.scales, readable.shape[1], readable.groups, readable.rank)
+        page_size = readable.shape[1]
+        return cls(readable.codes, readable.scales, page_size, readable.groups, readable.rank, readable.transposed)
 
 
 def cpu_cache(cache: PagedCache) -> Tensor | IntegerCache:
@@ -170,8 +172,19 @@ def quantize_vector(values: Pointer, count: int, codes: Pointer, scale: Pointer)
 
 
 @inline
+def store_transposed(cache: CacheView, codes: Pointer, width: int, block: Pointer, within: int) -> None:
+    """Put a token's codes for one group in their places in a transposed block."""
+    word = 4 // itemsize(codes)
+    value = block + ((within - within % word) * cache.rank + within % word)
+    for c in range(cache.rank):
+        value[c * word] = codes[c]
+    for c in range(cache.rank, width, word):
+        cast(block + c * cache.page_size, "int32")[within] = cast(codes + c, "int32")[0]
+
+
+@inline
 def store_row(cache: CacheView, slot: int, values: Pointer, width: int) -> None:
-    """Round a token's fp32 row into its slot. It may overwrite `values`."""
+    """Round a token's fp32 row into its slot. It may overwrite `values`, and as many again after them."""
     if not is_given(cache.scales):
         copy_values(values, width, row(cache.rows, slot))
         return
@@ -179,10 +192,13 @@ def store_row(cache: CacheView, slot: int, values: Pointer, width: int) -> None:
     group_width = width // cache.groups
     for group in range(cache.groups):
         latent = values + group * group_width
-        codes = row(cache.rows, page, group) + within * group_width
+        block = row(cache.rows, page, group)
+        codes = cast(values + width, block) if cache.transposed else block + within * group_width
         scales = row(cache.scales, page, group) + 2 * within
         quantize_vector(latent, cache.rank, codes, scales)
         quantize_vector(latent + cache.rank, group_width - cache.rank, codes + cache.rank, scales + 1)
+        if cache.transposed:
+            store_transposed(cache, codes, group_width, block, within)
 
 
 class WriteCacheArgs(NamedTuple):
@@ -234,4 +250,4 @@ def scatter_kernel(a: ScatterArgs, token: int, scratch: int) -> None:
 @implements(Ops.scatter)
 def scatter(launch: Launcher, rows: Tensor, slots: Tensor, cache: PagedCache) -> None:
     tokens, width = rows.shape
-    launch(scatter_kernel, tokens, ScatterArgs(rows, slots, CacheView.of(cache), width), scratch=width)
+    launch(scatter_kernel, tokens, ScatterArgs(rows, slots, CacheView.of(cache), width), scratch=2 * width)

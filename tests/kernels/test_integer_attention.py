@@ -1,5 +1,6 @@
 """The CPU's int16 and int8 KV caches, and attention over them."""
 
+import copy
 import math
 from dataclasses import replace
 
@@ -68,6 +69,20 @@ def test_attention_is_near_float64_and_has_the_same_bits_for_few_rows_and_for_ma
     for first, end in (39, 40), (38, 40), (3, 8):
         alone = case.only(slice(first, end), replace(case.chunks[0], q_len=end - first, kv_len=410 + end))
         assert torch.equal(alone.attend(), together[first:end])
+
+
+@both_types
+@pytest.mark.parametrize(("shape", "groups"), [((4, 21, 20), 2), ((14, 80, 264), 2)])
+def test_a_transposed_cache_has_the_rows_and_the_bits_of_a_plain_one(cpu, int8, shape, groups):
+    case = on_integer_cache(paged_case(cpu, [(9, 131)], shape, groups=groups, latent_is_key=False), int8)
+    assert case.cache.transposed
+    plain = replace(copy.deepcopy(case.cache), transposed=False)
+    slots = case.batch().key_slots()
+    cpu.scatter(case.keys[0], slots, plain)
+    assert torch.equal(read_rows(case.cache, slots), read_rows(plain, slots))
+    assert torch.equal(case.attend(), replace(case, cache=plain).attend())
+    with pytest.raises(ValueError, match="a transposed cache is read by whole pages"):
+        case.attend(probe=case.probe(8, 24))
 
 
 @both_types

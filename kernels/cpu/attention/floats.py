@@ -44,7 +44,7 @@ def multiply_strip(
     for r in range(0, w.rows, step):
         rows = min(step, w.rows - r)
         small_gemm(submatrix(left, r, 0), strip, submatrix(out, r, 0), rows, k_size, columns, alphas + r, mode)
-        prefetch_some(t)
+        prefetch_some(a, t)
 
 
 @inline
@@ -75,7 +75,7 @@ def stage_keys(a: AttentionArgs, w: Work, t: KeyTile, first: int, width: int, st
                 for column in range(c, first + width):
                     for key in range(j, j + LANES):
                         strip[(column - first) * a.pitch + key] = keys[t.key_offsets[key] + column]
-        prefetch_some(t)
+        prefetch_some(a, t)
     # Zero the padding, because stale values in scratch might be slow to multiply.
     for j in range(t.length + -t.length % LANES, a.pitch, LANES):
         for c in range(width):
@@ -124,7 +124,7 @@ def pv(a: AttentionArgs, w: Work, t: KeyTile, acc: Strided, scratch: Pointer) ->
                 for i in range(0, VALUE_STRIP, LANES):
                     store(staged + i, load(source + i, remaining - i))
             if j % LANES == 0:
-                prefetch_some(t)
+                prefetch_some(a, t)
         columns = min(remaining, VALUE_STRIP)
         multiply_strip(a, w, t, probs, (strip, VALUE_STRIP), submatrix(acc, 0, c), t.length, columns, alphas, RESCALE)
 

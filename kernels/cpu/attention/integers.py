@@ -10,8 +10,9 @@ multiplications to a lane in int16, and four in int8. Each integer sum is then s
 In int16, a key's norm is `INT16_NORM` too, so a score is at most its square by the Cauchy-Schwarz inequality, and so is
 a weighted sum of values. In int8, each two neighbouring products fit 16 bits, in which x86 without VNNI adds them.
 
-Each GEMM stages a strip of the tile's columns at a time in scratch, where it stays in the L1 cache, and passes all the
-task's rows over it. The head group's runs of key columns are its strips.
+Each GEMM takes a strip of the tile's columns at a time, and passes all the task's rows over it. The head group's runs
+of key columns are its strips. A transposed cache is multiplied where it lies. Otherwise the strip is first rearranged
+in scratch, where it stays in the L1 cache.
 """
 
 from dataclasses import dataclass
@@ -22,15 +23,18 @@ from latentserve.kernels.cpu.attention.key_tile import VALUE_STRIP, KeyTile, pre
 from latentserve.kernels.cpu.attention.tiles import AttentionArgs, TileGemms, Work, copy_query_run
 from latentserve.kernels.cpu.kv_cache import int16_scale, store_codes
 from latentserve.kernels.cpu.runtime.jit import inline
+from latentserve.kernels.cpu.runtime.target import CACHE_LINE, REGISTER_LANES
 from latentserve.kernels.cpu.simd.hadamard import hadamard_in_place
 from latentserve.kernels.cpu.simd.integer_tile import (
     BYTE_ZERO_POINT,
     add_dequantized,
     add_signed_dots,
     add_unsigned_dots,
+    load_key_words,
+    load_words,
     start_sums,
 )
-from latentserve.kernels.cpu.simd.pointer import Pointer, cast, has_format, itemsize, row
+from latentserve.kernels.cpu.simd.pointer import Pointer, cast, has_format, itemsize, prefetch, row
 from latentserve.kernels.cpu.simd.small_gemm import Strided, in_register_tiles, submatrix
 from latentserve.kernels.cpu.simd.tile import Tile
 from latentserve.kernels.cpu.simd.transpose import KEY_BLOCK, interleave_block, load_pairs, transpose_words
@@ -65,6 +69,15 @@ def pair_absmax(values: Pointer, count: int) -> Vector:
         value = load(values + c)
         absmax = abs_max(absmax, abs_max(value, value + swap_neighbours(value)))
     return reduce_abs_max(absmax)
+
+
+@inline
+def prefetch_pages(t: KeyTile, start: Pointer, words_read: int) -> None:
+    """Prefetch as much of the next tile as has been read of this one, a cache line of each page at a time."""
+    if words_read % KEY_BLOCK == 0:
+        line = start + words_read // KEY_BLOCK * (CACHE_LINE // itemsize(start))
+        for key in range(0, KEY_BLOCK, LANES):
+            prefetch(line, t.key_offsets[t.ahead.first_key + key])
 
 
 # scores = Q @ K.T
@@ -134,24 +147,32 @@ def gather_scales(a: AttentionArgs, w: Work, t: KeyTile, scales: Pointer) -> Non
 
 
 class ScoreOperands(NamedTuple):
+    a: AttentionArgs
+    t: KeyTile
     queries: QueryStrip
-    keys: Strided  # [words, pitch]
+    keys: Pointer  # the staged strip [words, pitch], or the strip's start in a transposed page
+    next_keys: Pointer  # the same start for the tile that is read next
     key_scales: Pointer
     num_words: int
-    scores: Strided
-    codes: Pointer  # only for its format
+    scores: Pointer
 
 
 @in_register_tiles
 @inline
 def add_scores(shape: Tile, o: ScoreOperands, r: int, c: int) -> None:
+    a = o.a
+    word = 4 // itemsize(a.keys)
     queries = o.queries.words + r * STRIP_WORDS
-    keys, pitch = submatrix(o.keys, 0, c)
     sums = start_sums(shape, o.queries.corrections + r)
     for k in range(o.num_words):
-        sums = add_signed_dots(sums, queries + k, STRIP_WORDS, keys + k * pitch, o.codes)
-    scores, stride = submatrix(o.scores, r, c)
-    add_dequantized(sums, scores, stride, None, o.queries.scales + r, o.key_scales + c)
+        if a.gemms.transposed:
+            if r == 0:
+                prefetch_pages(o.t, o.next_keys, c * o.num_words + k * len(shape[0]) * REGISTER_LANES)
+            keys = load_key_words(sums, o.keys + k * LANES * word, o.t.key_offsets + c)
+        else:
+            keys = load_words(sums, o.keys + (k * a.pitch + c) * word)
+        sums = add_signed_dots(sums, queries + k, STRIP_WORDS, keys, a.keys)
+    add_dequantized(sums, o.scores + (r * a.pitch + c), a.pitch, None, o.queries.scales + r, o.key_scales + c)
 
 
 @inline
@@ -162,7 +183,7 @@ def stage_keys(a: AttentionArgs, t: KeyTile, keys: Pointer, num_words: int, stri
             transpose_words(
                 keys + word * (4 // itemsize(keys)), t.key_offsets + j, strip + (word * a.pitch + j), a.pitch
             )
-        prefetch_some(t)
+        prefetch_some(a, t)
 
 
 @inline
@@ -173,20 +194,24 @@ def qk(a: AttentionArgs, w: Work, t: KeyTile, queries: Pointer, scratch: Pointer
     gather_scales(a, w, t, scales)
     for i in range(0, w.rows * a.pitch, LANES):
         store(scores + i, splat(0))
-    step = rows_between_prefetches(w)
+    step = w.rows if a.gemms.transposed else rows_between_prefetches(w)
     for index in range(a.num_runs):
         first = row(a.key_runs, w.group, index)[0]
         num_words = words_in(a.keys, row(a.key_runs, w.group, index)[1])
         if not num_words:
             break
-        stage_keys(a, t, row(a.keys, 0, w.kv_head) + first, num_words, strip)
+        if a.gemms.transposed:
+            keys = row(a.keys, 0, w.kv_head) + first * LANES
+        else:
+            stage_keys(a, t, row(a.keys, 0, w.kv_head) + first, num_words, strip)
+            keys = cast(strip, a.keys)
+        next_keys = row(a.keys, 0, t.ahead.kv_head) + first * LANES
         key_scales = scales if first < a.rank else scales + a.pitch
         for r in range(0, w.rows, step):
             left = query_strip(a, queries, index, r)
-            out = scores + r * a.pitch, a.pitch
-            operands = ScoreOperands(left, (strip, a.pitch), key_scales, num_words, out, a.keys)
+            operands = ScoreOperands(a, t, left, keys, next_keys, key_scales, num_words, scores + r * a.pitch)
             add_scores(operands, min(step, w.rows - r), t.length)
-            prefetch_some(t)
+            prefetch_some(a, t)
 
 
 # acc = alpha * acc + P @ V
@@ -215,22 +240,32 @@ def quantize_probs(a: AttentionArgs, w: Work, t: KeyTile, words: Strided, scratc
 
 
 class ValueOperands(NamedTuple):
+    a: AttentionArgs
+    t: KeyTile
     probs: Strided  # [rows, words]
     prob_scales: Pointer
-    values: Pointer  # [words, VALUE_STRIP]
-    num_words: int
+    values: Pointer  # the staged strip [words, VALUE_STRIP], or the strip's start in a transposed page
+    next_values: Pointer  # where to prefetch from, in the tile that is read next
     acc: Strided
     alphas: Pointer
-    codes: Pointer  # only for its format
 
 
 @in_register_tiles
 @inline
 def add_values(shape: Tile, o: ValueOperands, r: int, c: int) -> None:
+    a = o.a
+    word = 4 // itemsize(a.values)
     probs, probs_stride = submatrix(o.probs, r, 0)
     sums = start_sums(shape, None)
-    for k in range(o.num_words):
-        sums = add_unsigned_dots(sums, probs + k, probs_stride, o.values + (k * VALUE_STRIP + c), o.codes)
+    for k in range(words_in(a.values, o.t.length)):
+        if a.gemms.transposed:
+            if r == 0:
+                prefetch_pages(o.t, o.next_values, c * KEY_BLOCK // word + k * len(shape[0]) * REGISTER_LANES)
+            offset = o.t.value_offsets[k * word]
+        else:
+            offset = k * word * VALUE_STRIP
+        values = load_words(sums, o.values + (offset + c * word))
+        sums = add_unsigned_dots(sums, probs + k, probs_stride, values, a.values)
     acc, stride = submatrix(o.acc, r, c)
     add_dequantized(sums, acc, stride, o.alphas + r, o.prob_scales + r, None)
 
@@ -242,7 +277,7 @@ def stage_values(a: AttentionArgs, t: KeyTile, values: Pointer, strip: Pointer) 
     for first in range(0, t.length, LANES):
         for j in range(first, first + LANES, keys_in_word):
             interleave_block(values, t.value_offsets + j, strip + j // keys_in_word * VALUE_STRIP)
-        prefetch_some(t)
+        prefetch_some(a, t)
 
 
 @inline
@@ -250,26 +285,32 @@ def pv(a: AttentionArgs, w: Work, t: KeyTile, acc: Strided, scratch: Pointer) ->
     strip = cast(scratch + a.regions.strip, "int32")
     probs = cast(scratch + a.regions.prob_codes, "int32"), words_in(a.values, a.pitch)
     quantize_probs(a, w, t, probs, scratch)
-    step = rows_between_prefetches(w)
+    step = w.rows if a.gemms.transposed else rows_between_prefetches(w)
     for c in range(0, w.value_width, VALUE_STRIP):
-        stage_values(a, t, row(a.values, 0, w.kv_head) + (w.first_value + c), strip)
+        if a.gemms.transposed:
+            values = row(a.values, 0, w.kv_head) + c * (4 // itemsize(a.values))
+        else:
+            stage_values(a, t, row(a.values, 0, w.kv_head) + (w.first_value + c), strip)
+            values = cast(strip, a.values)
         for r in range(0, w.rows, step):
             operands = ValueOperands(
+                a,
+                t,
                 submatrix(probs, r, 0),
                 scratch + (a.regions.prob_scales + r),
-                strip,
-                words_in(a.values, t.length),
+                values,
+                row(a.values, 0, t.ahead.kv_head) + c * LANES,
                 submatrix(acc, r, c),
                 scratch + (a.regions.alphas + r),
-                a.values,
             )
             add_values(operands, min(step, w.rows - r), min(VALUE_STRIP, w.value_width - c))
-            prefetch_some(t)
+            prefetch_some(a, t)
 
 
 @dataclass(frozen=True)
 class IntegerGemms(TileGemms):
     itemsize: int  # of a code
+    transposed: bool = False
 
     stage_queries = staticmethod(stage_queries)
     qk = staticmethod(qk)

@@ -20,6 +20,7 @@ class Prefetch(NamedTuple):
     """The part of the cache that the task reads next: some columns of a tile's keys, and of their values."""
 
     first_key: int  # in the lists of offsets
+    kv_head: int
     keys: Pointer
     key_columns: int
     values: Pointer
@@ -96,6 +97,7 @@ def plan_prefetch(a: AttentionArgs, w: Work, next_work: Work, length: int, scrat
     progress[0] = 0
     return Prefetch(
         0 if next_work.group > w.group else length,
+        next_work.kv_head,
         row(a.keys, 0, next_work.kv_head) + first,
         end - first,
         row(a.values, 0, next_work.kv_head) + next_work.first_value,
@@ -126,9 +128,13 @@ def prefetch_run(p: Pointer, count: int) -> None:
 
 
 @inline
-def prefetch_some(t: KeyTile) -> None:
+def prefetch_some(a: AttentionArgs, t: KeyTile) -> None:
     """Prefetch a few more keys. The tile's four pages take turns, because memory is read faster as several streams."""
     p = t.ahead
+    if a.gemms.transposed:  # its GEMMs prefetch the codes themselves, as they read each only once
+        for key in range(0, KEY_BLOCK, LANES):
+            prefetch(p.scales, t.scale_offsets[p.first_key + key])
+        return
     first = p.progress[0]
     end = min(first + p.keys_per_call, KEY_BLOCK)
     p.progress[0] = end

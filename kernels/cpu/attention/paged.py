@@ -201,6 +201,7 @@ class KeysAndValues(NamedTuple):
     scales: Tensor | None = None  # of an `IntegerCache`
     paged: bool = True
     uses_hadamard: bool = False
+    transposed: bool = False  # if so, only the strides of the first three axes say where a code is
 
     @classmethod
     def of(cls, cache: PagedCache, groups: int) -> "KeysAndValues":
@@ -208,12 +209,16 @@ class KeysAndValues(NamedTuple):
         if isinstance(readable, Tensor):
             rows = readable.unflatten(2, (groups, -1))
             return cls(rows, rows)
-        codes = readable.codes.transpose(1, 2)
-        return cls(codes, codes, readable.scales, uses_hadamard=readable.uses_hadamard)
+        keys = values = codes = readable.codes.transpose(1, 2)
+        if readable.transposed:
+            page_stride, _, group_stride, _ = codes.stride()
+            keys = codes.as_strided(codes.shape, (page_stride, 4 // codes.itemsize, group_stride, 1))
+            values = codes.as_strided(codes.shape, (page_stride, readable.rank, group_stride, 1))
+        return cls(keys, values, readable.scales, uses_hadamard=readable.uses_hadamard, transposed=readable.transposed)
 
     @property
     def gemms(self) -> TileGemms:
-        return FloatGemms() if self.scales is None else IntegerGemms(self.keys.itemsize)
+        return FloatGemms() if self.scales is None else IntegerGemms(self.keys.itemsize, self.transposed)
 
 
 def _attend(

@@ -66,6 +66,7 @@ class AttentionScratch(NamedTuple):
 class TileGemms(Constant):
     """The two GEMMs with a key tile, for one type of cache. `floats.py` and `integers.py` have them."""
 
+    transposed = False  # as `IntegerCache.transposed`
     stage_queries: ClassVar[Callable[..., None]]
     qk: ClassVar[Callable[..., None]]
     pv: ClassVar[Callable[..., None]]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from latentserve.kernels.cpu.runtime.target import REGISTER_LANES, TRIPLE, VNNI
@@ -20,7 +21,7 @@ from latentserve.kernels.cpu.simd.byte_tile import (
     dot_bytes,
     pinned,
 )
-from latentserve.kernels.cpu.simd.pointer import I32, I64, Numba, PointerType, address, call, constant
+from latentserve.kernels.cpu.simd.pointer import ELEMENTS, I32, I64, Numba, PointerType, address, call, constant
 from latentserve.kernels.cpu.simd.tile import FLOATS, WORDS, build, entry_address, register_at
 from latentserve.kernels.cpu.simd.vector import VectorType, broadcast, fused, shuffled
 
@@ -80,21 +81,58 @@ def start_sums(_: Numba, shape: Numba, starts: Numba) -> Numba:
     return kind(shape, starts), emit
 
 
+def with_zero_point(builder: ir.IRBuilder, words: ir.Value, format: str) -> ir.Value:
+    """Add `BYTE_ZERO_POINT` to each of the keys' codes, if they are bytes."""
+    return builder.xor(words, constant(words, 0x80808080)) if format == "int8" and BYTE_ZERO_POINT else words
+
+
+def _register_row(builder: ir.IRBuilder, count: int, load: Callable[[int], ir.Value]) -> ir.Value:
+    return cgutils.pack_array(builder, [load(j) for j in range(count)])
+
+
+def _load_words(builder: ir.IRBuilder, kind: PointerType, pointer: ir.Value, offset: ir.Value) -> ir.Value:
+    return builder.load(builder.bitcast(address(builder, kind, pointer, offset), WORDS.as_pointer()), align=1)
+
+
+@intrinsic
+def load_words(_: Numba, sums: Numba, p: Numba) -> Numba:
+    """Load a word for each column of a tile."""
+    register_size = 8 * REGISTER_BYTES // ELEMENTS[p.format].width
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        return _register_row(builder, len(sums[0]), lambda j: _load_words(builder, p, args[1], I64(j * register_size)))
+
+    return sums[0](sums, p), emit
+
+
+@intrinsic
+def load_key_words(_: Numba, sums: Numba, keys: Numba, offsets: Numba) -> Numba:
+    """Load a word for each column of a tile from transposed pages, in which key j's is at `keys + offsets[j]`."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        def register(j: int) -> ir.Value:
+            offset = builder.load(address(builder, offsets, args[2], I64(j * REGISTER_LANES)))
+            return with_zero_point(builder, _load_words(builder, keys, args[1], offset), keys.format)
+
+        return _register_row(builder, len(sums[0]), register)
+
+    return sums[0](sums, keys, offsets), emit
+
+
 def _adding_dots(dot_int8: Callable[..., ir.Value]) -> Numba:
     """Make a function that adds one step of K to a tile: the dot product of the words a[i * stride] and b[j].
 
-    `a` and `b` are int32 pointers. The format of the pointer `codes` says what their words hold.
+    `a` is an int32 pointer, and `b` a row of registers. The format of the pointer `codes` says what their words hold.
     """
 
     def add_dots(_: Numba, tile: Numba, a: Numba, stride: Numba, b: Numba, codes: Numba) -> Numba:
         dot = dot_int8 if codes.format == "int8" else _dot_shorts
 
         def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
-            right = [builder.load(register_at(builder, b, args[3], j), align=1) for j in range(len(tile[0]))]
             sums = {}
             for i in range(len(tile)):
                 left = _in_every_lane(builder, a, args[1], builder.mul(args[2], I64(i)))
-                for j, words in enumerate(right):
+                for j, words in enumerate(cgutils.unpack_tuple(builder, args[3])):
                     sums[i, j] = pinned(builder, dot(builder, builder.extract_value(args[0], [i, j]), left, words))
             return build(builder, tile, lambda i, j: sums[i, j])
 

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from latentserve.kernels.cpu.runtime.jit import inline
 from latentserve.kernels.cpu.runtime.target import REGISTER_LANES
-from latentserve.kernels.cpu.simd.integer_tile import BYTE_ZERO_POINT
+from latentserve.kernels.cpu.simd.integer_tile import with_zero_point
 from latentserve.kernels.cpu.simd.pointer import (
     ELEMENTS,
     F32,
@@ -134,9 +134,7 @@ def transpose_words(_: Numba, keys: Numba, offsets: Numba, out: Numba, pitch: Nu
             words = _sixteen_words(builder, addresses)
         else:
             words = (word for quad in range(4) for word in _four_words(builder, addresses, quad))
-        if keys.format == "int8" and BYTE_ZERO_POINT:
-            words = (builder.xor(word, constant(word, 0x80808080)) for word in words)
-        _store_rows(builder, out, args, words)
+        _store_rows(builder, out, args, (with_zero_point(builder, word, keys.format) for word in words))
 
     return types.void(keys, offsets, out, types.int64), emit
 
