@@ -1,4 +1,8 @@
-"""The layouts of a paged KV cache. Each holds rows [pages, page_size, G * (R + E)]; the simplest is a plain tensor."""
+"""The layouts of a paged KV cache. Each holds rows [pages, page_size, G * (R + E)]; the simplest is a plain tensor.
+
+A token's row has G groups, each a latent of R values and a rope key of E. MLA has one group. GQA has one for each KV
+head, whose value takes the latent's place, and whose key the rope key's.
+"""
 
 import math
 from dataclasses import dataclass

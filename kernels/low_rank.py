@@ -1,6 +1,7 @@
 """LoRA weights, as every backend's `low_rank` kernel reads them.
 
 `down` is LoRA's A and `up` its B. They stay in fp32, so that the smallest training step is not rounded away.
+In shapes, R is the LoRA rank, and C and N are the matrix's inputs and outputs.
 """
 
 from collections.abc import Sequence

@@ -39,7 +39,7 @@ class Rotary(NamedTuple):
     interleaved: bool
     pairs: int
     positions: Pointer
-    three_axes: bool
+    three_axes: bool  # whether a position is (time, height, width), as in M-RoPE. `axes` says which each pair takes.
 
     @classmethod
     def of(cls, rope: Rope, positions: Tensor) -> "Rotary":

@@ -1,4 +1,4 @@
-"""The GPU backend, on Triton kernels. No call waits for the device, and no length causes a compilation."""
+"""The GPU backend, on Triton kernels. No call waits for the device, and no new sequence length recompiles a kernel."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

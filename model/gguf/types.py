@@ -23,7 +23,7 @@ from latentserve.model.weights.source import Values
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-# The tables of the factors that are not stored as they are meant.
+# Lookup tables from a stored factor to its value. ggml adds 32 to some types' factors, and subtracts a block's minima.
 MINUS_32 = np.arange(64) - 32
 NEGATED = -np.arange(64)
 

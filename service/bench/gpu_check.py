@@ -1,7 +1,7 @@
 """`make gpu-check`: the Triton tests and then the GPU's figures, in ten minutes, on a host with few packages.
 
-Time on a GPU is short. So the most important tests and figures go first, the report is rewritten after each result, and
-a figure that crashes or hangs costs only itself.
+A *figure* is the result of one benchmark in `gpu_figures.py`. Time on a GPU is short. So the most important tests and
+figures go first, the report is rewritten after each result, and a benchmark that crashes or hangs costs only itself.
 """
 
 import argparse

@@ -8,7 +8,7 @@ from latentserve.kernels.ops import KERNELS
 from latentserve.service.engine.errors import RequestError
 
 SHAPES = {
-    "default": Shape(9, 216, 8, 168, 64),
+    "default": Shape(9, 216, 8, 168, 64),  # the default model's
     "deepseek-v3": Shape(128, 512, 128, 64, 128),
     "deepseek-v2-lite": Shape(16, 512, 128, 64, 128),
     "minicpm3": Shape(40, 256, 64, 32, 64),

@@ -10,9 +10,10 @@ multiplications to a lane in int16, and four in int8. Each integer sum is then s
 In int16, a key's norm is `INT16_NORM` too, so a score is at most its square by the Cauchy-Schwarz inequality, and so is
 a weighted sum of values. In int8, each two neighbouring products fit 16 bits, in which x86 without VNNI adds them.
 
-Each GEMM takes a strip of the tile's columns at a time, and passes all the task's rows over it. The head group's runs
-of key columns are its strips. A transposed cache is multiplied where it lies. Otherwise the strip is first rearranged
-in scratch, where it stays in the L1 cache.
+Each GEMM takes a strip of the tile's columns at a time, and passes all the task's (token, head) rows over it. For the
+keys, the strips are the runs of consecutive columns that the task's heads read, which `head_groups.py` lists. A
+transposed cache is multiplied where it lies. Otherwise the strip is first rearranged in scratch, where it stays in the
+L1 cache.
 """
 
 from dataclasses import dataclass
@@ -219,7 +220,10 @@ def qk(a: AttentionArgs, w: Work, t: KeyTile, queries: Pointer, scratch: Pointer
 
 @inline
 def quantize_probs(a: AttentionArgs, w: Work, t: KeyTile, words: Strided, scratch: Pointer) -> None:
-    """Multiply each probability by its value's scale, and quantise each row of the products into `words`."""
+    """Multiply each probability by its value's scale, and quantise each row of the products into `words`.
+
+    With an int8 cache the codes are unsigned, from 0 to 254. The store keeps each one's low byte.
+    """
     value_scales = scratch + a.regions.scales
     row_scales = scratch + a.regions.prob_scales
     count = t.length + -t.length % KEY_BLOCK

@@ -1,6 +1,8 @@
 """Finding a tile's keys in the paged cache, and prefetching the tile that the task reads next.
 
 The GEMMs prefetch a few keys between each two blocks of their work, so that memory is read while the arithmetic runs.
+
+A *group* is some heads that read the same columns (`head_groups.py`). A *band* is the groups that one task takes.
 """
 
 from typing import NamedTuple
@@ -19,7 +21,7 @@ VALUE_STRIP = KEY_BLOCK  # the columns of the values that are staged at once
 class Prefetch(NamedTuple):
     """The part of the cache that the task reads next: some columns of a tile's keys, and of their values."""
 
-    first_key: int  # in the lists of offsets
+    first_key: int  # where that tile starts in `KeyTile`'s lists of offsets
     kv_head: int
     keys: Pointer
     key_columns: int

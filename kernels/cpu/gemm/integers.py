@@ -2,6 +2,9 @@
 
 A group's sum is an integer, and the groups are scaled and added in order. So an output has the same bits whatever rows
 and instructions it was computed with.
+
+For the CPU's caches, a task takes a block of input rows (`RowBlock`), and a block of K at a time (`KBlock`). Neither is
+`layout.block`, which is the quantisation block.
 """
 
 from typing import NamedTuple

@@ -1,9 +1,12 @@
 """The kernels that write a quantised matrix into its panels' records (`records.py`), in one pass on every thread.
 
-The source is either `Blocks`, whose values are only copied, or a file's own structs, whose bits are also shifted and
-masked. A format is described to the kernels by tables, so each is compiled once for all formats. A task fills a panel.
+The source is either `Blocks`, whose values are only copied, or a file's own structs, such as ggml's `block_q4_K`, whose
+bits are also shifted and masked. A format is described to the kernels by tables, so each is compiled once for all
+formats. A task fills a panel.
 
-A *slot* is one value of a block for all a record's columns, such as their scales or their third word of codes.
+A *part* is one of the tensors of `Blocks`, such as its scales or its 32-bit words of codes. A *slot* is one value of a
+block for all a record's columns, such as their scales or their third word of codes. A *move* is one shift and mask,
+which takes some of a value's bits from a struct (`file_blocks.Move`).
 """
 
 import functools
@@ -24,7 +27,7 @@ from latentserve.kernels.cpu.simd.pointer import I8, I32, I64, Numba, Pointer, a
 from latentserve.kernels.cpu.simd.vector import VectorType, broadcast
 from latentserve.kernels.file_blocks import BlockStruct, FileBlocks, Quantized
 
-TABLE_SIZE = 256  # a part that has a table is stored in a byte at most
+TABLE_SIZE = 256  # a part that is decoded by a lookup table takes a byte at most in the file
 
 WORDS = ir.VectorType(I32, RECORD_WIDTH)
 column_words = VectorType(RECORD_WIDTH, I32)  # a word for each of a record's columns

@@ -83,7 +83,7 @@ def _widen_half(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
 
 
 def narrow(builder: ir.IRBuilder, value: ir.Value, format: str) -> ir.Value:
-    """Round to the nearest value of `format`, and to the even one in a tie. An integer must be in range."""
+    """Round to the nearest value of `format`, and to the even one in a tie. An integer out of range wraps around."""
     if format in ("int8", "int16"):
         bits = builder.bitcast(builder.fadd(value, constant(value, ROUNDER)), like(value, I32))
         return builder.trunc(bits, like(value, ELEMENTS[format]))

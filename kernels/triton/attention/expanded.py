@@ -1,4 +1,7 @@
-"""FlashAttention for MLA's expanded prefill: each head has keys D + E wide and values V wide, with neither padded."""
+"""FlashAttention for MLA's expanded prefill: each head has keys D + E wide and values V wide, with neither padded.
+
+Triton's blocks are powers of two, so a key is held as two of them: its first `LEAD` columns, and a `TAIL` for the rest.
+"""
 
 import triton.language as tl
 from torch import Tensor

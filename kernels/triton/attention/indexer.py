@@ -54,7 +54,7 @@ def grade_keys_kernel(
     PADDED_WIDTH: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
-    """Each program scores one split of one token's keys."""
+    """Each program computes the indexer's scores for one token and `TILES_PER_PROGRAM` tiles of its keys."""
     SPLIT: tl.constexpr = TILES_PER_PROGRAM * BLOCK_N
     tile = tl.program_id(0)
     split_start = tl.program_id(1) * SPLIT

@@ -10,8 +10,8 @@ keys. So a key tile is loaded once, and feeds both dots for the whole block.
     merge.py      merges the splits that went to different programs
 
 A token has the same bits in any batch, in a prompt or in decode. Its key tiles and splits count from key 0, each
-split's output is rounded to the dots' type, and splits are merged in key order, whether here or in `merge.py`. Only the
-height of a block follows the step, and no sum depends on it.
+split's output is rounded to the dtype of `tl.dot`'s operands, and splits are merged in key order, whether here or in
+`merge.py`. Only the height of a block follows the step, and no sum depends on it.
 
 A group's columns are held as two blocks. The lead is R rounded up to a power of two, and the tail is whatever remains.
 With R = 216 and E = 168 they are 256 and 128 wide, with no padding: the lead's last 40 columns are RoPE's. The QK dot
@@ -199,7 +199,8 @@ def attend_kernel(
                     entry = visits + tile * visits_stride + start // KV_TILE * 2
                     tiles.record_visit(entry, is_full, stop - start, group + first_pair == 0)
 
-            # A divided tile's split goes to its slots, for `merge_kernel`. A whole tile's goes to this program's rows.
+            # If programs share the tile's splits, this one goes to its slots in the scratch, for `merge_kernel`.
+            # Otherwise it goes to this program's own rows there.
             output, lse = softmax.finish(row_max, row_sum, acc)
             slot_row = first_slot * H + group * pairs_in_group + first_pair
             partial_row = tl.where(first_slot >= 0, slot_row, first_own_row + own_row)

@@ -1,4 +1,4 @@
-"""Rounding attention's queries to the dots' type, through memory.
+"""Rounding attention's queries to the dtype of `tl.dot`'s operands (the dots' type), through memory.
 
 Hopper's tensor cores take an operand from shared memory only if it is loaded as it is used. A query that was rounded on
 its way would go through the registers at every key tile, and the dots could no longer overlap.

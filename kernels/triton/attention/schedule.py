@@ -67,7 +67,10 @@ def schedule_kernel(
     merges: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program lists the work. A tile is divided if it has over one of `num_shares`, and the scratch has room."""
+    """One program lists the work.
+
+    A tile gets an item for each split if it has over 1 / `num_shares` of the step's splits, and the scratch has room.
+    """
     total_splits = tl.full((), 0, tl.int32)
     for first in range(0, num_tiles, BLOCK):
         tile = first + tl.arange(0, BLOCK)

@@ -164,7 +164,7 @@ def list_splits_kernel(
         is_visited = tile_starts < limit
         if CLAMP:
             is_visited &= (q_start < tl.max(end, 2)) & (q_end > tl.min(start, 2))
-        # A full tile needs a mask too if it is short of whole dots, at the clamp or under a probe.
+        # A full tile needs a mask too if its keys do not fill its blocks of BLOCK_N, at the clamp or under a probe.
         is_masked = (is_full == 0) | (tile_starts + PADDED_KV_TILE > limit) | (PADDED_KV_TILE > KV_TILE)
 
         visits_so_far = tl.cumsum(is_visited.to(tl.int32), 1)

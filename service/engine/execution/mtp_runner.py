@@ -1,9 +1,9 @@
 """Running a checkpoint's MTP head beside the model: keeping its KV cache up to date, and computing draft tokens.
 
-The head's row for token i is made from that token and from the model's hidden state at token i - 1. It is kept in token
-i's slot, under the model's page numbers, so a page depends on no later token and a prefix hit shares it as it is. The
-row of a page's first token needs a hidden state from the page before, so each page also keeps that of its latest token.
-Token 0 has no hidden state before it, and its row is masked.
+The head's key and value for token i are made from that token and from the model's hidden state at token i - 1. They are
+kept in token i's slot, under the model's page numbers, so a page depends on no later token and a prefix hit shares it
+as it is. A page's first token needs a hidden state from the page before, so each page also keeps that of its latest
+token. Token 0 has no hidden state before it, and its key is masked.
 """
 
 from collections.abc import Sequence
@@ -67,7 +67,7 @@ class MtpRunner:
         self.backend.norm(x, decoder.lm_head.norm, out=self._step_hidden[: len(x)])
 
     def write_kv(self, token_ids: Tensor, batch: Batch, previous_pages: dict[int, int]) -> None:
-        """Write the head's rows for the tokens of the model's last step.
+        """Write the head's keys and values for the tokens of the model's last step.
 
         `previous_pages` maps each sequence's first row in the batch to the page of the token before it.
         """
@@ -113,7 +113,7 @@ class MtpRunner:
 
 
 def _copy_rows(source: Tensor, source_rows: Sequence[int], target: Tensor, target_rows: Sequence[int]) -> None:
-    if len(source_rows) == 1:  # a lone stream's steps are the shortest, and indexing by a tensor would show in them
+    if len(source_rows) == 1:  # one sequence's steps are so short that indexing by a tensor would slow them
         target[target_rows[0]] = source[source_rows[0]]
         return
     indices = torch.tensor([source_rows, target_rows], dtype=torch.int64).to(source.device, non_blocking=True)

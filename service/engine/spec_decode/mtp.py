@@ -61,7 +61,7 @@ class MtpProposer:
 
     def is_worth_asking(self, sequence: Sequence, min_chance: float) -> bool:
         """Return whether the head should fill a sequence's proposal, in which tokens need `min_chance` to be run."""
-        # A shared page has the hidden state of its last token, and not of one before that.
+        # A page from the prefix cache has the hidden state of its last token, and not of one before that.
         has_hidden_state = sequence.num_computed_tokens >= sequence.kv.num_shared_tokens
         return bool(self.runner.mtp) and has_hidden_state and self.credit > 0 and min_chance < EXPECTED_RATE
 
@@ -119,7 +119,10 @@ def _page_of_last_computed(sequence: Sequence) -> int:
 
 
 def _latest_rows(sequence: Sequence, num_tokens: int, first_row: int) -> dict[int, int]:
-    """Map each page that a step's tokens fall in to the batch's row of its latest one. Shared pages are left out."""
+    """Map each page that a step's tokens fall in to the batch's row of its latest one.
+
+    Pages from the prefix cache are left out, as they are never written.
+    """
     start = sequence.num_computed_tokens
     end = start + num_tokens
     first_page = max(start, sequence.kv.num_shared_tokens) // PAGE_SIZE
