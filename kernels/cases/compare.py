@@ -29,7 +29,7 @@ class Difference:
 
     error: float | None  # the largest in any value; None if one side is not finite where the other is
     magnitude: float  # of the largest expected value in the main output
-    wrong_integers: int  # among chosen keys, experts and tokens, and tile counters
+    wrong_integers: int  # among chosen keys, experts and tokens, and in `TileProbe.visits`
 
 
 def _op_of(call: Call) -> Op:

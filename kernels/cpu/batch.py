@@ -166,7 +166,7 @@ class BiasArgs(NamedTuple):
     key_stride: int
     out: Pointer
     hidden: float
-    programs: int
+    programs: int  # the tasks that share the rows, named after the thread blocks of the Triton kernel
     rows: int  # B * H * Tq
     heads: int
     queries: int

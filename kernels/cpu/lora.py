@@ -66,7 +66,7 @@ def four_dots(x: Pointer, down: Pointer, width: int, out: Pointer) -> None:
     acc0 = acc1 = acc2 = acc3 = splat(0)
     for c in range(0, width, LANES):
         remaining = width - c
-        for line in range(RANKS):
+        for line in range(RANKS):  # one cache line of the next four rows for each that is loaded
             prefetch_far(down, RANKS * (width + c) + line * LANES)
         values = load(x + c, remaining)
         acc0 = fma(values, load(down + c, remaining), acc0)

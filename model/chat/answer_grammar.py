@@ -263,6 +263,8 @@ class _TaggedArgumentRules:
         The lexer does not backtrack, so a value's first character must tell a free string from an array or an object.
         """
         like_compound = rf"/\s*({'|'.join(compound.first_character for compound in compounds)}){ANYTHING}/"
+        # A strict schema that constrains the value forbids a string that starts like an array or an object. Otherwise
+        # any such text is allowed, and the array or object in it goes unchecked.
         exact = self.document.strict and all(branch.parts for branch in branches)
         texts = []
         for branch in branches:

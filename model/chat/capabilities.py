@@ -46,4 +46,5 @@ class Capabilities:
     user_after_result: bool = False  # a user turn may directly follow a tool result
 
     def plainest(self) -> "Capabilities":
+        """Return the defaults, which every template accepts, with the content in the form that this one reads."""
         return Capabilities(content_as_parts=self.content_as_parts)

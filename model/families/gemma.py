@@ -1,6 +1,6 @@
 """Gemma 3 and 4.
 
-Both have norms before and after each branch, and five layers in six with a sliding window and a RoPE of their own.
+Both have norms before and after attention and the MLP. Five layers in six have a sliding window and their own RoPE.
 Gemma 4 adds head sizes by layer, KV sharing, per-layer embeddings, and experts beside the MLP.
 """
 

@@ -19,6 +19,7 @@ from latentserve.model.weights.files import FileSelector, weight_files
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", TEMPLATE_FILE)
 ADAPTER_FILE = "adapter_config.json"  # peft's
 MODULES_FILE = "modules.json"  # sentence-transformers'
+# The optional files that are downloaded along with config.json and the weights.
 SIDE_FILES = ("generation_config.json", *TOKENIZER_FILES, MODULES_FILE)
 HUB_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 

@@ -54,7 +54,10 @@ class Calibration:
         part: ModelPart,
         peers: PipelineGroup,
     ) -> Iterator[QuantizedLayer]:
-        """Yield the quantised matrices of each layer in `part`, from the archive if it has them."""
+        """Yield the quantised matrices of each layer in `part`, from the archive if it has them.
+
+        `part` is what this pipeline stage holds of the model, and `peers` is the process group of all the stages.
+        """
         passages = self._passages(spec)
         settings = spec.layers, spec.norm_eps, spec.norm_offset, spec.embedding_scale, spec.per_layer_embedding
         key = digest_of([source.digest, passages, settings, RELEASE])

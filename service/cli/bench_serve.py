@@ -208,6 +208,7 @@ def _show_workloads(report: Json) -> None:
 
 
 def _show_speculation(report: Json, peer_name: str | None) -> None:
+    """Print a row for each of the report's `jobs`, which are benchmark tasks. `plain` is ours with no speculation."""
     baselines = {"plain": "plain", "peer": peer_name} if peer_name else {"plain": "plain"}
     headers = ["job", "speculative"]
     for label in baselines.values():

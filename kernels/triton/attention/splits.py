@@ -6,6 +6,8 @@ attention's loop needs no branch around its loads, and the compiler can fetch on
 
 Key tiles cover positions in a sequence's list of keys. A position is the key's own index, except under sparse
 attention, where `selected` points to the list of keys that the indexer chose for the token.
+
+Without `CLAMP`, no key tile is skipped. A probe is a `TileProbe`, which sets the tile sizes and records each visit.
 """
 
 from typing import Any, NamedTuple
