@@ -98,6 +98,6 @@ def add_error_handlers(app: FastAPI) -> None:
 
 
 def _log_and_respond(request: Request, error: ApiError) -> Response:
-    if log := request.scope.get("log"):  # probes are not logged
+    if log := request.scope.get("log"):  # /health, /ready and /metrics are not logged
         error.add_to_log(log)
     return error.response(request.scope)
