@@ -37,6 +37,7 @@ class Metrics:
         self.time_to_first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
         self.inter_token_latency = histogram("inter_token_latency", "Between two tokens of an answer.")
         self.e2e_request_latency = histogram("e2e_request_latency", "From a request's arrival to its last token.")
+        # Every diagnostic but the mask report counts as heavy, and those run one at a time.
         self.diagnostics_running = gauge("diagnostics_running", "1 while a heavy diagnostic slows steps.")
         self.request_memory_bytes = gauge("request_memory_bytes", "Memory held by open requests and answers.")
         for reason in ("stop", "length"):

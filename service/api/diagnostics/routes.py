@@ -68,7 +68,7 @@ class AttentionReport(RunInfo):
 @dataclass(frozen=True)
 class CompiledKernel:
     kernel: str
-    steps: list[str]
+    steps: list[str]  # the sample steps that launch this build of the kernel, from `STEPS` in `offline.py`
     shared_memory: int
     shared_memory_limit: int
     registers: int

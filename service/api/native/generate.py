@@ -91,7 +91,7 @@ class GenerateReply(Reply):
         return fields
 
     def _top_logprobs(self, token: Token) -> list[Json]:
-        starts_text = token is self.completion.opener
+        starts_text = token is self.completion.opener  # a first token, whose leading space the decoder may drop
         return [
             {"token_id": token_id, "token": self.token_text(token_id, starts_text), "logprob": logprob}
             for token_id, logprob in token.top
