@@ -12,7 +12,7 @@ from torch import Tensor
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.ops import Ops
-from latentserve.model.layers.embedding import Embedding, LMHead
+from latentserve.model.layers.embedding import Embedding, ImageEmbeddings, LMHead
 from latentserve.model.layers.kv_cache import CacheSize, KVCache, allocate_caches
 from latentserve.model.layers.layer import DecoderLayer
 from latentserve.model.layers.mla import MlaOptions
@@ -79,9 +79,9 @@ class Decoder:
         """Compute logits, with each row's LoRA adapter. x [n, C] -> [n, vocabulary]."""
         return self.apply_lm_head(self.ops_for(adapters), x, out)
 
-    def embed(self, ops: Ops, token_ids: Tensor) -> HiddenStates:
+    def embed(self, ops: Ops, token_ids: Tensor, images: ImageEmbeddings | None = None) -> HiddenStates:
         assert self.embedding, "only the first pipeline stage has the embedding"
-        return self.embedding.forward(ops, token_ids)
+        return self.embedding.forward(ops, token_ids, images)
 
     def apply_lm_head(self, ops: Ops, x: Tensor, out: Tensor | None = None) -> Tensor:
         assert self.lm_head, "only the last pipeline stage has the LM head"

@@ -54,22 +54,27 @@ GGUF_ARCHITECTURES: dict[str, Architecture] = {
 
 
 class Multimodal(NamedTuple):
-    """A multimodal checkpoint, whose text model is served alone. The fields are transformers' defaults for it."""
+    """A multimodal checkpoint, as far as its text model goes. The first two fields are transformers' defaults."""
 
     text_type: str
     tied_head: bool = True
+    renames: dict[str, str] | None = None  # for names that `TEXT_NAMES` and `TOWERS` do not cover
+    skipped: tuple[str, ...] = ()
 
 
+IDEFICS3 = Multimodal("llama", False, {r"^model\.text_model\.": "model."}, (r"^model\.(vision_model|connector)\.",))
 MULTIMODAL = {
     "gemma3": Multimodal("gemma3_text"),
     "gemma4": Multimodal("gemma4_text"),
     "gemma4_unified": Multimodal("gemma4_unified_text"),
+    "idefics3": IDEFICS3,
     "kimi_k25": Multimodal("deepseek_v3"),
     "mistral3": Multimodal("mistral"),
     "qwen3_5": Multimodal("qwen3_5_text", tied_head=False),
     "qwen3_5_moe": Multimodal("qwen3_5_moe_text", tied_head=False),
     "qwen3_vl": Multimodal("qwen3_vl_text", tied_head=False),
     "qwen3_vl_moe": Multimodal("qwen3_vl_moe_text", tied_head=False),
+    "smolvlm": IDEFICS3,
 }
 # These renames apply to every model, because a text model or an adapter saved from a multimodal one keeps its names.
 TEXT_NAMES = {r"^(model\.)?language_model\.lm_head\.": "lm_head.", r"^(model\.)?language_model\.(model\.)?": "model."}
@@ -85,6 +90,7 @@ def read_model_spec(folder: Path | str, max_model_len: int | None = None) -> Mod
         text_config = config.section("text_config").with_defaults(model_type=multimodal.text_type)
         spec = _read_family(text_config, max_model_len)
         spec = replace(spec, tied_head=spec.tied_head or config.flag("tie_word_embeddings", multimodal.tied_head))
+        spec = spec.with_names(multimodal.renames, multimodal.skipped)
     else:
         spec = _read_family(config, max_model_len)
     eos_token_ids = spec.eos_token_ids.union(config.integers("eos_token_id"), generation.integers("eos_token_id"))

@@ -1,6 +1,7 @@
 """What comes before the layers and after them: the token embedding, Gemma 4's per-layer embeddings, and the LM head."""
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,6 +17,14 @@ def vocabulary_matrix(spec: ModelSpec, module: str) -> LinearSpec:
     return LinearSpec((Rows(module, spec.vocab_size),), spec.hidden_size, precision="8 bits")
 
 
+class ImageEmbeddings(NamedTuple):
+    """A vision tower's outputs, which take the place of some tokens' embeddings."""
+
+    rows: Tensor  # [n] int64: those tokens' rows in the batch
+    values: Tensor  # [n, 1 + D, C] fp32: each one's embedding, and then what it adds to each of the first D layers
+    pad_token_id: int | None = None  # if set, the token whose per-layer embeddings they take
+
+
 class Embedding:
     """Turns token ids into the first layer's hidden states."""
 
@@ -26,12 +35,22 @@ class Embedding:
         if spec.per_layer_embedding:
             self.per_layer = PerLayerEmbedding(spec, spec.per_layer_embedding.width, weights)
 
-    def forward(self, ops: Ops, token_ids: Tensor) -> HiddenStates:
-        """token_ids [T] int32 -> x [T, C]."""
+    def forward(self, ops: Ops, token_ids: Tensor, images: ImageEmbeddings | None = None) -> HiddenStates:
+        """token_ids [T] int32 -> x [T, C]. With `images`, torch copies rows, so the call cannot be recorded."""
+        if images and images.pad_token_id is not None:
+            token_ids = token_ids.index_fill(0, images.rows, images.pad_token_id)
         x = ops.embed(token_ids, self.weight)
         if self.scale != 1:
             x = ops.scale(x, self.scale)
-        return HiddenStates(x, self.per_layer.forward(ops, token_ids, x) if self.per_layer else None)
+        deepstack = None
+        if images:
+            x.index_copy_(0, images.rows, images.values[:, 0])
+            if depth := images.values.shape[1] - 1:
+                # Adding minus zero changes no value's bits, not even a zero's.
+                deepstack = x.new_full((len(x), depth, x.shape[1]), -0.0)
+                deepstack.index_copy_(0, images.rows, images.values[:, 1:])
+        per_layer_inputs = self.per_layer.forward(ops, token_ids, x) if self.per_layer else None
+        return HiddenStates(x, per_layer_inputs, deepstack=deepstack)
 
 
 class LMHead:

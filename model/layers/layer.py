@@ -45,7 +45,10 @@ class DecoderLayer:
             x = self.per_layer_input.forward(ops, x, hidden.per_layer_inputs)
         if self.output_scale is not None:
             x = ops.scale(x, self.output_scale)
-        return hidden._replace(x=x)
+        if hidden.deepstack is None:
+            return hidden._replace(x=x)
+        remaining = hidden.deepstack[:, 1:] if hidden.deepstack.shape[1] > 1 else None
+        return hidden._replace(x=ops.scale(hidden.deepstack[:, 0], residual=x), deepstack=remaining)
 
     def write_kv(self, ops: Ops, hidden: HiddenStates, batch: Batch, cache: Any) -> None:
         """Write the tokens' keys and values to the KV cache and do nothing else, for layerwise prefill."""

@@ -17,6 +17,7 @@ class HiddenStates(NamedTuple):
     x: Tensor  # [T, C] fp32: the residual stream
     per_layer_inputs: Tensor | None = None  # [T, layers, P]: Gemma 4's per-layer embeddings
     topk_indices: Tensor | None = None  # [T, top_k]: the keys that the latest sparse-attention indexer picked
+    deepstack: Tensor | None = None  # [T, D, C]: what Qwen3-VL's images add to the output of each of the next D layers
 
     def rows(self, rows: slice) -> "HiddenStates":
         """Return the states of some of the tokens."""

@@ -123,5 +123,5 @@ class _CalibrationRun:
     def _embed(self) -> HiddenStates:
         assert self.embedding, "a later pipeline stage is handed its hidden states"
         token_ids = torch.tensor([*chain(*self.passages)], dtype=torch.int32, device=self.backend.device)
-        x, per_layer_inputs, _ = self.embedding.forward(self.backend, token_ids)
+        x, per_layer_inputs, *_ = self.embedding.forward(self.backend, token_ids)
         return HiddenStates(x.cpu(), None if per_layer_inputs is None else per_layer_inputs.cpu())

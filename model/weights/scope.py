@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from torch import Tensor
 
@@ -15,6 +15,19 @@ W = TypeVar("W")
 Resolver: TypeAlias = Callable[[WeightSpec[Any]], Any]
 
 
+class NormDefaults(Protocol):
+    """What a scope reads of a model's spec, or of a vision tower's."""
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def norm_eps(self) -> float: ...
+
+    @property
+    def norm_offset(self) -> float: ...
+
+
 @dataclass(frozen=True, eq=False)
 class WeightScope:
     """The weights below one module name. `scope / "mlp"` is the scope of a submodule.
@@ -24,7 +37,7 @@ class WeightScope:
     """
 
     prefix: str
-    model: ModelSpec
+    model: NormDefaults
     resolve: Resolver
     loaded: LoadedWeights  # every weight that has been asked for, here or in a scope that shares this dict
 

@@ -39,8 +39,8 @@ the assistant answers. There is nothing in the world that the system likes more 
 def write_checkpoint(folder, kind="dense", **config_overrides):
     """Write a checkpoint of one of the kinds in `kinds.py`, with a tokenizer, and return its folder."""
     if kind in MULTIMODAL:
-        text = _settings(MULTIMODAL[kind][0], **AS_PUBLISHED_INSIDE.get(kind, {}) | config_overrides)
-        weights = _write(folder, {"model_type": kind, "text_config": text} | MULTIMODAL[kind][1]) / "model.safetensors"
+        text_overrides = AS_PUBLISHED_INSIDE.get(kind, {}) | config_overrides
+        weights = write_multimodal(folder, kind, *MULTIMODAL[kind], **text_overrides) / "model.safetensors"
         # transformers saves Kimi's layers under the name that only its vision tower has for them.
         published = {
             name.replace("model.blocks.", "model.layers."): tensor for name, tensor in load_file(weights).items()
@@ -51,6 +51,10 @@ def write_checkpoint(folder, kind="dense", **config_overrides):
     if kind == "kimi_k2":
         edit_json(folder / "config.json", model_type=kind)
     return folder
+
+
+def write_multimodal(folder, model_type, text_kind, config, **text_overrides):
+    return _write(folder, {"model_type": model_type, "text_config": _settings(text_kind, **text_overrides)} | config)
 
 
 def _settings(kind, **overrides):

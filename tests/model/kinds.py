@@ -140,6 +140,7 @@ MULTIMODAL = {  # its text model, and its other towers
         "gemma4_unified_text",
         {"vision_config": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}},
     ),
+    "idefics3": ("llama", {"vision_config": VISION | {"image_size": 8, "patch_size": 4}, "pad_token_id": 0}),
     "kimi_k25": ("kimi_k2", {"vision_config": VISION, "projection_hidden_size": 16}),
     "mistral3": ("ministral3", {"vision_config": VISION | {"model_type": "pixtral", "head_dim": 8}}),
     "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN_VISION | {"num_position_embeddings": 4}}),

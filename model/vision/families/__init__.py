@@ -1,0 +1,1 @@
+"""Each family's description of its vision tower, and its image processor."""

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from tests.conftest import shared_backend
+from tests.model.steps import assert_near
+from tests.model.vision.checkpoints import FAMILIES, oracle_image_logprobs, picture
+from tests.model.vision.steps import encode, image_logprobs, load_tower
+
+
+@pytest.mark.parametrize("name", ["reference", "cpu"])
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_prompt_with_two_images_matches_transformers(vision_checkpoint, kind, name):
+    folder = vision_checkpoint(kind)
+    marker = FAMILIES[kind].marker
+    text = f"The capital\n{marker}\nof France{marker} is Paris"
+    images = [picture(53, 37), picture(17, 90, seed=1)]
+    expected_ids, expected = oracle_image_logprobs(folder, kind, text, images)
+    ids, logprobs = image_logprobs(folder, load_tower(folder, shared_backend(name)), text, images)
+    assert ids == expected_ids
+    assert_near(logprobs, expected)
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma4"])
+def test_the_bits_do_not_depend_on_the_pieces_or_the_threads(vision_checkpoint, kind):
+    image = picture(53, 37)
+    tower = load_tower(vision_checkpoint(kind), shared_backend("cpu", "bfloat16"))
+    whole = encode(tower, image, chunk_size=1000)
+    alone = load_tower(vision_checkpoint(kind), shared_backend("cpu", "bfloat16", threads=1))
+    for chunk_size in (7, 32, None):
+        assert torch.equal(encode(alone, image, chunk_size), whole)
