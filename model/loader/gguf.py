@@ -114,12 +114,17 @@ def folder_for(path: Path, *, tokenizer: bool = True) -> Path:
     return folder
 
 
-def open_folder(folder: Path, num_layers: int) -> tuple[list[Path], dict[str, StoredTensor]]:
-    """Return the shards that a folder from `folder_for` links to, and their tensors under their published names."""
+def first_shard(folder: Path) -> Path:
+    """Return the file that a folder from `folder_for` stands for."""
     link = min(folder.glob("*.gguf"), default=None)
     if not link:
         raise ModelError(f"{folder / 'config.json'} is that of a GGUF file. Give the file itself.")
-    header = read_header(link.readlink() if link.is_symlink() else link)
+    return link.readlink() if link.is_symlink() else link
+
+
+def open_folder(folder: Path, num_layers: int) -> tuple[list[Path], dict[str, StoredTensor]]:
+    """Return the shards that a folder from `folder_for` links to, and their tensors under their published names."""
+    header = read_header(first_shard(folder))
     if header.digest != Config.read(folder / "config.json").section("quantization_config").get("header"):
         raise ModelError(f"{header.paths[0]} changed while it was being loaded. Try again once it has been saved.")
     model = GgufModel(header)

@@ -16,6 +16,13 @@ from PIL import Image
 CHANNELS = 3
 
 
+def positions_in_3d(coordinates: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Turn rows and columns [n, 2] into positions (0, row, column), each of which is contiguous, as kernels need."""
+    positions = np.zeros((len(coordinates), 3), np.int64)
+    positions[:, 1:] = coordinates
+    return positions
+
+
 class Tile(NamedTuple):
     """A grid of patches that attend to each other: a whole picture, or one crop of it."""
 
@@ -59,7 +66,7 @@ class ImageLayout:
     def positions(self) -> NDArray[np.int64]:
         """Return each embedding's M-RoPE (t, h, w), [embeddings, 3], counted from the first one's position."""
         cells = np.concatenate([self._cells(tile) for tile in self.tiles])
-        return np.pad(cells, ((0, 0), (1, 0)))
+        return positions_in_3d(cells)
 
     def boxes(self) -> NDArray[np.float64]:
         """Return the left, top, right and bottom of what each embedding covers, as fractions of the picture."""

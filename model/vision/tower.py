@@ -22,7 +22,7 @@ from latentserve.model.layers.rope import RopeTables
 from latentserve.model.sizes import count_matrix_parameters
 from latentserve.model.spec import TensorNaming
 from latentserve.model.vision.layers import Block, PatchEmbedding, Piece, PositionTaps, Projector
-from latentserve.model.vision.processor import ImagePatches, Tile
+from latentserve.model.vision.processor import CHANNELS, ImageLayout, ImagePatches, Tile, positions_in_3d
 from latentserve.model.vision.spec import PREFIX, ProjectorSpec, VisionSpec
 from latentserve.model.weights.scope import WeightScope
 from latentserve.model.weights.source import WeightSource
@@ -31,6 +31,7 @@ PAGE_SIZE = 16
 # The most and the fewest patches in a piece, times `Backend.free_rows`. Fewer would not amortise reading the weights.
 LARGEST_PIECE = 64
 SMALLEST_PIECE = 16
+WARM_UP_SIDE = 12  # in patches
 DEEPSTACK_PROJECTOR = ProjectorSpec(patch_norm=False, norm="layer", head="mlp")
 
 
@@ -108,6 +109,15 @@ class VisionTower:
             start = end
         return out
 
+    def warm_up(self) -> None:
+        """Compile the tower's kernels on a small tile, so that the first image holds up no stream."""
+        processor = self.spec.processor
+        squares = max(1, min(WARM_UP_SIDE, self.spec.positions.side) // processor.merge_size)
+        tile = Tile(squares * processor.merge_size, squares * processor.merge_size)
+        pixels = np.zeros((tile.num_patches, processor.patch_size**2 * CHANNELS), np.uint8)
+        for _ in self.encode(ImagePatches(ImageLayout("", (tile,), processor.merge_size), pixels)):
+            pass
+
     def _chunk_size(self, num_keys: int) -> int:
         """Choose the patches in a piece: fewer in a large tile, where attention is most of the work."""
         attention_ratio = num_keys * self._work_per_key / self._forward_work
@@ -155,7 +165,7 @@ class VisionTower:
         for tile, pages in zip(tiles, pairwise(page_bounds), strict=True):
             length = tile.num_patches
             sees_all = Mask(np.zeros(length, np.int64), np.full(length, length))
-            positions = np.pad(tile.coordinates(self.spec.processor.merge_size), ((0, 0), (1, 0)))
+            positions = positions_in_3d(tile.coordinates(self.spec.processor.merge_size))
             chunks.append(Chunk(length, length, range(*pages), sees_all, positions))
         whole = Batch.build(self.backend, chunks, PAGE_SIZE)
         parts = _split(len(whole.slots), chunk_size)

@@ -56,7 +56,7 @@ def write_gguf(folder, path, kind_of=lambda name: Type.F32, pre="gpt-2", shards=
         data = values.contiguous().numpy() if kind == Type.F32 else random_bytes(kind, *values.shape, seed=seed)
         writer.add_tensor(name, data, raw_dtype=kind)
         written[name] = data, kind
-    _finish(writer)
+    finish(writer)
     return writer.format_shard_names(path)[0], written
 
 
@@ -69,23 +69,24 @@ def dequantized_copy(source, tensors, path):
             writer.add_key_value(name, field.contents(), *field.types)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, gguf.dequantize(data, kind))
-    _finish(writer)
+    finish(writer)
     return path
 
 
 def _add_tokenizer(writer, folder, size, pre):
     saved = json.loads((folder / "tokenizer.json").read_text())
     tokens = sorted(saved["model"]["vocab"], key=saved["model"]["vocab"].get)
-    added = len(saved["added_tokens"])
+    special = [token["content"] for token in saved["added_tokens"]]
+    tokens += [token for token in special if token not in tokens]
     unused = size - len(tokens)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre)
     writer.add_token_list(tokens + [f"[PAD{number}]" for number in range(unused)])
-    writer.add_token_types([3] * added + [1] * (len(tokens) - added) + [5] * unused)
+    writer.add_token_types([3 if token in special else 1 for token in tokens] + [5] * unused)
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
-def _finish(writer):
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

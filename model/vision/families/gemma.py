@@ -7,6 +7,7 @@ from PIL import Image
 
 from latentserve.model.config import Config
 from latentserve.model.families.common import activation, num_layers
+from latentserve.model.gguf.metadata import ConfigDict
 from latentserve.model.spec import RopeSpec
 from latentserve.model.vision.families.common import (
     COLUMN,
@@ -17,6 +18,7 @@ from latentserve.model.vision.families.common import (
     siglip,
     tower_naming,
 )
+from latentserve.model.vision.mmproj import Mmproj, ProjectorType
 from latentserve.model.vision.processor import CHANNELS, ImageLayout, ImageProcessor, Normalization, Tile
 from latentserve.model.vision.spec import BlockSpec, PositionTableSpec, ProjectorSpec, VisionSpec
 
@@ -163,4 +165,34 @@ def _gemma4_block(vision: Config) -> BlockSpec:
     )
 
 
+def _gemma3_configs(mmproj: Mmproj, text: Config) -> tuple[ConfigDict, ConfigDict]:
+    vision = mmproj.vision_config()
+    size = vision["image_size"]
+    side = size // vision["patch_size"] // mmproj.keys.integer("projector.scale_factor", 4)
+    config = {"model_type": "gemma3", "vision_config": vision, "mm_tokens_per_image": side * side}
+    return config, mmproj.processor_settings() | {"size": {"height": size, "width": size}}
+
+
+def _gemma4_configs(mmproj: Mmproj, text: Config) -> tuple[ConfigDict, ConfigDict]:
+    vision = mmproj.vision_config()
+    head_dim = mmproj.shape("v.blk.0.attn_q_norm.weight")[0]
+    vision |= {
+        "head_dim": head_dim,
+        "num_key_value_heads": mmproj.shape("v.blk.0.attn_k.weight")[0] // head_dim,
+        "rms_norm_eps": vision["layer_norm_eps"],
+        "pooling_kernel_size": mmproj.keys.integer("projector.scale_factor", 3),
+        "position_embedding_size": math.prod(mmproj.shape("v.position_embd.weight")[:-1]) // 2,
+        "use_clipped_linears": "v.blk.0.attn_q.input_min" in mmproj.header.tensors,
+        "standardize": "v.std_bias" in mmproj.header.tensors,
+    }
+    # No key says so, but only the small models, which have per-layer embeddings, keep an image causal.
+    text_config = {"use_bidirectional_attention": None if text.get("hidden_size_per_layer_input") else "vision"}
+    return {"model_type": "gemma4", "vision_config": vision, "text_config": text_config}, mmproj.processor_settings()
+
+
 MODEL_TYPES = {"gemma3": gemma3, "gemma4": gemma4}
+PROJECTOR_TYPES = {
+    # Gemma 3's own image token is past the end of many GGUF files' vocabularies.
+    "gemma3": ProjectorType(("gemma3_text",), Gemma3Processor.placeholder, _gemma3_configs, image_token="<pad>"),
+    "gemma4v": ProjectorType(("gemma4_text",), Gemma4Processor.placeholder, _gemma4_configs),
+}

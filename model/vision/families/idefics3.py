@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from PIL import Image
 
 from latentserve.model.config import Config
+from latentserve.model.gguf.metadata import ConfigDict
 from latentserve.model.vision.families.common import SIGLIP_NAMES, pixel_settings, siglip, tower_naming
+from latentserve.model.vision.mmproj import Mmproj, ProjectorType
 from latentserve.model.vision.processor import ImageLayout, ImageProcessor, Tile
 from latentserve.model.vision.spec import ProjectorSpec, VisionSpec
 
@@ -98,4 +100,16 @@ def idefics3(config: Config, settings: Config, output_size: int) -> VisionSpec:
     return siglip(vision, processor, ProjectorSpec(), output_size, tower_naming(NAMES))
 
 
+def _mmproj_configs(mmproj: Mmproj, text: Config) -> tuple[ConfigDict, ConfigDict]:
+    keys = mmproj.keys
+    tile_size = keys.integer("image_size")
+    config = {"model_type": "idefics3", "scale_factor": keys.integer("projector.scale_factor", 2)}
+    settings = {
+        "size": {"longest_edge": keys.integer("preproc_image_size", tile_size)},
+        "max_image_size": {"longest_edge": tile_size},
+    }
+    return config | {"vision_config": mmproj.vision_config()}, mmproj.processor_settings() | settings
+
+
 MODEL_TYPES = {"idefics3": idefics3, "smolvlm": idefics3}
+PROJECTOR_TYPES = {"idefics3": ProjectorType(("llama",), DELIMITER, _mmproj_configs)}

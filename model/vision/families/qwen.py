@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from PIL import Image
 
 from latentserve.model.config import Config
+from latentserve.model.gguf.metadata import ConfigDict
 from latentserve.model.spec import MAX_LAYERS, RopeSpec
 from latentserve.model.vision.families.common import (
     COLUMN,
@@ -15,10 +16,13 @@ from latentserve.model.vision.families.common import (
     plain_block,
     tower_naming,
 )
+from latentserve.model.vision.mmproj import Mmproj, ProjectorType
 from latentserve.model.vision.processor import CHANNELS, ImageLayout, ImageProcessor, Tile
 from latentserve.model.vision.spec import PositionTableSpec, ProjectorSpec, VisionSpec
 
 MAX_ASPECT_RATIO = 200
+MMPROJ_TOKENS = 8, 4096  # llama.cpp's bounds on an image, for a file that gives none
+DEEPSTACK_TEXT_TYPES = "qwen3_vl_text", "qwen3_vl_moe_text"
 DEFAULTS = {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "hidden_act": "gelu_pytorch_tanh"}
 NAMES = {
     r"^(model\.)?visual\.": "vision.",
@@ -111,4 +115,30 @@ def qwen3_5(config: Config, settings: Config, output_size: int) -> VisionSpec:
     )
 
 
+def _mmproj_configs(mmproj: Mmproj, text: Config) -> tuple[ConfigDict, ConfigDict]:
+    keys = mmproj.keys
+    vision = mmproj.vision_config()
+    flags = []
+    if "is_deepstack_layers" in keys:
+        flags = keys.choices("is_deepstack_layers", vision["num_hidden_layers"], False, True)
+    deepstack = [index for index, flag in enumerate(flags) if flag]
+    if bool(deepstack) != (text.get("model_type") in DEEPSTACK_TEXT_TYPES):
+        raise keys.error("is_deepstack_layers", "Qwen3-VL's tower has such layers, and Qwen3.5's has none")
+    vision |= {
+        "depth": vision["num_hidden_layers"],
+        "num_heads": vision["num_attention_heads"],
+        "spatial_merge_size": keys.integer("spatial_merge_size", 2),
+        "num_position_embeddings": mmproj.shape("v.position_embd.weight")[0],
+        "deepstack_visual_indexes": deepstack,
+    }
+    fewest, most = (tokens * (vision["patch_size"] * vision["spatial_merge_size"]) ** 2 for tokens in MMPROJ_TOKENS)
+    settings = {"min_pixels": keys.get("image_min_pixels", fewest), "max_pixels": keys.get("image_max_pixels", most)}
+    return {"model_type": "qwen3_vl", "vision_config": vision}, mmproj.processor_settings() | settings
+
+
+PROJECTOR_TYPES = {
+    "qwen3vl_merger": ProjectorType(
+        (*DEEPSTACK_TEXT_TYPES, "qwen3_5_text", "qwen3_5_moe_text"), QwenProcessor.placeholder, _mmproj_configs
+    )
+}
 MODEL_TYPES = {"qwen3_vl": qwen3_vl, "qwen3_vl_moe": qwen3_vl, "qwen3_5": qwen3_5, "qwen3_5_moe": qwen3_5}

@@ -116,6 +116,7 @@ NEXTN_NAMES = {
     "mtp.pre_fc_norm_hidden": "hnorm",
     "mtp.norm": "shared_head_norm",
 }
+TOWER_NAMES = "visual|vision|connector|multi_modal_projector"
 
 
 def read_config(folder):
@@ -212,9 +213,9 @@ def converted_tensors(folder, config):
     mtp_layer = config["num_hidden_layers"]
     tensors = {}
     for name, values in _with_stacked_experts(load_file(folder / "model.safetensors")):
-        if "visual" in name:
+        if re.search(TOWER_NAMES, name):
             continue
-        name = name.replace("language_model.", "")
+        name = name.replace("language_model.", "").replace("text_model.", "")
         name = name.replace("mtp.layers.0.", f"model.layers.{mtp_layer}.")
         module = name.removeprefix(f"model.layers.{mtp_layer}.").removesuffix(".weight")
         if module in NEXTN_NAMES:

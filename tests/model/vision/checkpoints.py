@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -21,9 +22,10 @@ QWEN_VISION = VISION | {"depth": 2, "num_heads": 2, "out_hidden_size": 48, "num_
 QWEN_SETTINGS = NORMALIZED | {"patch_size": 4, "merge_size": 2, "size": {"shortest_edge": 256, "longest_edge": 2048}}
 QWEN_TOKENS = {"image_token": "<|image_pad|>", "vision_start_token": "<|vision_start|>"}
 QWEN_TOKENS |= {"vision_end_token": "<|vision_end|>", "video_token": "<|video_pad|>"}
-GEMMA4_VISION = VISION | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 160, "patch_size": 2}
-GEMMA4_VISION |= {"pooling_kernel_size": 2}
-GEMMA4_SETTINGS = {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 70}
+GEMMA3_TEXT = {"num_hidden_layers": 6, "layer_types": None, "rope_parameters": None, "query_pre_attn_scalar": 10}
+GEMMA3_TEXT |= {"final_logit_softcapping": None}  # all of which a GGUF file can say too
+GEMMA4_VISION = VISION | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 840, "patch_size": 2}
+GEMMA4_SETTINGS = {"patch_size": 2, "max_soft_tokens": 70}
 GEMMA4_TOKENS = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
 GEMMA4_TOKENS |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
 IDEFICS3_TOKENS = {"image_token": "<image>", "fake_image_token": "<fake_token_around_image>"}
@@ -53,7 +55,7 @@ IDEFICS3 = Family(
     "idefics3",
     "llama",
     {"vision_config": VISION | {"image_size": 18}, "scale_factor": 2, "pad_token_id": 0},
-    {},
+    {"rope_parameters": None},
     "Idefics3",
     "Idefics3",
     NORMALIZED | {"size": {"longest_edge": 30}, "max_image_size": {"longest_edge": 18}},
@@ -92,11 +94,12 @@ FAMILIES = {
         "gemma3",
         "gemma3_text",
         {"vision_config": VISION | {"image_size": 24, "vision_use_head": False}, "mm_tokens_per_image": 9},
-        {"final_logit_softcapping": None},
+        GEMMA3_TEXT,
         "Gemma3",
         "Gemma3",
         NORMALIZED | {"size": {"height": 24, "width": 24}},
-        {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
+        {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+        | {"gguf_image_token": "<pad>"},
         "<start_of_image>",
     ),
     "gemma4": GEMMA4,
@@ -114,7 +117,7 @@ def write_vision_checkpoint(folder, kind):
     family = FAMILIES[kind]
     config = family.config | {"image_token_index" if kind == "gemma3" else "image_token_id": IMAGE_TOKEN_ID}
     folder = write_multimodal(folder, family.model_type, family.text_kind, config, **family.text_config)
-    _narrow_bounds(folder / "model.safetensors")
+    _as_published(folder / "model.safetensors")
 
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(list(family.tokens.values()))
@@ -128,9 +131,9 @@ def write_vision_checkpoint(folder, kind):
     return folder
 
 
-def _narrow_bounds(path):
-    """Give each clipped projection bounds of its own, which some of its values pass."""
-    tensors = load_file(path)
+def _as_published(path):
+    """Give Gemma 3's tower its published names, and each clipped projection bounds that some of its values pass."""
+    tensors = {re.sub(r"^vision_tower\.", r"\g<0>vision_model.", name): one for name, one in load_file(path).items()}
     random = np.random.default_rng(0)
     for name in sorted(tensors):
         if name.endswith(("put_min", "put_max")):

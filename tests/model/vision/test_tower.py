@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -18,6 +20,17 @@ def test_a_prompt_with_two_images_matches_transformers(vision_checkpoint, kind, 
     ids, logprobs = image_logprobs(folder, load_tower(folder, shared_backend(name)), text, images)
     assert ids == expected_ids
     assert_near(logprobs, expected)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3", "gemma4"])
+def test_triton_gives_the_references_embeddings(vision_checkpoint, kind):
+    embeddings = []
+    for name in ("reference", "triton"):
+        tower = load_tower(vision_checkpoint(kind), shared_backend(name))
+        if kind == "gemma4":  # the interpreter is slow
+            tower.spec = replace(tower.spec, processor=replace(tower.spec.processor, max_tokens=2))
+        embeddings.append(encode(tower, picture(24, 16)).cpu())
+    assert_near(*embeddings)
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma4"])
