@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from latentserve.kernels.backend import BACKENDS, get_backend
 from latentserve.model.loader import store
 from tests.model.checkpoints import write_checkpoint
+from tests.model.vision.checkpoints import write_vision_checkpoint
 
 # Tests keep out of the user's cache folder. Workers, child processes and later runs share this one's compiled kernels.
 if not os.environ.get("LATENTSERVE_CACHE_DIR"):
@@ -40,6 +41,12 @@ def leaves_no_models(tmp_path_factory):
 def checkpoint(tmp_path_factory):
     """The folder of one kind of checkpoint. Tests share it, so they leave it as it is."""
     return functools.cache(lambda kind: write_checkpoint(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def vision_checkpoint(tmp_path_factory):
+    """The same, for a kind of checkpoint that has a vision tower."""
+    return functools.cache(lambda kind: write_vision_checkpoint(tmp_path_factory.mktemp(kind), kind))
 
 
 @pytest.fixture(params=BACKENDS)

@@ -1,12 +1,20 @@
 """A chat template's capabilities. `probing.py` finds them, and `fitting.py` and `rendering.py` keep within them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from latentserve.model.chat.syntaxes import CallSyntax
 
 # The `reasoning_field` of a template that reads reasoning from a content part of type `thinking`, as Mistral's do.
 THINKING_PART = "a part of the content"
+
+
+class ImageTokens(NamedTuple):
+    """The texts by which a model's prompts hold an image."""
+
+    placeholder: str  # what a template writes for an image, and what the image's own tokens then replace
+    marker: str  # the placeholder, with any tokens that a template puts around it
+    image_token: str  # the token whose embeddings the vision tower's replace
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,8 @@ class Capabilities:
     """What a chat template accepts. The defaults are what all accept: alternating user and assistant text turns."""
 
     content_as_parts: bool = False  # it reads only lists of typed parts
+    image_roles: frozenset[str] = frozenset()  # the roles whose content may have parts of type `image`
+    image_marker: str = ""  # what stands for an image in the text of any other role
     reasoning_field: str | None = None  # the message key that holds reasoning, or `THINKING_PART`
     empty_content: bool = False
     system: bool = False  # the history may start with a system turn
@@ -47,4 +57,4 @@ class Capabilities:
 
     def plainest(self) -> "Capabilities":
         """Return the defaults, which every template accepts, with the content in the form that this one reads."""
-        return Capabilities(content_as_parts=self.content_as_parts)
+        return Capabilities(content_as_parts=self.content_as_parts, image_marker=self.image_marker)

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from latentserve.model.chat import harmony
-from latentserve.model.chat.capabilities import Capabilities
+from latentserve.model.chat.capabilities import Capabilities, ImageTokens
 from latentserve.model.chat.efforts import Efforts
 from latentserve.model.chat.fitting import Tool, fit_history, fit_tools, list_tools_in_system_turn
-from latentserve.model.chat.history import ASSISTANT, SYSTEM, USER, Turn, read_history
+from latentserve.model.chat.history import ASSISTANT, IMAGE_TAG_REGEX, SYSTEM, USER, Turn, read_history, tag_images
+from latentserve.model.chat.image_files import ImageFile
 from latentserve.model.chat.parser import AnswerFormat
 from latentserve.model.chat.probing import PURPOSE, SAMPLE_TOOL, find_capabilities
 from latentserve.model.chat.quoting import Quoting
@@ -22,15 +23,29 @@ from latentserve.model.grammar.schema import Schema
 MARKER_STARTS = "<[\uff5c"  # an added token that starts otherwise is taken for a plain word
 
 
+class RenderedChat(NamedTuple):
+    """A chat's prompt as text."""
+
+    text: str  # with one placeholder for each image
+    images: list[ImageFile]  # in the order of their placeholders
+
+
 class ChatFormat:
     """What a model's chat template can take, and how the model writes calls and reasoning, found by probing."""
 
-    def __init__(self, tokenizer: Tokenizer, call_syntax: str = "auto", reasoning_syntax: str = "auto") -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        call_syntax: str = "auto",
+        reasoning_syntax: str = "auto",
+        image_tokens: ImageTokens | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
+        self.image_tokens = image_tokens
         self.template_source = "\n".join(tokenizer.templates.values())
         # A template's capabilities may differ when it is given tools.
-        self.with_tools = find_capabilities(tokenizer.render_chat, [SAMPLE_TOOL])
-        self.without_tools = find_capabilities(tokenizer.render_chat, None)
+        self.with_tools = find_capabilities(tokenizer.render_chat, [SAMPLE_TOOL], image_tokens)
+        self.without_tools = find_capabilities(tokenizer.render_chat, None, image_tokens)
         self.efforts = Efforts(self._render_question)
 
         detected = self.with_tools.syntax or self._hinted_syntax()
@@ -52,17 +67,20 @@ class ChatFormat:
         self.marker_tokens = {
             text: id for text, id in added.items() if text[0] in MARKER_STARTS and text in syntax_text
         }
-        self.quoting = Quoting(tokenizer, sorted({*special, *in_template, *self.marker_tokens}))
+        for_images = {text for text in added if text in "".join(image_tokens)} if image_tokens else set()
+        self.quoting = Quoting(tokenizer, sorted({*special, *in_template, *self.marker_tokens, *for_images}))
         # These tokens are not quoted in system and assistant messages, where their text is meant as the token.
-        self.trusted_tokens = {*self.marker_tokens, *(in_template - special)}
+        self.trusted_tokens = {*self.marker_tokens, *(in_template - special - for_images)}
 
     def __str__(self) -> str:
         calls = next(name for name, syntax in CALL_SYNTAXES.items() if syntax == self.syntax)
         reasoning = next((name for name, syntax in REASONING_SYNTAXES.items() if syntax == self.reasoning), "none")
         return f"tool_call_parser={calls} reasoning_parser={reasoning}"
 
-    def render(self, messages: list[Message], tools: list[Tool], **variables: Any) -> str:
+    def render(self, messages: list[Message], tools: list[Tool], **variables: Any) -> RenderedChat:
         """Fit a chat to the template and render it, for `quoting.encode`. `variables` go to `Tokenizer.render_chat`.
+
+        A message's content is a text, or a list of texts and `ImageFile`s.
 
         The capabilities come from samples. If the template still refuses this chat, or drops a part of it, the chat
         is rendered as plain turns of the user and the assistant.
@@ -72,6 +90,7 @@ class ChatFormat:
         if variables.get("continue_final_message") and messages[-1].get("tool_calls"):
             raise ChatError("The last message has tool calls, so its text cannot be continued.")
         with time_limit():
+            messages, images = tag_images(messages)
             turns = list(map(self._quoted, read_history(messages)))
             tools = self.quoting.quoted(tools)
             variables = {
@@ -80,11 +99,11 @@ class ChatFormat:
             }
             capabilities = self._capabilities(has_tools=bool(tools))
             try:
-                return self._render(turns, tools, capabilities, variables)
+                return self._render(turns, images, tools, capabilities, variables)
             except TooCostly:
                 raise
             except ChatError:
-                return self._render(turns, tools, capabilities.plainest(), variables)
+                return self._render(turns, images, tools, capabilities.plainest(), variables)
 
     def _capabilities(self, has_tools: bool) -> Capabilities:
         capabilities = self.with_tools if has_tools and self.lists_tools else self.without_tools
@@ -93,8 +112,13 @@ class ChatFormat:
         return capabilities if knows_results else replace(capabilities, results=False)
 
     def _render(
-        self, turns: list[Turn], tools: list[Tool], capabilities: Capabilities, variables: dict[str, Any]
-    ) -> str:
+        self,
+        turns: list[Turn],
+        images: list[ImageFile],
+        tools: list[Tool],
+        capabilities: Capabilities,
+        variables: dict[str, Any],
+    ) -> RenderedChat:
         if tools and capabilities.lists_tools:
             tools = fit_tools(tools, lambda subset: self._render_question(tools=subset))
         elif tools:
@@ -107,7 +131,18 @@ class ChatFormat:
         marked_prompt, _ = locate_turns(partial(render, tools=[SAMPLE_TOOL] if tools else None), turns, capabilities)
         if tools and PURPOSE not in marked_prompt:
             raise ChatError("The model's chat template leaves out the tools.")
-        return render_turns(partial(render, tools=tools or None), turns, capabilities)
+        text = render_turns(partial(render, tools=tools or None), turns, capabilities)
+        if not images:
+            return RenderedChat(text, [])
+        assert self.image_tokens, "only a model with a vision tower is given images"
+        # Tool results may have changed places, to follow the order of their calls.
+        in_order = [images[int(number)] for turn in turns for number in IMAGE_TAG_REGEX.findall(turn.content)]
+        num_placeholders = text.count(self.image_tokens.placeholder)
+        if num_placeholders != len(in_order):
+            raise ChatError(
+                f"The model's chat template writes {num_placeholders} placeholders for {len(in_order)} images."
+            )
+        return RenderedChat(text, in_order)
 
     def _render_question(self, **variables: Any) -> str:
         render = partial(self.tokenizer.render_chat, **variables)

@@ -4,12 +4,14 @@ import hashlib
 import json
 import math
 import re
+import secrets
 from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count, groupby
 from typing import Any
 
+from latentserve.model.chat.image_files import ImageFile
 from latentserve.model.chat.syntaxes import as_text
 from latentserve.model.chat.template import Message
 
@@ -17,6 +19,10 @@ SYSTEM = "system"
 USER = "user"
 ASSISTANT = "assistant"
 TOOL = "tool"
+
+# A turn's content is one text, which fitting may move and join. An image stands in it as a tag no client can guess.
+IMAGE_TAG = f"i{secrets.token_hex(8)}"
+IMAGE_TAG_REGEX = re.compile(rf"{IMAGE_TAG}(\d+)x")
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,35 @@ def result_of(call: Call, content: str) -> Turn:
 def short_id(id: str) -> str:
     """Return an id of nine letters and digits, which is the only kind that Mistral's templates take."""
     return id if re.fullmatch("[a-zA-Z0-9]{9}", id) else hashlib.sha256(id.encode()).hexdigest()[:9]
+
+
+def image_tag(number: int) -> str:
+    return f"{IMAGE_TAG}{number}x"
+
+
+def tag_images(messages: list[Message]) -> tuple[list[Message], list[ImageFile]]:
+    """Join each list of texts and images into one text. A tag's number indexes the images that are returned.
+
+    A line break goes between two texts, and nothing goes beside an image.
+    """
+    images: list[ImageFile] = []
+
+    def joined(parts: list[Any]) -> str:
+        pieces = []
+        for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
+            if is_text:
+                pieces.append("\n".join(run))
+                continue
+            for image in run:
+                pieces.append(image_tag(len(images)))
+                images.append(image)
+        return "".join(pieces)
+
+    tagged = [
+        message | {"content": joined(message["content"])} if isinstance(message.get("content"), list) else message
+        for message in messages
+    ]
+    return tagged, images
 
 
 def read_history(messages: list[Message]) -> list[Turn]:

@@ -15,8 +15,8 @@ from itertools import pairwise, product
 from typing import Any
 
 from latentserve.model.chat import harmony
-from latentserve.model.chat.capabilities import THINKING_PART, CallCapabilities, Capabilities
-from latentserve.model.chat.history import ASSISTANT, SYSTEM, TOOL, USER, Turn, read_history
+from latentserve.model.chat.capabilities import THINKING_PART, CallCapabilities, Capabilities, ImageTokens
+from latentserve.model.chat.history import ASSISTANT, SYSTEM, TOOL, USER, Turn, image_tag, read_history
 from latentserve.model.chat.parser import AnswerFormat
 from latentserve.model.chat.rendering import RenderChat, locate_turns, render_turns
 from latentserve.model.chat.syntaxes import CALL_SYNTAXES, CallSyntax
@@ -44,7 +44,9 @@ THINKING_ON = {"enable_thinking": True, "thinking": True}
 TAG_STARTS = "<[|\uff5c \n"  # characters that two different tags may both start with
 
 
-def find_capabilities(render: RenderChat, tools: list[dict[str, Any]] | None) -> Capabilities:
+def find_capabilities(
+    render: RenderChat, tools: list[dict[str, Any]] | None, image_tokens: ImageTokens | None = None
+) -> Capabilities:
     """Probe a template. It may render a history differently when given tools, so `tools` is `[SAMPLE_TOOL]` or None."""
     probe = _Probe(partial(render, tools=tools))
     probe.find_content_type()
@@ -57,6 +59,8 @@ def find_capabilities(render: RenderChat, tools: list[dict[str, Any]] | None) ->
     probe.find_system_turns()
     probe.find_empty_content()
     probe.find_tool_list()
+    if image_tokens:
+        probe.find_image_roles(image_tokens)
     return probe.found
 
 
@@ -205,6 +209,18 @@ class _Probe:
         if all(PURPOSE in self._text(sample) for sample in samples):
             no_user = self.found.no_user and PURPOSE in self._text("S" if self.found.system else "A")
             self.found = replace(self.found, lists_tools=True, no_user=no_user)
+
+    def find_image_roles(self, tokens: ImageTokens) -> None:
+        """Find the roles in which the template writes a placeholder for an image part, and keeps the text beside it."""
+        samples = {USER: "U"} | ({TOOL: "UCT"} if self.found.results else {})
+        roles = set()
+        for role, sample in samples.items():
+            trial = replace(self.found, image_roles=frozenset([role]))
+            *turns, last = self._turns(sample, trial)
+            text = self._rendered([*turns, replace(last, content=image_tag(0) + last.content)], trial)
+            if text.count(tokens.placeholder) == 1 and last.content in text:
+                roles.add(role)
+        self.found = replace(self.found, image_roles=frozenset(roles), image_marker=tokens.marker)
 
     def _accepts_with(self, calls: CallCapabilities, *samples: str) -> bool:
         trial = replace(self.found, calls=calls)

@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from latentserve.model.chat.capabilities import THINKING_PART, CallCapabilities, Capabilities
-from latentserve.model.chat.history import TOOL, Call, Turn, short_id
+from latentserve.model.chat.history import IMAGE_TAG, IMAGE_TAG_REGEX, TOOL, Call, Turn, short_id
 from latentserve.model.chat.syntaxes import CallSyntax, as_text
 from latentserve.model.chat.template import ChatError, Message
 
@@ -30,6 +30,8 @@ def render_turns(render: RenderChat, turns: list[Turn], caps: Capabilities) -> s
     messages = []
     inserted: list[str] = []
     for turn in turns:
+        if IMAGE_TAG in turn.content and turn.role not in caps.image_roles:
+            turn = replace(turn, content=IMAGE_TAG_REGEX.sub(lambda _: caps.image_marker, turn.content))
         if inserts_content and turn.calls and turn.content:
             tag = f"{CALL_TAG}{len(inserted)}x"
             inserted.append(turn.content)
@@ -74,12 +76,25 @@ def _content(turn: Turn, caps: Capabilities) -> str | list[dict[str, str]] | Non
     text = turn.content
     if not (turn.calls or text.strip() or caps.empty_content):
         text += EMPTY
+    if IMAGE_TAG in text:
+        return _parts_with_images(text)
     parts = [{"type": "text", "text": text}]
     if turn.reasoning and caps.reasoning_field == THINKING_PART:
         return [{"type": "thinking", "thinking": turn.reasoning}, *parts]
     if caps.content_as_parts:
         return parts
     return caps.calls.no_content if caps.calls and turn.calls and not text else text
+
+
+def _parts_with_images(content: str) -> list[dict[str, str]]:
+    """Split a text at its images' tags, into the typed parts that transformers' processors give a template."""
+    parts = []
+    for index, text in enumerate(IMAGE_TAG_REGEX.split(content)[::2]):  # the odd entries are the tags' numbers
+        if index:
+            parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return parts
 
 
 def _call(call: Call, caps: CallCapabilities) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from latentserve.model.errors import ModelError
 
 VOCABULARY_FILES = ("tokenizer.json", TEKKEN_FILE, TIKTOKEN_FILE)  # the first that a folder has is read
 TEMPLATE_FILE = "chat_template.jinja"
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"  # where transformers once saved a multimodal model's template
 TEMPLATES_FOLDER = "additional_chat_templates"
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 SPECIAL_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -276,6 +277,8 @@ def _templates(config: Config) -> dict[str, str]:
     additional = {path.stem: read_text(path) for path in config.path.with_name(TEMPLATES_FOLDER).glob("*.jinja")}
     if (path := config.path.with_name(TEMPLATE_FILE)).exists():
         return {"default": read_text(path)} | additional
+    if not config.get("chat_template"):
+        config = Config.read(config.path.with_name(PROCESSOR_TEMPLATE_FILE), optional=True)
     given = config.get("chat_template", [])
     if isinstance(given, str):
         return {"default": given} | additional

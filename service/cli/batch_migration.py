@@ -66,6 +66,7 @@ class _StoredRepr:
 
 def _stored_name(fingerprint: Fingerprint, spec: specs.ModelSpec | EncoderSpec) -> str:
     """Return the `system_fingerprint` that 0.3.0 gave one model."""
+    fingerprint = fingerprint.without_tower()
     if isinstance(spec, EncoderSpec):
         encoding = digest_of(_StoredRepr(getattr(spec, field.name)) for field in fields(spec) if field.name != "model")
         fingerprint = replace(fingerprint, settings=fingerprint.settings | {"encoding": encoding[:DIGITS]})

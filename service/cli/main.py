@@ -85,11 +85,14 @@ def generate(
     engine: EngineOptions,
     options: AnswerOptions,
     chat: Annotated[bool, typer.Option("--chat/--raw", help="Use the chat template, if there is one.")] = True,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="A picture to show the model. Give it once for each.")
+    ] = None,
 ) -> None:
     """Stream one answer to the terminal, with no server."""
     from latentserve.service.cli import terminal
 
-    terminal.generate(prompt, engine, options, chat)
+    terminal.generate(prompt, engine, options, chat, image or [])
 
 
 @app.command()

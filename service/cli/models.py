@@ -3,6 +3,7 @@
 import sys
 from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import typer
 
@@ -11,6 +12,8 @@ from latentserve.model.loader import store
 from latentserve.model.loader.names import DEFAULT_MODEL, DEFAULT_SOURCE
 from latentserve.model.loader.prepare import prepare, prepare_tokenizer
 from latentserve.model.spec import ModelSpec
+from latentserve.model.vision.spec import VisionSpec
+from latentserve.model.vision.tower import tower_bytes
 from latentserve.service.cli.process import load_engines
 from latentserve.service.cli.tables import print_table
 from latentserve.service.engine.embedder import prepare_encoder, wanted_encoders
@@ -25,8 +28,15 @@ from latentserve.service.engine.memory_plan import (
     weight_bytes,
 )
 from latentserve.service.engine.options import EngineOptions
-from latentserve.service.engine.weights.loading import OnlyEncodes, backend_for, check_fit, runnable_spec
+from latentserve.service.engine.weights.loading import OnlyEncodes, backend_for, check_fit, runnable_spec, wanted_tower
 from latentserve.service.engine.weights.mtp import mtp_obstacle, wants_mtp_head
+
+
+class PreparedModels(NamedTuple):
+    """What the configs say of all that a server would load."""
+
+    specs: list[ModelSpec]  # the model's, then any draft model's, then any encoders'
+    vision: VisionSpec | None
 
 
 def pull(options: EngineOptions) -> None:
@@ -71,7 +81,7 @@ def remove(model: str, shared_too: bool) -> None:
 def dry_run(options: EngineOptions) -> None:
     """Print the memory that serving would take, from the configs alone. Pipeline stages are assumed to be alike."""
     backend = backend_for(options)
-    spec, *other_specs = _prepare_models(options, weights=False)
+    (spec, *other_specs), vision = _prepare_models(options, weights=False)
     shared_memory = stages_sharing_memory(backend, options) == options.stages
     parts = partition_layers(spec, backend, [1] * options.stages, shared_memory=shared_memory)
     is_pipeline = len(parts) > 1
@@ -80,8 +90,11 @@ def dry_run(options: EngineOptions) -> None:
     # The draft model and the encoders are in the first stage, which is the one with the embedding.
     other_bytes = sum(weight_bytes(other, backend) for other in other_specs)
     weights = [weight_bytes(spec, backend, part) + (other_bytes if part.has_embedding else 0) for part in parts]
-    weights_fit = max(weights) <= free_per_stage
     rows = {f"Weights of {part}" if is_pipeline else "Weights": size for part, size in zip(parts, weights, strict=True)}
+    if vision:
+        rows["Vision tower, unless --language-model-only"] = tower_bytes(vision, backend)
+        weights[0] += tower_bytes(vision, backend)
+    weights_fit = max(weights) <= free_per_stage
     title = options.model_name
     if weights_fit or not is_pipeline:
         check_fit(options, spec, backend, parts[0] if is_pipeline else None)
@@ -108,27 +121,31 @@ def dry_run(options: EngineOptions) -> None:
         raise ValueError("That is more than is free. Lower --kv-cache-tokens, or give it more memory.")
 
 
-def _prepare_models(options: EngineOptions, *, weights: bool) -> list[ModelSpec]:
-    """Download and prepare the model, any draft model and any encoders, and return their specs in that order."""
-    specs = [_prepare_model(options, weights)]
+def _prepare_models(options: EngineOptions, *, weights: bool) -> PreparedModels:
+    """Download and prepare the model with its vision tower, any draft model and any encoders."""
+    spec, vision = _prepare_model(options, weights)
+    specs = [spec]
     if options.draft_model:
-        specs.append(_prepare_model(EngineOptions(options.draft_model), weights))
+        draft_spec, _ = _prepare_model(EngineOptions(options.draft_model, language_model_only=True), weights)
+        specs.append(draft_spec)
     for task, name in wanted_encoders(options).items():
         _, encoder_spec = prepare_encoder(name, task, weights=weights)
         specs.append(encoder_spec.model)
-    return specs
+    return PreparedModels(specs, vision)
 
 
-def _prepare_model(options: EngineOptions, weights: bool) -> ModelSpec:
+def _prepare_model(options: EngineOptions, weights: bool) -> tuple[ModelSpec, VisionSpec | None]:
     read_spec = partial(runnable_spec, options)
     try:
         folder = prepare(
             options.model, options.revision, weights=weights, tokenizer=not options.tokenizer, check_config=read_spec
         )
-        return read_spec(folder)
+        spec = read_spec(folder)
     except OnlyEncodes as error:
         _, encoder_spec = prepare_encoder(options.model_name, error.task, options.revision, weights=weights)
-        return encoder_spec.model
+        return encoder_spec.model, None
+    tower = wanted_tower(options, folder, weights=weights)
+    return spec, tower.spec if tower else None
 
 
 def _describe_entry(entry: store.Entry) -> str:

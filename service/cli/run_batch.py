@@ -55,7 +55,9 @@ def run_batch(input_path: Path, output_path: Path, options: EngineOptions, serve
         with input_path.open("rb") as input_file, lock, closing(sqlite3.connect("")) as database:
             batch = Batch(database, input_file, output)
             engines = load_engines(options)
-            batch.check_fingerprint(engines.fingerprint, fingerprint_in_0_3(engines))
+            # A vision tower changes no answer that a model gave without it, so it may join a run that had none.
+            text_only = engines.combine_fingerprints(lambda fingerprint, _: fingerprint.without_tower().name)
+            batch.check_fingerprint(engines.fingerprint, text_only, fingerprint_in_0_3(engines))
             if count := batch.num_without_digest:
                 print(f"{count} answers name no request or model, and are kept as they are.", file=sys.stderr)
             with PROGRESS:
@@ -168,11 +170,11 @@ class Batch:
                 "output."
             )
 
-    def check_fingerprint(self, fingerprint: str, earlier_fingerprint: str) -> None:
+    def check_fingerprint(self, fingerprint: str, *earlier_fingerprints: str) -> None:
         """Refuse to add to results that another model or other flags gave, in this release or the one before."""
-        row = self.database.execute(
-            "SELECT fingerprint FROM successes WHERE fingerprint NOT IN (?, ?)", [fingerprint, earlier_fingerprint]
-        ).fetchone()
+        accepted = [fingerprint, *earlier_fingerprints]
+        query = f"SELECT fingerprint FROM successes WHERE fingerprint NOT IN ({', '.join('?' * len(accepted))})"
+        row = self.database.execute(query, accepted).fetchone()
         if row:
             raise ValueError(
                 f"{self.output} holds answers from {row[0]}, and this model, with these flags and this release, is "

@@ -6,11 +6,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
 from latentserve.model.chat.harmony import parser_for
+from latentserve.model.chat.image_files import ImageError, ImageFile
 from latentserve.model.chat.parser import AnswerFormat
 from latentserve.model.chat.template import Message
 from latentserve.model.chat.tokenizer import Tokenizer
@@ -46,25 +48,30 @@ class TerminalModel:
     def answer(self, messages: list[Message]) -> str:
         """Answer a chat, and return the answer without its reasoning."""
         chat_format = self.engine.chat_format
-        prompt = chat_format.render(messages, [])
-        answer_format = chat_format.answer_format(prompt, {}, free_text=True)
-        shown = frozenset(chat_format.marker_tokens.values() if answer_format.reasoning else ())
-        return self._stream(chat_format.quoting.encode(prompt), answer_format, new_text=True, shown=shown)
+        try:
+            rendered = self.engine.render_chat(messages)
+            answer_format = chat_format.answer_format(rendered.text, {}, free_text=True)
+            shown = frozenset(chat_format.marker_tokens.values() if answer_format.reasoning else ())
+            max_tokens = self.options.max_tokens
+            request = self.engine.request_for(rendered, max_tokens=max_tokens, sampling=self._sampling(), shown=shown)
+        except ImageError as error:
+            raise RequestError("image", f"An image cannot be used. {error}") from error
+        return self._stream(request, answer_format)
 
     def complete(self, text: str) -> str:
         """Continue a text, with no chat template."""
-        return self._stream(self.tokenizer.encode(text), AnswerFormat())
+        request = Request(self.tokenizer.encode(text), self.options.max_tokens, self._sampling())
+        return self._stream(request, AnswerFormat())
 
     def _sampling(self) -> Sampling:
         flags: dict[str, Any] = {"temperature": self.options.temperature, "seed": self.options.seed}
         given = {name: value for name, value in flags.items() if value is not None}
         return Sampling(**self.engine.sampling_defaults | given)
 
-    def _stream(self, prompt: list[int], answer_format: AnswerFormat, **request_fields: Any) -> str:
+    def _stream(self, request: Request, answer_format: AnswerFormat) -> str:
         parser = parser_for(answer_format)
         content = []
         after_reasoning = False
-        request = Request(prompt, self.options.max_tokens, self._sampling(), **request_fields)
         for event in self.engine.stream([request]):
             if event.error:
                 raise ValueError(event.error)
@@ -83,15 +90,19 @@ class TerminalModel:
         return "".join(content)
 
 
-def generate(prompt: str, engine: EngineOptions, options: AnswerOptions, use_template: bool) -> None:
+def generate(
+    prompt: str, engine: EngineOptions, options: AnswerOptions, use_template: bool, image_paths: list[Path]
+) -> None:
     prompt = _piped_input().read().removesuffix("\n") if prompt == "-" else _strict_utf8(prompt)
+    images = list(map(_open_image, image_paths))
     model = TerminalModel.load(engine, options)
     if use_template and model.tokenizer.chat_template is not None:
-        model.answer([*_system_messages(options), {"role": "user", "content": prompt}])
-    elif options.system is None:
+        model.answer([*_system_messages(options), {"role": "user", "content": [*images, prompt]}])
+    elif options.system is None and not images:
         model.complete(prompt)
     else:
-        raise ValueError("--system needs a chat template. Leave it out, or leave out --raw and give --chat-template.")
+        flag = "--image" if images else "--system"
+        raise ValueError(f"{flag} needs a chat template. Leave it out, or leave out --raw and give --chat-template.")
 
 
 def chat(engine: EngineOptions, options: AnswerOptions) -> None:
@@ -101,14 +112,21 @@ def chat(engine: EngineOptions, options: AnswerOptions) -> None:
         raise ValueError(f"{engine.model} has no chat template. Give --chat-template, or use latentserve generate.")
     raise_on_interrupt()
     interactive = bool(sys.stdin and sys.stdin.isatty())
+    images: list[ImageFile] = []  # for the next question
     for line in map(str.strip, _typed_lines() if interactive else _piped_input()):
         if not line:
             continue
         if line == "/new":
             history = _system_messages(options)
+            images = []
             continue
-        question = {"role": "user", "content": line}
+        command, _, argument = line.partition(" ")
         try:
+            if command == "/image":
+                images.append(_open_image(Path(argument.strip())))
+                continue
+            question = {"role": "user", "content": [*images, line]}
+            images = []
             answer = model.answer([*history, question])
         except (KeyboardInterrupt, RequestError) as error:
             if not interactive:
@@ -116,6 +134,15 @@ def chat(engine: EngineOptions, options: AnswerOptions) -> None:
             print(f"\n{str(error) or 'Stopped.'} That turn is dropped. /new starts afresh.", file=sys.stderr)
         else:
             history += [question, {"role": "assistant", "content": answer}]
+
+
+def _open_image(path: Path) -> ImageFile:
+    try:
+        return ImageFile.open(Path(os.path.expanduser(path)).read_bytes())
+    except OSError as error:
+        raise RequestError("image", f"Cannot read the image {path}: {error.strerror}.") from error
+    except ImageError as error:
+        raise RequestError("image", f"The image {path} cannot be used. {error}") from error
 
 
 def _strict_utf8(argument: str) -> str:
@@ -136,7 +163,10 @@ def _piped_input() -> io.TextIOWrapper:
 def _typed_lines() -> Iterator[str]:
     import readline  # noqa: F401  # importing it gives `input` editing and history
 
-    print("Ctrl-C stops an answer, /new starts afresh, and Ctrl-D leaves.", file=sys.stderr)
+    print(
+        "/image FILE adds a picture to the next turn. Ctrl-C stops an answer, /new starts afresh, and Ctrl-D leaves.",
+        file=sys.stderr,
+    )
     with suppress(EOFError):
         while True:
             yield input("> ")

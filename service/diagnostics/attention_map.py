@@ -19,11 +19,22 @@ from latentserve.kernels.reference.attention import sees, sequence_bias
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.service.diagnostics.trace import watch
+from latentserve.service.engine.images.encoder import ImageEncoder
 from latentserve.service.engine.request import Request
 
 
-def attention_weights(decoder: Decoder, request: Request, layer: int, heads: Sequence[int]) -> Iterator[Tensor | None]:
-    """Run the prompt a layer at a time. Yields None after each earlier layer, and then weights [head, query, key]."""
+def attention_weights(
+    decoder: Decoder,
+    request: Request,
+    layer: int,
+    heads: Sequence[int],
+    image_encoder: ImageEncoder | None = None,
+    first_query: int = 0,
+) -> Iterator[Tensor | None]:
+    """Run the prompt a layer at a time. Yields None after each earlier layer, and then weights [head, query, key].
+
+    The queries are the tokens from `first_query` on.
+    """
     weights = None
 
     def watcher(current_layer: int | None, call: Call) -> Any:
@@ -32,30 +43,33 @@ def attention_weights(decoder: Decoder, request: Request, layer: int, heads: Seq
             return call()
         lse = call.backend.empty(len(request.prompt), decoder.spec.shape.heads)
         result = call.replacing(lse=lse)()
-        weights = _weights(call.arguments, lse, list(heads))
+        weights = _weights(call.arguments, lse, list(heads), first_query)
         return result
 
-    for _ in watch(decoder, request, watcher):
+    for _ in watch(decoder, request, watcher, image_encoder):
         yield weights
 
 
-def _weights(arguments: dict[str, Any], lse: Tensor, heads: list[int]) -> Tensor:
-    """Return the weights of an attention op's call. lse [T, H] -> [len(heads), T, T]."""
+def _weights(arguments: dict[str, Any], lse: Tensor, heads: list[int], first_query: int) -> Tensor:
+    """Return the weights of an attention op's call. lse [T, H] -> [len(heads), T - first_query, T]."""
     num_tokens, num_heads = lse.shape
+    rows = slice(first_query, num_tokens)
     queries, keys = _queries_and_keys(arguments)
     num_kv_heads = keys.shape[1]
     if num_kv_heads > 1:  # GQA, or expanded MLA: pick each head's own keys
         keys = keys[:, [head * num_kv_heads // num_heads for head in heads]]
-    scores = torch.einsum("thw,khw->htk", queries[:, heads].double(), keys.double()) * arguments["scale"]
+    scores = torch.einsum("thw,khw->htk", queries[rows, heads].double(), keys.double()) * arguments["scale"]
 
     batch = arguments["batch"]
-    visible = sees(slice(0, num_tokens), batch.visible_rows[arguments.get("window")])
+    visible = sees(rows, batch.visible_rows[arguments.get("window")])
     indices = arguments.get("indices")
     if indices is not None:  # sparse attention. Its padding, -1, lands in an extra column.
-        selected = visible.new_zeros(num_tokens, num_tokens + 1).scatter(1, indices.long() % (num_tokens + 1), True)
+        selected = visible.new_zeros(len(visible), num_tokens + 1).scatter(
+            1, indices[rows].long() % (num_tokens + 1), True
+        )
         visible &= selected[:, :num_tokens]
-    visible = visible & (sequence_bias(batch, 0, num_heads)[heads] > HIDDEN)
-    return (scores - lse.T[heads, :, None]).exp().masked_fill(~visible, 0).cpu()
+    visible = visible & (sequence_bias(batch, 0, num_heads)[:, rows][heads] > HIDDEN)
+    return (scores - lse.T[heads, rows, None]).exp().masked_fill(~visible, 0).cpu()
 
 
 def _queries_and_keys(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:

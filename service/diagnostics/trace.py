@@ -5,10 +5,11 @@ The trace report gives each op's time and error, and says where values stop bein
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from latentserve.kernels.batch import Batch, Chunk
@@ -16,7 +17,10 @@ from latentserve.kernels.cases.compare import compare, outputs
 from latentserve.kernels.interceptor import Call, Interceptor
 from latentserve.kernels.ops import Ops
 from latentserve.model.decoder import Decoder
+from latentserve.model.layers.embedding import ImageEmbeddings
 from latentserve.service.diagnostics.inventory import RunInfo, run_info
+from latentserve.service.engine.images.cache import ImageKey
+from latentserve.service.engine.images.encoder import ImageEncoder
 from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.request import Request
 
@@ -36,11 +40,18 @@ class Tracer(Interceptor):
         return self.watcher(self.layer, call)
 
 
-def watch(decoder: Decoder, request: Request, watcher: Watcher) -> Iterator[None]:
+def watch(
+    decoder: Decoder, request: Request, watcher: Watcher, image_encoder: ImageEncoder | None = None
+) -> Iterator[None]:
     """Run the request's prompt under `watcher`. It yields after each layer, so that the engine can take a step.
 
-    If the decoder has LoRA banks, they hold one adapter, which every token uses.
+    If the decoder has LoRA banks, they hold one adapter, which every token uses. A request's images need the
+    `image_encoder`, whose own ops are not watched.
     """
+    images = None
+    if request.images:
+        assert image_encoder
+        images = yield from _embed_images(image_encoder, request)
     device = decoder.backend.device
     length = len(request.prompt)
     num_pages = -(-length // PAGE_SIZE)
@@ -52,12 +63,23 @@ def watch(decoder: Decoder, request: Request, watcher: Watcher) -> Iterator[None
     chunk = Chunk(length, length, range(num_pages), request.mask, request.positions)
     cache = decoder.new_cache(num_pages, PAGE_SIZE)
     batch = replace(Batch.build(traced(), [chunk], PAGE_SIZE, decoder.spec.windows), adapters=adapters)
+    if images and image_encoder and image_encoder.tower.spec.bidirectional == "window layers":
+        batch.visible_rows[None][:, 1] = torch.arange(length, device=device)  # full attention stays causal
     decoder.ropes.fill_up_to(length if request.positions is None else int(request.positions.max()) + 1)
-    hidden_states = decoder.embed(traced(), torch.tensor(request.prompt, dtype=torch.int32, device=device))
+    hidden_states = decoder.embed(traced(), torch.tensor(request.prompt, dtype=torch.int32, device=device), images)
     for number, layer in enumerate(decoder.layers):
         hidden_states = layer.forward(traced(number), hidden_states, batch, cache[number])
         yield
     traced().log_softmax(decoder.apply_lm_head(traced(rows=1), hidden_states.x[-1:]))
+
+
+def _embed_images(encoder: ImageEncoder, request: Request) -> Generator[None, None, ImageEmbeddings]:
+    embeddings = []
+    for image in request.images:
+        key = ImageKey(request.owner, request.cache_salt, image.digest)
+        embeddings.append((yield from encoder.embeddings_of(key, image)))
+    rows = torch.from_numpy(np.concatenate([image.token_indices for image in request.images]))
+    return ImageEmbeddings(rows.to(encoder.backend.device), torch.cat(embeddings), encoder.tower.spec.pad_token_id)
 
 
 @dataclass(frozen=True)
@@ -86,7 +108,9 @@ class TraceReport(RunInfo):
     results: list[TraceEntry]
 
 
-def trace(decoder: Decoder, request: Request) -> Iterator[TraceReport | None]:
+def trace(
+    decoder: Decoder, request: Request, image_encoder: ImageEncoder | None = None
+) -> Iterator[TraceReport | None]:
     """Run the prompt a layer at a time. Yields None after each layer, and then the report."""
     backend = decoder.backend
     entries: list[TraceEntry] = []
@@ -116,7 +140,7 @@ def trace(decoder: Decoder, request: Request) -> Iterator[TraceReport | None]:
         entries.append(entry)
         return result
 
-    yield from watch(decoder, request, watcher)
+    yield from watch(decoder, request, watcher, image_encoder)
     totals: defaultdict[str, float] = defaultdict(float)
     for entry in entries:
         totals[entry.kernel] += entry.seconds

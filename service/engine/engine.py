@@ -1,6 +1,7 @@
 """The engine: requests in, events out, one step at a time, on the caller's thread. `Engine.step` is the main loop."""
 
 import math
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,13 +12,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from latentserve.model.chat.chat_format import ChatFormat
+from latentserve.model.chat.chat_format import ChatFormat, RenderedChat
+from latentserve.model.chat.history import tag_images
+from latentserve.model.chat.image_files import ImageError
+from latentserve.model.chat.template import ChatError, Message
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.decoder import Decoder
 from latentserve.model.encoders.spec import EncoderTask
 from latentserve.model.errors import ModelError
 from latentserve.model.layers.kv_cache import MAX_REPLAY_TOKENS
 from latentserve.model.pipeline import SINGLE_PROCESS
+from latentserve.model.vision.tower import VisionTower
 from latentserve.service.engine import warmup
 from latentserve.service.engine.embedder import Embedder
 from latentserve.service.engine.errors import AnswerError, RequestError
@@ -28,6 +33,9 @@ from latentserve.service.engine.execution.plan import (
     predictions_by_sequence,
 )
 from latentserve.service.engine.fingerprint import Fingerprint
+from latentserve.service.engine.images.cache import ImageKey
+from latentserve.service.engine.images.encoder import ImageEncoder
+from latentserve.service.engine.images.prompts import NO_TOWER, ImagePrompter, open_parts
 from latentserve.service.engine.kv_cache.disk import DiskKVStore
 from latentserve.service.engine.kv_cache.manager import KVCacheManager
 from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
@@ -43,10 +51,12 @@ from latentserve.service.engine.sequence import NO_LORA, Predictions, Sequence, 
 from latentserve.service.engine.spec_decode.draft_model import DraftModelProposer
 from latentserve.service.engine.spec_decode.mtp import MtpProposer
 from latentserve.service.engine.spec_decode.speculator import Speculation, Speculator, StepCostModel
-from latentserve.service.engine.validation import check_request
+from latentserve.service.engine.validation import check_length, check_request
 from latentserve.service.engine.weights.loading import backend_for, load_model
 from latentserve.service.engine.weights.registry import DEFAULT_ADAPTER, WeightRegistry, WeightSet
 from latentserve.service.engine.weights.switching import WeightSwitcher
+
+LONE_TOWER_SECONDS = 0.05  # how long the vision tower runs between two looks at the queue, while no step has work
 
 
 class Microbatch(NamedTuple):
@@ -87,8 +97,14 @@ class Engine:
         self.encoders: dict[EncoderTask, Embedder] = {}
         self.close: Callable[[], object] = lambda: None  # ends any other pipeline stages, as dropping the engine does
 
+        self.tower: VisionTower | None = registry.towers.get(decoder)
+        vision = self.tower.spec if self.tower else None
+        self.image_prompter = None
+        if vision and tokenizer:
+            self.image_prompter = ImagePrompter(vision, spec, tokenizer, options.enable_prefix_caching)
+
         self.executor = create_executor(registry, memory)
-        self.planner = StepPlanner(memory.limits.max_num_seqs, spec.recurrent)
+        self.planner = StepPlanner(memory.limits.max_num_seqs, spec.recurrent, vision)
         self._has_mtp_head = has_mtp_head  # at the start. New weights may lack one, and later ones have it again.
         self.draft_model = None
         if draft:
@@ -132,7 +148,8 @@ class Engine:
     @cached_property
     def chat_format(self) -> ChatFormat:
         assert self.tokenizer
-        return ChatFormat(self.tokenizer, self.options.tool_call_parser, self.options.reasoning_parser)
+        image_tokens = self.image_prompter.tokens if self.image_prompter else None
+        return ChatFormat(self.tokenizer, self.options.tool_call_parser, self.options.reasoning_parser, image_tokens)
 
     @property
     def fingerprints(self) -> dict[str, Fingerprint]:
@@ -148,6 +165,40 @@ class Engine:
         return bool(self.outputs or self._refusals)
 
     # Requests
+
+    def chat_request(self, messages: list[Message], **fields: Any) -> Request:
+        """Return the request that answers a chat. `fields` are other fields of `Request`.
+
+        A message's content is a text, or a list of parts: `{"type": "text", "text": ...}`, and
+        `{"type": "image", "image": ...}` with a Pillow image, a file's bytes or a `Path`.
+        """
+        if self.tokenizer is None:
+            raise RequestError("messages", "messages needs a tokenizer, and the model has none. Use token ids.")
+        try:
+            return self.request_for(self.render_chat(list(map(open_parts, messages))), **fields)
+        except ImageError as error:
+            raise RequestError("messages", f"An image cannot be used. {error}") from error
+        except ChatError as error:
+            raise RequestError("messages", str(error)) from error
+
+    def render_chat(self, messages: list[Message]) -> RenderedChat:
+        """Render messages whose parts are texts and `ImageFile`s."""
+        if not self.image_prompter and tag_images(messages)[1]:
+            raise ImageError(NO_TOWER)
+        return self.chat_format.render(messages, [])
+
+    def request_for(self, chat: RenderedChat, **fields: Any) -> Request:
+        """Return the request for a rendered chat. Its images are decoded here, once the prompt is known to fit."""
+        prompter = self.image_prompter
+        token_ids = self.chat_format.quoting.encode(prompter.expand(chat) if prompter else chat.text)
+        fields.setdefault("new_text", True)
+        request = Request(token_ids, **fields)
+        if not (prompter and chat.images):
+            return request
+        check_length(len(token_ids), self.max_model_len, "messages")
+        keys = [ImageKey(request.owner, request.cache_salt, file.digest) for file in chat.images]
+        images = [(file.digest, prompter.patches(file, key)) for file, key in zip(chat.images, keys, strict=True)]
+        return replace(request, **prompter.request_fields(token_ids, images, given=fields))
 
     def generate(self, requests: Iterable[Request]) -> list[Completion]:
         """Run requests together, to their ends."""
@@ -176,6 +227,8 @@ class Engine:
     def check(self, request: Request) -> None:
         """Raise `RequestError` if a request cannot be served. Any thread may call this."""
         check_request(request, self.decoder.spec, self.max_model_len, has_tokenizer=self.tokenizer is not None)
+        if request.images and not self.tower:
+            raise RequestError("images", NO_TOWER)
         if request.adapter not in self.fingerprints:
             raise RequestError("adapter", f"No adapter is loaded as {request.adapter!r}.")
 
@@ -201,6 +254,8 @@ class Engine:
         if output := self.outputs.pop(request, None):
             self.scheduler.remove(output.sequence)
             self._end_stale_layerwise_prefills()
+            if self.image_encoder:
+                self.image_encoder.drop_unwanted(self.scheduler.running)
             self.weights.poll(self.scheduler, self._restart_on)
 
     # A step
@@ -209,6 +264,7 @@ class Engine:
         """Schedule, execute and update. Returns the events of whichever steps came back."""
         events = self._refusals
         self._refusals = []
+        start = time.perf_counter()
         num_scheduled_tokens = self.scheduler.schedule(self.pacer.prefill_limit)
         if num_scheduled_tokens:
             self._in_flight.append(self._execute(num_scheduled_tokens))
@@ -216,7 +272,11 @@ class Engine:
             microbatch = self._in_flight.popleft()
             computed, predictions = self._collect(microbatch)
             events += self._update(microbatch.num_scheduled_tokens, computed, predictions)
-        return events + self._advance_layerwise_prefills()
+        events += self._advance_layerwise_prefills()
+        if self.image_encoder:  # beside other work it at most doubles a step's time, as a prompt does
+            seconds = time.perf_counter() - start if num_scheduled_tokens else LONE_TOWER_SECONDS
+            events += self._encode_images(self.image_encoder, seconds)
+        return events
 
     def _execute(self, num_scheduled_tokens: TokenCounts) -> Microbatch:
         """Add draft tokens to the scheduled ones, and start the step."""
@@ -309,6 +369,15 @@ class Engine:
                 del self._layerwise_started[sequence]
                 self.executor.end_layerwise_prefill(req_index)
 
+    def _encode_images(self, encoder: ImageEncoder, seconds: float) -> list[Event]:
+        """Advance the vision tower. Returns the failures of the requests whose image found no memory."""
+        events = []
+        for sequence in encoder.advance(self.scheduler.running, seconds):
+            error = AnswerError("There is no memory left to encode an image. Scale it down.", "messages")
+            events.append(self.outputs[sequence.request].failure(error))
+            self.remove(sequence.request)
+        return events
+
     # New weights
 
     def update_weights(self, path: str | Path) -> str:
@@ -342,6 +411,8 @@ class Engine:
             self._warm_up_another_model(decoder)
         self.executor.use_checkpoint(checkpoint_id)
         self.decoder = decoder
+        self.tower = self.weights.registry.towers.get(decoder)
+        self._reset_image_encoder()
         self._bind_disk_store()
         requests = list(self.outputs)
         for request in requests:
@@ -353,7 +424,7 @@ class Engine:
     def _bind_disk_store(self) -> None:
         if self.disk_store:
             runner = self.executor.runner
-            fingerprint = self._fingerprint_of(self.decoder)  # of the base model, as a page's key has its adapter
+            fingerprint = self._fingerprint_of(self.decoder, self.tower)  # with no adapter, which a page's key has
             mtp_tensors = runner.mtp.page_tensors if runner.mtp else []
             self.disk_store.bind(self.decoder.spec, runner.cache, runner.pages, fingerprint.name, mtp_tensors)
 
@@ -367,6 +438,8 @@ class Engine:
             self._warm_up_another_model(self.draft_model.decoder)
         if self.options.enable_weight_updates or self.weights.active.adapters:
             self.executor.warm_up_lora()
+        if self.tower:
+            self.tower.warm_up()
         self.reset(use_disk=False)
         warmup.warm_up(self.generate, self.executor, self.draft_model.runner if self.draft_model else None)
         self.reset()
@@ -394,6 +467,14 @@ class Engine:
         costs = StepCostModel(fixed_cost_in_rows)
         mtp = MtpProposer(self.executor.runner, self.planner) if self._has_mtp_head else None
         self.speculator = Speculator(max_draft_tokens, max_num_rows, costs, self.draft_model, mtp)
+        self._reset_image_encoder()
+
+    def _reset_image_encoder(self) -> None:
+        self.image_encoder = None
+        if self.tower:
+            budget = self.options.max_num_batched_tokens
+            caching = self.options.enable_prefix_caching
+            self.image_encoder = ImageEncoder(self.tower, self.decoder.backend, budget, caching)
 
     def _warm_up_another_model(self, decoder: Decoder) -> None:
         """Compile another model's kernels, in an engine with a small cache of its own."""

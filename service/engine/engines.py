@@ -25,7 +25,15 @@ from latentserve.service.engine.weights.loading import OnlyEncodes, backend_for
 
 Result = TypeVar("Result")
 
-GENERATION_OPTIONS = ("lora", "draft_model", "enable_weight_updates", "prefix_cache_dir", "tokenizer", "chat_template")
+GENERATION_OPTIONS = (
+    "lora",
+    "draft_model",
+    "enable_weight_updates",
+    "prefix_cache_dir",
+    "tokenizer",
+    "chat_template",
+    "mmproj",
+)
 
 logger = logging.getLogger("latentserve")
 

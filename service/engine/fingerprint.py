@@ -18,6 +18,7 @@ from latentserve.model.decoder import Decoder
 from latentserve.model.digest import digest_of
 from latentserve.model.release import RELEASE
 from latentserve.model.spec import ModelSpec
+from latentserve.model.vision.tower import VisionTower
 from latentserve.service.engine.options import EngineOptions
 
 DIGITS = 16  # the hex digits that are kept of each digest
@@ -38,6 +39,7 @@ class Fingerprint:
     def of(
         cls,
         decoder: Decoder,
+        tower: VisionTower | None,
         tokenizer: Tokenizer | None,
         options: EngineOptions,
         sampling_defaults: Mapping[str, Any],
@@ -52,6 +54,8 @@ class Fingerprint:
             "sampling_defaults": dict(sorted(sampling_defaults.items())),
             "end_tokens": sorted(end_tokens),  # the engine's, which new weights do not change
         }
+        if tower:
+            settings["vision_tower"] = tower.digest[:DIGITS]
         return cls.of_model(decoder.weights_digest, decoder.spec, tokenizer, decoder.backend, settings)
 
     @classmethod
@@ -72,6 +76,10 @@ class Fingerprint:
     def with_adapter(self, digest: str) -> "Fingerprint":
         """Return the fingerprint of these weights under the LoRA adapter that has this digest."""
         return replace(self, weights=digest_of([self.weights, digest])[:DIGITS])
+
+    def without_tower(self) -> "Fingerprint":
+        """Return the fingerprint that the same model has under --language-model-only."""
+        return replace(self, settings={name: value for name, value in self.settings.items() if name != "vision_tower"})
 
     @cached_property
     def name(self) -> str:

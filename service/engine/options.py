@@ -48,6 +48,8 @@ class EngineOptions:
     revision: str | None = option(None, "A branch, tag or commit on the hub. By default, main.")
     tokenizer: str | None = option(None, "A folder or a hub id. By default, the model's own.")
     chat_template: str | None = option(None, "A Jinja file. By default, the tokenizer's own.")
+    mmproj: str | None = option(None, "A GGUF file's vision tower. By default, the one that is found beside the file.")
+    language_model_only: bool = option(False, "Leave out the vision tower, to save its memory. Images are refused.")
     generation_config: Literal["none", "auto"] = option("none", "auto takes sampling defaults from the checkpoint.")
     kv_cache_dtype: Literal["auto", "int8"] = option(
         "auto", "int8 halves the cache. auto is --dtype, or int16 for bf16 on a CPU."
@@ -84,6 +86,7 @@ class EngineOptions:
         lora = [self.lora] if isinstance(self.lora, str | os.PathLike) else self.lora
         vars(self).update(  # as the class is frozen. The library's callers may give paths.
             model=None if self.model is None else str(self.model),
+            mmproj=None if self.mmproj is None else str(self.mmproj),
             lora=[str(entry) for entry in lora] if lora else None,
         )
         if len(self.adapters) < len(self.lora or ()):
@@ -92,6 +95,10 @@ class EngineOptions:
         _check_choice("reasoning_parser", self.reasoning_parser, ["auto", *REASONING_SYNTAXES, "none"])
         if self.prefix_cache_dir and not self.enable_prefix_caching:
             raise ValueError("--prefix-cache-dir needs prefix caching, which is turned off.")
+        if self.mmproj and self.language_model_only:
+            raise ValueError(
+                "--mmproj names a vision tower, and --language-model-only leaves it out. Give one of them."
+            )
         for setting in fields(self):
             value = getattr(self, setting.name)
             if get_origin(setting.type) is Literal:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from latentserve.kernels.masks import Ints, Mask
+from latentserve.model.vision.processor import ImagePatches
 from latentserve.service.engine.errors import RequestError as RequestError  # callers import it from here
 from latentserve.service.engine.grammar.matcher import Grammar
 
@@ -67,6 +68,23 @@ SAMPLING_OPTIONS: dict[str, SamplingOption] = {
 
 
 @dataclass(frozen=True, eq=False)
+class PromptImage:
+    """An image in a prompt. The vision tower's output for it replaces the embeddings of its placeholder tokens."""
+
+    digest: bytes  # of its file
+    patches: ImagePatches
+    token_indices: Ints  # in the prompt, rising: one for each of the tower's embeddings
+
+    @property
+    def start(self) -> int:
+        return int(self.token_indices[0])
+
+    @property
+    def end(self) -> int:
+        return int(self.token_indices[-1]) + 1
+
+
+@dataclass(frozen=True, eq=False)
 class Request:
     """One prompt, and how to answer it. Requests compare by identity."""
 
@@ -88,6 +106,7 @@ class Request:
     stop_until: Sequence[str] = ()  # once one of these has been written, `stop` does not count
     owner: str = ""  # who sent it. Owners share no cached page, whatever their salts.
     adapter: str = ""  # the name of a LoRA adapter that the engine has loaded
+    images: Sequence[PromptImage] = ()  # in the prompt's order. `Engine.chat_request` makes them.
 
     def __post_init__(self) -> None:
         vars(self).update(  # as the class is frozen

@@ -79,6 +79,7 @@ class Scheduler:
         self._free_req_indices.append(sequence.req_index)
         sequence.req_index = NOT_RUNNING
         sequence.in_flight = False
+        sequence.image_embeddings = {}
 
     def requeue(self, sequence: Sequence) -> None:
         """Put a running sequence back at the head of the queue. It later recomputes what the prefix cache has lost."""
@@ -135,7 +136,8 @@ class Scheduler:
         """
         batches = defaultdict[int, list[Sequence]](list)
         for sequence in self.running:
-            if not sequence.in_flight:
+            awaits_images = sequence.request.images and sequence.awaits_images(self.max_num_batched_tokens)
+            if not (sequence.in_flight or awaits_images):
                 batches[sequence.lora.id if sequence.lora.needs_own_batch else 0].append(sequence)
         later_ids = [batch_id for batch_id in batches if batch_id > self._last_batch_id]
         self._last_batch_id = min(later_ids or batches, default=0)

@@ -4,12 +4,12 @@ import hashlib
 import secrets
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from latentserve.kernels.masks import FOREVER, Ints
-from latentserve.service.engine.request import Request, Token
+from latentserve.service.engine.request import PromptImage, Request, Token
 
 CACHED_TOP_LOGPROBS = 5  # the top logprobs that the prefix cache keeps for each scored prompt token
 NOT_RUNNING = -1  # in the place of a `req_index`
@@ -60,6 +60,10 @@ class Sequence:
         self.times_overtaken = 0  # while it waited for pages
         self.steps_skipped = 0  # since it last ran, because its grammar is costly
 
+        # Images
+        self.image_embeddings: dict[bytes, Any] = {}  # the tower's tensors for its `upcoming_images`, by digest
+        self.num_encoded_images = 0  # that it has waited for the tower to encode
+
         # Logprobs and sampling
         self.prompt_scores: list[Token] = []  # prompt logprobs: entry i is that of prompt token i + 1
         self.needs_prompt_scores = request.prompt_logprobs is not None and self.num_prompt_tokens > 1
@@ -80,6 +84,18 @@ class Sequence:
     def num_remaining_tokens(self) -> int:
         """The most tokens that may still be generated."""
         return self.max_length - len(self.token_ids)
+
+    def upcoming_images(self, budget: int) -> list[PromptImage]:
+        """Return the images that its next chunk can reach, in a step of up to `budget` tokens."""
+        start = self.num_computed_tokens
+        if start >= self.num_prompt_tokens:
+            return []
+        end = self.request.mask.cut_after(start + budget)
+        return [image for image in self.request.images if image.start < end and start < image.end]
+
+    def awaits_images(self, budget: int) -> bool:
+        """Return whether the vision tower has yet to encode one of its `upcoming_images`."""
+        return any(image.digest not in self.image_embeddings for image in self.upcoming_images(budget))
 
     def advance(self, num_tokens: int, predicted: list[Token]) -> None:
         """Count tokens as computed, and take what they predicted: any prompt scores first, and then new tokens."""
@@ -112,26 +128,34 @@ class Sequence:
     def page_key(self, page_index: int, page_size: int) -> bytes | None:
         """Return a page's key for prefix caching (vLLM's block hash), or None until the page is full.
 
-        It digests all that the page depends on: the tokens, positions and mask from the start to the page's end or, if
-        its tokens see later ones, to the end of that span.
+        It digests all that the page depends on: the tokens, positions, mask and images from the start to the page's end
+        or, if its tokens see later ones, to the end of that span.
         """
         if (page_index + 1) * page_size > len(self.token_ids):
             return None
         mask = self.request.mask
+        images = self.request.images
         keys = self._page_keys
         while len(keys) <= page_index:
             start = mask.cut_after(len(keys) * page_size)
             end = mask.cut_after((len(keys) + 1) * page_size)
-            positions = self.positions(start, end)
             digest = hashlib.sha256(keys[-1] if keys else self._root_key())
             for part in (
                 array("q", self.token_ids[start:end]).tobytes(),
-                b"" if positions is None else positions.tobytes(),
+                self._positions_key(start, end),
                 mask.cache_key(start, end),
+                *(image.start.to_bytes(8) + image.digest for image in images if start <= image.start < end),
             ):
                 digest.update(len(part).to_bytes(8) + part)
             keys.append(digest.digest())
         return keys[page_index]
+
+    def _positions_key(self, start: int, end: int) -> bytes:
+        """Return these tokens' positions, or nothing if they are the indices, as in the text before a first image."""
+        positions = self.positions(start, end)
+        if positions is None or (np.arange(start, end) == positions.T).all():
+            return b""
+        return positions.tobytes()
 
     def _root_key(self) -> bytes:
         namespace = [self.request.owner, self.request.cache_salt, self.lora.digest]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from latentserve.kernels.masks import Ints, Mask
 from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.errors import RequestError
-from latentserve.service.engine.request import SAMPLING_OPTIONS, Request, Sampling
+from latentserve.service.engine.request import SAMPLING_OPTIONS, PromptImage, Request, Sampling
 
 MAX_SPAN_TOKENS = 4096  # the longest span whose tokens may see later ones, and that so cannot be chunked
 MAX_BIAS = 1e30  # the largest `logit_bias`. Times any penalty, it stays finite in fp32.
@@ -37,6 +37,7 @@ def check_request(request: Request, spec: ModelSpec, max_model_len: int, *, has_
     _check_mask(request.mask, len(request.prompt), spec)
     if request.positions is not None:
         _check_positions(request.positions, len(request.prompt), spec)
+    _check_images(request.images, len(request.prompt))
 
 
 def check_length(tokens: int, max_model_len: int, field: str = "prompt", *, at_least: bool = False) -> None:
@@ -75,6 +76,13 @@ def _check_number(
         raise RequestError(field, f"{field}{subscript} is {value!r}, outside {low} to {high}.")
     if integer and not isinstance(value, Integral):
         raise RequestError(field, f"{field} is {value}, but must be an integer.")
+
+
+def _check_images(images: Sequence[PromptImage], length: int) -> None:
+    if not all(isinstance(image, PromptImage) for image in images):
+        raise RequestError("images", "images cannot be given by hand. Engine.chat_request makes a request with them.")
+    if images and images[-1].end > length:
+        raise RequestError("images", f"The last image ends at token {images[-1].end}, and the prompt has {length}.")
 
 
 def _check_mask(mask: Mask, length: int, spec: ModelSpec) -> None:

@@ -32,7 +32,7 @@ def schema_format(schema):
         ({"prompt": [320]}, "prompt", "0 to 319"),
         ({"prompt": None}, "prompt", "exactly one"),
         ({"messages": GREETING}, "prompt", "exactly one"),
-        ({"prompt": None, "messages": IMAGE}, "messages[0].content[0]", "image_url"),
+        ({"prompt": None, "messages": IMAGE}, "messages", "no vision tower"),
         ({"prompt": None, "messages": [{"content": "Hi"}]}, "messages[0].role", "required"),
         ({"prompt": None, "messages": [{"role": "user", "contnet": "Hi"}]}, "messages[0]", "needs content"),
         ({"mask": {"type": "bidirectional", "spans": [[0, 1]] * 65}}, "mask.spans", "65 entries"),
@@ -182,8 +182,10 @@ def test_every_example_in_the_schema_works(start, tmp_path_factory):
     )
     server = start(engine={"embedding_model": embedding, "rerank_model": rerank}).running()
     document = server.get("/openapi.json").json()
+    # The first is slow, and test_diagnostics runs it. The second needs a vision tower, and test_images runs it.
+    elsewhere = ("/diagnostics/compile", "/diagnostics/image-attention")
     for path, methods in document["paths"].items():
-        if "post" in methods and path != "/diagnostics/compile":  # test_diagnostics runs that one, which is slow
+        if "post" in methods and path not in elsewhere:
             name = methods["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"].split("/")[-1]
             server.answer(path, **document["components"]["schemas"][name]["examples"][0])
 

@@ -142,7 +142,7 @@ def test_its_errors_have_its_own_shape(server):
     for body, headers, kind, words in [
         ({"messages": QUESTION}, {"Authorization": "Bearer wrong"}, "authentication_error", "API key"),
         ({"messages": QUESTION, "model": "other"}, {}, "not_found_error", "'other'"),
-        ({"messages": image}, {}, "invalid_request_error", "'image' is not supported"),
+        ({"messages": image}, {}, "invalid_request_error", "no vision tower"),
         ({"messages": QUESTION, "tools": [FIND]}, {}, "invalid_request_error", "tools[0].type"),
         (
             {"messages": begun, "output_format": {"type": "json_schema", "schema": {}}},

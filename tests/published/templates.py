@@ -87,7 +87,7 @@ class Conversation:
 
 def prompt_of(dialect, conversation, messages):
     variables = dialect.efforts.variables(conversation.thinking, conversation.effort)
-    return dialect.quoting.offsets(dialect.render(messages, conversation.tools, **variables))[0]
+    return dialect.quoting.offsets(dialect.render(messages, conversation.tools, **variables).text)[0]
 
 
 def words_in(text):

@@ -8,6 +8,7 @@ import numpy as np
 from latentserve.kernels import masks
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.request import Request, Sampling
+from tests.model.vision.checkpoints import picture
 
 MASKS = {
     "causal": lambda n: masks.causal(),
@@ -36,6 +37,19 @@ def tokens(length, seed=0):
 
 def request(length, seed=0, mask="causal", max_tokens=6, **fields):
     return Request(tokens(length, seed), max_tokens, mask=MASKS[mask](length), ignore_eos=True, **fields)
+
+
+def showing(*parts):
+    """Return a user's message of texts and pictures. A number is the seed of a small picture."""
+    parts = [picture(24, 24, part) if isinstance(part, int) else part for part in parts]
+    typed = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part} for part in parts
+    ]
+    return {"role": "user", "content": typed}
+
+
+def image_request(engine, *parts, max_tokens=6, **fields):
+    return engine.chat_request([showing(*parts)], max_tokens=max_tokens, ignore_eos=True, **fields)
 
 
 def mixed_requests(count, mask_names=tuple(MASKS)):

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 HOST_PACKAGES = (
     *("torch", "triton", "transformers", "numba", "numpy", "safetensors", "tokenizers", "huggingface_hub", "jinja2"),
     *("regex", "tiktoken", "filelock", "psutil", "rich", "typer", "httpx", "peft", "pytest", "pytest-xdist"),
-    "hypothesis",
+    *("hypothesis", "pillow"),
 )
 ABSENT = ("gguf", "llguidance", "pydantic", "fastapi")  # even where a newer release of one of those asks for them
 

@@ -10,7 +10,15 @@ from latentserve.service.api.chat.conversation import Chat, MessageBuilder
 from latentserve.service.api.chat.tools import MAX_TOOLS, NO_PARAMETERS, CallPolicy, Tool, ToolName
 from latentserve.service.api.core.bodies import Id, LenientBody, List, Name, Text, example
 from latentserve.service.api.core.fields import EXAMPLE_MESSAGES, GenerationFields, Stops, sampling_field
-from latentserve.service.api.core.messages import MAX_MESSAGES, UNSUPPORTED_IN_MESSAGE, ToolResultContent, join_parts
+from latentserve.service.api.core.messages import (
+    MAX_MESSAGES,
+    UNSUPPORTED_IN_MESSAGE,
+    ImageBlock,
+    TextPart,
+    ToolResultContent,
+    read_content,
+    refuse_unreadable_part,
+)
 from latentserve.service.api.core.structured_outputs import Structure
 from latentserve.service.engine.errors import RequestError
 
@@ -19,9 +27,8 @@ SCHEMA_FIELDS = {"input_schema", "parameters", "function"}  # where the protocol
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
-class TextBlock(LenientBody):
+class TextBlock(TextPart):
     type: Literal["text"]
-    text: Text
 
 
 class ToolUse(LenientBody):
@@ -41,8 +48,10 @@ class ToolResult(LenientBody):
     is_error: bool = False
 
     def add_to(self, builder: MessageBuilder) -> None:
-        text = join_parts(self.content)
-        builder.add_tool_result(self.tool_use_id, f"Error: {text}" if self.is_error else text)
+        content = read_content(self.content)
+        if self.is_error:
+            content = f"Error: {content}" if isinstance(content, str) else ["Error:", *content]
+        builder.add_tool_result(self.tool_use_id, content)
 
 
 class Thought(LenientBody):
@@ -59,7 +68,11 @@ def _string_as_block(raw: Any) -> Any:
     return [{"type": "text", "text": raw}] if isinstance(raw, str) else raw
 
 
-AnyBlock = Annotated[TextBlock | ToolUse | ToolResult | Thought, Field(discriminator="type")]
+AnyBlock = Annotated[
+    TextBlock | ImageBlock | ToolUse | ToolResult | Thought,
+    Field(discriminator="type"),
+    BeforeValidator(refuse_unreadable_part),
+]
 OR_STRING = BeforeValidator(_string_as_block, json_schema_input_type=str | list[dict[str, Any]])
 
 
@@ -72,10 +85,10 @@ class Turn(LenientBody):
     content: Annotated[List[AnyBlock], OR_STRING]
 
     def add_to(self, builder: MessageBuilder) -> None:
-        for is_text, run in groupby(self.content, key=lambda block: block.type == "text"):
+        for is_content, run in groupby(self.content, key=lambda block: block.type in ("text", "image")):
             blocks: list[Any] = list(run)
-            if is_text:
-                builder.add_text(self.role, "\n".join(block.text for block in blocks))
+            if is_content:
+                builder.add_content(self.role, read_content(blocks))
             else:
                 for block in blocks:
                     block.add_to(builder)
@@ -175,7 +188,7 @@ class CountBody(GenerationFields):
         builder = MessageBuilder()
         instructions = (BILLING_LINE.sub("", block.text) for block in self.system)
         if system := "\n".join(filter(None, instructions)):
-            builder.add_text("system", system)
+            builder.add_content("system", system)
         for turn in self.messages:
             turn.add_to(builder)
         messages = builder.messages

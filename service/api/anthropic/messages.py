@@ -156,4 +156,6 @@ async def messages(body: MessagesBody, service: ServiceDep, job: JobDep) -> Resp
 async def count_tokens(body: CountBody, service: ServiceDep, job: JobDep) -> Count:
     """Count the tokens of the prompt that the same body would make, even if they would not fit the context."""
     service.check_model(body.model)
-    return Count(input_tokens=await job.prepare(lambda: count_chat_tokens(service, body.as_chat().render(service))))
+    return Count(
+        input_tokens=await job.prepare(lambda: count_chat_tokens(service, body.as_chat().prompt_text(service)))
+    )

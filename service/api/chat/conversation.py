@@ -4,18 +4,22 @@ A route turns its body into a `Chat`. `prepare_chat` renders and tokenizes the p
 holds the model to well-formed tool calls and to any structured output.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from latentserve.model.chat.answer_grammar import FREE_TEXT, answer_rules, arguments_rule, text_rule, without_calls
+from latentserve.model.chat.chat_format import RenderedChat
 from latentserve.model.chat.parser import AnswerFormat, AnswerParser
 from latentserve.model.chat.syntaxes import CallSyntax
 from latentserve.model.chat.template import Message
 from latentserve.model.grammar.limits import time_limit
 from latentserve.model.grammar.rules import Rules
+from latentserve.model.vision.processor import ImagePatches
 from latentserve.service.api.chat.tools import TEXT_ARGUMENT, CallPolicy, Tool
 from latentserve.service.api.core.fields import GenerationFields
-from latentserve.service.api.core.prompts import build_generation_request, render_chat, tokenize_chat
+from latentserve.service.api.core.images import load_images, open_images
+from latentserve.service.api.core.messages import Content
+from latentserve.service.api.core.prompts import Prompt, build_generation_request, render_chat, tokenize_chat
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.core.structured_outputs import Structure, grammar_source, reading_schema
 from latentserve.service.api.http.jobs import Job
@@ -36,11 +40,11 @@ class MessageBuilder:
     def messages(self) -> list[Message]:
         return [{"content": ""} | message for message in self._messages]
 
-    def add_text(self, role: str, text: str) -> None:
+    def add_content(self, role: str, content: Content) -> None:
         if role == "assistant":
-            self._assistant_message(without={"content"})["content"] = text
+            self._assistant_message(without={"content"})["content"] = content
         else:
-            self._messages.append({"role": "system" if role == "developer" else role, "content": text})
+            self._messages.append({"role": "system" if role == "developer" else role, "content": content})
 
     def add_reasoning(self, text: str) -> None:
         self._assistant_message(without={"reasoning_content", "content", "tool_calls"})["reasoning_content"] = text
@@ -49,8 +53,8 @@ class MessageBuilder:
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
         self._assistant_message(without=set()).setdefault("tool_calls", []).append(call)
 
-    def add_tool_result(self, call_id: str, text: str) -> None:
-        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+    def add_tool_result(self, call_id: str, content: Content) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
 
     def _assistant_message(self, without: set[str]) -> Message:
         """Return the last message if it is the assistant's and has no key of `without`. Otherwise start one."""
@@ -76,8 +80,12 @@ class Chat:
     structure: Structure | None = None
     max_tokens: int | None = None
 
-    def render(self, service: Service) -> str:
-        """Return the prompt's text."""
+    def prompt_text(self, service: Service) -> str:
+        """Return the prompt's text, for a route that runs nothing. No image is decoded."""
+        return replace(self, messages=open_images(service, self.messages)).render(service).text
+
+    def render(self, service: Service) -> RenderedChat:
+        """Render the prompt. The messages' images must have been opened."""
         chat_format = service.chat_format("messages")
         if reserved := self.template_kwargs.keys() & RESERVED_VARIABLES:
             raise RequestError("chat_template_kwargs", f"chat_template_kwargs cannot set {min(reserved)}.")
@@ -113,7 +121,9 @@ class _GrammarSource(NamedTuple):
 
 
 async def prepare_chat(service: Service, job: Job, chat: Chat, body: GenerationFields) -> PreparedChat:
-    ids, answer_format, source = await job.prepare(_prompt_and_grammar, service, chat)
+    messages, patches = await load_images(service, job, chat.messages, body.cache_salt)
+    chat = replace(chat, messages=messages)
+    prompt, answer_format, source = await job.prepare(_prompt_and_grammar, service, chat, patches)
     grammar = await service.grammars.compile(job, source.text, source.field) if source else None
     # The parser finds reasoning and calls by their special tokens, so the text of those must not be skipped.
     marker_ids = service.chat_format("messages").marker_tokens.values() if answer_format.reasoning or grammar else ()
@@ -124,20 +134,22 @@ async def prepare_chat(service: Service, job: Job, chat: Chat, body: GenerationF
         "shown": frozenset(marker_ids),
         "stop_until": answer_format.syntax.openers if answer_format.syntax else (),
     }
-    request = await job.prepare(lambda: build_generation_request(service, body, ids, **fields))
+    request = await job.prepare(lambda: build_generation_request(service, body, prompt, **fields))
     return PreparedChat(request, answer_format)
 
 
-def _prompt_and_grammar(service: Service, chat: Chat) -> tuple[list[int], AnswerFormat, _GrammarSource | None]:
+def _prompt_and_grammar(
+    service: Service, chat: Chat, patches: dict[bytes, ImagePatches]
+) -> tuple[Prompt, AnswerFormat, _GrammarSource | None]:
     tools = chat.call_policy.callable_tools(chat.tools)
-    prompt = chat.render(service)
-    ids = tokenize_chat(service, prompt)
+    rendered = chat.render(service)
+    prompt = tokenize_chat(service, rendered, patches)
     free_text = not (chat.structure or chat.call_policy.required)
     schemas = {tool.name: tool.parameters for tool in tools}
     chat_format = service.chat_format("messages")
-    answer_format = chat_format.answer_format(prompt, schemas, free_text, chat.continue_final_message)
+    answer_format = chat_format.answer_format(rendered.text, schemas, free_text, chat.continue_final_message)
     source = _answer_grammar(chat, tools, answer_format, chat_format.syntax)
-    return ids, answer_format, source
+    return prompt, answer_format, source
 
 
 def _answer_grammar(

@@ -32,7 +32,7 @@ FOREIGN_INPUT_FIELDS = {
     **_fields(
         "image images image_data image_url audio_data video_data multi_modal_data",
         *("", [], {}),
-        advice="The model reads only text.",
+        advice="Give an image as a part of a message's content. Audio and video are not read.",
     ),
     **_fields("input_ids input_embeds inputs_embeds prompt_embeds prompt_token_ids token_type_ids"),
     **_fields("attention_mask position_ids"),

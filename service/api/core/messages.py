@@ -1,19 +1,20 @@
 """Chat messages in OpenAI's format, with the variations that clients write."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 
 from latentserve.service.api.core.bodies import Id, LenientBody, List, Name, Text
 
 MAX_MESSAGES = 4096
-TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
-# The types of part that a tool may return and the model cannot read, in any protocol.
+IMAGE_TYPES = ("image", "image_url", "input_image")
+# The types of part that a tool may return and a model may be unable to read, in any protocol.
 UNREADABLE_PARTS = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "an image"),
+    **dict.fromkeys(IMAGE_TYPES, "an image"),
     **dict.fromkeys(("document", "file", "input_file"), "a document"),
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
-    "video_url": "a video",
+    **dict.fromkeys(("video", "video_url", "input_video"), "a video"),
     "search_result": "a search result",
     "tool_reference": "a reference to a tool",
 }
@@ -26,42 +27,106 @@ UNSUPPORTED_IN_MESSAGE: dict[str, tuple[Any, ...]] = {
 }
 
 
+class GivenImage(NamedTuple):
+    """An image as a request gives it. `images.py` opens it, or says why it cannot."""
+
+    url: str  # only a data URL can be used
+
+
+Content: TypeAlias = str | list[str | GivenImage]
+
+
 class TextPart(LenientBody):
-    """One part of a message's content. Only text is accepted."""
+    """A text in a message's content."""
 
     type: Literal["text", "input_text", "output_text", "refusal"]
     text: Text = Field(validation_alias=AliasChoices("text", "refusal"))
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_other_types(cls, raw: Any) -> Any:
-        if isinstance(raw, dict) and raw.get("type", "text") not in TEXT_TYPES:
-            raise ValueError(f"A part of type {raw['type']!a} cannot be used, as the model reads only text")
-        return raw
+    def read(self) -> str:
+        return self.text
 
 
-def join_parts(content: str | list[TextPart]) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+class ImageUrl(LenientBody):
+    url: Text = Field(description="data:image/png;base64,... The server fetches no URL and opens no path")
 
 
-def _replace_unreadable_parts(content: Any) -> Any:
-    """Put a note in the place of each part of a tool's result that is not text.
+class ImageUrlPart(LenientBody):
+    """An image in OpenAI's protocols."""
+
+    type: Literal["image_url", "input_image"]
+    image_url: Text | ImageUrl = ""
+
+    def read(self) -> GivenImage:
+        return GivenImage(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
+
+
+class ImageSource(LenientBody):
+    data: Text = Field("", description="The file, in base64")
+    url: Text = Field("", description="Only a data URL")
+
+
+class ImageBlock(LenientBody):
+    """An image in Anthropic's protocol."""
+
+    type: Literal["image"]
+    source: ImageSource
+
+    def read(self) -> GivenImage:
+        return GivenImage(f"data:;base64,{self.source.data}" if self.source.data else self.source.url)
+
+
+def refuse_unreadable_part(raw: Any) -> Any:
+    part_type = _type_of(raw)
+    if part_type in UNREADABLE_PARTS and part_type not in IMAGE_TYPES:
+        raise ValueError(f"A part of type {part_type!a} cannot be used, as this server reads only text and images")
+    return raw
+
+
+AnyPart: TypeAlias = TextPart | ImageUrlPart | ImageBlock
+Part = Annotated[AnyPart, Field(discriminator="type"), BeforeValidator(refuse_unreadable_part)]
+PART = TypeAdapter[AnyPart](Part)
+
+
+def read_content(content: str | Sequence[AnyPart]) -> Content:
+    """Return a content as one text if it has no image, and otherwise as a list of texts and images."""
+    if isinstance(content, str):
+        return content
+    parts = [part.read() for part in content]
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
+
+
+def unreadable_note(what: str, reason: str = "") -> str:
+    """Return what stands in a tool's result for a part that the model cannot see.
 
     A tool's result stays in the history, so refusing one would end the conversation for good.
     """
+    return f"[The tool returned {what}, which you cannot see.{f' {reason}' if reason else ''}]"
+
+
+def _replace_unreadable_parts(content: Any) -> Any:
+    """Put a note in the place of each part of a tool's result that is neither a text nor an image."""
     return list(map(_replace_if_unreadable, content)) if isinstance(content, list) else content
 
 
 def _replace_if_unreadable(part: Any) -> Any:
-    part_type = part.get("type") if isinstance(part, dict) else None
-    if not isinstance(part_type, str) or part_type not in UNREADABLE_PARTS:
+    part_type = _type_of(part)
+    if part_type not in UNREADABLE_PARTS:
         return part
-    name = part.get("tool_name") or part.get("title") or part.get("filename")
-    label = f" ({name})" if isinstance(name, str) else ""
-    return {"type": "text", "text": f"[The tool returned {UNREADABLE_PARTS[part_type]}{label}, which you cannot see.]"}
+    try:
+        return PART.validate_python(part)
+    except ValidationError:
+        name = part.get("tool_name") or part.get("title") or part.get("filename")
+        label = f" ({name})" if isinstance(name, str) else ""
+        return {"type": "text", "text": unreadable_note(UNREADABLE_PARTS[part_type] + label)}
 
 
-ToolResultContent = Annotated[Text | List[TextPart], BeforeValidator(_replace_unreadable_parts)]
+def _type_of(part: Any) -> str:
+    part_type = part.get("type") if isinstance(part, dict) else None
+    return part_type if isinstance(part_type, str) else ""
+
+
+ToolResultContent = Annotated[Text | List[Part], BeforeValidator(_replace_unreadable_parts)]
 
 
 class PastFunction(LenientBody):
@@ -87,7 +152,7 @@ class Message(LenientBody):
     unsupported = UNSUPPORTED_IN_MESSAGE
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text | List[TextPart] = ""
+    content: Text | List[Part] = ""
     name: Name | None = None
     tool_name: Name | None = Field(None, description="The same as name")
     reasoning_content: Text | None = None
@@ -121,7 +186,7 @@ class Message(LenientBody):
         if reasoning := self.reasoning_content or self.reasoning or self.thinking:
             message["reasoning_content"] = reasoning
         message["role"] = "system" if self.role == "developer" else self.role
-        message["content"] = join_parts(self.content) or self.refusal or ""
+        message["content"] = read_content(self.content) or self.refusal or ""
         return message
 
 

@@ -3,15 +3,18 @@
 This is too slow for the event loop, so routes call it through `Job.prepare`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from anyio.from_thread import check_cancelled
 
+from latentserve.model.chat.chat_format import RenderedChat
 from latentserve.model.chat.template import ChatError, Message, TooCostly
 from latentserve.model.chat.tokenizer import Tokenizer
+from latentserve.model.vision.processor import ImagePatches
 from latentserve.service.api.core.fields import GenerationFields, PromptFields
+from latentserve.service.api.core.images import LoadedMessages, load_images
 from latentserve.service.api.core.masks import AttentionFields, build_mask
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.core.structured_outputs import grammar_source
@@ -24,6 +27,13 @@ PREFIX_SLACK = 64  # tokens. Cutting a text short changes only the last few of i
 MAX_TEXT_BYTES = 2**20  # of UTF-8. Tokenizing takes up to 300 bytes of memory for each.
 MAX_BYTES_PER_TOKEN = 16  # a prompt may exceed MAX_TEXT_BYTES, up to so many bytes for each token of the context
 MAX_HISTORY = 16_384  # messages, tool calls and results together
+
+
+class Prompt(NamedTuple):
+    """A prompt's tokens, with the digest and the patches of each of its images."""
+
+    token_ids: list[int]
+    images: Sequence[tuple[bytes, ImagePatches]] = ()
 
 
 def _max_prompt_bytes(service: Service) -> int:
@@ -58,8 +68,10 @@ def tokenize_prompt(service: Service, prompt: str | list[int], add_special_token
     return tokenize_within_context(service, prompt, "prompt", tokenize)
 
 
-def tokenize_chat(service: Service, rendered: str) -> list[int]:
-    return tokenize_within_context(service, rendered, "messages", service.chat_format("messages").quoting.encode)
+def tokenize_chat(service: Service, chat: RenderedChat, patches: Mapping[bytes, ImagePatches]) -> Prompt:
+    encode = service.chat_format("messages").quoting.encode
+    token_ids = tokenize_within_context(service, chat.text, "messages", encode)
+    return Prompt(token_ids, [(file.digest, patches[file.digest]) for file in chat.images])
 
 
 def count_chat_tokens(service: Service, rendered: str) -> int:
@@ -90,19 +102,25 @@ def token_text(tokenizer: Tokenizer | None, token_id: int, starts_text: bool = F
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def render_chat(service: Service, messages: list[Message], tools: list[dict[str, Any]], **variables: Any) -> str:
-    """Apply the chat template, and report its failures as errors in the request's `messages`."""
+def render_chat(
+    service: Service, messages: list[Message], tools: list[dict[str, Any]], **variables: Any
+) -> RenderedChat:
+    """Apply the chat template, and report its failures as errors in the request's `messages`.
+
+    The messages' images must have been opened. In the text, their tokens have replaced their placeholders.
+    """
     _check_history(service, messages)
     try:
-        text = service.chat_format("messages").render(messages, tools, **variables)
-        text.encode()  # tools and template variables may hold half a surrogate pair
+        chat = service.chat_format("messages").render(messages, tools, **variables)
+        chat.text.encode()  # tools and template variables may hold half a surrogate pair
     except TooCostly as error:  # agents compact their conversation when they get this error code
         raise RequestError("messages", str(error), "context_length_exceeded") from error
     except ChatError as error:
         raise RequestError("messages", str(error)) from error
     except (UnicodeEncodeError, RecursionError) as error:
         raise RequestError("messages", f"The messages cannot be rendered: {error}") from error
-    return text
+    prompter = service.engine.image_prompter
+    return chat._replace(text=prompter.expand(chat)) if prompter else chat
 
 
 def _check_history(service: Service, messages: list[Message]) -> None:
@@ -120,24 +138,37 @@ def _check_history(service: Service, messages: list[Message]) -> None:
     raise RequestError("messages", f"{problem} Shorten it.", "context_length_exceeded")
 
 
-def prompt_token_ids(service: Service, body: PromptFields) -> list[int]:
-    """Return the token ids of a body's `prompt`, or of its `messages`."""
+async def load_messages(service: Service, job: Job, body: PromptFields, cache_salt: str = "") -> LoadedMessages:
+    """Return a body's `messages`, if it has any, with their images decoded."""
+    if body.messages is None:
+        return LoadedMessages([], {})
+    messages = await job.prepare(lambda: [message.for_template() for message in body.messages or ()])
+    return await load_images(service, job, messages, cache_salt)
+
+
+def read_prompt(service: Service, body: PromptFields, loaded: LoadedMessages) -> Prompt:
+    """Tokenize a body's `prompt`, or else the messages that `load_messages` gave."""
     if body.prompt is not None:
-        return tokenize_prompt(service, body.prompt)
-    messages = [message.for_template() for message in body.messages or ()]
-    return tokenize_chat(service, render_chat(service, messages, []))
+        return Prompt(tokenize_prompt(service, body.prompt))
+    return tokenize_chat(service, render_chat(service, loaded.messages, []), loaded.patches)
 
 
-def build_request(service: Service, body: AttentionFields, ids: list[int], **fields: Any) -> Request:
+def build_request(service: Service, body: AttentionFields, prompt: Prompt, **fields: Any) -> Request:
     """Return a checked request with the body's mask and positions. `fields` are other fields of `Request`."""
     check_cancelled()
-    check_length(len(ids), service.engine.max_model_len)
-    request = Request(ids, mask=build_mask(body.mask, len(ids)), positions=body.position_array(), **fields)
-    service.engine.check(request)
+    engine = service.engine
+    ids = prompt.token_ids
+    check_length(len(ids), engine.max_model_len)
+    attention: dict[str, Any] = {"mask": build_mask(body.mask, len(ids)), "positions": body.position_array()}
+    if prompt.images and engine.image_prompter:
+        given = [name for name in attention if getattr(body, name) is not None]
+        attention |= engine.image_prompter.request_fields(ids, prompt.images, given)
+    request = Request(ids, **attention | fields)
+    engine.check(request)
     return request
 
 
-def build_generation_request(service: Service, body: GenerationFields, ids: list[int], **overrides: Any) -> Request:
+def build_generation_request(service: Service, body: GenerationFields, prompt: Prompt, **overrides: Any) -> Request:
     """Return a checked request that also has the body's sampling options and stop conditions."""
     fields = {
         "sampling": body.sampling(service.engine.sampling_defaults),
@@ -149,7 +180,7 @@ def build_generation_request(service: Service, body: GenerationFields, ids: list
         "top_logprobs": body.top_logprobs,
         "prompt_logprobs": 0 if body.prompt_logprobs else None,
     }
-    return build_request(service, body, ids, **fields | overrides)
+    return build_request(service, body, prompt, **fields | overrides)
 
 
 async def grammar_fields(service: Service, job: Job, body: GenerationFields) -> dict[str, Any]:

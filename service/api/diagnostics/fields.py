@@ -25,6 +25,11 @@ MAX_FLOPS = 2**36
 MAX_OPERAND = 3 * 2**24  # values in one tensor; a check at DeepSeek-V3's shape just fits
 MAX_PROMPT = 1024  # tokens
 MAX_WEIGHTS = 2**20  # attention weights in one response
+MAX_IMAGE_PROMPT = 4096  # tokens of a chat and its answer, for `image-attention`
+MAX_IMAGE_SCORES = 2**24  # its heads, times the answer's tokens, times all the tokens
+
+ONE_PIXEL = "data:image/gif;base64,R0lGODdhAQABAIEAAP8AAAAAAAAAAAAAACwAAAAAAQABAAAIBAABBAQAOw=="
+EXAMPLE_IMAGE = {"type": "image_url", "image_url": {"url": ONE_PIXEL}}
 
 SequenceLengths = Annotated[List[Int32], Field(min_length=1, max_length=MAX_SEQUENCES)]
 Rate = Annotated[float, Field(ge=1e-9)]
@@ -133,6 +138,14 @@ class AttentionBody(PromptFields):
     heads: Annotated[List[Int32], Field(min_length=1, max_length=1024)] | None = Field(
         None, description="By default, all"
     )
+
+
+class ImageAttentionBody(AttentionBody):
+    model_config = example(messages=[{"role": "user", "content": [EXAMPLE_IMAGE]}], token_ids=[40, 41], layer=0)
+
+    token_ids: List[Int32] = Field(min_length=1, max_length=MAX_IMAGE_PROMPT, description="The answer's tokens")
+    mask: None = Field(None, description="Not supported")
+    positions: None = Field(None, description="Not supported")
 
 
 class CompileBody(ShapeFields):

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,15 @@ from latentserve.model.decoder import Decoder
 from latentserve.model.lora.adapter import with_adapters
 from latentserve.service.api.core.fields import PromptFields
 from latentserve.service.api.core.masks import build_mask
-from latentserve.service.api.core.prompts import build_request, prompt_token_ids, token_text
+from latentserve.service.api.core.prompts import build_request, load_messages, read_prompt, token_text
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.diagnostics import fields
 from latentserve.service.api.diagnostics.execution import ConcurrencyLimit, run_between_steps, run_triton_child
 from latentserve.service.api.gateway import PAGE_FILES
-from latentserve.service.api.http.encoding import JsonResponse
+from latentserve.service.api.http.encoding import Json, JsonResponse
 from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.jobs import Job
 from latentserve.service.diagnostics import benchmark, check
 from latentserve.service.diagnostics.attention_map import attention_weights, token_labels
 from latentserve.service.diagnostics.inventory import Inventory, RunInfo, inventory, run_info
@@ -38,7 +39,9 @@ from latentserve.service.diagnostics.settings import read_kernels, read_lengths
 from latentserve.service.diagnostics.timing import Ceilings
 from latentserve.service.diagnostics.trace import TraceReport, trace
 from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.request import PromptImage
 from latentserve.service.engine.request import Request as EngineRequest
+from latentserve.service.engine.validation import check_token_ids
 from latentserve.service.engine.weights.loading import dtype_for
 
 STATIC = Path(__file__).with_name("static")
@@ -63,6 +66,20 @@ class AttentionReport(RunInfo):
     tokens: list[str]
     labels: list[str]  # as `tokens`, but part of a character shows as the whole one, with … on the missing side
     weights: list[list[list[float | None]]]  # [head, query, key]; null where the model gave NaN
+
+
+@dataclass(frozen=True)
+class ImageWeights:
+    boxes: list[list[float]]  # each image token's left, top, right and bottom, as fractions of the upright picture
+    weights: list[list[float | None]]  # [the answer's token, image token], as the mean of the heads
+
+
+@dataclass(frozen=True)
+class ImageAttentionReport(RunInfo):
+    layer: int
+    heads: list[int]
+    labels: list[str]  # of the answer's tokens
+    images: list[ImageWeights]
 
 
 @dataclass(frozen=True)
@@ -239,10 +256,19 @@ def _sequence_masks(body: fields.MaskBody, kv_lens: list[int]) -> list[Mask]:
     return [by_length[kv_len] for kv_len in kv_lens]
 
 
-def _short_request(service: Service, body: PromptFields) -> EngineRequest:
-    ids = prompt_token_ids(service, body)
-    fields.check_limit("prompt" if body.messages is None else "messages", "tokens", len(ids), fields.MAX_PROMPT)
-    return build_request(service, body, ids)
+async def _short_request(
+    service: Service, job: Job, body: PromptFields, answer: Sequence[int] = (), max_tokens: int = fields.MAX_PROMPT
+) -> EngineRequest:
+    """Return the request whose prompt is the body's, followed by the tokens of any `answer`."""
+    loaded = await load_messages(service, job, body)
+
+    def build() -> EngineRequest:
+        prompt = read_prompt(service, body, loaded)
+        ids = [*prompt.token_ids, *answer]
+        fields.check_limit("prompt" if body.messages is None else "messages", "tokens", len(ids), max_tokens)
+        return build_request(service, body, prompt._replace(token_ids=ids), owner=job.owner)
+
+    return await job.prepare(build)
 
 
 def _served_decoder(service: Service) -> Decoder:
@@ -258,13 +284,14 @@ def _served_decoder(service: Service) -> Decoder:
 async def attention(body: fields.AttentionBody, service: ServiceDep, job: JobDep, raw_request: Request) -> Response:
     """Return one layer's attention weights for a prompt: exp(score - lse), with the live kernel's log-sum-exp."""
     decoder = _served_decoder(service)
-    request = await job.prepare(_short_request, service, body)
+    request = await _short_request(service, job, body)
     shape = decoder.spec.shape
     heads = body.heads or list(range(shape.heads))
     _check_layer_and_heads(decoder, body.layer, heads)
     num_weights = len(heads) * len(request.prompt) ** 2
     fields.check_limit("heads", "weights (heads x tokens x tokens)", num_weights, fields.MAX_WEIGHTS)
-    work = run_between_steps(service.engine_thread, attention_weights(decoder, request, body.layer, heads))
+    layers = attention_weights(decoder, request, body.layer, heads, service.engine.image_encoder)
+    work = run_between_steps(service.engine_thread, layers)
     weights = await raw_request.app.state.heavy_diagnostics.run(work)
     job.charge(weights.nbytes)
     tokenizer = service.engine.tokenizer
@@ -277,6 +304,42 @@ async def attention(body: fields.AttentionBody, service: ServiceDep, job: JobDep
         "weights": (map(_json_row, head) for head in weights),
     }
     return JsonResponse(run_info(decoder.backend, shape) | report)
+
+
+@router.post("/image-attention", response_model=ImageAttentionReport)
+async def image_attention(
+    body: fields.ImageAttentionBody, service: ServiceDep, job: JobDep, raw_request: Request
+) -> Response:
+    """Return the weights that one layer gives to each image's tokens, as it predicts each token of an answer."""
+    decoder = _served_decoder(service)
+    answer = body.token_ids
+    check_token_ids("token_ids", answer, decoder.spec.vocab_size)
+    heads = body.heads or list(range(decoder.spec.shape.heads))
+    _check_layer_and_heads(decoder, body.layer, heads)
+    # A token is predicted at the one before it, so the answer's last is not run.
+    request = await _short_request(service, job, body, answer[:-1], fields.MAX_IMAGE_PROMPT)
+    if not request.images:
+        raise RequestError("messages", "messages has no image. /diagnostics/attention shows a text's weights.")
+    num_weights = len(answer) * len(request.prompt)
+    fields.check_limit("token_ids", "weights (the answer's tokens x all tokens)", num_weights, fields.MAX_WEIGHTS)
+    fields.check_limit("heads", "scores (heads x weights)", len(heads) * num_weights, fields.MAX_IMAGE_SCORES)
+
+    first_query = len(request.prompt) - len(answer)
+    layers = attention_weights(decoder, request, body.layer, heads, service.engine.image_encoder, first_query)
+    weights = await raw_request.app.state.heavy_diagnostics.run(run_between_steps(service.engine_thread, layers))
+    job.charge(weights.nbytes)
+
+    def of_image(image: PromptImage) -> Json:
+        rows = (row[:, image.token_indices].mean(dim=0) for row in weights.transpose(0, 1))
+        return {"boxes": image.patches.layout.boxes().round(5).tolist(), "weights": map(_json_row, rows)}
+
+    report = {
+        "layer": body.layer,
+        "heads": heads,
+        "labels": token_labels(service.tokenizer("messages"), answer),
+        "images": map(of_image, request.images),
+    }
+    return JsonResponse(run_info(decoder.backend, decoder.spec.shape) | report)
 
 
 def _check_layer_and_heads(decoder: Decoder, layer: int, heads: list[int]) -> None:
@@ -302,8 +365,10 @@ def _json_row(row: torch.Tensor) -> list[float | None]:
 @router.post("/trace", response_model=TraceReport)
 async def trace_prompt(body: fields.TraceBody, service: ServiceDep, job: JobDep, raw_request: Request) -> Response:
     """Report each layer's kernels: their time, their error against the reference, and any value that is not finite."""
-    request = await job.prepare(_short_request, service, body)
-    work = run_between_steps(service.engine_thread, trace(_served_decoder(service), request))
+    request = await _short_request(service, job, body)
+    work = run_between_steps(
+        service.engine_thread, trace(_served_decoder(service), request, service.engine.image_encoder)
+    )
     return JsonResponse(await raw_request.app.state.heavy_diagnostics.run(work))
 
 

@@ -127,6 +127,12 @@ class Job:
             largest = max(self.tracker.open, key=lambda job: job.charged_bytes)
             largest.cancel(_memory_error(largest.charged_bytes))
 
+    def refund(self, num_bytes: int) -> None:
+        """Take back a charge for memory that has been freed."""
+        if self in self.tracker.open and not self.cancel_cause:  # or else all its charges are released already
+            self.charged_bytes -= num_bytes
+            self.tracker.release_memory(num_bytes)
+
     def cancel(self, cause: Exception) -> None:
         """Cancel whatever the request is doing, and have `JobTracker.new_job` raise the cause."""
         self.cancel_cause = self.cancel_cause or cause
@@ -190,7 +196,8 @@ def _memory_error(charged_bytes: int) -> ApiError:
     """Return a 400 for a job that could never fit, and a 429 for one that could on a quieter server."""
     limit = f"{MAX_REQUEST_MEMORY // 2**20} MiB"
     if charged_bytes > MAX_REQUEST_MEMORY:
-        message = f"The request and its answer take over {limit}. Ask for fewer choices, tokens or top_logprobs."
+        advice = "Ask for fewer choices, tokens or top_logprobs, or send fewer or smaller images."
+        message = f"The request and its answer take over {limit}. {advice}"
         return ApiError(400, message, code="answer_too_large")
     message = f"Open requests fill their {limit} of memory, and this one is the largest. Try again soon."
     return ApiError(429, message, code="memory_full")

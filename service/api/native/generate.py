@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field
 
 from latentserve.service.api.core.bodies import example
 from latentserve.service.api.core.fields import EXAMPLE_MESSAGES, GenerationFields, PromptFields
-from latentserve.service.api.core.prompts import build_generation_request, grammar_fields, prompt_token_ids
+from latentserve.service.api.core.images import LoadedMessages
+from latentserve.service.api.core.prompts import build_generation_request, grammar_fields, load_messages, read_prompt
 from latentserve.service.api.core.reply import STREAM_RESPONSES, Reply
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
@@ -61,10 +62,10 @@ class Generated(BaseModel):
 class GenerateReply(Reply):
     """The reply of /generate. Each chunk of a stream has one token's fields, and the last also has the summary."""
 
-    def __init__(self, service: Service, body: GenerateBody, grammar_fields: Json) -> None:
-        ids = prompt_token_ids(service, body)
+    def __init__(self, service: Service, body: GenerateBody, loaded: LoadedMessages, grammar_fields: Json) -> None:
+        prompt = read_prompt(service, body, loaded)
         request = build_generation_request(
-            service, body, ids, max_tokens=body.max_tokens, new_text=bool(body.messages), **grammar_fields
+            service, body, prompt, max_tokens=body.max_tokens, new_text=bool(body.messages), **grammar_fields
         )
         super().__init__(service, [request], body.stream)
         self.completion = self.completions[0]
@@ -121,4 +122,5 @@ class GenerateReply(Reply):
 async def generate(body: GenerateBody, service: ServiceDep, job: JobDep) -> Response:
     """Continue a prompt or answer a chat, under any mask. With `stream`, the answer comes as server-sent events."""
     service.check_model(body.model)
-    return await job.prepare(GenerateReply, service, body, await grammar_fields(service, job, body))
+    loaded = await load_messages(service, job, body, body.cache_salt)
+    return await job.prepare(GenerateReply, service, body, loaded, await grammar_fields(service, job, body))

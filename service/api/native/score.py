@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field
 
 from latentserve.service.api.core.bodies import Id, Int32, List, Text, example
 from latentserve.service.api.core.fields import CacheSalt, PromptFields
-from latentserve.service.api.core.prompts import build_request, prompt_token_ids, tokenize_within_context
+from latentserve.service.api.core.images import LoadedMessages
+from latentserve.service.api.core.prompts import build_request, load_messages, read_prompt, tokenize_within_context
 from latentserve.service.api.core.reply import Reply
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
@@ -69,12 +70,12 @@ def _candidate_ids(service: Service, body: ScoreBody, index: int, max_tokens: in
 class ScoreReply(Reply):
     """The reply of /score. Each candidate is a request with prompt logprobs, and prefix caching shares the prompt."""
 
-    def __init__(self, service: Service, body: ScoreBody) -> None:
-        self.prompt = prompt_token_ids(service, body)
+    def __init__(self, service: Service, body: ScoreBody, loaded: LoadedMessages) -> None:
+        prompt = read_prompt(service, body, loaded)
+        self.prompt = prompt.token_ids
         adapter = service.check_model(body.model)
-        prompt_request = build_request(
-            service, body, self.prompt, max_tokens=0, prompt_logprobs=1, cache_salt=body.cache_salt, adapter=adapter
-        )
+        fields = {"max_tokens": 0, "prompt_logprobs": 1, "cache_salt": body.cache_salt, "adapter": adapter}
+        prompt_request = build_request(service, body, prompt, **fields)
         requests = []
         total_tokens = 0
         for index in range(len(body.candidates)):
@@ -84,7 +85,11 @@ class ScoreReply(Reply):
             if total_tokens > MAX_TOKENS:
                 problem = f"The candidates, each with the prompt, have over {MAX_TOKENS} tokens."
                 raise RequestError("candidates", f"{problem} Send them in several requests.")
-            requests.append(replace(prompt_request, prompt=[*self.prompt, *ids]))
+            whole = [*self.prompt, *ids]
+            if prompt.images:  # their mask and positions must cover the candidate too
+                requests.append(build_request(service, body, prompt._replace(token_ids=whole), **fields))
+            else:
+                requests.append(replace(prompt_request, prompt=whole))
         super().__init__(service, requests, stream=False)
 
     def full_body(self) -> Json:
@@ -112,4 +117,5 @@ class ScoreReply(Reply):
 async def score(body: ScoreBody, service: ServiceDep, job: JobDep) -> Response:
     """Say how likely each candidate is after the prompt, or as the answer to a chat."""
     service.check_model(body.model)
-    return await job.prepare(ScoreReply, service, body)
+    loaded = await load_messages(service, job, body, body.cache_salt)
+    return await job.prepare(ScoreReply, service, body, loaded)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from latentserve.service.api.core.bodies import Int32, List, Text, example
 from latentserve.service.api.core.fields import TopLogprobs
-from latentserve.service.api.core.prompts import build_generation_request, grammar_fields, tokenize_prompt
+from latentserve.service.api.core.prompts import Prompt, build_generation_request, grammar_fields, tokenize_prompt
 from latentserve.service.api.core.reply import STREAM_RESPONSES
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
@@ -103,7 +103,7 @@ def _build_requests(service: Service, body: CompletionBody, fields: Json) -> Ite
         try:
             ids = tokenize_prompt(service, prompt, body.add_special_tokens)
             if len(ids) not in by_length:
-                by_length[len(ids)] = build_generation_request(service, body, ids, **fields)
+                by_length[len(ids)] = build_generation_request(service, body, Prompt(ids), **fields)
             check_token_ids("prompt", ids, service.engine.decoder.spec.vocab_size)
         except RequestError as error:
             if len(prompts) == 1 or error.field != "prompt":

@@ -7,10 +7,21 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 from latentserve.service.api.chat.conversation import MessageBuilder
 from latentserve.service.api.chat.tools import TEXT_ARGUMENT
 from latentserve.service.api.core.bodies import Id, LenientBody, List, Name, Text
-from latentserve.service.api.core.messages import UNSUPPORTED_IN_MESSAGE, TextPart, ToolResultContent, join_parts
+from latentserve.service.api.core.messages import UNSUPPORTED_IN_MESSAGE, AnyPart, Part, ToolResultContent, read_content
 
-# An item is stored with its parts joined, so that reading it back costs no more than its text does.
-STORED_JOINED = PlainSerializer(join_parts)
+
+def _stored_content(content: str | list[AnyPart]) -> str | list[dict[str, str]]:
+    """Join a content's texts unless it has an image, so that reading it back costs no more than its text does."""
+    read = read_content(content)
+    if isinstance(read, str):
+        return read
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "input_image", "image_url": part.url}
+        for part in read
+    ]
+
+
+STORED_JOINED = PlainSerializer(_stored_content)
 
 
 def qualified_name(namespace: str | None, name: str) -> str:
@@ -34,10 +45,10 @@ class InputMessage(LenientBody):
 
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Text | List[TextPart], STORED_JOINED]
+    content: Annotated[Text | List[Part], STORED_JOINED]
 
     def add_to(self, builder: MessageBuilder) -> None:
-        builder.add_text(self.role, join_parts(self.content))
+        builder.add_content(self.role, read_content(self.content))
 
 
 class FunctionCall(ToolReference):
@@ -68,7 +79,7 @@ class CallOutput(LenientBody):
     output: Annotated[ToolResultContent, STORED_JOINED]
 
     def add_to(self, builder: MessageBuilder) -> None:
-        builder.add_tool_result(self.call_id, join_parts(self.output))
+        builder.add_tool_result(self.call_id, read_content(self.output))
 
 
 class Thought(LenientBody):

@@ -112,7 +112,7 @@ class ResponsesBody(GenerationFields):
             raise RequestError("input", problem, TOO_LONG if conversation else None)
         builder = MessageBuilder()
         if self.instructions:
-            builder.add_text("system", self.instructions)
+            builder.add_content("system", self.instructions)
         for item in conversation:
             item.add_to(builder)
         tools = list(flatten_tools(self.tools))

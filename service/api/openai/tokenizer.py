@@ -66,7 +66,7 @@ async def tokenize(body: TokenizeBody, service: ServiceDep, job: JobDep) -> Resp
 def _tokenize(service: Service, body: TokenizeBody) -> tuple[list[int], Json]:
     """Return the token ids, and the response's fields for `return_offsets`."""
     field = "messages" if body.messages else "prompt"
-    text = body.chat_of(body.messages).render(service) if body.messages else body.prompt or ""
+    text = body.chat_of(body.messages).prompt_text(service) if body.messages else body.prompt or ""
     check_text_size(text, field)
     quoting = service.chat_format(field).quoting
     text_ids = quoting.encode(text)

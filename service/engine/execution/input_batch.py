@@ -117,7 +117,7 @@ class InputBatch:
         samples_every_token = for_mtp or len(plan.samples) == num_tokens
         logits_fit = num_tokens <= self.limits.max_num_logits
         has_all_logits = samples_every_token and logits_fit
-        may_pad = may_pad and not plan.dense_masks
+        may_pad = may_pad and not (plan.dense_masks or plan.image_rows)
         records_lm_head = may_pad and has_all_logits
         max_kv_len = max(map(add, plan.num_computed_tokens, plan.num_scheduled_tokens))
         num_pages = -(-max_kv_len // self.limits.page_size)
@@ -230,13 +230,18 @@ class InputBatch:
     def _lay_out(self, _: Tensor, batch: Batch) -> None:
         """Fill the batch's page tables, slots and masks from the requests' rows, on the device."""
         req_indices = self.buffers.tensors["req_indices"][: len(batch.q_lens)]
-        if not self.has_window_pages:
+        if not self.has_window_pages and len(batch.visible_rows) == 1:
             self.backend.lay_out(self.request_rows, req_indices, batch)
             return
+        tensors = self.buffers.tensors
         for window, visible_rows in batch.visible_rows.items():
-            pages = self.buffers.tensors["window_pages" if window else "pages"]
+            pages = tensors["window_pages" if window and self.has_window_pages else "pages"]
+            # Gemma 4's images are bidirectional in its sliding-window layers alone.
+            mask_length = tensors["mask_length" if window else "full_attention_mask_length"]
             window_batch = replace(batch.for_window(window), visible_rows={window: visible_rows})
-            self.backend.lay_out(replace(self.request_rows, pages=pages), req_indices, window_batch)
+            self.backend.lay_out(
+                replace(self.request_rows, pages=pages, mask_length=mask_length), req_indices, window_batch
+            )
 
 
 class DeviceBuffers:
@@ -297,6 +302,7 @@ def _tensor_specs(spec: ModelSpec, limits: StepLimits) -> TensorSpecs:
         specs[name] = (torch.int32 if option.is_integer else torch.float32, (num_seqs,))
     for name in ("read_only", "window", "sinks", "mask_length", "prompt_length", "penalised", "biased"):
         specs[name] = (torch.int32, (num_seqs,))
+    specs["full_attention_mask_length"] = (torch.int32, (num_seqs,))
     for name in ("pages", "window_pages"):
         specs[name] = (torch.int32, (num_seqs, limits.max_pages_per_seq))
     specs["mask_rows"] = (torch.int32, (num_seqs, limits.max_model_len, 2))

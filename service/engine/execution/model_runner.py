@@ -17,10 +17,12 @@ from latentserve.kernels.low_rank import Bank, Factors
 from latentserve.kernels.operands import SILU, LogProbs, Norm
 from latentserve.model.decoder import Decoder
 from latentserve.model.errors import ModelError
+from latentserve.model.layers.embedding import ImageEmbeddings
 from latentserve.model.layers.kv_cache import MAX_REPLAY_TOKENS, CacheSize, KVCache, state_bytes, token_bytes
 from latentserve.model.layers.layerwise import run_layerwise, split_batch
 from latentserve.model.layers.residual import HiddenStates
 from latentserve.model.lora.adapter import LoRAAdapter, with_adapters
+from latentserve.model.vision.spec import VisionSpec
 from latentserve.service.engine.execution.buckets import decode_buckets
 from latentserve.service.engine.execution.input_batch import InputBatch, StepInputs, StepLimits
 from latentserve.service.engine.execution.mtp_runner import MtpRunner
@@ -60,7 +62,11 @@ class ForwardPasses:
 
     def to_hidden_states(self, token_ids: Tensor, batch: Batch) -> HiddenStates:
         arrived: list[Any] = [None if buffer is None else buffer[: len(token_ids)] for buffer in self.hidden_buffers]
-        hidden = self.decoder.forward(token_ids, batch, self.cache, HiddenStates(*arrived) if arrived else None)
+        return self.run_layers(token_ids, batch, HiddenStates(*arrived) if arrived else None)
+
+    def run_layers(self, token_ids: Tensor, batch: Batch, hidden: HiddenStates | None) -> HiddenStates:
+        """Run this stage's layers, from `hidden` or else from the tokens' own embeddings."""
+        hidden = self.decoder.forward(token_ids, batch, self.cache, hidden)
         if self.mtp:
             self.mtp.keep_hidden_states(self.decoder, hidden.x)
         return hidden
@@ -94,13 +100,19 @@ class ModelRunner:
     """Owns the KV cache's tensors and the input batch. It is given `StepPlan`s, and never a `Sequence`."""
 
     def __init__(
-        self, decoder: Decoder, pages: CacheSize, limits: StepLimits, adapters: dict[int, LoRAAdapter] | None = None
+        self,
+        decoder: Decoder,
+        pages: CacheSize,
+        limits: StepLimits,
+        adapters: dict[int, LoRAAdapter] | None = None,
+        vision: VisionSpec | None = None,
     ) -> None:
         """`adapters` are the loaded LoRA adapters by id. Another thread may add to them."""
         self.backend = decoder.backend
         self.pages = pages
         self.limits = limits
         self.adapters = {} if adapters is None else adapters
+        self._vision = vision
         self._hidden_buffers: list[Tensor | None] = []
         self._captures_graphs = False
         self._lora_batches: dict[Decoder, LoRABatch] = {}
@@ -140,7 +152,7 @@ class ModelRunner:
         """Run one step. Each pipeline stage but the first takes hidden states, and each but the last returns them."""
         passes, inputs = self._prepare(plan)
         self._last_step = (passes, inputs)
-        if hidden_states:
+        if hidden_states and not plan.image_rows:
             self._copy_to_buffers(hidden_states)
         is_last_stage = passes.decoder.part.has_lm_head
         forward: Callable[[Tensor, Batch], Any] = passes.to_hidden_states
@@ -148,7 +160,11 @@ class ModelRunner:
             # A CUDA graph's rows include padding, which must not be sampled.
             records_sampler = not (self.backend.graphs or inputs.max_num_top_logprobs)
             forward = passes.to_tokens if records_sampler else passes.to_logits
-        if passes.decoder.expands_prompts and inputs.batch.query_capacity > 1:
+        output: Any
+        if plan.image_rows:  # the embedding override is a torch copy, which cannot be recorded
+            hidden_states = hidden_states or self._embed_with_images(passes, inputs, plan)
+            output = passes.run_layers(inputs.token_ids, inputs.batch, hidden_states)
+        elif passes.decoder.expands_prompts and inputs.batch.query_capacity > 1:
             output = forward(inputs.token_ids, inputs.batch)  # expanded prefill's torch gather cannot be recorded
         else:
             output = self.backend.step(forward, inputs.token_ids, inputs.batch)
@@ -188,6 +204,13 @@ class ModelRunner:
             passes.decoder.ropes.fill_up_to(int(positions.max()) + 1)
         return passes, self.input_batch.prepare(plan, lora_indices, may_pad=may_pad, for_mtp=for_mtp)
 
+    def _embed_with_images(self, passes: ForwardPasses, inputs: StepInputs, plan: StepPlan) -> HiddenStates:
+        assert self._vision
+        decoder = passes.decoder
+        rows = torch.tensor(plan.image_rows, device=self.backend.device)
+        images = ImageEmbeddings(rows, torch.cat(plan.image_embeddings), self._vision.pad_token_id)
+        return decoder.embed(decoder.ops_for(inputs.batch.adapters), inputs.token_ids, images)
+
     def _copy_to_buffers(self, hidden_states: HiddenStates) -> None:
         """Copy arriving hidden states into static buffers, as a recording reads its inputs from fixed addresses."""
         if not self._hidden_buffers:
@@ -207,7 +230,8 @@ class ModelRunner:
         """Begin a layerwise prefill. The plan must have exactly one sequence."""
         (req_index,) = plan.req_indices
         passes, inputs = self._prepare(plan, may_pad=False)
-        self._layerwise_prefills[req_index] = LayerwisePrefill(passes, self.input_batch, inputs.copied())
+        embedded = self._embed_with_images(passes, inputs, plan) if plan.image_embeddings else None
+        self._layerwise_prefills[req_index] = LayerwisePrefill(passes, self.input_batch, inputs.copied(), embedded)
 
     def advance_layerwise_prefill(
         self, req_index: int, budget: int, hidden_states: HiddenStates | None = None
@@ -281,11 +305,14 @@ class LayerwisePrefill:
     It goes through the model a layer at a time, in pieces, and other requests' steps run between the pieces.
     """
 
-    def __init__(self, passes: ForwardPasses, input_batch: InputBatch, inputs: StepInputs) -> None:
+    def __init__(
+        self, passes: ForwardPasses, input_batch: InputBatch, inputs: StepInputs, embedded: HiddenStates | None
+    ) -> None:
+        """`embedded` are the first layer's inputs, if they are not simply the tokens' embeddings."""
         self.passes = passes
         self.inputs = inputs
         self._start = partial(_prefill_in_pieces, passes, input_batch, inputs)
-        self._pieces = self._start(None) if passes.decoder.part.has_embedding else None
+        self._pieces = self._start(embedded) if passes.decoder.part.has_embedding else None
 
     def advance(self, budget: float, hidden_states: HiddenStates | None) -> list[Token] | HiddenStates | None:
         """Do about as much work as `budget` prompt tokens take. Returns the result after the last piece, else None.

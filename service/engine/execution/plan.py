@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from latentserve.kernels.masks import FOREVER, Ints, Mask
 from latentserve.kernels.state_indices import no_state_indices, state_indices
 from latentserve.model.layers.kv_cache import NULL_PAGE
+from latentserve.model.vision.spec import VisionSpec
 from latentserve.service.engine.grammar.matcher import Bitmask
 from latentserve.service.engine.request import SAMPLING_OPTIONS, Token
 from latentserve.service.engine.sequence import Predictions, Sequence, TokenCounts
@@ -49,6 +51,10 @@ class StepPlan:
     token_ids: list[int] = field(default_factory=list)
     state_indices: list[list[int]] = field(default_factory=list)  # if the model has recurrent layers
 
+    # The embedding override: the batch's rows that are image tokens, and the vision tower's output for them
+    image_rows: list[int] = field(default_factory=list)
+    image_embeddings: list[Tensor] = field(default_factory=list)  # in runs. Only the first pipeline stage gets them.
+
     # What has changed in the `InputBatch` since the last plan
     writes: list[RowWrite] = field(default_factory=list)
     logit_biases: dict[int, dict[int, float]] = field(default_factory=dict)  # by `req_index`, and then by token id
@@ -84,8 +90,9 @@ class SentRow:
 class StepPlanner:
     """Turns scheduled sequences into plans. A plan holds only changes, so one runner must get all of one planner's."""
 
-    def __init__(self, max_num_seqs: int, recurrent: bool) -> None:
+    def __init__(self, max_num_seqs: int, recurrent: bool, vision: VisionSpec | None = None) -> None:
         self.recurrent = recurrent
+        self._images_are_causal_in_full_attention = vision is not None and vision.bidirectional == "window layers"
         self._sent = [SentRow() for _ in range(max_num_seqs)]
 
     def plan(self, num_scheduled_tokens: TokenCounts, drafts: Mapping[Sequence, DraftTokens] | None = None) -> StepPlan:
@@ -100,6 +107,8 @@ class StepPlanner:
             plan.num_scheduled_tokens.append(end - start)
             plan.num_samples.append(_add_samples(plan, sequence, end, draft))
             plan.lora_ids.append(sequence.lora.id)
+            if sequence.request.images:
+                _add_image_embeddings(plan, sequence, num_tokens)
             plan.token_ids.extend(sequence.token_ids[start : start + num_tokens] + draft.token_ids)
             if (positions := sequence.positions(start, end)) is not None:
                 plan.positions[index] = positions
@@ -133,7 +142,10 @@ class StepPlanner:
         sent = self._sent[req_index]
         if sent.epoch != sequence.epoch:
             sent = self._sent[req_index] = SentRow(sequence.epoch, biased_token_ids=sent.biased_token_ids)
-            plan.writes.extend(RowWrite(name, value, req_index) for name, value in _row_settings(sequence).items())
+            settings = _row_settings(sequence)
+            if sequence.request.images and self._images_are_causal_in_full_attention:
+                settings["full_attention_mask_length"] = 0
+            plan.writes.extend(RowWrite(name, value, req_index) for name, value in settings.items())
             if given := sequence.request.sampling.logit_bias:
                 biases = {token_id: -np.inf if bias < -MAX_BIAS else bias for token_id, bias in given.items()}
                 plan.logit_biases[req_index] = dict.fromkeys(sent.biased_token_ids, 0.0) | biases
@@ -197,8 +209,19 @@ def _row_settings(sequence: Sequence) -> dict[str, ArrayLike]:
         "window": mask.window or FOREVER,
         "sinks": mask.sinks,
         "mask_length": len(mask.start),
+        "full_attention_mask_length": len(mask.start),
         "mask_rows": np.stack([mask.end, mask.start], axis=1),
     }
+
+
+def _add_image_embeddings(plan: StepPlan, sequence: Sequence, num_tokens: int) -> None:
+    """Add the embeddings of a chunk's image tokens. Call this before the chunk's tokens are added to the plan."""
+    start = sequence.num_computed_tokens
+    for image in sequence.upcoming_images(num_tokens):
+        first, last = np.searchsorted(image.token_indices, [start, start + num_tokens])
+        if first < last:
+            plan.image_rows.extend((image.token_indices[first:last] - start + len(plan.token_ids)).tolist())
+            plan.image_embeddings.append(sequence.image_embeddings[image.digest][first:last])
 
 
 def _add_samples(plan: StepPlan, sequence: Sequence, end: int, draft: DraftTokens) -> int:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, ParamSpec, cast
 
 from latentserve.model.layers.residual import HiddenStates
@@ -61,7 +62,7 @@ class PipelineExecutor(Executor):
 
     def start_layerwise_prefill(self, plan: StepPlan) -> None:
         self._local.start_layerwise_prefill(plan)
-        self._call_next_stage(self.start_layerwise_prefill, plan)
+        self._call_next_stage(self.start_layerwise_prefill, replace(plan, image_embeddings=[]))
 
     def advance_layerwise_prefill(self, req_index: int, budget: int) -> list[Token] | None:
         self._run_layerwise_prefill(req_index, budget, None)
@@ -106,6 +107,7 @@ class PipelineExecutor(Executor):
         if self._link.is_last:
             self._link.send(StepResult(cast(Sampled, output), seconds))
         else:
+            plan = replace(plan, image_embeddings=[]) if plan.image_embeddings else plan
             self._call_next_stage(self._run_step, plan, cast(HiddenStates, output), seconds)
 
     def _run_layerwise_prefill(self, req_index: int, budget: int, hidden_states: HiddenStates | None) -> None:
@@ -129,6 +131,7 @@ def create_executor(registry: WeightRegistry, memory: MemoryPlan) -> Executor:
     pipeline = registry.pipeline
     with pipeline.together():
         decoder = registry.checkpoints[registry.latest.checkpoint_id]
-        runner = ModelRunner(decoder, memory.pages, memory.limits, registry.adapters)
+        tower = registry.towers.get(decoder)
+        runner = ModelRunner(decoder, memory.pages, memory.limits, registry.adapters, tower.spec if tower else None)
     local = LocalExecutor(runner, registry.checkpoints)
     return PipelineExecutor(local, pipeline) if isinstance(pipeline, Link) else local

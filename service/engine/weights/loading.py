@@ -25,6 +25,8 @@ from latentserve.model.pipeline import SINGLE_PROCESS, ModelPart, PipelineGroup
 from latentserve.model.quantization.calibration import Calibration
 from latentserve.model.sizes import sizes_of
 from latentserve.model.spec import ModelSpec
+from latentserve.model.vision.load import TowerFiles, find_tower
+from latentserve.model.vision.tower import VisionTower, tower_bytes
 from latentserve.model.weights.files import ChangeGuard
 from latentserve.model.weights.source import DummySource
 from latentserve.service.engine import machine
@@ -47,7 +49,7 @@ logger = logging.getLogger("latentserve")
 
 
 class LoadedModel(NamedTuple):
-    """What one pipeline stage has loaded. Only the first stage has a draft model and encoders."""
+    """What one pipeline stage has loaded. Only the first stage has a vision tower, a draft model and encoders."""
 
     registry: WeightRegistry
     memory: MemoryPlan
@@ -101,6 +103,7 @@ def load_model(options: EngineOptions, backend: Backend, pipeline: PipelineGroup
         with change_guard:
             checkpoint = None if options.load_format == "dummy" else loader.open(folder)
             decoder = loader.load(folder, checkpoint or DummySource())
+            tower = _load_tower(options, backend, folder) if is_first_stage else None
             decoder = with_mtp_head(decoder, folder, options)
         origin = CheckpointOrigin(
             loader,
@@ -110,8 +113,9 @@ def load_model(options: EngineOptions, backend: Backend, pipeline: PipelineGroup
             file_digests=checkpoint.file_digests if checkpoint else None,
             is_default=is_default(options.model),
             loads_mtp_head=decoder.mtp_head is not None,
+            vision=tower.spec if tower else None,
         )
-        registry = WeightRegistry(decoder, origin, pipeline)
+        registry = WeightRegistry(decoder, origin, pipeline, tower)
     registry.load_initial_adapters(options.adapters)
     with pipeline.together():
         stages = pipeline.gather(stage_memory(decoder.spec, part, backend, options))
@@ -133,6 +137,13 @@ def runnable_spec(options: EngineOptions, folder: Path) -> ModelSpec:
     if (options.max_model_len or 0) > spec.max_positions:
         raise ModelError(f"--max-model-len is {options.max_model_len}, past the model's {spec.max_positions}.")
     return spec
+
+
+def wanted_tower(options: EngineOptions, folder: Path, *, weights: bool) -> TowerFiles | None:
+    """Find the vision tower of the model in `folder`, unless a flag leaves it out. `weights` fetches its tensors."""
+    if options.language_model_only:
+        return None
+    return find_tower(options.model_name, options.revision, folder, mmproj=options.mmproj, weights=weights)
 
 
 def check_fit(options: EngineOptions, spec: ModelSpec, backend: Backend, part: ModelPart | None = None) -> None:
@@ -180,6 +191,23 @@ def _download_part(
     logger.info("Stage %d has %s.", pipeline.rank, part)
     check_fit(options, spec, backend, part)
     return download(weights=with_weights, files=partial(files_for_part, spec, part)), part
+
+
+def _load_tower(options: EngineOptions, backend: Backend, folder: Path) -> VisionTower | None:
+    dummy = options.load_format == "dummy"
+    files = wanted_tower(options, folder, weights=not dummy)
+    if files is None:
+        return None
+    size = tower_bytes(files.spec, backend)
+    free = free_memory(backend, options)
+    if size > free:
+        raise ModelError(
+            f"The vision tower takes {size / 1e9:.1f} GB, and the model leaves {free / 1e9:.1f} GB of memory free. "
+            "Add --language-model-only, or give it more memory."
+        )
+    tower = VisionTower.load(files.spec, DummySource() if dummy else files.open(), backend)
+    logger.info("The vision tower takes %.2f GB. --language-model-only leaves it out.", size / 1e9)
+    return tower
 
 
 def _sampling_defaults(options: EngineOptions, folder: Path) -> dict[str, Any]:

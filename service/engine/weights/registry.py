@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -31,6 +32,9 @@ from latentserve.model.lora.peft import WEIGHT_FILES
 from latentserve.model.pipeline import SINGLE_PROCESS, ModelPart, PipelineGroup
 from latentserve.model.quantization.calibration import Calibration
 from latentserve.model.spec import ModelSpec, RopeSpec
+from latentserve.model.vision.load import find_tower
+from latentserve.model.vision.spec import VisionSpec
+from latentserve.model.vision.tower import VisionTower, tower_bytes
 from latentserve.model.weights.files import ChangeGuard, FileTensor, weight_files
 from latentserve.model.weights.source import DummySource, StoredTensor, WeightSource
 from latentserve.service.engine.memory_plan import free_memory, update_bytes
@@ -104,8 +108,9 @@ class CheckpointOrigin:
     file_digests: dict[str, str] | None  # dummy weights have none
     is_default: bool = False  # the default model is a converted Llama, and its adapters are trained on that Llama
     loads_mtp_head: bool = False  # the server started with an MTP head, so the memory plan has room for one
+    vision: VisionSpec | None = None  # of the tower that this stage started with
 
-    def load_replacement(self, path: str) -> tuple[Decoder, "CheckpointOrigin"]:
+    def load_replacement(self, path: str) -> tuple[Decoder, VisionTower | None, "CheckpointOrigin"]:
         """Load what a fresh start would, with this folder as its model."""
         folder = _local_folder(path)
         with ChangeGuard(folder):
@@ -113,7 +118,10 @@ class CheckpointOrigin:
             needed = update_bytes(self.spec, self.loader.backend, self.loader.part)
             if self.loader.backend.device.type == "cpu":  # a pickled file is read whole
                 needed += _total_size(file for file in weight_files(folder) if file.suffix == ".bin")
+            if self.vision:
+                needed += tower_bytes(self.vision, self.loader.backend)
             self._check_memory(needed)
+            tower = self._load_replacement_tower(folder) if self.vision else None
             checkpoint = self.loader.open(folder, update=True)
             self._check_precision(checkpoint)
             decoder = self.loader.load(folder, checkpoint)
@@ -123,12 +131,28 @@ class CheckpointOrigin:
                     logger.info("The weights in %s are served without an MTP head.", folder)
         commit = commit_of(folder.resolve())
         digests = checkpoint.file_digests
-        return decoder, replace(self, folder=folder.absolute(), commit=commit, file_digests=digests, is_default=False)
+        return (
+            decoder,
+            tower,
+            replace(self, folder=folder.absolute(), commit=commit, file_digests=digests, is_default=False),
+        )
 
     def load_adapter(self, path: str, base: Decoder) -> LoRAAdapter:
         folder = _local_folder(path)
         self._check_memory(2 * _total_size(folder / name for name in WEIGHT_FILES))
         return load_adapter(folder, base, self._reopen, trained_on_llama=self.is_default)
+
+    def _load_replacement_tower(self, folder: Path) -> VisionTower:
+        files = find_tower(str(folder), None, folder)
+        if files is None:
+            raise ModelError(
+                f"{folder} has no vision tower, and the served model has one. Save the whole model with its "
+                "processor, or start with --language-model-only."
+            )
+        if difference := _first_difference(files.spec, self.vision):
+            name, new, served = difference
+            raise ModelError(f"{folder} has a vision tower with another {name}: {new!s:.150}, not {served!s:.150}.")
+        return VisionTower.load(files.spec, files.open(), self.loader.backend)
 
     def _reopen(self) -> WeightSource:
         """Open the served checkpoint again, for an adapter that replaces some of its tensors."""
@@ -183,12 +207,17 @@ class WeightRegistry:
     """Loads weights on every pipeline stage together, from any thread. If a load fails on one stage, none keeps it."""
 
     def __init__(
-        self, decoder: Decoder, origin: CheckpointOrigin | None = None, pipeline: PipelineGroup = SINGLE_PROCESS
+        self,
+        decoder: Decoder,
+        origin: CheckpointOrigin | None = None,
+        pipeline: PipelineGroup = SINGLE_PROCESS,
+        tower: VisionTower | None = None,
     ) -> None:
         self.origin = origin  # of the latest checkpoint
         self.pipeline = pipeline
         self.checkpoints = {0: decoder}  # by id, until the executor releases them
         self.adapters: dict[int, LoRAAdapter] = {}  # likewise
+        self.towers = WeakKeyDictionary[Decoder, VisionTower]({decoder: tower} if tower else {})  # on the first stage
         self.latest = WeightSet(0, {}, origin.commit if origin else None)
         self._last_id = 0
         self._persistent: dict[str, AdapterFolder] = {}  # by name, the adapters that a new checkpoint gets again
@@ -238,7 +267,9 @@ class WeightRegistry:
                     paths = {name: path for name, path in adapter_paths.items() if path is not None}
                     by_name = {name: origin.load_adapter(path, decoder) for name, path in paths.items()}
                 else:
-                    decoder, origin = origin.load_replacement(checkpoint_path)
+                    decoder, tower, origin = origin.load_replacement(checkpoint_path)
+                    if tower:
+                        self.towers[decoder] = tower
                     last_id += 1
                     checkpoint_id = last_id
                     refs = {}

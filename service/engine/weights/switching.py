@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from latentserve.model.decoder import Decoder
+from latentserve.model.vision.tower import VisionTower
 from latentserve.service.engine.execution.executor import Executor
 from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.scheduler import Scheduler
@@ -19,7 +20,10 @@ class WeightSwitcher:
     """Knows which weights are active, applies a pending switch when it can, and frees what nothing uses any more."""
 
     def __init__(
-        self, registry: WeightRegistry, executor: Executor, fingerprint_of: Callable[[Decoder], Fingerprint]
+        self,
+        registry: WeightRegistry,
+        executor: Executor,
+        fingerprint_of: Callable[[Decoder, VisionTower | None], Fingerprint],
     ) -> None:
         self.registry = registry
         self._executor = executor
@@ -32,7 +36,8 @@ class WeightSwitcher:
 
     def fingerprints_of(self, weights: WeightSet) -> dict[str, Fingerprint]:
         """Return the fingerprint of each name that a request may give as its `adapter`."""
-        base = self._fingerprint_of(self.registry.checkpoints[weights.checkpoint_id])
+        decoder = self.registry.checkpoints[weights.checkpoint_id]
+        base = self._fingerprint_of(decoder, self.registry.towers.get(decoder))
         adapted = {name: base.with_adapter(lora.digest) for name, lora in weights.adapters.items()}
         return {DEFAULT_ADAPTER: base} | adapted
 

@@ -66,7 +66,7 @@ def history(calls, content="", **fields):
 
 
 def text_of(chat, messages, tools=TOOLS):
-    return chat.quoting.offsets(chat.render(messages, tools))[0]
+    return chat.quoting.offsets(chat.render(messages, tools).text)[0]
 
 
 def matcher_for(chat, form, structure=None, must_call=False, strict=False, content=FREE_TEXT, rules=None):

@@ -51,7 +51,7 @@ def under(folder):
 
 
 def prompt(chat, messages, tools=(), **variables):
-    return chat.quoting.offsets(chat.render(messages, list(tools), **variables))[0]
+    return chat.quoting.offsets(chat.render(messages, list(tools), **variables).text)[0]
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -26,7 +26,7 @@ GRAMMARS = [  # each with texts that fit it, and texts that do not
 
 def matcher_for(chat_format, kind, definition):
     rules = Rules("t")
-    form = chat_format.answer_format(chat_format.render([QUESTION], []), {"run": TEXT_PARAMETERS}, free_text=False)
+    form = chat_format.answer_format(chat_format.render([QUESTION], []).text, {"run": TEXT_PARAMETERS}, free_text=False)
     answer = answer_rules(form, None, {"run": text_rule(rules, chat_format.syntax, "input", kind, definition)}, False)
     return form, compiler_for(chat_format).compile(grammar_source(f"{answer}\n{rules}", None), "tools").matcher()
 

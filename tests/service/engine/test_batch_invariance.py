@@ -8,6 +8,7 @@ import pytest
 from latentserve.kernels import masks
 from latentserve.model.gguf.types import STRUCTS
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Completion, Request, Sampling
 from tests.model.checkpoints import write_checkpoint
 from tests.model.gguf_files import WIDE, Type, write_gguf
@@ -19,6 +20,7 @@ from tests.service.requests import (
     RECURRENT_MASKS,
     alone,
     bits,
+    load_engine,
     mixed_requests,
     request,
     run,
@@ -116,6 +118,21 @@ def test_random_arrivals_and_hang_ups(new_engine, monkeypatch, kind):
         return new_engine(kind, snapshot_gb=pages % 7 * 1e-5, **limits)
 
     check_random_traffic(new_engine(kind, enable_prefix_caching=False, speculative_tokens=0), new, monkeypatch)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3"])
+def test_random_arrivals_and_hang_ups_with_images(vision_checkpoint, monkeypatch, kind):
+    plain = load_engine(vision_checkpoint(kind), enable_prefix_caching=False, speculative_tokens=0)
+    monkeypatch.setattr(
+        "latentserve.service.engine.engine.LONE_TOWER_SECONDS", 0
+    )  # so a hang-up can cut an image short
+
+    def new(budget, pages, sequences):
+        limits = {"max_num_batched_tokens": budget, "kv_cache_tokens": 16 * pages, "max_num_seqs": sequences}
+        options = EngineOptions(snapshot_gb=pages % 7 * 1e-5, **limits)
+        return Engine(plain.decoder, plain.tokenizer, options, registry=plain.weights.registry)
+
+    check_random_traffic(plain, new, monkeypatch, examples=12)
 
 
 @pytest.mark.parametrize("kind", ["dense", "v32", "window", "qwen3_moe", "gemma4_text", "glm_moe_dsa"])

@@ -4,11 +4,18 @@ from dataclasses import replace
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from latentserve.service.engine.request import Completion, Sampling
 from tests.service.engine.speculation import always_speculating, propose_from
-from tests.service.requests import MASKS, RECURRENT_MASKS, alone, bits, request, whole_texts
+from tests.service.requests import MASKS, RECURRENT_MASKS, alone, bits, image_request, request, whole_texts
 
 
 def check_random_traffic(plain_engine, new_engine, monkeypatch, examples=30):
@@ -33,7 +40,20 @@ def check_random_traffic(plain_engine, new_engine, monkeypatch, examples=30):
             copies=st.integers(1, 3),
         )
         def arrive(self, copies, **fields):
-            asked = request(**fields)
+            self.add(request(**fields), copies)
+
+        @precondition(lambda _: plain_engine.tower)
+        @rule(
+            parts=st.lists(st.sampled_from([0, 1, "the", "the city"]), min_size=1, max_size=3),
+            max_tokens=st.sampled_from([0, 1, 18]),
+            sampling=st.sampled_from([Sampling(), Sampling(1.0, seed=1)]),
+            prompt_logprobs=st.sampled_from([None, 1]),
+            copies=st.integers(1, 3),
+        )
+        def arrive_with_images(self, parts, copies, **fields):
+            self.add(image_request(plain_engine, *parts, **fields), copies)
+
+        def add(self, asked, copies):
             (expected,) = alone(plain_engine, [asked])
             texts[:] = texts[-20:] + whole_texts([asked], [expected])
             for copy in map(replace, [asked] * copies):

@@ -13,7 +13,7 @@ const shade = (weight) => `color-mix(in srgb, var(--accent) ${100 * Math.sqrt(we
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
 const codePoint = (character) => `U+${character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}`;
 // A character that leaves no ink is shown by a symbol, or else by its number.
-const visible = (token) => token.replace(/[\p{Cc}\p{Cf}\p{Z}]/gu, (character) => SYMBOLS[character] ?? codePoint(character));
+export const visible = (token) => token.replace(/[\p{Cc}\p{Cf}\p{Z}]/gu, (character) => SYMBOLS[character] ?? codePoint(character));
 
 function paint(weights) {
   const canvas = element("canvas", { width: weights.length, height: weights.length });

@@ -1,6 +1,7 @@
 import { attentionForm } from "./attention.js";
 import { onConnect, watch } from "./connection.js";
 import "./generate.js";
+import { imageForm } from "./image.js";
 import { refreshInventory, showInventory } from "./kernels.js";
 import { maskForm } from "./mask.js";
 import "./trace.js";
@@ -27,8 +28,10 @@ onConnect((facts) => {
   const model = [facts.model, `${facts.layers} layers`, quantisation(facts), cache, facts.dtype];
   const where = [...model, `${facts.backend} backend`, facts.device, how];
   document.querySelector("#machine").textContent = where.filter(Boolean).join(" · ");
-  attentionForm.elements.layer.max = facts.layers - 1;
-  attentionForm.elements.heads.max = facts.shape[0] - 1;
+  for (const { elements } of [attentionForm, imageForm]) {
+    elements.layer.max = facts.layers - 1;
+    elements.heads.max = facts.shape[0] - 1;
+  }
   showInventory(facts);
   if (!facts.interpreted) maskForm.requestSubmit();
 });
