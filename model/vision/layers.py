@@ -25,7 +25,9 @@ from latentserve.model.vision.weights import (
     TransposedLinearSpec,
 )
 from latentserve.model.weights.scope import WeightScope
-from latentserve.model.weights.specs import LinearSpec, NormSpec, Rows, VectorSpec, merged_linear
+from latentserve.model.weights.specs import LinearSpec, NormSpec, Precision, Rows, VectorSpec, merged_linear
+
+PRECISION: Precision = "8 bits"  # a tower is bound by arithmetic, which int4 would not speed up
 
 
 class PositionTaps(NamedTuple):
@@ -89,7 +91,7 @@ class Projection:
     def __init__(self, spec: LinearSpec, weights: WeightScope, clipped: bool) -> None:
         self.spec = spec
         self.bounds = [weights.load(BoundsSpec(part.module)) for part in spec.parts] if clipped else []
-        apart = [LinearSpec((part,), spec.inputs) for part in spec.parts]
+        apart = [LinearSpec((part,), spec.inputs, precision=spec.precision) for part in spec.parts]
         self.weights = [weights.load(matrix) for matrix in (apart if clipped else [spec])]
 
     def forward(self, ops: Ops, x: Tensor, norm: Norm | None = None) -> Tensor:
@@ -135,7 +137,7 @@ class Block:
         hidden_size = tower.hidden_size
 
         def projection(parts: list[Rows], inputs: int, groups: int = 1, gated: bool = False) -> Projection:
-            matrix = LinearSpec(tuple(parts), inputs, spec.activation if gated else None, groups=groups)
+            matrix = LinearSpec(tuple(parts), inputs, spec.activation if gated else None, PRECISION, groups)
             return Projection(matrix, weights, spec.clipped)
 
         def norms(branch: str) -> BranchNorms:
@@ -233,11 +235,14 @@ class Projector:
         elif spec.norm == "no weight":
             self.norm = _weightless_norm(weights, width)
 
-        self.w_up = weights.linear("up_proj", width, width, bias=True) if spec.head == "mlp" else None
+        self.w_up = (
+            weights.linear("up_proj", width, width, bias=True, precision=PRECISION) if spec.head == "mlp" else None
+        )
         if spec.head == "transposed":
             self.w_out = weights.load(TransposedLinearSpec(weights.name("out_proj.weight"), tower.output_size, width))
         else:
-            self.w_out = weights.linear("out_proj", tower.output_size, width, bias=spec.head == "mlp")
+            has_bias = spec.head == "mlp"
+            self.w_out = weights.linear("out_proj", tower.output_size, width, has_bias, precision=PRECISION)
 
     def forward(self, ops: Ops, x: Tensor, out: Tensor) -> None:
         """x [n * merged, C] -> out [n, the decoder's width]."""

@@ -127,5 +127,6 @@ def _in_mmproj(path: Path, text: Config) -> TowerFiles:
         raise keys.error("projection_dim", f"the model's embeddings are {width} wide. Use the model's own mmproj file")
     config, settings = (Config(path, values) for values in kind.configs(mmproj, text))
     spec = FAMILIES[config.get("model_type")](config, settings, width)
-    spec = replace(spec, processor=replace(spec.processor, image_token=kind.image_token or spec.processor.image_token))
+    processor = replace(spec.processor, image_token=kind.image_token or spec.processor.image_token)
+    spec = replace(spec, processor=processor, stored_bits=mmproj.stored_bits)
     return TowerFiles(spec, partial(MmprojSource, mmproj, spec))

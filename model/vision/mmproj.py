@@ -1,5 +1,6 @@
 """An `mmproj` file, in which llama.cpp keeps a GGUF model's vision tower: its metadata as a config, and its tensors."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -82,6 +83,15 @@ class Mmproj:
         """Whether `ffn_up` and `ffn_down` have each other's names, as in llama.cpp's first files."""
         return self.shape("v.blk.0.ffn_down.weight")[0] != self.keys.integer("embedding_length")
 
+    @cached_property
+    def stored_bits(self) -> float | None:
+        """The mean bits per weight of the blocks' matrices, if any of them is quantised."""
+        tensors = self.header.tensors
+        matrices = [info for name, info in tensors.items() if name.startswith("v.blk.") and len(info.shape) == 2]
+        if all(info.type.name in types.FLOAT_TYPES for info in matrices):
+            return None
+        return 8 * sum(info.size for info in matrices) / sum(math.prod(info.shape) for info in matrices)
+
     def vision_config(self) -> ConfigDict:
         """Return the fields that all families' `vision_config`s spell alike."""
         keys = self.keys
@@ -120,6 +130,7 @@ class MmprojSource(WeightSource):
         self.stamps = list(map(file_stamp, self.paths))
         if read_header(self.path).digest != mmproj.header.digest:
             raise self._changed()
+        self.quantized = mmproj.stored_bits is not None
         self.stored: dict[str, StoredTensor] = {}
         for name, info in mmproj.header.tensors.items():
             if not name.startswith(AUDIO) and name != SECOND_FRAME:
@@ -174,7 +185,7 @@ def _restored(mmproj: Mmproj, spec: VisionSpec, info: TensorInfo) -> StoredTenso
         return LazyTensor(info.shape, lambda: _floats(info).float() - 1)
     if info.shape == (1,):  # a bound of a clipped projection
         return LazyTensor((), lambda: _floats(info)[0])
-    return LazyTensor(info.shape, partial(_floats, info))
+    return LazyTensor(info.shape, partial(types.read if len(info.shape) == 2 else _floats, info))
 
 
 def _patch_weight(mmproj: Mmproj, spec: VisionSpec, info: TensorInfo) -> StoredTensor:
@@ -194,5 +205,4 @@ def _patch_weight(mmproj: Mmproj, spec: VisionSpec, info: TensorInfo) -> StoredT
 
 
 def _floats(info: TensorInfo) -> Tensor:
-    """Read a tensor, dequantised. A tower's GEMMs then keep their inputs in floats, whatever the file's type."""
     return dequantized(types.read(info)).reshape(info.shape)

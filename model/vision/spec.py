@@ -68,6 +68,7 @@ class VisionSpec:
     projector: ProjectorSpec
     naming: TensorNaming
     norm_offset: float = 0.0  # added to the stored weights of the blocks' norms
+    stored_bits: float | None = None  # the mean bits per weight of its matrices, if its file has them quantised
     deepstack_layers: tuple[int, ...] = ()  # the outputs of these are projected too, and added to the decoder's first
     bidirectional: Literal["all layers", "window layers"] | None = None  # where an image's tokens see its later ones
     pad_token_id: int | None = None  # the token whose per-layer embeddings an image's tokens take

@@ -3,7 +3,6 @@
 The kernels are batch-invariant, so the bits depend neither on the pieces nor on which tiles are packed together.
 """
 
-import copy
 import math
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
+from latentserve.kernels.blocks import OWN_FORMS
 from latentserve.kernels.masks import Mask
 from latentserve.model.digest import digest_of
 from latentserve.model.layers.rope import RopeTables
@@ -24,8 +24,10 @@ from latentserve.model.spec import TensorNaming
 from latentserve.model.vision.layers import Block, PatchEmbedding, Piece, PositionTaps, Projector
 from latentserve.model.vision.processor import CHANNELS, ImageLayout, ImagePatches, Tile, positions_in_3d
 from latentserve.model.vision.spec import PREFIX, ProjectorSpec, VisionSpec
+from latentserve.model.vision.weights import TransposedLinearSpec
 from latentserve.model.weights.scope import WeightScope
 from latentserve.model.weights.source import WeightSource
+from latentserve.model.weights.specs import LinearSpec
 
 PAGE_SIZE = 16
 # The most and the fewest patches in a piece, times `Backend.free_rows`. Fewer would not amortise reading the weights.
@@ -48,23 +50,20 @@ class TowerModules:
         }
 
 
-def tower_parameters(spec: VisionSpec) -> int:
-    """Count the parameters in a tower's matrices, before any is downloaded."""
+def tower_bytes(spec: VisionSpec, backend: Backend) -> int:
+    """Return the memory that a tower's matrices take, before any is downloaded."""
     weights = WeightScope(PREFIX, spec, lambda weight: None, {})
     TowerModules(spec, weights)
-    return count_matrix_parameters({name: shape for weight in weights.loaded for name, shape in weight.tensors.items()})
-
-
-def tower_bytes(spec: VisionSpec, backend: Backend) -> int:
-    """Return the memory that a tower's weights take."""
-    return int(tower_parameters(spec) * _without_quantization(backend).bytes_per_weight)
-
-
-def _without_quantization(backend: Backend) -> Backend:
-    """Return a backend that packs for this one, and rounds nothing to integers. `--quantization` is the decoder's."""
-    packer = copy.copy(backend)
-    packer.quantization = None
-    return packer
+    float_bytes = 2 if backend.quantization else backend.bytes_per_weight
+    matrix_bytes = OWN_FORMS["int8"].bytes_per_weight if backend.quantization else float_bytes
+    if spec.stored_bits:
+        matrix_bytes = spec.stored_bits / 8
+    sizes = {}  # by tensor, as several weights may come from one
+    for weight in weights.loaded:
+        bytes_per_weight = matrix_bytes if isinstance(weight, LinearSpec | TransposedLinearSpec) else float_bytes
+        for name, shape in weight.tensors.items():
+            sizes[name] = bytes_per_weight * count_matrix_parameters({name: shape})
+    return int(sum(sizes.values()))
 
 
 class VisionTower:
@@ -85,8 +84,7 @@ class VisionTower:
     @classmethod
     def load(cls, spec: VisionSpec, source: WeightSource, backend: Backend) -> "VisionTower":
         digest = digest_of([source.digest, replace(spec, naming=TensorNaming())])
-        packer = _without_quantization(backend)
-        modules = TowerModules(spec, WeightScope(PREFIX, spec, lambda weight: weight.load(source, packer), {}))
+        modules = TowerModules(spec, WeightScope(PREFIX, spec, lambda weight: weight.load(source, backend), {}))
         source.finish()
         return cls(spec, backend, modules, digest)
 

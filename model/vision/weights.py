@@ -69,7 +69,7 @@ class TransposedLinearSpec(WeightSpec[Weight]):
         return {self.name: (self.inputs, self.outputs)}
 
     def load(self, source: WeightSource, backend: Backend) -> Weight:
-        return backend.pack(Matrix(source.tensor(self.name, self.inputs, self.outputs).T.contiguous()))
+        return backend.pack_sensitive(Matrix(source.tensor(self.name, self.inputs, self.outputs).T.contiguous()))
 
 
 class Bounds(NamedTuple):

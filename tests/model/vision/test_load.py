@@ -43,18 +43,19 @@ def test_the_tiny_checkpoints_have_the_published_names(vision_checkpoint, kind):
 def test_a_tower_is_sized_from_its_config(vision_checkpoint):
     folder = vision_checkpoint("idefics3")
     spec = find_tower(str(folder), None, folder, weights=False).spec
-    # The patch embedding, the positions, two blocks of attention and an MLP, and the projector.
-    parameters = 32 * 48 + 16 * 32 + 2 * (4 * 32 * 32 + 2 * 32 * 40) + 48 * 128
-    assert tower_bytes(spec, shared_backend("cpu", "bfloat16")) == 2 * parameters
-    assert tower_bytes(spec, shared_backend("cpu", "bfloat16", quantization="int4")) == 2 * parameters
+    embeddings = 32 * 48 + 16 * 32  # of patches and of positions
+    matrices = 2 * (4 * 32 * 32 + 2 * 32 * 40) + 48 * 128  # of two blocks and the projector
+    assert tower_bytes(spec, shared_backend("cpu", "bfloat16")) == 2 * (embeddings + matrices)
+    in_int8 = 2 * embeddings + matrices * 66 // 64
+    assert tower_bytes(spec, shared_backend("cpu", "bfloat16", quantization="int4")) == in_int8
 
 
-def test_quantization_leaves_a_tower_as_it_is(vision_checkpoint):
-    folder = vision_checkpoint("qwen3_vl")
-    quantizing = shared_backend("cpu", "bfloat16", quantization="int4")
-    plain = encode(load_tower(folder, shared_backend("cpu", "bfloat16")), picture(30, 20))
-    assert torch.equal(encode(load_tower(folder, quantizing), picture(30, 20)), plain)
-    assert quantizing.quantization == "int4"
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3", "gemma4"])
+def test_any_quantization_holds_a_tower_in_int8(vision_checkpoint, kind):
+    backends = [shared_backend("cpu", "bfloat16", quantization=name) for name in (None, "int8", "int4")]
+    plain, int8, int4 = (encode(load_tower(vision_checkpoint(kind), backend), picture(30, 20)) for backend in backends)
+    assert torch.equal(int4, int8)
+    assert 0 < (int8 - plain).norm() < 0.1 * plain.norm()
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

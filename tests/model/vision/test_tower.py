@@ -33,11 +33,11 @@ def test_triton_gives_the_references_embeddings(vision_checkpoint, kind):
     assert_near(*embeddings)
 
 
-@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma4"])
-def test_the_bits_do_not_depend_on_the_pieces_or_the_threads(vision_checkpoint, kind):
+@pytest.mark.parametrize("kind, quantization", [("idefics3", None), ("qwen3_vl", "int8"), ("gemma4", None)])
+def test_the_bits_do_not_depend_on_the_pieces_or_the_threads(vision_checkpoint, kind, quantization):
     image = picture(53, 37)
-    tower = load_tower(vision_checkpoint(kind), shared_backend("cpu", "bfloat16"))
+    tower = load_tower(vision_checkpoint(kind), shared_backend("cpu", "bfloat16", quantization=quantization))
     whole = encode(tower, image, chunk_size=1000)
-    alone = load_tower(vision_checkpoint(kind), shared_backend("cpu", "bfloat16", threads=1))
+    alone = load_tower(vision_checkpoint(kind), shared_backend("cpu", "bfloat16", quantization=quantization, threads=1))
     for chunk_size in (7, 32, None):
         assert torch.equal(encode(alone, image, chunk_size), whole)
