@@ -1,5 +1,6 @@
 """Reading a LoRA adapter as peft saves it: a pair of factors for each module, and perhaps some whole tensors."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -34,6 +35,8 @@ SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others c
 PEFT_DEFAULT = 8  # of both `r` and `lora_alpha`
 MAX_RANK = 2048
 
+logger = logging.getLogger("latentserve")
+
 
 class LoRAPair(NamedTuple):
     """The change `up @ down` to a matrix [N, C]. For a stack of matrices, each factor has one more leading axis."""
@@ -65,6 +68,11 @@ class PeftAdapter:
         self.stored = {name: saved[saved_name] for name, saved_name in self.saved_names.items()}
         if not self.stored:
             raise ModelError(f"{self.path} holds no tensors. Gather a sharded model's weights before you save them.")
+        if skipped := [name for name in saved.keys() - self.saved_names.values() if ".lora_" in name]:
+            advice = "To adapt a vision tower, merge the adapter into the model"
+            logger.warning(
+                "%s: %d factors are not applied, such as %s. %s.", folder, len(skipped), min(skipped), advice
+            )
         self.unread = set(filter(on_this_stage, self.stored))
         scaling = [self.config.get(name) for name in ("lora_alpha", "alpha_pattern", "use_rslora")]
         self.digest = digest_of([file_digest(self.path, remember=False), scaling, self._transposes_experts])

@@ -7,7 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from latentserve.model.errors import ModelError
+from latentserve.model.families.registry import read_model_spec
 from latentserve.model.loader.fetch import fetch
+from latentserve.model.lora.peft import PeftAdapter
 from latentserve.model.vision.load import find_tower
 from latentserve.model.vision.tower import VisionTower, tower_bytes
 from latentserve.model.weights.source import DummySource
@@ -106,6 +108,18 @@ def test_a_tensor_that_the_tower_would_not_read_is_refused(copy_of):
     rewrite_weights(folder, lambda tensors: tensors | {"model.visual.blocks.0.gate": torch.ones(1)})
     with pytest.raises(ModelError, match=r"hold vision\.layers\.0\.gate"):
         load_tower(folder, shared_backend("cpu"))
+
+
+def test_an_adapters_factors_for_the_tower_are_named_in_a_warning(vision_checkpoint, tmp_path, caplog):
+    modules = "language_model.layers.0.mlp.up_proj", "visual.blocks.0.attn.qkv"
+    factors = {
+        f"base_model.model.model.{name}.lora_{part}.weight": torch.ones(2, 2) for name in modules for part in "AB"
+    }
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
+    with caplog.at_level(logging.WARNING, "latentserve"):
+        PeftAdapter(tmp_path, read_model_spec(vision_checkpoint("qwen3_vl")).naming, lambda name: True)
+    assert "2 factors are not applied, such as model.visual.blocks.0.attn.qkv.lora_A.weight" in caplog.text
 
 
 def test_the_processors_config_and_the_towers_own_shard_are_downloaded(vision_checkpoint, hub):
