@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from latentserve.kernels.operands import Matrix, Norm
-from latentserve.kernels.triton.attention import softmax
+from latentserve.kernels.triton.attention import paged
+from latentserve.kernels.triton.runtime import policy
 from tests.conftest import shared_backend
 from tests.emulator import is_emulated
 from tests.emulator.memory import Fault
@@ -49,12 +50,14 @@ def test_triton_without_its_barriers_races_in_shared_memory(triton, remove):
         check_gemm(triton)
 
 
-def test_triton_without_one_barrier_of_ours_races_in_global_memory(triton, remove):
-    """A prompt's later splits are written to global memory, and then merged into the first by other warps."""
+def test_triton_without_one_barrier_of_ours_races_in_global_memory(triton, remove, monkeypatch):
+    """A prompt's splits are written to global memory, and then added to the total by other warps."""
+    monkeypatch.setattr(policy, "SHARES_OF_A_STEP", 1)  # so that one program takes all of a tile's splits
     case = paged_case(triton, [(17, 600)], dtype=torch.bfloat16)
     check(case)
-    first_barrier = inspect.getsource(softmax).splitlines().index("    tl.debug_barrier()") + 1
-    remove(lambda instruction: (instruction.opcode, instruction.source) == ("bar.sync", f"softmax.py:{first_barrier}"))
+    lines = [line.strip() for line in inspect.getsource(paged).splitlines()]
+    barrier = lines.index("tl.debug_barrier()") + 1
+    remove(lambda instruction: (instruction.opcode, instruction.source) == ("bar.sync", f"paged.py:{barrier}"))
     with pytest.raises(Fault, match=r"attend_kernel.*ld\.global.*a race"):
         check(case)
 

@@ -53,7 +53,7 @@ def test_rm_leaves_the_shared_cache_unless_told(hub):
 
 @pytest.fixture
 def large(hub):
-    """SmolLM2-1.7B's sizes: 1,711,276,032 weights in matrices, and 196,608 bytes of cache for each token."""
+    """SmolLM2-1.7B's sizes: 1,711,276,032 weights in matrices, and 199,680 bytes of cache, with scales, a token."""
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "vocab_size": 49152}
     heads = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 64, "tie_word_embeddings": True}
     edit_json(write_llama(hub.files) / "config.json", **sizes, **heads)
@@ -64,7 +64,7 @@ def test_a_dry_run_sizes_a_model_from_its_config_alone(large, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 8 * 10**9)
     status, output = run("serve", REPO, "--dry-run", "--kv-cache-tokens", 10_000)
     assert status == 0 and re.search(
-        r"Weights +3.42 GB\s+Cache, once its 10,000 .* 1.97 GB\s+Together +5.39 GB", output
+        r"Weights +3.42 GB\s+Cache, once its 10,000 .* 2.00 GB\s+Together +5.42 GB", output
     )
     assert "model.safetensors" not in large.asked
 
