@@ -1,5 +1,6 @@
-import { card, element, legend, scrolling } from "./parts.js";
-import { diagnose } from "./server.js";
+import { element } from "../../static/shared/elements.js";
+import { diagnose } from "./diagnose.js";
+import { card, legend, scrolling } from "./parts.js";
 import * as typed from "./typed.js";
 import { view } from "./view.js";
 

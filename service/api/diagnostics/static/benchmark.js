@@ -1,8 +1,8 @@
 // Timing the kernels. The first one's report has the ceilings, which serve for the whole run.
 
+import { diagnose } from "./diagnose.js";
 import { bar, card, count, figures, milliseconds, note, percent, table, warning } from "./parts.js";
 import { NAMES, where } from "./report.js";
-import { diagnose } from "./server.js";
 import { stepwise } from "./stepwise.js";
 import * as typed from "./typed.js";
 

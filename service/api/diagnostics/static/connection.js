@@ -1,8 +1,10 @@
 // Watches the server: says when it is away, shows its load, and connects again when it is back.
 
-import { onKey, stopAsking } from "./key.js";
+import { say } from "../../static/shared/elements.js";
+import { onKey, stopAsking } from "../../static/shared/key.js";
+import { KeyNeeded, probe } from "../../static/shared/server.js";
+import { diagnose } from "./diagnose.js";
 import { readMetrics, showLoad } from "./load.js";
-import { diagnose, KeyNeeded, probe } from "./server.js";
 
 const INTERVAL = 1000; // milliseconds between looks
 const PATIENCE = 5000; // milliseconds for an answer, as a frozen server never refuses
@@ -16,15 +18,10 @@ let started; // when the process that last answered began
 export const onConnect = (listener) => listeners.connect.push(listener);
 export const onRestart = (listener) => listeners.restart.push(listener);
 
-// A screen reader repeats whatever is written, changed or not.
-function say(text) {
-  if (status.textContent !== text) status.textContent = text;
-}
-
 function report(error) {
   // After a refused key only another key can help, so the page does not ask again and again.
   settled = error instanceof KeyNeeded;
-  say(settled ? "" : `${error.message} This page will carry on by itself when the server is ready.`);
+  say(status, settled ? "" : `${error.message} This page will carry on by itself when the server is ready.`);
 }
 
 async function connect() {
@@ -46,7 +43,7 @@ async function look() {
   started = metrics.started || started;
   await probe("ready", signal);
   if (!settled) await connect();
-  say("");
+  say(status, "");
 }
 
 async function keepLooking() {

@@ -1,5 +1,6 @@
-import { card, element, figures, legend, note, warning } from "./parts.js";
-import { stream } from "./server.js";
+import { element } from "../../static/shared/elements.js";
+import { stream } from "../../static/shared/server.js";
+import { card, figures, legend, note, warning } from "./parts.js";
 import * as typed from "./typed.js";
 import { view } from "./view.js";
 

@@ -1,23 +1,17 @@
 // The Image view: where in a picture one layer attends, as it predicts each token of an answer.
 
+import { element } from "../../static/shared/elements.js";
+import { readDataUrl } from "../../static/shared/files.js";
+import { stream } from "../../static/shared/server.js";
 import { visible } from "./attention.js";
-import { card, element, note } from "./parts.js";
-import { diagnose, stream } from "./server.js";
+import { diagnose } from "./diagnose.js";
+import { card, note } from "./parts.js";
 import * as typed from "./typed.js";
 import { view } from "./view.js";
 
 const LONGEST_SIDE = 640; // pixels of the canvas
 const GRID = 160; // cells along each side of the veil
 const DARKEST = 0.85; // the veil's opacity where there is no weight
-
-function readDataUrl(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(file);
-  });
-}
 
 // Each token's weight is spread evenly over its box. Boxes overlap in a model that sees both tiles and the whole picture.
 function densities(boxes, weights) {

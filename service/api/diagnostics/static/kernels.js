@@ -1,7 +1,7 @@
 import { benchmark, showDefaultLengths } from "./benchmark.js";
+import { diagnose } from "./diagnose.js";
 import { bar, card, code, count, note, small, table, verdict } from "./parts.js";
 import { NAMES, where } from "./report.js";
-import { diagnose } from "./server.js";
 import { stepwise } from "./stepwise.js";
 import { view } from "./view.js";
 

@@ -1,5 +1,6 @@
-import { card, count, element, figures, legend, note, percent, shape } from "./parts.js";
-import { diagnose } from "./server.js";
+import { element, shape } from "../../static/shared/elements.js";
+import { diagnose } from "./diagnose.js";
+import { card, count, figures, legend, note, percent } from "./parts.js";
 import * as typed from "./typed.js";
 import { view } from "./view.js";
 

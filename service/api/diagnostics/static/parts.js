@@ -1,17 +1,6 @@
-// Pieces of the page. Strings only ever become text nodes, so prompts and tokens cannot become markup.
+// Pieces of the page: figures, cards, legends and tables.
 
-export function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
-
-export function shape(tag, attributes, ...children) {
-  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children);
-  return made;
-}
+import { element } from "../../static/shared/elements.js";
 
 export const count = (value) => value.toLocaleString("en");
 export const small = (value) => (value === null ? "–" : value ? value.toExponential(1) : "0");

@@ -1,7 +1,8 @@
 // Work on the kernels with a request for each, so that rows appear as they come and Stop keeps them.
 
-import { card, element, warning } from "./parts.js";
-import { diagnose } from "./server.js";
+import { element } from "../../static/shared/elements.js";
+import { diagnose } from "./diagnose.js";
+import { card, warning } from "./parts.js";
 
 const box = document.querySelector("#progress");
 

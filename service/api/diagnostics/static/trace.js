@@ -1,5 +1,5 @@
+import { diagnose } from "./diagnose.js";
 import { bar, card, code, count, figures, milliseconds, percent, small, table, verdict } from "./parts.js";
-import { diagnose } from "./server.js";
 import * as typed from "./typed.js";
 import { view } from "./view.js";
 

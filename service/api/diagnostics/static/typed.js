@@ -1,7 +1,7 @@
 // Reads fields as people type and paste them. What could mean two things is refused, under the field's label.
 
+import { Failure } from "../../static/shared/server.js";
 import { labelOf } from "./labels.js";
-import { Failure } from "./server.js";
 
 const GROUPED = /^[1-9]\d{0,2}(,\d{3})+$/;
 const SEPARATORS = /[\s,;[\](){}]+/;

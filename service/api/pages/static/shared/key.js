@@ -10,6 +10,10 @@ export function authorization() {
   return key ? { Authorization: `Bearer ${bytes}` } : {};
 }
 
+export function useKey(remembered) {
+  key = remembered;
+}
+
 export function askForKey() {
   // A key may hold quotes, so they are pointed out and not removed.
   const advice = /^[\p{Quotation_Mark}`]|[\p{Quotation_Mark}`]$/u.test(key) ? " Try it without the quotes." : "";
@@ -27,6 +31,6 @@ export function onKey(tryIt) {
     event.preventDefault();
     key = form.elements.key.value.replace(/[\p{Cc}\p{Cf}]/gu, "").trim().replace(/^(Authorization:\s*)?Bearer\s+/i, "");
     alert.textContent = "";
-    tryIt();
+    tryIt(key);
   });
 }

@@ -49,8 +49,8 @@ export async function probe(path, signal) {
   return orFail((await send(path, undefined, signal)).text(), UNREACHABLE);
 }
 
-export async function diagnose(route, body, signal) {
-  return orFail((await send(`diagnostics/${route}`, body, signal)).json(), BROKEN_OFF);
+export async function ask(path, body, signal) {
+  return orFail((await send(path, body, signal)).json(), BROKEN_OFF);
 }
 
 export async function* stream(path, body, signal) {

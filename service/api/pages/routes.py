@@ -1,0 +1,50 @@
+"""GET /, the chat page, and the files under /static."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, FastAPI, Response
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.types import Scope
+
+FOLDER = Path(__file__).parent
+# The page shows a model's text, which anything in its prompt may have dictated.
+POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self' data:",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",
+    "trusted-types dompurify",  # so only the sanitiser can turn a string into markup
+)
+REVALIDATE = {"Cache-Control": "no-cache"}  # or a browser would mix two releases' modules after an upgrade
+PAGE_HEADERS = REVALIDATE | {
+    "Content-Security-Policy": "; ".join(POLICY),
+    "Referrer-Policy": "same-origin",
+    "X-DNS-Prefetch-Control": "off",  # a link's host name could carry a conversation's text away without a click
+}
+
+router = APIRouter()
+
+
+class RevalidatedFiles(StaticFiles):
+    """Static files that a browser checks by their ETags before each use."""
+
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers.update(REVALIDATE)
+        return response
+
+
+def add_chat_page(app: FastAPI) -> None:
+    app.include_router(router)
+    app.mount("/static", RevalidatedFiles(directory=FOLDER / "static"))
+
+
+@router.get("/", include_in_schema=False)
+async def chat_page() -> FileResponse:
+    return FileResponse(FOLDER / "chat.html", headers=PAGE_HEADERS)
