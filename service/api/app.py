@@ -21,6 +21,7 @@ from latentserve.service.api.http.errors import ErrorBody, add_error_handlers
 from latentserve.service.api.native import generate, probes, score, weights
 from latentserve.service.api.openai import chat, completions, models, responses, tokenizer
 from latentserve.service.api.openai.response_store import ResponseStore
+from latentserve.service.api.pages.routes import add_chat_page
 
 ROUTE_MODULES = (generate, score, chat, completions, responses, messages, embeddings, rerank, models, tokenizer)
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
@@ -52,14 +53,11 @@ def create_app(service: Service) -> FastAPI:
     if service.engine_options.enable_weight_updates:
         app.include_router(weights.router, dependencies=documented_key)
     app.include_router(probes.router)
+    add_chat_page(app)
     if service.options.diagnostics:
         add_diagnostics(app, documented_key)
 
     _build_schema_on_a_thread(app)
-
-    @app.get("/", include_in_schema=False)
-    async def home() -> RedirectResponse:
-        return RedirectResponse("docs")
 
     @app.get("/docs/", include_in_schema=False)
     async def docs_with_slash() -> RedirectResponse:

@@ -21,6 +21,7 @@ from latentserve.service.api.http.request_log import CLIENT_CLOSED, RequestLog
 
 PROBES = ("/health", "/ready", "/metrics")
 PUBLIC_PATHS = ("/", "/docs", "/docs/", "/openapi.json", "/diagnostics", "/diagnostics/")  # these need no key
+STATIC_FILES = "/static/"
 PAGE_FILES = "/diagnostics/static/"
 DOCS_FILES = "/docs/static/"
 CLIENT_TIMEOUT = 60  # seconds for a client to send its body, or to take the next write of a response
@@ -129,7 +130,7 @@ class Gateway:
                 is_small = _content_length(headers) <= SMALL_BODY_BYTES
                 throttle = self._small_requests if is_small else self._large_requests
                 await throttle.wait()
-                if path not in PUBLIC_PATHS and not path.startswith((PAGE_FILES, DOCS_FILES)):
+                if path not in PUBLIC_PATHS and not path.startswith((STATIC_FILES, PAGE_FILES, DOCS_FILES)):
                     job.owner = authenticate(scope, self.service.options)
                 await self._read_body(job, headers, receive)
                 watcher = asyncio.create_task(_cancel_on_disconnect(job, receive, writer))

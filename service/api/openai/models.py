@@ -8,11 +8,14 @@ from pydantic import BaseModel, Field
 
 from latentserve.service.api.core.route import ServiceDep
 from latentserve.service.api.core.service import model_not_found
+from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.fingerprint import Fingerprint
 
 router = APIRouter(tags=["OpenAI"])
 
 START_TIME = int(time.time())
+
+Capability = Literal["chat", "vision"]
 
 
 class Model(BaseModel):
@@ -20,6 +23,7 @@ class Model(BaseModel):
     object: Literal["model"] = "model"
     created: int = START_TIME
     owned_by: str = "latentserve"
+    capabilities: list[Capability] = Field(description="Whether it takes chats, and images in them")
     max_model_len: int
     system_fingerprint: str
     fingerprint_of: Fingerprint = Field(description="All that system_fingerprint covers")
@@ -49,9 +53,16 @@ async def model(name: str, service: ServiceDep) -> Model:
     is_adapter = not embedder and name != service.model_name
     return Model(
         id=name,
+        capabilities=[] if embedder else _capabilities(service.engine),
         max_model_len=embedder.encoder.spec.context if embedder else service.engine.max_model_len,
         system_fingerprint=fingerprint.name,
         fingerprint_of=fingerprint,
         revision=embedder.commit if embedder else service.engine.weights.active.commit,
         parent=service.model_name if is_adapter else None,
     )
+
+
+def _capabilities(engine: Engine) -> list[Capability]:
+    if engine.tokenizer is None:
+        return []
+    return ["chat", "vision"] if engine.image_prompter else ["chat"]

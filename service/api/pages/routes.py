@@ -7,6 +7,8 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
 
+from latentserve.service.api.gateway import STATIC_FILES
+
 FOLDER = Path(__file__).parent
 # The page shows a model's text, which anything in its prompt may have dictated.
 POLICY = (
@@ -42,7 +44,7 @@ class RevalidatedFiles(StaticFiles):
 
 def add_chat_page(app: FastAPI) -> None:
     app.include_router(router)
-    app.mount("/static", RevalidatedFiles(directory=FOLDER / "static"))
+    app.mount(STATIC_FILES.rstrip("/"), RevalidatedFiles(directory=FOLDER / "static"))
 
 
 @router.get("/", include_in_schema=False)
