@@ -5,7 +5,9 @@ holds the model to well-formed tool calls and to any structured output.
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
 
 from latentserve.model.chat.answer_grammar import FREE_TEXT, answer_rules, arguments_rule, text_rule, without_calls
 from latentserve.model.chat.chat_format import RenderedChat
@@ -16,6 +18,7 @@ from latentserve.model.grammar.limits import time_limit
 from latentserve.model.grammar.rules import Rules
 from latentserve.model.vision.processor import ImagePatches
 from latentserve.service.api.chat.tools import TEXT_ARGUMENT, CallPolicy, Tool
+from latentserve.service.api.chat.truncation import truncate
 from latentserve.service.api.core.fields import GenerationFields
 from latentserve.service.api.core.images import load_images, open_images
 from latentserve.service.api.core.messages import Content
@@ -28,6 +31,8 @@ from latentserve.service.engine.request import Completion, Request
 
 # Names that `chat_template_kwargs` cannot set, as the request's other fields or the rendering functions use them.
 RESERVED_VARIABLES = {"add_generation_prompt", "continue_final_message", "tools", "messages", "self", "service"}
+
+Truncation = Annotated[Literal["auto", "disabled"], Field(description="auto drops old turns to fit the context")]
 
 
 class MessageBuilder:
@@ -79,6 +84,15 @@ class Chat:
     continue_final_message: bool = False
     structure: Structure | None = None
     max_tokens: int | None = None
+    truncation: Truncation = "disabled"
+
+    def truncated(self, service: Service) -> "Chat":
+        """Return the chat without the old turns that the context has no room for."""
+
+        def render(messages: list[Message]) -> str:
+            return replace(self, messages=messages).prompt_text(service)
+
+        return replace(self, messages=truncate(service, self.messages, render, self.max_tokens))
 
     def prompt_text(self, service: Service) -> str:
         """Return the prompt's text, for a route that runs nothing. No image is decoded."""
@@ -121,6 +135,8 @@ class _GrammarSource(NamedTuple):
 
 
 async def prepare_chat(service: Service, job: Job, chat: Chat, body: GenerationFields) -> PreparedChat:
+    if chat.truncation == "auto":
+        chat = await job.prepare(chat.truncated, service)
     messages, patches = await load_images(service, job, chat.messages, body.cache_salt)
     chat = replace(chat, messages=messages)
     prompt, answer_format, source = await job.prepare(_prompt_and_grammar, service, chat, patches)

@@ -47,6 +47,7 @@ FOREIGN_GENERATION_FIELDS = {
     **_fields("position_ids", advice="Send them as positions."),
     **_fields("prompt messages input system instructions chat_template template suffix", "", []),
     **_fields("truncate_prompt_tokens session_params previous_response_id"),
+    **_fields("truncation", "disabled"),
     **_fields("documents tools functions", []),
     **_fields("raw continue_final_message", False),
     **_fields("add_generation_prompt", True),

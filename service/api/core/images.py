@@ -34,15 +34,17 @@ class LoadedMessages(NamedTuple):
     patches: dict[bytes, ImagePatches]  # by a file's digest
 
 
-def open_images(service: Service, messages: list[Message]) -> list[Message]:
+def open_images(service: Service, messages: list[Message], limit: int = MAX_IMAGES) -> list[Message]:
     """Replace each `GivenImage` by an `ImageFile`, or by a note. Only headers are read, which is enough to count."""
     prompter = service.engine.image_prompter
-    count = len(_parts_of_type(messages, GivenImage))
-    if prompter and count > MAX_IMAGES:
-        problem = f"The request has {count} images, and the limit is {MAX_IMAGES}. Leave out the earlier ones."
+    count = len(_parts_of_type(messages, GivenImage)) + len(_parts_of_type(messages, ImageFile))
+    if prompter and count > limit:
+        problem = f"The request has {count} images, and the limit is {limit}. Leave out the earlier ones."
         raise RequestError("messages", problem, "context_length_exceeded")
 
-    def open_image(image: GivenImage) -> ImageFile:
+    def open_image(image: GivenImage | ImageFile) -> ImageFile:
+        if isinstance(image, ImageFile):
+            return image
         check_cancelled()
         if not prompter:
             raise ImageError(NO_TOWER)

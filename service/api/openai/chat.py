@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fastapi import APIRouter, Response
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from latentserve.model.chat.harmony import parser_for
 from latentserve.model.chat.parser import AnswerParser, Piece
-from latentserve.service.api.chat.conversation import Chat, PreparedChat, finish_reason, prepare_chat
+from latentserve.service.api.chat.conversation import Chat, PreparedChat, Truncation, finish_reason, prepare_chat
 from latentserve.service.api.chat.tools import new_id
 from latentserve.service.api.core.bodies import example
 from latentserve.service.api.core.fields import EXAMPLE_MESSAGES
@@ -32,9 +32,11 @@ class ChatBody(OpenAIBody, TemplateFields):
 
     messages: Messages
     logprobs: bool = False
+    truncation: Truncation = "disabled"
 
     def as_chat(self, max_model_len: int) -> Chat:
-        return self.chat_of(self.messages, self.structure(), self.max_tokens_or(max_model_len))
+        chat = self.chat_of(self.messages, self.structure(), self.max_tokens_or(max_model_len))
+        return replace(chat, truncation=self.truncation)
 
 
 class ChatAlternative(BaseModel):

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.types import Receive, Scope, Send
 
 from latentserve.service.api.chat.blocks import Block, BlockReply
-from latentserve.service.api.chat.conversation import Chat, MessageBuilder, PreparedChat, prepare_chat
+from latentserve.service.api.chat.conversation import Chat, MessageBuilder, PreparedChat, Truncation, prepare_chat
 from latentserve.service.api.chat.tools import TEXT_ARGUMENT
 from latentserve.service.api.core.bodies import Id, LenientBody, List, Name, Text, example
 from latentserve.service.api.core.fields import GenerationFields, sampling_field
@@ -48,6 +48,7 @@ ECHOED_FIELDS = {
     "text",
     "tool_choice",
     "tools",
+    "truncation",
 }
 TOO_LONG = "context_length_exceeded"
 
@@ -77,7 +78,6 @@ class ResponsesBody(GenerationFields):
         **dict.fromkeys(("conversation", "prompt"), ()),
         "best_of": (1,),
         "store": (False, True),
-        "truncation": ("disabled",),
         "context_management": ([],),
     }
 
@@ -87,6 +87,7 @@ class ResponsesBody(GenerationFields):
     instructions: Text | None = None
     temperature: float = sampling_field("temperature", default=1)
     max_output_tokens: int | None = Field(None, ge=0)
+    truncation: Truncation = "disabled"
     tools: Tools = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -125,6 +126,7 @@ class ResponsesBody(GenerationFields):
             reasoning_effort=self.reasoning.effort,
             structure=self.structure_or(structure),
             max_tokens=self.max_output_tokens,
+            truncation=self.truncation,
         )
 
 
@@ -144,7 +146,7 @@ def _fixed_fields(body: ResponsesBody, model: str) -> Json:
     """Return the fields of a response object that stay the same from its first event to its last."""
     dumped = json.dumps(body.model_dump(include=ECHOED_FIELDS, by_alias=True, exclude_none=True))
     echoed = json.loads(dumped, parse_constant=lambda _: None)  # a schema may hold Python's `Infinity`
-    return {"object": "response", "created_at": int(time.time()), "model": model, "truncation": "disabled", **echoed}
+    return {"object": "response", "created_at": int(time.time()), "model": model, **echoed}
 
 
 def _error_object(error: ApiError) -> Json:
