@@ -1,5 +1,7 @@
-"""The diagnostics page in a real browser."""
+"""The chat page and the diagnostics page, in a real browser."""
 
+import json
+import mimetypes
 from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
@@ -28,7 +30,7 @@ def new_page(browser, root, **options):
         page.on("request", lambda request: urls.append(request.url))
         yield page
         assert (faults, page.evaluate("window.ran")) == ([], None)
-        assert [url for url in urls if not url.startswith(f"{root}/")] == []
+        assert [url for url in urls if not url.startswith((f"{root}/", "data:"))] == []
 
 
 def use_key(page, key):
@@ -78,3 +80,58 @@ class View:
 
     def expect_dimmed(self, dimmed=True):
         expect(self.result.locator("> *").last).to_have_css("filter", "grayscale(1)" if dimmed else "none")
+
+
+class Chat:
+    """The chat page. `requests` has the body of each request for an answer."""
+
+    def __init__(self, page):
+        self.page = page
+        self.box = page.get_by_role("textbox", name="Message", exact=True)
+        self.model = page.get_by_role("combobox", name="Model")
+        self.questions = page.get_by_role("article", name="You")
+        self.answers = page.get_by_role("article", name="Answer")
+        self.text = self.answers.last.locator(".text")
+        self.titles = page.locator("#sidebar li a")
+        self.requests = []
+        page.on("request", lambda request: request.method == "POST" and self.requests.append(request.post_data_json))
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True).last
+
+    def configure(self, **by_label):
+        self.button("Settings").press("Enter")
+        for label, text in by_label.items():
+            self.page.get_by_label(label.replace("_", " ")).fill(text)
+        self.button("Save").press("Enter")
+
+    def send(self, text):
+        expect(self.button("Send")).to_be_enabled()
+        self.box.fill(text)
+        self.box.press("Control+Enter")
+        expect(self.box).to_be_empty()
+
+    def wait(self):
+        expect(self.button("Retry")).to_be_enabled()
+
+    def ask(self, text):
+        self.send(text)
+        self.wait()
+
+    def attach(self, name, data):
+        file = {"name": name, "mimeType": mimetypes.guess_type(name)[0], "buffer": data}
+        with self.page.expect_file_chooser() as chooser:
+            self.button("Attach a picture").click()
+        chooser.value.set_files(file)
+
+    def script_answer(self, text):
+        """Have the next answer be `text`, which no tiny model could write."""
+        chunk = {"choices": [{"delta": {"content": text}, "token_ids": [5], "finish_reason": "stop"}]}
+        body = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
+        self.page.route("**/v1/chat/completions", lambda route: route.fulfill(body=body), times=1)
+
+    def add_to_requests(self, **fields):
+        def change(route):
+            route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
+
+        self.page.route("**/v1/chat/completions", change)

@@ -1,9 +1,6 @@
 """The shipped HAProxy config, in front of two real replicas."""
 
 import json
-import os
-import socket
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -11,8 +8,9 @@ from contextlib import ExitStack, suppress
 import httpx
 import pytest
 
-from tests.end_to_end.repository import COMPOSE, ROOT, SHUTDOWN_DELAY
-from tests.end_to_end.servers import Client, cached_tokens, program, serving, wait_until
+from tests.end_to_end.proxy import proxying
+from tests.end_to_end.repository import COMPOSE, SHUTDOWN_DELAY
+from tests.end_to_end.servers import cached_tokens, serving, wait_until
 
 BELIEVED = COMPOSE["services"]["replica"]["environment"]["LATENTSERVE_FORWARDED_ALLOW_IPS"]
 CLIENTS = 4
@@ -20,22 +18,10 @@ CLIENTS = 4
 
 @pytest.fixture
 def cluster(checkpoint, tmp_path):
-    haproxy = program("haproxy")
     flags = ("--dtype", "float32", "--shutdown-delay", SHUTDOWN_DELAY, "--forwarded-allow-ips", BELIEVED)
     with ExitStack() as stack:
         replicas = [stack.enter_context(serving(checkpoint("dense"), tmp_path / name, *flags)) for name in "ab"]
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        settings = {f"REPLICA_{i}": replica.url.removeprefix("http://") for i, replica in enumerate(replicas, 1)}
-        process = subprocess.Popen(
-            [haproxy, "-db", "-f", ROOT / "deploy/haproxy.cfg"],
-            env=os.environ | settings | {"PROXY_ADDRESS": f"fd@{listener.fileno()}"},
-            pass_fds=[listener.fileno()],
-            stdout=stack.enter_context((tmp_path / "proxy").open("w")),
-        )
-        stack.callback(process.wait)
-        stack.callback(process.kill)
-        proxy = stack.enter_context(Client(f"http://127.0.0.1:{listener.getsockname()[1]}"))
-        assert proxy.get("/ready").status_code == 200
+        proxy = stack.enter_context(proxying(tmp_path / "proxy", *replicas))
         yield proxy, *replicas
 
 

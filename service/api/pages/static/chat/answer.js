@@ -29,7 +29,7 @@ function requestFor(model, history, { system, temperature, maxTokens, thinking }
   return {
     model,
     messages,
-    temperature,
+    temperature: temperature ?? undefined,
     max_tokens: maxTokens ?? undefined,
     reasoning_effort: thinking ? undefined : "none",
     truncation: "auto",
@@ -40,7 +40,7 @@ function requestFor(model, history, { system, temperature, maxTokens, thinking }
 // `onChange` is called after each token. A failure is recorded in the turn, and not thrown.
 export async function fillAnswer(turn, history, settings, signal, onChange) {
   const sent = performance.now();
-  const secondsSinceSent = () => (performance.now() - sent) / 1000;
+  let first; // the time and the number of the first tokens, which may come several at once
   try {
     for await (const { choices } of stream("v1/chat/completions", requestFor(turn.model, history, settings), signal)) {
       const [{ delta, token_ids: ids = [], finish_reason: ending }] = choices;
@@ -48,8 +48,12 @@ export async function fillAnswer(turn, history, settings, signal, onChange) {
       turn.reasoning += delta.reasoning_content ?? "";
       turn.tokens += ids.length;
       turn.ending = ending;
-      if (turn.tokens) turn.firstTokenSeconds ??= secondsSinceSent();
-      if (turn.tokens > 1) turn.tokensPerSecond = (turn.tokens - 1) / (secondsSinceSent() - turn.firstTokenSeconds);
+      if (ids.length) {
+        const now = performance.now();
+        first ??= { time: now, tokens: turn.tokens };
+        turn.firstTokenSeconds = (first.time - sent) / 1000;
+        if (now > first.time) turn.tokensPerSecond = (turn.tokens - first.tokens) / ((now - first.time) / 1000);
+      }
       onChange();
     }
   } catch (error) {

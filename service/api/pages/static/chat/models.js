@@ -17,9 +17,16 @@ let retry;
 
 export const chosenModel = () => models.find(({ id }) => id === wanted) ?? models[0];
 
+// A hub id's owner, or a path's folders, would fill a phone's width. They are left out, unless they tell two models apart.
+export function shortName(id) {
+  const lastPart = (name) => name.split("/").findLast(Boolean);
+  const isShared = models.some((other) => other.id !== id && lastPart(other.id) === lastPart(id));
+  return isShared ? id : lastPart(id);
+}
+
 function show() {
   const group = (label, loaded) => {
-    const options = models.filter((model) => model.loaded === loaded).map(({ id }) => new Option(id, id));
+    const options = models.filter((model) => Boolean(model.loaded) === loaded).map(({ id }) => new Option(shortName(id), id));
     return options.length ? [element("optgroup", { label }, ...options)] : [];
   };
   select.replaceChildren(...group("Loaded", true), ...group("Loads when asked", false));

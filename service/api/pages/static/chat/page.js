@@ -4,7 +4,7 @@ import { announce } from "./announcer.js";
 import { fillAnswer, newAnswer } from "./answer.js";
 import { focusComposer, onSend, onStop, showComposer } from "./composer.js";
 import { addTurn, branch, chooseVersion, newConversation } from "./conversation.js";
-import { chosenModel, onModelChange, preferModel, refreshModels } from "./models.js";
+import { chosenModel, onModelChange, preferModel, refreshModels, shortName } from "./models.js";
 import { onNewKey, settings } from "./settings.js";
 import { showSidebar } from "./sidebar.js";
 import { deleteConversation, loadConversation, onChangeElsewhere, saveConversation } from "./store.js";
@@ -68,7 +68,7 @@ async function answer(conversation, question) {
   if (!model) return;
   const turn = addTurn(conversation, question, newAnswer(model.id));
   const stopping = new AbortController();
-  const waitingFor = model.loaded ? "Reading…" : `Loading ${model.id}…`;
+  const waitingFor = model.loaded ? "Reading…" : `Loading ${shortName(model.id)}…`;
   answering.set(conversation.id, { conversation, stopping, waitingFor });
   show();
   scrollToEnd();

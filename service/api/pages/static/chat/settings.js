@@ -10,11 +10,13 @@ const form = dialog.querySelector("form");
 const fields = form.elements;
 const { remember } = document.querySelector("#key").elements;
 
+const numberIn = (box) => (box.value ? box.valueAsNumber : null);
+
 export const settings = { ...DEFAULTS, ...(await loadPreference("settings")) };
 
 document.querySelector("#open-settings").addEventListener("click", () => {
   fields.system.value = settings.system;
-  fields.temperature.value = settings.temperature;
+  fields.temperature.value = settings.temperature ?? "";
   fields.maxTokens.value = settings.maxTokens ?? "";
   fields.thinking.checked = settings.thinking;
   dialog.showModal();
@@ -22,8 +24,8 @@ document.querySelector("#open-settings").addEventListener("click", () => {
 fields.cancel.addEventListener("click", () => dialog.close());
 form.addEventListener("submit", () => {
   settings.system = fields.system.value;
-  settings.temperature = fields.temperature.valueAsNumber;
-  settings.maxTokens = fields.maxTokens.valueAsNumber || null;
+  settings.temperature = numberIn(fields.temperature);
+  settings.maxTokens = numberIn(fields.maxTokens);
   settings.thinking = fields.thinking.checked;
   savePreference("settings", settings);
 });

@@ -22,9 +22,9 @@ scroller.addEventListener("scroll", () => {
   else following ||= distance < NEAR_THE_END;
   lastTop = scrollTop;
 });
-// What a reader unfolds or edits stays where it is.
+// What a reader unfolds or edits stays where it is, unless it is still growing.
 transcript.addEventListener("click", (event) => {
-  if (event.target.closest("summary, [name=edit]")) following = false;
+  if (event.target.closest("article:not([aria-busy]) summary, [name=edit]")) following = false;
 });
 const resizes = new ResizeObserver(follow);
 resizes.observe(transcript);

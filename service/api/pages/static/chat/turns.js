@@ -4,6 +4,7 @@ import { element, say } from "../shared/elements.js";
 import { copyButton, iconButton } from "./buttons.js";
 import { Draft, thumbnail } from "./draft.js";
 import { showMarkdown } from "./markdown.js";
+import { shortName } from "./models.js";
 
 const ENDINGS = {
   stopped: "Stopped.",
@@ -53,8 +54,8 @@ export function questionElement(turn, versions, actions) {
 }
 
 function statistics({ model, tokens, tokensPerSecond, firstTokenSeconds }) {
-  const facts = [model];
-  if (Number.isFinite(tokensPerSecond)) facts.push(`${tokensPerSecond.toFixed(1)} tokens/s`);
+  const facts = [shortName(model)];
+  if (tokensPerSecond) facts.push(`${tokensPerSecond.toFixed(1)} tokens/s`);
   if (tokens) facts.push(`${tokens.toLocaleString("en")} token${tokens === 1 ? "" : "s"}`, `first in ${firstTokenSeconds.toFixed(1)} s`);
   return facts.map((fact) => element("span", {}, fact));
 }
