@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from latentserve.model.chat import harmony
 from latentserve.model.chat.capabilities import Capabilities, ImageTokens
 from latentserve.model.chat.efforts import Efforts
+from latentserve.model.chat.fim import FimFormat
 from latentserve.model.chat.fitting import Tool, fit_history, fit_tools, list_tools_in_system_turn
 from latentserve.model.chat.history import ASSISTANT, IMAGE_TAG_REGEX, SYSTEM, USER, Turn, read_history, tag_images
 from latentserve.model.chat.image_files import ImageFile
@@ -47,6 +48,7 @@ class ChatFormat:
         self.with_tools = find_capabilities(tokenizer.render_chat, [SAMPLE_TOOL], image_tokens)
         self.without_tools = find_capabilities(tokenizer.render_chat, None, image_tokens)
         self.efforts = Efforts(self._render_question)
+        self.fim = FimFormat.find(tokenizer)
 
         detected = self.with_tools.syntax or self._hinted_syntax()
         self.syntax = CALL_SYNTAXES.get(call_syntax) or detected or CALL_SYNTAXES["plain"]

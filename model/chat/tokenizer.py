@@ -62,6 +62,7 @@ class Tokenizer:
         self.eos_token = named_tokens.get("eos_token")
         self.pad_token = named_tokens.get("pad_token")
         self.eos_token_id: int | None = inner.token_to_id(self.eos_token) if self.eos_token else None
+        self.fim_token_ids: dict[str, int] = {}  # those that a GGUF file names, by their roles in fim.py
         self._extra_prefix: list[int] = []  # a BOS that the post-processor leaves out
         self._extra_suffix: list[int] = []  # an EOS that it leaves out
 
@@ -89,6 +90,7 @@ class Tokenizer:
         templates = _templates(config) if chat_template is None else {"default": chat_template}
         tokenizer = cls(inner, _named_tokens(legacy_map) | _named_tokens(config), templates)
         tokenizer._add_missing_bos_and_eos(bos=config.flag("add_bos_token"), eos=config.flag("add_eos_token"))
+        tokenizer.fim_token_ids = dict(config.section("fim_token_ids").values)
         return tokenizer
 
     def _add_missing_bos_and_eos(self, *, bos: bool, eos: bool) -> None:

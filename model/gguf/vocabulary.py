@@ -12,6 +12,18 @@ from latentserve.model.errors import ModelError
 
 SPACE = "\u2581"  # SentencePiece's sign for a space
 SPECIAL_TOKEN_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+# The keys that name tokens for filling in the middle, with their roles. The first three are older, and the later win.
+FIM_ROLES = {
+    "prefix": "prefix",
+    "suffix": "suffix",
+    "middle": "middle",
+    "fim_pre": "prefix",
+    "fim_suf": "suffix",
+    "fim_mid": "middle",
+    "fim_pad": "pad",
+    "fim_rep": "repository",
+    "fim_sep": "file",
+}
 SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # the default ids, for a file that gives none
 # A file names one or two end tokens. These are the others that its generation_config.json would have listed.
 END_TOKENS = {
@@ -74,6 +86,8 @@ class Vocabulary:
         # Gemma 4 needs its BOS, though its first files said that it did not.
         config["add_bos_token"] = self.is_gemma4 or self.metadata.flag("tokenizer.ggml.add_bos_token", adds_bos)
         config["add_eos_token"] = self.metadata.flag("tokenizer.ggml.add_eos_token")
+        fim_ids = ((role, self.metadata.get(f"tokenizer.ggml.{key}_token_id")) for key, role in FIM_ROLES.items())
+        config["fim_token_ids"] = {role: id for role, id in fim_ids if id in range(len(self.tokens))}
         templates = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
         named = [
             {"name": name, "template": str(self.metadata.get(key))}

@@ -18,12 +18,12 @@ from latentserve.service.api.diagnostics.routes import add_diagnostics
 from latentserve.service.api.encoders import embeddings, rerank
 from latentserve.service.api.gateway import DOCS_FILES, Gateway
 from latentserve.service.api.http.errors import ErrorBody, add_error_handlers
-from latentserve.service.api.native import generate, probes, score, weights
+from latentserve.service.api.native import generate, infill, probes, score, weights
 from latentserve.service.api.openai import chat, completions, models, responses, tokenizer
 from latentserve.service.api.openai.response_store import ResponseStore
 from latentserve.service.api.pages.routes import add_chat_page
 
-ROUTE_MODULES = (generate, score, chat, completions, responses, messages, embeddings, rerank, models, tokenizer)
+ROUTE_MODULES = (generate, infill, score, chat, completions, responses, messages, embeddings, rerank, models, tokenizer)
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "Bad input (400), a wrong key (401) or model (404), a full queue (429)"},
     "503": {"model": ErrorBody, "description": "Loading, shutting down, or the engine has stopped"},

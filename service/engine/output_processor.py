@@ -100,6 +100,8 @@ class OutputProcessor:
         if token_id not in tokenizer.special_ids or token_id in self.request.shown:
             data = tokenizer.token_bytes(token_id, self._at_text_start)
             self._at_text_start = False
+            if self.num_output_tokens == 1:
+                data = data.removeprefix(self.request.withheld.encode())
             return self.text.push(data)
         spelling = tokenizer.token_bytes(token_id).decode()
         if spelling and any(spelling in stop for stop in self.request.stop):

@@ -107,6 +107,7 @@ class Request:
     owner: str = ""  # who sent it. Owners share no cached page, whatever their salts.
     adapter: str = ""  # the name of a LoRA adapter that the engine has loaded
     images: Sequence[PromptImage] = ()  # in the prompt's order. `Engine.chat_request` makes them.
+    withheld: str = ""  # the prompt's end, left for the model to write. The first token's text loses it.
 
     def __post_init__(self) -> None:
         vars(self).update(  # as the class is frozen

@@ -182,8 +182,8 @@ def test_every_example_in_the_schema_works(start, tmp_path_factory):
     )
     server = start(engine={"embedding_model": embedding, "rerank_model": rerank}).running()
     document = server.get("/openapi.json").json()
-    # The first is slow, and test_diagnostics runs it. The second needs a vision tower, and test_images runs it.
-    elsewhere = ("/diagnostics/compile", "/diagnostics/image-attention")
+    # The first is slow, and test_diagnostics runs it. The others need other models, in test_images and test_infill.
+    elsewhere = ("/diagnostics/compile", "/diagnostics/image-attention", "/infill")
     for path, methods in document["paths"].items():
         if "post" in methods and path not in elsewhere:
             name = methods["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"].split("/")[-1]

@@ -131,3 +131,14 @@ def write_chat_tokenizer(folder, syntax):
     changes = {"chat_template": TEMPLATES.get(syntax, HARMONY), "added_tokens_decoder": added}
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     return folder
+
+
+FIM_MARKS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>")
+
+
+def write_fim_tokenizer(folder, marks=FIM_MARKS):
+    """As in Qwen's tokenizer, the marks are added tokens but not special ones."""
+    path = write_tokenizer(folder) / "tokenizer_config.json"
+    added = {300 + index: {"content": mark, "special": False} for index, mark in enumerate(marks)}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": added}))
+    return folder

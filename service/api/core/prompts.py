@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from anyio.from_thread import check_cancelled
 
 from latentserve.model.chat.chat_format import RenderedChat
+from latentserve.model.chat.fim import FimFormat
 from latentserve.model.chat.template import ChatError, Message, TooCostly
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.vision.processor import ImagePatches
@@ -72,6 +73,14 @@ def tokenize_chat(service: Service, chat: RenderedChat, patches: Mapping[bytes, 
     encode = service.chat_format("messages").quoting.encode
     token_ids = tokenize_within_context(service, chat.text, "messages", encode)
     return Prompt(token_ids, [(file.digest, patches[file.digest]) for file in chat.images])
+
+
+def fim_format(service: Service, field: str) -> FimFormat:
+    """Return the model's format for filling in the middle. If it has none, the error blames `field`."""
+    if fim := service.chat_format(field).fim:
+        return fim
+    problem = f"{field} needs a model with tokens for filling in the middle, and this one has none."
+    raise RequestError(field, f"{problem} Granite, StarCoder, Qwen and DeepSeek have them.")
 
 
 def count_chat_tokens(service: Service, rendered: str) -> int:

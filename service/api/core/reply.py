@@ -73,6 +73,10 @@ class Reply(Response, ABC):
     def event_chunks(self, index: int, event: Event) -> Iterable[Json]:
         """Return what a stream sends for an event, which `completions[index]` already includes."""
 
+    def amended(self, event: Event) -> Event:
+        """Return an event as the response is to have it. Giving it a `finish_reason` ends its request early."""
+        return event
+
     def opening_chunks(self) -> Iterable[Json]:
         return ()
 
@@ -171,6 +175,7 @@ class Reply(Response, ABC):
             if event.error:
                 status = 400 if event.error_field else 500
                 await self.job.fail(ApiError(status, event.error, event.error_field, "generation_failed"))
+            event = self.amended(event)
             index = unfinished[event.request]
             elapsed = time.monotonic() - self.log.arrival_time
             self.completions[index].add(event)

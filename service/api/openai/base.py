@@ -152,7 +152,7 @@ class OpenAIReply(Reply):
         self.include_usage = body.stream_options.include_usage
         self.return_prompt_logprobs = body.prompt_logprobs
         self.return_token_ids = body.return_token_ids
-        self.textless_ids = set(body.stop_token_ids)  # tokens that add nothing to the answer's text
+        self.textless_ids = set(prompts[0].stop_token_ids)  # tokens that add nothing to the answer's text
         if not body.ignore_eos:
             self.textless_ids.update(service.engine.end_tokens)
         if self.tokenizer:

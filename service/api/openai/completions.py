@@ -1,9 +1,9 @@
 """POST /v1/completions."""
 
 import codecs
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, TypeAlias
 
 from anyio.from_thread import check_cancelled
 from fastapi import APIRouter, Response
@@ -11,7 +11,14 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from latentserve.service.api.core.bodies import Int32, List, Text, example
 from latentserve.service.api.core.fields import TopLogprobs
-from latentserve.service.api.core.prompts import Prompt, build_generation_request, grammar_fields, tokenize_prompt
+from latentserve.service.api.core.prompts import (
+    Prompt,
+    build_generation_request,
+    fim_format,
+    grammar_fields,
+    tokenize_prompt,
+    tokenize_within_context,
+)
 from latentserve.service.api.core.reply import STREAM_RESPONSES
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
@@ -42,6 +49,7 @@ class CompletionBody(OpenAIBody):
     unsupported = UNSUPPORTED | {"reasoning_effort": ("none",)}
 
     prompt: Text | List[Int32] | SeveralTexts | SeveralIdLists
+    suffix: Text = Field("", description="What follows the answer, for a model that can fill in the middle")
     echo: bool = False
     logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda raw: None if raw is False else raw)] = None
     add_special_tokens: bool = True
@@ -81,27 +89,54 @@ class TextToken(NamedTuple):
 class TextOffsets:
     """Counts where each token starts in a choice's text, in characters."""
 
-    def __init__(self) -> None:
+    def __init__(self, withheld: str) -> None:
+        self.withheld = withheld.encode()  # the first token may begin with it, and the text does not
         self.decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.length = 0
 
     def advance(self, data: bytes) -> int:
         """Add a token's bytes, and return its offset."""
         start = self.length
-        self.length += len(self.decoder.decode(data))
+        self.length += len(self.decoder.decode(data.removeprefix(self.withheld)))
+        self.withheld = b""
         return start
+
+
+PromptReader: TypeAlias = Callable[[str | list[int]], tuple[list[int], str]]
+
+
+def _prompt_reader(service: Service, body: CompletionBody, has_grammar: bool) -> PromptReader:
+    """Return the function that gives a prompt's tokens, and the text that they leave as the request's `withheld`."""
+    if not body.suffix:
+        return lambda prompt: (tokenize_prompt(service, prompt, body.add_special_tokens), "")
+    if body.echo:
+        raise RequestError("echo", "echo cannot be used with suffix. Leave one out.")
+    fim = fim_format(service, "suffix")
+    suffix = tokenize_within_context(service, body.suffix, "suffix", fim.encode)
+
+    def tokenize(prefix: str) -> list[int]:
+        return fim.prompt(fim.encode(prefix), suffix)
+
+    def read(prefix: str | list[int]) -> tuple[list[int], str]:
+        if not isinstance(prefix, str):
+            return fim.prompt(prefix, suffix), ""
+        withheld = "" if has_grammar else fim.withheld(prefix)
+        return tokenize_within_context(service, prefix.removesuffix(withheld), "prompt", tokenize), withheld
+
+    return read
 
 
 def _build_requests(service: Service, body: CompletionBody, fields: Json) -> Iterator[Request]:
     """Yield a request for each prompt."""
     prompts = body.prompts()
     sampling = body.sampling(service.engine.sampling_defaults)
+    read_prompt = _prompt_reader(service, body, has_grammar="grammar" in fields)
     by_length: dict[int, Request] = {}  # prompts of one length share their mask, which can be large
     total_tokens = 0
     for index, prompt in enumerate(prompts):
         check_cancelled()
         try:
-            ids = tokenize_prompt(service, prompt, body.add_special_tokens)
+            ids, withheld = read_prompt(prompt)
             if len(ids) not in by_length:
                 by_length[len(ids)] = build_generation_request(service, body, Prompt(ids), **fields)
             check_token_ids("prompt", ids, service.engine.decoder.spec.vocab_size)
@@ -111,7 +146,7 @@ def _build_requests(service: Service, body: CompletionBody, fields: Json) -> Ite
             raise RequestError(f"prompt[{index}]", f"In prompt[{index}]: {error}", error.code) from error
         # Without a seed, a prompt that is listed twice must still get two different answers.
         seed = body.seed if body.seed is not None else (sampling.seed or 0) + index
-        request = replace(by_length[len(ids)], prompt=ids, sampling=replace(sampling, seed=seed))
+        request = replace(by_length[len(ids)], prompt=ids, withheld=withheld, sampling=replace(sampling, seed=seed))
         total_tokens += body.n * len(ids)
         check_total_tokens(total_tokens, request.prompt_logprobs)
         yield request
@@ -132,9 +167,11 @@ class CompletionReply(OpenAIReply):
         fields = {"max_tokens": body.max_tokens_or(DEFAULT_MAX_TOKENS), "top_logprobs": top_logprobs, **grammar_fields}
         if self.echo and self.return_logprobs:
             fields["prompt_logprobs"] = top_logprobs
+        if body.suffix:
+            fields["stop_token_ids"] = fim_format(service, "suffix").stop_token_ids.union(body.stop_token_ids)
         super().__init__(service, body, list(_build_requests(service, body, fields)))
         self.prompts = [prompt for prompt in prompts for _ in range(body.n)]  # of each choice, as the client sent it
-        self.offsets = [TextOffsets() for _ in self.prompts]
+        self.offsets = [TextOffsets(completion.request.withheld) for completion in self.completions]
 
     def full_body(self) -> Json:
         return self.body_of(
@@ -206,6 +243,6 @@ class CompletionReply(OpenAIReply):
 
 @router.post("/v1/completions", response_model=Completions, responses=STREAM_RESPONSES)
 async def completions(body: CompletionBody, service: ServiceDep, job: JobDep) -> Response:
-    """Continue one prompt or several. With `echo` and `logprobs`, score them too."""
+    """Continue one prompt or several, up to any `suffix`. With `echo` and `logprobs`, score them too."""
     service.check_model(body.model)
     return await job.prepare(CompletionReply, service, body, await grammar_fields(service, job, body))

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from latentserve.model.chat.fim import FimFormat
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.model.config import Config
 from latentserve.model.errors import ModelError
@@ -131,6 +132,13 @@ def tokenizer_of(vocabulary, folder):
     (folder / "tokenizer.json").write_text(vocabulary.tokenizer().to_str(), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(vocabulary.config()))
     return Tokenizer.load(folder)
+
+
+def test_the_keys_name_the_tokens_for_filling_in_the_middle(tmp_path):
+    assert FimFormat.find(tokenizer_of(gemma_vocabulary(tmp_path), tmp_path)) is None
+    keys = {"prefix_token_id": 1, "fim_pre_token_id": 0, "suffix_token_id": 1, "fim_mid_token_id": 4}
+    fim = FimFormat.find(tokenizer_of(gemma_vocabulary(tmp_path, **keys, fim_sep_token_id=999), tmp_path))
+    assert fim.prompt([12], [13]) == [2, 0, 12, 1, 13, 4] and fim.stop_token_ids == {0, 1, 4}
 
 
 def test_runs_of_spaces_are_matched_before_any_merge(tmp_path):
