@@ -37,6 +37,10 @@ class HarmonyParser(AnswerParser):
     def is_reasoning(self) -> bool:
         return self.kind == "reasoning" and self.state == self._in_message
 
+    @property
+    def may_reason(self) -> bool:
+        return self.state in (self._at_header, self._in_message)
+
     def _at_header(self) -> Iterator[Piece]:
         header, is_whole, rest = self.buffer.partition(MESSAGE)
         if not any(start.startswith(header[: len(start)]) for start in (START, CHANNEL, " to=")):

@@ -73,6 +73,11 @@ class AnswerParser:
         return self.state == self._in_reasoning
 
     @property
+    def may_reason(self) -> bool:
+        """Whether the reasoning is open, or may yet open."""
+        return self.state in (self._at_start, self._in_reasoning)
+
+    @property
     def has_complete_call(self) -> bool:
         """Whether the answer has calls, and the last is whole."""
         return self.arguments is not None and self.arguments.done

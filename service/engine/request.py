@@ -11,6 +11,7 @@ from latentserve.kernels.masks import Ints, Mask
 from latentserve.model.vision.processor import ImagePatches
 from latentserve.service.engine.errors import RequestError as RequestError  # callers import it from here
 from latentserve.service.engine.grammar.matcher import Grammar
+from latentserve.service.engine.grammar.thinking_budget import ThinkingBudget
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -108,6 +109,7 @@ class Request:
     adapter: str = ""  # the name of a LoRA adapter that the engine has loaded
     images: Sequence[PromptImage] = ()  # in the prompt's order. `Engine.chat_request` makes them.
     withheld: str = ""  # the prompt's end, left for the model to write. The first token's text loses it.
+    thinking_budget: ThinkingBudget | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(  # as the class is frozen

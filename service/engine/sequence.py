@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from latentserve.kernels.masks import FOREVER, Ints
+from latentserve.service.engine.grammar.thinking_budget import AnyMatcher, BudgetMatcher
 from latentserve.service.engine.request import PromptImage, Request, Token
 
 CACHED_TOP_LOGPROBS = 5  # the top logprobs that the prefix cache keeps for each scored prompt token
@@ -69,7 +70,9 @@ class Sequence:
         self.needs_prompt_scores = request.prompt_logprobs is not None and self.num_prompt_tokens > 1
         self.num_top_logprobs = min(request.top_logprobs, vocab_size)
         self.num_prompt_top_logprobs = min(max(CACHED_TOP_LOGPROBS, request.prompt_logprobs or 0), vocab_size)
-        self.matcher = request.grammar.matcher() if request.grammar else None
+        matcher = request.grammar.matcher() if request.grammar else None
+        budget = request.thinking_budget
+        self.matcher: AnyMatcher | None = BudgetMatcher(budget, matcher) if budget else matcher
         self.has_penalties = request.sampling.has_penalties
         self._is_greedy = request.sampling.is_greedy
         self._seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed

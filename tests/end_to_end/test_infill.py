@@ -19,9 +19,19 @@ CODE = {"input_prefix": "def f():\n", "prompt": "  x", "input_suffix": "\nf()\n"
 LINES = "a\n  b\n\n   c\n d\n  e"
 LLAMA_VIM = {
     **CODE,
-    **{"id_slot": 0, "model": "", "input_extra": [{"text": "g = 1\n", "time": [1, 2], "filename": "g.py"}]},
-    **{"n_predict": 128, "stop": [], "n_indent": 2, "top_k": 40, "top_p": 0.9, "stream": False, "cache_prompt": True},
-    **{"samplers": ["top_k", "top_p", "infill"], "t_max_prompt_ms": 500, "t_max_predict_ms": 600_000},
+    "id_slot": 0,
+    "model": "",
+    "input_extra": [{"text": "g = 1\n", "time": [1, 2], "filename": "g.py"}],
+    "n_predict": 128,
+    "stop": [],
+    "n_indent": 2,
+    "top_k": 40,
+    "top_p": 0.9,
+    "stream": False,
+    "cache_prompt": True,
+    "samplers": ["top_k", "top_p", "infill"],
+    "t_max_prompt_ms": 500,
+    "t_max_predict_ms": 600_000,
     "response_fields": ["content", "timings/prompt_n", "timings/predicted_per_second", "truncated", "tokens_cached"],
 }
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from latentserve.service.api.chat.conversation import Chat, MessageBuilder
+from latentserve.service.api.chat.conversation import NO_BUDGET, BudgetTokens, Chat, MessageBuilder
 from latentserve.service.api.chat.tools import MAX_TOOLS, NO_PARAMETERS, CallPolicy, Tool, ToolName
 from latentserve.service.api.core.bodies import Id, LenientBody, List, Name, Text, example
 from latentserve.service.api.core.fields import EXAMPLE_MESSAGES, GenerationFields, Stops, sampling_field
@@ -133,6 +133,7 @@ class ToolChoice(LenientBody):
 
 class Thinking(LenientBody):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: BudgetTokens = NO_BUDGET
 
 
 class OutputFormat(LenientBody):
@@ -182,6 +183,7 @@ class CountBody(GenerationFields):
             continue_final_message=continues,
             structure=self.structure_or(structure),
             max_tokens=self.max_tokens,
+            thinking_budget=self.thinking.budget_tokens if self.thinking else NO_BUDGET,
         )
 
     def _template_messages(self) -> list[dict[str, Any]]:

@@ -27,12 +27,17 @@ from latentserve.service.api.core.service import Service
 from latentserve.service.api.core.structured_outputs import Structure, grammar_source, reading_schema
 from latentserve.service.api.http.jobs import Job
 from latentserve.service.engine.errors import RequestError
+from latentserve.service.engine.grammar.thinking_budget import ThinkingBudget
 from latentserve.service.engine.request import Completion, Request
 
 # Names that `chat_template_kwargs` cannot set, as the request's other fields or the rendering functions use them.
 RESERVED_VARIABLES = {"add_generation_prompt", "continue_final_message", "tools", "messages", "self", "service"}
 
 Truncation = Annotated[Literal["auto", "disabled"], Field(description="auto drops old turns to fit the context")]
+NO_BUDGET = -1  # as in vLLM
+BudgetTokens = Annotated[
+    int, Field(ge=NO_BUDGET, description="The most tokens of reasoning. -1 is no limit.")
+]
 
 
 class MessageBuilder:
@@ -85,6 +90,7 @@ class Chat:
     structure: Structure | None = None
     max_tokens: int | None = None
     truncation: Truncation = "disabled"
+    thinking_budget: int = NO_BUDGET
 
     def truncated(self, service: Service) -> "Chat":
         """Return the chat without the old turns that the context has no room for."""
@@ -143,13 +149,17 @@ async def prepare_chat(service: Service, job: Job, chat: Chat, body: GenerationF
     grammar = await service.grammars.compile(job, source.text, source.field) if source else None
     # The parser finds reasoning and calls by their special tokens, so the text of those must not be skipped.
     marker_ids = service.chat_format("messages").marker_tokens.values() if answer_format.reasoning or grammar else ()
-    fields = {
+    fields: dict[str, Any] = {
         "max_tokens": service.engine.max_model_len if chat.max_tokens is None else chat.max_tokens,
         "grammar": grammar,
         "new_text": chat.add_generation_prompt and not chat.continue_final_message,
         "shown": frozenset(marker_ids),
         "stop_until": answer_format.syntax.openers if answer_format.syntax else (),
     }
+    if answer_format.reasoning and chat.thinking_budget != NO_BUDGET:
+        chat_format = service.chat_format("messages")
+        vocab_size = service.engine.decoder.spec.vocab_size
+        fields["thinking_budget"] = ThinkingBudget.of(chat.thinking_budget, chat_format, answer_format, vocab_size)
     request = await job.prepare(lambda: build_generation_request(service, body, prompt, **fields))
     return PreparedChat(request, answer_format)
 

@@ -87,7 +87,10 @@ FOREIGN_GENERATION_FIELDS = {
         {},
         advice="Use this route's own field for reasoning, which /docs names, or chat_template_kwargs.",
     ),
-    **_fields("thinking_token_budget reasoning_budget"),
+    **_fields(
+        "thinking_token_budget reasoning_budget",
+        advice="Chats and Responses take thinking_token_budget, and Messages takes thinking.budget_tokens.",
+    ),
     **_fields("include_reasoning separate_reasoning", True),
     **_fields("reasoning_format", "auto", "deepseek"),
     # What else is returned

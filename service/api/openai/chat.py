@@ -10,7 +10,15 @@ from pydantic import BaseModel
 
 from latentserve.model.chat.harmony import parser_for
 from latentserve.model.chat.parser import AnswerParser, Piece
-from latentserve.service.api.chat.conversation import Chat, PreparedChat, Truncation, finish_reason, prepare_chat
+from latentserve.service.api.chat.conversation import (
+    NO_BUDGET,
+    BudgetTokens,
+    Chat,
+    PreparedChat,
+    Truncation,
+    finish_reason,
+    prepare_chat,
+)
 from latentserve.service.api.chat.tools import new_id
 from latentserve.service.api.core.bodies import example
 from latentserve.service.api.core.fields import EXAMPLE_MESSAGES
@@ -33,10 +41,11 @@ class ChatBody(OpenAIBody, TemplateFields):
     messages: Messages
     logprobs: bool = False
     truncation: Truncation = "disabled"
+    thinking_token_budget: BudgetTokens = NO_BUDGET
 
     def as_chat(self, max_model_len: int) -> Chat:
         chat = self.chat_of(self.messages, self.structure(), self.max_tokens_or(max_model_len))
-        return replace(chat, truncation=self.truncation)
+        return replace(chat, truncation=self.truncation, thinking_budget=self.thinking_token_budget)
 
 
 class ChatAlternative(BaseModel):

@@ -11,7 +11,15 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.types import Receive, Scope, Send
 
 from latentserve.service.api.chat.blocks import Block, BlockReply
-from latentserve.service.api.chat.conversation import Chat, MessageBuilder, PreparedChat, Truncation, prepare_chat
+from latentserve.service.api.chat.conversation import (
+    NO_BUDGET,
+    BudgetTokens,
+    Chat,
+    MessageBuilder,
+    PreparedChat,
+    Truncation,
+    prepare_chat,
+)
 from latentserve.service.api.chat.tools import TEXT_ARGUMENT
 from latentserve.service.api.core.bodies import Id, LenientBody, List, Name, Text, example
 from latentserve.service.api.core.fields import GenerationFields, sampling_field
@@ -88,6 +96,7 @@ class ResponsesBody(GenerationFields):
     temperature: float = sampling_field("temperature", default=1)
     max_output_tokens: int | None = Field(None, ge=0)
     truncation: Truncation = "disabled"
+    thinking_token_budget: BudgetTokens = NO_BUDGET
     tools: Tools = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -127,6 +136,7 @@ class ResponsesBody(GenerationFields):
             structure=self.structure_or(structure),
             max_tokens=self.max_output_tokens,
             truncation=self.truncation,
+            thinking_budget=self.thinking_token_budget,
         )
 
 

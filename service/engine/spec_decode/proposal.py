@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from latentserve.service.engine.grammar.matcher import Bitmask, Matcher
+from latentserve.service.engine.grammar.matcher import Bitmask
+from latentserve.service.engine.grammar.thinking_budget import AnyMatcher
 
 # The acceptance rates that a request starts from: by a match's length, and by the probability that a draft
 # model or an MTP head gives its token.
@@ -81,7 +82,7 @@ class Proposal:
     rates: AcceptanceRates
     max_tokens: int
     min_chance: float  # below this, a draft token cannot repay its row
-    matcher: Matcher | None  # the sequence's own, until a draft token needs a fork of it
+    matcher: AnyMatcher | None  # the sequence's own, until a draft token needs a fork of it
     drafts: list[DraftToken] = field(default_factory=list)
     # The chance that each draft token and all before it are accepted. Only those that may be run have an entry.
     chances: list[float] = field(default_factory=list)
