@@ -95,6 +95,8 @@ def test_conversations_return_to_their_cache_and_sigterm_loses_no_request(cluste
             assert (
                 proxy.post("/v1/responses", content=late.replace("ID", id), follow_redirects=True).status_code == status
             )
+        path = f"/v1/responses/{opening['id']}"
+        assert [proxy.request(method, path).status_code for method in ("GET", "DELETE", "GET")] == [200, 200, 404]
         replicas.add(opening["id"][:13])
     assert len(replicas) == 2
 

@@ -35,9 +35,7 @@ RESERVED_VARIABLES = {"add_generation_prompt", "continue_final_message", "tools"
 
 Truncation = Annotated[Literal["auto", "disabled"], Field(description="auto drops old turns to fit the context")]
 NO_BUDGET = -1  # as in vLLM
-BudgetTokens = Annotated[
-    int, Field(ge=NO_BUDGET, description="The most tokens of reasoning. -1 is no limit.")
-]
+BudgetTokens = Annotated[int, Field(ge=NO_BUDGET, description="The most tokens of reasoning. -1 is no limit.")]
 
 
 class MessageBuilder:

@@ -19,6 +19,7 @@ MAX_BYTES = 128 * 2**20
 ENTRY_BYTES = 300  # the memory that an entry takes, beside its text
 MAX_REFERRED_BYTES = 16 * 2**20  # of stored items that one request refers to. A body has the same limit.
 PARSED_ITEM_BYTES = 1000  # what an item's objects take in memory, beside its text
+NOT_FOUND_CODES = {"previous_response_id": "previous_response_not_found", "response_id": "response_not_found"}
 
 ITEM = TypeAdapter[Item](Item)
 
@@ -50,6 +51,10 @@ def parse_conversation(entries: Iterable[StoredItem | Item]) -> tuple[list[Item]
     return items, stored
 
 
+def _item_ids(response: bytes) -> list[str]:
+    return json.loads(response.partition(b"\n")[0])
+
+
 class _OwnerEntries:
     """One owner's responses and items, from the least recently used."""
 
@@ -59,8 +64,9 @@ class _OwnerEntries:
 
 
 class ResponseStore:
-    """An in-memory store that holds each item as JSON, and each response as the ids of its conversation's items.
+    """An in-memory store that holds each item as JSON, and each response as two lines of JSON.
 
+    The first line lists the ids of its conversation's items, and the second is the response as the client got it.
     When the store is full, the owner that holds the most bytes loses its least recently used entry.
     """
 
@@ -88,10 +94,10 @@ class ResponseStore:
             entries.append(StoredItem(entry, data))
         return entries
 
-    def put(self, owner: str, id: str, conversation: Iterable[StoredItem], output: Iterable[Json]) -> None:
-        """Store the response `id`, with the items that it answered and those that it produced."""
-        items = [*conversation, *(StoredItem(item["id"], json.dumps(item).encode()) for item in output)]
-        response = StoredItem(id, json.dumps([item.id for item in items]).encode())
+    def put(self, owner: str, conversation: Iterable[StoredItem], body: Json) -> None:
+        """Store a response, with the items that it answered and those that it produced."""
+        items = [*conversation, *(StoredItem(item["id"], json.dumps(item).encode()) for item in body["output"])]
+        response = StoredItem(body["id"], f"{json.dumps([item.id for item in items])}\n{json.dumps(body)}".encode())
         with self._lock:
             owner_entries = self._owners.setdefault(owner, _OwnerEntries())
             for entry in (*items, response):
@@ -102,12 +108,35 @@ class ResponseStore:
             if self.num_bytes > MAX_BYTES:
                 self._evict()
 
+    def get(self, owner: str, id: str) -> bytes:
+        """Return a response's JSON."""
+        return self._get(owner, id, "response_id", b"[").partition(b"\n")[2]
+
+    def delete(self, owner: str, id: str) -> None:
+        """Remove a response, and those of its items that are in no other response's conversation."""
+        unused = set(_item_ids(self._get(owner, id, "response_id", b"[")))
+        seen = {id}
+        while True:  # the others are parsed outside the lock, so more may be stored meanwhile
+            with self._lock:
+                owner_entries = self._owners.get(owner, _OwnerEntries())
+                entries = owner_entries.entries
+                unseen = {key: data for key, data in entries.items() if data.startswith(b"[") and key not in seen}
+                if not (unseen and unused):
+                    for key in entries.keys() & {id, *unused}:
+                        self._count(owner_entries, -len(entries.pop(key)) - ENTRY_BYTES)
+                    if not entries:
+                        self._owners.pop(owner, None)
+                    return
+            seen.update(unseen)
+            for data in unseen.values():
+                unused.difference_update(_item_ids(data))
+
     def _with_fields(
         self, owner: str, previous_id: str | None, given: list[InputItem]
     ) -> Iterator[tuple[str | Item, str]]:
         """Yield each item or its id, with the field of the request that it comes from."""
         if previous_id is not None:
-            for id in json.loads(self._get(owner, previous_id, "previous_response_id", b"[")):
+            for id in _item_ids(self._get(owner, previous_id, "previous_response_id", b"[")):
                 yield id, "previous_response_id"
         for index, item in enumerate(given):
             yield item.id if isinstance(item, Reference) else item, f"input[{index}].id"
@@ -136,9 +165,10 @@ class ResponseStore:
             if owner_entries and (data := owner_entries.entries.get(id, b"")).startswith(bracket):
                 owner_entries.entries.move_to_end(id)
                 return data
-        problem = f"{field} names nothing that this server holds: it has expired, was never stored, or is elsewhere."
-        code = "previous_response_not_found" if field == "previous_response_id" else "item_not_found"
-        error = ApiError(404, f"{problem} Send the whole conversation as input.", field, code)
+        problem = f"{field} names nothing that this server holds: it expired, is deleted, or was never stored here."
+        if field != "response_id":
+            problem += " Send the whole conversation as input."
+        error = ApiError(404, problem, field, NOT_FOUND_CODES.get(field, "item_not_found"))
         # An id names the replica that made it. The header lets a proxy that could not see the id redirect the request.
         if match := re.fullmatch("[a-z]+_([0-9a-f]{8})[0-9a-f]{24}", id):
             error.headers["X-Named-Replica"] = match[1]

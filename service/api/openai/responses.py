@@ -1,4 +1,4 @@
-"""POST /v1/responses: OpenAI's Responses API, which gives a chat's answer as a list of items."""
+"""/v1/responses: OpenAI's Responses API, which gives a chat's answer as a list of items."""
 
 import json
 import time
@@ -152,6 +152,12 @@ class ResponseObject(BaseModel):
     seed: int
 
 
+class DeletedResponse(BaseModel):
+    id: str
+    object: Literal["response"] = "response"
+    deleted: Literal[True] = True
+
+
 def _fixed_fields(body: ResponsesBody, model: str) -> Json:
     """Return the fields of a response object that stay the same from its first event to its last."""
     dumped = json.dumps(body.model_dump(include=ECHOED_FIELDS, by_alias=True, exclude_none=True))
@@ -251,8 +257,6 @@ class ResponsesReply(BlockReply):
     def body_from_blocks(self) -> Json:
         """Return the finished response, and store it for later requests."""
         response = self._response("incomplete" if self.finish_reason == "length" else "completed")
-        if self.store:
-            self.store.put(self.job.owner, response["id"], self.history, response["output"])
         if self.return_token_ids:
             response["prompt_token_ids"] = self.completion.request.prompt
             response["token_ids"] = [token.id for token in self.completion.tokens]
@@ -264,6 +268,8 @@ class ResponsesReply(BlockReply):
             "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
             "total_tokens": counts.prompt_tokens + counts.completion_tokens,
         }
+        if self.store:
+            self.store.put(self.job.owner, self.history, response)
         return response
 
     def _response(self, status: str) -> Json:
@@ -349,6 +355,22 @@ async def responses(body: ResponsesBody, service: ServiceDep, job: JobDep, raw_r
     if body.stream and error.reason == TOO_LONG:
         return await job.prepare(FailedStream, service, body, error)
     raise error
+
+
+@router.get("/v1/responses/{response_id}", response_model=ResponseObject)
+async def get_response(response_id: str, job: JobDep, raw_request: Request, stream: str = "false") -> Response:
+    """Return a stored response, to the caller that made it."""
+    if stream != "false":
+        raise RequestError("stream", "A stored response cannot be streamed. Leave stream out.")
+    return Response(raw_request.app.state.response_store.get(job.owner, response_id), media_type="application/json")
+
+
+@router.delete("/v1/responses/{response_id}")
+async def delete_response(response_id: str, job: JobDep, raw_request: Request) -> DeletedResponse:
+    """Delete a stored response. A later response that continued it keeps its conversation."""
+    store: ResponseStore = raw_request.app.state.response_store
+    await job.run(job.tracker.input_lanes, store.num_bytes, store.delete, job.owner, response_id)
+    return DeletedResponse(id=response_id)
 
 
 async def _prepare_reply(body: ResponsesBody, service: Service, job: Job, store: ResponseStore) -> ResponsesReply:

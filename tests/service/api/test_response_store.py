@@ -15,7 +15,7 @@ def store(monkeypatch):
 
 def keep(store, owner, id, content):
     item = ITEM.validate_python({"type": "message", "role": "user", "content": content})
-    store.put(owner, id, parse_conversation([item])[1], [])
+    store.put(owner, parse_conversation([item])[1], {"id": id, "output": []})
 
 
 def test_it_keeps_to_its_bound_and_the_least_recently_used_go_first(store):
@@ -42,6 +42,18 @@ def test_two_greedy_owners_end_with_even_shares(store):
         for number in range(20):
             keep(store, owner, f"resp_{number}", f"{number:9000}")
     assert store.look_up("first", "resp_16", []) and store.look_up("second", "resp_16", [])
+
+
+def test_deleting_gives_back_all_that_no_other_response_needs(store):
+    keep(store, "owner", "resp_0", "Shared")
+    num_bytes = store.num_bytes
+    keep(store, "owner", "resp_1", "Shared")
+    keep(store, "owner", "resp_2", "Its own")
+    store.delete("owner", "resp_2")
+    store.delete("owner", "resp_0")
+    assert store.num_bytes == num_bytes and store.look_up("owner", "resp_1", [])
+    store.delete("owner", "resp_1")
+    assert store.num_bytes == 0
 
 
 @pytest.mark.parametrize(
