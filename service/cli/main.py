@@ -89,7 +89,7 @@ def generate(
         list[Path] | None, typer.Option(help="A picture to show the model. Give it once for each.")
     ] = None,
 ) -> None:
-    """Stream one answer to the terminal, with no server."""
+    """Stream one answer to the terminal. It needs no server, and --url uses one."""
     from latentserve.service.cli import terminal
 
     terminal.generate(prompt, engine, options, chat, image or [])
@@ -98,7 +98,7 @@ def generate(
 @app.command()
 @command(positional="model")
 def chat(engine: EngineOptions, options: AnswerOptions) -> None:
-    """Hold a conversation in the terminal, with no server. Each line, typed or piped, is a turn."""
+    """Hold a conversation in the terminal, with no server or with --url. Each line, typed or piped, is a turn."""
     from latentserve.service.cli import terminal
 
     terminal.chat(engine, options)

@@ -14,6 +14,8 @@ class AnswerOptions:
     max_tokens: int = option(256, "The most tokens in an answer.", min=0)
     temperature: float | None = option(None, "By default 0, or the checkpoint's under --generation-config auto.", min=0)
     seed: int | None = option(None, "For sampling.")
+    url: str | None = option(None, "A running server to use. MODEL is then one of its models.")
+    api_key: str | None = option(None, "The API key of the server at --url.")
 
 
 @dataclass(frozen=True)
