@@ -275,6 +275,26 @@ def test_a_picture_goes_with_the_same_bytes_in_every_turn(chat, deployed):
     assert chat.requests[-1]["messages"] == [question, answer_to(deployed, question), user("And?")]
 
 
+def test_a_picture_can_be_pasted_or_dropped(chat):
+    give = """(box, bytes) => {
+        const holding = (name) => {
+            const transfer = new DataTransfer();
+            transfer.items.add(new File([new Uint8Array(bytes)], name, { type: "image/png" }));
+            return transfer;
+        };
+        box.dispatchEvent(new ClipboardEvent("paste", { clipboardData: holding("pasted.png") }));
+        box.dispatchEvent(new DragEvent("drop", { dataTransfer: holding("dropped.png"), bubbles: true }));
+    }"""
+    chat.box.evaluate(give, list(saved(picture(40, 24))))
+    chat.ask("")
+    expect(chat.answers).to_contain_text("6 tokens")
+    assert chat.questions.get_by_role("img").evaluate_all("all => all.map(one => one.alt)") == [
+        "pasted.png",
+        "dropped.png",
+    ]
+    expect(chat.titles).to_have_text(["A picture"])
+
+
 def test_a_large_photograph_is_sent_smaller_and_upright(chat):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
@@ -405,8 +425,9 @@ def test_behind_a_path_prefix(browser, hermes):
         page.route(f"{root}/**", lambda route: route.continue_(url=route.request.url.replace(root, hermes.url)))
         page.goto(f"{root}/")
         chat = Chat(page)
-        chat.configure(Most_tokens="1")
+        chat.configure(Most_tokens="1", Temperature="")
         chat.ask("Hi")
+        assert "temperature" not in chat.requests[0]
         expect(chat.answers).to_contain_text("1 token")
 
 

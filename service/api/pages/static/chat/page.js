@@ -10,12 +10,15 @@ import { showSidebar } from "./sidebar.js";
 import { deleteConversation, loadConversation, onChangeElsewhere, saveConversation } from "./store.js";
 import { allowChanges, focusVersionPicker, scrollToEnd, showTranscript, updateLastAnswer } from "./transcript.js";
 
-const REDRAW_INTERVAL = 60; // milliseconds. The browser may share its processor with the model.
+// The browser may share its processor with the model, and each redraw parses the whole answer. So a long one is redrawn less often.
+const SHORTEST_PAUSE = 60; // milliseconds between redraws
+const PAUSE_PER_REDRAW_TIME = 10;
 
 // By a conversation's id, its `conversation`, `stopping` and `waitingFor`. An answer goes on while another conversation is on show.
 const answering = new Map();
 let shown = newConversation();
 let redraw = null;
+let pause = SHORTEST_PAUSE;
 
 const actions = {
   edit: (turn, message) => ask(turn.parent, message),
@@ -37,7 +40,9 @@ function showControls() {
 
 function showProgress() {
   redraw = null;
+  const start = performance.now();
   if (answering.has(shown.id)) updateLastAnswer(answering.get(shown.id).waitingFor);
+  pause = Math.max(SHORTEST_PAUSE, PAUSE_PER_REDRAW_TIME * (performance.now() - start));
 }
 
 function show() {
@@ -77,7 +82,7 @@ async function answer(conversation, question) {
   save(conversation);
 
   await fillAnswer(turn, branch(conversation, question), settings, stopping.signal, () => {
-    redraw ??= setTimeout(showProgress, REDRAW_INTERVAL);
+    redraw ??= setTimeout(showProgress, pause);
   });
 
   const wasDeleted = !answering.delete(conversation.id);
