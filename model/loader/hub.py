@@ -10,6 +10,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,9 +34,21 @@ SMALL_FILES = (".json", ".jinja", ".model")  # the suffixes of configs, template
 
 logger = logging.getLogger("latentserve")
 
+_may_download = ContextVar("may_download", default=True)
+
 
 class HubError(ModelError):
     """The hub did not answer, or refused."""
+
+
+@contextmanager
+def no_downloads() -> Iterator[None]:
+    """Within the block, whatever would ask the hub raises `HubError`. Other threads are not affected."""
+    token = _may_download.set(False)
+    try:
+        yield
+    finally:
+        _may_download.reset(token)
 
 
 @dataclass(frozen=True)
@@ -263,6 +276,8 @@ def _download(repo: str, name: str, revision: str | None, cache: Path, *, again:
 
 @contextmanager
 def _explaining_errors(repo: str, name: str, revision: str | None) -> Iterator[None]:
+    if not _may_download.get():
+        raise HubError(f"A server downloads nothing for a request, and needs {name} of {repo}. Run latentserve pull.")
     try:
         yield
     except Exception as error:  # the hub's versions use different HTTP libraries, whose errors share no other base
