@@ -13,7 +13,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from latentserve.service.api.anthropic import messages
-from latentserve.service.api.core.service import Service
+from latentserve.service.api.core.registry import ModelRegistry
 from latentserve.service.api.diagnostics.routes import add_diagnostics
 from latentserve.service.api.encoders import embeddings, rerank
 from latentserve.service.api.gateway import DOCS_FILES, Gateway
@@ -31,30 +31,31 @@ ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
 DIAGNOSTICS_LINK = "[The diagnostics page](diagnostics) checks, times and pictures the kernels."
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(registry: ModelRegistry) -> FastAPI:
+    state = registry.state
     app = FastAPIOffline(
         title="latentserve",
         version=version("latentserve"),
         summary="An MLA decoder that gives the same bits every time.",
-        description=DIAGNOSTICS_LINK if service.options.diagnostics else "",
+        description=DIAGNOSTICS_LINK if state.options.diagnostics else "",
         responses=ERROR_RESPONSES,
         redoc_url=None,
         static_url=DOCS_FILES.rstrip("/"),
     )
-    app.state.service = service
+    app.state.registry = registry
     app.state.response_store = ResponseStore()
-    app.add_middleware(Gateway, service=service, error_formats={messages.PATH: messages.format_error})
+    app.add_middleware(Gateway, state=state, error_formats={messages.PATH: messages.format_error})
     add_error_handlers(app)
 
     # The gateway checks the key, before it reads the body. This only gives /docs a box for it.
-    documented_key = [Security(HTTPBearer(auto_error=False))] if service.options.api_key else []
+    documented_key = [Security(HTTPBearer(auto_error=False))] if state.options.api_key else []
     for module in ROUTE_MODULES:
         app.include_router(module.router, dependencies=documented_key)
-    if service.engine_options.enable_weight_updates:
+    if any(options.enable_weight_updates for options in registry.catalog.models.named.values()):
         app.include_router(weights.router, dependencies=documented_key)
     app.include_router(probes.router)
     add_chat_page(app)
-    if service.options.diagnostics:
+    if state.options.diagnostics:
         add_diagnostics(app, documented_key)
 
     _build_schema_on_a_thread(app)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from latentserve.service.api.core.service import Service
+from latentserve.service.api.core.state import ServerState
 from latentserve.service.api.http.access import authenticate
 from latentserve.service.api.http.body import SMALL_BODY_BYTES, check_body_size
 from latentserve.service.api.http.encoding import EVENT_STREAM, encode_events
@@ -37,10 +37,10 @@ class ClientDisconnected(Exception):
 class ResponseWriter:
     """Wraps ASGI's `send`. It tracks how far the response has got, and so how an error can still be reported."""
 
-    def __init__(self, send: Send, log: RequestLog, service: Service) -> None:
+    def __init__(self, send: Send, log: RequestLog, state: ServerState) -> None:
         self._send = send
         self._log = log
-        self._service = service
+        self._state = state
         self._started = False
         self._is_stream = False
         self._between_events = False
@@ -75,8 +75,8 @@ class ResponseWriter:
                 await self.send({"type": "http.response.body", "body": event.encode()})
 
     def _common_headers(self) -> list[tuple[bytes, bytes]]:
-        headers = [(b"x-request-id", self._log.id.encode()), (b"x-replica", self._service.replica.encode())]
-        if self._service.draining:
+        headers = [(b"x-request-id", self._log.id.encode()), (b"x-replica", self._state.replica.encode())]
+        if self._state.draining:
             headers.append((b"connection", b"close"))
         return headers
 
@@ -105,9 +105,9 @@ class Throttle:
 class Gateway:
     """The ASGI middleware. `error_formats` gives, by path prefix, the protocols whose errors are not OpenAI's."""
 
-    def __init__(self, app: ASGIApp, service: Service, error_formats: dict[str, ErrorFormat]) -> None:
+    def __init__(self, app: ASGIApp, state: ServerState, error_formats: dict[str, ErrorFormat]) -> None:
         self.app = app
-        self.service = service
+        self.state = state
         self.error_formats = error_formats
         self._small_requests = Throttle()
         self._large_requests = Throttle()
@@ -123,15 +123,15 @@ class Gateway:
                 scope["error_format"] = error_format
         headers = Headers(scope=scope)
         log = scope["log"] = RequestLog(headers.get("x-request-id"))
-        writer = ResponseWriter(send, log, self.service)
+        writer = ResponseWriter(send, log, self.state)
         try:
-            with self.service.jobs.new_job() as job:
+            with self.state.jobs.new_job() as job:
                 scope["job"] = job
                 is_small = _content_length(headers) <= SMALL_BODY_BYTES
                 throttle = self._small_requests if is_small else self._large_requests
                 await throttle.wait()
                 if path not in PUBLIC_PATHS and not path.startswith((STATIC_FILES, PAGE_FILES, DOCS_FILES)):
-                    job.owner = authenticate(scope, self.service.options)
+                    job.owner = authenticate(scope, self.state.options)
                 await self._read_body(job, headers, receive)
                 watcher = asyncio.create_task(_cancel_on_disconnect(job, receive, writer))
                 try:
@@ -173,8 +173,8 @@ class Gateway:
             raise ApiError(408, f"The body did not arrive within {CLIENT_TIMEOUT} s.", code="body_timeout") from error
 
     def _write_log(self, scope: Scope, log: RequestLog) -> None:
-        self.service.metrics.http_responses.labels(str(log.status)).inc()
-        if self.service.logs_requests:
+        self.state.metrics.http_responses.labels(str(log.status)).inc()
+        if self.state.logs_requests:
             logger.info("%s", log.line(getattr(scope.get("route"), "path", "-")))
 
 

@@ -1,11 +1,12 @@
-"""The flags of the HTTP server, beside the engine's."""
+"""The flags of the HTTP server, beside the engine's, and the models that it is given."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from ipaddress import ip_network
 
 from latentserve.model.loader.names import DEFAULT_SOURCE
-from latentserve.service.engine.options import option
+from latentserve.service.engine.options import EngineOptions, option
 
 
 @dataclass(frozen=True)
@@ -15,13 +16,19 @@ class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(8000, "The port to listen on.", min=0, max=65535)
     served_model_name: str | None = option(
-        None, f"The name that clients use. By default, MODEL as typed or, with no MODEL, {DEFAULT_SOURCE}."
+        None, f"The first model's name for clients. By default, MODEL as typed or, with no MODEL, {DEFAULT_SOURCE}."
     )
     api_key: list[str] | None = option(
         None,
         "Require one of these keys; give the flag once for each. LATENTSERVE_API_KEY holds one, and "
         "LATENTSERVE_API_KEYS several, with commas between them.",
         envvar=None,
+    )
+    max_loaded_models: int | None = option(
+        None, "Past this, the least recently used idle model makes room. By default, as many as fit.", min=1
+    )
+    idle_unload_seconds: float = option(
+        300.0, "A model but the first is unloaded after so long without a request; 0 for never.", min=0, max=1e9
     )
     forwarded_allow_ips: str = option("", "Proxies whose X-Forwarded-For is believed: addresses or networks, or *.")
     max_queued_requests: int = option(1024, "Requests that may wait. One more gets a 429.", min=0)
@@ -60,3 +67,36 @@ class ServerOptions:
         """The allowed origins as browsers spell them: in lower case, with no default port and no trailing slash."""
         given = self.allowed_origins.lower().replace(",", " ").split()
         return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin.removesuffix("/")) for origin in given]
+
+
+@dataclass(frozen=True)
+class ServedModels:
+    """The models that a server offers."""
+
+    named: dict[str, EngineOptions]  # by the name that clients use. The first is loaded at the start.
+    for_pulled: EngineOptions | None  # the flags for the models that have been pulled, if those are offered too
+
+    @classmethod
+    def of(cls, models: list[tuple[str, EngineOptions]], for_pulled: EngineOptions | None = None) -> "ServedModels":
+        """Check that each name means one model, and that the models can share a server."""
+        model_names = Counter[str]()
+        adapter_names = Counter[str]()
+        for name, options in models:
+            model_names.update({name, *filter(None, [options.embedding_model, options.rerank_model])})
+            adapter_names.update(filter(None, options.adapters))
+            if options.stages > 1 and len(models) > 1:
+                raise ValueError("A server with pipeline stages has one model. Give one, or leave the stages out.")
+        if clashes := adapter_names.keys() & model_names.keys():
+            raise ValueError(f"--lora names an adapter {min(clashes)}, which is a served model's name.")
+        name, count = (model_names + adapter_names).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"Two models or adapters have the name {name}. Give each once.")
+        return cls(dict(models), for_pulled)
+
+    @property
+    def first(self) -> EngineOptions:
+        return next(iter(self.named.values()))
+
+    @property
+    def are_several(self) -> bool:
+        return len(self.named) > 1 or self.for_pulled is not None

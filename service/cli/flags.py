@@ -10,30 +10,37 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
 Command = Callable[..., None]
+Flags = dict[str, Any]  # by the names of their fields
 
 
 def command(function: Command | None = None, *, positional: str = "") -> Any:
     """Spread each dataclass parameter into flags, and report a `ValueError` as one line with exit status 1.
 
-    `positional` names a field that is a positional argument as well as a flag.
+    `positional` names a field that is a positional argument as well as a flag. A parameter of the type
+    `Annotated[Flags, SomeDataclass]` gets only those of the dataclass's flags that were given.
     """
     if function is None:
         return functools.partial(command, positional=positional)
 
-    parameters = []
+    parameters = [_parameter("context", typer.Context, inspect.Parameter.empty)]
     dataclass_by_name: dict[str, Any] = {}
+    takes_given_flags = set()
     on_by_default = []
     for name, parameter in inspect.signature(function).parameters.items():
-        if not dataclasses.is_dataclass(parameter.annotation):
+        dataclass = parameter.annotation
+        if get_args(dataclass)[:1] == (Flags,):
+            takes_given_flags.add(name)
+            _, dataclass = get_args(dataclass)
+        if not dataclasses.is_dataclass(dataclass):
             parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
             continue
-        dataclass_by_name[name] = parameter.annotation
-        for field in dataclasses.fields(parameter.annotation):
+        dataclass_by_name[name] = dataclass
+        for field in dataclasses.fields(dataclass):
             parameters.append(_field_parameter(field, is_positional=field.name == positional))
             if field.default is True:
                 on_by_default.append(field.name)
@@ -42,7 +49,7 @@ def command(function: Command | None = None, *, positional: str = "") -> Any:
         flag = typer.Option(f"--{positional}", help=f"The same as {positional.upper()}.")
         parameters.append(_parameter(f"{positional}_flag", Annotated[str | None, flag], default=None))
 
-    def run(**values: Any) -> None:
+    def run(context: typer.Context, **values: Any) -> None:
         for name in on_by_default:
             if values.pop(f"no_{name}"):
                 values[name] = False
@@ -54,7 +61,7 @@ def command(function: Command | None = None, *, positional: str = "") -> Any:
                 values[positional] = _argument_or_flag(positional, values[positional], values.pop(f"{positional}_flag"))
             for name, dataclass in dataclass_by_name.items():
                 fields = {field.name: values.pop(field.name) for field in dataclasses.fields(dataclass)}
-                values[name] = dataclass(**fields)
+                values[name] = _given(context, dataclass, fields) if name in takes_given_flags else dataclass(**fields)
             function(**values)
         except ValueError as error:
             print(f"Error: {error}", file=sys.stderr)
@@ -65,6 +72,18 @@ def command(function: Command | None = None, *, positional: str = "") -> Any:
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _given(context: typer.Context, dataclass: Any, values: Flags) -> Flags:
+    """Return the values that came from a flag or a variable, even those that equal their defaults."""
+    given = {}
+    for field in dataclasses.fields(dataclass):
+        value = values[field.name]
+        source = context.get_parameter_source(field.name)
+        has_own_source = source is not None and source.name != "DEFAULT"
+        if has_own_source or value not in (field.default, []):  # as it may come from --model, or LATENTSERVE_NO_X
+            given[field.name] = value
+    return given
 
 
 def _parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:

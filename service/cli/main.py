@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import sys
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +11,7 @@ from typing import Annotated
 import typer
 
 from latentserve.service.api.options import ServerOptions
-from latentserve.service.cli.flags import command
+from latentserve.service.cli.flags import Flags, command
 from latentserve.service.cli.imports import long_lived_imports
 from latentserve.service.cli.options import AnswerOptions, BenchOptions, KernelOptions
 from latentserve.service.engine.options import EngineOptions
@@ -49,20 +48,37 @@ def main(_: Annotated[bool, typer.Option("--version", callback=_print_version, h
 
 @app.command()
 @command(positional="model")
-def serve(engine: EngineOptions, server: ServerOptions) -> None:
-    """Run the server."""
+def serve(
+    engine_flags: Annotated[Flags, EngineOptions],
+    server_flags: Annotated[Flags, ServerOptions],
+    more_models: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL]...", help="More models, each loaded when it is asked for.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(envvar="LATENTSERVE_CONFIG", help="A TOML file of flags and models. Flags beat it.")
+    ] = None,
+) -> None:
+    """Run the server. With no MODEL, it has the default model and those that have been pulled."""
+    with long_lived_imports():
+        from latentserve.service.cli.config import settings_for
+
+    if keys := server_flags.get("api_key") or _keys_in_environment():
+        server_flags["api_key"] = keys
+    models, server = settings_for(engine_flags | server_flags, more_models or [], config)
     if server.dry_run:
         from latentserve.service.cli.models import dry_run
 
-        return dry_run(engine)
-    if engine.node_rank:
+        for options in models.named.values():
+            dry_run(options)
+        return None
+    if models.first.node_rank:
         from latentserve.service.engine.pipeline.stage import run_stage
 
-        return run_stage(engine)
+        return run_stage(models.first)
     with long_lived_imports():
         from latentserve.service.cli.serve import serve
 
-    return serve(engine, replace(server, api_key=server.api_key or _keys_in_environment()))
+    return serve(models, server)
 
 
 def _keys_in_environment() -> list[str]:
@@ -122,7 +138,7 @@ def run_batch(
 @app.command()
 @command(positional="model")
 def pull(engine: EngineOptions) -> None:
-    """Download and prepare a model, so that serve with the same flags needs no network."""
+    """Download and prepare a model, so that serving it needs no network. A bare serve then offers it."""
     from latentserve.service.cli import models
 
     models.pull(engine)

@@ -17,9 +17,13 @@ def raise_on_interrupt() -> None:
 
 def load_engines(options: EngineOptions) -> Engines:
     """Load the models with progress bars, and set torch's threads and the process's cores to suit them."""
+    num_threads = torch.get_num_threads()
     torch.set_num_threads(options.threads or machine.usable_cores())  # for packing the weights
-    with PROGRESS:
-        engines = Engines.load(options)
+    try:
+        with PROGRESS:
+            engines = Engines.load(options)
+    finally:
+        torch.set_num_threads(num_threads)
     machine.limit_torch_threads(engines.backend)
     if options.local_stages > 1:
         machine.pin_to_cores(0, options.local_stages)

@@ -22,12 +22,14 @@ from filelock import FileLock, Timeout
 
 from latentserve.kernels.progress import PROGRESS, progress_task
 from latentserve.kernels.staging import staged
+from latentserve.model.loader.names import DEFAULT_SOURCE
 from latentserve.service.api.app import create_app
 from latentserve.service.api.core.grammars import Grammars
-from latentserve.service.api.core.service import Service
+from latentserve.service.api.core.registry import ModelRegistry
+from latentserve.service.api.core.state import LoadedModel, ServerState
 from latentserve.service.api.http.body import MAX_BODY_BYTES
 from latentserve.service.api.http.encoding import Json
-from latentserve.service.api.options import ServerOptions
+from latentserve.service.api.options import ServedModels, ServerOptions
 from latentserve.service.cli.batch_migration import fingerprint_in_0_3
 from latentserve.service.cli.process import load_engines
 from latentserve.service.engine.engines import Engines
@@ -229,10 +231,11 @@ def _read_input(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
 
 async def _answer_pending(batch: Batch, engines: Engines, options: EngineOptions, model_name: str | None) -> int:
     """Send the pending lines through the application, and append each result as it comes. Returns how many failed."""
-    server_options = ServerOptions(served_model_name=model_name, diagnostics=False, stall_timeout=math.inf)
-    service = Service(server_options, options, logs_requests=False)
-    service.start(engines, Grammars(engines.generator))
-    transport = httpx.ASGITransport(create_app(service), raise_app_exceptions=False)
+    state = ServerState(ServerOptions(diagnostics=False, stall_timeout=math.inf), logs_requests=False)
+    models = ServedModels.of([(model_name or options.model or DEFAULT_SOURCE, options)])
+    registry = ModelRegistry(state, models, load_engines)
+    registry.start(LoadedModel(engines, Grammars(engines.generator)))
+    transport = httpx.ASGITransport(create_app(registry), raise_app_exceptions=False)
     lines = batch.pending_lines()  # all the tasks take from this one iterator
 
     async def answer_lines() -> int:
@@ -253,7 +256,7 @@ async def _answer_pending(batch: Batch, engines: Engines, options: EngineOptions
                 num_tasks = IN_FLIGHT_PER_SEQUENCE * options.max_num_seqs
                 return sum(await asyncio.gather(*(answer_lines() for _ in range(num_tasks))))
     finally:
-        service.stop()
+        state.stop()
 
 
 async def _post(client: httpx.AsyncClient, line: InputLine) -> Json:

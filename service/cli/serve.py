@@ -1,4 +1,4 @@
-"""`latentserve serve`: open the port, load the model behind it, and drain on SIGTERM or SIGHUP."""
+"""`latentserve serve`: open the port, load the first model behind it, and drain on SIGTERM or SIGHUP."""
 
 import asyncio
 import gc
@@ -16,16 +16,12 @@ import uvloop
 
 from latentserve.kernels.progress import PROGRESS, describe_progress
 from latentserve.service.api.app import create_app
-from latentserve.service.api.core.grammars import Grammars
-from latentserve.service.api.core.service import Service
+from latentserve.service.api.core.registry import ModelRegistry
+from latentserve.service.api.core.state import LoadedModel, ServerState
 from latentserve.service.api.http.access import Cors
 from latentserve.service.api.http.protocol import HttpProtocol, NormalizeRequests
-from latentserve.service.api.options import ServerOptions
+from latentserve.service.api.options import ServedModels, ServerOptions
 from latentserve.service.cli.process import load_engines
-from latentserve.service.engine import machine
-from latentserve.service.engine.engines import Engines
-from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
-from latentserve.service.engine.options import EngineOptions
 
 BACKLOG = 4096
 KEEP_ALIVE = 620  # seconds. Clients' pools keep an idle connection for 60 to 600, and they must close it first.
@@ -40,9 +36,10 @@ logger = logging.getLogger("latentserve")
 class Server(uvicorn.Server):
     """uvicorn's server, which answers probes while the model loads and drains before it exits."""
 
-    def __init__(self, service: Service) -> None:
-        options = service.options
-        self.app = create_app(service)
+    def __init__(self, models: ServedModels, options: ServerOptions) -> None:
+        self.state = ServerState(options)
+        self.registry = ModelRegistry(self.state, models, load_engines)
+        self.app = create_app(self.registry)
         config = uvicorn.Config(
             Cors(NormalizeRequests(self.app), options.origins),  # outermost, so that a page can read a 500 too
             http=HttpProtocol,
@@ -58,8 +55,8 @@ class Server(uvicorn.Server):
             access_log=False,
         )
         super().__init__(config)
-        self.service = service
         self.failure: Exception | None = None
+        self.was_loading = False  # whether a model was loading when the server stopped
         self.shutdown_deadline = 0.0  # by the monotonic clock
 
     async def run_with(self, listener: socket.socket) -> None:
@@ -67,87 +64,68 @@ class Server(uvicorn.Server):
         self.loop = asyncio.get_running_loop()
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        logger.info("Listening on %s, and loading %s.", self.url, self.service.engine_options.model_name)
+        logger.info("Listening on %s, and loading %s.", self.url, self.registry.catalog.first.options.model_name)
         threading.Thread(target=self._load, name="loader", daemon=True).start()
         self.loop.call_later(REPORT_EVERY, self._report_loading)
         await self.serve([listener])
-        self.service.stop()
+        self.state.stop()
+        self.was_loading = self.registry.is_loading
         gc.unfreeze()  # frozen objects are never collected, and Triton's bindings would report them as leaks at exit
         if self.failure:
             raise self.failure
 
     def _load(self) -> None:
         try:
-            engines = load_engines(self.service.engine_options)
-            logger.info("Warming up. The first start on a machine compiles the kernels.")
-            with PROGRESS:
-                engines.warm_up()
-            grammars = Grammars(engines.generator)
+            model = self.registry.load_first()
         except Exception as error:
             self.failure = error
             self.should_exit = True
         else:
-            machine.trim_memory()
-            gc.freeze()  # a full collection of torch's and Numba's objects would pause every stream
-            self.loop.call_soon_threadsafe(self._become_ready, engines, grammars)
+            self.loop.call_soon_threadsafe(self._become_ready, model)
 
     def _report_loading(self) -> None:
         """Log how far loading is, unless a terminal is showing the progress bars."""
-        if not self.service.started and not PROGRESS.console.is_terminal:
+        if not self.state.started and not PROGRESS.console.is_terminal:
             logger.info("Still loading. %s", describe_progress())
             self.loop.call_later(REPORT_EVERY, self._report_loading)
 
-    def _become_ready(self, engines: Engines, grammars: Grammars) -> None:
-        self.service.start(engines, grammars)
+    def _become_ready(self, model: LoadedModel) -> None:
+        self.registry.start(model)
+        engines = model.engines
         if engines.generator and not engines.generator.tokenizer:
             logger.warning("The model has no tokenizer.json, so only token ids are served. --tokenizer supplies one.")
-        logger.info("Ready on %s: %s", self.url, _summary(engines))
+        logger.info("Ready on %s: %s", self.url, engines.summary())
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Start draining. Ctrl-C skips --shutdown-delay and, if the server is draining already, --shutdown-timeout."""
-        if not self.service.started:
+        if not self.state.started:
             os._exit(0)  # there is nothing to drain, and an orderly exit aborts if the loader is in native code
-        options = self.service.options
+        options = self.state.options
         interrupted = sig == signal.SIGINT
-        if interrupted or not self.service.draining:
+        if interrupted or not self.state.draining:
             delay = 0 if interrupted else options.shutdown_delay
-            timeout = 0 if self.service.draining else options.shutdown_timeout
-            self.service.draining = True
+            timeout = 0 if self.state.draining else options.shutdown_timeout
+            self.state.draining = True
             self.loop.call_soon_threadsafe(self.loop.call_later, delay, self._refuse_new_requests, timeout)
 
     def _refuse_new_requests(self, timeout: float) -> None:
         logger.info("Shutting down. Open requests have %g s to finish.", timeout)
-        self.service.closed = True
+        self.state.closed = True
         self.shutdown_deadline = time.monotonic() + timeout
         reason = "The server shut down before the answer was finished."
-        self.loop.call_later(timeout, self.service.abort, reason, "shut_down")
+        self.loop.call_later(timeout, self.state.abort, reason, "shut_down")
 
     async def on_tick(self, counter: int) -> bool:
         """Tell uvicorn whether to exit. The port stays open until the last answer is out, so probes can say why."""
-        lost = self.service.lost_stage
+        lost = self.state.lost_stage
         if lost and time.monotonic() > lost.time + LINGER:
             self.failure = ValueError(f"{lost.reason} Start every stage again.")
             self.should_exit = True
-        drained = self.service.closed and not self.service.jobs.admitted
+        drained = self.state.closed and not self.state.jobs.admitted
         return await super().on_tick(counter) or drained
 
 
-def _summary(engines: Engines) -> str:
-    """Describe what has been loaded, for the Ready line."""
-    backend = engines.backend
-    facts = [f"backend={backend.name}", f"threads={backend.threads}"]
-    if engine := engines.generator:
-        pool = engine.scheduler.kv_cache.full.pool
-        facts += [f"max_model_len={engine.max_model_len}", f"kv_cache_tokens={pool.num_pages * PAGE_SIZE}"]
-        if engine.executor.num_stages > 1:
-            facts.append(f"stages={engine.executor.num_stages}")
-        if engine.tokenizer and engine.tokenizer.chat_template:
-            facts.append(str(engine.chat_format))
-    facts.append(f"memory_gb={machine.used_memory(backend.device) / 1e9:.2f}")
-    return " ".join(facts)
-
-
-def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
+def serve(models: ServedModels, options: ServerOptions) -> None:
     family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     try:
         listener = socket.create_server((options.host, options.port), family=family, backlog=BACKLOG)
@@ -155,10 +133,12 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
         reason = f"Cannot listen on {options.host}:{options.port}: {error.strerror}. Choose another --host or --port."
         raise ValueError(reason) from error
     sys.setswitchinterval(GIL_SWITCH_INTERVAL)
-    server = Server(Service(options, engine_options))
+    server = Server(models, options)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, SIGHUP must stay ignored
         signal.signal(signal.SIGHUP, server.handle_exit)
     uvloop.run(server.run_with(listener))
-    if not server.service.flush_pages(max(MIN_FLUSH, server.shutdown_deadline - time.monotonic())):
+    if not server.state.flush_pages(max(MIN_FLUSH, server.shutdown_deadline - time.monotonic())):
         logger.warning("The shutdown timeout is over, so some cached pages were not written to the disk.")
         os._exit(0)  # an orderly exit would wait for the thread that writes them
+    if server.was_loading:
+        os._exit(0)  # an orderly exit aborts if the loader is in native code

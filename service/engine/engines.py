@@ -1,11 +1,11 @@
-"""All that one server runs (a model that generates, models that encode, or both), and the thread that runs them."""
+"""A model with the encoders that are loaded beside it, and the one thread that runs all of a server's models."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -15,9 +15,11 @@ from latentserve.model.digest import digest_of
 from latentserve.model.encoders.spec import EncoderSpec, EncoderTask
 from latentserve.model.errors import ModelError
 from latentserve.model.spec import ModelSpec
+from latentserve.service.engine import machine
 from latentserve.service.engine.embedder import Embedder, load_encoders
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.fingerprint import Fingerprint
+from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.pipeline.link import StageLost
 from latentserve.service.engine.request import Event, Request
@@ -40,10 +42,11 @@ logger = logging.getLogger("latentserve")
 
 @dataclass(frozen=True)
 class Engines:
-    """A server's models."""
+    """The engines that one set of options loads: a model that generates, models that encode, or both."""
 
     generator: Engine | None
     encoders: dict[EncoderTask, Embedder]  # with no generator, the first is the served model
+    max_num_seqs: int
 
     @classmethod
     def load(cls, options: EngineOptions) -> "Engines":
@@ -51,8 +54,8 @@ class Engines:
             engine = Engine.load(**asdict(options))
         except OnlyEncodes as error:
             _refuse_generation_options(options, error.task)
-            return cls(None, load_encoders(options, backend_for(options), served=error.task))
-        return cls(engine, engine.encoders)
+            return cls(None, load_encoders(options, backend_for(options), served=error.task), options.max_num_seqs)
+        return cls(engine, engine.encoders, engine.scheduler.max_num_seqs)
 
     @property
     def all(self) -> list[Engine | Embedder]:
@@ -89,9 +92,28 @@ class Engines:
         for engine in self.all:
             engine.warm_up()
 
+    def summary(self) -> str:
+        """Describe what has been loaded, for the log."""
+        backend = self.backend
+        facts = [f"backend={backend.name}", f"threads={backend.threads}"]
+        if engine := self.generator:
+            pool = engine.scheduler.kv_cache.full.pool
+            facts += [f"max_model_len={engine.max_model_len}", f"kv_cache_tokens={pool.num_pages * PAGE_SIZE}"]
+            if engine.executor.num_stages > 1:
+                facts.append(f"stages={engine.executor.num_stages}")
+            if engine.tokenizer and engine.tokenizer.chat_template:
+                facts.append(str(engine.chat_format))
+        facts.append(f"memory_gb={machine.used_memory(backend.device) / 1e9:.2f}")
+        return " ".join(facts)
+
     @property
     def _first_encoder(self) -> Embedder:
         return next(iter(self.encoders.values()))
+
+
+def without_generation_options(options: EngineOptions) -> EngineOptions:
+    """Return an encoder's options without those that it shares with the models that generate, and has no use for."""
+    return replace(options, enable_weight_updates=False, prefix_cache_dir=None)
 
 
 def _refuse_generation_options(options: EngineOptions, task: EncoderTask) -> None:
@@ -107,19 +129,37 @@ def _refuse_generation_options(options: EngineOptions, task: EncoderTask) -> Non
 class EngineThread:
     """Steps the engines on a thread of their own. Every kernel runs there, and other threads only leave messages."""
 
-    def __init__(
-        self, engines: Engines, publish: Callable[[list[Event]], Any], on_failure: Callable[[str], Any]
-    ) -> None:
+    def __init__(self, publish: Callable[[list[Event]], Any], on_failure: Callable[[str], Any]) -> None:
         """`publish` is called after each step, and `on_failure` if one raises. Both run on the engines' thread."""
-        self.engines = engines
         self.publish = publish
         self.on_failure = on_failure
         self.inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the thread
         self.busy_since: float | None = None
         self.failure: str | None = None  # why the thread died, in words that are safe to show to clients
+        self.stepping: str | None = None  # the name of the model whose step is under way
+        self._model_names: dict[Engine | Embedder, str] = {}  # of the engines that it steps
         self._seconds_used: dict[Engine | Embedder, float] = {}  # by each engine that has work
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.thread.start()
+
+    def attach(self, name: str, engines: Engines) -> None:
+        """Begin to step a model's engines."""
+
+        def attach_all() -> None:
+            machine.limit_torch_threads(engines.backend)  # each thread has its own limit, and loading raises it
+            self._model_names |= dict.fromkeys(engines.all, name)
+
+        self.inbox.put(attach_all)
+
+    def detach(self, engines: Engines) -> Future[None]:
+        """Stop stepping a model's engines, once the earlier messages have been handled."""
+
+        def detach_all() -> None:
+            for engine in engines.all:
+                del self._model_names[engine]
+                self._seconds_used.pop(engine, None)
+
+        return self.call(detach_all)
 
     def add(self, engine: Engine, *requests: Request) -> None:
         """Queue requests together, so that new weights cannot come between the choices of one answer."""
@@ -162,36 +202,44 @@ class EngineThread:
                 self._step()
         except BaseException as error:  # a panic in a Rust library is no `Exception`
             is_stage_lost = isinstance(error, StageLost)
-            logger.error("The engine has stopped. %s", error, exc_info=not is_stage_lost)
-            self.failure = str(error) if is_stage_lost else "The engine has stopped. The server's log has the cause."
+            stopped = (
+                f"The engine has stopped in a step of {self.stepping}." if self.stepping else "The engine has stopped."
+            )
+            logger.error("%s %s", stopped, error, exc_info=not is_stage_lost)
+            self.failure = str(error) if is_stage_lost else f"{stopped} The server's log has the cause."
             self.on_failure(self.failure)
 
     def _step(self) -> None:
         """Step the engine that has used the least time, so that those with work share it evenly."""
         least = min(self._seconds_used.values(), default=0.0)
-        used = {engine: self._seconds_used.get(engine, least) for engine in self.engines.all if engine.busy}
+        used = {engine: self._seconds_used.get(engine, least) for engine in self._model_names if engine.busy}
         self._seconds_used = used
         if not used:
             return
         engine = min(used, key=used.__getitem__)
         start = time.monotonic()
         self.busy_since = start
+        self.stepping = self._model_names[engine]
         if isinstance(engine, Embedder):
             engine.step(alone=len(used) == 1)
         elif events := engine.step():
             self.publish(events)
+        self.stepping = None
         used[engine] += time.monotonic() - start
 
     def _read_inbox(self) -> bool:
         """Handle only the messages that are here now, so that they cannot starve the steps. Returns False to stop."""
         num_messages = self.inbox.qsize()
-        if not num_messages and not any(engine.busy for engine in self.engines.all):
+        if not num_messages and not any(engine.busy for engine in self._model_names):
             num_messages = 1  # with nothing to do, wait for one
-        for _ in range(num_messages):
-            self.busy_since = None
-            message = self.inbox.get()
-            if message is None:
-                return False
-            self.busy_since = time.monotonic()
-            message()
+        return all(self._handle_next_message() for _ in range(num_messages))
+
+    def _handle_next_message(self) -> bool:
+        """Wait for a message and run it. No message outlives this call, as one may hold a model that is unloaded."""
+        self.busy_since = None
+        message = self.inbox.get()
+        if message is None:
+            return False
+        self.busy_since = time.monotonic()
+        message()
         return True

@@ -125,7 +125,13 @@ def limit_torch_threads(backend: Backend) -> None:
 
 
 def trim_memory() -> None:
-    """Return freed memory to the system. glibc keeps what loading freed, which may be hundreds of megabytes."""
+    """Collect garbage, and return the memory to the system."""
     gc.collect()
+    return_freed_memory()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading freed, which may be hundreds of megabytes, and torch keeps what a GPU's tensors had."""
+    torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -6,6 +6,8 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import torch
+
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.triton.runtime.policy import SCRATCH_BYTES
 from latentserve.model.errors import ModelError
@@ -111,7 +113,15 @@ def stage_memory(
 
 def free_memory(backend: Backend, options: EngineOptions) -> int:
     """Return the free bytes that one stage may count on."""
-    return machine.free_memory(backend.device) // stages_sharing_memory(backend, options)
+    return free_within_limit(backend.device, options, stages_sharing_memory(backend, options))
+
+
+def free_within_limit(device: torch.device, options: EngineOptions, num_sharing: int = 1) -> int:
+    """Return this process's share of a device's free bytes, or what `--max-memory-gb` leaves it if that is less."""
+    free = machine.free_memory(device) // num_sharing
+    if options.max_memory_gb is None:
+        return free
+    return int(max(0, min(free, 1e9 * options.max_memory_gb - machine.used_memory(device))))
 
 
 def stages_sharing_memory(backend: Backend, options: EngineOptions) -> int:
@@ -165,7 +175,7 @@ def _default_cache_tokens(
         budget = memory.free_bytes // 4
     else:
         models = [spec, draft] if draft else [spec]
-        step_bytes = sum(int(_gpu_step_bytes(model, limits) / memory.cache_share) for model in models)
+        step_bytes = sum(int(gpu_step_bytes(model, limits) / memory.cache_share) for model in models)
         if with_mtp_head:  # two buffers of hidden states, and the projection's input and output
             step_bytes += 4 * limits.max_num_tokens * 6 * spec.hidden_size
         budget = int(GPU_CACHE_SHARE * (memory.free_bytes - step_bytes))
@@ -189,7 +199,7 @@ def _default_cache_tokens(
 # Activations
 
 
-def _gpu_step_bytes(spec: ModelSpec, limits: StepLimits) -> int:
+def gpu_step_bytes(spec: ModelSpec, limits: StepLimits) -> int:
     """Return a bound on the buffers of the largest step on a GPU, with every activation taken as fp32."""
     per_token = 5 * spec.hidden_size + max(_activation_width(layer, spec.hidden_size) for layer in set(spec.layers))
     if spec.per_layer_embedding:

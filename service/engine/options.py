@@ -11,6 +11,17 @@ from latentserve.model.loader.names import DEFAULT_MODEL
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
+# Where a server has several models, these options name one model's files, and so are for the first alone.
+OF_ONE_MODEL = {
+    *("model", "revision", "tokenizer", "chat_template", "mmproj", "lora"),
+    *("draft_model", "embedding_model", "rerank_model"),
+}
+# And these are the same for all.
+OF_THE_PROCESS = {
+    *("attention_backend", "max_memory_gb"),
+    *("pipeline_parallel_size", "nnodes", "node_rank", "master_addr", "master_port"),
+}
+
 
 def option(default: Any, help: str, **settings: Any) -> Any:
     """Declare a setting, with its flag's help and any `min`, `max` or `envvar`."""
@@ -81,6 +92,9 @@ class EngineOptions:
     node_rank: int = option(0, "This machine's place among them. The first serves HTTP.", min=0)
     master_addr: str | None = option(None, "The first machine's address, on a network that only they can reach.")
     master_port: int = option(29500, "Where they meet.", min=1, max=65535)
+    max_memory_gb: float | None = option(
+        None, "The memory that the process plans to stay within, on its device. By default, what is free.", min=0
+    )
 
     def __post_init__(self) -> None:
         lora = [self.lora] if isinstance(self.lora, str | os.PathLike) else self.lora

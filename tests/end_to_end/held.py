@@ -6,8 +6,7 @@ import threading
 
 import uvloop
 
-from latentserve.service.api.core.service import Service
-from latentserve.service.api.options import ServerOptions
+from latentserve.service.api.options import ServedModels, ServerOptions
 from latentserve.service.cli.serve import Server
 from latentserve.service.engine.options import EngineOptions
 from tests.end_to_end.servers import Client, wait_until
@@ -16,13 +15,14 @@ from tests.end_to_end.servers import Client, wait_until
 class Held:
     """A server whose steps wait while `go` is clear."""
 
-    def __init__(self, stack, folder, max_num_seqs=64, engine=None, **options):
+    def __init__(self, stack, folder, max_num_seqs=64, engine=None, others=(), **options):
         listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
         self.address = listener.getsockname()
         self.stack = stack
         self.steps = 0
         engine = EngineOptions(str(folder), dtype="float32", threads=1, max_num_seqs=max_num_seqs, **engine or {})
-        self.server = Server(Service(ServerOptions(served_model_name="tiny", **options), engine))
+        self.server = Server(ServedModels.of([("tiny", engine), *others]), ServerOptions(**options))
+        self.service = self.server.registry.catalog.first.service
         self.go = threading.Event()
         self.thread = threading.Thread(target=uvloop.run, args=[self.server.run_with(listener)])
         self.thread.start()
@@ -31,7 +31,7 @@ class Held:
 
     def ready(self):
         wait_until(lambda: self.status("/ready") == 200)
-        self.engine = self.server.service.engines.all[0]
+        self.engine = self.service.engines.all[0]
         step = self.engine.step
 
         def held_step(**options):
@@ -63,7 +63,7 @@ class Held:
         return connection
 
     def open_count(self):
-        return len(self.server.service.open_sequences)
+        return len(self.server.state.open_sequences)
 
     def close(self):
         self.go.set()

@@ -210,7 +210,7 @@ def test_a_waiting_stream_is_kept_alive_and_a_failure_is_its_last_event(start, m
     with held.client.stream("POST", route, json=body | {"stream": True}) as answer:
         lines = (json.loads(line[6:]) for line in answer.iter_lines() if line.startswith("data: "))
         waiting = list(islice(lines, 5))
-        held.server.loop.call_soon_threadsafe(held.server.service.abort, "It broke.", "engine_fault")
+        held.server.loop.call_soon_threadsafe(held.server.state.abort, "It broke.", "engine_fault")
         *_, last = lines
     assert (waiting[-1].get("type"), last.get("type")) == (alive, failed) and "It broke." in json.dumps(last)
     for event in [*waiting, last] if "responses" in route else ():

@@ -80,7 +80,7 @@ def test_a_reference_is_charged_before_it_is_parsed(start, monkeypatch):
     first = client.answer("/v1/responses", input=[USER, thought, USER], max_output_tokens=1)
 
     def watched(entries):
-        charged.append(held.server.service.jobs.charged_bytes)
+        charged.append(held.server.state.jobs.charged_bytes)
         return parse(entries)
 
     monkeypatch.setattr(responses, "parse_conversation", watched)
@@ -106,7 +106,7 @@ def test_stuck_work_ends_its_own_request_and_only_many_stuck_threads_fail_the_he
     free = threading.Event()
     encode = Tokenizer.encode
     held.stack.callback(free.set)
-    service = held.server.service
+    state = held.server.state
 
     def stuck_on_a_word(tokenizer, text, **options):
         if text == "stuck":
@@ -115,12 +115,12 @@ def test_stuck_work_ends_its_own_request_and_only_many_stuck_threads_fail_the_he
 
     def refusal():
         with monkeypatch.context() as patch:
-            patch.setattr(service.jobs, "work_timeout", 0.2)
+            patch.setattr(state.jobs, "work_timeout", 0.2)
             return held.client.post("/tokenize", json={"prompt": "stuck"}).json()["error"]["code"]
 
     monkeypatch.setattr(Tokenizer, "encode", stuck_on_a_word)
     monkeypatch.setattr(jobs, "MAX_STUCK_THREADS", 4)
-    monkeypatch.setattr(service, "options", ServerOptions(stall_timeout=0.1))
+    monkeypatch.setattr(state, "options", ServerOptions(stall_timeout=0.1))
     assert [refusal(), refusal()] == ["request_too_slow"] * 2  # as many as the lane has threads
     assert held.status("/health") == 200 and held.client.answer("/tokenize", prompt="a")["count"]
     assert [refusal(), refusal()] == ["request_too_slow"] * 2

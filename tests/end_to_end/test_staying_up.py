@@ -49,7 +49,7 @@ def test_a_hang_up_stops_the_work_queued_or_running(start, stream):
         connection.close()
     wait_until(lambda: not held.open_count())
     held.go.set()
-    held.server.service.engine_thread.call(lambda: None).result()
+    held.server.state.engine_thread.call(lambda: None).result()
     assert held.steps <= 1
     assert [held.client.metric(name) for name in ("kv_cache_usage_perc", "num_requests_waiting")] == [0, 0]
 
@@ -88,7 +88,7 @@ def test_a_step_that_hangs_turns_health_503_and_an_idle_engine_does_not(start):
 
 @pytest.mark.parametrize(
     ("error", "words"),
-    [(ZeroDivisionError(), "engine has stopped"), (StageLost("Stage 1 is gone."), "Stage 1 is gone")],
+    [(ZeroDivisionError(), "engine has stopped in a step of tiny"), (StageLost("Stage 1 is gone."), "Stage 1 is gone")],
 )
 def test_a_dead_engine_ends_its_streams_with_an_error(start, error, words):
     held = start().ready()
@@ -113,7 +113,7 @@ def test_open_requests_have_the_timeout_to_finish(start, timeout, status):
         answer = pool.submit(held.client.post, "/generate", json=LONG)
         wait_until(held.open_count)
         held.server.handle_exit(signal.SIGTERM, None)
-        wait_until(lambda: held.server.service.closed)
+        wait_until(lambda: held.server.state.closed)
         if timeout:
             for refused in (held.client.get("/ready"), held.client.post("/generate", json=LONG)):
                 assert "shutting down" in refusal(refused, 503)["message"]
@@ -143,7 +143,7 @@ def test_many_choices_share_the_slots_and_keep_their_bits(start):
         shared = pool.submit(held.client.answer, "/v1/completions", **many)
         wait_until(lambda: held.steps == before + 5)
         short = held.open_request(prompt=[6], max_tokens=1)
-        wait_until(lambda: held.server.service.engine_thread.inbox.qsize() or len(held.engine.outputs) == 9)
+        wait_until(lambda: held.server.state.engine_thread.inbox.qsize() or len(held.engine.outputs) == 9)
         turns.release(1000)
         assert shared.result()["choices"] == alone
     assert (short.recv(12), finished[0]) == (b"HTTP/1.1 200", 1)

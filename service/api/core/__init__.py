@@ -1,1 +1,1 @@
-"""What all routes share: request fields, prompts, the `Service` that holds the engine, and the `Reply`."""
+"""What all routes share: request fields, prompts, the registry of models, each one's `Service`, and the `Reply`."""

@@ -1,6 +1,7 @@
-"""Prometheus metrics, under vLLM's names."""
+"""Prometheus metrics, under vLLM's names. Those that concern one model have its name in the label `model`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -10,12 +11,34 @@ from latentserve.service.engine.engine import Engine
 LATENCY_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 
 
-class Metrics:
-    """The server's metrics. Routes update the attributes, and `collect` reads the engine's counts at each scrape."""
+class ModelLoad(NamedTuple):
+    """A loaded model that generates, at the time of a scrape."""
 
-    def __init__(self, num_preparing: Callable[[], int]) -> None:
-        self.num_preparing = num_preparing  # requests that have not reached the engine yet
-        self.engine: Engine | None = None  # until it has loaded
+    name: str
+    engine: Engine
+    num_preparing: int  # its requests that have not reached the engine yet
+
+
+class ModelMetrics(NamedTuple):
+    """One model's series. They outlive its being unloaded."""
+
+    prompt_tokens: Counter
+    generation_tokens: Counter
+    encoded_texts: Counter
+    request_success: dict[str, Counter]  # by the reason for finishing
+    time_to_first_token: Histogram
+    inter_token_latency: Histogram
+    e2e_request_latency: Histogram
+    loaded: Gauge
+    loads: Counter
+    load_failures: Counter
+
+
+class Metrics:
+    """The server's metrics. Routes update the attributes, and `collect` reads the engines' counts at each scrape."""
+
+    def __init__(self, model_loads: Callable[[], Iterable[ModelLoad]]) -> None:
+        self.model_loads = model_loads
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
@@ -24,46 +47,68 @@ class Metrics:
             return Counter(f"latentserve_{name}", help, labels, registry=self.registry)
 
         def histogram(name: str, help: str) -> Histogram:
-            return Histogram(f"latentserve_{name}_seconds", help, buckets=LATENCY_BUCKETS, registry=self.registry)
+            return Histogram(
+                f"latentserve_{name}_seconds", help, ["model"], buckets=LATENCY_BUCKETS, registry=self.registry
+            )
 
-        def gauge(name: str, help: str) -> Gauge:
-            return Gauge(f"latentserve_{name}", help, registry=self.registry)
+        def gauge(name: str, help: str, *labels: str) -> Gauge:
+            return Gauge(f"latentserve_{name}", help, labels, registry=self.registry)
 
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.")
-        self.generation_tokens = counter("generation_tokens", "Generated tokens.")
-        self.encoded_texts = counter("encoded_texts", "Texts that were embedded, and documents that were ranked.")
-        self.request_success = counter("request_success", "Answers that finished.", "finished_reason")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.", "model")
+        self._generation_tokens = counter("generation_tokens", "Generated tokens.", "model")
+        self._encoded_texts = counter("encoded_texts", "Texts that were embedded, and documents ranked.", "model")
+        self._request_success = counter("request_success", "Answers that finished.", "model", "finished_reason")
+        self._time_to_first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
+        self._inter_token_latency = histogram("inter_token_latency", "Between two tokens of an answer.")
+        self._e2e_request_latency = histogram("e2e_request_latency", "From a request's arrival to its last token.")
+        self._loaded = gauge("model_loaded", "1 while the model is loaded.", "model")
+        self._loads = counter("model_loads", "Times that the model was loaded.", "model")
+        self._load_failures = counter("model_load_failures", "Times that it failed to load, or had no room.", "model")
         self.http_responses = counter("http_responses", "Responses, probes aside. 499 is a client that left.", "status")
-        self.time_to_first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
-        self.inter_token_latency = histogram("inter_token_latency", "Between two tokens of an answer.")
-        self.e2e_request_latency = histogram("e2e_request_latency", "From a request's arrival to its last token.")
         # Every diagnostic but the mask report counts as heavy, and those run one at a time.
         self.diagnostics_running = gauge("diagnostics_running", "1 while a heavy diagnostic slows steps.")
         self.request_memory_bytes = gauge("request_memory_bytes", "Memory held by open requests and answers.")
-        for reason in ("stop", "length"):
-            self.request_success.labels(reason)  # so that a scrape shows 0 before the first
+
+    def of_model(self, name: str) -> ModelMetrics:
+        """Return a model's series. From the first call on, a scrape shows them, as 0 at first."""
+        return ModelMetrics(
+            prompt_tokens=self._prompt_tokens.labels(name),
+            generation_tokens=self._generation_tokens.labels(name),
+            encoded_texts=self._encoded_texts.labels(name),
+            request_success={reason: self._request_success.labels(name, reason) for reason in ("stop", "length")},
+            time_to_first_token=self._time_to_first_token.labels(name),
+            inter_token_latency=self._inter_token_latency.labels(name),
+            e2e_request_latency=self._e2e_request_latency.labels(name),
+            loaded=self._loaded.labels(name),
+            loads=self._loads.labels(name),
+            load_failures=self._load_failures.labels(name),
+        )
 
     def collect(self) -> Iterator[Metric]:
-        if self.engine is None:
-            return
-        scheduler = self.engine.scheduler
-        speculator = self.engine.speculator
-        stats = scheduler.stats
-        usage = scheduler.kv_cache.usage
-        num_waiting = len(scheduler.waiting) + self.num_preparing()
-        yield _gauge("num_requests_running", "Sequences that hold pages.", len(scheduler.running))
-        yield _gauge("num_requests_waiting", "Sequences in the queue, and requests being prepared.", num_waiting)
-        yield _gauge("kv_cache_usage_perc", "The share of pages held by live requests, 0 to 1.", usage)
-        yield _counter("prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_cache_queries)
-        yield _counter("prefix_cache_hits", "Prompt tokens found cached.", stats.prefix_cache_hits)
-        yield _counter("num_preemptions", "Sequences preempted for lack of pages.", stats.preemptions)
-        yield _counter("spec_decode_num_draft_tokens", "Draft tokens verified.", speculator.num_draft_tokens)
-        yield _counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.", speculator.num_accepted_tokens)
+        running = _gauge("num_requests_running", "Sequences that hold pages.")
+        waiting = _gauge("num_requests_waiting", "Sequences in the queue, and requests being prepared.")
+        usage = _gauge("kv_cache_usage_perc", "The share of pages held by live requests, 0 to 1.")
+        queries = _counter("prefix_cache_queries", "Prompt tokens looked up.")
+        hits = _counter("prefix_cache_hits", "Prompt tokens found cached.")
+        preemptions = _counter("num_preemptions", "Sequences preempted for lack of pages.")
+        drafted = _counter("spec_decode_num_draft_tokens", "Draft tokens verified.")
+        accepted = _counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
+        for name, engine, num_preparing in self.model_loads():
+            scheduler = engine.scheduler
+            running.add_metric([name], len(scheduler.running))
+            waiting.add_metric([name], len(scheduler.waiting) + num_preparing)
+            usage.add_metric([name], scheduler.kv_cache.usage)
+            queries.add_metric([name], scheduler.stats.prefix_cache_queries)
+            hits.add_metric([name], scheduler.stats.prefix_cache_hits)
+            preemptions.add_metric([name], scheduler.stats.preemptions)
+            drafted.add_metric([name], engine.speculator.num_draft_tokens)
+            accepted.add_metric([name], engine.speculator.num_accepted_tokens)
+        yield from (running, waiting, usage, queries, hits, preemptions, drafted, accepted)
 
 
-def _gauge(name: str, help: str, value: float) -> Metric:
-    return GaugeMetricFamily(f"latentserve_{name}", help, value)
+def _gauge(name: str, help: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"latentserve_{name}", help, labels=["model"])
 
 
-def _counter(name: str, help: str, value: float) -> Metric:
-    return CounterMetricFamily(f"latentserve_{name}", help, value)
+def _counter(name: str, help: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"latentserve_{name}", help, labels=["model"])

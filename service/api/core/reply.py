@@ -12,7 +12,8 @@ from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from latentserve.service.api.core.prompts import token_text
-from latentserve.service.api.core.service import EventQueue, Service
+from latentserve.service.api.core.service import Service
+from latentserve.service.api.core.state import EventQueue
 from latentserve.service.api.http.encoding import (
     STREAM_HEADERS,
     Json,
@@ -191,7 +192,7 @@ class Reply(Response, ABC):
             if event.token is not None:
                 metrics.generation_tokens.inc()
             if event.finish_reason:
-                metrics.request_success.labels(event.finish_reason).inc()
+                metrics.request_success[event.finish_reason].inc()
                 metrics.e2e_request_latency.observe(elapsed)
                 del unfinished[event.request]
             yield index, event

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from latentserve.kernels.cases.case import Lengths
 from latentserve.kernels.operands import Shape
-from latentserve.service.api.core.bodies import Body, Int32, List, example
+from latentserve.service.api.core.bodies import Body, Id, Int32, List, example
 from latentserve.service.api.core.fields import PromptFields
 from latentserve.service.api.core.masks import AnyMask
 from latentserve.service.diagnostics.settings import SHAPES, read_shape
@@ -80,7 +80,11 @@ def check_mask_report(lengths: Lengths, q_tile: int, kv_tile: int) -> None:
     check_limit("kv_tile", "tiles", num_q_tiles * num_kv_tiles, MAX_TILES)
 
 
-class ShapeFields(Body):
+class ModelField(Body):
+    model: Id | None = Field(None, description="The model to examine. By default, the first")
+
+
+class ShapeFields(ModelField):
     """The attention shape and the dtype that kernels are run or compiled for."""
 
     shape: str | Annotated[List[Int32], Field(max_length=6)] | None = Field(
@@ -117,7 +121,7 @@ class BenchmarkBody(CheckBody):
     ceilings: GivenCeilings | None = Field(None, description="From an earlier report. By default, measured anew")
 
 
-class MaskBody(Body):
+class MaskBody(ModelField):
     model_config = example(q_lens=[128], kv_lens=[139], q_tile=32)
 
     q_lens: SequenceLengths
@@ -127,11 +131,11 @@ class MaskBody(Body):
     kv_tile: TileSize = 32
 
 
-class TraceBody(PromptFields):
+class TraceBody(PromptFields, ModelField):
     model_config = example(prompt="The capital of France is")
 
 
-class AttentionBody(PromptFields):
+class AttentionBody(PromptFields, ModelField):
     model_config = example(prompt="The capital of France is", layer=0, heads=[0])
 
     layer: Int32

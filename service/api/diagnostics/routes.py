@@ -48,7 +48,12 @@ STATIC = Path(__file__).with_name("static")
 PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
 MAX_MASK_REPORTS = 4  # at a time. They are cheap, and every other diagnostic runs alone.
 
-router = APIRouter(prefix="/diagnostics", tags=["Diagnostics"], route_class=BodyRoute)
+
+class DiagnosticsRoute(BodyRoute):
+    task = None  # an encoder has kernels too
+
+
+router = APIRouter(prefix="/diagnostics", tags=["Diagnostics"], route_class=DiagnosticsRoute)
 
 
 @dataclass(frozen=True)
@@ -109,7 +114,8 @@ class CompileReport:
 def add_diagnostics(app: FastAPI, dependencies: list[Any]) -> None:
     app.state.heavy_diagnostics = ConcurrencyLimit(1)
     app.state.mask_reports = ConcurrencyLimit(MAX_MASK_REPORTS)
-    app.state.service.metrics.diagnostics_running.set_function(lambda: app.state.heavy_diagnostics.num_running)
+    metrics = app.state.registry.state.metrics
+    metrics.diagnostics_running.set_function(lambda: app.state.heavy_diagnostics.num_running)
     app.include_router(router, dependencies=dependencies)
     app.mount(PAGE_FILES.rstrip("/"), StaticFiles(directory=STATIC))
 
@@ -126,7 +132,7 @@ async def page_with_slash() -> RedirectResponse:
 
 @router.get("/kernels")
 def kernels(service: ServiceDep) -> ServerInventory:
-    """Describe the model, the device, the versions, and each kernel's launch settings and calls so far."""
+    """Describe the model that `?model=` names, the device, the versions, and each kernel's settings and calls."""
     spec = service.engines.spec
     return ServerInventory(
         **vars(inventory(service.engines.backend, spec.shape, len(spec.layers))),
@@ -271,19 +277,19 @@ async def _short_request(
     return await job.prepare(build)
 
 
-def _served_decoder(service: Service) -> Decoder:
-    """Return the decoder that serves the base model's name, with the unnamed LoRA adapter if one is loaded."""
+def _served_decoder(service: Service, name: str | None) -> Decoder:
+    """Return the decoder that serves a name, with its LoRA adapter if it has one."""
     engine = service.engine
     if engine.executor.num_stages > 1:
         raise ApiError(400, "This diagnostic needs the whole model in one process, and this server has stages.")
-    adapter = engine.weights.active.adapters.get("")
+    adapter = engine.weights.active.adapters.get(service.check_model(name))
     return with_adapters([engine.weights.registry.adapters[adapter.id]]) if adapter else engine.decoder
 
 
 @router.post("/attention", response_model=AttentionReport)
 async def attention(body: fields.AttentionBody, service: ServiceDep, job: JobDep, raw_request: Request) -> Response:
     """Return one layer's attention weights for a prompt: exp(score - lse), with the live kernel's log-sum-exp."""
-    decoder = _served_decoder(service)
+    decoder = _served_decoder(service, body.model)
     request = await _short_request(service, job, body)
     shape = decoder.spec.shape
     heads = body.heads or list(range(shape.heads))
@@ -311,7 +317,7 @@ async def image_attention(
     body: fields.ImageAttentionBody, service: ServiceDep, job: JobDep, raw_request: Request
 ) -> Response:
     """Return the weights that one layer gives to each image's tokens, as it predicts each token of an answer."""
-    decoder = _served_decoder(service)
+    decoder = _served_decoder(service, body.model)
     answer = body.token_ids
     check_token_ids("token_ids", answer, decoder.spec.vocab_size)
     heads = body.heads or list(range(decoder.spec.shape.heads))
@@ -367,7 +373,7 @@ async def trace_prompt(body: fields.TraceBody, service: ServiceDep, job: JobDep,
     """Report each layer's kernels: their time, their error against the reference, and any value that is not finite."""
     request = await _short_request(service, job, body)
     work = run_between_steps(
-        service.engine_thread, trace(_served_decoder(service), request, service.engine.image_encoder)
+        service.engine_thread, trace(_served_decoder(service, body.model), request, service.engine.image_encoder)
     )
     return JsonResponse(await raw_request.app.state.heavy_diagnostics.run(work))
 

@@ -15,7 +15,8 @@ from latentserve.model.encoders.encoder import EncoderInput, Vectors
 from latentserve.service.api.core.bodies import WHOLE_NUMBER, Id, LenientBody
 from latentserve.service.api.core.foreign_fields import FOREIGN_ENCODING_FIELDS
 from latentserve.service.api.core.prompts import check_text_size
-from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Service
+from latentserve.service.api.core.service import Service
+from latentserve.service.api.core.state import PROMPT_TOKEN_BYTES
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.engine.embedder import Embedder, EncodeRequest
 from latentserve.service.engine.errors import RequestError
@@ -83,7 +84,7 @@ def collect_inputs(inputs: Iterator[EncoderInput], field: str) -> list[EncoderIn
 
 
 async def run_encoder(
-    service: Service, raw_request: Request, embedder: Embedder, inputs: list[EncoderInput]
+    service: Service, raw_request: Request, name: str, embedder: Embedder, inputs: list[EncoderInput]
 ) -> tuple[Vectors, int]:
     """Return the encoder's output for each input, and the number of tokens in all of them."""
     log = raw_request.scope["log"]
@@ -96,7 +97,8 @@ async def run_encoder(
     vectors = await asyncio.wrap_future(request.future)
     if not np.isfinite(vectors).all():
         raise ApiError(500, "The model's result is NaN or infinite.", code="generation_failed")
-    service.metrics.prompt_tokens.inc(num_tokens)
-    service.metrics.encoded_texts.inc(len(inputs))
-    service.metrics.e2e_request_latency.observe(time.monotonic() - log.arrival_time)
+    metrics = service.state.metrics.of_model(name)
+    metrics.prompt_tokens.inc(num_tokens)
+    metrics.encoded_texts.inc(len(inputs))
+    metrics.e2e_request_latency.observe(time.monotonic() - log.arrival_time)
     return vectors, num_tokens

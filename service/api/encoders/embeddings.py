@@ -25,7 +25,12 @@ from latentserve.service.engine.embedder import Embedder
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.validation import check_token_ids
 
-router = APIRouter(tags=["Embeddings"], route_class=BodyRoute)
+
+class EmbeddingRoute(BodyRoute):
+    task = "embedding"
+
+
+router = APIRouter(tags=["Embeddings"], route_class=EmbeddingRoute)
 
 DOWNLOAD_TIMEOUT = 20  # seconds that a request waits for OpenAI's vocabulary
 IDS_ADVICE = (
@@ -157,9 +162,9 @@ class Embeddings(BaseModel):
 @router.post("/v1/embeddings", response_model=Embeddings)
 async def embeddings(body: EmbeddingsBody, service: ServiceDep, job: JobDep, raw_request: Request) -> Response:
     """Embed texts, as OpenAI's route does. A vector has the same bits in any batch."""
-    name, embedder = service.encoder("embedding", body.model)
+    name, embedder = service.encoders["embedding"]
     inputs = await job.prepare(collect_inputs, body.encoder_inputs(embedder), "input")
-    vectors, num_tokens = await run_encoder(service, raw_request, embedder, inputs)
+    vectors, num_tokens = await run_encoder(service, raw_request, name, embedder, inputs)
 
     def entry(index: int, full_vector: encoder.Vectors) -> Json:
         vector = full_vector[: body.dimensions]

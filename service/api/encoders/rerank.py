@@ -14,7 +14,12 @@ from latentserve.service.api.encoders.base import MAX_TEXTS, EncoderBody, collec
 from latentserve.service.api.http.encoding import Json, JsonResponse
 from latentserve.service.engine.embedder import Embedder
 
-router = APIRouter(tags=["Embeddings"], route_class=BodyRoute)
+
+class RerankRoute(BodyRoute):
+    task = "rerank"
+
+
+router = APIRouter(tags=["Embeddings"], route_class=RerankRoute)
 
 
 class Document(LenientBody):
@@ -89,9 +94,9 @@ class Ranking(BaseModel):
 @router.post("/v1/rerank", response_model=Ranking)
 async def rerank(body: RerankBody, service: ServiceDep, job: JobDep, raw_request: Request) -> Response:
     """Rank documents, as Cohere and Jina do, also at /v2/rerank and /rerank. A score is the sigmoid of a logit."""
-    name, embedder = service.encoder("rerank", body.model)
+    name, embedder = service.encoders["rerank"]
     pairs = await job.prepare(collect_inputs, body.encoder_inputs(embedder), "documents")
-    outputs, num_tokens = await run_encoder(service, raw_request, embedder, pairs)
+    outputs, num_tokens = await run_encoder(service, raw_request, name, embedder, pairs)
     logits = outputs[:, 0]
     best_first = (-logits).argsort(kind="stable")[: body.top_n or None].tolist()
     texts = body.document_texts()

@@ -10,7 +10,7 @@ import ctypes
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakValueDictionary
@@ -47,7 +47,6 @@ class ThreadLanes:
         self._owner_slots = WeakValueDictionary[tuple[str, float], asyncio.Semaphore]()
         self._unlimited = anyio.CapacityLimiter(math.inf)
         self._start_times: dict[object, float] = {}  # of the calls that are running
-        self.num_pending = 0  # calls that are queued or running
 
     async def run(self, owner: str, size: float, timeout: float, work: Callable[[], Result]) -> Result:
         """Run `work` on a thread. Cancelling drops it if it is queued, and otherwise stops it at its next check.
@@ -57,7 +56,6 @@ class ThreadLanes:
         lane_size = next(max_size for max_size in self._lanes if size <= max_size)
         lane = self._lanes[lane_size]
         owner_slots = self._owner_slots.setdefault((owner, lane_size), asyncio.Semaphore(int(lane.total_tokens)))
-        self.num_pending += 1
         try:
             # Unlike anyio's timeouts, asyncio's does not wait for the thread.
             async with owner_slots, lane, asyncio.timeout(timeout) as deadline:
@@ -66,8 +64,6 @@ class ThreadLanes:
             if deadline.expired():
                 raise WorkTimeout from None
             raise
-        finally:
-            self.num_pending -= 1
 
     def stalled_for(self) -> float:
         """Return for how many seconds `MAX_STUCK_THREADS` threads have all been running, or 0 if fewer are running.
@@ -97,6 +93,9 @@ class Job:
         self.cancel_scope = anyio.CancelScope()
         self.body = bytearray()  # the raw body, until it has been parsed
         self.owner = ""
+        self.model = ""  # the name of the model that serves it, once that is known
+        self.on_end = ExitStack()
+        self.is_preparing = False  # whether it is in a lane, or waits for one, on its way to the engine
         self.charged_bytes = 0
         self.cancel_cause: Exception | None = None
 
@@ -111,11 +110,14 @@ class Job:
     async def run(self, lanes: ThreadLanes, size: float, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call a function in the lane for `size`. If it takes too long, only this request fails."""
         timeout = self.tracker.work_timeout
+        self.is_preparing = lanes is not self.tracker.output_lanes
         try:
             return await lanes.run(self.owner, size, timeout, partial(function, *arguments))
         except WorkTimeout:
             message = f"A piece of work on this request took over {timeout:g} s. Send a smaller one."
             await self.fail(ApiError(400, message, code="request_too_slow"))
+        finally:
+            self.is_preparing = False
 
     def charge(self, num_bytes: int) -> None:
         """Count memory that stays in use until the request is over. If it does not fit, cancel the largest job."""
@@ -168,7 +170,7 @@ class JobTracker:
         job = Job(self)
         self.open.add(job)
         try:
-            with job.cancel_scope:
+            with job.on_end, job.cancel_scope:
                 yield job
             if job.cancel_scope.cancelled_caught and job.cancel_cause:
                 raise job.cancel_cause

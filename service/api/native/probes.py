@@ -3,30 +3,31 @@
 from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
 
-from latentserve.service.api.core.route import ServiceDep
-from latentserve.service.api.core.service import DRAINING
+from latentserve.service.api.core.route import RegistryDep
+from latentserve.service.api.core.state import DRAINING
 from latentserve.service.api.http.errors import ApiError
 
 router = APIRouter(tags=["Probes"])
 
 
 @router.get("/health")
-async def health(service: ServiceDep) -> dict[str, str]:
+async def health(registry: RegistryDep) -> dict[str, str]:
     """The status is 200 from the moment that the port opens, and 503 once the engine has died or work is stuck."""
-    if fault := service.fault():
+    if fault := registry.state.fault():
         raise ApiError(503, fault, code="engine_fault")
     return {"status": "ok"}
 
 
 @router.get("/ready")
-async def ready(service: ServiceDep) -> dict[str, str]:
-    """The status is 200 after loading and warm-up, and 503 again while the server drains."""
-    if service.draining:
+async def ready(registry: RegistryDep) -> dict[str, str]:
+    """The status is 200 once the first model has loaded and warmed up, and 503 again while the server drains."""
+    if registry.state.draining:
         raise ApiError(503, DRAINING, code="draining")
-    return {"status": "ready", "model": service.model_name, "backend": service.engines.backend.name}
+    registry.state.check_serving()
+    return {"status": "ready", "model": registry.catalog.first.name, "backend": registry.state.backend_name}
 
 
 @router.get("/metrics", response_class=Response)
-async def metrics(service: ServiceDep) -> Response:
+async def metrics(registry: RegistryDep) -> Response:
     """Return the metrics in Prometheus's text format."""
-    return Response(generate_latest(service.metrics.registry), media_type="text/plain; version=0.0.4")
+    return Response(generate_latest(registry.state.metrics.registry), media_type="text/plain; version=0.0.4")

@@ -9,18 +9,21 @@ from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
 from latentserve.service.api.core.bodies import Body, Id, Name, Text
-from latentserve.service.api.core.route import BodyRoute, ServiceDep
+from latentserve.service.api.core.catalog import Catalog
+from latentserve.service.api.core.route import BodyRoute, RegistryDep, ServiceDep
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import trim_memory
 from latentserve.service.engine.weights.registry import WeightSet
 
-router = APIRouter(tags=["Weights"], route_class=BodyRoute)
-
 MAX_PATH = 4096
 
 
-class UpdateBody(Body):
+class WeightsBody(Body):
+    model: Id | None = Field(None, description="The model to change. By default, the first, or the adapter's own")
+
+
+class UpdateBody(WeightsBody):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
 
     model_path: Text = Field(max_length=MAX_PATH, description="A checkpoint of the same shape, or a peft adapter")
@@ -39,7 +42,7 @@ class UpdateBody(Body):
     http_worker_ipc: None = None
 
 
-class UnloadBody(Body):
+class UnloadBody(WeightsBody):
     lora_name: Name = Field(min_length=1)
     lora_int_id: int | None = Field(None, description="vLLM's, and not read")
 
@@ -51,7 +54,20 @@ class LoadBody(UnloadBody):
 
 class Updated(BaseModel):
     success: bool = True
+    model: str = Field(description="The model that was changed")
     system_fingerprint: str
+
+
+class WeightsRoute(BodyRoute):
+    def model_name(self, body: BaseModel, catalog: Catalog) -> str | None:
+        """An adapter that exists already says which model is meant, as vLLM's clients name no other."""
+        name = super().model_name(body, catalog)
+        if name is None and isinstance(body, UnloadBody) and body.lora_name in catalog.names("generation"):
+            return body.lora_name
+        return name
+
+
+router = APIRouter(tags=["Weights"], route_class=WeightsRoute)
 
 
 @router.post("/update_weights_from_disk")
@@ -63,14 +79,15 @@ async def update_weights_from_disk(body: UpdateBody, service: ServiceDep) -> Upd
 
 
 @router.post("/v1/load_lora_adapter")
-async def load_lora_adapter(body: LoadBody, service: ServiceDep) -> Updated:
+async def load_lora_adapter(body: LoadBody, service: ServiceDep, registry: RegistryDep) -> Updated:
     """Load a LoRA adapter. Requests then choose it by giving its name as their `model`."""
     engine = service.engine
     name = body.lora_name
+    other_names = set(registry.catalog.names()) - service.fingerprints.keys()
 
     def load() -> WeightSet:
         replaces_adapter = body.load_inplace and name in engine.weights.active.adapters
-        if name in service.fingerprints and not replaces_adapter:
+        if name in other_names or (name in service.fingerprints and not replaces_adapter):
             advice = "Choose another or, to replace an adapter, send load_inplace: true."
             raise ApiError(400, f"A model already has the name {name!r}. {advice}", "lora_name", "update_refused")
         return engine.weights.registry.load_adapter(name, body.lora_path)
@@ -94,6 +111,9 @@ async def unload_lora_adapter(body: UnloadBody, service: ServiceDep) -> Updated:
 
 async def _load_and_switch(service: Service, load: Callable[[], WeightSet], field: str, adapter: str = "") -> Updated:
     """Call `load` on a thread while requests go on, then have the engine switch to its result. Errors blame `field`."""
+    if not service.engine_options.enable_weight_updates:
+        problem = f"{service.model_name!r} is served without enable_weight_updates."
+        raise ApiError(400, f"The weights were not changed. {problem}", "model", "update_refused")
     engine = service.engine
     engine_thread = service.engine_thread
 
@@ -106,7 +126,7 @@ async def _load_and_switch(service: Service, load: Callable[[], WeightSet], fiel
             switched = await asyncio.wrap_future(engine_thread.call(partial(engine.switch_to, weights)))
             await asyncio.wrap_future(switched)  # done once the running requests have finished
             await asyncio.to_thread(trim_memory)
-            return Updated(system_fingerprint=engine.fingerprints[adapter].name)
+            return Updated(model=service.model_name, system_fingerprint=engine.fingerprints[adapter].name)
 
     task = asyncio.create_task(update())
     # Retrieve any exception, or asyncio would log it as never retrieved if the client has disconnected.

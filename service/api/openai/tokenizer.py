@@ -11,7 +11,8 @@ from latentserve.service.api.core.foreign_fields import FOREIGN_INPUT_FIELDS
 from latentserve.service.api.core.messages import Messages
 from latentserve.service.api.core.prompts import check_text_size
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
-from latentserve.service.api.core.service import PROMPT_TOKEN_BYTES, Service
+from latentserve.service.api.core.service import Service
+from latentserve.service.api.core.state import PROMPT_TOKEN_BYTES
 from latentserve.service.api.http.encoding import Json, JsonResponse
 from latentserve.service.api.openai.tools import TemplateFields
 from latentserve.service.engine.validation import check_token_ids

@@ -22,7 +22,7 @@ from latentserve.service.engine.pipeline.link import Link
 # The options that may differ between machines. What a path holds is compared later.
 PATH_OPTIONS = {"model", "lora", "tokenizer", "chat_template"}
 FIRST_STAGE_OPTIONS = {"draft_model", "embedding_model", "rerank_model"}
-PER_MACHINE_OPTIONS = {"threads", "node_rank", "master_addr"} | PATH_OPTIONS | FIRST_STAGE_OPTIONS
+PER_MACHINE_OPTIONS = {"threads", "max_memory_gb", "node_rank", "master_addr"} | PATH_OPTIONS | FIRST_STAGE_OPTIONS
 
 LOOPBACK = "127.0.0.1"
 POLL_SECONDS = 0.05

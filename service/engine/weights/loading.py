@@ -146,10 +146,15 @@ def wanted_tower(options: EngineOptions, folder: Path, *, weights: bool) -> Towe
     return find_tower(options.model_name, options.revision, folder, mmproj=options.mmproj, weights=weights)
 
 
-def check_fit(options: EngineOptions, spec: ModelSpec, backend: Backend, part: ModelPart | None = None) -> None:
-    """Refuse weights that are larger than the free memory, and name a quantisation under which they would fit."""
+def check_fit(
+    options: EngineOptions, spec: ModelSpec, backend: Backend, part: ModelPart | None = None, reclaimable: int = 0
+) -> None:
+    """Refuse weights that are larger than the free memory, and name a quantisation under which they would fit.
+
+    `reclaimable` bytes, which other models hold, count as free.
+    """
     size = weight_bytes(spec, backend, part)
-    free = free_memory(backend, options)
+    free = free_memory(backend, options) + reclaimable
     if size <= free:
         return
     advice = "Choose a smaller model"

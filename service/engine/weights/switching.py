@@ -31,8 +31,14 @@ class WeightSwitcher:
         self._pending: WeightSet | None = None
         self._switched = Future[None]()
         self._unreleased_ids = registry.latest.ids
+        self._initial = registry.latest
         self.active = registry.latest
         self.fingerprints = self.fingerprints_of(self.active)
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the active checkpoint or adapters are others than the engine started with."""
+        return self.active != self._initial
 
     def fingerprints_of(self, weights: WeightSet) -> dict[str, Fingerprint]:
         """Return the fingerprint of each name that a request may give as its `adapter`."""

@@ -4,10 +4,8 @@ import pytest
 
 from latentserve.model.families.registry import read_model_spec
 from latentserve.model.loader.prepare import prepare
-from latentserve.service.api.core.service import Service
-from latentserve.service.api.options import ServerOptions
+from latentserve.service.cli.config import settings_for
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.options import EngineOptions
 from tests.model.checkpoints import write_llama
 from tests.service.command_line import run
 
@@ -24,9 +22,9 @@ def test_serve_gives_a_named_model_as_it_is_and_keeps_the_bare_name(hub, monkeyp
     served = []
     monkeypatch.setattr("latentserve.service.cli.serve.serve", lambda *options: served.extend(options))
     assert run("serve", *arguments)[0] == 0
-    engine_options, server_options = served
-    assert Service(server_options, engine_options).model_name == name
-    assert Engine.load(engine_options.model, attention_backend="reference").decoder.spec.model_type == model_type
+    models, _ = served
+    assert list(models.named) == [name]
+    assert Engine.load(models.first.model, attention_backend="reference").decoder.spec.model_type == model_type
 
 
 def test_the_defaults_name_is_a_draft_model_and_a_tokenizer(hub):
@@ -41,7 +39,7 @@ def test_a_folder_with_the_defaults_name_is_served_only_when_it_is_named(hub, tm
     write_llama(tmp_path / DEFAULT)
     monkeypatch.chdir(tmp_path)
     assert [read_model_spec(prepare(name)).model_type for name in (None, DEFAULT)] == ["deepseek_v3", "llama"]
-    assert Service(ServerOptions(), EngineOptions()).model_name == SOURCE
+    assert list(settings_for({}, [], None)[0].named) == [SOURCE]
 
 
 @pytest.mark.parametrize("name", ["smollm2:135m", "smollm2", "hf.co/maker/tiny-GGUF:Q4_K_M"])

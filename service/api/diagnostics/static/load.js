@@ -7,13 +7,19 @@ const box = document.querySelector("#load");
 let earlier = {};
 
 export function readMetrics(text) {
-  const value = (name) => Number(text.match(new RegExp(`^latentserve_${name} (\\S+)`, "m"))?.[1]);
+  const series = (name) => [...text.matchAll(new RegExp(`^latentserve_${name}\\{.*\\} (\\S+)$`, "gm"))];
+  // Each model has a series of its own. With none, the figure is unknown.
+  const combined = (name, combine) => {
+    const values = series(name).map((match) => Number(match[1]));
+    return values.length ? values.reduce((a, b) => combine(a, b)) : NaN;
+  };
+  const sum = (a, b) => a + b;
   return {
-    running: value("num_requests_running"),
-    waiting: value("num_requests_waiting"),
-    cache: value("kv_cache_usage_perc"),
-    tokens: value("generation_tokens_total"),
-    started: value("generation_tokens_created"),
+    running: combined("num_requests_running", sum),
+    waiting: combined("num_requests_waiting", sum),
+    cache: combined("kv_cache_usage_perc", Math.max),
+    tokens: combined("generation_tokens_total", sum),
+    started: combined("generation_tokens_created", Math.min),
     seconds: performance.now() / 1000,
   };
 }
