@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
-from fastapi.staticfiles import StaticFiles
 
 from latentserve.kernels.backend import BACKENDS, DTYPES, Backend, get_backend
 from latentserve.kernels.cases.case import Inputs
@@ -31,6 +30,7 @@ from latentserve.service.api.gateway import PAGE_FILES
 from latentserve.service.api.http.encoding import Json, JsonResponse
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import Job
+from latentserve.service.api.http.static_files import REVALIDATE, RevalidatedFiles
 from latentserve.service.diagnostics import benchmark, check
 from latentserve.service.diagnostics.attention_map import attention_weights, token_labels
 from latentserve.service.diagnostics.inventory import Inventory, RunInfo, inventory, run_info
@@ -45,7 +45,7 @@ from latentserve.service.engine.validation import check_token_ids
 from latentserve.service.engine.weights.loading import dtype_for
 
 STATIC = Path(__file__).with_name("static")
-PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
+PAGE_HEADERS = REVALIDATE | {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'"}
 MAX_MASK_REPORTS = 4  # at a time. They are cheap, and every other diagnostic runs alone.
 
 
@@ -117,7 +117,7 @@ def add_diagnostics(app: FastAPI, dependencies: list[Any]) -> None:
     metrics = app.state.registry.state.metrics
     metrics.diagnostics_running.set_function(lambda: app.state.heavy_diagnostics.num_running)
     app.include_router(router, dependencies=dependencies)
-    app.mount(PAGE_FILES.rstrip("/"), StaticFiles(directory=STATIC))
+    app.mount(PAGE_FILES.rstrip("/"), RevalidatedFiles(directory=STATIC))
 
 
 @router.get("", include_in_schema=False)

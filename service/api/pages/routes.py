@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from fastapi import APIRouter, FastAPI, Response
+from fastapi import APIRouter, FastAPI
 from fastapi.responses import FileResponse
-from fastapi.staticfiles import StaticFiles
-from starlette.types import Scope
 
 from latentserve.service.api.gateway import STATIC_FILES
+from latentserve.service.api.http.static_files import REVALIDATE, RevalidatedFiles
 
 FOLDER = Path(__file__).parent
 # The page shows a model's text, which anything in its prompt may have dictated.
@@ -23,7 +22,6 @@ POLICY = (
     "require-trusted-types-for 'script'",
     "trusted-types dompurify",  # so only the sanitiser can turn a string into markup
 )
-REVALIDATE = {"Cache-Control": "no-cache"}  # or a browser would mix two releases' modules after an upgrade
 PAGE_HEADERS = REVALIDATE | {
     "Content-Security-Policy": "; ".join(POLICY),
     "Referrer-Policy": "same-origin",
@@ -31,15 +29,6 @@ PAGE_HEADERS = REVALIDATE | {
 }
 
 router = APIRouter()
-
-
-class RevalidatedFiles(StaticFiles):
-    """Static files that a browser checks by their ETags before each use."""
-
-    async def get_response(self, path: str, scope: Scope) -> Response:
-        response = await super().get_response(path, scope)
-        response.headers.update(REVALIDATE)
-        return response
 
 
 def add_chat_page(app: FastAPI) -> None:
