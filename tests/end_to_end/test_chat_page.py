@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import shutil
 import threading
 import tomllib
 from contextlib import contextmanager
@@ -259,6 +260,32 @@ def test_reasoning_is_folded_and_can_be_turned_off(browser, hermes):
         expect(chat.button("Attach a picture")).to_be_disabled()
 
 
+def test_a_model_is_picked_and_loads_when_asked(browser, checkpoint, tmp_path):
+    first, second = (shutil.copytree(checkpoint("dense"), tmp_path / name) for name in ("first", "second"))
+    with (
+        serving(first, tmp_path / "log", second, "--dtype", "float32", "--max-loaded-models", 1) as server,
+        new_page(browser, server.url) as page,
+    ):
+        page.goto(server.url)
+        chat = Chat(page)
+        loaded = chat.model.locator("[label=Loaded] option")
+        expect(chat.model.locator("option")).to_have_text(["first", "second"])
+        expect(loaded).to_have_text(["first"])
+        chat.configure(Temperature="0", Most_tokens="2")
+        chat.ask("Hi")
+        chat.model.select_option(label="second")
+        chat.ask("And you?")
+        expect(loaded).to_have_text(["second"])
+        assert [request["model"] for request in chat.requests] == [str(first), str(second)]
+        expect(chat.answers).to_contain_text([re.compile(f"{name}.*2 tokens") for name in ("first", "second")])
+
+        chat.model.select_option(label="first")
+        page.reload()
+        expect(chat.model).to_have_value(str(second))  # a conversation goes on with its last model
+        page.goto(server.url)
+        expect(chat.model).to_have_value(str(first))
+
+
 def test_a_picture_goes_with_the_same_bytes_in_every_turn(chat, deployed):
     file = saved(picture(40, 24))
     chat.attach("notes.png", b"not a picture")
@@ -429,6 +456,11 @@ def test_behind_a_path_prefix(browser, hermes):
         chat.ask("Hi")
         assert "temperature" not in chat.requests[0]
         expect(chat.answers).to_contain_text("1 token")
+
+
+def test_a_browser_checks_both_pages_files_before_it_uses_them(hermes):
+    for path in ("/", "/static/shared/server.js", "/diagnostics", "/diagnostics/static/page.js"):
+        assert hermes.get(path).headers["Cache-Control"] == "no-cache"
 
 
 def test_the_libraries_are_the_recorded_versions():

@@ -26,7 +26,7 @@ export function shortName(id) {
 
 function show() {
   const group = (label, loaded) => {
-    const options = models.filter((model) => Boolean(model.loaded) === loaded).map(({ id }) => new Option(shortName(id), id));
+    const options = models.filter((model) => model.loaded === loaded).map(({ id }) => new Option(shortName(id), id));
     return options.length ? [element("optgroup", { label }, ...options)] : [];
   };
   select.replaceChildren(...group("Loaded", true), ...group("Loads when asked", false));
