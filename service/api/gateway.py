@@ -175,7 +175,7 @@ class Gateway:
     def _write_log(self, scope: Scope, log: RequestLog) -> None:
         self.state.metrics.http_responses.labels(str(log.status)).inc()
         if self.state.logs_requests:
-            logger.info("%s", log.line(getattr(scope.get("route"), "path", "-")))
+            logger.info("%s", log.line(getattr(scope.get("route"), "path", "-"), scope["job"].model))
 
 
 def _content_length(headers: Headers) -> int:

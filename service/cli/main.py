@@ -52,7 +52,7 @@ def serve(
     engine_flags: Annotated[Flags, EngineOptions],
     server_flags: Annotated[Flags, ServerOptions],
     more_models: Annotated[
-        list[str] | None, typer.Argument(metavar="[MODEL]...", help="More models, each loaded when it is asked for.")
+        list[str] | None, typer.Argument(metavar="more", help="More models, each loaded when it is asked for.")
     ] = None,
     config: Annotated[
         Path | None, typer.Option(envvar="LATENTSERVE_CONFIG", help="A TOML file of flags and models. Flags beat it.")

@@ -33,7 +33,7 @@ def record_pull(options: EngineOptions) -> None:
 def forget_pulls(model: str) -> list[str]:
     """Remove the record of a model or, given a repository, those of all its GGUF types. Returns their names."""
     name = _absolute(model).removesuffix("/")
-    forgotten = [pulled for pulled in pulled_models(EngineOptions()) if name in (pulled, pulled.rpartition(":")[0])]
+    forgotten = [pulled for pulled in pulled_models(EngineOptions()) if f"{pulled}:".startswith(f"{name}:")]
     for pulled in forgotten:
         _record_of(pulled).unlink(missing_ok=True)
     return forgotten

@@ -8,6 +8,7 @@ from types import ModuleType
 
 import pytest
 
+from latentserve.service.cli.config import settings_for
 from latentserve.service.engine.engine import Engine
 from tests.end_to_end.repository import ROOT
 from tests.service.command_line import run
@@ -49,6 +50,12 @@ def test_the_python_page(checkpoint, monkeypatch, capsys):
     exec(own_backend, vars(sys.modules["mine"]))
     status, output = run("check", "--backend", "mine:Mine", "--shape", "odd")
     assert (status, output.split()[0]) == (0, "mine")
+
+
+def test_the_config_file(tmp_path):
+    (tmp_path / "config.toml").write_text(*blocks("several-models.md", "toml"))
+    models, _ = settings_for({}, [], tmp_path / "config.toml")
+    assert list(models.named) == ["chat", "granite-3.1", "embed"]
 
 
 def anchors(page):

@@ -21,13 +21,14 @@ class RequestLog:
     reason: str | None = None  # an error's code. Its message is not logged, as that may quote the prompt.
     param: str | None = None  # the field that an error blames
 
-    def line(self, route: str) -> str:
+    def line(self, route: str, model: str) -> str:
         values = {
             "id": self.id,
             "route": route,
             "status": self.status,
             **self.stats,
             "seconds": f"{time.monotonic() - self.arrival_time:.3f}",
+            "model": _quoted(model),
             "reason": self.reason,
             "param": _quoted(self.param),
             "client_id": _quoted(self.client_id),
