@@ -141,4 +141,4 @@ def serve(models: ServedModels, options: ServerOptions) -> None:
         logger.warning("The shutdown timeout is over, so some cached pages were not written to the disk.")
         os._exit(0)  # an orderly exit would wait for the thread that writes them
     if server.was_loading:
-        os._exit(0)  # an orderly exit aborts if the loader is in native code
+        os._exit(0)  # an orderly exit would wait for the loader

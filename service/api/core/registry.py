@@ -3,11 +3,10 @@
 import asyncio
 import gc
 import logging
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -54,6 +53,8 @@ class ModelRegistry:
         self._load_engines = load_engines
         self._usage = defaultdict[str, Usage](Usage)  # by name
         self._estimator = FootprintEstimator()
+        # Always the same thread, as glibc keeps tens of megabytes for each one that has loaded a model.
+        self._loader = ThreadPoolExecutor(1, "loader")
         self._lock = asyncio.Lock()  # one model is loaded or unloaded at a time, in the order of their requests
         self._leaving: CatalogEntry | None = None  # a busy model that must make room. Its new requests wait.
         self._changed = asyncio.Event()  # set and replaced when a request ends, or another model is to leave
@@ -144,16 +145,30 @@ class ModelRegistry:
 
     async def _load_if_wanted(self, entry: CatalogEntry) -> None:
         usage = self._usage[entry.name]
-        footprint = await _on_own_thread(partial(self._estimate, entry))
+        footprint = await self._on_loader_thread(partial(self._estimate, entry))
         await self._make_room(entry, footprint)
         if not usage.jobs:  # its clients have left
             return
         logger.info("Loading %s.", entry.name)
         start = time.monotonic()
-        model = await _on_own_thread(partial(self._load_beside_others, footprint.options))
+        model = await self._on_loader_thread(partial(self._load_beside_others, footprint.options))
         usage.reserved_bytes = footprint.bytes
         self._add(entry, model)
         logger.info("Loaded %s in %.1f s: %s", entry.name, time.monotonic() - start, model.engines.summary())
+
+    async def _on_loader_thread(self, work: Callable[[], Result]) -> Result:
+        """Run a part of loading, with downloads refused."""
+
+        def run() -> Result:
+            try:
+                with no_downloads():
+                    return work()
+            except Exception:
+                raise
+            except BaseException as error:  # a panic in a Rust library is no `Exception`
+                raise RuntimeError(repr(error)) from error
+
+        return await asyncio.wrap_future(self._loader.submit(run))
 
     def _estimate(self, entry: CatalogEntry) -> Footprint:
         entry.prepared = prepare_model(entry.options, weights=False)  # again, as its files may have changed
@@ -254,21 +269,3 @@ def _no_room(entry: CatalogEntry, pinned: list[CatalogEntry]) -> ApiError:
     problem = f"There is no room for {entry.name!r} beside {names}, whose new weights or adapters keep it loaded."
     advice = "Unload those adapters, or start the server with more memory or a larger --max-loaded-models."
     return ApiError(503, f"{problem} {advice}", "model", "no_room_for_model")
-
-
-async def _on_own_thread(work: Callable[[], Result]) -> Result:
-    """Run a part of loading, with downloads refused, on a daemon thread. A pool's thread would hold up an exit."""
-    future = Future[Result]()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            with no_downloads():
-                future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-        except BaseException as error:  # a panic in a Rust library
-            future.set_exception(RuntimeError(repr(error)))
-
-    threading.Thread(target=run, name="loader", daemon=True).start()
-    return await asyncio.wrap_future(future)
