@@ -46,7 +46,7 @@ def test_a_server_gives_the_local_answer(folder, url, arguments):
     ("arguments", "problem"),
     [
         (("Hi",), "401"),
-        (("Hi", *KEY, "--model", "other"), "not 'other'"),
+        (("Hi", *KEY, "--model", "other"), "no model 'other'"),
         (("1" * 600, *KEY), "the context holds 512"),
         (("Hi", "--api-key", "a\nb"), "--api-key must be"),
     ],
