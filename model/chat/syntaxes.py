@@ -230,10 +230,13 @@ class ReasoningSyntax:
 
     opener: str
     closer: str
+    # The whitespace that the model writes around its closer. Forced to close without it, a model tends to reason on.
+    before_closer: str = ""
+    after_closer: str = ""
 
 
 ANSWER_TAGS = "<response>", "</response>"  # which Granite 3.3 is asked to put around what follows its reasoning
-_THINK = ReasoningSyntax("<think>", "</think>")
+_THINK = ReasoningSyntax("<think>", "</think>", before_closer="\n", after_closer="\n\n")
 REASONING_SYNTAXES = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "kimi_k2"), _THINK),
     "mistral": ReasoningSyntax("[THINK]", "[/THINK]"),

@@ -52,7 +52,8 @@ def test_the_reasoning_is_closed_at_the_budget_and_is_the_same_until_then(held, 
     free = choice_of(held, **steering)
     limited = choice_of(held, **steering, thinking_token_budget=budget)
     assert CLOSER not in free["token_ids"] and not free["message"]["content"]
-    assert limited["token_ids"][: budget + 1] == [*free["token_ids"][:budget], CLOSER]
+    expected = free["token_ids"][:budget] + held.engine.tokenizer.encode("\n</think>\n\n")
+    assert limited["token_ids"][: len(expected)] == expected
     assert limited["token_ids"].count(CLOSER) == 1 and limited["message"]["content"]
 
 
@@ -84,7 +85,7 @@ def test_speculative_decoding_changes_no_bit(held, steering, monkeypatch, extra)
         plain = choice_of(held, **body, thinking_token_budget=9)
         unlimited = choice_of(held, **body)
     message = plain["message"]
-    assert plain["token_ids"].index(CLOSER) == 9
+    assert plain["token_ids"].index(CLOSER) == 10  # after a line break
     if extra:
         Find(**json.loads(message["tool_calls"][0]["function"]["arguments"] if extra is CALL else message["content"]))
 
@@ -101,13 +102,13 @@ def test_a_grammar_finishes_its_character_first(held, steering):
     first, second = held.engine.tokenizer.encode("\xf1")
     steering["logit_bias"] |= {first: 100, second: 50}
     choice = choice_of(held, **steering, response_format=SCHEMA, thinking_token_budget=3)
-    assert choice["token_ids"][:5] == [first, second, first, second, CLOSER]
+    assert choice["token_ids"][:6] == [first, second, first, second, *held.engine.tokenizer.encode("\n"), CLOSER]
 
 
 @pytest.mark.parametrize(
     ("parser", "opener", "closer"),
     [
-        ("qwen3", "\n<think>", "</think>"),
+        ("qwen3", "\n<think>", "\n</think>\n\n"),
         ("granite", "Here is my thought process:", "Here is my response:"),
         ("openai_gptoss", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>"),
     ],

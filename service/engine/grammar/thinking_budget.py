@@ -37,7 +37,7 @@ class ThinkingBudget:
         def token_text(token_id: int) -> str:
             return "" if token_id in hidden_ids else tokenizer.token_bytes(token_id).decode(errors="replace")
 
-        closer = answer.reasoning.closer
+        closer = answer.reasoning.before_closer + answer.reasoning.closer + answer.reasoning.after_closer
         reopening_id = None
         if answer.harmony:  # the next message's channel is the model's choice, as that message may be a call
             closer += harmony.CHANNEL
