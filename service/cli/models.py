@@ -70,7 +70,7 @@ def remove(model: str, shared_too: bool) -> None:
 def dry_run(options: EngineOptions) -> None:
     """Print the memory that serving would take, from the configs alone. Pipeline stages are assumed to be alike."""
     backend = backend_for(options)
-    model = prepare_model(options, weights=False)
+    model = prepare_model(options, weights=False, tokenizer=False)
     shared_memory = stages_sharing_memory(backend, options) == options.stages
     parts = partition_layers(model.spec, backend, [1] * options.stages, shared_memory=shared_memory)
     is_pipeline = len(parts) > 1

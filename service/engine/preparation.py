@@ -30,10 +30,10 @@ class PreparedModel(NamedTuple):
         return [self.draft, *beside] if self.draft else beside
 
 
-def prepare_model(options: EngineOptions, *, weights: bool) -> PreparedModel:
-    """Download and convert what is not here yet. Without `weights`, that is only configs and tokenizers."""
+def prepare_model(options: EngineOptions, *, weights: bool, tokenizer: bool = True) -> PreparedModel:
+    """Download and convert what is not here yet: the configs and, if asked, the weights and any `--tokenizer`."""
     prepared = _prepare_alone(options, weights)
-    if options.tokenizer:
+    if options.tokenizer and tokenizer:
         prepare_tokenizer(options.tokenizer)
     if options.draft_model:
         draft = _prepare_alone(EngineOptions(options.draft_model, language_model_only=True), weights)
