@@ -209,6 +209,8 @@ def test_the_schema_leads_to_no_server_error(server, route):
         route, "max_completion_tokens"
     )
 
+    statuses = (200, 400, 404) if route == "/v1/responses" else (200, 400)  # it may refer to a stored response
+
     @settings(max_examples=30, phases=[Phase.generate])
     @given(st.one_of(operation.as_strategy(mode) for mode in GenerationMode))
     def fuzz(case):
@@ -217,6 +219,6 @@ def test_the_schema_leads_to_no_server_error(server, route):
             if isinstance(case.body, dict)
             else None
         )
-        assert server.post(route, content=json.dumps(body, default=repr)).status_code in (200, 400)
+        assert server.post(route, content=json.dumps(body, default=repr)).status_code in statuses
 
     fuzz()
