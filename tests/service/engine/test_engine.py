@@ -40,7 +40,7 @@ def test_nan_logits_fail_their_own_request_alone(new_engine):
     engine = new_engine()
     run(engine, [request(16)])
     (entry,) = engine.scheduler.kv_cache.full.pool.cached.values()
-    engine.executor.runner.cache[0].rows[entry.page] = math.nan
+    engine.executor.runner.cache[0].rows.scales[entry.page] = math.nan
     others = [request(20, 1), request(30, 2)]
     failed, *served = run(engine, [request(20), *others])
     assert failed.finish_reason == "error"
