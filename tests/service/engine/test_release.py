@@ -1,6 +1,9 @@
 """The release's digests: one set of bits on every processor, which are near transformers' values."""
 
 import math
+from contextlib import ExitStack
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,8 +16,8 @@ from latentserve.model.release import DIGESTS
 from latentserve.service.diagnostics.same_bits import CONFIGS, agreements, answers, write_model
 from tests.conftest import shared_backend
 from tests.kernels.processors import NARROWER, run_for, x86_only
-from tests.model.checkpoints import oracle_logprobs
-from tests.model.steps import load_decoder
+from tests.model.checkpoints import load_oracle, oracle_logprobs
+from tests.model.steps import load_decoder, run_steps
 from tests.service.command_line import run
 
 
@@ -51,17 +54,48 @@ def round_as(decoder, folder):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+def chosen_experts(decoder, ids):
+    """Return the experts [T, top_k] that a decoder with one MoE layer gives each token."""
+    route = decoder.backend.route
+    routings = []
+
+    def keep(*arguments):
+        routings.append(route(*arguments))
+        return routings[-1]
+
+    with patch.object(decoder.backend, "route", keep):
+        run_steps(decoder, [ids])
+    (routing,) = routings
+    return routing.experts.long()
+
+
+def impose_experts(experts, router, _, output):
+    """A hook that gives transformers' router these experts, which may differ from its own only by a near tie."""
+    logits, _, own_experts = output
+    scores = logits.sigmoid()
+    biased = scores + router.e_score_correction_bias
+    assert (biased.gather(1, own_experts).sum(1) - biased.gather(1, experts).sum(1)).max() < 0.02
+    weights = scores.gather(1, experts)
+    return logits, router.routed_scaling_factor * weights / weights.sum(1, keepdim=True), experts
+
+
 @pytest.mark.parametrize("kind", CONFIGS)
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_what_the_digests_stand_for_is_near_transformers(tmp_path, kind, quantization):
-    """Both have the same rounded weights, so what is left is the rounding of activations and of the cache."""
+    """Both have the same rounded weights and the same experts, so only activations and the cache round differently."""
     write_model(kind, tmp_path)
     completions = answers(tmp_path, quantization, threads=1)
-    round_as(load_decoder(tmp_path, shared_backend("cpu", "auto", quantization=quantization)), tmp_path)
+    backend = shared_backend("cpu", "auto", quantization=quantization)
+    decoder = load_decoder(tmp_path, backend, kv_cache_dtype="int8" if quantization else "auto")
+    round_as(decoder, tmp_path)
     for answer in completions:
         ids = [*answer.request.prompt, *(token.id for token in answer.tokens)]
         actual = torch.tensor([token.logprob for token in (*answer.prompt_scores, *answer.tokens)])
-        expected = oracle_logprobs(tmp_path, ids)[range(len(ids) - 1), ids[1:]][-len(actual) :]
+        with ExitStack() as hooks:
+            if kind == "experts":
+                router = load_oracle(tmp_path).model.layers[-1].mlp.gate
+                hooks.enter_context(router.register_forward_hook(partial(impose_experts, chosen_experts(decoder, ids))))
+            expected = oracle_logprobs(tmp_path, ids)[range(len(ids) - 1), ids[1:]][-len(actual) :]
         assert (actual - expected).abs().mean() < (0.06 if quantization else 0.01)
 
 

@@ -127,7 +127,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, monkeypatch)
     engine = always_speculating(Engine.load(checkpoint("llama"), kv_cache_tokens=256, draft_model=checkpoint("llama")))
     engine.warm_up()
     speculator = always_speculating(engine).speculator  # warm-up has made a new one
-    engine.draft_model.runner.cache[0].rows.fill_(math.nan)
+    engine.draft_model.runner.cache[0].rows.scales.fill_(math.nan)
     single = [request(40, max_tokens=30)]
     several = [request(50 + i, i % 2, max_tokens=40) for i in range(4)]
     for requests in (single, several, single, several):  # later ones start on cached pages, and on reused ones
