@@ -9,6 +9,7 @@ import torch
 
 from latentserve.kernels import masks
 from latentserve.kernels.caches import Int8Cache, read_rows
+from latentserve.kernels.cpu.attention.head_groups import HeadColumns, Strips
 from latentserve.kernels.operands import Support
 from tests.conftest import shared_backend
 from tests.kernels.helpers import PAGE, paged_case, randn
@@ -105,6 +106,13 @@ def test_skipping_the_columns_outside_a_support_changes_no_bit(cpu, int8):
     keys = torch.cat([values & (heads == 1), torch.arange(240) % 120 // 40 == heads], dim=1)
     case = replace(case, q_latent=case.q_latent * keys[:, :300], q_rope=case.q_rope * keys[:, 300:])
     assert torch.equal(case.attend(support=Support(keys, values)) * values, case.attend() * values)
+
+
+def test_only_int8_reads_whole_hadamard_blocks():
+    """These are the columns of a head of the default model."""
+    head = HeadColumns(0, keys=[(72, 8), (272, 56)], values=(80, 64))
+    assert Strips(216, 168, 128, uses_hadamard=False).fit(head) == HeadColumns(0, [(64, 16), (264, 64)], (80, 64))
+    assert Strips(216, 168, 256, uses_hadamard=True).fit(head) == HeadColumns(0, [(64, 64), (216, 128)], (64, 128))
 
 
 @both_types

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.blocks import HADAMARD_SIZE
+from latentserve.kernels.cpu.simd.vector import LANES
 from latentserve.kernels.operands import Support
 
 MAX_HEADS = 32  # the most in one group, as more would push its queries and accumulators out of the L2 cache
@@ -39,14 +40,20 @@ class Strips(NamedTuple):
     rank: int
     rope_width: int
     width: int
+    uses_hadamard: bool
 
     def fit(self, columns: HeadColumns) -> HeadColumns:
-        """Return a head's columns with at most one run in each strip, all in whole blocks of the Hadamard transform."""
+        """Return a head's columns with at most one run of keys in each strip.
+
+        The Hadamard transform mixes the columns of a block, so it needs whole blocks. Without it a run of keys still
+        takes whole vectors, so that a query's norm is summed in the same lanes.
+        """
+        block = HADAMARD_SIZE if self.uses_hadamard else LANES
         keys = []
         for part_start, part_end in ((0, self.rank), (self.rank, self.rank + self.rope_width)):
             for start in range(part_start, part_end, self.width):
-                keys.append(_whole_blocks(columns.keys, start, min(start + self.width, part_end)))
-        values = _whole_blocks([columns.values], 0, self.rank)
+                keys.append(_whole_blocks(columns.keys, start, min(start + self.width, part_end), block))
+        values = _whole_blocks([columns.values], 0, self.rank, block) if self.uses_hadamard else columns.values
         return HeadColumns(columns.kv_head, [(first, count) for first, count in keys if count], values)
 
 
@@ -109,9 +116,9 @@ def _covering(runs: list[Run]) -> Run:
     return (runs[0][0], sum(runs[-1]) - runs[0][0]) if runs else (0, 0)
 
 
-def _whole_blocks(runs: list[Run], start: int, end: int) -> Run:
-    """Cover the runs' columns from `start` up to `end` with whole Hadamard blocks, which are counted from `start`."""
-    blocks = [(block, min(HADAMARD_SIZE, end - block)) for block in range(start, end, HADAMARD_SIZE)]
+def _whole_blocks(runs: list[Run], start: int, end: int, size: int) -> Run:
+    """Cover the runs' columns from `start` up to `end` with whole blocks of a size, which are counted from `start`."""
+    blocks = [(first, min(size, end - first)) for first in range(start, end, size)]
     return _covering([block for block in blocks if any(_overlap(block, run) for run in runs)])
 
 

@@ -351,7 +351,7 @@ def attend_grouped(
     kv = KeysAndValues.of(cache, groups)
     key_width = q_rope.shape[2] + (0 if q_latent is None else rank)
     scored = kv.keys.shape[3] - key_width, key_width  # the last columns of each key
-    strips = None if kv.scales is None else Strips(rank, q_rope.shape[2], kv.gemms.key_strip)
+    strips = None if kv.scales is None else Strips(rank, q_rope.shape[2], kv.gemms.key_strip, kv.uses_hadamard)
     if support:
         grouped_heads = head_groups.by_support(support, strips)
     else:
