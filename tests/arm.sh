@@ -16,7 +16,7 @@ if [ ! -e "$root/ready" ]; then
     pip="$python -m pip install -q --target $root/packages --python-version 3.11 --only-binary :all: --no-compile
         $(printf -- '--platform manylinux_2_%s_aarch64 ' 17 27 28 31) --platform manylinux2014_aarch64"
     $pip --no-deps torch==2.9.1
-    $pip --constraint constraints.txt numba safetensors tokenizers huggingface_hub llguidance jinja2 sympy psutil rich regex
+    $pip --constraint constraints.txt numba safetensors tokenizers huggingface_hub llguidance jinja2 sympy psutil rich regex pillow
     for package in kernels model service; do ln -sfn "$PWD/$package" "$root/packages/latentserve/$package"; done
     touch "$root/ready"
 fi

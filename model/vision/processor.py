@@ -28,12 +28,7 @@ class Tile(NamedTuple):
 
     rows: int
     columns: int
-    box: tuple[float, float, float, float] = (
-        0,
-        0,
-        1,
-        1,
-    )  # its left, top, right and bottom, as fractions of the picture
+    box: tuple[float, float, float, float] = (0, 0, 1, 1)  # left, top, right and bottom, as fractions of the picture
 
     @property
     def num_patches(self) -> int:

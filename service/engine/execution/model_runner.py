@@ -79,7 +79,7 @@ class ForwardPasses:
         return self.lm_head(self.to_hidden_states(token_ids, batch).x, batch.adapters)
 
     def to_tokens(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        """Go on to sample every row, with no top logprobs. On a CPU, calling the sampler apart costs 3% of a step."""
+        """Go on to sample every row, with no top logprobs. On a CPU this saves the sampler's call from Python."""
         logits = self.to_logits(token_ids, batch)
         samples = self.input_batch.samples.part(slice(len(token_ids)))
         return self.decoder.backend.sample(logits.values, logits.logprobs, self.input_batch.sampling_rows, samples, 0)
