@@ -59,6 +59,7 @@ def planned(backend, monkeypatch, model, lengths, mask=None, bucketed=False):
 def test_triton_gives_a_skewed_batch_only_the_work_that_it_has(
     half, monkeypatch, model, long_splits, short_splits, turns
 ):
+    monkeypatch.setattr(half.launch, "card", policy.CARDS[90])  # the counts were worked out for its tiles
     programs, arguments, items = planned(half, monkeypatch, model, [(1, 33_000)] + [(1, 500)] * 63, bucketed=True)
     assert Counter(tile for tile, *_ in items) == {0: long_splits} | dict.fromkeys(range(1, 64), short_splits)
     assert len(items) * arguments["G"] * arguments["BLOCKS"] == turns
