@@ -11,7 +11,7 @@ from latentserve.service.engine.engine import Engine
 LATENCY_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 
 
-class ModelLoad(NamedTuple):
+class EngineStatus(NamedTuple):
     """A loaded model that generates, at the time of a scrape."""
 
     name: str
@@ -37,8 +37,8 @@ class ModelMetrics(NamedTuple):
 class Metrics:
     """The server's metrics. Routes update the attributes, and `collect` reads the engines' counts at each scrape."""
 
-    def __init__(self, model_loads: Callable[[], Iterable[ModelLoad]]) -> None:
-        self.model_loads = model_loads
+    def __init__(self, engine_statuses: Callable[[], Iterable[EngineStatus]]) -> None:
+        self.engine_statuses = engine_statuses
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
@@ -93,7 +93,7 @@ class Metrics:
         preemptions = _counter("num_preemptions", "Sequences preempted for lack of pages.")
         drafted = _counter("spec_decode_num_draft_tokens", "Draft tokens verified.")
         accepted = _counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
-        for name, engine, num_preparing in self.model_loads():
+        for name, engine, num_preparing in self.engine_statuses():
             scheduler = engine.scheduler
             running.add_metric([name], len(scheduler.running))
             waiting.add_metric([name], len(scheduler.waiting) + num_preparing)

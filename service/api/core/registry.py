@@ -102,7 +102,7 @@ class ModelRegistry:
         if not entry.is_loaded:
             entry.loading = entry.loading or asyncio.create_task(self._load(entry))
             if error := await asyncio.shield(entry.loading):  # other requests may be waiting for the same load
-                raise ApiError(error.status, error.message, error.param, error.reason)
+                raise _without_traceback(error)
         return entry.service
 
     def _release(self, entry: CatalogEntry, job: Job) -> None:
@@ -131,7 +131,7 @@ class ModelRegistry:
             return None
         except ApiError as error:
             logger.warning("%s", error)
-            failure = ApiError(error.status, error.message, error.param, error.reason)  # without its traceback
+            failure = _without_traceback(error)
         except Exception as error:
             is_expected = isinstance(error, ValueError | OSError)
             logger.error("%s failed to load. %s", entry.name, error, exc_info=not is_expected)
@@ -256,6 +256,11 @@ class ModelRegistry:
         if not self.state.loaded:
             self._estimator = FootprintEstimator()
         logger.info("Unloaded %s, %s.", entry.name, reason)
+
+
+def _without_traceback(error: ApiError) -> ApiError:
+    """Return a copy of an error, which holds no frames and which one request can raise as its own."""
+    return ApiError(error.status, error.message, error.param, error.reason)
 
 
 def _is_pinned(entry: CatalogEntry) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from latentserve.kernels.progress import describe_progress
 from latentserve.service.api.core.grammars import Grammars
-from latentserve.service.api.core.metrics import Metrics, ModelLoad
+from latentserve.service.api.core.metrics import EngineStatus, Metrics
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import Job, JobTracker, ThreadLanes
 from latentserve.service.api.options import ServerOptions
@@ -65,7 +65,7 @@ class ServerState:
         self.logs_requests = logs_requests
         self.replica = secrets.token_hex(4)  # tells this process from others behind one proxy
         self.jobs = JobTracker(options.stall_timeout)
-        self.metrics = Metrics(self._model_loads)
+        self.metrics = Metrics(self._engine_statuses)
         self.metrics.request_memory_bytes.set_function(lambda: self.jobs.charged_bytes)
         self.draining = False  # /ready fails, but requests are still taken
         self.closed = False  # new requests are refused too
@@ -165,12 +165,12 @@ class ServerState:
         assert self._engine_thread
         return self._engine_thread
 
-    def _model_loads(self) -> Iterator[ModelLoad]:
+    def _engine_statuses(self) -> Iterator[EngineStatus]:
         first_name = next(iter(self.loaded), "")  # which stands for the model of a body that is still being parsed
         preparing = [job.model or first_name for job in self.jobs.open if job.is_preparing]
         for name, model in self.loaded.items():
             if engine := model.engines.generator:
-                yield ModelLoad(name, engine, preparing.count(name))
+                yield EngineStatus(name, engine, preparing.count(name))
 
     # Running requests
 
