@@ -110,6 +110,7 @@ class Request:
     images: Sequence[PromptImage] = ()  # in the prompt's order. `Engine.chat_request` makes them.
     withheld: str = ""  # the prompt's end, left for the model to write. The first token's text loses it.
     thinking_budget: ThinkingBudget | None = None
+    priority: int = 0  # lower goes first, among one owner's requests
 
     def __post_init__(self) -> None:
         vars(self).update(  # as the class is frozen

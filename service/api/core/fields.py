@@ -99,6 +99,7 @@ class GenerationFields(SamplingFields):
     stream: bool = False
     structured_outputs: StructuredOutputs | None = None
     cache_salt: CacheSalt = ""
+    priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower goes first, among one owner's requests")
 
     def structure(self) -> Structure | None:
         """Return the structure that the answer must have, if the request gives one."""

@@ -184,6 +184,7 @@ def build_generation_request(service: Service, body: GenerationFields, prompt: P
         "stop": body.stop,
         "stop_token_ids": body.stop_token_ids,
         "cache_salt": body.cache_salt,
+        "priority": body.priority,
         "adapter": service.check_model(body.model),
         "ignore_eos": body.ignore_eos,
         "top_logprobs": body.top_logprobs,
