@@ -3,10 +3,10 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -25,18 +25,13 @@ from latentserve.service.api.http.encoding import (
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import Job
 from latentserve.service.api.http.request_log import RequestLog
+from latentserve.service.api.http.usage import TokenCounts
 from latentserve.service.engine.request import Completion, Event, Request
 
 OnIdle: TypeAlias = Callable[[], Awaitable[None]]
 
 KEEP_ALIVE = 10.0  # seconds that a stream may be silent
 STREAM_RESPONSES: dict[int | str, Json] = {200: {"content": {"text/event-stream": {}}}}  # for the OpenAPI document
-
-
-class TokenCounts(NamedTuple):
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int  # the prompt tokens that came from the prefix cache
 
 
 class Reply(Response, ABC):
@@ -132,10 +127,30 @@ class Reply(Response, ABC):
                         pass
                     await JsonResponse(self.full_body())(scope, receive, send)
             finally:
+                self._count_unanswered(queue, start_times)
                 start_time = min(start_times.get(request, time.monotonic()) for request in requests)
                 self.log.stats = {**self.token_counts()._asdict(), "queued_seconds": round(start_time - queue_time, 3)}
                 if self.first_token_seconds:
                     self.log.stats["first_token_seconds"] = round(self.first_token_seconds, 3)
+
+    def _add(self, event: Event, completion: Completion) -> None:
+        """Add an event to its completion, and its tokens to the job's count. The first event brings the prompt's."""
+        counts = TokenCounts(completion_tokens=int(event.token is not None))
+        if _awaits_prompt(completion):
+            counts = counts._replace(prompt_tokens=len(event.request.prompt), cached_tokens=event.cached_tokens)
+        completion.add(event)
+        self.job.tokens.add(counts)
+
+    def _count_unanswered(self, queue: EventQueue, started: Container[Request]) -> None:
+        """Count what the engine did for a request that is cut short: unread tokens, and prompts that it had begun."""
+        unfinished = {completion.request: completion for completion in self.completions if not completion.finish_reason}
+        while not queue.empty():
+            event = queue.get_nowait()
+            if event.request in unfinished and not event.error:
+                self._add(event, unfinished[event.request])
+        for request, completion in unfinished.items():
+            if _awaits_prompt(completion) and request in started:
+                self.job.tokens.add(TokenCounts(prompt_tokens=len(request.prompt)))
 
     async def _send_stream(self, queue: EventQueue, scope: Scope, send_to_client: Send) -> None:
         async def send(message: Message) -> None:
@@ -179,7 +194,7 @@ class Reply(Response, ABC):
             event = self.amended(event)
             index = unfinished[event.request]
             elapsed = time.monotonic() - self.log.arrival_time
-            self.completions[index].add(event)
+            self._add(event, self.completions[index])
             self.fingerprint = event.fingerprint
             self.first_token_seconds = self.first_token_seconds or elapsed
             self.total_seconds = elapsed
@@ -212,3 +227,8 @@ class Reply(Response, ABC):
                         return await queue.get()
             await on_idle()
             self._last_send_time = time.monotonic()
+
+
+def _awaits_prompt(completion: Completion) -> bool:
+    """Whether a completion's prompt is still to be counted. Of several choices, the first stands for their prompt."""
+    return completion.request.sampling.choice == 0 and not completion.pieces

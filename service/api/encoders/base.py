@@ -18,6 +18,7 @@ from latentserve.service.api.core.prompts import check_text_size
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.core.state import PROMPT_TOKEN_BYTES
 from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.usage import TokenCounts
 from latentserve.service.engine.embedder import Embedder, EncodeRequest
 from latentserve.service.engine.errors import RequestError
 
@@ -88,13 +89,17 @@ async def run_encoder(
 ) -> tuple[Vectors, int]:
     """Return the encoder's output for each input, and the number of tokens in all of them."""
     log = raw_request.scope["log"]
+    job = raw_request.scope["job"]
     num_tokens = sum(len(text.ids) for text in inputs)
     output_bytes = 8 * len(inputs) * embedder.encoder.spec.model.hidden_size
-    raw_request.scope["job"].charge(PROMPT_TOKEN_BYTES * num_tokens + output_bytes)
+    job.charge(PROMPT_TOKEN_BYTES * num_tokens + output_bytes)
     log.stats = {"prompt_tokens": num_tokens}
     request = EncodeRequest(inputs)
     service.engine_thread.call(partial(embedder.queue.append, request))
-    vectors = await asyncio.wrap_future(request.future)
+    try:
+        vectors = await asyncio.wrap_future(request.future)
+    finally:  # a request that is cut short counts the texts that the encoder had begun
+        job.tokens.add(TokenCounts(prompt_tokens=sum(len(text.ids) for text in inputs[: request.num_started])))
     if not np.isfinite(vectors).all():
         raise ApiError(500, "The model's result is NaN or infinite.", code="generation_failed")
     metrics = service.state.metrics.of_model(name)

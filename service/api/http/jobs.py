@@ -20,6 +20,7 @@ from anyio.from_thread import check_cancelled
 
 from latentserve.model.cancellation import cancellable
 from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.usage import TokenMeter
 
 MAX_REQUEST_MEMORY = 512 * 2**20  # bytes, for all open requests together
 THREADS_BY_REQUEST_BYTES = {2**15: 2, 2**18: 1, 2**21: 1, math.inf: 1}  # each lane's size limit, and its threads
@@ -94,6 +95,7 @@ class Job:
         self.body = bytearray()  # the raw body, until it has been parsed
         self.owner = ""
         self.model = ""  # the name of the model that serves it, once that is known
+        self.tokens = TokenMeter()
         self.on_end = ExitStack()
         self.is_preparing = False  # whether it is in a lane, or waits for one, on its way to the engine
         self.charged_bytes = 0
