@@ -131,7 +131,7 @@ class Gateway:
                 throttle = self._small_requests if is_small else self._large_requests
                 await throttle.wait()
                 if path not in PUBLIC_PATHS and not path.startswith((STATIC_FILES, PAGE_FILES, DOCS_FILES)):
-                    job.owner = authenticate(scope, self.state.options)
+                    job.caller = authenticate(scope, self.state.options)
                 await self._read_body(job, headers, receive)
                 watcher = asyncio.create_task(_cancel_on_disconnect(job, receive, writer))
                 try:

@@ -16,15 +16,16 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Scope
 
 from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.keys import Caller
 from latentserve.service.api.options import ServerOptions
 
 
-def authenticate(scope: Scope, options: ServerOptions) -> str:
-    """Return the request's owner, or raise if the request may not be served."""
+def authenticate(scope: Scope, options: ServerOptions) -> Caller:
+    """Return the request's caller, or raise if the request may not be served."""
     headers = Headers(scope=scope)
     # A browser sends a key to another origin only after a preflight, so a valid key needs no check of the origin.
     if key := _valid_key(headers, options.api_key or []):
-        return f"key {hashlib.sha256(key).hexdigest()}"
+        return Caller(f"key {hashlib.sha256(key).hexdigest()}", "api-key", admin=True)
     origin = headers.get("origin")
     if origin is not None:
         is_allowed = origin in options.origins or "*" in options.origins
@@ -32,7 +33,7 @@ def authenticate(scope: Scope, options: ServerOptions) -> str:
             raise _origin_error(origin)
     if options.api_key:
         raise ApiError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
-    return f"address {scope['client'][0]}"
+    return Caller(f"address {scope['client'][0]}", admin=True)
 
 
 def _valid_key(headers: Headers, api_keys: list[str]) -> bytes | None:

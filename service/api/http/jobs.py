@@ -20,6 +20,7 @@ from anyio.from_thread import check_cancelled
 
 from latentserve.model.cancellation import cancellable
 from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.keys import Caller
 from latentserve.service.api.http.usage import TokenMeter
 
 MAX_REQUEST_MEMORY = 512 * 2**20  # bytes, for all open requests together
@@ -93,13 +94,17 @@ class Job:
         self.tracker = tracker
         self.cancel_scope = anyio.CancelScope()
         self.body = bytearray()  # the raw body, until it has been parsed
-        self.owner = ""
+        self.caller = Caller()  # the gateway sets it, before the body is read
         self.model = ""  # the name of the model that serves it, once that is known
         self.tokens = TokenMeter()
         self.on_end = ExitStack()
         self.is_preparing = False  # whether it is in a lane, or waits for one, on its way to the engine
         self.charged_bytes = 0
         self.cancel_cause: Exception | None = None
+
+    @property
+    def owner(self) -> str:
+        return self.caller.owner
 
     async def prepare(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Call a function on a thread, as part of turning the body into the engine's requests."""
