@@ -7,6 +7,7 @@ from ipaddress import ip_network
 
 from latentserve.model.loader.names import DEFAULT_SOURCE
 from latentserve.service.engine.options import EngineOptions, option
+from latentserve.service.logs import LogFormat, LogLevel
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class ServerOptions:
     diagnostics: bool = option(True, "Serve the diagnostic routes.")
     allowed_origins: str = option("", "Origins whose pages may call the server, with commas between them, or *.")
     root_path: str = option("", "The path prefix that a proxy strips, such as /llm.")
+    log_level: LogLevel = option("info", "Above info, requests are not logged. debug adds other libraries' lines.")
+    log_format: LogFormat = option("text", "json writes one object a line.")
     dry_run: bool = option(False, "Say what memory the weights and the cache would take, from the config alone.")
 
     def __post_init__(self) -> None:

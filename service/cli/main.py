@@ -1,9 +1,7 @@
 """The command line. Each command imports what it needs, so the kernel tools work with no web packages."""
 
-import logging
 import os
 import re
-import sys
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +13,7 @@ from latentserve.service.cli.flags import Flags, command
 from latentserve.service.cli.imports import long_lived_imports
 from latentserve.service.cli.options import AnswerOptions, BenchOptions, KernelOptions
 from latentserve.service.engine.options import EngineOptions
+from latentserve.service.logs import LogSettings, configure_logging
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 bench = typer.Typer(no_args_is_help=True, help="Measure, beside baselines.")
@@ -22,13 +21,6 @@ app.add_typer(bench, name="bench")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
 Plot = Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw the results in this PNG or SVG file.")]
-
-
-class _Stderr:
-    """A log stream that looks `sys.stderr` up at each write, as rich replaces that while it draws progress bars."""
-
-    def write(self, text: str) -> None:
-        print(text, end="", file=sys.stderr, flush=True)
 
 
 def _print_version(asked: bool) -> None:
@@ -40,8 +32,7 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def main(_: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print it.")] = False) -> None:
     """An inference server for MLA and grouped-attention decoders."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=_Stderr())
-    logging.getLogger("latentserve").setLevel(logging.INFO)
+    configure_logging(LogSettings())
     if os.environ.get("LATENTSERVE_PORT", "").startswith("tcp://"):
         del os.environ["LATENTSERVE_PORT"]  # Kubernetes sets it in every pod, for a Service that is named latentserve
 
@@ -65,6 +56,7 @@ def serve(
     if keys := server_flags.get("api_key") or _keys_in_environment():
         server_flags["api_key"] = keys
     models, server = settings_for(engine_flags | server_flags, more_models or [], config)
+    configure_logging(LogSettings(server.log_level, server.log_format))
     if server.dry_run:
         from latentserve.service.cli.models import dry_run
 

@@ -29,6 +29,7 @@ from latentserve.service.engine.pipeline.link import Link, StageLost
 from latentserve.service.engine.pipeline.rendezvous import Rendezvous
 from latentserve.service.engine.weights.loading import backend_for, load_model
 from latentserve.service.engine.weights.registry import WeightRegistry
+from latentserve.service.logs import LogSettings, configure_logging, log_settings
 
 logger = logging.getLogger("latentserve")
 
@@ -86,7 +87,8 @@ def _child(options: EngineOptions, local_rank: int, folder: str) -> Iterator[sub
     command = [sys.executable, "-m", __name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, bufsize=0) as child:
         assert child.stdin
-        child.stdin.write(json.dumps([asdict(options), local_rank, folder], default=str).encode() + b"\n")
+        arguments = [asdict(options), local_rank, folder, log_settings()]
+        child.stdin.write(json.dumps(arguments, default=str).encode() + b"\n")
         try:
             yield child
         finally:
@@ -123,9 +125,8 @@ def _exit_with_parent() -> None:
 def _main() -> None:
     for signal_number in (signal.SIGTERM, signal.SIGHUP):  # every stage gets these, and the first handles shutdown
         signal.signal(signal_number, signal.SIG_IGN)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logger.setLevel(logging.INFO)
-    options, local_rank, folder = json.loads(sys.stdin.buffer.readline())
+    options, local_rank, folder, settings = json.loads(sys.stdin.buffer.readline())
+    configure_logging(LogSettings(*settings))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         run_stage(EngineOptions(**options), local_rank, folder)
