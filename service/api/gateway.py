@@ -173,9 +173,14 @@ class Gateway:
             raise ApiError(408, f"The body did not arrive within {CLIENT_TIMEOUT} s.", code="body_timeout") from error
 
     def _write_log(self, scope: Scope, log: RequestLog) -> None:
-        self.state.metrics.http_responses.labels(str(log.status)).inc()
+        job = scope["job"]
+        self.state.metrics.count_response(job, log)
         if self.state.logs_requests:
-            logger.info("%s", log.line(getattr(scope.get("route"), "path", "-"), scope["job"].model))
+            route = getattr(scope.get("route"), "path", "-")  # as it is declared, so it has none of the client's text
+            logger.info(log.fields(route, job.model, job.caller.name, job.tokens.total, self._holds_key))
+
+    def _holds_key(self, text: str) -> bool:
+        return any(key.strip() in text for key in self.state.options.api_key or ())
 
 
 def _content_length(headers: Headers) -> int:

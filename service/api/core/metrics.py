@@ -1,11 +1,15 @@
 """Prometheus metrics, under vLLM's names. Those that concern one model have its name in the label `model`."""
 
 from collections.abc import Callable, Iterable, Iterator
+from http import HTTPStatus
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from latentserve.service.api.http.jobs import Job
+from latentserve.service.api.http.request_log import RequestLog
+from latentserve.service.api.http.usage import TokenCounts
 from latentserve.service.engine.engine import Engine
 
 LATENCY_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -39,20 +43,22 @@ class Metrics:
 
     def __init__(self, engine_statuses: Callable[[], Iterable[EngineStatus]]) -> None:
         self.engine_statuses = engine_statuses
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        self.registry.register(self)
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        self._registry.register(self)
+        self._by_key = CollectorRegistry()  # the series that only an admin sees
 
         def counter(name: str, help: str, *labels: str) -> Counter:
-            return Counter(f"latentserve_{name}", help, labels, registry=self.registry)
+            registry = self._by_key if "key" in labels else self._registry
+            return Counter(f"latentserve_{name}", help, labels, registry=registry)
 
         def histogram(name: str, help: str) -> Histogram:
             return Histogram(
-                f"latentserve_{name}_seconds", help, ["model"], buckets=LATENCY_BUCKETS, registry=self.registry
+                f"latentserve_{name}_seconds", help, ["model"], buckets=LATENCY_BUCKETS, registry=self._registry
             )
 
         def gauge(name: str, help: str, *labels: str) -> Gauge:
-            return Gauge(f"latentserve_{name}", help, labels, registry=self.registry)
+            return Gauge(f"latentserve_{name}", help, labels, registry=self._registry)
 
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.", "model")
         self._generation_tokens = counter("generation_tokens", "Generated tokens.", "model")
@@ -64,7 +70,10 @@ class Metrics:
         self._loaded = gauge("model_loaded", "1 while the model is loaded.", "model")
         self._loads = counter("model_loads", "Times that the model was loaded.", "model")
         self._load_failures = counter("model_load_failures", "Times that it failed to load, or had no room.", "model")
-        self.http_responses = counter("http_responses", "Responses, probes aside. 499 is a client that left.", "status")
+        self._responses = counter("http_responses", "Responses, probes aside. 499 is a client that left.", "status")
+        self._rejections = counter("http_rejections", "Responses with the status 429, by their code.", "reason")
+        self._requests = counter("requests", "Responses, by the name of the caller's key.", "key", "status")
+        self._tokens = counter("tokens", "Tokens, as in usage: prompt, cached or completion.", "key", "model", "kind")
         # Every diagnostic but the mask report counts as heavy, and those run one at a time.
         self.diagnostics_running = gauge("diagnostics_running", "1 while a heavy diagnostic slows steps.")
         self.request_memory_bytes = gauge("request_memory_bytes", "Memory held by open requests and answers.")
@@ -83,6 +92,32 @@ class Metrics:
             loads=self._loads.labels(name),
             load_failures=self._load_failures.labels(name),
         )
+
+    def count_tokens(self, job: Job, model: str) -> None:
+        """Have a job's tokens added to the counters of its key and of a model, as it uses them."""
+        of_model = self.of_model(model)
+        of_key = {
+            kind: self._tokens.labels(job.caller.name, model, kind) for kind in ("prompt", "cached", "completion")
+        }
+
+        def count(added: TokenCounts) -> None:
+            of_model.prompt_tokens.inc(added.prompt_tokens)
+            of_model.generation_tokens.inc(added.completion_tokens)
+            of_key["prompt"].inc(added.prompt_tokens)
+            of_key["cached"].inc(added.cached_tokens)
+            of_key["completion"].inc(added.completion_tokens)
+
+        job.tokens.listeners.append(count)
+
+    def count_response(self, job: Job, log: RequestLog) -> None:
+        self._responses.labels(log.status).inc()
+        self._requests.labels(job.caller.name, log.status).inc()
+        if log.status == HTTPStatus.TOO_MANY_REQUESTS:
+            self._rejections.labels(log.reason).inc()
+
+    def render(self, by_key: bool) -> bytes:
+        """Return the metrics in Prometheus's text format, with or without the series that name a key."""
+        return generate_latest(self._registry) + (generate_latest(self._by_key) if by_key else b"")
 
     def collect(self) -> Iterator[Metric]:
         running = _gauge("num_requests_running", "Sequences that hold pages.")

@@ -116,6 +116,7 @@ class Reply(Response, ABC):
         for completion in self.completions:
             completion.request = replace(completion.request, group=self.log.id, owner=self.job.owner)
         requests = [completion.request for completion in self.completions]
+        self.service.state.metrics.count_tokens(self.job, self.service.model_name)
         queue_time = time.monotonic()
         start_times = self.service.engine.scheduler.started_at
         with self.service.running(self.job, requests) as queue:
@@ -129,9 +130,8 @@ class Reply(Response, ABC):
             finally:
                 self._count_unanswered(queue, start_times)
                 start_time = min(start_times.get(request, time.monotonic()) for request in requests)
-                self.log.stats = {**self.token_counts()._asdict(), "queued_seconds": round(start_time - queue_time, 3)}
-                if self.first_token_seconds:
-                    self.log.stats["first_token_seconds"] = round(self.first_token_seconds, 3)
+                self.log.queued_seconds = start_time - queue_time
+                self.log.first_token_seconds = self.first_token_seconds or None
 
     def _add(self, event: Event, completion: Completion) -> None:
         """Add an event to its completion, and its tokens to the job's count. The first event brings the prompt's."""
@@ -202,10 +202,7 @@ class Reply(Response, ABC):
                 metrics.inter_token_latency.observe(elapsed - last_token_seconds[index])
             else:
                 metrics.time_to_first_token.observe(elapsed)
-                metrics.prompt_tokens.inc(len(event.request.prompt))
             last_token_seconds[index] = elapsed
-            if event.token is not None:
-                metrics.generation_tokens.inc()
             if event.finish_reason:
                 metrics.request_success[event.finish_reason].inc()
                 metrics.e2e_request_latency.observe(elapsed)

@@ -93,7 +93,8 @@ async def run_encoder(
     num_tokens = sum(len(text.ids) for text in inputs)
     output_bytes = 8 * len(inputs) * embedder.encoder.spec.model.hidden_size
     job.charge(PROMPT_TOKEN_BYTES * num_tokens + output_bytes)
-    log.stats = {"prompt_tokens": num_tokens}
+    log.encoder = name
+    service.state.metrics.count_tokens(job, name)
     request = EncodeRequest(inputs)
     service.engine_thread.call(partial(embedder.queue.append, request))
     try:
@@ -103,7 +104,6 @@ async def run_encoder(
     if not np.isfinite(vectors).all():
         raise ApiError(500, "The model's result is NaN or infinite.", code="generation_failed")
     metrics = service.state.metrics.of_model(name)
-    metrics.prompt_tokens.inc(num_tokens)
     metrics.encoded_texts.inc(len(inputs))
     metrics.e2e_request_latency.observe(time.monotonic() - log.arrival_time)
     return vectors, num_tokens

@@ -1,7 +1,6 @@
 """GET /health, /ready and /metrics. They skip the gateway, so they need no key and never wait in a queue."""
 
 from fastapi import APIRouter, Response
-from prometheus_client import generate_latest
 
 from latentserve.service.api.core.route import RegistryDep
 from latentserve.service.api.core.state import DRAINING
@@ -30,4 +29,4 @@ async def ready(registry: RegistryDep) -> dict[str, str]:
 @router.get("/metrics", response_class=Response)
 async def metrics(registry: RegistryDep) -> Response:
     """Return the metrics in Prometheus's text format."""
-    return Response(generate_latest(registry.state.metrics.registry), media_type="text/plain; version=0.0.4")
+    return Response(registry.state.metrics.render(by_key=True), media_type="text/plain; version=0.0.4")
