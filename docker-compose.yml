@@ -84,6 +84,10 @@ services:
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
     volumes: [./deploy/prometheus:/etc/prometheus:ro]
+    environment: [PROMETHEUS_API_KEY] # an admin's key, for each key's usage. Prometheus reads it only from a file.
+    tmpfs: [/run/latentserve]
+    entrypoint: [sh, -c, 'echo "$$PROMETHEUS_API_KEY" > /run/latentserve/api-key && exec prometheus "$$@"', sh]
+    command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
     ports: ["127.0.0.1:9090:9090"]
 
   grafana:

@@ -16,10 +16,10 @@ groups:
         annotations: { summary: "Over 1% of responses are server errors. Read the replica's log." }
 
       - alert: LatentserveQueueFull
-        expr: sum by (instance) (rate(latentserve_http_responses_total{status="429"}[5m])) > 0.1
+        expr: sum by (instance) (rate(latentserve_http_rejections_total{reason=~"queue_full|memory_full"}[5m])) > 0.1
         for: 5m
         labels: { severity: warning }
-        annotations: { summary: "Requests are being refused. Add replicas." }
+        annotations: { summary: "The server is full, and refuses requests. Add replicas." }
 
       - alert: LatentserveSlowFirstToken
         expr: >
@@ -33,3 +33,11 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations: { summary: "The page pool keeps running out. Raise --kv-cache-tokens." }
+
+      - alert: LatentserveKeyRefused
+        expr: >
+          sum by (key) (rate(latentserve_requests_total{status="429"}[5m]))
+          / sum by (key) (rate(latentserve_requests_total[5m])) > 0.5
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "Most requests of {{ $labels.key }} get a 429. Slow its client, or raise its limits." }

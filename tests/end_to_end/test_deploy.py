@@ -32,10 +32,39 @@ def test_rules_and_panels_parse_and_name_real_metrics(server, tmp_path):
     rules = [{"record": f"panel_{number}", "expr": query} for number, query in enumerate(queries)]
     (tmp_path / "panels.yml").write_text(yaml.dump({"groups": [{"name": "panels", "rules": rules}]}))
     subprocess.run([program("promtool"), "check", "rules", tmp_path / "panels.yml"], check=True)
-    subprocess.run([program("promtool"), "check", "config", ROOT / "deploy/prometheus/prometheus.yml"], check=True)
     server.answer(prompt=[5], max_tokens=1)
     named = re.findall(r"latentserve_\w+", " ".join(queries) + (ROOT / "deploy/prometheus/alerts.yml").read_text())
-    assert set(named) <= set(re.findall(r"^\w+", server.get("/metrics").text, re.MULTILINE))
+    assert set(named) <= set(re.findall(r"latentserve_\w+", server.get("/metrics").text))
+
+
+def test_prometheus_finds_its_key_where_compose_writes_it():
+    path = ROOT / "deploy/prometheus/prometheus.yml"
+    subprocess.run([program("promtool"), "check", "config", "--syntax-only", path], check=True)
+    (scrape,) = yaml.safe_load(path.read_text())["scrape_configs"]
+    written = re.search(r"PROMETHEUS_API_KEY. > (\S+)", " ".join(COMPOSE["services"]["prometheus"]["entrypoint"]))
+    assert scrape["authorization"]["credentials_file"] == written[1]
+
+
+def test_a_key_at_its_limit_is_named_and_only_a_full_server_asks_for_replicas(tmp_path):
+    rising = [
+        'latentserve_http_rejections_total{instance="full", reason="queue_full"}',
+        'latentserve_http_rejections_total{instance="idle", reason="tokens_per_minute"}',
+        'latentserve_requests_total{key="bob", status="429"}',
+        'latentserve_requests_total{key="alice", status="200"}',
+    ]
+    firing = [
+        {"labels": '{alertname="LatentserveQueueFull", instance="full"}', "value": 1},
+        {"labels": '{alertname="LatentserveKeyRefused", key="bob"}', "value": 1},
+    ]
+    query = 'sum by (alertname, instance, key) (ALERTS{alertstate="firing", severity="warning"})'
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": series, "values": "0+60x20"} for series in rising],
+        "promql_expr_test": [{"expr": query, "eval_time": "20m", "exp_samples": firing}],
+    }
+    rule_files = [str(ROOT / "deploy/prometheus/alerts.yml")]
+    (tmp_path / "test.yml").write_text(yaml.dump({"rule_files": rule_files, "tests": [case]}))
+    subprocess.run([program("promtool"), "test", "rules", tmp_path / "test.yml"], check=True)
 
 
 def test_kustomize_asks_for_this_release():
