@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from latentserve.kernels.backend import Backend
 from latentserve.kernels.batch import Batch, Chunk
 from latentserve.kernels.cases.case import Lengths
+from latentserve.kernels.mask_picture import tile_kinds
 from latentserve.kernels.masks import Mask
 from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED, TileProbe
 from latentserve.service.diagnostics.inventory import device_name
@@ -75,9 +75,10 @@ def report_mask(backend: Backend, lengths: Lengths, masks: Sequence[Mask], q_til
     # The probe's rows are as long as the longest sequence needs. Cut each to its own sequence's key tiles.
     row_lengths = [-(-kv_len // kv_tile) for q_len, kv_len in lengths for _ in range(0, q_len, q_tile)]
     kinds = [row[:length] for row, length in zip(clamped.kinds.tolist(), row_lengths, strict=True)]
-    exact_kinds = []
+    exact_kinds = []  # the kernel classifies a tile by the 2-vec form alone
     if batch.bias is not None:
-        exact_kinds = [row for chunk in chunks for row in _exact_kinds(chunk, q_tile, kv_tile)]
+        for chunk in chunks:
+            exact_kinds += tile_kinds(chunk.mask, chunk.cached, chunk.kv_len, q_tile, kv_tile)
     end, start = batch.visible_rows[None].T.tolist()
     return MaskReport(
         backend=backend.name,
@@ -106,17 +107,6 @@ def _count_tiles(kinds: list[list[int]], exact_kinds: list[list[int]]) -> Tiles:
                 partly_hidden.append((row, column))
     counts = Counter(kind for row_kinds in kinds for kind in row_kinds)
     return Tiles(counts[SKIPPED], counts[PARTIAL], counts[FULL], kinds, hidden, partly_hidden)
-
-
-def _exact_kinds(chunk: Chunk, q_tile: int, kv_tile: int) -> list[list[int]]:
-    """Classify each tile by the exact mask. The kernel classifies it by the 2-vec form alone."""
-    (visible,) = chunk.mask.visible(chunk.kv_len - chunk.q_len, chunk.kv_len)
-
-    def by_tile(operation: np.ufunc) -> np.ndarray:
-        by_query_tile = operation.reduceat(visible, range(0, chunk.q_len, q_tile))
-        return operation.reduceat(by_query_tile, range(0, chunk.kv_len, kv_tile), axis=1)
-
-    return np.select([by_tile(np.logical_and), by_tile(np.logical_or)], [FULL, PARTIAL], SKIPPED).tolist()
 
 
 def _probe(backend: Backend, batch: Batch, q_tile: int, kv_tile: int, clamp: bool) -> TileProbe:

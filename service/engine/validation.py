@@ -88,8 +88,11 @@ def _check_images(images: Sequence[PromptImage], length: int) -> None:
 def _check_mask(mask: Mask, length: int, spec: ModelSpec) -> None:
     if not isinstance(mask, Mask):
         raise RequestError("mask", f"mask is a {type(mask).__name__}. Build one with latentserve.kernels.masks.")
-    if len(mask.start) not in (0, length):
-        raise RequestError("mask", f"The mask covers {len(mask.start)} tokens, and the prompt has {length}.")
+    if mask.length not in (0, length):
+        raise RequestError("mask", f"The mask covers {mask.length} tokens, and the prompt has {length}.")
+    if len(mask.start) > length:
+        problem = f"A window has {len(mask.start)} sinks, and the prompt has {length} tokens."
+        raise RequestError("mask", f"{problem} Beside a wider window with fewer sinks, they must be in the prompt.")
     if spec.recurrent and mask.document_starts is None:
         problem = "This model has recurrent layers, in which a token follows from all those before it in its document."
         raise RequestError("mask", f"{problem} It can honour only the causal and documents masks.")
