@@ -1,13 +1,16 @@
 """The examples in the docs run as they are written."""
 
 import functools
+import inspect
 import json
 import re
 import sys
 from types import ModuleType
 
+import numpy as np
 import pytest
 
+from latentserve.kernels import masks
 from latentserve.service.cli.config import settings_for
 from latentserve.service.engine.engine import Engine
 from tests.end_to_end.repository import ROOT
@@ -19,7 +22,7 @@ def blocks(page, language):
 
 
 def test_each_mask_type_has_a_working_request(server):
-    bodies = [json.loads(block) for block in blocks("masks.md", "json")]
+    *bodies, _ = [json.loads(block) for block in blocks("masks.md", "json")]
     assert all(server.answer(**body)["finish_reason"] for body in bodies)
     assert [body["mask"]["type"] for body in bodies] == [
         "causal",
@@ -31,9 +34,34 @@ def test_each_mask_type_has_a_working_request(server):
     ]
 
 
+def test_a_list_of_masks_holds_for_generated_tokens(server):
+    body = json.loads(blocks("masks.md", "json")[-1]) | {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
+    answer = server.answer(**body, logprobs=True)
+    query, key = np.indices((20, 20))
+    visible = (key <= query) & (query - key < 4) & ((query < 6) | (key >= 6))
+    whole = {"prompt": body["prompt"] + answer["token_ids"], "mask": {"type": "dense", "visible": visible.tolist()}}
+    scored = server.answer(**whole, max_tokens=0, prompt_logprobs=True)
+    assert answer["logprobs"] == scored["prompt_logprobs"][8:]
+
+
+def test_the_masks_page_has_true_signatures_examples_and_pictures():
+    constructors = (ROOT / "docs" / "masks.md").read_text().partition("| Of a `Mask`")[0]
+    signatures = re.findall(r"^\| `((\w+)\(.*?\))`", constructors, re.MULTILINE)
+    assert len(signatures) == 8
+    for written, name in signatures:
+        exec(f"def {written}: ...", names := {})
+        documented, real = (inspect.signature(function).parameters for function in (names[name], getattr(masks, name)))
+        assert list(documented.values()) == [item.replace(annotation=item.empty) for item in real.values()]
+    _, *examples = blocks("masks.md", "python")
+    exec("\n".join(examples), names := {})
+    for shown, printed in re.findall(r"^print\((.*)\)  # (.*)", "\n".join(examples), re.MULTILINE):
+        assert str(eval(shown, names)) == printed
+    assert (ROOT / "docs" / "images" / "mask-composed.svg").read_text() == names["packed"].to_svg()
+
+
 def test_scoring_answers_in_one_pass(server, monkeypatch):
     monkeypatch.setattr("httpx.Client", lambda base_url: server)
-    exec(*blocks("masks.md", "python"), names := {})
+    exec(blocks("masks.md", "python")[0], names := {})
     for answer, score in names["scores"].items():
         answer_ids = names["tokens"](answer)
         alone = server.answer(prompt=[*names["shared"], names["last"], *answer_ids], max_tokens=0, prompt_logprobs=True)

@@ -11,6 +11,7 @@ from latentserve.service.api.core.bodies import Body, Int32, List
 from latentserve.service.engine.errors import RequestError
 
 MAX_DENSE_TOKENS = 1024
+MAX_MASKS = 8  # in a list
 
 
 class CausalMask(Body):
@@ -91,23 +92,31 @@ def _check_one_per_token(entry: str, values: list, length: int) -> None:
         raise MaskError(entry, f"has {len(values)} entries, and needs one for each of the {length} tokens.")
 
 
-AnyMask = Annotated[
+OneMask = Annotated[
     CausalMask | BidirectionalMask | DocumentsMask | WindowMask | RowsMask | DenseMask, Field(discriminator="type")
 ]
+AnyMask = OneMask | Annotated[List[OneMask], Field(min_length=1, max_length=MAX_MASKS)]
 
 
 def build_mask(mask: AnyMask | None, length: int) -> Mask:
-    """Return the kernels' form of a request's mask, for a prompt of `length` tokens."""
-    try:
-        return mask.build(length) if mask else masks.causal()
-    except MaskError as error:
-        raise RequestError(f"mask.{error.entry}", f"mask.{error}") from error
+    """Return the kernels' form of a request's mask, for a prompt of `length` tokens. A list shows what all show."""
+    if mask is None:
+        return masks.causal()
+    by_field = {f"mask[{index}]": part for index, part in enumerate(mask)} if isinstance(mask, list) else {"mask": mask}
+    built = None
+    for field, part in by_field.items():
+        try:
+            built = part.build(length) if built is None else built & part.build(length)
+        except MaskError as error:
+            raise RequestError(f"{field}.{error.entry}", f"{field}.{error}") from error
+    assert built is not None
+    return built
 
 
 class AttentionFields(Body):
     """Which tokens each token of the prompt sees, and its position for RoPE."""
 
-    mask: AnyMask | None = None
+    mask: AnyMask | None = Field(None, description="One mask, or a list of masks that must all allow a token")
     positions: List[Int32 | tuple[Int32, Int32, Int32]] | None = Field(
         None, description="p or [t, h, w] for each token"
     )
