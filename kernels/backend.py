@@ -5,7 +5,7 @@ import os
 import sys
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
@@ -88,6 +88,14 @@ class Backend(Ops):
 
     def capture(self, forward: Callable[[Tensor, Batch], Any], token_ids: Tensor, batch: Batch) -> None:
         """With `graphs`, capture the CUDA graph that `step` would replay for this batch's shape, and do not run it."""
+
+    def call(self, function: Callable[..., Tensor], tensors: Sequence[Tensor | None], *settings: Hashable) -> Tensor:
+        """Return `function(self, *tensors, *settings)`, which is a new tensor.
+
+        A backend may keep the launches, and repeat them for the same settings and other tensors of the same shapes and
+        strides. So `function` may only pass the tensors to ops, as views that start where the tensors do.
+        """
+        return function(self, *tensors, *settings)
 
     def synchronize(self) -> None:
         """Wait until all kernels have finished."""

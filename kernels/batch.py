@@ -126,12 +126,29 @@ class Batch:
             page_table=on_device(_page_table(chunks)),
             slots=on_device(_slots(chunks, page_size), np.int64),
             positions=on_device(_positions(chunks)),
-            visible_rows={window: on_device(_visible_rows(chunks, window)) for window in windows},
+            visible_rows={window: on_device(pack_visible_rows(chunks, window)) for window in windows},
             bias=build_bias(backend, chunks),
             window_table=on_device(_page_table(windowed)) if windowed else None,
             window_slots=on_device(_slots(windowed, page_size), np.int64) if windowed else None,
             moves=on_device(_state_indices(chunks)) if suits_recurrence else None,
             states=len(chunks),
+        )
+
+    @classmethod
+    def unpaged(cls, size: int, q_len: int, kv_len: int, visible_rows: Tensor, bias: Bias | None) -> "Batch":
+        """Describe `size` equally long sequences whose keys are not in a cache, as `attend_expanded` takes them."""
+        sequences = torch.arange(size + 1, dtype=torch.int32, device=visible_rows.device)
+        return cls(
+            q_lens=(q_len,) * size,
+            kv_lens=(kv_len,) * size,
+            page_size=kv_len,
+            cu_seqlens_q=sequences * q_len,
+            cu_seqlens_k=sequences * kv_len,
+            page_table=sequences[:size, None],
+            slots=sequences.new_full((), -1, dtype=torch.int64).expand(size * q_len),
+            positions=sequences.new_zeros(()).expand(size * q_len, 3),
+            visible_rows={None: visible_rows},
+            bias=bias,
         )
 
     def for_window(self, window: int | None) -> "Batch":
@@ -285,7 +302,7 @@ def _state_indices(chunks: Sequence[Chunk]) -> Ints:
     return np.array(indices, np.int64).reshape(-1, 3)
 
 
-def _visible_rows(chunks: Sequence[Chunk], window: int | None) -> Ints:
+def pack_visible_rows(chunks: Sequence[Chunk], window: int | None = None) -> Ints:
     """Convert each mask's token indices to rows of the packed batch, which also keeps the sequences apart."""
     parts = []
     first_row = 0

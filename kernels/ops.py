@@ -13,6 +13,7 @@ Operands that do not fit together raise `ValueError`, before a kernel could read
 are trusted.
 """
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -337,21 +338,39 @@ class Ops(ABC):
         batch: Batch,
         scale: float,
         *,
+        q_latent: Tensor | None = None,
         window: int | None = None,
+        softcap: float | None = None,
+        sink_logits: Tensor | None = None,
         lse: Tensor | None = None,
         probe: TileProbe | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Attention without pages. queries [T, H, D + E], keys [K, G, D + E], values [K, G, V] -> [T, H, V]."""
+        """Attention without pages. queries [T, H, D + E], keys [K, G, D + E], values [K, G, V] -> [T, H, V].
+
+        If the sequences are equally long, an operand may instead have an axis for them, as in queries [B, T / B, H, D].
+
+        With a `q_latent` [T, H, V], a value is also part of its key, as in absorbed MLA and FlashAttention-3's `qv`.
+        Otherwise a `softcap` may turn each scaled score into `softcap * tanh(score / softcap)`, before the bias is
+        added. The other options are those of `attend_grouped`.
+        """
         shapes = Shapes(self, "attend_expanded")
-        shapes.tensor("queries", queries, sum(batch.q_lens), "H", "width")
-        shapes.tensor("keys", keys, sum(batch.kv_lens), "G", "width")
-        shapes.tensor("values", values, len(keys), "G", "V")
-        _check_groups(shapes, keys.shape[1])
-        shapes.tensor("lse", lse, len(queries), "H")
+        _check_sequences(shapes, "queries", queries, batch.q_lens, "H", "width")
+        _check_sequences(shapes, "keys", keys, batch.kv_lens, "G", "width")
+        _check_sequences(shapes, "values", values, batch.kv_lens, "G", "V")
+        if q_latent is not None:
+            _check_sequences(shapes, "q_latent", q_latent, batch.q_lens, "H", "V")
+        if keys.dtype != values.dtype:
+            raise shapes.refusal(f"the keys are {keys.dtype} and the values {values.dtype}. Give them one type.")
+        if softcap is not None and (q_latent is not None or not 0 < softcap < math.inf):
+            raise shapes.refusal(f"softcap is {softcap}, but must be above 0, finite, and without a q_latent.")
+        num_tokens = sum(batch.q_lens)
+        _check_groups(shapes, shapes.sizes["G"])
+        shapes.tensor("sink_logits", sink_logits, "H")
+        shapes.tensor("lse", lse, num_tokens, "H")
         _check_mask(shapes, batch, window)
         _check_probe(shapes, probe, batch, None)
-        return shapes.output(out, queries.dtype, len(queries), "H", "V")
+        return shapes.output(out, queries.dtype, num_tokens, "H", "V")
 
     @op()
     def select_keys(
@@ -554,6 +573,14 @@ def _check_cache(shapes: Shapes, cache: PagedCache, page_size: Axis) -> None:
         shapes.tensor("cache.scales", cache.scales, "pages", page_size, "G", 2)
     else:
         shapes.tensor("cache", cache, "pages", page_size, "width")
+
+
+def _check_sequences(shapes: Shapes, name: str, tensor: Tensor, lengths: tuple[int, ...], *axes: Axis) -> None:
+    """Check a tensor of sequences that are packed along its first axis or, if they are equally long, stacked."""
+    if tensor.ndim == len(axes) + 2 and len(set(lengths)) == 1:
+        shapes.tensor(name, tensor, len(lengths), lengths[0], *axes)
+    else:
+        shapes.tensor(name, tensor, sum(lengths), *axes)
 
 
 def _check_groups(shapes: Shapes, groups: int) -> None:

@@ -1,6 +1,7 @@
 """The CPU backend: it packs weights for this processor, and runs its kernels on a thread pool."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -19,7 +20,9 @@ from latentserve.kernels.cpu.gemm.packing import FloatLayout, Packed
 from latentserve.kernels.cpu.gemm.quantize import input_statistics, quantize
 from latentserve.kernels.cpu.gemm.records import IntegerLayout
 from latentserve.kernels.cpu.runtime import target
-from latentserve.kernels.cpu.runtime.launcher import Launcher, prepared
+from latentserve.kernels.cpu.runtime.launcher import Launcher
+from latentserve.kernels.cpu.runtime.prepared import PreparedCall, prepared, run_and_prepare
+from latentserve.kernels.cpu.runtime.team import Team
 from latentserve.kernels.dispatch import Shapes, kernels_in
 from latentserve.kernels.file_blocks import Quantized
 from latentserve.kernels.operands import Gate, Matrix
@@ -55,10 +58,11 @@ class CpuBackend(Backend):
     project_k_thd = prepared(Ops.project_k_thd)
     project_v_htr = prepared(Ops.project_v_htr)
 
-    def __init__(self, dtype: str = "auto", **options: Any) -> None:
+    def __init__(self, dtype: str = "auto", *, team_class: type[Team] = Team, **options: Any) -> None:
         super().__init__(dtype, **options)
         self.pairs = target.BF16_DOT and self.dtype == torch.bfloat16  # whether weights are packed for the bf16 dot
-        self.launch = Launcher(self.threads, self.calls)
+        self.launch = Launcher(team_class(self.threads), self.calls)
+        self.prepared: dict[Any, PreparedCall] = {}
         self.arena = packing.Arena()
         self.quantizer = Quantizer(self.launch)
         self.calibrator = self.quantizer if self.quantization == "int4" else None
@@ -70,6 +74,16 @@ class CpuBackend(Backend):
 
     def step(self, forward: Callable[[Tensor, Batch], Result], token_ids: Tensor, batch: Batch) -> Result:
         return self.launch.step(forward, token_ids, batch)
+
+    def call(self, function: Callable[..., Tensor], tensors: Sequence[Tensor | None], *settings: Hashable) -> Tensor:
+        inputs = [tensor for tensor in tensors if tensor is not None]
+        addresses = [tensor.data_ptr() for tensor in inputs]
+        aliases = tuple(map(addresses.index, addresses))
+        layouts = [None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+        key = function, settings, aliases, *layouts
+        if found := self.prepared.get(key):
+            return found.run(self.launch, inputs)
+        return run_and_prepare(self.launch, partial(function, self, *tensors, *settings), inputs, self.prepared, key)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.launch.empty(*shape, dtype=dtype)

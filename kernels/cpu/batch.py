@@ -52,8 +52,6 @@ def kv_len_of(batch: BatchView, sequence: int) -> int:
 @inline
 def slot_of(batch: BatchView, sequence: int, key: int) -> int:
     """Return the cache row of a sequence's key."""
-    if not is_given(batch.page_table):
-        return batch.cu_seqlens_k[sequence] + key
     page = row(batch.page_table, sequence)[key >> batch.page_bits]
     return (page << batch.page_bits) + (key & ((1 << batch.page_bits) - 1))
 

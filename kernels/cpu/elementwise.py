@@ -206,11 +206,16 @@ class CapArgs(NamedTuple):
     limit: float
 
 
+@inline
+def soft_cap(x: Vector, limit: float) -> Vector:
+    """Compute limit * tanh(x / limit). tanh(y) is (exp(2y) - 1) / (exp(2y) + 1)."""
+    exp_2y = exp(x * (2 / limit))
+    return (exp_2y - 1) / (exp_2y + 1) * limit
+
+
 def cap_kernel(a: CapArgs, token: int, scratch: int) -> None:
     for c in range(0, a.width, LANES):
-        # tanh(y) is (exp(2y) - 1) / (exp(2y) + 1).
-        exp_2y = exp(load(row(a.x, token) + c, a.width - c) * (2 / a.limit))
-        store(row(a.out, token) + c, (exp_2y - 1) / (exp_2y + 1) * a.limit, a.width - c)
+        store(row(a.out, token) + c, soft_cap(load(row(a.x, token) + c, a.width - c), a.limit), a.width - c)
 
 
 @implements(Ops.cap)

@@ -60,15 +60,18 @@ def _attend(
     batch: Batch,
     scale: float,
     window: int | None,
-    indices: Tensor | None,
+    sink_logits: Tensor | None,
+    lse: Tensor | None,
     probe: TileProbe | None,
     clamp: bool,
-) -> tuple[Tensor, Tensor]:
-    """Attend with queries [T, H, W], keys [K, G, W] and values [K, G, V]. Returns [T, H, V], and the lse [T, H]."""
-    tokens, heads, _ = queries.shape
+    out: Tensor,
+    *,
+    indices: Tensor | None = None,
+    softcap: float | None = None,
+) -> None:
+    """Attend with queries [T, H, W], keys [K, G, W] and values [K, G, V], into out [T, H, V] and lse [T, H]."""
+    heads = queries.shape[1]
     groups = keys.shape[1]
-    out = queries.new_empty(tokens, heads, values.shape[-1])
-    lse = queries.new_empty(tokens, heads)
     q_tile = probe.q_tile if probe else ROWS_AT_ONCE
     if indices is not None:
         q_tile = 1
@@ -84,14 +87,18 @@ def _attend(
                 loaded = loaded[is_visited]
             bias = biases[:, rows.start - all_rows.start : rows.stop - all_rows.start, loaded]
             by_group = queries[rows].unflatten(1, (groups, -1))
-            scores = torch.einsum("tghw,kgw->ghtk", by_group, keys[all_keys][loaded]).flatten(0, 1) * scale + bias
-            scores = scores.masked_fill(~sees(rows, visible_rows[loaded]) | (bias <= HIDDEN), -math.inf)
+            scores = torch.einsum("tghw,kgw->ghtk", by_group, keys[all_keys][loaded]).flatten(0, 1) * scale
+            if softcap is not None:
+                scores = softcap * torch.tanh(scores / softcap)
+            scores = (scores + bias).masked_fill(~sees(rows, visible_rows[loaded]) | (bias <= HIDDEN), -math.inf)
             row_lse = scores.logsumexp(dim=-1, keepdim=True)
+            if sink_logits is not None:
+                row_lse = row_lse.logaddexp(sink_logits[:, None, None])
             probs = (scores - row_lse.masked_fill(row_lse == -math.inf, 0)).exp().unflatten(0, (groups, -1))
             out[rows] = torch.einsum("ghtk,kgv->tghv", probs, values[all_keys][loaded]).flatten(1, 2)
-            lse[rows] = row_lse[..., 0].T
+            if lse is not None:
+                lse[rows] = row_lse[..., 0].T
             tile_number += 1
-    return out, lse
 
 
 @implements(Ops.attend_grouped)
@@ -115,13 +122,7 @@ def attend_grouped(
     rows = read_rows(cache, batch.key_slots()).unflatten(1, (groups, -1)).to(queries.dtype)
     keys = rows[..., -queries.shape[-1] :]
     values = rows[..., : -q_rope.shape[-1]]
-    result, row_lse = _attend(queries, keys, values, batch, scale, window, indices, probe, clamp)
-    if sink_logits is not None:
-        result = result * torch.sigmoid(row_lse - sink_logits)[..., None]
-        row_lse = row_lse.logaddexp(sink_logits)
-    if lse is not None:
-        lse.copy_(row_lse)
-    out.copy_(result)
+    _attend(queries, keys, values, batch, scale, window, sink_logits, lse, probe, clamp, out, indices=indices)
 
 
 @implements(Ops.attend_expanded)
@@ -131,17 +132,22 @@ def attend_expanded(
     values: Tensor,
     batch: Batch,
     scale: float,
+    q_latent: Tensor | None,
     window: int | None,
+    softcap: float | None,
+    sink_logits: Tensor | None,
     lse: Tensor | None,
     probe: TileProbe | None,
     clamp: bool,
     out: Tensor,
 ) -> None:
-    queries = at_least_fp32(queries)
-    result, row_lse = _attend(queries, keys.to(queries), values.to(queries), batch, scale, window, None, probe, clamp)
-    if lse is not None:
-        lse.copy_(row_lse)
-    out.copy_(result)
+    queries, keys, values = (at_least_fp32(operand).flatten(0, -3) for operand in (queries, keys, values))
+    if q_latent is not None:
+        queries = torch.cat([q_latent.flatten(0, -3), queries], dim=-1)
+        keys = torch.cat([values, keys], dim=-1)
+    keys = keys.to(queries)
+    values = values.to(queries)
+    _attend(queries, keys, values, batch, scale, window, sink_logits, lse, probe, clamp, out, softcap=softcap)
 
 
 @implements(Ops.select_keys)

@@ -11,7 +11,7 @@ from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import Gate
 from latentserve.kernels.ops import Ops
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, kernel, row_arguments
-from latentserve.kernels.triton.runtime.numerics import load_rows, store_rows, to_float32
+from latentserve.kernels.triton.runtime.numerics import load_rows, soft_cap, store_rows, to_float32
 from latentserve.kernels.triton.runtime.policy import row_config
 
 UNLIMITED = tl.constexpr(float("inf"))
@@ -66,7 +66,7 @@ def elementwise_kernel(
         token_positions = tl.load(positions + tokens * positions_stride, mask=row_mask, other=0)
         x *= tl.load(gains + token_positions // period)[:, None]
     if SOFT_CAP is not None:
-        x = SOFT_CAP - 2 * SOFT_CAP / (1 + tl.exp(x * (2 / SOFT_CAP)))
+        x = soft_cap(x, SOFT_CAP)
     if GELU:
         x *= 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
     if MULTIPLIERS is not None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from latentserve.kernels.cpu.attention.key_tile import VALUE_STRIP, KeyTile, prefetch_some, rows_between_prefetches
 from latentserve.kernels.cpu.attention.tiles import AttentionArgs, TileGemms, Work, copy_query_run
 from latentserve.kernels.cpu.runtime.jit import inline
-from latentserve.kernels.cpu.simd.pointer import Pointer, itemsize, prefetch, row
+from latentserve.kernels.cpu.simd.pointer import Pointer, cast, itemsize, prefetch, row
 from latentserve.kernels.cpu.simd.small_gemm import ACCUMULATE, OVERWRITE, RESCALE, Strided, small_gemm, submatrix
 from latentserve.kernels.cpu.simd.transpose import transpose_block
 from latentserve.kernels.cpu.simd.vector import LANES, load, splat, store
@@ -53,7 +53,7 @@ def score_strip(
 ) -> None:
     """Add to the scores the strip's `width` key columns, which follow `done` others."""
     strip = scratch + a.regions.strip
-    left = queries + done, a.query_stride
+    left = submatrix((queries, a.query_stride), w.first_row, done)
     scores = scratch + a.regions.scores, a.pitch
     multiply_strip(a, w, t, left, (strip, a.pitch), scores, width, t.length, strip, ACCUMULATE if done else OVERWRITE)
 
@@ -62,19 +62,27 @@ def score_strip(
 def stage_keys(a: AttentionArgs, w: Work, t: KeyTile, first: int, width: int, strip: Pointer) -> None:
     """Transpose the key columns from `first` into strip [width, pitch]. Up to 15 more rows are overwritten."""
     keys = row(a.keys, 0, w.kv_head)
+    offsets = t.key_offsets
+    num_columns = a.key_columns
+    if a.values_apart and first < a.rank:  # a key's first columns are then its value
+        keys = cast(row(a.values, 0, w.kv_head), a.keys)
+        offsets = t.value_offsets
+        num_columns = a.rank
+    elif a.values_apart:
+        first -= a.rank
     piece = 16 // itemsize(a.keys)  # the columns that one `transpose_block` takes
     for j in range(0, t.length, LANES):
         for key in range(j + LANES, min(j + 2 * LANES, t.length)):
-            prefetch(keys + first, t.key_offsets[key])
-            prefetch(keys + (first + width - 1), t.key_offsets[key])
+            prefetch(keys + first, offsets[key])
+            prefetch(keys + (first + width - 1), offsets[key])
         for c in range(first, first + width, piece):
-            start = min(c, a.key_columns - piece)  # a piece may overlap the one before, but not pass the row's end
+            start = min(c, num_columns - piece)  # a piece may overlap the one before, but not pass the row's end
             if start >= first:
-                transpose_block(keys + start, t.key_offsets + j, strip + ((start - first) * a.pitch + j), a.pitch)
+                transpose_block(keys + start, offsets + j, strip + ((start - first) * a.pitch + j), a.pitch)
             else:
                 for column in range(c, first + width):
                     for key in range(j, j + LANES):
-                        strip[(column - first) * a.pitch + key] = keys[t.key_offsets[key] + column]
+                        strip[(column - first) * a.pitch + key] = keys[offsets[key] + column]
         prefetch_some(a, t)
     # Zero the padding, because stale values in scratch might be slow to multiply.
     for j in range(t.length + -t.length % LANES, a.pitch, LANES):

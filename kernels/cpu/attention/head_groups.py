@@ -87,9 +87,11 @@ class HeadGroups:
 
 
 @functools.cache
-def by_kv_head(heads: int, kv_heads: int, keys: Run, value_width: int, strips: Strips | None = None) -> HeadGroups:
+def by_kv_head(
+    heads: int, kv_heads: int, keys: tuple[Run, ...], value_width: int, strips: Strips | None = None
+) -> HeadGroups:
     """Group the heads that share a KV head."""
-    by_head = [HeadColumns(head * kv_heads // heads, [keys], (0, value_width)) for head in range(heads)]
+    by_head = [HeadColumns(head * kv_heads // heads, list(keys), (0, value_width)) for head in range(heads)]
     return HeadGroups.of(by_head, strips)
 
 

@@ -209,7 +209,7 @@ def qk(a: AttentionArgs, w: Work, t: KeyTile, queries: Pointer, scratch: Pointer
         next_keys = row(a.keys, 0, t.ahead.kv_head) + first * LANES
         key_scales = scales if first < a.rank else scales + a.pitch
         for r in range(0, w.rows, step):
-            left = query_strip(a, queries, index, r)
+            left = query_strip(a, queries, index, w.first_row + r)
             operands = ScoreOperands(a, t, left, keys, next_keys, key_scales, num_words, scores + r * a.pitch)
             add_scores(operands, min(step, w.rows - r), t.length)
             prefetch_some(a, t)

@@ -7,7 +7,8 @@ A *group* is some heads that read the same columns (`head_groups.py`). A *band* 
 
 from typing import NamedTuple
 
-from latentserve.kernels.cpu.attention.tiles import AttentionArgs, Work, key_at
+from latentserve.kernels.cpu.attention.masks import key_at
+from latentserve.kernels.cpu.attention.tiles import AttentionArgs, Work
 from latentserve.kernels.cpu.batch import slot_of
 from latentserve.kernels.cpu.runtime.jit import inline
 from latentserve.kernels.cpu.runtime.target import CACHE_LINE
@@ -60,9 +61,23 @@ def list_neighbours(a: AttentionArgs, w: Work, index: int, j: int, count: int, s
 
 
 @inline
+def list_unpaged_keys(a: AttentionArgs, w: Work, first: int, limit: int, scratch: Pointer) -> None:
+    key_offsets = cast(scratch + a.regions.key_offsets, "int64")
+    value_offsets = cast(scratch + a.regions.value_offsets, "int64")
+    first_key = a.batch.cu_seqlens_k[w.sequence]
+    for j in range(2 * a.pitch):
+        key_offsets[j] = w.sequence * a.key_page_stride + (first_key + min(first + j, limit - 1)) * a.key_row_stride
+    for j in range(2 * a.pitch):
+        key = first_key + min(first + j, limit - 1)
+        value_offsets[j] = w.sequence * a.value_page_stride + key * a.value_row_stride
+
+
+@inline
 def list_keys(a: AttentionArgs, w: Work, first: int, limit: int, scratch: Pointer) -> None:
     """List the cache offsets of this key tile and the next. Past `limit`, some other slot of the cache stands in."""
-    if a.whole_vectors:
+    if not is_given(a.batch.page_table):
+        list_unpaged_keys(a, w, first, limit, scratch)
+    elif a.whole_vectors:
         for j in range(0, 2 * a.pitch, LANES):
             list_neighbours(a, w, first + j if first + j < limit else first, j, LANES, scratch)
     else:
@@ -89,7 +104,10 @@ def plan_prefetch(a: AttentionArgs, w: Work, next_work: Work, length: int, scrat
         run = row(a.key_runs, next_work.group, index)
         end = max(end, run[0] + run[1])
     value_columns = next_work.value_width
-    if not a.values_apart and next_work.first_value + value_columns >= first:  # the two meet, so one run covers both
+    if a.values_apart:
+        first = 0
+        end = a.key_columns
+    elif next_work.first_value + value_columns >= first:  # the two meet, so one run covers both
         first = min(first, next_work.first_value)
         end = max(end, next_work.first_value + value_columns)
         value_columns = 0

@@ -21,6 +21,17 @@ from latentserve.kernels.cpu.attention.floats import FloatGemms
 from latentserve.kernels.cpu.attention.head_groups import HeadGroups, Strips
 from latentserve.kernels.cpu.attention.integers import QUERY_WORDS, STRIP_WORDS, IntegerGemms
 from latentserve.kernels.cpu.attention.key_tile import VALUE_STRIP, KeyTile, list_keys, open_tile
+from latentserve.kernels.cpu.attention.masks import (
+    Extremes,
+    KeyRange,
+    add_bias,
+    apply_mask,
+    cap_scores,
+    classify,
+    find_extremes,
+    find_key_range,
+    narrowed,
+)
 from latentserve.kernels.cpu.attention.tiles import (
     ACC,
     ROW_MAX,
@@ -30,12 +41,8 @@ from latentserve.kernels.cpu.attention.tiles import (
     Plan,
     TileGemms,
     Work,
-    add_bias,
-    apply_mask,
-    classify,
     clear_states,
     find_work,
-    key_limits,
     merge_states,
     softmax_step,
     token_and_head,
@@ -63,14 +70,17 @@ MAX_BAND = 32  # the most head groups in a band
 
 @inline
 def attend_tile(
-    a: AttentionArgs, w: Work, t: KeyTile, kind: int, first: int, queries: Pointer, states: Pointer, scratch: Pointer
+    a: AttentionArgs, w: Work, t: KeyTile, e: Extremes, first: int, queries: Pointer, states: Pointer, scratch: Pointer
 ) -> None:
     """Add the key tile that starts at `first` to the rows' softmax states."""
     scores = scratch + a.regions.scores
+    states = states + w.first_row * a.plan.state_stride
     a.gemms.qk(a, w, t, queries, scratch)
+    if a.softcap:
+        cap_scores(a, w, scores)
     if has_bias(a.batch, w.sequence):
-        add_bias(a, w, first, t.length, scores)
-    if kind == PARTIAL or t.length % KEY_BLOCK:
+        add_bias(a, w, first, t.length, scratch)
+    if classify(w, e, False) == PARTIAL or t.length % KEY_BLOCK:
         apply_mask(a, w, first, t.length, scratch)
     softmax_step((states, a.plan.state_stride), (scores, a.pitch), w.rows, t.length, scratch + a.regions.alphas)
     a.gemms.pv(a, w, t, (states + ACC, a.plan.state_stride), scratch)
@@ -102,6 +112,15 @@ def write_output(plan: Plan, w: Work, states: Pointer, first: int, end: int) -> 
             row(plan.lse, token)[head] = row_max + math.log(row_sum) if row_sum != 0 else -np.inf
 
 
+@inline
+def key_range_of(a: AttentionArgs, w: Work, tile: int, scratch: Pointer) -> KeyRange:
+    """Find a query tile's range of keys, unless this thread's last task had the same tile and has kept it."""
+    kept = cast(scratch + a.regions.key_range, "int32")
+    if cast(scratch + a.regions.staged_for, "int32")[0] // a.num_bands != tile:
+        kept[0], kept[1], kept[2] = find_key_range(a, w)
+    return KeyRange(kept[0], kept[1], kept[2])
+
+
 def attention_kernel(a: AttentionArgs, task: int, address: int) -> None:
     plan = a.plan
     scratch = floats_at(address)
@@ -114,7 +133,14 @@ def attention_kernel(a: AttentionArgs, task: int, address: int) -> None:
     group_states = a.max_rows * plan.state_stride  # the size of one member's states
     group_queries = a.max_rows * a.query_stride
     split_keys = TILES_PER_SPLIT * a.kv_tile
-    num_keys, limit = key_limits(a, w)
+    first_seen, limit, num_keys = key_range_of(a, w, tile, scratch)
+    queries = scratch + a.regions.queries
+    staged_for = cast(scratch + a.regions.staged_for, "int32")
+    if staged_for[0] != task // plan.splits:  # the splits of one query tile share its staged queries
+        staged_for[0] = task // plan.splits
+        for member in range(groups_in_band):
+            work = find_work(plan, tile, first_group + member)
+            a.gemms.stage_queries(a, work, queries + member * group_queries, scratch)
 
     begin = 0
     end = limit
@@ -131,21 +157,15 @@ def attention_kernel(a: AttentionArgs, task: int, address: int) -> None:
 
     num_states = w.rows if groups_in_band == 1 else groups_in_band * a.max_rows
     clear_states(merged, num_states, plan.state_stride)
-    queries = scratch + a.regions.queries
-    staged_for = cast(scratch + a.regions.staged_for, "int32")
-    if staged_for[0] != task // plan.splits:  # the splits of one query tile share its staged queries
-        staged_for[0] = task // plan.splits
-        for member in range(groups_in_band):
-            work = find_work(plan, tile, first_group + member)
-            a.gemms.stage_queries(a, work, queries + member * group_queries, scratch)
-
+    begin = max(begin, first_seen - first_seen % split_keys)
     for split_start in range(begin, end, split_keys):
         # Merging into an empty state is exact, so the first split can build the merged state in place.
         in_place = split_start == begin
         states = merged if in_place else scratch + a.regions.split
         is_empty = True
-        for first in range(split_start, min(split_start + split_keys, end), a.kv_tile):
-            kind = classify(a, w, first, min(first + a.kv_tile, num_keys))
+        for first in range(max(split_start, first_seen), min(split_start + split_keys, end), a.kv_tile):
+            extremes = find_extremes(a, w, first, min(first + a.kv_tile, num_keys))
+            kind = classify(w, extremes, a.clamp)
             if kind == SKIPPED:
                 continue
             if is_empty and not in_place:
@@ -155,10 +175,12 @@ def attention_kernel(a: AttentionArgs, task: int, address: int) -> None:
             list_keys(a, w, first, limit, scratch)
             for member in range(groups_in_band):
                 work = find_work(plan, tile, first_group + member)
+                if a.clamp:
+                    work = narrowed(work, extremes)
                 next_work = find_work(plan, tile, first_group + (member + 1) % groups_in_band)
                 t = open_tile(a, work, next_work, length, scratch)
                 member_queries = queries + member * group_queries
-                attend_tile(a, work, t, kind, first, member_queries, states + member * group_states, scratch)
+                attend_tile(a, work, t, extremes, first, member_queries, states + member * group_states, scratch)
             if is_given(a.visits) and first_group == 0:
                 visit = row(a.visits, tile, first // a.kv_tile)
                 visit[0] = kind
@@ -193,8 +215,18 @@ def merge_kernel(a: MergeArgs, task: int, scratch: int) -> None:
     write_output(plan, w, merged, first, first + rows)
 
 
+def stacked(tensor: Tensor) -> Tensor:
+    """View [T, H, width] as [1, T, H, width]. A tensor that has an axis for its sequences stays as it is."""
+    return tensor if tensor.ndim == 4 else tensor[None]
+
+
+def sequence_gap(tensor: Tensor) -> int:
+    """Return how much further each sequence of [B, T, H, width] starts from the last than if they were packed."""
+    return tensor.stride(0) - tensor.shape[1] * tensor.stride(1) if len(tensor) > 1 else 0
+
+
 class KeysAndValues(NamedTuple):
-    """A cache as the kernel reads it. Without pages, each key counts as a page of its own."""
+    """A cache as the kernel reads it. Without pages, the first axis is the sequence, or 1 if they are packed."""
 
     keys: Tensor  # [pages, page_size, G, key columns]
     values: Tensor  # [pages, page_size, G, value columns]
@@ -215,6 +247,9 @@ class KeysAndValues(NamedTuple):
             keys = codes.as_strided(codes.shape, (page_stride, 4 // codes.itemsize, group_stride, 1))
             values = codes.as_strided(codes.shape, (page_stride, readable.rank, group_stride, 1))
         return cls(keys, values, readable.scales, uses_hadamard=readable.uses_hadamard, transposed=readable.transposed)
+
+    def page_stride(self, tensor: Tensor) -> int:
+        return tensor.stride(0) if self.paged else sequence_gap(tensor)
 
     @property
     def gemms(self) -> TileGemms:
@@ -237,6 +272,7 @@ def _attend(
     out: Tensor,
     indices: Tensor | None = None,
     sink_logits: Tensor | None = None,
+    softcap: float | None = None,
 ) -> None:
     """Cut attention into tasks, and launch it. `q_latent` multiplies a key's first columns, and `q_rope` its last."""
     kv_tile = probe.kv_tile if probe else KV_TILE
@@ -261,6 +297,7 @@ def _attend(
     regions, scratch = partition(
         AttentionScratch(
             staged_for=1,
+            key_range=3,
             key_offsets=4 * pitch,
             value_offsets=4 * pitch,
             scale_offsets=4 * pitch,
@@ -295,18 +332,21 @@ def _attend(
         plan=plan,
         batch=BatchView.of(batch, window, kv.paged),
         gemms=kv.gemms,
-        q_latent=Null(q_rope.dtype) if q_latent is None else q_latent,
-        q_rope=q_rope,
-        rank=kv.keys.shape[3] - q_rope.shape[2],
+        q_latent=Null(q_rope.dtype) if q_latent is None else stacked(q_latent)[0],
+        q_rope=stacked(q_rope)[0],
+        rank=kv.keys.shape[3] - q_rope.shape[-1] if q_latent is None else q_latent.shape[-1],
+        q_latent_gap=0 if q_latent is None else sequence_gap(stacked(q_latent)),
+        q_rope_gap=sequence_gap(stacked(q_rope)),
         scale=scale,
+        softcap=softcap or 0,
         keys=kv.keys[:, 0],
         values=kv.values[:, 0],
-        values_apart=kv.values is not kv.keys,
+        values_apart=not kv.paged,
         scales=kv.scales,
         key_columns=kv.keys.shape[3],
-        key_page_stride=kv.keys.stride(0),
+        key_page_stride=kv.page_stride(kv.keys),
         key_row_stride=kv.keys.stride(1),
-        value_page_stride=kv.values.stride(0),
+        value_page_stride=kv.page_stride(kv.values),
         value_row_stride=kv.values.stride(1),
         scale_page_stride=0 if kv.scales is None else kv.scales.stride(0),
         key_runs=groups.key_runs,
@@ -355,7 +395,7 @@ def attend_grouped(
     if support:
         grouped_heads = head_groups.by_support(support, strips)
     else:
-        grouped_heads = head_groups.by_kv_head(heads, groups, scored, rank, strips)
+        grouped_heads = head_groups.by_kv_head(heads, groups, (scored,), rank, strips)
     _attend(
         launch,
         q_latent,
@@ -382,13 +422,32 @@ def attend_expanded(
     values: Tensor,
     batch: Batch,
     scale: float,
+    q_latent: Tensor | None,
     window: int | None,
+    softcap: float | None,
+    sink_logits: Tensor | None,
     lse: Tensor | None,
     probe: TileProbe | None,
     clamp: bool,
     out: Tensor,
 ) -> None:
-    _, heads, width = queries.shape
-    kv = KeysAndValues(keys[:, None], values[:, None], paged=False)
-    groups = head_groups.by_kv_head(heads, keys.shape[1], (0, width), values.shape[2])
-    _attend(launch, None, queries, kv, groups, batch, scale, window=window, lse=lse, probe=probe, clamp=clamp, out=out)
+    _, heads, value_width = out.shape
+    kv = KeysAndValues(stacked(keys), stacked(values), paged=False)
+    width = keys.shape[-1]
+    key_runs = ((0, width),) if q_latent is None else ((0, value_width), (value_width, width))
+    _attend(
+        launch,
+        q_latent,
+        queries,
+        kv,
+        head_groups.by_kv_head(heads, keys.shape[-2], key_runs, value_width),
+        batch,
+        scale,
+        window=window,
+        lse=lse,
+        probe=probe,
+        clamp=clamp,
+        out=out,
+        sink_logits=sink_logits,
+        softcap=softcap,
+    )

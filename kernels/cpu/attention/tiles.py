@@ -1,4 +1,4 @@
-"""The parts of attention's inner loop: its arguments, which key tiles it visits, masking, and the online softmax.
+"""The parts of attention's inner loop: its arguments, its scratch, and the online softmax.
 
 A *row* is a (token, head) pair of a query tile. Key tiles cover *indices* in a sequence's list of keys. An index is the
 key's own number, except under sparse attention, where the list is the token's chosen keys.
@@ -7,17 +7,13 @@ key's own number, except under sparse attention, where the list is the token's c
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
-import numpy as np
-
-from latentserve.kernels.batch import HIDDEN
-from latentserve.kernels.cpu.batch import BatchView, bias_row, kv_len_of
+from latentserve.kernels.cpu.batch import BatchView
 from latentserve.kernels.cpu.runtime.arguments import Constant
 from latentserve.kernels.cpu.runtime.jit import inline
-from latentserve.kernels.cpu.simd.pointer import IntPointer, Pointer, is_given, row
+from latentserve.kernels.cpu.simd.pointer import IntPointer, Pointer, row
 from latentserve.kernels.cpu.simd.small_gemm import Strided
 from latentserve.kernels.cpu.simd.transpose import KEY_BLOCK
-from latentserve.kernels.cpu.simd.vector import LANES, exp, fma, if_less, lane, load, maximum, reduce_max, splat, store
-from latentserve.kernels.operands import FULL, PARTIAL, SKIPPED
+from latentserve.kernels.cpu.simd.vector import LANES, exp, fma, lane, load, maximum, reduce_max, splat, store
 
 # A row's softmax state, by the offsets of its parts.
 ROW_MAX = 0  # a vector with the largest score in every lane
@@ -46,6 +42,7 @@ class AttentionScratch(NamedTuple):
     """The regions of a thread's scratch. The offsets are int64 lists over this key tile and the next."""
 
     staged_for: int  # which query tile and band `queries` holds. As the first word, it names none when a launch starts.
+    key_range: int  # three int32: that query tile's `KeyRange`
     key_offsets: int
     value_offsets: int
     scale_offsets: int
@@ -84,13 +81,17 @@ class AttentionArgs(NamedTuple):
     q_latent: Pointer
     q_rope: Pointer
     rank: int  # the number of key columns that `q_latent` multiplies
+    # Without pages, each sequence may lie further on than if they were packed. These are `sequence_gap`s.
+    q_latent_gap: int
+    q_rope_gap: int
     scale: float
+    softcap: float  # 0 for none
     keys: Pointer  # [pages, G, columns], pointing at each page's first row
     values: Pointer  # in the same form as `keys`
-    values_apart: bool  # whether the values lie elsewhere than the keys
+    values_apart: bool  # whether keys and values are two tensors, and not the columns of one cache row
     scales: Pointer  # `IntegerCache.scales`
     key_columns: int
-    key_page_stride: int
+    key_page_stride: int  # without pages, this and `value_page_stride` are `sequence_gap`s too
     key_row_stride: int
     value_page_stride: int
     value_row_stride: int
@@ -118,6 +119,7 @@ class Work(NamedTuple):
     first: int  # the tile's tokens, as rows of the batch
     end: int
     rows: int
+    first_row: int  # among the staged queries and the states. It is 0 until the work is `narrowed`.
     group: int
     # The group's row of `HeadGroups.table`
     first_head: int
@@ -132,7 +134,7 @@ class Work(NamedTuple):
 def find_work(plan: Plan, tile: int, group: int) -> Work:
     t = row(plan.tiles, tile)
     g = row(plan.groups, group)
-    return Work(t[0], t[1], t[2], (t[2] - t[1]) * g[1], group, g[0], g[1], g[2], g[3], g[4], g[5])
+    return Work(t[0], t[1], t[2], (t[2] - t[1]) * g[1], 0, group, g[0], g[1], g[2], g[3], g[4], g[5])
 
 
 @inline
@@ -154,80 +156,11 @@ def copy_query_run(a: AttentionArgs, w: Work, r: int, index: int, target: Pointe
     first = row(a.key_runs, w.group, index)[0]
     count = row(a.key_runs, w.group, index)[1]
     from_latent = max(0, min(count, a.rank - first))
-    copy_scaled(row(a.q_latent, token, head) + first, from_latent, a.scale, target)
-    copy_scaled(row(a.q_rope, token, head) + max(0, first - a.rank), count - from_latent, a.scale, target + from_latent)
+    q_latent = row(a.q_latent, token, head) + w.sequence * a.q_latent_gap
+    q_rope = row(a.q_rope, token, head) + w.sequence * a.q_rope_gap
+    copy_scaled(q_latent + first, from_latent, a.scale, target)
+    copy_scaled(q_rope + max(0, first - a.rank), count - from_latent, a.scale, target + from_latent)
     return count
-
-
-# Which keys a query tile visits, and which of their scores it hides
-
-
-@inline
-def key_at(a: AttentionArgs, w: Work, index: int) -> int:
-    return row(a.indices, w.first)[index] if is_given(a.indices) else index
-
-
-@inline
-def rows_seeing(a: AttentionArgs, w: Work, index: int) -> tuple[int, int]:
-    """Return the start and the end of the batch's rows that see a key."""
-    bounds = a.batch.visible_rows + 2 * (a.batch.cu_seqlens_k[w.sequence] + key_at(a, w, index))
-    return bounds[1], bounds[0]
-
-
-@inline
-def key_limits(a: AttentionArgs, w: Work) -> tuple[int, int]:
-    """Return how many keys are listed, and the causal clamp: one past the last that any row of the tile sees."""
-    count = a.top_k if is_given(a.indices) else kv_len_of(a.batch, w.sequence)
-    while count and key_at(a, w, count - 1) < 0:
-        count -= 1
-    limit = count
-    while a.clamp and limit:
-        start, end = rows_seeing(a, w, limit - 1)
-        if max(start, w.first) < min(end, w.end):
-            break
-        limit -= 1
-    return count, limit
-
-
-@inline
-def classify(a: AttentionArgs, w: Work, first: int, last: int) -> int:
-    """Class the key tile from `first` up to `last` as SKIPPED, PARTIAL or FULL, by its mask's extremes."""
-    min_start, min_end = max_start, max_end = rows_seeing(a, w, first)
-    for index in range(first, last):
-        start, end = rows_seeing(a, w, index)
-        min_start = min(min_start, start)
-        max_start = max(max_start, start)
-        min_end = min(min_end, end)
-        max_end = max(max_end, end)
-    if a.clamp and (w.first >= max_end or w.end <= min_start):
-        return SKIPPED
-    return FULL if w.first >= max_start and w.end <= min_end else PARTIAL
-
-
-@inline
-def add_bias(a: AttentionArgs, w: Work, first: int, count: int, scores: Pointer) -> None:
-    for r in range(w.rows):
-        token, head = token_and_head(w, r)
-        biases = bias_row(a.batch, w.sequence, token, head)
-        for j in range(count):
-            bias = biases[key_at(a, w, first + j)]
-            scores[r * a.pitch + j] = np.float32(-np.inf) if bias <= HIDDEN else scores[r * a.pitch + j] + bias
-
-
-@inline
-def apply_mask(a: AttentionArgs, w: Work, first: int, count: int, scratch: Pointer) -> None:
-    """Set the scores of hidden keys, and of those that only pad the tile, to -inf."""
-    starts = scratch + a.regions.starts
-    ends = scratch + a.regions.ends
-    scores = scratch + a.regions.scores
-    for j in range(a.pitch):
-        starts[j], ends[j] = rows_seeing(a, w, first + j) if j < count else (0, 0)
-    for token in range(w.first, w.end):
-        for _ in range(w.heads):
-            for j in range(0, a.pitch, LANES):
-                before_end = if_less(token, load(ends + j), load(scores + j), -np.inf)
-                store(scores + j, if_less(token, load(starts + j), -np.inf, before_end))
-            scores = scores + a.pitch
 
 
 # The online softmax

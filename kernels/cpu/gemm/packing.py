@@ -120,7 +120,7 @@ class Packed:
     column_outputs: Tensor  # [panels * PANEL] int32: the output that each column computes, or -1 for padding
     output_columns: Tensor  # [N] int32: where each output's weights are stored, as panel * PANEL + lane
     bias: Tensor | None  # [matrices, panels * PANEL] fp32
-    # The launches that `launcher.prepared` keeps for this weight, by the op and the shape of its input.
+    # The launches that `prepared.py` keeps for this weight, by the op and the shape of its input.
     prepared: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property

@@ -60,15 +60,20 @@ def routine(function: Helper) -> Helper:
     return numba.njit(**HELPER_OPTIONS)(function)
 
 
-@functools.cache
-def build(kernel: Kernel[Any], layout: Layout) -> Numba:
-    """Compile a kernel for one layout of its arguments, or load it from the cache folder."""
-    arguments = StructType(layout)
-    compiled: Numba = CFunc(kernel, ((arguments, types.int64, types.int64), types.void), {}, KERNEL_OPTIONS.copy())
-    compiled._cache = KernelFile(f"{kernel.__name__}_{arguments.name}")
+def c_function(function: Callable[..., None], parameters: tuple[Numba, ...], name: str) -> Numba:
+    """Compile a function that C can call, or load it from the file of this name in the cache folder."""
+    compiled: Numba = CFunc(function, (parameters, types.void), {}, KERNEL_OPTIONS.copy())
+    compiled._cache = KernelFile(name)
     with compiled._cache.building():
         compiled.compile()
     return compiled
+
+
+@functools.cache
+def build(kernel: Kernel[Any], layout: Layout) -> Numba:
+    """Compile a kernel for one layout of its arguments."""
+    arguments = StructType(layout)
+    return c_function(kernel, (arguments, types.int64, types.int64), f"{kernel.__name__}_{arguments.name}")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 A recording is the CPU's counterpart of a CUDA graph.
 """
 
-import functools
 import math
 import weakref
 from bisect import bisect_right
@@ -11,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from threading import get_ident
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,11 +21,7 @@ from latentserve.kernels.backend import Result
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.cpu.runtime.jit import Arguments, Kernel, Launch
 from latentserve.kernels.cpu.runtime.team import Program, Team
-from latentserve.kernels.dispatch import OPS, Function
 from latentserve.kernels.recording import Recordings, allow_torch_ops, run_without_torch_ops
-
-MAX_PREPARED = 16  # calls that are kept for one weight
-FEW_MULTIPLIES = 1 << 16  # a GEMM with fewer runs on one thread, as it would end before a second could start
 
 
 @dataclass(frozen=True)
@@ -47,10 +42,10 @@ class Recording:
 class Launcher:
     """Runs or records kernels on a thread pool (`Team`), and owns the buffers that recorded steps work in."""
 
-    def __init__(self, threads: int, calls: Counter[str]) -> None:
-        self.threads = threads
-        self.team = Team(threads)
-        self.latest: Program | None = None  # the last launch that ran eagerly, outside a recording
+    def __init__(self, team: Team, calls: Counter[str]) -> None:
+        self.threads = team.threads
+        self.team = team
+        self.log: list[Launch] | None = None  # if it is a list, each launch that runs eagerly is added to it
         self.recordings = Recordings[Recording](calls)
         self.buffers: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size, shared by recordings
         self.buffer_edges: list[int] = []  # the addresses at which those start and end, in order
@@ -72,8 +67,9 @@ class Launcher:
             launch.words.tensors.clear()  # or no buffer would be freed until the recording ends
             return
         with self.team.lock:
-            self.latest = Program([launch])
-            self.team.run(self.latest)
+            if self.log is not None:
+                self.log.append(launch)
+            self.team.run(Program([launch]))
 
     def _is_in_a_buffer(self, tensor: Tensor) -> bool:
         # An address that comes after an odd number of edges lies between a buffer's start and its end.
@@ -131,61 +127,3 @@ def _pointers_into(program: Program, tensor: Tensor) -> tuple[NDArray[np.int64],
     offsets = program.table[words] - tensor.data_ptr()
     inside = (offsets >= 0) & (offsets < tensor.nbytes)
     return words[inside], offsets[inside]
-
-
-class PreparedCall(NamedTuple):
-    """The launch of one op with one weight, for inputs of one shape."""
-
-    program: Program
-    input_word: int  # the word of the program that points at the input
-    output_word: int
-    shape: tuple[int, ...]  # of the output
-    dtype: torch.dtype
-    single_threaded: bool
-
-
-def prepared(method: Function) -> Function:
-    """Speed up an op of one launch, when it is called outside a step with only an input and a weight.
-
-    Checking and laying out a small GEMM takes ten times as long as running it, so that is done once for each shape of
-    the input, and kept with the weight.
-    """
-    name = method.__name__
-    input_name, weight_name, *_ = OPS[name].parameters
-
-    @functools.wraps(method)
-    def call(backend: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if not args and len(kwargs) == 2 and input_name in kwargs and weight_name in kwargs:
-            args = kwargs.pop(input_name), kwargs.pop(weight_name)
-        launch = backend.launch
-        if kwargs or len(args) != 2 or launch.recorder or args[0].requires_grad or not args[0].is_cpu:
-            return method(backend, *args, **kwargs)
-        x, weight = args
-        key = name, x.shape, x.stride(), x.dtype
-        if (found := weight.prepared.get(key)) is None:
-            return _run_and_prepare(functools.partial(method, backend), launch, x, weight, key)
-        program, input_word, output_word, shape, dtype, single_threaded = found
-        backend.calls[name] += 1
-        out = torch.empty(*shape, dtype=dtype)
-        with launch.team.lock:
-            program.table[input_word] = x.data_ptr()
-            program.table[output_word] = out.data_ptr()
-            launch.team.run(program, single_threaded)
-        return out
-
-    return cast(Function, call)
-
-
-def _run_and_prepare(op: Callable[..., Tensor], launch: Launcher, x: Tensor, weight: Any, key: Any) -> Tensor:
-    with launch.team.lock:
-        launch.latest = None
-        out = op(x, weight)
-        program = cast(Program | None, launch.latest)
-    if program and x.numel():
-        if len(weight.prepared) == MAX_PREPARED:
-            weight.prepared.clear()
-        word_at = {int(program.table[word]): word for word in program.addresses}
-        is_small = out.numel() * x.shape[-1] < FEW_MULTIPLIES
-        words = word_at[x.data_ptr()], word_at[out.data_ptr()]
-        weight.prepared[key] = PreparedCall(program, *words, tuple(out.shape), out.dtype, is_small)
-    return out

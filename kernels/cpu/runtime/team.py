@@ -38,6 +38,7 @@ SCRATCH = TABLE + 24  # the address of the first thread's scratch
 SCRATCH_BYTES = TABLE + 32  # of each thread
 RUNS = TABLE + 40  # how many runs there have been
 WAKE_PIPE = TABLE + 48  # the file descriptor that wakes a follower
+THREADS = TABLE + 56  # how many threads share the run, in a `TorchTeam`
 
 ENTRY_WORDS = 3  # of a launch in a program's table
 
@@ -142,14 +143,20 @@ def work(state: int, thread: int, threads: int) -> None:
             pause(waited)
 
 
-def lead(state: int, threads: int, table: int, launches: int) -> None:
-    """Publish a program, wake the followers, and work on it with them."""
+@inline
+def publish(state: int, threads: int, table: int, launches: int) -> None:
+    """Make a program the one that `work` runs."""
     words = cast(floats_at(state), "int64")
     words[TABLE // 8] = table
     words[LAUNCHES // 8] = launches
     counters = cast(floats_at(read(state + COUNTERS)), "int64")
     for counter in range(launches * (threads + 1)):
         counters[counter * CACHE_LINE // 8] = 0
+
+
+def lead(state: int, threads: int, table: int, launches: int) -> None:
+    """Publish a program, wake the followers, and work on it with them."""
+    publish(state, threads, table, launches)
     if threads > 1:
         atomic("xchg", state + OPEN, atomic("add", state + RUNS, 1) + 1)
         for _ in range(atomic("xchg", state + ASLEEP, 0)):
@@ -187,7 +194,7 @@ def follow(state: int, threads: int, thread: int, pipe_reader: int) -> None:
 
 @functools.cache
 def compiled(role: Numba) -> Numba:
-    """Compile `lead` or `follow`, to run without the GIL."""
+    """Compile a thread's function of four integers, such as `lead` or `follow`, to run without the GIL."""
     dispatcher = numba.njit(nogil=True, error_model="numpy", _nrt=False)(role)
     dispatcher._cache = KernelFile(role.__name__)
     with dispatcher._cache.building():
@@ -207,10 +214,15 @@ class Team:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.lock = threading.RLock()
-        self.lead = compiled(lead)
         self.state = np.zeros(32, np.int64)
         self.state_address = self.state.ctypes.data
         self.reserve(1, 1)
+        self.start()
+
+    def start(self) -> None:
+        """Start the threads, and set `self.lead` to the function that runs a program on them."""
+        threads = self.threads
+        self.lead = compiled(lead)
         pipe_reader, pipe_writer = os.pipe()
         self.state[WAKE_PIPE // 8] = pipe_writer
         followers = [

@@ -3,6 +3,9 @@
 Triton's blocks are powers of two, so a key is held as two of them: its first `LEAD` columns, and a `TAIL` for the rest.
 """
 
+from dataclasses import replace
+
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -10,10 +13,10 @@ from latentserve.kernels.batch import Batch
 from latentserve.kernels.dispatch import implements
 from latentserve.kernels.operands import TileProbe
 from latentserve.kernels.ops import Ops
-from latentserve.kernels.triton.attention import masks, softmax, splits, tiles
+from latentserve.kernels.triton.attention import masks, paged, softmax, splits, tiles
 from latentserve.kernels.triton.runtime import policy
 from latentserve.kernels.triton.runtime.launch import Launcher, cdiv, head_row_ptrs, kernel
-from latentserve.kernels.triton.runtime.numerics import dot, load_columns, load_rows, round_to
+from latentserve.kernels.triton.runtime.numerics import dot, load_columns, load_rows, round_to, soft_cap
 
 
 @kernel
@@ -33,6 +36,7 @@ def attend_expanded_kernel(
     bias_layout: tl.tensor,
     visits: tl.tensor,
     visits_stride: tl.int64,
+    sink_logits: tl.tensor,
     scale: tl.float32,
     query_tiles: tl.tensor,
     split_counts: tl.tensor,
@@ -47,6 +51,7 @@ def attend_expanded_kernel(
     LEAD: tl.constexpr,
     TAIL: tl.constexpr,
     PADDED_V: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     KV_TILE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -73,7 +78,7 @@ def attend_expanded_kernel(
     if bias_values is not None:
         bias = masks.find_bias(bias_values, bias_layout, cu_seqlens_q, cu_seqlens_k, sequence)
 
-    row_max, row_sum, acc = softmax.empty_state(BLOCK_M, PADDED_V)
+    row_max, row_sum, acc = softmax.initial_state(sink_logits, tl.full((BLOCK_M,), head, tl.int32), row_mask, PADDED_V)
     # Addresses hoisted out of these loops would spill.
     for index in tl.range(tl.load(split_counts + tile), disable_licm=True):
         num_visits, split = splits.load_split(split_entries, tile * max_splits + index)
@@ -91,6 +96,8 @@ def attend_expanded_kernel(
                 if TAIL:
                     scores = dot(q_tail, tl.trans(load_columns(key_rows, tail, KEY_WIDTH)), scores)
                 scores *= scale
+                if SOFTCAP is not None:
+                    scores = soft_cap(scores, SOFTCAP)
                 if bias_values is not None:
                     scores += biases
                 if is_masked:
@@ -109,6 +116,12 @@ def attend_expanded_kernel(
     softmax.store_result(out_rows, lse_ptrs, row_mask, row_max, row_sum, acc, V)
 
 
+def _with_a_page_for_each_key(batch: Batch) -> Batch:
+    """Give the batch a page table in which its packed keys are pages of one token."""
+    keys = torch.arange(max(batch.kv_lens), dtype=torch.int32, device=batch.cu_seqlens_k.device)
+    return replace(batch, page_size=1, page_table=batch.cu_seqlens_k[:-1, None] + keys)
+
+
 @implements(Ops.attend_expanded)
 def attend_expanded(
     launch: Launcher,
@@ -117,12 +130,22 @@ def attend_expanded(
     values: Tensor,
     batch: Batch,
     scale: float,
+    q_latent: Tensor | None,
     window: int | None,
+    softcap: float | None,
+    sink_logits: Tensor | None,
     lse: Tensor | None,
     probe: TileProbe | None,
     clamp: bool,
     out: Tensor,
 ) -> None:
+    queries, keys, values = (operand.flatten(0, -3) for operand in (queries, keys, values))
+    if q_latent is not None:
+        # The paged kernel shares each key tile among the heads, which a latent's width calls for.
+        cache = torch.cat([values, keys], dim=2).to(launch.dtype).flatten(1)[:, None]
+        operands = q_latent.flatten(0, -3), queries, cache, _with_a_page_for_each_key(batch), scale, keys.shape[1]
+        paged.attend_grouped(launch, *operands, window, None, None, sink_logits, lse, probe, clamp, out)
+        return
     _, heads, key_width = queries.shape
     value_width = values.shape[2]
     config = policy.expanded_attention_config(
@@ -143,6 +166,7 @@ def attend_expanded(
         **softmax.result_arguments(out, lse),
         **masks.bias_arguments(batch),
         **tiles.probe_arguments(probe),
+        sink_logits=sink_logits,
         scale=scale * softmax.LOG2_E.value,
         **listed.arguments,
         split_counts=listed.counts,
@@ -153,6 +177,7 @@ def attend_expanded(
         LEAD=lead,
         TAIL=tail,
         PADDED_V=policy.padded(value_width),
+        SOFTCAP=softcap and softcap * softmax.LOG2_E.value,  # in base 2, as the scores are
         KV_TILE=tiling.kv_tile,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,

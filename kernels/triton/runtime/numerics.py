@@ -118,3 +118,9 @@ def store_rows(
     """Round `values` to the rows' type, and store them where `load_rows` would load."""
     values = round_to(values, row_ptrs.dtype.element_ty)
     tl.store(row_ptrs[:, None] + columns[None, :], values, mask=row_mask[:, None] & (columns < WIDTH)[None, :])
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Compute LIMIT * tanh(x / LIMIT)."""
+    return LIMIT - 2 * LIMIT / (1 + tl.exp(x * (2 / LIMIT)))
