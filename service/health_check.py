@@ -4,8 +4,10 @@ It finds the server's process and asks /health at the address that it listens on
 """
 
 import re
+import ssl
 import sys
-from http.client import HTTPConnection
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
 import psutil
 
@@ -21,11 +23,27 @@ def diagnose(process: psutil.Process) -> str | None:
     # The first pipeline stage listens for the other stages too, but opens its port for HTTP first.
     for listener in sorted(process.net_connections("tcp"), key=lambda socket: socket.fd):
         if listener.status == psutil.CONN_LISTEN:
-            connection = HTTPConnection(LOOPBACK.get(listener.laddr.ip, listener.laddr.ip), listener.laddr.port)
-            connection.request("GET", "/health")
-            response = connection.getresponse()
-            return None if response.status == 200 else response.read().decode()
+            return _ask_health(LOOPBACK.get(listener.laddr.ip, listener.laddr.ip), listener.laddr.port)
     return "The server has not opened its port."
+
+
+def _ask_health(host: str, port: int) -> str | None:
+    """Ask in plain HTTP, and then over TLS. In the other order, a server without TLS would log a warning each time."""
+    try:
+        return _ask(HTTPConnection(host, port))
+    except (ConnectionError, HTTPException):
+        # The socket is the server's own, and its certificate is for the name that clients use.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+        return _ask(HTTPSConnection(host, port, context=context))
+
+
+def _ask(connection: HTTPConnection) -> str | None:
+    with closing(connection):
+        connection.request("GET", "/health")
+        response = connection.getresponse()
+        return None if response.status == 200 else response.read().decode()
 
 
 def main() -> str | None:

@@ -18,12 +18,8 @@ from latentserve.service.api.http.encoding import EVENT_STREAM, encode_events
 from latentserve.service.api.http.errors import ApiError, ErrorFormat
 from latentserve.service.api.http.jobs import Job
 from latentserve.service.api.http.request_log import CLIENT_CLOSED, RequestLog
+from latentserve.service.api.http.routing import Access, RouteTable
 
-PROBES = ("/health", "/ready", "/metrics")
-PUBLIC_PATHS = ("/", "/docs", "/docs/", "/openapi.json", "/diagnostics", "/diagnostics/")  # these need no key
-STATIC_FILES = "/static/"
-PAGE_FILES = "/diagnostics/static/"
-DOCS_FILES = "/docs/static/"
 CLIENT_TIMEOUT = 60  # seconds for a client to send its body, or to take the next write of a response
 LOOP_ITERATIONS_BETWEEN_REQUESTS = 8  # the event loop accepts one connection in each iteration
 
@@ -105,19 +101,23 @@ class Throttle:
 class Gateway:
     """The ASGI middleware. `error_formats` gives, by path prefix, the protocols whose errors are not OpenAI's."""
 
-    def __init__(self, app: ASGIApp, state: ServerState, error_formats: dict[str, ErrorFormat]) -> None:
+    def __init__(
+        self, app: ASGIApp, state: ServerState, routes: RouteTable, error_formats: dict[str, ErrorFormat]
+    ) -> None:
         self.app = app
         self.state = state
+        self.routes = routes
         self.error_formats = error_formats
         self._small_requests = Throttle()
         self._large_requests = Throttle()
         self._upload_lock = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"].removeprefix(scope["root_path"])
-        if path in PROBES:
+        access = self.routes.access(scope)
+        if access is Access.PROBE:
             await self.app(scope, receive, send)
             return
+        path = scope["path"].removeprefix(scope["root_path"])
         for prefix, error_format in self.error_formats.items():
             if path.startswith(prefix):
                 scope["error_format"] = error_format
@@ -130,8 +130,10 @@ class Gateway:
                 is_small = _content_length(headers) <= SMALL_BODY_BYTES
                 throttle = self._small_requests if is_small else self._large_requests
                 await throttle.wait()
-                if path not in PUBLIC_PATHS and not path.startswith((STATIC_FILES, PAGE_FILES, DOCS_FILES)):
-                    job.caller = authenticate(scope, self.state.options)
+                if access is not Access.PUBLIC:
+                    job.caller = authenticate(scope, self.state.keys, self.state.options.origins)
+                if access is Access.ADMIN and not job.caller.admin:
+                    raise ApiError(403, "This route is for admins, and this key is not one.", code="admin_only")
                 await self._read_body(job, headers, receive)
                 watcher = asyncio.create_task(_cancel_on_disconnect(job, receive, writer))
                 try:
@@ -177,10 +179,7 @@ class Gateway:
         self.state.metrics.count_response(job, log)
         if self.state.logs_requests:
             route = getattr(scope.get("route"), "path", "-")  # as it is declared, so it has none of the client's text
-            logger.info(log.fields(route, job.model, job.caller.name, job.tokens.total, self._holds_key))
-
-    def _holds_key(self, text: str) -> bool:
-        return any(key.strip() in text for key in self.state.options.api_key or ())
+            logger.info(log.fields(route, job.model, job.caller.name, job.tokens.total, self.state.keys.appears_in))
 
 
 def _content_length(headers: Headers) -> int:

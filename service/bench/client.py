@@ -135,7 +135,8 @@ class ChildServer:
 @contextmanager
 def start_server(options: EngineOptions) -> Iterator[ChildServer]:
     """Run `latentserve serve` on a free loopback port for as long as the block lasts."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("LATENTSERVE_API_KEY")}
+    access_settings = ("LATENTSERVE_API_KEY", "LATENTSERVE_SSL_", "LATENTSERVE_CONFIG")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(access_settings)}
     for name, value in asdict(options).items():
         if value is not None:
             environment[f"LATENTSERVE_{name.upper()}"] = "\n".join(value) if isinstance(value, list) else str(value)

@@ -11,17 +11,18 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from latentserve.model.loader.names import DEFAULT_SOURCE
-from latentserve.service.api.options import ServedModels, ServerOptions
-from latentserve.service.cli.flags import Flags
+from latentserve.service.api.options import KeyOptions, ServedModels, ServerOptions
+from latentserve.service.cli.flags import Flags, flag_fields
 from latentserve.service.engine.options import OF_ONE_MODEL, OF_THE_PROCESS, EngineOptions
 
 ENGINE_OPTIONS = {option.name: option for option in fields(EngineOptions)}
-SERVER_OPTIONS = {option.name: option for option in fields(ServerOptions)}
+SERVER_OPTIONS = {option.name: option for option in flag_fields(ServerOptions)}
+KEY_OPTIONS = {option.name: option for option in fields(KeyOptions)}
 MODEL_OPTIONS = {name: option for name, option in ENGINE_OPTIONS.items() if name not in OF_THE_PROCESS}
 
 
 def _table(name: str, options: dict[str, Option], **other_keys: Any) -> type[BaseModel]:
-    """Declare a TOML table whose keys are flags, with the types and limits that the flags have."""
+    """Declare a TOML table whose keys are a dataclass's fields, with their types and limits."""
     keys: dict[str, Any] = {}
     for key, option in options.items():
         limits = Field(ge=option.metadata.get("min"), le=option.metadata.get("max"))
@@ -30,11 +31,15 @@ def _table(name: str, options: dict[str, Option], **other_keys: Any) -> type[Bas
 
 
 ModelTable: Any = _table("ModelTable", MODEL_OPTIONS, model=(str, ...))
-ConfigFile = _table("ConfigFile", ENGINE_OPTIONS | SERVER_OPTIONS, models=(dict[str, ModelTable], {}))
+KeyTable: Any = _table("KeyTable", KEY_OPTIONS, key=(str, ...))
+ConfigFile = _table(
+    "ConfigFile", ENGINE_OPTIONS | SERVER_OPTIONS, models=(dict[str, ModelTable], {}), keys=(dict[str, KeyTable], {})
+)
+TABLES = {"models": ModelTable, "keys": KeyTable}
 
 
 def read_config(path: Path) -> Flags:
-    """Return the keys that a config file sets. `models` holds those of each `[models.NAME]`."""
+    """Return what a config file sets. `models` holds each `[models.NAME]` table, and `keys` each `[keys.NAME]`."""
     try:
         with path.expanduser().open("rb") as file:
             return ConfigFile.model_validate(tomllib.load(file)).model_dump(exclude_unset=True)
@@ -55,9 +60,11 @@ def read_config(path: Path) -> Flags:
 def _advice(location: tuple[int | str, ...]) -> str:
     """Say what an unknown key should be."""
     *table, key = map(str, location)
+    if table[:1] == ["keys"] and key == "api_key":
+        return "Here it is spelt key."
     if table and key in ConfigFile.model_fields:
         return f"{key} is for the whole server, so it goes above the first table."
-    known: Collection[str] = (ModelTable if table else ConfigFile).model_fields
+    known: Collection[str] = (TABLES[table[0]] if table else ConfigFile).model_fields
     (nearest,) = difflib.get_close_matches(key, known, n=1, cutoff=0)
     advice = f"The nearest known one is {nearest}."
     if table:
@@ -69,8 +76,9 @@ def settings_for(flags: Flags, more_models: list[str], config: Path | None) -> t
     """Combine the flags and variables that were given, the models after the first, and the config file."""
     top_level = read_config(config) if config else {}
     tables: dict[str, Flags] = top_level.pop("models", {})
+    named_keys = {name: KeyOptions(**table) for name, table in top_level.pop("keys", {}).items()}
     combined = top_level | flags
-    server = ServerOptions(**_only(combined, SERVER_OPTIONS))
+    server = ServerOptions(**_only(combined, SERVER_OPTIONS), named_keys=named_keys)
 
     if "model" in flags:  # the command line chooses among the file's models, or names others
         names = [flags["model"], *more_models]

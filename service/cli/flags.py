@@ -40,7 +40,7 @@ def command(function: Command | None = None, *, positional: str = "") -> Any:
             parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
             continue
         dataclass_by_name[name] = dataclass
-        for field in dataclasses.fields(dataclass):
+        for field in flag_fields(dataclass):
             parameters.append(_field_parameter(field, is_positional=field.name == positional))
             if field.default is True:
                 on_by_default.append(field.name)
@@ -60,7 +60,7 @@ def command(function: Command | None = None, *, positional: str = "") -> Any:
             if positional:
                 values[positional] = _argument_or_flag(positional, values[positional], values.pop(f"{positional}_flag"))
             for name, dataclass in dataclass_by_name.items():
-                fields = {field.name: values.pop(field.name) for field in dataclasses.fields(dataclass)}
+                fields = {field.name: values.pop(field.name) for field in flag_fields(dataclass)}
                 values[name] = _given(context, dataclass, fields) if name in takes_given_flags else dataclass(**fields)
             function(**values)
         except ValueError as error:
@@ -74,10 +74,15 @@ def command(function: Command | None = None, *, positional: str = "") -> Any:
     return run
 
 
+def flag_fields(dataclass: Any) -> list[dataclasses.Field]:
+    """Return the fields that are flags, which are those declared with `option`."""
+    return [field for field in dataclasses.fields(dataclass) if "help" in field.metadata]
+
+
 def _given(context: typer.Context, dataclass: Any, values: Flags) -> Flags:
     """Return the values that came from a flag or a variable, even those that equal their defaults."""
     given = {}
-    for field in dataclasses.fields(dataclass):
+    for field in flag_fields(dataclass):
         value = values[field.name]
         source = context.get_parameter_source(field.name)
         has_own_source = source is not None and source.name != "DEFAULT"

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -46,7 +47,11 @@ def serve(
         list[str] | None, typer.Argument(metavar="more", help="More models, each loaded when it is asked for.")
     ] = None,
     config: Annotated[
-        Path | None, typer.Option(envvar="LATENTSERVE_CONFIG", help="A TOML file of flags and models. Flags beat it.")
+        Path | None,
+        typer.Option(
+            envvar="LATENTSERVE_CONFIG",
+            help="A TOML file of flags, models and keys. Flags beat it.",
+        ),
     ] = None,
 ) -> None:
     """Run the server. With no MODEL, it has the default model and those that have been pulled."""
@@ -55,7 +60,8 @@ def serve(
 
     if keys := server_flags.get("api_key") or _keys_in_environment():
         server_flags["api_key"] = keys
-    models, server = settings_for(engine_flags | server_flags, more_models or [], config)
+    read_settings = partial(settings_for, engine_flags | server_flags, more_models or [], config)
+    models, server = read_settings()
     configure_logging(LogSettings(server.log_level, server.log_format))
     if server.dry_run:
         from latentserve.service.cli.models import dry_run
@@ -70,7 +76,7 @@ def serve(
     with long_lived_imports():
         from latentserve.service.cli.serve import serve
 
-    return serve(models, server)
+    return serve(models, server, read_settings if config else None)
 
 
 def _keys_in_environment() -> list[str]:

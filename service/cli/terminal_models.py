@@ -131,7 +131,10 @@ class RemoteModel:
                     raise RequestError("url", f"{self.url}{path} gave a {response.status_code}. {_reason(response)}")
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise RequestError("url", f"The request to {self.url} failed: {str(error).rstrip('.')}.") from error
+            message = f"The request to {self.url} failed: {str(error).rstrip('.')}."
+            if "CERTIFICATE_VERIFY_FAILED" in message:
+                message += " To trust a certificate of your own, set SSL_CERT_FILE to it, or to its issuer's."
+            raise RequestError("url", message) from error
         except json.JSONDecodeError as error:
             raise RequestError("url", f"{self.url}{path} gave no JSON. Is it a latentserve server?") from error
 

@@ -14,6 +14,8 @@ import pytest
 from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
+from latentserve.service.api.options import KeyOptions
+from latentserve.service.engine.options import EngineOptions
 from tests.end_to_end.agents import leaning
 from tests.end_to_end.pages import PHONE, Chat, chromium, new_page, use_key
 from tests.end_to_end.proxy import proxying
@@ -365,6 +367,19 @@ def test_a_key_is_remembered_only_on_request(chat):
     expect(chat.box).to_be_focused()
     chat.page.reload()
     expect(chat.page.get_by_label("needs its API key")).to_be_visible()
+
+
+def test_a_key_that_is_no_admins_chats_with_its_model_and_cannot_diagnose(browser, start, checkpoint):
+    others = [("llama", EngineOptions(str(checkpoint("llama")), dtype="float32", threads=1))]
+    url = start(others=others, named_keys={"ada": KeyOptions("secret", models=["llama"])}).running().url
+    with signed_in(browser, url) as chat:
+        expect(chat.model.get_by_role("option")).to_have_text(["llama"])
+        chat.add_to_requests(max_tokens=3, ignore_eos=True)
+        chat.ask("Hi")
+        expect(chat.answers.locator(".facts")).to_contain_text("3 tokens")
+        chat.page.goto(f"{url}/diagnostics")
+        use_key(chat.page, "secret")
+        expect(chat.page.locator("#key").get_by_role("alert")).to_have_text("This page needs an admin's key.")
 
 
 def test_a_browser_that_keeps_nothing_can_still_chat(browser, deployed):

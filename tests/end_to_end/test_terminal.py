@@ -46,7 +46,7 @@ def test_a_server_gives_the_local_answer(folder, url, arguments):
     ("arguments", "problem"),
     [
         (("Hi",), "401"),
-        (("Hi", *KEY, "--model", "other"), "no model 'other'"),
+        (("Hi", *KEY, "--model", "other"), "has the model 'tiny', not 'other'"),
         (("1" * 600, *KEY), "the context holds 512"),
         (("Hi", "--api-key", "a\nb"), "--api-key must be"),
     ],

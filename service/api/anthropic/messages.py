@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from pydantic import BaseModel
 
 from latentserve.service.api.anthropic.fields import CountBody, MessagesBody
@@ -15,6 +15,7 @@ from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.http.encoding import Json, NamedEvent
 from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.routing import Access, Router
 
 PATH = "/v1/messages"
 # For each kind of block, its deltas' `type` and the field that holds their text.
@@ -62,8 +63,11 @@ class Count(BaseModel):
     input_tokens: int
 
 
-router = APIRouter(
-    tags=["Anthropic"], route_class=BodyRoute, responses={"4XX": {"model": Refusal}, 503: {"model": Refusal}}
+router = Router(
+    Access.KEY,
+    tags=["Anthropic"],
+    route_class=BodyRoute,
+    responses={"4XX": {"model": Refusal}, 503: {"model": Refusal}},
 )
 
 

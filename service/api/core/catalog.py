@@ -9,6 +9,7 @@ from latentserve.model.loader.hub import no_downloads
 from latentserve.service.api.core.service import Service, model_not_found
 from latentserve.service.api.core.state import ServerState
 from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.keys import Caller
 from latentserve.service.api.options import ServedModels
 from latentserve.service.engine.embedder import wanted_encoders
 from latentserve.service.engine.options import EngineOptions
@@ -48,6 +49,13 @@ class CatalogEntry:
             named += [(name, its_task) for its_task, name in wanted_encoders(self.options).items()]
         return list(dict.fromkeys(name for name, its_task in named if task in (None, its_task)))
 
+    def default_name(self, task: Task | None) -> str | None:
+        """Return what serves a task when a request names no model: this model, or else its encoder for the task."""
+        names = self.names(task)
+        if not names or not (self.is_loaded or self.prepared):
+            return None
+        return self.name if self.name in names else names[0]
+
     def read(self, *, weights: bool = False) -> None:
         """Read its configs. If they cannot be read, its requests will fail with the cause."""
         try:
@@ -71,23 +79,35 @@ class Catalog:
     def names(self, task: Task | None = None) -> list[str]:
         return [name for entry in self.entries.values() for name in entry.names(task)]
 
-    async def find(self, name: str | None, task: Task | None) -> CatalogEntry:
-        """Return the entry that serves a task under a name or, given no name, the first that serves the task."""
+    async def find(self, caller: Caller, name: str | None, task: Task | None) -> CatalogEntry:
+        """Return the entry that serves a task under a name or, given no name, the first that serves the task.
+
+        A name that the caller may not use is not found.
+        """
         self.state.check_serving()
-        entry = self._match(name, task)
+        entry = self._match(caller, name, task)
         if entry is None or not (entry.is_loaded or entry.was_read):
             await self.refresh()
-            entry = self._match(name, task)
+            entry = self._match(caller, name, task)
         if entry is None:
-            raise self._not_found(name, task)
+            raise self._not_found(name, task) if caller.models is None else self._not_allowed(caller, name, task)
         return entry
 
-    def _match(self, name: str | None, task: Task | None) -> CatalogEntry | None:
+    def _match(self, caller: Caller, name: str | None, task: Task | None) -> CatalogEntry | None:
         for entry in self.entries.values():
-            names = entry.names(task)
-            if name in names or (name is None and names and (entry.is_loaded or entry.prepared)):
+            wanted = entry.default_name(task) if name is None else name
+            if wanted is not None and wanted in entry.names(task) and caller.may_use(wanted):
                 return entry
         return None
+
+    def _not_allowed(self, caller: Caller, name: str | None, task: Task | None) -> ApiError:
+        """Return a 404 that names only the models that the caller may use."""
+        allowed = ", ".join(map(repr, filter(caller.may_use, self.names(task))))
+        if not allowed:
+            return model_not_found("This key may use no model that suits this route. /v1/models lists its models.")
+        if name is None:
+            return model_not_found(f"Name a model. This key may use {allowed}.")
+        return model_not_found(f"This key may use {allowed}, not {name!r}.")
 
     def _not_found(self, name: str | None, task: Task | None) -> ApiError:
         suitable = ", ".join(map(repr, self.names(task)))

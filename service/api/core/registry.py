@@ -90,7 +90,7 @@ class ModelRegistry:
 
     async def acquire(self, job: Job, name: str | None, task: Task | None) -> Service:
         """Return the service of the model that a request names, once it is loaded. It stays so until the job ends."""
-        entry = await self.catalog.find(name, task)
+        entry = await self.catalog.find(job.caller, name, task)
         job.model = entry.name
         while entry is self._leaving:
             await self._changed.wait()

@@ -23,7 +23,7 @@ async def _service(request: Request) -> Service:
     if "service" in request.scope:
         return request.scope["service"]
     registry = await _registry(request)
-    return await registry.acquire(await _job(request), request.query_params.get("model"), task=None)
+    return await registry.acquire(await _job(request), request.query_params.get("model"), request.scope["route"].task)
 
 
 async def _job(request: Request) -> Job:

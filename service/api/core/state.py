@@ -13,7 +13,9 @@ from latentserve.service.api.core.grammars import Grammars
 from latentserve.service.api.core.metrics import EngineStatus, Metrics
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import Job, JobTracker, ThreadLanes
-from latentserve.service.api.options import ServerOptions
+from latentserve.service.api.http.key_limits import KeyLimits
+from latentserve.service.api.http.keys import Keyring
+from latentserve.service.api.options import KeyOptions, ServerOptions
 from latentserve.service.engine.engine import Engine
 from latentserve.service.engine.engines import Engines, EngineThread
 from latentserve.service.engine.request import Event, Request
@@ -64,6 +66,8 @@ class ServerState:
         self.options = options
         self.logs_requests = logs_requests
         self.replica = secrets.token_hex(4)  # tells this process from others behind one proxy
+        self.keys = Keyring(options.keys)
+        self.key_limits = KeyLimits()
         self.jobs = JobTracker(options.stall_timeout)
         self.metrics = Metrics(self._engine_statuses)
         self.metrics.request_memory_bytes.set_function(lambda: self.jobs.charged_bytes)
@@ -179,6 +183,7 @@ class ServerState:
         if self.closed:
             raise ApiError(503, DRAINING, code="draining")
         self.check_serving()
+        self.key_limits.admit(job)
         self._check_queue(len(self.jobs.admitted))
         self.jobs.admitted.add(job)
 
@@ -191,6 +196,7 @@ class ServerState:
     @contextmanager
     def running(self, job: Job, engine: Engine, requests: Sequence[Request]) -> Iterator[EventQueue]:
         """Give requests to an engine, and yield the queue of their events. Leaving the block aborts what is left."""
+        self.key_limits.reserve_sequences(job, requests)
         # A single sequence skips this check, so that other requests' many choices cannot keep it out.
         if len(requests) > 1:
             self._check_queue(len(self.open_sequences))
@@ -211,6 +217,14 @@ class ServerState:
         """End every open request with a 503."""
         for job in self.jobs.admitted:
             job.cancel(ApiError(503, reason, code=code))
+
+    def replace_keys(self, keys: dict[str, KeyOptions]) -> None:
+        """Take new keys, and end the open requests of every caller that has none of them."""
+        self.keys.replace(keys)
+        for job in self.jobs.open:
+            if job.owner and job.owner not in self.keys.callers:
+                message = "The server's keys have changed, and this request has none of them."
+                job.cancel(ApiError(401, message, code="invalid_api_key"))
 
     def _deliver(self, events: list[Event]) -> None:
         for event in events:

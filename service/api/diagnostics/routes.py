@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
 
 from latentserve.kernels.backend import BACKENDS, DTYPES, Backend, get_backend
@@ -26,10 +26,10 @@ from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.diagnostics import fields
 from latentserve.service.api.diagnostics.execution import ConcurrencyLimit, run_between_steps, run_triton_child
-from latentserve.service.api.gateway import PAGE_FILES
 from latentserve.service.api.http.encoding import Json, JsonResponse
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import Job
+from latentserve.service.api.http.routing import Access, Router, RouteTable
 from latentserve.service.api.http.static_files import REVALIDATE, RevalidatedFiles
 from latentserve.service.diagnostics import benchmark, check
 from latentserve.service.diagnostics.attention_map import attention_weights, token_labels
@@ -53,7 +53,8 @@ class DiagnosticsRoute(BodyRoute):
     task = None  # an encoder has kernels too
 
 
-router = APIRouter(prefix="/diagnostics", tags=["Diagnostics"], route_class=DiagnosticsRoute)
+router = Router(Access.ADMIN, prefix="/diagnostics", tags=["Diagnostics"], route_class=DiagnosticsRoute)
+page_router = Router(Access.PUBLIC, prefix="/diagnostics")
 
 
 @dataclass(frozen=True)
@@ -111,21 +112,22 @@ class CompileReport:
     results: list[CompiledKernel]
 
 
-def add_diagnostics(app: FastAPI, dependencies: list[Any]) -> None:
+def add_diagnostics(app: FastAPI, routes: RouteTable) -> None:
     app.state.heavy_diagnostics = ConcurrencyLimit(1)
     app.state.mask_reports = ConcurrencyLimit(MAX_MASK_REPORTS)
     metrics = app.state.registry.state.metrics
     metrics.diagnostics_running.set_function(lambda: app.state.heavy_diagnostics.num_running)
-    app.include_router(router, dependencies=dependencies)
-    app.mount(PAGE_FILES.rstrip("/"), RevalidatedFiles(directory=STATIC))
+    routes.include(router)
+    routes.include(page_router)
+    routes.mount("/diagnostics/static", RevalidatedFiles(directory=STATIC), Access.PUBLIC)
 
 
-@router.get("", include_in_schema=False)
+@page_router.get("", include_in_schema=False)
 async def page() -> FileResponse:
     return FileResponse(STATIC / "index.html", headers=PAGE_HEADERS)
 
 
-@router.get("/", include_in_schema=False)
+@page_router.get("/", include_in_schema=False)
 async def page_with_slash() -> RedirectResponse:
     return RedirectResponse("../diagnostics")  # relative, so that it keeps a proxy's prefix
 

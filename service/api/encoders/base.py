@@ -91,6 +91,7 @@ async def run_encoder(
     log = raw_request.scope["log"]
     job = raw_request.scope["job"]
     num_tokens = sum(len(text.ids) for text in inputs)
+    service.state.key_limits.reserve(job, num_tokens, can_be_split=len(inputs) > 1)
     output_bytes = 8 * len(inputs) * embedder.encoder.spec.model.hidden_size
     job.charge(PROMPT_TOKEN_BYTES * num_tokens + output_bytes)
     log.encoder = name

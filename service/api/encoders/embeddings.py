@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import tiktoken
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import BaseModel, Field, field_validator
 
 from latentserve.model.encoders import encoder
@@ -21,6 +21,7 @@ from latentserve.service.api.core.bodies import WHOLE_NUMBER, Int32, List, Name,
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.encoders.base import MAX_TEXTS, EncoderBody, collect_inputs, run_encoder, tokenize_texts
 from latentserve.service.api.http.encoding import Json, JsonResponse
+from latentserve.service.api.http.routing import Access, Router
 from latentserve.service.engine.embedder import Embedder
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.validation import check_token_ids
@@ -30,7 +31,7 @@ class EmbeddingRoute(BodyRoute):
     task = "embedding"
 
 
-router = APIRouter(tags=["Embeddings"], route_class=EmbeddingRoute)
+router = Router(Access.KEY, tags=["Embeddings"], route_class=EmbeddingRoute)
 
 DOWNLOAD_TIMEOUT = 20  # seconds that a request waits for OpenAI's vocabulary
 IDS_ADVICE = (

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import BaseModel, Field
 
 from latentserve.model.encoders import encoder
@@ -12,6 +12,7 @@ from latentserve.service.api.core.bodies import WHOLE_NUMBER, LenientBody, List,
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.encoders.base import MAX_TEXTS, EncoderBody, collect_inputs, run_encoder, tokenize_texts
 from latentserve.service.api.http.encoding import Json, JsonResponse
+from latentserve.service.api.http.routing import Access, Router
 from latentserve.service.engine.embedder import Embedder
 
 
@@ -19,7 +20,7 @@ class RerankRoute(BodyRoute):
     task = "rerank"
 
 
-router = APIRouter(tags=["Embeddings"], route_class=RerankRoute)
+router = Router(Access.KEY, tags=["Embeddings"], route_class=RerankRoute)
 
 
 class Document(LenientBody):

@@ -4,8 +4,6 @@ Every request has an *owner*: its API key or, on a server without keys, its clie
 threads fairly, and never share cached pages or stored responses.
 """
 
-import hashlib
-import secrets
 from contextlib import suppress
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -16,36 +14,23 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Scope
 
 from latentserve.service.api.http.errors import ApiError
-from latentserve.service.api.http.keys import Caller
-from latentserve.service.api.options import ServerOptions
+from latentserve.service.api.http.keys import Caller, Keyring
 
 
-def authenticate(scope: Scope, options: ServerOptions) -> Caller:
+def authenticate(scope: Scope, keys: Keyring, allowed_origins: list[str]) -> Caller:
     """Return the request's caller, or raise if the request may not be served."""
     headers = Headers(scope=scope)
     # A browser sends a key to another origin only after a preflight, so a valid key needs no check of the origin.
-    if key := _valid_key(headers, options.api_key or []):
-        return Caller(f"key {hashlib.sha256(key).hexdigest()}", "api-key", admin=True)
+    if caller := keys.find(headers):
+        return caller
     origin = headers.get("origin")
     if origin is not None:
-        is_allowed = origin in options.origins or "*" in options.origins
+        is_allowed = origin in allowed_origins or "*" in allowed_origins
         if not is_allowed and not _is_our_page(origin, headers.get("host", "")):
             raise _origin_error(origin)
-    if options.api_key:
+    if keys.callers:
         raise ApiError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
     return Caller(f"address {scope['client'][0]}", admin=True)
-
-
-def _valid_key(headers: Headers, api_keys: list[str]) -> bytes | None:
-    """Return the API key that the request has in either header, if it is one of the server's."""
-    scheme, _, credentials = headers.get("authorization", "").partition(" ")
-    bearer = credentials if scheme.lower() == "bearer" else ""
-    for offered in (bearer, headers.get("x-api-key", "")):
-        for api_key in api_keys:
-            key = api_key.strip().encode()
-            if secrets.compare_digest(offered.strip().encode("latin-1"), key):
-                return key
-    return None
 
 
 def _is_our_page(origin: str, host: str) -> bool:

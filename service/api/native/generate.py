@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from pydantic import BaseModel, Field
 
 from latentserve.service.api.core.bodies import example
@@ -14,9 +14,10 @@ from latentserve.service.api.core.reply import STREAM_RESPONSES, Reply
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.http.encoding import Json
+from latentserve.service.api.http.routing import Access, Router
 from latentserve.service.engine.request import Event, Token
 
-router = APIRouter(tags=["Generate"], route_class=BodyRoute)
+router = Router(Access.KEY, tags=["Generate"], route_class=BodyRoute)
 
 
 class GenerateBody(GenerationFields, PromptFields):

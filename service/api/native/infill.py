@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from anyio.from_thread import check_cancelled
-from fastapi import APIRouter, Response
+from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from latentserve.model.chat.fim import FimFormat, SourceFile
@@ -24,10 +24,11 @@ from latentserve.service.api.core.reply import STREAM_RESPONSES, Reply
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.http.encoding import Json
+from latentserve.service.api.http.routing import Access, Router
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Event, Sampling
 
-router = APIRouter(tags=["Generate"], route_class=BodyRoute)
+router = Router(Access.KEY, tags=["Generate"], route_class=BodyRoute)
 
 MAX_CHUNKS = 1024
 MAX_NAMES = 64  # in `samplers`, and in `response_fields`

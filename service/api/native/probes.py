@@ -1,12 +1,13 @@
 """GET /health, /ready and /metrics. They skip the gateway, so they need no key and never wait in a queue."""
 
-from fastapi import APIRouter, Response
+from fastapi import Request, Response
 
 from latentserve.service.api.core.route import RegistryDep
 from latentserve.service.api.core.state import DRAINING
 from latentserve.service.api.http.errors import ApiError
+from latentserve.service.api.http.routing import Access, Router
 
-router = APIRouter(tags=["Probes"])
+router = Router(Access.PROBE, tags=["Probes"])
 
 
 @router.get("/health")
@@ -27,6 +28,7 @@ async def ready(registry: RegistryDep) -> dict[str, str]:
 
 
 @router.get("/metrics", response_class=Response)
-async def metrics(registry: RegistryDep) -> Response:
-    """Return the metrics in Prometheus's text format."""
-    return Response(registry.state.metrics.render(by_key=True), media_type="text/plain; version=0.0.4")
+async def metrics(registry: RegistryDep, request: Request) -> Response:
+    """Return the metrics in Prometheus's text format. Only an admin's key gets the series by key."""
+    by_key = registry.state.keys.is_admin(request.headers)
+    return Response(registry.state.metrics.render(by_key=by_key), media_type="text/plain; version=0.0.4")

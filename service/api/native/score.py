@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import fsum
 
 from anyio.from_thread import check_cancelled
-from fastapi import APIRouter, Response
+from fastapi import Response
 from pydantic import BaseModel, Field
 
 from latentserve.service.api.core.bodies import Id, Int32, List, Text, example
@@ -16,12 +16,13 @@ from latentserve.service.api.core.reply import Reply
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.http.encoding import Json
+from latentserve.service.api.http.routing import Access, Router
 from latentserve.service.api.native.generate import Usage
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Completion, Event
 from latentserve.service.engine.validation import check_token_ids
 
-router = APIRouter(tags=["Generate"], route_class=BodyRoute)
+router = Router(Access.KEY, tags=["Generate"], route_class=BodyRoute)
 
 MAX_CANDIDATES = 1024
 MAX_TOKENS = 2**18  # of all candidates, with the prompt counted once for each

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
 from latentserve.service.api.core.bodies import Body, Id, Name, Text
@@ -14,6 +13,7 @@ from latentserve.service.api.core.route import BodyRoute, RegistryDep, ServiceDe
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import trim_memory
+from latentserve.service.api.http.routing import Access, Router
 from latentserve.service.engine.weights.registry import WeightSet
 
 MAX_PATH = 4096
@@ -60,14 +60,17 @@ class Updated(BaseModel):
 
 class WeightsRoute(BodyRoute):
     def model_name(self, body: BaseModel, catalog: Catalog) -> str | None:
-        """An adapter that exists already says which model is meant, as vLLM's clients name no other."""
+        """An adapter that exists already says which model is meant, as vLLM's clients name no other.
+
+        The name returned is that model's, so that a key which is held to an adapter cannot change the model under it.
+        """
         name = super().model_name(body, catalog)
         if name is None and isinstance(body, UnloadBody) and body.lora_name in catalog.names("generation"):
-            return body.lora_name
-        return name
+            name = body.lora_name
+        return next((entry.name for entry in catalog.entries.values() if name in entry.names("generation")), name)
 
 
-router = APIRouter(tags=["Weights"], route_class=WeightsRoute)
+router = Router(Access.ADMIN, tags=["Weights"], route_class=WeightsRoute)
 
 
 @router.post("/update_weights_from_disk")

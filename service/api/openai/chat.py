@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from pydantic import BaseModel
 
 from latentserve.model.chat.harmony import parser_for
@@ -27,11 +27,12 @@ from latentserve.service.api.core.reply import STREAM_RESPONSES
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.http.encoding import Json
+from latentserve.service.api.http.routing import Access, Router
 from latentserve.service.api.openai.base import UNSUPPORTED, Choice, Envelope, OpenAIBody, OpenAIReply
 from latentserve.service.api.openai.tools import TemplateFields
 from latentserve.service.engine.request import Event, Token
 
-router = APIRouter(tags=["OpenAI"], route_class=BodyRoute)
+router = Router(Access.KEY, tags=["OpenAI"], route_class=BodyRoute)
 
 
 class ChatBody(OpenAIBody, TemplateFields):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Annotated, NamedTuple, TypeAlias
 
 from anyio.from_thread import check_cancelled
-from fastapi import APIRouter, Response
+from fastapi import Response
 from pydantic import BaseModel, BeforeValidator, Field
 
 from latentserve.service.api.core.bodies import Int32, List, Text, example
@@ -23,6 +23,7 @@ from latentserve.service.api.core.reply import STREAM_RESPONSES
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.http.encoding import Json
+from latentserve.service.api.http.routing import Access, Router
 from latentserve.service.api.openai.base import (
     MAX_SEQUENCES,
     UNSUPPORTED,
@@ -36,7 +37,7 @@ from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Event, Request, Token
 from latentserve.service.engine.validation import check_token_ids
 
-router = APIRouter(tags=["OpenAI"], route_class=BodyRoute)
+router = Router(Access.KEY, tags=["OpenAI"], route_class=BodyRoute)
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 

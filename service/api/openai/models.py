@@ -3,15 +3,15 @@
 import time
 from typing import Literal
 
-from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from latentserve.service.api.core.catalog import CatalogEntry
-from latentserve.service.api.core.route import RegistryDep
+from latentserve.service.api.core.route import JobDep, RegistryDep
+from latentserve.service.api.http.routing import Access, Router
 from latentserve.service.engine.embedder import wanted_encoders
 from latentserve.service.engine.fingerprint import Fingerprint
 
-router = APIRouter(tags=["OpenAI"])
+router = Router(Access.KEY, tags=["OpenAI"])
 
 START_TIME = int(time.time())
 
@@ -39,18 +39,19 @@ class Models(BaseModel):
 
 @router.get("/v1/models/", include_in_schema=False)
 @router.get("/v1/models")
-async def models(registry: RegistryDep) -> Models:
-    """List the models and LoRA adapters that can be asked for. This loads none."""
+async def models(registry: RegistryDep, job: JobDep) -> Models:
+    """List the models and LoRA adapters that this caller can ask for. This loads none."""
     registry.state.check_serving()
     await registry.catalog.refresh()
     entries = registry.catalog.entries.values()
-    return Models(data=[_describe(entry, name) for entry in entries for name in entry.names()])
+    allowed = [(entry, name) for entry in entries for name in entry.names() if job.caller.may_use(name)]
+    return Models(data=[_describe(entry, name) for entry, name in allowed])
 
 
 @router.get("/v1/models/{name:path}")
-async def model(name: str, registry: RegistryDep) -> Model:
+async def model(name: str, registry: RegistryDep, job: JobDep) -> Model:
     """Describe one model or LoRA adapter."""
-    return _describe(await registry.catalog.find(name, task=None), name)
+    return _describe(await registry.catalog.find(job.caller, name, task=None), name)
 
 
 def _describe(entry: CatalogEntry, name: str) -> Model:

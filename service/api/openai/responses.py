@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.types import Receive, Scope, Send
 
@@ -30,13 +30,14 @@ from latentserve.service.api.core.service import Service
 from latentserve.service.api.http.encoding import STREAM_HEADERS, Json, NamedEvent, encode_events, send_fragments
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import Job
+from latentserve.service.api.http.routing import Access, Router
 from latentserve.service.api.openai.base import UNSUPPORTED, response_format_structure
 from latentserve.service.api.openai.response_items import InputItem, InputMessage, Item
 from latentserve.service.api.openai.response_store import ResponseStore, StoredItem, parse_conversation
 from latentserve.service.api.openai.response_tools import ToolChoice, Tools, call_policy, flatten_tools
 from latentserve.service.engine.errors import RequestError
 
-router = APIRouter(tags=["OpenAI"], route_class=BodyRoute)
+router = Router(Access.KEY, tags=["OpenAI"], route_class=BodyRoute)
 
 # By the kind of an output item: the prefix of its id, and the name of the events that stream its text.
 ID_PREFIXES = {"reasoning": "rs", "content": "msg", "function": "fc", "custom": "ctc"}

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from pydantic import BaseModel, Field
 
 from latentserve.service.api.core.bodies import Id, Int32, LenientBody, List, Text, example
@@ -14,10 +14,11 @@ from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.core.state import PROMPT_TOKEN_BYTES
 from latentserve.service.api.http.encoding import Json, JsonResponse
+from latentserve.service.api.http.routing import Access, Router
 from latentserve.service.api.openai.tools import TemplateFields
 from latentserve.service.engine.validation import check_token_ids
 
-router = APIRouter(tags=["Tokenizer"], route_class=BodyRoute)
+router = Router(Access.KEY, tags=["Tokenizer"], route_class=BodyRoute)
 
 MAX_DETOKENIZED = 2**20  # tokens
 

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from fastapi import APIRouter, FastAPI
 from fastapi.responses import FileResponse
 
-from latentserve.service.api.gateway import STATIC_FILES
+from latentserve.service.api.http.routing import Access, Router, RouteTable
 from latentserve.service.api.http.static_files import REVALIDATE, RevalidatedFiles
 
 FOLDER = Path(__file__).parent
@@ -28,12 +27,12 @@ PAGE_HEADERS = REVALIDATE | {
     "X-DNS-Prefetch-Control": "off",  # a link's host name could carry a conversation's text away without a click
 }
 
-router = APIRouter()
+router = Router(Access.PUBLIC)
 
 
-def add_chat_page(app: FastAPI) -> None:
-    app.include_router(router)
-    app.mount(STATIC_FILES.rstrip("/"), RevalidatedFiles(directory=FOLDER / "static"))
+def add_chat_page(routes: RouteTable) -> None:
+    routes.include(router)
+    routes.mount("/static", RevalidatedFiles(directory=FOLDER / "static"), Access.PUBLIC)
 
 
 @router.get("/", include_in_schema=False)

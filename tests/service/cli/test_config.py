@@ -27,7 +27,7 @@ revision = "v2"
 def serve(monkeypatch, tmp_path):
     """Run the command, and return the models and the options that it would serve with, or else its error."""
     served = []
-    monkeypatch.setattr("latentserve.service.cli.serve.serve", lambda *settings: served.append(settings))
+    monkeypatch.setattr("latentserve.service.cli.serve.serve", lambda *settings: served.append(settings[:2]))
 
     def serve(*arguments, config=None, **env):
         if config is not None:
@@ -96,6 +96,22 @@ def test_arguments_choose_among_the_files_models(serve):
         ('dtype = "int8"', "'bfloat16'"),
         ('api_key = "hidden"', "at api_key: Input should be a valid list"),
         ('api_key = [""]', "is empty"),
+        ('[keys.ada]\nkey = "hidden"\nadmn = true', "unknown key keys.ada.admn. The nearest known one is admin."),
+        ('[keys.ada]\napi_key = "hidden"', "Here it is spelt key."),
+        ('[keys]\nada = "hidden"', "at keys.ada: Input should be a table"),
+        ("[keys.ada]\nadmin = true", "at keys.ada.key: Field required"),
+        ("[keys.ada]\nkey = hidden", "is not TOML"),
+        ('[keys.ada]\nkey = " "', "The key of [keys.ada] is empty"),
+        ('[keys.ada]\nkey = "hidden"\nadmin = "false"', "at keys.ada.admin: Input should be a valid boolean"),
+        ('[keys.ada]\nkey = "hidden"\nmodels = "a"', "at keys.ada.models: Input should be a valid list"),
+        ('[keys.ada]\nkey = "hidden"\ntokens_per_minute = 0', "greater than or equal to 1"),
+        ('api_key = ["hidden"]\n[keys.ada]\nkey = "hidden "', "The keys api-key-1 and ada are the same"),
+        ('[keys.hidden]\nkey = "hidden"', "has a key as its NAME"),
+        ('[keys."a\\nb"]\nkey = "hidden"', "1 to 64 letters"),
+        ('[keys.anonymous]\nkey = "hidden"', "gives to other callers"),
+        ("[named_keys.ada]", "unknown key named_keys"),
+        ('ssl_keyfile = "key.pem"', "--ssl-keyfile needs --ssl-certfile"),
+        ('ssl_certfile = ""', "is empty"),
         ("port = ", "is not TOML"),
         ('model = "a"\n[models.b]\nmodel = "b"\ntool_call_parser = "x"', "For b: tool_call_parser is 'x'"),
         ('model = "a"\n[models.b]\nmodel = "b"\nlora = ["a=c"]', "a served model's name"),

@@ -14,10 +14,11 @@ export function useKey(remembered) {
   key = remembered;
 }
 
-export function askForKey() {
+export function askForKey(needsAdmin) {
   // A key may hold quotes, so they are pointed out and not removed.
   const advice = /^[\p{Quotation_Mark}`]|[\p{Quotation_Mark}`]$/u.test(key) ? " Try it without the quotes." : "";
-  alert.textContent = key ? `That key was not accepted.${advice}` : "";
+  const refusal = needsAdmin ? "This page needs an admin's key." : `That key was not accepted.${advice}`;
+  alert.textContent = key ? refusal : "";
   form.hidden = false;
   form.elements.key.select();
 }

@@ -8,9 +8,9 @@ const NO_SERVER = [502, 503, 504]; // what a proxy answers in its place
 
 export class Failure extends Error {
   // `param` names the field at fault. A `passing` failure is over once the page has connected again.
-  constructor(message, { param, passing = false } = {}) {
+  constructor(message, { param, code, passing = false } = {}) {
     super(message);
-    Object.assign(this, { param, passing });
+    Object.assign(this, { param, code, passing });
   }
 }
 
@@ -30,7 +30,7 @@ function orFail(promise, message) {
 async function refusal(response) {
   const { status } = response;
   const error = (await response.json().catch(() => null))?.error;
-  if (error?.message) return new Failure(error.message, { param: error.param, passing: status === 503 });
+  if (error?.message) return new Failure(error.message, { param: error.param, code: error.code, passing: status === 503 });
   if (NO_SERVER.includes(status)) return new Failure(UNREACHABLE, { passing: true });
   return new Failure(`The server, or a proxy before it, answered with status ${status}.`);
 }
@@ -40,8 +40,10 @@ async function send(path, body, signal) {
   const request = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal, cache: "no-store" };
   const response = await orFail(fetch(path, request), UNREACHABLE);
   if (response.ok) return response;
-  if (response.status !== 401) throw await refusal(response);
-  askForKey();
+  const failure = await refusal(response);
+  const needsAdmin = failure.code === "admin_only";
+  if (response.status !== 401 && !needsAdmin) throw failure;
+  askForKey(needsAdmin);
   throw new KeyNeeded();
 }
 
