@@ -86,6 +86,12 @@ def test_the_config_file(tmp_path):
     assert list(models.named) == ["chat", "granite-3.1", "embed"]
 
 
+def test_the_teams_config_file(tmp_path):
+    (tmp_path / "team.toml").write_text(*blocks("deployment.md", "toml"))
+    models, server = settings_for({}, [], tmp_path / "team.toml")
+    assert server.keys["ops"].admin and server.keys["ada"].models == list(models.named)
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
