@@ -246,13 +246,13 @@ def from_function(
     _check_count("batch", batch, least=0)
     if heads is not None:
         _check_count("heads", heads, least=1)
-    function = MaskFunction(mask_mod, batch, device)
+    function = MaskFunction(mask_mod, length, batch, device)
     if not function.reads_head():
         heads = 1
     elif heads is None:
         raise MaskError("heads", "is needed, because the mask_mod reads its head.")
-    runs = function.find_runs(heads, length, length)
-    return dense(function.write_out(heads, length, length)) if runs is None else rows(*runs)
+    runs = function.find_runs(heads)
+    return dense(function.write_out(heads)) if runs is None else rows(*runs)
 
 
 def _as_booleans(values: NDArray) -> Bools:
