@@ -7,6 +7,7 @@ it. Routes find the job in `scope["job"]`, and the log entry in `scope["log"]`.
 import asyncio
 import logging
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -78,7 +79,7 @@ class ResponseWriter:
 
 
 class Throttle:
-    """Lets one request start every few iterations of the event loop.
+    """Lets one request start every few iterations of the event loop, from each owner in turn.
 
     In a burst, connections are then accepted faster than requests start, so a health probe in the listen queue is
     reached soon.
@@ -86,9 +87,11 @@ class Throttle:
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
+        self._owner_locks = WeakValueDictionary[str, asyncio.Lock]()
 
-    async def wait(self) -> None:
-        await self._lock.acquire()
+    async def wait(self, owner: str) -> None:
+        async with self._owner_locks.setdefault(owner, asyncio.Lock()):
+            await self._lock.acquire()
         self._release_after(LOOP_ITERATIONS_BETWEEN_REQUESTS)
 
     def _release_after(self, iterations: int) -> None:
@@ -129,9 +132,11 @@ class Gateway:
                 scope["job"] = job
                 is_small = _content_length(headers) <= SMALL_BODY_BYTES
                 throttle = self._small_requests if is_small else self._large_requests
-                await throttle.wait()
-                if access is not Access.PUBLIC:
-                    job.caller = authenticate(scope, self.state.keys, self.state.options.origins)
+                try:
+                    if access is not Access.PUBLIC:
+                        job.caller = authenticate(scope, self.state.keys, self.state.options.origins)
+                finally:  # requests with no valid key wait too, all as one owner
+                    await throttle.wait(job.owner)
                 if access is Access.ADMIN and not job.caller.admin:
                     raise ApiError(403, "This route is for admins, and this key is not one.", code="admin_only")
                 await self._read_body(job, headers, receive)

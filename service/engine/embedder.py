@@ -23,6 +23,7 @@ from latentserve.model.loader.fetch import fetch, fetch_beside
 from latentserve.model.loader.prepare import commit_of
 from latentserve.model.sizes import sizes_of
 from latentserve.model.weights.source import DummySource
+from latentserve.service.engine.fairness import FairQueue
 from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.options import EngineOptions
 
@@ -42,6 +43,7 @@ class EncodeRequest:
     """The texts of one request. Cancelling its future drops those that have not begun."""
 
     texts: Sequence[EncoderInput]
+    owner: str = ""
     future: Future[Vectors] = field(default_factory=Future)
     num_started: int = 0
     vectors: list[Vectors] = field(default_factory=list)
@@ -63,23 +65,34 @@ class Embedder:
         weights_per_layer = sizes_of(spec.model).active / len(encoder.layers)
         step_tokens = MULTIPLY_ADDS_PER_STEP * encoder.backend.free_rows / weights_per_layer
         self.step_tokens = int(np.clip(step_tokens, MIN_STEP_TOKENS, MAX_STEP_TOKENS))
-        self.queue = deque[EncodeRequest]()
+        self._queues: dict[str, deque[EncodeRequest]] = {}  # by owner
+        self._owner_queue = FairQueue[str]()  # in tokens
+        self._batch_owners: list[str] = []
         self._batch: Generator[float, None, None] | None = None  # the one under way
 
     @property
     def busy(self) -> bool:
-        return bool(self.queue or self._batch)
+        return bool(self._queues or self._batch)
+
+    @property
+    def owners(self) -> list[str]:
+        """The owners that have a text in the queue, or in the batch that is under way."""
+        return list(dict.fromkeys([*self._queues, *self._batch_owners]))
+
+    def add(self, request: EncodeRequest) -> None:
+        self._queues.setdefault(request.owner, deque()).append(request)
 
     def step(self, alone: bool = False) -> None:
         if self._batch is None:
             self._batch = self._run_batch(self.step_tokens * (ALONE_FACTOR if alone else 1))
         if next(self._batch, None) is None:
             self._batch = None
+            self._batch_owners = []
 
     def encode(self, texts: Sequence[EncoderInput]) -> Vectors:
         """Encode texts now, after any that are queued."""
         request = EncodeRequest(texts)
-        self.queue.append(request)
+        self.add(request)
         while self.busy:
             self.step(alone=True)
         return request.future.result()
@@ -90,25 +103,30 @@ class Embedder:
     def _take_texts(self, max_tokens: int) -> tuple[list[EncodeRequest], list[EncoderInput]]:
         """Take the next batch's texts from the queue, with the request of each.
 
-        Requests give one text each in turn, so a search query does not wait for a whole corpus to be embedded.
+        Each text is from the owner that has had the fewest tokens. An owner's requests give one text each in turn, so a
+        search query does not wait for a whole corpus to be embedded.
         """
         requests: list[EncodeRequest] = []
         texts: list[EncoderInput] = []
         num_tokens = 0
-        while self.queue:
-            request = self.queue[0]
+        while self._queues:
+            owner = self._owner_queue.least_served(self._queues)
+            queue = self._queues[owner]
+            request = queue[0]
             text = request.texts[request.num_started]
             if texts and num_tokens + len(text.ids) > max_tokens:
                 break
-            self.queue.popleft()
-            if request.future.cancelled():
-                continue
-            requests.append(request)
-            texts.append(text)
-            num_tokens += len(text.ids)
-            request.num_started += 1
-            if request.num_started < len(request.texts):
-                self.queue.append(request)
+            queue.popleft()
+            if not request.future.cancelled():
+                requests.append(request)
+                texts.append(text)
+                num_tokens += len(text.ids)
+                self._owner_queue.charge(owner, len(text.ids), backlogged=self._queues)
+                request.num_started += 1
+                if request.num_started < len(request.texts):
+                    queue.append(request)
+            if not queue:
+                del self._queues[owner]
         return requests, texts
 
     def _run_batch(self, step_tokens: int) -> Generator[float, None, None]:
@@ -116,6 +134,7 @@ class Embedder:
         requests, texts = self._take_texts(step_tokens)
         if not texts:
             return
+        self._batch_owners = [request.owner for request in requests]
         steps = self.encoder.encode(texts, step_tokens)
         try:
             while not all(request.future.cancelled() for request in requests):

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
@@ -18,6 +19,7 @@ from latentserve.model.spec import ModelSpec
 from latentserve.service.engine import machine
 from latentserve.service.engine.embedder import Embedder, load_encoders
 from latentserve.service.engine.engine import Engine
+from latentserve.service.engine.fairness import FairQueue
 from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.options import EngineOptions
@@ -138,7 +140,8 @@ class EngineThread:
         self.failure: str | None = None  # why the thread died, in words that are safe to show to clients
         self.stepping: str | None = None  # the name of the model whose step is under way
         self._model_names: dict[Engine | Embedder, str] = {}  # of the engines that it steps
-        self._seconds_used: dict[Engine | Embedder, float] = {}  # by each engine that has work
+        self._owner_queue = FairQueue[str]()  # in the seconds of the steps that were taken in their turns
+        self._engine_queues: dict[str, FairQueue[Engine | Embedder]] = {}  # the same, within each owner's turns
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.thread.start()
 
@@ -157,7 +160,7 @@ class EngineThread:
         def detach_all() -> None:
             for engine in engines.all:
                 del self._model_names[engine]
-                self._seconds_used.pop(engine, None)
+            self._engine_queues = {}
 
         return self.call(detach_all)
 
@@ -210,22 +213,37 @@ class EngineThread:
             self.on_failure(self.failure)
 
     def _step(self) -> None:
-        """Step the engine that has used the least time, so that those with work share it evenly."""
-        least = min(self._seconds_used.values(), default=0.0)
-        used = {engine: self._seconds_used.get(engine, least) for engine in self._model_names if engine.busy}
-        self._seconds_used = used
-        if not used:
-            return
-        engine = min(used, key=used.__getitem__)
+        busy = [engine for engine in self._model_names if engine.busy]
+        if len(busy) > 1:
+            self._step_in_turn(busy)
+        elif busy:
+            self._step_engine(busy[0], alone=True)
+
+    def _step_in_turn(self, busy: list[Engine | Embedder]) -> None:
+        """Step an engine for the owner that has had the least time. The owner's engines share that time evenly."""
+        engines_by_owner = defaultdict[str, list[Engine | Embedder]](list)
+        for engine in busy:
+            owners = engine.owners if isinstance(engine, Embedder) else engine.scheduler.owners
+            for owner in owners or [""]:  # with no owner, it has only refusals to report
+                engines_by_owner[owner].append(engine)
+        self._engine_queues = {owner: self._engine_queues.get(owner) or FairQueue() for owner in engines_by_owner}
+        owner = self._owner_queue.least_served(engines_by_owner)
+        engine = self._engine_queues[owner].least_served(engines_by_owner[owner])
+        seconds = self._step_engine(engine, alone=False)
+        self._owner_queue.charge(owner, seconds, backlogged=engines_by_owner)
+        self._engine_queues[owner].charge(engine, seconds, backlogged=engines_by_owner[owner])
+
+    def _step_engine(self, engine: Engine | Embedder, *, alone: bool) -> float:
+        """Take one step, and return its seconds."""
         start = time.monotonic()
         self.busy_since = start
         self.stepping = self._model_names[engine]
         if isinstance(engine, Embedder):
-            engine.step(alone=len(used) == 1)
+            engine.step(alone=alone)
         elif events := engine.step():
             self.publish(events)
         self.stepping = None
-        used[engine] += time.monotonic() - start
+        return time.monotonic() - start
 
     def _read_inbox(self) -> bool:
         """Handle only the messages that are here now, so that they cannot starve the steps. Returns False to stop."""

@@ -51,8 +51,8 @@ class PrefillPacer:
             if extra_work > self.chunk_unit / 2:
                 self._seconds_per_work.append(extra_seconds / extra_work)
 
-    def prefill_limit(self, decodes: list[Sequence], prefills: list[Sequence]) -> int:
-        """Return the most prompt tokens that a step with these sequences should take."""
+    def prefill_limit(self, decodes: list[Sequence], prefills: list[Sequence], num_prompts: int) -> int:
+        """Return the most tokens that a step should take from `prefills`, which are some of its `num_prompts`."""
         if len(self._decode_steps) < NUM_SAMPLES // 2:
             return 1  # force steps of single tokens, as a new server under a burst would otherwise never time one
         if not self._seconds_per_work:
@@ -61,7 +61,7 @@ class PrefillPacer:
         rate = median(self._seconds_per_work)
         decode_work = sum(map(self._work_per_token, decodes))
         decode_seconds = decode.seconds + rate * max(0, decode_work - decode.work)
-        slowdown = MAX_SLOWDOWN if len(prefills) == 1 else MAX_BACKLOG_SLOWDOWN
+        slowdown = MAX_SLOWDOWN if num_prompts == 1 else MAX_BACKLOG_SLOWDOWN
         spare_work = (slowdown - 1) * decode_seconds / rate
         num_tokens = spare_work / max(map(self._work_per_token, prefills))
         return max(1, round(num_tokens / self.chunk_unit)) * self.chunk_unit

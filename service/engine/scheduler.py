@@ -1,26 +1,32 @@
 """The scheduler: which tokens each step computes. It does continuous batching, chunked prefill and preemption.
 
 There are no prefill and decode phases. Each sequence has some uncomputed tokens and each step has a token budget, so
-one batch mixes single tokens with chunks of prompts. The budget, the batch's rows and the KV cache are shared fairly
-between request groups, such as the choices of one HTTP request, whatever their sizes.
+one batch mixes single tokens with chunks of prompts. The budget, the batch's slots and the KV cache are shared between
+owners by max-min fairness. An owner's share goes to its lowest `priority` first, and is split evenly between request
+groups, such as the choices of one HTTP request, whatever their sizes.
 """
 
+import heapq
 import itertools
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
+from latentserve.service.engine.fairness import FairQueue, group_by
 from latentserve.service.engine.kv_cache.groups import PrefixHit
-from latentserve.service.engine.kv_cache.manager import KVCacheManager, PageShortfall
+from latentserve.service.engine.kv_cache.manager import KVCacheManager
+from latentserve.service.engine.preemption import Shares
 from latentserve.service.engine.request import Request
+from latentserve.service.engine.request_queue import RequestQueue
 from latentserve.service.engine.sequence import NOT_RUNNING, Predictions, Sequence, TokenCounts
 
-# Given a step's decoding and prefilling sequences, the most prompt tokens that it should take.
-PrefillLimit: TypeAlias = Callable[[list[Sequence], list[Sequence]], int]
+# Given a step's decoding sequences, some of its prefilling ones and the number of all of those, the most prompt tokens
+# that it should take.
+PrefillLimit: TypeAlias = Callable[[list[Sequence], list[Sequence], int], int]
 
 MAX_OVERTAKEN = 64  # how many smaller requests may be admitted ahead of one that is waiting for pages
 CHEAP_GRAMMAR_SECONDS = 0.002  # a grammar that takes longer for a token is throttled
@@ -48,7 +54,7 @@ class Scheduler:
         self.max_num_batched_tokens = max_num_batched_tokens
         self.max_num_seqs = min(max_num_seqs, max_num_batched_tokens)  # so that each can have a token in every step
         self.num_stages = num_stages
-        self.waiting: list[Sequence] = []
+        self.waiting = RequestQueue()
         self.running: list[Sequence] = []  # oldest first
         # Spans that cannot be chunked under their masks, and are past the budget. They run layerwise, between steps.
         self.layerwise_prefills: TokenCounts = {}
@@ -58,22 +64,33 @@ class Scheduler:
         self.started_at = WeakKeyDictionary[Request, float]()  # when each first left the queue. Any thread may read it.
         self._free_req_indices = list(reversed(range(self.max_num_seqs)))
         self._prefilled = Counter[Hashable]()  # by request group, the prompt tokens scheduled in its current prefills
+        self._prefill_queue = FairQueue[str](burst=max_num_batched_tokens)  # of owners, in prompt tokens
+        self._grammar_queue = FairQueue[str]()  # of owners, in the seconds of their costly grammars
+        self._may_admit = False  # whether a waiting sequence might start. If not, a step does not look at the queue.
         self._last_batch_id = 0
 
     @property
     def sequences(self) -> list[Sequence]:
         return [*self.running, *self.waiting]
 
+    @property
+    def owners(self) -> list[str]:
+        """The owners that have a running or a waiting sequence."""
+        return list(dict.fromkeys([*map(attrgetter("owner"), self.running), *self.waiting.owners]))
+
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
+        self._may_admit = True
 
     def remove(self, sequence: Sequence) -> None:
         """Drop a sequence, whether it waits or runs, and free what it holds."""
+        self._may_admit = True
         if sequence.req_index == NOT_RUNNING:
             self.waiting.remove(sequence)
             self.kv_cache.forget_waiting(sequence)
             return
         self.running.remove(sequence)
+        self.waiting.end_turn(sequence.owner)
         self.layerwise_prefills.pop(sequence, None)
         self.kv_cache.free(sequence)
         self._free_req_indices.append(sequence.req_index)
@@ -82,15 +99,16 @@ class Scheduler:
         sequence.image_embeddings = {}
 
     def requeue(self, sequence: Sequence) -> None:
-        """Put a running sequence back at the head of the queue. It later recomputes what the prefix cache has lost."""
+        """Put a running sequence at the head of its owner's queue. It recomputes what the prefix cache loses."""
         self.remove(sequence)
-        self.waiting.insert(0, sequence)
+        self.waiting.add(sequence, at_head=True)
 
     def schedule(self, prefill_limit: PrefillLimit | None = None) -> TokenCounts:
         """Choose the next step's tokens, and allocate for them. Single tokens come first, and prompts get the rest."""
         while not self.kv_cache.allocate_for_new_tokens(self.running):
-            self._preempt()
-        self._admit()
+            self._preempt(self._shares().victim())
+        if self._may_admit or self.draining:
+            self._admit()
 
         decodes: list[Sequence] = []
         prefills: list[Sequence] = []
@@ -100,7 +118,7 @@ class Scheduler:
             else:
                 prefills.append(sequence)
         # Neighbouring rows with one LoRA adapter share the reads of its weights.
-        decodes = sorted(_throttle_costly_grammars(decodes), key=attrgetter("lora"))
+        decodes = sorted(self._throttle_costly_grammars(decodes), key=attrgetter("lora"))
         num_scheduled_tokens = dict.fromkeys(decodes, 1)
         if self._prefilled:
             self._forget_finished_prefills()
@@ -108,7 +126,9 @@ class Scheduler:
             num_scheduled_tokens |= self._schedule_prefills(prefills, decodes, prefill_limit)
 
         while not self.kv_cache.allocate_for_step(num_scheduled_tokens, self.layerwise_prefills):
-            num_scheduled_tokens.pop(self._preempt(), None)
+            victim = self._shares().victim()
+            self._preempt(victim)
+            num_scheduled_tokens.pop(victim, None)
         return num_scheduled_tokens
 
     def allocate_lookahead(self, sequence: Sequence, num_draft_tokens: int) -> int:
@@ -152,20 +172,70 @@ class Scheduler:
         for group in self._prefilled.keys() - prefilling:
             del self._prefilled[group]
 
+    def _throttle_costly_grammars(self, decodes: list[Sequence]) -> list[Sequence]:
+        """Return the sequences that run in this step. Those with costly grammars take turns, and slow no others."""
+        costs = {sequence: sequence.request.grammar.token_seconds for sequence in decodes if sequence.request.grammar}
+        if not costs:
+            return decodes
+        costly = [sequence for sequence, seconds in costs.items() if seconds > CHEAP_GRAMMAR_SECONDS]
+        costly.sort(key=lambda sequence: (sequence.request.priority, -sequence.steps_skipped))
+        queues = group_by(costly, attrgetter("owner"))
+        seconds_left = GRAMMAR_SECONDS_PER_STEP
+        while queues and seconds_left > 0:
+            owner = self._grammar_queue.least_served(queues)
+            sequence = queues[owner].pop(0)
+            sequence.steps_skipped = 0
+            seconds_left -= costs[sequence]
+            self._grammar_queue.charge(owner, costs[sequence], backlogged=queues)
+            if not queues[owner]:
+                del queues[owner]
+        skipped = set(itertools.chain(*queues.values()))
+        for sequence in skipped:
+            sequence.steps_skipped += 1
+        return [sequence for sequence in decodes if sequence not in skipped]
+
     def _schedule_prefills(
         self, prefills: list[Sequence], decodes: list[Sequence], prefill_limit: PrefillLimit | None
     ) -> TokenCounts:
-        """Chunked prefill: share between the prompts what the single tokens leave of the budget."""
-        budget = self.max_num_batched_tokens - len(decodes)
+        """Chunked prefill: share between the prompts what the single tokens leave of the budget.
+
+        The owner that has had the fewest prompt tokens takes what it can use, and leaves the rest to the next.
+        """
         streaming = [sequence for sequence in decodes if len(sequence.token_ids) > sequence.num_prompt_tokens]
-        if prefill_limit and streaming:
-            budget = min(budget, prefill_limit(streaming, prefills))
-        self.prefill_budget = max(1, budget)
-        self._start_layerwise_prefills(prefills)
+
+        def budget_for(sequences: list[Sequence]) -> int:
+            budget = self.max_num_batched_tokens - len(decodes)
+            if prefill_limit and streaming:
+                budget = min(budget, prefill_limit(streaming, sequences, len(prefills)))
+            return max(1, budget)
+
+        self.prefill_budget = budget_for(prefills)
+        tiers = group_by(prefills, lambda sequence: (sequence.owner, sequence.request.priority))
+        served = {owner: (self._prefill_queue.served(owner), index) for index, (owner, _) in enumerate(tiers)}
+        chunks: TokenCounts = {}
+        fraction_left = 1.0  # of the budget, which has fewer tokens for prompts whose tokens are deep in their contexts
+        for tier in sorted(tiers, key=lambda tier: (served[tier[0]], tier[1])):
+            sequences = tiers[tier]
+            self._start_layerwise_prefills(sequences, backlogged=served)
+            whole_budget = budget_for(sequences) if len(tiers) > 1 else self.prefill_budget
+            new_chunks = self._cut_chunks(sequences, int(fraction_left * whole_budget))
+            fraction_left -= sum(new_chunks.values()) / whole_budget
+            chunks |= new_chunks
+        backlogged = {
+            sequence.owner for sequence in prefills if chunks.get(sequence, 0) < sequence.num_uncomputed_tokens
+        }
+        for owner, sequences in group_by(chunks, attrgetter("owner")).items():
+            self._prefill_queue.charge(owner, sum(map(chunks.__getitem__, sequences)), backlogged)
+        return chunks
+
+    def _cut_chunks(self, prefills: list[Sequence], budget: int) -> TokenCounts:
+        """Share a budget between prompts of one owner and one priority."""
+        if budget <= 0:
+            return {}
         chunkable = [
             sequence
             for sequence in prefills
-            if sequence not in self.layerwise_prefills and _largest_chunk(sequence, self.prefill_budget)
+            if sequence not in self.layerwise_prefills and _largest_chunk(sequence, budget)
         ]
         if not chunkable:
             return {}
@@ -174,7 +244,7 @@ class Scheduler:
             self._prefilled[sequence.group] += num_tokens
         return chunks
 
-    def _start_layerwise_prefills(self, prefills: list[Sequence]) -> None:
+    def _start_layerwise_prefills(self, prefills: list[Sequence], backlogged: Collection[str]) -> None:
         """Start a layerwise prefill for each sequence whose smallest chunk is past the budget.
 
         One starts only if it is at most half as long as each that is under way, which bounds their total memory.
@@ -184,80 +254,69 @@ class Scheduler:
             is_short = all(2 * num_tokens <= other for other in self.layerwise_prefills.values())
             if num_tokens > self.prefill_budget and is_short:
                 self.layerwise_prefills[sequence] = num_tokens
+                self._prefill_queue.charge(sequence.owner, num_tokens, backlogged)
 
     # Admission and preemption
 
-    def _preempt(self) -> Sequence:
-        victim = _youngest_of_largest_group(self.running, _group_sizes(self.running))
+    def _shares(self) -> Shares:
+        return Shares(self.running, self.kv_cache, self.max_num_seqs)
+
+    def _preempt(self, victim: Sequence) -> None:
         self.requeue(victim)
         self.stats.preemptions += 1
-        return victim
 
     def _admit(self) -> None:
-        """Start waiting sequences. Request groups with the fewest running go first, and the oldest among equals."""
+        """Start waiting sequences, each from the owner with the smallest share. Owners with equal shares take turns."""
+        self._may_admit = self.draining
         if not self.waiting:
             return
-        group_sizes = _group_sizes(self.running)
-        if not self._has_row_for(0, group_sizes):
-            return
-        upcoming = self.kv_cache.upcoming_entries(self.running)
-        blocked: dict[Hashable, Sequence] = {}  # by request group, its first sequence that lacks pages
         started = time.monotonic()
-        eligible = [sequence for sequence in self.waiting if sequence.group_has_started or not self.draining]
-        for sequence in _in_fair_order(eligible, lambda _: 1, group_sizes):
-            if sequence.group in blocked or not self._has_row_for(group_sizes[sequence.group], group_sizes):
+        shares = self._shares()
+        upcoming = None
+        # By owner and then by request group, the first sequence that lacks pages.
+        blocked = defaultdict[str, dict[Hashable, Sequence]](dict)
+        turns = itertools.count()
+        heap = [
+            (shares.of(owner), next(turns), self.waiting.in_order(owner, shares.group_sizes, skipped=blocked[owner]))
+            for owner in self.waiting.owners
+        ]
+        heapq.heapify(heap)
+        while heap:
+            _, turn, queue = heapq.heappop(heap)
+            sequence = next((sequence for sequence in queue if sequence.group_has_started or not self.draining), None)
+            if not sequence or not shares.has_slot_for(sequence):
                 continue
-            if self.kv_cache.should_wait(sequence, upcoming):
-                continue
-            hit = self.kv_cache.longest_hit(sequence)
-            victims = self._victims_for(sequence, hit)
-            if victims is None:
-                blocked[sequence.group] = sequence
-            elif not self.kv_cache.load_from_disk(sequence, started):
-                for victim in victims:
-                    self.requeue(victim)
-                self._start(sequence, hit)
-                group_sizes = _group_sizes(self.running)
+            if upcoming is None:
                 upcoming = self.kv_cache.upcoming_entries(self.running)
-                for overtaken in blocked.values():
+            if self.kv_cache.should_wait(sequence, upcoming):
+                self._may_admit = True
+            elif (victims := shares.victims_for(sequence, hit := self.kv_cache.longest_hit(sequence))) is None:
+                blocked[sequence.owner][sequence.group] = sequence
+                if sequence.times_overtaken >= MAX_OVERTAKEN:
+                    return  # pages are saved up for it. Owners with smaller shares have had their turns.
+            elif self.kv_cache.load_from_disk(sequence, started):
+                self._may_admit = True
+            else:
+                self._start(sequence, hit, victims)
+                shares = self._shares()
+                upcoming = None
+                turn = next(turns)
+                for overtaken in itertools.chain(*map(dict.values, blocked.values())):
                     overtaken.times_overtaken += 1
-            if blocked:
-                first_blocked = next(iter(blocked.values()))
-                if max(first_blocked.times_overtaken, len(blocked)) >= MAX_OVERTAKEN:
-                    return
+            if len(blocked[sequence.owner]) < MAX_OVERTAKEN:
+                heapq.heappush(heap, (shares.of(sequence.owner), turn, queue))
 
-    def _has_row_for(self, group_size: int, group_sizes: Counter[Hashable]) -> bool:
-        """Return whether a request group with `group_size` running sequences can start another.
-
-        It can take a free row of the batch, or preempt a sequence of a group that has at least two more running.
-        """
-        return len(self.running) < self.max_num_seqs or max(group_sizes.values()) > group_size + 1
-
-    def _victims_for(self, sequence: Sequence, hit: PrefixHit) -> list[Sequence] | None:
-        """Return the sequences to preempt so that this one has a row and its pages, and each that stays a spare page.
-
-        Returns None if larger request groups cannot give up that much and stay as large as the sequence's own.
-        """
-        shortfall = PageShortfall(self.kv_cache, sequence, hit)
-        staying = list(self.running)
-        group_sizes = _group_sizes(staying)
-        victims = []
-        while len(staying) >= self.max_num_seqs or shortfall.num_pages + len(staying) > 0:
-            if max(group_sizes.values(), default=0) <= group_sizes[sequence.group] + 1:
-                return None
-            victim = _youngest_of_largest_group(staying, group_sizes)
-            staying.remove(victim)
-            victims.append(victim)
-            group_sizes[victim.group] -= 1
-            shortfall.count_as_preempted(victim)
-        return victims
-
-    def _start(self, sequence: Sequence, hit: PrefixHit) -> None:
+    def _start(self, sequence: Sequence, hit: PrefixHit, victims: list[Sequence]) -> None:
+        for victim in victims:
+            self._preempt(victim)
+            victim.times_preempted += 1
         self.kv_cache.attach(sequence, hit)
         if not sequence.group_has_started:
-            for other in self.waiting:
-                other.group_has_started |= other.group == sequence.group
+            for other in self.waiting.group_of(sequence):
+                other.group_has_started = True
         self.waiting.remove(sequence)
+        self.waiting.end_turn(sequence.owner)
+        self._may_admit = True  # the shares have changed
         self.running.append(sequence)
         sequence.req_index = self._free_req_indices.pop()
         sequence.epoch = next(_epochs)
@@ -267,14 +326,6 @@ class Scheduler:
             if self.kv_cache.enable_caching:
                 self.stats.prefix_cache_queries += len(sequence.token_ids)
                 self.stats.prefix_cache_hits += hit.num_computed_tokens
-
-
-def _group_sizes(sequences: list[Sequence]) -> Counter[Hashable]:
-    return Counter(sequence.group for sequence in sequences)
-
-
-def _youngest_of_largest_group(running: list[Sequence], group_sizes: Counter[Hashable]) -> Sequence:
-    return max(reversed(running), key=lambda sequence: group_sizes[sequence.group])
 
 
 def _in_fair_order(
@@ -290,24 +341,6 @@ def _in_fair_order(
         totals[sequence.group] += cost(sequence)
         ranks[sequence] = totals[sequence.group]
     return sorted(sequences, key=ranks.__getitem__)
-
-
-def _throttle_costly_grammars(decodes: list[Sequence]) -> list[Sequence]:
-    """Return the sequences that run in this step. Those with costly grammars take turns, and slow only each other."""
-    costs = {sequence: sequence.request.grammar.token_seconds for sequence in decodes if sequence.request.grammar}
-    if not costs:
-        return decodes
-    costly = [sequence for sequence, seconds in costs.items() if seconds > CHEAP_GRAMMAR_SECONDS]
-    seconds_left = GRAMMAR_SECONDS_PER_STEP
-    skipped = set()
-    for sequence in sorted(costly, key=lambda sequence: -sequence.steps_skipped):
-        if seconds_left > 0:
-            seconds_left -= costs[sequence]
-            sequence.steps_skipped = 0
-        else:
-            sequence.steps_skipped += 1
-            skipped.add(sequence)
-    return [sequence for sequence in decodes if sequence not in skipped]
 
 
 def _share_prefill_budget(prefills: list[Sequence], budget: int, prefilled: Counter[Hashable]) -> TokenCounts:

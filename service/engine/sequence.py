@@ -53,12 +53,14 @@ class Sequence:
         self.kv = KVAllocation()
 
         # Scheduling
-        self.group = request if request.group is None else request.group
+        self.owner = request.owner
+        self.group = request if request.group is None else (request.owner, request.group)
         self.group_has_started = False
         self.req_index = NOT_RUNNING  # its row in the `InputBatch`
         self.epoch = -1  # a new number for each time that it gets a `req_index`
         self.in_flight = False  # it is in a step whose result has not come back
         self.times_overtaken = 0  # while it waited for pages
+        self.times_preempted = 0  # to make room for a waiting sequence
         self.steps_skipped = 0  # since it last ran, because its grammar is costly
 
         # Images

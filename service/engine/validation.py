@@ -23,6 +23,7 @@ def check_request(request: Request, spec: ModelSpec, max_model_len: int, *, has_
     check_length(len(request.prompt), max_model_len)
     _check_number("max_tokens", request.max_tokens, 0, math.inf)
     _check_number("top_logprobs", request.top_logprobs, 0, math.inf, integer=True)
+    _check_number("priority", request.priority, -math.inf, math.inf, integer=True)
     if request.prompt_logprobs is not None:
         _check_number("prompt_logprobs", request.prompt_logprobs, 0, math.inf, integer=True)
     check_token_ids("prompt", request.prompt, spec.vocab_size)

@@ -57,8 +57,10 @@ class Held:
         wait_until(lambda: self.open_count() > count)
         return connection
 
-    def send(self, route, **body):
-        connection = self.stack.enter_context(socket.create_connection(self.address))
+    def send(self, route, source=None, **body):
+        """`source` is the loopback address to send from."""
+        connection = socket.create_connection(self.address, source_address=source and (source, 0))
+        self.stack.enter_context(connection)
         connection.sendall(raw_request(body, route))
         return connection
 

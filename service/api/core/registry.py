@@ -5,9 +5,9 @@ import gc
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -23,6 +23,7 @@ from latentserve.service.api.http.jobs import Job
 from latentserve.service.api.options import ServedModels
 from latentserve.service.engine import machine
 from latentserve.service.engine.engines import Engines, without_generation_options
+from latentserve.service.engine.fairness import FairQueue
 from latentserve.service.engine.footprint import Footprint, FootprintEstimator
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.preparation import prepare_model
@@ -55,7 +56,9 @@ class ModelRegistry:
         self._estimator = FootprintEstimator()
         # Always the same thread, as glibc keeps tens of megabytes for each one that has loaded a model.
         self._loader = ThreadPoolExecutor(1, "loader")
-        self._lock = asyncio.Lock()  # one model is loaded or unloaded at a time, in the order of their requests
+        self._lock = asyncio.Lock()  # one model is loaded or unloaded at a time
+        self._wanted: list[CatalogEntry] = []  # the models that wait for their turn to load, oldest first
+        self._owner_queue = FairQueue[str](burst=1)  # in loads
         self._leaving: CatalogEntry | None = None  # a busy model that must make room. Its new requests wait.
         self._changed = asyncio.Event()  # set and replaced when a request ends, or another model is to leave
         self._frozen: set[str] = set()  # the models that have objects which the garbage collector passes over
@@ -126,7 +129,7 @@ class ModelRegistry:
     async def _load(self, entry: CatalogEntry) -> ApiError | None:
         """Make room for a model and load it. Returns the error for its requests, if that fails."""
         try:
-            async with self._lock:
+            async with self._turn_to_load(entry):
                 await self._load_if_wanted(entry)
             return None
         except ApiError as error:
@@ -142,6 +145,33 @@ class ModelRegistry:
         entry.service.metrics.load_failures.inc()
         asyncio.get_running_loop().run_in_executor(None, machine.trim_memory)  # for what was loaded before it failed
         return failure
+
+    @asynccontextmanager
+    async def _turn_to_load(self, entry: CatalogEntry) -> AsyncIterator[None]:
+        """Hold the lock, once this model is the next to load. Until then, pass the lock on to the others that wait."""
+        self._wanted.append(entry)
+        try:
+            while True:
+                async with self._lock:
+                    if self._take_turn(entry):
+                        yield
+                        return
+        finally:
+            self._wanted.remove(entry)
+
+    def _take_turn(self, entry: CatalogEntry) -> bool:
+        """Return whether a model is the oldest that the least served owner waits for. If it is, charge that owner."""
+        oldest_by_owner: dict[str, CatalogEntry] = {}
+        for wanted in self._wanted:
+            for job in self._usage[wanted.name].jobs:
+                oldest_by_owner.setdefault(job.owner, wanted)
+        if not self._usage[entry.name].jobs:  # its clients have left, so it takes no time
+            return True
+        owner = self._owner_queue.least_served(oldest_by_owner)
+        if oldest_by_owner[owner] is not entry:
+            return False
+        self._owner_queue.charge(owner, 1, backlogged=oldest_by_owner)
+        return True
 
     async def _load_if_wanted(self, entry: CatalogEntry) -> None:
         usage = self._usage[entry.name]

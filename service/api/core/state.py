@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -184,14 +185,29 @@ class ServerState:
             raise ApiError(503, DRAINING, code="draining")
         self.check_serving()
         self.key_limits.admit(job)
-        self._check_queue(len(self.jobs.admitted))
-        self.jobs.admitted.add(job)
+        if len(self.jobs.admitted) >= self._max_open:
+            victim = self.jobs.victim_for_place(job.owner)
+            if not victim:
+                raise self._queue_full()
+            del self.jobs.admitted[victim]
+            victim.cancel(self._queue_full())
+        self.jobs.admitted[job] = None
 
-    def _check_queue(self, num_open: int) -> None:
+    @property
+    def _max_open(self) -> int:
         max_running = sum(model.engines.max_num_seqs for model in self.loaded.values())
-        if num_open >= max(1, max_running) + self.options.max_queued_requests:
-            message = f"The queue is full, with {self.options.max_queued_requests} requests waiting. Try again soon."
-            raise ApiError(429, message, code="queue_full")
+        return max(1, max_running) + self.options.max_queued_requests
+
+    def _check_choices(self, job: Job, num_choices: int) -> None:
+        """Refuse several sequences while the open ones fill the queue, if their owner would then have the most."""
+        if len(self.open_sequences) >= self._max_open:
+            held = Counter(other.owner for other, _ in self.open_sequences.values())
+            if held[job.owner] + num_choices > max(held.values()):
+                raise self._queue_full()
+
+    def _queue_full(self) -> ApiError:
+        message = f"The queue is full, with {self.options.max_queued_requests} requests waiting. Try again soon."
+        return ApiError(429, message, code="queue_full")
 
     @contextmanager
     def running(self, job: Job, engine: Engine, requests: Sequence[Request]) -> Iterator[EventQueue]:
@@ -199,7 +215,7 @@ class ServerState:
         self.key_limits.reserve_sequences(job, requests)
         # A single sequence skips this check, so that other requests' many choices cannot keep it out.
         if len(requests) > 1:
-            self._check_queue(len(self.open_sequences))
+            self._check_choices(job, len(requests))
         job.charge(sum(map(_sequence_bytes, requests)))
         engine_thread = self.engine_thread
         queue = EventQueue()
@@ -230,6 +246,7 @@ class ServerState:
         for event in events:
             if event.request in self.open_sequences:
                 job, queue = self.open_sequences[event.request]
+                job.has_output = True
                 job.charge(OUTPUT_TOKEN_BYTES + TOP_LOGPROB_BYTES * event.request.top_logprobs)
                 queue.put_nowait(event)
 

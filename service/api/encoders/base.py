@@ -96,8 +96,8 @@ async def run_encoder(
     job.charge(PROMPT_TOKEN_BYTES * num_tokens + output_bytes)
     log.encoder = name
     service.state.metrics.count_tokens(job, name)
-    request = EncodeRequest(inputs)
-    service.engine_thread.call(partial(embedder.queue.append, request))
+    request = EncodeRequest(inputs, job.owner)
+    service.engine_thread.call(partial(embedder.add, request))
     try:
         vectors = await asyncio.wrap_future(request.future)
     finally:  # a request that is cut short counts the texts that the encoder had begun

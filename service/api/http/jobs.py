@@ -2,7 +2,7 @@
 
 Each HTTP request is a `Job`. Parsing, templating, tokenizing and JSON encoding are too slow for the event loop, so a
 job runs them in `ThreadLanes`. A job is also charged for the memory that it keeps, and when all jobs together pass a
-limit, the largest is cancelled.
+limit, the largest of the owner that holds most is cancelled.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakValueDictionary
 
@@ -22,6 +23,7 @@ from latentserve.model.cancellation import cancellable
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.keys import Caller
 from latentserve.service.api.http.usage import TokenMeter
+from latentserve.service.engine.fairness import Candidate, choose_victim, group_by
 
 MAX_REQUEST_MEMORY = 512 * 2**20  # bytes, for all open requests together
 THREADS_BY_REQUEST_BYTES = {2**15: 2, 2**18: 1, 2**21: 1, math.inf: 1}  # each lane's size limit, and its threads
@@ -99,6 +101,7 @@ class Job:
         self.tokens = TokenMeter()
         self.on_end = ExitStack()
         self.is_preparing = False  # whether it is in a lane, or waits for one, on its way to the engine
+        self.has_output = False  # whether the engine has sent it an event
         self.charged_bytes = 0
         self.cancel_cause: Exception | None = None
 
@@ -127,14 +130,14 @@ class Job:
             self.is_preparing = False
 
     def charge(self, num_bytes: int) -> None:
-        """Count memory that stays in use until the request is over. If it does not fit, cancel the largest job."""
+        """Count memory that stays in use until the request is over. If it does not fit, a job is cancelled."""
         if self.cancel_cause:
             return
         self.charged_bytes += num_bytes
         self.tracker.charged_bytes += num_bytes
-        if self.tracker.charged_bytes > MAX_REQUEST_MEMORY:
-            largest = max(self.tracker.open, key=lambda job: job.charged_bytes)
-            largest.cancel(_memory_error(largest.charged_bytes))
+        while self.tracker.charged_bytes > MAX_REQUEST_MEMORY:
+            victim = self if self.charged_bytes > MAX_REQUEST_MEMORY else self.tracker.victim_for_memory()
+            victim.cancel(_memory_error(victim.charged_bytes))
 
     def refund(self, num_bytes: int) -> None:
         """Take back a charge for memory that has been freed."""
@@ -165,7 +168,7 @@ class JobTracker:
     def __init__(self, work_timeout: float) -> None:
         self.work_timeout = work_timeout  # seconds, for one call on a thread
         self.open: set[Job] = set()
-        self.admitted: set[Job] = set()  # the jobs that count against --max-queued-requests
+        self.admitted: dict[Job, None] = {}  # the jobs that count against --max-queued-requests, oldest first
         self.input_lanes = ThreadLanes(THREADS_BY_REQUEST_BYTES)
         self.output_lanes = ThreadLanes(THREADS_BY_REQUEST_BYTES)
         self.charged_bytes = 0
@@ -185,7 +188,30 @@ class JobTracker:
             job.release_memory()
             job.body = bytearray()  # an error's traceback may keep the job until the next garbage collection
             self.open.remove(job)
-            self.admitted.discard(job)
+            self.admitted.pop(job, None)
+
+    def victim_for_memory(self) -> Job:
+        """Return the largest job of the owner that holds most memory."""
+        candidates = []
+        for jobs in group_by(self.open, attrgetter("owner")).values():
+            largest = max(jobs, key=attrgetter("charged_bytes"))
+            held = sum(job.charged_bytes for job in jobs)
+            candidates.append(Candidate(largest, held, held - largest.charged_bytes))
+        victim = choose_victim(candidates)
+        assert victim
+        return victim
+
+    def victim_for_place(self, owner: str) -> Job | None:
+        """Return the job that gives its place in a full queue to one of this owner's, or None if none does.
+
+        It is the youngest that has no output yet, of the owner that has most places.
+        """
+        by_owner = group_by(self.admitted, attrgetter("owner"))
+        candidates = []
+        for jobs in by_owner.values():
+            if youngest := next((job for job in reversed(jobs) if not job.has_output), None):
+                candidates.append(Candidate(youngest, len(jobs), len(jobs) - 1))
+        return choose_victim(candidates, taker_holds=len(by_owner.get(owner, ())))
 
     def release_memory(self, num_bytes: int) -> None:
         self.charged_bytes -= num_bytes
@@ -208,5 +234,5 @@ def _memory_error(charged_bytes: int) -> ApiError:
         advice = "Ask for fewer choices, tokens or top_logprobs, or send fewer or smaller images."
         message = f"The request and its answer take over {limit}. {advice}"
         return ApiError(400, message, code="answer_too_large")
-    message = f"Open requests fill their {limit} of memory, and this one is the largest. Try again soon."
+    message = f"Open requests fill their {limit} of memory, and yours hold the most. Try again soon."
     return ApiError(429, message, code="memory_full")

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from latentserve.kernels.backend import Backend
 from latentserve.model.vision.tower import VisionTower
+from latentserve.service.engine.fairness import FairQueue
 from latentserve.service.engine.images.cache import ImageCache, ImageKey
 from latentserve.service.engine.request import PromptImage
 from latentserve.service.engine.sequence import Sequence
@@ -45,6 +46,7 @@ class ImageEncoder:
         self.cache = ImageCache[Tensor](ENCODER_CACHE_BYTES if enable_caching else 0)
         self.num_encoded = 0  # images that have gone through the tower
         self._encoding: _Encoding | None = None
+        self._owner_queue = FairQueue[str]()  # in the embeddings of their images
 
     def advance(self, running: list[Sequence], seconds: float) -> list[Sequence]:
         """Run the tower for about `seconds`, and for at least one piece, if any sequence waits for an image.
@@ -56,8 +58,7 @@ class ImageEncoder:
         if not demands:
             return []
         if self._encoding is None:
-            # The sequence that has had the fewest goes first, so one image does not wait for another request's many.
-            key = min(demands, key=lambda key: min(sequence.num_encoded_images for sequence in demands[key].sequences))
+            key = self._take_turn(demands)
             self._encoding = _Encoding(key, self.tower.encode(demands[key].image.patches))
 
         key, pieces = self._encoding
@@ -89,6 +90,22 @@ class ImageEncoder:
             embeddings = self._run(pieces, seconds=0)
         self.cache.put(key, embeddings, embeddings.nbytes)
         return embeddings
+
+    def _take_turn(self, demands: dict[ImageKey, _Demand]) -> ImageKey:
+        """Return the image to encode next, which is one of the least served owner's.
+
+        Within a priority, the sequence that has had the fewest goes first, so one image does not wait for another
+        request's many.
+        """
+
+        def rank(key: ImageKey) -> tuple[int, int]:
+            return min((sequence.request.priority, sequence.num_encoded_images) for sequence in demands[key].sequences)
+
+        owners = dict.fromkeys(key.owner for key in demands)
+        owner = self._owner_queue.least_served(owners)
+        key = min((key for key in demands if key.owner == owner), key=rank)
+        self._owner_queue.charge(owner, len(demands[key].image.token_indices), backlogged=owners)
+        return key
 
     def _demands(self, running: list[Sequence]) -> dict[ImageKey, _Demand]:
         """Drop the embeddings that sequences have passed, give them the cached ones, and return what they lack."""

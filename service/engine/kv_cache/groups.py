@@ -8,6 +8,7 @@ with `prompt_logprobs` can have a prefix hit too.
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -149,6 +150,10 @@ class FullAttentionGroup(KVCacheGroup):
 
     name = "full"
 
+    def reset(self) -> None:
+        super().reset()
+        self.num_pages_by_owner = Counter[str]()  # that its sequences hold. A page that they share counts once.
+
     def longest_hit(self, sequence: Sequence, hit: PrefixHit) -> PrefixHit:
         """Find the longest cached prefix. This group is asked first, and the others can only shorten its hit."""
         keys: list[bytes] = []
@@ -159,7 +164,9 @@ class FullAttentionGroup(KVCacheGroup):
         return self._truncate_hit(sequence, found, len(keys))
 
     def attach(self, sequence: Sequence, hit: PrefixHit) -> None:
+        num_free = self.pool.num_free
         sequence.kv.pages = [self.pool.share(key) for key in hit.keys]
+        self._count_pages(sequence.owner, num_free)
         sequence.kv.num_shared_tokens = len(hit.keys) * self.page_size
         if hit.num_scores > len(sequence.prompt_scores):
             scored_keys = hit.keys[: (hit.num_scores + 1) // self.page_size]
@@ -170,7 +177,10 @@ class FullAttentionGroup(KVCacheGroup):
         return self._shortfall(sequence.kv.pages, num_tokens)
 
     def allocate(self, sequence: Sequence, num_tokens: int) -> None:
-        self._grow(sequence.kv.pages, num_tokens)
+        if num_tokens > len(sequence.kv.pages) * self.page_size:
+            num_free = self.pool.num_free
+            self._grow(sequence.kv.pages, num_tokens)
+            self._count_pages(sequence.owner, num_free)
 
     def allocate_lookahead(self, sequence: Sequence, num_tokens: int) -> int:
         self.allocate(sequence, num_tokens)
@@ -183,7 +193,9 @@ class FullAttentionGroup(KVCacheGroup):
                     self._cache_page(sequence, page_index)
 
     def free(self, sequence: Sequence) -> None:
+        num_free = self.pool.num_free
         self.pool.free(sequence.kv.pages)
+        self._count_pages(sequence.owner, num_free)
 
     def held_pages(self, sequence: Sequence) -> list[int]:
         return sequence.kv.pages
@@ -206,6 +218,12 @@ class FullAttentionGroup(KVCacheGroup):
         """Return whether one of a sequence's pages is cached, with its scores if the sequence needs them."""
         entry = self.pool.cached.get(self.key(sequence, page_index))
         return entry is not None and (entry.scores is not None or not sequence.needs_prompt_scores)
+
+    def _count_pages(self, owner: str, num_free_before: int) -> None:
+        """Put a change in the free pages down to an owner. That is exact, as no two owners share a page."""
+        self.num_pages_by_owner[owner] += num_free_before - self.pool.num_free
+        if not self.num_pages_by_owner[owner]:
+            del self.num_pages_by_owner[owner]
 
     def _cache_page(self, sequence: Sequence, page_index: int) -> None:
         if key := self.key(sequence, page_index):

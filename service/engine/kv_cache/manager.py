@@ -165,6 +165,8 @@ class KVCacheManager:
         """Assert that these sequences, and no others, hold the pages that are not free."""
         for group in self.groups:
             group.pool.audit(chain(range(group.num_reserved_pages), *map(group.held_pages, sequences)))
+        owned_pages = {(sequence.owner, page) for sequence in sequences for page in sequence.kv.pages}
+        assert dict(self.full.num_pages_by_owner) == Counter(owner for owner, _ in owned_pages)
 
 
 class PageShortfall:
@@ -174,16 +176,12 @@ class PageShortfall:
         pool = kv_cache.full.pool
         self._ref_counts = pool.ref_counts
         self._shared = {pool.cached[key].page for key in hit.keys}
-        self._dropped_refs = Counter[int]()
         num_needed = kv_cache.full.num_pages_needed(sequence, len(sequence.token_ids))
         num_held_by_others = sum(pool.ref_counts[page] > 0 for page in self._shared)
         self.num_pages = num_needed - num_held_by_others - pool.num_free  # below 0 if there are pages to spare
 
-    def count_as_preempted(self, victim: Sequence) -> None:
-        self._dropped_refs.update(victim.kv.pages)
-        for page in victim.kv.pages:
-            if self._dropped_refs[page] == self._ref_counts[page] and page not in self._shared:
-                self.num_pages -= 1
+    def count_as_freed(self, pages: list[int]) -> None:
+        self.num_pages -= sum(page not in self._shared for page in pages)
 
 
 def _allocate_all(groups: Collection[KVCacheGroup], lengths: dict[Sequence, int]) -> bool:

@@ -64,13 +64,26 @@ def test_a_query_passes_an_index_and_a_cancelled_one_is_dropped(tmp_path):
     embedder.step_tokens = 20
     index = EncodeRequest([EncoderInput([5] * 10)] * 100)
     query = EncodeRequest([EncoderInput([6] * 10)])
-    embedder.queue.extend([index, query])
+    embedder.add(index)
+    embedder.add(query)
     while not query.future.done():
         embedder.step()
     index.future.cancel()
     embedder.step()
     assert index.num_started == 1
     assert not embedder.busy
+
+
+def test_owners_get_even_shares_of_the_tokens_whatever_their_requests(tmp_path):
+    embedder = load_embedder(write_encoder(tmp_path, "bert", MEAN), shared_backend("cpu"))
+    embedder.step_tokens = 20
+    many = [EncodeRequest([EncoderInput([5] * 20)] * 10, "many") for _ in range(30)]
+    one = EncodeRequest([EncoderInput([6] * 5)] * 40, "one")
+    for request in (*many, one):
+        embedder.add(request)
+    while not one.future.done():
+        embedder.step()
+    assert sum(request.num_started for request in many) == 10
 
 
 def test_what_cannot_be_honoured_is_named(checkpoint, tmp_path):

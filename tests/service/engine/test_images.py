@@ -161,6 +161,14 @@ def test_a_stream_goes_on_between_the_towers_pieces_and_a_hang_up_ends_them(visi
     assert closed
 
 
+def test_owners_take_turns_at_the_tower(vision_checkpoint):
+    engine = load_engine(vision_checkpoint("idefics3"), enable_prefix_caching=False)
+    owners = ["many"] * 5 + ["few"] * 2
+    requests = [image_request(engine, seed, max_tokens=1, owner=owner) for seed, owner in enumerate(owners)]
+    answered = [event.request.owner for event in engine.stream(requests)]
+    assert answered == ["many", "few", "many", "few", "many", "many", "many"]
+
+
 def test_an_image_that_finds_no_memory_fails_alone(vision_checkpoint):
     engine = load_engine(vision_checkpoint("idefics3"))
 

@@ -3,30 +3,8 @@
 from types import SimpleNamespace
 
 from latentserve.kernels import masks
-from latentserve.service.engine.kv_cache.groups import FullAttentionGroup
-from latentserve.service.engine.kv_cache.manager import KVCacheManager
-from latentserve.service.engine.request import Request, Token
-from latentserve.service.engine.scheduler import MAX_OVERTAKEN, Scheduler
-from latentserve.service.engine.sequence import Sequence
-
-
-def new_scheduler(pages=100, budget=8, max_num_seqs=8):
-    return Scheduler(KVCacheManager(FullAttentionGroup(pages, page_size=4)), budget, max_num_seqs)
-
-
-def add(scheduler, prompt, **fields):
-    sequence = Sequence(Request(prompt, **fields))
-    scheduler.add(sequence)
-    return sequence
-
-
-def step(scheduler):
-    """Compute whatever is scheduled, sampling token 0 each time. Returns each sequence's number of tokens."""
-    scheduled = scheduler.schedule() | scheduler.layerwise_prefills
-    sampling = [sequence for sequence, count in scheduled.items() if count == sequence.num_uncomputed_tokens]
-    scheduler.update(scheduled, {sequence: [Token(0, 0.0)] for sequence in sampling})
-    scheduler.audit()
-    return scheduled
+from latentserve.service.engine.scheduler import MAX_OVERTAKEN
+from tests.service.engine.scheduling import add, new_scheduler, step
 
 
 def test_a_long_prompt_is_spread_over_steps():
@@ -89,7 +67,7 @@ def test_the_youngest_is_preempted_and_comes_back():
     old = add(scheduler, [1] * 4)
     young = add(scheduler, [2] * 4)
     assert [len(step(scheduler)) for _ in range(6)] == [2, 2, 2, 2, 2, 1]
-    assert scheduler.waiting == [young]
+    assert list(scheduler.waiting) == [young]
     assert scheduler.stats.preemptions == 1
     scheduler.remove(old)
     assert step(scheduler) == {young: 5}  # its first page was still cached
@@ -115,6 +93,7 @@ def test_a_request_takes_a_row_from_a_larger_group_which_gets_it_back():
     assert set(step(scheduler)) == {first, second, short}
     scheduler.remove(short)
     assert step(scheduler) == {first: 1, second: 1, third: 2}
+    assert scheduler.stats.preemptions == 1
 
 
 def test_two_groups_settle_on_even_shares():
@@ -123,7 +102,7 @@ def test_two_groups_settle_on_even_shares():
         for _ in range(6):
             add(scheduler, [1], group=group)
         steps = [step(scheduler) for _ in range(3)]
-    assert [sequence.group for sequence in scheduler.running] == list("aaabb")
+    assert [sequence.request.group for sequence in scheduler.running] == list("aaabb")
     assert steps[0] == steps[1] == steps[2]
 
 
