@@ -22,7 +22,7 @@ def test_serve_gives_a_named_model_as_it_is_and_keeps_the_bare_name(hub, monkeyp
     served = []
     monkeypatch.setattr("latentserve.service.cli.serve.serve", lambda *options: served.extend(options))
     assert run("serve", *arguments)[0] == 0
-    models, _ = served
+    models, *_ = served
     assert list(models.named) == [name]
     assert Engine.load(models.first.model, attention_backend="reference").decoder.spec.model_type == model_type
 

@@ -78,5 +78,7 @@ def test_serve_names_a_port_in_use_and_missing_weights(checkpoint, tmp_path):
 @pytest.mark.parametrize(("variable", "port"), [("tcp://10.0.0.1:9000", 8000), ("9000", 9000)])
 def test_the_port_that_kubernetes_sets_for_a_service_is_not_ours(monkeypatch, variable, port):
     served = []
-    monkeypatch.setattr("latentserve.service.cli.serve.serve", lambda engine, server: served.append(server.port))
+    monkeypatch.setattr(
+        "latentserve.service.cli.serve.serve", lambda engine, server, read_settings: served.append(server.port)
+    )
     assert run("serve", LATENTSERVE_PORT=variable)[0] == 0 and served == [port]
