@@ -12,7 +12,7 @@ import re
 import time
 import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -118,6 +118,7 @@ class DiskKVStore:
         self.writer = ThreadPoolExecutor(1, "pages")  # an orderly exit waits for it
         self.writer.submit(self.folder.trim)
         self._queued: dict[str, CachedPage] = {}  # by file name
+        self._clearing: Future[None] | None = None  # the last call of `clear`
         self._has_warned = False
         self._tensors: dict[str, list[Tensor]] = {}  # by a group's name. The first axis of each is the page.
         self._name_prefixes: dict[str, bytes] = {}
@@ -144,7 +145,7 @@ class DiskKVStore:
 
     def load(self, group: KVCacheGroup, key: bytes) -> bool:
         """Read a page into the prefix cache, where nobody holds it. Returns whether that could be done."""
-        if not group.pool.num_free:
+        if not group.pool.num_free or (self._clearing and not self._clearing.done()):
             return False
         tensors = self._tensors[group.name]
         sizes = [tensor[0].nbytes for tensor in tensors]
@@ -157,6 +158,11 @@ class DiskKVStore:
         group.pool.cache(key, page).on_disk = True
         group.pool.free([page])
         return True
+
+    def clear(self) -> Future[None]:
+        """Delete every file, after the writes that are queued. No page is loaded meanwhile."""
+        self._clearing = self.writer.submit(self.folder.clear)
+        return self._clearing
 
     def flush(self, timeout: float) -> bool:
         """Wait up to `timeout` seconds for the queued pages to be written. Returns whether they were."""
@@ -249,6 +255,12 @@ class BoundedFolder:
         """Evict files if the folder is past its size, as when that has been lowered."""
         with self._locked():
             self._reserve(0)
+
+    def clear(self) -> None:
+        """Delete every page's file. A name does not say which model wrote it, so those of other models go too."""
+        with self._locked():
+            self._evict_to(0)
+            self._tally.unlink(missing_ok=True)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

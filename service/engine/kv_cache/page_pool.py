@@ -87,6 +87,13 @@ class PagePool:
             self.key_of[page] = key
         return self.cached[key]
 
+    def evict_all(self) -> None:
+        """Forget every key. A page that is held stays so, and is empty once it is freed."""
+        self.cached.clear()
+        self.key_of.clear()
+        self.empty += self.evictable
+        self.evictable.clear()
+
     def audit(self, held: Iterable[int]) -> None:
         """Assert that the pool's counts agree with `held`, which has a page once for each of its holders."""
         holders = Counter(held)
