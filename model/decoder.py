@@ -79,6 +79,11 @@ class Decoder:
         """Compute logits, with each row's LoRA adapter. x [n, C] -> [n, vocabulary]."""
         return self.apply_lm_head(self.ops_for(adapters), x, out)
 
+    def final_hidden_states(self, x: Tensor) -> Tensor:
+        """Apply the final norm, to give what transformers calls `last_hidden_state`. x [n, C] -> [n, C]."""
+        assert self.lm_head, "only the last pipeline stage has the final norm"
+        return self.backend.norm(x, self.lm_head.norm) / self.spec.logits_scale  # which the norm's weight holds
+
     def embed(self, ops: Ops, token_ids: Tensor, images: ImageEmbeddings | None = None) -> HiddenStates:
         assert self.embedding, "only the first pipeline stage has the embedding"
         return self.embedding.forward(ops, token_ids, images)

@@ -16,7 +16,7 @@ from latentserve.model.families.registry import read_model_spec
 from latentserve.model.load import load
 from latentserve.model.weights.source import DummySource
 from latentserve.service.engine.engine import Engine
-from latentserve.service.engine.execution.model_runner import Logits
+from latentserve.service.engine.execution.readout import Logits
 from latentserve.service.engine.kv_cache.page_pool import PAGE_SIZE
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.engine.request import Request
@@ -46,7 +46,7 @@ class Stub(ReferenceBackend):
         pass
 
     def step(self, _: Any, token_ids: Tensor, batch: Any) -> Any:
-        return Logits(token_ids, LogProbs(token_ids, token_ids, token_ids))
+        return Logits(token_ids, LogProbs(token_ids, token_ids, token_ids), token_ids)
 
     def sample(self, logits: Tensor, *_: Any) -> Tensor:
         return logits.new_zeros(len(logits), 1, 2)

@@ -32,6 +32,7 @@ from latentserve.service.engine.execution.plan import (
     accepted_state_indices,
     predictions_by_sequence,
 )
+from latentserve.service.engine.execution.readout import Outputs
 from latentserve.service.engine.fingerprint import Fingerprint
 from latentserve.service.engine.images.cache import ImageKey
 from latentserve.service.engine.images.encoder import ImageEncoder
@@ -301,7 +302,7 @@ class Engine:
 
     def _collect(self, microbatch: Microbatch) -> tuple[TokenCounts, Predictions]:
         """Wait for a step, and verify its draft tokens. Sequences that left or were preempted meanwhile are dropped."""
-        sampled, seconds = self.executor.next_result()
+        (sampled, outputs), seconds = self.executor.next_result()
         scheduled = microbatch.num_scheduled_tokens
         predictions = predictions_by_sequence(scheduled, sampled)
         surviving: TokenCounts = {}
@@ -312,11 +313,22 @@ class Engine:
             else:
                 predictions.pop(sequence, None)
         computed = self.speculator.verify(surviving, microbatch.speculation, predictions, seconds)
+        if outputs:
+            self._keep_outputs(list(scheduled), computed, outputs)
         if not microbatch.speculation.drafts:
             self.pacer.observe(scheduled, seconds)
         elif self.planner.recurrent:
             self._advance_states(microbatch, surviving, computed)
         return computed, predictions
+
+    def _keep_outputs(self, scheduled: list[Sequence], computed: TokenCounts, outputs: Outputs) -> None:
+        """Keep a step's hidden states, logits and ranks for the events to come. Call this before `_update`."""
+        for index, arrays in outputs.items():
+            sequence = scheduled[index]
+            if sequence in computed:
+                buffer = self.outputs[sequence.request].buffer
+                assert buffer
+                buffer.add(arrays, sequence.num_computed_tokens + computed[sequence])
 
     def _advance_states(self, microbatch: Microbatch, surviving: TokenCounts, computed: TokenCounts) -> None:
         """Run only the recurrences again over the accepted draft tokens, as draft tokens write no recurrent state."""
@@ -355,11 +367,12 @@ class Engine:
             if sequence not in self._layerwise_started:
                 self._layerwise_started[sequence] = (req_index, sequence.epoch)
                 self.executor.start_layerwise_prefill(self.planner.plan({sequence: num_tokens}))
-            predicted = self.executor.advance_layerwise_prefill(req_index, self.scheduler.prefill_budget)
-            if predicted is not None:
+            if output := self.executor.advance_layerwise_prefill(req_index, self.scheduler.prefill_budget):
                 del self._layerwise_started[sequence]
                 self.executor.end_layerwise_prefill(req_index)
-                events += self._update([sequence], {sequence: num_tokens}, {sequence: predicted} if predicted else {})
+                computed = {sequence: num_tokens}
+                self._keep_outputs([sequence], computed, output.outputs)
+                events += self._update([sequence], computed, predictions_by_sequence(computed, output.sampled))
         return events
 
     def _end_stale_layerwise_prefills(self) -> None:
@@ -377,6 +390,11 @@ class Engine:
             events.append(self.outputs[sequence.request].failure(error))
             self.remove(sequence.request)
         return events
+
+    def reset_prefix_cache(self) -> Future[None] | None:
+        """Empty the prefix cache. Requests go on. With a disk tier, the future is done once its files are deleted."""
+        self.scheduler.kv_cache.evict_all()
+        return self.disk_store.clear() if self.disk_store else None
 
     # New weights
 

@@ -1,11 +1,17 @@
 """From sampled tokens to a request's events: incremental detokenization, stop strings, and when an answer ends."""
 
 import codecs
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from latentserve.model.chat.tokenizer import Tokenizer
 from latentserve.service.engine.errors import AnswerError
-from latentserve.service.engine.request import Event, FinishReason, Token
+from latentserve.service.engine.request import Event, FinishReason, OutputName, Token
 from latentserve.service.engine.sequence import Sequence
 
 MAX_MARKER_LENGTH = 64  # characters, in one of a request's `stop_until`
@@ -26,6 +32,7 @@ class OutputProcessor:
         self.stop_token_ids = {*request.stop_token_ids, *(() if request.ignore_eos else end_tokens)}
         self.max_tokens = sequence.num_remaining_tokens
         self.num_output_tokens = 0
+        self.buffer = OutputBuffer(sequence) if request.row_outputs or request.return_prompt_ranks else None
         self._hidden_texts: set[str] = set()  # special tokens' texts, decoded only to match stop strings
         prompt_has_no_text = bool(tokenizer and tokenizer.special_ids.issuperset(request.prompt))
         self._at_text_start = request.new_text or prompt_has_no_text
@@ -52,8 +59,18 @@ class OutputProcessor:
     def _event_for(self, token: Token, was_drafted: bool) -> Event:
         prompt_scores = None if self.num_output_tokens else self._prompt_scores()
         cached_tokens = self.sequence.num_cached_tokens or 0
+        outputs = self.buffer.take() if self.buffer else None
         if not self.max_tokens:
-            return Event(self.request, None, "", prompt_scores, cached_tokens, "length", fingerprint=self.fingerprint)
+            return Event(
+                self.request,
+                None,
+                "",
+                prompt_scores,
+                cached_tokens,
+                "length",
+                fingerprint=self.fingerprint,
+                outputs=outputs,
+            )
 
         matcher = self.sequence.matcher
         if token.id < 0:  # no token was allowed
@@ -87,6 +104,7 @@ class OutputProcessor:
             guessed=was_drafted,
             fingerprint=self.fingerprint,
             stop=self.text.stopped,
+            outputs=outputs,
         )
 
     def _prompt_scores(self) -> list[Token] | None:
@@ -108,6 +126,50 @@ class OutputProcessor:
             self._hidden_texts.add(spelling)
             return self.text.push(spelling.encode())
         return ""
+
+
+class OutputBuffer:
+    """Keeps a request's hidden states, logits and ranks, from the steps that compute them until their events."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        self._sequence = sequence
+        self._num_ranks = 0
+        # The outputs of each event to come. The prompt's are filled in place, so that no step has to join them all.
+        self._upcoming = deque[dict[OutputName, NDArray]]([{}])
+
+    def add(self, outputs: Mapping[OutputName, NDArray], num_computed_tokens: int) -> None:
+        """Take a step's outputs, after which so many tokens are computed. Later rows are of rejected draft tokens."""
+        sequence = self._sequence
+        num_prompt_tokens = sequence.num_prompt_tokens
+        if "prompt_ranks" in outputs:
+            self._fill("prompt_ranks", outputs["prompt_ranks"], self._num_ranks, num_prompt_tokens - 1)
+            self._num_ranks += len(outputs["prompt_ranks"])
+        rows = {name: array for name, array in outputs.items() if name != "prompt_ranks"}
+        if not rows:
+            return
+        start = sequence.next_output_row
+        if start < num_prompt_tokens:
+            for name, array in rows.items():
+                self._fill(name, array[: num_prompt_tokens - start], start, num_prompt_tokens)
+        for index in range(max(start, num_prompt_tokens), num_computed_tokens):
+            self._upcoming.append({name: array[[index - start]] for name, array in rows.items()})
+        sequence.next_output_row = num_computed_tokens
+
+    def take(self) -> dict[OutputName, Tensor] | None:
+        """Return the outputs of the next event."""
+        if not self._upcoming:
+            return None
+        return {name: torch.from_numpy(array) for name, array in self._upcoming.popleft().items()}
+
+    def _fill(self, name: OutputName, rows: NDArray, start: int, length: int) -> None:
+        """Write rows into the prompt's output of this name, which has `length` in all."""
+        prompt_outputs = self._upcoming[0]
+        if len(rows) == length:
+            prompt_outputs[name] = rows
+            return
+        if name not in prompt_outputs:
+            prompt_outputs[name] = np.empty((length, *rows.shape[1:]), rows.dtype)
+        prompt_outputs[name][start : start + len(rows)] = rows
 
 
 class TextStream:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from latentserve.kernels.masks import Ints, Mask
 from latentserve.model.vision.processor import ImagePatches
@@ -14,6 +16,7 @@ from latentserve.service.engine.grammar.matcher import Grammar
 from latentserve.service.engine.grammar.thinking_budget import ThinkingBudget
 
 FinishReason = Literal["stop", "length", "error"]
+OutputName = Literal["hidden_states", "logits", "prompt_ranks"]  # the tensors that a request may ask for
 
 GREEDY_BELOW = 1e-5  # a lower temperature counts as 0
 
@@ -111,13 +114,24 @@ class Request:
     withheld: str = ""  # the prompt's end, left for the model to write. The first token's text loses it.
     thinking_budget: ThinkingBudget | None = None
     priority: int = 0  # lower goes first, among one owner's requests
+    return_hidden_states: bool = False  # after the final norm, for each token that is run
+    return_logits: bool = False  # before any bias, penalty or temperature, for each token that is run
+    return_prompt_ranks: bool = False  # with `prompt_logprobs`: how many tokens are at least as likely as each one
+    logprob_token_ids: Sequence[int] = ()  # a generated token's `top` has these, in place of the likeliest
 
     def __post_init__(self) -> None:
         vars(self).update(  # as the class is frozen
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
             stop_token_ids=frozenset(self.stop_token_ids),
             positions=None if self.positions is None else np.asarray(self.positions),
+            logprob_token_ids=tuple(self.logprob_token_ids),
         )
+
+    @property
+    def row_outputs(self) -> list[OutputName]:
+        """The outputs that it asks for, of those that have a row for each token that is run."""
+        asked: dict[OutputName, bool] = {"hidden_states": self.return_hidden_states, "logits": self.return_logits}
+        return [name for name, is_asked in asked.items() if is_asked]
 
 
 class Token(NamedTuple):
@@ -125,7 +139,7 @@ class Token(NamedTuple):
 
     id: int
     logprob: float  # the model's own, before temperature and penalties
-    top: tuple[tuple[int, float], ...] = ()  # the likeliest (id, logprob), best first
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest (id, logprob), best first, or the `logprob_token_ids`
 
 
 @dataclass(frozen=True)
@@ -144,6 +158,8 @@ class Event:
     guessed: bool = False  # its token is a draft token that speculative decoding accepted
     fingerprint: str = ""  # of the weights and settings that it came from
     stop: str | None = None  # the stop string that ended the answer
+    # The tensors that were asked for. The first event has the prompt's rows, and a later one the row before its token.
+    outputs: Mapping[OutputName, Tensor] | None = field(default=None, compare=False)
 
 
 @dataclass
@@ -159,6 +175,7 @@ class Completion:
     error: str | None = None
     opener: Token | None = None  # the token of the event that had `opens_text`, if any
     stop: str | None = None
+    outputs: dict[OutputName, list[Tensor]] = field(default_factory=dict, compare=False)  # each in runs of rows
 
     def add(self, event: Event) -> None:
         if event.token:
@@ -167,6 +184,9 @@ class Completion:
             self.opener = event.token
         if event.prompt_scores:
             self.prompt_scores = event.prompt_scores
+        if event.outputs:
+            for name, rows in event.outputs.items():
+                self.outputs.setdefault(name, []).append(rows)
         self.pieces.append(event.text)
         self.stop = event.stop
         self.cached_tokens = event.cached_tokens
@@ -181,3 +201,26 @@ class Completion:
     def prompt_logprobs(self) -> list[float | None]:
         """The logprob of each token of a scored prompt. The first is None, as nothing predicts it."""
         return [None, *(token.logprob for token in self.prompt_scores)]
+
+    @property
+    def hidden_states(self) -> Tensor | None:
+        """[rows, hidden size] fp32, with a row for each token of the prompt and each generated one but the last."""
+        return self._joined("hidden_states")
+
+    @property
+    def logits(self) -> Tensor | None:
+        """[rows, vocabulary] fp32, with the rows of `hidden_states`. Row i predicts token i + 1."""
+        return self._joined("logits")
+
+    @property
+    def prompt_ranks(self) -> list[int]:
+        """The rank of each of `prompt_scores` in the vocabulary. The likeliest token's is 1."""
+        return [rank for run in self.outputs.get("prompt_ranks", ()) for rank in run.tolist()]
+
+    def _joined(self, name: OutputName) -> Tensor | None:
+        runs = self.outputs.get(name)
+        if not runs:
+            return None
+        if len(runs) > 1:
+            runs[:] = [torch.cat(runs)]
+        return runs[0]

@@ -67,10 +67,13 @@ class Sequence:
         self.image_embeddings: dict[bytes, Any] = {}  # the tower's tensors for its `upcoming_images`, by digest
         self.num_encoded_images = 0  # that it has waited for the tower to encode
 
+        # The first token whose hidden state or logits it has asked for, and has yet to get
+        self.next_output_row = 0 if request.row_outputs else FOREVER
+
         # Logprobs and sampling
         self.prompt_scores: list[Token] = []  # prompt logprobs: entry i is that of prompt token i + 1
         self.needs_prompt_scores = request.prompt_logprobs is not None and self.num_prompt_tokens > 1
-        self.num_top_logprobs = min(request.top_logprobs, vocab_size)
+        self.num_top_logprobs = 0 if request.logprob_token_ids else min(request.top_logprobs, vocab_size)
         self.num_prompt_top_logprobs = min(max(CACHED_TOP_LOGPROBS, request.prompt_logprobs or 0), vocab_size)
         matcher = request.grammar.matcher() if request.grammar else None
         budget = request.thinking_budget
@@ -169,6 +172,11 @@ class Sequence:
 
 TokenCounts: TypeAlias = dict[Sequence, int]  # how many of each sequence's tokens a step computes
 Predictions: TypeAlias = dict[Sequence, list[Token]]  # the scores of prompt tokens, and then new tokens
+
+
+def has_cacheable_scores(request: Request) -> bool:
+    """Return whether the prefix cache keeps all that a request asks about its prompt's tokens. It keeps no ranks."""
+    return (request.prompt_logprobs or 0) <= CACHED_TOP_LOGPROBS and not request.return_prompt_ranks
 
 
 def hashed_draw(seed: int, choice: int, index: int) -> int:

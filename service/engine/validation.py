@@ -26,6 +26,9 @@ def check_request(request: Request, spec: ModelSpec, max_model_len: int, *, has_
     _check_number("priority", request.priority, -math.inf, math.inf, integer=True)
     if request.prompt_logprobs is not None:
         _check_number("prompt_logprobs", request.prompt_logprobs, 0, math.inf, integer=True)
+    elif request.return_prompt_ranks:
+        raise RequestError("return_prompt_ranks", "return_prompt_ranks needs prompt_logprobs. Set that to 0 or more.")
+    check_token_ids("logprob_token_ids", request.logprob_token_ids, spec.vocab_size)
     check_token_ids("prompt", request.prompt, spec.vocab_size)
     check_token_ids("stop_token_ids", request.stop_token_ids, spec.vocab_size)
     _check_sampling(request.sampling, spec.vocab_size)

@@ -40,6 +40,7 @@ def _compile_kernels(generate: Generate, runner: ModelRunner) -> None:
             prompt_masks.append(masks.dense(checkerboard))
         for mask in prompt_masks:
             generate([Request([0] * length, max_tokens=2, ignore_eos=True, mask=mask)])
+    generate([Request([0], max_tokens=0, return_hidden_states=True)])  # elsewhere the final norm is part of a GEMM
     if runner.mtp:  # the head first runs when there is room for a draft token and one more
         generate([Request([0], max_tokens=3, ignore_eos=True)])
 

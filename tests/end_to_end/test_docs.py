@@ -80,6 +80,13 @@ def test_the_python_page(checkpoint, monkeypatch, capsys):
     assert (status, output.split()[0]) == (0, "mine")
 
 
+def test_reading_hidden_states(server, monkeypatch):
+    monkeypatch.setattr("httpx.Client", lambda base_url: server)
+    (example,) = (block for block in blocks("research.md", "python") if "return_hidden_states" in block)
+    exec(example, names := {})
+    assert len(names["hidden_states"]) == server.answer("/tokenize", prompt=names["body"]["prompt"])["count"]
+
+
 def test_the_config_file(tmp_path):
     (tmp_path / "config.toml").write_text(*blocks("several-models.md", "toml"))
     models, _ = settings_for({}, [], tmp_path / "config.toml")

@@ -17,7 +17,7 @@ FOREIGN_INPUT_FIELDS = {
     "images": ["aGk="],
     "attention_mask": [0, 1],
     "position_ids": [3, 4],
-    "return_hidden_states": True,
+    "output_hidden_states": True,
 }
 FOREIGN_GENERATION_FIELDS = {
     "regex": "a+",
@@ -48,7 +48,8 @@ def test_another_servers_field_is_refused_by_name_unless_it_asks_for_nothing(ser
     [
         ("/v1/messages", {"stop": ["a"], "n": 2, "response_format": {"type": "json_object"}, "logprobs": True}),
         ("/v1/chat/completions", {"stop_sequences": ["a"], "system": "Be brief.", "max_output_tokens": 5}),
-        ("/v1/responses", {"n": 2, "reasoning_effort": "high"}),
+        ("/v1/completions", {"return_hidden_states": True, "return_logits": True}),
+        ("/v1/responses", {"n": 2, "reasoning_effort": "high", "prompt_logprobs": 2, "logprob_token_ids": [5]}),
     ],
 )
 def test_another_routes_field_is_refused_by_name(server, route, fields):

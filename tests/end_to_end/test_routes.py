@@ -58,6 +58,7 @@ ROUTES = {
         "POST /diagnostics/image-attention",
         "POST /diagnostics/mask",
         "POST /diagnostics/trace",
+        "POST /reset_prefix_cache",
         "POST /update_weights_from_disk",
         "POST /v1/load_lora_adapter",
         "POST /v1/unload_lora_adapter",

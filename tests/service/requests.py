@@ -1,9 +1,11 @@
 """Requests of every kind for the tiny checkpoints, and running them on an engine."""
 
+import hashlib
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from latentserve.kernels import masks
 from latentserve.service.engine.engine import Engine
@@ -28,6 +30,7 @@ class Bits(NamedTuple):
     prompt_scores: list
     text: str
     finish_reason: str
+    outputs: dict  # digests of its hidden states, logits and ranks
 
 
 def tokens(length, seed=0):
@@ -53,7 +56,7 @@ def image_request(engine, *parts, max_tokens=6, **fields):
 
 
 def mixed_requests(count, mask_names=tuple(MASKS)):
-    """Return requests that differ in their lengths, masks, sampling and logprobs, and share some prefixes."""
+    """Return requests that differ in their lengths, masks, sampling and outputs, and share some prefixes."""
     samplings = [Sampling(), Sampling(1.0, seed=5), Sampling(0.8, top_p=0.9, top_k=40, seed=6, presence_penalty=1)]
     return [
         request(
@@ -64,6 +67,10 @@ def mixed_requests(count, mask_names=tuple(MASKS)):
             sampling=samplings[i % 3],
             top_logprobs=i % 3,
             prompt_logprobs=[None, 0, 5, 7][i % 4],
+            return_hidden_states=i % 4 == 1,
+            return_logits=i % 8 in (1, 7),
+            return_prompt_ranks=i % 8 == 3,
+            logprob_token_ids=[9, 4] if i % 5 == 4 else (),
         )
         for i in range(count)
     ]
@@ -82,7 +89,8 @@ def run(engine, requests):
 
 
 def bits(completion):
-    return Bits(completion.tokens, list(completion.prompt_scores), completion.text, completion.finish_reason)
+    digests = {name: hashlib.sha256(torch.cat(runs).numpy()).hexdigest() for name, runs in completion.outputs.items()}
+    return Bits(completion.tokens, list(completion.prompt_scores), completion.text, completion.finish_reason, digests)
 
 
 def together(engine, requests):

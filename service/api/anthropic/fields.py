@@ -205,5 +205,4 @@ class MessagesBody(CountBody):
     temperature: float = sampling_field("temperature", default=1)
     stop: Stops = Field([], alias="stop_sequences")
     top_logprobs: Literal[0] = Field(0, description="Not supported")
-    prompt_logprobs: Literal[False] = Field(False, description="Not supported")
     return_token_ids: bool = False

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, create_model, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, create_model, model_validator
 
 from latentserve.service.api.core.bodies import Id, Int32, List, Text, check_num_members, check_unicode
 from latentserve.service.api.core.foreign_fields import FOREIGN_GENERATION_FIELDS
@@ -19,6 +19,8 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_PROMPT_TOP_LOGPROBS = 128  # trainers that distil ask a teacher for about 100
+MAX_LOGPROB_TOKEN_IDS = 256
 MAX_BIASES = 8192
 MAX_SALT = 1024
 # JavaScript reads integers below 2**53 exactly. The margin is for routes that add a prompt's index to the seed.
@@ -95,7 +97,6 @@ class GenerationFields(SamplingFields):
     stop_token_ids: List[Int32] = Field([], max_length=MAX_STOP_TOKENS)
     ignore_eos: bool = False
     top_logprobs: TopLogprobs = 0
-    prompt_logprobs: StrictBool = False
     stream: bool = False
     structured_outputs: StructuredOutputs | None = None
     cache_salt: CacheSalt = ""
@@ -114,6 +115,10 @@ class GenerationFields(SamplingFields):
             raise RequestError(structure.field, f"Send {structure.field} or {protocol_format.field}, not both.")
         return structure
 
+    def logprob_fields(self) -> dict[str, Any]:
+        """Return the fields of the engine's `Request` that say which logprobs come back."""
+        return {"top_logprobs": self.top_logprobs}
+
     def sampling(self, server_defaults: Mapping[str, Any]) -> Sampling:
         """Return the sampling options. For a field that was left out, the server's default wins over the route's."""
         options = {name: getattr(self, name) for name in SAMPLING_OPTIONS}
@@ -124,3 +129,27 @@ class GenerationFields(SamplingFields):
             is_greedy = options["temperature"] < GREEDY_BELOW
             options["seed"] = 0 if is_greedy else secrets.randbelow(MAX_RANDOM_SEED)
         return Sampling(**options)
+
+
+def _check_prompt_logprobs(raw: Any) -> Any:
+    """Give one error for the field, where pydantic would give one for each of its types, or take "1" for true."""
+    if not isinstance(raw, bool) and raw not in range(MAX_PROMPT_TOP_LOGPROBS + 1):
+        raise ValueError(f"It must be a boolean, or a whole number from 0 to {MAX_PROMPT_TOP_LOGPROBS}")
+    return int(raw) if isinstance(raw, float) else raw
+
+
+class LogprobFields(GenerationFields):
+    """The fields of the routes that return logprobs: /generate, completions and chats."""
+
+    prompt_logprobs: Annotated[bool | int, BeforeValidator(_check_prompt_logprobs)] = Field(
+        False, description="true gives a flat list. A number gives vLLM's form, with so many of the likeliest tokens"
+    )
+    logprob_token_ids: List[Int32] = Field(
+        [], max_length=MAX_LOGPROB_TOKEN_IDS, description="Top logprobs are of these tokens, and not of the likeliest"
+    )
+
+    def logprob_fields(self) -> dict[str, Any]:
+        fields = super().logprob_fields() | {"logprob_token_ids": list(dict.fromkeys(self.logprob_token_ids))}
+        if isinstance(self.prompt_logprobs, bool):
+            return fields | {"prompt_logprobs": 0 if self.prompt_logprobs else None}
+        return fields | {"prompt_logprobs": self.prompt_logprobs, "return_prompt_ranks": True}

@@ -22,7 +22,7 @@ def _fields(names: str, *noop_values: Any, advice: str = "Leave it out.") -> dic
     return dict.fromkeys(names.split(), ForeignField(noop_values, advice))
 
 
-# Inputs and outputs of a model that no route has.
+# Inputs and outputs of a model that few routes have, or none.
 FOREIGN_INPUT_FIELDS = {
     **_fields(
         "lora lora_path lora_name lora_id lora_request adapter adapter_id adapters",
@@ -36,7 +36,12 @@ FOREIGN_INPUT_FIELDS = {
     ),
     **_fields("input_ids input_embeds inputs_embeds prompt_embeds prompt_token_ids token_type_ids"),
     **_fields("attention_mask position_ids"),
-    **_fields("return_hidden_states output_hidden_states output_attentions return_logits", False),
+    **_fields(
+        "return_hidden_states output_hidden_states return_logits",
+        False,
+        advice="/generate takes return_hidden_states and return_logits.",
+    ),
+    **_fields("output_attentions", False),
 }
 
 # Fields of vLLM, SGLang, llama.cpp, Ollama and transformers' `generate`, and of OpenAI's and Anthropic's other routes.
@@ -95,8 +100,8 @@ FOREIGN_GENERATION_FIELDS = {
     **_fields("reasoning_format", "auto", "deepseek"),
     # What else is returned
     **_fields("logprobs echo n_probs post_sampling_probs return_logprob return_routed_experts", False),
-    **_fields("return_tokens_as_token_ids", False),
-    **_fields("logprob_token_ids"),
+    **_fields("prompt_logprobs return_tokens_as_token_ids", False),
+    **_fields("logprob_token_ids", []),
 }
 
 # Fields of vLLM, Text Embeddings Inference, Cohere, Jina and Voyage.

@@ -187,8 +187,7 @@ def build_generation_request(service: Service, body: GenerationFields, prompt: P
         "priority": body.priority,
         "adapter": service.check_model(body.model),
         "ignore_eos": body.ignore_eos,
-        "top_logprobs": body.top_logprobs,
-        "prompt_logprobs": 0 if body.prompt_logprobs else None,
+        **body.logprob_fields(),
     }
     return build_request(service, body, prompt, **fields | overrides)
 

@@ -247,7 +247,7 @@ class ServerState:
             if event.request in self.open_sequences:
                 job, queue = self.open_sequences[event.request]
                 job.has_output = True
-                job.charge(OUTPUT_TOKEN_BYTES + TOP_LOGPROB_BYTES * event.request.top_logprobs)
+                job.charge(OUTPUT_TOKEN_BYTES + TOP_LOGPROB_BYTES * (len(event.token.top) if event.token else 0))
                 queue.put_nowait(event)
 
 

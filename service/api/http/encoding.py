@@ -4,6 +4,7 @@ One call of the JSON encoder holds the GIL from start to end, and a whole respon
 route gives each long list as an iterator, whose items are made, encoded and sent one after another.
 """
 
+import base64
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import is_dataclass
@@ -25,12 +26,30 @@ class NamedEvent(dict[str, Any]):
     """A stream's chunk whose `type` is also sent as its server-sent event's name."""
 
 
+class Base64:
+    """Bytes that are sent as one base64 string, a piece at a time, so that the string is never whole in memory."""
+
+    def __init__(self, parts: Iterable[memoryview]) -> None:
+        self.parts = parts
+
+    def fragments(self) -> Iterator[str]:
+        yield '"'
+        pending = b""
+        for part in self.parts:
+            for start in range(0, len(part), WRITE_BYTES):
+                pending += part[start : start + WRITE_BYTES]
+                num_whole = len(pending) - len(pending) % 3  # only the last group of three bytes may be padded
+                yield base64.b64encode(pending[:num_whole]).decode()
+                pending = pending[num_whole:]
+        yield base64.b64encode(pending).decode() + '"'
+
+
 class _ContainsIterator(Exception):
     """The value cannot be encoded in one call."""
 
 
 def _dataclass_fields(value: Any) -> Json:
-    if isinstance(value, Iterator):
+    if isinstance(value, Iterator | Base64):
         raise _ContainsIterator
     return vars(value)
 
@@ -40,11 +59,13 @@ _dumps = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=_datac
 
 
 def encode_json(value: Any) -> Iterator[str]:
-    """Yield the JSON text of dicts, lists, dataclasses and iterators. A value without iterators is one fragment."""
+    """Yield the JSON text of dicts, lists, dataclasses, iterators and `Base64`. Only the last two come in parts."""
     try:
         yield _dumps(value)
     except _ContainsIterator:
-        if is_dataclass(value):
+        if isinstance(value, Base64):
+            yield from value.fragments()
+        elif is_dataclass(value):
             yield from _encode_object(vars(value))
         elif isinstance(value, dict):
             yield from _encode_object(value)

@@ -1,4 +1,4 @@
-"""Weight updates and LoRA adapters: SGLang's /update_weights_from_disk, and vLLM's routes to load and unload one."""
+"""What a trainer changes: SGLang's /update_weights_from_disk, and vLLM's routes for adapters and the prefix cache."""
 
 import asyncio
 from collections.abc import Callable
@@ -58,6 +58,10 @@ class Updated(BaseModel):
     system_fingerprint: str
 
 
+class CacheReset(BaseModel):
+    success: bool = True
+
+
 class WeightsRoute(BodyRoute):
     def model_name(self, body: BaseModel, catalog: Catalog) -> str | None:
         """An adapter that exists already says which model is meant, as vLLM's clients name no other.
@@ -112,11 +116,29 @@ async def unload_lora_adapter(body: UnloadBody, service: ServiceDep) -> Updated:
     return await _load_and_switch(service, unload, "lora_name")
 
 
-async def _load_and_switch(service: Service, load: Callable[[], WeightSet], field: str, adapter: str = "") -> Updated:
-    """Call `load` on a thread while requests go on, then have the engine switch to its result. Errors blame `field`."""
+@router.post("/reset_prefix_cache")
+async def reset_prefix_cache(service: ServiceDep) -> CacheReset:
+    """Empty the prefix cache of the first model, or of `?model=`, in memory and on the disk. Running requests go on."""
+    _check_enabled(service, "The prefix cache was not reset.")
+    deleting = await asyncio.wrap_future(service.engine_thread.call(service.engine.reset_prefix_cache))
+    if deleting:
+        try:
+            await asyncio.shield(asyncio.wrap_future(deleting))  # a client that disconnects does not cancel it
+        except OSError as error:
+            problem = f"The cache in memory is empty, but --prefix-cache-dir cannot be emptied: {error.strerror}."
+            raise ApiError(500, problem, code="reset_failed") from None
+    return CacheReset()
+
+
+def _check_enabled(service: Service, outcome: str) -> None:
     if not service.engine_options.enable_weight_updates:
         problem = f"{service.model_name!r} is served without enable_weight_updates."
-        raise ApiError(400, f"The weights were not changed. {problem}", "model", "update_refused")
+        raise ApiError(400, f"{outcome} {problem}", "model", "update_refused")
+
+
+async def _load_and_switch(service: Service, load: Callable[[], WeightSet], field: str, adapter: str = "") -> Updated:
+    """Call `load` on a thread while requests go on, then have the engine switch to its result. Errors blame `field`."""
+    _check_enabled(service, "The weights were not changed.")
     engine = service.engine
     engine_thread = service.engine_thread
 

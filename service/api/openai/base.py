@@ -8,19 +8,20 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from latentserve.service.api.core.bodies import LenientBody
-from latentserve.service.api.core.fields import GenerationFields, sampling_field
+from latentserve.service.api.core.fields import LogprobFields, sampling_field
+from latentserve.service.api.core.prompt_logprobs import PromptLogprobs, format_prompt_logprobs
 from latentserve.service.api.core.reply import Reply
 from latentserve.service.api.core.service import Service
 from latentserve.service.api.core.structured_outputs import Structure
 from latentserve.service.api.http.encoding import Json
 from latentserve.service.engine.errors import RequestError
 from latentserve.service.engine.request import Request, Token
-from latentserve.service.engine.sequence import CACHED_TOP_LOGPROBS
+from latentserve.service.engine.sequence import has_cacheable_scores
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024  # prompts times n
 MAX_PROMPT_TOKENS = 2**20  # in all of those sequences
-# This limit applies instead with prompt logprobs. With more top logprobs than the prefix cache keeps, a quarter does.
+# This limit applies instead with prompt logprobs. If the prefix cache cannot keep them, a quarter of it does.
 MAX_SCORED_TOKENS = 2**18
 
 # OpenAI's fields that are refused, each with its no-op values. Those of other servers are in core/foreign_fields.py.
@@ -61,7 +62,7 @@ class ResponseFormat(LenientBody):
         return response_format_structure(self.type, schema, "response_format", "json_schema")
 
 
-class OpenAIBody(GenerationFields):
+class OpenAIBody(LogprobFields):
     """The fields of both routes."""
 
     model_config = ConfigDict(extra="ignore")
@@ -75,6 +76,7 @@ class OpenAIBody(GenerationFields):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = Field(False, description="In logprobs, write each token as token_id:ID")
 
     @model_validator(mode="after")
     def _check_best_of(self) -> "OpenAIBody":
@@ -116,20 +118,20 @@ class Envelope(BaseModel):
 class Choice(BaseModel):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls"]
-    prompt_logprobs: list[float | None] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
     token_ids: list[int] | None = None
 
 
-def check_total_tokens(num_tokens: int, prompt_logprobs: int | None) -> None:
-    """Limit the prompt tokens of all of a request's sequences together."""
-    if prompt_logprobs is None:
+def check_total_tokens(num_tokens: int, request: Request) -> None:
+    """Limit the prompt tokens of all of a body's sequences together. `request` is any one of them."""
+    if request.prompt_logprobs is None:
         limit = MAX_PROMPT_TOKENS
-    elif prompt_logprobs <= CACHED_TOP_LOGPROBS:
+    elif has_cacheable_scores(request):
         limit = MAX_SCORED_TOKENS
     else:
         limit = MAX_SCORED_TOKENS // 4
     if num_tokens > limit:
-        what = "tokens" if prompt_logprobs is None else "tokens to score"
+        what = "tokens" if request.prompt_logprobs is None else "tokens to score"
         raise RequestError("prompt", f"The prompts, times n, have over {limit} {what}. Send them in several requests.")
 
 
@@ -139,9 +141,10 @@ class OpenAIReply(Reply):
     id_prefix: ClassVar[str]
     body_object: ClassVar[str]  # the `object` field of a whole response
     chunk_object: ClassVar[str]  # the `object` field of a stream's chunk
+    shares_prompt_logprobs = False  # whether they stand beside the choices, and not in each
 
     def __init__(self, service: Service, body: OpenAIBody, prompts: Sequence[Request]) -> None:
-        check_total_tokens(body.n * sum(len(request.prompt) for request in prompts), prompts[0].prompt_logprobs)
+        check_total_tokens(body.n * sum(len(request.prompt) for request in prompts), prompts[0])
         requests = [
             replace(request, sampling=replace(request.sampling, choice=choice))
             for request in prompts
@@ -150,7 +153,8 @@ class OpenAIReply(Reply):
         super().__init__(service, requests, body.stream)
         self.created = int(time.time())
         self.include_usage = body.stream_options.include_usage
-        self.return_prompt_logprobs = body.prompt_logprobs
+        self.prompt_logprobs = body.prompt_logprobs
+        self.return_tokens_as_token_ids = body.return_tokens_as_token_ids
         self.return_token_ids = body.return_token_ids
         self.textless_ids = set(prompts[0].stop_token_ids)  # tokens that add nothing to the answer's text
         if not body.ignore_eos:
@@ -162,9 +166,18 @@ class OpenAIReply(Reply):
         """Return an entry of `choices`, with the route's own `fields`."""
         if self.return_token_ids:
             fields["token_ids"] = [token.id for token in tokens]
-        if finish_reason and self.return_prompt_logprobs:
-            fields["prompt_logprobs"] = self.completions[index].prompt_logprobs
+        if finish_reason and self.prompt_logprobs is not False and not self.shares_prompt_logprobs:
+            fields |= self.prompt_logprobs_of(index)
         return {"index": index, **fields, "finish_reason": finish_reason}
+
+    def prompt_logprobs_of(self, index: int) -> Json:
+        entries = format_prompt_logprobs(self.completions[index], self.prompt_logprobs, self.tokenizer)
+        return {"prompt_logprobs": entries}
+
+    def token_text(self, token_id: int, starts_text: bool = False) -> str:
+        if self.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return super().token_text(token_id, starts_text)
 
     def body_of(self, choices: Iterable[Json]) -> Json:
         return self._envelope(self.body_object, choices) | {"usage": self._usage()}

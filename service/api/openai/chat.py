@@ -23,6 +23,7 @@ from latentserve.service.api.chat.tools import new_id
 from latentserve.service.api.core.bodies import example
 from latentserve.service.api.core.fields import EXAMPLE_MESSAGES
 from latentserve.service.api.core.messages import Messages
+from latentserve.service.api.core.prompt_logprobs import RankedLogprob
 from latentserve.service.api.core.reply import STREAM_RESPONSES
 from latentserve.service.api.core.route import BodyRoute, JobDep, ServiceDep
 from latentserve.service.api.core.service import Service
@@ -78,6 +79,7 @@ class ChatChoice(Choice):
 class ChatCompletion(Envelope):
     choices: list[ChatChoice]
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[int, RankedLogprob] | None] | None = None
 
 
 @dataclass
@@ -116,11 +118,15 @@ class ChatReply(OpenAIReply):
 
     def __init__(self, service: Service, body: ChatBody, chat: PreparedChat) -> None:
         super().__init__(service, body, [chat.request])
-        self.return_logprobs = body.logprobs or body.top_logprobs > 0
+        self.return_logprobs = bool(body.logprobs or body.top_logprobs or body.logprob_token_ids)
+        self.shares_prompt_logprobs = chat.request.return_prompt_ranks  # as vLLM has them
         self.states = [ChoiceState(parser_for(chat.answer_format)) for _ in self.completions]
 
     def full_body(self) -> Json:
-        return self.body_of(map(self._full_choice, range(len(self.completions)))) | self._prompt_ids()
+        body = self.body_of(map(self._full_choice, range(len(self.completions)))) | self._prompt_ids()
+        if self.shares_prompt_logprobs:
+            body |= self.prompt_logprobs_of(0)
+        return body
 
     def event_chunks(self, index: int, event: Event) -> Iterable[Json]:
         completion = self.completions[index]
@@ -136,6 +142,8 @@ class ChatReply(OpenAIReply):
         chunk = self.chunk_of(choice)
         if is_first:
             chunk |= self._prompt_ids()
+        if event.finish_reason and index == 0 and self.shares_prompt_logprobs:
+            chunk |= self.prompt_logprobs_of(0)
         yield chunk
 
     def keep_alive_chunks(self) -> Iterable[Json]:
@@ -155,7 +163,11 @@ class ChatReply(OpenAIReply):
         return self.choice(index, reason, completion.tokens, message=message, logprobs=logprobs)
 
     def _logprobs(self, index: int, text: str, tokens: Sequence[Token]) -> Json | None:
-        return {"content": self._token_entries(index, text, tokens)} if self.return_logprobs else None
+        if not self.return_logprobs:
+            return None
+        if self.return_tokens_as_token_ids:  # a trainer pairs these with `token_ids`, so no token may be left out
+            return {"content": (self._token_entry(index, token) for token in tokens)}
+        return {"content": self._token_entries(index, text, tokens)}
 
     def _token_entries(self, index: int, text: str, tokens: Sequence[Token]) -> Iterator[Json]:
         """Yield the entries of `logprobs.content`, whose bytes must join to the text.
@@ -168,10 +180,8 @@ class ChatReply(OpenAIReply):
         state.unclaimed_bytes += len(text.encode())
         while state.pending_tokens and state.unclaimed_bytes:
             token = state.pending_tokens[0]
-            starts_text = token is completion.opener
-            data = self.token_bytes(token.id, starts_text)
-            entry = self._entry(token.id, token.logprob, starts_text)
-            entry["top_logprobs"] = [self._entry(token_id, logprob, starts_text) for token_id, logprob in token.top]
+            entry = self._token_entry(index, token)
+            data = bytes(entry["bytes"])
             if len(data) > state.unclaimed_bytes:
                 if not completion.finish_reason:
                     break
@@ -180,6 +190,15 @@ class ChatReply(OpenAIReply):
             state.pending_tokens.popleft()
             state.unclaimed_bytes -= len(data)
             yield entry
+
+    def _token_entry(self, index: int, token: Token) -> Json:
+        completion = self.completions[index]
+        starts_text = token is completion.opener
+        top = dict(token.top)
+        if completion.request.logprob_token_ids:  # vLLM lists the sampled token before those
+            top = {token.id: token.logprob} | top
+        entries = [self._entry(token_id, logprob, starts_text) for token_id, logprob in top.items()]
+        return self._entry(token.id, token.logprob, starts_text) | {"top_logprobs": entries}
 
     def _entry(self, token_id: int, logprob: float, starts_text: bool) -> Json:
         data = self.token_bytes(token_id, starts_text)

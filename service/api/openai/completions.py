@@ -149,7 +149,7 @@ def _build_requests(service: Service, body: CompletionBody, fields: Json) -> Ite
         seed = body.seed if body.seed is not None else (sampling.seed or 0) + index
         request = replace(by_length[len(ids)], prompt=ids, withheld=withheld, sampling=replace(sampling, seed=seed))
         total_tokens += body.n * len(ids)
-        check_total_tokens(total_tokens, request.prompt_logprobs)
+        check_total_tokens(total_tokens, request)
         yield request
 
 
@@ -163,11 +163,11 @@ class CompletionReply(OpenAIReply):
         if len(prompts) * body.n > MAX_SEQUENCES:
             raise RequestError("n", f"{len(prompts)} prompts times n = {body.n} is over the limit of {MAX_SEQUENCES}.")
         self.echo = body.echo
-        self.return_logprobs = body.logprobs is not None or body.top_logprobs > 0
+        self.return_logprobs = body.logprobs is not None or bool(body.top_logprobs or body.logprob_token_ids)
         top_logprobs = max(body.logprobs or 0, body.top_logprobs)
         fields = {"max_tokens": body.max_tokens_or(DEFAULT_MAX_TOKENS), "top_logprobs": top_logprobs, **grammar_fields}
         if self.echo and self.return_logprobs:
-            fields["prompt_logprobs"] = top_logprobs
+            fields["prompt_logprobs"] = max(top_logprobs, body.logprob_fields()["prompt_logprobs"] or 0)
         if body.suffix:
             fields["stop_token_ids"] = fim_format(service, "suffix").stop_token_ids.union(body.stop_token_ids)
         super().__init__(service, body, list(_build_requests(service, body, fields)))
@@ -215,7 +215,8 @@ class CompletionReply(OpenAIReply):
         prompt = self.prompts[index]
         completion = self.completions[index]
         ids = completion.request.prompt
-        scores = [None, *completion.prompt_scores]
+        num_top = completion.request.top_logprobs  # `prompt_logprobs` may have asked for more
+        scores = [None, *(score._replace(top=score.top[:num_top]) for score in completion.prompt_scores)]
         client_sent_first_token = not isinstance(prompt, str) or prompt.encode().startswith(self.token_bytes(ids[0]))
         start = 1 if ids[0] in self.textless_ids and not client_sent_first_token else 0
         return [
@@ -236,7 +237,7 @@ class CompletionReply(OpenAIReply):
         if token.score is None:
             return None
         by_text: dict[str, float] = {}
-        # The likeliest come first, so of two tokens with the same text, the likelier one stays.
+        # Of two tokens with the same text the first stays, which among the likeliest is the likelier.
         for token_id, logprob in (*token.score.top, (token.score.id, token.score.logprob)):
             by_text.setdefault(self.token_text(token_id, token.starts_text), logprob)
         return by_text

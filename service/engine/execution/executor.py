@@ -7,15 +7,15 @@ from collections.abc import Callable
 from typing import NamedTuple, cast
 
 from latentserve.model.decoder import Decoder
-from latentserve.service.engine.execution.model_runner import ModelRunner, Sampled
+from latentserve.service.engine.execution.model_runner import ModelRunner
 from latentserve.service.engine.execution.plan import StepPlan
-from latentserve.service.engine.request import Token
+from latentserve.service.engine.execution.readout import RunnerOutput
 
 
 class StepResult(NamedTuple):
     """What comes back from a step."""
 
-    sampled: Sampled
+    output: RunnerOutput
     seconds: float  # of work, on all the stages
 
 
@@ -46,10 +46,10 @@ class Executor(ABC):
         """Begin to compute one sequence's span a layer at a time."""
 
     @abstractmethod
-    def advance_layerwise_prefill(self, req_index: int, budget: int) -> list[Token] | None:
+    def advance_layerwise_prefill(self, req_index: int, budget: int) -> RunnerOutput | None:
         """Do `budget` tokens' worth of a layerwise prefill. No step may be in flight.
 
-        Returns the prefill's predictions once it has finished, and None until then.
+        Returns the prefill's output once it has finished, and None until then.
         """
 
     @abstractmethod
@@ -94,8 +94,8 @@ class LocalExecutor(Executor):
 
     def submit(self, plan: StepPlan) -> None:
         start = time.perf_counter()
-        sampled = cast(Sampled, self.runner.execute(plan))
-        self._results.append(StepResult(sampled, time.perf_counter() - start))
+        output = cast(RunnerOutput, self.runner.execute(plan))
+        self._results.append(StepResult(output, time.perf_counter() - start))
 
     def next_result(self) -> StepResult:
         return self._results.popleft()
@@ -106,8 +106,8 @@ class LocalExecutor(Executor):
     def start_layerwise_prefill(self, plan: StepPlan) -> None:
         self.runner.start_layerwise_prefill(plan)
 
-    def advance_layerwise_prefill(self, req_index: int, budget: int) -> list[Token] | None:
-        return cast("list[Token] | None", self.runner.advance_layerwise_prefill(req_index, budget))
+    def advance_layerwise_prefill(self, req_index: int, budget: int) -> RunnerOutput | None:
+        return cast("RunnerOutput | None", self.runner.advance_layerwise_prefill(req_index, budget))
 
     def end_layerwise_prefill(self, req_index: int) -> None:
         self.runner.end_layerwise_prefill(req_index)

@@ -1,20 +1,17 @@
 """The model runner: it takes a plan through the model, or through one pipeline stage's layers, and samples."""
 
-import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from latentserve.kernels.batch import Batch
 from latentserve.kernels.low_rank import Bank, Factors
-from latentserve.kernels.operands import SILU, LogProbs, Norm
+from latentserve.kernels.operands import SILU, Norm
 from latentserve.model.decoder import Decoder
 from latentserve.model.errors import ModelError
 from latentserve.model.layers.embedding import ImageEmbeddings
@@ -27,23 +24,9 @@ from latentserve.service.engine.execution.buckets import decode_buckets
 from latentserve.service.engine.execution.input_batch import InputBatch, StepInputs, StepLimits
 from latentserve.service.engine.execution.mtp_runner import MtpRunner
 from latentserve.service.engine.execution.plan import StepPlan
-from latentserve.service.engine.request import Token
-
-Sampled: TypeAlias = list[list[Token]]  # for each of a plan's sequences, the tokens that were sampled or scored
+from latentserve.service.engine.execution.readout import Logits, Readout, RunnerOutput, by_sequence, lm_head, to_tokens
 
 LAYERWISE_PIECE = 32  # times `Backend.free_rows`: enough tokens in a piece to amortise reading a layer's weights
-
-
-class Logits(NamedTuple):
-    """The LM head's output for some of a batch's rows."""
-
-    values: Tensor  # [rows, vocabulary]
-    logprobs: LogProbs
-
-    def first(self, num_rows: int) -> "Logits":
-        if num_rows == len(self.values):
-            return self
-        return Logits(self.values[:num_rows], LogProbs(*(tensor[:num_rows] for tensor in self.logprobs)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,12 +54,8 @@ class ForwardPasses:
             self.mtp.keep_hidden_states(self.decoder, hidden.x)
         return hidden
 
-    def lm_head(self, hidden: Tensor, lora_indices: Tensor | None) -> Logits:
-        logits = self.decoder.logits(hidden, lora_indices, out=self.logits_buffer[0, : len(hidden)])
-        return Logits(logits, self.decoder.backend.log_softmax(logits, out=self.logits_buffer[1, : len(hidden)]))
-
     def to_logits(self, token_ids: Tensor, batch: Batch) -> Logits:
-        return self.lm_head(self.to_hidden_states(token_ids, batch).x, batch.adapters)
+        return lm_head(self.decoder, self.to_hidden_states(token_ids, batch).x, batch.adapters, self.logits_buffer)
 
     def to_tokens(self, token_ids: Tensor, batch: Batch) -> Tensor:
         """Go on to sample every row, with no top logprobs. On a CPU this saves the sampler's call from Python."""
@@ -87,6 +66,9 @@ class ForwardPasses:
     def recurrences_only(self, _: Tensor, batch: Batch) -> None:
         for layer, cache in zip(self.decoder.layers, self.cache, strict=True):
             layer.replay_recurrence(self.decoder.ops_for(batch.adapters), batch, cache)
+
+    def readout(self, plan: StepPlan, inputs: StepInputs) -> Readout:
+        return Readout(self.decoder, self.logits_buffer, self.input_batch, plan, inputs)
 
 
 class LoRABatch(NamedTuple):
@@ -148,7 +130,7 @@ class ModelRunner:
         if self._captures_graphs and self.backend.graphs:
             self._capture(self.passes)
 
-    def execute(self, plan: StepPlan, hidden_states: HiddenStates | None = None) -> Sampled | HiddenStates:
+    def execute(self, plan: StepPlan, hidden_states: HiddenStates | None = None) -> RunnerOutput | HiddenStates:
         """Run one step. Each pipeline stage but the first takes hidden states, and each but the last returns them."""
         passes, inputs = self._prepare(plan)
         self._last_step = (passes, inputs)
@@ -158,7 +140,7 @@ class ModelRunner:
         forward: Callable[[Tensor, Batch], Any] = passes.to_hidden_states
         if inputs.records_lm_head and is_last_stage:
             # A CUDA graph's rows include padding, which must not be sampled.
-            records_sampler = not (self.backend.graphs or inputs.max_num_top_logprobs)
+            records_sampler = not (self.backend.graphs or inputs.max_num_top_logprobs or plan.needs_readout)
             forward = passes.to_tokens if records_sampler else passes.to_logits
         output: Any
         if plan.image_rows:  # the embedding override is a torch copy, which cannot be recorded
@@ -169,12 +151,12 @@ class ModelRunner:
         else:
             output = self.backend.step(forward, inputs.token_ids, inputs.batch)
 
-        if not (is_last_stage and plan.samples):
+        if not (is_last_stage and (plan.samples or plan.output_rows)):
             self.backend.synchronize()  # so that the step is timed, and its inputs are free to change
-            return [[] for _ in plan.num_samples] if is_last_stage else output
-        parts = [output] if isinstance(output, Tensor) else list(_sample(passes, self.input_batch, inputs, output))
-        tokens = iter(_to_tokens(parts[0] if len(parts) == 1 else torch.cat(parts)))
-        return [list(islice(tokens, count)) for count in plan.num_samples]
+            return RunnerOutput(by_sequence([], plan), {}) if is_last_stage else output
+        if isinstance(output, Tensor):
+            return RunnerOutput(by_sequence(to_tokens(output), plan), {})
+        return passes.readout(plan, inputs).read(output.x, output if isinstance(output, Logits) else None)
 
     def advance_states(self, state_indices: list[list[int]]) -> None:
         """Run only the recurrences over the last step's tokens again, with these state indices."""
@@ -231,11 +213,11 @@ class ModelRunner:
         (req_index,) = plan.req_indices
         passes, inputs = self._prepare(plan, may_pad=False)
         embedded = self._embed_with_images(passes, inputs, plan) if plan.image_embeddings else None
-        self._layerwise_prefills[req_index] = LayerwisePrefill(passes, self.input_batch, inputs.copied(), embedded)
+        self._layerwise_prefills[req_index] = LayerwisePrefill(passes, plan, inputs.copied(), embedded)
 
     def advance_layerwise_prefill(
         self, req_index: int, budget: int, hidden_states: HiddenStates | None = None
-    ) -> list[Token] | HiddenStates | None:
+    ) -> RunnerOutput | HiddenStates | None:
         prefill = self._layerwise_prefills[req_index]
         result = prefill.advance(budget, hidden_states)
         if result is not None:
@@ -306,15 +288,15 @@ class LayerwisePrefill:
     """
 
     def __init__(
-        self, passes: ForwardPasses, input_batch: InputBatch, inputs: StepInputs, embedded: HiddenStates | None
+        self, passes: ForwardPasses, plan: StepPlan, inputs: StepInputs, embedded: HiddenStates | None
     ) -> None:
         """`embedded` are the first layer's inputs, if they are not simply the tokens' embeddings."""
         self.passes = passes
         self.inputs = inputs
-        self._start = partial(_prefill_in_pieces, passes, input_batch, inputs)
+        self._start = partial(_prefill_in_pieces, passes, plan, inputs)
         self._pieces = self._start(embedded) if passes.decoder.part.has_embedding else None
 
-    def advance(self, budget: float, hidden_states: HiddenStates | None) -> list[Token] | HiddenStates | None:
+    def advance(self, budget: float, hidden_states: HiddenStates | None) -> RunnerOutput | HiddenStates | None:
         """Do about as much work as `budget` prompt tokens take. Returns the result after the last piece, else None.
 
         A later pipeline stage does nothing until the `hidden_states` of the one before arrive.
@@ -334,8 +316,8 @@ class LayerwisePrefill:
 
 
 def _prefill_in_pieces(
-    passes: ForwardPasses, input_batch: InputBatch, inputs: StepInputs, arrived: HiddenStates | None
-) -> Generator[float, None, list[Token] | HiddenStates]:
+    passes: ForwardPasses, plan: StepPlan, inputs: StepInputs, arrived: HiddenStates | None
+) -> Generator[float, None, RunnerOutput | HiddenStates]:
     """Run a layerwise prefill. After each piece it yields that piece's work, in tokens through the whole model."""
     decoder = passes.decoder
     pieces = []
@@ -349,59 +331,10 @@ def _prefill_in_pieces(
     output = HiddenStates.concat(hidden_states)
     if not decoder.part.has_lm_head:
         return output
-    predicted = []
-    for part in _sample(passes, input_batch, inputs, output):
-        predicted += _to_tokens(part)
-        yield len(part)
+    result = yield from passes.readout(plan, inputs).read_in_pieces(output.x)
     if passes.mtp:  # only now, as the steps that ran between the pieces kept their own
         passes.mtp.keep_hidden_states(decoder, output.x)
-    return predicted
-
-
-def _sample(
-    passes: ForwardPasses, input_batch: InputBatch, inputs: StepInputs, output: Logits | HiddenStates
-) -> Iterator[Tensor]:
-    """Yield the results of `Backend.sample`, for as many samples at a time as the logits' buffer holds."""
-    num_samples = len(inputs.logits_indices)
-    max_num_logits = input_batch.limits.max_num_logits
-    lora_indices = inputs.batch.adapters
-    for start in range(0, num_samples, max_num_logits):
-        part = slice(start, min(start + max_num_logits, num_samples))
-        if isinstance(output, Logits):
-            logits = output.first(num_samples)
-        else:
-            rows = inputs.logits_indices[part]
-            logits = passes.lm_head(output.x[rows], None if lora_indices is None else lora_indices[rows])
-        yield input_batch.backend.sample(
-            logits.values,
-            logits.logprobs,
-            input_batch.sampling_rows,
-            inputs.samples.part(part),
-            inputs.max_num_top_logprobs,
-        )
-
-
-def _to_tokens(sampled: Tensor) -> list[Token]:
-    """Turn the sampler's output, [samples, 1 + top logprobs, 2], into tokens.
-
-    Each pair is a token id and the bits of its fp32 logprob. The chosen token is first. Unused pairs have the id -1.
-    """
-    on_host = sampled.cpu().numpy()
-    ids = on_host[..., 0]
-    logprobs = on_host[..., 1].view(np.float32)
-    chosen_ids = ids[:, 0].tolist()
-    chosen_logprobs = logprobs[:, 0].tolist()
-    if on_host.shape[1] == 1:
-        return list(map(Token, chosen_ids, chosen_logprobs))
-    best_first = np.argsort(np.where(ids < 0, math.nan, -logprobs)[:, 1:], axis=1, kind="stable")
-    top_ids = np.take_along_axis(ids[:, 1:], best_first, 1).tolist()
-    top_logprobs = np.take_along_axis(logprobs[:, 1:], best_first, 1).tolist()
-    counts = (ids[:, 1:] >= 0).sum(axis=1).tolist()
-    tops = (
-        tuple(zip(row_ids[:count], row_logprobs[:count], strict=True))
-        for row_ids, row_logprobs, count in zip(top_ids, top_logprobs, counts, strict=True)
-    )
-    return list(map(Token, chosen_ids, chosen_logprobs, tops))
+    return result
 
 
 def _cache_bytes(decoder: Decoder, pages: CacheSize, page_size: int) -> int:

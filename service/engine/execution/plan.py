@@ -13,7 +13,7 @@ from latentserve.kernels.state_indices import no_state_indices, state_indices
 from latentserve.model.layers.kv_cache import NULL_PAGE
 from latentserve.model.vision.spec import VisionSpec
 from latentserve.service.engine.grammar.matcher import Bitmask
-from latentserve.service.engine.request import SAMPLING_OPTIONS, Token
+from latentserve.service.engine.request import SAMPLING_OPTIONS, OutputName, Token
 from latentserve.service.engine.sequence import Predictions, Sequence, TokenCounts
 from latentserve.service.engine.validation import MAX_BIAS
 
@@ -30,6 +30,14 @@ class RowWrite(NamedTuple):
     values: ArrayLike
     req_index: int
     offset: int = 0
+
+
+class OutputRows(NamedTuple):
+    """The rows of the batch whose hidden states or logits one sequence is to get."""
+
+    start: int
+    end: int
+    names: list[OutputName]
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,16 @@ class StepPlan:
     samples: list[tuple[int, ...]] = field(default_factory=list)  # as in `SAMPLE_COLUMNS`
     draws: list[int] = field(default_factory=list)
     grammar_bitmasks: list[Bitmask] = field(default_factory=list)  # a sample's `grammar` is an index into these
+
+    # What few requests ask for
+    output_rows: dict[int, OutputRows] = field(default_factory=dict)  # by the sequence's index
+    logprob_token_ids: dict[int, list[int]] = field(default_factory=dict)  # by the sample's index
+    ranked_samples: dict[int, int] = field(default_factory=dict)  # from a sample's index to its sequence's
+
+    @property
+    def needs_readout(self) -> bool:
+        """Whether the host needs more of this step than the sampler gives."""
+        return bool(self.output_rows or self.logprob_token_ids or self.ranked_samples)
 
 
 class DraftTokens(NamedTuple):
@@ -107,6 +125,10 @@ class StepPlanner:
             plan.num_scheduled_tokens.append(end - start)
             plan.num_samples.append(_add_samples(plan, sequence, end, draft))
             plan.lora_ids.append(sequence.lora.id)
+            if sequence.next_output_row < end:
+                row_offset = len(plan.token_ids) - start
+                names = sequence.request.row_outputs
+                plan.output_rows[index] = OutputRows(row_offset + sequence.next_output_row, row_offset + end, names)
             if sequence.request.images:
                 _add_image_embeddings(plan, sequence, num_tokens)
             plan.token_ids.extend(sequence.token_ids[start : start + num_tokens] + draft.token_ids)
@@ -227,7 +249,7 @@ def _add_image_embeddings(plan: StepPlan, sequence: Sequence, num_tokens: int) -
 def _add_samples(plan: StepPlan, sequence: Sequence, end: int, draft: DraftTokens) -> int:
     """Add a sample for each prompt token being scored, for the next token, and for the one after each draft token.
 
-    Call this before the sequence's tokens are added to the plan. Returns how many samples were added.
+    Call this before the sequence's tokens and its count of samples are added to the plan. Returns that count.
     """
     num_before = len(plan.samples)
     req_index = sequence.req_index
@@ -236,6 +258,8 @@ def _add_samples(plan: StepPlan, sequence: Sequence, end: int, draft: DraftToken
     if sequence.needs_prompt_scores:
         num_top = sequence.num_prompt_top_logprobs
         for index in range(len(sequence.prompt_scores) + 1, min(end + 1, sequence.num_prompt_tokens)):
+            if sequence.request.return_prompt_ranks:
+                plan.ranked_samples[len(plan.samples)] = len(plan.num_samples)
             plan.samples.append((row_offset + index, req_index, index, sequence.token_ids[index], num_top, NO_GRAMMAR))
             plan.draws.append(0)
     for num_drafted, index in enumerate(range(len(sequence.token_ids), end + 1)):
@@ -244,6 +268,8 @@ def _add_samples(plan: StepPlan, sequence: Sequence, end: int, draft: DraftToken
             grammar = len(plan.grammar_bitmasks)
             bitmask = draft.grammar_bitmasks[num_drafted - 1] if num_drafted else sequence.matcher.bitmask()
             plan.grammar_bitmasks.append(bitmask)
+        if sequence.request.logprob_token_ids:
+            plan.logprob_token_ids[len(plan.samples)] = list(sequence.request.logprob_token_ids)
         plan.samples.append((row_offset + index, req_index, index, TO_BE_SAMPLED, sequence.num_top_logprobs, grammar))
         plan.draws.append(sequence.draw(index))
     return len(plan.samples) - num_before

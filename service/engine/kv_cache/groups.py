@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 from latentserve.model.layers.kv_cache import NULL_PAGE
 from latentserve.model.spec import ModelSpec
 from latentserve.service.engine.kv_cache.page_pool import PagePool
-from latentserve.service.engine.sequence import CACHED_TOP_LOGPROBS, Sequence, TokenCounts
+from latentserve.service.engine.sequence import Sequence, TokenCounts, has_cacheable_scores
 
 # A chat's next turn may diverge from this prompt so many tokens before its end, as when a template drops reasoning.
 WINDOW_SLACK = 64
@@ -134,11 +134,11 @@ class KVCacheGroup(ABC):
     def _resume_index(self, sequence: Sequence, num_pages: int, num_scores: int) -> int:
         """Return the index of the token from which a sequence must compute, given a hit of so many pages and scores.
 
-        It is the first token that is not cached or whose logits are needed, moved back to where the mask lets a chunk
+        It is the first token that is not cached or whose outputs are needed, moved back to where the mask lets a chunk
         start.
         """
         num_tokens = num_pages * self.page_size
-        first_needed = min(num_tokens, len(sequence.token_ids) - 1)
+        first_needed = min(num_tokens, len(sequence.token_ids) - 1, sequence.next_output_row)
         num_scores = max(min(num_scores, num_tokens - 1), len(sequence.prompt_scores))
         if sequence.needs_prompt_scores and num_scores < sequence.num_prompt_tokens - 1:
             first_needed = min(first_needed, num_scores)
@@ -437,5 +437,5 @@ def longest_window(spec: ModelSpec) -> int:
 
 
 def needs_uncached_scores(sequence: Sequence) -> bool:
-    """Return whether a sequence's prompt needs more top logprobs than the prefix cache keeps."""
-    return sequence.needs_prompt_scores and (sequence.request.prompt_logprobs or 0) > CACHED_TOP_LOGPROBS
+    """Return whether a sequence's prompt needs more top logprobs than the prefix cache keeps, or ranks."""
+    return sequence.needs_prompt_scores and not has_cacheable_scores(sequence.request)

@@ -84,7 +84,7 @@ class KVCacheManager:
 
         Waiting for it lets sequences with a common prefix, such as the choices of one prompt, compute that prefix once.
         """
-        if needs_uncached_scores(sequence):
+        if needs_uncached_scores(sequence) or sequence.next_output_row == 0:  # it computes its whole prompt anyway
             return False
         num_pages = self._num_pages_seen.get(sequence, 0)
         while self.full.has_page_for(sequence, num_pages):
@@ -160,6 +160,12 @@ class KVCacheManager:
         """Forget every cached page and score, as new weights require. No sequence may be running or waiting."""
         for group in self.groups:
             group.reset()
+
+    def evict_all(self) -> None:
+        """Empty the prefix cache in memory. Running sequences keep their pages."""
+        for group in self.groups:
+            group.pool.evict_all()
+        self._num_pages_seen.clear()
 
     def audit(self, sequences: list[Sequence]) -> None:
         """Assert that these sequences, and no others, hold the pages that are not free."""

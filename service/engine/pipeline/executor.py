@@ -8,11 +8,11 @@ from typing import Any, ParamSpec, cast
 
 from latentserve.model.layers.residual import HiddenStates
 from latentserve.service.engine.execution.executor import Executor, LocalExecutor, StepResult
-from latentserve.service.engine.execution.model_runner import ModelRunner, Sampled
+from latentserve.service.engine.execution.model_runner import ModelRunner
 from latentserve.service.engine.execution.plan import StepPlan
+from latentserve.service.engine.execution.readout import RunnerOutput
 from latentserve.service.engine.memory_plan import MemoryPlan
 from latentserve.service.engine.pipeline.link import Link
-from latentserve.service.engine.request import Token
 from latentserve.service.engine.weights.registry import WeightRegistry
 
 Arguments = ParamSpec("Arguments")
@@ -64,7 +64,7 @@ class PipelineExecutor(Executor):
         self._local.start_layerwise_prefill(plan)
         self._call_next_stage(self.start_layerwise_prefill, replace(plan, image_embeddings=[]))
 
-    def advance_layerwise_prefill(self, req_index: int, budget: int) -> list[Token] | None:
+    def advance_layerwise_prefill(self, req_index: int, budget: int) -> RunnerOutput | None:
         self._run_layerwise_prefill(req_index, budget, None)
         return self._link.receive()
 
@@ -105,7 +105,7 @@ class PipelineExecutor(Executor):
         output = self.runner.execute(plan, hidden_states)
         seconds += time.perf_counter() - start
         if self._link.is_last:
-            self._link.send(StepResult(cast(Sampled, output), seconds))
+            self._link.send(StepResult(cast(RunnerOutput, output), seconds))
         else:
             plan = replace(plan, image_embeddings=[]) if plan.image_embeddings else plan
             self._call_next_stage(self._run_step, plan, cast(HiddenStates, output), seconds)

@@ -25,11 +25,12 @@ from latentserve.model.layers.residual import HiddenStates
 from latentserve.model.pipeline import PipelineGroup
 from latentserve.service.engine.execution.executor import StepResult
 from latentserve.service.engine.execution.input_batch import StepLimits
-from latentserve.service.engine.execution.plan import RowWrite, StepPlan
+from latentserve.service.engine.execution.plan import OutputRows, RowWrite, StepPlan
+from latentserve.service.engine.execution.readout import RunnerOutput
 from latentserve.service.engine.memory_plan import MemoryPlan, StageMemory
 from latentserve.service.engine.request import Token
 
-STEP_TYPES = (StepPlan, RowWrite, Mask, HiddenStates, StepResult, Token)
+STEP_TYPES = (StepPlan, RowWrite, OutputRows, Mask, HiddenStates, StepResult, RunnerOutput, Token)
 LOADING_TYPES = (MemoryPlan, StepLimits, CacheSize, StageMemory)
 MESSAGE_TYPES = {message_type.__name__: message_type for message_type in STEP_TYPES + LOADING_TYPES}
 DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)}

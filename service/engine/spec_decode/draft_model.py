@@ -11,8 +11,9 @@ from weakref import WeakKeyDictionary
 from latentserve.model.decoder import Decoder
 from latentserve.model.layers.kv_cache import CacheSize
 from latentserve.service.engine.execution.input_batch import StepLimits
-from latentserve.service.engine.execution.model_runner import ModelRunner, Sampled
+from latentserve.service.engine.execution.model_runner import ModelRunner
 from latentserve.service.engine.execution.plan import StepPlanner
+from latentserve.service.engine.execution.readout import RunnerOutput
 from latentserve.service.engine.request import Request
 from latentserve.service.engine.sequence import Sequence, TokenCounts
 from latentserve.service.engine.spec_decode.proposal import DraftToken
@@ -95,7 +96,7 @@ class DraftModelProposer:
         if not num_scheduled_tokens:
             return {}
 
-        sampled = cast(Sampled, self.runner.execute(self.planner.plan(num_scheduled_tokens)))
+        sampled = cast(RunnerOutput, self.runner.execute(self.planner.plan(num_scheduled_tokens))).sampled
         drafts = {}
         for target, sequence, tokens in zip(scheduled_targets, num_scheduled_tokens, sampled, strict=True):
             sequence.advance(num_scheduled_tokens[sequence], tokens)

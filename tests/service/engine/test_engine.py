@@ -110,6 +110,7 @@ def test_a_sparse_model_refuses_a_mask_for_each_head(new_engine):
         ({"positions": [[0, 0], [1, 1]]}, "positions"),
         ({"positions": [0.5, 1.5]}, "positions"),
         ({"prompt_logprobs": math.inf}, "prompt_logprobs"),
+        ({"return_prompt_ranks": True}, "return_prompt_ranks"),
         ({"stop": [""]}, "stop"),
         ({"mask": np.ones((2, 2), bool)}, "mask"),
     ],

@@ -154,6 +154,7 @@ def test_triton_gives_the_same_bits_alone_together_cached_and_preempted(one_laye
     samplings = [Sampling(), Sampling(1.0, seed=5, repetition_penalty=1.3), Sampling(0.8, seed=6, min_p=0.1)]
     masks = ["causal", "window", "documents", "dense", "bidirectional"]
     requests = [request(13 + i, i % 2, mask, 5, sampling=samplings[i % 3]) for i, mask in enumerate(masks)]
+    requests[0] = replace(requests[0], return_hidden_states=True, return_logits=True, logprob_token_ids=[9])
     with monkeypatch.context() as patch:
         patch.setattr(ordered_triton, "graphs", False)
         expected = alone(engine_on(ordered_triton, one_layer, enable_prefix_caching=False), requests)
@@ -244,7 +245,7 @@ def test_triton_captures_no_graph_after_warm_up(tmp_path, ordered_triton, monkey
     assert len(captures) == 7 + 10 + (7 if engine.decoder.spec.recurrent else 0)  # decode, prompts and replays
     engine.executor.runner.use(load_decoder(folder, ordered_triton))  # new weights
     captures.clear()
-    decoding = [request(2, seed, max_tokens=2 + seed) for seed in range(3)]
+    decoding = [request(2, seed, max_tokens=2 + seed, return_hidden_states=seed == 1) for seed in range(3)]
     scoring = [Request(tokens(length), 0, prompt_logprobs=0) for length in (4, 3)]
     assert not any(completion.error for completion in run(engine, decoding) + run(engine, scoring))
     assert captures == []

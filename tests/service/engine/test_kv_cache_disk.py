@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from latentserve.model.errors import ModelError
 from latentserve.service.engine.kv_cache.disk import BoundedFolder
-from latentserve.service.engine.request import Request
+from latentserve.service.engine.request import Completion, Request
 from tests.service.requests import alone, bits, output_ids, request, run, tokens
 
 ASKED = request(300, max_tokens=20)
@@ -158,3 +158,29 @@ def test_a_lock_that_another_process_keeps_is_given_up_on_and_tried_again_later(
     run(engine, [request(40, seed=1)])
     assert engine.disk_store.flush(60)
     assert page_files(folder)
+
+
+@pytest.mark.parametrize("kind", ["dense", "gemma4_text", "qwen3_next"])
+def test_a_reset_under_a_running_request_leaves_it_whole_and_nothing_to_hit(new_engine, tmp_path, kind):
+    engine = new_engine(kind, prefix_cache_dir=str(tmp_path))
+    (first,) = run(engine, [ASKED])
+    again = Completion(ASKED)
+    for event in engine.stream([ASKED]):
+        again.add(event)
+        if len(again.tokens) == 2:
+            engine.reset_prefix_cache().result()
+    assert again.cached_tokens
+    assert bits(again) == bits(first)
+    assert engine.disk_store.flush(60)
+    assert cached_tokens(run(engine, [ASKED])) == [0]
+
+
+def test_no_page_is_read_while_the_files_wait_to_be_deleted(new_engine, tmp_path):
+    engine = new_engine(prefix_cache_dir=str(tmp_path))
+    run(engine, [ASKED])
+    resume = threading.Event()
+    assert engine.disk_store.flush(60)
+    engine.disk_store.writer.submit(resume.wait, 60)
+    engine.reset_prefix_cache()
+    assert cached_tokens(run(engine, [ASKED])) == [0]
+    resume.set()

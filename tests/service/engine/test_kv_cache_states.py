@@ -110,11 +110,12 @@ def test_a_draft_token_with_nan_logits_costs_the_state_and_not_the_answer(new_en
     spoiled = []
 
     def spoil_steps_with_drafts(plan):
-        (sampled,) = execute(plan)
+        output = execute(plan)
+        (sampled,) = output.sampled
         if len(sampled) > 1:
             spoiled.append(sampled)
             sampled = [token._replace(logprob=math.nan) for token in sampled]
-        return [sampled]
+        return output._replace(sampled=[sampled])
 
     engine.executor.runner.execute = spoil_steps_with_drafts
     assert alone(engine, requests) == expected

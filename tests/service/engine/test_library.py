@@ -63,7 +63,7 @@ def varied_batches(lengths):
     sampled = {"sampling": Sampling(1.0, top_p=0.9, presence_penalty=1), "top_logprobs": 2, "max_tokens": 2}
     yield from ([request(length, length, max_tokens=2)] for length in lengths)
     yield [request(9 + index, mask=mask, prompt_logprobs=1, **sampled) for index, mask in enumerate(MASKS)]
-    yield [Request(tokens(9), 2, mask=by_head, positions=range(3, 12))]
+    yield [Request(tokens(9), 2, mask=by_head, positions=range(3, 12), return_hidden_states=True, return_logits=True)]
 
 
 @pytest.mark.parametrize(

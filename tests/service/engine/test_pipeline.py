@@ -80,6 +80,7 @@ def test_layerwise_prefill_grammars_a_draft_model_lora_and_updates(checkpoint, t
     single = always_speculating(load_engine(checkpoint(kind), **options))
     staged = always_speculating(load_engine(checkpoint(kind), pipeline_parallel_size=2, **options))
     spanned = Request(tokens(500), 3, mask=masks.bidirectional(500, [[0, 500]]), prompt_logprobs=1)
+    spanned = replace(spanned, return_hidden_states=True, return_prompt_ranks=True)
     requests = [spanned, spanned, request(9, max_tokens=30, grammar=grammar_for(single)), *mixed_requests(9)]
     requests = [replace(asked, adapter=["", "a", "b"][index % 3]) for index, asked in enumerate(requests)]
 

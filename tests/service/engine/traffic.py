@@ -37,6 +37,7 @@ def check_random_traffic(plain_engine, new_engine, monkeypatch, examples=30):
             max_tokens=st.sampled_from([0, 1, 18, 35]),
             sampling=st.sampled_from([Sampling(), Sampling(1.0, seed=1)]),
             prompt_logprobs=st.sampled_from([None, 1, 6]),
+            return_hidden_states=st.sampled_from([False, False, True]),
             copies=st.integers(1, 3),
         )
         def arrive(self, copies, **fields):
@@ -48,6 +49,7 @@ def check_random_traffic(plain_engine, new_engine, monkeypatch, examples=30):
             max_tokens=st.sampled_from([0, 1, 18]),
             sampling=st.sampled_from([Sampling(), Sampling(1.0, seed=1)]),
             prompt_logprobs=st.sampled_from([None, 1]),
+            return_hidden_states=st.sampled_from([False, False, True]),
             copies=st.integers(1, 3),
         )
         def arrive_with_images(self, parts, copies, **fields):
@@ -67,6 +69,10 @@ def check_random_traffic(plain_engine, new_engine, monkeypatch, examples=30):
                 aborted = list(self.unfinished)[index]
                 self.engine.remove(aborted)
                 del self.unfinished[aborted]
+
+        @rule()
+        def reset_prefix_cache(self):
+            self.engine.reset_prefix_cache()
 
         @rule(count=st.integers(1, 20))
         def step(self, count):
