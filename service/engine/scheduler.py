@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 from weakref import WeakKeyDictionary
 
 from latentserve.service.engine.fairness import FairQueue, group_by
@@ -29,6 +29,7 @@ from latentserve.service.engine.sequence import NOT_RUNNING, Predictions, Sequen
 PrefillLimit: TypeAlias = Callable[[list[Sequence], list[Sequence], int], int]
 
 MAX_OVERTAKEN = 64  # how many smaller requests may be admitted ahead of one that is waiting for pages
+MAX_BLOCKED = 64  # how many requests that lack pages a step looks past, for smaller ones
 CHEAP_GRAMMAR_SECONDS = 0.002  # a grammar that takes longer for a token is throttled
 GRAMMAR_SECONDS_PER_STEP = 0.02  # for all the sequences whose grammars are not cheap
 
@@ -210,7 +211,8 @@ class Scheduler:
             return max(1, budget)
 
         self.prefill_budget = budget_for(prefills)
-        tiers = group_by(prefills, lambda sequence: (sequence.owner, sequence.request.priority))
+        tiers = group_by(prefills, attrgetter("owner", "request.priority"))
+        # Among owners that have had the same, the index keeps each one's tiers together.
         served = {owner: (self._prefill_queue.served(owner), index) for index, (owner, _) in enumerate(tiers)}
         chunks: TokenCounts = {}
         fraction_left = 1.0  # of the budget, which has fewer tokens for prompts whose tokens are deep in their contexts
@@ -281,6 +283,7 @@ class Scheduler:
             for owner in self.waiting.owners
         ]
         heapq.heapify(heap)
+        max_blocked = MAX_BLOCKED / len(heap)  # for each owner
         while heap:
             _, turn, queue = heapq.heappop(heap)
             sequence = next((sequence for sequence in queue if sequence.group_has_started or not self.draining), None)
@@ -288,35 +291,47 @@ class Scheduler:
                 continue
             if upcoming is None:
                 upcoming = self.kv_cache.upcoming_entries(self.running)
-            if self.kv_cache.should_wait(sequence, upcoming):
-                self._may_admit = True
-            elif (victims := shares.victims_for(sequence, hit := self.kv_cache.longest_hit(sequence))) is None:
+            outcome = self._try_to_start(sequence, shares, upcoming, started)
+            if outcome == "lacks pages":
                 blocked[sequence.owner][sequence.group] = sequence
                 if sequence.times_overtaken >= MAX_OVERTAKEN:
                     return  # pages are saved up for it. Owners with smaller shares have had their turns.
-            elif self.kv_cache.load_from_disk(sequence, started):
-                self._may_admit = True
             else:
-                self._start(sequence, hit, victims)
+                self._may_admit = True  # the shares have changed, or the prefix cache soon will
+            if outcome == "started":
                 shares = self._shares()
                 upcoming = None
                 turn = next(turns)
                 for overtaken in itertools.chain(*map(dict.values, blocked.values())):
                     overtaken.times_overtaken += 1
-            if len(blocked[sequence.owner]) < MAX_OVERTAKEN:
+            if len(blocked[sequence.owner]) < max_blocked:
                 heapq.heappush(heap, (shares.of(sequence.owner), turn, queue))
 
-    def _start(self, sequence: Sequence, hit: PrefixHit, victims: list[Sequence]) -> None:
+    def _try_to_start(
+        self, sequence: Sequence, shares: Shares, upcoming: set[Hashable], started: float
+    ) -> Literal["started", "lacks pages", "awaits prefix"]:
+        """Start a sequence that can have a slot, and preempt those that make way for it."""
+        if self.kv_cache.should_wait(sequence, upcoming):
+            return "awaits prefix"
+        hit = self.kv_cache.longest_hit(sequence)
+        victims = shares.victims_for(sequence, hit)
+        if victims is None:
+            return "lacks pages"
+        if self.kv_cache.load_from_disk(sequence, started):
+            return "awaits prefix"
         for victim in victims:
             self._preempt(victim)
             victim.times_preempted += 1
+        self._start(sequence, hit)
+        return "started"
+
+    def _start(self, sequence: Sequence, hit: PrefixHit) -> None:
         self.kv_cache.attach(sequence, hit)
         if not sequence.group_has_started:
             for other in self.waiting.group_of(sequence):
                 other.group_has_started = True
         self.waiting.remove(sequence)
         self.waiting.end_turn(sequence.owner)
-        self._may_admit = True  # the shares have changed
         self.running.append(sequence)
         sequence.req_index = self._free_req_indices.pop()
         sequence.epoch = next(_epochs)
