@@ -183,7 +183,7 @@ class Gateway:
         job = scope["job"]
         self.state.metrics.count_response(job, log)
         if self.state.logs_requests:
-            route = getattr(scope.get("route"), "path", "-")  # as it is declared, so it has none of the client's text
+            route = self.routes.declared_path(scope)
             logger.info(log.fields(route, job.model, job.caller.name, job.tokens.total, self.state.keys.appears_in))
 
 

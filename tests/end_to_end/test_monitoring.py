@@ -1,6 +1,7 @@
 """The log and the metrics say who used what, and agree with the answers."""
 
 import json
+import re
 import shutil
 import threading
 from collections import Counter
@@ -8,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from latentserve.service.api.options import KeyOptions
 from tests.end_to_end.held import Held
 from tests.end_to_end.servers import serving, wait_until
 from tests.end_to_end.usage import (
@@ -141,6 +143,30 @@ def test_a_request_that_fails_counts_what_it_had_used_and_a_refused_one_nothing(
     _, refused = records.lines(2)
     assert (failed["status"], failed["reason"], refused["status"]) == (503, "engine_fault", 400)
     assert logged_tokens(failed) == records.counted() == Counter(prompt=9, completion=4)
+
+
+def test_usage_is_by_the_keys_name_and_only_an_admin_sees_it(start, caplog):
+    caplog.set_level("INFO", "latentserve")
+    keys = {"ops": KeyOptions("sk-ops", admin=True), "app": KeyOptions("sk-app", tokens_per_minute=1)}
+    client = start(named_keys=keys).running()
+
+    def generate(secret, prompt_length):
+        body = {"prompt": tokens(prompt_length), "max_tokens": 3, "ignore_eos": True}
+        return client.post("/generate", json=body, headers={"x-api-key": secret}).status_code
+
+    statuses = [generate("sk-ops", 5), generate("sk-app", 15), generate("sk-app", 15), generate("sk-wrong", 5)]
+    assert statuses == [200, 200, 429, 401]
+    for headers in ({}, {"x-api-key": "sk-app"}, {"x-api-key": "sk-wrong"}):
+        public = client.get("/metrics", headers=headers).text
+        assert 'http_rejections_total{reason="tokens_per_minute"} 1' in public and "key=" not in public
+    client.headers["x-api-key"] = "sk-ops"
+    assert counted_tokens(client, key="ops", model="tiny") == Counter(prompt=5, completion=3)
+    assert counted_tokens(client, key="app", model="tiny") == Counter(prompt=15, completion=3)
+    private = client.get("/metrics").text
+    assert 'latentserve_requests_total{key="app",status="429"} 1' in private
+    assert re.findall(r'key="(\w+)"', caplog.text) == ["ops", "app", "app", "anonymous"]
+    assert "route=/generate status=401" in caplog.text
+    assert "sk-" not in private + caplog.text
 
 
 def test_a_json_log_has_objects_alone_and_no_prompt_or_key(checkpoint, tmp_path):

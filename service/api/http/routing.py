@@ -38,6 +38,7 @@ class RouteTable:
     def __init__(self, app: FastAPI, *, has_keys: bool) -> None:
         self._app = app
         self._entries: list[tuple[BaseRoute, Access]] = [(route, Access.PUBLIC) for route in app.routes]
+        self._included: list[BaseRoute] = []  # the routers' own routes, which FastAPI wraps
         self._key_box = [Security(HTTPBearer(auto_error=False))] if has_keys else []  # for /docs. It checks nothing.
 
     def include(self, router: Router) -> None:
@@ -45,6 +46,7 @@ class RouteTable:
         responses = ADMIN_RESPONSES if router.access is Access.ADMIN else {}
         with self._declaring(router.access):
             self._app.include_router(router, dependencies=dependencies, responses=responses)
+        self._included += router.routes
 
     def mount(self, path: str, files: ASGIApp, access: Access) -> None:
         with self._declaring(access):
@@ -65,8 +67,17 @@ class RouteTable:
 
     def access(self, scope: Scope) -> Access:
         """Return who may call the route that a request is for. With no such route, only a key gets the 404 or 405."""
-        for route, access in self._entries:
-            match, _ = route.matches(dict(scope))  # a copy, as FastAPI writes to it
-            if match is Match.FULL:
-                return access
-        return Access.KEY
+        return next((access for route, access in self._entries if _matches(route, scope)), Access.KEY)
+
+    def declared_path(self, scope: Scope) -> str:
+        """Return the path of a request's route, which has none of the client's text, or "-" if it has no route.
+
+        A request that the gateway refuses never reaches FastAPI, which would have put its route in the scope.
+        """
+        route = scope.get("route") or next((route for route in self._included if _matches(route, scope)), None)
+        return getattr(route, "path", "-")
+
+
+def _matches(route: BaseRoute, scope: Scope) -> bool:
+    match, _ = route.matches(dict(scope))  # a copy, as FastAPI writes to it
+    return match is Match.FULL
