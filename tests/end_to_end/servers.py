@@ -79,7 +79,7 @@ def cached_tokens(client, **headers):
 
 
 @contextmanager
-def serving(folder, log, *flags, command=COMMAND):
+def serving(folder, log, *flags, command=COMMAND, start_seconds=300):
     """Run `latentserve serve`, and yield a client whose `process` and `log` are the server's."""
     with log.open("w") as output:
         arguments = [*command, "serve", str(folder), "--port", "0", "--threads", "1", *map(str, flags)]
@@ -90,7 +90,7 @@ def serving(folder, log, *flags, command=COMMAND):
         return re.search(r"Ready on (\S+):", log.read_text())
 
     try:
-        with Client(wait_until(ready, 300)[1]) as client:
+        with Client(wait_until(ready, start_seconds)[1]) as client:
             client.process = process
             client.log = log
             yield client
