@@ -1,4 +1,4 @@
-"""`latentserve check` and `latentserve bench kernels`. They need no model and no web packages."""
+"""`latentserve check`, `bench kernels` and `bench attention`. They need no model and no web packages."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from latentserve.kernels.backend import Backend, get_backend
 from latentserve.kernels.cases.case import Inputs
 from latentserve.kernels.cases.catalogue import cases_of
 from latentserve.kernels.operands import Shape
-from latentserve.service.cli.options import KernelOptions
+from latentserve.service.cli.options import AttentionBenchOptions, KernelOptions
 from latentserve.service.cli.tables import print_table
 from latentserve.service.diagnostics import benchmark
 from latentserve.service.diagnostics.check import CheckReport, check
@@ -107,6 +107,31 @@ def _timing_row(timing: benchmark.Timing) -> tuple[str, ...]:
         f"{timing.ceiling_share:.0%}",
         f"{timing.torch_ratio:.2f}",
     )
+
+
+def run_attention_benchmark(options: AttentionBenchOptions, as_json: bool) -> None:
+    """Print the report of `latentserve bench attention`."""
+    from latentserve.service.bench import functional
+
+    lengths = _integers("--tokens", options.tokens)
+    heads = _integers("--heads", options.heads)
+    if len(heads) != 3 or min(lengths + heads) < 1:
+        raise ValueError("--heads takes three numbers, such as 32,8,128. They and --tokens must be above 0.")
+    torch.set_num_threads(options.threads or usable_cores())
+    backend = get_backend("auto", options.dtype)
+    measured = functional.measure(backend, options.batch, functional.Heads(*heads), lengths)
+    timings = _with_progress(measured, "Timing", len(lengths) * functional.PROBLEMS_PER_LENGTH)
+    if as_json:
+        print(json.dumps([asdict(timing) | {"speedup": timing.speedup} for timing in timings], indent=2))
+        return
+    names = list(dict.fromkeys(name for timing in timings for name in timing.seconds))
+    rows = []
+    for timing in sorted(timings, key=lambda timing: timing.case):
+        times = (f"{timing.seconds[name] * 1e3:.3f}" if name in timing.seconds else "" for name in names)
+        megabytes = f"{timing.allocated_bytes / 1e6:.1f}"
+        rows.append((timing.case, str(timing.tokens), *times, f"{timing.speedup:.2f}", megabytes))
+    title = f"Milliseconds on {backend.device}, {backend.threads} threads, {backend.dtype}, a batch of {options.batch}"
+    print_table(title, ("case", "tokens", *names, "x fastest peer", "our MB"), rows)
 
 
 def _read_options(options: KernelOptions) -> tuple[Backend, Shape, tuple[str, ...]]:

@@ -12,7 +12,7 @@ import typer
 from latentserve.service.api.options import ServerOptions
 from latentserve.service.cli.flags import Flags, command
 from latentserve.service.cli.imports import long_lived_imports
-from latentserve.service.cli.options import AnswerOptions, BenchOptions, KernelOptions
+from latentserve.service.cli.options import AnswerOptions, AttentionBenchOptions, BenchOptions, KernelOptions
 from latentserve.service.engine.options import EngineOptions
 from latentserve.service.logs import LogSettings, configure_logging
 
@@ -211,6 +211,15 @@ def bench_kernels(
         report = run_benchmark(options, q_lens, kv_lens, as_json, ceilings)
         if figure:
             plots.draw_kernels(figure, report)
+
+
+@bench.command("attention")
+@command
+def bench_attention(options: AttentionBenchOptions, as_json: AsJson = False) -> None:
+    """Time the Python attention functions, beside SDPA, compiled FlexAttention and transformers' MLA."""
+    from latentserve.service.cli.kernels import run_attention_benchmark
+
+    run_attention_benchmark(options, as_json)
 
 
 @bench.command("serve")

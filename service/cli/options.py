@@ -32,6 +32,17 @@ class KernelOptions:
 
 
 @dataclass(frozen=True)
+class AttentionBenchOptions:
+    """The flags of `bench attention`."""
+
+    tokens: str = option("128,1024,4096", "Sequence lengths, with commas between them.")
+    heads: str = option("12,12,64", "Query heads, key heads and their width.")
+    batch: int = option(1, "Sequences in each call.", min=1)
+    dtype: Dtype = option("float32", "Of the tensors.")
+    threads: int | None = option(None, "By default, the cgroup quota or the affinity.", min=1, max=1024)
+
+
+@dataclass(frozen=True)
 class BenchOptions:
     """The flags of `bench serve`."""
 
