@@ -182,6 +182,11 @@ def expanded_in_fp32(inputs: Inputs) -> Case:
     return base.replacing(**{name: base.call.arguments[name].float() for name in ("queries", "keys", "values")})
 
 
+@case("attend_expanded", "soft cap and sink logits", compiled_as="attend_expanded, cap", diagnostic=False)
+def expanded_with_cap(inputs: Inputs) -> Case:
+    return expanded(inputs).replacing(softcap=2.0, sink_logits=3 * inputs.normal(inputs.shape.heads))
+
+
 @case("select_keys", "with ties", compiled_as="select_keys")
 def select_keys(inputs: Inputs) -> Case:
     heads = inputs.sizes.index_heads

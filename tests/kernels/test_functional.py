@@ -226,9 +226,10 @@ def test_a_call_keeps_none_of_its_tensors():
     assert [storage() for storage in storages] == [None] * 4
 
 
+@pytest.mark.parametrize(("groups", "width"), [(2, 40), (4, 128)], ids=["grouped-query", "multi-head"])
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
-def test_a_token_has_the_same_bits_in_decode_in_any_batch_and_on_any_number_of_threads(dtype, request):
-    query, key, value = qkv(batch=3, q_len=900, kv_len=900, width=40, dtype=dtype)
+def test_a_token_has_the_same_bits_in_decode_in_any_batch_and_on_any_number_of_threads(dtype, groups, width, request):
+    query, key, value = qkv(batch=3, groups=groups, q_len=900, kv_len=900, width=width, dtype=dtype)
     mask = masks.window(500, sinks=2)
     whole = functional.attention(query, key, value, mask)
     request.addfinalizer(lambda: torch.set_num_threads(1))

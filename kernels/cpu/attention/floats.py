@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from latentserve.kernels.cpu.attention.key_tile import VALUE_STRIP, KeyTile, prefetch_some, rows_between_prefetches
 from latentserve.kernels.cpu.attention.tiles import AttentionArgs, TileGemms, Work, copy_query_run
 from latentserve.kernels.cpu.runtime.jit import inline
-from latentserve.kernels.cpu.simd.pointer import Pointer, cast, itemsize, prefetch, row
+from latentserve.kernels.cpu.simd.pointer import Pointer, cast, itemsize, row
 from latentserve.kernels.cpu.simd.small_gemm import ACCUMULATE, OVERWRITE, RESCALE, Strided, small_gemm, submatrix
-from latentserve.kernels.cpu.simd.transpose import transpose_block
+from latentserve.kernels.cpu.simd.transpose import transpose_block, transpose_line
 from latentserve.kernels.cpu.simd.vector import LANES, load, splat, store
 
 KEY_STRIP = 64  # columns
@@ -71,11 +71,11 @@ def stage_keys(a: AttentionArgs, w: Work, t: KeyTile, first: int, width: int, st
     elif a.values_apart:
         first -= a.rank
     piece = 16 // itemsize(a.keys)  # the columns that one `transpose_block` takes
+    lines_end = first + width - width % (4 * piece)
     for j in range(0, t.length, LANES):
-        for key in range(j + LANES, min(j + 2 * LANES, t.length)):
-            prefetch(keys + first, offsets[key])
-            prefetch(keys + (first + width - 1), offsets[key])
-        for c in range(first, first + width, piece):
+        for c in range(first, lines_end, 4 * piece):
+            transpose_line(keys + c, offsets + j, strip + ((c - first) * a.pitch + j), a.pitch)
+        for c in range(lines_end, first + width, piece):
             start = min(c, num_columns - piece)  # a piece may overlap the one before, but not pass the row's end
             if start >= first:
                 transpose_block(keys + start, offsets + j, strip + ((start - first) * a.pitch + j), a.pitch)

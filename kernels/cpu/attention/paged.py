@@ -32,6 +32,7 @@ from latentserve.kernels.cpu.attention.masks import (
     find_key_range,
     narrowed,
 )
+from latentserve.kernels.cpu.attention.one_row import OneRowGemms
 from latentserve.kernels.cpu.attention.tiles import (
     ACC,
     ROW_MAX,
@@ -290,6 +291,8 @@ def _attend(
     if len(tiles) * num_bands >= 4 * launch.threads:  # with tasks enough for the threads, each walks all its splits
         splits = 1
 
+    is_in_whole_strips = groups.key_width % VALUE_STRIP == groups.value_width % VALUE_STRIP == 0
+    is_one_row = rows == 1 and not kv.paged and q_latent is None and is_in_whole_strips
     pitch = kv_tile + -kv_tile % KEY_BLOCK
     num_runs = groups.key_runs.shape[1]
     query_stride = staged_stride(groups.key_width) if kv.scales is None else num_runs * QUERY_WORDS
@@ -331,7 +334,7 @@ def _attend(
     arguments = AttentionArgs(
         plan=plan,
         batch=BatchView.of(batch, window, kv.paged),
-        gemms=kv.gemms,
+        gemms=OneRowGemms() if is_one_row else kv.gemms,
         q_latent=Null(q_rope.dtype) if q_latent is None else stacked(q_latent)[0],
         q_rope=stacked(q_rope)[0],
         rank=kv.keys.shape[3] - q_rope.shape[-1] if q_latent is None else q_latent.shape[-1],

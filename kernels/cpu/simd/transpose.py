@@ -32,7 +32,7 @@ from latentserve.kernels.cpu.simd.pointer import (
     widen,
 )
 from latentserve.kernels.cpu.simd.tile import halves
-from latentserve.kernels.cpu.simd.vector import I32S, LANES, shuffled, vector, vector_address
+from latentserve.kernels.cpu.simd.vector import I32S, LANES, broadcast, fused, shuffled, vector, vector_address
 
 KEY_BLOCK = 4 * LANES  # keys that one pass of the GEMM covers
 QUAD = ir.VectorType(I32, 4)  # every processor can transpose four of these within its registers
@@ -123,17 +123,45 @@ def transpose_block(_: Numba, keys: Numba, offsets: Numba, out: Numba, pitch: Nu
     return types.void(keys, offsets if isinstance(offsets, PointerType) else types.int64, out, types.int64), emit
 
 
+def _line_of_words(builder: ir.IRBuilder, keys: list[ir.Value]) -> Iterable[ir.Value]:
+    """Load 16 words from each of 16 keys' addresses, as a vector for each word."""
+    if REGISTER_LANES == LANES:
+        return _sixteen_words(builder, keys)
+    return (word for quad in range(4) for word in _four_words(builder, keys, quad))
+
+
+@intrinsic
+def transpose_line(_: Numba, keys: Numba, offsets: Numba, out: Numba, pitch: Numba) -> Numba:
+    """Do as `transpose_block` for the next 64 bytes, which takes fewer instructions than four blocks do."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
+        words = _line_of_words(builder, _key_addresses(builder, keys, offsets, args))
+        _store_rows(builder, out, args, (column for word in words for column in _columns(builder, word, keys.format)))
+
+    return types.void(keys, offsets, out, types.int64), emit
+
+
+@intrinsic
+def add_line_dots(_: Numba, keys: Numba, offsets: Numba, query: Numba, total: Numba) -> Numba:
+    """Add to each lane of `total` the dot product of an fp32 query with the next 64 bytes of that lane's key."""
+
+    def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> ir.Value:
+        words = _line_of_words(builder, _key_addresses(builder, keys, offsets, args))
+        total = args[3]
+        for index, column in enumerate(column for word in words for column in _columns(builder, word, keys.format)):
+            factor = broadcast(builder, builder.load(address(builder, query, args[2], I64(index))))
+            total = fused(builder, factor, column, total)
+        return total
+
+    return vector(keys, offsets, query, vector), emit
+
+
 @intrinsic
 def transpose_words(_: Numba, keys: Numba, offsets: Numba, out: Numba, pitch: Numba) -> Numba:
     """Write the next 16 words of 16 keys' codes as rows of `out`. Bytes have `BYTE_ZERO_POINT` added."""
 
     def emit(_: Numba, builder: ir.IRBuilder, signature: Numba, args: Numba) -> None:
-        addresses = _key_addresses(builder, keys, offsets, args)
-        words: Iterable[ir.Value]
-        if REGISTER_LANES == LANES:
-            words = _sixteen_words(builder, addresses)
-        else:
-            words = (word for quad in range(4) for word in _four_words(builder, addresses, quad))
+        words = _line_of_words(builder, _key_addresses(builder, keys, offsets, args))
         _store_rows(builder, out, args, (with_zero_point(builder, word, keys.format) for word in words))
 
     return types.void(keys, offsets, out, types.int64), emit
