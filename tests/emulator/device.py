@@ -4,7 +4,7 @@ import weakref
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._pytree import tree_leaves
 
 from tests.emulator.memory import bytes_at, mark_uninitialised
@@ -40,6 +40,9 @@ class Device(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name == "__get__" and function.__self__.__name__ in DEVICE_PROPERTIES and self.holds(args[0]):
             return DEVICE_PROPERTIES[function.__self__.__name__]
+        if getattr(function, "namespace", "") == "latentserve":  # a custom op's Python body runs in this mode too
+            with self:
+                return redispatch_function(function, types, args, kwargs)
         if name in ("to", "cpu", "cuda"):
             return self._move(name, *args, **kwargs)
 

@@ -69,8 +69,10 @@ def test_scoring_answers_in_one_pass(server, monkeypatch):
 
 
 def test_the_python_page(checkpoint, monkeypatch, capsys):
-    attention, generating, own_backend = blocks("python.md", "python")
-    exec(attention, {})
+    first, paged, generating, own_backend = blocks("python.md", "python")
+    exec(first, {})
+    assert (len(first.splitlines()), capsys.readouterr().out) == (5, "torch.Size([1, 8, 1024, 64])\n")
+    exec(paged, {})
     monkeypatch.setattr(Engine, "load", functools.partial(Engine.load, str(checkpoint("dense"))))
     exec(generating, {})
     assert capsys.readouterr().out.count("[-") >= 3

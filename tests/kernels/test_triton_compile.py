@@ -43,6 +43,7 @@ PRODUCTS = {
         "linear, FP8",
         "linear, NVFP4",
     ),
+    "attend_expanded, cap",
     *("attend_grouped, sinks", "experts, biased/expert_product", "experts, biased/expert_product, second"),
 }
 
