@@ -122,7 +122,7 @@ def mla_problem(backend: Backend, batch: int, tokens: int) -> Problem:
         return torch.einsum("bhr,hvr->bhv", scores.softmax(dim=2) @ latent, w_v)[:, :, None]
 
     ours = partial(functional.mla, q_nope, q_rope, latent, k_rope, w_k, w_v.mT, masks.causal(), scale=layer.scaling)
-    calls = {OURS: ours, "transformers": expanded, "torch, absorbed": absorbed}
+    calls: dict[str, Callable[[], Tensor]] = {OURS: ours, "transformers": expanded, "torch, absorbed": absorbed}
     return Problem("MLA decode", tokens, calls)
 
 

@@ -18,7 +18,7 @@ from latentserve.kernels.cpu.simd.vector import LANES, fma, load, splat, store
 
 
 @inline
-def qk(a: AttentionArgs, w: Work, t: KeyTile, query: Pointer, scratch: Pointer) -> None:
+def qk(a: AttentionArgs, w: Work, t: KeyTile, queries: Pointer, scratch: Pointer) -> None:
     scores = scratch + a.regions.scores
     keys = row(a.keys, 0, w.kv_head)
     next_offsets = t.key_offsets + t.ahead.first_key
@@ -27,7 +27,7 @@ def qk(a: AttentionArgs, w: Work, t: KeyTile, query: Pointer, scratch: Pointer) 
         for c in range(0, w.key_width, CACHE_LINE // itemsize(keys)):
             for key in range(LANES):
                 prefetch(t.ahead.keys + c, next_offsets[j + key])
-            total = add_line_dots(keys + c, t.key_offsets + j, query + c, total)
+            total = add_line_dots(keys + c, t.key_offsets + j, queries + c, total)
         store(scores + j, total)
 
 

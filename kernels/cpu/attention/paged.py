@@ -64,6 +64,8 @@ from latentserve.kernels.ops import Ops
 KV_TILE = KEY_BLOCK
 TILES_PER_SPLIT = 6
 ROWS = 96  # the most (token, head) pairs in a query tile of one head group
+TALL_ROWS = 192  # the same, for keys without pages
+TASKS_PER_THREAD = 4  # enough to keep the threads evenly busy
 MERGED_ROWS = 4  # the rows that one task of `merge_kernel` takes
 FEW_ROWS = 8  # a task with no more rows than this takes a band of head groups
 MAX_BAND = 32  # the most head groups in a band
@@ -249,6 +251,11 @@ class KeysAndValues(NamedTuple):
             values = codes.as_strided(codes.shape, (page_stride, readable.rank, group_stride, 1))
         return cls(keys, values, readable.scales, uses_hadamard=readable.uses_hadamard, transposed=readable.transposed)
 
+    @property
+    def has_heads_together(self) -> bool:
+        """Whether a tile's KV heads lie near each other, so that a band of them is one stream of reads."""
+        return self.paged or self.keys.stride(2) < self.keys.stride(1)
+
     def page_stride(self, tensor: Tensor) -> int:
         return tensor.stride(0) if self.paged else sequence_gap(tensor)
 
@@ -277,7 +284,9 @@ def _attend(
 ) -> None:
     """Cut attention into tasks, and launch it. `q_latent` multiplies a key's first columns, and `q_rope` its last."""
     kv_tile = probe.kv_tile if probe else KV_TILE
-    q_tile = probe.q_tile if probe else ROWS // groups.heads
+    # Taller tiles share the staging of each key tile among more rows, which pays most where keys are narrow floats.
+    is_tall = not kv.paged and out.shape[0] * out.shape[1] >= TASKS_PER_THREAD * launch.threads * TALL_ROWS
+    q_tile = probe.q_tile if probe else (TALL_ROWS if is_tall else ROWS) // groups.heads
     q_tile = 1 if indices is not None else max(1, min(q_tile, batch.query_capacity))
     tiles = list_query_tiles(launch, batch, q_tile)
     rows = q_tile * groups.heads
@@ -286,9 +295,9 @@ def _attend(
     max_keys = batch.key_capacity if indices is None else indices.shape[1]
     splits = -(-max_keys // (TILES_PER_SPLIT * kv_tile))
     work_per_thread = len(tiles) * num_groups * max(1, splits // 2) // launch.threads  # half the splits may be empty
-    band = max(1, min(MAX_BAND, num_groups, work_per_thread)) if rows <= FEW_ROWS else 1
+    band = max(1, min(MAX_BAND, num_groups, work_per_thread)) if rows <= FEW_ROWS and kv.has_heads_together else 1
     num_bands = -(-num_groups // band)
-    if len(tiles) * num_bands >= 4 * launch.threads:  # with tasks enough for the threads, each walks all its splits
+    if len(tiles) * num_bands >= TASKS_PER_THREAD * launch.threads:  # then each task walks all its splits
         splits = 1
 
     is_in_whole_strips = groups.key_width % VALUE_STRIP == groups.value_width % VALUE_STRIP == 0
