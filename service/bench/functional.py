@@ -130,10 +130,11 @@ def mla_problem(backend: Backend, batch: int, tokens: int) -> Problem:
 def measure(backend: Backend, batch: int, shape: Heads, lengths: Sequence[int]) -> Iterator[Timing]:
     """Time every problem, on the device and in the type of `backend`."""
     torch.manual_seed(0)
-    one_token = _normal(backend, 1, 1, 1, 1)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler logs each start and stop
-    # The first call compiles, and the first profile imports. Neither belongs to a problem's memory.
-    _with_allocated_bytes(partial(functional.attention, one_token, one_token, one_token))
+    # The first calls compile, and the first profile imports. Neither belongs to a problem's memory.
+    for tokens in (1, 2):
+        operand = _normal(backend, 1, 1, tokens, shape.width)
+        _with_allocated_bytes(partial(functional.attention, operand, operand, operand))
     for tokens in lengths:
         for problem in attention_problems(backend, batch, shape, tokens):
             yield time_problem(backend, problem)
