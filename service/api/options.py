@@ -99,8 +99,10 @@ class ServerOptions:
                 raise ValueError("The NAME of each [keys.NAME] must be 1 to 64 letters, digits and any of _.@+-")
             if RESERVED_KEY_NAME.fullmatch(name):
                 raise ValueError(f"[keys.{name}] has a name that the server gives to other callers. Choose another.")
-            if not key.secret or not key.secret.isprintable():
-                raise ValueError(f"The key of [keys.{name}] is empty, or has a character that cannot be printed.")
+            if not key.secret:
+                raise ValueError(f"The key of [keys.{name}] is empty.")
+            if not (key.secret.isascii() and key.secret.isprintable()):
+                raise ValueError(f"The key of [keys.{name}] must be printable ASCII, or some clients cannot send it.")
         name_by_secret: dict[str, str] = {}
         for name, key in self.keys.items():
             first_name = name_by_secret.setdefault(key.secret, name)

@@ -36,15 +36,18 @@ ConfigFile = _table(
     "ConfigFile", ENGINE_OPTIONS | SERVER_OPTIONS, models=(dict[str, ModelTable], {}), keys=(dict[str, KeyTable], {})
 )
 TABLES = {"models": ModelTable, "keys": KeyTable}
+QUOTED_NAMES = {"models": '[models."qwen3-0.6b"]', "keys": '[keys."ada@example.com"]'}
 
 
 def read_config(path: Path) -> Flags:
     """Return what a config file sets. `models` holds each `[models.NAME]` table, and `keys` each `[keys.NAME]`."""
     try:
-        with path.expanduser().open("rb") as file:
-            return ConfigFile.model_validate(tomllib.load(file)).model_dump(exclude_unset=True)
+        text = path.expanduser().read_text("utf-8-sig")  # Windows editors may start a file with a byte order mark
+        return ConfigFile.model_validate(tomllib.loads(text)).model_dump(exclude_unset=True)
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not in UTF-8. Save it with that encoding.") from None
     except ValidationError as error:
         # A misspelt key is also a missing one, and says more. No value is quoted, as it may be an API key.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
@@ -68,7 +71,7 @@ def _advice(location: tuple[int | str, ...]) -> str:
     (nearest,) = difflib.get_close_matches(key, known, n=1, cutoff=0)
     advice = f"The nearest known one is {nearest}."
     if table:
-        advice += ' A name with a dot or a slash needs quotes, as in [models."qwen3-0.6b"].'
+        advice += f" A name with a dot needs quotes, as in {QUOTED_NAMES[table[0]]}."
     return advice
 
 

@@ -7,6 +7,8 @@ from starlette.datastructures import Headers
 
 from latentserve.service.api.options import ANONYMOUS, KeyOptions
 
+HEADER_ENCODING = "latin-1"  # by which Starlette turns a header's bytes into text
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -34,7 +36,8 @@ class Keyring:
     def replace(self, keys: dict[str, KeyOptions]) -> None:
         callers = [_caller(name, key) for name, key in keys.items()]
         self.callers = {caller.owner: caller for caller in callers}
-        self._secrets.update(key.secret for key in keys.values())
+        for key in keys.values():
+            self._secrets |= {key.secret, key.secret.encode().decode(HEADER_ENCODING)}
 
     def find(self, headers: Headers) -> Caller | None:
         """Return the caller whose key a request has in either header, if it is one of the server's."""
@@ -42,7 +45,7 @@ class Keyring:
         bearer = credentials if scheme.lower() == "bearer" else ""
         for offered in (bearer, headers.get("x-api-key", "")):
             # Only digests are compared, so the time that this takes says nothing of a key.
-            if caller := self.callers.get(_owner(offered.strip().encode("latin-1"))):
+            if caller := self.callers.get(_owner(offered.encode(HEADER_ENCODING).strip())):
                 return caller
         return None
 

@@ -102,6 +102,8 @@ def test_arguments_choose_among_the_files_models(serve):
         ("[keys.ada]\nadmin = true", "at keys.ada.key: Field required"),
         ("[keys.ada]\nkey = hidden", "is not TOML"),
         ('[keys.ada]\nkey = " "', "The key of [keys.ada] is empty"),
+        ('[keys.ada]\nkey = "hidden-é"', "The key of [keys.ada] must be printable ASCII"),
+        ('[keys.ada.b]\nkey = "hidden"', 'needs quotes, as in [keys."'),
         ('[keys.ada]\nkey = "hidden"\nadmin = "false"', "at keys.ada.admin: Input should be a valid boolean"),
         ('[keys.ada]\nkey = "hidden"\nmodels = "a"', "at keys.ada.models: Input should be a valid list"),
         ('[keys.ada]\nkey = "hidden"\ntokens_per_minute = 0', "greater than or equal to 1"),
@@ -120,6 +122,15 @@ def test_arguments_choose_among_the_files_models(serve):
 def test_an_error_names_the_key(serve, config, words):
     error = serve(config=config)
     assert words in error and "hidden" not in error
+
+
+def test_a_file_as_windows_saves_it(serve, tmp_path):
+    file = tmp_path / "windows.toml"
+    text = '[keys.ada]\r\nkey = "two words"\r\n'
+    file.write_bytes(text.encode("utf-8-sig"))
+    assert serve("--config", file)[1].keys["ada"].secret == "two words"
+    file.write_bytes(text.encode("utf-16"))
+    assert "is not in UTF-8" in serve("--config", file)
 
 
 def test_models_that_cannot_share_a_server(serve):
