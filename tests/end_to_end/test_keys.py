@@ -101,6 +101,8 @@ def test_an_adapter_or_an_encoder_is_no_way_to_the_model_beside_it(team):
     for key in ("tuned-key", "embed-key", "llama-key"):
         refusal(client_of(team, key).post("/update_weights_from_disk", json=update), 404)
     assert refusal(client_of(team, "tiny-key").post("/update_weights_from_disk", json=update))["param"] == "model_path"
+    refusal(client_of(team, "tuned-key").post("/reset_prefix_cache?model=tuned"), 404)
+    assert client_of(team, "tiny-key").post("/reset_prefix_cache").status_code == 200
 
 
 # Limits
@@ -112,6 +114,17 @@ def test_embeddings_count_against_tokens_per_minute(team):
     used = client.answer("/v1/embeddings", input="river " * 20)["usage"]["total_tokens"]
     assert refusal(client.post("/v1/embeddings", json={"input": "a"}), 429)["code"] == "tokens_per_minute"
     assert 1 < int(client.post("/generate", json=SHORT).headers["Retry-After"]) <= (used - 10) * 6 + 1
+
+
+def test_a_key_with_no_tokens_left_loads_no_model(start, checkpoint):
+    others = [("llama", EngineOptions(str(checkpoint("llama")), dtype="float32", threads=1))]
+    held = start(others=others, named_keys={"ada": KeyOptions("a", tokens_per_minute=1)})
+    held.running()
+    ada = client_of(held, "a")
+    ada.answer(prompt=[5] * 60, max_tokens=1)
+    assert refusal(ada.post("/generate", json=SHORT | {"model": "llama"}), 429)["code"] == "tokens_per_minute"
+    assert list(held.server.state.loaded) == ["tiny"]
+    ada.answer("/tokenize", prompt="a")
 
 
 def test_max_concurrent_is_a_429_in_each_protocol_until_a_request_ends(start):
@@ -188,6 +201,15 @@ def test_a_revoked_keys_requests_end_without_waiting_for_a_step_and_others_go_on
     refusal(ada.get("/v1/models"), 401)
     held.go.set()
     assert kept.read().endswith(b"data: [DONE]\n\n")
+
+
+def test_a_narrowed_keys_open_request_finishes_and_its_next_is_refused(reloading):
+    ada = client_of(reloading, "ada-secret")
+    stream = open_stream(reloading, ada, **SHORT)
+    reloading.reload('[keys.ada]\nkey = "ada-secret"\nmodels = []')
+    refusal(ada.post("/generate", json=SHORT), 404)
+    reloading.go.set()
+    assert stream.read().endswith(b"data: [DONE]\n\n")
 
 
 def test_a_wrong_file_changes_nothing(reloading):

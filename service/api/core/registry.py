@@ -95,6 +95,8 @@ class ModelRegistry:
         """Return the service of the model that a request names, once it is loaded. It stays so until the job ends."""
         entry = await self.catalog.find(job.caller, name, task)
         job.model = entry.name
+        if not entry.is_loaded or entry is self._leaving:  # a load may unload a model that others use
+            self.state.key_limits.check_tokens_left(job.caller)
         while entry is self._leaving:
             await self._changed.wait()
         usage = self._usage[entry.name]

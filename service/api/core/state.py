@@ -237,6 +237,7 @@ class ServerState:
     def replace_keys(self, keys: dict[str, KeyOptions]) -> None:
         """Take new keys, and end the open requests of every caller that has none of them."""
         self.keys.replace(keys)
+        self.key_limits.keep_only(self.keys.callers)
         for job in self.jobs.open:
             if job.owner and job.owner not in self.keys.callers:
                 message = "The server's keys have changed, and this request has none of them."

@@ -3,10 +3,11 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import Job
+from latentserve.service.api.http.keys import Caller
 from latentserve.service.api.http.usage import TokenCounts
 from latentserve.service.engine.request import Request
 
@@ -39,13 +40,32 @@ class KeyLimits:
     def admit(self, job: Job) -> None:
         """Count a request against its key's `max_concurrent` until it ends, or raise a 429."""
         limit = job.caller.max_concurrent
-        if limit is None:
-            return
-        if self._num_open[job.owner] >= limit:
+        if limit is not None and self._num_open[job.owner] >= limit:
             message = f"This key's max_concurrent is {limit}, and that many requests are open. Wait for one to end."
             raise ApiError(429, message, code="too_many_open_requests")
-        self._num_open[job.owner] += 1
-        job.on_end.callback(self._num_open.subtract, [job.owner])
+        self._num_open[job.owner] += 1  # even with no limit, as a reload may set one
+        job.on_end.callback(self._release, job.owner)
+
+    def _release(self, owner: str) -> None:
+        self._num_open[owner] -= 1
+        if not self._num_open[owner]:
+            del self._num_open[owner]
+
+    def keep_only(self, owners: Container[str]) -> None:
+        """Forget the tokens that all other owners have used, as their keys have been revoked."""
+        for owner in list(self._buckets):
+            if owner not in owners:
+                del self._buckets[owner]
+
+    def check_tokens_left(self, caller: Caller) -> None:
+        """Raise a 429 if a key has used or reserved all its tokens."""
+        limit = caller.tokens_per_minute
+        if limit is None:
+            return
+        bucket = self._buckets[caller.owner]
+        bucket.drain(limit, self._clock())
+        if bucket.used + sum(bucket.reserved.values()) >= limit:
+            raise _tokens_error(limit, bucket)
 
     def reserve_sequences(self, job: Job, requests: Sequence[Request]) -> None:
         """Reserve the tokens of a request's prompts and answers. As in `usage`, a prompt's choices share its tokens."""
@@ -65,10 +85,8 @@ class KeyLimits:
             problem = f"The request may take {num_tokens} tokens, and this key's tokens_per_minute is {limit}."
             advice = "Send fewer inputs or choices in one request, or lower max_tokens."
             raise ApiError(400, f"{problem} {advice}", code="request_over_token_limit")
+        self.check_tokens_left(job.caller)
         bucket = self._buckets[job.owner]
-        bucket.drain(limit, self._clock())
-        if bucket.used + sum(bucket.reserved.values()) >= limit:
-            raise _tokens_error(limit, bucket)
 
         def count(counts: TokenCounts) -> None:
             used = counts.prompt_tokens + counts.completion_tokens

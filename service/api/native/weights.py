@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from latentserve.service.api.core.bodies import Body, Id, Name, Text
 from latentserve.service.api.core.catalog import Catalog
-from latentserve.service.api.core.route import BodyRoute, RegistryDep, ServiceDep
-from latentserve.service.api.core.service import Service
+from latentserve.service.api.core.route import BodyRoute, JobDep, RegistryDep, ServiceDep
+from latentserve.service.api.core.service import Service, model_not_found
 from latentserve.service.api.http.errors import ApiError
 from latentserve.service.api.http.jobs import trim_memory
 from latentserve.service.api.http.routing import Access, Router
@@ -117,8 +117,10 @@ async def unload_lora_adapter(body: UnloadBody, service: ServiceDep) -> Updated:
 
 
 @router.post("/reset_prefix_cache")
-async def reset_prefix_cache(service: ServiceDep) -> CacheReset:
+async def reset_prefix_cache(service: ServiceDep, job: JobDep) -> CacheReset:
     """Empty the prefix cache of the first model, or of `?model=`, in memory and on the disk. Running requests go on."""
+    if not job.caller.may_use(service.model_name):
+        raise model_not_found("An adapter shares its base model's prefix cache, and this key may not use that model.")
     _check_enabled(service, "The prefix cache was not reset.")
     deleting = await asyncio.wrap_future(service.engine_thread.call(service.engine.reset_prefix_cache))
     if deleting:

@@ -1,4 +1,4 @@
-"""A key's tokens a minute, on a clock that the test moves."""
+"""A key's limits, on a clock that the test moves."""
 
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -38,7 +38,7 @@ def key():
             start(*arguments, **options)
         return raised.value.status, raised.value.headers.get("Retry-After")
 
-    return SimpleNamespace(clock=clock, start=start, refusal=refusal)
+    return SimpleNamespace(limits=limits, clock=clock, start=start, refusal=refusal)
 
 
 def finish(job, prompt_tokens, completion_tokens):
@@ -89,3 +89,21 @@ def test_chats_that_may_fill_a_long_context_run_side_by_side(key):
     for _ in range(5):
         key.start(4, 131_072, limit=20_000)
     assert key.refusal(4, 131_072, limit=20_000) == (429, "1")
+
+
+def test_a_revoked_keys_use_is_forgotten_and_no_others(key):
+    for owner in ("ada", "bob"):
+        finish(key.start(1, 1, owner=owner), 600, 0)
+    key.limits.keep_only({"bob"})
+    key.start(1, 1, owner="ada")
+    assert key.refusal(1, 1, owner="bob") == (429, "1")
+
+
+def test_a_new_max_concurrent_counts_the_requests_that_are_open_already(key):
+    older = FakeJob(Caller("ada"))
+    key.limits.admit(older)
+    newer = FakeJob(Caller("ada", max_concurrent=1))
+    with pytest.raises(ApiError, match="max_concurrent is 1"):
+        key.limits.admit(newer)
+    older.on_end.close()
+    key.limits.admit(newer)
