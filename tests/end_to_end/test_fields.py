@@ -58,6 +58,14 @@ def test_another_routes_field_is_refused_by_name(server, route, fields):
         assert error.status_code == 400 and f"{name} is not supported" in error.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages", "/infill"])
+def test_prompt_logprobs_of_0_asks_for_them_and_false_does_not(server, route):
+    body = BODIES.get(route, {"input_prefix": "a", "input_suffix": "b", "n_predict": 1})
+    zero, false = (server.post(route, json=body | {"prompt_logprobs": value}) for value in (0, False))
+    assert zero.status_code == 400 and "prompt_logprobs is not supported" in zero.text
+    assert false.status_code == server.post(route, json=body).status_code and "prompt_logprobs is" not in false.text
+
+
 def test_a_token_id_may_be_written_with_a_zero_fraction(server):
     assert server.answer(prompt=[5.0, 6], max_tokens=2.0)["prompt_token_ids"] == [5, 6]
     for wrong in (5.5, True, "5", 2.0**31):

@@ -87,3 +87,10 @@ def test_priority_reaches_the_engine_from_every_protocol(start):
         held.open_request(route, **body, priority=-3)
         assert "priority" in held.client.post(route, json=body | {"priority": "high"}).json()["error"]["message"]
     assert [request.priority for request in held.server.state.open_sequences] == [-3] * 5
+
+
+def test_a_scores_priority_reaches_the_engine(start):
+    held = start().ready()
+    held.open_request("/score", prompt=[5], candidates=[[6], [7]], priority=3)
+    wait_until(lambda: held.open_count() == 2)
+    assert [request.priority for request in held.server.state.open_sequences] == [3, 3]

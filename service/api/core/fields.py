@@ -46,6 +46,7 @@ LogitBias = Annotated[
 CacheSalt = Annotated[
     Text, Field(max_length=MAX_SALT, description="Only requests with the same salt share cached pages")
 ]
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63, description="Lower goes first, among one owner's requests")]
 
 
 class PromptFields(AttentionFields):
@@ -100,7 +101,7 @@ class GenerationFields(SamplingFields):
     stream: bool = False
     structured_outputs: StructuredOutputs | None = None
     cache_salt: CacheSalt = ""
-    priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower goes first, among one owner's requests")
+    priority: Priority = 0
 
     def structure(self) -> Structure | None:
         """Return the structure that the answer must have, if the request gives one."""

@@ -15,6 +15,12 @@ class ForeignField(NamedTuple):
 
     noop_values: tuple[Any, ...]  # these are accepted, as null is
     advice: str
+    refuses_zero: bool = False  # for a field whose 0 asks for something, though Python takes it for False
+
+    def is_noop(self, value: Any) -> bool:
+        if self.refuses_zero and value == 0 and value is not False:
+            return False
+        return value in (None, *self.noop_values)
 
 
 def _fields(names: str, *noop_values: Any, advice: str = "Leave it out.") -> dict[str, ForeignField]:
@@ -100,7 +106,8 @@ FOREIGN_GENERATION_FIELDS = {
     **_fields("reasoning_format", "auto", "deepseek"),
     # What else is returned
     **_fields("logprobs echo n_probs post_sampling_probs return_logprob return_routed_experts", False),
-    **_fields("prompt_logprobs return_tokens_as_token_ids", False),
+    "prompt_logprobs": ForeignField((False,), "/generate, completions and chats take it.", refuses_zero=True),
+    **_fields("return_tokens_as_token_ids", False),
     **_fields("logprob_token_ids", []),
 }
 
@@ -121,5 +128,5 @@ FOREIGN_ENCODING_FIELDS = {
 def refuse_foreign(raw: Mapping[str, Any], foreign: Mapping[str, ForeignField], known: Container[str]) -> None:
     """Raise for the first field of `raw` that is in `foreign`, is not `known` to the route, and is not a no-op."""
     for name, value in raw.items():
-        if name in foreign and name not in known and value not in (None, *foreign[name].noop_values):
+        if name in foreign and name not in known and not foreign[name].is_noop(value):
             raise RequestError(name, f"{name} is not supported on this route. {foreign[name].advice}")

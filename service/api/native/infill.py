@@ -58,7 +58,7 @@ class InfillBody(GenerationFields):
     model_config = ConfigDict(extra="ignore") | example(
         input_prefix="def add(a, b):\n", input_suffix="\n\nprint(add(1, 2))\n", n_predict=16
     )
-    unsupported = dict.fromkeys(("top_logprobs", "prompt_logprobs"), (False,))
+    unsupported = dict.fromkeys(["top_logprobs"], (False,))
 
     input_prefix: Text
     input_suffix: Text

@@ -9,7 +9,7 @@ from fastapi import Response
 from pydantic import BaseModel, Field
 
 from latentserve.service.api.core.bodies import Id, Int32, List, Text, example
-from latentserve.service.api.core.fields import CacheSalt, PromptFields
+from latentserve.service.api.core.fields import CacheSalt, Priority, PromptFields
 from latentserve.service.api.core.images import LoadedMessages
 from latentserve.service.api.core.prompts import build_request, load_messages, read_prompt, tokenize_within_context
 from latentserve.service.api.core.reply import Reply
@@ -34,6 +34,7 @@ class ScoreBody(PromptFields):
     model: Id | None = None
     candidates: List[Text | List[Int32]] = Field(min_length=1, max_length=MAX_CANDIDATES)
     cache_salt: CacheSalt = ""
+    priority: Priority = 0
     mask: None = Field(None, description="Not supported")
     positions: None = Field(None, description="Not supported")
 
@@ -74,8 +75,13 @@ class ScoreReply(Reply):
     def __init__(self, service: Service, body: ScoreBody, loaded: LoadedMessages) -> None:
         prompt = read_prompt(service, body, loaded)
         self.prompt = prompt.token_ids
-        adapter = service.check_model(body.model)
-        fields = {"max_tokens": 0, "prompt_logprobs": 1, "cache_salt": body.cache_salt, "adapter": adapter}
+        fields = {
+            "max_tokens": 0,
+            "prompt_logprobs": 1,
+            "cache_salt": body.cache_salt,
+            "priority": body.priority,
+            "adapter": service.check_model(body.model),
+        }
         prompt_request = build_request(service, body, prompt, **fields)
         requests = []
         total_tokens = 0

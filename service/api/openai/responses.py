@@ -83,7 +83,7 @@ class ResponsesBody(GenerationFields):
     model_config = ConfigDict(extra="ignore") | example(input="Name a river.", max_output_tokens=16)
     unsupported = UNSUPPORTED | {
         **dict.fromkeys(("messages", "max_tokens", "response_format", "max_tool_calls", "moderation"), ()),
-        **dict.fromkeys(("background", "prompt_logprobs", "top_logprobs"), (False,)),
+        **dict.fromkeys(("background", "top_logprobs"), (False,)),
         **dict.fromkeys(("conversation", "prompt"), ()),
         "best_of": (1,),
         "store": (False, True),
