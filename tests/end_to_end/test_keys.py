@@ -198,7 +198,7 @@ def test_a_revoked_keys_requests_end_without_waiting_for_a_step_and_others_go_on
         assert "Reloaded the keys: bob. Revoked: ada." in held.reload('[keys.bob]\nkey = "bob-secret"')
         refusal(waiting.result(), 401)
     assert [last_event(stream)["error"]["type"] for stream in streams] == ["authentication_error"] * 2
-    refusal(ada.get("/v1/models"), 401)
+    assert "revoked" in refusal(ada.get("/v1/models"), 401)["message"]
     held.go.set()
     assert kept.read().endswith(b"data: [DONE]\n\n")
 

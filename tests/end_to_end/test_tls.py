@@ -38,10 +38,11 @@ def test_https_with_a_config_file_that_sighup_reads_again(checkpoint, tmp_path):
         with Client(server.url, verify=ssl.create_default_context(cafile=certificate)) as client:
             statuses = [client.get("/v1/models", headers={"x-api-key": key}).status_code for key in ("old", "new")]
             assert (statuses, client.get("/ready").status_code) == ([401, 200], 200)
-        server.process.terminate()
-        assert server.process.wait(60) == 0
+            server.process.terminate()  # with an idle connection open
+            assert server.process.wait(60) == 0
     log = server.log.read_text()
     assert "Ready on https://" in log and "names the model 'tyni'" in log and "Traceback" not in log
+    assert "ERROR" not in log
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ def authenticate(scope: Scope, keys: Keyring, allowed_origins: list[str]) -> Cal
         if not is_allowed and not _is_our_page(origin, headers.get("host", "")):
             raise _origin_error(origin)
     if keys.callers:
-        raise ApiError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+        message = "The API key is missing, wrong or revoked. Send one as `Authorization: Bearer KEY`."
+        raise ApiError(401, message, code="invalid_api_key")
     return Caller(f"address {scope['client'][0]}", admin=True)
 
 

@@ -13,8 +13,16 @@ from latentserve.service.api.http.errors import ApiError
 
 SCHEME_AND_HOST = re.compile(r"^https?://[^/]*", re.IGNORECASE)
 
-# Silence uvicorn's warning about a declined protocol upgrade. It is no fault, and Java offers one with every request.
-logging.getLogger("uvicorn.error").addFilter(lambda record: record.funcName != "_unsupported_upgrade_warning")
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Return False for uvicorn's two complaints that are no faults."""
+    is_declined_upgrade = record.funcName == "_unsupported_upgrade_warning"  # Java offers one with every request
+    # An idle client does not answer the close of its TLS connection, so the shutdown times out with 0 tasks to cancel.
+    is_idle_shutdown = record.funcName == "shutdown" and record.args == (0,)
+    return not (is_declined_upgrade or is_idle_shutdown)
+
+
+logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
 
 
 class HttpProtocol(H11Protocol):
