@@ -10,7 +10,7 @@ import heapq
 import itertools
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal, TypeAlias
@@ -211,15 +211,16 @@ class Scheduler:
             return max(1, budget)
 
         self.prefill_budget = budget_for(prefills)
-        tiers = group_by(prefills, attrgetter("owner", "request.priority"))
-        # Among owners that have had the same, the index keeps each one's tiers together.
-        served = {owner: (self._prefill_queue.served(owner), index) for index, (owner, _) in enumerate(tiers)}
+        by_owner = group_by(prefills, attrgetter("owner"))
+        queues = []  # each has the prompts of one owner and one priority
+        for owner in sorted(by_owner, key=self._prefill_queue.served):
+            by_priority = group_by(by_owner[owner], attrgetter("request.priority"))
+            queues += [by_priority[priority] for priority in sorted(by_priority)]
         chunks: TokenCounts = {}
         fraction_left = 1.0  # of the budget, which has fewer tokens for prompts whose tokens are deep in their contexts
-        for tier in sorted(tiers, key=lambda tier: (served[tier[0]], tier[1])):
-            sequences = tiers[tier]
-            self._start_layerwise_prefills(sequences, backlogged=served)
-            whole_budget = budget_for(sequences) if len(tiers) > 1 else self.prefill_budget
+        for sequences in queues:
+            self._start_layerwise_prefills(sequences, backlogged=by_owner)
+            whole_budget = budget_for(sequences) if len(queues) > 1 else self.prefill_budget
             new_chunks = self._cut_chunks(sequences, int(fraction_left * whole_budget))
             fraction_left -= sum(new_chunks.values()) / whole_budget
             chunks |= new_chunks
@@ -272,17 +273,16 @@ class Scheduler:
         self._may_admit = self.draining
         if not self.waiting:
             return
-        started = time.monotonic()
+        start_time = time.monotonic()
         shares = self._shares()
         upcoming = None
         # By owner and then by request group, the first sequence that lacks pages.
         blocked = defaultdict[str, dict[Hashable, Sequence]](dict)
         turns = itertools.count()
-        heap = [
-            (shares.of(owner), next(turns), self.waiting.in_order(owner, shares.group_sizes, skipped=blocked[owner]))
-            for owner in self.waiting.owners
-        ]
-        heapq.heapify(heap)
+        heap: list[tuple[float, int, Iterator[Sequence]]] = []  # each owner's share, turn and waiting sequences
+        for owner in self.waiting.owners:
+            queue = self.waiting.in_order(owner, shares.group_sizes, skipped=blocked[owner])
+            heapq.heappush(heap, (shares.of(owner), next(turns), queue))
         max_blocked = MAX_BLOCKED / len(heap)  # for each owner
         while heap:
             _, turn, queue = heapq.heappop(heap)
@@ -291,7 +291,7 @@ class Scheduler:
                 continue
             if upcoming is None:
                 upcoming = self.kv_cache.upcoming_entries(self.running)
-            outcome = self._try_to_start(sequence, shares, upcoming, started)
+            outcome = self._try_to_start(sequence, shares, upcoming, start_time)
             if outcome == "lacks pages":
                 blocked[sequence.owner][sequence.group] = sequence
                 if sequence.times_overtaken >= MAX_OVERTAKEN:
@@ -308,7 +308,7 @@ class Scheduler:
                 heapq.heappush(heap, (shares.of(sequence.owner), turn, queue))
 
     def _try_to_start(
-        self, sequence: Sequence, shares: Shares, upcoming: set[Hashable], started: float
+        self, sequence: Sequence, shares: Shares, upcoming: set[Hashable], start_time: float
     ) -> Literal["started", "lacks pages", "awaits prefix"]:
         """Start a sequence that can have a slot, and preempt those that make way for it."""
         if self.kv_cache.should_wait(sequence, upcoming):
@@ -317,7 +317,7 @@ class Scheduler:
         victims = shares.victims_for(sequence, hit)
         if victims is None:
             return "lacks pages"
-        if self.kv_cache.load_from_disk(sequence, started):
+        if self.kv_cache.load_from_disk(sequence, start_time):
             return "awaits prefix"
         for victim in victims:
             self._preempt(victim)

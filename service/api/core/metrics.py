@@ -125,7 +125,7 @@ class Metrics:
         usage = _gauge("kv_cache_usage_perc", "The share of pages held by live requests, 0 to 1.")
         queries = _counter("prefix_cache_queries", "Prompt tokens looked up.")
         hits = _counter("prefix_cache_hits", "Prompt tokens found cached.")
-        preemptions = _counter("num_preemptions", "Sequences preempted for lack of pages.")
+        preemptions = _counter("num_preemptions", "Sequences preempted for lack of pages or slots.")
         drafted = _counter("spec_decode_num_draft_tokens", "Draft tokens verified.")
         accepted = _counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
         for name, engine, num_preparing in self.engine_statuses():
