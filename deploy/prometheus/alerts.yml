@@ -32,7 +32,7 @@ groups:
         expr: sum by (instance) (rate(latentserve_num_preemptions_total[5m])) > 0.1
         for: 10m
         labels: { severity: warning }
-        annotations: { summary: "The page pool keeps running out. Raise --kv-cache-tokens." }
+        annotations: { summary: "Sequences keep being preempted. Raise --kv-cache-tokens or, if the pool is not full, --max-num-seqs." }
 
       - alert: LatentserveKeyRefused
         expr: >
