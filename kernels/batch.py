@@ -310,7 +310,9 @@ def pack_visible_rows(chunks: Sequence[Chunk], window: int | None = None) -> Int
         start, end = chunk.mask.rows(chunk.kv_len)
         if window is not None:
             end = np.minimum(end, np.arange(chunk.kv_len) + window)
-        tokens = np.stack([end, start], axis=1).clip(chunk.cached, chunk.kv_len)
+        # The bounds come from an array, because `torch.compile` specialises on an integer that is given to `clip`.
+        bounds = np.arange(2) * chunk.q_len + chunk.cached
+        tokens = np.stack([end, start], axis=1).clip(bounds[0], bounds[1])
         parts.append(tokens + (first_row - chunk.cached))
         first_row += chunk.q_len
     return np.concatenate(parts)

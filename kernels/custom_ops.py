@@ -5,6 +5,8 @@ A mask comes as the 2-vec form's `visible_rows`, or as a boolean or additive `bi
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,6 +99,20 @@ def _mla_fake(
     q_nope: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, w_k: Tensor, w_v: Tensor, *_: object
 ) -> Tensor:
     return _empty_result(q_nope, w_v)
+
+
+def _autocast(op: Callable[..., Tensor], num_operands: int, device_type: str, *arguments: Any) -> Tensor:
+    """Call an op with its first `num_operands` in autocast's type, as SDPA does. A bias and sinks keep their own."""
+    dtype = torch.get_autocast_dtype(device_type)
+    with torch.autocast(device_type, enabled=False):
+        operands = [tensor.to(dtype) if tensor.dtype in DTYPE_NAMES else tensor for tensor in arguments[:num_operands]]
+        return op(*operands, *arguments[num_operands:])
+
+
+# `torch.library.register_autocast` would cast every tensor, and to one type whatever autocast's is.
+for _device_type, _dispatch_key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
+    _library.impl("attention", functools.partial(_autocast, attention, 3, _device_type), _dispatch_key)
+    _library.impl("mla", functools.partial(_autocast, mla, 6, _device_type), _dispatch_key)
 
 
 def _attend(

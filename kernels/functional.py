@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from latentserve.kernels import custom_ops
 from latentserve.kernels.batch import Chunk, pack_visible_rows
@@ -90,6 +91,10 @@ def mla(
 
 
 def _refuse_gradients(**operands: object) -> None:
+    if forward_ad._current_level >= 0:  # as within `torch.func.jvp`, whose tangents would silently be zeros
+        for name, operand in operands.items():
+            if isinstance(operand, Tensor) and forward_ad.unpack_dual(operand).tangent is not None:
+                raise ValueError(f"{name} has a forward-mode gradient, and latentserve's attention computes none.")
     if not torch.is_grad_enabled():
         return
     for name, operand in operands.items():
@@ -126,16 +131,38 @@ def _mask_tensors(mask: AnyMask, query: Tensor, num_keys: int) -> MaskTensors:
     if not batch_size:
         return MaskTensors(None, None)
     sizes = batch_size, num_queries, num_keys, query.device
+    is_traced = torch.compiler.is_compiling() or type(query) is not Tensor  # a fake tensor must stay out of the cache
+    if is_traced:
+        _refuse_strict_export(masks)
     if any(entry.dense is not None for entry in masks):
-        visible = np.broadcast_arrays(*[entry.visible(num_keys - num_queries, num_keys) for entry in masks])
-        return MaskTensors(_visible_rows(masks, *sizes), torch.from_numpy(np.stack(visible)).to(query.device))
-    convert = _visible_rows if torch.compiler.is_compiling() else _cached_visible_rows
+        return MaskTensors(_visible_rows(masks, *sizes), _write_out(masks, query, num_keys))
+    convert = _visible_rows if is_traced else _cached_visible_rows
     return MaskTensors(convert(masks, *sizes), None)
 
 
+def _refuse_strict_export(masks: tuple[Mask, ...]) -> None:
+    """Refuse masks that hold NumPy arrays, as a strictly exported program has fake tensors in their place."""
+    # In torch 2.11, `is_exporting()` is true under `torch.compile` too. Its flag is not.
+    is_strict_export = torch.compiler._is_exporting_flag and torch.compiler.is_dynamo_compiling()
+    if is_strict_export and any(len(mask.start) for mask in masks):
+        raise ValueError("torch.export with strict=True would lose this Mask's values. Export with strict=False.")
+
+
+def _write_out(masks: tuple[Mask, ...], query: Tensor, num_keys: int) -> Tensor:
+    """Return what the queries see, as booleans [B or 1, H or 1, T, K]."""
+    _, heads, num_queries, _ = query.shape
+    visible = [mask.visible(num_keys - num_queries, num_keys) for mask in masks]
+    for by_head in visible:
+        if len(by_head) not in (1, heads):
+            raise ValueError(f"A mask has {len(by_head)} heads, and the queries have {heads}.")
+    return torch.from_numpy(np.stack(np.broadcast_arrays(*visible))).to(query.device)
+
+
 def _visible_rows(masks: tuple[Mask, ...], batch_size: int, q_len: int, kv_len: int, device: torch.device) -> Tensor:
-    chunks = [Chunk(q_len, kv_len, (), masks[index % len(masks)]) for index in range(batch_size)]
-    return torch.from_numpy(pack_visible_rows(chunks).astype(np.int32)).to(device)
+    """Return the 2-vec form of the batch. There is no loop over its entries, so that their number may be symbolic."""
+    by_mask = np.stack([pack_visible_rows([Chunk(q_len, kv_len, (), mask)]) for mask in masks])
+    by_entry = by_mask + np.arange(batch_size)[:, None, None] * q_len
+    return torch.from_numpy(by_entry.reshape(-1, 2).astype(np.int32)).to(device)
 
 
 _cached_visible_rows = functools.lru_cache(maxsize=8)(_visible_rows)  # a model's layers share a few masks

@@ -107,8 +107,9 @@ class Mask:
         seen = ((start <= tokens[:, None]) & (tokens[:, None] < end))[None]
         if self.dense is not None:
             heads, length, _ = self.dense.shape
+            dense_rows = np.minimum(tokens - length, -1)  # from the end. A generated token takes the last row.
             seen = seen.repeat(heads, axis=0)
-            seen[:, :, :length] &= self.dense[:, np.minimum(tokens, length - 1), :num_keys]
+            seen[:, :, :length] &= self.dense[:, dense_rows, :num_keys]
             if self.end_by_head is not None:
                 seen[:, :, :length] &= tokens[:, None] < self.end_by_head[:, None, :num_keys]
         return seen
@@ -183,11 +184,12 @@ def bidirectional(length: int, spans: Sequence[Sequence[int]]) -> Mask:
     max_spans = max(length, 64)
     if len(spans) > max_spans:
         raise MaskError("spans", f"has {len(spans)} entries. The limit for {length} tokens is {max_spans}.")
-    start = np.full(length, FOREVER)
     for index, span in enumerate(spans):
         if len(span) != 2 or not 0 <= span[0] < span[1] <= length:
             raise MaskError(f"spans[{index}]", f"is {list(span)}, but needs 0 <= begin < end <= {length} tokens.")
-        start[span[1] - 1] = min(start[span[1] - 1], span[0])
+    begins, ends = _as_integers("spans", np.asarray(spans).ravel()).reshape(-1, 2).T
+    start = np.full(length, FOREVER)
+    np.minimum.at(start, ends - 1, begins)
     earliest_begin = np.minimum.accumulate(start[::-1])[::-1]
     return rows(np.minimum(earliest_begin, np.arange(length)), np.full(length, length))
 
@@ -199,7 +201,7 @@ def documents(length: int, starts: Sequence[int]) -> Mask:
         if not previous < begin < length:
             raise MaskError(f"starts[{index}]", f"is {begin}, but starts must rise, from 0 to at most {length - 1}.")
     tokens = np.arange(length)
-    ends = np.array([*starts, length])
+    ends = np.append(_as_integers("starts", starts), length)
     return rows(tokens, ends[np.searchsorted(ends, tokens, "right")])
 
 
@@ -208,11 +210,9 @@ def rows(start: Sequence[int] | Ints, end: Sequence[int] | Ints) -> Mask:
     length = len(start)
     if len(end) != length:
         raise MaskError("end", f"has {len(end)} entries and start has {length}.")
-    first = np.asarray(start)
-    last = np.asarray(end)
+    first = _as_integers("start", start)
+    last = _as_integers("end", end)
     for name, values in (("start", first), ("end", last)):
-        if length and values.dtype.kind not in "iu":
-            raise MaskError(name, f"holds values of type {values.dtype}, and needs integers.")
         for key in np.flatnonzero((values < 0) | (values > length)):
             raise MaskError(f"{name}[{key}]", f"is {values[key]}, outside 0 to {length}.")
     for key in np.flatnonzero(last < first):
@@ -255,9 +255,20 @@ def from_function(
     return dense(function.write_out(heads)) if runs is None else rows(*runs)
 
 
+def _as_integers(entry: str, values: ArrayLike) -> Ints:
+    """Return a vector of integers as int64, because `FOREVER` would wrap round in a narrow type."""
+    array = np.asarray(values)
+    if array.ndim != 1:
+        raise MaskError(entry, f"has shape {list(array.shape)}, and needs one axis.")
+    if array.size and array.dtype.kind not in "iu":
+        raise MaskError(entry, f"holds values of type {array.dtype}, and needs integers.")
+    return array.astype(np.int64, copy=False)
+
+
 def _as_booleans(values: NDArray) -> Bools:
+    """Return a new array, so that the caller may change its own."""
     if values.dtype == np.bool_:
-        return values
+        return values.copy()
     zeros = values == 0
     if values.dtype.kind == "f" and values.size and zeros.all():
         raise MaskError("visible", "holds only 0.0, which could show every key or none. Give true and false.")
@@ -277,7 +288,7 @@ def key_limits(length: int, limits: Sequence[int]) -> Mask:
         if not 0 <= limit <= length:
             raise MaskError(f"limits[{index}]", f"is {limit}, outside 0 to {length}.")
     keys = np.arange(length)
-    every_limit = np.concatenate([keys[: length - len(limits)] + 1, np.asarray(limits, dtype=np.int64)])
+    every_limit = np.concatenate([keys[: length - len(limits)] + 1, _as_integers("limits", limits)])
     if (np.diff(every_limit) < 0).any():
         return dense(keys < every_limit[:, None])
     return rows(np.searchsorted(every_limit, keys, "right"), np.full(length, length))

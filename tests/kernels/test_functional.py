@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounter
+from torch._subclasses import FakeTensorMode
 from torch.nn.functional import scaled_dot_product_attention
 
 from latentserve.kernels import functional, masks
@@ -272,6 +274,66 @@ def test_a_compiled_function_is_one_graph_and_follows_its_mask_and_its_lengths()
         torch.testing.assert_close(compiled(*arguments), both(*arguments), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "mask_for",
+    [
+        lambda length: masks.window(length - 20, sinks=2),
+        lambda length: masks.documents(length, [length - 8]),
+        lambda length: masks.dense(np.random.default_rng(0).random((length, length)) > 0.5),
+    ],
+    ids=["window", "documents", "dense"],
+)
+def test_one_compiled_graph_serves_every_length_and_batch_size(mask_for):
+    torch.compiler.reset()
+    counter = CompileCounter()
+    compiled = torch.compile(functional.attention, fullgraph=True, dynamic=True, backend=counter)
+    for step in range(3):
+        arguments = *qkv(batch=5 + step, q_len=9 + step, kv_len=40 + step), mask_for(40 + step)
+        assert torch.equal(compiled(*arguments), functional.attention(*arguments))
+    assert counter.frame_count == 1
+
+
+def test_an_exported_program_keeps_its_mask_or_is_refused():
+    mask = masks.documents(70, [60])
+
+    class Attention(torch.nn.Module):
+        def forward(self, query, key, value):
+            return functional.attention(query, key, value, mask)
+
+    operands = tuple(qkv())
+    assert torch.equal(torch.export.export(Attention(), operands).module()(*operands), Attention()(*operands))
+    with pytest.raises(Exception, match="Export with strict=False"):
+        torch.export.export(Attention(), operands, strict=True)
+
+
+def test_a_call_with_fake_tensors_leaves_its_mask_fit_for_real_ones():
+    operands = qkv(q_len=70)
+    mask = masks.causal()
+    with FakeTensorMode() as mode:
+        functional.attention(*map(mode.from_tensor, operands), mask)
+    assert_near(functional.attention(*operands, mask), sdpa(*operands, torch.ones(70, 70).tril().bool()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_casts_the_operands_and_not_the_bias(dtype):
+    def both(query, key, value, *latent_operands):
+        return functional.attention(query, key, value, bias), functional.mla(*latent_operands, scale=0.3)
+
+    bias = randn(20, 70)
+    query, key, value = qkv()
+    operands = query, key, value.to(dtype), *mla_operands()  # RoPE leaves a model's queries and keys in fp32
+    expected = both(*(operand.to(dtype) for operand in operands))
+    with torch.autocast("cpu", dtype):
+        for function in (both, torch.compile(both, fullgraph=True, backend="aot_eager")):
+            torch.testing.assert_close(function(*operands), expected, rtol=0, atol=0)
+
+
+def test_a_forward_mode_gradient_is_refused():
+    query, key, value = qkv()
+    with torch.no_grad(), pytest.raises(ValueError, match="key has a forward-mode gradient"):
+        torch.func.jvp(lambda key: functional.attention(query, key, value), (key,), (key,))
+
+
 def test_a_tensor_that_needs_a_gradient_is_refused(backend):
     query, key, value = qkv(device=backend.device)
     with pytest.raises(ValueError, match=r"key requires a gradient.*torch.no_grad"):
@@ -299,6 +361,7 @@ QUERY, KEY, VALUE = qkv()
         ({"mask": torch.ones(20, 70).long()}, "The mask is torch.int64"),
         ({"mask": [masks.causal()] * 3}, "3 masks for 2 batch entries"),
         ({"mask": np.ones((20, 70), bool)}, "The mask is a ndarray"),
+        ({"mask": masks.dense(randn(3, 70, 70) > 0)}, "mask has 3 heads, and the queries have 4"),
         ({"mask": True}, "The mask is a bool"),
         ({"mask": masks.causal(), "key": KEY[:, :, :9], "value": VALUE[:, :, :9]}, "20 queries and 9 keys"),
         ({"sinks": randn(3)}, r"sinks has shape \[3\]"),

@@ -102,6 +102,12 @@ def test_generation_gives_eagers_logits(models, given_masks, kind, cache):
     assert are_two_vectors(given_masks)
 
 
+def test_a_model_runs_under_autocast(models):
+    with torch.autocast("cpu", torch.float16):
+        ours, eager = (model(input_ids=TOKENS, use_cache=False).logits for model in models("llama"))
+    torch.testing.assert_close(ours, eager, atol=0.05, rtol=0.02)
+
+
 @pytest.mark.parametrize("kind", DECODERS)
 def test_right_padding_packing_and_a_chunk_after_a_cache(models, given_masks, kind):
     right_padded = LEFT_PADDED.flip(1)

@@ -155,6 +155,10 @@ def test_two_vectors_compose_and_draw_in_linear_memory():
         (lambda: masks.dense(np.eye(4).reshape(4, 2, 2)) | masks.dense([np.eye(2), np.tri(2)]), "4 heads.* 2 in"),
         (lambda: masks.window(4, 10**9) & masks.window(8), "sinks is 1000000000"),
         (lambda: masks.window(2.5), "size is 2.5"),
+        (lambda: masks.documents(4, [1.5]), "starts holds values of type float64"),
+        (lambda: masks.bidirectional(4, [(0, 1.5)]), "spans holds values of type float64"),
+        (lambda: masks.key_limits(4, [1.5]), "limits holds values of type float64"),
+        (lambda: masks.rows([[0, 1], [0, 1]], [[2, 2], [2, 2]]), r"start has shape \[2, 2\]"),
         (lambda: masks.from_function(lambda b, h, q, kv: q >= kv, 0), "length is 0"),
         (lambda: masks.from_function(lambda b, h, q, kv: q - kv, 4), "returns torch.int64"),
         (lambda: masks.from_function(lambda b, h, q, kv: True, 4), "returns bool"),
@@ -164,6 +168,20 @@ def test_two_vectors_compose_and_draw_in_linear_memory():
 def test_what_cannot_be_built_is_refused(build, message):
     with pytest.raises(masks.MaskError, match=message):
         build()
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint64])
+def test_rows_take_integers_of_any_width(dtype):
+    mask = masks.rows(np.arange(5, dtype=dtype), np.full(5, 5, dtype))
+    assert (mask.visible(0, 7) == np.tri(7)).all()
+
+
+def test_a_dense_mask_does_not_change_with_its_array():
+    visible = np.array([[1, 0, 0], [0, 1, 0], [1, 0, 1]], bool)
+    expected = visible.copy()
+    mask = masks.dense(visible)
+    visible[:] = True
+    assert (mask.visible(0, 3) == expected).all()
 
 
 DOCUMENT = torch.tensor([[0] * 9 + [1] * 14, [0] * 3 + [1] * 10 + [2] * 10])
