@@ -218,7 +218,7 @@ MASK_MISTAKES = [
     ("bidirectional", "Spans", "0-9, 9-900", "Spans (entry 2) is [9, 900], but needs 0 <= begin < end <= 512 tokens."),
     ("documents", "Starts", "0, -5", 'Starts has "-5", which is not a whole number from 0 up.'),
     ("documents", "Starts", "9, 5", "Starts (entry 2) is 5, but starts must rise, from 0 to at most 511."),
-    ("window", "Size", "0", "Size is 0, but a window holds at least the token itself."),
+    ("window", "Size", "0", "Size is 0, and needs an integer of at least 1."),
     ("causal", "Queries", "513", "Queries is 513, but must be from 1 to Keys, which is 512."),
     ("causal", "Keys", "2.048", 'Keys has "2.048", which is not a whole number from 0 up.'),
     ("causal", "Keys", "9999999999", 'Keys has "9999999999", which is too large.'),
