@@ -15,15 +15,16 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import median
 
+import psutil
+
 from tests.end_to_end.repository import ROOT
 from tests.end_to_end.servers import serving
-from tests.end_to_end.soak_costly import memory
-from tests.end_to_end.soak_team_load import KEYS, PATIENCE, PRIVATE, Team
+from tests.end_to_end.soak_team_load import ADAPTER, KEYS, PATIENCE, PRIVATE, Team
 from tests.end_to_end.usage import counted_tokens, logged_tokens
 
 ROUND_SECONDS = 30
 SETTLE_SECONDS = 120  # for the server to finish with clients that have left
-MAX_GROWTH = 0.03  # of resident memory, from the second quarter of the rounds to the last
+MAX_GROWTH = 0.03  # of anonymous memory, from the second quarter of the rounds to the last
 IDLE_GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "request_memory_bytes")
 
 
@@ -97,7 +98,9 @@ class Audit:
             self.fault("a line for no request, or a second one", fields)
             return
         is_revoked = status == 401 and exchange.secret in self.team.revoked
-        if status not in exchange.allowed and not is_revoked and not (status == 499 and exchange.hung_up):
+        # The engine refuses a request whose adapter was unloaded after the route had found it.
+        lost_adapter = exchange.model == ADAPTER and status == 400 and fields.get("param") == "model"
+        if not (status in exchange.allowed or is_revoked or lost_adapter or (status == 499 and exchange.hung_up)):
             self.fault("an unexpected status", (fields, exchange))
         if exchange.was_dropped and not is_revoked:
             self.fault("a dropped connection", (fields, exchange))
@@ -117,9 +120,15 @@ class Audit:
         quarter = max(1, len(sizes) // 4)
         early = median(sizes[quarter : 2 * quarter] or sizes)
         late = median(sizes[-quarter:])
-        self.report(f"Resident memory went from {early / 1e6:.0f} MB to {late / 1e6:.0f} MB.")
+        self.report(f"Anonymous memory went from {early / 1e6:.0f} MB to {late / 1e6:.0f} MB.")
         if late > early * (1 + MAX_GROWTH):
             self.fault("memory grows", f"by over {MAX_GROWTH:.0%}")
+
+
+def anonymous_memory(pid):
+    """Resident memory without the pages of files, as the system may drop those, and that would hide a leak."""
+    info = psutil.Process(pid).memory_info()
+    return info.rss - info.shared
 
 
 def soak(server, team, minutes, report):
@@ -131,7 +140,7 @@ def soak(server, team, minutes, report):
     while time.monotonic() - start < 60 * minutes:
         asyncio.run(team.run(server, ROUND_SECONDS))
         audit.check_idle_server()
-        sizes.append(memory(server.process.pid))
+        sizes.append(anonymous_memory(server.process.pid))
         report(
             f"{(time.monotonic() - start) / 60:5.1f} min, {sizes[-1] / 1e6:.1f} MB,"
             f" {server.metric('model_loads_total'):.0f} loads, {audit.faults.total()} faults,"

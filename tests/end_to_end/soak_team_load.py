@@ -46,6 +46,7 @@ class Exchange:
     secret: str
     route: str
     allowed: set[int]  # the statuses that it may end with, but for a revoked key's 401
+    model: str | None
     hung_up: bool = False
     was_dropped: bool = False  # whether the server closed the connection first
     tokens: Counter | None = None  # from its answer's usage, if it got that far
@@ -103,7 +104,8 @@ class Team:
     async def _send(self, name, route, body, allowed, *, secret=None, leave_after=None):
         """Send a request, or with no body a GET. Returns its status, or None if no whole response came."""
         client_id = f"soak-{next(self.numbers)}"
-        exchange = self.exchanges[client_id] = Exchange(name, secret or self.secrets[name], route, allowed)
+        model = body.get("model") if body else None
+        exchange = self.exchanges[client_id] = Exchange(name, secret or self.secrets[name], route, allowed, model)
         headers = {"Authorization": f"Bearer {exchange.secret}", "X-Request-Id": client_id}
         try:
             async with asyncio.timeout(leave_after):
