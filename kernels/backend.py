@@ -151,6 +151,9 @@ class Backend(Ops):
         """Pack MLA's `w_k` [H, D, R] or `w_v` [H, R, V]."""
         return self.pack_stack(weight.mT, len(weight))
 
+    def begin_load(self) -> None:
+        """Keep the weights that are packed from now on apart from earlier ones, so that either can be freed alone."""
+
     def keep(self, tensor: Tensor) -> Tensor:
         """Put a plain tensor in the memory where weights are kept."""
         return tensor.contiguous().to(self.device)

@@ -153,6 +153,9 @@ class CpuBackend(Backend):
             layout = FloatLayout(stored=self.dtype, inputs=self.dtype, pairs=self.pairs)
         return packing.pack(self.launch, chain([first], matrices), count, layout, self.arena, gated, bias)
 
+    def begin_load(self) -> None:
+        self.arena = packing.Arena()
+
     def keep(self, tensor: Tensor) -> Tensor:
         return self.arena.take(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
 

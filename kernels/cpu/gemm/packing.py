@@ -30,7 +30,8 @@ from latentserve.kernels.file_blocks import Quantized
 from latentserve.kernels.operands import SILU, Gate, Matrix
 
 ELEMENTS_AT_ONCE = 1 << 20  # bounds the copies made while packing
-ARENA_BLOCK_BYTES = 32 << 20
+FIRST_BLOCK_BYTES = 1 << 20  # of an arena
+MAX_BLOCK_BYTES = 32 << 20
 MEMORY_PAGE = 4096
 
 # Where each column of a panel is stored in bf16: a 32-bit word holds the same lane of two registers.
@@ -44,18 +45,21 @@ def on_huge_pages(size: int) -> Tensor:
 
 
 class Arena:
-    """Allocates weights from large blocks on huge pages.
+    """Allocates weights from large blocks on huge pages. A block is freed with the last weight in it.
 
+    Blocks double in size, so that a small adapter takes no whole huge page.
     The KV cache does not use it, because the first touch of a huge page would stall a step.
     """
 
     def __init__(self) -> None:
         self.rest = torch.empty(0, dtype=torch.uint8)
+        self.block_bytes = FIRST_BLOCK_BYTES
 
     def take(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = int(np.prod(shape)) * dtype.itemsize
         if size > len(self.rest) or not len(self.rest):
-            self.rest = on_huge_pages(max(size, ARENA_BLOCK_BYTES))
+            self.rest = on_huge_pages(max(size, self.block_bytes))
+            self.block_bytes = min(2 * len(self.rest), MAX_BLOCK_BYTES)
         taken = self.rest[:size]
         self.rest = self.rest[size + -size % CACHE_LINE :]
         return taken.view(dtype).view(shape)

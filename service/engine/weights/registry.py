@@ -256,6 +256,7 @@ class WeightRegistry:
         origin = self.origin
         if not origin:
             raise ModelError("Only an engine from Engine.load can take new weights.")
+        origin.loader.backend.begin_load()
         last_id = self._last_id
         checkpoint_id = self.latest.checkpoint_id
         decoder = self.checkpoints[checkpoint_id]

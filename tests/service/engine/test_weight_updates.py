@@ -42,11 +42,12 @@ def test_an_update_gives_a_fresh_engines_bits_and_frees_the_old_weights(checkpoi
     engine = load_engine(checkpoint(kind), quantization=quantization)
     before = behaviour(engine)
     old_decoder = weakref.ref(engine.decoder)
+    old_memory = weakref.ref(engine.decoder.backend.arena.rest.untyped_storage())  # its last block
     new = nudged(checkpoint(kind), tmp_path / "new")
     assert engine.update_weights(new) == engine.fingerprint.name
     assert before != behaviour(engine) == behaviour(load_engine(new, quantization=quantization))
     gc.collect()
-    assert old_decoder() is None
+    assert old_decoder() is None and old_memory() is None
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
