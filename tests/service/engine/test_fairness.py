@@ -52,6 +52,16 @@ def arrive(scheduler, owner, num_groups, num_choices, length, priority):
             add(scheduler, unique(length), owner=owner, group=group, priority=priority)
 
 
+def owners_in_order(scheduler):
+    """Run steps of one sequence, ending each, until none is left. Returns their owners, joined."""
+    order = ""
+    while scheduler.sequences:
+        (sequence,) = step(scheduler)
+        order += sequence.owner
+        scheduler.remove(sequence)
+    return order
+
+
 @settings(max_examples=30)
 @given(OWNERS, st.integers(5, 16))
 def test_owners_get_even_shares_of_the_slots_whoever_came_first(owners, max_num_seqs):
@@ -192,12 +202,7 @@ def test_owners_take_turns_at_a_single_slot():
     step(scheduler)
     for owner in "bbc":
         add(scheduler, [1], owner=owner)
-    order = ""
-    while scheduler.sequences:
-        (sequence,) = step(scheduler)
-        order += sequence.owner
-        scheduler.remove(sequence)
-    assert order == "abcabaa"
+    assert owners_in_order(scheduler) == "abcabaa"
 
 
 def test_a_prompt_that_needs_every_page_makes_way_for_short_ones_but_not_for_ever():
@@ -241,12 +246,7 @@ def test_owners_take_turns_at_layerwise_prefill():
     scheduler = new_scheduler(budget=4)
     for owner in "aaab":
         add(scheduler, unique(9), mask=masks.bidirectional(9, [[0, 9]]), owner=owner)
-    order = ""
-    while scheduler.sequences:
-        (sequence,) = step(scheduler)
-        order += sequence.owner
-        scheduler.remove(sequence)
-    assert order == "abaa"
+    assert owners_in_order(scheduler) == "abaa"
 
 
 def test_owners_get_even_shares_of_the_time_for_costly_grammars():
